@@ -1,0 +1,55 @@
+//! What a model is: its source, file selection, pin and seal, and what the two halves tell each other about it.
+//!
+//! No I/O happens here. This crate is internal to modelcache and has no stable API.
+
+mod assignment;
+mod digest;
+mod name;
+mod path;
+mod pin;
+mod problem;
+mod report;
+mod request;
+mod seal;
+mod selection;
+mod size;
+mod source;
+pub mod weights;
+
+pub use assignment::{Assignment, Desired, Revision};
+pub use digest::Digest;
+pub use name::{ModelKey, Name, NodeName};
+pub use path::RelPath;
+pub use pin::{Check, MAX_FILES, Origin, Pin, PinId, PinnedFile, Verification};
+pub use problem::{Problem, Reason, Result, causes, quoted};
+pub use report::{Capacity, CopyReport, CopyState, NodeReport};
+pub use request::{Identity, Match, Request};
+pub use seal::{Seal, SealedFile};
+pub use selection::Selection;
+pub use size::{Amount, human};
+pub use source::{HubSource, Source, is_commit, redact};
+
+/// Gives a validated string type its conversions, so that deserialising checks it too.
+macro_rules! text_type {
+    ($type:ty) => {
+        impl TryFrom<String> for $type {
+            type Error = $crate::Problem;
+            fn try_from(text: String) -> $crate::Result<Self> {
+                text.parse()
+            }
+        }
+
+        impl From<$type> for String {
+            fn from(value: $type) -> String {
+                value.to_string()
+            }
+        }
+    };
+}
+pub(crate) use text_type;
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(7070), failure_persistence: None, ..Config::default() }
+}

@@ -1,0 +1,252 @@
+//! The pin: what the origin said when a source was resolved. Its hash names the revision before a byte moves.
+
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+use url::Url;
+
+use crate::{Digest, Problem, Reason, RelPath, Result, redact};
+
+pub const MAX_FILES: usize = 100_000;
+/// Far above any real file, and low enough that no sum of sizes overflows.
+const MAX_FILE_BYTES: u64 = 64 << 40;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Unchecked")]
+pub struct Pin {
+    origin: Origin,
+    files: Vec<PinnedFile>,
+}
+
+#[derive(Deserialize)]
+struct Unchecked {
+    origin: Origin,
+    files: Vec<PinnedFile>,
+}
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Origin {
+    Hub { endpoint: Url, repo: String, commit: String },
+    Http { url: Url },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PinnedFile {
+    pub path: RelPath,
+    /// Some HTTP servers do not say.
+    pub size: Option<u64>,
+    pub check: Check,
+}
+
+/// How a reader knows that it got the pinned content.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Check {
+    Sha256(Digest),
+    /// The hash of `blob <size>\0` and the content, in hex: SHA-1, or SHA-256 if it has 64 digits.
+    GitBlob(String),
+    Etag(String),
+    LastModified(String),
+    /// The origin offers nothing to recognise the content by. This random value stands for one reading of it.
+    Reading(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Verification {
+    /// The origin or the user gave a digest for every file.
+    Verified,
+    /// The first reader's digests are the reference.
+    Recorded,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct PinId(pub Digest);
+
+impl Pin {
+    pub fn new(origin: Origin, mut files: Vec<PinnedFile>) -> Result<Self> {
+        Self::check_count(files.len())?;
+        if let Some(file) = files.iter().find(|file| file.size > Some(MAX_FILE_BYTES)) {
+            let message = format!("the origin says that {} is larger than 64 TiB; exclude it", file.path);
+            return Err(Problem::new(Reason::OriginMisbehaved, message));
+        }
+        files.sort_by(|a, b| a.path.cmp(&b.path));
+        RelPath::check_apart(files.iter().map(|file| &file.path))?;
+        Ok(Self { origin, files })
+    }
+
+    pub fn check_count(files: usize) -> Result<()> {
+        if files <= MAX_FILES {
+            return Ok(());
+        }
+        let message = "more than 100,000 files are selected, which is the limit; narrow them with include or exclude";
+        Err(Problem::new(Reason::TooManyFiles, message))
+    }
+
+    pub fn origin(&self) -> &Origin {
+        &self.origin
+    }
+
+    /// Sorted by path.
+    pub fn files(&self) -> &[PinnedFile] {
+        &self.files
+    }
+
+    pub fn commit(&self) -> Option<&str> {
+        match &self.origin {
+            Origin::Hub { commit, .. } => Some(commit),
+            Origin::Http { .. } => None,
+        }
+    }
+
+    /// Files of unknown size count as empty.
+    pub fn bytes(&self) -> u64 {
+        self.files.iter().filter_map(|file| file.size).sum()
+    }
+
+    pub fn verification(&self) -> Verification {
+        if self.files.iter().all(|file| file.check.is_digest()) {
+            Verification::Verified
+        } else {
+            Verification::Recorded
+        }
+    }
+
+    /// Part of the stored format: the same pin must hash alike in every release.
+    pub fn id(&self) -> PinId {
+        let place = match &self.origin {
+            Origin::Hub { endpoint, repo, commit } => Digest::of_fields(["hub", endpoint.as_str(), repo, commit]),
+            Origin::Http { url } => Digest::of_fields(["http", url.as_str()]),
+        };
+        let files = self.files.iter().map(|f| Digest::of_fields([f.path.as_str(), &f.content_fields().join(" ")]));
+        PinId(Digest::of_fields(std::iter::once(place).chain(files).map(|digest| digest.0)))
+    }
+
+    /// Names a file's content together with the party that vouches for it. Equal keys may share one fetch.
+    ///
+    /// A Hub vouches for its digests across repositories. A plain URL vouches only for itself: otherwise, knowing a
+    /// digest would be enough to get someone else's file.
+    pub fn fetch_key(&self, file: &PinnedFile) -> Digest {
+        let (kind, voucher) = match &self.origin {
+            Origin::Hub { endpoint, .. } => ("hub", endpoint),
+            Origin::Http { url } => ("http", url),
+        };
+        Digest::of_fields([kind, voucher.as_str(), &file.content_fields().join(" ")])
+    }
+}
+
+impl PinnedFile {
+    fn content_fields(&self) -> [String; 3] {
+        let (kind, value) = match &self.check {
+            Check::Sha256(digest) => ("sha256", digest.to_string()),
+            Check::GitBlob(id) => ("git", id.clone()),
+            Check::Etag(etag) => ("etag", etag.clone()),
+            Check::LastModified(date) => ("modified", date.clone()),
+            Check::Reading(nonce) => ("reading", nonce.clone()),
+        };
+        [self.size.map_or("?".into(), |size| size.to_string()), kind.into(), value]
+    }
+}
+
+impl Check {
+    pub fn is_digest(&self) -> bool {
+        matches!(self, Self::Sha256(_) | Self::GitBlob(_))
+    }
+
+    /// Whether bytes from separate requests can be joined without a change of the source going unnoticed.
+    pub fn allows_joining(&self) -> bool {
+        !matches!(self, Self::Reading(_))
+    }
+}
+
+impl TryFrom<Unchecked> for Pin {
+    type Error = Problem;
+
+    fn try_from(pin: Unchecked) -> Result<Self> {
+        Self::new(pin.origin, pin.files)
+    }
+}
+
+impl PinId {
+    /// The short public name of the revision.
+    pub fn revision(&self) -> String {
+        self.0.prefix(12)
+    }
+}
+
+impl FromStr for PinId {
+    type Err = Problem;
+
+    fn from_str(text: &str) -> Result<Self> {
+        text.parse().map(Self)
+    }
+}
+
+impl fmt::Display for PinId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl fmt::Display for Verification {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Hub { endpoint, repo, commit } => {
+                write!(f, "{}/{repo}/tree/{commit}", redact(endpoint).trim_end_matches('/'))
+            }
+            Self::Http { url } => f.write_str(&redact(url)),
+        }
+    }
+}
+
+impl fmt::Debug for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn file(path: &str) -> PinnedFile {
+        PinnedFile { path: path.parse().unwrap(), size: Some(1), check: Check::Sha256(Digest::of("x")) }
+    }
+
+    fn hub(endpoint: &str, repo: &str, files: Vec<PinnedFile>) -> Pin {
+        let origin = Origin::Hub { endpoint: endpoint.parse().unwrap(), repo: repo.into(), commit: "c".repeat(40) };
+        Pin::new(origin, files).unwrap()
+    }
+
+    #[test]
+    fn listing_order_does_not_change_the_revision() {
+        let id = |paths: [&str; 2]| hub("https://hub", "o/m", paths.map(file).into()).id();
+        assert_eq!(id(["a", "b"]), id(["b", "a"]));
+        assert_ne!(id(["a", "b"]), id(["a", "c"]));
+    }
+
+    #[test]
+    fn a_fetch_is_shared_within_a_hub_and_never_across_origins() {
+        let key = |pin: Pin| pin.fetch_key(&file("w"));
+        let http = |url: &str| Pin::new(Origin::Http { url: url.parse().unwrap() }, vec![]).unwrap();
+        assert_eq!(key(hub("https://hub", "o/a", vec![])), key(hub("https://hub", "o/b", vec![])));
+        assert_ne!(key(hub("https://hub", "o/a", vec![])), key(hub("https://other", "o/a", vec![])));
+        assert_ne!(key(http("https://h/f?id=1")), key(http("https://h/f?id=2")));
+    }
+
+    #[test]
+    fn a_stored_pin_is_checked_again_when_read() {
+        let json = serde_json::to_string(&hub("https://hub", "o/m", vec![file("a"), file("b")])).unwrap();
+        assert!(serde_json::from_str::<Pin>(&json).is_ok());
+        for path in ["\"../b\"", "\"a/b\"", "\"a\""] {
+            assert!(serde_json::from_str::<Pin>(&json.replace("\"b\"", path)).is_err(), "{path}");
+        }
+    }
+}

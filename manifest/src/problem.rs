@@ -1,0 +1,101 @@
+//! The one error type: a stable reason for programs, and a message with the cause and the remedy for people.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+pub type Result<T, E = Problem> = std::result::Result<T, E>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Problem {
+    pub reason: Reason,
+    pub message: String,
+}
+
+impl Problem {
+    pub fn new(reason: Reason, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into() }
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(Reason::InvalidSpec, message)
+    }
+
+    /// Puts the object of the failure in front of the message.
+    pub fn about(self, object: impl fmt::Display) -> Self {
+        Self::new(self.reason, format!("{object}: {}", self.message))
+    }
+}
+
+macro_rules! reasons {
+    ($($name:ident),* $(,)?) => {
+        /// These names are public: they appear in conditions, lookups and JSON output.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        pub enum Reason { $($name,)* #[serde(other)] Internal }
+
+        impl Reason {
+            pub fn as_str(self) -> &'static str {
+                match self { $(Self::$name => stringify!($name),)* Self::Internal => "Internal" }
+            }
+
+            /// A reason that only a newer release knows reads as `Internal`.
+            pub fn named(name: &str) -> Self {
+                match name { $(stringify!($name) => Self::$name,)* _ => Self::Internal }
+            }
+        }
+    };
+}
+
+reasons![
+    InvalidSpec,
+    SourceNotFound,
+    RevisionNotFound,
+    AccessDenied,
+    NoFilesSelected,
+    IncompleteShards,
+    UnsafePath,
+    TooManyFiles,
+    SourceChanged,
+    DigestMismatch,
+    OriginUnavailable,
+    OriginMisbehaved,
+    UntrustedCertificate,
+    RateLimited,
+    NoSpace,
+    CacheUnusable,
+    ControlPlaneUnavailable,
+    ModelNotFound,
+];
+
+impl Reason {
+    /// Whether trying again is likely to help with nobody's intervention.
+    pub fn is_transient(self) -> bool {
+        matches!(self, Self::OriginUnavailable | Self::RateLimited | Self::ControlPlaneUnavailable)
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+/// An error and its causes on one line, without the repeats that wrapping libraries produce.
+pub fn causes(error: &(dyn std::error::Error + 'static)) -> String {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |cause| cause.source()) {
+        let cause = cause.to_string();
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
+}
+
+/// Quotes foreign text for a message: escaped, so it cannot forge a log line, and bounded.
+pub fn quoted(text: &str) -> String {
+    const SHOWN: usize = 200;
+    let head: String = text.chars().take(SHOWN).collect();
+    format!("{head:?}{}", if head.len() < text.len() { "…" } else { "" })
+}

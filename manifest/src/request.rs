@@ -1,0 +1,121 @@
+//! What a user asks for, and whether a cached copy is that.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Digest, HubSource, Name, Result, Selection, Source, is_commit};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Request {
+    pub source: Source,
+    pub selection: Selection,
+    /// The digest of the one selected file.
+    pub sha256: Option<Digest>,
+}
+
+/// A request without its secrets: safe to show, send and store.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub source: String,
+    #[serde(flatten)]
+    pub selection: Selection,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sha256: Option<Digest>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Match {
+    Exact,
+    /// The same source, with other files chosen from it.
+    OtherSelection,
+    No,
+}
+
+impl Request {
+    /// An empty `sha256` means none.
+    pub fn parse(source: &str, include: &[String], exclude: &[String], sha256: &str) -> Result<Self> {
+        Ok(Self {
+            source: source.parse()?,
+            selection: Selection::new(include, exclude)?,
+            sha256: if sha256.trim().is_empty() { None } else { Some(sha256.parse()?) },
+        })
+    }
+
+    pub fn identity(&self) -> Identity {
+        Identity { source: self.source.to_string(), selection: self.selection.clone(), sha256: self.sha256 }
+    }
+
+    /// The name of a model that was asked for by its source alone. Stored folders carry it, so it must not change.
+    pub fn default_name(&self) -> Name {
+        let list = |patterns: Vec<String>| Digest::of_fields(patterns).to_string();
+        let fingerprint = Digest::of_fields([
+            self.source.to_string(),
+            list(self.selection.include()),
+            list(self.selection.exclude()),
+            self.sha256.map(String::from).unwrap_or_default(),
+        ]);
+        Name::slug(self.source.short_name(), &fingerprint.prefix(10))
+    }
+
+    /// Whether the request means the same bytes for ever.
+    pub fn is_immutable(&self) -> bool {
+        self.sha256.is_some() || matches!(&self.source, Source::Hub(hub) if is_commit(&hub.revision))
+    }
+
+    /// Compares with a copy that was made for `held` and resolved to `commit`.
+    pub fn matches(&self, held: &Identity, commit: Option<&str>) -> Match {
+        let same_source = match &self.source {
+            Source::Hub(asked) if Some(asked.revision.as_str()) == commit => matches!(
+                held.source.parse(),
+                Ok(Source::Hub(HubSource { repo, subpath, .. })) if repo == asked.repo && subpath == asked.subpath
+            ),
+            source => source.to_string() == held.source,
+        };
+        if !same_source || self.sha256.is_some_and(|asked| Some(asked) != held.sha256) {
+            Match::No
+        } else if self.selection == held.selection {
+            Match::Exact
+        } else {
+            Match::OtherSelection
+        }
+    }
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.source)?;
+        if self.selection.is_everything() { Ok(()) } else { write!(f, " ({})", self.selection) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn request(source: &str, include: &[String]) -> Request {
+        Request::parse(source, include, &[], "").unwrap()
+    }
+
+    #[test]
+    fn identity_is_exact() {
+        let commit = "c".repeat(40);
+        let held = request("o/qwen", &[]).identity();
+        let ask = |source: &str, include: &[String]| request(source, include).matches(&held, Some(&commit));
+        assert_eq!(ask("hf://o/qwen@main", &[]), Match::Exact);
+        assert_eq!(ask(&format!("o/qwen@{commit}"), &[]), Match::Exact);
+        assert_eq!(ask("o/qwen", &["*.json".into()]), Match::OtherSelection);
+        for other in ["o/qwen-awq", "o/qwe", "o/qwen@v2", "o/qwen/onnx", &format!("o/qwen-awq@{commit}")] {
+            assert_eq!(ask(other, &[]), Match::No, "{other}");
+        }
+    }
+
+    #[test]
+    fn a_digest_in_the_question_must_be_the_one_that_was_checked() {
+        let with = |sha256: &str| Request::parse("https://h/f", &[], &[], sha256).unwrap();
+        let held = with(&"a".repeat(64)).identity();
+        assert_eq!(with("").matches(&held, None), Match::Exact);
+        assert_eq!(with(&"A".repeat(64)).matches(&held, None), Match::Exact);
+        assert_eq!(with(&"b".repeat(64)).matches(&held, None), Match::No);
+    }
+}

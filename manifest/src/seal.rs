@@ -1,0 +1,63 @@
+//! The seal: every file's SHA-256. It is committed once, and no node publishes other bytes for that revision.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Check, Digest, Pin, Problem, Reason, RelPath, Result};
+
+/// The files are in the pin's order.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Seal {
+    pub files: Vec<SealedFile>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SealedFile {
+    pub path: RelPath,
+    pub size: u64,
+    pub sha256: Digest,
+}
+
+impl Seal {
+    /// Part of the stored format: the same seal must hash alike in every release.
+    pub fn id(&self) -> Digest {
+        Digest::of_fields(self.files.iter().map(|file| format!("{} {} {}", file.sha256, file.size, file.path)))
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.files.iter().fold(0, |sum, file| sum.saturating_add(file.size))
+    }
+
+    /// Refuses a seal that contradicts what the origin said.
+    pub fn check_against(&self, pin: &Pin) -> Result<()> {
+        let agrees = self.files.len() == pin.files().len()
+            && self.files.iter().zip(pin.files()).all(|(sealed, pinned)| {
+                sealed.path == pinned.path
+                    && pinned.size.is_none_or(|size| size == sealed.size)
+                    && !matches!(pinned.check, Check::Sha256(digest) if digest != sealed.sha256)
+            });
+        if agrees {
+            return Ok(());
+        }
+        let message = format!("the seal of revision {} contradicts the origin's listing", pin.id().revision());
+        Err(Problem::new(Reason::DigestMismatch, message))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Origin, PinnedFile};
+
+    #[test]
+    fn a_seal_cannot_change_a_name_a_size_or_a_digest() {
+        let file = PinnedFile { path: "f".parse().unwrap(), size: Some(1), check: Check::Sha256(Digest::of("x")) };
+        let pin = Pin::new(Origin::Http { url: "https://h/f".parse().unwrap() }, vec![file]).unwrap();
+        let fits = |path: &str, size, content| {
+            let file = SealedFile { path: path.parse().unwrap(), size, sha256: Digest::of(content) };
+            Seal { files: vec![file] }.check_against(&pin).is_ok()
+        };
+        assert!(fits("f", 1, "x"));
+        assert!(!fits("g", 1, "x") && !fits("f", 2, "x") && !fits("f", 1, "y"));
+        assert!(Seal { files: vec![] }.check_against(&pin).is_err());
+    }
+}

@@ -1,0 +1,131 @@
+//! Which files of a source are wanted. Patterns mean what they mean to `hf download`, which is Python's `fnmatch`.
+
+use std::fmt;
+
+use glob::Pattern;
+use serde::{Deserialize, Serialize};
+
+use crate::{Problem, Result, problem::quoted};
+
+const MAX_PATTERNS: usize = 256;
+const MAX_PATTERN_BYTES: usize = 1024;
+
+/// Patterns are sorted and distinct, so equal selections compare equal.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Lists", into = "Lists")]
+pub struct Selection {
+    include: Vec<Pattern>,
+    exclude: Vec<Pattern>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Lists {
+    include: Vec<String>,
+    exclude: Vec<String>,
+}
+
+impl Selection {
+    pub fn new(include: &[String], exclude: &[String]) -> Result<Self> {
+        Ok(Self { include: compile(include)?, exclude: compile(exclude)? })
+    }
+
+    pub fn selects(&self, path: &str) -> bool {
+        let any = |patterns: &[Pattern]| patterns.iter().any(|pattern| pattern.matches(path));
+        (self.include.is_empty() || any(&self.include)) && !any(&self.exclude)
+    }
+
+    pub fn is_everything(&self) -> bool {
+        self.include.is_empty() && self.exclude.is_empty()
+    }
+
+    pub fn include(&self) -> Vec<String> {
+        self.include.iter().map(Pattern::to_string).collect()
+    }
+
+    pub fn exclude(&self) -> Vec<String> {
+        self.exclude.iter().map(Pattern::to_string).collect()
+    }
+}
+
+fn compile(texts: &[String]) -> Result<Vec<Pattern>> {
+    if texts.len() > MAX_PATTERNS || texts.iter().any(|text| text.len() > MAX_PATTERN_BYTES) {
+        return Err(Problem::invalid(format!(
+            "include and exclude each take up to {MAX_PATTERNS} patterns of {MAX_PATTERN_BYTES} bytes; use wider ones"
+        )));
+    }
+    let texts = texts.iter().map(|text| text.trim()).filter(|text| !text.is_empty());
+    let mut patterns = texts.map(pattern).collect::<Result<Vec<_>>>()?;
+    patterns.sort_by(|a, b| a.as_str().cmp(b.as_str()));
+    patterns.dedup();
+    Ok(patterns)
+}
+
+fn pattern(text: &str) -> Result<Pattern> {
+    let mut glob = text.replace('\\', "/");
+    if glob.ends_with('/') {
+        glob.push('*');
+    }
+    // To fnmatch, `**` is `*`, and both cross folders.
+    while glob.contains("**") {
+        glob = glob.replace("**", "*");
+    }
+    Pattern::new(&glob).map_err(|error| {
+        Problem::invalid(format!("the pattern {} is malformed: {}; write [[] for a plain [", quoted(text), error.msg))
+    })
+}
+
+impl TryFrom<Lists> for Selection {
+    type Error = Problem;
+
+    fn try_from(lists: Lists) -> Result<Self> {
+        Self::new(&lists.include, &lists.exclude)
+    }
+}
+
+impl From<Selection> for Lists {
+    fn from(selection: Selection) -> Self {
+        Self { include: selection.include(), exclude: selection.exclude() }
+    }
+}
+
+impl fmt::Display for Selection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.include.is_empty(), self.exclude.is_empty()) {
+            (true, true) => f.write_str("no filter"),
+            (false, true) => write!(f, "include {:?}", self.include()),
+            (true, false) => write!(f, "exclude {:?}", self.exclude()),
+            (false, false) => write!(f, "include {:?} and exclude {:?}", self.include(), self.exclude()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn including(patterns: &[&str]) -> Selection {
+        Selection::new(&patterns.iter().map(|text| text.to_string()).collect::<Vec<_>>(), &[]).unwrap()
+    }
+
+    #[test]
+    fn patterns_read_as_fnmatch_does() {
+        for (pattern, path, selected) in [
+            ("*.json", "a/b/c.json", true),
+            ("**/*.json", "c.json", false),
+            ("a**n", "a/c.json", true),
+            ("onnx/", "onnx/a/b", true),
+            ("onnx", "onnx/a", false),
+            ("*.JSON", "c.json", false),
+            ("*", ".gitattributes", true),
+            ("m-[!2]?.bin", "m-13.bin", true),
+            ("*.{a,b}", "x.a", false),
+        ] {
+            assert_eq!(including(&[pattern]).selects(path), selected, "{pattern} on {path}");
+        }
+    }
+
+    #[test]
+    fn order_repeats_and_blanks_do_not_change_a_selection() {
+        assert_eq!(including(&["b", " a ", "b", ""]), including(&["a", "b"]));
+    }
+}

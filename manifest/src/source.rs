@@ -1,0 +1,304 @@
+//! Source URIs, read in the forms that people type and paste, and kept in one canonical form.
+
+use std::{fmt, str::FromStr};
+
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
+use url::Url;
+
+use crate::{Digest, Problem, RelPath, Result, problem::quoted};
+
+const MAX_URI_BYTES: usize = 8192;
+const DEFAULT_BRANCH: &str = "main";
+const FORMS: &str = "write hf://owner/model, hf://owner/model@revision or https://host/file";
+/// What would change the meaning of a canonical `hf://` URI if it stood there unescaped.
+const RESERVED: &AsciiSet = &CONTROLS.add(b'%').add(b'@').add(b':').add(b' ').add(b'?').add(b'#');
+
+/// `Display` and `Debug` never show a URL's password or query, which may be a signature.
+#[derive(Clone, PartialEq, Eq)]
+pub enum Source {
+    Hub(HubSource),
+    Http(Url),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HubSource {
+    pub repo: String,
+    /// A branch, tag or commit.
+    pub revision: String,
+    /// One file or folder of the repository, instead of all of it.
+    pub subpath: Option<RelPath>,
+}
+
+impl Source {
+    /// The URI with its secrets. It parses back to `self`.
+    pub fn expose(&self) -> String {
+        match self {
+            Self::Hub(_) => self.to_string(),
+            Self::Http(url) => url.to_string(),
+        }
+    }
+
+    /// The last part of the repository's name or of the URL's path.
+    pub fn short_name(&self) -> &str {
+        let path = match self {
+            Self::Hub(hub) => &hub.repo,
+            Self::Http(url) => url.path(),
+        };
+        path.rsplit('/').next().unwrap_or(path)
+    }
+
+    /// The name under which the one file of an HTTP source is published.
+    pub fn file_name(url: &Url) -> Result<RelPath> {
+        let name = decode(url.path().trim_end_matches('/').rsplit('/').next().unwrap_or_default())?;
+        // Some servers take a whole path as one escaped segment.
+        match name.rsplit('/').next().unwrap_or_default() {
+            "" => Err(Problem::invalid(format!("{} names no file; give the URL of one file", redact(url)))),
+            name => name.parse(),
+        }
+    }
+}
+
+impl HubSource {
+    fn new(repo: &[&str], revision: &str, subpath: &[&str]) -> Result<Self> {
+        let is_name = |part: &&str| {
+            (1..=96).contains(&part.len())
+                && !part.starts_with('.')
+                && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+        };
+        let name = repo.join("/");
+        if repo.is_empty() || !repo.iter().all(is_name) {
+            return Err(Problem::invalid(format!("{} is not a repository name; {FORMS}", quoted(&name))));
+        }
+        if matches!(repo, ["datasets" | "spaces" | "collections", _]) {
+            return Err(Problem::invalid(format!("{} are not supported; name a model: {FORMS}", repo[0])));
+        }
+        if repo.len() == 1 && !subpath.is_empty() {
+            return Err(Problem::invalid(format!("{name} lacks its owner; write hf://owner/{name}/path")));
+        }
+        let revision = decode(revision)?;
+        if revision.len() > 255
+            || revision.split('/').any(|part| matches!(part, "" | "." | ".."))
+            || revision.chars().any(|c| c.is_control() || c.is_whitespace())
+        {
+            return Err(Problem::invalid(format!(
+                "{} is not a revision; give a branch, a tag or a commit, or leave it out for {DEFAULT_BRANCH}",
+                quoted(&revision)
+            )));
+        }
+        Ok(Self {
+            repo: name.trim_end_matches(".git").into(),
+            revision: if is_commit(&revision) { revision.to_ascii_lowercase() } else { revision },
+            subpath: if subpath.is_empty() { None } else { Some(decode(&subpath.join("/"))?.parse()?) },
+        })
+    }
+
+    /// `owner/model[/path][@revision]`, or KServe's `owner/model:revision`.
+    fn from_short(text: &str) -> Result<Self> {
+        let text = text.trim_end_matches('/');
+        let (location, revision) = text.split_once(['@', ':']).unwrap_or((text, DEFAULT_BRANCH));
+        let parts: Vec<_> = location.trim().trim_end_matches('/').split('/').collect();
+        let (repo, subpath) = parts.split_at(parts.len().min(2));
+        Self::new(repo, revision.trim(), subpath)
+    }
+
+    /// A page or download link of the Hub's website.
+    fn from_page(url: &Url) -> Result<Self> {
+        let parts: Vec<_> = url.path().split('/').filter(|part| !part.is_empty()).collect();
+        let is_view = |part: &&str| matches!(*part, "tree" | "blob" | "resolve" | "raw" | "commit" | "commits");
+        let has_no_owner = parts.len() > 2 && is_view(&parts[1]) && !is_view(&parts[2]);
+        let (repo, rest) = parts.split_at(if has_no_owner { 1 } else { parts.len().min(2) });
+        match rest {
+            [view, "refs", kind, name, subpath @ ..] if is_view(view) => {
+                Self::new(repo, &format!("refs/{kind}/{name}"), subpath)
+            }
+            [view, revision, subpath @ ..] if is_view(view) => Self::new(repo, revision, subpath),
+            [] | ["discussions"] => Self::new(repo, DEFAULT_BRANCH, &[]),
+            _ => Err(Problem::invalid(format!("{} is not the page of a model or of its files; {FORMS}", redact(url)))),
+        }
+    }
+
+    /// Whether `path` is the subpath or lies under it.
+    pub fn covers(&self, path: &str) -> bool {
+        self.subpath.as_ref().is_none_or(|subpath| {
+            path.strip_prefix(subpath.as_str()).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+        })
+    }
+}
+
+pub fn is_commit(text: &str) -> bool {
+    matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+fn decode(text: &str) -> Result<String> {
+    let decoded = percent_decode_str(text).decode_utf8();
+    decoded.map(Into::into).map_err(|_| Problem::invalid(format!("{} has escapes that are not UTF-8", quoted(text))))
+}
+
+fn is_hub_site(host: &str) -> bool {
+    matches!(host, "huggingface.co" | "www.huggingface.co" | "hf.co")
+}
+
+fn parse_url(text: &str) -> Result<Source> {
+    // The text is not repeated: it may hold a signature.
+    let mut url =
+        Url::parse(text).map_err(|error| Problem::invalid(format!("the URL is malformed: {error}; {FORMS}")))?;
+    if url.host_str().is_some_and(is_hub_site) {
+        return HubSource::from_page(&url).map(Source::Hub);
+    }
+    url.set_fragment(None);
+    Source::file_name(&url)?;
+    let path = url.path().trim_end_matches('/').to_owned();
+    url.set_path(&path);
+    Ok(Source::Http(url))
+}
+
+impl FromStr for Source {
+    type Err = Problem;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let text = text.trim_matches(|c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}'));
+        if text.len() > MAX_URI_BYTES {
+            return Err(Problem::invalid(format!("the source is longer than {MAX_URI_BYTES} bytes; {FORMS}")));
+        }
+        let Some((scheme, rest)) = text.split_once("://") else {
+            return match text.split_once('/') {
+                Some((host, _)) if is_hub_site(host) => parse_url(&format!("https://{text}")),
+                Some((owner, _)) if !owner.is_empty() && !owner.contains(['.', '~', ':']) => {
+                    HubSource::from_short(text).map(Self::Hub)
+                }
+                _ => {
+                    let shown = text.split('?').next().unwrap_or_default().rsplit('@').next().unwrap_or_default();
+                    Err(Problem::invalid(format!("{} is not a source; {FORMS}", quoted(shown))))
+                }
+            };
+        };
+        match scheme.to_ascii_lowercase().as_str() {
+            "hf" if rest.split('/').next().is_some_and(is_hub_site) => parse_url(&format!("https://{rest}")),
+            "hf" => HubSource::from_short(rest).map(Self::Hub),
+            "http" | "https" => parse_url(text),
+            _ => Err(Problem::invalid(format!("the scheme {} is not supported; {FORMS}", quoted(scheme)))),
+        }
+    }
+}
+
+/// A URL without its user, password and query.
+pub fn redact(url: &Url) -> String {
+    format!("{}{}", url.origin().ascii_serialization(), url.path())
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Hub(HubSource { repo, revision, subpath }) => {
+                write!(f, "hf://{repo}")?;
+                if let Some(subpath) = subpath {
+                    write!(f, "/{}", utf8_percent_encode(subpath.as_str(), RESERVED))?;
+                }
+                if revision != DEFAULT_BRANCH {
+                    write!(f, "@{}", utf8_percent_encode(revision, RESERVED))?;
+                }
+                Ok(())
+            }
+            // The query may tell two files apart, so its fingerprint stays.
+            Self::Http(url) => match url.query() {
+                Some(query) => write!(f, "{}?hidden-{}", redact(url), Digest::of(query).prefix(16)),
+                None => f.write_str(&redact(url)),
+            },
+        }
+    }
+}
+
+impl fmt::Debug for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn what_people_type_has_one_canonical_form() {
+        for (typed, canonical) in [
+            ("Qwen/Qwen3-0.6B", "hf://Qwen/Qwen3-0.6B"),
+            ("\u{feff} HF://o/m/ \r\n", "hf://o/m"),
+            ("hf://o/m@main", "hf://o/m"),
+            ("hf://o/m/@v1/", "hf://o/m@v1"),
+            ("o/m:v1", "hf://o/m@v1"),
+            ("hf://gpt2", "hf://gpt2"),
+            ("hf://o/m@refs%2Fpr%2F1", "hf://o/m@refs/pr/1"),
+            ("hf://o/m/onnx/a b.onnx@v1", "hf://o/m/onnx/a%20b.onnx@v1"),
+            ("hf.co/o/m", "hf://o/m"),
+            ("https://huggingface.co/o/m.git", "hf://o/m"),
+            ("https://huggingface.co/o/m/?library=vllm#usage", "hf://o/m"),
+            ("https://huggingface.co/o/m/tree/main", "hf://o/m"),
+            ("https://huggingface.co/o/tree/tree/v1", "hf://o/tree@v1"),
+            ("https://huggingface.co/gpt2/tree/v1", "hf://gpt2@v1"),
+            ("https://huggingface.co/o/m/tree/refs%2Fpr%2F1/onnx", "hf://o/m/onnx@refs/pr/1"),
+            ("https://huggingface.co/o/m/blob/refs/pr/1/a.gguf", "hf://o/m/a.gguf@refs/pr/1"),
+            ("https://huggingface.co/o/m/resolve/main/a.gguf?download=true", "hf://o/m/a.gguf"),
+            (" HTTPS://Host:443/a/b.gguf/#x ", "https://host/a/b.gguf"),
+        ] {
+            assert_eq!(typed.parse::<Source>().unwrap().to_string(), canonical, "{typed:?}");
+        }
+    }
+
+    #[test]
+    fn mistakes_name_their_cause() {
+        for (typed, cause) in [
+            ("ftp://host/file", "scheme \"ftp\""),
+            ("", "not a source"),
+            ("qwen", "not a source"),
+            ("./models/qwen", "not a source"),
+            ("/data/qwen", "not a source"),
+            ("hf://", "not a repository"),
+            ("hf://../x", "not a repository"),
+            ("hf://o/m@", "not a revision"),
+            ("hf://o/m@..", "not a revision"),
+            ("hf://o/m/../../x", "not safe"),
+            ("https://huggingface.co/datasets/o", "datasets are not supported"),
+            ("https://huggingface.co/o/m/discussions/4", "not the page of a model"),
+            ("https://host/", "names no file"),
+            ("https://host/%2e%2e%2f..", "not safe"),
+        ] {
+            let message = typed.parse::<Source>().unwrap_err().message;
+            assert!(message.contains(cause), "{typed:?}: {message}");
+        }
+    }
+
+    #[test]
+    fn secrets_stay_hidden_yet_queries_stay_distinct() {
+        let shown = |text: &str| format!("{:?}", text.parse::<Source>());
+        for text in ["https://me:SECRET@host/f?sig=SECRET", "https://host:x/f?SECRET", "host.example/f?SECRET"] {
+            assert!(!shown(text).contains("SECRET"), "{}", shown(text));
+        }
+        assert_ne!(shown("https://host/f?id=1"), shown("https://host/f?id=2"));
+    }
+
+    proptest! {
+        #![proptest_config(proptest::test_runner::Config { cases: 5000, ..crate::seeded() })]
+
+        #[test]
+        fn whatever_parses_reads_back_the_same(
+            text in r"(hf://|https://hf\.co/|https://h/|)[ab]{1,2}(/[ab]|[/@:. é?#]|%2F|%40|%25|%20|/tree/|main){0,7}"
+        ) {
+            if let Ok(source) = text.parse::<Source>() {
+                prop_assert_eq!(source.expose().parse::<Source>(), Ok(source));
+            }
+        }
+
+        #[test]
+        fn padding_and_spelling_do_not_change_a_source(
+            repo in "[a-zA-Z0-9][a-z0-9_-]{0,4}/[a-zA-Z0-9][a-z0-9._-]{0,8}",
+            prefix in r"(|hf://|https://huggingface\.co/)",
+            before in "[ \t]{0,2}",
+            after in "/?[ \r\n]{0,2}",
+        ) {
+            let source: Source = format!("{before}{prefix}{repo}{after}").parse().unwrap();
+            prop_assert_eq!(source.to_string(), format!("hf://{repo}"));
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Bounds the requests to one host, and makes all of them respect a refusal that one of them got.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::Instant,
+};
+
+const MAX_CONNECTIONS: usize = 64;
+/// After this long without a refusal, the limit doubles.
+const CALM: Duration = Duration::from_secs(10);
+
+pub struct Gate {
+    slots: Arc<Semaphore>,
+    state: Mutex<State>,
+}
+
+struct State {
+    limit: usize,
+    limit_since: Instant,
+    paused_until: Instant,
+}
+
+/// The right to one request in flight.
+pub struct Slot {
+    gate: Arc<Gate>,
+    permit: OwnedSemaphorePermit,
+}
+
+impl Default for Gate {
+    fn default() -> Self {
+        let now = Instant::now();
+        Self {
+            slots: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+            state: Mutex::new(State { limit: MAX_CONNECTIONS, limit_since: now, paused_until: now }),
+        }
+    }
+}
+
+impl Gate {
+    pub async fn enter(self: Arc<Self>) -> Slot {
+        loop {
+            let permit = self.slots.clone().acquire_owned().await.expect("the semaphore is never closed");
+            match self.admit(Instant::now()) {
+                Ok(()) => return Slot { gate: self, permit },
+                Err(paused_until) => {
+                    drop(permit);
+                    tokio::time::sleep_until(paused_until).await;
+                }
+            }
+        }
+    }
+
+    fn admit(&self, now: Instant) -> Result<(), Instant> {
+        let mut state = self.state.lock().unwrap();
+        if now < state.paused_until {
+            return Err(state.paused_until);
+        }
+        if now >= state.limit_since + CALM {
+            let more = state.limit.min(MAX_CONNECTIONS - state.limit);
+            self.slots.add_permits(more);
+            state.limit += more;
+            state.limit_since = now;
+        }
+        Ok(())
+    }
+}
+
+impl Slot {
+    /// Pauses the host, and gives this slot up. The limit so settles at what the host accepts.
+    /// Returns whether the host was not paused already.
+    pub fn refused(self, pause: Duration) -> bool {
+        let mut state = self.gate.state.lock().unwrap();
+        let is_news = state.paused_until <= Instant::now();
+        state.paused_until = state.paused_until.max(Instant::now() + pause);
+        state.limit_since = state.paused_until;
+        if state.limit > 1 {
+            state.limit -= 1;
+            self.permit.forget();
+        }
+        is_news
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn refusals_narrow_the_gate_to_one_and_calm_widens_it_again() {
+        let gate = Arc::new(Gate::default());
+        for _ in 0..2 * MAX_CONNECTIONS {
+            gate.clone().enter().await.refused(Duration::ZERO);
+        }
+        assert_eq!(gate.slots.available_permits(), 1);
+
+        let widths = (1..=7).map(|calms| {
+            gate.admit(Instant::now() + CALM * calms).unwrap();
+            gate.slots.available_permits()
+        });
+        assert_eq!(widths.collect::<Vec<_>>(), [2, 4, 8, 16, 32, 64, 64]);
+    }
+}

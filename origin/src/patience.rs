@@ -1,0 +1,60 @@
+//! When to try again, and when to give up. The measure is time without progress, never a count of failures: a long
+//! download over a bad link may fail a thousand times and still end well.
+
+use std::{
+    sync::Mutex,
+    time::{Duration, Instant},
+};
+
+use modelcache_manifest::{Problem, Reason, Result};
+
+/// Longer than the Hub's five-minute window of rate limits.
+pub(crate) const THROTTLE_PATIENCE: Duration = Duration::from_secs(600);
+
+/// Shared by all the requests for one thing.
+pub struct Patience {
+    limit: Duration,
+    failing_since: Mutex<Option<Instant>>,
+}
+
+/// Doubles from `first` up to `longest`, less a random part that keeps a fleet from retrying in step.
+pub fn backoff(first: Duration, longest: Duration, failures: u32) -> Duration {
+    first.saturating_mul(1 << failures.min(20)).min(longest).mul_f64(1.0 - fastrand::f64() / 2.0)
+}
+
+impl Patience {
+    pub fn new(limit: Duration) -> Self {
+        Self { limit, failing_since: Mutex::new(None) }
+    }
+
+    pub fn progressed(&self) {
+        *self.failing_since.lock().unwrap() = None;
+    }
+
+    /// Waits for the next attempt, or returns the problem if there should be none. `failures` counts earlier ones.
+    pub async fn after(&self, problem: Problem, failures: u32) -> Result<()> {
+        if !problem.reason.is_transient() {
+            return Err(problem);
+        }
+        let throttled = problem.reason == Reason::RateLimited;
+        let failing_for = self.failing_since.lock().unwrap().get_or_insert_with(Instant::now).elapsed();
+        if failing_for >= if throttled { THROTTLE_PATIENCE } else { self.limit } {
+            return Err(problem);
+        }
+        tracing::debug!(%problem, "trying again");
+        let longest = (self.limit / 4).clamp(Duration::from_millis(100), Duration::from_secs(10));
+        tokio::time::sleep(backoff(Duration::from_millis(50), longest, failures)).await;
+        Ok(())
+    }
+
+    pub async fn retry<T, F: Future<Output = Result<T>>>(&self, mut attempt: impl FnMut() -> F) -> Result<T> {
+        let mut failures = 0;
+        loop {
+            match attempt().await {
+                Ok(value) => return Ok(value),
+                Err(problem) => self.after(problem, failures).await?,
+            }
+            failures += 1;
+        }
+    }
+}

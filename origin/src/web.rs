@@ -1,0 +1,95 @@
+//! Resolves the URL of one file on a plain web server.
+
+use std::time::{Duration, SystemTime};
+
+use modelcache_manifest::{Check, Origin, Pin, PinnedFile, Problem, Reason, Request, Result, Source, quoted};
+use reqwest::{Method, StatusCode, header::HeaderMap};
+use url::Url;
+
+use crate::{
+    Patience, RESOLVE_PATIENCE, Resolved, headers,
+    http::{Call, Http, Reply, host, misbehaved},
+};
+
+pub async fn resolve(http: &Http, url: &Url, request: &Request) -> Result<Resolved> {
+    let path = Source::file_name(url)?;
+    if !request.selection.selects(path.as_str()) {
+        let message = format!("{} leaves out the one file, {}; drop it", request.selection, quoted(path.as_str()));
+        return Err(Problem::new(Reason::NoFilesSelected, message));
+    }
+    let (headers, size) = Patience::new(RESOLVE_PATIENCE).retry(|| probe(http, url)).await?;
+    let is_page = headers::text(&headers, "content-type").is_some_and(|kind| kind.starts_with("text/html"));
+    if is_page && request.sha256.is_none() && !path.as_str().contains(".htm") {
+        let remedy = "give the file's direct download link, or its sha256 if the link is right";
+        return Err(Problem::invalid(format!(
+            "this is a web page, such as a login or a listing, not a file; {remedy}"
+        )));
+    }
+    let check = request.sha256.map_or_else(|| validator(&headers, SystemTime::now()), Check::Sha256);
+    let mut warnings = Vec::new();
+    if !check.allows_joining() {
+        warnings.push("the server gives no ETag or date, so the file is read in one go; a sha256 lifts that".into());
+    }
+    Ok(Resolved { pin: Pin::new(Origin::Http { url: url.clone() }, vec![PinnedFile { path, size, check }])?, warnings })
+}
+
+async fn probe(http: &Http, url: &Url) -> Result<(HeaderMap, Option<u64>)> {
+    let head = http.send(&Call { method: Method::HEAD, ..Call::get(url.clone()) }).await?.response;
+    if let (StatusCode::OK, Some(size @ 1..)) = (head.status(), headers::content_length(head.headers())) {
+        return Ok((head.headers().clone(), Some(size)));
+    }
+    // A signed URL is valid for GET alone, and some servers tell a size only in answer to a range.
+    let reply = http.send(&Call::get(url.clone()).range(&(0..1))).await?;
+    let headers = reply.response.headers();
+    let size = match reply.response.status() {
+        StatusCode::OK => headers::content_length(headers),
+        StatusCode::PARTIAL_CONTENT => headers::content_range(headers).and_then(|(_, total)| total),
+        StatusCode::RANGE_NOT_SATISFIABLE => Some(0),
+        _ => return Err(refusal(&reply)),
+    };
+    Ok((headers.clone(), size))
+}
+
+/// The best that the server offers to recognise this content by.
+fn validator(headers: &HeaderMap, now: SystemTime) -> Check {
+    if let Some(etag) = headers::text(headers, "etag").filter(|etag| !etag.is_empty() && !etag.starts_with("W/")) {
+        return Check::Etag(etag.into());
+    }
+    // A file could change again within the second of its date, and keep that date.
+    let now = headers::date(headers, "date").unwrap_or(now);
+    let is_settled = headers::date(headers, "last-modified").is_some_and(|date| date + Duration::from_secs(1) <= now);
+    match headers::text(headers, "last-modified") {
+        Some(date) if is_settled => Check::LastModified(date.into()),
+        _ => Check::Reading(format!("{:032x}", fastrand::u128(..))),
+    }
+}
+
+pub fn refusal(reply: &Reply) -> Problem {
+    let (status, host) = (reply.response.status(), host(&reply.url));
+    match status.as_u16() {
+        401 | 403 => Problem::new(
+            Reason::AccessDenied,
+            format!("{host} refuses access ({status}); if the URL is signed, it may have expired: give a new one"),
+        ),
+        404 | 410 => Problem::new(Reason::SourceNotFound, format!("{host} has no such file ({status}); check the URL")),
+        _ => misbehaved(&reply.url, format!("answered {status}")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_strong_validator_lets_ranges_be_joined() {
+        let check = |etag: &str, modified_second: &str| {
+            let modified = format!("Sun, 06 Nov 1994 08:49:{modified_second} GMT");
+            let pairs = [("etag", etag), ("last-modified", &modified), ("date", "Sun, 06 Nov 1994 08:49:37 GMT")];
+            let headers = pairs.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
+            validator(&headers, SystemTime::now())
+        };
+        assert_eq!(check("\"v1\"", "37"), Check::Etag("\"v1\"".into()));
+        assert!(matches!(check("W/\"v1\"", "36"), Check::LastModified(_)));
+        assert!(matches!(check("W/\"v1\"", "37"), Check::Reading(_)));
+    }
+}

@@ -1,0 +1,27 @@
+//! The `modelcache.v1` gRPC API and its generated client.
+//!
+//! [`v1`] is public, and only grows. Everything else in this crate is internal to modelcache.
+
+pub mod v1 {
+    tonic::include_proto!("modelcache.v1");
+}
+
+#[doc(hidden)]
+pub mod fleet {
+    tonic::include_proto!("modelcache.internal.v1");
+}
+
+#[doc(hidden)]
+pub mod chunks;
+mod fleet_conversions;
+#[doc(hidden)]
+pub mod status;
+mod v1_conversions;
+
+/// For reflection.
+#[doc(hidden)]
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// The largest message that modelcache's own clients and its Fleet service accept.
+#[doc(hidden)]
+pub const MAX_MESSAGE_BYTES: usize = 64 << 20;

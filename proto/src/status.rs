@@ -1,0 +1,44 @@
+//! Problems as gRPC statuses, and back.
+
+use modelcache_manifest::{Problem, Reason, causes};
+use tonic::{Code, Status, metadata::MetadataValue};
+
+/// The trailer that carries the reason, which is finer than the code.
+const REASON: &str = "modelcache-reason";
+
+pub fn code(reason: Reason) -> Code {
+    use Reason::*;
+    match reason {
+        InvalidSpec | NoFilesSelected | IncompleteShards => Code::InvalidArgument,
+        SourceNotFound | RevisionNotFound | ModelNotFound => Code::NotFound,
+        AccessDenied => Code::PermissionDenied,
+        UnsafePath | TooManyFiles | OriginMisbehaved | UntrustedCertificate | CacheUnusable => Code::FailedPrecondition,
+        SourceChanged => Code::Aborted,
+        DigestMismatch => Code::DataLoss,
+        OriginUnavailable | ControlPlaneUnavailable => Code::Unavailable,
+        RateLimited | NoSpace => Code::ResourceExhausted,
+        Internal => Code::Internal,
+    }
+}
+
+pub fn from_problem(problem: Problem) -> Status {
+    let mut status = Status::new(code(problem.reason), problem.message);
+    status.metadata_mut().insert(REASON, MetadataValue::from_static(problem.reason.as_str()));
+    status
+}
+
+/// `server` names who was called, for failures that never reached one of our services.
+pub fn to_problem(status: &Status, server: &str) -> Problem {
+    if let Some(reason) = status.metadata().get(REASON).and_then(|value| value.to_str().ok()) {
+        return Problem::new(Reason::named(reason), status.message());
+    }
+    let cause = std::error::Error::source(status).map_or_else(|| status.message().into(), causes);
+    let (reason, remedy) = match status.code() {
+        Code::Unauthenticated | Code::PermissionDenied => {
+            return Problem::new(Reason::AccessDenied, format!("{server} refuses the call: {cause}"));
+        }
+        Code::Unimplemented => (Reason::InvalidSpec, "it does not offer that service; check the address and the port"),
+        _ => (Reason::ControlPlaneUnavailable, "check that it runs, its address, and whether it speaks TLS"),
+    };
+    Problem::new(reason, format!("{server} does not answer ({cause}); {remedy}"))
+}

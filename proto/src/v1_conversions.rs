@@ -1,0 +1,78 @@
+use modelcache_manifest::{CopyReport, Identity, ModelKey, Request, Result, Revision};
+
+use crate::v1::{Condition, EnsureRequest, EnsureResponse, LookupRequest, LookupResponse, Model, ModelSpec, NodeModel};
+
+impl ModelSpec {
+    #[doc(hidden)]
+    pub fn request(&self) -> Result<Request> {
+        Request::parse(&self.source, &self.include, &self.exclude, &self.sha256)
+    }
+
+    #[doc(hidden)]
+    pub fn for_request(request: &Request, node_groups: Vec<String>) -> Self {
+        Self {
+            source: request.source.expose(),
+            node_groups,
+            include: request.selection.include(),
+            exclude: request.selection.exclude(),
+            sha256: request.sha256.map(String::from).unwrap_or_default(),
+            secret_ref: None,
+        }
+    }
+}
+
+impl Model {
+    /// The condition of this type, such as `Ready`.
+    pub fn condition(&self, kind: &str) -> Option<&Condition> {
+        self.status.as_ref()?.conditions.iter().find(|condition| condition.r#type == kind)
+    }
+}
+
+impl Condition {
+    pub fn is_true(&self) -> bool {
+        self.status == "True"
+    }
+}
+
+impl NodeModel {
+    #[doc(hidden)]
+    pub fn unresolved(key: &ModelKey, identity: &Identity) -> Self {
+        Self {
+            namespace: key.namespace.to_string(),
+            name: key.name.to_string(),
+            source: identity.source.clone(),
+            include: identity.selection.include(),
+            exclude: identity.selection.exclude(),
+            state: "Resolving".into(),
+            ..Self::default()
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn new(revision: &Revision, copy: &CopyReport) -> Self {
+        let problem = copy.state.problem();
+        Self {
+            revision: revision.pin.revision(),
+            commit: revision.commit.clone().unwrap_or_default(),
+            state: copy.state.as_str().into(),
+            reason: problem.map(|problem| problem.reason.to_string()).unwrap_or_default(),
+            message: problem.map(|problem| problem.message.clone()).unwrap_or_default(),
+            bytes_done: copy.bytes_done,
+            bytes_total: copy.bytes_total,
+            ..Self::unresolved(&copy.key, &revision.identity)
+        }
+    }
+}
+
+macro_rules! same_fields {
+    ($from:ident => $to:ident: $($field:ident),*) => {
+        impl From<$from> for $to {
+            fn from($from { $($field),* }: $from) -> Self {
+                Self { $($field),* }
+            }
+        }
+    };
+}
+same_fields!(EnsureRequest => LookupRequest: source, name, namespace, include, exclude, sha256);
+same_fields!(LookupResponse => EnsureResponse:
+    hit, reason, revision, path, claim_name, sub_path, message, namespace, name, commit, bytes_done, bytes_total);

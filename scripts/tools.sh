@@ -1,0 +1,70 @@
+# shellcheck shell=bash
+# Installs what the demo, the tests and the benchmark need, once, and puts it on PATH. Source it from the project's root.
+
+TOOLS=${MODELCACHE_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/modelcache-tools}
+PATH=$TOOLS/bin:$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
+mkdir -p "$TOOLS/bin"
+
+die() {
+  echo "error: $*" >&2
+  exit 1
+}
+
+have() { command -v "$1" >/dev/null; }
+
+debian_packages() {
+  dpkg -s "$@" >/dev/null 2>&1 && return
+  have apt-get || die "install these with your package manager, then run this again: $*"
+  local sudo=()
+  ((EUID == 0)) || sudo=(sudo)
+  echo "Installing $*" >&2
+  "${sudo[@]}" apt-get update -qq
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null
+}
+
+need_rust() {
+  have cc || debian_packages gcc libc6-dev
+  have curl || debian_packages curl ca-certificates
+  have cargo && return
+  echo "Installing Rust" >&2
+  curl --proto '=https' -fsSL https://sh.rustup.rs | sh -s -- -y --no-modify-path --profile minimal -c clippy,rustfmt
+}
+
+need_micromamba() {
+  have micromamba && return
+  local platform=linux-64
+  [[ $(uname -m) != aarch64 ]] || platform=linux-aarch64
+  [[ $(uname -s) != Darwin ]] || platform=osx-$(uname -m | sed 's/x86_//')
+  curl -fsSL -o "$TOOLS/micromamba.part" \
+    "https://github.com/mamba-org/micromamba-releases/releases/latest/download/micromamba-$platform"
+  chmod +x "$TOOLS/micromamba.part"
+  mv "$TOOLS/micromamba.part" "$TOOLS/bin/micromamba"
+}
+
+conda_tool() { # package with its version, then the programs to take from it
+  local package=$1 prefix=$TOOLS/conda/${1//=/-} program
+  shift
+  if [[ ! -e $prefix/.installed ]]; then
+    need_micromamba
+    echo "Installing $package" >&2
+    rm -rf "$prefix"
+    micromamba create -y -q -p "$prefix" --override-channels -c conda-forge "$package" >/dev/null
+    touch "$prefix/.installed"
+  fi
+  for program in "$@"; do ln -sfn "$prefix/bin/$program" "$TOOLS/bin/$program"; done
+}
+
+python_tool() { # package with its version, then the program to take from it
+  local prefix=$TOOLS/python/${1//==/-}
+  if [[ ! -e $prefix/.installed ]]; then
+    python3 -c 'import ensurepip' 2>/dev/null || debian_packages python3 python3-venv
+    echo "Installing $1" >&2
+    python3 -m venv --clear "$prefix"
+    "$prefix/bin/pip" install -q "$1"
+    touch "$prefix/.installed"
+  fi
+  ln -sfn "$prefix/bin/$2" "$TOOLS/bin/$2"
+}
+
+need_grpcurl() { conda_tool grpcurl=1.9 grpcurl; }
+need_hf() { python_tool huggingface_hub==2.8.0 hf; }
