@@ -1,1 +1,84 @@
-fn main() {}
+//! The one binary: arguments, wiring and output.
+
+mod args;
+mod commands;
+mod console;
+mod meter;
+mod wiring;
+
+use std::{process::ExitCode, time::Duration};
+
+use modelcache_manifest::{Problem, Reason, Result};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use crate::args::{Cli, Command, Output};
+
+/// Past this, a stop no longer waits for the disk. The store is safe at any moment.
+const STOP_WITHIN: Duration = Duration::from_secs(10);
+
+fn main() -> ExitCode {
+    let cli = args::parse();
+    let (output, is_server) =
+        (cli.output, matches!(cli.command, Command::Serve(_) | Command::Controlplane(_) | Command::Daemon(_)));
+    console::start_logging(cli.log, is_server);
+    raise_open_file_limit();
+    let outcome = tokio::runtime::Runtime::new().map_err(cannot_start).and_then(|runtime| {
+        let outcome = runtime.block_on(run(cli));
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.unwrap_or_else(|problem| {
+        if output == Output::Json {
+            output.report(&serde_json::json!({ "error": problem }), || ());
+        }
+        console::note(format!("error: {problem}"));
+        ExitCode::from(if problem.reason == Reason::InvalidSpec { 2 } else { 1 })
+    })
+}
+
+async fn run(Cli { command, output, .. }: Cli) -> Result<ExitCode> {
+    match command {
+        Command::Pull(args) => commands::pull::run(args, output, stop_on_signal()?).await?,
+        Command::Plan(args) => commands::plan::run(args, output).await?,
+        Command::Serve(args) => commands::servers::serve(args, output, stop_on_signal()?).await?,
+        Command::Controlplane(args) => commands::servers::controlplane(args, stop_on_signal()?).await?,
+        Command::Daemon(args) => commands::servers::daemon(args, stop_on_signal()?).await?,
+        Command::Lookup(args) => return commands::query::lookup(args, output).await,
+        Command::Ls(args) => commands::query::ls(args, output).await?,
+        Command::Wait(args) => commands::wait::run(args, output).await?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut args::command(), "modelcache", &mut script);
+            console::print(String::from_utf8_lossy(&script));
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The first SIGTERM or SIGINT asks for a clean stop, and a second ends the process.
+fn stop_on_signal() -> Result<CancellationToken> {
+    let mut terminate = signal(SignalKind::terminate()).map_err(cannot_start)?;
+    let mut interrupt = signal(SignalKind::interrupt()).map_err(cannot_start)?;
+    let stop = CancellationToken::new();
+    let asked = stop.clone();
+    tokio::spawn(async move {
+        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+        asked.cancel();
+        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {}, () = tokio::time::sleep(STOP_WITHIN) => {} }
+        std::process::exit(1);
+    });
+    Ok(stop)
+}
+
+/// Four models at once can hold a thousand files and sockets open, which is the usual soft limit.
+fn raise_open_file_limit() {
+    if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(10_240)), hard);
+    }
+}
+
+fn cannot_start(error: std::io::Error) -> Problem {
+    Problem::new(Reason::Internal, format!("cannot start: {error}; check this process's limits"))
+}

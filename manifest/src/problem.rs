@@ -66,6 +66,7 @@ reasons![
     CacheUnusable,
     ControlPlaneUnavailable,
     ModelNotFound,
+    TimedOut,
 ];
 
 impl Reason {

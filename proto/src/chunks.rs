@@ -1,14 +1,19 @@
 //! Pins and seals travel as JSON in chunks, since they can exceed any message.
 
+use std::sync::Arc;
+
 use modelcache_manifest::{Problem, Reason, Result};
-use serde::{Serialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
 
 const CHUNK_BYTES: usize = 1 << 20;
 /// Above the most files with the longest names.
 const MAX_BYTES: usize = 256 << 20;
 
-pub fn split(value: &impl Serialize) -> Vec<Vec<u8>> {
-    serde_json::to_vec(value).expect("manifests are plain data").chunks(CHUNK_BYTES).map(Into::into).collect()
+/// Copies one chunk at a time, so a thousand readers can share one manifest.
+pub fn split(content: Arc<[u8]>) -> impl Iterator<Item = Vec<u8>> {
+    (0..content.len())
+        .step_by(CHUNK_BYTES)
+        .map(move |start| content[start..content.len().min(start + CHUNK_BYTES)].into())
 }
 
 #[derive(Default)]

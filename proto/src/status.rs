@@ -17,6 +17,7 @@ pub fn code(reason: Reason) -> Code {
         DigestMismatch => Code::DataLoss,
         OriginUnavailable | ControlPlaneUnavailable => Code::Unavailable,
         RateLimited | NoSpace => Code::ResourceExhausted,
+        TimedOut => Code::DeadlineExceeded,
         Internal => Code::Internal,
     }
 }

@@ -1,0 +1,43 @@
+pub mod plan;
+pub mod pull;
+pub mod query;
+pub mod servers;
+pub mod wait;
+
+use std::time::Duration;
+
+use modelcache_manifest::{Result, Revision};
+use modelcache_proto::{
+    MAX_MESSAGE_BYTES,
+    v1::{control_plane_client::ControlPlaneClient, node_cache_client::NodeCacheClient},
+};
+use modelcache_transport::{Channel, Remote};
+use serde_json::{Value, json};
+use tonic::{Response, Status};
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(15);
+
+fn node_cache(remote: &Remote) -> NodeCacheClient<Channel> {
+    NodeCacheClient::new(remote.channel()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+}
+
+fn control_plane(remote: &Remote) -> ControlPlaneClient<Channel> {
+    ControlPlaneClient::new(remote.channel()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+}
+
+async fn answer<T>(remote: &Remote, call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T> {
+    let timed_out = |_| Err(Status::deadline_exceeded("the call timed out"));
+    let outcome = tokio::time::timeout(CALL_TIMEOUT, call).await.unwrap_or_else(timed_out);
+    outcome.map(Response::into_inner).map_err(|status| remote.problem(status))
+}
+
+/// The fields that the reports of `plan` and `pull` share.
+fn summary(revision: &Revision) -> Value {
+    json!({
+        "source": revision.identity.source,
+        "commit": revision.commit,
+        "revision": revision.pin.revision(),
+        "verification": revision.verification,
+        "bytes": revision.bytes,
+    })
+}

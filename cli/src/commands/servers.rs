@@ -1,0 +1,143 @@
+//! `controlplane`, `daemon`, and `serve`, which is both.
+
+use std::{net::SocketAddr, time::Duration};
+
+use modelcache_controlplane::standalone;
+use modelcache_daemon::{
+    Node, NodeSettings,
+    store::{DaemonLock, Store},
+};
+use modelcache_manifest::{NodeName, Request, Result};
+use modelcache_origin::Credentials;
+use modelcache_proto::v1::{EnsureRequest, EnsureResponse};
+use modelcache_transport::Remote;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    args::{Controlplane, Daemon, Output, Serve},
+    console,
+    meter::Meter,
+    wiring,
+};
+
+pub async fn controlplane(args: Controlplane, stop: CancellationToken) -> Result<()> {
+    let (token, listener) = (args.access.token()?, args.identity.listen(args.listen, &args.access).await?);
+    let settings = standalone::Settings {
+        state_dir: args.state_dir,
+        credentials: Credentials::from_env(),
+        share_credentials: true,
+        node_timeout: args.node_timeout,
+    };
+    let services = standalone::start(settings, args.patience.origins()?, stop.clone())?;
+    tracing::info!("the control plane is listening on {}", listener.address());
+    listener.serve(services.behind(token), stop).await;
+    Ok(())
+}
+
+pub async fn daemon(args: Daemon, stop: CancellationToken) -> Result<()> {
+    let (name, store, access) = (wiring::node_name(args.node), args.cache.store()?, &args.client.access);
+    let (token, control_plane) = (access.token()?, args.client.control_plane(&args.control_plane)?);
+    let lock = lock(&store, &name)?;
+    let listener = args.identity.listen(args.listen, access).await?;
+    let transfers = args.cache.transfers(store, args.cache.patience.origins()?);
+    let settings = NodeSettings { name, group: args.group, control_plane, credentials: Credentials::from_env() };
+    let node = Node::start(settings, transfers, lock, stop.clone()).await;
+    tracing::info!("the daemon is listening on {}", listener.address());
+    tokio::join!(listener.serve(node.services().behind(token), stop.clone()), node.until_stopped());
+    Ok(())
+}
+
+pub async fn serve(args: Serve, output: Output, stop: CancellationToken) -> Result<()> {
+    let requests = args.uris.iter().map(|uri| args.filter.request(uri)).collect::<Result<Vec<_>>>()?;
+    let (name, store, origins) =
+        (wiring::node_name(args.node.clone()), args.cache.store()?, args.cache.patience.origins()?);
+    let (token, lock) = (args.access.token()?, lock(&store, &name)?);
+    let listener = args.identity.listen(args.listen, &args.access).await?;
+    let (address, credentials) = (listener.address(), Credentials::from_env());
+
+    // Not the signal's own token, so that a failure can stop the servers too.
+    let running = stop.child_token();
+    let settings = standalone::Settings {
+        state_dir: store.root().join("controlplane"),
+        credentials: credentials.clone(),
+        // Its own daemon has them, so nobody on the open port can ask for them.
+        share_credentials: false,
+        node_timeout: Duration::from_secs(10),
+    };
+    let cluster = standalone::start(settings, origins.clone(), running.clone())?;
+    let control_plane = Remote::in_process("the control plane", cluster.clone());
+    let settings = NodeSettings { name, group: args.group.clone(), control_plane, credentials };
+    let node = Node::start(settings, args.cache.transfers(store, origins), lock, running.clone()).await;
+    tracing::info!("the control plane and the daemon are listening on {address}");
+
+    let daemon = Remote::in_process("the daemon", node.services());
+    let fetching = async {
+        let outcome = stop.run_until_cancelled(fetch_all(&daemon, requests, output)).await;
+        match outcome.filter(|_| !stop.is_cancelled()).transpose() {
+            Ok(Some(names)) => {
+                console::note(format!("Try this in another terminal:\n  {}", example(&args, address, &names)))
+            }
+            Ok(None) => {}
+            Err(problem) => {
+                running.cancel();
+                return Err(problem);
+            }
+        }
+        Ok(())
+    };
+    let serving = listener.serve(cluster.and(node.services()).behind(token), running.clone());
+    tokio::join!(fetching, serving, node.until_stopped()).0
+}
+
+fn lock(store: &Store, node: &NodeName) -> Result<DaemonLock> {
+    store.lock_for_daemon(&format!("node {node}, process {}", std::process::id()))
+}
+
+/// Fetches side by side, prints in the order given, and returns the models' names.
+async fn fetch_all(daemon: &Remote, requests: Vec<Request>, output: Output) -> Result<Vec<String>> {
+    let mut fetches = JoinSet::new();
+    let mut hits = vec![None; requests.len()];
+    for (index, request) in requests.into_iter().enumerate() {
+        let daemon = daemon.clone();
+        fetches.spawn(async move { ensure(&daemon, &request).await.map(|hit| (index, hit)) });
+    }
+    let mut names = Vec::new();
+    while let Some(Ok(outcome)) = fetches.join_next().await {
+        let (index, hit) = outcome?;
+        hits[index] = Some(hit);
+        while let Some(Some(hit)) = hits.get(names.len()) {
+            output.report(hit, || console::print(&hit.path));
+            names.push(hit.name.clone());
+        }
+    }
+    Ok(names)
+}
+
+async fn ensure(daemon: &Remote, request: &Request) -> Result<EnsureResponse> {
+    let (include, exclude) = (request.selection.include(), request.selection.exclude());
+    let sha256 = request.sha256.map(String::from).unwrap_or_default();
+    let asked = EnsureRequest { source: request.source.expose(), include, exclude, sha256, ..EnsureRequest::default() };
+    let mut answers = super::answer(daemon, super::node_cache(daemon).ensure(asked)).await?;
+    let (mut meter, mut last) = (Meter::new(request.source.short_name()), EnsureResponse::default());
+    while let Some(answer) = answers.message().await.map_err(|status| daemon.problem(status))? {
+        meter.show(answer.bytes_done, answer.bytes_total, answer.bytes_done);
+        last = answer;
+    }
+    Ok(last)
+}
+
+fn example(args: &Serve, mut address: SocketAddr, names: &[String]) -> String {
+    if address.ip().is_unspecified() {
+        address.set_ip(std::net::Ipv4Addr::LOCALHOST.into());
+    }
+    let transport = if args.identity.tls_cert.is_some() { "-cacert ca.pem" } else { "-plaintext" };
+    let token = args.access.token_file.as_ref().map(|file| format!(" -H \"authorization: Bearer $(cat {file:?})\""));
+    let call = match names.first() {
+        Some(name) => format!("-d '{{\"name\": \"{name}\"}}' {address} modelcache.v1.NodeCache/Lookup"),
+        None => format!(
+            "-d '{{\"source\": \"sentence-transformers/all-MiniLM-L6-v2\"}}' {address} modelcache.v1.NodeCache/Ensure"
+        ),
+    };
+    format!("grpcurl {transport}{} {call}", token.unwrap_or_default())
+}

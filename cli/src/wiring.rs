@@ -1,0 +1,117 @@
+//! From arguments to the parts that they describe.
+
+use std::{env, net::SocketAddr, path::PathBuf};
+
+use modelcache_daemon::{
+    Transfers,
+    store::{Budget, Store},
+};
+use modelcache_manifest::{Name, NodeName, Problem, Request, Result};
+use modelcache_origin::Origins;
+use modelcache_proto::v1::LookupRequest;
+use modelcache_transport::{Listener, Remote, Token, Trust, tls};
+
+use crate::args::{Access, Cache, Client, Filter, Identity, Patience, Subject};
+
+pub fn cache_dir(given: Option<&PathBuf>) -> Result<PathBuf> {
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let usual =
+        || Some(variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")))?.join("modelcache"));
+    // A shell leaves the tilde in `--cache-dir=~/x` alone.
+    let expand = |path: &PathBuf| {
+        path.strip_prefix("~").ok().zip(env::home_dir()).map_or(path.clone(), |(rest, home)| home.join(rest))
+    };
+    given.map(expand).or_else(usual).ok_or_else(|| Problem::invalid("there is no home folder; give --cache-dir"))
+}
+
+pub fn node_name(given: Option<NodeName>) -> NodeName {
+    let host = || nix::unistd::gethostname().ok()?.to_str()?.to_lowercase().parse().ok();
+    given.or_else(host).unwrap_or_else(|| "local".parse().expect("a valid name"))
+}
+
+impl Filter {
+    pub fn request(&self, uri: &str) -> Result<Request> {
+        Request::parse(uri, &self.include, &self.exclude, self.sha256.as_deref().unwrap_or_default())
+    }
+
+    pub fn question(&self, source: &str) -> LookupRequest {
+        let (include, exclude, sha256) = (self.include.clone(), self.exclude.clone(), self.sha256.clone());
+        LookupRequest {
+            source: source.into(),
+            include,
+            exclude,
+            sha256: sha256.unwrap_or_default(),
+            ..Default::default()
+        }
+    }
+}
+
+impl Subject {
+    /// A name has no slash, and a source always has one.
+    pub fn question(&self) -> Result<LookupRequest> {
+        let namespace = self.namespace.clone().unwrap_or_default();
+        if self.model.contains('/') {
+            self.filter.request(&self.model)?;
+            return Ok(LookupRequest { namespace, ..self.filter.question(&self.model) });
+        }
+        Ok(LookupRequest { namespace, name: self.model.parse::<Name>()?.to_string(), ..self.filter.question("") })
+    }
+}
+
+impl Patience {
+    pub fn origins(&self) -> Result<Origins> {
+        Origins::new(self.stall_timeout)
+    }
+}
+
+impl Cache {
+    pub fn store(&self) -> Result<Store> {
+        Store::open(&cache_dir(self.cache_dir.as_ref())?, Budget { limit: self.limit, keep_free: self.keep_free })
+    }
+
+    pub fn transfers(&self, store: Store, origins: Origins) -> Transfers {
+        Transfers::new(store, origins, self.retry_for)
+    }
+}
+
+impl Access {
+    pub fn token(&self) -> Result<Option<Token>> {
+        self.token_file.as_deref().map(Token::from_file).transpose()
+    }
+}
+
+impl Identity {
+    pub async fn listen(&self, address: SocketAddr, access: &Access) -> Result<Listener> {
+        let is_guarded = self.tls_cert.is_some() && access.token_file.is_some();
+        if !(address.ip().is_loopback() || is_guarded || access.insecure) {
+            return Err(Problem::invalid(format!(
+                "other machines can reach {address}; give --tls-cert, --tls-key and --token-file, or accept the risk \
+                 with --insecure"
+            )));
+        }
+        let Some((chain, key)) = self.tls_cert.as_ref().zip(self.tls_key.as_ref()) else {
+            return Listener::bind(address).await;
+        };
+        let config = tls::server_config(&tls::read(chain)?, &tls::read(key)?)?;
+        Ok(Listener::bind(address).await?.with_tls(move || Some(config.clone())))
+    }
+}
+
+impl Client {
+    pub fn daemon(&self, address: &str) -> Result<Remote> {
+        Remote::new("the daemon", address, self.trust()?)
+    }
+
+    pub fn control_plane(&self, address: &str) -> Result<Remote> {
+        Remote::new("the control plane", address, self.trust()?)
+    }
+
+    fn trust(&self) -> Result<Trust> {
+        Ok(Trust {
+            ca_file: self.tls_ca.clone(),
+            server_name: self.tls_server_name.clone(),
+            token: self.access.token()?,
+            insecure: self.access.insecure,
+        })
+    }
+}

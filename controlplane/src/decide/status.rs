@@ -1,0 +1,135 @@
+//! A model's conditions, as kstatus reads them.
+
+use std::time::SystemTime;
+
+use modelcache_manifest::{Problem, Revision, human};
+
+use super::Member;
+use crate::model::{Condition, Model, Rollout, Status};
+
+const NODES_NAMED: usize = 3;
+
+pub struct Facts<'a> {
+    pub model: &'a Model,
+    pub previous: &'a Status,
+    pub rollout: Rollout,
+    /// Why the source is not resolved.
+    pub problem: Option<&'a Problem>,
+    /// Why the model cannot go to one of its groups.
+    pub obstacle: Option<&'a Problem>,
+    pub members: &'a [Member],
+    pub now: SystemTime,
+}
+
+/// A reason and a message.
+#[derive(Clone)]
+pub struct Why(pub String, pub String);
+
+impl Why {
+    pub fn new(reason: &str, message: impl Into<String>) -> Self {
+        Self(reason.into(), message.into())
+    }
+}
+
+impl From<&Problem> for Why {
+    fn from(problem: &Problem) -> Self {
+        Self::new(problem.reason.as_str(), &problem.message)
+    }
+}
+
+/// Keeps the time of the last change for as long as `holds` stays the same.
+pub fn condition(previous: &[Condition], now: SystemTime, kind: &str, holds: bool, why: Why) -> Condition {
+    let unchanged = previous.iter().find(|it| it.kind == kind && it.holds == holds).map(|it| it.since.clone());
+    let since = unchanged.unwrap_or_else(|| humantime::format_rfc3339_seconds(now).to_string());
+    Condition { kind: kind.into(), holds, reason: why.0, message: why.1, since }
+}
+
+/// A few names, so that a message stays short on a thousand nodes.
+pub fn some_of<T: ToString>(names: impl IntoIterator<Item = T>) -> String {
+    let mut names = names.into_iter();
+    let shown = names.by_ref().take(NODES_NAMED).map(|name| name.to_string()).collect::<Vec<_>>().join(", ");
+    match names.count() {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}
+
+pub fn decide(facts: Facts) -> Status {
+    let Facts { model, previous, members, .. } = facts;
+    let target = facts.rollout.target().filter(|_| facts.rollout.answers(model));
+    let lacking: Vec<_> = members.iter().filter(|it| !target.is_some_and(|target| it.has(target.pin))).collect();
+    let (ready, desired) = (members.len() - lacking.len(), members.len());
+    let failure = target.and_then(|target| node_failure(target, &lacking));
+    let blocker = facts.problem.filter(|_| target.is_none()).or(facts.obstacle);
+    let trouble = blocker.or(failure.as_ref());
+
+    let is_ready = target.is_some() && blocker.is_none() && (lacking.is_empty() || was_ready(&facts));
+    let count = format!("on {ready} of {desired} nodes");
+    let summary = match trouble {
+        _ if is_ready && desired == 0 => {
+            Why::new("ScaledToZero", "its groups have no live node; one that joins will fill")
+        }
+        _ if is_ready && lacking.is_empty() => Why::new("Cached", count),
+        _ if is_ready => Why::new("Filling", format!("{count}; it is on its way to {}", names(&lacking))),
+        Some(trouble) => trouble.into(),
+        None if target.is_none() => resolving(),
+        None if lacking.iter().any(|member| member.is_connected) => Why::new("Fetching", count),
+        None => Why::new("WaitingForDaemon", format!("{count}; no daemon is connected from {}", names(&lacking))),
+    };
+    let resolution = match (target, facts.problem) {
+        (Some(target), _) => Why::new("Resolved", describe(target)),
+        (None, Some(problem)) => problem.into(),
+        (None, None) => resolving(),
+    };
+    let is_stalled = !is_ready && trouble.is_some_and(|trouble| !trouble.reason.is_transient());
+    let abnormal = |why: Option<Why>| (why.is_some(), why.unwrap_or_else(|| Why::new("AsExpected", "")));
+    let conditions = [
+        ("Ready", (is_ready, summary.clone())),
+        ("Resolved", (target.is_some(), resolution)),
+        ("Reconciling", abnormal((!is_ready && !is_stalled).then(|| summary.clone()))),
+        ("Stalled", abnormal(is_stalled.then_some(summary))),
+        ("Degraded", abnormal(failure.as_ref().map(Into::into))),
+    ];
+
+    let done = |member: &Member| target.and_then(|target| member.copy(target.pin)).map_or(0, |copy| copy.bytes_done);
+    Status {
+        observed_generation: model.generation,
+        ready_nodes: ready as u32,
+        desired_nodes: desired as u32,
+        slowest_bytes_done: members.iter().map(done).min().unwrap_or(0),
+        conditions: conditions
+            .map(|(kind, (holds, why))| condition(&previous.conditions, facts.now, kind, holds, why))
+            .into(),
+        rollout: facts.rollout,
+    }
+}
+
+/// Once this generation and revision has been ready, nodes that join or fail do not take that back.
+fn was_ready(facts: &Facts) -> bool {
+    let pin = |rollout: &Rollout| rollout.target().map(|target| target.pin);
+    facts.previous.condition("Ready").is_some_and(|ready| ready.holds)
+        && facts.previous.observed_generation == facts.model.generation
+        && pin(&facts.previous.rollout) == pin(&facts.rollout)
+}
+
+/// One that needs a person comes before one that may pass.
+fn node_failure(target: &Revision, lacking: &[&Member]) -> Option<Problem> {
+    let failures = lacking.iter().filter_map(|member| Some((member, member.failure(target.pin)?)));
+    let (_, worst) = failures.clone().min_by_key(|(_, problem)| problem.reason.is_transient())?;
+    let alike = failures.filter(|(_, problem)| problem.reason == worst.reason).map(|(member, _)| &member.name);
+    Some(worst.clone().about(format!("on {}", some_of(alike))))
+}
+
+fn names(members: &[&Member]) -> String {
+    some_of(members.iter().map(|member| &member.name))
+}
+
+fn resolving() -> Why {
+    Why::new("Resolving", "asking the origin what the source holds")
+}
+
+fn describe(revision: &Revision) -> String {
+    let commit = revision.commit.as_ref().map(|commit| format!(", commit {commit}")).unwrap_or_default();
+    let files = if revision.files == 1 { "1 file".into() } else { format!("{} files", revision.files) };
+    format!("revision {}{commit}: {files}, {}", revision.pin.revision(), human(revision.bytes))
+}

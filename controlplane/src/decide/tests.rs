@@ -1,0 +1,178 @@
+use std::{
+    collections::HashMap,
+    time::{Duration, SystemTime},
+};
+
+use modelcache_manifest::{
+    CopyState::{Failed, Fetching, Ready},
+    Digest, ModelKey, Reason, Revision, Verification,
+};
+
+use super::{rollout::*, status::*, *};
+use crate::model::{Model, Spec, Status};
+
+/// One model through time.
+struct Story {
+    model: Model,
+    status: Status,
+    problem: Option<Problem>,
+    obstacle: Option<Problem>,
+    seals: HashMap<PinId, Digest>,
+    now: SystemTime,
+}
+
+fn pin(name: &str) -> PinId {
+    PinId(Digest::of(name))
+}
+
+fn failed(reason: Reason) -> CopyState {
+    Failed(Problem::new(reason, "it broke"))
+}
+
+impl Story {
+    fn new() -> Self {
+        let spec = Spec { source: "o/m".into(), node_groups: vec!["g".into()], ..Spec::default() };
+        let key = ModelKey::parse("", "m").unwrap();
+        let model = Model { key, uid: "u".into(), generation: 1, spec, refresh: String::new() };
+        let now = SystemTime::UNIX_EPOCH;
+        Self { model, status: Status::default(), problem: None, obstacle: None, seals: HashMap::new(), now }
+    }
+
+    fn resolved() -> Self {
+        let mut story = Self::new();
+        story.resolve("v1");
+        story
+    }
+
+    fn resolve(&mut self, name: &str) {
+        let identity = self.model.spec.request().unwrap().identity();
+        let verification = Verification::Verified;
+        let revision =
+            Revision { pin: pin(name), seal: None, identity, commit: None, bytes: 9, files: 1, verification };
+        let resolution = Resolution { key: self.model.resolution_key().unwrap(), revision, warnings: vec![] };
+        self.status.rollout = take_up(&self.status.rollout, resolution);
+    }
+
+    fn edit(&mut self, source: &str) {
+        self.model.spec.source = source.into();
+        self.model.generation += 1;
+    }
+
+    fn members(&self, revision: &str, states: &[CopyState]) -> Vec<Member> {
+        let member = |(index, state): (usize, &CopyState)| {
+            let (key, state) = (self.model.key.clone(), state.clone());
+            let copy = CopyReport { key, pin: pin(revision), state, bytes_done: index as u64 + 1, bytes_total: 9 };
+            Member { name: format!("n{index}").parse().unwrap(), is_connected: true, copies: vec![copy] }
+        };
+        states.iter().enumerate().map(member).collect()
+    }
+
+    /// Returns the conditions that hold, with their reasons.
+    fn observe(&mut self, revision: &str, states: &[CopyState]) -> String {
+        let members = self.members(revision, states);
+        self.now += Duration::from_secs(1);
+        self.status = decide(Facts {
+            model: &self.model,
+            previous: &self.status,
+            rollout: advance(self.status.rollout.clone(), &self.seals, &members),
+            problem: self.problem.as_ref(),
+            obstacle: self.obstacle.as_ref(),
+            members: &members,
+            now: self.now,
+        });
+        let holding = self.status.conditions.iter().filter(|it| it.holds && it.kind != "Resolved");
+        holding.map(|it| format!("{}:{}", it.kind, it.reason)).collect::<Vec<_>>().join(" ")
+    }
+
+    fn pins(&self) -> Vec<PinId> {
+        self.status.rollout.revisions().map(|revision| revision.pin).collect()
+    }
+}
+
+#[test]
+fn ready_waits_for_every_node_and_then_outlasts_joins_and_failures() {
+    let mut story = Story::resolved();
+    assert_eq!(story.observe("v1", &[Ready, Fetching]), "Reconciling:Fetching");
+    assert_eq!(story.observe("v1", &[Ready, Ready]), "Ready:Cached");
+    assert_eq!(story.observe("v1", &[Ready, Ready, Fetching]), "Ready:Filling");
+    assert_eq!(story.observe("v1", &[Ready, Ready, failed(Reason::NoSpace)]), "Ready:Filling Degraded:NoSpace");
+    assert_eq!(story.status.condition("Ready").unwrap().since, "1970-01-01T00:00:02Z");
+}
+
+#[test]
+fn no_nodes_is_ready_only_once_resolved() {
+    let mut story = Story::new();
+    assert_eq!(story.observe("v1", &[]), "Reconciling:Resolving");
+    story.resolve("v1");
+    assert_eq!(story.observe("v1", &[]), "Ready:ScaledToZero");
+}
+
+#[test]
+fn only_what_needs_a_person_stalls() {
+    let mut story = Story::resolved();
+    let (passing, lasting) = (failed(Reason::OriginUnavailable), failed(Reason::DigestMismatch));
+    let passing_alone = story.observe("v1", std::slice::from_ref(&passing));
+    assert_eq!(passing_alone, "Reconciling:OriginUnavailable Degraded:OriginUnavailable");
+    assert_eq!(story.observe("v1", &[passing, lasting]), "Stalled:DigestMismatch Degraded:DigestMismatch");
+    assert_eq!(story.observe("v1", &[Ready, Ready]), "Ready:Cached");
+}
+
+#[test]
+fn an_obstacle_keeps_a_model_from_looking_ready() {
+    let mut story = Story::resolved();
+    story.obstacle = Some(Problem::invalid("no such group"));
+    assert_eq!(story.observe("v1", &[]), "Stalled:InvalidSpec");
+}
+
+#[test]
+fn a_message_stays_short_on_a_thousand_nodes() {
+    let mut story = Story::resolved();
+    story.observe("v1", &vec![failed(Reason::NoSpace); 1000]);
+    assert_eq!(story.status.condition("Degraded").unwrap().message, "on n0, n1, n2 and 997 more: it broke");
+}
+
+#[test]
+fn the_old_revision_serves_until_every_node_has_the_new() {
+    let mut story = Story::resolved();
+    story.seals.insert(pin("v1"), Digest::of("seal"));
+    story.observe("v1", &[Ready, Ready]);
+
+    story.edit("o/typo");
+    story.problem = Some(Problem::new(Reason::SourceNotFound, "no such repository"));
+    assert_eq!(story.observe("v1", &[Ready, Ready]), "Stalled:SourceNotFound");
+    assert_eq!(story.pins(), [pin("v1")]);
+
+    story.edit("o/m@v2");
+    story.resolve("v2");
+    assert_eq!(story.observe("v2", &[Ready, Fetching]), "Reconciling:Fetching");
+    assert_eq!(story.pins(), [pin("v1"), pin("v2")]);
+    assert_eq!(story.observe("v2", &[Ready, Ready]), "Ready:Cached");
+    assert_eq!(story.pins(), [pin("v2")]);
+}
+
+#[test]
+fn a_revision_that_never_arrived_is_replaced_at_once() {
+    let mut story = Story::resolved();
+    let changed = [failed(Reason::SourceChanged)];
+    assert!(is_outdated(&story.status.rollout, &story.members("v1", &changed)));
+    story.resolve("v2");
+    story.seals.insert(pin("v2"), Digest::of("seal"));
+    story.observe("v1", &changed);
+    assert_eq!(story.pins(), [pin("v2")]);
+    assert!(!is_outdated(&story.status.rollout, &story.members("v2", &changed)));
+}
+
+#[test]
+fn only_source_filters_and_refresh_make_a_model_resolve_again() {
+    let story = Story::resolved();
+    let still_answers = |change: fn(&mut Model)| {
+        let mut model = story.model.clone();
+        change(&mut model);
+        story.status.rollout.answers(&model)
+    };
+    assert!(still_answers(|model| model.spec.source = " hf://o/m@main ".into()));
+    assert!(still_answers(|model| model.spec.node_groups.push("h".into())));
+    assert!(still_answers(|model| model.spec.secret = Some("s".into())));
+    assert!(!still_answers(|model| model.spec.exclude.push("*.md".into())));
+    assert!(!still_answers(|model| model.refresh = "1".into()));
+}

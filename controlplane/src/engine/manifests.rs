@@ -1,0 +1,65 @@
+//! Pins and seals, read from storage once however many daemons ask.
+
+use std::sync::Arc;
+
+use modelcache_manifest::{Digest, Pin, PinId, Problem, Reason, Result, Seal};
+use modelcache_origin::Credentials;
+use serde::de::DeserializeOwned;
+
+use super::{Engine, Entry};
+use crate::backend::Manifest;
+
+fn parse<T: DeserializeOwned>(content: &[u8]) -> Result<T> {
+    serde_json::from_slice(content).map_err(|error| {
+        Problem::new(
+            Reason::Internal,
+            format!("a stored manifest is damaged ({error}); remove the model, and assign it again"),
+        )
+    })
+}
+
+impl Engine {
+    pub async fn manifest(&self, entry: &Entry, manifest: Manifest) -> Result<Arc<[u8]>> {
+        let mut cached = entry.manifests.lock().await;
+        if let Some(content) = cached.get(&manifest) {
+            return Ok(content.clone());
+        }
+        let content: Arc<[u8]> = self.storage.read_manifest(&entry.shown().model, manifest).await?.into();
+        cached.insert(manifest, content.clone());
+        Ok(content)
+    }
+
+    /// Returns the id of the seal that stands, which is the first that was offered.
+    pub async fn commit_seal(&self, entry: &Entry, pin: PinId, offered: &Seal) -> Result<Digest> {
+        let standing = || {
+            let stored = entry.shown().status.rollout.revision(pin).and_then(|revision| revision.seal);
+            stored.or_else(|| entry.inputs.lock().unwrap().seals.get(&pin).copied())
+        };
+        if let Some(standing) = standing() {
+            return Ok(standing);
+        }
+        offered.check_against(&parse::<Pin>(&self.manifest(entry, Manifest::Pin(pin)).await?)?)?;
+        let mut cached = entry.manifests.lock().await;
+        if let Some(standing) = standing() {
+            return Ok(standing);
+        }
+        let content = serde_json::to_vec(offered).expect("a seal is plain data");
+        let first = self.storage.create_manifest(&entry.shown().model, Manifest::Seal(pin), content).await?;
+        let id = parse::<Seal>(&first)?.id();
+        cached.insert(Manifest::Seal(pin), first.into());
+        entry.tell(|inputs| inputs.seals.extend([(pin, id)]));
+        Ok(id)
+    }
+
+    pub async fn credentials(&self, entry: &Entry) -> Result<Credentials> {
+        self.storage.credentials(&entry.shown().model).await
+    }
+
+    pub(super) async fn forget_manifests(&self, entry: &Entry, pin: PinId) {
+        entry.manifests.lock().await.retain(|manifest, _| manifest.pin() != pin);
+        entry.inputs.lock().unwrap().seals.remove(&pin);
+        if let Err(problem) = self.storage.remove_manifests(&entry.shown().model, pin).await {
+            tracing::warn!("an unused manifest stays behind: {problem}");
+        }
+    }
+}

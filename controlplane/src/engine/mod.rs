@@ -1,0 +1,166 @@
+//! Holds the models and nodes that a shell reports, and runs one task for each model that applies the decisions.
+
+mod manifests;
+mod nodes;
+mod resolver;
+mod steward;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::{Arc, Mutex},
+    time::{Duration, SystemTime},
+};
+
+use modelcache_manifest::{Assignment, Desired, Digest, ModelKey, Name, NodeName, PinId, Problem, Reason, Result};
+use modelcache_origin::Origins;
+use tokio::sync::{Notify, watch};
+use tokio_util::sync::CancellationToken;
+
+pub use self::nodes::{Membership, Node, Session, name_taken};
+use crate::{
+    backend::{Manifest, Storage},
+    decide::{Placement, rollout, status},
+    model::{Model, Status},
+};
+
+pub struct Engine {
+    epoch: u64,
+    storage: Arc<dyn Storage>,
+    origins: Origins,
+    models: Mutex<BTreeMap<ModelKey, Arc<Entry>>>,
+    nodes: Mutex<BTreeMap<NodeName, Node>>,
+    pub assignments_changed: watch::Sender<()>,
+    pub statuses_changed: watch::Sender<()>,
+    pub nodes_changed: watch::Sender<()>,
+    pub shutdown: CancellationToken,
+}
+
+/// A model as callers and daemons see it. Its revisions are stored before they are shown.
+#[derive(Clone, PartialEq)]
+pub struct Shown {
+    pub model: Model,
+    pub placement: Placement,
+    pub status: Status,
+    pub assignment: Assignment,
+}
+
+pub struct Entry {
+    inputs: Mutex<Inputs>,
+    shown: Mutex<Arc<Shown>>,
+    manifests: tokio::sync::Mutex<HashMap<Manifest, Arc<[u8]>>>,
+    wake: Notify,
+    stop: CancellationToken,
+}
+
+/// What others tell a model's steward.
+#[derive(Clone)]
+struct Inputs {
+    model: Model,
+    placement: Placement,
+    seals: HashMap<PinId, Digest>,
+    /// Grows when trying again at once makes sense.
+    retries: u64,
+}
+
+impl Entry {
+    pub fn shown(&self) -> Arc<Shown> {
+        self.shown.lock().unwrap().clone()
+    }
+
+    fn tell(&self, change: impl FnOnce(&mut Inputs)) {
+        change(&mut self.inputs.lock().unwrap());
+        self.wake.notify_one();
+    }
+
+    pub fn retry_now(&self) {
+        self.tell(|inputs| inputs.retries += 1);
+    }
+}
+
+impl Engine {
+    pub fn new(epoch: u64, storage: Arc<dyn Storage>, origins: Origins, shutdown: CancellationToken) -> Arc<Self> {
+        Arc::new(Self {
+            epoch,
+            storage,
+            origins,
+            models: Mutex::default(),
+            nodes: Mutex::default(),
+            assignments_changed: watch::Sender::new(()),
+            statuses_changed: watch::Sender::new(()),
+            nodes_changed: watch::Sender::new(()),
+            shutdown,
+        })
+    }
+
+    /// `stored` counts only for a model that is new to the engine: after that, the engine's own status is the newer.
+    pub fn put_model(self: &Arc<Self>, model: Model, placement: Placement, stored: Status) {
+        let mut models = self.models.lock().unwrap();
+        if let Some(entry) = models.get(&model.key).filter(|entry| entry.shown().model.uid == model.uid) {
+            return entry.tell(|inputs| (inputs.model, inputs.placement) = (model, placement));
+        }
+        let assignment = rollout::assignment(&model, &stored.rollout, None, 0);
+        let status = if stored.conditions.is_empty() { first_status(&model, &stored) } else { stored.clone() };
+        let entry = Arc::new(Entry {
+            shown: Mutex::new(Arc::new(Shown {
+                model: model.clone(),
+                placement: placement.clone(),
+                status,
+                assignment,
+            })),
+            inputs: Mutex::new(Inputs { model: model.clone(), placement, seals: HashMap::new(), retries: 0 }),
+            manifests: tokio::sync::Mutex::default(),
+            wake: Notify::new(),
+            stop: self.shutdown.child_token(),
+        });
+        models.insert(model.key, entry.clone()).inspect(|replaced| replaced.stop.cancel());
+        tokio::spawn(entry.stop.clone().run_until_cancelled_owned(steward::run(self.clone(), entry, stored)));
+        self.announce_models();
+    }
+
+    pub fn remove_model(&self, key: &ModelKey) {
+        if let Some(entry) = self.models.lock().unwrap().remove(key) {
+            entry.stop.cancel();
+            self.announce_models();
+        }
+    }
+
+    fn announce_models(&self) {
+        self.assignments_changed.send_replace(());
+        self.statuses_changed.send_replace(());
+    }
+
+    pub fn entry(&self, key: &ModelKey) -> Result<Arc<Entry>> {
+        let missing =
+            || Problem::new(Reason::ModelNotFound, format!("there is no model {key}; list the models, or assign it"));
+        self.models.lock().unwrap().get(key).cloned().ok_or_else(missing)
+    }
+
+    /// Sorted by namespace and name.
+    pub fn models(&self) -> Vec<Arc<Shown>> {
+        self.models.lock().unwrap().values().map(|entry| entry.shown()).collect()
+    }
+
+    pub fn desired(&self, group: &Name) -> Desired {
+        let placed = self.models().into_iter().filter(|shown| shown.placement.groups.contains(group));
+        Desired { epoch: self.epoch, models: placed.map(|shown| shown.assignment.clone()).collect() }
+    }
+
+    /// Waits until this version of the model has resolved or failed to, and returns how it stands then or at the limit.
+    pub async fn settled(&self, model: &Model, limit: Duration) -> Option<Arc<Shown>> {
+        let mut changes = self.statuses_changed.subscribe();
+        let find = || self.entry(&model.key).ok().map(|entry| entry.shown()).filter(|it| it.model.uid == model.uid);
+        let is_settled = |shown: Arc<Shown>| {
+            shown.status.observed_generation >= model.generation
+                && shown.model.refresh == model.refresh
+                && (shown.status.rollout.answers(&shown.model) || shown.assignment.problem.is_some())
+        };
+        let waiting = async { while !find().is_some_and(is_settled) && changes.changed().await.is_ok() {} };
+        self.shutdown.run_until_cancelled(tokio::time::timeout(limit, waiting)).await;
+        find()
+    }
+}
+
+fn first_status(model: &Model, stored: &Status) -> Status {
+    let (previous, rollout, now) = (stored, Default::default(), SystemTime::now());
+    status::decide(status::Facts { model, previous, rollout, problem: None, obstacle: None, members: &[], now })
+}

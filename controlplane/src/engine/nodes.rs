@@ -1,0 +1,155 @@
+//! The nodes that exist, their daemons' connections, and what they last reported.
+
+use std::{collections::HashMap, sync::Arc, time::Instant};
+
+use modelcache_manifest::{Capacity, CopyReport, ModelKey, Name, NodeName, NodeReport, Problem, Result};
+use tokio_util::sync::CancellationToken;
+
+use super::Engine;
+use crate::decide::{Member, Placement};
+
+/// What the shell knows of a node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Membership {
+    pub group: Name,
+    /// Tells a machine from an earlier one of the same name.
+    pub uid: String,
+    /// Models do not wait for a node that is not live.
+    pub is_live: bool,
+}
+
+#[derive(Clone)]
+pub struct Node {
+    pub membership: Membership,
+    pub capacity: Capacity,
+    pub copies: Arc<HashMap<ModelKey, Vec<CopyReport>>>,
+    /// Since when no daemon is connected.
+    pub silent_since: Option<Instant>,
+    instance: String,
+    /// Ends the daemon's stream.
+    hang_up: CancellationToken,
+}
+
+/// One daemon's stream. Dropping it marks the node as disconnected.
+pub struct Session {
+    engine: Arc<Engine>,
+    node: NodeName,
+    pub hang_up: CancellationToken,
+}
+
+impl Node {
+    fn take(&mut self, report: NodeReport) -> Vec<ModelKey> {
+        let mut copies: HashMap<_, Vec<_>> = HashMap::new();
+        report.copies.into_iter().for_each(|copy| copies.entry(copy.key.clone()).or_default().push(copy));
+        let differs = |key: &&ModelKey| copies.get(key) != self.copies.get(key);
+        let altered = copies.keys().chain(self.copies.keys()).filter(differs).cloned().collect();
+        (self.capacity, self.copies) = (report.capacity, Arc::new(copies));
+        altered
+    }
+}
+
+impl Engine {
+    /// `remembered` stands in until the daemon reports, and counts only for a node that is new to the engine.
+    pub fn put_node(&self, name: NodeName, membership: Membership, remembered: NodeReport) {
+        let mut nodes = self.nodes.lock().unwrap();
+        match nodes.get_mut(&name) {
+            Some(node) if node.membership == membership => return,
+            Some(node) if (&node.membership.uid, &node.membership.group) == (&membership.uid, &membership.group) => {
+                node.membership = membership;
+            }
+            _ => {
+                let mut node = Node {
+                    membership,
+                    capacity: Capacity::default(),
+                    copies: Arc::default(),
+                    silent_since: Some(Instant::now()),
+                    instance: String::new(),
+                    hang_up: CancellationToken::new(),
+                };
+                node.take(remembered);
+                nodes.insert(name, node).inspect(|replaced| replaced.hang_up.cancel());
+            }
+        }
+        drop(nodes);
+        self.announce_nodes();
+    }
+
+    /// Returns whether any node went.
+    pub fn retain_nodes(&self, mut keep: impl FnMut(&NodeName, &Node) -> bool) -> bool {
+        let gone: Vec<_> = self.nodes.lock().unwrap().extract_if(.., |name, node| !keep(name, node)).collect();
+        gone.iter().for_each(|(_, node)| node.hang_up.cancel());
+        if !gone.is_empty() {
+            self.announce_nodes();
+        }
+        !gone.is_empty()
+    }
+
+    fn announce_nodes(&self) {
+        self.models.lock().unwrap().values().for_each(|entry| entry.wake.notify_one());
+        self.nodes_changed.send_replace(());
+    }
+
+    pub fn node(&self, name: &NodeName) -> Option<Node> {
+        self.nodes.lock().unwrap().get(name).cloned()
+    }
+
+    /// Sorted by name.
+    pub fn nodes(&self) -> Vec<(NodeName, Node)> {
+        self.nodes.lock().unwrap().iter().map(|(name, node)| (name.clone(), node.clone())).collect()
+    }
+
+    pub(super) fn members(&self, key: &ModelKey, placement: &Placement) -> Vec<Member> {
+        let nodes = self.nodes.lock().unwrap();
+        let placed =
+            nodes.iter().filter(|(_, it)| it.membership.is_live && placement.groups.contains(&it.membership.group));
+        let member = |(name, node): (&NodeName, &Node)| Member {
+            name: name.clone(),
+            is_connected: node.silent_since.is_none(),
+            copies: node.copies.get(key).cloned().unwrap_or_default(),
+        };
+        placed.map(member).collect()
+    }
+
+    /// A daemon's new stream replaces its old one. A second daemon under the same name is refused.
+    pub fn connect(self: &Arc<Self>, name: &NodeName, instance: &str, report: NodeReport) -> Result<Session> {
+        let hang_up = self.shutdown.child_token();
+        {
+            let mut nodes = self.nodes.lock().unwrap();
+            let node = nodes.get_mut(name).ok_or_else(|| Problem::invalid(format!("node {name} is in no group")))?;
+            if node.silent_since.is_none() && node.instance != instance {
+                return Err(name_taken(name));
+            }
+            std::mem::replace(&mut node.hang_up, hang_up.clone()).cancel();
+            (node.silent_since, node.instance) = (None, instance.into());
+            node.take(report);
+        }
+        self.announce_nodes();
+        Ok(Session { engine: self.clone(), node: name.clone(), hang_up })
+    }
+}
+
+pub fn name_taken(name: &NodeName) -> Problem {
+    Problem::invalid(format!("another daemon is connected as node {name}; give each daemon its own --node"))
+}
+
+impl Session {
+    /// Does nothing once the stream has been replaced.
+    fn with_node<T>(&self, change: impl FnOnce(&mut Node) -> T) -> Option<T> {
+        self.engine.nodes.lock().unwrap().get_mut(&self.node).filter(|_| !self.hang_up.is_cancelled()).map(change)
+    }
+
+    pub fn report(&self, report: NodeReport) {
+        let altered = self.with_node(|node| node.take(report)).unwrap_or_default();
+        altered.iter().filter_map(|key| self.engine.entry(key).ok()).for_each(|entry| entry.wake.notify_one());
+        self.engine.nodes_changed.send_replace(());
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        if self.with_node(|node| node.silent_since = Some(Instant::now())).is_some() {
+            tracing::info!(node = %self.node, "the daemon has disconnected");
+            self.engine.announce_nodes();
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! Resolves a model's source in the background, and again after a failure, with growing pauses.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::future::BoxFuture;
+use modelcache_manifest::{Problem, Result, Revision};
+use modelcache_origin::backoff;
+
+use super::Engine;
+use crate::{backend::Manifest, decide::rollout::Resolution, model::Model};
+
+#[derive(Default)]
+pub struct Resolver {
+    /// The model and the retry count that the attempts are for.
+    subject: Option<(Model, u64)>,
+    attempt: Option<BoxFuture<'static, Result<Resolution>>>,
+    attempts: u32,
+    pub problem: Option<Problem>,
+}
+
+impl Resolver {
+    /// Makes sure that an attempt is under way or scheduled exactly if `is_needed`.
+    pub fn steer(&mut self, engine: &Arc<Engine>, model: &Model, retries: u64, is_needed: bool) {
+        let subject = Some((model.clone(), retries));
+        if self.subject != subject {
+            // An old failure stays in view during a retry, but says nothing about another spec.
+            let is_retry = self.subject.as_ref().is_some_and(|(earlier, _)| earlier == model);
+            *self = Self { subject, problem: self.problem.take().filter(|_| is_retry), ..Self::default() };
+        }
+        if !is_needed {
+            // The count stays, so a source that changes after every resolve is asked less and less often.
+            (self.attempt, self.problem) = (None, None);
+        }
+        if is_needed && self.attempt.is_none() {
+            let (engine, model, pause) = (engine.clone(), model.clone(), self.pause());
+            self.attempt = Some(Box::pin(async move {
+                tokio::time::sleep(pause).await;
+                resolve(&engine, &model).await
+            }));
+        }
+    }
+
+    fn pause(&self) -> Duration {
+        let needs_a_person = self.problem.as_ref().is_some_and(|problem| !problem.reason.is_transient());
+        let (first, longest) = if needs_a_person { (5, 300) } else { (1, 60) };
+        let pause = |earlier| backoff(Duration::from_secs(first), Duration::from_secs(longest), earlier);
+        self.attempts.checked_sub(1).map_or(Duration::ZERO, pause)
+    }
+
+    /// Waits for the attempt to end. Nothing is lost if the wait is dropped.
+    pub async fn outcome(&mut self) -> Option<Resolution> {
+        let Some(attempt) = &mut self.attempt else { return std::future::pending().await };
+        let outcome = attempt.await;
+        (self.attempt, self.attempts, self.problem) = (None, self.attempts + 1, outcome.as_ref().err().cloned());
+        outcome.ok()
+    }
+}
+
+async fn resolve(engine: &Engine, model: &Model) -> Result<Resolution> {
+    let request = model.spec.request()?;
+    let resolved = engine.origins.resolve(&request, &engine.storage.credentials(model).await?).await?;
+    let revision = Revision::new(&request, &resolved.pin);
+    let content = serde_json::to_vec(&resolved.pin).expect("a pin is plain data");
+    engine.storage.create_manifest(model, Manifest::Pin(revision.pin), content).await?;
+    let key = model.resolution_key().expect("the request has parsed");
+    Ok(Resolution { key, revision, warnings: resolved.warnings })
+}

@@ -1,0 +1,139 @@
+//! The task of one model: gather, decide, store, show.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
+
+use modelcache_manifest::{Digest, Problem, Reason};
+
+use super::{Engine, Entry, Inputs, Shown, resolver::Resolver};
+use crate::{
+    decide::{
+        Member,
+        rollout::{self, Resolution},
+        status::{Facts, decide},
+    },
+    model::{Rollout, Status},
+};
+
+/// Progress and counts are stored no more often than this.
+const PROGRESS_EVERY: Duration = Duration::from_secs(3);
+/// Secrets are not watched, so a model in trouble looks this often for mended credentials.
+const CREDENTIALS_EVERY: Duration = Duration::from_secs(3);
+const STORE_AGAIN_AFTER: Duration = Duration::from_secs(1);
+/// Gathers the reports of many nodes into one decision.
+const BREATH: Duration = Duration::from_millis(20);
+
+struct Steward {
+    engine: Arc<Engine>,
+    entry: Arc<Entry>,
+    resolver: Resolver,
+    /// Resolved, and not stored yet.
+    resolution: Option<Resolution>,
+    stored: Status,
+    stored_at: Instant,
+    credentials: Option<(Option<Digest>, Instant)>,
+}
+
+pub async fn run(engine: Arc<Engine>, entry: Arc<Entry>, stored: Status) {
+    let (resolver, stored_at) = (Resolver::default(), Instant::now());
+    let mut steward = Steward { engine, entry, resolver, resolution: None, stored, stored_at, credentials: None };
+    loop {
+        let rest = steward.step().await;
+        let woken = async {
+            tokio::time::sleep(BREATH).await;
+            tokio::time::timeout(rest, steward.entry.wake.notified()).await
+        };
+        tokio::select! {
+            resolution = steward.resolver.outcome() => steward.resolution = resolution,
+            _ = woken => {}
+        }
+    }
+}
+
+impl Steward {
+    /// Returns how long it may rest if nothing happens.
+    async fn step(&mut self) -> Duration {
+        let inputs = self.entry.inputs.lock().unwrap().clone();
+        let members = self.engine.members(&inputs.model.key, &inputs.placement);
+        let resolution = self.resolution.clone().filter(|it| Some(it.key) == inputs.model.resolution_key());
+        let rollout = resolution.map_or(self.stored.rollout.clone(), |it| rollout::take_up(&self.stored.rollout, it));
+        let rollout = rollout::advance(rollout, &inputs.seals, &members);
+        let needs_resolving = !rollout.answers(&inputs.model) || rollout::is_outdated(&rollout, &members);
+        self.resolver.steer(&self.engine, &inputs.model, inputs.retries, needs_resolving);
+
+        let problem = self.resolver.problem.clone();
+        let status = self.status(&inputs, &members, rollout, problem.as_ref());
+        let is_due = status.is_news_after(&self.stored) || self.stored_at.elapsed() >= PROGRESS_EVERY;
+        if status != self.stored && is_due {
+            if let Err(problem) = self.engine.storage.save_status(&inputs.model, &self.stored, &status).await {
+                tracing::error!(model = %inputs.model.key, "{problem}");
+                let status = self.status(&inputs, &members, self.stored.rollout.clone(), Some(&problem));
+                self.show(&inputs, status, Some(&problem));
+                return STORE_AGAIN_AFTER;
+            }
+            let earlier = std::mem::replace(&mut self.stored, status.clone());
+            self.stored_at = Instant::now();
+            self.show(&inputs, status.clone(), problem.as_ref());
+            self.clear_up_after(&earlier).await;
+        } else {
+            self.show(&inputs, status.clone(), problem.as_ref());
+        }
+        self.resolution = None;
+
+        let failures = members.iter().flat_map(|member| &member.copies).filter_map(|copy| copy.state.problem());
+        let is_troubled = problem.iter().chain(failures).any(|it| it.reason != Reason::NoSpace);
+        self.watch_credentials(&inputs, is_troubled).await;
+        match (status != self.stored, is_troubled) {
+            (true, _) => PROGRESS_EVERY.saturating_sub(self.stored_at.elapsed()),
+            (_, true) => CREDENTIALS_EVERY,
+            _ => Duration::MAX,
+        }
+    }
+
+    fn status(&self, inputs: &Inputs, members: &[Member], rollout: Rollout, problem: Option<&Problem>) -> Status {
+        let (model, obstacle) = (&inputs.model, inputs.placement.obstacle.as_ref());
+        decide(Facts { model, previous: &self.stored, rollout, problem, obstacle, members, now: SystemTime::now() })
+    }
+
+    fn show(&self, inputs: &Inputs, status: Status, problem: Option<&Problem>) {
+        let problem = problem.filter(|_| !status.rollout.answers(&inputs.model));
+        let assignment = rollout::assignment(&inputs.model, &status.rollout, problem, inputs.retries);
+        let shown =
+            Arc::new(Shown { model: inputs.model.clone(), placement: inputs.placement.clone(), status, assignment });
+        let earlier = std::mem::replace(&mut *self.entry.shown.lock().unwrap(), shown.clone());
+        if (&earlier.assignment, &earlier.placement.groups) != (&shown.assignment, &shown.placement.groups) {
+            self.engine.assignments_changed.send_replace(());
+        }
+        if earlier != shown {
+            self.engine.statuses_changed.send_replace(());
+        }
+    }
+
+    async fn clear_up_after(&mut self, earlier: &Status) {
+        let model = &self.entry.shown().model.key;
+        let is_new = |kind| {
+            let reason = |status: &Status| status.condition(kind).map(|it| it.reason.clone());
+            self.stored.condition(kind).filter(|_| reason(earlier) != reason(&self.stored))
+        };
+        match (is_new("Ready"), is_new("Degraded").filter(|it| it.holds)) {
+            (_, Some(it)) => tracing::warn!(%model, reason = %it.reason, "{}", it.message),
+            (Some(it), _) => tracing::info!(%model, reason = %it.reason, "{}", it.message),
+            _ => {}
+        }
+        for gone in earlier.rollout.revisions().filter(|it| self.stored.rollout.revision(it.pin).is_none()) {
+            self.engine.forget_manifests(&self.entry, gone.pin).await;
+        }
+    }
+
+    async fn watch_credentials(&mut self, inputs: &Inputs, is_troubled: bool) {
+        if !is_troubled || self.credentials.is_some_and(|(_, read_at)| read_at.elapsed() < CREDENTIALS_EVERY) {
+            return;
+        }
+        let now = self.engine.storage.credentials(&inputs.model).await.ok().map(|it| it.fingerprint());
+        if self.credentials.replace((now, Instant::now())).is_some_and(|(earlier, _)| earlier != now) {
+            self.entry.retry_now();
+        }
+    }
+}

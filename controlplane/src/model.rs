@@ -1,0 +1,141 @@
+//! A model as its owner wrote it, and what we have decided about it. Both are stored, so fields may only be added.
+
+use std::collections::BTreeSet;
+
+use modelcache_manifest::{Digest, ModelKey, Name, PinId, Problem, Request, Result, Revision};
+use serde::{Deserialize, Serialize};
+
+const MAX_GROUPS: usize = 64;
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Model {
+    pub key: ModelKey,
+    /// Tells a model from an earlier one of the same name.
+    pub uid: String,
+    pub generation: i64,
+    pub spec: Spec,
+    /// A new value makes the source resolve again.
+    pub refresh: String,
+}
+
+/// As written, so possibly malformed. It has no `Debug`, since the source may be a signed URL.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Spec {
+    pub source: String,
+    pub node_groups: Vec<String>,
+    pub include: Vec<String>,
+    pub exclude: Vec<String>,
+    pub sha256: String,
+    pub secret: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Status {
+    pub observed_generation: i64,
+    pub rollout: Rollout,
+    pub ready_nodes: u32,
+    pub desired_nodes: u32,
+    pub slowest_bytes_done: u64,
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Rollout {
+    /// What new readers get.
+    pub serving: Option<Revision>,
+    /// Present while nodes fetch the successor of `serving`.
+    pub next: Option<Revision>,
+    /// The [`Model::resolution_key`] that the newest revision was resolved for.
+    pub resolved_for: Option<Digest>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Condition {
+    pub kind: String,
+    pub holds: bool,
+    pub reason: String,
+    pub message: String,
+    /// When `holds` last changed, in RFC 3339.
+    pub since: String,
+}
+
+impl Spec {
+    pub fn request(&self) -> Result<Request> {
+        Request::parse(&self.source, &self.include, &self.exclude, &self.sha256)
+    }
+
+    pub fn groups(&self) -> Result<BTreeSet<Name>> {
+        if !(1..=MAX_GROUPS).contains(&self.node_groups.len()) {
+            return Err(Problem::invalid(format!(
+                "nodeGroups must name 1 to {MAX_GROUPS} groups, such as [\"default\"]"
+            )));
+        }
+        self.node_groups.iter().map(|group| group.parse().map_err(|it: Problem| it.about("nodeGroups"))).collect()
+    }
+
+    /// Checked, and in the one form that every spelling of it shares.
+    pub fn canonical(&self) -> Result<Self> {
+        let request = self.request()?;
+        Ok(Self {
+            source: request.source.expose(),
+            node_groups: self.groups()?.iter().map(Name::to_string).collect(),
+            include: request.selection.include(),
+            exclude: request.selection.exclude(),
+            sha256: request.sha256.map(String::from).unwrap_or_default(),
+            secret: self.secret.clone(),
+        })
+    }
+}
+
+impl Model {
+    /// Changes exactly when the source has to be resolved again. It is stored, so it must hash alike in every release.
+    pub fn resolution_key(&self) -> Option<Digest> {
+        let request = self.spec.request().ok()?;
+        let list = |patterns: Vec<String>| Digest::of_fields(patterns).to_string();
+        Some(Digest::of_fields([
+            request.source.expose(),
+            list(request.selection.include()),
+            list(request.selection.exclude()),
+            request.sha256.map(String::from).unwrap_or_default(),
+            self.refresh.clone(),
+        ]))
+    }
+}
+
+impl Rollout {
+    pub fn target(&self) -> Option<&Revision> {
+        self.next.as_ref().or(self.serving.as_ref())
+    }
+
+    /// The serving one first.
+    pub fn revisions(&self) -> impl Iterator<Item = &Revision> {
+        self.serving.iter().chain(&self.next)
+    }
+
+    pub fn revision(&self, pin: PinId) -> Option<&Revision> {
+        self.revisions().find(|revision| revision.pin == pin)
+    }
+
+    pub fn answers(&self, model: &Model) -> bool {
+        self.resolved_for.is_some() && self.resolved_for == model.resolution_key()
+    }
+}
+
+impl Status {
+    pub fn condition(&self, kind: &str) -> Option<&Condition> {
+        self.conditions.iter().find(|condition| condition.kind == kind)
+    }
+
+    /// Whether it differs from `other` in more than counts, progress and wording.
+    pub fn is_news_after(&self, other: &Self) -> bool {
+        let gist = |status: &Self| status.conditions.iter().map(|it| (it.holds, it.reason.clone())).collect::<Vec<_>>();
+        self.rollout != other.rollout
+            || self.observed_generation != other.observed_generation
+            || gist(self) != gist(other)
+    }
+}

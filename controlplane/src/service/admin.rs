@@ -1,0 +1,135 @@
+//! `modelcache.v1.ControlPlane`.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use modelcache_manifest::{ModelKey, Name, Problem, Reason};
+use modelcache_proto::{
+    status::from_problem,
+    v1::{self, control_plane_server::ControlPlane},
+};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status};
+
+use super::{Service, render};
+use crate::{backend::Action, engine::Engine};
+
+const RESOLVE_WAIT: Duration = Duration::from_secs(5);
+
+type Answer<T> = Result<Response<T>, Status>;
+
+fn key(namespace: &str, name: &str) -> Result<ModelKey, Status> {
+    ModelKey::parse(namespace, name).map_err(from_problem)
+}
+
+/// Empty means any.
+fn filter(text: &str) -> Result<Option<Name>, Status> {
+    (!text.trim().is_empty()).then(|| text.parse()).transpose().map_err(from_problem)
+}
+
+fn passes(filter: &Option<Name>, name: &Name) -> bool {
+    filter.as_ref().is_none_or(|only| only == name)
+}
+
+#[tonic::async_trait]
+impl ControlPlane for Service {
+    type WatchModelsStream = ReceiverStream<Result<v1::WatchModelsResponse, Status>>;
+
+    async fn assign_model(&self, request: Request<v1::AssignModelRequest>) -> Answer<v1::AssignModelResponse> {
+        let (caller, _, asked) = request.into_parts();
+        let key = key(&asked.namespace, &asked.name)?;
+        self.authority.authorize(&caller, Action::Assign(&key)).await?;
+        let spec = render::spec(asked.spec).canonical().map_err(from_problem)?;
+        let Self { engine, authority } = self.clone();
+        // On a task of its own, so that a caller who leaves cannot stop it half way.
+        let assigning = tokio::spawn(async move {
+            let before = engine.entry(&key).ok().map(|entry| (entry.shown(), entry));
+            let model = authority.assign(&engine, &key, spec, asked.refresh).await?;
+            if let Some((_, entry)) = before.filter(|(shown, _)| shown.model == model) {
+                entry.retry_now();
+            }
+            let unseen =
+                || Problem::new(Reason::ControlPlaneUnavailable, "it is stored, but not seen yet; get it again");
+            engine.settled(&model, RESOLVE_WAIT).await.ok_or_else(unseen)
+        });
+        let shown = assigning.await.map_err(|error| Status::internal(error.to_string()))?.map_err(from_problem)?;
+        Ok(Response::new(v1::AssignModelResponse { model: Some(render::model(&shown)) }))
+    }
+
+    async fn unassign_model(&self, request: Request<v1::UnassignModelRequest>) -> Answer<v1::UnassignModelResponse> {
+        let key = key(&request.get_ref().namespace, &request.get_ref().name)?;
+        self.authority.authorize(request.metadata(), Action::Unassign(&key)).await?;
+        let Self { engine, authority } = self.clone();
+        let unassigning = tokio::spawn(async move { authority.unassign(&engine, &key).await });
+        let existed = unassigning.await.map_err(|error| Status::internal(error.to_string()))?.map_err(from_problem)?;
+        Ok(Response::new(v1::UnassignModelResponse { existed }))
+    }
+
+    async fn get_model(&self, request: Request<v1::GetModelRequest>) -> Answer<v1::GetModelResponse> {
+        let key = key(&request.get_ref().namespace, &request.get_ref().name)?;
+        self.authority.authorize(request.metadata(), Action::Get(&key)).await?;
+        let shown = self.engine.entry(&key).map_err(from_problem)?.shown();
+        Ok(Response::new(v1::GetModelResponse { model: Some(render::model(&shown)) }))
+    }
+
+    async fn list_models(&self, request: Request<v1::ListModelsRequest>) -> Answer<v1::ListModelsResponse> {
+        let namespace = filter(&request.get_ref().namespace)?;
+        self.authority.authorize(request.metadata(), Action::List(namespace.as_ref())).await?;
+        let models = self.engine.models().into_iter().filter(|shown| passes(&namespace, &shown.model.key.namespace));
+        Ok(Response::new(v1::ListModelsResponse { models: models.map(|shown| render::model(&shown)).collect() }))
+    }
+
+    async fn watch_models(&self, request: Request<v1::WatchModelsRequest>) -> Answer<Self::WatchModelsStream> {
+        let (namespace, name) = (filter(&request.get_ref().namespace)?, filter(&request.get_ref().name)?);
+        self.authority.authorize(request.metadata(), Action::Watch(namespace.as_ref())).await?;
+        let (events, stream) = mpsc::channel(1);
+        let engine = self.engine.clone();
+        tokio::spawn(async move {
+            let wanted = |key: &ModelKey| passes(&namespace, &key.namespace) && passes(&name, &key.name);
+            tokio::select! {
+                _ = send_changes(&engine, wanted, &events) => {}
+                () = events.closed() => {}
+                () = engine.shutdown.cancelled() => {
+                    let _ = events.try_send(Err(Status::unavailable("the control plane is shutting down; watch again")));
+                }
+            }
+        });
+        Ok(Response::new(ReceiverStream::new(stream)))
+    }
+
+    async fn list_nodes(&self, request: Request<v1::ListNodesRequest>) -> Answer<v1::ListNodesResponse> {
+        self.authority.authorize(request.metadata(), Action::ListNodes).await?;
+        let group = filter(&request.get_ref().group)?;
+        let models = self.engine.models().into_iter().map(|shown| (shown.model.key.clone(), shown)).collect();
+        let nodes = self.engine.nodes().into_iter().filter(|(_, node)| passes(&group, &node.membership.group));
+        let nodes = nodes.map(|(name, node)| render::node(&name, &node, &models)).collect();
+        Ok(Response::new(v1::ListNodesResponse { nodes }))
+    }
+}
+
+async fn send_changes(
+    engine: &Arc<Engine>,
+    wanted: impl Fn(&ModelKey) -> bool,
+    events: &mpsc::Sender<Result<v1::WatchModelsResponse, Status>>,
+) -> Option<()> {
+    let mut changes = engine.statuses_changed.subscribe();
+    let mut sent = BTreeMap::<ModelKey, v1::Model>::new();
+    let send = async |kind: &str, model: &v1::Model| {
+        events.send(Ok(v1::WatchModelsResponse { r#type: kind.into(), model: Some(model.clone()) })).await.ok()
+    };
+    loop {
+        let models = engine.models().into_iter().filter(|shown| wanted(&shown.model.key));
+        let now: BTreeMap<_, _> = models.map(|shown| (shown.model.key.clone(), render::model(&shown))).collect();
+        for (key, model) in &now {
+            match sent.remove(key) {
+                None => send("Added", model).await?,
+                Some(earlier) if earlier != *model => send("Modified", model).await?,
+                Some(_) => {}
+            }
+        }
+        for gone in std::mem::replace(&mut sent, now).into_values() {
+            send("Deleted", &gone).await?;
+        }
+        changes.changed().await.ok()?;
+    }
+}

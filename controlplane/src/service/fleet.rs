@@ -1,0 +1,161 @@
+//! `modelcache.internal.v1.Fleet`.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::{StreamExt, stream::BoxStream};
+use modelcache_manifest::{ModelKey, Name, NodeName, PinId, Problem, Reason};
+use modelcache_proto::{
+    chunks::{self, Joiner},
+    fleet::{self, RevisionRef, fleet_server::Fleet},
+    status::from_problem,
+};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status, Streaming, metadata::MetadataMap};
+
+use super::{Service, render};
+use crate::{
+    backend::Manifest,
+    engine::{Engine, Entry, Session},
+};
+
+const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
+
+type Answer<T> = Result<Response<T>, Status>;
+type Parts<T> = BoxStream<'static, Result<T, Status>>;
+
+impl Service {
+    /// A daemon learns only of revisions that its node should hold.
+    async fn revision(&self, caller: &MetadataMap, asked: Option<RevisionRef>) -> Result<(Arc<Entry>, PinId), Status> {
+        let node = self.authority.identify(caller).await?;
+        let (key, pin) = RevisionRef::parse(asked).map_err(from_problem)?;
+        let is_assigned = |entry: &Arc<Entry>| {
+            let shown = entry.shown();
+            let is_placed =
+                |name| self.engine.node(name).is_some_and(|it| shown.placement.groups.contains(&it.membership.group));
+            shown.status.rollout.revision(pin).is_some() && node.as_ref().is_none_or(is_placed)
+        };
+        let message = format!("revision {} of {key} is not assigned to this node", pin.revision());
+        let entry = self.engine.entry(&key).ok().filter(is_assigned);
+        Ok((entry.ok_or_else(|| from_problem(Problem::new(Reason::ModelNotFound, message)))?, pin))
+    }
+
+    async fn parts<T: 'static + Send>(
+        &self,
+        entry: &Entry,
+        manifest: Manifest,
+        wrap: fn(Vec<u8>) -> T,
+    ) -> Answer<Parts<T>> {
+        let content = self.engine.manifest(entry, manifest).await.map_err(from_problem)?;
+        Ok(Response::new(futures::stream::iter(chunks::split(content).map(wrap).map(Ok)).boxed()))
+    }
+}
+
+#[tonic::async_trait]
+impl Fleet for Service {
+    type ConnectStream = ReceiverStream<Result<fleet::ConnectResponse, Status>>;
+    type GetPinStream = Parts<fleet::GetPinResponse>;
+    type GetSealStream = Parts<fleet::GetSealResponse>;
+
+    async fn connect(&self, request: Request<Streaming<fleet::ConnectRequest>>) -> Answer<Self::ConnectStream> {
+        let (caller, _, mut reports) = request.into_parts();
+        let allowed = self.authority.identify(&caller).await?;
+        let no_hello = || Status::invalid_argument("the stream must start with a hello");
+        let first = tokio::time::timeout(HELLO_TIMEOUT, reports.message()).await.map_err(|_| no_hello())??;
+        let mut first = first.ok_or_else(no_hello)?;
+        let hello = first.hello.take().ok_or_else(no_hello)?;
+        let node: NodeName = hello.node.parse().map_err(from_problem)?;
+        let group: Name = hello.group.parse().map_err(from_problem)?;
+        if let Some(allowed) = allowed.filter(|allowed| *allowed != node) {
+            return Err(Status::permission_denied(format!(
+                "the token is of node {allowed}, and cannot speak for {node}"
+            )));
+        }
+        let report = first.try_into().map_err(from_problem)?;
+        self.authority.admit(&self.engine, &node, &group).await.map_err(from_problem)?;
+        let session = self.engine.connect(&node, &hello.instance, report).map_err(from_problem)?;
+        tracing::info!(%node, %group, "a daemon has connected");
+
+        let (desires, stream) = mpsc::channel(1);
+        let engine = self.engine.clone();
+        tokio::spawn(async move {
+            tokio::select! {
+                _ = send_desired(&engine, &group, &desires) => {}
+                Err(status) = take_reports(&session, reports) => drop(desires.try_send(Err(status))),
+                () = desires.closed() => {}
+                () = session.hang_up.cancelled() => {}
+            }
+        });
+        Ok(Response::new(ReceiverStream::new(stream)))
+    }
+
+    async fn get_pin(&self, request: Request<fleet::GetPinRequest>) -> Answer<Self::GetPinStream> {
+        let (entry, pin) = self.revision(request.metadata(), request.get_ref().revision.clone()).await?;
+        self.parts(&entry, Manifest::Pin(pin), |chunk| fleet::GetPinResponse { chunk }).await
+    }
+
+    async fn get_seal(&self, request: Request<fleet::GetSealRequest>) -> Answer<Self::GetSealStream> {
+        let (entry, pin) = self.revision(request.metadata(), request.get_ref().revision.clone()).await?;
+        self.parts(&entry, Manifest::Seal(pin), |chunk| fleet::GetSealResponse { chunk }).await
+    }
+
+    async fn commit_seal(
+        &self,
+        request: Request<Streaming<fleet::CommitSealRequest>>,
+    ) -> Answer<fleet::CommitSealResponse> {
+        let (caller, _, mut parts) = request.into_parts();
+        let mut part = parts.message().await?;
+        let (entry, pin) = self.revision(&caller, part.as_ref().and_then(|first| first.revision.clone())).await?;
+        let mut joiner = Joiner::default();
+        while let Some(fleet::CommitSealRequest { chunk, .. }) = part {
+            joiner.push(&chunk).map_err(from_problem)?;
+            part = parts.message().await?;
+        }
+        let seal = self.engine.commit_seal(&entry, pin, &joiner.finish().map_err(from_problem)?).await;
+        Ok(Response::new(fleet::CommitSealResponse { seal: seal.map_err(from_problem)?.to_string() }))
+    }
+
+    async fn get_access(&self, request: Request<fleet::GetAccessRequest>) -> Answer<fleet::GetAccessResponse> {
+        let (entry, _) = self.revision(request.metadata(), request.get_ref().revision.clone()).await?;
+        let mut answer = fleet::GetAccessResponse::default();
+        if self.authority.shares_credentials() {
+            answer.credentials.extend(self.engine.credentials(&entry).await.map_err(from_problem)?.expose().clone());
+        }
+        Ok(Response::new(answer))
+    }
+
+    async fn request_model(&self, request: Request<fleet::RequestModelRequest>) -> Answer<fleet::RequestModelResponse> {
+        let (caller, _, asked) = request.into_parts();
+        self.authority.identify(&caller).await?;
+        let requesting = async {
+            let spec = render::spec(asked.spec).canonical()?;
+            let key = ModelKey { namespace: Name::namespace(&asked.namespace)?, name: spec.request()?.default_name() };
+            self.authority.clone().request(self.engine.clone(), key.clone(), spec).await.map(|()| key.name.to_string())
+        };
+        Ok(Response::new(fleet::RequestModelResponse { name: requesting.await.map_err(from_problem)? }))
+    }
+}
+
+async fn send_desired(
+    engine: &Engine,
+    group: &Name,
+    desires: &mpsc::Sender<Result<fleet::ConnectResponse, Status>>,
+) -> Option<()> {
+    let (mut changes, mut sent) = (engine.assignments_changed.subscribe(), None);
+    loop {
+        let desired = engine.desired(group);
+        if sent.as_ref() != Some(&desired) {
+            desires.send(Ok((&desired).into())).await.ok()?;
+            sent = Some(desired);
+        }
+        changes.changed().await.ok()?;
+    }
+}
+
+/// Ends when the daemon's side of the stream does.
+async fn take_reports(session: &Session, mut reports: Streaming<fleet::ConnectRequest>) -> Result<(), Status> {
+    while let Some(report) = reports.message().await? {
+        session.report(report.try_into().map_err(from_problem)?);
+    }
+    Err(Status::cancelled("the daemon ended its stream"))
+}

@@ -1,0 +1,69 @@
+//! Between the engine's types and `modelcache.v1`.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use modelcache_manifest::{ModelKey, NodeName};
+use modelcache_proto::v1;
+
+use crate::{
+    engine::{Node, Shown},
+    model::{Spec, Status},
+};
+
+pub fn spec(spec: Option<v1::ModelSpec>) -> Spec {
+    let v1::ModelSpec { source, node_groups, include, exclude, sha256, secret_ref } = spec.unwrap_or_default();
+    let secret = secret_ref.map(|it| it.name).filter(|name| !name.is_empty());
+    Spec { source, node_groups, include, exclude, sha256, secret }
+}
+
+pub fn model(shown: &Shown) -> v1::Model {
+    let Spec { node_groups, include, exclude, sha256, secret, .. } = shown.model.spec.clone();
+    let (source, secret_ref) = (shown.assignment.identity.source.clone(), secret.map(|name| v1::SecretRef { name }));
+    v1::Model {
+        namespace: shown.model.key.namespace.to_string(),
+        name: shown.model.key.name.to_string(),
+        generation: shown.model.generation,
+        spec: Some(v1::ModelSpec { source, node_groups, include, exclude, sha256, secret_ref }),
+        status: Some(status(&shown.status)),
+    }
+}
+
+fn status(status: &Status) -> v1::ModelStatus {
+    let conditions = status.conditions.iter().map(|condition| v1::Condition {
+        r#type: condition.kind.clone(),
+        status: if condition.holds { "True" } else { "False" }.into(),
+        reason: condition.reason.clone(),
+        message: condition.message.clone(),
+        last_transition_time: condition.since.clone(),
+        observed_generation: status.observed_generation,
+    });
+    let target = status.rollout.target();
+    v1::ModelStatus {
+        observed_generation: status.observed_generation,
+        revision: status.rollout.serving.as_ref().map(|it| it.pin.revision()).unwrap_or_default(),
+        target_revision: target.map(|it| it.pin.revision()).unwrap_or_default(),
+        commit: target.and_then(|it| it.commit.clone()).unwrap_or_default(),
+        size_bytes: target.map_or(0, |it| it.bytes),
+        files: target.map_or(0, |it| it.files),
+        verification: target.map(|it| it.verification.to_string()).unwrap_or_default(),
+        nodes: Some(v1::NodeCounts { ready: status.ready_nodes, desired: status.desired_nodes }),
+        conditions: conditions.collect(),
+        slowest_bytes_done: status.slowest_bytes_done,
+        warnings: status.rollout.warnings.clone(),
+    }
+}
+
+pub fn node(name: &NodeName, node: &Node, models: &BTreeMap<ModelKey, Arc<Shown>>) -> v1::Node {
+    let held = models.iter().flat_map(|(key, shown)| {
+        let copies = node.copies.get(key).into_iter().flatten();
+        copies.filter_map(|copy| Some(v1::NodeModel::new(shown.status.rollout.revision(copy.pin)?, copy)))
+    });
+    v1::Node {
+        name: name.to_string(),
+        group: node.membership.group.to_string(),
+        connected: node.silent_since.is_none(),
+        total_bytes: node.capacity.total_bytes,
+        free_bytes: node.capacity.free_bytes,
+        models: held.collect(),
+    }
+}

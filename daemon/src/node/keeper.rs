@@ -1,0 +1,137 @@
+//! The task that makes one copy whole, and keeps trying until it is.
+
+use std::{sync::Arc, time::Duration};
+
+use modelcache_manifest::{Pin, Problem, Reason, Result, Revision, Seal, Verification, human};
+use modelcache_origin::backoff;
+
+use super::{Node, copy::Copy, view::record_of};
+use crate::{
+    store::Record,
+    transfer::{Order, stopped},
+};
+
+/// However often it is woken, a copy that fails is not tried more often than this.
+const LEAST_PAUSE: Duration = Duration::from_millis(500);
+
+fn pause_after(problem: &Problem, failures: u32) -> Duration {
+    let is_cheap_to_retry =
+        problem.reason.is_transient() || matches!(problem.reason, Reason::NoSpace | Reason::CacheUnusable);
+    let (first, longest) = if is_cheap_to_retry { (1, 30) } else { (5, 600) };
+    backoff(Duration::from_secs(first), Duration::from_secs(longest), failures)
+}
+
+impl Node {
+    pub(super) async fn keep(self: Arc<Self>, copy: Arc<Copy>) {
+        while let Some(revision) = self.view().revision(&copy).cloned() {
+            let outcome = self.make_whole(&copy, &revision).await;
+            if copy.stop.is_cancelled() {
+                return;
+            }
+            let pause = match outcome {
+                Ok(record) => {
+                    copy.set_ready(record.clone());
+                    self.changed.send_replace(());
+                    self.offer_late_seal(&copy, &record).await
+                }
+                Err(problem) => {
+                    if copy.last_failure().as_ref() != Some(&problem) {
+                        tracing::error!(model = %copy.key, reason = %problem.reason, "{problem}");
+                    }
+                    let pause = pause_after(&problem, copy.failures());
+                    copy.set_failed(problem);
+                    self.changed.send_replace(());
+                    copy.stop.run_until_cancelled(tokio::time::sleep(LEAST_PAUSE)).await;
+                    pause
+                }
+            };
+            if copy.stop.run_until_cancelled(tokio::time::timeout(pause, copy.wake.notified())).await.is_none() {
+                return;
+            }
+        }
+    }
+
+    async fn make_whole(&self, copy: &Arc<Copy>, revision: &Revision) -> Result<Arc<Record>> {
+        let record = match self.restore(copy, revision).await {
+            Some(record) => record,
+            None => {
+                copy.set_not_ready();
+                self.changed.send_replace(());
+                self.download(copy, revision).await?
+            }
+        };
+        let _rearranging = self.rearranging.lock().await;
+        let first = self.view().model(&copy.key).and_then(|model| model.revisions.first().map(|first| first.pin));
+        if first == Some(copy.pin) {
+            let (shelf, name) = (copy.shelf(), record.name());
+            self.with_store(move |store| store.set_current(&shelf, &name)).await?;
+        }
+        Ok(Arc::new(record))
+    }
+
+    /// From the disk alone: the copy is whole, or the files that it lacks are still stored.
+    async fn restore(&self, copy: &Copy, revision: &Revision) -> Option<Record> {
+        let (shelf, revision) = (copy.shelf(), revision.clone());
+        self.with_store(move |store| {
+            let republish = |record| store.publish(&store.begin()?, &shelf, record);
+            let record = record_of(store, &shelf, &revision)?;
+            (store.is_whole(&shelf, &record) || republish(&record).is_ok()).then_some(record)
+        })
+        .await
+    }
+
+    async fn download(&self, copy: &Arc<Copy>, revision: &Revision) -> Result<Record> {
+        let asking = async {
+            let slot = self.fetch_slots.acquire().await.expect("the semaphore is never closed");
+            let pin = self.fleet.pin(copy).await?;
+            let is_sealed = self.view().revision(copy).is_some_and(|latest| latest.seal.is_some());
+            let seal = if is_sealed { Some(self.fleet.seal(copy, &pin).await?) } else { None };
+            Ok::<_, Problem>((slot, pin, seal, self.fleet.access(copy).await?))
+        };
+        let (_slot, pin, mut seal, given) = copy.stop.run_until_cancelled(asking).await.ok_or_else(stopped)??;
+        let credentials = if given.expose().is_empty() { &self.credentials } else { &given };
+        tracing::info!(model = %copy.key, revision = %copy.pin.revision(), "fetching {}", revision.identity);
+        copy.set_fetching();
+        self.changed.send_replace(());
+
+        let fetched = loop {
+            let order =
+                Order { pin: &pin, seal: seal.as_ref(), credentials, progress: &copy.progress, stop: &copy.stop };
+            let fetched = self.transfers.fetch(order).await?;
+            if seal.is_some() {
+                break fetched;
+            }
+            match self.commit(copy, &pin, &fetched.seal).await? {
+                None => break fetched,
+                standing => seal = standing,
+            }
+        };
+        let (shelf, record) = (copy.shelf(), Record::new(revision.clone(), &pin, fetched.seal));
+        let record =
+            self.with_store(move |store| store.publish(&fetched.activity, &shelf, &record).map(|_| record)).await?;
+        tracing::info!(model = %copy.key, revision = %record.name(), "ready, {}", human(record.revision.bytes));
+        Ok(record)
+    }
+
+    /// Returns the seal that stands, if another node was first with other bytes.
+    async fn commit(&self, copy: &Copy, pin: &Pin, ours: &Seal) -> Result<Option<Seal>> {
+        match self.fleet.commit(copy, ours).await {
+            Ok(standing) if standing == ours.id() => Ok(None),
+            Ok(_) => self.fleet.seal(copy, pin).await.map(Some),
+            // The origin's digests leave no other content possible, so the seal can follow later.
+            Err(_) if pin.verification() == Verification::Verified => Ok(None),
+            Err(problem) => Err(problem),
+        }
+    }
+
+    /// Returns how long the keeper may rest.
+    async fn offer_late_seal(&self, copy: &Copy, record: &Record) -> Duration {
+        let is_unsealed = || self.view().revision(copy).is_some_and(|revision| revision.seal.is_none());
+        if is_unsealed()
+            && !matches!(copy.stop.run_until_cancelled(self.fleet.commit(copy, &record.seal)).await, Some(Ok(_)))
+        {
+            return Duration::from_secs(10);
+        }
+        Duration::MAX
+    }
+}

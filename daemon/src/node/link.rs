@@ -1,0 +1,105 @@
+//! The one stream to the control plane: desired state comes down, and reports go up.
+
+use std::{
+    convert::Infallible,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use modelcache_manifest::{CopyState, Desired, NodeReport, Reason, Result};
+use modelcache_origin::backoff;
+use modelcache_proto::fleet::{ConnectRequest, ConnectResponse, Hello};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Status, Streaming};
+
+use super::Node;
+
+const PROGRESS_EVERY: Duration = Duration::from_millis(500);
+const CAPACITY_EVERY: Duration = Duration::from_secs(15);
+
+/// What outlives one connection.
+struct Link {
+    instance: String,
+    highest_epoch: u64,
+    failures: u32,
+}
+
+impl Node {
+    pub(super) async fn stay_connected(self: Arc<Self>) {
+        let mut link = Link { instance: format!("{:016x}", fastrand::u64(..)), highest_epoch: 0, failures: 0 };
+        let mut logged = None;
+        while let Some(Err(problem)) = self.shutdown.run_until_cancelled(self.converse(&mut link)).await {
+            if link.failures == 0 || logged.as_ref() != Some(&problem) {
+                tracing::warn!("serving what is cached, and trying again: {problem}");
+            }
+            logged = Some(problem);
+            let pause = backoff(Duration::from_millis(100), Duration::from_secs(3), link.failures);
+            self.shutdown.run_until_cancelled(tokio::time::sleep(pause)).await;
+            link.failures += 1;
+        }
+    }
+
+    async fn converse(self: &Arc<Self>, link: &mut Link) -> Result<Infallible> {
+        let hello =
+            Hello { node: self.name.to_string(), group: self.group.to_string(), instance: link.instance.clone() };
+        let (reports, outgoing) = mpsc::channel(1);
+        let listening = async {
+            let incoming = self.fleet.client().connect(ReceiverStream::new(outgoing)).await;
+            self.listen(incoming.map_err(|status| self.fleet.remote.problem(status))?.into_inner(), link).await
+        };
+        tokio::select! {
+            ended = listening => ended,
+            never = self.keep_reporting(hello, reports) => Ok(never),
+        }
+    }
+
+    async fn listen(self: &Arc<Self>, mut incoming: Streaming<ConnectResponse>, link: &mut Link) -> Result<Infallible> {
+        let mut is_first = true;
+        loop {
+            let message = incoming.message().await.and_then(|it| it.ok_or_else(|| Status::unavailable("it hung up")));
+            let desired = Desired::try_from(message.map_err(|status| self.fleet.remote.problem(status))?)?;
+            if desired.epoch < link.highest_epoch {
+                return Err(self.fleet.remote.problem(Status::unavailable("it is no longer the leader")));
+            }
+            (link.highest_epoch, link.failures) = (desired.epoch, 0);
+            if std::mem::take(&mut is_first) {
+                tracing::info!("connected to {}", self.fleet.remote);
+                let view = self.view();
+                let waiting = view.copies().filter(|(_, copy)| {
+                    copy.last_failure().is_some_and(|problem| problem.reason == Reason::ControlPlaneUnavailable)
+                });
+                waiting.for_each(|(_, copy)| copy.wake.notify_one());
+            }
+            if desired.models != self.view().desired.models {
+                let to_save = desired.clone();
+                if let Err(problem) = self.with_store(move |store| store.save_desired(&to_save)).await {
+                    tracing::warn!("a restart would forget the latest assignments: {problem}");
+                }
+                self.adopt(desired).await;
+            }
+        }
+    }
+
+    async fn keep_reporting(&self, hello: Hello, reports: mpsc::Sender<ConnectRequest>) -> Infallible {
+        let mut changes = self.changed.subscribe();
+        let (mut hello, mut sent, mut measured) = (Some(hello), NodeReport::default(), None::<Instant>);
+        loop {
+            let copies: Vec<_> = self.view().copies().map(|(revision, copy)| copy.report(revision)).collect();
+            let is_busy = copies.iter().any(|copy| copy.state != CopyState::Ready);
+            let mut report = NodeReport { capacity: sent.capacity, copies };
+            // Measuring lists folders, so it is not done for every bit of progress.
+            if !is_busy && report != sent || measured.is_none_or(|at| at.elapsed() >= CAPACITY_EVERY) {
+                report.capacity = self.with_store(|store| store.capacity()).await.unwrap_or_default();
+                measured = Some(Instant::now());
+            }
+            if hello.is_some() || report != sent {
+                // If the stream has ended, the listener is about to learn why.
+                let _ = reports.send(ConnectRequest { hello: hello.take(), ..(&report).into() }).await;
+                sent = report;
+            }
+            let _ =
+                tokio::time::timeout(if is_busy { PROGRESS_EVERY } else { CAPACITY_EVERY }, changes.changed()).await;
+        }
+    }
+}

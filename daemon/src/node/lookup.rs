@@ -1,0 +1,116 @@
+//! Answers about what this node holds. They need only its memory and its disk.
+
+use std::sync::Arc;
+
+use modelcache_manifest::{Assignment, CopyState, Name, Revision, human};
+use modelcache_proto::v1::{LookupResponse, NodeModel};
+
+use super::{Node, copy::Copy, view::View};
+use crate::{
+    offline,
+    question::{Question, miss},
+    store::Condition,
+};
+
+pub enum Basis {
+    Nothing,
+    Unresolved(Option<modelcache_manifest::Problem>),
+    Copy(Arc<Copy>),
+}
+
+impl Node {
+    /// Also says what the answer is about, for a caller who goes on to wait.
+    pub(super) async fn lookup(&self, question: &Question) -> (LookupResponse, Basis) {
+        let view = self.view();
+        let mut best = None;
+        for (model, revision) in question.candidates(&view.desired) {
+            let answer = match revision {
+                Some(revision) => {
+                    let copy = view.copy(model, revision);
+                    (self.examine(copy, revision).await, Basis::Copy(copy.clone()))
+                }
+                None => (unresolved(model), Basis::Unresolved(model.problem.clone())),
+            };
+            if answer.0.hit {
+                return answer;
+            }
+            best.get_or_insert(answer);
+        }
+        best.unwrap_or_else(|| (self.not_assigned(question, &view), Basis::Nothing))
+    }
+
+    pub(super) async fn list(&self, namespace: Option<&Name>) -> Vec<NodeModel> {
+        let view = self.view();
+        let mut listed = Vec::new();
+        for model in view.desired.models.iter().filter(|model| namespace.is_none_or(|it| *it == model.key.namespace)) {
+            for revision in &model.revisions {
+                let copy = view.copy(model, revision);
+                let path = self.examine(copy, revision).await.path;
+                listed.push(NodeModel { path, ..NodeModel::new(revision, &copy.report(revision)) });
+            }
+            if model.problem.is_some() || model.revisions.is_empty() {
+                let LookupResponse { reason, message, .. } = unresolved(model);
+                let entry = NodeModel::unresolved(&model.key, &model.identity);
+                let failed = NodeModel { state: "Failed".into(), reason, message, ..entry.clone() };
+                listed.push(if model.problem.is_some() { failed } else { entry });
+            }
+        }
+        listed
+    }
+
+    /// A hit is checked against the disk each time.
+    async fn examine(&self, copy: &Arc<Copy>, revision: &Revision) -> LookupResponse {
+        let report = copy.report(revision);
+        let (reason, message) = match (copy.record(), &report.state) {
+            (Some(record), _) => {
+                let shelf = copy.shelf();
+                let hit = self.with_store(move |store| {
+                    (store.inspect(&shelf, &record) == Condition::Whole).then(|| offline::hit(store, &shelf, &record))
+                });
+                if let Some(hit) = hit.await {
+                    return hit;
+                }
+                tracing::warn!(model = %copy.key, "a file is missing or was changed; restoring it");
+                copy.set_not_ready();
+                copy.wake.notify_one();
+                self.changed.send_replace(());
+                ("Damaged", "a file is missing or was changed, and is being restored; ask again, or wait".into())
+            }
+            (None, CopyState::Failed(problem)) => (problem.reason.as_str(), problem.message.clone()),
+            (None, CopyState::Fetching) => (
+                "Fetching",
+                format!("{} of {} is here; wait for it", human(report.bytes_done), human(report.bytes_total)),
+            ),
+            (None, _) => ("Queued", "it is about to be fetched; wait for it".into()),
+        };
+        LookupResponse {
+            namespace: copy.key.namespace.to_string(),
+            name: copy.key.name.to_string(),
+            revision: revision.pin.revision(),
+            commit: revision.commit.clone().unwrap_or_default(),
+            bytes_done: report.bytes_done,
+            bytes_total: report.bytes_total,
+            ..miss(reason, message)
+        }
+    }
+
+    fn not_assigned(&self, question: &Question, view: &View) -> LookupResponse {
+        let models = view.desired.models.iter().filter(|model| model.key.namespace == question.namespace);
+        let held = models.flat_map(|model| &model.revisions).map(|it| (&it.identity, it.commit.as_deref()));
+        question.other_selection(held).unwrap_or_else(|| {
+            let (namespace, group) = (&question.namespace, &self.group);
+            miss(
+                "NotAssigned",
+                format!("{question} is not on this node; assign it to group {group} in namespace {namespace}"),
+            )
+        })
+    }
+}
+
+fn unresolved(model: &Assignment) -> LookupResponse {
+    let answer = match &model.problem {
+        Some(problem) => miss(problem.reason.as_str(), problem.message.clone()),
+        None => miss("Resolving", format!("{} is being resolved; wait for it", model.identity)),
+    };
+    LookupResponse { namespace: model.key.namespace.to_string(), name: model.key.name.to_string(), ..answer }
+}

@@ -1,0 +1,101 @@
+//! The daemon: it keeps the store in line with the control plane's wishes, and answers for what is there.
+
+mod copy;
+mod ensure;
+mod fleet;
+mod keeper;
+mod link;
+mod lookup;
+mod service;
+mod view;
+
+use std::sync::{Arc, RwLock};
+
+use modelcache_manifest::{Name, NodeName};
+use modelcache_origin::Credentials;
+use modelcache_transport::{Remote, Services};
+use tokio::sync::{Mutex, Semaphore, watch};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use self::{fleet::Fleet, view::View};
+use crate::{
+    Transfers, blocking,
+    store::{DaemonLock, Store},
+};
+
+const MODELS_AT_ONCE: usize = 4;
+
+pub struct NodeSettings {
+    pub name: NodeName,
+    pub group: Name,
+    pub control_plane: Remote,
+    /// Used when the control plane has none to give.
+    pub credentials: Credentials,
+}
+
+pub struct Node {
+    name: NodeName,
+    group: Name,
+    credentials: Credentials,
+    fleet: Fleet,
+    transfers: Transfers,
+    view: RwLock<Arc<View>>,
+    /// Held while the view or a `current` link changes, so that no link is set from an outdated view.
+    rearranging: Mutex<()>,
+    /// Fires when the view or the state of a copy changes.
+    changed: watch::Sender<()>,
+    fetch_slots: Semaphore,
+    tasks: TaskTracker,
+    shutdown: CancellationToken,
+    _lock: DaemonLock,
+}
+
+impl Node {
+    /// Returns once it can answer for what it held before, which needs nobody else.
+    pub async fn start(
+        settings: NodeSettings,
+        transfers: Transfers,
+        lock: DaemonLock,
+        shutdown: CancellationToken,
+    ) -> Arc<Self> {
+        let node = Arc::new(Self {
+            name: settings.name,
+            group: settings.group,
+            credentials: settings.credentials,
+            fleet: Fleet::new(settings.control_plane),
+            transfers,
+            view: RwLock::default(),
+            rearranging: Mutex::default(),
+            changed: watch::Sender::new(()),
+            fetch_slots: Semaphore::new(MODELS_AT_ONCE),
+            tasks: TaskTracker::new(),
+            shutdown,
+            _lock: lock,
+        });
+        if let Some(desired) = node.with_store(Store::desired).await {
+            node.adopt(desired).await;
+        }
+        node.tasks.spawn(node.clone().stay_connected());
+        node
+    }
+
+    pub fn services(self: &Arc<Self>) -> Services {
+        service::services(self)
+    }
+
+    /// Waits for shutdown, and then until what has arrived is on disk.
+    pub async fn until_stopped(&self) {
+        self.shutdown.cancelled().await;
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+
+    fn view(&self) -> Arc<View> {
+        self.view.read().unwrap().clone()
+    }
+
+    async fn with_store<T: Send + 'static>(&self, work: impl FnOnce(&Store) -> T + Send + 'static) -> T {
+        let store = self.transfers.store.clone();
+        blocking(move || work(&store)).await
+    }
+}

@@ -1,0 +1,97 @@
+//! `modelcache.v1.NodeCache`, and its lookup as JSON.
+
+use std::sync::Arc;
+
+use axum::{
+    Json, Router,
+    extract::State,
+    http::{StatusCode, Uri},
+    routing::get,
+};
+use futures::{StreamExt, stream::BoxStream};
+use modelcache_manifest::{Problem, Result, quoted};
+use modelcache_proto::{
+    status::from_problem,
+    v1::{
+        EnsureRequest, EnsureResponse, ListRequest, ListResponse, LookupRequest, LookupResponse,
+        node_cache_server::{NodeCache, NodeCacheServer},
+    },
+};
+use modelcache_transport::Services;
+use tokio::sync::watch;
+use tokio_stream::wrappers::WatchStream;
+use tonic::{Request, Response, Status};
+
+use super::Node;
+use crate::question::Question;
+
+pub fn services(node: &Arc<Node>) -> Services {
+    let routes = Router::new().route("/v1/lookup", get(lookup_as_json)).with_state(node.clone());
+    Services::default().grpc(NodeCacheServer::new(Service(node.clone()))).http(routes)
+}
+
+struct Service(Arc<Node>);
+
+#[tonic::async_trait]
+impl NodeCache for Service {
+    type EnsureStream = BoxStream<'static, Result<EnsureResponse, Status>>;
+
+    async fn lookup(&self, request: Request<LookupRequest>) -> Result<Response<LookupResponse>, Status> {
+        let question = Question::parse(request.get_ref()).map_err(from_problem)?;
+        Ok(Response::new(self.0.lookup(&question).await.0))
+    }
+
+    async fn ensure(&self, request: Request<EnsureRequest>) -> Result<Response<Self::EnsureStream>, Status> {
+        let question = Question::parse(&request.into_inner().into()).map_err(from_problem)?;
+        // Holds the latest answer only, so a caller that does not read costs no memory.
+        let (answers, latest) = watch::channel(Ok(LookupResponse::default()));
+        let node = self.0.clone();
+        tokio::spawn(async move {
+            tokio::select! {
+                () = answers.closed() => {}
+                outcome = node.ensure(&question, |answer| drop(answers.send(Ok(answer)))) => {
+                    if let Err(problem) = outcome {
+                        let _ = answers.send(Err(problem));
+                    }
+                }
+            }
+        });
+        let stream = WatchStream::from_changes(latest).map(|answer| answer.map(Into::into).map_err(from_problem));
+        Ok(Response::new(stream.boxed()))
+    }
+
+    async fn list(&self, request: Request<ListRequest>) -> Result<Response<ListResponse>, Status> {
+        let namespace = Some(request.get_ref().namespace.trim()).filter(|namespace| !namespace.is_empty());
+        let namespace = namespace.map(str::parse).transpose().map_err(from_problem)?;
+        let models = self.0.list(namespace.as_ref()).await;
+        Ok(Response::new(ListResponse { models, node: self.0.name.to_string(), group: self.0.group.to_string() }))
+    }
+}
+
+async fn lookup_as_json(
+    State(node): State<Arc<Node>>,
+    uri: Uri,
+) -> Result<Json<LookupResponse>, (StatusCode, Json<Problem>)> {
+    let question = parse_query(uri.query().unwrap_or_default()).and_then(|asked| Question::parse(&asked));
+    let question = question.map_err(|problem| (StatusCode::BAD_REQUEST, Json(problem)))?;
+    Ok(Json(node.lookup(&question).await.0))
+}
+
+fn parse_query(query: &str) -> Result<LookupRequest> {
+    let mut asked = LookupRequest::default();
+    for (name, value) in url::form_urlencoded::parse(query.as_bytes()).into_owned() {
+        match name.as_str() {
+            "source" => asked.source = value,
+            "name" => asked.name = value,
+            "namespace" => asked.namespace = value,
+            "sha256" => asked.sha256 = value,
+            "include" => asked.include.push(value),
+            "exclude" => asked.exclude.push(value),
+            _ => {
+                let known = "source, name, namespace, include, exclude and sha256";
+                return Err(Problem::invalid(format!("{} is not a parameter; there are {known}", quoted(&name))));
+            }
+        }
+    }
+    Ok(asked)
+}

@@ -1,0 +1,81 @@
+//! What a lookup asks, and which assigned revisions could answer it. No I/O.
+
+use std::fmt;
+
+use modelcache_manifest::{Assignment, Desired, Identity, Match, Name, Problem, Request, Result, Revision};
+use modelcache_proto::v1::{LookupRequest, LookupResponse};
+
+pub struct Question {
+    pub namespace: Name,
+    pub subject: Subject,
+}
+
+pub enum Subject {
+    Name(Name),
+    Source(Box<Request>),
+}
+
+/// A model that the question means. It has no revision while its source is unresolved.
+pub type Candidate<'a> = (&'a Assignment, Option<&'a Revision>);
+
+impl Question {
+    pub fn parse(asked: &LookupRequest) -> Result<Self> {
+        let is_filtered = !(asked.include.is_empty() && asked.exclude.is_empty() && asked.sha256.is_empty());
+        let subject = match (asked.source.trim(), asked.name.trim()) {
+            ("", "") => return Err(Problem::invalid("the question names no model; give its source or its name")),
+            ("", _) if is_filtered => return Err(Problem::invalid("filters go with a source; drop them for a name")),
+            ("", name) => Subject::Name(name.parse()?),
+            (source, "") => {
+                Subject::Source(Request::parse(source, &asked.include, &asked.exclude, &asked.sha256)?.into())
+            }
+            _ => return Err(Problem::invalid("give a model's source or its name, not both")),
+        };
+        Ok(Self { namespace: Name::namespace(&asked.namespace)?, subject })
+    }
+
+    /// The best first. A name means the current revision; a source means any that was made for it.
+    pub fn candidates<'a>(&self, desired: &'a Desired) -> Vec<Candidate<'a>> {
+        let mut found = Vec::new();
+        for model in desired.models.iter().filter(|model| model.key.namespace == self.namespace) {
+            match &self.subject {
+                Subject::Name(name) if *name == model.key.name => found.push((model, model.revisions.first())),
+                Subject::Name(_) => {}
+                Subject::Source(request) => {
+                    let fits = |it: &&Revision| request.matches(&it.identity, it.commit.as_deref()) == Match::Exact;
+                    found.extend(model.revisions.iter().filter(fits).map(|revision| (model, Some(revision))));
+                    if request.matches(&model.identity, None) == Match::Exact {
+                        found.push((model, None));
+                    }
+                }
+            }
+        }
+        found.sort_by_key(|(_, revision)| revision.is_none());
+        found
+    }
+
+    /// The miss for a source that is held only with other filters. `held` comes with each commit.
+    pub fn other_selection<'a>(
+        &self,
+        mut held: impl Iterator<Item = (&'a Identity, Option<&'a str>)>,
+    ) -> Option<LookupResponse> {
+        let Subject::Source(request) = &self.subject else { return None };
+        let (other, _) = held.find(|(identity, commit)| request.matches(identity, *commit) == Match::OtherSelection)?;
+        Some(miss(
+            "OtherSelection",
+            format!("this node has {other}, not {self}; ask with the same filters, or by name"),
+        ))
+    }
+}
+
+pub fn miss(reason: &str, message: String) -> LookupResponse {
+    LookupResponse { reason: reason.into(), message, ..LookupResponse::default() }
+}
+
+impl fmt::Display for Question {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.subject {
+            Subject::Name(name) => write!(f, "{}/{name}", self.namespace),
+            Subject::Source(request) => request.identity().fmt(f),
+        }
+    }
+}

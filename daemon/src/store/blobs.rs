@@ -1,0 +1,100 @@
+//! Whole files, named by their SHA-256, and the record of where each came from.
+
+use std::{
+    fs::{self, File, Metadata, Permissions},
+    io::Read,
+    os::unix::fs::{FileExt, PermissionsExt},
+    path::Path,
+    time::{Duration, SystemTime},
+};
+
+use modelcache_manifest::{Digest, RelPath, Result};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Store,
+    disk::{self, Doing},
+    try_lock,
+};
+use crate::hashing::{FileHasher, PIECE_BYTES};
+
+/// Every stored file is dated 2000-01-01, so one `stat` shows whether anything has written to it since.
+const STAMP: Duration = Duration::from_secs(946_684_800);
+
+/// Who vouched for a file. It is kept under the fetch key, and lets a later fetch of that key be skipped.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Provenance {
+    pub sha256: Digest,
+    pub size: u64,
+    /// Without any secret.
+    pub origin: String,
+    pub path: RelPath,
+    pub fetched_at: String,
+}
+
+/// The right to fetch one file. Other tasks and processes wait, and then find it stored.
+pub struct Claim {
+    pub(super) store: Store,
+    pub(super) fetch_key: Digest,
+    provenance: File,
+}
+
+pub(super) fn is_stamped(found: &Metadata) -> bool {
+    found.modified().is_ok_and(|modified| modified == SystemTime::UNIX_EPOCH + STAMP)
+}
+
+pub(super) fn stamp(file: &File) -> std::io::Result<()> {
+    file.set_permissions(Permissions::from_mode(0o444))?;
+    file.set_modified(SystemTime::UNIX_EPOCH + STAMP)
+}
+
+/// Whether `path` has this content. Only a file with a changed date, as after a plain copy, is read to find out.
+pub(super) fn is_intact(path: &Path, size: u64, sha256: Digest) -> bool {
+    let Ok(found) = path.symlink_metadata() else { return false };
+    if !found.is_file() || found.len() != size {
+        return false;
+    }
+    if is_stamped(&found) {
+        return true;
+    }
+    let Ok(file) = File::open(path) else { return false };
+    let (mut hasher, mut piece) = (FileHasher::default(), Vec::with_capacity(PIECE_BYTES));
+    while (&file).take(PIECE_BYTES as u64).read_to_end(&mut piece).is_ok() {
+        if hasher.add(&piece).is_none() {
+            break;
+        }
+        piece.clear();
+    }
+    let matches = hasher.finish().sha256 == sha256;
+    if matches {
+        // If this fails, the next check reads the file again.
+        let _ = stamp(&file);
+    }
+    matches
+}
+
+impl Store {
+    /// The stored file that this fetch key led to before, if it is still whole.
+    pub fn held(&self, fetch_key: Digest) -> Option<Provenance> {
+        // An empty or torn record is one that is still being written, or never was.
+        let held: Provenance = serde_json::from_slice(&fs::read(self.layout.provenance(fetch_key)).ok()?).ok()?;
+        is_intact(&self.layout.blob(held.sha256), held.size, held.sha256).then_some(held)
+    }
+
+    /// `None` while someone else has the claim.
+    pub fn try_claim(&self, fetch_key: Digest) -> Result<Option<Claim>> {
+        let path = self.layout.provenance(fetch_key);
+        let provenance = disk::open(&path)?;
+        Ok(try_lock(&provenance, &path)?.then(|| Claim { store: self.clone(), fetch_key, provenance }))
+    }
+}
+
+impl Claim {
+    /// Needs no sync: it counts only while the blob that it names is there, and its loss costs one fetch.
+    pub(super) fn record(&self, provenance: &Provenance) -> Result<()> {
+        let path = self.store.layout.provenance(self.fetch_key);
+        let content = serde_json::to_vec(provenance).doing("write", &path)?;
+        self.provenance.set_len(0).and_then(|()| self.provenance.write_all_at(&content, 0)).doing("write", &path)
+    }
+}

@@ -1,0 +1,106 @@
+//! Makes a revision visible, all at once.
+
+use std::{
+    collections::BTreeSet,
+    fs::{self, File},
+    io::ErrorKind,
+    path::{Path, PathBuf},
+};
+
+use modelcache_manifest::{Problem, Reason, Result, SealedFile};
+
+use super::{
+    Activity, Record, Shelf, Store, blobs,
+    disk::{self, Doing},
+    layout::CURRENT,
+};
+
+impl Store {
+    /// The folder is never replaced afterwards: a waiting pod would keep the old one for ever.
+    pub fn create_shelf(&self, shelf: &Shelf) -> Result<()> {
+        disk::create_folders(&self.layout.shelf(shelf))
+    }
+
+    /// Publishes files that are all stored. If the revision is there already, its damaged files are replaced.
+    pub fn publish(&self, _: &Activity, shelf: &Shelf, record: &Record) -> Result<PathBuf> {
+        let folder = self.folder(shelf, record);
+        let _lock = self.lock("publish")?;
+        let earlier = self.record(shelf, &record.name());
+        if folder.is_dir() && earlier.as_ref().is_some_and(|earlier| earlier.seal != record.seal) {
+            let message = format!(
+                "{} was published with other content, yet the origin reports no change; remove that folder to take the \
+                 new content",
+                folder.display()
+            );
+            return Err(Problem::new(Reason::DigestMismatch, message));
+        }
+        if earlier.as_ref() != Some(record) {
+            disk::create_folders(&self.layout.records_of(shelf))?;
+            self.write_json(&self.layout.record(shelf, &record.name()), record)?;
+        }
+        if folder.is_dir() {
+            self.repair(&folder, record)?;
+        } else {
+            self.create_shelf(shelf)?;
+            let staged = self.layout.scratch();
+            let published = self.stage(&staged, record).and_then(|()| disk::rename_durably(&staged, &folder));
+            published.inspect_err(|_| drop(disk::remove(&staged)))?;
+        }
+        Ok(folder)
+    }
+
+    /// Points `current` at a published revision.
+    pub fn set_current(&self, shelf: &Shelf, revision: &str) -> Result<()> {
+        if self.current(shelf).as_deref() == Some(revision) {
+            return Ok(());
+        }
+        let _activity = self.begin()?;
+        let link = self.layout.scratch();
+        std::os::unix::fs::symlink(revision, &link).doing("create", &link)?;
+        disk::rename_durably(&link, &self.layout.shelf(shelf).join(CURRENT))
+    }
+
+    pub fn clear_current(&self, shelf: &Shelf) -> Result<()> {
+        let folder = self.layout.shelf(shelf);
+        disk::remove(&folder.join(CURRENT)).and_then(|()| disk::sync_folder(&folder))
+    }
+
+    fn stage(&self, staged: &Path, record: &Record) -> Result<()> {
+        let inner: BTreeSet<_> = record.seal.files.iter().flat_map(|file| file.path.folders()).collect();
+        let folders: Vec<_> = [staged.into()].into_iter().chain(inner.iter().map(|name| staged.join(name))).collect();
+        folders.iter().try_for_each(|folder| disk::create_folder(folder).map(drop))?;
+        record.seal.files.iter().try_for_each(|file| self.link(file, &staged.join(&file.path)))?;
+        folders.iter().try_for_each(|folder| disk::sync_folder(folder))?;
+        disk::sync_folder(&self.layout.blobs())
+    }
+
+    /// Works file by file, because a running pod has the folder mounted.
+    fn repair(&self, folder: &Path, record: &Record) -> Result<()> {
+        for file in &record.seal.files {
+            let path = folder.join(&file.path);
+            if !blobs::is_intact(&path, file.size, file.sha256) {
+                let scratch = self.layout.scratch();
+                self.link(file, &scratch)?;
+                disk::create_folders(path.parent().unwrap_or(folder))?;
+                disk::rename_durably(&scratch, &path)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn link(&self, file: &SealedFile, to: &Path) -> Result<()> {
+        let blob = self.layout.blob(file.sha256);
+        if !blobs::is_intact(&blob, file.size, file.sha256) {
+            let message = format!("the stored copy of {} was changed or removed from outside; try again", file.path);
+            return Err(Problem::new(Reason::CacheUnusable, message));
+        }
+        match fs::hard_link(&blob, to) {
+            // ext4 allows 65,000 links, and a model may have more empty files than that.
+            Err(error) if error.kind() == ErrorKind::TooManyLinks => {
+                let copy = fs::copy(&blob, to).and_then(|_| File::open(to));
+                copy.and_then(|copy| blobs::stamp(&copy).and_then(|()| copy.sync_all())).doing("copy to", to)
+            }
+            linked => linked.doing("link", to),
+        }
+    }
+}

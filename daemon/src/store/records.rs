@@ -1,0 +1,85 @@
+//! What was published, and whether it is still as it was.
+
+use std::{fs, path::PathBuf};
+
+use modelcache_manifest::{Pin, Result, Revision, Seal};
+use serde::{Deserialize, Serialize};
+
+use super::{Shelf, Store, blobs, disk, layout::CURRENT, read_json};
+
+/// Written before the revision's folder appears. It holds no secret.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    pub revision: Revision,
+    pub origin: String,
+    pub seal: Seal,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Condition {
+    Whole,
+    /// A file is missing, resized or written to.
+    InDoubt,
+    Unpublished,
+}
+
+impl Record {
+    pub fn new(revision: Revision, pin: &Pin, seal: Seal) -> Self {
+        let revision = Revision { seal: Some(seal.id()), bytes: seal.bytes(), ..revision };
+        Self { revision, origin: pin.origin().to_string(), seal }
+    }
+
+    pub fn name(&self) -> String {
+        self.revision.pin.revision()
+    }
+}
+
+impl Store {
+    pub fn folder(&self, shelf: &Shelf, record: &Record) -> PathBuf {
+        self.layout.shelf(shelf).join(record.name())
+    }
+
+    pub fn record(&self, shelf: &Shelf, revision: &str) -> Option<Record> {
+        read_json(&self.layout.record(shelf, revision))
+    }
+
+    pub fn current(&self, shelf: &Shelf) -> Option<String> {
+        fs::read_link(self.layout.shelf(shelf).join(CURRENT)).ok()?.into_os_string().into_string().ok()
+    }
+
+    /// Every published revision, in the order of the shelves.
+    pub fn records(&self) -> Result<Vec<(Shelf, Record)>> {
+        let name = |path: &PathBuf| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let mut found = Vec::new();
+        for namespace in disk::entries(&self.layout.records())?.into_iter().filter(|path| path.is_dir()) {
+            for model in disk::entries(&namespace)?.into_iter().filter(|path| path.is_dir()) {
+                let Some(shelf) = Shelf::parse(&name(&namespace), &name(&model)) else { continue };
+                let records = disk::entries(&model)?.into_iter().filter_map(|path| read_json::<Record>(&path));
+                let published = records.filter(|record| self.folder(&shelf, record).is_dir());
+                found.extend(published.map(|record| (shelf.clone(), record)));
+            }
+        }
+        found.sort_by_cached_key(|(shelf, record)| (shelf.clone(), record.name()));
+        Ok(found)
+    }
+
+    /// Costs one `stat` for each file.
+    pub fn inspect(&self, shelf: &Shelf, record: &Record) -> Condition {
+        let folder = self.folder(shelf, record);
+        let untouched = record.seal.files.iter().all(|file| {
+            let found = folder.join(&file.path).symlink_metadata();
+            found.is_ok_and(|found| found.is_file() && found.len() == file.size && blobs::is_stamped(&found))
+        });
+        match untouched {
+            true => Condition::Whole,
+            false if folder.is_dir() => Condition::InDoubt,
+            false => Condition::Unpublished,
+        }
+    }
+
+    /// Settles any doubt, by hashing the files whose date has changed.
+    pub fn is_whole(&self, shelf: &Shelf, record: &Record) -> bool {
+        let folder = self.folder(shelf, record);
+        record.seal.files.iter().all(|file| blobs::is_intact(&folder.join(&file.path), file.size, file.sha256))
+    }
+}

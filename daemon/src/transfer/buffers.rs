@@ -1,0 +1,113 @@
+//! The memory that pieces wait in. Its budget alone bounds a transfer's memory, its connections, and what a kill loses.
+
+use std::{
+    ops::Deref,
+    sync::{Arc, Mutex},
+};
+
+use memmap2::MmapMut;
+use modelcache_manifest::{Problem, Reason, Result};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::hashing::PIECE_BYTES;
+
+const NODE_BYTES: usize = 120 << 20;
+/// Less than the node's, so that a model whose origin hangs leaves room for the others.
+const MODEL_BYTES: usize = 104 << 20;
+/// A shorter piece is not worth a pooled buffer.
+const SMALL_BYTES: usize = 128 << 10;
+
+/// Mappings are reused while a transfer runs, and go straight back to the system afterwards.
+pub struct Pool {
+    budget: Arc<Semaphore>,
+    spare: Mutex<Vec<MmapMut>>,
+}
+
+/// One model's share of the pool.
+pub struct Allowance {
+    pool: Arc<Pool>,
+    budget: Arc<Semaphore>,
+}
+
+pub struct Buffer {
+    pool: Arc<Pool>,
+    mapped: Option<MmapMut>,
+    small: Vec<u8>,
+    length: usize,
+    capacity: usize,
+    _permits: [OwnedSemaphorePermit; 2],
+}
+
+impl Pool {
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self { budget: Arc::new(Semaphore::new(NODE_BYTES)), spare: Mutex::default() })
+    }
+
+    pub fn allowance(self: &Arc<Self>) -> Allowance {
+        Allowance { pool: self.clone(), budget: Arc::new(Semaphore::new(MODEL_BYTES)) }
+    }
+
+    fn mapping(&self) -> Result<MmapMut> {
+        if let Some(spare) = self.spare.lock().unwrap().pop() {
+            return Ok(spare);
+        }
+        let mapping = MmapMut::map_anon(PIECE_BYTES)
+            .map_err(|error| Problem::new(Reason::Internal, format!("no memory for a download: {error}")))?;
+        #[cfg(target_os = "linux")]
+        let _ = mapping.advise(memmap2::Advice::HugePage);
+        Ok(mapping)
+    }
+}
+
+impl Allowance {
+    /// Callers are served in order. A file that asks lowest offset first therefore cannot block itself.
+    pub async fn buffer(&self, capacity: usize) -> Result<Buffer> {
+        let is_small = capacity <= SMALL_BYTES;
+        let cost = if is_small { capacity } else { PIECE_BYTES } as u32;
+        let take = async |budget: &Arc<Semaphore>| budget.clone().acquire_many_owned(cost).await.expect("never closed");
+        let permits = [take(&self.budget).await, take(&self.pool.budget).await];
+        Ok(Buffer {
+            pool: self.pool.clone(),
+            mapped: if is_small { None } else { Some(self.pool.mapping()?) },
+            small: vec![0; if is_small { capacity } else { 0 }],
+            length: 0,
+            capacity,
+            _permits: permits,
+        })
+    }
+}
+
+impl Drop for Allowance {
+    fn drop(&mut self) {
+        self.pool.spare.lock().unwrap().clear();
+    }
+}
+
+impl Buffer {
+    pub fn room(&self) -> usize {
+        self.capacity - self.length
+    }
+
+    /// Takes as much as fits, and returns how much that was.
+    pub fn fill(&mut self, bytes: &[u8]) -> usize {
+        let taken = bytes.len().min(self.room());
+        let memory = self.mapped.as_deref_mut().unwrap_or(&mut self.small);
+        memory[self.length..][..taken].copy_from_slice(&bytes[..taken]);
+        self.length += taken;
+        taken
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.mapped.as_deref().unwrap_or(&self.small)[..self.length]
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.pool.spare.lock().unwrap().extend(self.mapped.take());
+    }
+}

@@ -1,0 +1,195 @@
+//! Gets every file of a pin into the store, verified.
+//!
+//! Pieces are fetched lowest offset first over many connections, then hashed from memory and written in order. Memory
+//! is one budget for the whole process.
+
+mod buffers;
+mod file;
+mod pipeline;
+mod progress;
+mod reader;
+mod verdict;
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures::{FutureExt, StreamExt, stream};
+use modelcache_manifest::{Digest, Pin, PinnedFile, Result, Seal, SealedFile};
+use modelcache_origin::{Credentials, Origins, Patience};
+use tokio_util::sync::CancellationToken;
+
+use self::{
+    buffers::{Allowance, Pool},
+    file::FileFetch,
+    reader::{Pace, Reader},
+};
+pub use self::{file::stopped, progress::Progress};
+use crate::{
+    blocking,
+    hashing::PIECE_BYTES,
+    store::{Activity, Provenance, Store},
+};
+
+/// Each hashes on a core of its own.
+const LARGE_FILES_AT_ONCE: usize = 8;
+/// These wait for round trips and syncs, not for a core.
+const SMALL_FILES_AT_ONCE: usize = 48;
+const SMALL_FILE_BYTES: u64 = 4 * PIECE_BYTES as u64;
+
+#[derive(Clone)]
+pub struct Transfers {
+    pub(crate) store: Store,
+    pub(crate) origins: Origins,
+    pool: Arc<Pool>,
+    patience: Duration,
+}
+
+pub struct Order<'a> {
+    pub pin: &'a Pin,
+    /// The content that the revision is known to have.
+    pub seal: Option<&'a Seal>,
+    pub credentials: &'a Credentials,
+    pub progress: &'a Progress,
+    /// Ends the fetch early, with all that has arrived kept.
+    pub stop: &'a CancellationToken,
+}
+
+/// Every file is stored, and ready to be published.
+pub struct Fetched {
+    pub seal: Seal,
+    pub activity: Activity,
+}
+
+/// One fetch, which serves every path that has the same content.
+#[derive(Clone, Copy)]
+struct Wanted<'a> {
+    file: &'a PinnedFile,
+    sealed: Option<Digest>,
+    other_paths: u64,
+}
+
+impl Transfers {
+    /// A file that makes no headway for `patience` fails.
+    pub fn new(store: Store, origins: Origins, patience: Duration) -> Self {
+        Self { store, origins, pool: Pool::new(), patience }
+    }
+
+    pub(crate) async fn fetch(&self, order: Order<'_>) -> Result<Fetched> {
+        let Order { pin, progress, .. } = order;
+        let keys: Vec<_> = pin.files().iter().map(|file| pin.fetch_key(file)).collect();
+        let mut wanted: HashMap<Digest, Wanted> = HashMap::new();
+        for (index, (key, file)) in keys.iter().zip(pin.files()).enumerate() {
+            let sealed = order.seal.and_then(|seal| seal.files.get(index)).map(|sealed| sealed.sha256);
+            wanted.entry(*key).and_modify(|it| it.other_paths += 1).or_insert(Wanted { file, sealed, other_paths: 0 });
+        }
+
+        let store = self.store.clone();
+        let needs = wanted.iter().map(|(key, it)| (*key, it.sealed, it.file.size.unwrap_or(0))).collect();
+        let (activity, mut stored) = blocking(move || prepare(&store, needs)).await?;
+        progress.start(pin.bytes());
+        let at_hand = |(key, it): (_, &Wanted)| {
+            it.file.size.unwrap_or(0) * (it.other_paths + u64::from(stored.contains_key(key)))
+        };
+        progress.file().set(wanted.iter().map(at_hand).sum());
+        wanted.retain(|key, _| !stored.contains_key(key));
+
+        let batch = Batch {
+            transfers: self,
+            order: &order,
+            wanted: &wanted,
+            memory: Arc::new(self.pool.allowance()),
+            pace: Arc::default(),
+            stop: order.stop.child_token(),
+            outcome: Mutex::new(Ok(HashMap::new())),
+        };
+        let outcome = batch.run().await;
+        // After a success too: another process may have stored a file between our look and our reservation.
+        let (store, unneeded): (_, Vec<_>) = (self.store.clone(), wanted.into_keys().collect());
+        let released = blocking(move || store.release(unneeded)).await;
+        stored.extend(outcome?);
+        released?;
+
+        let files = keys.iter().zip(pin.files()).map(|(key, file)| {
+            let Provenance { size, sha256, .. } = stored[key];
+            SealedFile { path: file.path.clone(), size, sha256 }
+        });
+        Ok(Fetched { seal: Seal { files: files.collect() }, activity })
+    }
+}
+
+/// The files of one order that are not stored yet.
+struct Batch<'a> {
+    transfers: &'a Transfers,
+    order: &'a Order<'a>,
+    wanted: &'a HashMap<Digest, Wanted<'a>>,
+    memory: Arc<Allowance>,
+    pace: Arc<Pace>,
+    stop: CancellationToken,
+    outcome: Mutex<Result<HashMap<Digest, Provenance>>>,
+}
+
+impl Batch<'_> {
+    /// The first failure stops the rest, which are awaited so that what they hold is on disk.
+    async fn run(self) -> Result<HashMap<Digest, Provenance>> {
+        let file = |key: &Digest| self.wanted[key].file;
+        let mut keys: Vec<_> = self.wanted.keys().copied().collect();
+        // Largest first, since a file hashes serially and the last one to end sets the time.
+        keys.sort_by_key(|key| (std::cmp::Reverse(file(key).size), &file(key).path));
+        let (large, small): (Vec<_>, Vec<_>) = keys.iter().partition(|key| file(key).size > Some(SMALL_FILE_BYTES));
+        let lane =
+            |keys: Vec<Digest>, width| stream::iter(keys).for_each_concurrent(width, |key| self.settle(key)).boxed();
+        tokio::join!(lane(large, LARGE_FILES_AT_ONCE), lane(small, SMALL_FILES_AT_ONCE));
+        self.outcome.into_inner().unwrap()
+    }
+
+    async fn settle(&self, fetch_key: Digest) {
+        let result = self.fetch(fetch_key).await;
+        match (&mut *self.outcome.lock().unwrap(), result) {
+            (Ok(stored), Ok(provenance)) => drop(stored.insert(fetch_key, provenance)),
+            (outcome @ Ok(_), Err(problem)) => {
+                *outcome = Err(problem);
+                self.stop.cancel();
+            }
+            (Err(_), _) => {}
+        }
+    }
+
+    async fn fetch(&self, fetch_key: Digest) -> Result<Provenance> {
+        let (Self { transfers, order, stop, .. }, Wanted { file, sealed, .. }) = (self, self.wanted[&fetch_key]);
+        let reader = Arc::new(Reader {
+            source: transfers.origins.file(order.pin, file, order.credentials)?,
+            size: file.size,
+            joinable: file.check.allows_joining(),
+            memory: self.memory.clone(),
+            pace: self.pace.clone(),
+            patience: Patience::new(transfers.patience),
+            progress: order.progress.file(),
+        });
+        let fetch =
+            FileFetch { store: &transfers.store, file, fetch_key, sealed, origin: order.pin.origin(), reader, stop };
+        fetch.run().await.map_err(|problem| problem.about(&file.path))
+    }
+}
+
+/// Finds what is stored already, and reserves space for the rest.
+fn prepare(
+    store: &Store,
+    needs: Vec<(Digest, Option<Digest>, u64)>,
+) -> Result<(Activity, HashMap<Digest, Provenance>)> {
+    let activity = store.begin()?;
+    let (mut stored, mut missing) = (HashMap::new(), Vec::new());
+    for (key, sealed, size) in needs {
+        match file::held(store, key, sealed) {
+            Some(held) => drop(stored.insert(key, held)),
+            None => missing.push((key, size)),
+        }
+    }
+    if let Err(problem) = store.reserve(&missing) {
+        let _ = store.release(missing.iter().map(|(key, _)| *key));
+        return Err(problem);
+    }
+    Ok((activity, stored))
+}

@@ -1,0 +1,206 @@
+//! Brings a file's bytes to the pipeline in order: as parallel ranges where the source allows, else as one stream.
+
+use std::{
+    ops::Range,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use modelcache_manifest::{Problem, Reason, Result};
+use modelcache_origin::{Body, FileSource, Patience};
+use tokio::sync::{Notify, mpsc};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    buffers::{Allowance, Buffer},
+    pipeline::Pipeline,
+    progress::FileProgress,
+};
+use crate::{hashing::PIECE_BYTES, joined};
+
+/// An attempt that brings less than this before it fails has made no headway.
+const HEADWAY_BYTES: usize = 32 << 10;
+
+pub struct Reader {
+    pub source: Arc<dyn FileSource>,
+    pub size: Option<u64>,
+    /// Whether bytes from separate requests may be joined.
+    pub joinable: bool,
+    pub memory: Arc<Allowance>,
+    pub pace: Arc<Pace>,
+    pub patience: Patience,
+    pub progress: FileProgress,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    Certain,
+    /// The server closed the connection, and gave no length to tell that from a cut.
+    Unconfirmed,
+}
+
+enum Piece {
+    Filled(Buffer),
+    /// The server ignored the range.
+    WholeFile(Box<Body>),
+}
+
+/// How long a piece usually takes. One slow connection holds up all behind it, so it is replaced.
+#[derive(Default)]
+pub struct Pace(Mutex<Option<Duration>>);
+
+impl Pace {
+    fn note(&self, took: Duration) {
+        let mut usual = self.0.lock().unwrap();
+        *usual = Some(usual.map_or(took, |usual| (usual * 7 + took) / 8));
+    }
+
+    /// Doubles with each replacement, in case the whole link has slowed.
+    fn is_straggling(&self, took: Duration, replacements: u32) -> bool {
+        let allowed = |usual: Duration| (usual * 10).max(Duration::from_secs(3)) * (1 << replacements.min(10));
+        self.0.lock().unwrap().is_some_and(|usual| took > allowed(usual))
+    }
+}
+
+impl Reader {
+    pub async fn read(self: &Arc<Self>, pipeline: &mut Pipeline) -> Result<End> {
+        let Some(size) = self.size.filter(|_| self.joinable) else { return self.stream(None, pipeline).await };
+        match self.ranges(size, pipeline).await? {
+            None => Ok(End::Certain),
+            whole_file => self.stream(whole_file, pipeline).await,
+        }
+    }
+
+    /// Returns early with the body of a server that ignores ranges.
+    async fn ranges(self: &Arc<Self>, size: u64, pipeline: &mut Pipeline) -> Result<Option<Box<Body>>> {
+        let (started, mut in_order) = mpsc::unbounded_channel();
+        let first = pipeline.length();
+        let start_pieces = async move {
+            let ranges_work = Arc::new(Notify::new());
+            for start in (first..size).step_by(PIECE_BYTES) {
+                let range = start..size.min(start + PIECE_BYTES as u64);
+                let buffer = self.memory.buffer((range.end - start) as usize).await?;
+                let piece = tokio::spawn(self.clone().piece(range, buffer, ranges_work.clone()));
+                let _ = started.send(AbortOnDropHandle::new(piece));
+                if start == first {
+                    // Else a server that ignores ranges would start to send the whole file fifty times.
+                    ranges_work.notified().await;
+                }
+            }
+            drop(started);
+            std::future::pending().await
+        };
+        let pass_on_pieces = async {
+            while let Some(piece) = in_order.recv().await {
+                match joined(piece).await? {
+                    Piece::Filled(buffer) => pipeline.push(buffer)?,
+                    Piece::WholeFile(body) => return Ok(Some(body)),
+                }
+            }
+            Ok(None)
+        };
+        tokio::select! {
+            outcome = start_pieces => outcome,
+            outcome = pass_on_pieces => outcome,
+        }
+    }
+
+    async fn piece(self: Arc<Self>, range: Range<u64>, mut buffer: Buffer, ranges_work: Arc<Notify>) -> Result<Piece> {
+        let (mut failures, mut replacements) = (0, 0);
+        while buffer.room() > 0 {
+            let before = buffer.len();
+            let outcome = match self.source.open(Some(range.start + before as u64..range.end)).await {
+                Ok(body) if !body.is_range() => return Ok(Piece::WholeFile(Box::new(body))),
+                Ok(body) => {
+                    ranges_work.notify_one();
+                    self.receive(body, &mut buffer, &mut replacements).await
+                }
+                Err(problem) => Err(problem),
+            };
+            if outcome.is_ok() || buffer.len() - before >= HEADWAY_BYTES {
+                self.patience.progressed();
+                failures = 0;
+            }
+            if let Err(problem) = outcome {
+                self.patience.after(problem, failures).await?;
+                failures += 1;
+            }
+        }
+        Ok(Piece::Filled(buffer))
+    }
+
+    async fn receive(&self, mut body: Body, buffer: &mut Buffer, replacements: &mut u32) -> Result<()> {
+        let (started, before) = (Instant::now(), buffer.len());
+        let straggling = async {
+            while !self.pace.is_straggling(started.elapsed(), *replacements) {
+                tokio::time::sleep(Duration::from_millis(500)).await;
+            }
+            *replacements += 1;
+            let message = "the origin stalled on one part of the file; check the origin and the way to it";
+            Err(Problem::new(Reason::OriginUnavailable, message))
+        };
+        let receiving = async {
+            while let Some(chunk) = body.next().await? {
+                self.progress.receive(buffer.fill(&chunk));
+            }
+            Ok::<_, Problem>(())
+        };
+        tokio::select! {
+            biased;
+            outcome = receiving => outcome?,
+            outcome = straggling => outcome?,
+        }
+        if buffer.len() - before == PIECE_BYTES {
+            self.pace.note(started.elapsed());
+        }
+        Ok(())
+    }
+
+    async fn stream(&self, mut opened: Option<Box<Body>>, pipeline: &mut Pipeline) -> Result<End> {
+        let mut failures = 0;
+        loop {
+            let before = pipeline.length();
+            let body = match opened.take() {
+                Some(body) => Ok(*body),
+                None => self.source.open(None).await,
+            };
+            let problem = match async { self.stream_once(body?, pipeline).await }.await {
+                Err(problem) if self.joinable => problem,
+                outcome => return outcome,
+            };
+            if pipeline.length() > before {
+                self.patience.progressed();
+                failures = 0;
+            }
+            self.patience.after(problem, failures).await?;
+            failures += 1;
+        }
+    }
+
+    /// Reads from the file's start, and drops what the pipeline has already.
+    async fn stream_once(&self, mut body: Body, pipeline: &mut Pipeline) -> Result<End> {
+        let mut to_skip = pipeline.length();
+        self.progress.set(to_skip);
+        let mut filling: Option<Buffer> = None;
+        while let Some(chunk) = body.next().await? {
+            let skipped = to_skip.min(chunk.len() as u64);
+            to_skip -= skipped;
+            let mut rest = &chunk[skipped as usize..];
+            self.progress.receive(rest.len());
+            while !rest.is_empty() {
+                let buffer = match &mut filling {
+                    Some(buffer) => buffer,
+                    None => filling.insert(self.memory.buffer(PIECE_BYTES).await?),
+                };
+                rest = &rest[buffer.fill(rest)..];
+                filling.take_if(|buffer| buffer.room() == 0).map_or(Ok(()), |full| pipeline.push(full))?;
+            }
+        }
+        if to_skip > 0 {
+            let message = "the origin sent less of the file than it did before; check the origin and the way to it";
+            return Err(Problem::new(Reason::OriginUnavailable, message));
+        }
+        filling.map_or(Ok(()), |last| pipeline.push(last))?;
+        Ok(if body.has_certain_end() { End::Certain } else { End::Unconfirmed })
+    }
+}

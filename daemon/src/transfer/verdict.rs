@@ -1,0 +1,65 @@
+//! Whether the bytes that arrived may be stored.
+
+use modelcache_manifest::{Check, Digest, PinnedFile, Problem, Reason};
+
+use super::reader::End;
+use crate::hashing::Hashed;
+
+const MAX_READINGS: usize = 3;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Accept,
+    ReadAgain(String),
+    Refuse(Problem),
+}
+
+/// `sealed` is the digest that another node committed. `earlier` are the digests of our own rejected readings.
+pub fn judge(file: &PinnedFile, sealed: Option<Digest>, got: &Hashed, end: End, earlier: &[Digest]) -> Verdict {
+    let listed = if let Check::Sha256(listed) = file.check { Some(listed) } else { None };
+    let wrong_sha256 = [listed, sealed].into_iter().flatten().find(|expected| *expected != got.sha256);
+    let is_proven = file.check.is_digest() || sealed.is_some() || end == End::Certain;
+    let flaw = match (&file.check, &got.git_blob, wrong_sha256) {
+        (Check::GitBlob(expected), Some(got), _) if got != expected => {
+            format!("expected git blob id {expected}, got {got}")
+        }
+        (.., Some(expected)) => format!("expected SHA-256 {expected}, got {}", got.sha256),
+        _ if is_proven || earlier.contains(&got.sha256) => return Verdict::Accept,
+        _ => match earlier.last() {
+            None => "the server gives no length, so a cut would look like the end".into(),
+            Some(earlier) => format!("the server gives no length, and sent SHA-256 {earlier}, then {}", got.sha256),
+        },
+    };
+    if earlier.len() + 1 < MAX_READINGS {
+        return Verdict::ReadAgain(flaw);
+    }
+    let remedy = "nothing was published; check the file at the origin, and any proxy or mirror between";
+    Verdict::Refuse(Problem::new(Reason::DigestMismatch, format!("wrong after {MAX_READINGS} tries: {flaw}; {remedy}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn verdict(check: Check, sealed: Option<&str>, end: End, earlier: &[&str]) -> Verdict {
+        let file = PinnedFile { path: "f".parse().unwrap(), size: None, check };
+        let got = Hashed { size: 3, sha256: Digest::of("got"), git_blob: None };
+        judge(&file, sealed.map(Digest::of), &got, end, &earlier.iter().map(Digest::of).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn a_seal_binds_a_source_that_has_no_digest() {
+        let etag = || Check::Etag("e".into());
+        assert_eq!(verdict(etag(), Some("got"), End::Unconfirmed, &[]), Verdict::Accept);
+        assert!(matches!(verdict(etag(), Some("other"), End::Certain, &[]), Verdict::ReadAgain(_)));
+        assert!(matches!(verdict(etag(), Some("other"), End::Certain, &["got", "got"]), Verdict::Refuse(_)));
+    }
+
+    #[test]
+    fn an_unconfirmed_end_needs_two_equal_readings() {
+        let reading = |earlier: &[&str]| verdict(Check::Reading("r".into()), None, End::Unconfirmed, earlier);
+        assert!(matches!(reading(&[]), Verdict::ReadAgain(_)));
+        assert_eq!(reading(&["cut", "got"]), Verdict::Accept);
+        assert!(matches!(reading(&["cut", "cut elsewhere"]), Verdict::Refuse(_)));
+    }
+}

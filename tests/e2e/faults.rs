@@ -1,0 +1,262 @@
+//! Whatever an origin does, a pull ends in the right bytes or a clear error.
+
+use std::time::Duration;
+
+use crate::harness::*;
+
+const WEIGHTS: &str = "model.safetensors";
+
+fn flipped(content: &Content, offset: usize) -> Content {
+    let mut bytes = content.read(0, content.size() as usize);
+    bytes[offset] ^= 1;
+    Content::new(bytes)
+}
+
+#[test]
+fn a_flipped_bit_is_fetched_again() {
+    for (name, offset) in [(WEIGHTS, 5 * MIB as u64 + 1), ("config.json", 3)] {
+        let sandbox = Sandbox::new();
+        let model = sandbox.model("o/m", 9 * MIB);
+        sandbox.origin.inject(Fault::FlipBit(offset).on(name).times(1));
+        let ran = sandbox.try_pull("o/m");
+        assert_says(&ran.stderr, &[&format!("reading {name} again")]);
+        model.assert_in(ran.folder());
+    }
+}
+
+#[test]
+fn a_lasting_flip_is_never_published_and_the_error_has_both_digests() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", 9 * MIB);
+    sandbox.origin.inject(Fault::FlipBit(3).on("config.json"));
+    sandbox.try_pull("o/m").fails(1, &["config.json", model.config.git_blob(), flipped(&model.config, 3).git_blob()]);
+    sandbox.origin.mend();
+    sandbox.origin.inject(Fault::FlipBit(9 * MIB as u64 - 1).on(WEIGHTS));
+    let wrong = flipped(&model.weights, 9 * MIB - 1);
+    sandbox.try_pull("o/m").fails(1, &[WEIGHTS, model.weights.sha256(), wrong.sha256()]);
+    sandbox.assert_nothing_published();
+    assert_eq!(files_in(&sandbox.cache().join("partial")), [""; 0]);
+
+    sandbox.origin.mend();
+    model.assert_in(sandbox.pull("o/m"));
+}
+
+#[test]
+fn passing_faults_end_in_the_right_bytes() {
+    let faults = [
+        Fault::CutAfter(5),
+        Fault::CutAfter(700_000),
+        Fault::StallAfter(5),
+        Fault::Silence,
+        Fault::Trickle(2),
+        Fault::status(500),
+        Fault::status(503),
+        Fault::status(408),
+        Fault::status(429),
+    ];
+    std::thread::scope(|scope| {
+        for fault in faults {
+            scope.spawn(|| {
+                let mut sandbox = Sandbox::new();
+                sandbox.set("MODELCACHE_STALL_TIMEOUT", "1s");
+                let model = sandbox.model("o/m", 9 * MIB);
+                sandbox.origin.inject(fault.clone().on(WEIGHTS).after(1).times(3));
+                sandbox.origin.inject(fault.clone().on("/tree/").times(1));
+                sandbox.origin.inject(fault.on("config.json").times(1));
+                model.assert_in(sandbox.pull("o/m"));
+            });
+        }
+    });
+}
+
+#[test]
+fn lasting_faults_end_in_a_clear_error() {
+    let cases = [
+        (Fault::CutAfter(0), "broke the connection"),
+        (Fault::StallAfter(5), "stalled"),
+        (Fault::Silence, "did not answer"),
+        (Fault::Trickle(50), "stalled"),
+        (Fault::status(502), "answered 502"),
+        (Fault::status(403), "refuses the link"),
+        (Fault::status(418), "answered 418"),
+        (Fault::Header("Content-Range", format!("bytes 1-9/{}", 9 * MIB)), "another range"),
+    ];
+    std::thread::scope(|scope| {
+        for (fault, cause) in cases {
+            scope.spawn(move || {
+                let sandbox = Sandbox::new().impatient();
+                sandbox.model("o/m", 9 * MIB);
+                sandbox.origin.inject(fault.on(WEIGHTS));
+                let ran = sandbox.try_pull("o/m").fails(1, &[WEIGHTS, cause, "check the"]);
+                assert!(!ran.stderr.contains("SECRET"), "{}", ran.stderr);
+                sandbox.assert_nothing_published();
+            });
+        }
+    });
+}
+
+#[test]
+fn a_link_that_always_cuts_still_gets_there_and_wastes_nothing() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", 9 * MIB);
+    sandbox.origin.inject(Fault::CutAfter(300_000).on(WEIGHTS));
+    model.assert_in(sandbox.pull("o/m"));
+    assert_eq!(sandbox.origin.bytes_sent_of(WEIGHTS), model.weights.size());
+}
+
+#[test]
+fn one_slow_connection_is_replaced_though_it_never_stalls() {
+    let mut sandbox = Sandbox::new();
+    sandbox.set("MODELCACHE_STALL_TIMEOUT", "1h");
+    let model = sandbox.model("o/m", 9 * MIB);
+    sandbox.origin.inject(Fault::Trickle(1000).on(WEIGHTS).times(1));
+    model.assert_in(sandbox.pull("o/m"));
+}
+
+#[test]
+fn a_429_is_waited_out_for_as_long_as_it_asks() {
+    for (name, value) in [("RateLimit", "\"api\";r=0;t=4"), ("Retry-After", "4")] {
+        let sandbox = Sandbox::new().impatient();
+        let model = sandbox.model("o/m", MIB);
+        sandbox.origin.inject(Fault::Status(429, vec![(name, value.into())]).on("/revision/").times(1));
+        let ran = sandbox.try_pull("o/m");
+        assert_says(&ran.stderr, &["429", "waiting 4 s"]);
+        model.assert_in(ran.folder());
+        let requests = sandbox.origin.requests();
+        assert!(requests[1].at - requests[0].at >= Duration::from_secs(4));
+    }
+}
+
+#[test]
+fn an_origin_that_allows_few_connections_is_not_hammered() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", 80 * MIB);
+    sandbox.origin.behave(|it| (it.most_downloads, it.bytes_per_second_per_connection) = (Some(3), Some(40_000_000)));
+    model.assert_in(sandbox.pull("o/m"));
+    let refused = sandbox.origin.requests().iter().filter(|seen| seen.status == 429).count();
+    assert!((1..200).contains(&refused), "{refused}");
+}
+
+#[test]
+fn ranges_share_one_redirect_until_it_expires() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", 150 * MIB);
+    let hold = sandbox.origin.hold(WEIGHTS, 3 * MIB as u64);
+    let mut pull = sandbox.spawn(&["pull", "o/m"]);
+    eventually("many ranges are asked for at once", || hold.waiting() >= 40);
+    sandbox.origin.expire_links();
+    drop(hold);
+    model.assert_in(pull.finish().folder());
+
+    let gets: Vec<_> =
+        sandbox.origin.requests().into_iter().filter(|it| it.method == "GET" && it.path.ends_with(WEIGHTS)).collect();
+    assert_eq!(gets.iter().filter(|seen| seen.status == 302).count(), 2);
+    assert!(gets.iter().any(|seen| seen.status == 403));
+    assert!(gets.iter().all(|seen| seen.range.as_ref().is_some_and(|range| !range.ends_with('-'))));
+}
+
+#[test]
+fn a_hub_that_ignores_range_is_read_once() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", 9 * MIB + 1);
+    sandbox.origin.behave(|it| it.ignores_range = true);
+    model.assert_in(sandbox.pull("o/m"));
+    assert_eq!(sandbox.origin.bytes_sent_of(WEIGHTS), model.weights.size());
+}
+
+#[test]
+fn every_kind_of_web_server_gives_the_right_bytes_through_a_cut() {
+    let content = Content::noise(1, 5 * MIB + 3);
+    for framing in [Framing::Length, Framing::Chunked, Framing::Close] {
+        for validator in [Validator::Etag, Validator::LastModified, Validator::None] {
+            for (ignores_range, refuses_head) in [(false, true), (true, false)] {
+                let sandbox = Sandbox::new();
+                let url = sandbox.origin.put("w.bin", &content);
+                sandbox.origin.behave(|it| {
+                    (it.framing, it.validator) = (framing, validator);
+                    (it.ignores_range, it.refuses_head) = (ignores_range, refuses_head);
+                });
+                let probes = usize::from(refuses_head || framing != Framing::Length);
+                let cut = if ignores_range { 3 * MIB } else { MIB };
+                sandbox.origin.inject(Fault::CutAfter(cut as u64).on("w.bin").after(probes).times(1));
+                let found = sandbox.pull(&url).join("w.bin");
+                assert!(content.is_in(&found), "{framing:?} {validator:?} {ignores_range}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_server_with_no_length_that_cuts_anywhere_gets_nothing_published() {
+    let sandbox = Sandbox::new();
+    let url = sandbox.origin.put("w.bin", &Content::noise(1, MIB));
+    sandbox.origin.behave(|it| (it.framing, it.ignores_range) = (Framing::Close, true));
+    (1..9).for_each(|cut| sandbox.origin.inject(Fault::CutAfter(cut * 1000).on("w.bin").times(1)));
+    sandbox.try_pull(&url).fails(1, &["w.bin", "gives no length"]);
+    sandbox.assert_nothing_published();
+}
+
+#[test]
+fn every_page_of_a_listing_counts_and_a_broken_one_yields_nothing() {
+    let sandbox = Sandbox::new();
+    let files: Vec<_> =
+        (0..250).map(|index| (format!("d{}/{index}", index % 7), Content::new(index.to_string()))).collect();
+    sandbox.origin.push("o/m", "main", &files.iter().map(|(path, it)| (path.as_str(), it)).collect::<Vec<_>>());
+    sandbox.origin.behave(|it| it.page_size = Some(20));
+    let elsewhere = TestOrigin::start();
+    let link = |target: &str| Fault::Header("Link", format!("<{target}>; rel=\"next\""));
+    for (fault, cause) in [
+        (Fault::status(500), "answered 500"),
+        (link("?cursor=20"), "never ends"),
+        (link(&elsewhere.endpoint()), "another host"),
+    ] {
+        sandbox.origin.inject(fault.on("/tree/").after(2));
+        sandbox.try_pull("o/m").fails(1, &[cause]);
+        sandbox.assert_nothing_published();
+        sandbox.origin.mend();
+    }
+    assert_eq!(elsewhere.requests().len(), 0);
+
+    let folder = sandbox.pull("o/m");
+    assert_eq!(files_in(&folder).len(), 250);
+    assert!(files.iter().all(|(path, content)| content.is_in(&folder.join(path))));
+}
+
+/// Replaces the file with another of the same size, while most of it is still to be asked for.
+fn pull_through_a_change(validator: Validator, more: &[&str], [old, new]: [&Content; 2]) -> (Sandbox, Ran) {
+    let sandbox = Sandbox::new();
+    sandbox.origin.behave(|it| it.validator = validator);
+    let url = sandbox.origin.put("w.bin", old);
+    let hold = sandbox.origin.hold("w.bin", MIB as u64);
+    let mut pull = sandbox.spawn(&[&["pull", &url], more].concat());
+    eventually("the download is under way", || hold.waiting() > 0);
+    sandbox.origin.put("w.bin", new);
+    drop(hold);
+    let ran = pull.finish();
+    (sandbox, ran)
+}
+
+#[test]
+fn a_file_that_changes_mid_download_is_never_mixed() {
+    let [old, new] = [1, 2].map(|seed| Content::noise(seed, 112 * MIB));
+    for (validator, expected) in [(Validator::Etag, &new), (Validator::LastModified, &new), (Validator::None, &old)] {
+        let (_sandbox, ran) = pull_through_a_change(validator, &[], [&old, &new]);
+        assert!(expected.is_in(&ran.folder().join("w.bin")), "{validator:?}");
+    }
+    let (sandbox, ran) = pull_through_a_change(Validator::None, &["--sha256", old.sha256()], [&old, &new]);
+    ran.fails(1, &["w.bin", old.sha256(), new.sha256()]);
+    sandbox.assert_nothing_published();
+}
+
+#[test]
+fn a_branch_that_moves_mid_download_changes_nothing() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", 9 * MIB);
+    let hold = sandbox.origin.hold(WEIGHTS, 0);
+    let mut pull = sandbox.spawn(&["pull", "o/m"]);
+    eventually("the download is under way", || hold.waiting() > 0);
+    sandbox.model("o/m", 8 * MIB);
+    sandbox.origin.expire_links();
+    drop(hold);
+    model.assert_in(pull.finish().folder());
+}

@@ -1,0 +1,224 @@
+//! A control plane with several daemons, through a model's life.
+
+use std::{fs, path::Path};
+
+use crate::harness::*;
+
+const WEIGHTS: &str = "model.safetensors";
+
+#[test]
+fn a_model_is_ready_only_when_its_whole_group_has_it() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", 3 * MIB);
+    let control_plane = sandbox.control_plane();
+    let [a, b, other] =
+        [("a", "g"), ("b", "g"), ("c", "h")].map(|(node, group)| sandbox.daemon(&control_plane, node, group));
+    let hold = sandbox.origin.hold(WEIGHTS, MIB as u64);
+    let assigned = control_plane.assign("m", "o/m", "g");
+    assert_says(&condition(&assigned, "Resolved=True/Resolved").unwrap(), &[&model.commit]);
+    assert!(condition(&assigned, "Ready=False/Fetching").is_some(), "{assigned}");
+    eventually("progress shows", || control_plane.model("m")["status"]["slowestBytesDone"] != "0");
+    assert_eq!(a.miss(json!({ "name": "m" })), "Fetching");
+    assert_eq!(fs::read_dir(sandbox.path("a/models/default/m")).unwrap().count(), 0);
+    sandbox
+        .run(&["wait", "m", "--control-plane", &control_plane.address, "--timeout", "2s"])
+        .fails(1, &["on 0 of 2 nodes"]);
+
+    drop(hold);
+    control_plane.wait("m", 2).succeeds();
+    [&a, &b].iter().for_each(|daemon| model.assert_in(daemon.hit(json!({ "source": "o/m" }))));
+    model.assert_in(sandbox.path("b/models/default/m/current"));
+    assert_eq!(other.miss(json!({ "source": "o/m" })), "NotAssigned");
+    let nodes = control_plane.call("ControlPlane/ListNodes", json!({}))["nodes"].take();
+    let states = [0, 1, 2].map(|node| (text(&nodes[node]["name"]), text(&nodes[node]["models"][0]["state"])));
+    assert_eq!(states, [("a", "Ready"), ("b", "Ready"), ("c", "")]);
+}
+
+#[test]
+fn a_late_node_gets_the_pinned_commit_and_only_a_refresh_moves_it() {
+    let sandbox = Sandbox::new();
+    let old = sandbox.model("o/m", 3 * MIB);
+    let mut control_plane = sandbox.control_plane();
+    assert!(condition(&control_plane.assign("m", "o/m", "g"), "Ready=True/ScaledToZero").is_some());
+    let new = sandbox.model("o/m", 4 * MIB);
+    control_plane.process.kill();
+    control_plane.start_again();
+    assert_eq!(control_plane.assign("m", " hf://o/m@main", "g")["generation"], "1");
+    let daemon = sandbox.daemon(&control_plane, "a", "g");
+    control_plane.wait("m", 1).succeeds();
+    let old_folder = daemon.hit(json!({ "name": "m" }));
+    old.assert_in(&old_folder);
+
+    let hold = sandbox.origin.hold(WEIGHTS, MIB as u64);
+    let refresh = json!({ "name": "m", "refresh": true, "spec": { "source": "o/m", "nodeGroups": ["g"] } });
+    let status = control_plane.call("ControlPlane/AssignModel", refresh)["model"]["status"].take();
+    assert_ne!(status["revision"], status["targetRevision"]);
+    eventually("the new revision is under way", || hold.waiting() > 0);
+    assert_eq!(daemon.hit(json!({ "name": "m" })), old_folder);
+    old.assert_in(sandbox.path("a/models/default/m/current"));
+
+    drop(hold);
+    control_plane.wait("m", 1).succeeds();
+    eventually("current moves", || {
+        new.weights.is_in(sandbox.path(&format!("a/models/default/m/current/{WEIGHTS}")).as_ref())
+    });
+    new.assert_in(daemon.hit(json!({ "name": "m" })));
+    old.assert_in(old_folder);
+}
+
+#[test]
+fn a_failure_shows_with_its_node_and_clears_by_itself() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", 3 * MIB);
+    let control_plane = sandbox.control_plane();
+    let daemon = sandbox.daemon(&control_plane, "a", "g");
+    sandbox.origin.inject(Fault::FlipBit(7).on(WEIGHTS));
+    control_plane.assign("m", "o/m", "g");
+    control_plane.wait("m", 1).fails(1, &["on a", WEIGHTS, model.weights.sha256()]);
+    control_plane.await_condition("m", "Stalled=True/DigestMismatch");
+    assert_eq!(daemon.miss(json!({ "name": "m" })), "DigestMismatch");
+    daemon.refuses("NodeCache/Ensure", json!({ "name": "m" }), &["DataLoss", model.weights.sha256()]);
+
+    sandbox.origin.mend();
+    control_plane.await_condition("m", "Ready=True/Cached");
+    model.assert_in(daemon.hit(json!({ "name": "m" })));
+}
+
+#[test]
+fn a_typo_shows_at_once_and_leaves_the_old_revision_serving() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", MIB);
+    let serve = sandbox.server(&["serve"]);
+    serve.assign("m", "o/m", "default");
+    serve.wait("m", 1).succeeds();
+    assert_says(
+        &condition(&serve.assign("m", "o/typo", "default"), "Stalled=True/SourceNotFound").unwrap(),
+        &["o/typo"],
+    );
+    serve.wait("m", 1).fails(1, &["no such repository"]);
+    model.assert_in(serve.hit(json!({ "name": "m" })));
+
+    let created = sandbox.model("o/typo", 2 * MIB);
+    serve.await_condition("m", "Ready=True/Cached");
+    eventually("it serves", || created.weights.is_in(&Path::new(&serve.hit(json!({ "name": "m" }))).join(WEIGHTS)));
+}
+
+#[test]
+fn the_first_reader_seals_a_source_that_has_no_digest() {
+    let sandbox = Sandbox::new();
+    let content = Content::noise(1, 3 * MIB);
+    let url = sandbox.origin.put("w.bin", &content);
+    let control_plane = sandbox.control_plane();
+    let _first = sandbox.daemon(&control_plane, "a", "g");
+    assert_eq!(control_plane.assign("m", &url, "g")["status"]["verification"], "Recorded");
+    control_plane.wait("m", 1).succeeds();
+
+    sandbox.origin.inject(Fault::FlipBit(7).on("w.bin"));
+    let second = sandbox.daemon(&control_plane, "b", "g");
+    assert_says(&control_plane.await_condition("m", "Degraded=True/DigestMismatch"), &["on b", content.sha256()]);
+    assert_eq!(second.miss(json!({ "name": "m" })), "DigestMismatch");
+    sandbox.origin.mend();
+    assert!(content.is_in(&Path::new(&second.ensure(json!({ "name": "m" }))).join("w.bin")));
+
+    sandbox.origin.put("w.bin", &Content::noise(2, 3 * MIB));
+    let _third = sandbox.daemon(&control_plane, "c", "g");
+    assert_says(&control_plane.await_condition("m", "Degraded=True/SourceChanged"), &["on c", "refresh"]);
+}
+
+#[test]
+fn a_node_that_loses_the_race_to_seal_takes_the_winners_bytes() {
+    let sandbox = Sandbox::new();
+    let content = Content::noise(1, 4 * MIB);
+    let url = sandbox.origin.put("w.bin", &content);
+    let control_plane = sandbox.control_plane();
+    let loser = sandbox.daemon(&control_plane, "a", "g");
+    sandbox.origin.inject(Fault::FlipBit(7).on("w.bin").times(1));
+    let (hold, fault) = Hold::new(3 * MIB as u64);
+    sandbox.origin.inject(fault.on("w.bin").times(1));
+    control_plane.assign("m", &url, "g");
+    eventually("it has a wrong piece", || hold.waiting() > 0);
+    sandbox.daemon(&control_plane, "b", "g").ensure(json!({ "name": "m" }));
+    drop(hold);
+    assert!(content.is_in(&Path::new(&loser.ensure(json!({ "name": "m" }))).join("w.bin")));
+}
+
+#[test]
+fn a_source_that_changes_before_anyone_has_it_is_resolved_again() {
+    let sandbox = Sandbox::new();
+    let url = sandbox.origin.put("w.bin", &Content::noise(1, 3 * MIB));
+    let control_plane = sandbox.control_plane();
+    control_plane.assign("m", &url, "g");
+    let new = Content::noise(2, 3 * MIB);
+    sandbox.origin.put("w.bin", &new);
+    let daemon = sandbox.daemon(&control_plane, "a", "g");
+    assert!(new.is_in(&Path::new(&daemon.ensure(json!({ "name": "m" }))).join("w.bin")));
+}
+
+#[test]
+fn unassigning_keeps_the_files_and_a_reused_name_never_shows_them() {
+    let sandbox = Sandbox::new();
+    let (model, other) = (sandbox.model("o/m", MIB), sandbox.model("o/other", 2 * MIB));
+    let mut serve = sandbox.server(&["serve"]);
+    serve.assign("m", "o/m", "default");
+    let folder = serve.ensure(json!({ "name": "m" }));
+    let unassign = |serve: &Server| serve.call("ControlPlane/UnassignModel", json!({ "name": "m" }))["existed"].take();
+    assert_eq!([unassign(&serve), unassign(&serve)], [true, false]);
+    eventually("it is a miss", || serve.lookup(json!({ "name": "m" }))["reason"] == "NotAssigned");
+    model.assert_in(folder);
+    serve.process.kill();
+    serve.start_again();
+    serve.refuses("ControlPlane/GetModel", json!({ "name": "m" }), &["NotFound", "default/m"]);
+
+    let hold = sandbox.origin.hold(WEIGHTS, 0);
+    serve.assign("m", "o/other", "default");
+    eventually("the other is under way", || hold.waiting() > 0);
+    assert!(!fs::exists(sandbox.cache().join("models/default/m/current")).unwrap());
+    drop(hold);
+    other.assert_in(serve.ensure(json!({ "name": "m" })));
+}
+
+#[test]
+fn a_node_that_returns_empty_inherits_nothing_and_one_that_stays_away_is_forgotten() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", MIB);
+    let control_plane = sandbox.server(&["controlplane", "--state-dir", "state", "--node-timeout", "3s"]);
+    let [_a, mut b] = ["a", "b"].map(|node| sandbox.daemon(&control_plane, node, "g"));
+    control_plane.assign("m", "o/m", "g");
+    control_plane.wait("m", 2).succeeds();
+    let nodes = || control_plane.model("m")["status"]["nodes"].take();
+
+    b.process.kill();
+    fs::remove_dir_all(sandbox.path("b")).unwrap();
+    let hold = sandbox.origin.hold(WEIGHTS, 0);
+    b.start_again();
+    eventually("it counts as lacking", || nodes() == json!({ "ready": 1, "desired": 2 }));
+    drop(hold);
+    model.assert_in(b.ensure(json!({ "name": "m" })));
+
+    b.process.kill();
+    eventually("it is forgotten", || nodes() == json!({ "ready": 1, "desired": 1 }));
+}
+
+#[test]
+fn a_second_daemon_under_one_name_is_told_so() {
+    let sandbox = Sandbox::new();
+    let control_plane = sandbox.control_plane();
+    let mut first = sandbox.daemon(&control_plane, "a", "g");
+    let mut second =
+        sandbox.server(&["daemon", "--control-plane", &control_plane.address, "--node", "a", "--group", "g"]);
+    second.process.logged("another daemon is connected as node a");
+    first.process.terminate().succeeds();
+    second.process.logged("connected to the control plane");
+}
+
+#[test]
+fn a_model_whose_origin_hangs_holds_up_no_other() {
+    let sandbox = Sandbox::new();
+    sandbox.origin.push("o/stuck", "main", &[("stuck.bin", &Content::noise(1, 140 * MIB))]);
+    let model = sandbox.model("o/m", 30 * MIB);
+    let serve = sandbox.server(&["serve", "--stall-timeout", "1h"]);
+    let hold = sandbox.origin.hold("stuck.bin", 0);
+    serve.assign("stuck", "o/stuck", "default");
+    eventually("it has all the memory it may", || hold.waiting() == 52);
+    model.assert_in(serve.ensure(json!({ "source": "o/m" })));
+}

@@ -1,0 +1,181 @@
+mod process;
+mod servers;
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+    time::{Duration, Instant},
+};
+
+pub use modelcache_test_origin::{Access, Content, Fault, Framing, Hold, TestOrigin, Validator};
+pub use process::{Process, Ran};
+pub use serde_json::{Value, json};
+pub use servers::{Server, condition};
+
+pub const MIB: usize = 1 << 20;
+pub const BINARY: &str = env!("CARGO_BIN_EXE_modelcache");
+/// Only a broken product waits this long.
+const DEADLINE: Duration = Duration::from_secs(120);
+
+/// A folder and an origin of one test's own. Its processes see no variable of the machine, so no token or proxy.
+pub struct Sandbox {
+    pub origin: TestOrigin,
+    pub variables: BTreeMap<String, String>,
+    folder: tempfile::TempDir,
+}
+
+/// The usual model: one large file, one small, one empty, and one in a folder.
+pub struct Model {
+    pub weights: Content,
+    pub config: Content,
+    pub commit: String,
+}
+
+impl Model {
+    #[track_caller]
+    pub fn assert_in(&self, folder: impl AsRef<Path>) {
+        let folder = folder.as_ref();
+        assert_eq!(files_in(folder), ["config.json", "empty", "model.safetensors", "sub/config.json"]);
+        assert!(self.weights.is_in(&folder.join("model.safetensors")), "the weights differ");
+        assert!(self.config.is_in(&folder.join("config.json")) && self.config.is_in(&folder.join("sub/config.json")));
+    }
+}
+
+impl Sandbox {
+    pub fn new() -> Self {
+        Self::with(TestOrigin::start())
+    }
+
+    pub fn with(origin: TestOrigin) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let variables = [
+            ("PATH", std::env::var("PATH").unwrap()),
+            ("HOME", folder.path().display().to_string()),
+            ("HF_ENDPOINT", origin.endpoint()),
+        ];
+        Self { origin, variables: variables.map(|(name, value)| (name.into(), value)).into(), folder }
+    }
+
+    pub fn set(&mut self, name: &str, value: &str) {
+        self.variables.insert(name.into(), value.into());
+    }
+
+    /// Points at another sandbox's origin, with its variables and these.
+    pub fn with_variables(mut self, other: &Self, more: &[(&str, &str)]) -> Self {
+        self.variables.extend(other.variables.clone().into_iter().filter(|(name, _)| name != "HOME"));
+        more.iter().for_each(|(name, value)| self.set(name, value));
+        self
+    }
+
+    /// Makes lasting faults fail within seconds.
+    pub fn impatient(mut self) -> Self {
+        self.set("MODELCACHE_STALL_TIMEOUT", "2s");
+        self.set("MODELCACHE_RETRY_FOR", "3s");
+        self
+    }
+
+    pub fn path(&self, name: &str) -> String {
+        self.folder.path().join(name).display().to_string()
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> String {
+        fs::write(self.path(name), content).unwrap();
+        self.path(name)
+    }
+
+    /// The default cache folder.
+    pub fn cache(&self) -> PathBuf {
+        self.path(".cache/modelcache").into()
+    }
+
+    /// Each size gives other weights.
+    pub fn model(&self, repo: &str, weight_bytes: usize) -> Model {
+        let (weights, config) = (Content::noise(weight_bytes as u64, weight_bytes), Content::new(r#"{"layers": 2}"#));
+        let empty = Content::new("");
+        let files = [
+            ("config.json", &config),
+            ("empty", &empty),
+            ("model.safetensors", &weights),
+            ("sub/config.json", &config),
+        ];
+        Model { commit: self.origin.push(repo, "main", &files), weights, config }
+    }
+
+    pub fn command(&self, program: &str, args: &[&str]) -> Command {
+        let mut command = Command::new(program);
+        command.args(args).env_clear().envs(&self.variables).current_dir(self.folder.path());
+        command
+    }
+
+    pub fn spawn_program(&self, program: &str, args: &[&str]) -> Process {
+        Process::spawn(self.command(program, args))
+    }
+
+    pub fn spawn(&self, args: &[&str]) -> Process {
+        self.spawn_program(BINARY, args)
+    }
+
+    pub fn run(&self, args: &[&str]) -> Ran {
+        self.spawn(args).finish()
+    }
+
+    pub fn try_pull(&self, uri: &str) -> Ran {
+        self.run(&["pull", uri])
+    }
+
+    #[track_caller]
+    pub fn pull(&self, uri: &str) -> PathBuf {
+        self.try_pull(uri).folder()
+    }
+
+    #[track_caller]
+    pub fn assert_nothing_published(&self) {
+        assert_eq!(files_in(&self.cache().join("models")), [""; 0]);
+    }
+}
+
+/// Relative and sorted. Links are not followed.
+pub fn files_in(folder: &Path) -> Vec<String> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let name = entry.file_name().into_string().unwrap();
+        if entry.file_type().unwrap().is_dir() {
+            found.extend(files_in(&entry.path()).iter().map(|inner| format!("{name}/{inner}")));
+        } else {
+            found.push(name);
+        }
+    }
+    found.sort();
+    found
+}
+
+#[track_caller]
+pub fn eventually_some<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let (started, mut pause) = (Instant::now(), Duration::from_millis(2));
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(started.elapsed() < DEADLINE, "gave up waiting until {what}");
+        std::thread::sleep(pause);
+        pause = (pause * 3 / 2).min(Duration::from_millis(200));
+    }
+}
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    eventually_some(what, || holds().then_some(()));
+}
+
+#[track_caller]
+pub fn assert_says(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is missing from:\n{text}");
+    }
+}
+
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}

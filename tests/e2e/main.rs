@@ -1,0 +1,14 @@
+//! End-to-end tests: the real binary, real files and sockets, and real clients. Run them with `tests/run`.
+
+mod bad_input;
+mod commands;
+mod crashes;
+mod faults;
+mod fleet;
+mod grpc;
+mod harness;
+mod identity;
+mod mounts;
+mod real_hub;
+mod security;
+mod sharing;

@@ -1,0 +1,133 @@
+//! Full and read-only disks: a real tmpfs, in a mount namespace of the test's own.
+
+use std::fs;
+
+use crate::harness::*;
+
+/// The mount ends with the process that holds its namespace.
+struct Disk<'a> {
+    sandbox: &'a Sandbox,
+    holder: Process,
+    root: String,
+}
+
+impl<'a> Disk<'a> {
+    fn new(sandbox: &'a Sandbox, size: &str) -> Self {
+        let script =
+            format!("mkdir disk && mount -t tmpfs -o size={size} tmpfs disk && echo mounted >&2 && exec sleep 600");
+        let mut holder = sandbox.spawn_program("unshare", &["--map-root-user", "--mount", "sh", "-c", &script]);
+        holder.logged("mounted");
+        Self { root: format!("/proc/{}/root{}", holder.id(), sandbox.path("disk")), sandbox, holder }
+    }
+
+    fn remount(&self, options: &str) {
+        let (holder, options, point) =
+            (self.holder.id().to_string(), format!("remount,{options}"), self.sandbox.path("disk"));
+        let args =
+            ["--target", &holder, "--user", "--mount", "--preserve-credentials", "mount", "-o", &options, &point];
+        self.sandbox.spawn_program("nsenter", &args).finish().succeeds();
+    }
+
+    fn fill(&self) -> String {
+        let path = format!("{}/filler", self.root);
+        assert_eq!(fs::write(&path, vec![1; 64 * MIB]).unwrap_err().kind(), std::io::ErrorKind::StorageFull);
+        path
+    }
+
+    fn cache(&self) -> String {
+        format!("{}/cache", self.root)
+    }
+}
+
+#[test]
+fn a_model_that_does_not_fit_is_refused_before_a_byte_moves() {
+    let sandbox = Sandbox::new();
+    let (small, _) = (sandbox.model("o/small", 4 * MIB), sandbox.model("o/large", 14 * MIB));
+    let disk = Disk::new(&sandbox, "16m");
+    let pull = |uri| sandbox.run(&["pull", uri, "--cache-dir", &disk.cache()]);
+    let folder = pull("o/small").folder();
+    let sent = sandbox.origin.bytes_sent();
+    pull("o/large").fails(1, &["14.0 MiB is needed", "free some space"]);
+    assert_eq!(sandbox.origin.bytes_sent(), sent);
+
+    disk.fill();
+    assert_eq!(pull("o/small").folder(), folder);
+    small.assert_in(folder);
+}
+
+#[test]
+fn two_pulls_cannot_both_count_on_the_same_space() {
+    let sandbox = Sandbox::new();
+    let (first, _) = (sandbox.model("o/first", 10 * MIB), sandbox.model("o/second", 9 * MIB));
+    let disk = Disk::new(&sandbox, "16m");
+    let hold = sandbox.origin.hold("model.safetensors", 0);
+    let mut pull = sandbox.spawn(&["pull", "o/first", "--cache-dir", &disk.cache()]);
+    eventually("the download is under way", || hold.waiting() > 0);
+    sandbox.run(&["pull", "o/second", "--cache-dir", &disk.cache()]).fails(1, &["9.0 MiB is needed"]);
+    drop(hold);
+    first.assert_in(pull.finish().folder());
+}
+
+#[test]
+fn a_disk_that_fills_mid_download_publishes_nothing_and_resumes_later() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", 10 * MIB);
+    let disk = Disk::new(&sandbox, "16m");
+    let args = ["pull", "o/m", "--cache-dir", &disk.cache(), "--output", "json"];
+    let hold = sandbox.origin.hold("model.safetensors", 4 * MIB as u64);
+    let mut pull = sandbox.spawn(&args);
+    eventually("4 MiB are on disk", || crate::crashes::pieces_kept(disk.cache().as_ref()) == 2);
+    let filler = disk.fill();
+    drop(hold);
+    assert_eq!(pull.finish().fails(1, &["No space left", "free some space"]).json()["error"]["reason"], "NoSpace");
+    assert_eq!(files_in(format!("{}/models", disk.cache()).as_ref()), [""; 0]);
+
+    fs::remove_file(filler).unwrap();
+    let report = sandbox.run(&args).succeeds().json();
+    model.assert_in(text(&report["path"]));
+    assert_eq!(report["fetchedBytes"].as_u64().unwrap() >> 20, 6);
+}
+
+#[test]
+fn a_file_of_unknown_size_stops_short_of_filling_the_disk() {
+    let sandbox = Sandbox::new();
+    let url = sandbox.origin.put("w.bin", &Content::noise(1, 20 * MIB));
+    sandbox.origin.behave(|it| (it.framing, it.ignores_range) = (Framing::Chunked, true));
+    let disk = Disk::new(&sandbox, "16m");
+    sandbox.run(&["pull", &url, "--cache-dir", &disk.cache(), "--keep-free", "4Mi"]).fails(1, &["keeps 4.0 MiB free"]);
+}
+
+#[test]
+fn a_daemon_on_a_full_or_read_only_disk_serves_hits_and_recovers() {
+    let sandbox = Sandbox::new();
+    let (old, new) = (sandbox.model("o/old", 4 * MIB), sandbox.model("o/new", 5 * MIB));
+    let disk = Disk::new(&sandbox, "16m");
+    let control_plane = sandbox.control_plane();
+    let mut daemon =
+        sandbox.server(&["daemon", "--control-plane", &control_plane.address, "--cache-dir", &disk.cache()]);
+    control_plane.assign("old", "o/old", "default");
+    control_plane.wait("old", 1).succeeds();
+
+    daemon.process.terminate().succeeds();
+    let filler = disk.fill();
+    daemon.start_again();
+    old.assert_in(daemon.hit(json!({ "name": "old" })));
+    control_plane.assign("new", "o/new", "default");
+    assert_says(&control_plane.await_condition("new", "Stalled=True/NoSpace"), &["5.0 MiB is needed"]);
+
+    daemon.process.terminate().succeeds();
+    fs::remove_file(filler).unwrap();
+    disk.remount("ro");
+    daemon.start_again();
+    old.assert_in(daemon.hit(json!({ "name": "old" })));
+    old.assert_in(sandbox.run(&["lookup", "old", "--cache-dir", &disk.cache()]).folder());
+    sandbox.run(&["pull", "o/new", "--cache-dir", &disk.cache()]).fails(1, &["Read-only", "mount the disk writable"]);
+    assert_says(&control_plane.await_condition("new", "Stalled=True/CacheUnusable"), &["mount the disk writable"]);
+
+    disk.remount("rw");
+    control_plane.await_condition("new", "Ready=True/Cached");
+    daemon.process.kill();
+    drop(control_plane);
+    daemon.start_again();
+    new.assert_in(daemon.hit(json!({ "name": "new" })));
+}

@@ -1,0 +1,50 @@
+//! The only tests that leave this machine: they fetch a real model from huggingface.co.
+
+use std::{fs, path::Path};
+
+use crate::harness::*;
+
+const MODEL: &str = "sentence-transformers/all-MiniLM-L6-v2";
+/// The same weights in other formats.
+const SPARE: [&str; 5] = ["onnx/*", "openvino/*", "*.bin", "*.h5", "*.ot"];
+
+#[test]
+fn a_real_model_reaches_its_group_and_equals_what_hf_downloads() {
+    let mut sandbox = Sandbox::new();
+    sandbox.variables.remove("HF_ENDPOINT");
+    let reaches_the_hub = |name: &str| ["SSL_", "HF_HUB_", "REQUESTS_CA"].iter().any(|it| name.starts_with(it));
+    sandbox.variables.extend(std::env::vars().filter(|(name, _)| reaches_the_hub(name)));
+    if let Ok(proxy) = std::env::var("HTTPS_PROXY").or_else(|_| std::env::var("https_proxy")) {
+        sandbox.set("HTTPS_PROXY", &proxy);
+        sandbox.set("NO_PROXY", "127.0.0.0/8");
+    }
+    let control_plane = sandbox.control_plane();
+    let [a, b, other] =
+        [("a", "gpu"), ("b", "gpu"), ("c", "cpu")].map(|(node, group)| sandbox.daemon(&control_plane, node, group));
+
+    control_plane
+        .assign_spec("minilm", json!({ "source": format!("hf://{MODEL}"), "exclude": SPARE, "nodeGroups": ["gpu"] }));
+    control_plane.wait("minilm", 2).succeeds();
+    let status = control_plane.model("minilm")["status"].take();
+    assert_eq!(status["verification"], "Verified");
+
+    let (reference, commit) = (sandbox.path("reference"), text(&status["commit"]));
+    let mut download = vec!["download", MODEL, "--revision", commit, "--local-dir", &reference];
+    download.extend(SPARE.iter().flat_map(|pattern| ["--exclude", pattern]));
+    sandbox.spawn_program("hf", &download).finish().succeeds();
+    let mut expected = files_in(Path::new(&reference));
+    expected.retain(|name| !name.starts_with(".cache/"));
+    assert!(expected.contains(&"model.safetensors".into()), "{expected:?}");
+
+    let question = json!({ "source": MODEL, "exclude": SPARE });
+    for daemon in [&a, &b] {
+        let folder = daemon.hit(question.clone());
+        assert_eq!(files_in(Path::new(&folder)), expected);
+        for name in &expected {
+            let read = |folder: &str| fs::read(Path::new(folder).join(name)).unwrap();
+            assert!(read(&folder) == read(&reference), "{name} differs");
+        }
+    }
+    assert_eq!(other.miss(question), "NotAssigned");
+    assert_eq!(files_in(Path::new(&sandbox.path("c/blobs"))), [""; 0]);
+}
