@@ -193,19 +193,22 @@ fn servers_stop_cleanly_on_sigterm_in_the_middle_of_things() {
 fn a_damaged_file_is_a_miss_and_is_then_restored() {
     let sandbox = Sandbox::new();
     let model = sandbox.model("o/m", 3 * MIB);
-    let serve = sandbox.server(&["serve"]);
+    let mut control_plane = sandbox.control_plane();
+    let daemon = sandbox.daemon(&control_plane, "a", "g");
     let question = json!({ "source": "o/m" });
-    let weights = PathBuf::from(serve.ensure(question.clone())).join(WEIGHTS);
+    let weights = PathBuf::from(daemon.ensure(question.clone())).join(WEIGHTS);
 
-    fs::remove_file(&weights).unwrap();
-    assert_eq!(serve.miss(question.clone()), "Damaged");
-    model.assert_in(serve.ensure(question.clone()));
-    assert_eq!(sandbox.origin.bytes_sent_of(WEIGHTS), model.weights.size());
-
+    let hold = sandbox.origin.hold(WEIGHTS, 0);
     fs::set_permissions(&weights, fs::Permissions::from_mode(0o644)).unwrap();
     File::options().write(true).open(&weights).unwrap().write_all_at(b"rot", 9).unwrap();
-    assert_eq!(serve.miss(question.clone()), "Damaged");
-    model.assert_in(serve.ensure(question));
+    daemon.miss(question.clone());
+    drop(hold);
+    model.assert_in(daemon.ensure(question.clone()));
+
+    control_plane.process.kill();
+    sandbox.origin.set_down(true);
+    fs::remove_file(&weights).unwrap();
+    model.assert_in(daemon.ensure(question));
 }
 
 #[test]

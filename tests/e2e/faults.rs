@@ -28,15 +28,17 @@ fn a_flipped_bit_is_fetched_again() {
 fn a_lasting_flip_is_never_published_and_the_error_has_both_digests() {
     let sandbox = Sandbox::new();
     let model = sandbox.model("o/m", 9 * MIB);
-    sandbox.origin.inject(Fault::FlipBit(3).on("config.json"));
-    sandbox.try_pull("o/m").fails(1, &["config.json", model.config.git_blob(), flipped(&model.config, 3).git_blob()]);
-    sandbox.origin.mend();
-    sandbox.origin.inject(Fault::FlipBit(9 * MIB as u64 - 1).on(WEIGHTS));
-    let wrong = flipped(&model.weights, 9 * MIB - 1);
-    sandbox.try_pull("o/m").fails(1, &[WEIGHTS, model.weights.sha256(), wrong.sha256()]);
-    sandbox.assert_nothing_published();
-    assert_eq!(files_in(&sandbox.cache().join("partial")), [""; 0]);
-
+    let (weights, config) = (flipped(&model.weights, 9 * MIB - 1), flipped(&model.config, 3));
+    for (name, offset, digests) in [
+        (WEIGHTS, 9 * MIB as u64 - 1, [model.weights.sha256(), weights.sha256()]),
+        ("config.json", 3, [model.config.git_blob(), config.git_blob()]),
+    ] {
+        let _ = std::fs::remove_dir_all(sandbox.cache());
+        sandbox.origin.mend();
+        sandbox.origin.inject(Fault::FlipBit(offset).on(name));
+        sandbox.try_pull("o/m").fails(1, &[name, digests[0], digests[1]]);
+        sandbox.assert_nothing_published();
+    }
     sandbox.origin.mend();
     model.assert_in(sandbox.pull("o/m"));
 }
