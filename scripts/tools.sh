@@ -68,3 +68,13 @@ python_tool() { # package with its version, then the program to take from it
 
 need_grpcurl() { conda_tool grpcurl=1.9 grpcurl; }
 need_hf() { python_tool huggingface_hub==2.8.0 hf; }
+need_helm() { conda_tool kubernetes-helm=4.2 helm; }
+
+need_cluster_tools() {
+  debian_packages containerd runc containernetworking-plugins etcd-server iproute2 iptables nftables conntrack \
+    busybox-static buildah openssl binutils
+  conda_tool kubernetes-server=1.34 kube-apiserver kube-controller-manager kube-scheduler
+  conda_tool kubernetes-node=1.34 kubelet kube-proxy
+  conda_tool kubernetes-client=1.34 kubectl
+  conda_tool coredns=1.8 coredns
+}

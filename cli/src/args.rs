@@ -1,6 +1,10 @@
 //! The command line. Every flag has a variable of the same name, with `MODELCACHE_` in front.
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    time::Duration,
+};
 
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, builder::BoolishValueParser};
 use modelcache_manifest::{Amount, Name, NodeName};
@@ -56,6 +60,12 @@ pub enum Command {
     Ls(Ls),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
+    /// Set a cache folder's owner and mode; the prepare Job runs this
+    #[command(hide = true)]
+    Prepare(Prepare),
+    /// Create or upgrade the resource definitions; the chart's hook runs this
+    #[command(hide = true)]
+    ApplyCrds,
 }
 
 #[derive(Args)]
@@ -109,7 +119,7 @@ pub struct Controlplane {
     pub listen: SocketAddr,
     /// Run without Kubernetes, and keep assignments in this folder
     #[arg(long, value_name = "DIR")]
-    pub state_dir: PathBuf,
+    pub state_dir: Option<PathBuf>,
     /// Without Kubernetes, how long a node counts after its daemon has gone
     #[arg(long, default_value = "30s", value_parser = duration, value_name = "TIME")]
     pub node_timeout: Duration,
@@ -119,6 +129,38 @@ pub struct Controlplane {
     pub identity: Identity,
     #[command(flatten)]
     pub access: Access,
+    #[command(flatten)]
+    pub cluster: Cluster,
+}
+
+/// The chart sets these.
+#[derive(Args)]
+#[command(next_help_heading = "Kubernetes")]
+pub struct Cluster {
+    /// The namespace of the control plane and the daemons
+    #[arg(long, value_name = "NAME")]
+    pub pod_namespace: Option<Name>,
+    /// This replica's name in the Lease
+    #[arg(long, value_name = "NAME")]
+    pub pod_name: Option<String>,
+    /// Where other replicas reach this one
+    #[arg(long, value_name = "IP")]
+    pub pod_ip: Option<IpAddr>,
+    /// The namespace where Jobs run
+    #[arg(long, default_value = "modelcache-init", value_name = "NAME")]
+    pub init_namespace: Name,
+    /// The chart's settings for daemons
+    #[arg(long, default_value = "{}", value_name = "JSON")]
+    pub daemon_defaults: String,
+}
+
+#[derive(Args)]
+pub struct Prepare {
+    pub folder: PathBuf,
+    #[arg(long)]
+    pub uid: u32,
+    #[arg(long)]
+    pub gid: Option<u32>,
 }
 
 #[derive(Args)]
@@ -135,6 +177,9 @@ pub struct Daemon {
     /// This node's group
     #[arg(long, default_value = "default")]
     pub group: Name,
+    /// Serve pods, with a certificate from the control plane, and require their tokens
+    #[arg(long, conflicts_with = "tls_cert", value_parser = BoolishValueParser::new())]
+    pub in_cluster: bool,
     #[command(flatten)]
     pub cache: Cache,
     #[command(flatten)]

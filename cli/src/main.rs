@@ -48,6 +48,8 @@ async fn run(Cli { command, output, .. }: Cli) -> Result<ExitCode> {
         Command::Lookup(args) => return commands::query::lookup(args, output).await,
         Command::Ls(args) => commands::query::ls(args, output).await?,
         Command::Wait(args) => commands::wait::run(args, output).await?,
+        Command::Prepare(args) => commands::prepare::run(args)?,
+        Command::ApplyCrds => modelcache_controlplane::kubernetes::apply_definitions().await?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut args::command(), "modelcache", &mut script);

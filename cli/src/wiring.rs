@@ -9,7 +9,7 @@ use modelcache_daemon::{
 use modelcache_manifest::{Name, NodeName, Problem, Request, Result};
 use modelcache_origin::Origins;
 use modelcache_proto::v1::LookupRequest;
-use modelcache_transport::{Listener, Remote, Token, Trust, tls};
+use modelcache_transport::{Authorities, Listener, Remote, Token, Trust, tls};
 
 use crate::args::{Access, Cache, Client, Filter, Identity, Patience, Subject};
 
@@ -108,7 +108,7 @@ impl Client {
 
     fn trust(&self) -> Result<Trust> {
         Ok(Trust {
-            ca_file: self.tls_ca.clone(),
+            authorities: self.tls_ca.clone().map(Authorities::File),
             server_name: self.tls_server_name.clone(),
             token: self.access.token()?,
             insecure: self.access.insecure,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use modelcache_manifest::{ModelKey, Name, NodeName, PinId, Result};
 use modelcache_origin::Credentials;
+use modelcache_proto::fleet::GetPassportResponse;
 use tonic::metadata::MetadataMap;
 
 use crate::{
@@ -44,10 +45,15 @@ pub trait Storage: Send + Sync {
     async fn remove_manifests(&self, model: &Model, pin: PinId) -> Result<()>;
 
     async fn credentials(&self, model: &Model) -> Result<Credentials>;
+
+    /// Where a model's token is, or belongs, for a message about access.
+    fn credentials_hint(&self, _: &Model) -> Option<String> {
+        None
+    }
 }
 
 /// What an admin asks to do.
-#[expect(dead_code, reason = "the standalone shell has one token for everything")]
+#[derive(Clone, Copy)]
 pub enum Action<'a> {
     Assign(&'a ModelKey),
     Unassign(&'a ModelKey),
@@ -70,6 +76,11 @@ pub trait Authority: Send + Sync {
 
     /// Whether daemons are given the credentials of a model.
     fn shares_credentials(&self) -> bool;
+
+    /// A new certificate for a daemon, where the control plane makes them.
+    fn passport(&self) -> Option<Result<GetPassportResponse>> {
+        None
+    }
 
     /// Returns the model as stored.
     async fn assign(&self, engine: &Arc<Engine>, key: &ModelKey, spec: Spec, refresh: bool) -> Result<Model>;

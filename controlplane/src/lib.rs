@@ -6,6 +6,7 @@
 mod backend;
 mod decide;
 mod engine;
+pub mod kubernetes;
 mod model;
 mod service;
 pub mod standalone;

@@ -67,6 +67,11 @@ reasons![
     ControlPlaneUnavailable,
     ModelNotFound,
     TimedOut,
+    UnknownGroup,
+    GroupRemoved,
+    NamespaceNotAllowed,
+    SecretUnusable,
+    KubernetesRefused,
 ];
 
 impl Reason {

@@ -117,7 +117,7 @@ impl TryFrom<fleet::Assignment> for Assignment {
 
 impl From<&Desired> for fleet::ConnectResponse {
     fn from(desired: &Desired) -> Self {
-        Self { epoch: desired.epoch, models: desired.models.iter().map(Into::into).collect() }
+        Self { epoch: desired.epoch, models: desired.models.iter().map(Into::into).collect(), ..Self::default() }
     }
 }
 

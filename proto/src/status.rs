@@ -17,6 +17,9 @@ pub fn code(reason: Reason) -> Code {
         DigestMismatch => Code::DataLoss,
         OriginUnavailable | ControlPlaneUnavailable => Code::Unavailable,
         RateLimited | NoSpace => Code::ResourceExhausted,
+        UnknownGroup | GroupRemoved | NamespaceNotAllowed | SecretUnusable | KubernetesRefused => {
+            Code::FailedPrecondition
+        }
         TimedOut => Code::DeadlineExceeded,
         Internal => Code::Internal,
     }

@@ -1,6 +1,9 @@
 //! End-to-end tests: the real binary, real files and sockets, and real clients. Run them with `tests/run`.
 
 mod bad_input;
+mod chart;
+#[cfg(target_os = "linux")]
+mod cluster;
 mod commands;
 mod crashes;
 mod faults;

@@ -24,13 +24,29 @@ pub type Channel = InterceptedService<tonic::transport::Channel, SendToken>;
 /// How a client knows its server, and shows who it is.
 #[derive(Clone, Default)]
 pub struct Trust {
-    /// Read at each connection, since a CA may be rotated.
-    pub ca_file: Option<PathBuf>,
+    /// Without them, the system's roots are trusted.
+    pub authorities: Option<Authorities>,
     /// The name in the certificate, if it is not the address's.
     pub server_name: Option<String>,
     pub token: Option<Token>,
     /// Allows a token over plaintext to another machine.
     pub insecure: bool,
+}
+
+#[derive(Clone)]
+pub enum Authorities {
+    /// Read at each connection, since a CA may be rotated.
+    File(PathBuf),
+    Pem(String),
+}
+
+impl Authorities {
+    fn read(&self) -> Result<Vec<u8>> {
+        match self {
+            Self::File(path) => tls::read(path),
+            Self::Pem(text) => Ok(text.clone().into()),
+        }
+    }
 }
 
 /// A server, connected to on first use and again whenever needed.
@@ -41,7 +57,7 @@ pub struct Remote {
 }
 
 impl Remote {
-    /// `address` is `host:port`, with or without `http://` or `https://`. Without, a CA file implies TLS.
+    /// `address` is `host:port`, with or without `http://` or `https://`. Without, a CA implies TLS.
     pub fn new(role: &str, address: &str, trust: Trust) -> Result<Self> {
         let malformed =
             || Problem::invalid(format!("{} is not an address; write it like http://host:7071", quoted(address)));
@@ -49,7 +65,7 @@ impl Remote {
         let uses_tls = match uri.scheme_str() {
             Some("https") => true,
             Some("http") => false,
-            None => trust.ca_file.is_some(),
+            None => trust.authorities.is_some(),
             Some(_) => return Err(malformed()),
         };
         let authority = uri.authority().filter(|_| matches!(uri.path(), "" | "/")).ok_or_else(malformed)?.clone();
@@ -61,7 +77,8 @@ impl Remote {
             return Err(Problem::invalid(format!("the token would travel to {authority} unencrypted; {remedy}")));
         }
         let name = ServerName::try_from(trust.server_name.unwrap_or_else(|| host.clone())).map_err(|_| malformed())?;
-        let settings = move || tls::client_config(trust.ca_file.as_deref().map(tls::read).transpose()?.as_deref());
+        let settings =
+            move || tls::client_config(trust.authorities.as_ref().map(Authorities::read).transpose()?.as_deref());
         if uses_tls {
             settings()?;
         }

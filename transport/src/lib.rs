@@ -9,7 +9,7 @@ mod token;
 
 use std::time::Duration;
 
-pub use client::{Channel, Remote, Trust};
+pub use client::{Authorities, Channel, Remote, Trust};
 pub use server::{Listener, Services};
 pub use token::{Token, bearer};
 

@@ -7,6 +7,7 @@ use axum::{
     extract::Request,
     middleware::{self, Next},
     response::{IntoResponse, Response},
+    routing::{self, MethodRouter},
 };
 use http::{Method, StatusCode, Version};
 use hyper_util::{
@@ -38,13 +39,18 @@ pub struct Services {
 }
 
 impl Services {
-    pub fn grpc<S>(mut self, service: S) -> Self
+    pub fn grpc<S>(self, service: S) -> Self
     where
         S: tower::Service<Request, Error = std::convert::Infallible, Response: IntoResponse, Future: Send>,
         S: tonic::server::NamedService + Clone + Send + Sync + 'static,
     {
-        self.routes = self.routes.route_service(&format!("/{}/{{*method}}", S::NAME), service);
-        self.names.push(S::NAME);
+        self.named(S::NAME, routing::post_service(service))
+    }
+
+    /// Gives every method of the gRPC service `name` to one handler.
+    pub fn named(mut self, name: &'static str, handler: MethodRouter) -> Self {
+        self.routes = self.routes.route(&format!("/{name}/{{*method}}"), handler);
+        self.names.push(name);
         self
     }
 
@@ -63,7 +69,7 @@ impl Services {
         }
     }
 
-    pub(crate) fn into_routes(self) -> Router {
+    pub fn into_routes(self) -> Router {
         self.routes
     }
 
@@ -84,6 +90,8 @@ impl Services {
             .add_service(reflection().build_v1().expect("the descriptors are generated"))
             .add_service(reflection().build_v1alpha().expect("the descriptors are generated"));
         let open = open.into_axum_router().reset_fallback();
+        // The kubelet's own gRPC probe speaks no TLS.
+        let open = open.route("/healthz", routing::get(async || "ok\n"));
         self.routes.merge(open).fallback(unknown_route).layer(middleware::from_fn(refuse_browser_posts))
     }
 }

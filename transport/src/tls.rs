@@ -5,8 +5,9 @@
 use std::{fmt::Display, fs, path::Path, sync::Arc};
 
 use modelcache_manifest::{Problem, Result};
+pub use rustls::ServerConfig;
 use rustls::{
-    ClientConfig, RootCertStore, ServerConfig,
+    ClientConfig, RootCertStore,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
 

@@ -1,4 +1,5 @@
 pub mod plan;
+pub mod prepare;
 pub mod pull;
 pub mod query;
 pub mod servers;

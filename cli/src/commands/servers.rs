@@ -2,29 +2,30 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use modelcache_controlplane::standalone;
+use modelcache_controlplane::{kubernetes, standalone};
 use modelcache_daemon::{
     Node, NodeSettings,
     store::{DaemonLock, Store},
 };
-use modelcache_manifest::{NodeName, Request, Result};
+use modelcache_manifest::{NodeName, Problem, Request, Result};
 use modelcache_origin::Credentials;
 use modelcache_proto::v1::{EnsureRequest, EnsureResponse};
-use modelcache_transport::Remote;
+use modelcache_transport::{Listener, Remote};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    args::{Controlplane, Daemon, Output, Serve},
+    args::{Cluster, Controlplane, Daemon, Output, Serve},
     console,
     meter::Meter,
     wiring,
 };
 
 pub async fn controlplane(args: Controlplane, stop: CancellationToken) -> Result<()> {
+    let Some(state_dir) = args.state_dir.clone() else { return in_kubernetes(args, stop).await };
     let (token, listener) = (args.access.token()?, args.identity.listen(args.listen, &args.access).await?);
     let settings = standalone::Settings {
-        state_dir: args.state_dir,
+        state_dir,
         credentials: Credentials::from_env(),
         share_credentials: true,
         node_timeout: args.node_timeout,
@@ -35,16 +36,65 @@ pub async fn controlplane(args: Controlplane, stop: CancellationToken) -> Result
     Ok(())
 }
 
+async fn in_kubernetes(args: Controlplane, stop: CancellationToken) -> Result<()> {
+    let Cluster {
+        pod_namespace: Some(namespace),
+        pod_name: Some(pod_name),
+        pod_ip: Some(ip),
+        init_namespace,
+        daemon_defaults,
+    } = args.cluster
+    else {
+        return Err(Problem::invalid(
+            "give --state-dir to run without Kubernetes; in Kubernetes, install with the Helm chart",
+        ));
+    };
+    let listener = bind_in_pod(args.listen).await?;
+    let settings = kubernetes::Settings {
+        namespace: namespace.into(),
+        init_namespace: init_namespace.into(),
+        pod_name,
+        address: SocketAddr::new(ip, listener.address().port()),
+        daemon: serde_json::from_str(&daemon_defaults).map_err(|error| {
+            Problem::invalid(format!(
+                "the chart's daemon values are malformed: {error}; mend them, and upgrade the release"
+            ))
+        })?,
+        hub_endpoint: std::env::var("HF_ENDPOINT").ok(),
+    };
+    tracing::info!("the control plane is listening on {}", listener.address());
+    kubernetes::run(settings, listener, args.patience.origins()?, stop).await
+}
+
+/// A pod's network may be IPv4, IPv6 or both, and its kernel may have no IPv6 at all.
+async fn bind_in_pod(address: SocketAddr) -> Result<Listener> {
+    if address.ip().is_unspecified()
+        && let Ok(both) = Listener::bind((std::net::Ipv6Addr::UNSPECIFIED, address.port()).into()).await
+    {
+        return Ok(both);
+    }
+    Listener::bind(address).await
+}
+
 pub async fn daemon(args: Daemon, stop: CancellationToken) -> Result<()> {
     let (name, store, access) = (wiring::node_name(args.node), args.cache.store()?, &args.client.access);
     let (token, control_plane) = (access.token()?, args.client.control_plane(&args.control_plane)?);
     let lock = lock(&store, &name)?;
-    let listener = args.identity.listen(args.listen, access).await?;
+    let is_in_cluster = args.in_cluster;
+    let listener =
+        if is_in_cluster { bind_in_pod(args.listen).await? } else { args.identity.listen(args.listen, access).await? };
     let transfers = args.cache.transfers(store, args.cache.patience.origins()?);
-    let settings = NodeSettings { name, group: args.group, control_plane, credentials: Credentials::from_env() };
+    let settings =
+        NodeSettings { name, group: args.group, control_plane, credentials: Credentials::from_env(), is_in_cluster };
     let node = Node::start(settings, transfers, lock, stop.clone()).await;
     tracing::info!("the daemon is listening on {}", listener.address());
-    tokio::join!(listener.serve(node.services().behind(token), stop.clone()), node.until_stopped());
+    let (services, certified) = (node.services(), node.clone());
+    let (listener, services) = if is_in_cluster {
+        (listener.with_tls(move || certified.tls()), services)
+    } else {
+        (listener, services.behind(token))
+    };
+    tokio::join!(listener.serve(services, stop), node.until_stopped());
     Ok(())
 }
 
@@ -67,7 +117,7 @@ pub async fn serve(args: Serve, output: Output, stop: CancellationToken) -> Resu
     };
     let cluster = standalone::start(settings, origins.clone(), running.clone())?;
     let control_plane = Remote::in_process("the control plane", cluster.clone());
-    let settings = NodeSettings { name, group: args.group.clone(), control_plane, credentials };
+    let settings = NodeSettings { name, group: args.group.clone(), control_plane, credentials, is_in_cluster: false };
     let node = Node::start(settings, args.cache.transfers(store, origins), lock, running.clone()).await;
     tracing::info!("the control plane and the daemon are listening on {address}");
 

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use modelcache_manifest::{Problem, Revision, human};
+use modelcache_manifest::{Problem, Reason, Revision, human};
 
 use super::Member;
 use crate::model::{Condition, Model, Rollout, Status};
@@ -17,6 +17,8 @@ pub struct Facts<'a> {
     pub problem: Option<&'a Problem>,
     /// Why the model cannot go to one of its groups.
     pub obstacle: Option<&'a Problem>,
+    /// Added to a message about access.
+    pub credentials_hint: Option<String>,
     pub members: &'a [Member],
     pub now: SystemTime,
 }
@@ -59,8 +61,15 @@ pub fn decide(facts: Facts) -> Status {
     let target = facts.rollout.target().filter(|_| facts.rollout.answers(model));
     let lacking: Vec<_> = members.iter().filter(|it| !target.is_some_and(|target| it.has(target.pin))).collect();
     let (ready, desired) = (members.len() - lacking.len(), members.len());
-    let failure = target.and_then(|target| node_failure(target, &lacking));
-    let blocker = facts.problem.filter(|_| target.is_none()).or(facts.obstacle);
+    let hinted = |problem: Problem| match &facts.credentials_hint {
+        Some(hint) if problem.message.contains("HF_TOKEN") && problem.reason != Reason::SecretUnusable => {
+            Problem::new(problem.reason, format!("{problem} ({hint})"))
+        }
+        _ => problem,
+    };
+    let failure = target.and_then(|target| node_failure(target, &lacking)).map(hinted);
+    let problem = facts.problem.cloned().map(hinted);
+    let blocker = problem.as_ref().filter(|_| target.is_none()).or(facts.obstacle);
     let trouble = blocker.or(failure.as_ref());
 
     let is_ready = target.is_some() && blocker.is_none() && (lacking.is_empty() || was_ready(&facts));
@@ -76,7 +85,7 @@ pub fn decide(facts: Facts) -> Status {
         None if lacking.iter().any(|member| member.is_connected) => Why::new("Fetching", count),
         None => Why::new("WaitingForDaemon", format!("{count}; no daemon is connected from {}", names(&lacking))),
     };
-    let resolution = match (target, facts.problem) {
+    let resolution = match (target, &problem) {
         (Some(target), _) => Why::new("Resolved", describe(target)),
         (None, Some(problem)) => problem.into(),
         (None, None) => resolving(),

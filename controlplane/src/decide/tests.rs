@@ -77,6 +77,7 @@ impl Story {
             rollout: advance(self.status.rollout.clone(), &self.seals, &members),
             problem: self.problem.as_ref(),
             obstacle: self.obstacle.as_ref(),
+            credentials_hint: None,
             members: &members,
             now: self.now,
         });

@@ -27,6 +27,7 @@ pub struct Engine {
     epoch: u64,
     storage: Arc<dyn Storage>,
     origins: Origins,
+    passport_version: Mutex<String>,
     models: Mutex<BTreeMap<ModelKey, Arc<Entry>>>,
     nodes: Mutex<BTreeMap<NodeName, Node>>,
     pub assignments_changed: watch::Sender<()>,
@@ -83,6 +84,7 @@ impl Engine {
             epoch,
             storage,
             origins,
+            passport_version: Mutex::default(),
             models: Mutex::default(),
             nodes: Mutex::default(),
             assignments_changed: watch::Sender::new(()),
@@ -93,11 +95,17 @@ impl Engine {
     }
 
     /// `stored` counts only for a model that is new to the engine: after that, the engine's own status is the newer.
-    pub fn put_model(self: &Arc<Self>, model: Model, placement: Placement, stored: Status) {
+    pub fn put_model(self: &Arc<Self>, model: Model, placement: Placement, stored: impl FnOnce() -> Status) {
         let mut models = self.models.lock().unwrap();
         if let Some(entry) = models.get(&model.key).filter(|entry| entry.shown().model.uid == model.uid) {
-            return entry.tell(|inputs| (inputs.model, inputs.placement) = (model, placement));
+            let mut inputs = entry.inputs.lock().unwrap();
+            if (&inputs.model, &inputs.placement) != (&model, &placement) {
+                (inputs.model, inputs.placement) = (model, placement);
+                entry.wake.notify_one();
+            }
+            return;
         }
+        let stored = stored();
         let assignment = rollout::assignment(&model, &stored.rollout, None, 0);
         let status = if stored.conditions.is_empty() { first_status(&model, &stored) } else { stored.clone() };
         let entry = Arc::new(Entry {
@@ -145,6 +153,16 @@ impl Engine {
         Desired { epoch: self.epoch, models: placed.map(|shown| shown.assignment.clone()).collect() }
     }
 
+    pub fn passport_version(&self) -> String {
+        self.passport_version.lock().unwrap().clone()
+    }
+
+    pub fn set_passport_version(&self, version: &str) {
+        if std::mem::replace(&mut *self.passport_version.lock().unwrap(), version.into()) != version {
+            self.assignments_changed.send_replace(());
+        }
+    }
+
     /// Waits until this version of the model has resolved or failed to, and returns how it stands then or at the limit.
     pub async fn settled(&self, model: &Model, limit: Duration) -> Option<Arc<Shown>> {
         let mut changes = self.statuses_changed.subscribe();
@@ -162,5 +180,14 @@ impl Engine {
 
 fn first_status(model: &Model, stored: &Status) -> Status {
     let (previous, rollout, now) = (stored, Default::default(), SystemTime::now());
-    status::decide(status::Facts { model, previous, rollout, problem: None, obstacle: None, members: &[], now })
+    status::decide(status::Facts {
+        model,
+        previous,
+        rollout,
+        problem: None,
+        obstacle: None,
+        credentials_hint: None,
+        members: &[],
+        now,
+    })
 }

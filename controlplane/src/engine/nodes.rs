@@ -1,6 +1,10 @@
 //! The nodes that exist, their daemons' connections, and what they last reported.
 
-use std::{collections::HashMap, sync::Arc, time::Instant};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use modelcache_manifest::{Capacity, CopyReport, ModelKey, Name, NodeName, NodeReport, Problem, Result};
 use tokio_util::sync::CancellationToken;
@@ -50,7 +54,7 @@ impl Node {
 
 impl Engine {
     /// `remembered` stands in until the daemon reports, and counts only for a node that is new to the engine.
-    pub fn put_node(&self, name: NodeName, membership: Membership, remembered: NodeReport) {
+    pub fn put_node(&self, name: NodeName, membership: Membership, remembered: impl FnOnce() -> NodeReport) {
         let mut nodes = self.nodes.lock().unwrap();
         match nodes.get_mut(&name) {
             Some(node) if node.membership == membership => return,
@@ -66,7 +70,7 @@ impl Engine {
                     instance: String::new(),
                     hang_up: CancellationToken::new(),
                 };
-                node.take(remembered);
+                node.take(remembered());
                 nodes.insert(name, node).inspect(|replaced| replaced.hang_up.cancel());
             }
         }
@@ -82,6 +86,18 @@ impl Engine {
             self.announce_nodes();
         }
         !gone.is_empty()
+    }
+
+    /// What a node has said counts no longer once its daemon has been silent this long.
+    pub fn forget_copies_after(&self, silence: Duration) {
+        let mut nodes = self.nodes.lock().unwrap();
+        let silent =
+            nodes.values_mut().filter(|node| node.silent_since.is_some_and(|since| since.elapsed() >= silence));
+        let forgotten = silent.filter(|node| !node.copies.is_empty()).map(|node| node.copies = Arc::default()).count();
+        drop(nodes);
+        if forgotten > 0 {
+            self.announce_nodes();
+        }
     }
 
     fn announce_nodes(&self) {

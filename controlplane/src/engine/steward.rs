@@ -94,7 +94,17 @@ impl Steward {
 
     fn status(&self, inputs: &Inputs, members: &[Member], rollout: Rollout, problem: Option<&Problem>) -> Status {
         let (model, obstacle) = (&inputs.model, inputs.placement.obstacle.as_ref());
-        decide(Facts { model, previous: &self.stored, rollout, problem, obstacle, members, now: SystemTime::now() })
+        let credentials_hint = self.engine.storage.credentials_hint(model);
+        decide(Facts {
+            credentials_hint,
+            model,
+            previous: &self.stored,
+            rollout,
+            problem,
+            obstacle,
+            members,
+            now: SystemTime::now(),
+        })
     }
 
     fn show(&self, inputs: &Inputs, status: Status, problem: Option<&Problem>) {

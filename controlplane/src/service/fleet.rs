@@ -124,6 +124,13 @@ impl Fleet for Service {
         Ok(Response::new(answer))
     }
 
+    async fn get_passport(&self, request: Request<fleet::GetPassportRequest>) -> Answer<fleet::GetPassportResponse> {
+        self.authority.identify(request.metadata()).await?;
+        let none =
+            || Err(Problem::invalid("this control plane runs without Kubernetes; drop the daemon's --in-cluster"));
+        self.authority.passport().unwrap_or_else(none).map(Response::new).map_err(from_problem)
+    }
+
     async fn request_model(&self, request: Request<fleet::RequestModelRequest>) -> Answer<fleet::RequestModelResponse> {
         let (caller, _, asked) = request.into_parts();
         self.authority.identify(&caller).await?;
@@ -143,9 +150,10 @@ async fn send_desired(
 ) -> Option<()> {
     let (mut changes, mut sent) = (engine.assignments_changed.subscribe(), None);
     loop {
-        let desired = engine.desired(group);
+        let desired =
+            fleet::ConnectResponse { passport_version: engine.passport_version(), ..(&engine.desired(group)).into() };
         if sent.as_ref() != Some(&desired) {
-            desires.send(Ok((&desired).into())).await.ok()?;
+            desires.send(Ok(desired.clone())).await.ok()?;
             sent = Some(desired);
         }
         changes.changed().await.ok()?;

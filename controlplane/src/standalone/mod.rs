@@ -72,13 +72,13 @@ pub fn start(settings: Settings, origins: Origins, shutdown: CancellationToken) 
 }
 
 fn put_node(engine: &Engine, node: NodeName, group: Name) {
-    engine.put_node(node, Membership { group, uid: String::new(), is_live: true }, NodeReport::default());
+    engine.put_node(node, Membership { group, uid: String::new(), is_live: true }, NodeReport::default);
 }
 
 fn put_model(engine: &Arc<Engine>, model: Model, stored: Status) {
     let groups = model.spec.groups();
     let placement = Placement { obstacle: groups.as_ref().err().cloned(), groups: groups.unwrap_or_default() };
-    engine.put_model(model, placement, stored);
+    engine.put_model(model, placement, || stored);
 }
 
 fn random_id() -> String {

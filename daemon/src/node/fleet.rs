@@ -63,6 +63,10 @@ impl Fleet {
         Ok(Credentials::new(self.call(self.client().get_access(request)).await?.into_inner().credentials))
     }
 
+    pub async fn passport(&self) -> Result<fleet::GetPassportResponse> {
+        Ok(self.call(self.client().get_passport(fleet::GetPassportRequest {})).await?.into_inner())
+    }
+
     pub async fn request_model(&self, namespace: &Name, request: &Request, group: &Name) -> Result<()> {
         let spec = Some(ModelSpec::for_request(request, vec![group.to_string()]));
         let request = fleet::RequestModelRequest { namespace: namespace.to_string(), spec };

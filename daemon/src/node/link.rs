@@ -58,10 +58,13 @@ impl Node {
         let mut is_first = true;
         loop {
             let message = incoming.message().await.and_then(|it| it.ok_or_else(|| Status::unavailable("it hung up")));
-            let desired = Desired::try_from(message.map_err(|status| self.fleet.remote.problem(status))?)?;
+            let mut message = message.map_err(|status| self.fleet.remote.problem(status))?;
+            let (passport_version, desired) =
+                (std::mem::take(&mut message.passport_version), Desired::try_from(message)?);
             if desired.epoch < link.highest_epoch {
                 return Err(self.fleet.remote.problem(Status::unavailable("it is no longer the leader")));
             }
+            self.renew_passport(&passport_version).await?;
             (link.highest_epoch, link.failures) = (desired.epoch, 0);
             if std::mem::take(&mut is_first) {
                 tracing::info!("connected to {}", self.fleet.remote);

@@ -6,7 +6,9 @@ mod fleet;
 mod keeper;
 mod link;
 mod lookup;
+mod passport;
 mod service;
+mod tokens;
 mod view;
 
 use std::sync::{Arc, RwLock};
@@ -17,7 +19,7 @@ use modelcache_transport::{Remote, Services};
 use tokio::sync::{Mutex, Semaphore, watch};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use self::{fleet::Fleet, view::View};
+use self::{fleet::Fleet, passport::Passport, view::View};
 use crate::{
     Transfers, blocking,
     store::{DaemonLock, Store},
@@ -31,12 +33,16 @@ pub struct NodeSettings {
     pub control_plane: Remote,
     /// Used when the control plane has none to give.
     pub credentials: Credentials,
+    /// Callers are pods, which get TLS and must show a token.
+    pub is_in_cluster: bool,
 }
 
 pub struct Node {
     name: NodeName,
     group: Name,
     credentials: Credentials,
+    is_in_cluster: bool,
+    passport: RwLock<Option<Arc<Passport>>>,
     fleet: Fleet,
     transfers: Transfers,
     view: RwLock<Arc<View>>,
@@ -62,6 +68,8 @@ impl Node {
             name: settings.name,
             group: settings.group,
             credentials: settings.credentials,
+            is_in_cluster: settings.is_in_cluster,
+            passport: RwLock::default(),
             fleet: Fleet::new(settings.control_plane),
             transfers,
             view: RwLock::default(),
@@ -72,6 +80,7 @@ impl Node {
             shutdown,
             _lock: lock,
         });
+        node.load_passport().await;
         if let Some(desired) = node.with_store(Store::desired).await {
             node.adopt(desired).await;
         }

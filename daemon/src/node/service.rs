@@ -5,11 +5,11 @@ use std::sync::Arc;
 use axum::{
     Json, Router,
     extract::State,
-    http::{StatusCode, Uri},
+    http::{HeaderMap, StatusCode, Uri},
     routing::get,
 };
 use futures::{StreamExt, stream::BoxStream};
-use modelcache_manifest::{Problem, Result, quoted};
+use modelcache_manifest::{Problem, Reason, Result, quoted};
 use modelcache_proto::{
     status::from_problem,
     v1::{
@@ -20,7 +20,7 @@ use modelcache_proto::{
 use modelcache_transport::Services;
 use tokio::sync::watch;
 use tokio_stream::wrappers::WatchStream;
-use tonic::{Request, Response, Status};
+use tonic::{Code, Request, Response, Status};
 
 use super::Node;
 use crate::question::Question;
@@ -37,12 +37,14 @@ impl NodeCache for Service {
     type EnsureStream = BoxStream<'static, Result<EnsureResponse, Status>>;
 
     async fn lookup(&self, request: Request<LookupRequest>) -> Result<Response<LookupResponse>, Status> {
-        let question = Question::parse(request.get_ref()).map_err(from_problem)?;
+        let (caller, _, asked) = request.into_parts();
+        let question = question(&self.0, caller.as_ref(), asked)?;
         Ok(Response::new(self.0.lookup(&question).await.0))
     }
 
     async fn ensure(&self, request: Request<EnsureRequest>) -> Result<Response<Self::EnsureStream>, Status> {
-        let question = Question::parse(&request.into_inner().into()).map_err(from_problem)?;
+        let (caller, _, asked) = request.into_parts();
+        let question = question(&self.0, caller.as_ref(), asked.into())?;
         // Holds the latest answer only, so a caller that does not read costs no memory.
         let (answers, latest) = watch::channel(Ok(LookupResponse::default()));
         let node = self.0.clone();
@@ -61,19 +63,34 @@ impl NodeCache for Service {
     }
 
     async fn list(&self, request: Request<ListRequest>) -> Result<Response<ListResponse>, Status> {
-        let namespace = Some(request.get_ref().namespace.trim()).filter(|namespace| !namespace.is_empty());
+        let (caller, _, mut asked) = request.into_parts();
+        self.0.confine(caller.as_ref(), &mut asked.namespace)?;
+        let namespace = Some(asked.namespace.trim()).filter(|namespace| !namespace.is_empty());
         let namespace = namespace.map(str::parse).transpose().map_err(from_problem)?;
         let models = self.0.list(namespace.as_ref()).await;
         Ok(Response::new(ListResponse { models, node: self.0.name.to_string(), group: self.0.group.to_string() }))
     }
 }
 
+fn question(node: &Node, caller: &HeaderMap, mut asked: LookupRequest) -> Result<Question, Status> {
+    node.confine(caller, &mut asked.namespace)?;
+    Question::parse(&asked).map_err(from_problem)
+}
+
 async fn lookup_as_json(
     State(node): State<Arc<Node>>,
+    caller: HeaderMap,
     uri: Uri,
 ) -> Result<Json<LookupResponse>, (StatusCode, Json<Problem>)> {
-    let question = parse_query(uri.query().unwrap_or_default()).and_then(|asked| Question::parse(&asked));
-    let question = question.map_err(|problem| (StatusCode::BAD_REQUEST, Json(problem)))?;
+    let asked = parse_query(uri.query().unwrap_or_default()).map_err(from_problem);
+    let question = asked.and_then(|asked| question(&node, &caller, asked)).map_err(|refusal| {
+        let (status, reason) = match refusal.code() {
+            Code::Unauthenticated => (StatusCode::UNAUTHORIZED, Reason::AccessDenied),
+            Code::PermissionDenied => (StatusCode::FORBIDDEN, Reason::AccessDenied),
+            _ => (StatusCode::BAD_REQUEST, Reason::InvalidSpec),
+        };
+        (status, Json(Problem::new(reason, refusal.message())))
+    })?;
     Ok(Json(node.lookup(&question).await.0))
 }
 

@@ -64,6 +64,10 @@ impl Layout {
         self.0.join("desired.json")
     }
 
+    pub fn passport(&self) -> PathBuf {
+        self.0.join("passport.json")
+    }
+
     pub fn lock(&self, name: &str) -> PathBuf {
         self.0.join("locks").join(name)
     }

@@ -17,6 +17,7 @@ mod tests;
 use std::{
     fs::{self, File, TryLockError},
     io::Write,
+    os::unix::fs::OpenOptionsExt,
     path::Path,
     sync::Arc,
 };
@@ -131,6 +132,17 @@ impl Store {
     pub fn save_desired(&self, desired: &Desired) -> Result<()> {
         let _activity = self.begin()?;
         self.write_json(&self.layout.desired(), desired)
+    }
+
+    pub fn passport<T: serde::de::DeserializeOwned>(&self) -> Option<T> {
+        read_json(&self.layout.passport())
+    }
+
+    /// It holds a private key, so other users cannot read it.
+    pub fn save_passport(&self, passport: &impl serde::Serialize) -> Result<()> {
+        let (_activity, path, scratch) = (self.begin()?, self.layout.passport(), self.layout.scratch());
+        File::options().write(true).create_new(true).mode(0o600).open(&scratch).doing("write", &path)?;
+        disk::replace(&path, &serde_json::to_vec(passport).doing("write", &path)?, &scratch)
     }
 
     fn write_json(&self, path: &Path, value: &impl serde::Serialize) -> Result<()> {

@@ -1,0 +1,23 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_call:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    # The cluster tests need root and network namespaces, and are written for Debian 12.
+    container:
+      image: rust:1.95-bookworm
+      options: --privileged --volume /var/tmp
+    steps:
+      - uses: actions/checkout@v5
+      - run: git config --global --add safe.directory "$PWD" && rustup component add clippy rustfmt
+      - run: .ci/run

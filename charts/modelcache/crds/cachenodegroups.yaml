@@ -1,0 +1,610 @@
+# Generated from controlplane/src/kubernetes/resources. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: cachenodegroups.modelcache.dev
+spec:
+  group: modelcache.dev
+  names:
+    categories:
+    - modelcache
+    kind: CacheNodeGroup
+    plural: cachenodegroups
+    shortNames:
+    - cng
+    singular: cachenodegroup
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.managementState
+      name: State
+      type: string
+    - jsonPath: .status.nodes.ready
+      name: Daemons
+      type: integer
+    - jsonPath: .status.nodes.desired
+      name: Nodes
+      type: integer
+    - jsonPath: .status.conditions[?(@.type=='Ready')].status
+      name: Ready
+      type: string
+    - jsonPath: .status.summary
+      name: Status
+      type: string
+    - jsonPath: .spec.storage.local.path
+      name: Path
+      priority: 1
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A set of nodes that each run a cache daemon on a local disk.
+        properties:
+          spec:
+            description: The nodes, their storage and their daemon.
+            properties:
+              allowedNamespaces:
+                description: The namespaces whose models may use the group. All, by default.
+                nullable: true
+                properties:
+                  matchExpressions:
+                    description: >-
+                      matchExpressions is a list of label selector requirements. The requirements are
+                      ANDed.
+                    items:
+                      description: >-
+                        A label selector requirement is a selector that contains values, a key, and an
+                        operator that relates the key and values.
+                      properties:
+                        key:
+                          description: key is the label key that the selector applies to.
+                          type: string
+                        operator:
+                          description: >-
+                            operator represents a key's relationship to a set of values. Valid operators
+                            are In, NotIn, Exists and DoesNotExist.
+                          type: string
+                        values:
+                          description: >-
+                            values is an array of string values. If the operator is In or NotIn, the values
+                            array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                            array must be empty. This array is replaced during a strategic merge patch.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: >-
+                      matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                      matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                      "key", the operator is "In", and the values array contains only "value". The
+                      requirements are ANDed.
+                    type: object
+                type: object
+              daemon:
+                default: {}
+                description: >-
+                  Overrides of the chart's settings for the daemon. What is omitted takes the
+                  chart's value.
+                properties:
+                  image:
+                    description: The image of the daemon and of the prepare Job, with its tag.
+                    nullable: true
+                    type: string
+                  imagePullPolicy:
+                    description: Always, IfNotPresent or Never.
+                    nullable: true
+                    type: string
+                  podSecurityContext:
+                    description: >-
+                      Used as written, and not merged with the default. Give an fsGroup, or a
+                      runAsUser with prepare, so that the daemon can write.
+                    nullable: true
+                    properties:
+                      appArmorProfile:
+                        description: >-
+                          appArmorProfile is the AppArmor options to use by the containers in this pod.
+                          Note that this field cannot be set when spec.os.name is windows.
+                        properties:
+                          localhostProfile:
+                            description: >-
+                              localhostProfile indicates a profile loaded on the node that should be used.
+                              The profile must be preconfigured on the node to work. Must match the loaded name
+                              of the profile. Must be set if and only if type is "Localhost".
+                            type: string
+                          type:
+                            description: |-
+                              type indicates which kind of AppArmor profile will be applied. Valid options are:
+                                Localhost - a profile pre-loaded on the node.
+                                RuntimeDefault - the container runtime's default profile.
+                                Unconfined - no AppArmor enforcement.
+                            type: string
+                        required:
+                        - type
+                        type: object
+                      fsGroup:
+                        description: |-
+                          A special supplemental group that applies to all containers in a pod. Some volume types allow the Kubelet to change the ownership of that volume to be owned by the pod:
+
+                          1. The owning GID will be the FSGroup 2. The setgid bit is set (new files created in the volume will be owned by FSGroup) 3. The permission bits are OR'd with rw-rw----
+
+                          If unset, the Kubelet will not modify the ownership and permissions of any volume. Note that this field cannot be set when spec.os.name is windows.
+                        format: int64
+                        type: integer
+                      fsGroupChangePolicy:
+                        description: "fsGroupChangePolicy defines behavior of changing ownership and permission of the volume before being exposed inside Pod. This field will only apply to volume types which support fsGroup based ownership(and permissions). It will have no effect on ephemeral volume types such as: secret, configmaps and emptydir. Valid values are \"OnRootMismatch\" and \"Always\". If not specified, \"Always\" is used. Note that this field cannot be set when spec.os.name is windows."
+                        type: string
+                      runAsGroup:
+                        description: >-
+                          The GID to run the entrypoint of the container process. Uses runtime default if
+                          unset. May also be set in SecurityContext.  If set in both SecurityContext and
+                          PodSecurityContext, the value specified in SecurityContext takes precedence for
+                          that container. Note that this field cannot be set when spec.os.name is windows.
+                        format: int64
+                        type: integer
+                      runAsNonRoot:
+                        description: >-
+                          Indicates that the container must run as a non-root user. If true, the Kubelet
+                          will validate the image at runtime to ensure that it does not run as UID 0 (root)
+                          and fail to start the container if it does. If unset or false, no such
+                          validation will be performed. May also be set in SecurityContext.  If set in both
+                          SecurityContext and PodSecurityContext, the value specified in SecurityContext takes
+                          precedence.
+                        type: boolean
+                      runAsUser:
+                        description: >-
+                          The UID to run the entrypoint of the container process. Defaults to user
+                          specified in image metadata if unspecified. May also be set in SecurityContext.  If set
+                          in both SecurityContext and PodSecurityContext, the value specified in
+                          SecurityContext takes precedence for that container. Note that this field cannot be set
+                          when spec.os.name is windows.
+                        format: int64
+                        type: integer
+                      seLinuxChangePolicy:
+                        description: |-
+                          seLinuxChangePolicy defines how the container's SELinux label is applied to all volumes used by the Pod. It has no effect on nodes that do not support SELinux or to volumes does not support SELinux. Valid values are "MountOption" and "Recursive".
+
+                          "Recursive" means relabeling of all files on all Pod volumes by the container runtime. This may be slow for large volumes, but allows mixing privileged and unprivileged Pods sharing the same volume on the same node.
+
+                          "MountOption" mounts all eligible Pod volumes with `-o context` mount option. This requires all Pods that share the same volume to use the same SELinux label. It is not possible to share the same volume among privileged and unprivileged Pods. Eligible volumes are in-tree FibreChannel and iSCSI volumes, and all CSI volumes whose CSI driver announces SELinux support by setting spec.seLinuxMount: true in their CSIDriver instance. Other volumes are always re-labelled recursively. "MountOption" value is allowed only when SELinuxMount feature gate is enabled.
+
+                          If not specified and SELinuxMount feature gate is enabled, "MountOption" is used. If not specified and SELinuxMount feature gate is disabled, "MountOption" is used for ReadWriteOncePod volumes and "Recursive" for all other volumes.
+
+                          This field affects only Pods that have SELinux label set, either in PodSecurityContext or in SecurityContext of all containers.
+
+                          All Pods that use the same volume should use the same seLinuxChangePolicy, otherwise some pods can get stuck in ContainerCreating state. Note that this field cannot be set when spec.os.name is windows.
+                        type: string
+                      seLinuxOptions:
+                        description: >-
+                          The SELinux context to be applied to all containers. If unspecified, the
+                          container runtime will allocate a random SELinux context for each container.  May also
+                          be set in SecurityContext.  If set in both SecurityContext and
+                          PodSecurityContext, the value specified in SecurityContext takes precedence for that container.
+                          Note that this field cannot be set when spec.os.name is windows.
+                        properties:
+                          level:
+                            description: Level is SELinux level label that applies to the container.
+                            type: string
+                          role:
+                            description: Role is a SELinux role label that applies to the container.
+                            type: string
+                          type:
+                            description: Type is a SELinux type label that applies to the container.
+                            type: string
+                          user:
+                            description: User is a SELinux user label that applies to the container.
+                            type: string
+                        type: object
+                      seccompProfile:
+                        description: >-
+                          The seccomp options to use by the containers in this pod. Note that this field
+                          cannot be set when spec.os.name is windows.
+                        properties:
+                          localhostProfile:
+                            description: >-
+                              localhostProfile indicates a profile defined in a file on the node should be
+                              used. The profile must be preconfigured on the node to work. Must be a descending
+                              path, relative to the kubelet's configured seccomp profile location. Must be set
+                              if type is "Localhost". Must NOT be set for any other type.
+                            type: string
+                          type:
+                            description: |-
+                              type indicates which kind of seccomp profile will be applied. Valid options are:
+
+                              Localhost - a profile defined in a file on the node should be used. RuntimeDefault - the container runtime default profile should be used. Unconfined - no profile should be applied.
+                            type: string
+                        required:
+                        - type
+                        type: object
+                      supplementalGroups:
+                        description: >-
+                          A list of groups applied to the first process run in each container, in
+                          addition to the container's primary GID and fsGroup (if specified).  If the
+                          SupplementalGroupsPolicy feature is enabled, the supplementalGroupsPolicy field determines
+                          whether these are in addition to or instead of any group memberships defined in the
+                          container image. If unspecified, no additional groups are added, though group
+                          memberships defined in the container image may still be used, depending on the
+                          supplementalGroupsPolicy field. Note that this field cannot be set when spec.os.name
+                          is windows.
+                        items:
+                          format: int64
+                          type: integer
+                        type: array
+                      supplementalGroupsPolicy:
+                        description: >-
+                          Defines how supplemental groups of the first container processes are
+                          calculated. Valid values are "Merge" and "Strict". If not specified, "Merge" is used.
+                          (Alpha) Using the field requires the SupplementalGroupsPolicy feature gate to be
+                          enabled and the container runtime must implement support for this feature. Note that
+                          this field cannot be set when spec.os.name is windows.
+                        type: string
+                      sysctls:
+                        description: >-
+                          Sysctls hold a list of namespaced sysctls used for the pod. Pods with
+                          unsupported sysctls (by the container runtime) might fail to launch. Note that this field
+                          cannot be set when spec.os.name is windows.
+                        items:
+                          description: Sysctl defines a kernel parameter to be set
+                          properties:
+                            name:
+                              description: Name of a property to set
+                              type: string
+                            value:
+                              description: Value of a property to set
+                              type: string
+                          required:
+                          - name
+                          - value
+                          type: object
+                        type: array
+                      windowsOptions:
+                        description: >-
+                          The Windows specific settings applied to all containers. If unspecified, the
+                          options within a container's SecurityContext will be used. If set in both
+                          SecurityContext and PodSecurityContext, the value specified in SecurityContext takes
+                          precedence. Note that this field cannot be set when spec.os.name is linux.
+                        properties:
+                          gmsaCredentialSpec:
+                            description: >-
+                              GMSACredentialSpec is where the GMSA admission webhook
+                              (https://github.com/kubernetes-sigs/windows-gmsa) inlines the contents of the GMSA credential spec named
+                              by the GMSACredentialSpecName field.
+                            type: string
+                          gmsaCredentialSpecName:
+                            description: GMSACredentialSpecName is the name of the GMSA credential spec to use.
+                            type: string
+                          hostProcess:
+                            description: >-
+                              HostProcess determines if a container should be run as a 'Host Process'
+                              container. All of a Pod's containers must have the same effective HostProcess value (it
+                              is not allowed to have a mix of HostProcess containers and non-HostProcess
+                              containers). In addition, if HostProcess is true then HostNetwork must also be set to
+                              true.
+                            type: boolean
+                          runAsUserName:
+                            description: >-
+                              The UserName in Windows to run the entrypoint of the container process.
+                              Defaults to the user specified in image metadata if unspecified. May also be set in
+                              PodSecurityContext. If set in both SecurityContext and PodSecurityContext, the value
+                              specified in SecurityContext takes precedence.
+                            type: string
+                        type: object
+                    type: object
+                  priorityClassName:
+                    description: By default, the chart's class, which preempts ordinary pods.
+                    nullable: true
+                    type: string
+                  resources:
+                    description: Each of the four values can be given alone.
+                    nullable: true
+                    properties:
+                      limits:
+                        description: The most that the daemon may use.
+                        nullable: true
+                        properties:
+                          cpu:
+                            description: Such as 500m or 2.
+                            nullable: true
+                            x-kubernetes-int-or-string: true
+                          memory:
+                            description: Such as 512Mi.
+                            nullable: true
+                            x-kubernetes-int-or-string: true
+                        type: object
+                      requests:
+                        description: What the daemon is sure to get.
+                        nullable: true
+                        properties:
+                          cpu:
+                            description: Such as 500m or 2.
+                            nullable: true
+                            x-kubernetes-int-or-string: true
+                          memory:
+                            description: Such as 512Mi.
+                            nullable: true
+                            x-kubernetes-int-or-string: true
+                        type: object
+                    type: object
+                type: object
+              managementState:
+                default: Managed
+                description: >-
+                  Managed keeps the volume, claim and DaemonSet as specified. Unmanaged leaves
+                  them as they are. Removed takes them down, and leaves the files on the nodes.
+                enum:
+                - Managed
+                - Unmanaged
+                - Removed
+                type: string
+              nodeAffinity:
+                description: The group's nodes, written as in a pod. Immutable.
+                nullable: true
+                properties:
+                  requiredDuringSchedulingIgnoredDuringExecution:
+                    description: A node belongs to the group if it matches any term.
+                    properties:
+                      nodeSelectorTerms:
+                        description: Required. A list of node selector terms. The terms are ORed.
+                        items:
+                          description: >-
+                            A null or empty node selector term matches no objects. The requirements of them
+                            are ANDed. The TopologySelectorTerm type implements a subset of the
+                            NodeSelectorTerm.
+                          properties:
+                            matchExpressions:
+                              description: A list of node selector requirements by node's labels.
+                              items:
+                                description: >-
+                                  A node selector requirement is a selector that contains values, a key, and an
+                                  operator that relates the key and values.
+                                properties:
+                                  key:
+                                    description: The label key that the selector applies to.
+                                    type: string
+                                  operator:
+                                    description: >-
+                                      Represents a key's relationship to a set of values. Valid operators are In,
+                                      NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                    type: string
+                                  values:
+                                    description: >-
+                                      An array of string values. If the operator is In or NotIn, the values array
+                                      must be non-empty. If the operator is Exists or DoesNotExist, the values array must
+                                      be empty. If the operator is Gt or Lt, the values array must have a single
+                                      element, which will be interpreted as an integer. This array is replaced during a
+                                      strategic merge patch.
+                                    items:
+                                      type: string
+                                    type: array
+                                required:
+                                - key
+                                - operator
+                                type: object
+                              type: array
+                            matchFields:
+                              description: A list of node selector requirements by node's fields.
+                              items:
+                                description: >-
+                                  A node selector requirement is a selector that contains values, a key, and an
+                                  operator that relates the key and values.
+                                properties:
+                                  key:
+                                    description: The label key that the selector applies to.
+                                    type: string
+                                  operator:
+                                    description: >-
+                                      Represents a key's relationship to a set of values. Valid operators are In,
+                                      NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                    type: string
+                                  values:
+                                    description: >-
+                                      An array of string values. If the operator is In or NotIn, the values array
+                                      must be non-empty. If the operator is Exists or DoesNotExist, the values array must
+                                      be empty. If the operator is Gt or Lt, the values array must have a single
+                                      element, which will be interpreted as an integer. This array is replaced during a
+                                      strategic merge patch.
+                                    items:
+                                      type: string
+                                    type: array
+                                required:
+                                - key
+                                - operator
+                                type: object
+                              type: array
+                          type: object
+                        type: array
+                    required:
+                    - nodeSelectorTerms
+                    type: object
+                required:
+                - requiredDuringSchedulingIgnoredDuringExecution
+                type: object
+              nodeSelector:
+                additionalProperties:
+                  type: string
+                description: >-
+                  The labels of the group's nodes. Immutable. If neither this nor nodeAffinity is
+                  given, it is modelcache.dev/group=<name>. Empty means every Linux node.
+                nullable: true
+                type: object
+              storage:
+                default:
+                  local:
+                    path: /var/lib/modelcache
+                    prepare: true
+                description: Where the cache is on each node, and how large it may grow.
+                properties:
+                  keepFree:
+                    description: "No download starts that would leave less than this free: a size or a percentage. 15% by default."
+                    nullable: true
+                    x-kubernetes-int-or-string: true
+                  limit:
+                    description: "The most that the cache may hold on a node: a size such as 3Ti, or a percentage of the disk. No limit by default."
+                    nullable: true
+                    x-kubernetes-int-or-string: true
+                  local:
+                    default:
+                      path: /var/lib/modelcache
+                      prepare: true
+                    description: A folder on each node's own disk.
+                    properties:
+                      path:
+                        default: /var/lib/modelcache
+                        description: >-
+                          A folder for the cache alone, since everything in it is given to the daemon's
+                          group. Changing it restarts the daemons on an empty cache.
+                        maxLength: 1024
+                        type: string
+                        x-kubernetes-validations:
+                        - message: the path must be absolute and below /, with no empty, . or .. part
+                          rule: self.matches('^(/[^/]+)+/?$') && !self.matches('/[.][.]?(/|$)')
+                        - message: >-
+                            the path is a folder of the system; give one for the cache alone, such as
+                            /var/lib/modelcache
+                          rule: "!self.matches('^/((bin|boot|dev|etc|lib|lib64|proc|sbin|sys|usr|var/lib/(kubelet|containerd|docker|etcd))(/.*)?|(home|mnt|opt|root|run|srv|tmp|var|var/lib|var/log)/?)$')"
+                      prepare:
+                        default: true
+                        description: >-
+                          Whether a Job in the init namespace creates the folder and sets its owner. If
+                          false, the folder must exist, and nothing privileged runs.
+                        type: boolean
+                    type: object
+                type: object
+              tolerations:
+                description: The taints that the daemon and every Job tolerate.
+                items:
+                  description: >-
+                    The pod this Toleration is attached to tolerates any taint that matches the
+                    triple <key,value,effect> using the matching operator <operator>.
+                  properties:
+                    effect:
+                      description: >-
+                        Effect indicates the taint effect to match. Empty means match all taint
+                        effects. When specified, allowed values are NoSchedule, PreferNoSchedule and NoExecute.
+                      type: string
+                    key:
+                      description: >-
+                        Key is the taint key that the toleration applies to. Empty means match all
+                        taint keys. If the key is empty, operator must be Exists; this combination means to
+                        match all values and all keys.
+                      type: string
+                    operator:
+                      description: >-
+                        Operator represents a key's relationship to the value. Valid operators are
+                        Exists and Equal. Defaults to Equal. Exists is equivalent to wildcard for value, so
+                        that a pod can tolerate all taints of a particular category.
+                      type: string
+                    tolerationSeconds:
+                      description: >-
+                        TolerationSeconds represents the period of time the toleration (which must be
+                        of effect NoExecute, otherwise this field is ignored) tolerates the taint. By
+                        default, it is not set, which means tolerate the taint forever (do not evict). Zero
+                        and negative values will be treated as 0 (evict immediately) by the system.
+                      format: int64
+                      type: integer
+                    value:
+                      description: >-
+                        Value is the taint value the toleration matches to. If the operator is Exists,
+                        the value should be empty, otherwise just a regular string.
+                      type: string
+                  type: object
+                type: array
+            type: object
+            x-kubernetes-validations:
+            - message: give nodeSelector or nodeAffinity, not both
+              rule: "!(has(self.nodeSelector) && has(self.nodeAffinity))"
+            - message: >-
+                nodeSelector and nodeAffinity are immutable, as a volume's affinity is; relabel
+                nodes, or make a new group
+              rule: >-
+                self.?nodeSelector == oldSelf.?nodeSelector && self.?nodeAffinity ==
+                oldSelf.?nodeAffinity
+          status:
+            default:
+              observedGeneration: -1
+            description: What the control plane has seen.
+            nullable: true
+            properties:
+              conditions:
+                default: []
+                description: Ready, Reconciling, Stalled, Degraded and Overlapping.
+                items:
+                  description: One aspect of an object's state.
+                  properties:
+                    lastTransitionTime:
+                      description: When the status last changed.
+                      type: string
+                    message:
+                      description: The cause and the remedy, for people.
+                      type: string
+                    observedGeneration:
+                      default: 0
+                      description: The generation that it describes.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: The cause, as one word for programs.
+                      type: string
+                    status:
+                      description: True or False.
+                      type: string
+                    type:
+                      description: The aspect, such as Ready.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              nodes:
+                description: The group's live nodes, and those whose daemon is connected.
+                nullable: true
+                properties:
+                  desired:
+                    description: The live nodes that belong here.
+                    format: int64
+                    type: integer
+                  ready:
+                    description: Of the desired nodes, those that are ready.
+                    format: int64
+                    type: integer
+                required:
+                - desired
+                - ready
+                type: object
+              observedGeneration:
+                description: The generation that this status describes.
+                format: int64
+                nullable: true
+                type: integer
+              summary:
+                description: The reason that matters most now.
+                nullable: true
+                type: string
+            type: object
+        required:
+        - spec
+        title: CacheNodeGroup
+        type: object
+        x-kubernetes-validations:
+        - message: "the name must be a DNS label: at most 63 characters, and no dot"
+          rule: self.metadata.name.size() <= 63 && !self.metadata.name.contains('.')
+    served: true
+    storage: true
+    subresources:
+      status: {}

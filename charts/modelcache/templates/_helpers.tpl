@@ -1,0 +1,69 @@
+{{/* Names are fixed: a cluster has one release, and certificates and docs name its Services. */}}
+
+{{- define "modelcache.labels" -}}
+app.kubernetes.io/name: modelcache
+app.kubernetes.io/instance: {{ .Release.Name }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- define "modelcache.controlPlaneSelector" -}}
+app.kubernetes.io/name: modelcache
+app.kubernetes.io/component: control-plane
+{{- end }}
+
+{{- define "modelcache.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
+
+{{/* What the control plane's pod and the hook's share. */}}
+{{- define "modelcache.pod" -}}
+enableServiceLinks: false
+{{- if kindIs "map" .Values.controlPlane.podSecurityContext }}
+securityContext: {{- toYaml .Values.controlPlane.podSecurityContext | nindent 2 }}
+{{- else }}
+securityContext:
+  runAsUser: 65532
+  runAsGroup: 65532
+{{- end }}
+{{- with .Values.imagePullSecrets }}
+imagePullSecrets: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with .Values.controlPlane.priorityClassName }}
+priorityClassName: {{ . | quote }}
+{{- end }}
+{{- with .Values.controlPlane.nodeSelector }}
+nodeSelector: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with .Values.controlPlane.tolerations }}
+tolerations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{- define "modelcache.container" -}}
+image: {{ include "modelcache.image" . | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+resources: {{- toYaml .Values.controlPlane.resources | nindent 2 }}
+terminationMessagePolicy: FallbackToLogsOnError
+securityContext:
+  runAsNonRoot: true
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+  {{- if not (.Values.controlPlane.podSecurityContext).seccompProfile }}
+  seccompProfile:
+    type: RuntimeDefault
+  {{- end }}
+{{- end }}
+
+{{- define "modelcache.daemonDefaults" -}}
+{{- $daemon := deepCopy .Values.daemon }}
+{{- $_ := set $daemon "image" ($daemon.image | default (include "modelcache.image" .)) }}
+{{- $_ = set $daemon "imagePullPolicy" ($daemon.imagePullPolicy | default .Values.image.pullPolicy) }}
+{{- $class := ternary .Values.priorityClass.name "" .Values.priorityClass.create }}
+{{- $_ = set $daemon "priorityClassName" ($daemon.priorityClassName | default $class) }}
+{{- $_ = set $daemon "imagePullSecrets" .Values.imagePullSecrets }}
+{{- $_ = set $daemon "env" (list (dict "name" "MODELCACHE_LOG" "value" .Values.logLevel)) }}
+{{- toJson $daemon }}
+{{- end }}

@@ -1,0 +1,52 @@
+{{- define "modelcache.hook" -}}
+name: modelcache-crds
+labels: {{- include "modelcache.labels" . | nindent 2 }}
+annotations:
+  # At install too, since an earlier release leaves its definitions behind.
+  helm.sh/hook: pre-install,pre-upgrade
+  helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+{{- end }}
+{{- if .Values.crds.upgrade }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  namespace: {{ .Release.Namespace }}
+  {{- include "modelcache.hook" . | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {{- include "modelcache.hook" . | nindent 2 }}
+rules:
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [cachedmodels.modelcache.dev, cachenodegroups.modelcache.dev, cachenodes.modelcache.dev]
+    verbs: [create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {{- include "modelcache.hook" . | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: modelcache-crds}
+subjects:
+  - {kind: ServiceAccount, name: modelcache-crds, namespace: {{ .Release.Namespace | quote }}}
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  namespace: {{ .Release.Namespace }}
+  {{- include "modelcache.hook" . | nindent 2 }}
+    helm.sh/hook-weight: "1"
+spec:
+  backoffLimit: 3
+  template:
+    metadata:
+      # A mesh's sidecar would keep the Job from ending.
+      annotations: {sidecar.istio.io/inject: "false", linkerd.io/inject: disabled}
+    spec:
+      serviceAccountName: modelcache-crds
+      restartPolicy: Never
+      {{- include "modelcache.pod" . | nindent 6 }}
+      containers:
+        - name: apply-crds
+          {{- include "modelcache.container" . | nindent 10 }}
+          args: [apply-crds]
+{{- end }}

@@ -1,0 +1,15 @@
+{{- range $name, $spec := .Values.nodeGroups }}
+{{- if kindIs "map" $spec }}
+{{- if and (hasKey $spec "nodeSelector") (hasKey $spec "nodeAffinity") }}
+{{- fail (printf "nodeGroups.%s has both nodeSelector and nodeAffinity; give one" $name) }}
+{{- end }}
+---
+apiVersion: modelcache.dev/v1alpha1
+kind: CacheNodeGroup
+metadata:
+  name: {{ $name | quote }}
+  labels: {{- include "modelcache.labels" $ | nindent 4 }}
+{{- /* Only what was given. A field that Helm owns, once changed by hand, fails the next upgrade. */}}
+spec: {{- toYaml $spec | nindent 2 }}
+{{- end }}
+{{- end }}

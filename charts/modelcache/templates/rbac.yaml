@@ -1,0 +1,124 @@
+{{- define "modelcache.binding" -}}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ .kind }}, name: modelcache}
+subjects:
+  - {kind: ServiceAccount, name: modelcache, namespace: {{ .namespace | quote }}}
+{{- end -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: modelcache
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "modelcache.labels" . | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: modelcache
+  labels: {{- include "modelcache.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [modelcache.dev]
+    resources: [cachenodegroups]
+    verbs: [list, watch]
+  # AssignModel and UnassignModel write models, once the caller's own right to do so is checked.
+  - apiGroups: [modelcache.dev]
+    resources: [cachedmodels]
+    verbs: [get, list, watch, create, update, delete]
+  - apiGroups: [modelcache.dev]
+    resources: [cachenodes]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [modelcache.dev]
+    resources: [cachenodegroups/status, cachedmodels/status, cachenodes/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [nodes, namespaces]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [persistentvolumes]
+    verbs: [list, watch, create, patch, delete]
+  # Only the one that a model names is read. None can be listed or watched.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [modelcache-ca]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create]
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
+  - nonResourceURLs: [/openid/v1/jwks]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: modelcache
+  labels: {{- include "modelcache.labels" . | nindent 4 }}
+{{ include "modelcache.binding" (dict "kind" "ClusterRole" "namespace" .Release.Namespace) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: modelcache
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "modelcache.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [list, watch, create, patch, delete]
+  # Daemons are restarted when their claim has to be replaced.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch, delete]
+  # Pins and seals.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get, list, watch, create, delete, deletecollection]
+  # A right to create cannot be limited to a name.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [modelcache-ca]
+    verbs: [update]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [modelcache]
+    verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: modelcache
+  namespace: {{ .Values.initNamespace.name | quote }}
+  labels: {{- include "modelcache.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+{{- range list .Release.Namespace .Values.initNamespace.name }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: modelcache
+  namespace: {{ . | quote }}
+  labels: {{- include "modelcache.labels" $ | nindent 4 }}
+{{ include "modelcache.binding" (dict "kind" "Role" "namespace" $.Release.Namespace) }}
+{{- end }}

@@ -1,0 +1,22 @@
+{{- range $role := list "view" "edit" "admin" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: modelcache-{{ $role }}
+  labels:
+    {{- include "modelcache.labels" $ | nindent 4 }}
+    {{- if $.Values.rbac.aggregate }}
+    rbac.authorization.k8s.io/aggregate-to-{{ $role }}: "true"
+    {{- end }}
+rules:
+  - apiGroups: [modelcache.dev]
+    resources: [cachedmodels, cachenodegroups, cachenodes]
+    verbs: [get, list, watch]
+  {{- if ne $role "view" }}
+  # Never groups: whoever writes one chooses a host path and an image that runs as root.
+  - apiGroups: [modelcache.dev]
+    resources: [cachedmodels]
+    verbs: [create, update, patch, delete, deletecollection]
+  {{- end }}
+{{- end }}

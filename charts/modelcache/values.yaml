@@ -1,0 +1,84 @@
+# The one image of the control plane, the daemons and the Jobs.
+image:
+  # A released chart names its released image here. From a checkout, build the Dockerfile and name the result.
+  repository: modelcache
+  # The chart's appVersion if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+
+# Such as [{name: registry}]. Each Secret must be in the release's namespace and in the init namespace.
+imagePullSecrets: []
+
+# One CacheNodeGroup for each key, with the value as its spec. See `kubectl explain cachenodegroup.spec`.
+#   h100:
+#     nodeSelector: {gpu: h100}
+#     tolerations: [{key: nvidia.com/gpu, operator: Exists}]
+#     storage: {local: {path: /mnt/nvme/modelcache}, limit: 3Ti}
+nodeGroups: {}
+
+hub:
+  # A mirror of the Hugging Face Hub, for every model whose Secret names no HF_ENDPOINT. It then gets their HF_TOKEN.
+  endpoint: ""
+
+# error, warn, info or debug.
+logLevel: info
+
+# What every group's daemon gets, unless the group says otherwise.
+daemon:
+  # The image and pull policy above if empty.
+  image: ""
+  imagePullPolicy: ""
+  resources:
+    requests:
+      cpu: 100m
+      memory: 256Mi
+    limits:
+      # Each file that downloads hashes on one core.
+      cpu: "4"
+      memory: 1Gi
+  # Used as written. If null: user, group and fsGroup 65532, with OnRootMismatch.
+  podSecurityContext: null
+  # The class below if empty.
+  priorityClassName: ""
+
+# A daemon must get onto a node that is already full.
+priorityClass:
+  create: true
+  name: modelcache-daemon
+  value: 1000000
+
+controlPlane:
+  # One leads, and the others pass calls on to it. With more than one, there is a disruption budget.
+  replicas: 2
+  resources:
+    requests:
+      cpu: 100m
+      memory: 128Mi
+    limits:
+      memory: 1Gi
+  # Used as written. If null: user and group 65532.
+  podSecurityContext: null
+  priorityClassName: ""
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  # If empty, the replicas prefer different nodes.
+  affinity: {}
+
+# The only namespace where Jobs run, and the only one that is exempt from Pod Security `restricted`.
+initNamespace:
+  name: modelcache-init
+  # If false, make it yourself, with the label pod-security.kubernetes.io/enforce=privileged.
+  create: true
+
+crds:
+  # Helm never upgrades a chart's definitions, so a hook does. If false, apply crds/ yourself before each upgrade.
+  upgrade: true
+
+rbac:
+  # Adds our resources to Kubernetes' own view, edit and admin roles.
+  aggregate: true
+
+openshift:
+  # Creates the SecurityContextConstraints that the daemon and the prepare Job need. See values-openshift.yaml.
+  enabled: false

@@ -1,0 +1,208 @@
+//! The objects that a group becomes.
+
+use kube::{Resource, ResourceExt};
+use serde_json::{Value, json};
+
+use super::{
+    daemon::{DaemonSettings, USER},
+    membership::terms,
+};
+use crate::kubernetes::{
+    Settings,
+    names::{self, CA, CA_KEY, COMPONENT, DAEMON_ACCOUNT, GROUP, MANAGED_BY, PREPARE_ACCOUNT, PRODUCT},
+    resources::group::CacheNodeGroup,
+};
+
+const CACHE: &str = "/var/cache/modelcache";
+const SECRETS: &str = "/var/run/modelcache";
+const PORT: u16 = 7070;
+/// No such StorageClass exists. The name keeps the default provisioner, and other claims, away.
+const STORAGE_CLASS: &str = "modelcache-local";
+/// Kubernetes wants a capacity, and enforces none on a local folder.
+const TOKEN_CAPACITY: &str = "1Mi";
+
+pub struct Blueprint<'a> {
+    pub group: &'a CacheNodeGroup,
+    pub daemon: DaemonSettings,
+    pub settings: &'a Settings,
+}
+
+fn labels(group: &CacheNodeGroup, component: &str) -> Value {
+    json!({ "app.kubernetes.io/name": PRODUCT, MANAGED_BY: PRODUCT, COMPONENT: component, GROUP: group.name_any() })
+}
+
+/// Owned by the group, so that deleting it removes them even while no control plane runs.
+pub fn metadata(group: &CacheNodeGroup, component: &str, namespace: Option<&str>, name: &str) -> Value {
+    let owner = json!({
+        "apiVersion": CacheNodeGroup::api_version(&()),
+        "kind": CacheNodeGroup::kind(&()),
+        "name": group.name_any(),
+        "uid": group.uid(),
+        "controller": true,
+    });
+    json!({ "name": name, "namespace": namespace, "labels": labels(group, component), "ownerReferences": [owner] })
+}
+
+impl Blueprint<'_> {
+    fn name(&self) -> String {
+        names::of_group(&self.group.name_any())
+    }
+
+    fn path(&self) -> &str {
+        self.group.spec.storage.local.path.trim_end_matches('/')
+    }
+
+    /// One volume serves every node of the group, each from its own disk.
+    pub fn volume(&self) -> Value {
+        json!({
+            "metadata": metadata(self.group, "cache", None, &self.name()),
+            "spec": {
+                "capacity": { "storage": TOKEN_CAPACITY },
+                "accessModes": ["ReadWriteMany"],
+                "persistentVolumeReclaimPolicy": "Retain",
+                "storageClassName": STORAGE_CLASS,
+                "claimRef": { "namespace": self.settings.namespace, "name": self.name() },
+                "local": { "path": self.path() },
+                "nodeAffinity": { "required": { "nodeSelectorTerms": terms(self.group) } },
+            },
+        })
+    }
+
+    pub fn claim(&self) -> Value {
+        json!({
+            "metadata": metadata(self.group, "cache", Some(&self.settings.namespace), &self.name()),
+            "spec": {
+                "accessModes": ["ReadWriteMany"],
+                "storageClassName": STORAGE_CLASS,
+                "volumeName": self.name(),
+                "resources": { "requests": { "storage": TOKEN_CAPACITY } },
+            },
+        })
+    }
+
+    pub fn daemon_set(&self) -> Value {
+        let any_daemon = json!({ "app.kubernetes.io/name": PRODUCT, COMPONENT: "daemon" });
+        json!({
+            "metadata": metadata(self.group, "daemon", Some(&self.settings.namespace), &self.name()),
+            "spec": {
+                "selector": { "matchLabels": { COMPONENT: "daemon", GROUP: self.group.name_any() } },
+                // A dead node counts as unavailable, and with the default of one it would stop every upgrade.
+                "updateStrategy": { "type": "RollingUpdate", "rollingUpdate": { "maxUnavailable": "34%" } },
+                "template": {
+                    "metadata": { "labels": labels(self.group, "daemon") },
+                    "spec": {
+                        "serviceAccountName": DAEMON_ACCOUNT,
+                        "automountServiceAccountToken": false,
+                        "enableServiceLinks": false,
+                        "priorityClassName": self.daemon.priority_class_name,
+                        "imagePullSecrets": self.settings.daemon.image_pull_secrets,
+                        "securityContext": self.daemon.pod_security_context,
+                        "tolerations": self.group.spec.tolerations,
+                        "affinity": {
+                            "nodeAffinity": {
+                                "requiredDuringSchedulingIgnoredDuringExecution": { "nodeSelectorTerms": terms(self.group) },
+                            },
+                            "podAntiAffinity": {
+                                "requiredDuringSchedulingIgnoredDuringExecution": [
+                                    { "topologyKey": "kubernetes.io/hostname", "labelSelector": { "matchLabels": any_daemon } },
+                                ],
+                            },
+                        },
+                        "containers": [self.daemon_container()],
+                        "volumes": [
+                            { "name": "cache", "persistentVolumeClaim": { "claimName": self.name() } },
+                            { "name": "trust", "projected": { "sources": [
+                                { "serviceAccountToken": { "audience": PRODUCT, "expirationSeconds": 3600, "path": "token" } },
+                                { "configMap": { "name": CA } },
+                            ] } },
+                        ],
+                    },
+                },
+            },
+        })
+    }
+
+    fn daemon_container(&self) -> Value {
+        let args = [
+            "daemon".into(),
+            "--in-cluster".into(),
+            format!("--listen=:{PORT}"),
+            format!("--control-plane=https://{}:7071", names::control_plane_host(&self.settings.namespace)),
+            format!("--group={}", self.group.name_any()),
+            format!("--cache-dir={CACHE}"),
+            format!("--tls-ca={SECRETS}/{CA_KEY}"),
+            format!("--token-file={SECRETS}/token"),
+            format!("--keep-free={}", self.daemon.keep_free),
+        ];
+        let limit = self.daemon.limit.map(|limit| format!("--limit={limit}"));
+        let node = json!({ "name": "MODELCACHE_NODE", "valueFrom": { "fieldRef": { "fieldPath": "spec.nodeName" } } });
+        let probe = |seconds, failures| {
+            let request = json!({ "scheme": "HTTPS", "port": "grpc", "path": "/healthz" });
+            json!({ "httpGet": request, "periodSeconds": seconds, "timeoutSeconds": 5, "failureThreshold": failures })
+        };
+        let pod = &self.daemon.pod_security_context;
+        json!({
+            "name": "daemon",
+            "image": self.daemon.image,
+            "imagePullPolicy": self.daemon.image_pull_policy,
+            "args": args.into_iter().chain(limit).collect::<Vec<String>>(),
+            "env": std::iter::once(&node).chain(&self.settings.daemon.env).collect::<Vec<_>>(),
+            "ports": [{ "name": "grpc", "containerPort": PORT }],
+            "resources": self.daemon.resources,
+            "readinessProbe": probe(2, 5),
+            // Not over TLS: a new daemon has no certificate until it reaches the control plane.
+            "livenessProbe": { "tcpSocket": { "port": "grpc" }, "periodSeconds": 20, "failureThreshold": 6 },
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            // Adds what `restricted` needs where the pod's context is silent, and never overrides that.
+            "securityContext": {
+                "allowPrivilegeEscalation": false,
+                "readOnlyRootFilesystem": true,
+                "capabilities": { "drop": ["ALL"] },
+                "runAsNonRoot": (pod.run_as_non_root.is_none() && pod.run_as_user != Some(0)).then_some(true),
+                "seccompProfile": pod.seccomp_profile.is_none().then(|| json!({ "type": "RuntimeDefault" })),
+            },
+            "volumeMounts": [{ "name": "cache", "mountPath": CACHE }, { "name": "trust", "mountPath": SECRETS, "readOnly": true }],
+        })
+    }
+
+    /// The one pod of ours that runs as root and has a hostPath.
+    pub fn prepare_pod(&self, node: &str) -> Value {
+        let pod = &self.daemon.pod_security_context;
+        let args = ["prepare".into(), CACHE.into(), format!("--uid={}", pod.run_as_user.unwrap_or(USER))];
+        // With neither, the platform assigns a group, and the kubelet applies it.
+        let group = pod.fs_group.or(pod.run_as_group).map(|group| format!("--gid={group}"));
+        json!({
+            "metadata": { "labels": labels(self.group, "prepare"), "annotations": { "sidecar.istio.io/inject": "false", "linkerd.io/inject": "disabled" } },
+            "spec": {
+                "nodeName": node,
+                "restartPolicy": "Never",
+                "serviceAccountName": PREPARE_ACCOUNT,
+                "automountServiceAccountToken": false,
+                "enableServiceLinks": false,
+                "priorityClassName": self.daemon.priority_class_name,
+                "imagePullSecrets": self.settings.daemon.image_pull_secrets,
+                "tolerations": self.group.spec.tolerations,
+                "containers": [{
+                    "name": "prepare",
+                    "image": self.daemon.image,
+                    "imagePullPolicy": self.daemon.image_pull_policy,
+                    "args": args.into_iter().chain(group).collect::<Vec<String>>(),
+                    // It bypasses the scheduler, so it must fit on a node that is full.
+                    "resources": { "requests": { "cpu": "0", "memory": "0" }, "limits": { "memory": "64Mi" } },
+                    "terminationMessagePolicy": "FallbackToLogsOnError",
+                    "securityContext": {
+                        "runAsUser": 0,
+                        "runAsNonRoot": false,
+                        "allowPrivilegeEscalation": false,
+                        "readOnlyRootFilesystem": true,
+                        "capabilities": { "drop": ["ALL"], "add": ["CHOWN", "FOWNER", "FSETID"] },
+                        "seccompProfile": { "type": "RuntimeDefault" },
+                        "seLinuxOptions": { "type": "spc_t" },
+                    },
+                    "volumeMounts": [{ "name": "cache", "mountPath": CACHE }],
+                }],
+                "volumes": [{ "name": "cache", "hostPath": { "path": self.path(), "type": "DirectoryOrCreate" } }],
+            },
+        })
+    }
+}

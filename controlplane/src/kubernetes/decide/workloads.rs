@@ -1,0 +1,135 @@
+//! Brings a group's volume, claim, DaemonSet and Jobs to what they should be.
+
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Pod};
+use kube::{ResourceExt, core::Selector};
+use modelcache_manifest::Problem;
+use serde_json::json;
+
+use super::{
+    Change, Step, World, daemon, drift, is_deleted,
+    membership::{daemon_group, is_live},
+    node_of,
+    objects::Blueprint,
+    prepare,
+};
+use crate::kubernetes::{
+    names,
+    resources::group::{CacheNodeGroup, ManagementState},
+    watches::named,
+};
+
+#[derive(Default)]
+pub struct Plan {
+    pub steps: Vec<Step>,
+    /// The spec is malformed, so everything is left as it is.
+    pub flaw: Option<Problem>,
+    /// Pods that keep a deleted claim or volume from coming back, or from going.
+    pub holders: Vec<String>,
+    /// Volume, claim or DaemonSet is still to be made or, for a removed group, to go.
+    pub is_unfinished: bool,
+}
+
+pub fn plan(group: &CacheNodeGroup, world: &World) -> Plan {
+    match group.spec.management_state {
+        _ if is_deleted(group) => Plan::default(),
+        ManagementState::Unmanaged => Plan::default(),
+        ManagementState::Removed => take_down(group, world),
+        ManagementState::Managed => {
+            let selector = group.spec.allowed_namespaces.clone().map(Selector::try_from).transpose();
+            let selector =
+                selector.map_err(|error| Problem::invalid(format!("allowedNamespaces: {error}; mend that selector")));
+            match selector.and_then(|_| daemon::settings(&group.spec, &world.settings.daemon)) {
+                Ok(daemon) => keep_up(&Blueprint { group, daemon, settings: world.settings }, world),
+                Err(flaw) => Plan { flaw: Some(flaw), ..Plan::default() },
+            }
+        }
+    }
+}
+
+fn holders<'a>(claim: &str, world: &World<'a>) -> Vec<&'a Pod> {
+    let mounts = |pod: &Pod| {
+        let mut volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
+        volumes.any(|volume| volume.persistent_volume_claim.as_ref().is_some_and(|it| it.claim_name == claim))
+    };
+    world.cluster.pods.iter().map(|pod| &**pod).filter(|pod| node_of(pod).is_some() && mounts(pod)).collect()
+}
+
+/// The holders that will not go by our hand: other people's pods, and any on a dead node.
+fn stubborn(holders: &[&Pod], world: &World) -> Vec<String> {
+    let describe = |pod: &&Pod| {
+        let (name, node) = (format!("{}/{}", pod.namespace()?, pod.name_any()), node_of(pod)?);
+        match named(&world.cluster.nodes, node).is_some_and(is_live) {
+            true => daemon_group(pod).is_none().then_some(name),
+            false => Some(format!("{name} (on {node}, which is down)")),
+        }
+    };
+    holders.iter().filter_map(describe).collect()
+}
+
+fn take_down(group: &CacheNodeGroup, world: &World) -> Plan {
+    let (cluster, name) = (world.cluster, names::of_group(&group.name_any()));
+    let remains = [
+        named(&cluster.daemon_sets, &name).map(Step::delete),
+        named(&cluster.claims, &name).map(Step::delete),
+        named(&cluster.volumes, &name).map(Step::delete),
+    ];
+    let jobs = prepare::jobs_of(world, group.metadata.name.as_deref().unwrap_or_default()).filter_map(Step::delete);
+    Plan {
+        is_unfinished: remains.iter().any(Option::is_some),
+        steps: remains.into_iter().flatten().flatten().chain(jobs).collect(),
+        holders: stubborn(&holders(&name, world), world),
+        flaw: None,
+    }
+}
+
+fn keep_up(blueprint: &Blueprint, world: &World) -> Plan {
+    let (cluster, name) = (world.cluster, names::of_group(&blueprint.group.name_any()));
+    let (volume, claim, daemon_set) =
+        (named(&cluster.volumes, &name), named(&cluster.claims, &name), named(&cluster.daemon_sets, &name));
+    let mut plan = Plan::default();
+    plan.steps.extend(drift::apply(blueprint.volume(), volume));
+    plan.steps.extend(drift::apply(blueprint.claim(), claim));
+    plan.steps.extend(drift::apply(blueprint.daemon_set(), daemon_set));
+    let is_rolled_out = daemon_set.is_some_and(|it| {
+        let status = it.status.clone().unwrap_or_default();
+        !is_deleted(it) && status.observed_generation == it.metadata.generation
+    });
+    plan.is_unfinished = !is_rolled_out || claim.and_then(phase) != Some("Bound");
+
+    // A bound volume goes only after its claim, and a claim after its pods. Our daemons are restarted for that only
+    // when nothing else holds it, since no new pod can use a deleted claim.
+    if let Some(claim) =
+        claim.filter(|claim| is_deleted(*claim) || phase(claim) == Some("Lost") || volume.is_some_and(is_deleted))
+    {
+        let holders = holders(&name, world);
+        (plan.holders, plan.is_unfinished) = (stubborn(&holders, world), true);
+        match (plan.holders.is_empty(), is_deleted(claim)) {
+            (true, true) => plan.steps.extend(holders.into_iter().filter_map(Step::delete)),
+            (true, false) => plan.steps.extend(Step::delete(claim)),
+            (false, _) => {}
+        }
+    } else if let Some((volume, claim)) = volume.zip(claim).filter(|(_, claim)| phase(claim) != Some("Bound")) {
+        plan.steps.extend(help_binding(volume, claim));
+    }
+    plan.steps.extend(prepare::steps(blueprint, world));
+    plan
+}
+
+fn phase(claim: &PersistentVolumeClaim) -> Option<&str> {
+    claim.status.as_ref()?.phase.as_deref()
+}
+
+fn help_binding(volume: &PersistentVolume, claim: &PersistentVolumeClaim) -> Option<Step> {
+    const SEEN: &str = "modelcache.dev/volume-version";
+    let bound_to = volume.spec.as_ref()?.claim_ref.as_ref()?.uid.as_ref();
+    if bound_to.is_some_and(|uid| Some(uid) != claim.metadata.uid.as_ref()) {
+        // The claim's name stays in the reference, or another namespace could take the volume.
+        let released = json!({ "claimRef": { "uid": null, "resourceVersion": null } });
+        let patch = json!({ "metadata": { "resourceVersion": volume.resource_version() }, "spec": released });
+        return Some(Step::on(volume, Change::Merge(patch)));
+    }
+    // The binder looks at a claim when it changes, and else only every 15 s.
+    let touch = json!({ "metadata": { "annotations": { SEEN: volume.resource_version() } } });
+    (bound_to.is_none() && claim.annotations().get(SEEN) != volume.metadata.resource_version.as_ref())
+        .then(|| Step::on(claim, Change::Merge(touch)))
+}

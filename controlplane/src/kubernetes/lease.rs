@@ -1,0 +1,124 @@
+//! Elects the leader through a Lease. Expiry is judged by our own clock alone, so clocks need not agree.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use k8s_openapi::{
+    api::coordination::v1::{Lease, LeaseSpec},
+    apimachinery::pkg::apis::meta::v1::MicroTime,
+    jiff::Timestamp,
+};
+use kube::{
+    Api, ResourceExt,
+    api::{ObjectMeta, PostParams},
+};
+use modelcache_manifest::{Problem, Reason};
+
+use super::{api, names::PRODUCT};
+
+const DURATION: Duration = Duration::from_secs(15);
+/// A leader that cannot renew stops well before another may take over.
+const RENEW_WITHIN: Duration = Duration::from_secs(10);
+const RENEW_EVERY: Duration = Duration::from_secs(2);
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+const ADDRESS: &str = "modelcache.dev/leader-address";
+const EPOCH: &str = "modelcache.dev/epoch";
+
+pub struct Election {
+    pub leases: Api<Lease>,
+    /// The pod's name.
+    pub identity: String,
+    /// Where followers reach this replica.
+    pub address: String,
+}
+
+fn holder(lease: &Lease) -> Option<&str> {
+    lease.spec.as_ref()?.holder_identity.as_deref().filter(|holder| !holder.is_empty())
+}
+
+impl Election {
+    /// Follows until this replica leads, and returns its epoch. `follow` hears the leader's address at each look.
+    pub async fn win(&self, mut follow: impl FnMut(Option<&str>)) -> u64 {
+        let mut unchanged = (None, Instant::now());
+        loop {
+            match api::call("read the Lease", self.leases.get_opt(PRODUCT)).await {
+                Ok(lease) => {
+                    let version = lease.as_ref().and_then(|lease| lease.resource_version());
+                    if version != unchanged.0 {
+                        unchanged = (version, Instant::now());
+                    }
+                    let is_held = |lease: &&Lease| {
+                        holder(lease).is_some_and(|it| it != self.identity) && unchanged.1.elapsed() < DURATION
+                    };
+                    let held = lease.as_ref().filter(is_held);
+                    follow(held.and_then(|lease| lease.annotations().get(ADDRESS)).map(String::as_str));
+                    if held.is_none() {
+                        match self.take(lease).await {
+                            Ok(epoch) => return epoch,
+                            Err(error) if api::code(&error) == Some(409) => continue,
+                            Err(error) => tracing::warn!("{}", api::problem("take the Lease", &error)),
+                        }
+                    }
+                }
+                Err(problem) => tracing::warn!("{problem}"),
+            }
+            tokio::time::sleep(LOOK_EVERY).await;
+        }
+    }
+
+    async fn take(&self, found: Option<Lease>) -> kube::Result<u64> {
+        let new = || Lease { metadata: ObjectMeta { name: Some(PRODUCT.into()), ..ObjectMeta::default() }, spec: None };
+        let (exists, mut lease) = (found.is_some(), found.unwrap_or_else(new));
+        // The clock keeps the epoch growing even when the Lease was deleted.
+        let clock = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64);
+        let epoch =
+            lease.annotations().get(EPOCH).and_then(|it| it.parse().ok()).map_or(0, |it: u64| it + 1).max(clock);
+        lease.annotations_mut().extend([(EPOCH.into(), epoch.to_string()), (ADDRESS.into(), self.address.clone())]);
+        lease.spec = Some(LeaseSpec {
+            holder_identity: Some(self.identity.clone()),
+            lease_duration_seconds: Some(DURATION.as_secs() as i32),
+            acquire_time: Some(MicroTime(Timestamp::now())),
+            renew_time: Some(MicroTime(Timestamp::now())),
+            lease_transitions: Some(lease.spec.and_then(|spec| spec.lease_transitions).map_or(0, |count| count + 1)),
+            ..LeaseSpec::default()
+        });
+        let params = PostParams::default();
+        api::bounded(async {
+            if exists {
+                self.leases.replace(PRODUCT, &params, &lease).await
+            } else {
+                self.leases.create(&params, &lease).await
+            }
+        })
+        .await?;
+        Ok(epoch)
+    }
+
+    /// Renews until the Lease is lost, and says how.
+    pub async fn hold(&self) -> Problem {
+        let mut deadline = tokio::time::Instant::now() + RENEW_WITHIN;
+        let how = loop {
+            tokio::time::sleep(RENEW_EVERY).await;
+            let started = tokio::time::Instant::now();
+            let renew = |spec: &mut LeaseSpec| spec.renew_time = Some(MicroTime(Timestamp::now()));
+            match tokio::time::timeout_at(deadline, self.change_if_ours(renew)).await {
+                Ok(Ok(true)) => deadline = started + RENEW_WITHIN,
+                Ok(Ok(false)) => break "the Lease was removed, or is another replica's",
+                Ok(Err(error)) if started < deadline => tracing::warn!("{}", api::problem("renew the Lease", &error)),
+                _ => break "the Lease could not be renewed in time; check the API server",
+            }
+        };
+        Problem::new(Reason::ControlPlaneUnavailable, format!("no longer the leader, so starting again: {how}"))
+    }
+
+    /// Lets another replica lead at once.
+    pub async fn resign(&self) {
+        let _ = tokio::time::timeout(RENEW_EVERY, self.change_if_ours(|spec| spec.holder_identity = None)).await;
+    }
+
+    async fn change_if_ours(&self, change: impl FnOnce(&mut LeaseSpec)) -> kube::Result<bool> {
+        let ours = self.leases.get_opt(PRODUCT).await?.filter(|lease| holder(lease) == Some(&self.identity));
+        let Some(mut lease) = ours else { return Ok(false) };
+        change(lease.spec.get_or_insert_default());
+        self.leases.replace(PRODUCT, &PostParams::default(), &lease).await.map(|_| true)
+    }
+}

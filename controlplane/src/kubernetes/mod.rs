@@ -1,0 +1,129 @@
+//! The shell for Kubernetes: its API holds all durable state, and a Lease elects the replica that acts on it.
+
+mod access;
+mod api;
+mod decide;
+mod front;
+mod keyring;
+mod lease;
+mod names;
+mod pki;
+mod reconcile;
+mod resources;
+mod storage;
+mod watches;
+mod writer;
+
+use std::{net::SocketAddr, sync::Arc};
+
+use kube::{Api, Client};
+use modelcache_manifest::{Problem, Result};
+use modelcache_origin::{Credentials, Origins};
+use modelcache_transport::{Authorities, Listener, Remote, Trust};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use self::{
+    access::Access, front::Route, keyring::Keyring, lease::Election, reconcile::Reconciler, storage::ClusterStorage,
+    watches::Watches, writer::Writer,
+};
+pub use self::{api::apply_definitions, decide::daemon::DaemonDefaults};
+use crate::{engine::Engine, service};
+
+#[derive(Clone)]
+pub struct Settings {
+    /// Where the control plane and the daemons run.
+    pub namespace: String,
+    pub init_namespace: String,
+    pub pod_name: String,
+    /// Where other replicas reach this one.
+    pub address: SocketAddr,
+    pub daemon: DaemonDefaults,
+    /// The Hub for models whose Secret names none.
+    pub hub_endpoint: Option<String>,
+}
+
+struct Replica {
+    client: Client,
+    settings: Settings,
+    keyring: watch::Receiver<Option<Arc<Keyring>>>,
+    route: Arc<watch::Sender<Route>>,
+    election: Election,
+}
+
+/// Runs until `stop`. It fails when it loses the Lease, so that nothing of its time as leader lives on.
+pub async fn run(settings: Settings, listener: Listener, origins: Origins, stop: CancellationToken) -> Result<()> {
+    let client = api::connect().await?;
+    let (fresh_keyring, keyring) = watch::channel(None);
+    let election = Election {
+        leases: Api::namespaced(client.clone(), &settings.namespace),
+        identity: settings.pod_name.clone(),
+        address: settings.address.to_string(),
+    };
+    let replica = Replica { client, settings, keyring: keyring.clone(), route: Arc::default(), election };
+    let listener = listener.with_tls(move || keyring.borrow().as_ref().map(|keyring| keyring.server.clone()));
+
+    let running = stop.child_token();
+    let working = async {
+        let keeping = keyring::keep_fresh(replica.client.clone(), replica.settings.namespace.clone(), fresh_keyring);
+        let outcome = tokio::select! {
+            lost = replica.follow_then_lead(origins, running.clone()) => Err(lost),
+            () = keeping => Ok(()),
+            () = stop.cancelled() => Ok(()),
+        };
+        running.cancel();
+        replica.election.resign().await;
+        outcome
+    };
+    tokio::join!(working, listener.serve(front::services(replica.route.clone()), running.clone())).0
+}
+
+impl Replica {
+    async fn follow_then_lead(&self, origins: Origins, running: CancellationToken) -> Problem {
+        let _ = self.keyring.clone().wait_for(Option::is_some).await;
+        let mut followed = None;
+        let epoch = self.election.win(|leader| self.follow(leader, &mut followed)).await;
+        self.route.send_replace(Route::Starting);
+        tracing::info!("this replica leads");
+
+        let Self { client, settings, keyring, .. } = self;
+        let default_endpoint = Credentials::new(settings.hub_endpoint.clone().map(|url| ("HF_ENDPOINT".into(), url)));
+        let storage =
+            ClusterStorage { client: client.clone(), namespace: settings.namespace.clone(), default_endpoint };
+        let engine = Engine::new(epoch, Arc::new(storage), origins, running);
+        let reconciler = Reconciler {
+            settings: settings.clone(),
+            watches: Watches::start(client, settings),
+            engine: engine.clone(),
+            keyring: keyring.clone(),
+            writer: Writer::new(client.clone()),
+        };
+        let leading = async {
+            reconciler.sync().await;
+            let access = Access::new(client.clone(), settings.namespace.clone(), keyring.clone());
+            self.route.send_replace(Route::Here(service::services(engine, Arc::new(access)).into_routes()));
+            reconciler.run().await
+        };
+        tokio::select! {
+            lost = self.election.hold() => lost,
+            never = leading => match never {},
+        }
+    }
+
+    /// `followed` is the address and the bundle that the present route was made with.
+    fn follow(&self, leader: Option<&str>, followed: &mut Option<(String, String)>) {
+        let bundle = self.keyring.borrow().as_ref().map(|keyring| keyring.bundle.clone());
+        let now = leader.map(String::from).zip(bundle);
+        if now == *followed {
+            return;
+        }
+        let remote = now.as_ref().and_then(|(address, bundle)| {
+            tracing::info!("following the leader at {address}");
+            let server_name = Some(names::control_plane_host(&self.settings.namespace));
+            let trust = Trust { authorities: Some(Authorities::Pem(bundle.clone())), server_name, ..Trust::default() };
+            Remote::new("the leader", address, trust).inspect_err(|problem| tracing::warn!("{problem}")).ok()
+        });
+        self.route.send_replace(remote.map_or(Route::NoLeader, Route::Leader));
+        *followed = now;
+    }
+}

@@ -1,0 +1,29 @@
+//! The names and labels that the control plane and the chart agree on.
+
+pub const GROUP: &str = "modelcache.dev/group";
+pub const REFRESH: &str = "modelcache.dev/refresh";
+/// A hash of all that we asked for in an object.
+pub const SPEC_HASH: &str = "modelcache.dev/spec-hash";
+pub const MODEL_UID: &str = "modelcache.dev/model-uid";
+pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
+pub const COMPONENT: &str = "app.kubernetes.io/component";
+/// The value of `MANAGED_BY`, our field manager, the Lease, the admins' Service, and the name in every certificate.
+pub const PRODUCT: &str = "modelcache";
+pub const OURS: &str = "app.kubernetes.io/managed-by=modelcache";
+
+pub const NODE_SERVICE: &str = "modelcache-node";
+pub const DAEMON_ACCOUNT: &str = "modelcache-daemon";
+pub const PREPARE_ACCOUNT: &str = "modelcache-prepare";
+/// The Secret with the authorities, and the ConfigMap with their certificates.
+pub const CA: &str = "modelcache-ca";
+pub const CA_KEY: &str = "ca.crt";
+
+/// The volume, the claim and the DaemonSet of a group.
+pub fn of_group(group: &str) -> String {
+    format!("modelcache-{group}")
+}
+
+/// Daemons and followers know the control plane by this name, which no daemon's certificate has.
+pub fn control_plane_host(namespace: &str) -> String {
+    format!("{PRODUCT}.{namespace}.svc")
+}

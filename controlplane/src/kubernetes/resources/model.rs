@@ -1,0 +1,183 @@
+use kube::{CustomResource, ResourceExt};
+use modelcache_manifest::{ModelKey, Result, human};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{DNS_LABEL, NodeCounts, ResourceCondition, read_conditions, write_conditions};
+use crate::{
+    kubernetes::names::REFRESH,
+    model::{Model, Spec, Status},
+};
+
+/// The model, and where it should be. A branch or tag is resolved once. It moves when the source or the filters change, or when the annotation modelcache.dev/refresh gets a new value.
+#[derive(Clone, Debug, Default, CustomResource, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "modelcache.dev", version = "v1alpha1", kind = "CachedModel", status = "CachedModelStatus", namespaced)]
+#[kube(
+    shortname = "cmodel",
+    category = "modelcache",
+    doc = "A model that is kept, verified, on every node of some groups."
+)]
+#[kube(validation = Rule::new("self.metadata.name.size() <= 63 && !self.metadata.name.contains('.')")
+    .message("the name must be a DNS label: at most 63 characters, and no dot"))]
+#[kube(printcolumn = r#"{"name": "Revision", "type": "string", "jsonPath": ".status.revision"}"#)]
+#[kube(printcolumn = r#"{"name": "Size", "type": "string", "jsonPath": ".status.display.size"}"#)]
+#[kube(printcolumn = r#"{"name": "Nodes", "type": "string", "jsonPath": ".status.display.nodes"}"#)]
+#[kube(
+    printcolumn = r#"{"name": "Ready", "type": "string", "jsonPath": ".status.conditions[?(@.type=='Ready')].status"}"#
+)]
+#[kube(printcolumn = r#"{"name": "Status", "type": "string", "jsonPath": ".status.display.summary"}"#)]
+#[kube(printcolumn = r#"{"name": "Source", "type": "string", "jsonPath": ".status.display.source", "priority": 1}"#)]
+#[kube(
+    printcolumn = r#"{"name": "Message", "type": "string", "jsonPath": ".status.conditions[?(@.type=='Ready')].message", "priority": 1}"#
+)]
+#[kube(printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#)]
+#[serde(rename_all = "camelCase")]
+pub struct CachedModelSpec {
+    /// hf://owner/model, with an optional /path and @revision, or the http(s) URL of one file.
+    #[schemars(length(min = 1, max = 8192))]
+    pub source: String,
+    /// The CacheNodeGroups whose nodes should hold the model.
+    #[schemars(length(min = 1, max = 64), inner(length(max = 63), regex(pattern = DNS_LABEL)))]
+    pub node_groups: Vec<String>,
+    /// Take only files that match one of these globs, as `hf download` reads them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 256), inner(length(max = 1024)))]
+    pub include: Vec<String>,
+    /// Leave out files that match one of these globs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 256), inner(length(max = 1024)))]
+    pub exclude: Vec<String>,
+    /// The digest that the one selected file must have.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    #[schemars(length(max = 128), extend("x-kubernetes-validations" = [{
+        "rule": "self.trim().matches('^((sha256:)?[0-9a-fA-F]{64})?$')",
+        "message": "give the 64 hex digits from sha256sum",
+    }]))]
+    pub sha256: String,
+    /// A Secret of this namespace, with the keys HF_TOKEN, HF_ENDPOINT or both.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret_ref: Option<SecretRef>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct SecretRef {
+    /// The Secret's name.
+    #[schemars(length(max = 253), regex(pattern = "^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"))]
+    pub name: String,
+}
+
+/// What the control plane has decided and seen.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct CachedModelStatus {
+    /// The generation that this status describes.
+    pub observed_generation: Option<i64>,
+    /// What new readers get.
+    pub revision: Option<String>,
+    /// What the spec resolved to. It replaces an earlier revision once every node has it.
+    pub target_revision: Option<String>,
+    /// The Hub's commit of the target revision.
+    pub commit: Option<String>,
+    /// The size of the target revision.
+    pub size_bytes: Option<i64>,
+    /// The number of its files.
+    pub files: Option<i64>,
+    /// Verified if the origin or the spec gave the digests, and Recorded if the first reader did.
+    pub verification: Option<String>,
+    /// The live nodes of the model's groups, and those that have the target revision.
+    pub nodes: Option<NodeCounts>,
+    /// What the slowest node has of the target revision.
+    pub slowest_bytes_done: Option<i64>,
+    /// Advice, such as that the weights come in two formats.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+    /// Ready, Resolved, Reconciling, Stalled and Degraded.
+    #[serde(default)]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<ResourceCondition>,
+    /// The columns of `kubectl get`. Their wording may change.
+    pub display: Option<Display>,
+    /// The control plane's own record of the pinned revisions, as JSON.
+    pub rollout: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Display {
+    /// The source, without any secret.
+    pub source: Option<String>,
+    /// The size, for people.
+    pub size: Option<String>,
+    /// Ready and desired nodes.
+    pub nodes: Option<String>,
+    /// The slowest node's progress, or the reason that matters most now.
+    pub summary: Option<String>,
+}
+
+impl From<Spec> for CachedModelSpec {
+    fn from(Spec { source, node_groups, include, exclude, sha256, secret }: Spec) -> Self {
+        Self { source, node_groups, include, exclude, sha256, secret_ref: secret.map(|name| SecretRef { name }) }
+    }
+}
+
+impl CachedModel {
+    pub fn model(&self) -> Result<Model> {
+        let CachedModelSpec { source, node_groups, include, exclude, sha256, secret_ref } = self.spec.clone();
+        Ok(Model {
+            key: ModelKey::parse(&self.namespace().unwrap_or_default(), &self.name_any())?,
+            uid: self.uid().unwrap_or_default(),
+            generation: self.metadata.generation.unwrap_or(0),
+            spec: Spec { source, node_groups, include, exclude, sha256, secret: secret_ref.map(|it| it.name) },
+            refresh: self.annotations().get(REFRESH).cloned().unwrap_or_default(),
+        })
+    }
+
+    pub fn stored_status(&self) -> Status {
+        let status = self.status.clone().unwrap_or_default();
+        let nodes = status.nodes.unwrap_or_default();
+        Status {
+            observed_generation: status.observed_generation.unwrap_or(0),
+            rollout: status.rollout.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default(),
+            ready_nodes: nodes.ready as u32,
+            desired_nodes: nodes.desired as u32,
+            slowest_bytes_done: status.slowest_bytes_done.unwrap_or(0) as u64,
+            conditions: read_conditions(&status.conditions),
+        }
+    }
+}
+
+impl CachedModelStatus {
+    pub fn new(model: &Model, status: &Status) -> Self {
+        let target = status.rollout.target();
+        let display = Display {
+            source: model.spec.request().ok().map(|request| request.source.to_string()),
+            size: target.map(|it| human(it.bytes)),
+            nodes: Some(format!("{}/{}", status.ready_nodes, status.desired_nodes)),
+            summary: summary(status),
+        };
+        Self {
+            observed_generation: Some(status.observed_generation),
+            revision: status.rollout.serving.as_ref().map(|it| it.pin.revision()),
+            target_revision: target.map(|it| it.pin.revision()),
+            commit: target.and_then(|it| it.commit.clone()),
+            size_bytes: target.map(|it| it.bytes as i64),
+            files: target.map(|it| it.files.into()),
+            verification: target.map(|it| it.verification.to_string()),
+            nodes: Some(NodeCounts { ready: status.ready_nodes.into(), desired: status.desired_nodes.into() }),
+            slowest_bytes_done: Some(status.slowest_bytes_done as i64),
+            warnings: status.rollout.warnings.clone(),
+            conditions: write_conditions(&status.conditions, status.observed_generation),
+            display: Some(display),
+            rollout: serde_json::to_string(&status.rollout).ok(),
+        }
+    }
+}
+
+fn summary(status: &Status) -> Option<String> {
+    let trouble = ["Stalled", "Degraded"].into_iter().filter_map(|kind| status.condition(kind)).find(|it| it.holds);
+    let reason = &trouble.or(status.condition("Ready"))?.reason;
+    let percent = |total| (u128::from(status.slowest_bytes_done) * 100).checked_div(u128::from(total));
+    match status.rollout.target().and_then(|target| percent(target.bytes)) {
+        Some(percent) if reason == "Fetching" || reason == "Filling" => Some(format!("{reason}, slowest {percent}%")),
+        _ => Some(reason.clone()),
+    }
+}

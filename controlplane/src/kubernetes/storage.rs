@@ -1,0 +1,161 @@
+//! Status goes into the CachedModel, and pins and seals into ConfigMaps of our own namespace, out of tenants' reach.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::{
+    ByteString,
+    api::core::v1::{ConfigMap, ObjectReference, Secret},
+};
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    api::{DeleteParams, ListParams, ObjectMeta, Patch, PostParams},
+};
+use modelcache_manifest::{Digest, PinId, Problem, Reason, Result};
+use modelcache_origin::Credentials;
+
+use super::{
+    api,
+    names::{MANAGED_BY, MODEL_UID, PRODUCT},
+    resources::model::{CachedModel, CachedModelStatus},
+};
+use crate::{
+    backend::{Manifest, Storage},
+    model::{Model, Status},
+};
+
+/// A ConfigMap holds 1 MiB.
+const PART_BYTES: usize = 900 << 10;
+const PART: &str = "part";
+const PIN: &str = "modelcache.dev/pin";
+const PARTS: &str = "modelcache.dev/parts";
+const DIGEST: &str = "modelcache.dev/sha256";
+
+pub struct ClusterStorage {
+    pub client: Client,
+    pub namespace: String,
+    /// The control plane's own `HF_ENDPOINT`, for every model that names none.
+    pub default_endpoint: Credentials,
+}
+
+/// The head holds the first part, and is written last: a manifest exists once its head does.
+fn head_name(model: &Model, manifest: Manifest) -> String {
+    format!(
+        "modelcache-{}-{}",
+        manifest.kind(),
+        Digest::of_fields([&model.uid, &manifest.pin().to_string()]).prefix(20)
+    )
+}
+
+/// Named by the content, so that the parts of two attempts cannot mix.
+fn part_name(head: &str, digest: Digest, index: usize) -> String {
+    format!("{head}-{}-{index}", digest.prefix(12))
+}
+
+impl ClusterStorage {
+    fn config_maps(&self) -> Api<ConfigMap> {
+        Api::namespaced(self.client.clone(), &self.namespace)
+    }
+}
+
+#[async_trait::async_trait]
+impl Storage for ClusterStorage {
+    async fn save_status(&self, model: &Model, previous: &Status, status: &Status) -> Result<()> {
+        let models = Api::<CachedModel>::namespaced(self.client.clone(), model.key.namespace.as_str());
+        let patch = Patch::Apply(api::status_patch::<CachedModel>(&model.uid, &CachedModelStatus::new(model, status)));
+        let object =
+            api::call("write the status", models.patch_status(model.key.name.as_str(), &api::applying(), &patch))
+                .await?;
+        let (client, object): (_, ObjectReference) = (self.client.clone(), object.object_ref(&()));
+        let events = api::events(&previous.conditions, &status.conditions);
+        tokio::spawn(async move { api::publish(&client, &object, &events).await });
+        Ok(())
+    }
+
+    async fn create_manifest(&self, model: &Model, manifest: Manifest, content: Vec<u8>) -> Result<Vec<u8>> {
+        let (head, digest, parts) = (head_name(model, manifest), Digest::of(&content), content.chunks(PART_BYTES));
+        let text =
+            |pairs: [(&str, String); 3]| Some(BTreeMap::from(pairs.map(|(name, value)| (name.to_owned(), value))));
+        let metadata = ObjectMeta {
+            labels: text([
+                (MANAGED_BY, PRODUCT.into()),
+                (MODEL_UID, model.uid.clone()),
+                (PIN, manifest.pin().0.prefix(40)),
+            ]),
+            annotations: text([
+                ("modelcache.dev/model", model.key.to_string()),
+                (PARTS, parts.len().to_string()),
+                (DIGEST, digest.to_string()),
+            ]),
+            ..ObjectMeta::default()
+        };
+        for (index, part) in parts.enumerate().rev() {
+            let name = if index == 0 { head.clone() } else { part_name(&head, digest, index) };
+            let object = ConfigMap {
+                metadata: ObjectMeta { name: Some(name), ..metadata.clone() },
+                binary_data: Some([(PART.into(), ByteString(part.into()))].into()),
+                immutable: Some(true),
+                data: None,
+            };
+            match api::bounded(self.config_maps().create(&PostParams::default(), &object)).await {
+                Err(error) if api::code(&error) != Some(409) => return Err(api::problem("store a manifest", &error)),
+                Err(_) if index == 0 => return self.read_manifest(model, manifest).await,
+                _ => {}
+            }
+        }
+        Ok(content)
+    }
+
+    async fn read_manifest(&self, model: &Model, manifest: Manifest) -> Result<Vec<u8>> {
+        let (name, maps) = (head_name(model, manifest), self.config_maps());
+        let lost = || {
+            let remedy = "restore it, or delete the model and create it again, which keeps its files";
+            Problem::new(
+                Reason::Internal,
+                format!("the ConfigMap {}/{name} is missing or damaged; {remedy}", self.namespace),
+            )
+        };
+        let part_of = |object: ConfigMap| {
+            object.binary_data.and_then(|mut data| data.remove(PART)).map(|it| it.0).ok_or_else(lost)
+        };
+        let head = api::call("read a manifest", maps.get_opt(&name)).await?.ok_or_else(lost)?;
+        let parts: usize = head.annotations().get(PARTS).and_then(|it| it.parse().ok()).ok_or_else(lost)?;
+        let digest: Digest = head.annotations().get(DIGEST).and_then(|it| it.parse().ok()).ok_or_else(lost)?;
+        let mut content = part_of(head)?;
+        for index in 1..parts {
+            let part = api::call("read a manifest", maps.get_opt(&part_name(&name, digest, index))).await?;
+            content.extend(part_of(part.ok_or_else(lost)?)?);
+        }
+        if Digest::of(&content) == digest { Ok(content) } else { Err(lost()) }
+    }
+
+    async fn remove_manifests(&self, model: &Model, pin: PinId) -> Result<()> {
+        let selected = ListParams::default().labels(&format!("{MODEL_UID}={},{PIN}={}", model.uid, pin.0.prefix(40)));
+        api::call("remove a manifest", self.config_maps().delete_collection(&DeleteParams::default(), &selected))
+            .await
+            .map(drop)
+    }
+
+    async fn credentials(&self, model: &Model) -> Result<Credentials> {
+        let Some(name) = &model.spec.secret else { return Ok(self.default_endpoint.clone()) };
+        let (namespace, unusable) = (model.key.namespace.as_str(), |why| Problem::new(Reason::SecretUnusable, why));
+        let secret =
+            api::call("read the Secret", Api::<Secret>::namespaced(self.client.clone(), namespace).get_opt(name))
+                .await?;
+        let secret = secret
+            .ok_or_else(|| unusable(format!("there is no Secret {namespace}/{name}; create it, or mend secretRef")))?;
+        let entries =
+            secret.data.into_iter().flatten().map(|(key, value)| (key, String::from_utf8_lossy(&value.0).into()));
+        let own = Credentials::new(entries);
+        if own.expose().is_empty() {
+            return Err(unusable(format!("the Secret {namespace}/{name} has no key HF_TOKEN or HF_ENDPOINT; add one")));
+        }
+        Ok(Credentials::new(self.default_endpoint.expose().clone().into_iter().chain(own.expose().clone())))
+    }
+
+    fn credentials_hint(&self, model: &Model) -> Option<String> {
+        Some(match &model.spec.secret {
+            Some(name) => format!("the token is from the Secret {}/{name}", model.key.namespace),
+            None => "put it in a Secret, and name that in secretRef".into(),
+        })
+    }
+}

@@ -1,0 +1,140 @@
+//! The control plane's copy of the cluster, kept current by watches.
+
+use std::{fmt::Debug, sync::Arc};
+
+use futures::StreamExt;
+use k8s_openapi::api::{
+    apps::v1::DaemonSet,
+    batch::v1::Job,
+    core::v1::{ConfigMap, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod},
+};
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    core::PartialObjectMeta,
+    runtime::{
+        WatchStreamExt,
+        reflector::{self, Store},
+        watcher::{self, Config},
+    },
+};
+use serde::de::DeserializeOwned;
+use tokio::{sync::Notify, task::JoinSet};
+
+use super::{
+    Settings,
+    names::{CA, MODEL_UID, OURS},
+    resources::{group::CacheNodeGroup, model::CachedModel, node::CacheNode},
+};
+
+struct Watcher {
+    changed: Arc<Notify>,
+    tasks: JoinSet<()>,
+}
+
+impl Watcher {
+    fn watch<K>(&mut self, api: Api<K>, config: Config, slim: fn(&mut K)) -> Store<K>
+    where
+        K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static,
+    {
+        let ((store, writer), changed) = (reflector::store(), self.changed.clone());
+        let events = watcher::watcher(api, config).default_backoff().modify(move |object| {
+            object.meta_mut().managed_fields = None;
+            slim(object);
+        });
+        self.tasks.spawn(events.reflect(writer).for_each(move |event| {
+            match event {
+                Ok(_) => changed.notify_one(),
+                Err(error) => tracing::warn!("the watch of {} is starting again: {error}", K::plural(&())),
+            }
+            std::future::ready(())
+        }));
+        store
+    }
+}
+
+macro_rules! watched {
+    ($($(#[$doc:meta])* $field:ident: $kind:ty,)*) => {
+        /// Each list is sorted by name.
+        #[derive(Default)]
+        pub struct Snapshot {
+            $($(#[$doc])* pub $field: Vec<Arc<$kind>>,)*
+        }
+
+        pub struct Watches {
+            $($field: Store<$kind>,)*
+            watcher: Watcher,
+        }
+
+        impl Watches {
+            pub async fn synced(&self) {
+                $(let _ = self.$field.wait_until_ready().await;)*
+            }
+
+            pub fn snapshot(&self) -> Snapshot {
+                Snapshot { $($field: sorted(self.$field.state()),)* }
+            }
+        }
+    };
+}
+
+watched! {
+    /// Read before the models, so that every manifest's model is in the snapshot unless it is gone.
+    manifests: PartialObjectMeta<ConfigMap>,
+    models: CachedModel,
+    groups: CacheNodeGroup,
+    cache_nodes: CacheNode,
+    nodes: Node,
+    namespaces: PartialObjectMeta<Namespace>,
+    volumes: PersistentVolume,
+    claims: PersistentVolumeClaim,
+    daemon_sets: DaemonSet,
+    /// All of our own namespace, since any of them may hold a claim.
+    pods: Pod,
+    jobs: Job,
+    job_pods: Pod,
+    /// The ConfigMaps with our CA, in every namespace.
+    bundles: ConfigMap,
+}
+
+fn sorted<K: Resource>(mut objects: Vec<Arc<K>>) -> Vec<Arc<K>> {
+    objects.sort_by(|a, b| a.meta().name.cmp(&b.meta().name));
+    objects
+}
+
+/// `objects` is one of a snapshot's lists, with distinct names.
+pub fn named<'a, K: Resource>(objects: &'a [Arc<K>], name: &str) -> Option<&'a K> {
+    objects.binary_search_by(|object| object.meta().name.as_deref().cmp(&Some(name))).ok().map(|index| &*objects[index])
+}
+
+pub fn label<'a>(object: &'a impl ResourceExt, name: &str) -> Option<&'a str> {
+    object.labels().get(name).map(String::as_str)
+}
+
+impl Watches {
+    pub fn start(client: &Client, settings: &Settings) -> Self {
+        let mut it = Watcher { changed: Arc::default(), tasks: JoinSet::new() };
+        let (own, init) = (settings.namespace.as_str(), settings.init_namespace.as_str());
+        let (client, all, ours) = (|| client.clone(), Config::default, || Config::default().labels(OURS));
+        let slim_node = |node: &mut Node| node.status.iter_mut().for_each(|status| status.images = None);
+        Self {
+            manifests: it.watch(Api::namespaced(client(), own), all().labels(&format!("{OURS},{MODEL_UID}")), |_| ()),
+            models: it.watch(Api::all(client()), all(), |_| ()),
+            groups: it.watch(Api::all(client()), all(), |_| ()),
+            cache_nodes: it.watch(Api::all(client()), all(), |_| ()),
+            nodes: it.watch(Api::all(client()), all(), slim_node),
+            namespaces: it.watch(Api::all(client()), all(), |_| ()),
+            volumes: it.watch(Api::all(client()), ours(), |_| ()),
+            claims: it.watch(Api::namespaced(client(), own), ours(), |_| ()),
+            daemon_sets: it.watch(Api::namespaced(client(), own), ours(), |_| ()),
+            pods: it.watch(Api::namespaced(client(), own), all(), |_| ()),
+            jobs: it.watch(Api::namespaced(client(), init), ours(), |_| ()),
+            job_pods: it.watch(Api::namespaced(client(), init), ours(), |_| ()),
+            bundles: it.watch(Api::all(client()), all().fields(&format!("metadata.name={CA}")), |_| ()),
+            watcher: it,
+        }
+    }
+
+    pub async fn changed(&self) {
+        self.watcher.changed.notified().await;
+    }
+}

@@ -1,0 +1,87 @@
+//! The control plane dies, is upgraded, or is away.
+
+use super::lab::*;
+use crate::{crashes::pieces_kept, harness::*};
+
+const REPLICAS: &str = "pods -n modelcache -l app.kubernetes.io/component=control-plane";
+
+fn leader(lab: &Lab) -> String {
+    text(&lab.get("lease modelcache -n modelcache")["spec"]["holderIdentity"]).into()
+}
+
+#[test]
+fn every_replica_answers_and_killing_the_leader_mid_download_loses_nothing() {
+    let lab = turn();
+    lab.sh("kubectl create serviceaccount reader; kubectl create rolebinding reader --clusterrole view --serviceaccount default:reader");
+    lab.cache("steady", MIB + 30, &["h100"]);
+    lab.await_condition("cmodel steady", "Ready=True/Cached");
+    let (sent, hold) = (lab.sandbox.origin.bytes_sent_of(WEIGHTS), lab.sandbox.origin.hold(WEIGHTS, 16 * MIB as u64));
+    let model = lab.cache("busy", 20 * MIB, &["h100"]);
+    eventually("16 MiB are on disk", || pieces_kept(&on_disk("node1", "/srv/h100")) == 8);
+    lab.sandbox.model("lab/busy", 21 * MIB);
+
+    let get =
+        |address: &str| lab.grpcurl("head", address, "reader", "v1.ControlPlane/GetModel", json!({ "name": "busy" }));
+    let replicas = lab.items(REPLICAS);
+    assert_eq!(replicas.len(), 2);
+    for replica in &replicas {
+        let address = format!("{}:7071", text(&replica["status"]["podIP"]));
+        assert_eq!(get(&address).succeeds().json()["model"]["status"]["commit"], model.commit);
+    }
+
+    // SIGKILL, so it cannot hand its Lease over.
+    let (old, steady) = (leader(&lab), lab.get("cmodel steady")["status"].take());
+    let container =
+        &replicas.iter().find(|it| it["metadata"]["name"] == old).unwrap()["status"]["containerStatuses"][0];
+    let container = text(&container["containerID"]).trim_start_matches("containerd://");
+    lab.lab(&["on", "node1", "ctr", "-n", "k8s.io", "tasks", "kill", "--signal", "KILL", container]);
+    lab.sh(&format!("kubectl -n modelcache delete pod {old} --force"));
+    eventually("another replica leads", || ![old.as_str(), ""].contains(&leader(&lab).as_str()));
+    eventually("the Service answers", || get(&lab.service("modelcache")).code == Some(0));
+
+    drop(hold);
+    lab.await_condition("cmodel busy", "Ready=True/Cached");
+    model.assert_in(current("node1", "h100", "busy"));
+    let first_pieces = lab.sandbox.origin.requests().into_iter().filter(|it| it.on_cdn && it.path.contains("/busy/"));
+    assert_eq!(first_pieces.filter(|it| it.range.as_deref() == Some("bytes=0-2097151")).count(), 1);
+    // The held pieces are asked for again whenever they count as stalled, and so may be sent in vain.
+    assert!(lab.sandbox.origin.bytes_sent_of(WEIGHTS) - sent < model.weights.size() + 16 * MIB as u64);
+    assert_eq!(lab.get("cmodel steady")["status"], steady);
+}
+
+#[test]
+fn an_upgrade_brings_the_definitions_and_fetches_nothing() {
+    let lab = turn();
+    let model = lab.cache("upgraded", MIB + 31, &["h100"]);
+    lab.await_condition("cmodel upgraded", "Ready=True/Cached");
+    lab.sandbox.model("lab/upgraded", MIB + 32);
+    let (requests, definition) = (lab.sandbox.origin.requests().len(), "crd cachedmodels.modelcache.dev");
+    lab.patch(definition, json!({ "spec": { "names": { "shortNames": ["outdated"] } } }));
+
+    lab.lab(&["image", "lab.local/modelcache:2", BINARY]);
+    lab.helm_install("--set-string image.tag=2");
+    assert_eq!(lab.get(definition)["spec"]["names"]["shortNames"], json!(["cmodel"]));
+    eventually("the daemon is upgraded", || {
+        let container = lab.daemon_pod("node1")["status"]["containerStatuses"][0].take();
+        container["image"] == "lab.local/modelcache:2" && container["ready"] == true
+    });
+    lab.await_condition("cmodel upgraded", "Ready=True/Cached");
+    assert_eq!(lab.lookup("node1", "upgraded")["commit"], model.commit);
+    assert_eq!(lab.sandbox.origin.requests().len(), requests);
+    eventually("the old replicas are gone", || lab.items(REPLICAS).len() == 2);
+}
+
+#[test]
+fn a_restarted_daemon_answers_pods_with_no_control_plane() {
+    let lab = turn();
+    lab.cache("alone", MIB + 33, &["h100"]);
+    lab.await_condition("cmodel alone", "Ready=True/Cached");
+    let scale = |replicas| lab.sh(&format!("kubectl -n modelcache scale deployment modelcache --replicas {replicas}"));
+    scale(0);
+    eventually("no replica runs", || lab.items(REPLICAS).is_empty());
+    lab.sh(&format!("kubectl -n modelcache delete pod {}", text(&lab.daemon_pod("node1")["metadata"]["name"])));
+    let hit = lab.lookup("node1", "alone")["hit"].take();
+    scale(2);
+    assert_eq!(hit, true);
+    lab.sh("kubectl -n modelcache rollout status deployment modelcache");
+}

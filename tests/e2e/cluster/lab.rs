@@ -1,0 +1,251 @@
+use std::{
+    fs::{self, File},
+    net::TcpListener,
+    ops::Deref,
+    path::PathBuf,
+    sync::{LazyLock, Mutex, MutexGuard},
+};
+
+use nix::sched::{CloneFlags, setns};
+
+use crate::{chart::CHART, harness::*};
+
+const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/lab/lab");
+pub const FOLDER: &str = "/var/tmp/modelcache-lab";
+pub const WEIGHTS: &str = "model.safetensors";
+
+pub struct Lab {
+    pub sandbox: Sandbox,
+}
+
+/// One test's turn on the cluster. Its models are in `default`, and what it made is removed afterwards.
+pub struct Turn(MutexGuard<'static, Lab>);
+
+static LAB: LazyLock<Mutex<Lab>> = LazyLock::new(|| Mutex::new(Lab::install()));
+
+pub fn turn() -> Turn {
+    Turn(LAB.lock().unwrap_or_else(|poisoned| poisoned.into_inner()))
+}
+
+impl Deref for Turn {
+    type Target = Lab;
+
+    fn deref(&self) -> &Lab {
+        &self.0
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}", self.try_sh(
+                "kubectl get modelcache,pods,jobs,pv,pvc -A -o wide; kubectl get cng,cmodel -A -o yaml | grep -B1 -A1 message:
+                 kubectl -n modelcache logs -l app.kubernetes.io/name=modelcache --prefix --tail 25",
+            ).stdout);
+        }
+        self.sandbox.origin.mend();
+        self.try_sh(
+            "kubectl delete cachedmodels --all --all-namespaces
+             kubectl delete cachenodegroups --field-selector metadata.name!=h100
+             kubectl label nodes --selector 'modelcache.dev/group!=h100' modelcache.dev/group-
+             kubectl wait --for delete pv --selector 'modelcache.dev/group!=h100' --timeout 90s",
+        );
+    }
+}
+
+/// node3's name has 253 characters.
+pub fn node_name(node: &str) -> String {
+    if node == "node3" { format!("node3{}", format!(".{}", "n".repeat(61)).repeat(4)) } else { node.into() }
+}
+
+/// A path of a node, from outside.
+pub fn on_disk(node: &str, path: &str) -> PathBuf {
+    format!("{FOLDER}/{node}/disk{path}").into()
+}
+
+pub fn current(node: &str, group: &str, model: &str) -> PathBuf {
+    on_disk(node, &format!("/srv/{group}/models/default/{model}/current"))
+}
+
+impl Lab {
+    fn install() -> Self {
+        let network = File::open("/run/netns/modelcache-origin").expect("no cluster runs; use tests/run");
+        let listen = move || {
+            setns(network, CloneFlags::CLONE_NEWNET).unwrap();
+            ["10.77.0.2:8080", "10.77.0.2:8081"].map(|address| TcpListener::bind(address).unwrap())
+        };
+        let mut sandbox = Sandbox::with(TestOrigin::on(std::thread::spawn(listen).join().unwrap(), None));
+        let binaries = PathBuf::from(BINARY).parent().unwrap().display().to_string();
+        sandbox.set("PATH", &format!("{binaries}:{}", sandbox.variables["PATH"]));
+        sandbox.set("KUBECONFIG", &format!("{FOLDER}/admin.conf"));
+        let values = json!({
+            "image": { "repository": "lab.local/modelcache", "tag": "1" },
+            "hub": { "endpoint": sandbox.origin.endpoint() },
+            // Off the nodes that the tests kill.
+            "controlPlane": { "nodeSelector": { "kubernetes.io/hostname": "node1" } },
+            "nodeGroups": { "h100": { "storage": { "local": { "path": "/srv/h100" }, "keepFree": "1Gi" } } },
+        });
+        sandbox.write("values.json", values.to_string());
+
+        let lab = Self { sandbox };
+        lab.lab(&["image", "lab.local/modelcache:1", BINARY]);
+        lab.sh("kubectl create namespace modelcache --dry-run=client -o yaml | kubectl apply -f -
+                kubectl label namespace modelcache pod-security.kubernetes.io/{enforce,warn}=restricted
+                kubectl label node node1 modelcache.dev/group=h100");
+        lab.helm_install("");
+        lab
+    }
+
+    /// A pod that `restricted` would refuse gets a warning, so there must be none.
+    #[track_caller]
+    pub fn helm_install(&self, more: &str) -> String {
+        let line = format!(
+            "helm upgrade --install modelcache {CHART} -n modelcache -f values.json --wait --timeout 110s {more}"
+        );
+        let ran = self.try_sh(&line).succeeds();
+        assert!(!ran.stderr.contains("PodSecurity"), "{}", ran.stderr);
+        ran.stdout
+    }
+
+    #[track_caller]
+    pub fn lab(&self, args: &[&str]) {
+        self.sandbox.spawn_program(SCRIPT, args).finish().succeeds();
+    }
+
+    pub fn spawn_on(&self, host: &str, script: &str) -> Process {
+        self.sandbox.spawn_program(SCRIPT, &["on", host, "bash", "-o", "pipefail", "-c", script])
+    }
+
+    /// Runs as the cluster's admin, inside its network.
+    pub fn try_sh(&self, script: &str) -> Ran {
+        self.spawn_on("head", script).finish()
+    }
+
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        self.try_sh(&format!("set -e\n{script}")).succeeds().stdout.trim().into()
+    }
+
+    /// Null if there is no such object. A namespaced one is in `default`, unless `what` says otherwise.
+    #[track_caller]
+    pub fn get(&self, what: &str) -> Value {
+        serde_json::from_str(&self.sh(&format!("kubectl get {what} --ignore-not-found -o json"))).unwrap_or_default()
+    }
+
+    #[track_caller]
+    pub fn items(&self, what: &str) -> Vec<Value> {
+        self.get(what)["items"].as_array().cloned().unwrap_or_default()
+    }
+
+    pub fn try_apply(&self, object: Value) -> Ran {
+        self.try_sh(&format!("kubectl apply -f {}", self.sandbox.write("object.json", object.to_string())))
+    }
+
+    pub fn try_resource(&self, kind: &str, name: &str, spec: Value) -> Ran {
+        self.try_apply(json!({ "apiVersion": "modelcache.dev/v1alpha1", "kind": kind, "metadata": { "name": name }, "spec": spec }))
+    }
+
+    #[track_caller]
+    pub fn patch(&self, what: &str, patch: Value) {
+        self.sh(&format!("kubectl patch {what} --type merge --patch '{patch}'"));
+    }
+
+    /// Its cache is /srv/<name>. The nodes get its label.
+    #[track_caller]
+    pub fn group(&self, name: &str, nodes: &[&str], mut spec: Value) {
+        spec["storage"]["local"]["path"] = json!(format!("/srv/{name}"));
+        spec["storage"]["keepFree"] = json!("1Gi");
+        nodes.iter().for_each(|node| self.label(node, name));
+        self.try_resource("CacheNodeGroup", name, spec).succeeds();
+    }
+
+    #[track_caller]
+    pub fn label(&self, node: &str, group: &str) {
+        self.sh(&format!("kubectl label --overwrite node {} modelcache.dev/group={group}", node_name(node)));
+    }
+
+    /// Pushes `lab/<name>` to the origin, and makes a CachedModel of it. No two tests may use one size.
+    #[track_caller]
+    pub fn cache(&self, name: &str, weight_bytes: usize, groups: &[&str]) -> Model {
+        let model = self.sandbox.model(&format!("lab/{name}"), weight_bytes);
+        self.try_resource("CachedModel", name, json!({ "source": format!("hf://lab/{name}"), "nodeGroups": groups }))
+            .succeeds();
+        model
+    }
+
+    /// Waits until this generation's condition reads like `Ready=True/Cached`, and returns its message.
+    #[track_caller]
+    pub fn await_condition(&self, what: &str, wanted: &str) -> String {
+        eventually_some(&format!("{what} has {wanted}"), || {
+            let object = self.get(what);
+            condition(&object, wanted)
+                .filter(|_| object["status"]["observedGeneration"] == object["metadata"]["generation"])
+        })
+    }
+
+    #[track_caller]
+    pub fn await_nodes(&self, what: &str, ready: u32, desired: u32) {
+        let counts = json!({ "ready": ready, "desired": desired });
+        eventually(&format!("{what} has {counts}"), || self.get(what)["status"]["nodes"] == counts);
+    }
+
+    #[track_caller]
+    pub fn daemon_pod(&self, node: &str) -> Value {
+        let what = format!(
+            "pods -n modelcache -l app.kubernetes.io/component=daemon --field-selector spec.nodeName={}",
+            node_name(node)
+        );
+        eventually_some("the node has a daemon", || {
+            self.items(&what).into_iter().find(|it| it["metadata"]["deletionTimestamp"].is_null())
+        })
+    }
+
+    /// The control plane's writes so far, from the API server's audit log. Leases and reviews do not count.
+    pub fn writes(&self) -> Vec<String> {
+        self.audited().into_iter().filter(|write| !write.contains("leases") && !write.contains("reviews")).collect()
+    }
+
+    /// Time by the leader's own pulse, which is two seconds.
+    pub fn await_renewals(&self, count: usize) {
+        let renewals = || self.audited().iter().filter(|write| write.contains("leases")).count();
+        let before = renewals();
+        eventually("the leader has renewed its Lease", || renewals() >= before + count);
+    }
+
+    fn audited(&self) -> Vec<String> {
+        let log = fs::read_to_string(format!("{FOLDER}/head/audit.log")).unwrap();
+        let entries = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        entries.map(|entry| format!("{} {}", text(&entry["verb"]), text(&entry["requestURI"]))).collect()
+    }
+
+    /// `caller` is what `kubectl create token` takes, or empty for no token.
+    pub fn grpcurl(&self, host: &str, address: &str, caller: &str, method: &str, request: Value) -> Ran {
+        let ca = self.sandbox.path("ca.crt");
+        self.sh(&format!(r"kubectl -n modelcache get configmap modelcache-ca -o 'jsonpath={{.data.ca\.crt}}' > {ca}"));
+        let token = if caller.is_empty() { String::new() } else { self.sh(&format!("kubectl create token {caller}")) };
+        let header = if caller.is_empty() { "x-none: 1".into() } else { format!("authorization: Bearer {token}") };
+        let line = format!(
+            "grpcurl -connect-timeout 3 -cacert {ca} -authority modelcache -emit-defaults -H '{header}' -d '{request}' {address} modelcache.{method}"
+        );
+        self.spawn_on(host, &line).finish()
+    }
+
+    pub fn service(&self, name: &str) -> String {
+        let spec = self.get(&format!("service -n modelcache {name}"))["spec"].take();
+        format!("{}:{}", text(&spec["clusterIP"]), spec["ports"][0]["port"])
+    }
+
+    /// Through the node-local Service, as a pod of `default` on that node. Waits until the Service has the daemon.
+    #[track_caller]
+    pub fn lookup(&self, node: &str, name: &str) -> Value {
+        let (address, caller) = (self.service("modelcache-node"), "default --audience modelcache");
+        let ask = || Some(self.grpcurl(node, &address, caller, "v1.NodeCache/Lookup", json!({ "name": name })));
+        eventually_some("the node's daemon answers", || ask().filter(|ran| ran.code == Some(0))).json()
+    }
+}
+
+/// The block of docs/kubernetes.md that follows `<!-- tested: NAME -->`.
+pub fn documented(name: &str) -> String {
+    let page = include_str!("../../../docs/kubernetes.md");
+    page.split_once(&format!("<!-- tested: {name} -->\n```sh\n")).unwrap().1.split_once("```").unwrap().0.into()
+}

@@ -1,0 +1,12 @@
+//! The chart on a real cluster, in a namespace that enforces `restricted`. `tests/run` starts the cluster.
+//!
+//! The tests share one release and take turns. Its group `h100` has node1, and node2, node3 and node4 are for groups
+//! of a test's own.
+
+mod access;
+mod conditions;
+mod failover;
+mod install;
+mod lab;
+mod nodes;
+mod objects;

@@ -1,0 +1,156 @@
+//! A group's volume, claim and DaemonSet, when others delete, edit and add to them.
+
+use std::time::Instant;
+
+use super::lab::*;
+use crate::harness::*;
+
+fn uid(lab: &Lab, what: &str) -> Value {
+    lab.get(what)["metadata"]["uid"].take()
+}
+
+#[track_caller]
+fn await_replacement(lab: &Lab, what: &str, old: &Value, group: &str) {
+    eventually(&format!("{what} is replaced"), || ![old, &Value::Null].contains(&&uid(lab, what)));
+    eventually("its daemon runs", || lab.daemon_pod("node2")["status"]["containerStatuses"][0]["ready"] == true);
+    lab.await_condition(&format!("cng {group}"), "Ready=True/Running");
+}
+
+#[test]
+fn what_is_deleted_comes_back_or_its_holder_is_named() {
+    let lab = turn();
+    lab.group("mend", &["node2"], json!({}));
+    lab.cache("mend", MIB + 10, &["mend"]);
+    lab.await_condition("cmodel mend", "Ready=True/Cached");
+    let requests = lab.sandbox.origin.requests().len();
+    for kind in ["daemonset", "pvc", "pv"] {
+        let what = format!("{kind} modelcache-mend -n modelcache");
+        let old = uid(&lab, &what);
+        lab.sh(&format!("kubectl delete {what} --wait=false"));
+        await_replacement(&lab, &what, &old, "mend");
+    }
+
+    let context = json!({
+        "runAsNonRoot": true, "runAsUser": 1, "allowPrivilegeEscalation": false,
+        "capabilities": { "drop": ["ALL"] }, "seccompProfile": { "type": "RuntimeDefault" },
+    });
+    let spec = json!({
+        "nodeName": "node2", "terminationGracePeriodSeconds": 1,
+        "containers": [{ "name": "c", "image": "lab.local/busybox:1", "securityContext": context }],
+        "volumes": [{ "name": "v", "persistentVolumeClaim": { "claimName": "modelcache-mend" } }],
+    });
+    let metadata = json!({ "name": "inspector", "namespace": "modelcache" });
+    lab.try_apply(json!({ "apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec })).succeeds();
+    let claim = "pvc modelcache-mend -n modelcache";
+    let old = uid(&lab, claim);
+    lab.sh(&format!(
+        "kubectl -n modelcache wait --for condition=Ready pod/inspector; kubectl delete {claim} --wait=false"
+    ));
+    assert_says(&lab.await_condition("cng mend", "Stalled=True/ClaimInUse"), &["delete modelcache/inspector"]);
+    lab.sh("kubectl -n modelcache delete pod inspector");
+    await_replacement(&lab, claim, &old, "mend");
+    assert_eq!(lab.lookup("node2", "mend")["hit"], true);
+    assert_eq!(lab.sandbox.origin.requests().len(), requests);
+}
+
+#[test]
+fn management_states_and_immutable_fields() {
+    let lab = turn();
+    lab.group("state", &["node2"], json!({}));
+    let model = lab.cache("state", MIB + 11, &["state"]);
+    lab.await_condition("cmodel state", "Ready=True/Cached");
+    let manage = |state| lab.patch("cng state", json!({ "spec": { "managementState": state } }));
+    let daemon_set = "daemonset modelcache-state -n modelcache";
+
+    // As an older release might have left it: with another selector.
+    manage("Unmanaged");
+    lab.await_condition("cng state", "Ready=True/Unmanaged");
+    let mut other = lab.get(daemon_set);
+    other["metadata"] =
+        json!({ "name": "modelcache-state", "namespace": "modelcache", "labels": other["metadata"]["labels"] });
+    other["spec"]["selector"]["matchLabels"]["old"] = json!("yes");
+    other["spec"]["template"]["metadata"]["labels"]["old"] = json!("yes");
+    lab.sh(&format!("kubectl delete {daemon_set}"));
+    lab.await_renewals(2);
+    assert!(lab.get(daemon_set).is_null());
+    lab.try_apply(other).succeeds();
+    let old = uid(&lab, daemon_set);
+    lab.await_renewals(2);
+    assert_eq!(uid(&lab, daemon_set), old);
+
+    manage("Managed");
+    await_replacement(&lab, daemon_set, &old, "state");
+    assert!(lab.get(daemon_set)["spec"]["selector"]["matchLabels"]["old"].is_null());
+    lab.patch(daemon_set, json!({ "spec": { "updateStrategy": { "rollingUpdate": { "maxUnavailable": 1 } } } }));
+    eventually("an edit is undone", || {
+        lab.get(daemon_set)["spec"]["updateStrategy"]["rollingUpdate"]["maxUnavailable"] == "34%"
+    });
+
+    lab.patch("cng state", json!({ "spec": { "storage": { "local": { "path": "/srv/moved" } } } }));
+    eventually("the model is at the new path", || current("node2", "moved", "state").exists());
+
+    manage("Removed");
+    lab.await_condition("cng state", "Ready=True/Removed");
+    eventually("nothing of it is left", || {
+        lab.items("pv,pvc,daemonsets,pods,jobs,cachenodes -A -l modelcache.dev/group=state").is_empty()
+    });
+    assert_says(&lab.await_condition("cmodel state", "Stalled=True/GroupRemoved"), &["group state"]);
+    model.assert_in(current("node2", "moved", "state"));
+}
+
+#[test]
+fn at_rest_nothing_is_written_though_others_add_defaults() {
+    let lab = turn();
+    // The API server respells these.
+    lab.group(
+        "rest",
+        &["node2"],
+        json!({ "daemon": { "resources": { "limits": { "cpu": "1.5", "memory": "1024Mi" } } } }),
+    );
+    lab.cache("rest", MIB + 12, &["rest", "h100"]);
+    lab.try_resource("CachedModel", "failing", json!({ "source": "lab/absent", "nodeGroups": ["h100"] })).succeeds();
+    lab.await_condition("cmodel rest", "Ready=True/Cached");
+    lab.await_condition("cmodel failing", "Stalled=True/SourceNotFound");
+
+    let daemon_set = "daemonset modelcache-rest -n modelcache";
+    let theirs =
+        json!({ "spec": { "template": { "spec": { "tolerations": [{ "key": "theirs", "operator": "Exists" }] } } } });
+    lab.patch(daemon_set, theirs);
+    lab.sh(&format!("kubectl annotate pv/modelcache-rest cnode/node2 theirs=yes; kubectl rollout status {daemon_set}"));
+    lab.await_condition("cng rest", "Ready=True/Running");
+    eventually("it has settled", || {
+        let before = lab.writes().len();
+        lab.await_renewals(3);
+        lab.writes().len() == before
+    });
+
+    let versions = || {
+        let ours =
+            [lab.items("modelcache,pv,pvc,daemonsets -A"), lab.items("configmaps,secrets -n modelcache")].concat();
+        ours.iter()
+            .map(|it| format!("{} {}", it["metadata"]["name"], it["metadata"]["resourceVersion"]))
+            .collect::<Vec<_>>()
+    };
+    let (writes, before) = (lab.writes().len(), versions());
+    // Longer than the daemons' reports of free space and the polls of the CA take to come round.
+    lab.await_renewals(13);
+    assert_eq!(lab.writes()[writes..], [""; 0]);
+    assert_eq!(versions(), before);
+    assert_eq!(lab.get(daemon_set)["spec"]["template"]["spec"]["tolerations"][0]["key"], "theirs");
+}
+
+#[test]
+fn progress_shows_and_is_written_every_few_seconds_at_most() {
+    let lab = turn();
+    lab.sandbox.origin.inject(Fault::Trickle(100_000).on(WEIGHTS));
+    lab.cache("slow", 2 * MIB - 1, &["h100"]);
+    lab.await_condition("cmodel slow", "Ready=False/Fetching");
+    let (started, writes) = (Instant::now(), lab.writes().len());
+    let percent = |row: String| row.split_once("Fetching, slowest ")?.1.split_once('%')?.0.parse::<u32>().ok();
+    eventually("progress shows", || percent(lab.sh("kubectl get cmodel slow")).is_some_and(|percent| percent > 0));
+    lab.await_condition("cmodel slow", "Ready=True/Cached");
+    let written =
+        lab.writes()[writes..].iter().filter(|write| write.contains("cachedmodels/slow/status")).count() as u64;
+    // Two more for the seal and for Ready, which do not wait.
+    assert!((3..=started.elapsed().as_secs() / 3 + 3).contains(&written), "{written} in {:?}", started.elapsed());
+}
