@@ -118,7 +118,7 @@ pub struct Controlplane {
     #[arg(long, default_value = CONTROL_PLANE_ADDRESS, value_parser = address, value_name = "ADDR")]
     pub listen: SocketAddr,
     /// Run without Kubernetes, and keep assignments in this folder
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_parser = path, value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
     /// Without Kubernetes, how long a node counts after its daemon has gone
     #[arg(long, default_value = "30s", value_parser = duration, value_name = "TIME")]
@@ -249,7 +249,7 @@ pub struct Place {
     #[arg(long, value_name = "URL")]
     pub daemon: Option<String>,
     /// Read this cache folder instead of asking a daemon
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_parser = path, value_name = "DIR")]
     pub cache_dir: Option<PathBuf>,
 }
 
@@ -271,7 +271,7 @@ pub struct Filter {
 #[command(next_help_heading = "Cache")]
 pub struct Cache {
     /// The cache folder [default: ~/.cache/modelcache]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_parser = path, value_name = "DIR")]
     pub cache_dir: Option<PathBuf>,
     /// The most that the cache may hold, such as 500Gi or 80% [default: no limit]
     #[arg(long, value_name = "SIZE")]
@@ -298,10 +298,10 @@ pub struct Patience {
 #[command(next_help_heading = "Security")]
 pub struct Identity {
     /// Serve TLS with this certificate chain
-    #[arg(long, requires = "tls_key", value_name = "PEM")]
+    #[arg(long, requires = "tls_key", value_parser = path, value_name = "PEM")]
     pub tls_cert: Option<PathBuf>,
     /// The key of that certificate
-    #[arg(long, requires = "tls_cert", value_name = "PEM")]
+    #[arg(long, requires = "tls_cert", value_parser = path, value_name = "PEM")]
     pub tls_key: Option<PathBuf>,
 }
 
@@ -309,7 +309,7 @@ pub struct Identity {
 #[command(next_help_heading = "Security")]
 pub struct Access {
     /// A file with the token that callers send and servers require
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_parser = path, value_name = "FILE")]
     pub token_file: Option<PathBuf>,
     /// Do without TLS or a token on an address that other machines can reach
     #[arg(long, value_parser = BoolishValueParser::new())]
@@ -320,7 +320,7 @@ pub struct Access {
 #[command(next_help_heading = "Security")]
 pub struct Client {
     /// Trust only this CA for modelcache's own servers
-    #[arg(long, value_name = "PEM")]
+    #[arg(long, value_parser = path, value_name = "PEM")]
     pub tls_ca: Option<PathBuf>,
     /// The name in the server's certificate, if it is not the address's
     #[arg(long, value_name = "NAME")]
@@ -336,6 +336,15 @@ fn address(text: &str) -> Result<SocketAddr, &'static str> {
         _ => text.trim().into(),
     };
     full.parse().map_err(|_| "write an IP address and a port, like 127.0.0.1:7070")
+}
+
+/// A shell leaves the tilde in `--cache-dir=~/x` alone.
+fn path(text: &str) -> Result<PathBuf, &'static str> {
+    match text.strip_prefix("~/").zip(std::env::home_dir()) {
+        _ if text.is_empty() => Err("give a path"),
+        Some((rest, home)) => Ok(home.join(rest)),
+        None => Ok(text.into()),
+    }
 }
 
 /// A bare number is seconds.

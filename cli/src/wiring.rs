@@ -17,11 +17,7 @@ pub fn cache_dir(given: Option<&PathBuf>) -> Result<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let usual =
         || Some(variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")))?.join("modelcache"));
-    // A shell leaves the tilde in `--cache-dir=~/x` alone.
-    let expand = |path: &PathBuf| {
-        path.strip_prefix("~").ok().zip(env::home_dir()).map_or(path.clone(), |(rest, home)| home.join(rest))
-    };
-    given.map(expand).or_else(usual).ok_or_else(|| Problem::invalid("there is no home folder; give --cache-dir"))
+    given.cloned().or_else(usual).ok_or_else(|| Problem::invalid("there is no home folder; give --cache-dir"))
 }
 
 pub fn node_name(given: Option<NodeName>) -> NodeName {

@@ -81,6 +81,7 @@ impl Spec {
     /// Checked, and in the one form that every spelling of it shares.
     pub fn canonical(&self) -> Result<Self> {
         let request = self.request()?;
+        request.source.check_unhidden()?;
         Ok(Self {
             source: request.source.expose(),
             node_groups: self.groups()?.iter().map(Name::to_string).collect(),

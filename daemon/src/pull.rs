@@ -1,9 +1,9 @@
 //! Fetches one source into a cache folder, with no daemon and no control plane.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
-use modelcache_manifest::{Pin, Reason, Request, Result, Revision};
-use modelcache_origin::Credentials;
+use modelcache_manifest::{Match, Pin, Problem, Reason, Request, Result, Revision};
+use modelcache_origin::{Credentials, Resolved};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -14,6 +14,9 @@ use crate::{
 
 /// How often a source that changes during the download is taken up anew.
 const MAX_CHANGES: u32 = 2;
+
+/// With an earlier copy to fall back on, the origin gets no longer than this to say whether there is a newer one.
+const WAIT_WITH_A_COPY: Duration = Duration::from_secs(10);
 
 pub struct Pulled {
     pub folder: PathBuf,
@@ -30,22 +33,18 @@ pub struct Pull<'a> {
 
 impl Pull<'_> {
     pub async fn run(&self) -> Result<Pulled> {
-        if self.request.is_immutable()
-            && let Some(pulled) = self.last_pulled().await
-        {
-            return Ok(pulled);
-        }
+        let mut earlier = match self.last_pulled().await {
+            Some(pulled) if self.request.is_immutable() => return Ok(pulled),
+            earlier => earlier,
+        };
         let mut changes = 0;
         loop {
-            let resolving = self.transfers.origins.resolve(self.request, self.credentials);
-            let resolved = match self.stop.run_until_cancelled(resolving).await.ok_or_else(crate::transfer::stopped)? {
-                Ok(resolved) => resolved,
-                Err(problem) if problem.reason.is_transient() => {
-                    let pulled = self.last_pulled().await.ok_or_else(|| problem.clone())?;
+            let resolved = match (self.resolve(earlier.is_some()).await, earlier.take()) {
+                (Err(problem), Some(pulled)) if problem.reason.is_transient() => {
                     tracing::warn!("using the copy that was pulled before, which may be out of date: {problem}");
                     return Ok(pulled);
                 }
-                Err(problem) => return Err(problem),
+                (outcome, _) => outcome?,
             };
             resolved.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
             match self.fetch(&resolved.pin).await.map_err(|problem| problem.about(&self.request.source)) {
@@ -62,11 +61,27 @@ impl Pull<'_> {
         (self.transfers.store.clone(), Shelf::Pulled(self.request.default_name()))
     }
 
+    async fn resolve(&self, has_copy: bool) -> Result<Resolved> {
+        let resolving = self.transfers.origins.resolve(self.request, self.credentials);
+        let resolving = tokio::time::timeout(if has_copy { WAIT_WITH_A_COPY } else { Duration::MAX }, resolving);
+        let late = |_| Err(Problem::new(Reason::OriginUnavailable, "the origin is slow to answer, or limits our rate"));
+        self.stop.run_until_cancelled(resolving).await.ok_or_else(crate::transfer::stopped)?.unwrap_or_else(late)
+    }
+
+    /// A commit may also have been pulled under the name of a branch.
     async fn last_pulled(&self) -> Option<Pulled> {
-        let (store, shelf) = self.shelf();
-        let identity = self.request.identity();
-        let pulled = blocking(move || whole(&store, &shelf, &store.current(&shelf)?)).await;
-        pulled.filter(|pulled| pulled.record.revision.identity == identity)
+        let ((store, shelf), request) = (self.shelf(), self.request.clone());
+        blocking(move || {
+            let fits = |it: &Revision| request.matches(&it.identity, it.commit.as_deref()) == Match::Exact;
+            let own = store.current(&shelf).and_then(|current| whole(&store, &shelf, &current));
+            own.filter(|pulled| fits(&pulled.record.revision)).or_else(|| {
+                let others = request.is_immutable().then(|| store.records().ok())??.into_iter();
+                let mut pulled =
+                    others.filter(|(shelf, record)| matches!(shelf, Shelf::Pulled(_)) && fits(&record.revision));
+                pulled.find_map(|(shelf, record)| whole(&store, &shelf, &record.name()))
+            })
+        })
+        .await
     }
 
     async fn fetch(&self, pin: &Pin) -> Result<Pulled> {

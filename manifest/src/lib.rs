@@ -14,6 +14,7 @@ mod seal;
 mod selection;
 mod size;
 mod source;
+mod text;
 pub mod weights;
 
 pub use assignment::{Assignment, Desired, Revision};
@@ -28,6 +29,7 @@ pub use seal::{Seal, SealedFile};
 pub use selection::Selection;
 pub use size::{Amount, human};
 pub use source::{HubSource, Source, is_commit, redact};
+pub use text::plain_text;
 
 /// Gives a validated string type its conversions, so that deserialising checks it too.
 macro_rules! text_type {

@@ -38,6 +38,16 @@ impl Source {
         }
     }
 
+    /// A source as we show it can be looked up, but it lacks what a fetch needs.
+    pub fn check_unhidden(&self) -> Result<()> {
+        match self {
+            Self::Http(url) if url.query().is_some_and(is_fingerprint) => {
+                Err(Problem::invalid("the URL's query is the stand-in that modelcache shows; give the real URL"))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// The last part of the repository's name or of the URL's path.
     pub fn short_name(&self) -> &str {
         let path = match self {
@@ -129,6 +139,12 @@ pub fn is_commit(text: &str) -> bool {
     matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
+fn is_fingerprint(query: &str) -> bool {
+    query
+        .strip_prefix("hidden-")
+        .is_some_and(|digits| digits.len() == 16 && digits.bytes().all(|it| it.is_ascii_hexdigit()))
+}
+
 fn decode(text: &str) -> Result<String> {
     let decoded = percent_decode_str(text).decode_utf8();
     decoded.map(Into::into).map_err(|_| Problem::invalid(format!("{} has escapes that are not UTF-8", quoted(text))))
@@ -201,6 +217,7 @@ impl fmt::Display for Source {
             }
             // The query may tell two files apart, so its fingerprint stays.
             Self::Http(url) => match url.query() {
+                Some(query) if is_fingerprint(query) => write!(f, "{}?{query}", redact(url)),
                 Some(query) => write!(f, "{}?hidden-{}", redact(url), Digest::of(query).prefix(16)),
                 None => f.write_str(&redact(url)),
             },

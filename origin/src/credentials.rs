@@ -1,6 +1,8 @@
 use std::{collections::BTreeMap, env, fmt, fs, path::PathBuf};
 
-use modelcache_manifest::{Digest, Problem, Result};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use modelcache_manifest::{Digest, Problem, Result, plain_text};
+use percent_encoding::percent_decode_str;
 use reqwest::header::HeaderValue;
 use url::Url;
 
@@ -22,7 +24,14 @@ impl Credentials {
 
     /// The variables of this process, and else the token that `hf auth login` stored.
     pub fn from_env() -> Self {
-        let stored = token_file().and_then(|path| fs::read_to_string(path).ok()).map(|token| (TOKEN.into(), token));
+        let read = |path: PathBuf| match fs::read(&path) {
+            Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+                tracing::warn!("going on without the token in {}: {error}", path.display());
+                None
+            }
+            read => read.ok(),
+        };
+        let stored = token_file().and_then(read).map(|token| (TOKEN.into(), plain_text(&token)));
         let variables = [TOKEN, ENDPOINT].into_iter().filter_map(|name| Some((name.into(), env::var(name).ok()?)));
         Self::new(stored.into_iter().chain(variables))
     }
@@ -36,7 +45,14 @@ impl Credentials {
         Digest::of_fields(self.0.iter().flat_map(|(name, value)| [name, value]))
     }
 
+    /// Without its user and password, which are no part of a model's identity.
     pub(crate) fn hub_endpoint(&self) -> Result<Url> {
+        let mut url = self.endpoint_as_given()?;
+        let _ = (url.set_username(""), url.set_password(None));
+        Ok(url)
+    }
+
+    fn endpoint_as_given(&self) -> Result<Url> {
         let text = self.0.get(ENDPOINT).map_or(DEFAULT_ENDPOINT, String::as_str);
         let url = Url::parse(text.trim_end_matches('/')).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         url.ok_or_else(|| Problem::invalid(format!("{ENDPOINT} is not a URL; write it like {DEFAULT_ENDPOINT}")))
@@ -44,15 +60,23 @@ impl Credentials {
 
     /// The token, if it is meant for `endpoint`. A pin may name another endpoint than the credentials now do.
     pub(crate) fn hub_authorization(&self, endpoint: &Url) -> Result<Option<HeaderValue>> {
-        let Some(token) = self.0.get(TOKEN) else { return Ok(None) };
-        let mut header = HeaderValue::from_str(&format!("Bearer {token}"))
-            .ok()
-            .filter(|_| token.bytes().all(|byte| byte.is_ascii_graphic()))
-            .ok_or_else(|| {
-                Problem::invalid(format!("{TOKEN} has spaces or other stray characters inside; give the token alone"))
-            })?;
+        let given = self.endpoint_as_given()?;
+        let value = match self.0.get(TOKEN) {
+            _ if !given.username().is_empty() || given.password().is_some() => {
+                let pair = format!("{}:{}", given.username(), given.password().unwrap_or_default());
+                format!("Basic {}", BASE64_STANDARD.encode(percent_decode_str(&pair).collect::<Vec<_>>()))
+            }
+            Some(token) if token.bytes().all(|byte| byte.is_ascii_graphic()) => format!("Bearer {token}"),
+            Some(_) => {
+                return Err(Problem::invalid(format!(
+                    "{TOKEN} has spaces or other stray characters inside; give the token alone"
+                )));
+            }
+            None => return Ok(None),
+        };
+        let mut header = HeaderValue::from_str(&value).expect("it is visible ASCII");
         header.set_sensitive(true);
-        Ok((self.hub_endpoint()?.origin() == endpoint.origin()).then_some(header))
+        Ok((given.origin() == endpoint.origin()).then_some(header))
     }
 }
 
@@ -81,5 +105,13 @@ mod tests {
         assert_eq!(header("https://a/hub").unwrap(), "Bearer t");
         assert_eq!(header("https://b/hub"), None);
         assert_eq!(header("http://a/hub"), None);
+    }
+
+    #[test]
+    fn a_password_in_the_endpoint_is_a_credential_and_no_part_of_the_address() {
+        let credentials = Credentials::new([(ENDPOINT.into(), "https://me:p%40ss@a/hub".into())]);
+        let endpoint = credentials.hub_endpoint().unwrap();
+        assert_eq!(endpoint.as_str(), "https://a/hub");
+        assert_eq!(credentials.hub_authorization(&endpoint).unwrap().unwrap(), "Basic bWU6cEBzcw==");
     }
 }

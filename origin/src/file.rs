@@ -1,6 +1,12 @@
 //! Reads one pinned file over HTTP, and makes sure that each answer is the asked range of the pinned content.
 
-use std::{ops::Range, sync::Arc};
+use std::{
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use modelcache_manifest::{Check, PinnedFile, Problem, Reason, Result, quoted};
 use reqwest::{StatusCode, header::HeaderMap};
@@ -9,7 +15,8 @@ use url::Url;
 
 use crate::{
     Body, FileSource, headers,
-    http::{Call, Http, Reply, host, misbehaved},
+    http::{Call, Http, Reply, host, misbehaved, unavailable},
+    web,
 };
 
 pub struct HttpFile {
@@ -20,6 +27,8 @@ pub struct HttpFile {
     refusal: fn(&Reply) -> Problem,
     /// Where the redirects last ended. The Hub counts each one against a rate limit, so ranges go straight there.
     location: Mutex<Option<Url>>,
+    /// Some answer did not say which version it was of, as a range need not.
+    is_unvouched: AtomicBool,
 }
 
 impl HttpFile {
@@ -31,6 +40,7 @@ impl HttpFile {
             check: file.check.clone(),
             refusal,
             location: Mutex::new(None),
+            is_unvouched: AtomicBool::new(false),
         }
     }
 
@@ -44,7 +54,7 @@ impl HttpFile {
                     *location = Some(reply.url.clone());
                 } else if reply.url.origin() != call.url.origin() && reply.response.status() == StatusCode::FORBIDDEN {
                     let what = format!("refuses the link that {} has just given (403)", host(&call.url));
-                    return Err(crate::http::unavailable(&reply.url, what));
+                    return Err(unavailable(&reply.url, what));
                 }
                 return Ok(reply);
             };
@@ -59,22 +69,55 @@ impl HttpFile {
         }
     }
 
-    fn check_unchanged(&self, headers: &HeaderMap, size: Option<u64>) -> Result<()> {
-        let differs = |name, pinned: &str| {
-            let now = headers::text(headers, name).filter(|now| now.trim_start_matches("W/") != pinned)?;
-            Some(format!("its {name} was {} and is now {}", quoted(pinned), quoted(now)))
-        };
-        let change = match (&self.check, self.size.zip(size)) {
-            (_, Some((pinned, now))) if pinned != now => Some(format!("it had {pinned} bytes and now has {now}")),
-            (Check::Etag(etag), _) => differs("etag", etag),
-            (Check::LastModified(date), _) => differs("last-modified", date),
+    /// The header that names the pinned version, with its value.
+    fn validator(&self) -> Option<(&'static str, &str)> {
+        match &self.check {
+            Check::Etag(etag) => Some(("etag", etag)),
+            Check::LastModified(date) => Some(("last-modified", date)),
             _ => None,
-        };
-        change.map_or(Ok(()), |change| Err(changed(&change)))
+        }
+    }
+
+    fn check_unchanged(&self, url: &Url, headers: &HeaderMap, size: Option<u64>) -> Result<()> {
+        if let Some((name, pinned)) = self.validator() {
+            match headers::text(headers, name) {
+                Some(now) if now.trim_start_matches("W/") == pinned => {}
+                Some(now) => {
+                    return Err(changed(format!("its {name} was {} and is now {}", quoted(pinned), quoted(now))));
+                }
+                None => self.is_unvouched.store(true, Relaxed),
+            }
+        }
+        match self.size.zip(size).filter(|(pinned, now)| pinned != now) {
+            None => Ok(()),
+            // Nothing says that the file has changed, so this is more likely an error page. What we have is kept.
+            Some((pinned, now)) if self.check.allows_joining() => {
+                Err(unavailable(url, format!("offers {now} bytes for a file that had {pinned}")))
+            }
+            Some((pinned, now)) => Err(changed(format!("it had {pinned} bytes and now has {now}"))),
+        }
+    }
+
+    /// A digest would catch this by itself.
+    fn check_unencoded(&self, url: &Url, headers: &HeaderMap) -> Result<()> {
+        let is_archive = self.call.url.path().ends_with("gz");
+        match headers::text(headers, "content-encoding")
+            .filter(|it| !it.is_empty() && !it.eq_ignore_ascii_case("identity"))
+        {
+            Some(coding) if !self.check.is_digest() && !is_archive => Err(Problem::new(
+                Reason::OriginMisbehaved,
+                format!(
+                    "{} sends the file as {}; store it plain, or give the sha256 of what it sends",
+                    host(url),
+                    quoted(coding)
+                ),
+            )),
+            _ => Ok(()),
+        }
     }
 }
 
-fn changed(how: &str) -> Problem {
+fn changed(how: String) -> Problem {
     let remedy = "refresh the model to take the new content, or use a source that does not change";
     Problem::new(Reason::SourceChanged, format!("the file changed at the origin: {how}; {remedy}"))
 }
@@ -82,28 +125,43 @@ fn changed(how: &str) -> Problem {
 #[async_trait::async_trait]
 impl FileSource for HttpFile {
     async fn open(&self, range: Option<Range<u64>>) -> Result<Body> {
-        let mut call = self.call.clone();
-        if let Some(range) = &range {
-            call = call.range(range);
-        }
+        let call = range.as_ref().map_or(self.call.clone(), |range| self.call.clone().range(range));
         let reply = self.send(&call).await?;
-        let headers = reply.response.headers();
-        match (reply.response.status(), range) {
-            (StatusCode::PARTIAL_CONTENT, Some(asked)) => {
-                let sent = headers::content_range(headers);
-                self.check_unchanged(headers, sent.as_ref().and_then(|(_, total)| *total))?;
-                // A server may send less than was asked for. The reader then asks for the rest.
-                match sent.filter(|(sent, _)| sent.start == asked.start && sent.end <= asked.end && !sent.is_empty()) {
-                    Some((sent, _)) => Ok(Body::range(reply, sent.end - sent.start, self.http.stall_timeout)),
-                    None => Err(misbehaved(&reply.url, "sent another range than the one asked for")),
-                }
-            }
-            (StatusCode::OK, _) => {
-                self.check_unchanged(headers, headers::content_length(headers))?;
-                Ok(Body::whole(reply, self.size, self.http.stall_timeout))
-            }
-            (StatusCode::RANGE_NOT_SATISFIABLE, Some(_)) => Err(changed("it is shorter than it was")),
-            _ => Err((self.refusal)(&reply)),
+        if range.is_some() && reply.refuses_range() {
+            drop(reply);
+            return self.open(None).await;
         }
+        let (status, headers) = (reply.response.status(), reply.response.headers());
+        if !matches!(status, StatusCode::OK | StatusCode::PARTIAL_CONTENT) {
+            return Err((self.refusal)(&reply));
+        }
+        let sent = headers::content_range(headers);
+        let size = sent.as_ref().map_or(headers::content_length(headers), |(_, total)| *total);
+        self.check_unchanged(&reply.url, headers, size)?;
+        self.check_unencoded(&reply.url, headers)?;
+        // Some servers give a range the status 200. Some send less than was asked for, and are then asked for the rest.
+        match (range, sent) {
+            (Some(asked), Some((sent, _)))
+                if sent.start == asked.start && sent.end <= asked.end && !sent.is_empty() =>
+            {
+                Ok(Body::range(reply, sent.end - sent.start, self.http.stall_timeout))
+            }
+            (_, None) if status == StatusCode::OK => Ok(Body::whole(reply, self.size, self.http.stall_timeout)),
+            (_, Some((sent, total))) if sent.start == 0 && Some(sent.end) == total => {
+                Ok(Body::whole(reply, total, self.http.stall_timeout))
+            }
+            _ => Err(misbehaved(&reply.url, "sent another range than the one asked for")),
+        }
+    }
+
+    async fn confirm(&self) -> Result<()> {
+        if !self.is_unvouched.load(Relaxed) {
+            return Ok(());
+        }
+        let (headers, size) = web::probe(&self.http, &self.call.url).await?;
+        if let Some((name, _)) = self.validator().filter(|(name, _)| !headers.contains_key(*name)) {
+            return Err(changed(format!("it has no {name} any more")));
+        }
+        self.check_unchanged(&self.call.url, &headers, size)
     }
 }

@@ -102,6 +102,11 @@ impl Http {
 }
 
 impl Reply {
+    /// How servers turn down a range: for an empty file, a shorter one, or always.
+    pub fn refuses_range(&self) -> bool {
+        matches!(self.response.status().as_u16(), 400 | 416 | 501)
+    }
+
     fn unless_overloaded(self) -> Result<Self> {
         let status = self.response.status();
         let pause = headers::requested_pause(self.response.headers(), SystemTime::now());

@@ -42,6 +42,9 @@ pub struct Resolved {
 pub trait FileSource: Send + Sync {
     /// Starts to read a range, or the whole file. A source that cannot serve ranges answers with the whole file.
     async fn open(&self, range: Option<Range<u64>>) -> Result<Body>;
+
+    /// Called after the last byte. Fails if the bytes may be of more than one version of the file.
+    async fn confirm(&self) -> Result<()>;
 }
 
 impl Origins {
@@ -51,6 +54,7 @@ impl Origins {
     }
 
     pub async fn resolve(&self, request: &Request, credentials: &Credentials) -> Result<Resolved> {
+        request.source.check_unhidden()?;
         let resolved = match &request.source {
             Source::Hub(source) => {
                 Hub::new(&self.http, credentials.hub_endpoint()?, credentials)?.resolve(source, request).await

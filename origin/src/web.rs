@@ -33,18 +33,25 @@ pub async fn resolve(http: &Http, url: &Url, request: &Request) -> Result<Resolv
     Ok(Resolved { pin: Pin::new(Origin::Http { url: url.clone() }, vec![PinnedFile { path, size, check }])?, warnings })
 }
 
-async fn probe(http: &Http, url: &Url) -> Result<(HeaderMap, Option<u64>)> {
-    let head = http.send(&Call { method: Method::HEAD, ..Call::get(url.clone()) }).await?.response;
-    if let (StatusCode::OK, Some(size @ 1..)) = (head.status(), headers::content_length(head.headers())) {
-        return Ok((head.headers().clone(), Some(size)));
+/// The file's headers, and its size if the server tells it.
+pub async fn probe(http: &Http, url: &Url) -> Result<(HeaderMap, Option<u64>)> {
+    match http.send(&Call { method: Method::HEAD, ..Call::get(url.clone()) }).await.map(|reply| reply.response) {
+        Ok(head) if head.status() == StatusCode::OK && headers::content_length(head.headers()) > Some(0) => {
+            return Ok((head.headers().clone(), headers::content_length(head.headers())));
+        }
+        Err(problem) if problem.reason == Reason::RateLimited => return Err(problem),
+        // A signed URL is valid for GET alone, and some servers tell a size only in answer to a range.
+        _ => {}
     }
-    // A signed URL is valid for GET alone, and some servers tell a size only in answer to a range.
-    let reply = http.send(&Call::get(url.clone()).range(&(0..1))).await?;
+    let mut reply = http.send(&Call::get(url.clone()).range(&(0..1))).await?;
+    if reply.refuses_range() {
+        drop(reply);
+        reply = http.send(&Call::get(url.clone())).await?;
+    }
     let headers = reply.response.headers();
-    let size = match reply.response.status() {
-        StatusCode::OK => headers::content_length(headers),
-        StatusCode::PARTIAL_CONTENT => headers::content_range(headers).and_then(|(_, total)| total),
-        StatusCode::RANGE_NOT_SATISFIABLE => Some(0),
+    let size = match (reply.response.status(), headers::content_range(headers)) {
+        (StatusCode::OK | StatusCode::PARTIAL_CONTENT, Some((_, total))) => total,
+        (StatusCode::OK, None) => headers::content_length(headers),
         _ => return Err(refusal(&reply)),
     };
     Ok((headers.clone(), size))

@@ -41,6 +41,11 @@ pub fn to_problem(status: &Status, server: &str) -> Problem {
         Code::Unauthenticated | Code::PermissionDenied => {
             return Problem::new(Reason::AccessDenied, format!("{server} refuses the call: {cause}"));
         }
+        _ if cause.contains("invalid peer certificate") => {
+            let remedy =
+                "give its CA as --tls-ca and its name as --tls-server-name; a CA's own certificate cannot serve";
+            return Problem::new(Reason::UntrustedCertificate, format!("{server} is not trusted ({cause}); {remedy}"));
+        }
         Code::Unimplemented => (Reason::InvalidSpec, "it does not offer that service; check the address and the port"),
         _ => (Reason::ControlPlaneUnavailable, "check that it runs, its address, and whether it speaks TLS"),
     };

@@ -161,41 +161,9 @@ fn ranges_share_one_redirect_until_it_expires() {
 fn a_hub_that_ignores_range_is_read_once() {
     let sandbox = Sandbox::new();
     let model = sandbox.model("o/m", 9 * MIB + 1);
-    sandbox.origin.behave(|it| it.ignores_range = true);
+    sandbox.origin.behave(|it| it.ranges = Ranges::Ignored);
     model.assert_in(sandbox.pull("o/m"));
     assert_eq!(sandbox.origin.bytes_sent_of(WEIGHTS), model.weights.size());
-}
-
-#[test]
-fn every_kind_of_web_server_gives_the_right_bytes_through_a_cut() {
-    let content = Content::noise(1, 5 * MIB + 3);
-    for framing in [Framing::Length, Framing::Chunked, Framing::Close] {
-        for validator in [Validator::Etag, Validator::LastModified, Validator::None] {
-            for (ignores_range, refuses_head) in [(false, true), (true, false)] {
-                let sandbox = Sandbox::new();
-                let url = sandbox.origin.put("w.bin", &content);
-                sandbox.origin.behave(|it| {
-                    (it.framing, it.validator) = (framing, validator);
-                    (it.ignores_range, it.refuses_head) = (ignores_range, refuses_head);
-                });
-                let probes = usize::from(refuses_head || framing != Framing::Length);
-                let cut = if ignores_range { 3 * MIB } else { MIB };
-                sandbox.origin.inject(Fault::CutAfter(cut as u64).on("w.bin").after(probes).times(1));
-                let found = sandbox.pull(&url).join("w.bin");
-                assert!(content.is_in(&found), "{framing:?} {validator:?} {ignores_range}");
-            }
-        }
-    }
-}
-
-#[test]
-fn a_server_with_no_length_that_cuts_anywhere_gets_nothing_published() {
-    let sandbox = Sandbox::new();
-    let url = sandbox.origin.put("w.bin", &Content::noise(1, MIB));
-    sandbox.origin.behave(|it| (it.framing, it.ignores_range) = (Framing::Close, true));
-    (1..9).for_each(|cut| sandbox.origin.inject(Fault::CutAfter(cut * 1000).on("w.bin").times(1)));
-    sandbox.try_pull(&url).fails(1, &["w.bin", "gives no length"]);
-    sandbox.assert_nothing_published();
 }
 
 #[test]
@@ -224,32 +192,6 @@ fn every_page_of_a_listing_counts_and_a_broken_one_yields_nothing() {
     assert!(files.iter().all(|(path, content)| content.is_in(&folder.join(path))));
 }
 
-/// Replaces the file with another of the same size, while most of it is still to be asked for.
-fn pull_through_a_change(validator: Validator, more: &[&str], [old, new]: [&Content; 2]) -> (Sandbox, Ran) {
-    let sandbox = Sandbox::new();
-    sandbox.origin.behave(|it| it.validator = validator);
-    let url = sandbox.origin.put("w.bin", old);
-    let hold = sandbox.origin.hold("w.bin", MIB as u64);
-    let mut pull = sandbox.spawn(&[&["pull", &url], more].concat());
-    eventually("the download is under way", || hold.waiting() > 0);
-    sandbox.origin.put("w.bin", new);
-    drop(hold);
-    let ran = pull.finish();
-    (sandbox, ran)
-}
-
-#[test]
-fn a_file_that_changes_mid_download_is_never_mixed() {
-    let [old, new] = [1, 2].map(|seed| Content::noise(seed, 112 * MIB));
-    for (validator, expected) in [(Validator::Etag, &new), (Validator::LastModified, &new), (Validator::None, &old)] {
-        let (_sandbox, ran) = pull_through_a_change(validator, &[], [&old, &new]);
-        assert!(expected.is_in(&ran.folder().join("w.bin")), "{validator:?}");
-    }
-    let (sandbox, ran) = pull_through_a_change(Validator::None, &["--sha256", old.sha256()], [&old, &new]);
-    ran.fails(1, &["w.bin", old.sha256(), new.sha256()]);
-    sandbox.assert_nothing_published();
-}
-
 #[test]
 fn a_branch_that_moves_mid_download_changes_nothing() {
     let sandbox = Sandbox::new();
@@ -261,4 +203,24 @@ fn a_branch_that_moves_mid_download_changes_nothing() {
     sandbox.origin.expire_links();
     drop(hold);
     model.assert_in(pull.finish().folder());
+}
+
+#[test]
+fn an_error_page_with_status_200_costs_nothing_that_has_arrived() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", 9 * MIB);
+    sandbox.origin.inject(Fault::status(200).on(WEIGHTS).after(3).times(2));
+    model.assert_in(sandbox.pull("o/m"));
+    assert_eq!(sandbox.origin.bytes_sent_of(WEIGHTS), model.weights.size());
+}
+
+#[test]
+fn a_pull_that_has_a_copy_does_not_sit_out_a_long_429() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", MIB);
+    sandbox.pull("o/m");
+    sandbox.origin.inject(Fault::Status(429, vec![("Retry-After", "280".into())]).on("/revision/"));
+    let ran = sandbox.try_pull("o/m");
+    assert_says(&ran.stderr, &["may be out of date"]);
+    model.assert_in(ran.folder());
 }

@@ -212,13 +212,44 @@ fn a_second_daemon_under_one_name_is_told_so() {
 }
 
 #[test]
-fn a_model_whose_origin_hangs_holds_up_no_other() {
+fn models_whose_origins_hang_hold_up_no_other() {
     let sandbox = Sandbox::new();
-    sandbox.origin.push("o/stuck", "main", &[("stuck.bin", &Content::noise(1, 140 * MIB))]);
     let model = sandbox.model("o/m", 30 * MIB);
     let serve = sandbox.server(&["serve", "--stall-timeout", "1h"]);
-    let hold = sandbox.origin.hold("stuck.bin", 0);
-    serve.assign("stuck", "o/stuck", "default");
-    eventually("it has all the memory it may", || hold.waiting() == 52);
+    let hold = sandbox.origin.hold("stuck", 0);
+    for (seed, name) in (0..).zip(["stuck0", "stuck1", "stuck2"]) {
+        serve.assign(name, &sandbox.origin.put(name, &Content::noise(seed, 110 * MIB)), "default");
+    }
+    eventually("they have all the memory they may", || hold.waiting() == 60);
     model.assert_in(serve.ensure(json!({ "source": "o/m" })));
+}
+
+#[test]
+fn ensure_tries_again_at_once_and_takes_a_new_password() {
+    let sandbox = Sandbox::new();
+    let serve = sandbox.server(&["serve"]);
+    serve.assign("m", "o/m", "default");
+    serve.refuses("NodeCache/Ensure", json!({ "name": "m" }), &["no such repository"]);
+    let asked = |what: &str| sandbox.origin.requests().iter().filter(|seen| seen.path.contains(what)).count();
+    assert!(asked("/revision/") >= 2);
+    sandbox.model("o/m", MIB).assert_in(serve.ensure(json!({ "name": "m" })));
+
+    let url = sandbox.origin.put("w.bin", &Content::noise(1, 99));
+    let with = |password: &str| json!({ "source": url.replace("://", &format!("://me:{password}@")) });
+    sandbox.origin.inject(Fault::status(401).on("w.bin"));
+    serve.refuses("NodeCache/Ensure", with("old"), &["PermissionDenied"]);
+    sandbox.origin.mend();
+    serve.ensure(with("new"));
+    let is_new = |seen: &modelcache_test_origin::Seen| seen.authorization.as_deref() == Some("Basic bWU6bmV3");
+    assert!(sandbox.origin.requests().iter().any(is_new));
+}
+
+#[test]
+fn a_source_as_it_is_shown_can_be_looked_up_and_never_replaces_the_real_one() {
+    let sandbox = Sandbox::new();
+    let serve = sandbox.server(&["serve"]);
+    let url = sandbox.origin.put("w.bin", &Content::noise(1, 99)) + "?signature=1";
+    let shown = serve.assign("m", &url, "default")["spec"].take();
+    assert_eq!(serve.ensure(json!({ "source": shown["source"] })), serve.hit(json!({ "source": url })));
+    serve.refuses("ControlPlane/AssignModel", json!({ "name": "m", "spec": shown }), &["give the real URL"]);
 }

@@ -15,3 +15,4 @@ mod mounts;
 mod real_hub;
 mod security;
 mod sharing;
+mod web;

@@ -92,7 +92,7 @@ fn a_disk_that_fills_mid_download_publishes_nothing_and_resumes_later() {
 fn a_file_of_unknown_size_stops_short_of_filling_the_disk() {
     let sandbox = Sandbox::new();
     let url = sandbox.origin.put("w.bin", &Content::noise(1, 20 * MIB));
-    sandbox.origin.behave(|it| (it.framing, it.ignores_range) = (Framing::Chunked, true));
+    sandbox.origin.behave(|it| (it.framing, it.ranges) = (Framing::Chunked, Ranges::Ignored));
     let disk = Disk::new(&sandbox, "16m");
     sandbox.run(&["pull", &url, "--cache-dir", &disk.cache(), "--keep-free", "4Mi"]).fails(1, &["keeps 4.0 MiB free"]);
 }

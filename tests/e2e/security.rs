@@ -139,7 +139,7 @@ fn tls_and_the_token_guard_both_halves() {
     let lookup = |more: &[&str]| sandbox.run(&[&["lookup", "m", "--daemon", &daemon.address], more].concat());
     model.assert_in(lookup(&[]).folder());
     lookup(&["--token-file", "wrong"]).fails(1, &["token is missing or wrong"]);
-    lookup(&["--tls-server-name", "impostor"]).fails(1, &["certificate"]);
+    lookup(&["--tls-server-name", "impostor"]).fails(1, &["not trusted", "--tls-server-name"]);
     lookup(&["--tls-ca", "key.pem"]).fails(2, &["holds no certificate"]);
     let url = "https://modelcache/v1/lookup?name=m";
     let curl =
@@ -172,4 +172,20 @@ fn published_files_are_readable_by_all_and_writable_by_none_whatever_the_umask()
     assert!(
         folder.join("sub").ancestors().take_while(|it| it.starts_with(sandbox.cache())).all(|it| mode(it) == 0o755)
     );
+}
+
+#[test]
+fn a_malformed_key_is_never_quoted_and_the_documented_recipe_works() {
+    let sandbox = Sandbox::new();
+    let page = include_str!("../../docs/standalone.md");
+    let recipe = page.split_once("<!-- tested -->\n```sh\n").unwrap().1.split_once("```").unwrap().0;
+    sandbox.spawn_program("sh", &["-ec", recipe]).finish().succeeds();
+    let server = sandbox.server(&["serve", "--tls-cert", "cert.pem", "--tls-key", "key.pem", "--token-file", "token"]);
+    let trust = ["--tls-ca", "cert.pem", "--tls-server-name", "head.example.com", "--token-file", "token"];
+    sandbox.run(&[&["ls", "--control-plane", &server.address][..], &trust].concat()).succeeds();
+
+    sandbox.write("flat.pem", fs::read_to_string(sandbox.path("key.pem")).unwrap().replace('\n', " "));
+    let ran = sandbox.run(&["controlplane", "--state-dir", "state", "--tls-cert", "cert.pem", "--tls-key", "flat.pem"]);
+    let expected = "error: the file of --tls-key holds no key; give it as PEM, unencrypted and with its line breaks\n";
+    assert_eq!(ran.fails(2, &[]).stderr, expected);
 }

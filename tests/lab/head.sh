@@ -16,13 +16,6 @@ make_credentials() {
   kubectl config use-context lab
 } >"$LAB/head/credentials.log" 2>&1
 
-# The zeros keep it from tuning the real machine.
-run_kube_proxy() {
-  kube-proxy --kubeconfig "$KUBECONFIG" --hostname-override "$1" --proxy-mode nftables --cluster-cidr 10.78.0.0/16 \
-    --conntrack-max-per-core 0 --conntrack-tcp-timeout-established 0 --conntrack-tcp-timeout-close-wait 0 \
-    --oom-score-adj 0 >kube-proxy.log 2>&1
-}
-
 run_head() {
   local pki=$LAB/pki
   cd "$LAB/head" || exit
@@ -61,6 +54,5 @@ END
     --node-monitor-grace-period 25s --flex-volume-plugin-dir "$PWD/flex" >controller-manager.log 2>&1 &
   kube-scheduler --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0 >scheduler.log 2>&1 &
   coredns -conf Corefile >coredns.log 2>&1 &
-  run_kube_proxy head &
   wait
 }

@@ -73,7 +73,10 @@ run_node() {
   for path in "$LAB"/images/*.tar; do ctr -n k8s.io images import "$path" >/dev/null; done
   kubelet --config kubelet.yaml --kubeconfig "$KUBECONFIG" --node-ip "$(node_ip "$1")" \
     --hostname-override "$(node_name "$1")" --node-labels "kubernetes.io/hostname=$1" >kubelet.log 2>&1 &
-  run_kube_proxy "$(node_name "$1")" &
+  # The zeros keep it from tuning the real machine.
+  kube-proxy --kubeconfig "$KUBECONFIG" --hostname-override "$(node_name "$1")" --proxy-mode nftables \
+    --cluster-cidr 10.78.0.0/16 --conntrack-max-per-core 0 --conntrack-tcp-timeout-established 0 \
+    --conntrack-tcp-timeout-close-wait 0 --oom-score-adj 0 >kube-proxy.log 2>&1 &
   touch booted
   wait
 }

@@ -59,6 +59,9 @@ pub struct Remote {
 impl Remote {
     /// `address` is `host:port`, with or without `http://` or `https://`. Without, a CA implies TLS.
     pub fn new(role: &str, address: &str, trust: Trust) -> Result<Self> {
+        if address.contains('@') {
+            return Err(Problem::invalid(format!("the address of {role} has a user or password; use --token-file")));
+        }
         let malformed =
             || Problem::invalid(format!("{} is not an address; write it like http://host:7071", quoted(address)));
         let uri: Uri = address.trim().trim_end_matches('/').parse().map_err(|_| malformed())?;

@@ -10,7 +10,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use http::{HeaderMap, Method, StatusCode};
-use modelcache_manifest::{Digest, Problem, Result};
+use modelcache_manifest::{Digest, Problem, Result, plain_text};
 use subtle::ConstantTimeEq;
 
 /// A bearer token in a file. It is read at each use, since projected tokens are replaced while we run.
@@ -28,12 +28,11 @@ impl Token {
         let unusable = |why: &dyn std::fmt::Display| {
             Problem::invalid(format!("the token file {} is unusable: {why}", self.0.display()))
         };
-        let text = fs::read_to_string(&self.0).map_err(|error| unusable(&error))?;
-        let token = text.trim_start_matches('\u{feff}').trim();
+        let token = plain_text(&fs::read(&self.0).map_err(|error| unusable(&error))?);
         if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(unusable(&"it must hold one word of ASCII, such as the output of `openssl rand -hex 32`"));
         }
-        Ok(token.into())
+        Ok(token)
     }
 
     pub(crate) fn guard(self, routes: Router) -> Router {

@@ -523,11 +523,13 @@ spec:
             - message: give nodeSelector or nodeAffinity, not both
               rule: "!(has(self.nodeSelector) && has(self.nodeAffinity))"
             - message: >-
-                nodeSelector and nodeAffinity are immutable, as a volume's affinity is; relabel
-                nodes, or make a new group
-              rule: >-
-                self.?nodeSelector == oldSelf.?nodeSelector && self.?nodeAffinity ==
-                oldSelf.?nodeAffinity
+                nodeSelector is immutable, as a volume's affinity is; relabel nodes, or make a
+                new group
+              rule: "has(self.nodeSelector) ? has(oldSelf.nodeSelector) && self.nodeSelector == oldSelf.nodeSelector : !has(oldSelf.nodeSelector)"
+            - message: >-
+                nodeAffinity is immutable, as a volume's affinity is; relabel nodes, or make a
+                new group
+              rule: "has(self.nodeAffinity) ? has(oldSelf.nodeAffinity) && self.nodeAffinity == oldSelf.nodeAffinity : !has(oldSelf.nodeAffinity)"
           status:
             default:
               observedGeneration: -1

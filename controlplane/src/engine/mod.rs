@@ -49,6 +49,8 @@ pub struct Entry {
     inputs: Mutex<Inputs>,
     shown: Mutex<Arc<Shown>>,
     manifests: tokio::sync::Mutex<HashMap<Manifest, Arc<[u8]>>>,
+    /// The retry count that the last attempt to resolve was made for, once its outcome is shown.
+    attempted: watch::Sender<u64>,
     wake: Notify,
     stop: CancellationToken,
 }
@@ -75,6 +77,15 @@ impl Entry {
 
     pub fn retry_now(&self) {
         self.tell(|inputs| inputs.retries += 1);
+    }
+
+    /// Callers who come while the attempt is under way share it.
+    pub async fn resolve_again(&self) -> Result<()> {
+        let mut attempted = self.attempted.subscribe();
+        let wanted = *attempted.borrow() + 1;
+        self.tell(|inputs| inputs.retries = inputs.retries.max(wanted));
+        self.stop.run_until_cancelled(attempted.wait_for(|retries| *retries >= wanted)).await;
+        self.shown().assignment.problem.clone().map_or(Ok(()), Err)
     }
 }
 
@@ -117,6 +128,7 @@ impl Engine {
             })),
             inputs: Mutex::new(Inputs { model: model.clone(), placement, seals: HashMap::new(), retries: 0 }),
             manifests: tokio::sync::Mutex::default(),
+            attempted: watch::Sender::new(0),
             wake: Notify::new(),
             stop: self.shutdown.child_token(),
         });

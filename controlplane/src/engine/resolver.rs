@@ -40,6 +40,10 @@ impl Resolver {
         }
     }
 
+    pub fn has_tried(&self) -> bool {
+        self.attempts > 0
+    }
+
     fn pause(&self) -> Duration {
         let needs_a_person = self.problem.as_ref().is_some_and(|problem| !problem.reason.is_transient());
         let (first, longest) = if needs_a_person { (5, 300) } else { (1, 60) };

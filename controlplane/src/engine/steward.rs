@@ -81,6 +81,9 @@ impl Steward {
             self.show(&inputs, status.clone(), problem.as_ref());
         }
         self.resolution = None;
+        if !needs_resolving || self.resolver.has_tried() {
+            self.entry.attempted.send_replace(inputs.retries);
+        }
 
         let failures = members.iter().flat_map(|member| &member.copies).filter_map(|copy| copy.state.problem());
         let is_troubled = problem.iter().chain(failures).any(|it| it.reason != Reason::NoSpace);

@@ -24,20 +24,28 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 type Answer<T> = Result<Response<T>, Status>;
 type Parts<T> = BoxStream<'static, Result<T, Status>>;
 
+fn not_assigned(what: impl std::fmt::Display) -> Status {
+    from_problem(Problem::new(Reason::ModelNotFound, format!("{what} is not assigned to this node")))
+}
+
 impl Service {
     /// A daemon learns only of revisions that its node should hold.
     async fn revision(&self, caller: &MetadataMap, asked: Option<RevisionRef>) -> Result<(Arc<Entry>, PinId), Status> {
         let node = self.authority.identify(caller).await?;
         let (key, pin) = RevisionRef::parse(asked).map_err(from_problem)?;
-        let is_assigned = |entry: &Arc<Entry>| {
-            let shown = entry.shown();
-            let is_placed =
-                |name| self.engine.node(name).is_some_and(|it| shown.placement.groups.contains(&it.membership.group));
-            shown.status.rollout.revision(pin).is_some() && node.as_ref().is_none_or(is_placed)
+        let entry = self.assigned(node, &key)?;
+        let has_it = entry.shown().status.rollout.revision(pin).is_some();
+        if has_it { Ok((entry, pin)) } else { Err(not_assigned(format!("revision {} of {key}", pin.revision()))) }
+    }
+
+    fn assigned(&self, node: Option<NodeName>, key: &ModelKey) -> Result<Arc<Entry>, Status> {
+        let is_placed = |entry: &Arc<Entry>| {
+            let in_group = |name| {
+                self.engine.node(name).is_some_and(|it| entry.shown().placement.groups.contains(&it.membership.group))
+            };
+            node.as_ref().is_none_or(in_group)
         };
-        let message = format!("revision {} of {key} is not assigned to this node", pin.revision());
-        let entry = self.engine.entry(&key).ok().filter(is_assigned);
-        Ok((entry.ok_or_else(|| from_problem(Problem::new(Reason::ModelNotFound, message)))?, pin))
+        self.engine.entry(key).ok().filter(is_placed).ok_or_else(|| not_assigned(key))
     }
 
     async fn parts<T: 'static + Send>(
@@ -129,6 +137,13 @@ impl Fleet for Service {
         let none =
             || Err(Problem::invalid("this control plane runs without Kubernetes; drop the daemon's --in-cluster"));
         self.authority.passport().unwrap_or_else(none).map(Response::new).map_err(from_problem)
+    }
+
+    async fn retry_model(&self, request: Request<fleet::RetryModelRequest>) -> Answer<fleet::RetryModelResponse> {
+        let node = self.authority.identify(request.metadata()).await?;
+        let key = ModelKey::parse(&request.get_ref().namespace, &request.get_ref().name).map_err(from_problem)?;
+        self.assigned(node, &key)?.resolve_again().await.map_err(from_problem)?;
+        Ok(Response::new(fleet::RetryModelResponse {}))
     }
 
     async fn request_model(&self, request: Request<fleet::RequestModelRequest>) -> Answer<fleet::RequestModelResponse> {

@@ -152,7 +152,7 @@ impl Standalone {
         let widened = |earlier: Option<&Spec>| match earlier {
             None => Ok(asked.clone()),
             Some(earlier) if earlier.request()?.identity() == asked.request()?.identity() => {
-                Spec { node_groups: [&earlier.node_groups[..], &asked.node_groups].concat(), ..earlier.clone() }
+                Spec { node_groups: [&earlier.node_groups[..], &asked.node_groups].concat(), ..asked.clone() }
                     .canonical()
             }
             Some(_) => Err(Problem::invalid(format!("the name {key} is taken by another source; unassign that model"))),

@@ -19,6 +19,7 @@ impl Node {
     /// Calls `tell` with each new answer, up to the hit.
     pub(super) async fn ensure(&self, question: &Question, mut tell: impl FnMut(LookupResponse)) -> Result<()> {
         let mut changes = self.changed.subscribe();
+        let outdated = self.look_past_old_failure(question).await?;
         let (mut told, mut watched, mut source_changes, mut give_up_at) = (None, None, 0, None);
         loop {
             let (answer, basis) = self.lookup(question).await;
@@ -32,13 +33,14 @@ impl Node {
                     Some(at) if Instant::now() < at => {}
                     Some(_) => return Err(Problem::new(Reason::ModelNotFound, answer.message)),
                 },
-                Basis::Unresolved(Some(problem)) => return Err(problem),
-                Basis::Unresolved(None) => {}
+                Basis::Unresolved(Some(problem)) if outdated.is_none_or(|until| Instant::now() >= until) => {
+                    return Err(problem);
+                }
+                Basis::Unresolved(_) => {}
                 Basis::Copy(copy) => {
                     let failures = copy.failures();
                     match (watched.replace((copy.pin, failures)), copy.last_failure()) {
                         (_, None) => {}
-                        // A failure from before the call may be mended by now.
                         (None, Some(_)) if give_up_at.is_none() => copy.wake.notify_one(),
                         (Some(seen), Some(_)) if seen == (copy.pin, failures) => {}
                         (_, Some(it)) if it.reason == Reason::SourceChanged && source_changes < MAX_SOURCE_CHANGES => {
@@ -56,6 +58,25 @@ impl Node {
                 return Err(Problem::new(Reason::ControlPlaneUnavailable, "the daemon is shutting down; ask again"));
             }
         }
+    }
+
+    /// What failed before the call may be mended by now. Returns until when the node may still hear of that failure.
+    async fn look_past_old_failure(&self, question: &Question) -> Result<Option<Instant>> {
+        let (answer, basis) = self.lookup(question).await;
+        let is_unresolved = matches!(basis, Basis::Unresolved(Some(_)));
+        if !is_unresolved && !matches!(&basis, Basis::Copy(copy) if copy.last_failure().is_some()) {
+            return Ok(None);
+        }
+        // A model that was made for this source takes the caller's spelling of it, which may have a new password.
+        if let Subject::Source(request) = &question.subject
+            && request.default_name().as_str() == answer.name
+        {
+            let _ = self.fleet.request_model(&question.namespace, request, &self.group).await;
+        }
+        if is_unresolved {
+            self.fleet.retry_model(&answer.namespace, &answer.name).await?;
+        }
+        Ok(Some(Instant::now() + ARRIVAL_TIME))
     }
 
     /// Returns how long to wait for the assignment.

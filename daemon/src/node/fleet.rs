@@ -67,6 +67,11 @@ impl Fleet {
         Ok(self.call(self.client().get_passport(fleet::GetPassportRequest {})).await?.into_inner())
     }
 
+    pub async fn retry_model(&self, namespace: &str, name: &str) -> Result<()> {
+        let request = fleet::RetryModelRequest { namespace: namespace.into(), name: name.into() };
+        self.call(self.client().retry_model(request)).await.map(drop)
+    }
+
     pub async fn request_model(&self, namespace: &Name, request: &Request, group: &Name) -> Result<()> {
         let spec = Some(ModelSpec::for_request(request, vec![group.to_string()]));
         let request = fleet::RequestModelRequest { namespace: namespace.to_string(), spec };

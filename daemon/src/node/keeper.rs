@@ -15,10 +15,14 @@ use crate::{
 const LEAST_PAUSE: Duration = Duration::from_millis(500);
 
 fn pause_after(problem: &Problem, failures: u32) -> Duration {
-    let is_cheap_to_retry =
-        problem.reason.is_transient() || matches!(problem.reason, Reason::NoSpace | Reason::CacheUnusable);
-    let (first, longest) = if is_cheap_to_retry { (1, 30) } else { (5, 600) };
-    backoff(Duration::from_secs(first), Duration::from_secs(longest), failures)
+    let (first, longest, doublings) = match problem.reason {
+        // Each attempt reads a whole file three times, on every node.
+        Reason::DigestMismatch => (5, 6 * 3600, 2 * failures),
+        Reason::NoSpace | Reason::CacheUnusable => (1, 30, failures),
+        reason if reason.is_transient() => (1, 30, failures),
+        _ => (5, 600, failures),
+    };
+    backoff(Duration::from_secs(first), Duration::from_secs(longest), doublings)
 }
 
 impl Node {

@@ -5,6 +5,7 @@ use std::{
     io::{BufReader, Read},
     os::unix::fs::FileExt,
     path::PathBuf,
+    time::Duration,
 };
 
 use modelcache_manifest::Result;
@@ -15,6 +16,8 @@ use super::{
 };
 use crate::hashing::{FileHasher, Link, PIECE_BYTES};
 
+/// Nobody may ever ask for it again, as when a signed URL was replaced.
+const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
 const WRITE_BACK_EVERY: u64 = 8 << 20;
 const MAX_DIRTY_BYTES: u64 = 32 << 20;
 
@@ -47,9 +50,11 @@ impl Claim {
         let (path, table) =
             (self.store.layout.partial(self.fetch_key), self.store.layout.partial_table(self.fetch_key));
         let length_of = |path: &PathBuf| path.metadata().map_or(0, |found| found.len());
+        let is_abandoned =
+            table.metadata().and_then(|it| it.modified()).is_ok_and(|at| at.elapsed().is_ok_and(|ago| ago > KEPT_FOR));
         match (length_of(&table) / Link::BYTES as u64 * PIECE_BYTES as u64).min(length_of(&path)) {
-            0 => disk::remove(&table).and_then(|()| disk::remove(&path)),
-            kept => disk::open(&path)?.set_len(kept).doing("trim", &path),
+            kept @ 1.. if !is_abandoned => disk::open(&path)?.set_len(kept).doing("trim", &path),
+            _ => disk::remove(&table).and_then(|()| disk::remove(&path)),
         }
     }
 }

@@ -228,3 +228,16 @@ fn a_revision_never_changes_its_content() {
     assert_eq!(store.publish(&activity, &fixture.shelf, &forged).unwrap_err().reason, Reason::DigestMismatch);
     assert_eq!(store.record(&fixture.shelf, &forged.name()), Some(fixture.record(0)));
 }
+
+#[test]
+fn a_partial_file_that_nobody_takes_up_goes_after_a_week() {
+    let ((_folder, store), fixture) = (new_store(Budget::UNLIMITED), Fixture::new());
+    fixture.fetch(&store, 3, 1);
+    let is_kept_after = |days: u64| {
+        let then = std::time::SystemTime::now() - std::time::Duration::from_secs(days * 24 * 3600);
+        File::open(store.layout.partial_table(key(3))).unwrap().set_modified(then).unwrap();
+        store.begin().unwrap();
+        store.layout.partial(key(3)).exists()
+    };
+    assert!(is_kept_after(6) && !is_kept_after(8));
+}

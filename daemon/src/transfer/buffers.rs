@@ -11,9 +11,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::hashing::PIECE_BYTES;
 
-const NODE_BYTES: usize = 120 << 20;
-/// Less than the node's, so that a model whose origin hangs leaves room for the others.
-const MODEL_BYTES: usize = 104 << 20;
+const SHARED_BYTES: usize = 96 << 20;
+/// Each model has this much to itself, so that models whose origins hang cannot stop the others.
+const OWN_BYTES: usize = 8 << 20;
 /// A shorter piece is not worth a pooled buffer.
 const SMALL_BYTES: usize = 128 << 10;
 
@@ -35,16 +35,16 @@ pub struct Buffer {
     small: Vec<u8>,
     length: usize,
     capacity: usize,
-    _permits: [OwnedSemaphorePermit; 2],
+    _permit: OwnedSemaphorePermit,
 }
 
 impl Pool {
     pub fn new() -> Arc<Self> {
-        Arc::new(Self { budget: Arc::new(Semaphore::new(NODE_BYTES)), spare: Mutex::default() })
+        Arc::new(Self { budget: Arc::new(Semaphore::new(SHARED_BYTES)), spare: Mutex::default() })
     }
 
     pub fn allowance(self: &Arc<Self>) -> Allowance {
-        Allowance { pool: self.clone(), budget: Arc::new(Semaphore::new(MODEL_BYTES)) }
+        Allowance { pool: self.clone(), budget: Arc::new(Semaphore::new(OWN_BYTES)) }
     }
 
     fn mapping(&self) -> Result<MmapMut> {
@@ -65,14 +65,18 @@ impl Allowance {
         let is_small = capacity <= SMALL_BYTES;
         let cost = if is_small { capacity } else { PIECE_BYTES } as u32;
         let take = async |budget: &Arc<Semaphore>| budget.clone().acquire_many_owned(cost).await.expect("never closed");
-        let permits = [take(&self.budget).await, take(&self.pool.budget).await];
+        let permit = tokio::select! {
+            biased;
+            own = take(&self.budget) => own,
+            shared = take(&self.pool.budget) => shared,
+        };
         Ok(Buffer {
             pool: self.pool.clone(),
             mapped: if is_small { None } else { Some(self.pool.mapping()?) },
             small: vec![0; if is_small { capacity } else { 0 }],
             length: 0,
             capacity,
-            _permits: permits,
+            _permit: permit,
         })
     }
 }

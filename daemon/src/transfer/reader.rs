@@ -64,11 +64,14 @@ impl Pace {
 
 impl Reader {
     pub async fn read(self: &Arc<Self>, pipeline: &mut Pipeline) -> Result<End> {
-        let Some(size) = self.size.filter(|_| self.joinable) else { return self.stream(None, pipeline).await };
-        match self.ranges(size, pipeline).await? {
-            None => Ok(End::Certain),
-            whole_file => self.stream(whole_file, pipeline).await,
-        }
+        let end = match self.size.filter(|_| self.joinable) {
+            None => self.stream(None, pipeline).await?,
+            Some(size) => match self.ranges(size, pipeline).await? {
+                None => End::Certain,
+                whole_file => self.stream(whole_file, pipeline).await?,
+            },
+        };
+        self.patience.retry(|| self.source.confirm()).await.map(|()| end)
     }
 
     /// Returns early with the body of a server that ignores ranges.

@@ -35,7 +35,7 @@ impl Hub {
     }
 
     pub fn file(&self, repo: &str, commit: &str, file: &PinnedFile) -> HttpFile {
-        HttpFile::new(&self.http, self.file_call(repo, commit, file.path.as_str()), file, refusal)
+        HttpFile::new(&self.http, self.file_call(repo, commit, file.path.as_str()), file, file_refusal)
     }
 
     pub async fn resolve(&self, source: &HubSource, request: &Request) -> Result<Resolved> {
@@ -177,13 +177,23 @@ fn gated() -> Problem {
     Problem::new(Reason::AccessDenied, format!("the repository is gated, and we have no access; {remedy}"))
 }
 
+fn file_refusal(reply: &Reply) -> Problem {
+    if reply.response.status() != StatusCode::NOT_FOUND {
+        return refusal(reply);
+    }
+    let remedy = "exclude it, refresh the model, or check that HF_TOKEN may still read it";
+    Problem::new(
+        Reason::SourceNotFound,
+        format!("{} has no such file, though it was listed; {remedy}", host(&reply.url)),
+    )
+}
+
 fn refusal(reply: &Reply) -> Problem {
     let (status, host) = (reply.response.status(), host(&reply.url));
     let missing = |what: &str| Problem::new(Reason::SourceNotFound, format!("{host} has no such {what}"));
     match (headers::text(reply.response.headers(), "x-error-code"), status.as_u16()) {
         (Some("GatedRepo"), _) => gated(),
         (Some("RevisionNotFound"), _) => no_revision(),
-        (Some("EntryNotFound"), _) => missing("file, though it listed it; refresh the model"),
         (Some("RepoNotFound"), _) | (_, 404) => {
             missing("repository, or it is private; check the name, and set HF_TOKEN if it is private")
         }

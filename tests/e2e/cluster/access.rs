@@ -16,7 +16,7 @@ fn an_admin_needs_a_token_and_the_rbac_right() {
             kubectl create rolebinding viewer --clusterrole view --serviceaccount default:viewer
             kubectl create rolebinding editor --clusterrole edit --serviceaccount default:editor");
     let call = |caller, method: &str, request| {
-        lab.grpcurl("head", &lab.service("modelcache"), caller, &format!("v1.ControlPlane/{method}"), request)
+        lab.grpcurl("node1", &lab.service("modelcache"), caller, &format!("v1.ControlPlane/{method}"), request)
     };
     let assign = |namespace| json!({ "namespace": namespace, "name": "m", "spec": { "source": "lab/absent", "nodeGroups": ["h100"] } });
 
@@ -73,7 +73,7 @@ fn a_daemon_speaks_for_its_own_node_alone() {
         )
     };
     let call = |caller: &str, method: &str, request| {
-        lab.grpcurl("head", &lab.service("modelcache"), caller, &format!("internal.v1.Fleet/{method}"), request)
+        lab.grpcurl("node1", &lab.service("modelcache"), caller, &format!("internal.v1.Fleet/{method}"), request)
     };
 
     let hello = || json!({ "hello": { "node": "node1", "group": "h100", "instance": "impostor" } });

@@ -21,7 +21,7 @@ fn every_replica_answers_and_killing_the_leader_mid_download_loses_nothing() {
     lab.sandbox.model("lab/busy", 21 * MIB);
 
     let get =
-        |address: &str| lab.grpcurl("head", address, "reader", "v1.ControlPlane/GetModel", json!({ "name": "busy" }));
+        |address: &str| lab.grpcurl("node1", address, "reader", "v1.ControlPlane/GetModel", json!({ "name": "busy" }));
     let replicas = lab.items(REPLICAS);
     assert_eq!(replicas.len(), 2);
     for replica in &replicas {

@@ -57,7 +57,7 @@ fn the_documented_grpcurl_lines_assign_a_model() {
     model.assert_in(current("node1", "h100", "minilm"));
 
     let call = |method, request| {
-        lab.grpcurl("head", &lab.service("modelcache"), "model-admin", method, request).succeeds().json()
+        lab.grpcurl("node1", &lab.service("modelcache"), "model-admin", method, request).succeeds().json()
     };
     let moved = lab.sandbox.model("sentence-transformers/all-MiniLM-L6-v2", 8 * MIB + 1);
     let refresh = json!({ "name": "minilm", "refresh": true, "spec": lab.get("cmodel minilm")["spec"] });

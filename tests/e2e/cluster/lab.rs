@@ -39,7 +39,7 @@ impl Drop for Turn {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("{}", self.try_sh(
-                "kubectl get modelcache,pods,jobs,pv,pvc -A -o wide; kubectl get cng,cmodel -A -o yaml | grep -B1 -A1 message:
+                "kubectl get modelcache,pods,jobs,pv,pvc -A -o wide; kubectl get cng,cmodel -A -o json | grep 'message.*[a-z]\"'
                  kubectl -n modelcache logs -l app.kubernetes.io/name=modelcache --prefix --tail 25",
             ).stdout);
         }

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use modelcache_test_origin::{Access, Content, Fault, Framing, Hold, TestOrigin, Validator};
+pub use modelcache_test_origin::{Access, Content, Fault, Framing, Hold, Ranges, TestOrigin, Validator};
 pub use process::{Process, Ran};
 pub use serde_json::{Value, json};
 pub use servers::{Server, condition};

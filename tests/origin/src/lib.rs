@@ -30,8 +30,9 @@ pub struct Manner {
     pub page_size: Option<usize>,
     /// What a mirror puts before every path.
     pub prefix: String,
-    pub ignores_range: bool,
-    pub refuses_head: bool,
+    pub ranges: Ranges,
+    /// The status with which the file server refuses HEAD.
+    pub refuses_head: Option<u16>,
     pub framing: Framing,
     pub validator: Validator,
     pub bytes_per_second_per_connection: Option<u64>,
@@ -39,6 +40,17 @@ pub struct Manner {
     pub most_downloads: Option<usize>,
     /// Answers a bare 404 instead of naming what is missing.
     pub gives_no_error_codes: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Ranges {
+    #[default]
+    Served,
+    ServedAs200,
+    /// Answers with the whole file.
+    Ignored,
+    /// Answers 416.
+    Refused,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -55,6 +67,8 @@ pub enum Validator {
     #[default]
     Etag,
     LastModified,
+    /// A date, which the answer to a range leaves out.
+    LastModifiedOfWhole,
     None,
 }
 

@@ -32,8 +32,12 @@ use super::{NodeCounts, ResourceCondition, Scalar};
 #[schemars(extend("x-kubernetes-validations" = [
     { "rule": "!(has(self.nodeSelector) && has(self.nodeAffinity))", "message": "give nodeSelector or nodeAffinity, not both" },
     {
-        "rule": "self.?nodeSelector == oldSelf.?nodeSelector && self.?nodeAffinity == oldSelf.?nodeAffinity",
-        "message": "nodeSelector and nodeAffinity are immutable, as a volume's affinity is; relabel nodes, or make a new group",
+        "rule": "has(self.nodeSelector) ? has(oldSelf.nodeSelector) && self.nodeSelector == oldSelf.nodeSelector : !has(oldSelf.nodeSelector)",
+        "message": "nodeSelector is immutable, as a volume's affinity is; relabel nodes, or make a new group",
+    },
+    {
+        "rule": "has(self.nodeAffinity) ? has(oldSelf.nodeAffinity) && self.nodeAffinity == oldSelf.nodeAffinity : !has(oldSelf.nodeAffinity)",
+        "message": "nodeAffinity is immutable, as a volume's affinity is; relabel nodes, or make a new group",
     },
 ]))]
 #[serde(rename_all = "camelCase")]

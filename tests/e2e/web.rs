@@ -1,0 +1,84 @@
+//! Plain web servers of every kind, and files that change on them.
+
+use crate::harness::*;
+
+#[test]
+fn every_kind_of_web_server_gives_the_right_bytes_through_a_cut() {
+    let content = Content::noise(1, 5 * MIB + 3);
+    for framing in [Framing::Length, Framing::Chunked, Framing::Close] {
+        for validator in [Validator::Etag, Validator::LastModified, Validator::LastModifiedOfWhole, Validator::None] {
+            for (ranges, refuses_head) in [
+                (Ranges::Served, None),
+                (Ranges::Served, Some(403)),
+                (Ranges::ServedAs200, Some(500)),
+                (Ranges::Ignored, None),
+                (Ranges::Refused, Some(405)),
+            ] {
+                let sandbox = Sandbox::new();
+                let url = sandbox.origin.put("w.bin", &content);
+                sandbox.origin.behave(|it| {
+                    (it.framing, it.validator, it.ranges, it.refuses_head) = (framing, validator, ranges, refuses_head);
+                });
+                let has_ranges = matches!(ranges, Ranges::Served | Ranges::ServedAs200);
+                // The probes that resolve the source are not the ones to cut.
+                sandbox.run(&["plan", &url]).succeeds();
+                let probes = sandbox.origin.requests().iter().filter(|seen| seen.method == "GET").count();
+                let cut = Fault::CutAfter(if has_ranges { MIB } else { 3 * MIB } as u64);
+                let is_refused_first = ranges == Ranges::Refused && validator != Validator::None;
+                sandbox.origin.inject(cut.on("w.bin").after(probes + usize::from(is_refused_first)).times(1));
+                let found = sandbox.pull(&url).join("w.bin");
+                assert!(content.is_in(&found), "{framing:?} {validator:?} {ranges:?} {refuses_head:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn an_empty_file_is_empty_and_an_encoded_one_is_refused() {
+    let sandbox = Sandbox::new();
+    let empty = Content::new("");
+    assert!(empty.is_in(&sandbox.pull(&sandbox.origin.put("empty", &empty)).join("empty")));
+    sandbox.origin.inject(Fault::Header("Content-Encoding", "gzip".into()).on("w.bin"));
+    sandbox.try_pull(&sandbox.origin.put("w.bin", &Content::noise(1, 99))).fails(1, &["as \"gzip\"", "store it plain"]);
+}
+
+#[test]
+fn a_server_with_no_length_that_cuts_anywhere_gets_nothing_published() {
+    let sandbox = Sandbox::new();
+    let url = sandbox.origin.put("w.bin", &Content::noise(1, MIB));
+    sandbox.origin.behave(|it| (it.framing, it.ranges) = (Framing::Close, Ranges::Ignored));
+    (1..9).for_each(|cut| sandbox.origin.inject(Fault::CutAfter(cut * 1000).on("w.bin").times(1)));
+    sandbox.try_pull(&url).fails(1, &["w.bin", "gives no length"]);
+    sandbox.assert_nothing_published();
+}
+
+/// Replaces the file with another of the same size, while most of it is still to be asked for.
+fn pull_through_a_change(validator: Validator, more: &[&str], [old, new]: [&Content; 2]) -> (Sandbox, Ran) {
+    let sandbox = Sandbox::new();
+    sandbox.origin.behave(|it| it.validator = validator);
+    let url = sandbox.origin.put("w.bin", old);
+    let hold = sandbox.origin.hold("w.bin", MIB as u64);
+    let mut pull = sandbox.spawn(&[&["pull", &url], more].concat());
+    eventually("the download is under way", || hold.waiting() > 0);
+    sandbox.origin.put("w.bin", new);
+    drop(hold);
+    let ran = pull.finish();
+    (sandbox, ran)
+}
+
+#[test]
+fn a_file_that_changes_mid_download_is_never_mixed() {
+    let [old, new] = [1, 2].map(|seed| Content::noise(seed, 112 * MIB));
+    for (validator, expected) in [
+        (Validator::Etag, &new),
+        (Validator::LastModified, &new),
+        (Validator::LastModifiedOfWhole, &new),
+        (Validator::None, &old),
+    ] {
+        let (_sandbox, ran) = pull_through_a_change(validator, &[], [&old, &new]);
+        assert!(expected.is_in(&ran.folder().join("w.bin")), "{validator:?}");
+    }
+    let (sandbox, ran) = pull_through_a_change(Validator::None, &["--sha256", old.sha256()], [&old, &new]);
+    ran.fails(1, &["w.bin", old.sha256(), new.sha256()]);
+    sandbox.assert_nothing_published();
+}
