@@ -56,17 +56,20 @@ pub fn applying() -> PatchParams {
 /// The body of a server-side apply of `status`. The uid keeps it off a later object of the same name.
 pub fn status_patch<K: Resource<DynamicType = ()>>(uid: &str, status: &impl serde::Serialize) -> Value {
     let (api_version, kind) = (K::api_version(&()), K::kind(&()));
-    without_nulls(
+    without_blanks(
         serde_json::json!({ "apiVersion": api_version, "kind": kind, "metadata": { "uid": uid }, "status": status }),
     )
 }
 
-pub fn without_nulls(value: Value) -> Value {
+/// An empty list goes too: applying it would take from others what they have added.
+pub fn without_blanks(value: Value) -> Value {
     match value {
-        Value::Object(fields) => {
-            fields.into_iter().filter(|(_, it)| !it.is_null()).map(|(name, it)| (name, without_nulls(it))).collect()
-        }
-        Value::Array(items) => items.into_iter().map(without_nulls).collect(),
+        Value::Object(fields) => fields
+            .into_iter()
+            .filter(|(_, it)| !it.is_null() && it.as_array().is_none_or(|items| !items.is_empty()))
+            .map(|(name, it)| (name, without_blanks(it)))
+            .collect(),
+        Value::Array(items) => items.into_iter().map(without_blanks).collect(),
         other => other,
     }
 }

@@ -49,7 +49,7 @@ fn body(step: &Step) -> Option<Digest> {
 }
 
 impl Attempt {
-    /// An apply that changed nothing, as when the API server respells a quantity, would change nothing again.
+    /// An apply that changed nothing, as when a webhook rewrites the image, would change nothing again.
     fn makes_needless(&self, step: &Step) -> bool {
         let changed_nothing = self.failure.is_none() && self.seen_version.is_some() && self.body.is_some();
         self.seen_version == step.seen_version

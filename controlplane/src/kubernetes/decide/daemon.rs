@@ -44,11 +44,11 @@ pub fn settings(group: &CacheNodeGroupSpec, defaults: &DaemonDefaults) -> Result
             .find(|it| !it.is_empty())
             .map(String::from)
     };
-    let quantity =
+    let resource =
         |name: &str, kind: fn(&Resources) -> &Option<CpuAndMemory>, field: fn(&CpuAndMemory) -> &Option<Scalar>| {
             let given = layers.iter().find_map(|layer| Scalar::text(field(kind(layer.resources.as_ref()?).as_ref()?)));
             match given {
-                Some(text) if !is_quantity(&text) => {
+                Some(text) if quantity(&text).is_none() => {
                     Err(malformed(&format!("daemon.resources.{name}"), &text, "500m, 2 or 512Mi"))
                 }
                 given => Ok(given),
@@ -70,12 +70,12 @@ pub fn settings(group: &CacheNodeGroupSpec, defaults: &DaemonDefaults) -> Result
         image_pull_policy,
         resources: json!({
             "requests": {
-                "cpu": quantity("requests.cpu", |it| &it.requests, |it| &it.cpu)?,
-                "memory": quantity("requests.memory", |it| &it.requests, |it| &it.memory)?,
+                "cpu": resource("requests.cpu", |it| &it.requests, |it| &it.cpu)?,
+                "memory": resource("requests.memory", |it| &it.requests, |it| &it.memory)?,
             },
             "limits": {
-                "cpu": quantity("limits.cpu", |it| &it.limits, |it| &it.cpu)?,
-                "memory": quantity("limits.memory", |it| &it.limits, |it| &it.memory)?,
+                "cpu": resource("limits.cpu", |it| &it.limits, |it| &it.cpu)?,
+                "memory": resource("limits.memory", |it| &it.limits, |it| &it.memory)?,
             },
         }),
         pod_security_context: layers
@@ -106,10 +106,18 @@ fn malformed(field: &str, value: &str, example: &str) -> Problem {
     Problem::invalid(format!("{field}: {} is not valid; write it like {example}", quoted(value)))
 }
 
-fn is_quantity(text: &str) -> bool {
-    const SUFFIXES: [&str; 14] = ["", "m", "k", "M", "G", "T", "P", "E", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
+/// The value of a Kubernetes quantity that is not negative.
+pub fn quantity(text: &str) -> Option<f64> {
     let number = text.trim_end_matches(char::is_alphabetic);
-    SUFFIXES.contains(&&text[number.len()..]) && number.parse::<f64>().is_ok_and(|number| number >= 0.0)
+    let power = |suffixes: [&str; 6], base: f64| {
+        Some(base.powi(suffixes.iter().position(|it| **it == text[number.len()..])? as i32 + 1))
+    };
+    let factor = match &text[number.len()..] {
+        "" => 1.0,
+        "m" => 0.001,
+        _ => power(["k", "M", "G", "T", "P", "E"], 1000.0).or(power(["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"], 1024.0))?,
+    };
+    number.parse::<f64>().ok().filter(|number| *number >= 0.0).map(|number| number * factor)
 }
 
 #[cfg(test)]
