@@ -7,7 +7,7 @@ use std::{
 };
 
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, builder::BoolishValueParser};
-use modelcache_manifest::{Amount, Name, NodeName};
+use modelcache_manifest::{Amount, Name, NodeName, Rate};
 
 pub const NODE_ADDRESS: &str = "127.0.0.1:7070";
 pub const CONTROL_PLANE_ADDRESS: &str = "127.0.0.1:7071";
@@ -103,6 +103,8 @@ pub struct Serve {
     #[arg(long, default_value = "default")]
     pub group: Name,
     #[command(flatten)]
+    pub peers: Peers,
+    #[command(flatten)]
     pub filter: Filter,
     #[command(flatten)]
     pub cache: Cache,
@@ -180,6 +182,8 @@ pub struct Daemon {
     /// Serve pods, with a certificate from the control plane, and require their tokens
     #[arg(long, conflicts_with = "tls_cert", value_parser = BoolishValueParser::new())]
     pub in_cluster: bool,
+    #[command(flatten)]
+    pub peers: Peers,
     #[command(flatten)]
     pub cache: Cache,
     #[command(flatten)]
@@ -282,8 +286,25 @@ pub struct Cache {
     /// Fail a download after this long without headway
     #[arg(long, default_value = "60s", value_parser = duration, value_name = "TIME")]
     pub retry_for: Duration,
+    /// The most bytes a second to read from origins, such as 200M [default: no limit]
+    #[arg(long, value_name = "RATE")]
+    pub origin_bandwidth: Option<Rate>,
     #[command(flatten)]
     pub patience: Patience,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Peers")]
+pub struct Peers {
+    /// Where other daemons reach this one [default: the listening address, or the host name if that is 0.0.0.0]
+    #[arg(long, value_name = "HOST[:PORT]")]
+    pub advertise: Option<String>,
+    /// Nodes read from peers of their own zone where they can
+    #[arg(long, default_value = "", hide_default_value = true)]
+    pub zone: String,
+    /// The most bytes a second to read from peers, and as many to send to them [default: no limit]
+    #[arg(long, value_name = "RATE")]
+    pub peer_bandwidth: Option<Rate>,
 }
 
 #[derive(Args)]

@@ -3,15 +3,15 @@
 use std::{env, net::SocketAddr, path::PathBuf};
 
 use modelcache_daemon::{
-    Transfers,
+    Bandwidth, Transfers,
     store::{Budget, Store},
 };
-use modelcache_manifest::{Name, NodeName, Problem, Request, Result};
+use modelcache_manifest::{Name, NodeName, Problem, Rate, Request, Result};
 use modelcache_origin::Origins;
 use modelcache_proto::v1::LookupRequest;
 use modelcache_transport::{Authorities, Listener, Remote, Token, Trust, tls};
 
-use crate::args::{Access, Cache, Client, Filter, Identity, Patience, Subject};
+use crate::args::{Access, Cache, Client, Filter, Identity, Patience, Peers, Subject};
 
 pub fn cache_dir(given: Option<&PathBuf>) -> Result<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
@@ -65,8 +65,32 @@ impl Cache {
         Store::open(&cache_dir(self.cache_dir.as_ref())?, Budget { limit: self.limit, keep_free: self.keep_free })
     }
 
-    pub fn transfers(&self, store: Store, origins: Origins) -> Transfers {
-        Transfers::new(store, origins, self.retry_for)
+    pub fn transfers(&self, store: Store, origins: Origins, peer_bandwidth: Option<Rate>) -> Transfers {
+        let [origin, peers] = [self.origin_bandwidth, peer_bandwidth].map(|rate| rate.map(|rate| rate.0));
+        Transfers::new(store, origins, self.retry_for, Bandwidth { origin, peers })
+    }
+}
+
+impl Peers {
+    pub fn address(&self, listening: SocketAddr, has_tls: bool) -> Result<String> {
+        let place = match self.advertise.as_deref().map(str::trim) {
+            None if listening.ip().is_unspecified() => format!("{}:{}", node_name(None), listening.port()),
+            None => listening.to_string(),
+            Some(text) => match text.parse() {
+                Ok(ip) => SocketAddr::new(ip, listening.port()).to_string(),
+                Err(_) if text.contains(':') => text.into(),
+                Err(_) => format!("{text}:{}", listening.port()),
+            },
+        };
+        if !place
+            .parse::<tonic::codegen::http::uri::Authority>()
+            .is_ok_and(|it| it.port().is_some() && !place.contains('@'))
+        {
+            return Err(Problem::invalid(
+                "--advertise is malformed; write a host or an IP address, with an optional :port",
+            ));
+        }
+        Ok(format!("{}://{place}", if has_tls { "https" } else { "http" }))
     }
 }
 
@@ -102,7 +126,7 @@ impl Client {
         Remote::new("the control plane", address, self.trust()?)
     }
 
-    fn trust(&self) -> Result<Trust> {
+    pub fn trust(&self) -> Result<Trust> {
         Ok(Trust {
             authorities: self.tls_ca.clone().map(Authorities::File),
             server_name: self.tls_server_name.clone(),

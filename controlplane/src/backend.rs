@@ -78,7 +78,7 @@ pub trait Authority: Send + Sync {
     fn shares_credentials(&self) -> bool;
 
     /// A new certificate for a daemon, where the control plane makes them.
-    fn passport(&self) -> Option<Result<GetPassportResponse>> {
+    fn passport(&self, _: &NodeName) -> Option<Result<GetPassportResponse>> {
         None
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use modelcache_manifest::{Digest, ModelKey, Name, PinId, Problem, Request, Result, Revision};
+use modelcache_manifest::{Digest, ModelKey, Name, PinId, Problem, Request, Result, Revision, Traffic};
 use serde::{Deserialize, Serialize};
 
 const MAX_GROUPS: usize = 64;
@@ -38,6 +38,8 @@ pub struct Status {
     pub ready_nodes: u32,
     pub desired_nodes: u32,
     pub slowest_bytes_done: u64,
+    #[serde(default)]
+    pub traffic: Traffic,
     pub conditions: Vec<Condition>,
 }
 

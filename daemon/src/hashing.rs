@@ -17,7 +17,7 @@ pub struct Link([u32; 8]);
 impl Link {
     pub const BYTES: usize = 32;
     /// FIPS 180-4, section 5.3.3.
-    const START: Self =
+    pub const START: Self =
         Self([0x6a09e667, 0xbb67ae85, 0x3c6ef372, 0xa54ff53a, 0x510e527f, 0x9b05688c, 0x1f83d9ab, 0x5be0cd19]);
 
     /// Ignores any bytes past the last whole block.
@@ -31,6 +31,27 @@ impl Link {
         padded.resize((padded.len() + 8).next_multiple_of(BLOCK_BYTES) - 8, 0);
         padded.extend((total_bytes * 8).to_be_bytes());
         Digest(self.after(&padded).to_bytes())
+    }
+
+    /// The state after the piece at `offset`. After a short piece, which is the last, that is the file's digest.
+    pub fn through(self, piece: &[u8], offset: u64) -> Self {
+        let after = self.after(piece);
+        match piece.len() {
+            PIECE_BYTES => after,
+            length => Self::from_bytes(after.finish(piece.as_chunks::<BLOCK_BYTES>().1, offset + length as u64).0),
+        }
+    }
+
+    pub fn from_bytes(bytes: [u8; Self::BYTES]) -> Self {
+        Self(std::array::from_fn(|word| u32::from_be_bytes(bytes.as_chunks().0[word])))
+    }
+
+    pub fn from_hex(text: &[u8]) -> Option<Self> {
+        hex::decode(text).ok()?.try_into().ok().map(Self::from_bytes)
+    }
+
+    pub fn to_hex(self) -> String {
+        hex::encode(self.to_bytes())
     }
 
     pub fn to_bytes(self) -> [u8; Self::BYTES] {
@@ -79,13 +100,22 @@ impl FileHasher {
 
     /// Only a file's last piece may be short. A full piece gives its entry of the table.
     pub fn add(&mut self, piece: &[u8]) -> Option<Link> {
+        self.add_checked(piece, None)
+    }
+
+    pub fn state(&self) -> Link {
+        self.link
+    }
+
+    /// `after` is the state that the piece has been shown to lead to from [`Self::state`], which saves hashing it.
+    pub fn add_checked(&mut self, piece: &[u8], after: Option<Link>) -> Option<Link> {
         assert!(self.size.is_multiple_of(PIECE_BYTES as u64), "a piece follows a short one");
         match &mut self.git {
             Some(GitHasher::Sha1(hasher)) => hasher.update(piece),
             Some(GitHasher::Sha256(hasher)) => hasher.update(piece),
             None => {}
         }
-        self.link = self.link.after(piece);
+        self.link = after.filter(|_| piece.len() == PIECE_BYTES).unwrap_or_else(|| self.link.after(piece));
         self.tail = piece.as_chunks::<BLOCK_BYTES>().1.into();
         self.size += piece.len() as u64;
         (piece.len() == PIECE_BYTES).then_some(self.link)

@@ -3,8 +3,10 @@
 //! This crate is internal to modelcache and has no stable API.
 
 mod hashing;
+mod metrics;
 mod node;
 pub mod offline;
+mod peers;
 mod pull;
 mod question;
 pub mod store;
@@ -13,7 +15,7 @@ mod transfer;
 pub use node::{Node, NodeSettings};
 pub use pull::{Pull, Pulled};
 use tokio::task::JoinError;
-pub use transfer::{Progress, Transfers};
+pub use transfer::{Bandwidth, Progress, Transfers};
 
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     joined(tokio::task::spawn_blocking(work)).await

@@ -98,8 +98,11 @@ impl Pull<'_> {
 
     async fn download(&self, pin: &Pin) -> Result<Pulled> {
         let Self { credentials, progress, stop, .. } = *self;
-        let fetched = self.transfers.fetch(Order { pin, seal: None, credentials, progress, stop }).await?;
-        let record = Record::new(Revision::new(self.request, pin), pin, fetched.seal);
+        let fetched = self
+            .transfers
+            .fetch(Order { pin, seal: None, credentials: Ok(credentials), supplier: None, progress, stop })
+            .await?;
+        let record = Record::new(Revision::new(self.request, pin), pin, fetched.seal, progress.traffic());
         let (store, shelf) = self.shelf();
         blocking(move || Ok(Pulled { folder: store.publish(&fetched.activity, &shelf, &record)?, record })).await
     }

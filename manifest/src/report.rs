@@ -1,6 +1,10 @@
 //! What a node holds, as it tells the control plane.
 
-use crate::{ModelKey, PinId, Problem};
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{ModelKey, NodeName, PinId, Problem};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeReport {
@@ -22,6 +26,33 @@ pub struct CopyReport {
     pub state: CopyState,
     pub bytes_done: u64,
     pub bytes_total: u64,
+    pub traffic: Traffic,
+    /// It reads the origin, or lately did, for want of a usable peer.
+    pub is_fallback: bool,
+    /// Present while files are being fetched, even if the state still shows an earlier failure.
+    pub fetch: Option<FetchReport>,
+}
+
+/// Where a copy's bytes came from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Traffic {
+    pub origin_bytes: u64,
+    pub peer_bytes: u64,
+}
+
+/// What the control plane routes by.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct FetchReport {
+    pub shares_done: Vec<u64>,
+    /// Peers that it cannot reach, or that gave it wrong bytes.
+    pub unusable: BTreeSet<NodeName>,
+    pub slow: BTreeSet<NodeName>,
+}
+
+impl CopyReport {
+    pub fn new(key: ModelKey, pin: PinId, state: CopyState, bytes_done: u64, bytes_total: u64) -> Self {
+        Self { key, pin, state, bytes_done, bytes_total, traffic: Traffic::default(), is_fallback: false, fetch: None }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

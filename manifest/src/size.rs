@@ -45,6 +45,25 @@ impl fmt::Display for Amount {
     }
 }
 
+/// Bytes a second.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rate(pub u64);
+
+impl FromStr for Rate {
+    type Err = Problem;
+
+    /// Below 1 MB/s, a peer that serves several others would look dead to each.
+    fn from_str(text: &str) -> Result<Self> {
+        match text.trim().trim_end_matches("/s").parse() {
+            Ok(Amount::Bytes(bytes @ 1_000_000..)) => Ok(Self(bytes)),
+            _ => Err(Problem::invalid(format!(
+                "{} is not a rate; give bytes a second, from 1M up, like 200M",
+                quoted(text)
+            ))),
+        }
+    }
+}
+
 /// A size for people, such as `1.5 GiB`.
 pub fn human(bytes: u64) -> String {
     ByteSize(bytes).display().iec().to_string()

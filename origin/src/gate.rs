@@ -55,6 +55,16 @@ impl Gate {
         }
     }
 
+    /// For a refusal that another node got.
+    pub fn pause(&self, time: Duration) {
+        let mut state = self.state.lock().unwrap();
+        state.paused_until = state.paused_until.max(Instant::now() + time);
+    }
+
+    pub fn paused_for(&self) -> Duration {
+        self.state.lock().unwrap().paused_until.saturating_duration_since(Instant::now())
+    }
+
     fn admit(&self, now: Instant) -> Result<(), Instant> {
         let mut state = self.state.lock().unwrap();
         if now < state.paused_until {

@@ -11,6 +11,7 @@ use reqwest::{
     Method, Response, StatusCode,
     header::{self, HeaderMap, HeaderValue},
 };
+use tokio::sync::broadcast;
 use url::Url;
 
 use crate::{
@@ -25,7 +26,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Http {
     client: reqwest::Client,
-    gates: Mutex<HashMap<String, Arc<Gate>>>,
+    pub refusals: broadcast::Sender<(String, Duration)>,
+    pub gates: Mutex<HashMap<String, Arc<Gate>>>,
     pub stall_timeout: Duration,
 }
 
@@ -69,7 +71,7 @@ impl Http {
             .pool_idle_timeout(Duration::from_secs(20))
             .build()
             .map_err(|error| Problem::new(Reason::Internal, format!("HTTP cannot be set up: {}", causes(&error))))?;
-        Ok(Self { client, gates: Mutex::default(), stall_timeout })
+        Ok(Self { client, refusals: broadcast::Sender::new(64), gates: Mutex::default(), stall_timeout })
     }
 
     /// Follows redirects. Overload and server errors come back as problems; any other status is the caller's to read.
@@ -78,7 +80,7 @@ impl Http {
         for _ in 0..=MAX_REDIRECTS {
             let reply = self.send_to(url, call).await?;
             if !matches!(reply.response.status().as_u16(), 301..=303 | 307 | 308) {
-                return reply.unless_overloaded();
+                return reply.unless_overloaded(self);
             }
             url = redirect_target(&reply.url, reply.response.headers())?;
         }
@@ -107,13 +109,14 @@ impl Reply {
         matches!(self.response.status().as_u16(), 400 | 416 | 501)
     }
 
-    fn unless_overloaded(self) -> Result<Self> {
+    fn unless_overloaded(self, http: &Http) -> Result<Self> {
         let status = self.response.status();
         let pause = headers::requested_pause(self.response.headers(), SystemTime::now());
         if status == StatusCode::TOO_MANY_REQUESTS {
             let pause = pause.unwrap_or(Duration::from_secs(1)).min(THROTTLE_PATIENCE);
             let host = host(&self.url);
-            if self.slot.refused(pause) {
+            if self.slot.refused(pause) && !pause.is_zero() {
+                let _ = http.refusals.send((host.clone(), pause));
                 tracing::warn!("{host} limits our rate (429); waiting {} s, as it asks", pause.as_secs());
             }
             let message = format!("{host} keeps limiting our rate (429); wait, or use a token with a higher limit");

@@ -53,6 +53,26 @@ impl Origins {
         Ok(Self { http: Arc::new(Http::new(stall_timeout)?) })
     }
 
+    /// Tells of each origin that answers this process with 429, and how long it asks us to stay away.
+    pub fn refusals(&self) -> tokio::sync::broadcast::Receiver<(String, Duration)> {
+        self.http.refusals.subscribe()
+    }
+
+    /// Stays away from an origin that has refused another process. That is not told as a refusal, so it cannot echo.
+    pub fn pause(&self, origin: String, time: Duration) {
+        self.http.gates.lock().unwrap().entry(origin).or_default().pause(time.min(patience::THROTTLE_PATIENCE));
+    }
+
+    /// The origins that are paused, each with the time that is left.
+    pub fn pauses(&self) -> Vec<(String, Duration)> {
+        let gates = self.http.gates.lock().unwrap();
+        gates
+            .iter()
+            .map(|(origin, gate)| (origin.clone(), gate.paused_for()))
+            .filter(|(_, left)| !left.is_zero())
+            .collect()
+    }
+
     pub async fn resolve(&self, request: &Request, credentials: &Credentials) -> Result<Resolved> {
         request.source.check_unhidden()?;
         let resolved = match &request.source {

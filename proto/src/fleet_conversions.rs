@@ -1,13 +1,15 @@
 //! What arrives over the wire is checked like any other input: names become folders.
 
+use std::time::Duration;
+
 use modelcache_manifest::{
-    Assignment, Capacity, CopyReport, CopyState, Desired, Digest, Identity, ModelKey, NodeReport, PinId, Problem,
-    Reason, Result, Revision, Selection, Verification,
+    Assignment, Capacity, CopyReport, CopyState, Desired, Digest, FetchReport, Identity, MAX_SHARES, ModelKey,
+    NodeReport, Peer, PinId, Problem, Reason, Result, Revision, Route, Selection, Supply, Traffic, Verification,
 };
 
 use crate::fleet;
 
-fn all<A, B: TryFrom<A, Error = Problem>>(items: Vec<A>) -> Result<Vec<B>> {
+fn all<A, B: TryFrom<A, Error = Problem>, C: FromIterator<B> + IntoIterator<Item = B>>(items: Vec<A>) -> Result<C> {
     items.into_iter().map(B::try_from).collect()
 }
 
@@ -137,9 +139,15 @@ impl From<&NodeReport> for fleet::ConnectRequest {
             problem: copy.state.problem().map(Into::into),
             bytes_done: copy.bytes_done,
             bytes_total: copy.bytes_total,
+            origin_bytes: copy.traffic.origin_bytes,
+            peer_bytes: copy.traffic.peer_bytes,
+            is_fallback: copy.is_fallback,
+            shares_done: copy.fetch.iter().flat_map(|fetch| fetch.shares_done.clone()).collect(),
+            unusable_peers: copy.fetch.iter().flat_map(|fetch| &fetch.unusable).map(ToString::to_string).collect(),
+            slow_peers: copy.fetch.iter().flat_map(|fetch| &fetch.slow).map(ToString::to_string).collect(),
         });
         let Capacity { total_bytes, free_bytes } = report.capacity;
-        Self { hello: None, total_bytes, free_bytes, copies: copies.collect() }
+        Self { total_bytes, free_bytes, copies: copies.collect(), ..Self::default() }
     }
 }
 
@@ -154,7 +162,17 @@ impl TryFrom<fleet::Copy> for CopyReport {
             ("Fetching", _) => CopyState::Fetching,
             _ => CopyState::Queued,
         };
-        Ok(Self { key, pin, state, bytes_done: copy.bytes_done, bytes_total: copy.bytes_total })
+        let fetch = FetchReport {
+            shares_done: copy.shares_done.into_iter().take(MAX_SHARES).collect(),
+            unusable: all(copy.unusable_peers)?,
+            slow: all(copy.slow_peers)?,
+        };
+        Ok(Self {
+            traffic: Traffic { origin_bytes: copy.origin_bytes, peer_bytes: copy.peer_bytes },
+            is_fallback: copy.is_fallback,
+            fetch: Some(fetch).filter(|fetch| !fetch.shares_done.is_empty()),
+            ..Self::new(key, pin, state, copy.bytes_done, copy.bytes_total)
+        })
     }
 }
 
@@ -164,5 +182,37 @@ impl TryFrom<fleet::ConnectRequest> for NodeReport {
     fn try_from(report: fleet::ConnectRequest) -> Result<Self> {
         let capacity = Capacity { total_bytes: report.total_bytes, free_bytes: report.free_bytes };
         Ok(Self { capacity, copies: all(report.copies)? })
+    }
+}
+
+impl fleet::Route {
+    pub fn new(key: &ModelKey, pin: PinId, route: &Route) -> Self {
+        let peer = |peer: &Peer| fleet::Peer { node: peer.node.to_string(), address: peer.address.clone() };
+        let supply = |supply: &Supply| fleet::Supply {
+            peers: if let Supply::Peers(peers) = supply { peers.iter().map(peer).collect() } else { Vec::new() },
+            is_fallback: *supply == Supply::Fallback,
+        };
+        Self {
+            revision: Some(fleet::RevisionRef::new(key, pin)),
+            supplies: route.supplies.iter().map(supply).collect(),
+            readers: route.readers.iter().map(ToString::to_string).collect(),
+        }
+    }
+
+    pub fn parse(self) -> Result<((ModelKey, PinId), Route)> {
+        let peer = |peer: fleet::Peer| Ok(Peer { node: peer.node.parse()?, address: peer.address });
+        let supply = |supply: fleet::Supply| match (supply.peers.is_empty(), supply.is_fallback) {
+            (true, false) => Ok(Supply::Origin),
+            (true, true) => Ok(Supply::Fallback),
+            (false, _) => supply.peers.into_iter().map(peer).collect::<Result<_>>().map(Supply::Peers),
+        };
+        let supplies = self.supplies.into_iter().map(supply).collect::<Result<_>>()?;
+        Ok((fleet::RevisionRef::parse(self.revision)?, Route { supplies, readers: all(self.readers)? }))
+    }
+}
+
+impl From<(String, Duration)> for fleet::Pause {
+    fn from((origin, time): (String, Duration)) -> Self {
+        Self { origin, milliseconds: time.as_millis() as u64 }
     }
 }

@@ -59,6 +59,8 @@ impl NodeModel {
             message: problem.map(|problem| problem.message.clone()).unwrap_or_default(),
             bytes_done: copy.bytes_done,
             bytes_total: copy.bytes_total,
+            origin_bytes: copy.traffic.origin_bytes,
+            peer_bytes: copy.traffic.peer_bytes,
             ..Self::unresolved(&copy.key, &revision.identity)
         }
     }

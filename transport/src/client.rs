@@ -40,6 +40,13 @@ pub enum Authorities {
     Pem(String),
 }
 
+impl Trust {
+    /// For plain HTTP/1.1 to our own servers.
+    pub fn http_tls(&self) -> Result<std::sync::Arc<tls::ClientConfig>> {
+        tls::client_config(self.authorities.as_ref().map(Authorities::read).transpose()?.as_deref(), &[])
+    }
+}
+
 impl Authorities {
     fn read(&self) -> Result<Vec<u8>> {
         match self {
@@ -80,8 +87,9 @@ impl Remote {
             return Err(Problem::invalid(format!("the token would travel to {authority} unencrypted; {remedy}")));
         }
         let name = ServerName::try_from(trust.server_name.unwrap_or_else(|| host.clone())).map_err(|_| malformed())?;
-        let settings =
-            move || tls::client_config(trust.authorities.as_ref().map(Authorities::read).transpose()?.as_deref());
+        let settings = move || {
+            tls::client_config(trust.authorities.as_ref().map(Authorities::read).transpose()?.as_deref(), &["h2"])
+        };
         if uses_tls {
             settings()?;
         }

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 pub use client::{Authorities, Channel, Remote, Trust};
 pub use server::{Listener, Services};
+pub use tls::ClientCertificate;
 pub use token::{Token, bearer};
 
 /// Either end pings this often, and drops a connection that does not answer in the same time again.

@@ -25,7 +25,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::service::Routes;
 use tonic_health::ServingStatus;
 
-use crate::{KEEPALIVE, Token};
+use crate::{ClientCertificate, KEEPALIVE, Token};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long calls under way may take to end, at shutdown.
@@ -161,7 +161,14 @@ async fn greet(stream: TcpStream, tls: Option<TlsSource>, routes: Router, shutdo
     let Some(tls) = tls else { return converse(stream, routes, shutdown).await };
     let Some(config) = tls() else { return };
     match tokio::time::timeout(HANDSHAKE_TIMEOUT, tokio_rustls::TlsAcceptor::from(config).accept(stream)).await {
-        Ok(Ok(stream)) => converse(stream, routes, shutdown).await,
+        Ok(Ok(stream)) => {
+            let proven = stream.get_ref().1.peer_certificates().and_then(<[_]>::first).cloned();
+            let routes = match proven {
+                Some(certificate) => routes.layer(axum::Extension(ClientCertificate(Arc::new(certificate)))),
+                None => routes,
+            };
+            converse(stream, routes, shutdown).await;
+        }
         Ok(Err(error)) => tracing::debug!("a TLS handshake failed: {error}"),
         Err(_) => tracing::debug!("a TLS handshake timed out"),
     }

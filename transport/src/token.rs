@@ -24,7 +24,7 @@ impl Token {
         Ok(token)
     }
 
-    pub(crate) fn read(&self) -> Result<String> {
+    pub fn read(&self) -> Result<String> {
         let unusable = |why: &dyn std::fmt::Display| {
             Problem::invalid(format!("the token file {} is unusable: {why}", self.0.display()))
         };

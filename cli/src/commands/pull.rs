@@ -14,7 +14,7 @@ use crate::{
 
 pub async fn run(args: args::Pull, output: Output, stop: CancellationToken) -> Result<()> {
     let request = args.filter.request(&args.uri)?;
-    let transfers = args.cache.transfers(args.cache.store()?, args.cache.patience.origins()?);
+    let transfers = args.cache.transfers(args.cache.store()?, args.cache.patience.origins()?, None);
     let (credentials, progress, started) = (Credentials::from_env(), Progress::default(), Instant::now());
     let pull =
         Pull { transfers: &transfers, request: &request, credentials: &credentials, progress: &progress, stop: &stop };
@@ -22,17 +22,17 @@ pub async fn run(args: args::Pull, output: Output, stop: CancellationToken) -> R
         let mut meter = Meter::new(request.source.short_name());
         loop {
             tokio::time::sleep(Duration::from_millis(100)).await;
-            meter.show(progress.done(), progress.total(), progress.received());
+            meter.show(progress.done(), progress.total(), progress.traffic().origin_bytes);
         }
     };
     let Pulled { folder, record } = tokio::select! { pulled = pull.run() => pulled?, never = showing => never };
 
-    let (revision, fetched) = (&record.revision, human(progress.received()));
+    let (revision, fetched) = (&record.revision, human(progress.traffic().origin_bytes));
     let (size, seconds) = (human(revision.bytes), started.elapsed().as_secs_f64());
     tracing::info!("{}: {size}, {}; fetched {fetched} in {seconds:.1} s", revision.identity, revision.verification);
     let mut report = super::summary(revision);
     report["path"] = json!(folder.display().to_string());
-    report["fetchedBytes"] = json!(progress.received());
+    report["fetchedBytes"] = json!(progress.traffic().origin_bytes);
     report["files"] = json!(record.seal.files);
     output.report(&report, || console::print(folder.display()));
     Ok(())

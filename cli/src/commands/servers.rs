@@ -10,7 +10,7 @@ use modelcache_daemon::{
 use modelcache_manifest::{NodeName, Problem, Request, Result};
 use modelcache_origin::Credentials;
 use modelcache_proto::v1::{EnsureRequest, EnsureResponse};
-use modelcache_transport::{Listener, Remote};
+use modelcache_transport::{Listener, Remote, Trust};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
@@ -83,9 +83,18 @@ pub async fn daemon(args: Daemon, stop: CancellationToken) -> Result<()> {
     let is_in_cluster = args.in_cluster;
     let listener =
         if is_in_cluster { bind_in_pod(args.listen).await? } else { args.identity.listen(args.listen, access).await? };
-    let transfers = args.cache.transfers(store, args.cache.patience.origins()?);
-    let settings =
-        NodeSettings { name, group: args.group, control_plane, credentials: Credentials::from_env(), is_in_cluster };
+    let transfers = args.cache.transfers(store, args.cache.patience.origins()?, args.peers.peer_bandwidth);
+    let address = args.peers.address(listener.address(), is_in_cluster || args.identity.tls_cert.is_some())?;
+    let settings = NodeSettings {
+        name,
+        group: args.group,
+        control_plane,
+        credentials: Credentials::from_env(),
+        address,
+        zone: args.peers.zone,
+        trust: args.client.trust()?,
+        is_in_cluster,
+    };
     let node = Node::start(settings, transfers, lock, stop.clone()).await;
     tracing::info!("the daemon is listening on {}", listener.address());
     let (services, certified) = (node.services(), node.clone());
@@ -117,8 +126,19 @@ pub async fn serve(args: Serve, output: Output, stop: CancellationToken) -> Resu
     };
     let cluster = standalone::start(settings, origins.clone(), running.clone())?;
     let control_plane = Remote::in_process("the control plane", cluster.clone());
-    let settings = NodeSettings { name, group: args.group.clone(), control_plane, credentials, is_in_cluster: false };
-    let node = Node::start(settings, args.cache.transfers(store, origins), lock, running.clone()).await;
+    let settings = NodeSettings {
+        name,
+        group: args.group.clone(),
+        control_plane,
+        credentials,
+        address: args.peers.address(address, args.identity.tls_cert.is_some())?,
+        zone: args.peers.zone.clone(),
+        trust: Trust { token: token.clone(), ..Trust::default() },
+        is_in_cluster: false,
+    };
+    let node =
+        Node::start(settings, args.cache.transfers(store, origins, args.peers.peer_bandwidth), lock, running.clone())
+            .await;
     tracing::info!("the control plane and the daemon are listening on {address}");
 
     let daemon = Remote::in_process("the daemon", node.services());

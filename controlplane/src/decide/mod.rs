@@ -1,9 +1,11 @@
 //! Every decision about a model, as a function of a snapshot and a time. No I/O.
 
 pub mod rollout;
+pub mod routes;
 pub mod status;
 #[cfg(test)]
 mod tests;
+mod tree;
 
 use std::collections::BTreeSet;
 
@@ -22,6 +24,10 @@ pub struct Placement {
 pub struct Member {
     pub name: NodeName,
     pub is_connected: bool,
+    /// Its daemon has not had the time to connect to this leader yet.
+    pub is_expected: bool,
+    pub address: String,
+    pub zone: String,
     /// What it last reported of this model.
     pub copies: Vec<CopyReport>,
 }

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use modelcache_manifest::{Problem, Reason, Revision, human};
+use modelcache_manifest::{Problem, Reason, Revision, Traffic, human};
 
 use super::Member;
 use crate::model::{Condition, Model, Rollout, Status};
@@ -90,6 +90,8 @@ pub fn decide(facts: Facts) -> Status {
         (None, Some(problem)) => problem.into(),
         (None, None) => resolving(),
     };
+    let copies = || members.iter().filter_map(|member| Some((&member.name, member.copy(target?.pin)?)));
+    let fallen_back: Vec<_> = copies().filter(|(_, copy)| copy.is_fallback).map(|(name, _)| name).collect();
     let is_stalled = !is_ready && trouble.is_some_and(|trouble| !trouble.reason.is_transient());
     let abnormal = |why: Option<Why>| (why.is_some(), why.unwrap_or_else(|| Why::new("AsExpected", "")));
     let conditions = [
@@ -98,6 +100,7 @@ pub fn decide(facts: Facts) -> Status {
         ("Reconciling", abnormal((!is_ready && !is_stalled).then(|| summary.clone()))),
         ("Stalled", abnormal(is_stalled.then_some(summary))),
         ("Degraded", abnormal(failure.as_ref().map(Into::into))),
+        ("OriginFallback", abnormal((!fallen_back.is_empty()).then(|| fallback(&some_of(&fallen_back))))),
     ];
 
     let done = |member: &Member| target.and_then(|target| member.copy(target.pin)).map_or(0, |copy| copy.bytes_done);
@@ -106,6 +109,10 @@ pub fn decide(facts: Facts) -> Status {
         ready_nodes: ready as u32,
         desired_nodes: desired as u32,
         slowest_bytes_done: members.iter().map(done).min().unwrap_or(0),
+        traffic: copies().fold(Traffic::default(), |sum, (_, copy)| Traffic {
+            origin_bytes: sum.origin_bytes.saturating_add(copy.traffic.origin_bytes),
+            peer_bytes: sum.peer_bytes.saturating_add(copy.traffic.peer_bytes),
+        }),
         conditions: conditions
             .map(|(kind, (holds, why))| condition(&previous.conditions, facts.now, kind, holds, why))
             .into(),
@@ -131,6 +138,11 @@ fn node_failure(target: &Revision, lacking: &[&Member]) -> Option<Problem> {
 
 fn names(members: &[&Member]) -> String {
     some_of(members.iter().map(|member| &member.name))
+}
+
+pub fn fallback(nodes: &str) -> Why {
+    let remedy = "let the daemons reach each other's port; their logs name the peers that failed";
+    Why::new("NoUsablePeer", format!("{nodes} read the origin for want of a usable peer; {remedy}"))
 }
 
 fn resolving() -> Why {

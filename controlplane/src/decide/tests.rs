@@ -61,8 +61,15 @@ impl Story {
     fn members(&self, revision: &str, states: &[CopyState]) -> Vec<Member> {
         let member = |(index, state): (usize, &CopyState)| {
             let (key, state) = (self.model.key.clone(), state.clone());
-            let copy = CopyReport { key, pin: pin(revision), state, bytes_done: index as u64 + 1, bytes_total: 9 };
-            Member { name: format!("n{index}").parse().unwrap(), is_connected: true, copies: vec![copy] }
+            let copy = CopyReport::new(key, pin(revision), state, index as u64 + 1, 9);
+            Member {
+                name: format!("n{index}").parse().unwrap(),
+                is_connected: true,
+                is_expected: false,
+                address: String::new(),
+                zone: String::new(),
+                copies: vec![copy],
+            }
         };
         states.iter().enumerate().map(member).collect()
     }

@@ -3,6 +3,7 @@
 mod manifests;
 mod nodes;
 mod resolver;
+mod router;
 mod steward;
 
 use std::{
@@ -16,23 +17,25 @@ use modelcache_origin::Origins;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
-pub use self::nodes::{Membership, Node, Session, name_taken};
+pub use self::nodes::{Greeting, Membership, Node, Session, name_taken};
 use crate::{
     backend::{Manifest, Storage},
-    decide::{Placement, rollout, status},
+    decide::{Placement, rollout, routes::Routes, status},
     model::{Model, Status},
 };
 
 pub struct Engine {
     epoch: u64,
     storage: Arc<dyn Storage>,
-    origins: Origins,
+    pub origins: Origins,
     passport_version: Mutex<String>,
     models: Mutex<BTreeMap<ModelKey, Arc<Entry>>>,
     nodes: Mutex<BTreeMap<NodeName, Node>>,
     pub assignments_changed: watch::Sender<()>,
     pub statuses_changed: watch::Sender<()>,
     pub nodes_changed: watch::Sender<()>,
+    /// Also fires when an origin is paused.
+    pub routes_changed: watch::Sender<()>,
     pub shutdown: CancellationToken,
 }
 
@@ -51,6 +54,7 @@ pub struct Entry {
     manifests: tokio::sync::Mutex<HashMap<Manifest, Arc<[u8]>>>,
     /// The retry count that the last attempt to resolve was made for, once its outcome is shown.
     attempted: watch::Sender<u64>,
+    routes: Mutex<Arc<HashMap<PinId, Routes>>>,
     wake: Notify,
     stop: CancellationToken,
 }
@@ -91,7 +95,15 @@ impl Entry {
 
 impl Engine {
     pub fn new(epoch: u64, storage: Arc<dyn Storage>, origins: Origins, shutdown: CancellationToken) -> Arc<Self> {
+        let (routes_changed, mut refusals) = (watch::Sender::new(()), origins.refusals());
+        let paused = routes_changed.clone();
+        tokio::spawn(shutdown.clone().run_until_cancelled_owned(async move {
+            while refusals.recv().await != Err(tokio::sync::broadcast::error::RecvError::Closed) {
+                paused.send_replace(());
+            }
+        }));
         Arc::new(Self {
+            routes_changed,
             epoch,
             storage,
             origins,
@@ -129,6 +141,7 @@ impl Engine {
             inputs: Mutex::new(Inputs { model: model.clone(), placement, seals: HashMap::new(), retries: 0 }),
             manifests: tokio::sync::Mutex::default(),
             attempted: watch::Sender::new(0),
+            routes: Mutex::default(),
             wake: Notify::new(),
             stop: self.shutdown.child_token(),
         });

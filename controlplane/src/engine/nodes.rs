@@ -12,6 +12,9 @@ use tokio_util::sync::CancellationToken;
 use super::Engine;
 use crate::decide::{Member, Placement};
 
+/// Longer than a daemon's longest pause between attempts to connect.
+const EXPECTED_FOR: Duration = Duration::from_secs(5);
+
 /// What the shell knows of a node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Membership {
@@ -20,6 +23,17 @@ pub struct Membership {
     pub uid: String,
     /// Models do not wait for a node that is not live.
     pub is_live: bool,
+    /// If empty, the daemon's own word counts.
+    pub zone: String,
+}
+
+/// What a daemon says of itself.
+#[derive(Clone, Default)]
+pub struct Greeting {
+    /// Empty until a daemon has connected.
+    pub instance: String,
+    pub address: String,
+    pub zone: String,
 }
 
 #[derive(Clone)]
@@ -29,7 +43,7 @@ pub struct Node {
     pub copies: Arc<HashMap<ModelKey, Vec<CopyReport>>>,
     /// Since when no daemon is connected.
     pub silent_since: Option<Instant>,
-    instance: String,
+    greeting: Greeting,
     /// Ends the daemon's stream.
     hang_up: CancellationToken,
 }
@@ -67,7 +81,7 @@ impl Engine {
                     capacity: Capacity::default(),
                     copies: Arc::default(),
                     silent_since: Some(Instant::now()),
-                    instance: String::new(),
+                    greeting: Greeting::default(),
                     hang_up: CancellationToken::new(),
                 };
                 node.take(remembered());
@@ -121,22 +135,26 @@ impl Engine {
         let member = |(name, node): (&NodeName, &Node)| Member {
             name: name.clone(),
             is_connected: node.silent_since.is_none(),
+            is_expected: node.greeting.instance.is_empty()
+                && node.silent_since.is_some_and(|at| at.elapsed() < EXPECTED_FOR),
+            address: node.greeting.address.clone(),
+            zone: if node.membership.zone.is_empty() { &node.greeting.zone } else { &node.membership.zone }.clone(),
             copies: node.copies.get(key).cloned().unwrap_or_default(),
         };
         placed.map(member).collect()
     }
 
     /// A daemon's new stream replaces its old one. A second daemon under the same name is refused.
-    pub fn connect(self: &Arc<Self>, name: &NodeName, instance: &str, report: NodeReport) -> Result<Session> {
+    pub fn connect(self: &Arc<Self>, name: &NodeName, greeting: Greeting, report: NodeReport) -> Result<Session> {
         let hang_up = self.shutdown.child_token();
         {
             let mut nodes = self.nodes.lock().unwrap();
             let node = nodes.get_mut(name).ok_or_else(|| Problem::invalid(format!("node {name} is in no group")))?;
-            if node.silent_since.is_none() && node.instance != instance {
+            if node.silent_since.is_none() && node.greeting.instance != greeting.instance {
                 return Err(name_taken(name));
             }
             std::mem::replace(&mut node.hang_up, hang_up.clone()).cancel();
-            (node.silent_since, node.instance) = (None, instance.into());
+            (node.silent_since, node.greeting) = (None, greeting);
             node.take(report);
         }
         self.announce_nodes();

@@ -7,7 +7,7 @@ use std::{
 
 use modelcache_manifest::{Digest, Problem, Reason};
 
-use super::{Engine, Entry, Inputs, Shown, resolver::Resolver};
+use super::{Engine, Entry, Inputs, Shown, resolver::Resolver, router::Router};
 use crate::{
     decide::{
         Member,
@@ -29,6 +29,7 @@ struct Steward {
     engine: Arc<Engine>,
     entry: Arc<Entry>,
     resolver: Resolver,
+    router: Router,
     /// Resolved, and not stored yet.
     resolution: Option<Resolution>,
     stored: Status,
@@ -38,7 +39,16 @@ struct Steward {
 
 pub async fn run(engine: Arc<Engine>, entry: Arc<Entry>, stored: Status) {
     let (resolver, stored_at) = (Resolver::default(), Instant::now());
-    let mut steward = Steward { engine, entry, resolver, resolution: None, stored, stored_at, credentials: None };
+    let mut steward = Steward {
+        engine,
+        entry,
+        resolver,
+        router: Router::default(),
+        resolution: None,
+        stored,
+        stored_at,
+        credentials: None,
+    };
     loop {
         let rest = steward.step().await;
         let woken = async {
@@ -57,6 +67,7 @@ impl Steward {
     async fn step(&mut self) -> Duration {
         let inputs = self.entry.inputs.lock().unwrap().clone();
         let members = self.engine.members(&inputs.model.key, &inputs.placement);
+        let is_gathering = self.router.update(&self.engine, &self.entry, &self.stored.rollout, &members);
         let resolution = self.resolution.clone().filter(|it| Some(it.key) == inputs.model.resolution_key());
         let rollout = resolution.map_or(self.stored.rollout.clone(), |it| rollout::take_up(&self.stored.rollout, it));
         let rollout = rollout::advance(rollout, &inputs.seals, &members);
@@ -89,6 +100,7 @@ impl Steward {
         let is_troubled = problem.iter().chain(failures).any(|it| it.reason != Reason::NoSpace);
         self.watch_credentials(&inputs, is_troubled).await;
         match (status != self.stored, is_troubled) {
+            _ if is_gathering => 5 * BREATH,
             (true, _) => PROGRESS_EVERY.saturating_sub(self.stored_at.elapsed()),
             (_, true) => CREDENTIALS_EVERY,
             _ => Duration::MAX,

@@ -164,8 +164,8 @@ impl Authority for Access {
         true
     }
 
-    fn passport(&self) -> Option<Result<GetPassportResponse>> {
-        self.keyring.borrow().as_ref().map(|keyring| keyring.passport())
+    fn passport(&self, node: &NodeName) -> Option<Result<GetPassportResponse>> {
+        self.keyring.borrow().as_ref().map(|keyring| keyring.passport(node))
     }
 
     async fn assign(&self, _: &Arc<Engine>, key: &ModelKey, spec: Spec, refresh: bool) -> Result<Model> {

@@ -10,7 +10,7 @@ use kube::{
     Api, Client,
     api::{ObjectMeta, PostParams},
 };
-use modelcache_manifest::{Digest, Problem, Reason, Result};
+use modelcache_manifest::{Digest, NodeName, Problem, Reason, Result};
 use modelcache_proto::fleet::GetPassportResponse;
 use modelcache_transport::tls;
 use tokio::sync::watch;
@@ -47,10 +47,12 @@ fn service_names(service: &str, namespace: &str) -> Vec<String> {
 }
 
 impl Keyring {
-    pub fn passport(&self) -> Result<GetPassportResponse> {
-        let pki::Leaf { certificate, key } = self.signer.issue(&service_names(NODE_SERVICE, &self.namespace))?;
+    pub fn passport(&self, node: &NodeName) -> Result<GetPassportResponse> {
+        let names = [service_names(NODE_SERVICE, &self.namespace), vec![node.certified()]].concat();
+        let pki::Leaf { certificate, key } = self.signer.issue(&names)?;
         Ok(GetPassportResponse {
             version: self.passport_version.clone(),
+            authorities: self.bundle.clone(),
             certificate,
             key,
             token_keys: self.token_keys.clone(),
@@ -83,8 +85,8 @@ async fn load(client: &Client, namespace: &str, current: Option<&Keyring>) -> Re
     let token_keys = api::call("read the keys that sign tokens", client.request_text(request)).await?;
     let signer = pki::signer(&authorities, SystemTime::now()).clone();
     let bundle: String = authorities.iter().map(|authority| authority.certificate.as_str()).collect();
-    let passport_version = Digest::of_fields([&signer.certificate, &token_keys]).prefix(16);
-    if current.is_some_and(|it| it.bundle == bundle && it.passport_version == passport_version) {
+    let passport_version = Digest::of_fields([&signer.certificate, &bundle, &token_keys]).prefix(16);
+    if current.is_some_and(|it| it.passport_version == passport_version) {
         return Ok(None);
     }
     let leaf = signer.issue(&service_names(PRODUCT, namespace))?;

@@ -71,7 +71,7 @@ impl CertificateAuthority {
         params.distinguished_name.push(DnType::CommonName, "modelcache");
         (params.not_before, params.not_after) = (own.not_before, own.not_after);
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
         params.use_authority_key_identifier_extension = true;
         let (key, issuer) =
             (KeyPair::generate().map_err(failed)?, Issuer::new(own, KeyPair::from_pem(&self.key).map_err(failed)?));

@@ -21,7 +21,7 @@ use super::{
         tidy, workloads,
     },
     keyring::Keyring,
-    watches::{Snapshot, Watches, named},
+    watches::{Snapshot, Watches, label, named},
     writer::Writer,
 };
 use crate::engine::{Engine, Membership};
@@ -94,7 +94,9 @@ impl Reconciler {
         }
         for (name, seat) in &fleet.seats {
             let (Ok(node), Ok(group)) = (name.parse(), seat.group.name_any().parse()) else { continue };
-            let membership = Membership { group, uid: seat.node.uid().unwrap_or_default(), is_live: seat.is_live };
+            let zone = label(seat.node, "topology.kubernetes.io/zone").unwrap_or_default().into();
+            let membership =
+                Membership { group, zone, uid: seat.node.uid().unwrap_or_default(), is_live: seat.is_live };
             let record = named(&cluster.cache_nodes, name);
             let record =
                 record.filter(|it| it.spec.node_uid == membership.uid && it.spec.group == membership.group.as_str());

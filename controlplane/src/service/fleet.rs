@@ -16,7 +16,7 @@ use tonic::{Request, Response, Status, Streaming, metadata::MetadataMap};
 use super::{Service, render};
 use crate::{
     backend::Manifest,
-    engine::{Engine, Entry, Session},
+    engine::{Engine, Entry, Greeting, Session},
 };
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
@@ -81,15 +81,16 @@ impl Fleet for Service {
         }
         let report = first.try_into().map_err(from_problem)?;
         self.authority.admit(&self.engine, &node, &group).await.map_err(from_problem)?;
-        let session = self.engine.connect(&node, &hello.instance, report).map_err(from_problem)?;
+        let greeting = Greeting { instance: hello.instance, address: hello.address, zone: hello.zone };
+        let session = self.engine.connect(&node, greeting, report).map_err(from_problem)?;
         tracing::info!(%node, %group, "a daemon has connected");
 
         let (desires, stream) = mpsc::channel(1);
         let engine = self.engine.clone();
         tokio::spawn(async move {
             tokio::select! {
-                _ = send_desired(&engine, &group, &desires) => {}
-                Err(status) = take_reports(&session, reports) => drop(desires.try_send(Err(status))),
+                _ = send_changes(&engine, &node, &group, &desires) => {}
+                Err(status) = take_reports(&engine, &session, reports) => drop(desires.try_send(Err(status))),
                 () = desires.closed() => {}
                 () = session.hang_up.cancelled() => {}
             }
@@ -133,10 +134,13 @@ impl Fleet for Service {
     }
 
     async fn get_passport(&self, request: Request<fleet::GetPassportRequest>) -> Answer<fleet::GetPassportResponse> {
-        self.authority.identify(request.metadata()).await?;
+        let node = self.authority.identify(request.metadata()).await?;
         let none =
             || Err(Problem::invalid("this control plane runs without Kubernetes; drop the daemon's --in-cluster"));
-        self.authority.passport().unwrap_or_else(none).map(Response::new).map_err(from_problem)
+        node.and_then(|node| self.authority.passport(&node))
+            .unwrap_or_else(none)
+            .map(Response::new)
+            .map_err(from_problem)
     }
 
     async fn retry_model(&self, request: Request<fleet::RetryModelRequest>) -> Answer<fleet::RetryModelResponse> {
@@ -158,26 +162,49 @@ impl Fleet for Service {
     }
 }
 
-async fn send_desired(
+async fn send_changes(
     engine: &Engine,
+    node: &NodeName,
     group: &Name,
     desires: &mpsc::Sender<Result<fleet::ConnectResponse, Status>>,
 ) -> Option<()> {
-    let (mut changes, mut sent) = (engine.assignments_changed.subscribe(), None);
+    let (mut assignments, mut routes) = (engine.assignments_changed.subscribe(), engine.routes_changed.subscribe());
+    assignments.mark_changed();
+    routes.mark_changed();
+    let (mut last_desired, mut last_directions) = (None, None);
     loop {
-        let desired =
-            fleet::ConnectResponse { passport_version: engine.passport_version(), ..(&engine.desired(group)).into() };
-        if sent.as_ref() != Some(&desired) {
-            desires.send(Ok(desired.clone())).await.ok()?;
-            sent = Some(desired);
+        // Assignments go first, so that a daemon knows each revision that a route names.
+        let (message, last) = tokio::select! {
+            biased;
+            _ = assignments.changed() => {
+                let passport_version = engine.passport_version();
+                (fleet::ConnectResponse { passport_version, ..(&engine.desired(group)).into() }, &mut last_desired)
+            }
+            _ = routes.changed() => (directions(engine, node), &mut last_directions),
+        };
+        if last.as_ref() != Some(&message) {
+            desires.send(Ok(last.insert(message).clone())).await.ok()?;
         }
-        changes.changed().await.ok()?;
     }
 }
 
+fn directions(engine: &Engine, node: &NodeName) -> fleet::ConnectResponse {
+    let routes = engine.routes_of(node).iter().map(|(key, pin, route)| fleet::Route::new(key, *pin, route)).collect();
+    let pauses = engine.origins.pauses().into_iter().map(Into::into).collect();
+    fleet::ConnectResponse { directions: Some(fleet::Directions { routes, pauses }), ..Default::default() }
+}
+
 /// Ends when the daemon's side of the stream does.
-async fn take_reports(session: &Session, mut reports: Streaming<fleet::ConnectRequest>) -> Result<(), Status> {
-    while let Some(report) = reports.message().await? {
+async fn take_reports(
+    engine: &Engine,
+    session: &Session,
+    mut reports: Streaming<fleet::ConnectRequest>,
+) -> Result<(), Status> {
+    while let Some(mut report) = reports.message().await? {
+        for pause in std::mem::take(&mut report.pauses) {
+            engine.origins.pause(pause.origin, Duration::from_millis(pause.milliseconds));
+            engine.routes_changed.send_replace(());
+        }
         session.report(report.try_into().map_err(from_problem)?);
     }
     Err(Status::cancelled("the daemon ended its stream"))

@@ -49,6 +49,8 @@ fn status(status: &Status) -> v1::ModelStatus {
         nodes: Some(v1::NodeCounts { ready: status.ready_nodes, desired: status.desired_nodes }),
         conditions: conditions.collect(),
         slowest_bytes_done: status.slowest_bytes_done,
+        origin_bytes: status.traffic.origin_bytes,
+        peer_bytes: status.traffic.peer_bytes,
         warnings: status.rollout.warnings.clone(),
     }
 }

@@ -72,7 +72,11 @@ pub fn start(settings: Settings, origins: Origins, shutdown: CancellationToken) 
 }
 
 fn put_node(engine: &Engine, node: NodeName, group: Name) {
-    engine.put_node(node, Membership { group, uid: String::new(), is_live: true }, NodeReport::default);
+    engine.put_node(
+        node,
+        Membership { group, uid: String::new(), is_live: true, zone: String::new() },
+        NodeReport::default,
+    );
 }
 
 fn put_model(engine: &Arc<Engine>, model: Model, stored: Status) {

@@ -1,15 +1,23 @@
 //! The state of one revision of one model on this node.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
 
-use modelcache_manifest::{CopyReport, CopyState, ModelKey, PinId, Problem, Revision};
+use modelcache_manifest::{CopyReport, CopyState, FetchReport, ModelKey, NodeName, PinId, Problem, Revision};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     Progress,
+    peers::{Holding, Supplier},
     store::{Record, Shelf},
 };
+
+/// A download that had to do without peers may take seconds, and someone should still see that it did.
+const FALLBACK_SHOWN_FOR: Duration = Duration::from_secs(600);
 
 pub struct Copy {
     pub key: ModelKey,
@@ -19,22 +27,32 @@ pub struct Copy {
     pub wake: Notify,
     pub stop: CancellationToken,
     state: Mutex<State>,
+    /// Every node that the control plane has ever sent here for it, so that a change of leader cuts no transfer.
+    readers: Mutex<BTreeSet<NodeName>>,
 }
 
 #[derive(Default)]
 struct State {
     /// Present while the copy is ready.
     record: Option<Arc<Record>>,
-    is_fetching: bool,
+    /// Present while it is being fetched.
+    supplier: Option<Arc<Supplier>>,
+    fell_back_at: Option<Instant>,
     /// The last failure, and how far that attempt had come.
     failure: Option<(Problem, u64)>,
     failures: u32,
 }
 
+impl State {
+    fn is_falling_back(&self) -> bool {
+        self.supplier.as_ref().is_some_and(|supplier| !supplier.complaints().fallbacks.is_empty())
+    }
+}
+
 impl Copy {
     pub fn new(key: ModelKey, pin: PinId, whole: Option<Record>, stop: CancellationToken) -> Self {
         let state = Mutex::new(State { record: whole.map(Arc::new), ..State::default() });
-        Self { key, pin, progress: Progress::default(), wake: Notify::new(), stop, state }
+        Self { key, pin, progress: Progress::default(), wake: Notify::new(), stop, state, readers: Mutex::default() }
     }
 
     pub fn shelf(&self) -> Shelf {
@@ -55,35 +73,74 @@ impl Copy {
     }
 
     pub fn set_ready(&self, record: Arc<Record>) {
-        *self.state.lock().unwrap() = State { record: Some(record), ..State::default() };
+        let mut state = self.state.lock().unwrap();
+        let fell_back_at = state.is_falling_back().then(Instant::now).or(state.fell_back_at);
+        *state = State { record: Some(record), fell_back_at, ..State::default() };
+        self.progress.end();
     }
 
     pub fn set_not_ready(&self) {
         self.state.lock().unwrap().record = None;
     }
 
-    pub fn set_fetching(&self) {
-        self.state.lock().unwrap().is_fetching = true;
+    pub fn set_fetching(&self, supplier: Arc<Supplier>) {
+        self.state.lock().unwrap().supplier = Some(supplier);
+    }
+
+    pub fn supplier(&self) -> Option<Arc<Supplier>> {
+        self.state.lock().unwrap().supplier.clone()
+    }
+
+    /// `None` if it has nothing to offer, and `Some(None)` if this file is still to come.
+    pub fn holding(&self, file: usize) -> Option<Option<Holding>> {
+        let state = self.state.lock().unwrap();
+        match (&state.record, &state.supplier) {
+            (Some(record), _) => {
+                record.seal.files.get(file).map(|it| Some(Holding::Whole { sha256: it.sha256, size: it.size }))
+            }
+            (None, supplier) => Some(supplier.as_ref()?.offers.get(file)),
+        }
+    }
+
+    pub fn allow(&self, readers: &BTreeSet<NodeName>) {
+        self.readers.lock().unwrap().extend(readers.iter().cloned());
+    }
+
+    pub fn is_read_by(&self, node: &NodeName) -> bool {
+        self.readers.lock().unwrap().contains(node)
     }
 
     pub fn set_failed(&self, problem: Problem) {
         let mut state = self.state.lock().unwrap();
         let furthest = state.failure.as_ref().map_or(0, |(_, done)| *done).max(self.progress.done());
         *state = State { failure: Some((problem, furthest)), failures: state.failures + 1, ..State::default() };
+        self.progress.end();
     }
 
     /// A failure stays in view until a new attempt gets further, so that status does not flicker with each retry.
     pub fn report(&self, revision: &Revision) -> CopyReport {
         let state = self.state.lock().unwrap();
         let done = self.progress.done();
-        let (state, bytes_done, bytes_total) = match (&state.record, &state.failure) {
+        let (shown, bytes_done, bytes_total) = match (&state.record, &state.failure) {
             (Some(record), _) => (CopyState::Ready, record.revision.bytes, record.revision.bytes),
-            (_, Some((problem, furthest))) if !state.is_fetching || done <= *furthest => {
+            (_, Some((problem, furthest))) if state.supplier.is_none() || done <= *furthest => {
                 (CopyState::Failed(problem.clone()), done, revision.bytes)
             }
-            _ if state.is_fetching => (CopyState::Fetching, done, revision.bytes),
+            _ if state.supplier.is_some() => (CopyState::Fetching, done, revision.bytes),
             _ => (CopyState::Queued, 0, revision.bytes),
         };
-        CopyReport { key: self.key.clone(), pin: self.pin, state, bytes_done, bytes_total }
+        let fetch = state.supplier.as_ref().map(|supplier| supplier.complaints());
+        let fetch = fetch.map(|it| FetchReport {
+            shares_done: self.progress.shares_done(),
+            unusable: it.unusable,
+            slow: it.slow,
+        });
+        CopyReport {
+            traffic: state.record.as_ref().map_or(self.progress.traffic(), |record| record.traffic),
+            is_fallback: state.is_falling_back()
+                || state.fell_back_at.is_some_and(|at| at.elapsed() < FALLBACK_SHOWN_FOR),
+            fetch: fetch.filter(|fetch| !fetch.shares_done.is_empty()),
+            ..CopyReport::new(self.key.clone(), self.pin, shown, bytes_done, bytes_total)
+        }
     }
 }

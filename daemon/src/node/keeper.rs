@@ -7,6 +7,7 @@ use modelcache_origin::backoff;
 
 use super::{Node, copy::Copy, view::record_of};
 use crate::{
+    peers::Supplier,
     store::Record,
     transfer::{Order, stopped},
 };
@@ -90,18 +91,23 @@ impl Node {
             let pin = self.fleet.pin(copy).await?;
             let is_sealed = self.view().revision(copy).is_some_and(|latest| latest.seal.is_some());
             let seal = if is_sealed { Some(self.fleet.seal(copy, &pin).await?) } else { None };
-            Ok::<_, Problem>((slot, pin, seal, self.fleet.access(copy).await?))
+            Ok::<_, Problem>((slot, pin, seal, self.fleet.access(copy).await))
         };
         let (_slot, pin, mut seal, given) = copy.stop.run_until_cancelled(asking).await.ok_or_else(stopped)??;
-        let credentials = if given.expose().is_empty() { &self.credentials } else { &given };
+        let credentials = given.as_ref().map(|given| if given.expose().is_empty() { &self.credentials } else { given });
+        let (credentials, supplier) = (credentials.map_err(Clone::clone), Arc::new(self.supplier(copy)?));
         tracing::info!(model = %copy.key, revision = %copy.pin.revision(), "fetching {}", revision.identity);
-        copy.set_fetching();
+        copy.set_fetching(supplier.clone());
         self.changed.send_replace(());
 
         let fetched = loop {
+            let (credentials, progress, stop) = (credentials.clone(), &copy.progress, &copy.stop);
             let order =
-                Order { pin: &pin, seal: seal.as_ref(), credentials, progress: &copy.progress, stop: &copy.stop };
+                Order { pin: &pin, seal: seal.as_ref(), credentials, supplier: Some(&supplier), progress, stop };
             let fetched = self.transfers.fetch(order).await?;
+            if !self.doubted_files_are_right(&supplier, &fetched.seal).await? {
+                continue;
+            }
             if seal.is_some() {
                 break fetched;
             }
@@ -110,11 +116,40 @@ impl Node {
                 standing => seal = standing,
             }
         };
-        let (shelf, record) = (copy.shelf(), Record::new(revision.clone(), &pin, fetched.seal));
+        let (shelf, record) =
+            (copy.shelf(), Record::new(revision.clone(), &pin, fetched.seal, copy.progress.traffic()));
         let record =
             self.with_store(move |store| store.publish(&fetched.activity, &shelf, &record).map(|_| record)).await?;
         tracing::info!(model = %copy.key, revision = %record.name(), "ready, {}", human(record.revision.bytes));
         Ok(record)
+    }
+
+    fn supplier(&self, copy: &Copy) -> Result<Supplier> {
+        let (revision, fallbacks) =
+            ((copy.key.clone(), copy.pin), self.transfers.lanes.metrics.origin_fallbacks.clone());
+        Ok(Supplier::new(
+            revision,
+            self.name.clone(),
+            self.peer_trust()?,
+            self.directions.subscribe(),
+            self.changed.clone(),
+            fallbacks,
+        ))
+    }
+
+    /// We hash from memory, so a peer that reads from our disk can know of a fault there before we do.
+    async fn doubted_files_are_right(&self, supplier: &Supplier, seal: &Seal) -> Result<bool> {
+        let mut are_right = true;
+        for (index, file) in supplier.offers.take_doubts().into_iter().filter_map(|it| Some((it, seal.files.get(it)?)))
+        {
+            let sha256 = file.sha256;
+            if !self.with_store(move |store| store.scrub(sha256)).await? {
+                tracing::error!("{} is wrong on this disk; fetching it again", file.path);
+                supplier.offers.withdraw(index);
+                are_right = false;
+            }
+        }
+        Ok(are_right)
     }
 
     /// Returns the seal that stands, if another node was first with other bytes.

@@ -1,6 +1,7 @@
 //! The one stream to the control plane: desired state comes down, and reports go up.
 
 use std::{
+    collections::HashMap,
     convert::Infallible,
     sync::Arc,
     time::{Duration, Instant},
@@ -8,12 +9,13 @@ use std::{
 
 use modelcache_manifest::{CopyState, Desired, NodeReport, Reason, Result};
 use modelcache_origin::backoff;
-use modelcache_proto::fleet::{ConnectRequest, ConnectResponse, Hello};
+use modelcache_proto::fleet::{self, ConnectRequest, ConnectResponse, Hello};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
 use super::Node;
+use crate::peers::Directions;
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(500);
 const CAPACITY_EVERY: Duration = Duration::from_secs(15);
@@ -30,6 +32,7 @@ impl Node {
         let mut link = Link { instance: format!("{:016x}", fastrand::u64(..)), highest_epoch: 0, failures: 0 };
         let mut logged = None;
         while let Some(Err(problem)) = self.shutdown.run_until_cancelled(self.converse(&mut link)).await {
+            self.directions.send_if_modified(|directions| std::mem::take(&mut directions.is_connected));
             if link.failures == 0 || logged.as_ref() != Some(&problem) {
                 tracing::warn!("serving what is cached, and trying again: {problem}");
             }
@@ -41,8 +44,13 @@ impl Node {
     }
 
     async fn converse(self: &Arc<Self>, link: &mut Link) -> Result<Infallible> {
-        let hello =
-            Hello { node: self.name.to_string(), group: self.group.to_string(), instance: link.instance.clone() };
+        let hello = Hello {
+            node: self.name.to_string(),
+            group: self.group.to_string(),
+            instance: link.instance.clone(),
+            address: self.address.clone(),
+            zone: self.zone.clone(),
+        };
         let (reports, outgoing) = mpsc::channel(1);
         let listening = async {
             let incoming = self.fleet.client().connect(ReceiverStream::new(outgoing)).await;
@@ -59,6 +67,10 @@ impl Node {
         loop {
             let message = incoming.message().await.and_then(|it| it.ok_or_else(|| Status::unavailable("it hung up")));
             let mut message = message.map_err(|status| self.fleet.remote.problem(status))?;
+            if let Some(directions) = message.directions {
+                self.follow(directions)?;
+                continue;
+            }
             let (passport_version, desired) =
                 (std::mem::take(&mut message.passport_version), Desired::try_from(message)?);
             if desired.epoch < link.highest_epoch {
@@ -84,8 +96,22 @@ impl Node {
         }
     }
 
+    fn follow(&self, directions: fleet::Directions) -> Result<()> {
+        for pause in directions.pauses {
+            self.transfers.origins.pause(pause.origin, Duration::from_millis(pause.milliseconds));
+        }
+        let routes: HashMap<_, _> = directions.routes.into_iter().map(fleet::Route::parse).collect::<Result<_>>()?;
+        let view = self.view();
+        routes
+            .iter()
+            .for_each(|(revision, route)| view.find(revision).into_iter().for_each(|copy| copy.allow(&route.readers)));
+        self.directions.send_replace(Directions { routes, is_connected: true });
+        Ok(())
+    }
+
     async fn keep_reporting(&self, hello: Hello, reports: mpsc::Sender<ConnectRequest>) -> Infallible {
-        let mut changes = self.changed.subscribe();
+        let (mut changes, mut refusals, mut pauses) =
+            (self.changed.subscribe(), self.transfers.origins.refusals(), Vec::new());
         let (mut hello, mut sent, mut measured) = (Some(hello), NodeReport::default(), None::<Instant>);
         loop {
             let copies: Vec<_> = self.view().copies().map(|(revision, copy)| copy.report(revision)).collect();
@@ -96,13 +122,21 @@ impl Node {
                 report.capacity = self.with_store(|store| store.capacity()).await.unwrap_or_default();
                 measured = Some(Instant::now());
             }
-            if hello.is_some() || report != sent {
+            if hello.is_some() || report != sent || !pauses.is_empty() {
                 // If the stream has ended, the listener is about to learn why.
-                let _ = reports.send(ConnectRequest { hello: hello.take(), ..(&report).into() }).await;
+                let _ = reports
+                    .send(ConnectRequest {
+                        hello: hello.take(),
+                        pauses: std::mem::take(&mut pauses),
+                        ..(&report).into()
+                    })
+                    .await;
                 sent = report;
             }
-            let _ =
-                tokio::time::timeout(if is_busy { PROGRESS_EVERY } else { CAPACITY_EVERY }, changes.changed()).await;
+            tokio::select! {
+                _ = tokio::time::timeout(if is_busy { PROGRESS_EVERY } else { CAPACITY_EVERY }, changes.changed()) => {}
+                refusal = refusals.recv() => pauses.extend(refusal.map(Into::into)),
+            }
         }
     }
 }

@@ -71,9 +71,7 @@ impl Node {
                     return hit;
                 }
                 tracing::warn!(model = %copy.key, "a file is missing or was changed; restoring it");
-                copy.set_not_ready();
-                copy.wake.notify_one();
-                self.changed.send_replace(());
+                self.doubt(copy);
                 ("Damaged", "a file is missing or was changed, and is being restored; ask again, or wait".into())
             }
             (None, CopyState::Failed(problem)) => (problem.reason.as_str(), problem.message.clone()),
@@ -92,6 +90,13 @@ impl Node {
             bytes_total: report.bytes_total,
             ..miss(reason, message)
         }
+    }
+
+    /// Makes it a miss until its keeper has found it whole, or made it so.
+    pub(super) fn doubt(&self, copy: &Copy) {
+        copy.set_not_ready();
+        copy.wake.notify_one();
+        self.changed.send_replace(());
     }
 
     fn not_assigned(&self, question: &Question, view: &View) -> LookupResponse {

@@ -7,21 +7,26 @@ mod keeper;
 mod link;
 mod lookup;
 mod passport;
+mod seeding;
 mod service;
 mod tokens;
 mod view;
 
-use std::sync::{Arc, RwLock};
+use std::{
+    collections::HashSet,
+    sync::{Arc, RwLock},
+};
 
-use modelcache_manifest::{Name, NodeName};
+use modelcache_manifest::{Digest, Name, NodeName};
 use modelcache_origin::Credentials;
-use modelcache_transport::{Remote, Services};
+use modelcache_transport::{Remote, Services, Trust};
 use tokio::sync::{Mutex, Semaphore, watch};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use self::{fleet::Fleet, passport::Passport, view::View};
 use crate::{
     Transfers, blocking,
+    peers::Directions,
     store::{DaemonLock, Store},
 };
 
@@ -35,6 +40,11 @@ pub struct NodeSettings {
     pub credentials: Credentials,
     /// Callers are pods, which get TLS and must show a token.
     pub is_in_cluster: bool,
+    /// The URL at which peers reach this node.
+    pub address: String,
+    pub zone: String,
+    /// For peers, outside a cluster.
+    pub trust: Trust,
 }
 
 pub struct Node {
@@ -42,6 +52,13 @@ pub struct Node {
     group: Name,
     credentials: Credentials,
     is_in_cluster: bool,
+    address: String,
+    zone: String,
+    trust: Trust,
+    directions: watch::Sender<Directions>,
+    seeding_slots: Arc<Semaphore>,
+    /// The stored files that are being hashed because a peer doubts them.
+    scrubbing: std::sync::Mutex<HashSet<Digest>>,
     passport: RwLock<Option<Arc<Passport>>>,
     fleet: Fleet,
     transfers: Transfers,
@@ -69,6 +86,12 @@ impl Node {
             group: settings.group,
             credentials: settings.credentials,
             is_in_cluster: settings.is_in_cluster,
+            address: settings.address,
+            zone: settings.zone,
+            trust: settings.trust,
+            directions: watch::Sender::default(),
+            seeding_slots: Arc::new(Semaphore::new(seeding::PIECES_AT_ONCE)),
+            scrubbing: std::sync::Mutex::default(),
             passport: RwLock::default(),
             fleet: Fleet::new(settings.control_plane),
             transfers,
@@ -89,7 +112,7 @@ impl Node {
     }
 
     pub fn services(self: &Arc<Self>) -> Services {
-        service::services(self)
+        service::services(self).http(seeding::routes(self))
     }
 
     /// Waits for shutdown, and then until what has arrived is on disk.

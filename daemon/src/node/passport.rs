@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use tonic::Status;
 
 use super::{Node, tokens::TokenKeys};
+use crate::peers::PeerTrust;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -18,11 +19,13 @@ struct Stored {
     certificate: String,
     key: String,
     token_keys: String,
+    authorities: String,
 }
 
 pub struct Passport {
     version: String,
     server: Arc<tls::ServerConfig>,
+    client: Arc<tls::ClientConfig>,
     token_keys: TokenKeys,
 }
 
@@ -30,9 +33,12 @@ impl Stored {
     fn open(&self) -> Result<Arc<Passport>> {
         let unreadable =
             |error| Problem::new(Reason::Internal, format!("the cluster's token keys cannot be read: {error}"));
+        let (server, client) =
+            tls::mutual_configs(self.certificate.as_bytes(), self.key.as_bytes(), self.authorities.as_bytes())?;
         Ok(Arc::new(Passport {
             version: self.version.clone(),
-            server: tls::server_config(self.certificate.as_bytes(), self.key.as_bytes())?,
+            server,
+            client,
             token_keys: serde_json::from_str(&self.token_keys).map_err(unreadable)?,
         }))
     }
@@ -48,18 +54,35 @@ impl Node {
         self.passport().map(|passport| passport.server.clone())
     }
 
+    pub(super) fn peer_trust(&self) -> Result<PeerTrust> {
+        if let Some(passport) = self.passport().filter(|_| self.is_in_cluster) {
+            return Ok(PeerTrust {
+                tls: passport.client.clone(),
+                name: None, checks_node: true,
+                token: None,
+            });
+        }
+        // In a cluster the token is this node's key to the control plane, and no peer may see it.
+        let (name, token) = (self.trust.server_name.clone(), self.trust.token.clone().filter(|_| !self.is_in_cluster));
+        Ok(PeerTrust { tls: self.trust.http_tls()?, name, checks_node: false, token })
+    }
+
     pub(super) async fn load_passport(&self) {
         let stored = self.with_store(|store| store.passport::<Stored>()).await;
         *self.passport.write().unwrap() = stored.and_then(|stored| stored.open().ok());
     }
 
     pub(super) async fn renew_passport(&self, version: &str) -> Result<()> {
+        // A disk may move to another node, and a certificate names its node.
+        let with_node = |version: &str| format!("{version} {}", self.name);
+        let version = with_node(version);
         if !self.is_in_cluster || self.passport().is_some_and(|passport| passport.version == version) {
             return Ok(());
         }
         let given = self.fleet.passport().await?;
         let stored = Stored {
-            version: given.version,
+            version: with_node(&given.version),
+            authorities: given.authorities,
             certificate: given.certificate,
             key: given.key,
             token_keys: given.token_keys,

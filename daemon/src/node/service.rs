@@ -26,7 +26,8 @@ use super::Node;
 use crate::question::Question;
 
 pub fn services(node: &Arc<Node>) -> Services {
-    let routes = Router::new().route("/v1/lookup", get(lookup_as_json)).with_state(node.clone());
+    let routes =
+        Router::new().route("/v1/lookup", get(lookup_as_json)).route("/metrics", get(metrics)).with_state(node.clone());
     Services::default().grpc(NodeCacheServer::new(Service(node.clone()))).http(routes)
 }
 
@@ -70,6 +71,13 @@ impl NodeCache for Service {
         let models = self.0.list(namespace.as_ref()).await;
         Ok(Response::new(ListResponse { models, node: self.0.name.to_string(), group: self.0.group.to_string() }))
     }
+}
+
+async fn metrics(State(node): State<Arc<Node>>) -> impl axum::response::IntoResponse {
+    (
+        [("content-type", "application/openmetrics-text; version=1.0.0; charset=utf-8")],
+        node.transfers.lanes.metrics.text(),
+    )
 }
 
 fn question(node: &Node, caller: &HeaderMap, mut asked: LookupRequest) -> Result<Question, Status> {

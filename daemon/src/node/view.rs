@@ -27,6 +27,10 @@ impl View {
         &self.copies[&(model.key.clone(), revision.pin)]
     }
 
+    pub fn find(&self, revision: &(ModelKey, PinId)) -> Option<&Arc<Copy>> {
+        self.copies.get(revision)
+    }
+
     pub fn copies(&self) -> impl Iterator<Item = (&Revision, &Arc<Copy>)> {
         let of_model = |model: &'_ Assignment, revision: &'_ Revision| self.copy(model, revision);
         self.desired

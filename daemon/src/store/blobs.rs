@@ -2,7 +2,6 @@
 
 use std::{
     fs::{self, File, Metadata, Permissions},
-    io::Read,
     os::unix::fs::{FileExt, PermissionsExt},
     path::Path,
     time::{Duration, SystemTime},
@@ -16,7 +15,6 @@ use super::{
     disk::{self, Doing},
     try_lock,
 };
-use crate::hashing::{FileHasher, PIECE_BYTES};
 
 /// Every stored file is dated 2000-01-01, so one `stat` shows whether anything has written to it since.
 const STAMP: Duration = Duration::from_secs(946_684_800);
@@ -59,14 +57,7 @@ pub(super) fn is_intact(path: &Path, size: u64, sha256: Digest) -> bool {
         return true;
     }
     let Ok(file) = File::open(path) else { return false };
-    let (mut hasher, mut piece) = (FileHasher::default(), Vec::with_capacity(PIECE_BYTES));
-    while (&file).take(PIECE_BYTES as u64).read_to_end(&mut piece).is_ok() {
-        if hasher.add(&piece).is_none() {
-            break;
-        }
-        piece.clear();
-    }
-    let matches = hasher.finish().sha256 == sha256;
+    let matches = super::pieces::hash(&file, |_| ()).sha256 == sha256;
     if matches {
         // If this fails, the next check reads the file again.
         let _ = stamp(&file);

@@ -8,6 +8,7 @@ mod blobs;
 mod disk;
 mod layout;
 mod partial;
+mod pieces;
 mod publish;
 mod records;
 mod space;
@@ -28,6 +29,7 @@ pub use self::{
     blobs::{Claim, Provenance},
     layout::Shelf,
     partial::Partial,
+    pieces::PieceFiles,
     records::{Condition, Record},
     space::{Activity, Budget},
 };

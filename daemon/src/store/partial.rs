@@ -11,7 +11,7 @@ use std::{
 use modelcache_manifest::Result;
 
 use super::{
-    Claim, Provenance, blobs,
+    Claim, PieceFiles, Provenance, blobs,
     disk::{self, Doing},
 };
 use crate::hashing::{FileHasher, Link, PIECE_BYTES};
@@ -30,6 +30,7 @@ pub struct Partial {
     table: Option<File>,
     length: u64,
     reserved: u64,
+    reading: u64,
 }
 
 impl Claim {
@@ -40,7 +41,16 @@ impl Claim {
         let table_path = if resumable { layout.partial_table(self.fetch_key) } else { layout.scratch() };
         let data = disk::open(&path)?;
         let reserved = data.metadata().doing("read", &path)?.len();
-        let mut partial = Partial { claim: self, path, data, table_path, table: None, length: 0, reserved };
+        let mut partial = Partial {
+            claim: self,
+            path,
+            data,
+            table_path,
+            table: None,
+            length: 0,
+            reserved,
+            reading: fastrand::u64(..),
+        };
         partial.reserve(size.unwrap_or(0))?;
         Ok(partial)
     }
@@ -62,6 +72,15 @@ impl Claim {
 impl Partial {
     pub fn length(&self) -> u64 {
         self.length
+    }
+
+    /// Changes whenever the file is started again.
+    pub fn reading(&self) -> u64 {
+        self.reading
+    }
+
+    pub fn files(&self) -> PieceFiles {
+        PieceFiles { data: self.path.clone(), table: self.table_path.clone() }
     }
 
     /// Takes up what an earlier run left, as far as it matches the table, and reports each piece that does.
@@ -108,7 +127,7 @@ impl Partial {
 
     /// Forgets every byte, and keeps the space.
     pub fn clear(&mut self) -> Result<()> {
-        (self.length, self.table) = (0, None);
+        (self.length, self.table, self.reading) = (0, None, fastrand::u64(..));
         disk::remove(&self.table_path)
     }
 

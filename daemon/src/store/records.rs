@@ -2,7 +2,7 @@
 
 use std::{fs, path::PathBuf};
 
-use modelcache_manifest::{Pin, Result, Revision, Seal};
+use modelcache_manifest::{Pin, Result, Revision, Seal, Traffic};
 use serde::{Deserialize, Serialize};
 
 use super::{Shelf, Store, blobs, disk, layout::CURRENT, read_json};
@@ -13,6 +13,8 @@ pub struct Record {
     pub revision: Revision,
     pub origin: String,
     pub seal: Seal,
+    #[serde(default)]
+    pub traffic: Traffic,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,9 +26,9 @@ pub enum Condition {
 }
 
 impl Record {
-    pub fn new(revision: Revision, pin: &Pin, seal: Seal) -> Self {
+    pub fn new(revision: Revision, pin: &Pin, seal: Seal, traffic: Traffic) -> Self {
         let revision = Revision { seal: Some(seal.id()), bytes: seal.bytes(), ..revision };
-        Self { revision, origin: pin.origin().to_string(), seal }
+        Self { revision, origin: pin.origin().to_string(), seal, traffic }
     }
 
     pub fn name(&self) -> String {

@@ -1,35 +1,67 @@
-//! One file, from the claim on it to its place in the store.
+//! One file, from the claim on it to its place in the store, through any changes of its source.
 
 use std::{
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
-use modelcache_manifest::{Digest, Origin, PinnedFile, Problem, Reason, Result};
+use modelcache_manifest::{Digest, Origin, Peer, PinnedFile, Problem, Reason, Result};
+use modelcache_origin::FileSource;
 use tokio_util::sync::CancellationToken;
 
 use super::{
     pipeline::Pipeline,
-    reader::Reader,
+    reader::{End, Reader},
     verdict::{Verdict, judge},
 };
 use crate::{
     blocking,
-    hashing::{FileHasher, Hashed},
+    hashing::{FileHasher, Hashed, Link, PIECE_BYTES},
+    peers::{Choice, Holding, Setback, Supplier},
     store::{Claim, Partial, Provenance, Store},
 };
 
 /// A file lock cannot be awaited, so it is polled.
 const CLAIM_POLL: Duration = Duration::from_millis(50);
+/// A peer that starts a file anew more often than this is of no use.
+const MAX_PEER_RESTARTS: u32 = 8;
 
 pub struct FileFetch<'a> {
     pub store: &'a Store,
     pub file: &'a PinnedFile,
+    /// The file's place in the pin, and its share.
+    pub index: usize,
+    pub share: usize,
     pub fetch_key: Digest,
     pub sealed: Option<Digest>,
     pub origin: &'a Origin,
+    /// An error here matters only if the origin is needed.
+    pub source: Result<Arc<dyn FileSource>>,
+    pub supplier: Option<&'a Arc<Supplier>>,
     pub reader: Arc<Reader>,
     pub stop: &'a CancellationToken,
+}
+
+/// How the reading from one source ended.
+enum Ending {
+    Origin(Result<End>),
+    Peer(Peer, Result<Digest, Setback>),
+    Rerouted,
+}
+
+enum Next {
+    Accept,
+    GoOn,
+    StartOver,
+    /// Fails, and drops what has arrived.
+    Discard(Problem),
+}
+
+#[derive(Default)]
+struct History {
+    rejected: Vec<Digest>,
+    origin_restarts: u32,
+    peer_restarts: u32,
 }
 
 pub fn stopped() -> Problem {
@@ -43,20 +75,31 @@ pub fn held(store: &Store, fetch_key: Digest, sealed: Option<Digest>) -> Option<
 
 impl FileFetch<'_> {
     pub async fn run(&self) -> Result<Provenance> {
-        let claim = self.stop.run_until_cancelled(self.claim()).await.ok_or_else(stopped)??;
+        let claim = self.unless_stopped(self.claim()).await??;
         let (store, fetch_key, sealed) = (self.store.clone(), self.fetch_key, self.sealed);
-        if let Some(held) = blocking(move || held(&store, fetch_key, sealed)).await {
-            self.reader.progress.set(held.size);
-            return Ok(held);
-        }
-        let (size, resumable) = (self.file.size, self.reader.joinable);
-        let (Hashed { size, sha256, .. }, partial) =
-            self.read(blocking(move || claim.open(size, resumable)).await?).await?;
-        self.reader.progress.set(size);
-        let fetched_at = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-        let provenance =
-            Provenance { sha256, size, origin: self.origin.to_string(), path: self.file.path.clone(), fetched_at };
-        blocking(move || partial.commit(&provenance).map(|()| provenance)).await
+        let provenance = match blocking(move || held(&store, fetch_key, sealed)).await {
+            Some(held) => held,
+            None => {
+                let (size, resumable) = (self.file.size, self.reader.joinable);
+                let (Hashed { size, sha256, .. }, partial) =
+                    self.read(blocking(move || claim.open(size, resumable)).await?).await?;
+                let fetched_at = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+                let provenance = Provenance {
+                    sha256,
+                    size,
+                    origin: self.origin.to_string(),
+                    path: self.file.path.clone(),
+                    fetched_at,
+                };
+                blocking(move || partial.commit(&provenance).map(|()| provenance)).await?
+            }
+        };
+        self.reader.progress.set(provenance.size);
+        Ok(provenance)
+    }
+
+    async fn unless_stopped<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        self.stop.run_until_cancelled(work).await.ok_or_else(stopped)
     }
 
     async fn claim(&self) -> Result<Claim> {
@@ -69,49 +112,151 @@ impl FileFetch<'_> {
         }
     }
 
-    async fn read(&self, mut partial: Partial) -> Result<(Hashed, Partial)> {
-        let (mut rejected, mut restarts) = (Vec::new(), 0);
+    async fn read(&self, partial: Partial) -> Result<(Hashed, Partial)> {
+        let ((mut hasher, mut partial), mut history) = (self.resume(partial).await?, History::default());
         loop {
-            let mut pipeline = self.resume(partial).await?;
-            let read = self.stop.run_until_cancelled(self.reader.read(&mut pipeline)).await;
-            let hashed;
-            (hashed, partial) = pipeline.finish().await?;
-            let outcome = match read.ok_or_else(stopped)? {
-                Ok(end) => match judge(self.file, self.sealed, &hashed, end, &rejected) {
-                    Verdict::Accept => return Ok((hashed, partial)),
-                    Verdict::Refuse(problem) => Err(problem),
-                    Verdict::ReadAgain(why) => {
-                        tracing::warn!("reading {} again: {why}", self.file.path);
-                        rejected.push(hashed.sha256);
-                        Ok(())
-                    }
-                },
-                Err(problem) if problem.reason == Reason::SourceChanged => Err(problem),
-                // What has arrived is kept for the next run.
-                Err(problem) if self.reader.joinable => return Err(problem),
-                Err(problem) => {
-                    restarts += 1;
-                    self.stop
-                        .run_until_cancelled(self.reader.patience.after(problem, restarts))
-                        .await
-                        .ok_or_else(stopped)?
-                }
+            let choice = match self.supplier.filter(|_| self.file.size != Some(0)) {
+                Some(supplier) => self.unless_stopped(supplier.choose(self.share)).await?,
+                None => Choice::Origin,
             };
-            partial = blocking(move || partial.clear().map(|()| partial)).await?;
-            outcome?;
+            let is_cut_short =
+                !partial.length().is_multiple_of(PIECE_BYTES as u64) && Some(partial.length()) != self.file.size;
+            if is_cut_short || (choice == Choice::Origin && !self.reader.joinable && partial.length() > 0) {
+                (hasher, partial) = self.start_over(partial).await?;
+            }
+            self.reader.progress.set(partial.length());
+            let (state, offer) = (hasher.state(), self.offer(&partial));
+            let mut pipeline = Pipeline::start(hasher, partial, offer);
+            let ending = self.unless_stopped(self.read_from(choice, state, &mut pipeline)).await;
+            (hasher, partial) = pipeline.finish().await?;
+
+            let hashed = hasher.clone().finish();
+            let next = match ending? {
+                Ending::Rerouted => Next::GoOn,
+                Ending::Origin(outcome) => self.after_origin(outcome, &hashed, &mut history).await?,
+                Ending::Peer(peer, outcome) => self.after_peer(&peer, outcome, &hashed, &mut history).await,
+            };
+            match next {
+                Next::Accept => return Ok((hashed, partial)),
+                Next::GoOn => {}
+                Next::StartOver => (hasher, partial) = self.start_over(partial).await?,
+                Next::Discard(problem) => return self.start_over(partial).await.and(Err(problem)),
+            }
         }
     }
 
-    async fn resume(&self, mut partial: Partial) -> Result<Pipeline> {
+    async fn read_from(&self, choice: Choice, state: Link, pipeline: &mut Pipeline) -> Ending {
+        let reading = async {
+            match (&choice, self.supplier) {
+                (Choice::Peer(peer), Some(supplier)) => {
+                    let (judge, slow) = (supplier.clone(), peer.clone());
+                    let following = async {
+                        let file = supplier.open(peer, self.index).await?;
+                        self.reader.follow(&file, state, pipeline, Arc::new(move || judge.find_slow(&slow))).await
+                    };
+                    Ending::Peer(peer.clone(), following.await)
+                }
+                _ => Ending::Origin(async { self.reader.read(&self.source.clone()?, pipeline).await }.await),
+            }
+        };
+        let Some(supplier) = self.supplier.filter(|_| self.file.size != Some(0)) else { return reading.await };
+        tokio::select! {
+            biased;
+            ending = reading => ending,
+            () = supplier.replaced(self.share, &choice) => Ending::Rerouted,
+        }
+    }
+
+    async fn after_origin(&self, outcome: Result<End>, hashed: &Hashed, history: &mut History) -> Result<Next> {
+        Ok(match outcome {
+            Ok(end) => match judge(self.file, self.sealed, hashed, end, &history.rejected) {
+                Verdict::Accept => Next::Accept,
+                Verdict::Refuse(problem) => Next::Discard(problem),
+                Verdict::ReadAgain(why) => {
+                    tracing::warn!("reading {} again: {why}", self.file.path);
+                    history.rejected.push(hashed.sha256);
+                    Next::StartOver
+                }
+            },
+            Err(problem) if problem.reason == Reason::SourceChanged => Next::Discard(problem),
+            // What has arrived is kept for the next run.
+            Err(problem) if self.reader.joinable => return Err(problem),
+            Err(problem) => {
+                history.origin_restarts += 1;
+                let patience =
+                    self.unless_stopped(self.reader.patience.after(problem, history.origin_restarts)).await?;
+                patience.map_or_else(Next::Discard, |()| Next::StartOver)
+            }
+        })
+    }
+
+    /// No failure of a peer fails the file: there is always another source.
+    async fn after_peer(
+        &self,
+        peer: &Peer,
+        outcome: Result<Digest, Setback>,
+        hashed: &Hashed,
+        history: &mut History,
+    ) -> Next {
+        let (Some(supplier), path) = (self.supplier, &self.file.path) else { return Next::GoOn };
+        let has_pinned_size = self.file.size.is_none_or(|size| size == hashed.size);
+        let (wrong, next) = match outcome {
+            Ok(sha256) if sha256 == hashed.sha256 => match judge(self.file, self.sealed, hashed, End::Certain, &[]) {
+                Verdict::Accept if has_pinned_size => return Next::Accept,
+                _ => (format!("its {path} is not this revision's"), Next::StartOver),
+            },
+            Err(Setback::WrongPiece(offset)) => (format!("its piece of {path} at byte {offset} is wrong"), Next::GoOn),
+            Err(Setback::Unreachable(why)) => {
+                supplier.avoid(peer, &why);
+                return Next::GoOn;
+            }
+            moved_or_diverged => {
+                history.peer_restarts += 1;
+                if history.peer_restarts > MAX_PEER_RESTARTS {
+                    supplier.avoid(peer, &format!("it keeps starting {path} anew"));
+                }
+                if !matches!(moved_or_diverged, Err(Setback::Moved)) {
+                    return Next::StartOver;
+                }
+                tokio::time::sleep(CLAIM_POLL * history.peer_restarts).await;
+                return Next::GoOn;
+            }
+        };
+        self.reader.lanes.metrics.wrong_pieces.inc();
+        supplier.avoid(peer, &wrong);
+        if let Ok(file) = supplier.open(peer, self.index).await {
+            file.doubt().await;
+        }
+        next
+    }
+
+    /// Offers what is on disk, and returns what offers more as it is written.
+    fn offer(&self, partial: &Partial) -> impl FnMut(u64) + Send + 'static {
+        let (supplier, index, files, reading) =
+            (self.supplier.cloned(), self.index, partial.files(), partial.reading());
+        let offer = move |bytes| {
+            supplier
+                .iter()
+                .for_each(|it| it.offers.set(index, Holding::Partial { files: files.clone(), bytes, reading }));
+        };
+        offer(partial.length() - partial.length() % PIECE_BYTES as u64);
+        offer
+    }
+
+    async fn start_over(&self, mut partial: Partial) -> Result<(FileHasher, Partial)> {
+        self.supplier.inspect(|supplier| supplier.offers.withdraw(self.index));
+        Ok((FileHasher::new(self.file), blocking(move || partial.clear().map(|()| partial)).await?))
+    }
+
+    async fn resume(&self, mut partial: Partial) -> Result<(FileHasher, Partial)> {
         let (hasher, reader, stop) = (FileHasher::new(self.file), self.reader.clone(), self.stop.clone());
-        reader.progress.set(0);
-        let resumed = blocking(move || {
+        blocking(move || {
             let found = |length| {
                 reader.progress.set(length);
                 !stop.is_cancelled()
             };
             partial.resume(hasher, found).map(|hasher| (hasher, partial))
-        });
-        resumed.await.map(|(hasher, partial)| Pipeline::start(hasher, partial))
+        })
+        .await
     }
 }

@@ -5,9 +5,11 @@
 
 mod buffers;
 mod file;
+mod follow;
 mod pipeline;
 mod progress;
 mod reader;
+mod throttle;
 mod verdict;
 
 use std::{
@@ -17,19 +19,22 @@ use std::{
 };
 
 use futures::{FutureExt, StreamExt, stream};
-use modelcache_manifest::{Digest, Pin, PinnedFile, Result, Seal, SealedFile};
+use modelcache_manifest::{Digest, MAX_SHARES, Pin, PinnedFile, Result, Seal, SealedFile};
 use modelcache_origin::{Credentials, Origins, Patience};
 use tokio_util::sync::CancellationToken;
 
 use self::{
     buffers::{Allowance, Pool},
     file::FileFetch,
-    reader::{Pace, Reader},
+    reader::{Lead, Pace, Reader},
+    throttle::Throttle,
 };
 pub use self::{file::stopped, progress::Progress};
 use crate::{
     blocking,
     hashing::PIECE_BYTES,
+    metrics::Metrics,
+    peers::{Holding, Supplier},
     store::{Activity, Provenance, Store},
 };
 
@@ -43,15 +48,34 @@ const SMALL_FILE_BYTES: u64 = 4 * PIECE_BYTES as u64;
 pub struct Transfers {
     pub(crate) store: Store,
     pub(crate) origins: Origins,
+    pub(crate) lanes: Arc<Lanes>,
     pool: Arc<Pool>,
     patience: Duration,
+}
+
+/// Limits in bytes a second. The one for peers applies to receiving and to sending, each for itself.
+#[derive(Clone, Copy, Default)]
+pub struct Bandwidth {
+    pub origin: Option<u64>,
+    pub peers: Option<u64>,
+}
+
+/// What all of a process's traffic passes through.
+pub(crate) struct Lanes {
+    origin: Throttle,
+    peers_in: Throttle,
+    pub peers_out: Throttle,
+    pub metrics: Metrics,
 }
 
 pub struct Order<'a> {
     pub pin: &'a Pin,
     /// The content that the revision is known to have.
     pub seal: Option<&'a Seal>,
-    pub credentials: &'a Credentials,
+    /// An error here matters only if the origin is needed.
+    pub credentials: Result<&'a Credentials>,
+    /// Without one, every file comes from the origin.
+    pub supplier: Option<&'a Arc<Supplier>>,
     pub progress: &'a Progress,
     /// Ends the fetch early, with all that has arrived kept.
     pub stop: &'a CancellationToken,
@@ -68,32 +92,51 @@ pub struct Fetched {
 struct Wanted<'a> {
     file: &'a PinnedFile,
     sealed: Option<Digest>,
+    /// The place of its first path in the pin, and that path's share.
+    index: usize,
+    share: usize,
     other_paths: u64,
+}
+
+impl Order<'_> {
+    fn offer(&self, file: &Wanted, &Provenance { sha256, size, .. }: &Provenance) {
+        self.supplier.inspect(|supplier| supplier.offers.set(file.index, Holding::Whole { sha256, size }));
+    }
 }
 
 impl Transfers {
     /// A file that makes no headway for `patience` fails.
-    pub fn new(store: Store, origins: Origins, patience: Duration) -> Self {
-        Self { store, origins, pool: Pool::new(), patience }
+    pub fn new(store: Store, origins: Origins, patience: Duration, bandwidth: Bandwidth) -> Self {
+        let [origin, peers_in, peers_out] = [bandwidth.origin, bandwidth.peers, bandwidth.peers].map(Throttle::new);
+        let lanes = Arc::new(Lanes { origin, peers_in, peers_out, metrics: Metrics::default() });
+        Self { store, origins, lanes, pool: Pool::new(), patience }
     }
 
     pub(crate) async fn fetch(&self, order: Order<'_>) -> Result<Fetched> {
         let Order { pin, progress, .. } = order;
         let keys: Vec<_> = pin.files().iter().map(|file| pin.fetch_key(file)).collect();
-        let mut wanted: HashMap<Digest, Wanted> = HashMap::new();
+        let (mut wanted, shares) = (HashMap::<Digest, Wanted>::new(), pin.shares());
         for (index, (key, file)) in keys.iter().zip(pin.files()).enumerate() {
             let sealed = order.seal.and_then(|seal| seal.files.get(index)).map(|sealed| sealed.sha256);
-            wanted.entry(*key).and_modify(|it| it.other_paths += 1).or_insert(Wanted { file, sealed, other_paths: 0 });
+            wanted.entry(*key).and_modify(|it| it.other_paths += 1).or_insert(Wanted {
+                file,
+                sealed,
+                index,
+                share: shares[index],
+                other_paths: 0,
+            });
         }
 
         let store = self.store.clone();
         let needs = wanted.iter().map(|(key, it)| (*key, it.sealed, it.file.size.unwrap_or(0))).collect();
         let (activity, mut stored) = blocking(move || prepare(&store, needs)).await?;
-        progress.start(pin.bytes());
-        let at_hand = |(key, it): (_, &Wanted)| {
-            it.file.size.unwrap_or(0) * (it.other_paths + u64::from(stored.contains_key(key)))
-        };
-        progress.file().set(wanted.iter().map(at_hand).sum());
+        let mut at_hand = vec![0; shares.len().min(MAX_SHARES)];
+        for (key, it) in &wanted {
+            at_hand[it.share] += it.file.size.unwrap_or(0) * (it.other_paths + u64::from(stored.contains_key(key)));
+            stored.get(key).inspect(|held| order.offer(it, held));
+        }
+        progress.start(pin.bytes(), &at_hand);
+        order.supplier.inspect(|supplier| supplier.report.send_replace(()));
         wanted.retain(|key, _| !stored.contains_key(key));
 
         let batch = Batch {
@@ -102,6 +145,7 @@ impl Transfers {
             wanted: &wanted,
             memory: Arc::new(self.pool.allowance()),
             pace: Arc::default(),
+            lead: Arc::new(Lead::new(pin.bytes(), order.supplier.cloned())),
             stop: order.stop.child_token(),
             outcome: Mutex::new(Ok(HashMap::new())),
         };
@@ -127,6 +171,7 @@ struct Batch<'a> {
     wanted: &'a HashMap<Digest, Wanted<'a>>,
     memory: Arc<Allowance>,
     pace: Arc<Pace>,
+    lead: Arc<Lead>,
     stop: CancellationToken,
     outcome: Mutex<Result<HashMap<Digest, Provenance>>>,
 }
@@ -136,7 +181,8 @@ impl Batch<'_> {
     async fn run(self) -> Result<HashMap<Digest, Provenance>> {
         let file = |key: &Digest| self.wanted[key].file;
         let mut keys: Vec<_> = self.wanted.keys().copied().collect();
-        // Largest first, since a file hashes serially and the last one to end sets the time.
+        // Largest first, since a file hashes serially and the last one to end sets the time. Every node takes the same
+        // order, so none waits for a file that its parent has queued behind one of ours.
         keys.sort_by_key(|key| (std::cmp::Reverse(file(key).size), &file(key).path));
         let (large, small): (Vec<_>, Vec<_>) = keys.iter().partition(|key| file(key).size > Some(SMALL_FILE_BYTES));
         let lane =
@@ -158,19 +204,23 @@ impl Batch<'_> {
     }
 
     async fn fetch(&self, fetch_key: Digest) -> Result<Provenance> {
-        let (Self { transfers, order, stop, .. }, Wanted { file, sealed, .. }) = (self, self.wanted[&fetch_key]);
+        let (Self { transfers, order, stop, .. }, wanted) = (self, self.wanted[&fetch_key]);
+        let Wanted { file, sealed, index, share, .. } = wanted;
         let reader = Arc::new(Reader {
-            source: transfers.origins.file(order.pin, file, order.credentials)?,
+            lanes: transfers.lanes.clone(),
+            lead: self.lead.clone(),
             size: file.size,
             joinable: file.check.allows_joining(),
             memory: self.memory.clone(),
             pace: self.pace.clone(),
             patience: Patience::new(transfers.patience),
-            progress: order.progress.file(),
+            progress: order.progress.file(share, &transfers.lanes),
         });
-        let fetch =
-            FileFetch { store: &transfers.store, file, fetch_key, sealed, origin: order.pin.origin(), reader, stop };
-        fetch.run().await.map_err(|problem| problem.about(&file.path))
+        let source =
+            order.credentials.clone().and_then(|credentials| transfers.origins.file(order.pin, file, credentials));
+        let (store, origin, supplier) = (&transfers.store, order.pin.origin(), order.supplier);
+        let fetch = FileFetch { store, file, index, share, fetch_key, sealed, origin, source, supplier, reader, stop };
+        fetch.run().await.inspect(|stored| order.offer(&wanted, stored)).map_err(|problem| problem.about(&file.path))
     }
 }
 

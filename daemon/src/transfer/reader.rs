@@ -1,4 +1,4 @@
-//! Brings a file's bytes to the pipeline in order: as parallel ranges where the source allows, else as one stream.
+//! Brings a file's bytes to the pipeline from the origin: as parallel ranges where the source allows, else as one stream.
 
 use std::{
     ops::Range,
@@ -8,21 +8,25 @@ use std::{
 
 use modelcache_manifest::{Problem, Reason, Result};
 use modelcache_origin::{Body, FileSource, Patience};
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
+    Lanes,
     buffers::{Allowance, Buffer},
     pipeline::Pipeline,
     progress::FileProgress,
 };
-use crate::{hashing::PIECE_BYTES, joined};
+use crate::{hashing::PIECE_BYTES, joined, peers::Supplier};
 
 /// An attempt that brings less than this before it fails has made no headway.
 const HEADWAY_BYTES: usize = 32 << 10;
 
+type Source = Arc<dyn FileSource>;
+
 pub struct Reader {
-    pub source: Arc<dyn FileSource>,
+    pub lanes: Arc<Lanes>,
+    pub lead: Arc<Lead>,
     pub size: Option<u64>,
     /// Whether bytes from separate requests may be joined.
     pub joinable: bool,
@@ -45,6 +49,24 @@ enum Piece {
     WholeFile(Box<Body>),
 }
 
+/// Bounds what is under way from the origin while peers follow, since all of that is lost if this node dies.
+pub struct Lead {
+    bytes: Arc<Semaphore>,
+    supplier: Option<Arc<Supplier>>,
+}
+
+impl Lead {
+    pub fn new(model_bytes: u64, supplier: Option<Arc<Supplier>>) -> Self {
+        let bytes = (model_bytes / 10).clamp(2 * PIECE_BYTES as u64, 1 << 30);
+        Self { bytes: Arc::new(Semaphore::new(bytes as usize)), supplier }
+    }
+
+    async fn take(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
+        self.supplier.as_ref().filter(|supplier| supplier.has_readers())?;
+        self.bytes.clone().acquire_many_owned(bytes as u32).await.ok()
+    }
+}
+
 /// How long a piece usually takes. One slow connection holds up all behind it, so it is replaced.
 #[derive(Default)]
 pub struct Pace(Mutex<Option<Duration>>);
@@ -63,28 +85,36 @@ impl Pace {
 }
 
 impl Reader {
-    pub async fn read(self: &Arc<Self>, pipeline: &mut Pipeline) -> Result<End> {
+    pub async fn read(self: &Arc<Self>, source: &Source, pipeline: &mut Pipeline) -> Result<End> {
         let end = match self.size.filter(|_| self.joinable) {
-            None => self.stream(None, pipeline).await?,
-            Some(size) => match self.ranges(size, pipeline).await? {
+            None => self.stream(source, None, pipeline).await?,
+            Some(size) => match self.ranges(source, size, pipeline).await? {
                 None => End::Certain,
-                whole_file => self.stream(whole_file, pipeline).await?,
+                whole_file => self.stream(source, whole_file, pipeline).await?,
             },
         };
-        self.patience.retry(|| self.source.confirm()).await.map(|()| end)
+        self.patience.retry(|| source.confirm()).await.map(|()| end)
     }
 
     /// Returns early with the body of a server that ignores ranges.
-    async fn ranges(self: &Arc<Self>, size: u64, pipeline: &mut Pipeline) -> Result<Option<Box<Body>>> {
+    async fn ranges(
+        self: &Arc<Self>,
+        source: &Source,
+        size: u64,
+        pipeline: &mut Pipeline,
+    ) -> Result<Option<Box<Body>>> {
         let (started, mut in_order) = mpsc::unbounded_channel();
         let first = pipeline.length();
         let start_pieces = async move {
             let ranges_work = Arc::new(Notify::new());
             for start in (first..size).step_by(PIECE_BYTES) {
                 let range = start..size.min(start + PIECE_BYTES as u64);
-                let buffer = self.memory.buffer((range.end - start) as usize).await?;
-                let piece = tokio::spawn(self.clone().piece(range, buffer, ranges_work.clone()));
-                let _ = started.send(AbortOnDropHandle::new(piece));
+                let length = (range.end - start) as usize;
+                let lead = self.lead.take(length).await;
+                self.lanes.origin.admit(length).await;
+                let buffer = self.memory.buffer(length).await?;
+                let piece = tokio::spawn(self.clone().piece(source.clone(), range, buffer, ranges_work.clone()));
+                let _ = started.send((AbortOnDropHandle::new(piece), lead));
                 if start == first {
                     // Else a server that ignores ranges would start to send the whole file fifty times.
                     ranges_work.notified().await;
@@ -94,7 +124,7 @@ impl Reader {
             std::future::pending().await
         };
         let pass_on_pieces = async {
-            while let Some(piece) = in_order.recv().await {
+            while let Some((piece, _lead)) = in_order.recv().await {
                 match joined(piece).await? {
                     Piece::Filled(buffer) => pipeline.push(buffer)?,
                     Piece::WholeFile(body) => return Ok(Some(body)),
@@ -108,11 +138,17 @@ impl Reader {
         }
     }
 
-    async fn piece(self: Arc<Self>, range: Range<u64>, mut buffer: Buffer, ranges_work: Arc<Notify>) -> Result<Piece> {
+    async fn piece(
+        self: Arc<Self>,
+        source: Source,
+        range: Range<u64>,
+        mut buffer: Buffer,
+        ranges_work: Arc<Notify>,
+    ) -> Result<Piece> {
         let (mut failures, mut replacements) = (0, 0);
         while buffer.room() > 0 {
             let before = buffer.len();
-            let outcome = match self.source.open(Some(range.start + before as u64..range.end)).await {
+            let outcome = match source.open(Some(range.start + before as u64..range.end)).await {
                 Ok(body) if !body.is_range() => return Ok(Piece::WholeFile(Box::new(body))),
                 Ok(body) => {
                     ranges_work.notify_one();
@@ -159,13 +195,13 @@ impl Reader {
         Ok(())
     }
 
-    async fn stream(&self, mut opened: Option<Box<Body>>, pipeline: &mut Pipeline) -> Result<End> {
+    async fn stream(&self, source: &Source, mut opened: Option<Box<Body>>, pipeline: &mut Pipeline) -> Result<End> {
         let mut failures = 0;
         loop {
             let before = pipeline.length();
             let body = match opened.take() {
                 Some(body) => Ok(*body),
-                None => self.source.open(None).await,
+                None => source.open(None).await,
             };
             let problem = match async { self.stream_once(body?, pipeline).await }.await {
                 Err(problem) if self.joinable => problem,
@@ -186,6 +222,7 @@ impl Reader {
         self.progress.set(to_skip);
         let mut filling: Option<Buffer> = None;
         while let Some(chunk) = body.next().await? {
+            self.lanes.origin.admit(chunk.len()).await;
             let skipped = to_skip.min(chunk.len() as u64);
             to_skip -= skipped;
             let mut rest = &chunk[skipped as usize..];

@@ -1,7 +1,7 @@
 //! The settings of a group's daemon: the group's own where it gives them, and else the chart's.
 
 use k8s_openapi::api::core::v1::{PodSecurityContext, SeccompProfile};
-use modelcache_manifest::{Amount, Problem, Result, quoted};
+use modelcache_manifest::{Amount, Problem, Rate, Result, quoted};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -32,6 +32,8 @@ pub struct DaemonSettings {
     pub priority_class_name: Option<String>,
     pub limit: Option<Amount>,
     pub keep_free: Amount,
+    pub origin_rate: Option<Rate>,
+    pub peer_rate: Option<Rate>,
 }
 
 pub fn settings(group: &CacheNodeGroupSpec, defaults: &DaemonDefaults) -> Result<DaemonSettings> {
@@ -54,8 +56,6 @@ pub fn settings(group: &CacheNodeGroupSpec, defaults: &DaemonDefaults) -> Result
                 given => Ok(given),
             }
         };
-    let amount =
-        |name: &str, given| Scalar::text(given).map(|it| it.parse().map_err(|p: Problem| p.about(name))).transpose();
 
     let image = text(|it| &it.image).unwrap_or_default();
     if image.is_empty() || image.contains(char::is_whitespace) {
@@ -83,9 +83,11 @@ pub fn settings(group: &CacheNodeGroupSpec, defaults: &DaemonDefaults) -> Result
             .find_map(|it| it.pod_security_context.clone())
             .unwrap_or_else(usual_context),
         priority_class_name: text(|it| &it.priority_class_name),
-        limit: amount("storage.limit", &group.storage.limit)?,
+        origin_rate: parsed("bandwidth.origin", &group.bandwidth.origin)?,
+        peer_rate: parsed("bandwidth.peers", &group.bandwidth.peers)?,
+        limit: parsed("storage.limit", &group.storage.limit)?,
         // The kubelet evicts pods at 10% free, and at 15% where images share the disk.
-        keep_free: amount("storage.keepFree", &group.storage.keep_free)?.unwrap_or(Amount::Percent(15)),
+        keep_free: parsed("storage.keepFree", &group.storage.keep_free)?.unwrap_or(Amount::Percent(15)),
     })
 }
 
@@ -100,6 +102,10 @@ fn usual_context() -> PodSecurityContext {
         seccomp_profile: Some(SeccompProfile { type_: "RuntimeDefault".into(), localhost_profile: None }),
         ..PodSecurityContext::default()
     }
+}
+
+fn parsed<T: std::str::FromStr<Err = Problem>>(field: &str, given: &Option<Scalar>) -> Result<Option<T>> {
+    Scalar::text(given).map(|text| text.parse().map_err(|problem: Problem| problem.about(field))).transpose()
 }
 
 fn malformed(field: &str, value: &str, example: &str) -> Problem {

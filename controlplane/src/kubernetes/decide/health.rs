@@ -13,7 +13,7 @@ use super::{
     workloads::Plan,
 };
 use crate::{
-    decide::status::{Why, condition, some_of},
+    decide::status::{Why, condition, fallback, some_of},
     kubernetes::{
         api::{events, status_patch},
         names,
@@ -151,7 +151,8 @@ pub fn node_status(seat: &Seat, world: &World) -> Option<Step> {
     let failure = copies.iter().find_map(|copy| Some(Why::from(&copy.state.problem()?.clone().about(&copy.key))));
     let summary = failure.as_ref().filter(|_| ready.0).unwrap_or(&ready.1).0.clone();
     let earlier = read_conditions(&before.conditions);
-    let conditions = [("Ready", ready), ("Degraded", abnormal(failure))];
+    let fell_back = copies.iter().any(|copy| copy.is_fallback).then(|| fallback("this node"));
+    let conditions = [("Ready", ready), ("Degraded", abnormal(failure)), ("OriginFallback", abnormal(fell_back))];
     let conditions = conditions.map(|(kind, (holds, why))| condition(&earlier, world.now.into(), kind, holds, why));
 
     // Free space moves all the time on a shared disk, and that must not mean writes.

@@ -134,8 +134,13 @@ impl Blueprint<'_> {
             format!("--token-file={SECRETS}/token"),
             format!("--keep-free={}", self.daemon.keep_free),
         ];
-        let limit = self.daemon.limit.map(|limit| format!("--limit={limit}"));
-        let node = json!({ "name": "MODELCACHE_NODE", "valueFrom": { "fieldRef": { "fieldPath": "spec.nodeName" } } });
+        let limits = [
+            self.daemon.limit.map(|limit| format!("--limit={limit}")),
+            self.daemon.origin_rate.map(|rate| format!("--origin-bandwidth={}", rate.0)),
+            self.daemon.peer_rate.map(|rate| format!("--peer-bandwidth={}", rate.0)),
+        ];
+        let own = |name, field| json!({ "name": name, "valueFrom": { "fieldRef": { "fieldPath": field } } });
+        let own = [own("MODELCACHE_NODE", "spec.nodeName"), own("MODELCACHE_ADVERTISE", "status.podIP")];
         let probe = |seconds, failures| {
             let request = json!({ "scheme": "HTTPS", "port": "grpc", "path": "/healthz" });
             json!({ "httpGet": request, "periodSeconds": seconds, "timeoutSeconds": 5, "failureThreshold": failures })
@@ -145,8 +150,8 @@ impl Blueprint<'_> {
             "name": "daemon",
             "image": self.daemon.image,
             "imagePullPolicy": self.daemon.image_pull_policy,
-            "args": args.into_iter().chain(limit).collect::<Vec<String>>(),
-            "env": std::iter::once(&node).chain(&self.settings.daemon.env).collect::<Vec<_>>(),
+            "args": args.into_iter().chain(limits.into_iter().flatten()).collect::<Vec<String>>(),
+            "env": own.iter().chain(&self.settings.daemon.env).collect::<Vec<_>>(),
             "ports": [{ "name": "grpc", "containerPort": PORT }],
             "resources": self.daemon.resources,
             "readinessProbe": probe(2, 5),

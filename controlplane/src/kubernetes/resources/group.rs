@@ -57,6 +57,9 @@ pub struct CacheNodeGroupSpec {
     /// Where the cache is on each node, and how large it may grow.
     #[serde(default)]
     pub storage: Storage,
+    /// Limits for each node, so that prefetching does not hurt serving. None by default.
+    #[serde(default)]
+    pub bandwidth: Bandwidth,
     /// Overrides of the chart's settings for the daemon. What is omitted takes the chart's value.
     #[serde(default)]
     pub daemon: Daemon,
@@ -91,6 +94,16 @@ pub struct Storage {
     /// No download starts that would leave less than this free: a size or a percentage. 15% by default.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub keep_free: Option<Scalar>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Bandwidth {
+    /// Bytes a second from origins, such as 200M.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Scalar>,
+    /// Bytes a second from other nodes, and as many again to them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peers: Option<Scalar>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

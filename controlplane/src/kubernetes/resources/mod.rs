@@ -8,6 +8,7 @@ pub mod node;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{CustomResourceDefinition, JSON};
 use kube::CustomResourceExt;
+use modelcache_manifest::Traffic;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -69,6 +70,10 @@ impl JsonSchema for Scalar {
     fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
         schemars::json_schema!({ "x-kubernetes-int-or-string": true })
     }
+}
+
+fn traffic(origin_bytes: Option<i64>, peer_bytes: Option<i64>) -> Traffic {
+    Traffic { origin_bytes: origin_bytes.unwrap_or(0) as u64, peer_bytes: peer_bytes.unwrap_or(0) as u64 }
 }
 
 pub fn write_conditions(conditions: &[Condition], generation: i64) -> Vec<ResourceCondition> {

@@ -3,7 +3,7 @@ use modelcache_manifest::{ModelKey, Result, human};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{DNS_LABEL, NodeCounts, ResourceCondition, read_conditions, write_conditions};
+use super::{DNS_LABEL, NodeCounts, ResourceCondition, read_conditions, traffic, write_conditions};
 use crate::{
     kubernetes::names::REFRESH,
     model::{Model, Spec, Status},
@@ -88,10 +88,14 @@ pub struct CachedModelStatus {
     pub nodes: Option<NodeCounts>,
     /// What the slowest node has of the target revision.
     pub slowest_bytes_done: Option<i64>,
+    /// What the nodes have received of the target revision from the origin.
+    pub origin_bytes: Option<i64>,
+    /// What they have received of it from each other.
+    pub peer_bytes: Option<i64>,
     /// Advice, such as that the weights come in two formats.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
-    /// Ready, Resolved, Reconciling, Stalled and Degraded.
+    /// Ready, Resolved, Reconciling, Stalled, Degraded and OriginFallback.
     #[serde(default)]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<ResourceCondition>,
@@ -140,6 +144,7 @@ impl CachedModel {
             ready_nodes: nodes.ready as u32,
             desired_nodes: nodes.desired as u32,
             slowest_bytes_done: status.slowest_bytes_done.unwrap_or(0) as u64,
+            traffic: traffic(status.origin_bytes, status.peer_bytes),
             conditions: read_conditions(&status.conditions),
         }
     }
@@ -164,6 +169,8 @@ impl CachedModelStatus {
             verification: target.map(|it| it.verification.to_string()),
             nodes: Some(NodeCounts { ready: status.ready_nodes.into(), desired: status.desired_nodes.into() }),
             slowest_bytes_done: Some(status.slowest_bytes_done as i64),
+            origin_bytes: Some(status.traffic.origin_bytes as i64),
+            peer_bytes: Some(status.traffic.peer_bytes as i64),
             warnings: status.rollout.warnings.clone(),
             conditions: write_conditions(&status.conditions, status.observed_generation),
             display: Some(display),

@@ -3,7 +3,7 @@ use modelcache_manifest::{Capacity, CopyReport, CopyState, ModelKey, NodeReport,
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::ResourceCondition;
+use super::{ResourceCondition, traffic};
 
 /// Which machine this is. The control plane writes it.
 #[derive(Clone, Debug, Default, CustomResource, Serialize, Deserialize, JsonSchema)]
@@ -42,7 +42,7 @@ pub struct CacheNodeStatus {
     /// Each revision that the node should hold.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub models: Vec<NodeModel>,
-    /// Ready says whether the daemon is connected, and Degraded whether a model has failed here.
+    /// Ready says whether the daemon is connected, Degraded whether a model has failed here, and OriginFallback whether it has lately done without peers.
     #[serde(default)]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<ResourceCondition>,
@@ -75,6 +75,10 @@ pub struct NodeModel {
     pub state: String,
     /// The size of the revision.
     pub size_bytes: i64,
+    /// What came from the origin. It is set once the revision is ready.
+    pub origin_bytes: Option<i64>,
+    /// What came from other nodes. It is set once the revision is ready.
+    pub peer_bytes: Option<i64>,
     /// Why it failed.
     pub reason: Option<String>,
     /// The cause and the remedy.
@@ -90,6 +94,8 @@ impl From<&CopyReport> for NodeModel {
             pin: copy.pin.to_string(),
             state: copy.state.as_str().into(),
             size_bytes: copy.bytes_total as i64,
+            origin_bytes: (copy.state == CopyState::Ready).then_some(copy.traffic.origin_bytes as i64),
+            peer_bytes: (copy.state == CopyState::Ready).then_some(copy.traffic.peer_bytes as i64),
             reason: copy.state.problem().map(|problem| problem.reason.to_string()),
             message: copy.state.problem().map(|problem| problem.message.clone()),
         }
@@ -108,7 +114,8 @@ impl CacheNodeStatus {
             };
             let (key, bytes_total) = (ModelKey::parse(&it.namespace, &it.name).ok()?, it.size_bytes as u64);
             let bytes_done = if state == CopyState::Ready { bytes_total } else { 0 };
-            Some(CopyReport { key, pin: it.pin.parse().ok()?, state, bytes_done, bytes_total })
+            let copy = CopyReport::new(key, it.pin.parse().ok()?, state, bytes_done, bytes_total);
+            Some(CopyReport { traffic: traffic(it.origin_bytes, it.peer_bytes), ..copy })
         };
         let [total_bytes, free_bytes] = [self.total_bytes, self.free_bytes].map(|bytes| bytes.unwrap_or(0) as u64);
         NodeReport {
