@@ -43,6 +43,7 @@ daemon:
 
 # A daemon must get onto a node that is already full.
 priorityClass:
+  # If false, the class must exist, or the name be empty.
   create: true
   name: modelcache-daemon
   value: 1000000

@@ -72,6 +72,7 @@ reasons![
     NamespaceNotAllowed,
     SecretUnusable,
     KubernetesRefused,
+    ManifestLost,
 ];
 
 impl Reason {

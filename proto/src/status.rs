@@ -14,7 +14,7 @@ pub fn code(reason: Reason) -> Code {
         AccessDenied => Code::PermissionDenied,
         UnsafePath | TooManyFiles | OriginMisbehaved | UntrustedCertificate | CacheUnusable => Code::FailedPrecondition,
         SourceChanged => Code::Aborted,
-        DigestMismatch => Code::DataLoss,
+        DigestMismatch | ManifestLost => Code::DataLoss,
         OriginUnavailable | ControlPlaneUnavailable => Code::Unavailable,
         RateLimited | NoSpace => Code::ResourceExhausted,
         UnknownGroup | GroupRemoved | NamespaceNotAllowed | SecretUnusable | KubernetesRefused => {

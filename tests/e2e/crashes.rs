@@ -17,7 +17,7 @@ pub fn pieces_kept(cache: &Path) -> u64 {
     tables.filter_map(|name| cache.join("partial").join(name).metadata().ok()).map(|table| table.len() / 32).sum()
 }
 
-fn partial_weights(cache: &Path) -> PathBuf {
+pub fn partial_weights(cache: &Path) -> PathBuf {
     let table = files_in(&cache.join("partial")).into_iter().find(|name| name.ends_with(".pieces")).unwrap();
     cache.join("partial").join(table).with_extension("")
 }

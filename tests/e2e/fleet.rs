@@ -13,7 +13,7 @@ fn a_model_is_ready_only_when_its_whole_group_has_it() {
     let control_plane = sandbox.control_plane();
     let [a, b, other] =
         [("a", "g"), ("b", "g"), ("c", "h")].map(|(node, group)| sandbox.daemon(&control_plane, node, group));
-    let hold = sandbox.origin.hold(WEIGHTS, MIB as u64);
+    let hold = sandbox.origin.hold(WEIGHTS, 2 * MIB as u64);
     let assigned = control_plane.assign("m", "o/m", "g");
     assert_says(&condition(&assigned, "Resolved=True/Resolved").unwrap(), &[&model.commit]);
     assert!(condition(&assigned, "Ready=False/Fetching").is_some(), "{assigned}");
@@ -109,17 +109,19 @@ fn the_first_reader_seals_a_source_that_has_no_digest() {
     let content = Content::noise(1, 3 * MIB);
     let url = sandbox.origin.put("w.bin", &content);
     let control_plane = sandbox.control_plane();
-    let _first = sandbox.daemon(&control_plane, "a", "g");
+    let mut first = sandbox.daemon(&control_plane, "a", "g");
     assert_eq!(control_plane.assign("m", &url, "g")["status"]["verification"], "Recorded");
     control_plane.wait("m", 1).succeeds();
+    first.process.kill();
 
     sandbox.origin.inject(Fault::FlipBit(7).on("w.bin"));
-    let second = sandbox.daemon(&control_plane, "b", "g");
+    let mut second = sandbox.daemon(&control_plane, "b", "g");
     assert_says(&control_plane.await_condition("m", "Degraded=True/DigestMismatch"), &["on b", content.sha256()]);
     assert_eq!(second.miss(json!({ "name": "m" })), "DigestMismatch");
     sandbox.origin.mend();
     assert!(content.is_in(&Path::new(&second.ensure(json!({ "name": "m" }))).join("w.bin")));
 
+    second.process.kill();
     sandbox.origin.put("w.bin", &Content::noise(2, 3 * MIB));
     let _third = sandbox.daemon(&control_plane, "c", "g");
     assert_says(&control_plane.await_condition("m", "Degraded=True/SourceChanged"), &["on c", "refresh"]);
@@ -131,7 +133,8 @@ fn a_node_that_loses_the_race_to_seal_takes_the_winners_bytes() {
     let content = Content::noise(1, 4 * MIB);
     let url = sandbox.origin.put("w.bin", &content);
     let control_plane = sandbox.control_plane();
-    let loser = sandbox.daemon(&control_plane, "a", "g");
+    // Nobody can reach it, so the other node reads the origin too.
+    let loser = sandbox.daemon_with(&control_plane, "a", &["--group", "g", "--advertise", "127.0.0.1:1"]);
     sandbox.origin.inject(Fault::FlipBit(7).on("w.bin").times(1));
     let (hold, fault) = Hold::new(3 * MIB as u64);
     sandbox.origin.inject(fault.on("w.bin").times(1));
@@ -182,7 +185,8 @@ fn a_node_that_returns_empty_inherits_nothing_and_one_that_stays_away_is_forgott
     let sandbox = Sandbox::new();
     let model = sandbox.model("o/m", MIB);
     let control_plane = sandbox.server(&["controlplane", "--state-dir", "state", "--node-timeout", "3s"]);
-    let [_a, mut b] = ["a", "b"].map(|node| sandbox.daemon(&control_plane, node, "g"));
+    let unreachable = ["--group", "g", "--advertise", "127.0.0.1:1"];
+    let [_a, mut b] = ["a", "b"].map(|node| sandbox.daemon_with(&control_plane, node, &unreachable));
     control_plane.assign("m", "o/m", "g");
     control_plane.wait("m", 2).succeeds();
     let nodes = || control_plane.model("m")["status"]["nodes"].take();
@@ -252,4 +256,22 @@ fn a_source_as_it_is_shown_can_be_looked_up_and_never_replaces_the_real_one() {
     let shown = serve.assign("m", &url, "default")["spec"].take();
     assert_eq!(serve.ensure(json!({ "source": shown["source"] })), serve.hit(json!({ "source": url })));
     serve.refuses("ControlPlane/AssignModel", json!({ "name": "m", "spec": shown }), &["give the real URL"]);
+}
+
+#[test]
+fn lost_manifests_are_made_good_from_the_recorded_commit() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", MIB);
+    let mut control_plane = sandbox.control_plane();
+    let mut first = sandbox.daemon(&control_plane, "a", "g");
+    control_plane.assign("m", "o/m", "g");
+    control_plane.wait("m", 1).succeeds();
+    first.process.kill();
+    control_plane.process.terminate();
+    let stored = files_in(sandbox.path("state").as_ref());
+    let manifests = stored.iter().filter(|name| name.ends_with(".pin.json") || name.ends_with(".seal.json"));
+    assert_eq!(manifests.map(|name| fs::remove_file(sandbox.path(&format!("state/{name}"))).unwrap()).count(), 2);
+    sandbox.model("o/m", 2 * MIB);
+    control_plane.start_again();
+    model.assert_in(sandbox.daemon(&control_plane, "b", "g").ensure(json!({ "name": "m" })));
 }

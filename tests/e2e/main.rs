@@ -12,6 +12,7 @@ mod grpc;
 mod harness;
 mod identity;
 mod mounts;
+mod peers;
 mod real_hub;
 mod security;
 mod sharing;

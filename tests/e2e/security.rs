@@ -82,8 +82,10 @@ fn serve_gives_its_token_to_nobody_on_its_open_port() {
     sandbox.set("HF_TOKEN", "hf_SECRET");
     let serve = sandbox.server(&["serve"]);
     model.assert_in(serve.ensure(json!({ "source": "o/m" })));
-    let stranger = without_token.daemon(&serve, "stranger", "default");
-    stranger.refuses("NodeCache/Ensure", json!({ "source": "o/m" }), &["PermissionDenied"]);
+    sandbox.model("o/other", 2 * MIB);
+    sandbox.origin.restrict("o/other", Access::Private { token: "hf_SECRET".into() });
+    let stranger = without_token.daemon(&serve, "stranger", "apart");
+    stranger.refuses("NodeCache/Ensure", json!({ "source": "o/other" }), &["PermissionDenied"]);
 
     let url = format!("http://{}/modelcache.v1.ControlPlane/ListModels", serve.address);
     assert_says(
@@ -135,6 +137,10 @@ fn tls_and_the_token_guard_both_halves() {
     assert_says(&assign("authorization: Bearer barley").stderr, &["Unauthenticated"]);
     assign("authorization: Bearer sesame").succeeds();
     control_plane.wait("m", 1).succeeds();
+
+    sandbox.origin.set_down(true);
+    let _peer = sandbox.daemon_at(&format!("https://{}", control_plane.address), "peer", &[]);
+    control_plane.wait("m", 2).succeeds();
 
     let lookup = |more: &[&str]| sandbox.run(&[&["lookup", "m", "--daemon", &daemon.address], more].concat());
     model.assert_in(lookup(&[]).folder());

@@ -118,7 +118,7 @@ spec:
                 type: string
               conditions:
                 default: []
-                description: Ready, Resolved, Reconciling, Stalled and Degraded.
+                description: Ready, Resolved, Reconciling, Stalled, Degraded and OriginFallback.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -197,6 +197,16 @@ spec:
                 type: object
               observedGeneration:
                 description: The generation that this status describes.
+                format: int64
+                nullable: true
+                type: integer
+              originBytes:
+                description: What the nodes have received of the target revision from the origin.
+                format: int64
+                nullable: true
+                type: integer
+              peerBytes:
+                description: What they have received of it from each other.
                 format: int64
                 nullable: true
                 type: integer

@@ -90,6 +90,19 @@ spec:
                       requirements are ANDed.
                     type: object
                 type: object
+              bandwidth:
+                default: {}
+                description: >-
+                  Limits for each node, so that prefetching does not hurt serving. None by
+                  default.
+                properties:
+                  origin:
+                    description: Bytes a second from origins, such as 200M.
+                    x-kubernetes-preserve-unknown-fields: true
+                  peers:
+                    description: Bytes a second from other nodes, and as many again to them.
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
               daemon:
                 default: {}
                 description: >-
@@ -313,12 +326,10 @@ spec:
                         properties:
                           cpu:
                             description: Such as 500m or 2.
-                            nullable: true
-                            x-kubernetes-int-or-string: true
+                            x-kubernetes-preserve-unknown-fields: true
                           memory:
                             description: Such as 512Mi.
-                            nullable: true
-                            x-kubernetes-int-or-string: true
+                            x-kubernetes-preserve-unknown-fields: true
                         type: object
                       requests:
                         description: What the daemon is sure to get.
@@ -326,12 +337,10 @@ spec:
                         properties:
                           cpu:
                             description: Such as 500m or 2.
-                            nullable: true
-                            x-kubernetes-int-or-string: true
+                            x-kubernetes-preserve-unknown-fields: true
                           memory:
                             description: Such as 512Mi.
-                            nullable: true
-                            x-kubernetes-int-or-string: true
+                            x-kubernetes-preserve-unknown-fields: true
                         type: object
                     type: object
                 type: object
@@ -445,12 +454,10 @@ spec:
                 properties:
                   keepFree:
                     description: "No download starts that would leave less than this free: a size or a percentage. 15% by default."
-                    nullable: true
-                    x-kubernetes-int-or-string: true
+                    x-kubernetes-preserve-unknown-fields: true
                   limit:
                     description: "The most that the cache may hold on a node: a size such as 3Ti, or a percentage of the disk. No limit by default."
-                    nullable: true
-                    x-kubernetes-int-or-string: true
+                    x-kubernetes-preserve-unknown-fields: true
                   local:
                     default:
                       path: /var/lib/modelcache

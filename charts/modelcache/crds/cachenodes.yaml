@@ -61,8 +61,8 @@ spec:
               conditions:
                 default: []
                 description: >-
-                  Ready says whether the daemon is connected, and Degraded whether a model has
-                  failed here.
+                  Ready says whether the daemon is connected, Degraded whether a model has failed
+                  here, and OriginFallback whether it has lately done without peers.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -135,6 +135,16 @@ spec:
                     namespace:
                       description: The CachedModel's namespace.
                       type: string
+                    originBytes:
+                      description: What came from the origin. It is set once the revision is ready.
+                      format: int64
+                      nullable: true
+                      type: integer
+                    peerBytes:
+                      description: What came from other nodes. It is set once the revision is ready.
+                      format: int64
+                      nullable: true
+                      type: integer
                     pin:
                       description: The hash that the revision is the start of.
                       type: string

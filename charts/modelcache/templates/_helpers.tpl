@@ -13,7 +13,9 @@ app.kubernetes.io/component: control-plane
 {{- end }}
 
 {{- define "modelcache.image" -}}
-{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion }}
+{{- /* A tag of digits in a values file is a float, which would print with an exponent. */}}
+{{- .Values.image.repository }}:{{ kindIs "float64" $tag | ternary (int64 $tag) $tag }}
 {{- end }}
 
 {{/* What the control plane's pod and the hook's share. */}}
@@ -61,9 +63,8 @@ securityContext:
 {{- $daemon := deepCopy .Values.daemon }}
 {{- $_ := set $daemon "image" ($daemon.image | default (include "modelcache.image" .)) }}
 {{- $_ = set $daemon "imagePullPolicy" ($daemon.imagePullPolicy | default .Values.image.pullPolicy) }}
-{{- $class := ternary .Values.priorityClass.name "" .Values.priorityClass.create }}
-{{- $_ = set $daemon "priorityClassName" ($daemon.priorityClassName | default $class) }}
-{{- $_ = set $daemon "imagePullSecrets" .Values.imagePullSecrets }}
+{{- $_ = set $daemon "priorityClassName" ($daemon.priorityClassName | default .Values.priorityClass.name) }}
+{{- $_ = set $daemon "imagePullSecrets" (.Values.imagePullSecrets | default list) }}
 {{- $_ = set $daemon "env" (list (dict "name" "MODELCACHE_LOG" "value" .Values.logLevel)) }}
 {{- toJson $daemon }}
 {{- end }}

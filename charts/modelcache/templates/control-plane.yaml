@@ -46,7 +46,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: MODELCACHE_DAEMON_DEFAULTS
               value: {{ include "modelcache.daemonDefaults" . | quote }}
-            {{- with .Values.hub.endpoint }}
+            {{- with (.Values.hub).endpoint }}
             - name: HF_ENDPOINT
               value: {{ . | quote }}
             {{- end }}

@@ -1,5 +1,7 @@
 {{- range $name, $spec := .Values.nodeGroups }}
-{{- if kindIs "map" $spec }}
+{{- if not (kindIs "map" $spec) }}
+{{- fail (printf "nodeGroups.%s is empty; write {} for a group with the defaults, or remove the key" $name) }}
+{{- end }}
 {{- if and (hasKey $spec "nodeSelector") (hasKey $spec "nodeAffinity") }}
 {{- fail (printf "nodeGroups.%s has both nodeSelector and nodeAffinity; give one" $name) }}
 {{- end }}
@@ -11,5 +13,4 @@ metadata:
   labels: {{- include "modelcache.labels" $ | nindent 4 }}
 {{- /* Only what was given. A field that Helm owns, once changed by hand, fails the next upgrade. */}}
 spec: {{- toYaml $spec | nindent 2 }}
-{{- end }}
 {{- end }}

@@ -55,11 +55,7 @@ async fn in_kubernetes(args: Controlplane, stop: CancellationToken) -> Result<()
         init_namespace: init_namespace.into(),
         pod_name,
         address: SocketAddr::new(ip, listener.address().port()),
-        daemon: serde_json::from_str(&daemon_defaults).map_err(|error| {
-            Problem::invalid(format!(
-                "the chart's daemon values are malformed: {error}; mend them, and upgrade the release"
-            ))
-        })?,
+        daemon: kubernetes::DaemonDefaults::parse(&daemon_defaults),
         hub_endpoint: std::env::var("HF_ENDPOINT").ok(),
     };
     tracing::info!("the control plane is listening on {}", listener.address());

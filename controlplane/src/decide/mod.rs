@@ -17,6 +17,8 @@ pub struct Placement {
     pub groups: BTreeSet<Name>,
     /// Why it cannot go to some group that its spec names.
     pub obstacle: Option<Problem>,
+    /// Why a group has no live node, if it is not simply scaled to zero.
+    pub vacancy: Option<String>,
 }
 
 /// A live node that should hold the model.

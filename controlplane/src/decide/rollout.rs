@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use modelcache_manifest::{Assignment, Digest, Identity, PinId, Problem, Reason, Revision, Selection};
 
-use super::Member;
+use super::{Member, Placement};
 use crate::model::{Model, Rollout};
 
 /// A source that has just been resolved, and whose pin is stored.
@@ -27,13 +27,20 @@ pub fn take_up(rollout: &Rollout, resolution: Resolution) -> Rollout {
 }
 
 /// Notes new seals, and lets the next revision serve once every node has it.
-pub fn advance(mut rollout: Rollout, seals: &HashMap<PinId, Digest>, members: &[Member]) -> Rollout {
+pub fn advance(
+    mut rollout: Rollout,
+    seals: &HashMap<PinId, Digest>,
+    members: &[Member],
+    placement: &Placement,
+) -> Rollout {
     for revision in rollout.serving.iter_mut().chain(&mut rollout.next) {
         revision.seal = revision.seal.or(seals.get(&revision.pin).copied());
     }
     // A revision that no node ever finished has no readers to protect.
     let never_served = |it: &Revision| it.seal.is_none() && !members.iter().any(|member| member.has(it.pin));
-    let is_everywhere = |it: &Revision| members.iter().all(|member| member.has(it.pin));
+    // Nodes that are only out of sight still hold the old revision, and not the new.
+    let are_all_in_sight = !members.is_empty() || (placement.obstacle.is_none() && placement.vacancy.is_none());
+    let is_everywhere = |it: &Revision| are_all_in_sight && members.iter().all(|member| member.has(it.pin));
     if rollout.next.as_ref().is_some_and(is_everywhere) || rollout.serving.as_ref().is_some_and(never_served) {
         rollout.serving = rollout.next.take().or(rollout.serving);
     }

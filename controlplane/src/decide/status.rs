@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use modelcache_manifest::{Problem, Reason, Revision, Traffic, human};
 
-use super::Member;
+use super::{Member, Placement};
 use crate::model::{Condition, Model, Rollout, Status};
 
 const NODES_NAMED: usize = 3;
@@ -15,8 +15,7 @@ pub struct Facts<'a> {
     pub rollout: Rollout,
     /// Why the source is not resolved.
     pub problem: Option<&'a Problem>,
-    /// Why the model cannot go to one of its groups.
-    pub obstacle: Option<&'a Problem>,
+    pub placement: &'a Placement,
     /// Added to a message about access.
     pub credentials_hint: Option<String>,
     pub members: &'a [Member],
@@ -69,10 +68,12 @@ pub fn decide(facts: Facts) -> Status {
     };
     let failure = target.and_then(|target| node_failure(target, &lacking)).map(hinted);
     let problem = facts.problem.cloned().map(hinted);
-    let blocker = problem.as_ref().filter(|_| target.is_none()).or(facts.obstacle);
+    let blocker = problem.as_ref().filter(|_| target.is_none()).or(facts.placement.obstacle.as_ref());
     let trouble = blocker.or(failure.as_ref());
 
-    let is_ready = target.is_some() && blocker.is_none() && (lacking.is_empty() || was_ready(&facts));
+    let vacancy = facts.placement.vacancy.as_ref().filter(|_| members.is_empty());
+    let is_ready =
+        target.is_some() && blocker.is_none() && ((lacking.is_empty() && vacancy.is_none()) || was_ready(&facts));
     let count = format!("on {ready} of {desired} nodes");
     let summary = match trouble {
         _ if is_ready && desired == 0 => {
@@ -82,6 +83,7 @@ pub fn decide(facts: Facts) -> Status {
         _ if is_ready => Why::new("Filling", format!("{count}; it is on its way to {}", names(&lacking))),
         Some(trouble) => trouble.into(),
         None if target.is_none() => resolving(),
+        None if members.is_empty() => Why::new("NoUsableNode", vacancy.cloned().unwrap_or_default()),
         None if lacking.iter().any(|member| member.is_connected) => Why::new("Fetching", count),
         None => Why::new("WaitingForDaemon", format!("{count}; no daemon is connected from {}", names(&lacking))),
     };

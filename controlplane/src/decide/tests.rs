@@ -16,7 +16,7 @@ struct Story {
     model: Model,
     status: Status,
     problem: Option<Problem>,
-    obstacle: Option<Problem>,
+    placement: Placement,
     seals: HashMap<PinId, Digest>,
     now: SystemTime,
 }
@@ -35,7 +35,14 @@ impl Story {
         let key = ModelKey::parse("", "m").unwrap();
         let model = Model { key, uid: "u".into(), generation: 1, spec, refresh: String::new() };
         let now = SystemTime::UNIX_EPOCH;
-        Self { model, status: Status::default(), problem: None, obstacle: None, seals: HashMap::new(), now }
+        Self {
+            model,
+            status: Status::default(),
+            problem: None,
+            placement: Placement::default(),
+            seals: HashMap::new(),
+            now,
+        }
     }
 
     fn resolved() -> Self {
@@ -81,9 +88,9 @@ impl Story {
         self.status = decide(Facts {
             model: &self.model,
             previous: &self.status,
-            rollout: advance(self.status.rollout.clone(), &self.seals, &members),
+            rollout: advance(self.status.rollout.clone(), &self.seals, &members, &self.placement),
             problem: self.problem.as_ref(),
-            obstacle: self.obstacle.as_ref(),
+            placement: &self.placement,
             credentials_hint: None,
             members: &members,
             now: self.now,
@@ -128,7 +135,7 @@ fn only_what_needs_a_person_stalls() {
 #[test]
 fn an_obstacle_keeps_a_model_from_looking_ready() {
     let mut story = Story::resolved();
-    story.obstacle = Some(Problem::invalid("no such group"));
+    story.placement.obstacle = Some(Problem::invalid("no such group"));
     assert_eq!(story.observe("v1", &[]), "Stalled:InvalidSpec");
 }
 
@@ -183,4 +190,21 @@ fn only_source_filters_and_refresh_make_a_model_resolve_again() {
     assert!(still_answers(|model| model.spec.secret = Some("s".into())));
     assert!(!still_answers(|model| model.spec.exclude.push("*.md".into())));
     assert!(!still_answers(|model| model.refresh = "1".into()));
+}
+
+#[test]
+fn nodes_that_are_out_of_sight_make_nothing_ready_and_promote_nothing() {
+    let mut story = Story::resolved();
+    story.seals.insert(pin("v1"), Digest::of("seal"));
+    story.observe("v1", &[Ready]);
+    story.placement.vacancy = Some("its only node is down".into());
+    assert_eq!(story.observe("v1", &[]), "Ready:ScaledToZero");
+
+    story.edit("o/m@v2");
+    story.resolve("v2");
+    assert_eq!(story.observe("v2", &[]), "Reconciling:NoUsableNode");
+    assert_eq!(story.pins(), [pin("v1"), pin("v2")]);
+    story.placement = Placement { obstacle: Some(Problem::invalid("no such group")), ..Placement::default() };
+    story.observe("v2", &[]);
+    assert_eq!(story.pins(), [pin("v1"), pin("v2")]);
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use modelcache_manifest::{Digest, Pin, PinId, Problem, Reason, Result, Seal};
+use modelcache_manifest::{Digest, HubSource, Pin, PinId, Problem, Reason, Request, Result, Revision, Seal, Source};
 use modelcache_origin::Credentials;
 use serde::de::DeserializeOwned;
 
@@ -24,9 +24,34 @@ impl Engine {
         if let Some(content) = cached.get(&manifest) {
             return Ok(content.clone());
         }
-        let content: Arc<[u8]> = self.storage.read_manifest(&entry.shown().model, manifest).await?.into();
+        let content: Arc<[u8]> = match (self.storage.read_manifest(&entry.shown().model, manifest).await, manifest) {
+            (Err(lost), Manifest::Pin(pin)) if lost.reason == Reason::ManifestLost => {
+                self.pin_again(entry, pin).await?.ok_or(lost)?
+            }
+            (read, _) => read?,
+        }
+        .into();
         cached.insert(manifest, content.clone());
         Ok(content)
+    }
+
+    /// Asks the origin about the recorded commit. The answer counts only if it is the very pin that was lost.
+    async fn pin_again(&self, entry: &Entry, pin: PinId) -> Result<Option<Vec<u8>>> {
+        let shown = entry.shown();
+        let Some(Revision { identity, commit, .. }) = shown.status.rollout.revision(pin).cloned() else {
+            return Ok(None);
+        };
+        let source = match (identity.source.parse(), commit) {
+            (Ok(Source::Hub(hub)), Some(revision)) => Source::Hub(HubSource { revision, ..hub }),
+            _ => shown.model.spec.request()?.source,
+        };
+        let request = Request { source, selection: identity.selection, sha256: identity.sha256 };
+        let found = self.origins.resolve(&request, &self.credentials(entry).await?).await?.pin;
+        if found.id() != pin {
+            return Ok(None);
+        }
+        let content = serde_json::to_vec(&found).expect("a pin is plain data");
+        self.storage.create_manifest(&shown.model, Manifest::Pin(pin), content).await.map(Some)
     }
 
     /// Returns the id of the seal that stands, which is the first that was offered.

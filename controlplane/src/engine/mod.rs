@@ -210,7 +210,7 @@ fn first_status(model: &Model, stored: &Status) -> Status {
         previous,
         rollout,
         problem: None,
-        obstacle: None,
+        placement: &Placement::default(),
         credentials_hint: None,
         members: &[],
         now,

@@ -70,7 +70,7 @@ impl Steward {
         let is_gathering = self.router.update(&self.engine, &self.entry, &self.stored.rollout, &members);
         let resolution = self.resolution.clone().filter(|it| Some(it.key) == inputs.model.resolution_key());
         let rollout = resolution.map_or(self.stored.rollout.clone(), |it| rollout::take_up(&self.stored.rollout, it));
-        let rollout = rollout::advance(rollout, &inputs.seals, &members);
+        let rollout = rollout::advance(rollout, &inputs.seals, &members, &inputs.placement);
         let needs_resolving = !rollout.answers(&inputs.model) || rollout::is_outdated(&rollout, &members);
         self.resolver.steer(&self.engine, &inputs.model, inputs.retries, needs_resolving);
 
@@ -108,7 +108,7 @@ impl Steward {
     }
 
     fn status(&self, inputs: &Inputs, members: &[Member], rollout: Rollout, problem: Option<&Problem>) -> Status {
-        let (model, obstacle) = (&inputs.model, inputs.placement.obstacle.as_ref());
+        let Inputs { model, placement, .. } = inputs;
         let credentials_hint = self.engine.storage.credentials_hint(model);
         decide(Facts {
             credentials_hint,
@@ -116,7 +116,7 @@ impl Steward {
             previous: &self.stored,
             rollout,
             problem,
-            obstacle,
+            placement,
             members,
             now: SystemTime::now(),
         })

@@ -85,11 +85,8 @@ impl Access {
 impl Authority for Access {
     /// Each call needs the right that the same thing needs through kubectl.
     async fn authorize(&self, caller: &MetadataMap, action: Action<'_>) -> Result<(), Status> {
-        let token = token(caller)?;
-        let user = match self.user(token, None).await? {
-            None => self.user(token, Some(PRODUCT)).await?,
-            user => user,
-        };
+        // Never one for our own audience: pods hand those to their node's daemon.
+        let user = self.user(token(caller)?, None).await?;
         let user =
             user.ok_or_else(|| Status::unauthenticated("Kubernetes does not accept the token; get a new one"))?;
         let (verbs, namespace, name): (&[&str], _, _) = match action {

@@ -17,7 +17,7 @@ use super::{
         health::{self, RECONNECT_TIME},
         is_deleted,
         membership::{self, Fleet},
-        placement::placement,
+        placement::{placement, vacancies},
         tidy, workloads,
     },
     keyring::Keyring,
@@ -108,12 +108,12 @@ impl Reconciler {
         // It may come back with another disk.
         self.engine.forget_copies_after(RECONNECT_TIME);
 
-        let mut present = HashSet::new();
+        let (mut present, vacancies) = (HashSet::new(), vacancies(cluster, fleet));
         for object in cluster.models.iter().filter(|object| !is_deleted(&***object)) {
             // The definition admits only names that parse.
             let Ok(model) = object.model() else { continue };
             present.insert(model.key.clone());
-            let placement = placement(&model, cluster);
+            let placement = placement(&model, cluster, &vacancies);
             self.engine.put_model(model, placement, || object.stored_status());
         }
         let gone = self.engine.models().into_iter().filter(|shown| !present.contains(&shown.model.key));

@@ -108,11 +108,8 @@ impl Storage for ClusterStorage {
     async fn read_manifest(&self, model: &Model, manifest: Manifest) -> Result<Vec<u8>> {
         let (name, maps) = (head_name(model, manifest), self.config_maps());
         let lost = || {
-            let remedy = "restore it, or delete the model and create it again, which keeps its files";
-            Problem::new(
-                Reason::Internal,
-                format!("the ConfigMap {}/{name} is missing or damaged; {remedy}", self.namespace),
-            )
+            let message = format!("the ConfigMap {}/{name} is missing or damaged; refresh the model", self.namespace);
+            Problem::new(Reason::ManifestLost, message)
         };
         let part_of = |object: ConfigMap| {
             object.binary_data.and_then(|mut data| data.remove(PART)).map(|it| it.0).ok_or_else(lost)

@@ -115,7 +115,9 @@ async fn perform(client: &Client, Step { target, change, .. }: &Step) -> kube::R
         Change::Apply { object, replaces_uid } => {
             tracing::debug!("applying the {} {name}", resource.kind);
             match api::bounded(objects.patch(name, &api::applying(), &Patch::Apply(object))).await {
-                Err(kube::Error::Api(status)) if status.is_invalid() && is_about_immutables_alone(&status) => {
+                Err(kube::Error::Api(status))
+                    if replaces_uid.is_some() && status.is_invalid() && is_about_immutables_alone(&status) =>
+                {
                     delete(replaces_uid).await
                 }
                 outcome => outcome.map(drop),

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream::BoxStream};
-use modelcache_manifest::{ModelKey, Name, NodeName, PinId, Problem, Reason};
+use modelcache_manifest::{ModelKey, Name, NodeName, PinId, Problem, Reason, quoted};
 use modelcache_proto::{
     chunks::{self, Joiner},
     fleet::{self, RevisionRef, fleet_server::Fleet},
@@ -202,7 +202,9 @@ async fn take_reports(
 ) -> Result<(), Status> {
     while let Some(mut report) = reports.message().await? {
         for pause in std::mem::take(&mut report.pauses) {
-            engine.origins.pause(pause.origin, Duration::from_millis(pause.milliseconds));
+            let (origin, time) = (quoted(&pause.origin), Duration::from_millis(pause.milliseconds));
+            engine.origins.pause(pause.origin, time);
+            tracing::warn!("pausing all nodes' requests to {origin} for {time:?}, as it asked of one (429)");
             engine.routes_changed.send_replace(());
         }
         session.report(report.try_into().map_err(from_problem)?);

@@ -156,7 +156,12 @@ impl Folder {
 
     pub fn read_manifest(&self, model: &Model, manifest: Manifest) -> Result<Vec<u8>> {
         let path = self.manifest(model, manifest);
-        fs::read(&path).map_err(|error| failed("read", &path, error))
+        fs::read(&path).map_err(|error| match error.kind() {
+            ErrorKind::NotFound => {
+                Problem::new(Reason::ManifestLost, format!("{} is missing; refresh the model", path.display()))
+            }
+            _ => failed("read", &path, error),
+        })
     }
 
     pub fn remove_manifest(&self, model: &Model, manifest: Manifest) -> Result<()> {

@@ -81,7 +81,8 @@ fn put_node(engine: &Engine, node: NodeName, group: Name) {
 
 fn put_model(engine: &Arc<Engine>, model: Model, stored: Status) {
     let groups = model.spec.groups();
-    let placement = Placement { obstacle: groups.as_ref().err().cloned(), groups: groups.unwrap_or_default() };
+    let placement =
+        Placement { obstacle: groups.as_ref().err().cloned(), groups: groups.unwrap_or_default(), vacancy: None };
     engine.put_model(model, placement, || stored);
 }
 

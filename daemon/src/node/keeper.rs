@@ -90,7 +90,14 @@ impl Node {
             let slot = self.fetch_slots.acquire().await.expect("the semaphore is never closed");
             let pin = self.fleet.pin(copy).await?;
             let is_sealed = self.view().revision(copy).is_some_and(|latest| latest.seal.is_some());
-            let seal = if is_sealed { Some(self.fleet.seal(copy, &pin).await?) } else { None };
+            let seal = match is_sealed.then(|| self.fleet.seal(copy, &pin)) {
+                None => None,
+                // Its id still stands, and ours is compared with that.
+                Some(asking) => asking
+                    .await
+                    .map(Some)
+                    .or_else(|it| if it.reason == Reason::ManifestLost { Ok(None) } else { Err(it) })?,
+            };
             Ok::<_, Problem>((slot, pin, seal, self.fleet.access(copy).await))
         };
         let (_slot, pin, mut seal, given) = copy.stop.run_until_cancelled(asking).await.ok_or_else(stopped)??;

@@ -56,11 +56,7 @@ impl Node {
 
     pub(super) fn peer_trust(&self) -> Result<PeerTrust> {
         if let Some(passport) = self.passport().filter(|_| self.is_in_cluster) {
-            return Ok(PeerTrust {
-                tls: passport.client.clone(),
-                name: None, checks_node: true,
-                token: None,
-            });
+            return Ok(PeerTrust { tls: passport.client.clone(), name: None, checks_node: true, token: None });
         }
         // In a cluster the token is this node's key to the control plane, and no peer may see it.
         let (name, token) = (self.trust.server_name.clone(), self.trust.token.clone().filter(|_| !self.is_in_cluster));

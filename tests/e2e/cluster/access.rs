@@ -21,7 +21,7 @@ fn an_admin_needs_a_token_and_the_rbac_right() {
     let assign = |namespace| json!({ "namespace": namespace, "name": "m", "spec": { "source": "lab/absent", "nodeGroups": ["h100"] } });
 
     refused(call("", "AssignModel", assign("default")), &["Unauthenticated", "no token"]);
-    refused(call("editor --audience elsewhere", "AssignModel", assign("default")), &["Unauthenticated"]);
+    refused(call("editor --audience modelcache", "AssignModel", assign("default")), &["Unauthenticated"]);
     refused(call("nobody", "GetModel", json!({ "name": "m" })), &["PermissionDenied", "default:nobody may not get"]);
     refused(call("viewer", "AssignModel", assign("default")), &["PermissionDenied", "modelcache-edit"]);
     refused(call("editor", "AssignModel", assign("kube-system")), &["PermissionDenied", "namespace kube-system"]);
@@ -148,23 +148,22 @@ fn an_ageing_authority_gets_a_successor_that_takes_over_unnoticed() {
         );
         authorities
     };
-    let passport = || std::fs::read(on_disk("node1", "/srv/h100/passport.json")).unwrap();
-    let first = passport();
+    let signs = |authority: &str, service: &str| {
+        let line = format!(
+            "grpcurl -connect-timeout 3 -cacert {authority} -authority modelcache {} list",
+            lab.service(service)
+        );
+        lab.spawn_on("node1", &line).finish().code == Some(0)
+    };
 
-    age(0, 200);
+    let first = lab.sandbox.write("first.crt", text(&age(0, 200)[0]["certificate"]));
     let published = || text(&lab.get("configmap modelcache-ca")["data"]["ca.crt"]).matches("BEGIN").count();
     eventually("both are published", || published() == 2);
-    assert!(passport() == first);
+    eventually("the first still signs", || signs(&first, "modelcache-node") && signs(&first, "modelcache"));
 
     // A month gives every pod's copy of the ConfigMap time to follow. A new pod has it at once.
     lab.sh(&format!("kubectl -n modelcache delete pod {}", text(&lab.daemon_pod("node1")["metadata"]["name"])));
     let successor = lab.sandbox.write("successor.crt", text(&age(1, 31)[1]["certificate"]));
-    for service in ["modelcache-node", "modelcache"] {
-        let line = format!(
-            "grpcurl -connect-timeout 3 -cacert {successor} -authority modelcache {} list",
-            lab.service(service)
-        );
-        eventually("the successor signs", || lab.spawn_on("node1", &line).finish().code == Some(0));
-    }
+    eventually("the successor signs", || signs(&successor, "modelcache-node") && signs(&successor, "modelcache"));
     assert_eq!(lab.lookup("node1", "rotated")["hit"], true);
 }

@@ -44,6 +44,7 @@ impl Drop for Turn {
             ).stdout);
         }
         self.sandbox.origin.mend();
+        self.sandbox.origin.set_down(false);
         self.try_sh(
             "kubectl delete cachedmodels --all --all-namespaces
              kubectl delete cachenodegroups --field-selector metadata.name!=h100

@@ -10,3 +10,4 @@ mod install;
 mod lab;
 mod nodes;
 mod objects;
+mod peers;

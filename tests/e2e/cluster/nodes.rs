@@ -38,9 +38,11 @@ fn a_tainted_node_works_with_the_longest_names_and_a_security_context_as_written
     lab.group(&group, &[], json!({ "nodeAffinity": affinity, "daemon": daemon }));
     assert_says(&lab.await_condition(&format!("cng {group}"), "Ready=True/NoNodes"), &["taint gpu", &node]);
 
+    let model = lab.cache(&name, MIB + 2, &[&group]);
+    assert_says(&lab.await_condition(&format!("cmodel {name}"), "Ready=False/NoUsableNode"), &["taints"]);
+
     lab.patch(&format!("cng {group}"), json!({ "spec": { "tolerations": [{ "key": "gpu", "operator": "Exists" }] } }));
     lab.await_condition(&format!("cng {group}"), "Ready=True/Running");
-    let model = lab.cache(&name, MIB + 2, &[&group]);
     lab.await_condition(&format!("cmodel {name}"), "Ready=True/Cached");
     model.assert_in(current("node3", &group, &name));
     assert_eq!(current("node3", &group, &name).metadata().unwrap().uid(), 1234);
@@ -71,16 +73,18 @@ fn nodes_that_come_later_get_the_pinned_commit_and_one_that_returns_empty_inheri
     lab.lab(&["stop", "node4"]);
     lab.await_condition("cnode node4", "Ready=False/NodeNotReady");
     lab.await_nodes("cmodel late", 1, 1);
+    eventually("its record forgets", || lab.get("cnode node4")["status"]["models"].is_null());
     fs::remove_dir_all(on_disk("node4", "/srv/late")).unwrap();
+    // Its peer's copy turns out damaged, so it has to ask the origin, which can be held.
+    fs::remove_file(current("node2", "late", "late").join(WEIGHTS)).unwrap();
+    fs::remove_dir_all(on_disk("node2", "/srv/late/blobs")).unwrap();
     let hold = lab.sandbox.origin.hold(WEIGHTS, 0);
     lab.lab(&["start", "node4"]);
-    let ready = || lab.get("cmodel late")["status"]["nodes"]["ready"].take();
     eventually("it fetches again", || {
-        assert_eq!(ready(), 1);
+        assert_ne!(lab.get("cmodel late")["status"]["nodes"]["ready"], 2);
+        assert_ne!(lab.get("cnode node4")["status"]["models"][0]["state"], "Ready");
         hold.waiting() > 0
     });
-    lab.await_nodes("cmodel late", 1, 2);
-    assert_ne!(lab.get("cnode node4")["status"]["models"][0]["state"], "Ready");
     drop(hold);
     lab.await_nodes("cmodel late", 2, 2);
     model.assert_in(current("node4", "late", "late"));

@@ -83,10 +83,12 @@ fn management_states_and_immutable_fields() {
     assert!(lab.get(daemon_set)["spec"]["selector"]["matchLabels"]["old"].is_null());
     lab.patch(daemon_set, json!({ "spec": { "updateStrategy": { "rollingUpdate": { "maxUnavailable": 1 } } } }));
     eventually("an edit is undone", || {
-        lab.get(daemon_set)["spec"]["updateStrategy"]["rollingUpdate"]["maxUnavailable"] == "34%"
+        lab.get(daemon_set)["spec"]["updateStrategy"]["rollingUpdate"]["maxUnavailable"] == "33%"
     });
 
     lab.patch("cng state", json!({ "spec": { "storage": { "local": { "path": "/srv/moved" } } } }));
+    lab.await_condition("cng state", "Ready=True/Running");
+    assert_eq!(lab.get("pv modelcache-state")["spec"]["local"]["path"], "/srv/moved");
     eventually("the model is at the new path", || current("node2", "moved", "state").exists());
 
     manage("Removed");
@@ -105,7 +107,7 @@ fn at_rest_nothing_is_written_though_others_add_defaults() {
     lab.group(
         "rest",
         &["node2"],
-        json!({ "daemon": { "resources": { "limits": { "cpu": "1.5", "memory": "1024Mi" } } } }),
+        json!({ "daemon": { "resources": { "limits": { "cpu": 1.5, "memory": "1024Mi" } } } }),
     );
     lab.cache("rest", MIB + 12, &["rest", "h100"]);
     lab.try_resource("CachedModel", "failing", json!({ "source": "lab/absent", "nodeGroups": ["h100"] })).succeeds();
@@ -153,4 +155,21 @@ fn progress_shows_and_is_written_every_few_seconds_at_most() {
         lab.writes()[writes..].iter().filter(|write| write.contains("cachedmodels/slow/status")).count() as u64;
     // Two more for the seal and for Ready, which do not wait.
     assert!((3..=started.elapsed().as_secs() / 3 + 3).contains(&written), "{written} in {:?}", started.elapsed());
+}
+
+#[test]
+fn someone_elses_volume_of_the_same_name_is_never_deleted() {
+    let lab = turn();
+    let spec = json!({ "capacity": { "storage": "1Gi" }, "accessModes": ["ReadWriteOnce"], "hostPath": { "path": "/srv/theirs" } });
+    let metadata = json!({ "name": "modelcache-clash" });
+    lab.try_apply(json!({ "apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec }))
+        .succeeds();
+    let theirs = uid(&lab, "pv modelcache-clash");
+    lab.group("clash", &[], json!({}));
+    assert_says(
+        &lab.await_condition("cng clash", "Stalled=True/KubernetesRefused"),
+        &["PersistentVolume modelcache-clash"],
+    );
+    assert_eq!(uid(&lab, "pv modelcache-clash"), theirs);
+    lab.sh("kubectl delete cng clash --cascade foreground; kubectl delete pv modelcache-clash");
 }

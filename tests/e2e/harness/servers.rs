@@ -29,9 +29,13 @@ impl Sandbox {
     }
 
     pub fn daemon_with(&self, control_plane: &Server, node: &str, more: &[&str]) -> Server<'_> {
-        let (url, cache) = (format!("http://{}", control_plane.address), self.path(node));
+        self.daemon_at(&format!("http://{}", control_plane.address), node, more)
+    }
+
+    pub fn daemon_at(&self, url: &str, node: &str, more: &[&str]) -> Server<'_> {
+        let cache = self.path(node);
         let mut daemon =
-            self.server(&[&["daemon", "--control-plane", &url, "--node", node, "--cache-dir", &cache], more].concat());
+            self.server(&[&["daemon", "--control-plane", url, "--node", node, "--cache-dir", &cache], more].concat());
         daemon.process.logged("connected to");
         daemon
     }
@@ -87,6 +91,14 @@ impl Server<'_> {
     #[track_caller]
     pub fn await_condition(&self, name: &str, wanted: &str) -> String {
         eventually_some(wanted, || condition(&self.model(name), wanted))
+    }
+
+    /// `name` is a whole series, with its labels.
+    #[track_caller]
+    pub fn metric(&self, name: &str) -> u64 {
+        let url = format!("http://{}/metrics", self.address);
+        let page = self.sandbox.spawn_program("curl", &["-sf", &url]).finish().succeeds().stdout;
+        page.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok()).unwrap()
     }
 
     pub fn wait(&self, name: &str, nodes: usize) -> Ran {

@@ -22,6 +22,19 @@ pub struct DaemonDefaults {
     pub image_pull_secrets: Vec<Value>,
     /// More variables for every daemon, as in a container.
     pub env: Vec<Value>,
+    #[serde(skip)]
+    flaw: Option<Problem>,
+}
+
+impl DaemonDefaults {
+    /// Malformed values become a condition of each group, and stop nothing that runs.
+    pub fn parse(json: &str) -> Self {
+        serde_json::from_str(json).unwrap_or_else(|error| {
+            let flaw =
+                Problem::invalid(format!("the chart's daemon values are malformed ({error}); mend them, and upgrade"));
+            Self { flaw: Some(flaw), ..Self::default() }
+        })
+    }
 }
 
 pub struct DaemonSettings {
@@ -37,6 +50,7 @@ pub struct DaemonSettings {
 }
 
 pub fn settings(group: &CacheNodeGroupSpec, defaults: &DaemonDefaults) -> Result<DaemonSettings> {
+    defaults.flaw.clone().map_or(Ok(()), Err)?;
     let layers = [&group.daemon, &defaults.daemon];
     let text = |field: fn(&Daemon) -> &Option<String>| {
         layers
@@ -148,6 +162,14 @@ mod tests {
 
     #[test]
     fn a_malformed_value_is_named() {
+        let defaults = DaemonDefaults::parse(r#"{"image": "i", "podSecurityContext": {"runAsUser": "me"}}"#);
+        assert!(
+            settings(&CacheNodeGroupSpec::default(), &defaults)
+                .err()
+                .unwrap()
+                .message
+                .contains("chart's daemon values")
+        );
         for (group, field) in [
             (
                 json!({ "daemon": { "resources": { "limits": { "memory": "1GB" } } } }),

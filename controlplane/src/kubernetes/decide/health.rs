@@ -243,7 +243,10 @@ pub fn group_status(group: &CacheNodeGroup, plan: &Plan, refusal: Option<&Proble
         }
         false => plan.is_unfinished.then(|| Why::new("Provisioning", "its volume, claim and DaemonSet are being made")),
     };
-    let pending = pending.or(failing.clone()).or(starting);
+    let pending = pending
+        .or(failing.clone())
+        .or(plan.is_updating.then(|| Why::new("Updating", "its daemons are being replaced")))
+        .or(starting);
     let mut at_rest = match group.spec.management_state {
         ManagementState::Removed => Why::new("Removed", "nothing of it runs; its files stay on the nodes"),
         ManagementState::Unmanaged => Why::new("Unmanaged", "its volume, claim and DaemonSet are left as they are"),

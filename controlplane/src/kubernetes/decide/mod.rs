@@ -42,7 +42,7 @@ pub struct Target {
 }
 
 pub enum Change {
-    /// If an immutable field is in the way, the object is deleted, and the next pass makes it anew.
+    /// If an immutable field of an object that we know as ours is in the way, it is deleted, and made anew later.
     Apply {
         object: Value,
         replaces_uid: Option<String>,

@@ -1,6 +1,7 @@
 //! The objects that a group becomes.
 
 use kube::{Resource, ResourceExt};
+use modelcache_manifest::Digest;
 use serde_json::{Value, json};
 
 use super::{
@@ -9,7 +10,7 @@ use super::{
 };
 use crate::kubernetes::{
     Settings,
-    names::{self, CA, CA_KEY, COMPONENT, DAEMON_ACCOUNT, GROUP, MANAGED_BY, PREPARE_ACCOUNT, PRODUCT},
+    names::{self, CA, CA_KEY, COMPONENT, DAEMON_ACCOUNT, GROUP, MANAGED_BY, PREPARE_ACCOUNT, PRODUCT, SPEC_HASH},
     resources::group::CacheNodeGroup,
 };
 
@@ -80,14 +81,23 @@ impl Blueprint<'_> {
         })
     }
 
+    /// Its pods carry a hash of all that they were made for, the volume's path included.
     pub fn daemon_set(&self) -> Value {
+        let mut daemon_set = self.unmarked_daemon_set();
+        let template = &mut daemon_set["spec"]["template"];
+        template["metadata"]["annotations"][SPEC_HASH] =
+            json!(Digest::of_fields([&template.to_string(), self.path()]).prefix(16));
+        daemon_set
+    }
+
+    fn unmarked_daemon_set(&self) -> Value {
         let any_daemon = json!({ "app.kubernetes.io/name": PRODUCT, COMPONENT: "daemon" });
         json!({
             "metadata": metadata(self.group, "daemon", Some(&self.settings.namespace), &self.name()),
             "spec": {
                 "selector": { "matchLabels": { COMPONENT: "daemon", GROUP: self.group.name_any() } },
                 // A dead node counts as unavailable, and with the default of one it would stop every upgrade.
-                "updateStrategy": { "type": "RollingUpdate", "rollingUpdate": { "maxUnavailable": "34%" } },
+                "updateStrategy": { "type": "RollingUpdate", "rollingUpdate": { "maxUnavailable": "33%" } },
                 "template": {
                     "metadata": { "labels": labels(self.group, "daemon") },
                     "spec": {

@@ -27,6 +27,8 @@ pub struct Plan {
     pub holders: Vec<String>,
     /// Volume, claim or DaemonSet is still to be made or, for a removed group, to go.
     pub is_unfinished: bool,
+    /// Some live node still runs a daemon of an earlier spec.
+    pub is_updating: bool,
 }
 
 pub fn plan(group: &CacheNodeGroup, world: &World) -> Plan {
@@ -78,7 +80,7 @@ fn take_down(group: &CacheNodeGroup, world: &World) -> Plan {
         is_unfinished: remains.iter().any(Option::is_some),
         steps: remains.into_iter().flatten().flatten().chain(jobs).collect(),
         holders: stubborn(&holders(&name, world), world),
-        flaw: None,
+        ..Plan::default()
     }
 }
 
@@ -89,7 +91,11 @@ fn keep_up(blueprint: &Blueprint, world: &World) -> Plan {
     let mut plan = Plan::default();
     plan.steps.extend(drift::apply(blueprint.volume(), volume));
     plan.steps.extend(drift::apply(blueprint.claim(), claim));
-    plan.steps.extend(drift::apply(blueprint.daemon_set(), daemon_set));
+    let wanted = blueprint.daemon_set();
+    let hash = wanted["spec"]["template"]["metadata"]["annotations"][names::SPEC_HASH].as_str();
+    let mut pods = world.fleet.of(blueprint.group).filter(|seat| seat.is_live).filter_map(|seat| seat.pod);
+    plan.is_updating = pods.any(|pod| pod.annotations().get(names::SPEC_HASH).map(String::as_str) != hash);
+    plan.steps.extend(drift::apply(wanted, daemon_set));
     let is_rolled_out = daemon_set.is_some_and(|it| {
         let status = it.status.clone().unwrap_or_default();
         !is_deleted(it) && status.observed_generation == it.metadata.generation

@@ -44,7 +44,7 @@ pub struct NodeCounts {
     pub desired: i64,
 }
 
-/// A size or an amount, written as a string or as a whole number.
+/// A size or an amount, written as a string or as any number, such as `cpu: 0.5`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Scalar(serde_json::Value);
@@ -68,7 +68,7 @@ impl JsonSchema for Scalar {
     }
 
     fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
-        schemars::json_schema!({ "x-kubernetes-int-or-string": true })
+        schemars::json_schema!({ "x-kubernetes-preserve-unknown-fields": true })
     }
 }
 

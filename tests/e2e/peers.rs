@@ -1,0 +1,276 @@
+//! However many nodes there are, the origin is read once.
+
+use std::{
+    fs::{self, File},
+    os::unix::fs::{FileExt, PermissionsExt},
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use nix::sys::signal::Signal;
+
+use crate::{crashes::pieces_kept, harness::*};
+
+const WEIGHTS: &str = "model.safetensors";
+const FROM_ORIGIN: &str = "modelcache_received_bytes_total{source=\"origin\"}";
+const FROM_PEERS: &str = "modelcache_received_bytes_total{source=\"peer\"}";
+const SENT: &str = "modelcache_peer_sent_bytes_total";
+
+fn daemons<'a>(sandbox: &'a Sandbox, control_plane: &Server, count: usize) -> Vec<Server<'a>> {
+    (0..count).map(|index| sandbox.daemon(control_plane, &format!("n{index}"), "g")).collect()
+}
+
+fn by_name() -> Value {
+    json!({ "name": "m" })
+}
+
+fn await_pieces(sandbox: &Sandbox, count: usize, pieces: u64) {
+    let has_them = |index| pieces_kept(sandbox.path(&format!("n{index}")).as_ref()) >= pieces;
+    eventually("every node has the first pieces", || (0..count).all(has_them));
+}
+
+/// The node that reads the weights from the origin.
+fn reader(nodes: &[Server]) -> usize {
+    (0..nodes.len()).max_by_key(|index| nodes[*index].metric(FROM_ORIGIN)).unwrap()
+}
+
+#[track_caller]
+fn assert_origin_sent_at_most(sandbox: &Sandbox, times: f64, size: u64) {
+    let ratio = sandbox.origin.bytes_sent() as f64 / size as f64;
+    println!("the origin sent {ratio:.3} times the size");
+    assert!(ratio <= times, "the origin sent {ratio:.3} times the size");
+}
+
+#[test]
+fn cold_nodes_cost_one_copy_and_a_late_one_needs_no_origin() {
+    let shards: Vec<_> = (0..20).map(|seed| Content::noise(seed, if seed < 4 { 9 * MIB + 1 } else { 5000 })).collect();
+    let names: Vec<_> = (0..shards.len()).map(|index| format!("part-{index}")).collect();
+    let size = shards.iter().map(Content::size).sum::<u64>();
+    let is_whole =
+        |folder: String| names.iter().zip(&shards).all(|(name, it)| it.is_in(&Path::new(&folder).join(name)));
+    for count in [1, 4, 16] {
+        let sandbox = Sandbox::new();
+        sandbox.origin.push("o/m", "main", &names.iter().map(String::as_str).zip(&shards).collect::<Vec<_>>());
+        let control_plane = sandbox.control_plane();
+        let nodes = daemons(&sandbox, &control_plane, count);
+        control_plane.assign_spec("m", json!({ "source": "o/m", "nodeGroups": ["g", "from-zero"] }));
+        control_plane.wait("m", count).succeeds();
+        assert!(nodes.iter().all(|node| is_whole(node.hit(by_name()))));
+        assert_origin_sent_at_most(&sandbox, 1.05, size);
+
+        let status = control_plane.model("m")["status"].take();
+        let [from_origin, from_peers] =
+            ["originBytes", "peerBytes"].map(|it| text(&status[it]).parse::<u64>().unwrap());
+        assert_eq!(from_origin, sandbox.origin.bytes_sent());
+        assert!(from_origin + from_peers >= count as u64 * size);
+        assert_eq!(nodes.iter().map(|node| node.metric(FROM_PEERS)).sum::<u64>(), from_peers);
+        assert!(
+            count == 1 || nodes.iter().filter(|node| node.metric(FROM_ORIGIN) > 0).count() > 1,
+            "one node read it all"
+        );
+
+        sandbox.origin.set_down(true);
+        let requests = sandbox.origin.requests().len();
+        assert!(is_whole(sandbox.daemon(&control_plane, "late", "from-zero").ensure(by_name())));
+        assert_eq!(sandbox.origin.requests().len(), requests);
+    }
+}
+
+#[test]
+fn when_the_origin_reader_is_killed_or_cut_off_a_follower_goes_on() {
+    // A stopped process keeps its sockets open and answers nothing, as a node that is cut off does.
+    for signal in [Signal::SIGKILL, Signal::SIGSTOP] {
+        let sandbox = Sandbox::new();
+        let model = sandbox.model("o/m", 60 * MIB);
+        let control_plane = sandbox.control_plane();
+        let mut nodes = daemons(&sandbox, &control_plane, 4);
+        // The reader is as far ahead of its followers as it may be.
+        let (hold, fault) = Hold::new(21 * MIB as u64);
+        sandbox.origin.inject(fault.on(WEIGHTS).times(1));
+        control_plane.assign("m", "o/m", "g");
+        await_pieces(&sandbox, 4, 8);
+        eventually("it is held", || hold.waiting() > 0);
+        let mut victim = nodes.remove(reader(&nodes));
+        victim.process.signal(signal);
+
+        nodes.iter().for_each(|node| model.assert_in(node.ensure(by_name())));
+        assert_origin_sent_at_most(&sandbox, 1.3, model.weights.size());
+    }
+}
+
+#[test]
+fn with_the_control_plane_away_transfers_finish_even_past_a_dead_parent() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", 20 * MIB);
+    let mut control_plane = sandbox.control_plane();
+    let mut nodes = daemons(&sandbox, &control_plane, 4);
+    let hold = sandbox.origin.hold(WEIGHTS, 10 * MIB as u64);
+    control_plane.assign("m", "o/m", "g");
+    await_pieces(&sandbox, 4, 5);
+    control_plane.process.kill();
+    let is_relay = |node: &Server| node.metric(FROM_ORIGIN) < MIB as u64 && node.metric(SENT) > MIB as u64;
+    nodes.remove(nodes.iter().position(is_relay).unwrap());
+    drop(hold);
+    nodes.iter().for_each(|node| model.assert_in(node.ensure(by_name())));
+    assert_origin_sent_at_most(&sandbox, 1.05, model.weights.size());
+}
+
+/// As a disk would: with the date unchanged, so no lookup notices.
+fn rot(path: &Path, offset: usize) {
+    let date = path.metadata().unwrap().modified().unwrap();
+    fs::set_permissions(path, fs::Permissions::from_mode(0o644)).unwrap();
+    let file = File::options().write(true).open(path).unwrap();
+    file.write_all_at(b"rot", offset as u64).unwrap();
+    file.set_modified(date).unwrap();
+}
+
+#[test]
+fn a_peer_with_wrong_bytes_is_caught_at_that_piece_and_repairs_its_copy() {
+    for offset in [10 * MIB + 5, 20 * MIB + 5] {
+        let sandbox = Sandbox::new();
+        let model = sandbox.model("o/m", 21 * MIB);
+        let control_plane = sandbox.control_plane();
+        let rotten = sandbox.daemon(&control_plane, "rotten", "g");
+        control_plane.assign("m", "o/m", "g");
+        let weights = Path::new(&rotten.ensure(by_name())).join(WEIGHTS);
+        rot(&weights, offset);
+
+        let mut newcomer = sandbox.daemon(&control_plane, "new", "g");
+        model.assert_in(newcomer.ensure(by_name()));
+        assert_says(
+            &newcomer.process.logged("avoiding the peer rotten"),
+            &[&format!("at byte {} is wrong", offset - 5)],
+        );
+        assert_eq!(newcomer.metric("modelcache_peer_wrong_pieces_total"), 1);
+        assert!(newcomer.metric(FROM_ORIGIN) <= (21 * MIB - offset + 100) as u64, "the good pieces were dropped");
+        eventually("it has repaired itself", || model.weights.is_in(&weights));
+        model.assert_in(rotten.ensure(by_name()));
+    }
+}
+
+#[test]
+fn a_reader_whose_disk_spoils_a_piece_hears_of_it_before_it_publishes() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", 20 * MIB);
+    let control_plane = sandbox.control_plane();
+    let first = sandbox.daemon(&control_plane, "n0", "g");
+    let hold = sandbox.origin.hold(WEIGHTS, 10 * MIB as u64);
+    control_plane.assign("m", "o/m", "g");
+    await_pieces(&sandbox, 1, 5);
+    rot(&crate::crashes::partial_weights(sandbox.path("n0").as_ref()), 3 * MIB);
+    let second = sandbox.daemon(&control_plane, "n1", "g");
+    eventually("the second turns to the origin", || second.metric(FROM_ORIGIN) > MIB as u64);
+    drop(hold);
+    [first, second].iter().for_each(|node| model.assert_in(node.ensure(by_name())));
+}
+
+#[test]
+fn an_origin_with_wrong_bytes_gets_nothing_published_anywhere() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", 9 * MIB);
+    let control_plane = sandbox.control_plane();
+    let nodes = daemons(&sandbox, &control_plane, 3);
+    sandbox.origin.inject(Fault::FlipBit(7).on(WEIGHTS));
+    control_plane.assign("m", "o/m", "g");
+    eventually("all have failed", || nodes.iter().all(|node| node.lookup(by_name())["reason"] == "DigestMismatch"));
+    assert!((0..3).all(|index| files_in(sandbox.path(&format!("n{index}/models")).as_ref()).is_empty()));
+
+    // Followers that hold the start of a wrong reading drop it when their parent reads again.
+    sandbox.origin.mend();
+    sandbox.origin.inject(Fault::FlipBit(7).on(WEIGHTS).times(1));
+    control_plane.assign("m", "o/m", "g");
+    control_plane.await_condition("m", "Ready=True/Cached");
+    nodes.iter().for_each(|node| model.assert_in(node.hit(by_name())));
+    assert!(nodes.iter().all(|node| node.metric("modelcache_peer_wrong_pieces_total") == 0));
+}
+
+#[test]
+fn sources_without_digests_are_shared_too() {
+    let content = Content::noise(1, 8 * MIB);
+    for (validator, framing) in [(Validator::Etag, Framing::Length), (Validator::None, Framing::Chunked)] {
+        let sandbox = Sandbox::new();
+        sandbox.origin.behave(|it| (it.validator, it.framing) = (validator, framing));
+        let url = sandbox.origin.put("w.bin", &content);
+        let control_plane = sandbox.control_plane();
+        let nodes = daemons(&sandbox, &control_plane, 4);
+        control_plane.assign("m", &url, "g");
+        control_plane.wait("m", 4).succeeds();
+        assert!(nodes.iter().all(|node| content.is_in(&Path::new(&node.hit(by_name())).join("w.bin"))));
+        assert_origin_sent_at_most(&sandbox, 1.05, content.size());
+    }
+}
+
+#[test]
+fn a_node_with_no_reachable_peer_reads_the_origin_and_says_so() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", 3 * MIB);
+    let control_plane = sandbox.control_plane();
+    let holder = sandbox.daemon_with(&control_plane, "walled", &["--group", "g", "--advertise", "127.0.0.1:1"]);
+    control_plane.assign("m", "o/m", "g");
+    control_plane.wait("m", 1).succeeds();
+    control_plane.await_condition("m", "OriginFallback=False/AsExpected");
+
+    let lonely = sandbox.daemon(&control_plane, "lonely", "g");
+    model.assert_in(lonely.ensure(by_name()));
+    assert_says(&control_plane.await_condition("m", "OriginFallback=True/NoUsablePeer"), &["lonely read the origin"]);
+    assert_eq!([&holder, &lonely].map(|node| node.metric("modelcache_origin_fallbacks_total")), [0, 1]);
+}
+
+#[test]
+fn a_node_reads_within_its_zone_and_leaves_a_slow_parent() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", 60 * MIB);
+    let control_plane = sandbox.control_plane();
+    let start = |node, more: &[&str]| sandbox.daemon_with(&control_plane, node, &[&["--group", "g"], more].concat());
+    let (far, mut near) = (start("far", &["--zone", "a"]), start("near", &["--zone", "b"]));
+    control_plane.assign("m", "o/m", "g");
+    control_plane.wait("m", 2).succeeds();
+    near.process.terminate();
+    let near = start("near", &["--zone", "b", "--peer-bandwidth", "1M"]);
+    let sent_from_afar = far.metric(SENT);
+
+    let mut newcomer = start("new", &["--zone", "b"]);
+    model.assert_in(newcomer.ensure(by_name()));
+    newcomer.process.logged("the peer near is slow");
+    assert!(near.metric(SENT) > 0 && far.metric(SENT) - sent_from_afar > 30 * MIB as u64);
+    assert_eq!(newcomer.metric(FROM_ORIGIN), 0);
+}
+
+/// A limit can only make a transfer take longer, so a lower bound on time cannot flake.
+#[test]
+fn bandwidth_limits_hold() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", 12 * MIB);
+    let control_plane = sandbox.control_plane();
+    control_plane.assign("m", "o/m", "g");
+    let mut nodes = Vec::new();
+    for (node, flag) in [("a", "--origin-bandwidth"), ("b", "--peer-bandwidth")] {
+        let started = Instant::now();
+        nodes.push(sandbox.daemon_with(&control_plane, node, &["--group", "g", flag, "4Mi"]));
+        model.assert_in(nodes.last().unwrap().ensure(by_name()));
+        // The first piece goes at once.
+        assert!(started.elapsed() >= Duration::from_millis(2500), "{flag}");
+    }
+    assert_eq!(nodes[1].metric(FROM_ORIGIN), 0);
+    sandbox.run(&["pull", "o/m", "--origin-bandwidth", "50%"]).fails(2, &["not a rate", "200M"]);
+}
+
+#[test]
+fn a_429_at_one_node_holds_back_the_others_and_the_control_plane() {
+    let sandbox = Sandbox::new();
+    let url = |name| sandbox.origin.put(name, &Content::noise(1, 99));
+    let mut control_plane = sandbox.control_plane();
+    control_plane.assign("m", &url("second"), "h");
+    let _refused = sandbox.daemon(&control_plane, "a", "g");
+    sandbox.origin.inject(Fault::Status(429, vec![("Retry-After", "8".into())]).on("first").times(1));
+    control_plane.assign("first", &url("first"), "g");
+    control_plane.process.logged("pausing all nodes' requests");
+
+    let other = sandbox.daemon(&control_plane, "b", "h");
+    control_plane.assign("third", &url("third"), "h");
+    other.ensure(by_name());
+    other.ensure(json!({ "name": "third" }));
+    let requests = sandbox.origin.requests();
+    let refusal = requests.iter().position(|seen| seen.status == 429).unwrap();
+    assert!(requests[refusal + 1].at - requests[refusal].at >= Duration::from_secs(8), "{:?}", requests[refusal + 1]);
+}
