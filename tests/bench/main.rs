@@ -1,100 +1,29 @@
-//! Runs `modelcache pull` beside its peers, and writes the figures into docs/performance.md. Start it with
+//! Measures modelcache beside its peers, and writes the figures into docs/performance.md. Start it with
 //! `tests/bench/run`.
 
-use std::{
-    fmt::Write,
-    fs,
-    path::{Path, PathBuf},
-    process::Command,
-    time::Instant,
-};
+mod fleet;
+#[allow(dead_code, unused_imports, reason = "the tests use the rest")]
+#[path = "../e2e/harness/mod.rs"]
+mod harness;
+mod pull;
+mod transport;
 
-use modelcache_test_origin::{Content, TestOrigin};
+use std::{fs, process::Command};
 
-const TOTAL_MIB: u64 = 2048;
-const CAP: u64 = 40_000_000;
-const MOST_MEMORY_MIB: f64 = 192.0;
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/performance.md");
-const MARKERS: [&str; 2] = ["<!-- measured -->\n", "<!-- /measured -->"];
 
-#[derive(Clone, Copy, PartialEq)]
-enum Tool {
-    Modelcache,
-    Curl,
-    Hf,
+type Part = (&'static str, fn() -> String);
+const PARTS: &[Part] = &[("pull", pull::measure), ("fleet", fleet::measure), ("transport", transport::measure)];
+
+fn median(samples: impl IntoIterator<Item = f64>) -> f64 {
+    let mut samples: Vec<_> = samples.into_iter().collect();
+    samples.sort_by(f64::total_cmp);
+    eprintln!("  {samples:.2?}");
+    samples[samples.len() / 2]
 }
 
-struct Bench {
-    origin: TestOrigin,
-    files: Vec<(String, Content)>,
-    output: PathBuf,
-}
-
-struct Figures {
-    seconds: f64,
-    memory_mib: f64,
-}
-
-impl Bench {
-    fn new(scratch: &Path, count: u64) -> Self {
-        let file = |index| {
-            let name = format!("part-{index}.safetensors");
-            (name.clone(), Content::noise_on_disk(index, TOTAL_MIB / count, &scratch.join(name)))
-        };
-        let (origin, files): (_, Vec<_>) = (TestOrigin::start(), (0..count).map(file).collect());
-        origin.push("bench/model", "main", &files.iter().map(|(name, it)| (name.as_str(), it)).collect::<Vec<_>>());
-        Self { origin, files, output: scratch.join("output") }
-    }
-
-    /// From an empty folder, in a fresh process. The files are compared afterwards.
-    fn run(&self, tool: Tool) -> Figures {
-        fs::create_dir(&self.output).unwrap();
-        warm_up_memory(&self.output.join("warm"));
-        let mut command = Command::new("time");
-        command.env_clear().env("PATH", std::env::var("PATH").unwrap()).env("HOME", &self.output);
-        command.env("HF_ENDPOINT", self.origin.endpoint()).current_dir(&self.output).args(["-f", "%M", "-o", "peak"]);
-        let url = |(name, _): &(String, _)| format!("{}/bench/model/resolve/main/{name}", self.origin.endpoint());
-        match tool {
-            Tool::Modelcache => command.args([env!("CARGO_BIN_EXE_modelcache"), "pull", "bench/model"]),
-            Tool::Curl => {
-                command.args(["curl", "-fsSL", "--parallel", "--remote-name-all"]).args(self.files.iter().map(url))
-            }
-            Tool::Hf => command.args(["hf", "download", "bench/model", "--local-dir", ".", "--quiet"]),
-        };
-        let started = Instant::now();
-        let ran = command.output().expect("GNU time is installed");
-        let seconds = started.elapsed().as_secs_f64();
-        assert!(ran.status.success(), "{command:?}: {}", String::from_utf8_lossy(&ran.stderr));
-
-        let printed = String::from_utf8(ran.stdout).unwrap();
-        let folder = if tool == Tool::Modelcache { printed.trim().into() } else { self.output.clone() };
-        assert!(
-            self.files.iter().all(|(name, content)| content.is_in(&folder.join(name))),
-            "{command:?} gave wrong bytes"
-        );
-        let kib: f64 = fs::read_to_string(self.output.join("peak")).unwrap().trim().parse().unwrap();
-        fs::remove_dir_all(&self.output).unwrap();
-        Figures { seconds, memory_mib: kib / 1024.0 }
-    }
-
-    /// The tools take turns, so that a slow minute hits all alike. Gives the median time and the highest memory.
-    fn compare<const N: usize>(&self, tools: [Tool; N], rounds: usize) -> [Figures; N] {
-        let rounds: Vec<_> = (0..rounds).map(|_| tools.map(|tool| self.run(tool))).collect();
-        std::array::from_fn(|tool| {
-            let mut times: Vec<_> = rounds.iter().map(|round| round[tool].seconds).collect();
-            times.sort_by(f64::total_cmp);
-            eprintln!("  {times:.2?}");
-            let memory_mib = rounds.iter().map(|round| round[tool].memory_mib).fold(0.0, f64::max);
-            Figures { seconds: times[times.len() / 2], memory_mib }
-        })
-    }
-}
-
-/// A virtual machine hands idle memory back to its host, and touching it again can double any tool's time at random.
-fn warm_up_memory(scratch: &Path) {
-    let (mut file, block) = (fs::File::create(scratch).unwrap(), vec![1; 1 << 20]);
-    (0..TOTAL_MIB + 512).for_each(|_| std::io::Write::write_all(&mut file, &block).unwrap());
-    fs::remove_file(scratch).unwrap();
+fn verdict(is_met: bool) -> &'static str {
+    if is_met { "met" } else { "**missed**" }
 }
 
 fn version(program: &str, args: &[&str]) -> String {
@@ -103,50 +32,22 @@ fn version(program: &str, args: &[&str]) -> String {
     words.find(|word| word.starts_with(|c: char| c.is_ascii_digit())).unwrap_or("?").into()
 }
 
-fn main() {
-    let mut table =
-        "| 2 GiB | Measure | modelcache | Peer | Ratio | Target | |\n|---|---|---|---|---|---|---|\n".to_owned();
-    let mut row = |work: &str, measure: &str, [ours, theirs, ratio]: [String; 3], target: &str, is_met: bool| {
-        let verdict = if is_met { "met" } else { "**missed**" };
-        writeln!(table, "| {work} | {measure} | {ours} | {theirs} | {ratio} | {target} | {verdict} |").unwrap();
-    };
-    let times = |ours: &Figures, theirs: &Figures, ratio: f64| {
-        [format!("{:.2} s", ours.seconds), format!("{:.2} s", theirs.seconds), format!("{ratio:.2}")]
-    };
-    for (work, count) in [("one file", 1), ("four files", 4)] {
-        eprintln!("{work}");
-        let scratch = tempfile::tempdir_in("/dev/shm").expect("/dev/shm has room for 4 GiB");
-        let bench = Bench::new(scratch.path(), count);
-        let [ours, curl, hf] = bench.compare([Tool::Modelcache, Tool::Curl, Tool::Hf], 7);
-        let (slower, faster) = (ours.seconds / curl.seconds, hf.seconds / ours.seconds);
-        row(work, "time, against curl", times(&ours, &curl, slower), "at most 1.25", slower <= 1.25);
-        row(work, "speed, against hf", times(&ours, &hf, faster), "at least 2.5", faster >= 2.5);
-
-        bench.origin.behave(|manner| manner.bytes_per_second_per_connection = Some(CAP));
-        let [capped, capped_hf] = bench.compare([Tool::Modelcache, Tool::Hf], 3);
-        let faster = capped_hf.seconds / capped.seconds;
-        row(
-            work,
-            "speed at 40 MB/s a connection, against hf",
-            times(&capped, &capped_hf, faster),
-            "at least 10",
-            faster >= 10.0,
-        );
-
-        let memory = ours.memory_mib.max(capped.memory_mib);
-        let cells = [format!("{memory:.0} MiB"), format!("{:.0} MiB", hf.memory_mib), String::new()];
-        row(work, "peak memory, beside hf", cells, "at most 192 MiB", memory <= MOST_MEMORY_MIB);
-    }
-
+fn machine() -> String {
     let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap();
-    let model =
-        cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": ")).map_or("unknown", |it| it.1);
-    let (cores, curl, hf) =
-        (std::thread::available_parallelism().unwrap(), version("curl", &["-V"]), version("hf", &["version"]));
-    let measured = format!("{table}\nMeasured on {cores} cores ({model}), with curl {curl} and hf {hf}.\n");
-    println!("{measured}");
+    let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+    format!("{} cores ({})", std::thread::available_parallelism().unwrap(), model.map_or("unknown", |it| it.1))
+}
 
-    let page = fs::read_to_string(PAGE).unwrap();
-    let (before, after) = (page.split_once(MARKERS[0]).unwrap().0, page.split_once(MARKERS[1]).unwrap().1);
-    fs::write(PAGE, [before, MARKERS[0], &measured, MARKERS[1], after].concat()).unwrap();
+fn main() {
+    let asked: Vec<_> = std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
+    let names: Vec<_> = PARTS.iter().map(|(name, _)| *name).collect();
+    assert!(asked.iter().all(|name| names.contains(&name.as_str())), "the parts are {names:?}");
+    for (name, measure) in PARTS.iter().filter(|(name, _)| asked.is_empty() || asked.iter().any(|it| it == name)) {
+        let measured = format!("{} Measured on {}.\n", measure(), machine());
+        println!("{measured}");
+        let (page, start, end) =
+            (fs::read_to_string(PAGE).unwrap(), format!("<!-- {name} -->\n"), format!("<!-- /{name} -->"));
+        let (before, after) = (page.split_once(&start).unwrap().0, page.split_once(&end).unwrap().1);
+        fs::write(PAGE, [before, &start, &measured, &end, after].concat()).unwrap();
+    }
 }
