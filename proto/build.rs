@@ -14,6 +14,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     // Without the transport helpers, whose `connect` would clash with the method `Connect`.
     tonic_prost_build::configure()
         .build_transport(false)
+        .btree_map(".")
         .extern_path(".modelcache.v1", "crate::v1")
         .compile_fds(protox::compile([INTERNAL], ["."])?)?;
     tonic_prost_build::configure()

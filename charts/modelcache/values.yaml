@@ -72,6 +72,10 @@ initNamespace:
   # If false, make it yourself, with the label pod-security.kubernetes.io/enforce=privileged.
   create: true
 
+webhook:
+  # Mounts models into pods that have the label modelcache.dev/inject=true. It sees no other pod.
+  enabled: true
+
 crds:
   # Helm never upgrades a chart's definitions, so a hook does. If false, apply crds/ yourself before each upgrade.
   upgrade: true
@@ -79,6 +83,8 @@ crds:
 rbac:
   # Adds our resources to Kubernetes' own view, edit and admin roles.
   aggregate: true
+  # An admission policy that keeps the control plane to its own node labels, volumes and claims.
+  guard: true
 
 openshift:
   # Creates the SecurityContextConstraints that the daemon and the prepare Job need. See values-openshift.yaml.

@@ -63,6 +63,9 @@ pub enum Command {
     /// Set a cache folder's owner and mode; the prepare Job runs this
     #[command(hide = true)]
     Prepare(Prepare),
+    /// Wait until mounted models are whole; the init container that the webhook adds runs this
+    #[command(hide = true)]
+    AwaitMounts(AwaitMounts),
     /// Create or upgrade the resource definitions; the chart's hook runs this
     #[command(hide = true)]
     ApplyCrds,
@@ -163,6 +166,16 @@ pub struct Prepare {
     pub uid: u32,
     #[arg(long)]
     pub gid: Option<u32>,
+}
+
+#[derive(Args)]
+pub struct AwaitMounts {
+    /// A revision or link in a model's folder, then a colon and where the pod's containers mount it
+    #[arg(required = true)]
+    pub mounts: Vec<String>,
+    /// Lay the models out in this folder as the Hub's client keeps them
+    #[arg(long, value_name = "DIR")]
+    pub hub_cache: Option<PathBuf>,
 }
 
 #[derive(Args)]

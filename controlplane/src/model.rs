@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use modelcache_manifest::{Digest, ModelKey, Name, PinId, Problem, Request, Result, Revision, Traffic};
+use modelcache_manifest::{
+    CURRENT, Digest, ModelKey, Name, NodeName, PinId, Problem, Request, Result, Revision, Traffic,
+};
 use serde::{Deserialize, Serialize};
 
 const MAX_GROUPS: usize = 64;
@@ -28,6 +30,8 @@ pub struct Spec {
     pub exclude: Vec<String>,
     pub sha256: String,
     pub secret: Option<String>,
+    /// For each group. `None` is every node.
+    pub copies: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,6 +44,11 @@ pub struct Status {
     pub slowest_bytes_done: u64,
     #[serde(default)]
     pub traffic: Traffic,
+    /// The nodes that were chosen for the spec's `copies`.
+    #[serde(default)]
+    pub holders: BTreeSet<NodeName>,
+    #[serde(default)]
+    pub claims: Vec<String>,
     pub conditions: Vec<Condition>,
 }
 
@@ -50,6 +59,11 @@ pub struct Rollout {
     pub serving: Option<Revision>,
     /// Present while nodes fetch the successor of `serving`.
     pub next: Option<Revision>,
+    /// Replaced revisions that pods may still ask for, the latest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier: Vec<Revision>,
+    /// The first revision that any node had whole.
+    pub first: Option<PinId>,
     /// The [`Model::resolution_key`] that the newest revision was resolved for.
     pub resolved_for: Option<Digest>,
     pub warnings: Vec<String>,
@@ -90,12 +104,17 @@ impl Spec {
             include: request.selection.include(),
             exclude: request.selection.exclude(),
             sha256: request.sha256.map(String::from).unwrap_or_default(),
-            secret: self.secret.clone(),
+            ..self.clone()
         })
     }
 }
 
 impl Model {
+    /// What a pod mounts that was admitted before any revision had arrived. Pods keep it, so it must not change.
+    pub fn first_link(&self) -> String {
+        format!("first-{}", Digest::of(&self.uid).prefix(8))
+    }
+
     /// Changes exactly when the source has to be resolved again. It is stored, so it must hash alike in every release.
     pub fn resolution_key(&self) -> Option<Digest> {
         let request = self.spec.request().ok()?;
@@ -120,8 +139,26 @@ impl Rollout {
         self.serving.iter().chain(&self.next)
     }
 
+    pub fn all_revisions(&self) -> impl Iterator<Item = &Revision> {
+        self.serving.iter().chain(&self.next).chain(&self.earlier)
+    }
+
     pub fn revision(&self, pin: PinId) -> Option<&Revision> {
-        self.revisions().find(|revision| revision.pin == pin)
+        self.all_revisions().find(|revision| revision.pin == pin)
+    }
+
+    /// The revision that a pod gets for this `subPath`.
+    pub fn mounted_as(&self, name: &str, model: &Model) -> Option<&Revision> {
+        let has_commit = |it: &&Revision| it.commit.as_deref() == Some(name);
+        match name {
+            CURRENT => self.serving.as_ref(),
+            _ if name == model.first_link() => self.first.map_or(self.serving.as_ref(), |first| self.revision(first)),
+            // Other filters make another revision of one commit. The oldest keeps the name, so that it never moves.
+            _ => self
+                .all_revisions()
+                .find(|it| it.pin.revision() == name)
+                .or_else(|| self.earlier.iter().rfind(has_commit).or_else(|| self.revisions().find(has_commit))),
+        }
     }
 
     pub fn answers(&self, model: &Model) -> bool {
@@ -137,7 +174,7 @@ impl Status {
     /// Whether it differs from `other` in more than counts, progress and wording.
     pub fn is_news_after(&self, other: &Self) -> bool {
         let gist = |status: &Self| status.conditions.iter().map(|it| (it.holds, it.reason.clone())).collect::<Vec<_>>();
-        self.rollout != other.rollout
+        (&self.rollout, &self.holders, &self.claims) != (&other.rollout, &other.holders, &other.claims)
             || self.observed_generation != other.observed_generation
             || gist(self) != gist(other)
     }

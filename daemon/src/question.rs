@@ -36,13 +36,17 @@ impl Question {
     /// The best first. A name means the current revision; a source means any that was made for it.
     pub fn candidates<'a>(&self, desired: &'a Desired) -> Vec<Candidate<'a>> {
         let mut found = Vec::new();
-        for model in desired.models.iter().filter(|model| model.key.namespace == self.namespace) {
+        for model in desired.models.iter().filter(|model| model.is_open_to(&self.namespace)) {
             match &self.subject {
                 Subject::Name(name) if *name == model.key.name => found.push((model, model.revisions.first())),
                 Subject::Name(_) => {}
                 Subject::Source(request) => {
                     let fits = |it: &&Revision| request.matches(&it.identity, it.commit.as_deref()) == Match::Exact;
-                    found.extend(model.revisions.iter().filter(fits).map(|revision| (model, Some(revision))));
+                    // A branch has moved on from a replaced revision.
+                    let earlier = model.earlier.iter().filter(|_| request.is_immutable());
+                    found.extend(
+                        model.revisions.iter().chain(earlier).filter(fits).map(|revision| (model, Some(revision))),
+                    );
                     if request.matches(&model.identity, None) == Match::Exact {
                         found.push((model, None));
                     }

@@ -1,8 +1,13 @@
 //! What the control plane wants on a node. Nothing here is secret, so daemons keep it on disk.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, Identity, ModelKey, Pin, PinId, Problem, Request, Verification};
+use crate::{Digest, Identity, ModelKey, Name, Pin, PinId, Problem, Request, Verification};
+
+/// The link in a model's folder to the revision that new readers get.
+pub const CURRENT: &str = "current";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Desired {
@@ -18,10 +23,51 @@ pub struct Assignment {
     pub identity: Identity,
     /// The first is current; any other is being rolled out.
     pub revisions: Vec<Revision>,
+    /// Replaced revisions that some pod still names.
+    pub earlier: Vec<Revision>,
+    /// The names of all replaced revisions that a pod may yet ask for.
+    pub history: Vec<String>,
+    /// The other names by which pods mount a revision.
+    pub links: BTreeMap<String, PinId>,
+    /// A revision with no entry is served if it is on the node, and not fetched.
+    pub needs: BTreeMap<PinId, Need>,
+    /// Who may use a model of the whole cluster.
+    pub namespaces: BTreeSet<Name>,
+    /// Tells the namespace from an earlier one of the same name. Empty where nothing does.
+    pub tenant: String,
     /// Why the spec is not resolved.
     pub problem: Option<Problem>,
     /// Changes with the spec or its credentials, which makes a failed fetch worth trying again at once.
     pub retry_token: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Need {
+    Prefetch,
+    /// A pod or a caller on the node waits for it.
+    Awaited,
+}
+
+/// What some pods mount of one model.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Mounts {
+    /// Revisions and links, `current` among them.
+    pub names: BTreeSet<String>,
+    /// When the oldest pod on `current` was made, in seconds since 1970.
+    pub current_since: Option<u64>,
+}
+
+/// What the pods of one node mount, of deleted models too.
+pub type InUse = BTreeMap<ModelKey, Mounts>;
+
+impl Assignment {
+    pub fn all_revisions(&self) -> impl Iterator<Item = &Revision> {
+        self.revisions.iter().chain(&self.earlier)
+    }
+
+    pub fn is_open_to(&self, namespace: &Name) -> bool {
+        self.key.namespace == *namespace || self.namespaces.contains(namespace)
+    }
 }
 
 /// A small reference to a pin and its seal, which can be too large to send along.

@@ -5,6 +5,7 @@
 mod assignment;
 mod digest;
 mod name;
+pub mod notice;
 mod path;
 mod pin;
 mod problem;
@@ -18,7 +19,7 @@ mod source;
 mod text;
 pub mod weights;
 
-pub use assignment::{Assignment, Desired, Revision};
+pub use assignment::{Assignment, CURRENT, Desired, InUse, Mounts, Need, Revision};
 pub use digest::Digest;
 pub use name::{ModelKey, Name, NodeName};
 pub use path::RelPath;

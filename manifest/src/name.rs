@@ -18,8 +18,16 @@ pub struct NodeName(String);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ModelKey {
+    #[serde(deserialize_with = "stored_namespace")]
     pub namespace: Name,
     pub name: Name,
+}
+
+/// Stands for the namespace of a model of the whole cluster. No real one can have this name.
+const CLUSTER: &str = "_cluster";
+
+fn stored_namespace<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Name, D::Error> {
+    Name::namespace(&String::deserialize(from)?).map_err(serde::de::Error::custom)
 }
 
 fn has_label_form(text: &str) -> bool {
@@ -70,13 +78,30 @@ impl Name {
 
     /// An empty namespace means `default`.
     pub fn namespace(text: &str) -> Result<Self> {
-        if text.trim().is_empty() { "default" } else { text }.parse().map_err(|p: Problem| p.about("namespace"))
+        match text.trim() {
+            "" => Ok(Self("default".into())),
+            CLUSTER => Ok(Self(CLUSTER.into())),
+            text => text.parse().map_err(|problem: Problem| problem.about("namespace")),
+        }
     }
 }
 
 impl ModelKey {
     pub fn parse(namespace: &str, name: &str) -> Result<Self> {
         Ok(Self { namespace: Name::namespace(namespace)?, name: name.parse()? })
+    }
+
+    pub fn of_cluster(name: Name) -> Self {
+        Self { namespace: Name(CLUSTER.into()), name }
+    }
+
+    pub fn is_of_cluster(&self) -> bool {
+        self.namespace.0 == CLUSTER
+    }
+
+    /// The claim through which pods of a group mount the model.
+    pub fn claim_name(&self, group: &Name) -> String {
+        format!("{}.{group}", self.name)
     }
 }
 

@@ -73,6 +73,7 @@ reasons![
     SecretUnusable,
     KubernetesRefused,
     ManifestLost,
+    ClaimInUse,
 ];
 
 impl Reason {

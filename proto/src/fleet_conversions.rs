@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use modelcache_manifest::{
-    Assignment, Capacity, CopyReport, CopyState, Desired, Digest, FetchReport, Identity, MAX_SHARES, ModelKey,
-    NodeReport, Peer, PinId, Problem, Reason, Result, Revision, Route, Selection, Supply, Traffic, Verification,
+    Assignment, Capacity, CopyReport, CopyState, Desired, Digest, FetchReport, Identity, InUse, MAX_SHARES, ModelKey,
+    Mounts, Need, NodeReport, Peer, PinId, Problem, Reason, Result, Revision, Route, Selection, Supply, Traffic,
+    Verification,
 };
 
 use crate::fleet;
@@ -97,6 +98,12 @@ impl From<&Assignment> for fleet::Assignment {
             name: model.key.name.to_string(),
             identity: Some((&model.identity).into()),
             revisions: model.revisions.iter().map(Into::into).collect(),
+            earlier: model.earlier.iter().map(Into::into).collect(),
+            history: model.history.clone(),
+            links: model.links.iter().map(|(name, pin)| (name.clone(), pin.to_string())).collect(),
+            needs: model.needs.iter().map(|(pin, need)| (pin.to_string(), *need == Need::Awaited)).collect(),
+            namespaces: model.namespaces.iter().map(ToString::to_string).collect(),
+            tenant: model.tenant.clone(),
             problem: model.problem.as_ref().map(Into::into),
             retry_token: model.retry_token.clone(),
         }
@@ -107,10 +114,24 @@ impl TryFrom<fleet::Assignment> for Assignment {
     type Error = Problem;
 
     fn try_from(model: fleet::Assignment) -> Result<Self> {
+        let link = |(name, pin): (String, String)| {
+            let is_one_name = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') && !name.is_empty();
+            is_one_name.then_some(()).ok_or_else(|| Problem::invalid("a link's name is malformed"))?;
+            Ok((name, pin.parse()?))
+        };
+        let need = |(pin, is_awaited): (String, _)| {
+            Ok((pin.parse()?, if is_awaited { Need::Awaited } else { Need::Prefetch }))
+        };
         Ok(Self {
             key: ModelKey::parse(&model.namespace, &model.name)?,
             identity: model.identity.unwrap_or_default().try_into()?,
             revisions: all(model.revisions)?,
+            earlier: all(model.earlier)?,
+            history: model.history,
+            links: model.links.into_iter().map(link).collect::<Result<_>>()?,
+            needs: model.needs.into_iter().map(need).collect::<Result<_>>()?,
+            namespaces: all(model.namespaces)?,
+            tenant: model.tenant,
             problem: model.problem.map(Into::into),
             retry_token: model.retry_token,
         })
@@ -128,6 +149,27 @@ impl TryFrom<fleet::ConnectResponse> for Desired {
 
     fn try_from(desired: fleet::ConnectResponse) -> Result<Self> {
         Ok(Self { epoch: desired.epoch, models: all(desired.models)? })
+    }
+}
+
+impl From<InUse> for fleet::InUse {
+    fn from(in_use: InUse) -> Self {
+        let mounts = |(key, Mounts { names, current_since }): (ModelKey, _)| fleet::Mounts {
+            namespace: key.namespace.into(),
+            name: key.name.into(),
+            names: names.into_iter().collect(),
+            current_since,
+        };
+        Self { models: in_use.into_iter().map(mounts).collect() }
+    }
+}
+
+impl fleet::InUse {
+    pub fn parse(self) -> Result<InUse> {
+        let mounts = |fleet::Mounts { namespace, name, names, current_since }| {
+            Ok((ModelKey::parse(&namespace, &name)?, Mounts { names: names.into_iter().collect(), current_since }))
+        };
+        self.models.into_iter().map(mounts).collect()
     }
 }
 

@@ -17,7 +17,7 @@ pub fn code(reason: Reason) -> Code {
         DigestMismatch | ManifestLost => Code::DataLoss,
         OriginUnavailable | ControlPlaneUnavailable => Code::Unavailable,
         RateLimited | NoSpace => Code::ResourceExhausted,
-        UnknownGroup | GroupRemoved | NamespaceNotAllowed | SecretUnusable | KubernetesRefused => {
+        UnknownGroup | GroupRemoved | NamespaceNotAllowed | SecretUnusable | KubernetesRefused | ClaimInUse => {
             Code::FailedPrecondition
         }
         TimedOut => Code::DeadlineExceeded,

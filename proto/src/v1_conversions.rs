@@ -16,7 +16,7 @@ impl ModelSpec {
             include: request.selection.include(),
             exclude: request.selection.exclude(),
             sha256: request.sha256.map(String::from).unwrap_or_default(),
-            secret_ref: None,
+            ..Self::default()
         }
     }
 }
@@ -77,4 +77,4 @@ macro_rules! same_fields {
 }
 same_fields!(EnsureRequest => LookupRequest: source, name, namespace, include, exclude, sha256);
 same_fields!(LookupResponse => EnsureResponse:
-    hit, reason, revision, path, claim_name, sub_path, message, namespace, name, commit, bytes_done, bytes_total);
+    hit, reason, revision, path, claim_name, sub_path, message, namespace, name, commit, bytes_done, bytes_total, node);

@@ -5,6 +5,7 @@ mod chart;
 #[cfg(target_os = "linux")]
 mod cluster;
 mod commands;
+mod copies;
 mod crashes;
 mod faults;
 mod fleet;

@@ -236,6 +236,58 @@ fn a_node_reads_within_its_zone_and_leaves_a_slow_parent() {
     assert_eq!(newcomer.metric(FROM_ORIGIN), 0);
 }
 
+#[test]
+fn a_parent_with_more_readers_than_slots_is_not_taken_for_dead() {
+    let sandbox = Sandbox::new();
+    let shards: Vec<_> = (0..8).map(|seed| (format!("part-{seed}"), Content::noise(seed, 9 * MIB))).collect();
+    sandbox.origin.push("o/m", "main", &shards.iter().map(|(name, it)| (name.as_str(), it)).collect::<Vec<_>>());
+    let control_plane = sandbox.control_plane();
+    let holder = sandbox.daemon_with(&control_plane, "holder", &["--group", "g", "--peer-bandwidth", "3M"]);
+    control_plane.assign("m", "o/m", "g");
+    holder.ensure(by_name());
+    sandbox.daemon(&control_plane, "new", "g").ensure(by_name());
+    assert_origin_sent_at_most(&sandbox, 1.0, 72 * MIB as u64);
+}
+
+/// Else two nodes could each follow the other for one of two models, and wait for ever.
+#[test]
+fn a_follower_that_gets_nothing_makes_way_for_another_model_with_the_same_file() {
+    let mut sandbox = Sandbox::new();
+    sandbox.set("MODELCACHE_RETRY_FOR", "1h");
+    let content = Content::noise(1, 5000);
+    let control_plane = sandbox.control_plane();
+    ["o/a", "o/b"].iter().for_each(|repo| drop(sandbox.origin.push(repo, "main", &[("shared", &content)])));
+    let hold = sandbox.origin.hold("o/b/resolve", 0);
+    let _reader = sandbox.daemon(&control_plane, "reader", "g");
+    control_plane.assign_spec("b", json!({ "source": "o/b", "nodeGroups": ["g", "h"] }));
+    eventually("it is held", || hold.waiting() > 0);
+    let follower = sandbox.daemon(&control_plane, "follower", "h");
+    eventually("it has the claim", || !files_in(sandbox.path("follower/origins").as_ref()).is_empty());
+
+    control_plane.assign("a", "o/a", "h");
+    ["a", "b"]
+        .iter()
+        .for_each(|name| assert!(content.is_in(&Path::new(&follower.ensure(json!({ "name": name }))).join("shared"))));
+}
+
+#[test]
+fn a_source_without_digests_is_passed_on_while_its_seal_waits_for_the_control_plane() {
+    let (sandbox, content) = (Sandbox::new(), Content::noise(1, 20 * MIB));
+    let url = sandbox.origin.put("w.bin", &content);
+    let mut control_plane = sandbox.control_plane();
+    let mut nodes = daemons(&sandbox, &control_plane, 4);
+    let hold = sandbox.origin.hold("w.bin", 10 * MIB as u64);
+    control_plane.assign("m", &url, "g");
+    await_pieces(&sandbox, 4, 5);
+    control_plane.process.kill();
+    drop(hold);
+    nodes.iter_mut().for_each(|node| drop(node.process.logged("wait for their seal")));
+    eventually("it is shown", || nodes[0].miss(by_name()) == "ControlPlaneUnavailable");
+    control_plane.start_again();
+    control_plane.await_condition("m", "Ready=True/Cached");
+    assert_origin_sent_at_most(&sandbox, 1.05, content.size());
+}
+
 /// A limit can only make a transfer take longer, so a lower bound on time cannot flake.
 #[test]
 fn bandwidth_limits_hold() {

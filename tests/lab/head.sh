@@ -46,7 +46,7 @@ END
     --kubelet-preferred-address-types InternalIP --service-cluster-ip-range 10.79.0.0/24 \
     --service-account-key-file "$pki/tokens.key" --service-account-signing-key-file "$pki/tokens.key" \
     --service-account-issuer https://kubernetes.default.svc.cluster.local --authorization-mode Node,RBAC \
-    --enable-admission-plugins OwnerReferencesPermissionEnforcement --allow-privileged \
+    --enable-admission-plugins OwnerReferencesPermissionEnforcement --allow-privileged --enable-aggregator-routing \
     --audit-policy-file audit.yaml --audit-log-path audit.log >apiserver.log 2>&1 &
   await "the API server" kubectl get --raw /readyz
   kube-controller-manager --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0 \

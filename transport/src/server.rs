@@ -103,9 +103,10 @@ async fn unknown_route(request: Request) -> Response {
     }
 }
 
-/// Any web page can make a browser post to an open loopback port, but only over HTTP/1.
+/// Any web page can make a browser post to an open loopback port, but only over HTTP/1, and not as JSON.
 async fn refuse_browser_posts(request: Request, next: Next) -> Response {
-    if request.method() == Method::POST && request.version() != Version::HTTP_2 {
+    let is_json = request.headers().get("content-type").is_some_and(|kind| kind == "application/json");
+    if request.method() == Method::POST && request.version() != Version::HTTP_2 && !is_json {
         return (StatusCode::HTTP_VERSION_NOT_SUPPORTED, "gRPC needs HTTP/2\n").into_response();
     }
     next.run(request).await

@@ -53,6 +53,14 @@ spec:
               when the source or the filters change, or when the annotation
               modelcache.dev/refresh gets a new value.
             properties:
+              copies:
+                description: >-
+                  How many nodes of each group fetch the model ahead of need. All, by default.
+                  Any other node fetches it when a pod lands there.
+                format: int32
+                minimum: 0.0
+                nullable: true
+                type: integer
               exclude:
                 description: Leave out files that match one of these globs.
                 items:
@@ -77,7 +85,9 @@ spec:
                 minItems: 1
                 type: array
               secretRef:
-                description: A Secret of this namespace, with the keys HF_TOKEN, HF_ENDPOINT or both.
+                description: >-
+                  A Secret with the keys HF_TOKEN, HF_ENDPOINT or both. It is in the model's
+                  namespace, or for a ClusterCachedModel in modelcache's own.
                 nullable: true
                 properties:
                   name:
@@ -112,6 +122,11 @@ spec:
             description: What the control plane has decided and seen.
             nullable: true
             properties:
+              claims:
+                description: The claims that pods can mount, one for each group.
+                items:
+                  type: string
+                type: array
               commit:
                 description: The Hub's commit of the target revision.
                 nullable: true
@@ -174,11 +189,21 @@ spec:
                     nullable: true
                     type: string
                 type: object
+              earlierRevisions:
+                description: The replaced revisions that pods can still ask for, the latest first.
+                items:
+                  type: string
+                type: array
               files:
                 description: The number of its files.
                 format: int64
                 nullable: true
                 type: integer
+              holders:
+                description: The nodes that were chosen, if the spec has copies.
+                items:
+                  type: string
+                type: array
               nodes:
                 description: The live nodes of the model's groups, and those that have the target revision.
                 nullable: true

@@ -19,7 +19,10 @@ metadata: {{- include "modelcache.hook" . | nindent 2 }}
 rules:
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
-    resourceNames: [cachedmodels.modelcache.dev, cachenodegroups.modelcache.dev, cachenodes.modelcache.dev]
+    resourceNames:
+      {{- range $path, $_ := .Files.Glob "crds/*.yaml" }}
+      - {{ base $path | trimSuffix ".yaml" }}.modelcache.dev
+      {{- end }}
     verbs: [create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

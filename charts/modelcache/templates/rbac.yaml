@@ -17,8 +17,8 @@ metadata:
   labels: {{- include "modelcache.labels" . | nindent 4 }}
 rules:
   - apiGroups: [modelcache.dev]
-    resources: [cachenodegroups]
-    verbs: [list, watch]
+    resources: [cachenodegroups, clustercachedmodels]
+    verbs: [get, list, watch]
   # AssignModel and UnassignModel write models, once the caller's own right to do so is checked.
   - apiGroups: [modelcache.dev]
     resources: [cachedmodels]
@@ -27,14 +27,26 @@ rules:
     resources: [cachenodes]
     verbs: [list, watch, create, patch, delete]
   - apiGroups: [modelcache.dev]
-    resources: [cachenodegroups/status, cachedmodels/status, cachenodes/status]
+    resources: [cachenodegroups/status, cachedmodels/status, clustercachedmodels/status, cachenodes/status]
     verbs: [patch]
   - apiGroups: [""]
-    resources: [nodes, namespaces]
-    verbs: [list, watch]
+    resources: [namespaces]
+    verbs: [get, list, watch]
+  # To learn which revisions are mounted.
   - apiGroups: [""]
-    resources: [persistentvolumes]
+    resources: [pods]
+    verbs: [list, watch]
+  # The policy in guard.yaml narrows these two to our own labels, volumes and claims.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch, patch]
+  - apiGroups: [""]
+    resources: [persistentvolumes, persistentvolumeclaims]
     verbs: [list, watch, create, patch, delete]
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [modelcache]
+    verbs: [list, watch, patch]
   # Only the one that a model names is read. None can be listed or watched.
   - apiGroups: [""]
     resources: [secrets]
@@ -72,13 +84,10 @@ rules:
   - apiGroups: [apps]
     resources: [daemonsets]
     verbs: [list, watch, create, patch, delete]
-  - apiGroups: [""]
-    resources: [persistentvolumeclaims]
-    verbs: [list, watch, create, patch, delete]
   # Daemons are restarted when their claim has to be replaced.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch, delete]
+    verbs: [delete]
   # Pins and seals.
   - apiGroups: [""]
     resources: [configmaps]
@@ -109,9 +118,6 @@ rules:
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [list, watch, create, patch, delete]
-  - apiGroups: [""]
-    resources: [pods]
-    verbs: [list, watch]
 {{- range list .Release.Namespace .Values.initNamespace.name }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -1,3 +1,4 @@
+pub mod await_mounts;
 pub mod plan;
 pub mod prepare;
 pub mod pull;

@@ -119,7 +119,7 @@ fn unless_lasting(reason: &str, message: &str) -> Result<()> {
 fn everywhere(model: Model, least_nodes: u32) -> Result<Standing<Model>> {
     let status = model.status.clone().unwrap_or_default();
     let (nodes, ready) = (status.nodes.unwrap_or_default(), model.condition("Ready").cloned().unwrap_or_default());
-    if ready.is_true() && nodes.ready == nodes.desired && nodes.ready >= least_nodes {
+    if ready.is_true() && nodes.ready == nodes.desired && (nodes.ready >= least_nodes || ready.reason == "OnDemand") {
         return Ok(Standing::Done(model));
     }
     let mut why = match nodes.desired < least_nodes && ready.is_true() {
@@ -142,7 +142,7 @@ fn on_node(found: LookupResponse) -> Result<Standing<LookupResponse>> {
     match found.reason.as_str() {
         _ if found.hit => return Ok(Standing::Done(found)),
         "NotAssigned" | "OtherSelection" => return Err(Problem::new(Reason::ModelNotFound, found.message)),
-        "Resolving" | "Queued" | "Fetching" | "Damaged" => {}
+        "Resolving" | "Standby" | "Queued" | "Fetching" | "Damaged" => {}
         failure => unless_lasting(failure, &found.message)?,
     }
     Ok(Standing::Pending { why: found.message, bytes_done: found.bytes_done, bytes_total: found.bytes_total })

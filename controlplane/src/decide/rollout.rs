@@ -2,10 +2,13 @@
 
 use std::collections::HashMap;
 
-use modelcache_manifest::{Assignment, Digest, Identity, PinId, Problem, Reason, Revision, Selection};
+use modelcache_manifest::{CURRENT, Digest, PinId, Reason, Revision};
 
 use super::{Member, Placement};
 use crate::model::{Model, Rollout};
+
+/// Beyond this many, a replaced revision is kept only while a pod names it.
+const REMEMBERED_REVISIONS: usize = 10;
 
 /// A source that has just been resolved, and whose pin is stored.
 #[derive(Clone)]
@@ -23,27 +26,39 @@ pub fn take_up(rollout: &Rollout, resolution: Resolution) -> Rollout {
         Some(serving) if serving.pin != revision.pin => (serving.clone(), Some(revision)),
         _ => (revision, None),
     };
-    Rollout { serving: Some(serving), next, resolved_for: Some(resolution.key), warnings: resolution.warnings }
+    let mut earlier: Vec<_> = rollout.next.iter().chain(&rollout.earlier).cloned().collect();
+    earlier.retain(|it| it.pin != next.as_ref().unwrap_or(&serving).pin);
+    let Resolution { key, warnings, .. } = resolution;
+    Rollout { serving: Some(serving), next, earlier, first: rollout.first, resolved_for: Some(key), warnings }
 }
 
-/// Notes new seals, and lets the next revision serve once every node has it.
+/// Notes new seals, lets the next revision serve once every node has it, and forgets what nobody will ask for.
 pub fn advance(
     mut rollout: Rollout,
+    model: &Model,
     seals: &HashMap<PinId, Digest>,
     members: &[Member],
     placement: &Placement,
 ) -> Rollout {
-    for revision in rollout.serving.iter_mut().chain(&mut rollout.next) {
+    for revision in rollout.serving.iter_mut().chain(&mut rollout.next).chain(&mut rollout.earlier) {
         revision.seal = revision.seal.or(seals.get(&revision.pin).copied());
     }
     // A revision that no node ever finished has no readers to protect.
-    let never_served = |it: &Revision| it.seal.is_none() && !members.iter().any(|member| member.has(it.pin));
+    let has_arrived = |it: &Revision| it.seal.is_some() || members.iter().any(|member| member.has(it.pin));
+    let wanted = || members.iter().filter(|member| member.is_wanted);
     // Nodes that are only out of sight still hold the old revision, and not the new.
     let are_all_in_sight = !members.is_empty() || (placement.obstacle.is_none() && placement.vacancy.is_none());
-    let is_everywhere = |it: &Revision| are_all_in_sight && members.iter().all(|member| member.has(it.pin));
-    if rollout.next.as_ref().is_some_and(is_everywhere) || rollout.serving.as_ref().is_some_and(never_served) {
-        rollout.serving = rollout.next.take().or(rollout.serving);
+    let is_everywhere = |it: &Revision| are_all_in_sight && wanted().all(|member| member.has(it.pin));
+    rollout.first = rollout.first.or(rollout.serving.as_ref().filter(|it| has_arrived(it)).map(|it| it.pin));
+    let may_go = !rollout.serving.as_ref().is_some_and(has_arrived);
+    if let Some(next) = rollout.next.take_if(|next| may_go || is_everywhere(next)) {
+        rollout.earlier.splice(..0, rollout.serving.replace(next));
     }
+
+    let names = placement.pods.anywhere.iter().filter(|name| *name != CURRENT);
+    let named: Vec<_> = names.filter_map(|name| Some(rollout.mounted_as(name, model)?.pin)).collect();
+    let mut room = 0..REMEMBERED_REVISIONS;
+    rollout.earlier.retain(|it| (it.seal.is_some() && room.next().is_some()) || named.contains(&it.pin));
     rollout
 }
 
@@ -52,16 +67,4 @@ pub fn is_outdated(rollout: &Rollout, members: &[Member]) -> bool {
     rollout.target().filter(|target| target.seal.is_none()).is_some_and(|target| {
         members.iter().filter_map(|member| member.failure(target.pin)).any(|it| it.reason == Reason::SourceChanged)
     })
-}
-
-pub fn assignment(model: &Model, rollout: &Rollout, problem: Option<&Problem>, retries: u64) -> Assignment {
-    let malformed = |_| Identity { source: "a malformed source".into(), selection: Selection::default(), sha256: None };
-    Assignment {
-        key: model.key.clone(),
-        identity: model.spec.request().map_or_else(malformed, |request| request.identity()),
-        revisions: rollout.revisions().cloned().collect(),
-        problem: problem.cloned(),
-        retry_token: Digest::of_fields([&model.generation.to_string(), &model.refresh, &retries.to_string()])
-            .prefix(12),
-    }
 }

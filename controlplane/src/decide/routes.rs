@@ -25,8 +25,9 @@ fn part<'a>(member: &'a Member, revision: &Revision) -> Option<&'a CopyReport> {
 /// Whether the origin's readers had better not be chosen yet: some node is about to take part, and none has the
 /// revision. `is_early` says that the first has only just begun.
 pub fn is_gathering(revision: &Revision, members: &[Member], is_early: bool) -> bool {
-    let is_about_to =
-        |it: &Member| it.is_connected && part(it, revision).is_none() && it.failure(revision.pin).is_none();
+    let is_about_to = |it: &Member| {
+        it.is_wanted && it.is_connected && part(it, revision).is_none() && it.failure(revision.pin).is_none()
+    };
     !members.iter().any(|member| member.is_connected && member.has(revision.pin))
         && members.iter().any(|member| member.is_expected || (is_early && is_about_to(member)))
 }

@@ -1,8 +1,8 @@
 //! A model's conditions, as kstatus reads them.
 
-use std::time::SystemTime;
+use std::{collections::BTreeSet, time::SystemTime};
 
-use modelcache_manifest::{Problem, Reason, Revision, Traffic, human};
+use modelcache_manifest::{NodeName, Problem, Reason, Revision, Traffic, human};
 
 use super::{Member, Placement};
 use crate::model::{Condition, Model, Rollout, Status};
@@ -13,6 +13,7 @@ pub struct Facts<'a> {
     pub model: &'a Model,
     pub previous: &'a Status,
     pub rollout: Rollout,
+    pub holders: BTreeSet<NodeName>,
     /// Why the source is not resolved.
     pub problem: Option<&'a Problem>,
     pub placement: &'a Placement,
@@ -56,9 +57,11 @@ pub fn some_of<T: ToString>(names: impl IntoIterator<Item = T>) -> String {
 }
 
 pub fn decide(facts: Facts) -> Status {
-    let Facts { model, previous, members, .. } = facts;
+    let Facts { model, previous, .. } = facts;
+    let members: Vec<_> = facts.members.iter().filter(|member| member.is_wanted).collect();
     let target = facts.rollout.target().filter(|_| facts.rollout.answers(model));
-    let lacking: Vec<_> = members.iter().filter(|it| !target.is_some_and(|target| it.has(target.pin))).collect();
+    let lacking: Vec<_> =
+        members.iter().copied().filter(|it| !target.is_some_and(|target| it.has(target.pin))).collect();
     let (ready, desired) = (members.len() - lacking.len(), members.len());
     let hinted = |problem: Problem| match &facts.credentials_hint {
         Some(hint) if problem.message.contains("HF_TOKEN") && problem.reason != Reason::SecretUnusable => {
@@ -67,15 +70,21 @@ pub fn decide(facts: Facts) -> Status {
         _ => problem,
     };
     let failure = target.and_then(|target| node_failure(target, &lacking)).map(hinted);
+    let everyone: Vec<_> = facts.members.iter().collect();
+    let any_failure = || facts.rollout.all_revisions().find_map(|revision| node_failure(revision, &everyone));
+    let degradation = failure.clone().or_else(|| any_failure().map(hinted)).or(facts.placement.claim_problem.clone());
     let problem = facts.problem.cloned().map(hinted);
     let blocker = problem.as_ref().filter(|_| target.is_none()).or(facts.placement.obstacle.as_ref());
     let trouble = blocker.or(failure.as_ref());
 
-    let vacancy = facts.placement.vacancy.as_ref().filter(|_| members.is_empty());
+    let vacancy = facts.placement.vacancy.as_ref().filter(|_| facts.members.is_empty());
     let is_ready =
         target.is_some() && blocker.is_none() && ((lacking.is_empty() && vacancy.is_none()) || was_ready(&facts));
     let count = format!("on {ready} of {desired} nodes");
     let summary = match trouble {
+        _ if is_ready && desired == 0 && model.spec.copies == Some(0) => {
+            Why::new("OnDemand", "it has no copies; a node fetches it when a pod lands there")
+        }
         _ if is_ready && desired == 0 => {
             Why::new("ScaledToZero", "its groups have no live node; one that joins will fill")
         }
@@ -92,7 +101,7 @@ pub fn decide(facts: Facts) -> Status {
         (None, Some(problem)) => problem.into(),
         (None, None) => resolving(),
     };
-    let copies = || members.iter().filter_map(|member| Some((&member.name, member.copy(target?.pin)?)));
+    let copies = || facts.members.iter().filter_map(|member| Some((&member.name, member.copy(target?.pin)?)));
     let fallen_back: Vec<_> = copies().filter(|(_, copy)| copy.is_fallback).map(|(name, _)| name).collect();
     let is_stalled = !is_ready && trouble.is_some_and(|trouble| !trouble.reason.is_transient());
     let abnormal = |why: Option<Why>| (why.is_some(), why.unwrap_or_else(|| Why::new("AsExpected", "")));
@@ -101,11 +110,11 @@ pub fn decide(facts: Facts) -> Status {
         ("Resolved", (target.is_some(), resolution)),
         ("Reconciling", abnormal((!is_ready && !is_stalled).then(|| summary.clone()))),
         ("Stalled", abnormal(is_stalled.then_some(summary))),
-        ("Degraded", abnormal(failure.as_ref().map(Into::into))),
+        ("Degraded", abnormal(degradation.as_ref().map(Into::into))),
         ("OriginFallback", abnormal((!fallen_back.is_empty()).then(|| fallback(&some_of(&fallen_back))))),
     ];
 
-    let done = |member: &Member| target.and_then(|target| member.copy(target.pin)).map_or(0, |copy| copy.bytes_done);
+    let done = |member: &&Member| target.and_then(|target| member.copy(target.pin)).map_or(0, |copy| copy.bytes_done);
     Status {
         observed_generation: model.generation,
         ready_nodes: ready as u32,
@@ -119,6 +128,8 @@ pub fn decide(facts: Facts) -> Status {
             .map(|(kind, (holds, why))| condition(&previous.conditions, facts.now, kind, holds, why))
             .into(),
         rollout: facts.rollout,
+        holders: facts.holders,
+        claims: facts.placement.claims.clone(),
     }
 }
 

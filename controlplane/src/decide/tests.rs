@@ -5,10 +5,10 @@ use std::{
 
 use modelcache_manifest::{
     CopyState::{Failed, Fetching, Ready},
-    Digest, ModelKey, Reason, Revision, Verification,
+    Digest, ModelKey, Need, Reason, Revision, Verification,
 };
 
-use super::{rollout::*, status::*, *};
+use super::{assignment::*, rollout::*, status::*, *};
 use crate::model::{Model, Spec, Status};
 
 /// One model through time.
@@ -54,8 +54,15 @@ impl Story {
     fn resolve(&mut self, name: &str) {
         let identity = self.model.spec.request().unwrap().identity();
         let verification = Verification::Verified;
-        let revision =
-            Revision { pin: pin(name), seal: None, identity, commit: None, bytes: 9, files: 1, verification };
+        let revision = Revision {
+            pin: pin(name),
+            seal: None,
+            identity,
+            commit: Some(format!("commit-{name}")),
+            bytes: 9,
+            files: 1,
+            verification,
+        };
         let resolution = Resolution { key: self.model.resolution_key().unwrap(), revision, warnings: vec![] };
         self.status.rollout = take_up(&self.status.rollout, resolution);
     }
@@ -71,6 +78,10 @@ impl Story {
             let copy = CopyReport::new(key, pin(revision), state, index as u64 + 1, 9);
             Member {
                 name: format!("n{index}").parse().unwrap(),
+                group: "g".parse().unwrap(),
+                is_wanted: true,
+                is_lost: false,
+                free_bytes: None,
                 is_connected: true,
                 is_expected: false,
                 address: String::new(),
@@ -88,7 +99,8 @@ impl Story {
         self.status = decide(Facts {
             model: &self.model,
             previous: &self.status,
-            rollout: advance(self.status.rollout.clone(), &self.seals, &members, &self.placement),
+            rollout: advance(self.status.rollout.clone(), &self.model, &self.seals, &members, &self.placement),
+            holders: BTreeSet::new(),
             problem: self.problem.as_ref(),
             placement: &self.placement,
             credentials_hint: None,
@@ -207,4 +219,103 @@ fn nodes_that_are_out_of_sight_make_nothing_ready_and_promote_nothing() {
     story.placement = Placement { obstacle: Some(Problem::invalid("no such group")), ..Placement::default() };
     story.observe("v2", &[]);
     assert_eq!(story.pins(), [pin("v1"), pin("v2")]);
+}
+
+impl Story {
+    fn roll_out(&mut self, name: &str) {
+        self.resolve(name);
+        self.seals.insert(pin(name), Digest::of(name));
+        self.observe(name, &[Ready]);
+    }
+
+    fn land(&mut self, node: &str, name: &str) {
+        self.placement.pods.anywhere.insert(name.into());
+        self.placement.pods.by_node.entry(node.parse().unwrap()).or_default().insert(name.into());
+    }
+
+    fn mounted_as(&self, name: &str) -> Option<PinId> {
+        self.status.rollout.mounted_as(name, &self.model).map(|revision| revision.pin)
+    }
+}
+
+#[test]
+fn ten_replaced_revisions_are_remembered_and_any_that_a_pod_names() {
+    let mut story = Story::new();
+    story.land("n0", "commit-v1");
+    (0..20).for_each(|version| story.roll_out(&format!("v{version}")));
+    let is_known = |version: &u32| story.mounted_as(&pin(&format!("v{version}")).revision()).is_some();
+    assert_eq!((0..20).filter(is_known).collect::<Vec<_>>(), [1, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19]);
+
+    story.resolve("v12");
+    assert_eq!(story.status.rollout.next.as_ref().unwrap().seal, Some(Digest::of("v12")));
+    assert_eq!(story.status.rollout.all_revisions().filter(|it| it.pin == pin("v12")).count(), 1);
+}
+
+#[test]
+fn a_pod_that_came_before_any_revision_gets_the_first_that_arrives_and_keeps_it() {
+    let mut story = Story::resolved();
+    let first = story.model.first_link();
+    story.land("n0", &first);
+    story.observe("v1", &[failed(Reason::AccessDenied)]);
+    for version in ["v2", "v3"] {
+        story.roll_out(version);
+        story.observe(version, &[Ready]);
+        assert_eq!(story.mounted_as(&first), Some(pin("v2")));
+    }
+}
+
+#[test]
+fn with_copies_a_node_fetches_for_its_pods_and_else_only_if_chosen() {
+    let mut story = Story::new();
+    story.model.spec.copies = Some(1);
+    ["v1", "v2"].into_iter().for_each(|version| story.roll_out(version));
+    story.resolve("v3");
+    story.land("following", "current");
+    story.land("pinned", "commit-v1");
+    story.placement.groups.insert("g".parse().unwrap(), BTreeSet::new());
+    let Story { model, placement, status: Status { rollout, .. }, .. } = &story;
+    let demand = Demand { model, rollout, placement, holders: &["chosen".parse().unwrap()].into() };
+    let shared = common(model, rollout, placement, None, 0);
+    let needs = |node: &str| demand.for_node(&shared, &node.parse().unwrap(), &"g".parse().unwrap()).unwrap().needs;
+    assert_eq!(needs("chosen"), [(pin("v2"), Need::Prefetch), (pin("v3"), Need::Prefetch)].into());
+    assert_eq!(needs("following"), [(pin("v2"), Need::Awaited), (pin("v3"), Need::Prefetch)].into());
+    assert_eq!(needs("pinned"), [(pin("v1"), Need::Awaited)].into());
+    assert_eq!((needs("other"), shared.links.clone()), ([].into(), [("commit-v1".into(), pin("v1"))].into()));
+}
+
+#[test]
+fn copies_are_spread_over_zones_avoid_full_disks_and_stay_put() {
+    let story = Story::resolved();
+    let mut nodes = story.members("other", &vec![Ready; 12]);
+    nodes.iter_mut().enumerate().for_each(|(index, node)| {
+        (node.zone, node.free_bytes) = (format!("z{}", index % 3), Some([1 << 20, 1 << 30, 1 << 40, 8][index / 3]));
+    });
+    let choose = |name: &str, copies, nodes: &[Member], previous: &BTreeSet<NodeName>| {
+        spread::holders(
+            &ModelKey::parse("", name).unwrap(),
+            copies,
+            story.status.rollout.target().unwrap(),
+            nodes,
+            previous,
+        )
+    };
+    let mut on_the_emptiest = 0;
+    for name in (0..100).map(|index| format!("m{index}")) {
+        let chosen = choose(&name, 3, &nodes, &BTreeSet::new());
+        let held = || nodes.iter().filter(|node| chosen.contains(&node.name));
+        assert_eq!(held().map(|node| &node.zone).collect::<BTreeSet<_>>().len(), 3);
+        assert!(held().all(|node| node.free_bytes > Some(8)));
+        on_the_emptiest += held().filter(|node| node.free_bytes == Some(1 << 40)).count();
+    }
+    assert!(on_the_emptiest > 290, "{on_the_emptiest}");
+
+    let before = choose("m", 2, &nodes[..2], &BTreeSet::new());
+    assert_eq!(choose("m", 2, &nodes, &before), before);
+    assert!(choose("m", 5, &nodes, &before).is_superset(&before) && choose("m", 1, &nodes, &before).is_subset(&before));
+    assert_eq!((choose("m", 0, &nodes, &before).len(), choose("m", 99, &nodes, &before).len()), (0, 12));
+    nodes[0].is_connected = false;
+    assert_eq!(choose("m", 2, &nodes, &before), before);
+    nodes[0].is_lost = true;
+    let after = choose("m", 2, &nodes, &before);
+    assert_eq!(after.intersection(&before).collect::<Vec<_>>(), [&nodes[1].name]);
 }

@@ -41,6 +41,7 @@ struct Planner<'a> {
     nodes: &'a [Vertex<'a>],
     /// A parent this far behind another holds its children up.
     lag: u64,
+    foremost: u64,
     edges: Vec<Option<Edge>>,
     depths: Vec<usize>,
     children: Vec<usize>,
@@ -60,8 +61,16 @@ pub fn plan(nodes: &[Vertex], lag: u64) -> Vec<Edge> {
             followers[parent].push(index);
         }
     }
-    let mut it =
-        Planner { nodes, lag, edges: vec![None; count], depths: vec![0; count], children: vec![0; count], followers };
+    let foremost = nodes.iter().filter(|node| !node.is_whole).map(|node| node.bytes_done).max().unwrap_or(0);
+    let mut it = Planner {
+        nodes,
+        lag,
+        foremost,
+        edges: vec![None; count],
+        depths: vec![0; count],
+        children: vec![0; count],
+        followers,
+    };
 
     (0..count).filter(|index| nodes[*index].is_whole).for_each(|index| it.attach(index, Edge::None));
     if it.edges.iter().all(Option::is_none) {
@@ -111,9 +120,10 @@ impl Planner<'_> {
         }
     }
 
+    /// A whole node is no measure of speed, so the foremost of those that still fetch stands in for it.
     fn is_far_behind(&self, index: usize, other: usize) -> bool {
-        !self.nodes[index].is_whole
-            && self.nodes[index].bytes_done.saturating_add(self.lag) < self.nodes[other].bytes_done
+        let pace = if self.nodes[other].is_whole { self.foremost } else { self.nodes[other].bytes_done };
+        !self.nodes[index].is_whole && self.nodes[index].bytes_done.saturating_add(self.lag) < pace
     }
 
     fn candidates(&self, index: usize) -> impl Iterator<Item = usize> {
@@ -154,10 +164,12 @@ impl Planner<'_> {
         if !sends_slowly && !lags {
             return;
         }
+        let is_near = |other: usize| self.nodes[other].zone == self.nodes[index].zone;
+        let leaves_zone = |other| is_near(parent) && !is_near(other);
         let is_better = |other: &usize| {
             self.children[*other] < MAX_CHILDREN
                 && !self.nodes[index].slow.contains(other)
-                && (sends_slowly || self.is_far_behind(parent, *other))
+                && (sends_slowly || (self.is_far_behind(parent, *other) && !leaves_zone(*other)))
                 && !self.reads_through(*other, index)
         };
         if let Some(better) = self.candidates(index).filter(is_better).min_by_key(|other| self.cost(index, *other)) {
@@ -196,8 +208,13 @@ mod tests {
 
     fn healthy() -> impl Strategy<Value = Vec<Vertex<'static>>> {
         let node = (prop::sample::select(vec!["a", "b", "c"]), prop::bool::weighted(0.05), 0..LAG, any::<u64>());
-        let vertex =
-            |(zone, is_whole, bytes_done, luck)| Vertex { zone, is_whole, bytes_done, luck, ..Vertex::default() };
+        let vertex = |(zone, is_whole, bytes_done, luck)| Vertex {
+            zone,
+            is_whole,
+            bytes_done: if is_whole { u64::MAX } else { bytes_done },
+            luck,
+            ..Vertex::default()
+        };
         prop::collection::vec(node.prop_map(vertex), 2..40)
     }
 

@@ -12,7 +12,9 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use modelcache_manifest::{Assignment, Desired, Digest, ModelKey, Name, NodeName, PinId, Problem, Reason, Result};
+use modelcache_manifest::{
+    Assignment, Desired, Digest, InUse, ModelKey, Name, NodeName, PinId, Problem, Reason, Result,
+};
 use modelcache_origin::Origins;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
@@ -20,7 +22,12 @@ use tokio_util::sync::CancellationToken;
 pub use self::nodes::{Greeting, Membership, Node, Session, name_taken};
 use crate::{
     backend::{Manifest, Storage},
-    decide::{Placement, rollout, routes::Routes, status},
+    decide::{
+        Placement,
+        assignment::{self, Demand},
+        routes::Routes,
+        status,
+    },
     model::{Model, Status},
 };
 
@@ -31,6 +38,8 @@ pub struct Engine {
     passport_version: Mutex<String>,
     models: Mutex<BTreeMap<ModelKey, Arc<Entry>>>,
     nodes: Mutex<BTreeMap<NodeName, Node>>,
+    /// `None` where no pod is known.
+    in_use: Mutex<Option<HashMap<NodeName, InUse>>>,
     pub assignments_changed: watch::Sender<()>,
     pub statuses_changed: watch::Sender<()>,
     pub nodes_changed: watch::Sender<()>,
@@ -46,6 +55,13 @@ pub struct Shown {
     pub placement: Placement,
     pub status: Status,
     pub assignment: Assignment,
+}
+
+impl Shown {
+    fn demand(&self) -> Demand<'_> {
+        let Self { model, placement, status, .. } = self;
+        Demand { model, placement, rollout: &status.rollout, holders: &status.holders }
+    }
 }
 
 pub struct Entry {
@@ -110,6 +126,7 @@ impl Engine {
             passport_version: Mutex::default(),
             models: Mutex::default(),
             nodes: Mutex::default(),
+            in_use: Mutex::default(),
             assignments_changed: watch::Sender::new(()),
             statuses_changed: watch::Sender::new(()),
             nodes_changed: watch::Sender::new(()),
@@ -129,7 +146,7 @@ impl Engine {
             return;
         }
         let stored = stored();
-        let assignment = rollout::assignment(&model, &stored.rollout, None, 0);
+        let assignment = assignment::common(&model, &stored.rollout, &placement, None, 0);
         let status = if stored.conditions.is_empty() { first_status(&model, &stored) } else { stored.clone() };
         let entry = Arc::new(Entry {
             shown: Mutex::new(Arc::new(Shown {
@@ -173,9 +190,22 @@ impl Engine {
         self.models.lock().unwrap().values().map(|entry| entry.shown()).collect()
     }
 
-    pub fn desired(&self, group: &Name) -> Desired {
-        let placed = self.models().into_iter().filter(|shown| shown.placement.groups.contains(group));
-        Desired { epoch: self.epoch, models: placed.map(|shown| shown.assignment.clone()).collect() }
+    pub fn desired(&self, node: &NodeName, group: &Name) -> Desired {
+        let models = self.models().into_iter().filter_map(|it| it.demand().for_node(&it.assignment, node, group));
+        Desired { epoch: self.epoch, models: models.collect() }
+    }
+
+    pub fn in_use(&self, node: &NodeName) -> Option<InUse> {
+        Some(self.in_use.lock().unwrap().as_ref()?.get(node).cloned().unwrap_or_default())
+    }
+
+    /// Daemons take this for the whole truth, and remove what it leaves out.
+    pub fn set_in_use(&self, now: HashMap<NodeName, InUse>) {
+        let mut in_use = self.in_use.lock().unwrap();
+        if in_use.as_ref() != Some(&now) {
+            *in_use = Some(now);
+            self.assignments_changed.send_replace(());
+        }
     }
 
     pub fn passport_version(&self) -> String {
@@ -209,6 +239,7 @@ fn first_status(model: &Model, stored: &Status) -> Status {
         model,
         previous,
         rollout,
+        holders: Default::default(),
         problem: None,
         placement: &Placement::default(),
         credentials_hint: None,

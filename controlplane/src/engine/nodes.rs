@@ -15,6 +15,9 @@ use crate::decide::{Member, Placement};
 /// Longer than a daemon's longest pause between attempts to connect.
 const EXPECTED_FOR: Duration = Duration::from_secs(5);
 
+/// Longer than a daemon takes to restart or upgrade.
+const LOST_AFTER: Duration = Duration::from_secs(120);
+
 /// What the shell knows of a node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Membership {
@@ -131,9 +134,13 @@ impl Engine {
     pub(super) fn members(&self, key: &ModelKey, placement: &Placement) -> Vec<Member> {
         let nodes = self.nodes.lock().unwrap();
         let placed =
-            nodes.iter().filter(|(_, it)| it.membership.is_live && placement.groups.contains(&it.membership.group));
+            nodes.iter().filter(|(_, it)| it.membership.is_live && placement.groups.contains_key(&it.membership.group));
         let member = |(name, node): (&NodeName, &Node)| Member {
             name: name.clone(),
+            group: node.membership.group.clone(),
+            is_wanted: true,
+            is_lost: node.silent_since.is_some_and(|since| since.elapsed() >= LOST_AFTER),
+            free_bytes: (node.capacity.total_bytes > 0).then_some(node.capacity.free_bytes),
             is_connected: node.silent_since.is_none(),
             is_expected: node.greeting.instance.is_empty()
                 && node.silent_since.is_some_and(|at| at.elapsed() < EXPECTED_FOR),

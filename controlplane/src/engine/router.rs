@@ -33,7 +33,7 @@ impl Router {
         self.first_asked.retain(|pin, _| is_fetched(*pin));
         let (earlier, none) = (entry.routes.lock().unwrap().clone(), Routes::new());
         let (mut now, mut is_waiting) = (HashMap::new(), false);
-        for revision in rollout.revisions().filter(|revision| is_fetched(revision.pin)) {
+        for revision in rollout.all_revisions().filter(|revision| is_fetched(revision.pin)) {
             let is_early = self.first_asked.entry(revision.pin).or_insert_with(Instant::now).elapsed() < GATHERING_TIME;
             match earlier.get(&revision.pin) {
                 None if is_gathering(revision, members, is_early) => is_waiting = true,

@@ -1,17 +1,20 @@
 //! The task of one model: gather, decide, store, show.
 
 use std::{
+    collections::BTreeSet,
     sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
 
-use modelcache_manifest::{Digest, Problem, Reason};
+use modelcache_manifest::{Digest, NodeName, Problem, Reason};
 
 use super::{Engine, Entry, Inputs, Shown, resolver::Resolver, router::Router};
 use crate::{
     decide::{
         Member,
+        assignment::{self, Demand},
         rollout::{self, Resolution},
+        spread,
         status::{Facts, decide},
     },
     model::{Rollout, Status},
@@ -66,21 +69,27 @@ impl Steward {
     /// Returns how long it may rest if nothing happens.
     async fn step(&mut self) -> Duration {
         let inputs = self.entry.inputs.lock().unwrap().clone();
-        let members = self.engine.members(&inputs.model.key, &inputs.placement);
-        let is_gathering = self.router.update(&self.engine, &self.entry, &self.stored.rollout, &members);
-        let resolution = self.resolution.clone().filter(|it| Some(it.key) == inputs.model.resolution_key());
+        let Inputs { model, placement, .. } = &inputs;
+        let mut members = self.engine.members(&model.key, placement);
+        let resolution = self.resolution.clone().filter(|it| Some(it.key) == model.resolution_key());
         let rollout = resolution.map_or(self.stored.rollout.clone(), |it| rollout::take_up(&self.stored.rollout, it));
-        let rollout = rollout::advance(rollout, &inputs.seals, &members, &inputs.placement);
+        let choose = |(copies, target)| spread::holders(&model.key, copies, target, &members, &self.stored.holders);
+        let holders = model.spec.copies.zip(rollout.target()).map(choose).unwrap_or_default();
+        let demand = Demand { model, rollout: &rollout, holders: &holders, placement };
+        members.iter_mut().for_each(|member| member.is_wanted = demand.wants(&member.name));
+        let is_gathering = self.router.update(&self.engine, &self.entry, &self.stored.rollout, &members);
+        let rollout = rollout::advance(rollout, model, &inputs.seals, &members, placement);
         let needs_resolving = !rollout.answers(&inputs.model) || rollout::is_outdated(&rollout, &members);
         self.resolver.steer(&self.engine, &inputs.model, inputs.retries, needs_resolving);
 
         let problem = self.resolver.problem.clone();
-        let status = self.status(&inputs, &members, rollout, problem.as_ref());
+        let status = self.status(&inputs, &members, (rollout, holders), problem.as_ref());
         let is_due = status.is_news_after(&self.stored) || self.stored_at.elapsed() >= PROGRESS_EVERY;
         if status != self.stored && is_due {
             if let Err(problem) = self.engine.storage.save_status(&inputs.model, &self.stored, &status).await {
                 tracing::error!(model = %inputs.model.key, "{problem}");
-                let status = self.status(&inputs, &members, self.stored.rollout.clone(), Some(&problem));
+                let stored = (self.stored.rollout.clone(), self.stored.holders.clone());
+                let status = self.status(&inputs, &members, stored, Some(&problem));
                 self.show(&inputs, status, Some(&problem));
                 return STORE_AGAIN_AFTER;
             }
@@ -103,11 +112,19 @@ impl Steward {
             _ if is_gathering => 5 * BREATH,
             (true, _) => PROGRESS_EVERY.saturating_sub(self.stored_at.elapsed()),
             (_, true) => CREDENTIALS_EVERY,
+            // A silent holder is replaced after a time, of which nothing else would tell.
+            _ if members.iter().any(|it| !it.is_connected && status.holders.contains(&it.name)) => PROGRESS_EVERY,
             _ => Duration::MAX,
         }
     }
 
-    fn status(&self, inputs: &Inputs, members: &[Member], rollout: Rollout, problem: Option<&Problem>) -> Status {
+    fn status(
+        &self,
+        inputs: &Inputs,
+        members: &[Member],
+        (rollout, holders): (Rollout, BTreeSet<NodeName>),
+        problem: Option<&Problem>,
+    ) -> Status {
         let Inputs { model, placement, .. } = inputs;
         let credentials_hint = self.engine.storage.credentials_hint(model);
         decide(Facts {
@@ -115,6 +132,7 @@ impl Steward {
             model,
             previous: &self.stored,
             rollout,
+            holders,
             problem,
             placement,
             members,
@@ -124,11 +142,13 @@ impl Steward {
 
     fn show(&self, inputs: &Inputs, status: Status, problem: Option<&Problem>) {
         let problem = problem.filter(|_| !status.rollout.answers(&inputs.model));
-        let assignment = rollout::assignment(&inputs.model, &status.rollout, problem, inputs.retries);
+        let assignment = assignment::common(&inputs.model, &status.rollout, &inputs.placement, problem, inputs.retries);
         let shown =
             Arc::new(Shown { model: inputs.model.clone(), placement: inputs.placement.clone(), status, assignment });
         let earlier = std::mem::replace(&mut *self.entry.shown.lock().unwrap(), shown.clone());
-        if (&earlier.assignment, &earlier.placement.groups) != (&shown.assignment, &shown.placement.groups) {
+        if (&earlier.assignment, &earlier.placement, &earlier.status.holders)
+            != (&shown.assignment, &shown.placement, &shown.status.holders)
+        {
             self.engine.assignments_changed.send_replace(());
         }
         if earlier != shown {
@@ -147,7 +167,7 @@ impl Steward {
             (Some(it), _) => tracing::info!(%model, reason = %it.reason, "{}", it.message),
             _ => {}
         }
-        for gone in earlier.rollout.revisions().filter(|it| self.stored.rollout.revision(it.pin).is_none()) {
+        for gone in earlier.rollout.all_revisions().filter(|it| self.stored.rollout.revision(it.pin).is_none()) {
             self.engine.forget_manifests(&self.entry, gone.pin).await;
         }
     }

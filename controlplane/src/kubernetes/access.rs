@@ -103,7 +103,11 @@ impl Authority for Access {
             Action::Watch(namespace) => (&["watch"], namespace, None),
             Action::ListNodes => (&["list"], None, None),
         };
-        let resource = if matches!(action, Action::ListNodes) { "cachenodes" } else { "cachedmodels" };
+        let (resource, namespace) = match action {
+            Action::ListNodes => ("cachenodes", None),
+            Action::Get(key) if key.is_of_cluster() => ("clustercachedmodels", None),
+            _ => ("cachedmodels", namespace),
+        };
         for verb in verbs {
             let attributes = ResourceAttributes {
                 group: Some("modelcache.dev".into()),
@@ -174,7 +178,7 @@ impl Authority for Access {
             // A spec that means the same keeps the spelling that its owner chose.
             if !found
                 .as_ref()
-                .is_some_and(|it| it.model().and_then(|it| it.spec.canonical()).is_ok_and(|it| it == spec))
+                .is_some_and(|it| it.any().model().and_then(|it| it.spec.canonical()).is_ok_and(|it| it == spec))
             {
                 object.spec = spec.clone().into();
             }
@@ -186,7 +190,7 @@ impl Authority for Access {
                 None => api::bounded(models.create(&params, &object)).await,
             };
             match written {
-                Ok(object) => return object.model(),
+                Ok(object) => return object.any().model(),
                 Err(error) if api::code(&error) == Some(409) && conflicts < 5 => conflicts += 1,
                 Err(error) if api::code(&error) == Some(404) => {
                     return Err(Problem::invalid(format!("there is no namespace {}; create it first", key.namespace)));

@@ -12,6 +12,7 @@ mod reconcile;
 mod resources;
 mod storage;
 mod watches;
+mod webhook;
 mod writer;
 
 use std::{net::SocketAddr, sync::Arc};
@@ -63,6 +64,7 @@ pub async fn run(settings: Settings, listener: Listener, origins: Origins, stop:
     let replica = Replica { client, settings, keyring: keyring.clone(), route: Arc::default(), election };
     let listener = listener.with_tls(move || keyring.borrow().as_ref().map(|keyring| keyring.server.clone()));
 
+    let webhook = webhook::routes(replica.client.clone(), replica.settings.clone(), replica.keyring.clone());
     let running = stop.child_token();
     let working = async {
         let keeping = keyring::keep_fresh(replica.client.clone(), replica.settings.namespace.clone(), fresh_keyring);
@@ -75,7 +77,7 @@ pub async fn run(settings: Settings, listener: Listener, origins: Origins, stop:
         replica.election.resign().await;
         outcome
     };
-    tokio::join!(working, listener.serve(front::services(replica.route.clone()), running.clone())).0
+    tokio::join!(working, listener.serve(front::services(replica.route.clone()).http(webhook), running.clone())).0
 }
 
 impl Replica {
@@ -97,6 +99,7 @@ impl Replica {
             engine: engine.clone(),
             keyring: keyring.clone(),
             writer: Writer::new(client.clone()),
+            refusals: Default::default(),
         };
         let leading = async {
             reconciler.sync().await;

@@ -5,6 +5,10 @@ pub const REFRESH: &str = "modelcache.dev/refresh";
 /// A hash of all that we asked for in an object.
 pub const SPEC_HASH: &str = "modelcache.dev/spec-hash";
 pub const MODEL_UID: &str = "modelcache.dev/model-uid";
+/// The model that a volume shows, as `<namespace>/<name>`.
+pub const MODEL: &str = "modelcache.dev/model";
+pub const WARM: &str = "warm.modelcache.dev/";
+pub const WAIT_CONTAINER: &str = "modelcache-wait";
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 pub const COMPONENT: &str = "app.kubernetes.io/component";
 /// The value of `MANAGED_BY`, our field manager, the Lease, the admins' Service, and the name in every certificate.
@@ -26,4 +30,14 @@ pub fn of_group(group: &str) -> String {
 /// Daemons and followers know the control plane by this name, which no daemon's certificate has.
 pub fn control_plane_host(namespace: &str) -> String {
     format!("{PRODUCT}.{namespace}.svc")
+}
+
+/// The volume behind one namespace's claim on a model.
+pub fn of_reader_volume(namespace: &str, claim: &str) -> String {
+    format!("{PRODUCT}.{namespace}.{claim}")
+}
+
+/// On each node that has this revision whole.
+pub fn warm_label(revision: &str) -> String {
+    format!("{WARM}{revision}")
 }

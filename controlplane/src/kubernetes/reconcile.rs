@@ -1,24 +1,27 @@
 //! The leader's loop: take a snapshot, tell the engine, decide, write.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
     time::Duration,
 };
 
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
+use modelcache_manifest::{ModelKey, Problem};
 use tokio::sync::watch;
 
 use super::{
     Settings,
     decide::{
-        World,
+        Step, World,
+        claims::Claims,
         health::{self, RECONNECT_TIME},
-        is_deleted,
         membership::{self, Fleet},
-        placement::{placement, vacancies},
-        tidy, workloads,
+        placement::{Surroundings, placement, vacancies},
+        tidy,
+        usage::usage,
+        workloads,
     },
     keyring::Keyring,
     watches::{Snapshot, Watches, label, named},
@@ -37,14 +40,21 @@ pub struct Reconciler {
     pub engine: Arc<Engine>,
     pub keyring: watch::Receiver<Option<Arc<Keyring>>>,
     pub writer: Writer,
+    /// Why the API server has turned down a model's claim or volume.
+    pub refusals: HashMap<ModelKey, Problem>,
 }
+
+/// What the models' claims need. Steps for those of no model have no key.
+type ClaimSteps = Vec<(Option<ModelKey>, Vec<Step>)>;
 
 impl Reconciler {
     /// Gives the engine the whole cluster. No daemon may hear from it before.
     pub async fn sync(&self) {
         self.watches.synced().await;
         let cluster = self.watches.snapshot();
-        self.tell_engine(&cluster, &membership::fleet(&cluster));
+        let fleet = membership::fleet(&cluster);
+        self.tell_of_nodes(&cluster, &fleet);
+        self.tell_of_models(&cluster, &fleet);
     }
 
     pub async fn run(mut self) -> std::convert::Infallible {
@@ -63,7 +73,8 @@ impl Reconciler {
     async fn pass(&mut self) {
         let cluster = self.watches.snapshot();
         let fleet = membership::fleet(&cluster);
-        self.tell_engine(&cluster, &fleet);
+        self.tell_of_nodes(&cluster, &fleet);
+        let claim_steps = self.tell_of_models(&cluster, &fleet);
         let daemons: BTreeMap<_, _> =
             self.engine.nodes().into_iter().map(|(name, node)| (name.to_string(), node)).collect();
         let world = World {
@@ -74,21 +85,28 @@ impl Reconciler {
             now: Timestamp::now(),
         };
 
-        let bundles = self.keyring.borrow().as_ref().map(|keyring| tidy::bundles(&world, &keyring.bundle));
-        self.writer.write(&bundles.unwrap_or_default()).await;
+        if let Some(keyring) = { self.keyring.borrow().clone() } {
+            self.writer.write(&tidy::bundles(&world, &keyring.bundle)).await;
+            self.writer.write(tidy::webhook(&world, &keyring.bundle, &keyring.webhook_path()).as_slice()).await;
+        }
         for group in &cluster.groups {
             let plan = workloads::plan(group, &world);
             let refusal = self.writer.write(&plan.steps).await;
             self.writer.write(health::group_status(group, &plan, refusal.as_ref(), &world).as_slice()).await;
         }
-        let mut steps = tidy::node_records(&world);
+        self.refusals.clear();
+        for (key, steps) in claim_steps {
+            self.refusals.extend(key.zip(self.writer.write(&steps).await));
+        }
+        let mut steps = tidy::warm_labels(&world);
+        steps.extend(tidy::node_records(&world));
         steps.extend(fleet.seats.values().filter_map(|seat| health::node_status(seat, &world)));
         steps.extend(tidy::manifests(&world));
         self.writer.write(&steps).await;
     }
 
     /// Nodes come first, or a new model would be ready for lack of them.
-    fn tell_engine(&self, cluster: &Snapshot, fleet: &Fleet) {
+    fn tell_of_nodes(&self, cluster: &Snapshot, fleet: &Fleet) {
         if let Some(keyring) = &*self.keyring.borrow() {
             self.engine.set_passport_version(&keyring.passport_version);
         }
@@ -107,16 +125,29 @@ impl Reconciler {
         self.engine.retain_nodes(|name, _| fleet.seats.contains_key(name.as_str()));
         // It may come back with another disk.
         self.engine.forget_copies_after(RECONNECT_TIME);
+    }
 
-        let (mut present, vacancies) = (HashSet::new(), vacancies(cluster, fleet));
-        for object in cluster.models.iter().filter(|object| !is_deleted(&***object)) {
-            // The definition admits only names that parse.
+    fn tell_of_models(&self, cluster: &Snapshot, fleet: &Fleet) -> ClaimSteps {
+        let (usage, init_namespace) = (usage(cluster), self.settings.init_namespace.as_str());
+        // Before any model goes, so that no daemon hears of that without hearing who still has it mounted.
+        self.engine.set_in_use(usage.by_node.clone());
+        let surroundings = Surroundings { cluster, vacancies: vacancies(cluster, fleet), init_namespace };
+        let (mut claims, mut present, mut steps) = (Claims::new(cluster, &usage), HashSet::new(), ClaimSteps::new());
+        for object in cluster.all_models().filter(|object| object.metadata.deletion_timestamp.is_none()) {
+            // The definitions admit only names that parse.
             let Ok(model) = object.model() else { continue };
-            present.insert(model.key.clone());
-            let placement = placement(&model, cluster, &vacancies);
+            let (key, mut placement) = (model.key.clone(), placement(object, &model, &surroundings));
+            let plan = claims.plan(&key, &placement);
+            placement.pods = usage.by_model.get(&key).cloned().unwrap_or_default();
+            (placement.claims, placement.claim_problem) =
+                (plan.bound, plan.problem.or(self.refusals.get(&key).cloned()));
             self.engine.put_model(model, placement, || object.stored_status());
+            steps.extend((!plan.steps.is_empty()).then(|| (Some(key.clone()), plan.steps)));
+            present.insert(key);
         }
         let gone = self.engine.models().into_iter().filter(|shown| !present.contains(&shown.model.key));
         gone.for_each(|shown| self.engine.remove_model(&shown.model.key));
+        steps.push((None, claims.leftovers()));
+        steps
     }
 }

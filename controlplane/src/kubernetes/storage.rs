@@ -15,8 +15,8 @@ use modelcache_origin::Credentials;
 
 use super::{
     api,
-    names::{MANAGED_BY, MODEL_UID, PRODUCT},
-    resources::model::{CachedModel, CachedModelStatus},
+    names::{MANAGED_BY, MODEL, MODEL_UID, PRODUCT},
+    resources::model::{CachedModel, CachedModelStatus, ClusterCachedModel},
 };
 use crate::{
     backend::{Manifest, Storage},
@@ -51,7 +51,19 @@ fn part_name(head: &str, digest: Digest, index: usize) -> String {
     format!("{head}-{}-{index}", digest.prefix(12))
 }
 
+async fn write_status<K>(models: Api<K>, model: &Model, status: &CachedModelStatus) -> Result<ObjectReference>
+where
+    K: Resource<DynamicType = ()> + serde::de::DeserializeOwned,
+{
+    let (name, patch) = (model.key.name.as_str(), Patch::Apply(api::status_patch::<K>(&model.uid, status)));
+    Ok(api::call("write the status", models.patch_status(name, &api::applying(), &patch)).await?.object_ref(&()))
+}
+
 impl ClusterStorage {
+    fn secrets_namespace<'a>(&'a self, model: &'a Model) -> &'a str {
+        if model.key.is_of_cluster() { &self.namespace } else { model.key.namespace.as_str() }
+    }
+
     fn config_maps(&self) -> Api<ConfigMap> {
         Api::namespaced(self.client.clone(), &self.namespace)
     }
@@ -60,12 +72,18 @@ impl ClusterStorage {
 #[async_trait::async_trait]
 impl Storage for ClusterStorage {
     async fn save_status(&self, model: &Model, previous: &Status, status: &Status) -> Result<()> {
-        let models = Api::<CachedModel>::namespaced(self.client.clone(), model.key.namespace.as_str());
-        let patch = Patch::Apply(api::status_patch::<CachedModel>(&model.uid, &CachedModelStatus::new(model, status)));
-        let object =
-            api::call("write the status", models.patch_status(model.key.name.as_str(), &api::applying(), &patch))
-                .await?;
-        let (client, object): (_, ObjectReference) = (self.client.clone(), object.object_ref(&()));
+        let (client, written) = (self.client.clone(), CachedModelStatus::new(model, status));
+        let object = match model.key.is_of_cluster() {
+            true => write_status::<ClusterCachedModel>(Api::all(client.clone()), model, &written).await?,
+            false => {
+                write_status::<CachedModel>(
+                    Api::namespaced(client.clone(), model.key.namespace.as_str()),
+                    model,
+                    &written,
+                )
+                .await?
+            }
+        };
         let events = api::events(&previous.conditions, &status.conditions);
         tokio::spawn(async move { api::publish(&client, &object, &events).await });
         Ok(())
@@ -82,7 +100,7 @@ impl Storage for ClusterStorage {
                 (PIN, manifest.pin().0.prefix(40)),
             ]),
             annotations: text([
-                ("modelcache.dev/model", model.key.to_string()),
+                (MODEL, model.key.to_string()),
                 (PARTS, parts.len().to_string()),
                 (DIGEST, digest.to_string()),
             ]),
@@ -134,7 +152,7 @@ impl Storage for ClusterStorage {
 
     async fn credentials(&self, model: &Model) -> Result<Credentials> {
         let Some(name) = &model.spec.secret else { return Ok(self.default_endpoint.clone()) };
-        let (namespace, unusable) = (model.key.namespace.as_str(), |why| Problem::new(Reason::SecretUnusable, why));
+        let (namespace, unusable) = (self.secrets_namespace(model), |why| Problem::new(Reason::SecretUnusable, why));
         let secret =
             api::call("read the Secret", Api::<Secret>::namespaced(self.client.clone(), namespace).get_opt(name))
                 .await?;
@@ -151,7 +169,7 @@ impl Storage for ClusterStorage {
 
     fn credentials_hint(&self, model: &Model) -> Option<String> {
         Some(match &model.spec.secret {
-            Some(name) => format!("the token is from the Secret {}/{name}", model.key.namespace),
+            Some(name) => format!("the token is from the Secret {}/{name}", self.secrets_namespace(model)),
             None => "put it in a Secret, and name that in secretRef".into(),
         })
     }

@@ -2,8 +2,9 @@
 
 use std::{fmt::Debug, sync::Arc};
 
-use futures::StreamExt;
+use futures::{StreamExt, TryStreamExt};
 use k8s_openapi::api::{
+    admissionregistration::v1::MutatingWebhookConfiguration,
     apps::v1::DaemonSet,
     batch::v1::Job,
     core::v1::{ConfigMap, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod},
@@ -14,7 +15,7 @@ use kube::{
     runtime::{
         WatchStreamExt,
         reflector::{self, Store},
-        watcher::{self, Config},
+        watcher::{self, Config, Event},
     },
 };
 use serde::de::DeserializeOwned;
@@ -22,8 +23,13 @@ use tokio::{sync::Notify, task::JoinSet};
 
 use super::{
     Settings,
-    names::{CA, MODEL_UID, OURS},
-    resources::{group::CacheNodeGroup, model::CachedModel, node::CacheNode},
+    names::{CA, COMPONENT, MODEL_UID, OURS, PRODUCT},
+    resources::{
+        group::CacheNodeGroup,
+        model::{AnyModel, CachedModel, ClusterCachedModel},
+        node::CacheNode,
+        reader::Reader,
+    },
 };
 
 struct Watcher {
@@ -36,10 +42,24 @@ impl Watcher {
     where
         K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static,
     {
+        self.watch_some(api, config, slim, |_| true)
+    }
+
+    /// `matters` must not change during an object's life.
+    fn watch_some<K>(&mut self, api: Api<K>, config: Config, slim: fn(&mut K), matters: fn(&K) -> bool) -> Store<K>
+    where
+        K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static,
+    {
         let ((store, writer), changed) = (reflector::store(), self.changed.clone());
         let events = watcher::watcher(api, config).default_backoff().modify(move |object| {
             object.meta_mut().managed_fields = None;
             slim(object);
+        });
+        let events = events.try_filter(move |event| {
+            std::future::ready(match event {
+                Event::Apply(object) | Event::InitApply(object) | Event::Delete(object) => matters(object),
+                Event::Init | Event::InitDone => true,
+            })
         });
         self.tasks.spawn(events.reflect(writer).for_each(move |event| {
             match event {
@@ -81,6 +101,7 @@ watched! {
     /// Read before the models, so that every manifest's model is in the snapshot unless it is gone.
     manifests: PartialObjectMeta<ConfigMap>,
     models: CachedModel,
+    cluster_models: ClusterCachedModel,
     groups: CacheNodeGroup,
     cache_nodes: CacheNode,
     nodes: Node,
@@ -94,6 +115,17 @@ watched! {
     job_pods: Pod,
     /// The ConfigMaps with our CA, in every namespace.
     bundles: ConfigMap,
+    /// The models' claims, in every namespace.
+    reader_claims: PersistentVolumeClaim,
+    /// The pods that may mount one.
+    readers: Reader,
+    webhooks: MutatingWebhookConfiguration,
+}
+
+impl Snapshot {
+    pub fn all_models(&self) -> impl Iterator<Item = AnyModel<'_>> {
+        self.models.iter().map(|it| it.any()).chain(self.cluster_models.iter().map(|it| it.any()))
+    }
 }
 
 fn sorted<K: Resource>(mut objects: Vec<Arc<K>>) -> Vec<Arc<K>> {
@@ -119,6 +151,7 @@ impl Watches {
         Self {
             manifests: it.watch(Api::namespaced(client(), own), all().labels(&format!("{OURS},{MODEL_UID}")), |_| ()),
             models: it.watch(Api::all(client()), all(), |_| ()),
+            cluster_models: it.watch(Api::all(client()), all(), |_| ()),
             groups: it.watch(Api::all(client()), all(), |_| ()),
             cache_nodes: it.watch(Api::all(client()), all(), |_| ()),
             nodes: it.watch(Api::all(client()), all(), slim_node),
@@ -130,6 +163,16 @@ impl Watches {
             jobs: it.watch(Api::namespaced(client(), init), ours(), |_| ()),
             job_pods: it.watch(Api::namespaced(client(), init), ours(), |_| ()),
             bundles: it.watch(Api::all(client()), all().fields(&format!("metadata.name={CA}")), |_| ()),
+            reader_claims: it.watch(Api::all(client()), all().labels(&format!("{OURS},{COMPONENT}=model")), |_| ()),
+            readers: it.watch_some(
+                Api::all(client()),
+                all().fields("status.phase!=Succeeded,status.phase!=Failed"),
+                |pod: &mut Reader| {
+                    (pod.metadata.labels, pod.metadata.annotations, pod.metadata.owner_references) = (None, None, None)
+                },
+                |pod| pod.claims().next().is_some(),
+            ),
+            webhooks: it.watch(Api::all(client()), all().fields(&format!("metadata.name={PRODUCT}")), |_| ()),
             watcher: it,
         }
     }

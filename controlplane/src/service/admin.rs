@@ -22,6 +22,11 @@ fn key(namespace: &str, name: &str) -> Result<ModelKey, Status> {
     ModelKey::parse(namespace, name).map_err(from_problem)
 }
 
+fn writable_key(namespace: &str, name: &str) -> Result<ModelKey, Status> {
+    let refusal = || from_problem(Problem::invalid("a ClusterCachedModel is written through Kubernetes; use kubectl"));
+    Some(key(namespace, name)?).filter(|key| !key.is_of_cluster()).ok_or_else(refusal)
+}
+
 /// Empty means any.
 fn filter(text: &str) -> Result<Option<Name>, Status> {
     (!text.trim().is_empty()).then(|| text.parse()).transpose().map_err(from_problem)
@@ -37,7 +42,7 @@ impl ControlPlane for Service {
 
     async fn assign_model(&self, request: Request<v1::AssignModelRequest>) -> Answer<v1::AssignModelResponse> {
         let (caller, _, asked) = request.into_parts();
-        let key = key(&asked.namespace, &asked.name)?;
+        let key = writable_key(&asked.namespace, &asked.name)?;
         self.authority.authorize(&caller, Action::Assign(&key)).await?;
         let spec = render::spec(asked.spec).canonical().map_err(from_problem)?;
         let Self { engine, authority } = self.clone();
@@ -57,7 +62,7 @@ impl ControlPlane for Service {
     }
 
     async fn unassign_model(&self, request: Request<v1::UnassignModelRequest>) -> Answer<v1::UnassignModelResponse> {
-        let key = key(&request.get_ref().namespace, &request.get_ref().name)?;
+        let key = writable_key(&request.get_ref().namespace, &request.get_ref().name)?;
         self.authority.authorize(request.metadata(), Action::Unassign(&key)).await?;
         let Self { engine, authority } = self.clone();
         let unassigning = tokio::spawn(async move { authority.unassign(&engine, &key).await });

@@ -41,7 +41,9 @@ impl Service {
     fn assigned(&self, node: Option<NodeName>, key: &ModelKey) -> Result<Arc<Entry>, Status> {
         let is_placed = |entry: &Arc<Entry>| {
             let in_group = |name| {
-                self.engine.node(name).is_some_and(|it| entry.shown().placement.groups.contains(&it.membership.group))
+                self.engine
+                    .node(name)
+                    .is_some_and(|it| entry.shown().placement.groups.contains_key(&it.membership.group))
             };
             node.as_ref().is_none_or(in_group)
         };
@@ -177,8 +179,9 @@ async fn send_changes(
         let (message, last) = tokio::select! {
             biased;
             _ = assignments.changed() => {
-                let passport_version = engine.passport_version();
-                (fleet::ConnectResponse { passport_version, ..(&engine.desired(group)).into() }, &mut last_desired)
+                let (passport_version, in_use) = (engine.passport_version(), engine.in_use(node).map(Into::into));
+                let desired = (&engine.desired(node, group)).into();
+                (fleet::ConnectResponse { passport_version, in_use, ..desired }, &mut last_desired)
             }
             _ = routes.changed() => (directions(engine, node), &mut last_directions),
         };

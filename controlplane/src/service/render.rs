@@ -11,19 +11,19 @@ use crate::{
 };
 
 pub fn spec(spec: Option<v1::ModelSpec>) -> Spec {
-    let v1::ModelSpec { source, node_groups, include, exclude, sha256, secret_ref } = spec.unwrap_or_default();
+    let v1::ModelSpec { source, node_groups, include, exclude, sha256, secret_ref, copies } = spec.unwrap_or_default();
     let secret = secret_ref.map(|it| it.name).filter(|name| !name.is_empty());
-    Spec { source, node_groups, include, exclude, sha256, secret }
+    Spec { source, node_groups, include, exclude, sha256, secret, copies }
 }
 
 pub fn model(shown: &Shown) -> v1::Model {
-    let Spec { node_groups, include, exclude, sha256, secret, .. } = shown.model.spec.clone();
+    let Spec { node_groups, include, exclude, sha256, secret, copies, .. } = shown.model.spec.clone();
     let (source, secret_ref) = (shown.assignment.identity.source.clone(), secret.map(|name| v1::SecretRef { name }));
     v1::Model {
         namespace: shown.model.key.namespace.to_string(),
         name: shown.model.key.name.to_string(),
         generation: shown.model.generation,
-        spec: Some(v1::ModelSpec { source, node_groups, include, exclude, sha256, secret_ref }),
+        spec: Some(v1::ModelSpec { source, node_groups, include, exclude, sha256, secret_ref, copies }),
         status: Some(status(&shown.status)),
     }
 }
@@ -51,6 +51,8 @@ fn status(status: &Status) -> v1::ModelStatus {
         slowest_bytes_done: status.slowest_bytes_done,
         origin_bytes: status.traffic.origin_bytes,
         peer_bytes: status.traffic.peer_bytes,
+        claims: status.claims.clone(),
+        holders: status.holders.iter().map(ToString::to_string).collect(),
         warnings: status.rollout.warnings.clone(),
     }
 }

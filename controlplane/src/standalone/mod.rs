@@ -81,8 +81,11 @@ fn put_node(engine: &Engine, node: NodeName, group: Name) {
 
 fn put_model(engine: &Arc<Engine>, model: Model, stored: Status) {
     let groups = model.spec.groups();
-    let placement =
-        Placement { obstacle: groups.as_ref().err().cloned(), groups: groups.unwrap_or_default(), vacancy: None };
+    let placement = Placement {
+        obstacle: groups.as_ref().err().cloned(),
+        groups: groups.into_iter().flatten().map(|group| (group, Default::default())).collect(),
+        ..Placement::default()
+    };
     engine.put_model(model, placement, || stored);
 }
 

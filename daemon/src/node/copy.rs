@@ -6,8 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use modelcache_manifest::{CopyReport, CopyState, FetchReport, ModelKey, NodeName, PinId, Problem, Revision};
-use tokio::sync::Notify;
+use modelcache_manifest::{CopyReport, CopyState, FetchReport, ModelKey, Need, NodeName, PinId, Problem, Revision};
+use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -26,9 +26,23 @@ pub struct Copy {
     /// Makes its keeper look again now.
     pub wake: Notify,
     pub stop: CancellationToken,
+    wish: watch::Sender<Wish>,
     state: Mutex<State>,
     /// Every node that the control plane has ever sent here for it, so that a change of leader cuts no transfer.
     readers: Mutex<BTreeSet<NodeName>>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Wish {
+    assigned: Option<Need>,
+    /// A caller has asked for it, and it has not been ready since.
+    is_asked: bool,
+}
+
+impl Wish {
+    fn need(&self) -> Option<Need> {
+        self.assigned.max(self.is_asked.then_some(Need::Awaited))
+    }
 }
 
 #[derive(Default)]
@@ -52,7 +66,43 @@ impl State {
 impl Copy {
     pub fn new(key: ModelKey, pin: PinId, whole: Option<Record>, stop: CancellationToken) -> Self {
         let state = Mutex::new(State { record: whole.map(Arc::new), ..State::default() });
-        Self { key, pin, progress: Progress::default(), wake: Notify::new(), stop, state, readers: Mutex::default() }
+        let (progress, wake, wish, readers) = Default::default();
+        Self { key, pin, progress, wake, stop, wish, state, readers }
+    }
+
+    pub fn assign(&self, need: Option<Need>) {
+        self.wish.send_modify(|wish| wish.assigned = need);
+    }
+
+    /// Has it fetched ahead of the queue, even on a node that was not to hold it.
+    pub fn ask(&self) {
+        let was_idle = self.is_on_standby();
+        self.wish.send_modify(|wish| wish.is_asked = true);
+        if was_idle {
+            self.wake.notify_one();
+        }
+    }
+
+    pub fn is_wanted(&self) -> bool {
+        self.wish.borrow().need().is_some()
+    }
+
+    /// It is neither here nor to be fetched.
+    pub fn is_on_standby(&self) -> bool {
+        !self.is_wanted() && self.record().is_none()
+    }
+
+    pub async fn until_awaited(&self) {
+        let _ = self.wish.subscribe().wait_for(|wish| wish.need() == Some(Need::Awaited)).await;
+    }
+
+    pub async fn until_unwanted(&self) {
+        let _ = self.wish.subscribe().wait_for(|wish| wish.need().is_none()).await;
+    }
+
+    pub fn set_standby(&self) {
+        *self.state.lock().unwrap() = State::default();
+        self.progress.end();
     }
 
     pub fn shelf(&self) -> Shelf {
@@ -76,6 +126,8 @@ impl Copy {
         let mut state = self.state.lock().unwrap();
         let fell_back_at = state.is_falling_back().then(Instant::now).or(state.fell_back_at);
         *state = State { record: Some(record), fell_back_at, ..State::default() };
+        drop(state);
+        self.wish.send_modify(|wish| wish.is_asked = false);
         self.progress.end();
     }
 
@@ -108,6 +160,11 @@ impl Copy {
 
     pub fn is_read_by(&self, node: &NodeName) -> bool {
         self.readers.lock().unwrap().contains(node)
+    }
+
+    /// Shows why a download that is still open gets no further.
+    pub fn note_wait(&self, problem: Problem) {
+        self.state.lock().unwrap().failure = Some((problem, self.progress.done()));
     }
 
     pub fn set_failed(&self, problem: Problem) {

@@ -38,6 +38,7 @@ impl Node {
                 }
                 Basis::Unresolved(_) => {}
                 Basis::Copy(copy) => {
+                    copy.ask();
                     let failures = copy.failures();
                     match (watched.replace((copy.pin, failures)), copy.last_failure()) {
                         (_, None) => {}

@@ -4,8 +4,14 @@ use std::{sync::Arc, time::Duration};
 
 use modelcache_manifest::{Pin, Problem, Reason, Result, Revision, Seal, Verification, human};
 use modelcache_origin::backoff;
+use tokio::sync::SemaphorePermit;
+use tokio_util::sync::CancellationToken;
 
-use super::{Node, copy::Copy, view::record_of};
+use super::{
+    Node,
+    copy::Copy,
+    view::{links_to, record_of},
+};
 use crate::{
     peers::Supplier,
     store::Record,
@@ -34,7 +40,12 @@ impl Node {
                 return;
             }
             let pause = match outcome {
-                Ok(record) => {
+                Ok(None) => {
+                    copy.set_standby();
+                    self.changed.send_replace(());
+                    Duration::MAX
+                }
+                Ok(Some(record)) => {
                     copy.set_ready(record.clone());
                     self.changed.send_replace(());
                     self.offer_late_seal(&copy, &record).await
@@ -56,22 +67,64 @@ impl Node {
         }
     }
 
-    async fn make_whole(&self, copy: &Arc<Copy>, revision: &Revision) -> Result<Arc<Record>> {
+    /// `None` if it is not here, and not wanted here.
+    async fn make_whole(&self, copy: &Arc<Copy>, revision: &Revision) -> Result<Option<Arc<Record>>> {
         let record = match self.restore(copy, revision).await {
             Some(record) => record,
             None => {
                 copy.set_not_ready();
                 self.changed.send_replace(());
-                self.download(copy, revision).await?
+                let (shelf, name) = (copy.shelf(), copy.pin.revision());
+                self.with_store(move |store| store.remove_notice(&shelf, &name)).await?;
+                let Some(record) = self.download_while_wanted(copy, revision).await? else { return Ok(None) };
+                record
             }
         };
+        let record = Arc::new(record);
+        self.present(copy, record.clone()).await?;
+        Ok(Some(record))
+    }
+
+    /// Gives a published revision the names by which pods mount it.
+    async fn present(&self, copy: &Copy, record: Arc<Record>) -> Result<()> {
         let _rearranging = self.rearranging.lock().await;
-        let first = self.view().model(&copy.key).and_then(|model| model.revisions.first().map(|first| first.pin));
-        if first == Some(copy.pin) {
-            let (shelf, name) = (copy.shelf(), record.name());
-            self.with_store(move |store| store.set_current(&shelf, &name)).await?;
+        let links = self.view().model(&copy.key).map(|model| links_to(model, copy.pin)).unwrap_or_default();
+        let (shelf, has_pods) = (copy.shelf(), self.is_in_cluster);
+        self.with_store(move |store| {
+            links.iter().try_for_each(|link| store.set_link(&shelf, link, &record.name()))?;
+            if has_pods { store.post_notice(&shelf, &record) } else { Ok(()) }
+        })
+        .await
+    }
+
+    /// A download that is called off keeps what has arrived.
+    async fn download_while_wanted(&self, copy: &Arc<Copy>, revision: &Revision) -> Result<Option<Record>> {
+        if !copy.is_wanted() {
+            return Ok(None);
         }
-        Ok(Arc::new(record))
+        let stop = copy.stop.child_token();
+        let mut downloading = std::pin::pin!(self.download(copy, revision, &stop));
+        tokio::select! {
+            outcome = &mut downloading => outcome.map(Some),
+            () = copy.until_unwanted() => {
+                stop.cancel();
+                Ok(downloading.await.ok())
+            }
+        }
+    }
+
+    /// What somebody waits for has slots of its own, so it never queues behind a prefetch.
+    async fn fetch_slot(&self, copy: &Copy) -> SemaphorePermit<'_> {
+        let ahead = async {
+            copy.until_awaited().await;
+            self.awaited_slots.acquire().await
+        };
+        let slot = tokio::select! {
+            biased;
+            slot = self.fetch_slots.acquire() => slot,
+            slot = ahead => slot,
+        };
+        slot.expect("the semaphores are never closed")
     }
 
     /// From the disk alone: the copy is whole, or the files that it lacks are still stored.
@@ -85,9 +138,9 @@ impl Node {
         .await
     }
 
-    async fn download(&self, copy: &Arc<Copy>, revision: &Revision) -> Result<Record> {
+    async fn download(&self, copy: &Arc<Copy>, revision: &Revision, stop: &CancellationToken) -> Result<Record> {
         let asking = async {
-            let slot = self.fetch_slots.acquire().await.expect("the semaphore is never closed");
+            let slot = self.fetch_slot(copy).await;
             let pin = self.fleet.pin(copy).await?;
             let is_sealed = self.view().revision(copy).is_some_and(|latest| latest.seal.is_some());
             let seal = match is_sealed.then(|| self.fleet.seal(copy, &pin)) {
@@ -100,7 +153,7 @@ impl Node {
             };
             Ok::<_, Problem>((slot, pin, seal, self.fleet.access(copy).await))
         };
-        let (_slot, pin, mut seal, given) = copy.stop.run_until_cancelled(asking).await.ok_or_else(stopped)??;
+        let (_slot, pin, mut seal, given) = stop.run_until_cancelled(asking).await.ok_or_else(stopped)??;
         let credentials = given.as_ref().map(|given| if given.expose().is_empty() { &self.credentials } else { given });
         let (credentials, supplier) = (credentials.map_err(Clone::clone), Arc::new(self.supplier(copy)?));
         tracing::info!(model = %copy.key, revision = %copy.pin.revision(), "fetching {}", revision.identity);
@@ -108,7 +161,7 @@ impl Node {
         self.changed.send_replace(());
 
         let fetched = loop {
-            let (credentials, progress, stop) = (credentials.clone(), &copy.progress, &copy.stop);
+            let (credentials, progress) = (credentials.clone(), &copy.progress);
             let order =
                 Order { pin: &pin, seal: seal.as_ref(), credentials, supplier: Some(&supplier), progress, stop };
             let fetched = self.transfers.fetch(order).await?;
@@ -118,7 +171,7 @@ impl Node {
             if seal.is_some() {
                 break fetched;
             }
-            match self.commit(copy, &pin, &fetched.seal).await? {
+            match stop.run_until_cancelled(self.commit(copy, &pin, &fetched.seal)).await.ok_or_else(stopped)?? {
                 None => break fetched,
                 standing => seal = standing,
             }
@@ -161,12 +214,22 @@ impl Node {
 
     /// Returns the seal that stands, if another node was first with other bytes.
     async fn commit(&self, copy: &Copy, pin: &Pin, ours: &Seal) -> Result<Option<Seal>> {
-        match self.fleet.commit(copy, ours).await {
-            Ok(standing) if standing == ours.id() => Ok(None),
-            Ok(_) => self.fleet.seal(copy, pin).await.map(Some),
-            // The origin's digests leave no other content possible, so the seal can follow later.
-            Err(_) if pin.verification() == Verification::Verified => Ok(None),
-            Err(problem) => Err(problem),
+        let mut has_waited = false;
+        loop {
+            match self.fleet.commit(copy, ours).await {
+                Ok(standing) if standing == ours.id() => return Ok(None),
+                Ok(_) => return self.fleet.seal(copy, pin).await.map(Some),
+                // The origin's digests leave no other content possible, so the seal can follow later.
+                Err(_) if pin.verification() == Verification::Verified => return Ok(None),
+                Err(problem) if problem.reason != Reason::ControlPlaneUnavailable => return Err(problem),
+                // The download stays open meanwhile, so that peers can finish theirs from it.
+                Err(problem) if !std::mem::replace(&mut has_waited, true) => {
+                    tracing::warn!(model = %copy.key, "the files are here, and wait for their seal: {problem}");
+                    copy.note_wait(problem);
+                    self.changed.send_replace(());
+                }
+                Err(_) => tokio::time::sleep(LEAST_PAUSE).await,
+            }
         }
     }
 

@@ -33,6 +33,7 @@ impl Node {
         let mut logged = None;
         while let Some(Err(problem)) = self.shutdown.run_until_cancelled(self.converse(&mut link)).await {
             self.directions.send_if_modified(|directions| std::mem::take(&mut directions.is_connected));
+            self.in_use.send_replace(None);
             if link.failures == 0 || logged.as_ref() != Some(&problem) {
                 tracing::warn!("serving what is cached, and trying again: {problem}");
             }
@@ -71,6 +72,7 @@ impl Node {
                 self.follow(directions)?;
                 continue;
             }
+            let in_use = message.in_use.take().map(fleet::InUse::parse).transpose()?;
             let (passport_version, desired) =
                 (std::mem::take(&mut message.passport_version), Desired::try_from(message)?);
             if desired.epoch < link.highest_epoch {
@@ -91,8 +93,10 @@ impl Node {
                 if let Err(problem) = self.with_store(move |store| store.save_desired(&to_save)).await {
                     tracing::warn!("a restart would forget the latest assignments: {problem}");
                 }
+                self.in_use.send_replace(None);
                 self.adopt(desired).await;
             }
+            self.in_use.send_replace(in_use);
         }
     }
 
@@ -114,7 +118,7 @@ impl Node {
             (self.changed.subscribe(), self.transfers.origins.refusals(), Vec::new());
         let (mut hello, mut sent, mut measured) = (Some(hello), NodeReport::default(), None::<Instant>);
         loop {
-            let copies: Vec<_> = self.view().copies().map(|(revision, copy)| copy.report(revision)).collect();
+            let copies = self.view().reports();
             let is_busy = copies.iter().any(|copy| copy.state != CopyState::Ready);
             let mut report = NodeReport { capacity: sent.capacity, copies };
             // Measuring lists folders, so it is not done for every bit of progress.

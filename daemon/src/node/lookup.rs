@@ -21,6 +21,15 @@ pub enum Basis {
 impl Node {
     /// Also says what the answer is about, for a caller who goes on to wait.
     pub(super) async fn lookup(&self, question: &Question) -> (LookupResponse, Basis) {
+        let (answer, basis) = self.find(question).await;
+        let claim_name = match &basis {
+            Basis::Copy(copy) if self.is_in_cluster => copy.key.claim_name(&self.group),
+            _ => String::new(),
+        };
+        (LookupResponse { claim_name, node: self.name.to_string(), ..answer }, basis)
+    }
+
+    async fn find(&self, question: &Question) -> (LookupResponse, Basis) {
         let view = self.view();
         let mut best = None;
         for (model, revision) in question.candidates(&view.desired) {
@@ -42,11 +51,12 @@ impl Node {
     pub(super) async fn list(&self, namespace: Option<&Name>) -> Vec<NodeModel> {
         let view = self.view();
         let mut listed = Vec::new();
-        for model in view.desired.models.iter().filter(|model| namespace.is_none_or(|it| *it == model.key.namespace)) {
-            for revision in &model.revisions {
+        for model in view.desired.models.iter().filter(|model| namespace.is_none_or(|it| model.is_open_to(it))) {
+            for revision in model.all_revisions() {
                 let copy = view.copy(model, revision);
                 let path = self.examine(copy, revision).await.path;
-                listed.push(NodeModel { path, ..NodeModel::new(revision, &copy.report(revision)) });
+                let entry = NodeModel { path, ..NodeModel::new(revision, &copy.report(revision)) };
+                listed.push(if copy.is_on_standby() { NodeModel { state: "Standby".into(), ..entry } } else { entry });
             }
             if model.problem.is_some() || model.revisions.is_empty() {
                 let LookupResponse { reason, message, .. } = unresolved(model);
@@ -74,6 +84,11 @@ impl Node {
                 self.doubt(copy);
                 ("Damaged", "a file is missing or was changed, and is being restored; ask again, or wait".into())
             }
+            (None, _) if !copy.is_wanted() => (
+                "Standby",
+                "this node is not among its copies, and fetches it when a pod mounts it or a caller asks with Ensure"
+                    .into(),
+            ),
             (None, CopyState::Failed(problem)) => (problem.reason.as_str(), problem.message.clone()),
             (None, CopyState::Fetching) => (
                 "Fetching",
@@ -100,7 +115,7 @@ impl Node {
     }
 
     fn not_assigned(&self, question: &Question, view: &View) -> LookupResponse {
-        let models = view.desired.models.iter().filter(|model| model.key.namespace == question.namespace);
+        let models = view.desired.models.iter().filter(|model| model.is_open_to(&question.namespace));
         let held = models.flat_map(|model| &model.revisions).map(|it| (&it.identity, it.commit.as_deref()));
         question.other_selection(held).unwrap_or_else(|| {
             let (namespace, group) = (&question.namespace, &self.group);

@@ -7,6 +7,8 @@ mod keeper;
 mod link;
 mod lookup;
 mod passport;
+mod progress;
+mod retire;
 mod seeding;
 mod service;
 mod tokens;
@@ -17,7 +19,7 @@ use std::{
     sync::{Arc, RwLock},
 };
 
-use modelcache_manifest::{Digest, Name, NodeName};
+use modelcache_manifest::{Digest, InUse, Name, NodeName};
 use modelcache_origin::Credentials;
 use modelcache_transport::{Remote, Services, Trust};
 use tokio::sync::{Mutex, Semaphore, watch};
@@ -56,6 +58,8 @@ pub struct Node {
     zone: String,
     trust: Trust,
     directions: watch::Sender<Directions>,
+    /// What pods mount, while the control plane vouches for it.
+    in_use: watch::Sender<Option<InUse>>,
     seeding_slots: Arc<Semaphore>,
     /// The stored files that are being hashed because a peer doubts them.
     scrubbing: std::sync::Mutex<HashSet<Digest>>,
@@ -68,6 +72,7 @@ pub struct Node {
     /// Fires when the view or the state of a copy changes.
     changed: watch::Sender<()>,
     fetch_slots: Semaphore,
+    awaited_slots: Semaphore,
     tasks: TaskTracker,
     shutdown: CancellationToken,
     _lock: DaemonLock,
@@ -90,6 +95,7 @@ impl Node {
             zone: settings.zone,
             trust: settings.trust,
             directions: watch::Sender::default(),
+            in_use: watch::Sender::default(),
             seeding_slots: Arc::new(Semaphore::new(seeding::PIECES_AT_ONCE)),
             scrubbing: std::sync::Mutex::default(),
             passport: RwLock::default(),
@@ -99,6 +105,7 @@ impl Node {
             rearranging: Mutex::default(),
             changed: watch::Sender::new(()),
             fetch_slots: Semaphore::new(MODELS_AT_ONCE),
+            awaited_slots: Semaphore::new(MODELS_AT_ONCE),
             tasks: TaskTracker::new(),
             shutdown,
             _lock: lock,
@@ -108,6 +115,10 @@ impl Node {
             node.adopt(desired).await;
         }
         node.tasks.spawn(node.clone().stay_connected());
+        if node.is_in_cluster {
+            node.tasks.spawn(node.shutdown.clone().run_until_cancelled_owned(node.clone().keep_posting_progress()));
+            node.tasks.spawn(node.shutdown.clone().run_until_cancelled_owned(node.clone().keep_retiring()));
+        }
         node
     }
 

@@ -10,9 +10,10 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{get, put},
 };
-use futures::StreamExt;
 use modelcache_manifest::{Digest, ModelKey, NodeName};
 use modelcache_transport::ClientCertificate;
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
 
 use super::{Node, copy::Copy};
 use crate::{
@@ -26,6 +27,10 @@ const ROUTE_WAIT: Duration = Duration::from_secs(3);
 const CHUNK_BYTES: usize = 256 << 10;
 /// The wait for a disk is the same for one reader as for a thousand, and their pieces would fill the memory.
 pub const PIECES_AT_ONCE: usize = 16;
+/// Well within a reader's patience, so that it can tell a busy peer from a dead one.
+const SLOT_WAIT: Duration = Duration::from_secs(5);
+/// A reader that takes nothing for this long loses its slot.
+const SEND_WAIT: Duration = Duration::from_secs(10);
 
 pub fn routes(node: &Arc<Node>) -> Router {
     let file = "/peer/v1/{namespace}/{name}/{pin}/{file}";
@@ -86,7 +91,8 @@ async fn stock(Asked { copy, file, .. }: Asked, uri: Uri) -> Result<Json<Stock>,
 }
 
 async fn piece(State(node): State<Arc<Node>>, Asked { copy, file, piece }: Asked) -> Result<Response, StatusCode> {
-    let place = node.seeding_slots.clone().acquire_owned().await.expect("the semaphore is never closed");
+    let slot = tokio::time::timeout(SLOT_WAIT, node.seeding_slots.clone().acquire_owned()).await;
+    let slot = slot.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?;
     let holding = copy.holding(file).ok_or(StatusCode::NOT_FOUND)?.ok_or(StatusCode::CONFLICT)?;
     let stock = holding.stock();
     let left = stock.bytes.checked_sub(piece.saturating_mul(PIECE_BYTES as u64)).filter(|left| *left > 0);
@@ -107,18 +113,18 @@ async fn piece(State(node): State<Arc<Node>>, Asked { copy, file, piece }: Asked
     };
     let after = after.or(stock.sha256.map(|sha256| Link::from_bytes(sha256.0))).ok_or(StatusCode::CONFLICT)?;
 
-    let (bytes, lanes, place) = (Bytes::from(bytes), node.transfers.lanes.clone(), Arc::new(place));
-    let chunks = futures::stream::iter((0..length).step_by(CHUNK_BYTES)).then(move |start| {
-        let (chunk, lanes, place) = (bytes.slice(start..length.min(start + CHUNK_BYTES)), lanes.clone(), place.clone());
-        async move {
+    let (bytes, lanes, (sender, chunks)) = (Bytes::from(bytes), node.transfers.lanes.clone(), mpsc::channel(1));
+    tokio::spawn(async move {
+        let _slot = slot;
+        for chunk in bytes.chunks(CHUNK_BYTES) {
+            let Ok(Ok(room)) = tokio::time::timeout(SEND_WAIT, sender.reserve()).await else { return };
             lanes.peers_out.admit(chunk.len()).await;
             lanes.metrics.sent_bytes.inc_by(chunk.len() as u64);
-            drop(place);
-            Ok::<_, Infallible>(chunk)
+            room.send(Ok::<_, Infallible>(bytes.slice_ref(chunk)));
         }
     });
     let headers = [(BEFORE, before.to_hex()), (AFTER, after.to_hex()), ("content-length", length.to_string())];
-    Ok((headers, Body::from_stream(chunks)).into_response())
+    Ok((headers, Body::from_stream(ReceiverStream::new(chunks))).into_response())
 }
 
 async fn doubt(State(node): State<Arc<Node>>, Asked { copy, file, .. }: Asked) {

@@ -1,4 +1,4 @@
-//! `modelcache.v1.NodeCache`, and its lookup as JSON.
+//! `modelcache.v1.NodeCache`, and its Lookup and Ensure as JSON.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use axum::{
     Json, Router,
     extract::State,
     http::{HeaderMap, StatusCode, Uri},
-    routing::get,
+    routing::{get, put},
 };
 use futures::{StreamExt, stream::BoxStream};
 use modelcache_manifest::{Problem, Reason, Result, quoted};
@@ -26,8 +26,11 @@ use super::Node;
 use crate::question::Question;
 
 pub fn services(node: &Arc<Node>) -> Services {
-    let routes =
-        Router::new().route("/v1/lookup", get(lookup_as_json)).route("/metrics", get(metrics)).with_state(node.clone());
+    let routes = Router::new()
+        .route("/v1/lookup", get(lookup_as_json))
+        .route("/v1/ensure", put(ensure_as_json))
+        .route("/metrics", get(metrics))
+        .with_state(node.clone());
     Services::default().grpc(NodeCacheServer::new(Service(node.clone()))).http(routes)
 }
 
@@ -67,7 +70,7 @@ impl NodeCache for Service {
         let (caller, _, mut asked) = request.into_parts();
         self.0.confine(caller.as_ref(), &mut asked.namespace)?;
         let namespace = Some(asked.namespace.trim()).filter(|namespace| !namespace.is_empty());
-        let namespace = namespace.map(str::parse).transpose().map_err(from_problem)?;
+        let namespace = namespace.map(modelcache_manifest::Name::namespace).transpose().map_err(from_problem)?;
         let models = self.0.list(namespace.as_ref()).await;
         Ok(Response::new(ListResponse { models, node: self.0.name.to_string(), group: self.0.group.to_string() }))
     }
@@ -85,21 +88,36 @@ fn question(node: &Node, caller: &HeaderMap, mut asked: LookupRequest) -> Result
     Question::parse(&asked).map_err(from_problem)
 }
 
-async fn lookup_as_json(
-    State(node): State<Arc<Node>>,
-    caller: HeaderMap,
-    uri: Uri,
-) -> Result<Json<LookupResponse>, (StatusCode, Json<Problem>)> {
+type JsonAnswer = Result<Json<LookupResponse>, (StatusCode, Json<Problem>)>;
+
+fn question_in(uri: &Uri, node: &Node, caller: &HeaderMap) -> Result<Question, (StatusCode, Json<Problem>)> {
     let asked = parse_query(uri.query().unwrap_or_default()).map_err(from_problem);
-    let question = asked.and_then(|asked| question(&node, &caller, asked)).map_err(|refusal| {
+    asked.and_then(|asked| question(node, caller, asked)).map_err(|refusal| {
         let (status, reason) = match refusal.code() {
             Code::Unauthenticated => (StatusCode::UNAUTHORIZED, Reason::AccessDenied),
             Code::PermissionDenied => (StatusCode::FORBIDDEN, Reason::AccessDenied),
             _ => (StatusCode::BAD_REQUEST, Reason::InvalidSpec),
         };
         (status, Json(Problem::new(reason, refusal.message())))
+    })
+}
+
+async fn lookup_as_json(State(node): State<Arc<Node>>, caller: HeaderMap, uri: Uri) -> JsonAnswer {
+    Ok(Json(node.lookup(&question_in(&uri, &node, &caller)?).await.0))
+}
+
+/// A PUT, since a web page cannot make a browser send one.
+async fn ensure_as_json(State(node): State<Arc<Node>>, caller: HeaderMap, uri: Uri) -> JsonAnswer {
+    let mut last = LookupResponse::default();
+    node.ensure(&question_in(&uri, &node, &caller)?, |answer| last = answer).await.map_err(|problem| {
+        let status = match problem.reason {
+            Reason::ModelNotFound => StatusCode::NOT_FOUND,
+            reason if reason.is_transient() => StatusCode::SERVICE_UNAVAILABLE,
+            _ => StatusCode::UNPROCESSABLE_ENTITY,
+        };
+        (status, Json(problem))
     })?;
-    Ok(Json(node.lookup(&question).await.0))
+    Ok(Json(last))
 }
 
 fn parse_query(query: &str) -> Result<LookupRequest> {

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use modelcache_manifest::{Assignment, Desired, ModelKey, PinId, Result, Revision};
+use modelcache_manifest::{Assignment, CURRENT, CopyReport, Desired, ModelKey, PinId, Result, Revision};
 
 use super::{Node, copy::Copy};
 use crate::store::{Condition, Record, Shelf, Store};
@@ -20,7 +20,7 @@ impl View {
     }
 
     pub fn revision(&self, copy: &Copy) -> Option<&Revision> {
-        self.model(&copy.key)?.revisions.iter().find(|revision| revision.pin == copy.pin)
+        self.model(&copy.key)?.all_revisions().find(|revision| revision.pin == copy.pin)
     }
 
     pub fn copy(&self, model: &Assignment, revision: &Revision) -> &Arc<Copy> {
@@ -31,12 +31,13 @@ impl View {
         self.copies.get(revision)
     }
 
+    pub fn reports(&self) -> Vec<CopyReport> {
+        self.copies().filter(|(_, copy)| !copy.is_on_standby()).map(|(revision, copy)| copy.report(revision)).collect()
+    }
+
     pub fn copies(&self) -> impl Iterator<Item = (&Revision, &Arc<Copy>)> {
         let of_model = |model: &'_ Assignment, revision: &'_ Revision| self.copy(model, revision);
-        self.desired
-            .models
-            .iter()
-            .flat_map(move |model| model.revisions.iter().map(move |it| (it, of_model(model, it))))
+        self.desired.models.iter().flat_map(move |model| model.all_revisions().map(move |it| (it, of_model(model, it))))
     }
 }
 
@@ -44,6 +45,15 @@ impl View {
 pub fn record_of(store: &Store, shelf: &Shelf, revision: &Revision) -> Option<Record> {
     let agrees = |held: &Revision| held.pin == revision.pin && revision.seal.is_none_or(|seal| held.seal == Some(seal));
     store.record(shelf, &revision.pin.revision()).filter(|record| agrees(&record.revision))
+}
+
+fn is_current(model: &Assignment, pin: PinId) -> bool {
+    model.revisions.first().is_some_and(|first| first.pin == pin)
+}
+
+pub fn links_to(model: &Assignment, pin: PinId) -> Vec<String> {
+    let named = model.links.iter().filter(|(_, target)| **target == pin).map(|(name, _)| name.clone());
+    named.chain(is_current(model, pin).then(|| CURRENT.into())).collect()
 }
 
 /// Whether `current` may go on pointing at `held`. It must not when a name is reused for another model.
@@ -57,6 +67,7 @@ fn may_stay_current(model: &Assignment, held: &Revision) -> bool {
 fn prepare_shelf(store: &Store, model: &Assignment) -> Result<()> {
     let shelf = Shelf::Assigned(model.key.clone());
     store.create_shelf(&shelf)?;
+    store.hand_over(&shelf, &model.tenant)?;
     match store.current(&shelf).map(|current| store.record(&shelf, &current)) {
         Some(held) if !held.as_ref().is_some_and(|held| may_stay_current(model, &held.revision)) => {
             store.clear_current(&shelf)
@@ -80,13 +91,13 @@ impl Node {
                     if is_altered && let Err(problem) = prepare_shelf(store, model) {
                         tracing::warn!(model = %model.key, "{problem}");
                     }
-                    for revision in &model.revisions {
+                    for revision in model.all_revisions() {
                         let id = (model.key.clone(), revision.pin);
                         let copy = earlier.copies.get(&id).cloned().unwrap_or_else(|| {
                             let shelf = Shelf::Assigned(model.key.clone());
                             let is_serving = |record: &Record| {
                                 store.inspect(&shelf, record) == Condition::Whole
-                                    && (model.revisions[0].pin != id.1 || store.current(&shelf) == Some(record.name()))
+                                    && (!is_current(model, id.1) || store.current(&shelf) == Some(record.name()))
                             };
                             let whole = record_of(store, &shelf, revision).filter(is_serving);
                             Arc::new(Copy::new(id.0.clone(), id.1, whole, shutdown.child_token()))
@@ -98,6 +109,9 @@ impl Node {
                 (Arc::new(View { desired, copies }), altered)
             })
             .await;
+        for model in &view.desired.models {
+            model.all_revisions().for_each(|it| view.copy(model, it).assign(model.needs.get(&it.pin).copied()));
+        }
         *self.view.write().unwrap() = view.clone();
 
         old.copies.iter().filter(|(id, _)| !view.copies.contains_key(id)).for_each(|(_, copy)| copy.stop.cancel());

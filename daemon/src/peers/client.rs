@@ -14,6 +14,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A peer that says nothing for this long is taken for dead.
 const SILENCE: Duration = Duration::from_secs(10);
 
+const BUSY_PAUSE: Duration = Duration::from_millis(100);
+
 /// How this node knows a peer, and shows who it is.
 #[derive(Clone)]
 pub struct PeerTrust {
@@ -29,6 +31,8 @@ pub struct PeerTrust {
 pub enum Setback {
     /// The peer has moved or restarted the file this moment. Asking again will do.
     Moved,
+    /// It is sending all that it can to others. Asking again will do.
+    Busy,
     Unreachable(String),
     /// The piece at this offset does not lead from the one state to the other.
     WrongPiece(u64),
@@ -87,6 +91,7 @@ impl PeerFile {
         match response.status() {
             StatusCode::OK => Ok(response),
             StatusCode::CONFLICT => Err(Setback::Moved),
+            StatusCode::SERVICE_UNAVAILABLE => Err(Setback::Busy),
             status => Err(Setback::Unreachable(format!("it answered {status}"))),
         }
     }
@@ -102,7 +107,12 @@ impl PeerFile {
 
     /// Gives the bytes to `take`, and returns the states that the peer claims for before and after them.
     pub async fn piece(&self, index: u64, mut take: impl FnMut(&[u8])) -> Result<[Link; 2], Setback> {
-        let mut response = self.send(Method::GET, &format!("/{index}")).await?;
+        let mut response = loop {
+            match self.send(Method::GET, &format!("/{index}")).await {
+                Err(Setback::Busy) => tokio::time::sleep(BUSY_PAUSE).await,
+                outcome => break outcome?,
+            }
+        };
         let link = |name| {
             let link = response.headers().get(name).and_then(|value| Link::from_hex(value.as_bytes()));
             link.ok_or_else(|| Setback::Unreachable(format!("its answer lacks {name}")))

@@ -15,6 +15,8 @@ use super::{Offers, PeerFile, PeerTrust, Setback};
 /// How long a file waits for a usable route before it helps itself.
 const WAIT_FOR_ROUTE: Duration = Duration::from_secs(20);
 const WAIT_WHILE_DISCONNECTED: Duration = Duration::from_secs(3);
+/// A peer that did not answer gets another chance after this long, and four times as long each further time.
+const AVOIDED_FOR: Duration = Duration::from_secs(30);
 
 /// The control plane's last word. It stands while the control plane is away.
 #[derive(Default)]
@@ -47,6 +49,8 @@ pub struct Supplier {
     pub offers: Offers,
     fallback_count: Mutex<Option<Counter>>,
     complaints: Mutex<Complaints>,
+    /// Until when each peer that did not answer is avoided, and how often it has been.
+    silent: Mutex<HashMap<NodeName, (Instant, u32)>>,
     /// Since when each share has had no usable route.
     stranded: Mutex<HashMap<usize, Instant>>,
     connections: Mutex<HashMap<Peer, PeerFile>>,
@@ -71,13 +75,17 @@ impl Supplier {
             offers: Offers::default(),
             fallback_count: Mutex::new(Some(fallback_count)),
             complaints: Mutex::default(),
+            silent: Mutex::default(),
             stranded: Mutex::default(),
             connections: Mutex::default(),
         }
     }
 
     pub fn complaints(&self) -> Complaints {
-        self.complaints.lock().unwrap().clone()
+        let (mut complaints, silent) = (self.complaints.lock().unwrap().clone(), self.silent.lock().unwrap());
+        let avoided = silent.iter().filter(|(_, (until, _))| Instant::now() < *until);
+        complaints.unusable.extend(avoided.map(|(node, _)| node.clone()));
+        complaints
     }
 
     fn supply(&self, share: usize) -> Option<Supply> {
@@ -90,7 +98,7 @@ impl Supplier {
     }
 
     fn is_usable(&self, peer: &Peer) -> bool {
-        !self.complaints.lock().unwrap().unusable.contains(&peer.node)
+        !self.complaints().unusable.contains(&peer.node)
     }
 
     fn note_fallback(&self, share: usize, is_fallback: bool) {
@@ -126,7 +134,7 @@ impl Supplier {
             }
             let since = *self.stranded.lock().unwrap().entry(share).or_insert_with(Instant::now);
             if !matches!(tokio::time::timeout_at(since + wait, directions.changed()).await, Ok(Ok(()))) {
-                let Some(Supply::Peers(peers)) = self.supply(share) else { return Choice::Origin };
+                let peers = if let Some(Supply::Peers(peers)) = self.supply(share) { peers } else { Vec::new() };
                 let spare = peers.into_iter().find(|peer| self.is_usable(peer));
                 self.note_fallback(share, spare.is_none());
                 return spare.map_or(Choice::Origin, Choice::Peer);
@@ -155,9 +163,20 @@ impl Supplier {
         Ok(connection.at(&format!("/peer/v1/{}/{}/{file}", self.revision.0, self.revision.1)))
     }
 
+    /// For the rest of this download.
     pub fn avoid(&self, peer: &Peer, why: &str) {
         if self.complaints.lock().unwrap().unusable.insert(peer.node.clone()) {
             tracing::warn!(model = %self.revision.0, "avoiding the peer {} at {}: {why}", peer.node, peer.address);
+            self.report.send_replace(());
+        }
+    }
+
+    pub fn avoid_for_now(&self, peer: &Peer, why: &str) {
+        let (mut silent, now) = (self.silent.lock().unwrap(), Instant::now());
+        let (until, times) = silent.entry(peer.node.clone()).or_insert((now, 0));
+        if *until <= now {
+            (*until, *times) = (now + AVOIDED_FOR * 4_u32.pow((*times).min(5)), *times + 1);
+            tracing::warn!(model = %self.revision.0, "avoiding the peer {} at {} for now: {why}", peer.node, peer.address);
             self.report.send_replace(());
         }
     }

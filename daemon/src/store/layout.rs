@@ -8,12 +8,11 @@ use std::{
 use modelcache_manifest::{Digest, ModelKey, Name};
 
 pub const FOLDERS: [&str; 8] = ["blobs", "pieces", "origins", "partial", "staging", "records", "models", "locks"];
-pub const CURRENT: &str = "current";
 /// No namespace can have this name.
 const PULLED: &str = "_pulled";
 
 /// Where the revisions of one model are published.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Shelf {
     Assigned(ModelKey),
     /// Fetched by `modelcache pull`, and assigned by nobody.
@@ -117,11 +116,23 @@ impl Layout {
         self.records().join(shelf.to_string())
     }
 
+    pub fn tenant(&self, shelf: &Shelf) -> PathBuf {
+        self.records_of(shelf).with_extension("tenant")
+    }
+
     pub fn record(&self, shelf: &Shelf, revision: &str) -> PathBuf {
         self.records_of(shelf).join(format!("{revision}.json"))
     }
 
+    pub fn shelves(&self) -> PathBuf {
+        self.0.join("models")
+    }
+
+    pub fn notice(&self, shelf: &Shelf, revision: &str) -> PathBuf {
+        self.shelf(shelf).join(modelcache_manifest::notice::file_name(revision))
+    }
+
     pub fn shelf(&self, shelf: &Shelf) -> PathBuf {
-        self.0.join("models").join(shelf.to_string())
+        self.shelves().join(shelf.to_string())
     }
 }

@@ -11,6 +11,7 @@ mod partial;
 mod pieces;
 mod publish;
 mod records;
+mod shelves;
 mod space;
 #[cfg(test)]
 mod tests;
@@ -31,6 +32,7 @@ pub use self::{
     partial::Partial,
     pieces::PieceFiles,
     records::{Condition, Record},
+    shelves::Published,
     space::{Activity, Budget},
 };
 use self::{

@@ -12,15 +12,9 @@ use modelcache_manifest::{Problem, Reason, Result, SealedFile};
 use super::{
     Activity, Record, Shelf, Store, blobs,
     disk::{self, Doing},
-    layout::CURRENT,
 };
 
 impl Store {
-    /// The folder is never replaced afterwards: a waiting pod would keep the old one for ever.
-    pub fn create_shelf(&self, shelf: &Shelf) -> Result<()> {
-        disk::create_folders(&self.layout.shelf(shelf))
-    }
-
     /// Publishes files that are all stored. If the revision is there already, its damaged files are replaced.
     pub fn publish(&self, _: &Activity, shelf: &Shelf, record: &Record) -> Result<PathBuf> {
         let folder = self.folder(shelf, record);
@@ -47,22 +41,6 @@ impl Store {
             published.inspect_err(|_| drop(disk::remove(&staged)))?;
         }
         Ok(folder)
-    }
-
-    /// Points `current` at a published revision.
-    pub fn set_current(&self, shelf: &Shelf, revision: &str) -> Result<()> {
-        if self.current(shelf).as_deref() == Some(revision) {
-            return Ok(());
-        }
-        let _activity = self.begin()?;
-        let link = self.layout.scratch();
-        std::os::unix::fs::symlink(revision, &link).doing("create", &link)?;
-        disk::rename_durably(&link, &self.layout.shelf(shelf).join(CURRENT))
-    }
-
-    pub fn clear_current(&self, shelf: &Shelf) -> Result<()> {
-        let folder = self.layout.shelf(shelf);
-        disk::remove(&folder.join(CURRENT)).and_then(|()| disk::sync_folder(&folder))
     }
 
     fn stage(&self, staged: &Path, record: &Record) -> Result<()> {

@@ -1,11 +1,11 @@
 //! What was published, and whether it is still as it was.
 
-use std::{fs, path::PathBuf};
+use std::path::PathBuf;
 
 use modelcache_manifest::{Pin, Result, Revision, Seal, Traffic};
 use serde::{Deserialize, Serialize};
 
-use super::{Shelf, Store, blobs, disk, layout::CURRENT, read_json};
+use super::{Shelf, Store, blobs, disk, read_json, shelves::shelves_in};
 
 /// Written before the revision's folder appears. It holds no secret.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,21 +45,13 @@ impl Store {
         read_json(&self.layout.record(shelf, revision))
     }
 
-    pub fn current(&self, shelf: &Shelf) -> Option<String> {
-        fs::read_link(self.layout.shelf(shelf).join(CURRENT)).ok()?.into_os_string().into_string().ok()
-    }
-
     /// Every published revision, in the order of the shelves.
     pub fn records(&self) -> Result<Vec<(Shelf, Record)>> {
-        let name = |path: &PathBuf| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let mut found = Vec::new();
-        for namespace in disk::entries(&self.layout.records())?.into_iter().filter(|path| path.is_dir()) {
-            for model in disk::entries(&namespace)?.into_iter().filter(|path| path.is_dir()) {
-                let Some(shelf) = Shelf::parse(&name(&namespace), &name(&model)) else { continue };
-                let records = disk::entries(&model)?.into_iter().filter_map(|path| read_json::<Record>(&path));
-                let published = records.filter(|record| self.folder(&shelf, record).is_dir());
-                found.extend(published.map(|record| (shelf.clone(), record)));
-            }
+        for (shelf, folder) in shelves_in(&self.layout.records())? {
+            let records = disk::entries(&folder)?.into_iter().filter_map(|path| read_json::<Record>(&path));
+            let published = records.filter(|record| self.folder(&shelf, record).is_dir());
+            found.extend(published.map(|record| (shelf.clone(), record)));
         }
         found.sort_by_cached_key(|(shelf, record)| (shelf.clone(), record.name()));
         Ok(found)

@@ -10,6 +10,7 @@ use modelcache_origin::FileSource;
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    claims::Claims,
     pipeline::Pipeline,
     reader::{End, Reader},
     verdict::{Verdict, judge},
@@ -18,16 +19,16 @@ use crate::{
     blocking,
     hashing::{FileHasher, Hashed, Link, PIECE_BYTES},
     peers::{Choice, Holding, Setback, Supplier},
-    store::{Claim, Partial, Provenance, Store},
+    store::{Partial, Provenance, Store},
 };
 
-/// A file lock cannot be awaited, so it is polled.
-const CLAIM_POLL: Duration = Duration::from_millis(50);
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// A peer that starts a file anew more often than this is of no use.
 const MAX_PEER_RESTARTS: u32 = 8;
 
 pub struct FileFetch<'a> {
     pub store: &'a Store,
+    pub claims: &'a Claims,
     pub file: &'a PinnedFile,
     /// The file's place in the pin, and its share.
     pub index: usize,
@@ -47,6 +48,7 @@ enum Ending {
     Origin(Result<End>),
     Peer(Peer, Result<Digest, Setback>),
     Rerouted,
+    InTheWay,
 }
 
 enum Next {
@@ -62,6 +64,8 @@ struct History {
     rejected: Vec<Digest>,
     origin_restarts: u32,
     peer_restarts: u32,
+    /// How often it has given its claim to another model.
+    yields: u32,
 }
 
 pub fn stopped() -> Problem {
@@ -75,45 +79,40 @@ pub fn held(store: &Store, fetch_key: Digest, sealed: Option<Digest>) -> Option<
 
 impl FileFetch<'_> {
     pub async fn run(&self) -> Result<Provenance> {
-        let claim = self.unless_stopped(self.claim()).await??;
-        let (store, fetch_key, sealed) = (self.store.clone(), self.fetch_key, self.sealed);
-        let provenance = match blocking(move || held(&store, fetch_key, sealed)).await {
-            Some(held) => held,
-            None => {
-                let (size, resumable) = (self.file.size, self.reader.joinable);
-                let (Hashed { size, sha256, .. }, partial) =
-                    self.read(blocking(move || claim.open(size, resumable)).await?).await?;
-                let fetched_at = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-                let provenance = Provenance {
-                    sha256,
-                    size,
-                    origin: self.origin.to_string(),
-                    path: self.file.path.clone(),
-                    fetched_at,
-                };
-                blocking(move || partial.commit(&provenance).map(|()| provenance)).await?
+        let mut history = History::default();
+        loop {
+            if let Some(provenance) = self.run_with_claim(&mut history).await? {
+                self.reader.progress.set(provenance.size);
+                return Ok(provenance);
             }
-        };
-        self.reader.progress.set(provenance.size);
-        Ok(provenance)
+            history.yields += 1;
+            self.supplier.inspect(|supplier| supplier.offers.withdraw(self.index));
+            self.claims.let_others_in().await;
+        }
+    }
+
+    /// `None` if it has given up the claim for now.
+    async fn run_with_claim(&self, history: &mut History) -> Result<Option<Provenance>> {
+        let claim = self.unless_stopped(self.claims.take(self.store, self.fetch_key)).await??;
+        let (store, fetch_key, sealed) = (self.store.clone(), self.fetch_key, self.sealed);
+        if let Some(held) = blocking(move || held(&store, fetch_key, sealed)).await {
+            return Ok(Some(held));
+        }
+        let (size, resumable) = (self.file.size, self.reader.joinable);
+        let partial = blocking(move || claim.open(size, resumable)).await?;
+        let Some((Hashed { size, sha256, .. }, partial)) = self.read(partial, history).await? else { return Ok(None) };
+        let fetched_at = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+        let provenance =
+            Provenance { sha256, size, origin: self.origin.to_string(), path: self.file.path.clone(), fetched_at };
+        blocking(move || partial.commit(&provenance).map(|()| Some(provenance))).await
     }
 
     async fn unless_stopped<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         self.stop.run_until_cancelled(work).await.ok_or_else(stopped)
     }
 
-    async fn claim(&self) -> Result<Claim> {
-        loop {
-            let (store, fetch_key) = (self.store.clone(), self.fetch_key);
-            if let Some(claim) = blocking(move || store.try_claim(fetch_key)).await? {
-                return Ok(claim);
-            }
-            tokio::time::sleep(CLAIM_POLL).await;
-        }
-    }
-
-    async fn read(&self, partial: Partial) -> Result<(Hashed, Partial)> {
-        let ((mut hasher, mut partial), mut history) = (self.resume(partial).await?, History::default());
+    async fn read(&self, partial: Partial, history: &mut History) -> Result<Option<(Hashed, Partial)>> {
+        let (mut hasher, mut partial) = self.resume(partial).await?;
         loop {
             let choice = match self.supplier.filter(|_| self.file.size != Some(0)) {
                 Some(supplier) => self.unless_stopped(supplier.choose(self.share)).await?,
@@ -127,17 +126,18 @@ impl FileFetch<'_> {
             self.reader.progress.set(partial.length());
             let (state, offer) = (hasher.state(), self.offer(&partial));
             let mut pipeline = Pipeline::start(hasher, partial, offer);
-            let ending = self.unless_stopped(self.read_from(choice, state, &mut pipeline)).await;
+            let ending = self.unless_stopped(self.read_from(choice, state, &mut pipeline, history.yields)).await;
             (hasher, partial) = pipeline.finish().await?;
 
             let hashed = hasher.clone().finish();
             let next = match ending? {
                 Ending::Rerouted => Next::GoOn,
-                Ending::Origin(outcome) => self.after_origin(outcome, &hashed, &mut history).await?,
-                Ending::Peer(peer, outcome) => self.after_peer(&peer, outcome, &hashed, &mut history).await,
+                Ending::InTheWay => return Ok(None),
+                Ending::Origin(outcome) => self.after_origin(outcome, &hashed, history).await?,
+                Ending::Peer(peer, outcome) => self.after_peer(&peer, outcome, &hashed, history).await,
             };
             match next {
-                Next::Accept => return Ok((hashed, partial)),
+                Next::Accept => return Ok(Some((hashed, partial))),
                 Next::GoOn => {}
                 Next::StartOver => (hasher, partial) = self.start_over(partial).await?,
                 Next::Discard(problem) => return self.start_over(partial).await.and(Err(problem)),
@@ -145,7 +145,7 @@ impl FileFetch<'_> {
         }
     }
 
-    async fn read_from(&self, choice: Choice, state: Link, pipeline: &mut Pipeline) -> Ending {
+    async fn read_from(&self, choice: Choice, state: Link, pipeline: &mut Pipeline, yields: u32) -> Ending {
         let reading = async {
             match (&choice, self.supplier) {
                 (Choice::Peer(peer), Some(supplier)) => {
@@ -164,6 +164,7 @@ impl FileFetch<'_> {
             biased;
             ending = reading => ending,
             () = supplier.replaced(self.share, &choice) => Ending::Rerouted,
+            () = self.claims.until_in_the_way(self.fetch_key, &self.reader.progress, yields), if choice != Choice::Origin => Ending::InTheWay,
         }
     }
 
@@ -207,18 +208,18 @@ impl FileFetch<'_> {
             },
             Err(Setback::WrongPiece(offset)) => (format!("its piece of {path} at byte {offset} is wrong"), Next::GoOn),
             Err(Setback::Unreachable(why)) => {
-                supplier.avoid(peer, &why);
+                supplier.avoid_for_now(peer, &why);
                 return Next::GoOn;
             }
             moved_or_diverged => {
                 history.peer_restarts += 1;
                 if history.peer_restarts > MAX_PEER_RESTARTS {
-                    supplier.avoid(peer, &format!("it keeps starting {path} anew"));
+                    supplier.avoid_for_now(peer, &format!("it keeps starting {path} anew"));
                 }
                 if !matches!(moved_or_diverged, Err(Setback::Moved)) {
                     return Next::StartOver;
                 }
-                tokio::time::sleep(CLAIM_POLL * history.peer_restarts).await;
+                tokio::time::sleep(RETRY_PAUSE * history.peer_restarts).await;
                 return Next::GoOn;
             }
         };

@@ -4,6 +4,7 @@
 //! is one budget for the whole process.
 
 mod buffers;
+mod claims;
 mod file;
 mod follow;
 mod pipeline;
@@ -25,6 +26,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::{
     buffers::{Allowance, Pool},
+    claims::Claims,
     file::FileFetch,
     reader::{Lead, Pace, Reader},
     throttle::Throttle,
@@ -50,6 +52,7 @@ pub struct Transfers {
     pub(crate) origins: Origins,
     pub(crate) lanes: Arc<Lanes>,
     pool: Arc<Pool>,
+    claims: Arc<Claims>,
     patience: Duration,
 }
 
@@ -109,7 +112,7 @@ impl Transfers {
     pub fn new(store: Store, origins: Origins, patience: Duration, bandwidth: Bandwidth) -> Self {
         let [origin, peers_in, peers_out] = [bandwidth.origin, bandwidth.peers, bandwidth.peers].map(Throttle::new);
         let lanes = Arc::new(Lanes { origin, peers_in, peers_out, metrics: Metrics::default() });
-        Self { store, origins, lanes, pool: Pool::new(), patience }
+        Self { store, origins, lanes, pool: Pool::new(), claims: Arc::default(), patience }
     }
 
     pub(crate) async fn fetch(&self, order: Order<'_>) -> Result<Fetched> {
@@ -219,7 +222,9 @@ impl Batch<'_> {
         let source =
             order.credentials.clone().and_then(|credentials| transfers.origins.file(order.pin, file, credentials));
         let (store, origin, supplier) = (&transfers.store, order.pin.origin(), order.supplier);
-        let fetch = FileFetch { store, file, index, share, fetch_key, sealed, origin, source, supplier, reader, stop };
+        let claims = &transfers.claims;
+        let fetch =
+            FileFetch { store, claims, file, index, share, fetch_key, sealed, origin, source, supplier, reader, stop };
         fetch.run().await.inspect(|stored| order.offer(&wanted, stored)).map_err(|problem| problem.about(&file.path))
     }
 }

@@ -86,6 +86,10 @@ impl FileProgress {
         }
     }
 
+    pub fn done(&self) -> u64 {
+        self.done.load(Relaxed)
+    }
+
     pub fn set(&self, done: u64) {
         // The sum wraps, so this subtracts when the file goes back.
         self.model.0.done[self.share].fetch_add(done.wrapping_sub(self.done.swap(done, Relaxed)), Relaxed);

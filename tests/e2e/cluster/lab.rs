@@ -46,7 +46,8 @@ impl Drop for Turn {
         self.sandbox.origin.mend();
         self.sandbox.origin.set_down(false);
         self.try_sh(
-            "kubectl delete cachedmodels --all --all-namespaces
+            "kubectl delete pods --all-namespaces --field-selector metadata.namespace!=modelcache
+             kubectl delete cachedmodels,clustercachedmodels --all --all-namespaces
              kubectl delete cachenodegroups --field-selector metadata.name!=h100
              kubectl label nodes --selector 'modelcache.dev/group!=h100' modelcache.dev/group-
              kubectl wait --for delete pv --selector 'modelcache.dev/group!=h100' --timeout 90s",
@@ -68,14 +69,19 @@ pub fn current(node: &str, group: &str, model: &str) -> PathBuf {
     on_disk(node, &format!("/srv/{group}/models/default/{model}/current"))
 }
 
+/// It takes the next port too.
+pub fn origin_at(port: u16) -> TestOrigin {
+    let network = File::open("/run/netns/modelcache-origin").expect("no cluster runs; use tests/run");
+    let listen = move || {
+        setns(network, CloneFlags::CLONE_NEWNET).unwrap();
+        [port, port + 1].map(|port| TcpListener::bind(("10.77.0.2", port)).unwrap())
+    };
+    TestOrigin::on(std::thread::spawn(listen).join().unwrap(), None)
+}
+
 impl Lab {
     fn install() -> Self {
-        let network = File::open("/run/netns/modelcache-origin").expect("no cluster runs; use tests/run");
-        let listen = move || {
-            setns(network, CloneFlags::CLONE_NEWNET).unwrap();
-            ["10.77.0.2:8080", "10.77.0.2:8081"].map(|address| TcpListener::bind(address).unwrap())
-        };
-        let mut sandbox = Sandbox::with(TestOrigin::on(std::thread::spawn(listen).join().unwrap(), None));
+        let mut sandbox = Sandbox::with(origin_at(8080));
         let binaries = PathBuf::from(BINARY).parent().unwrap().display().to_string();
         sandbox.set("PATH", &format!("{binaries}:{}", sandbox.variables["PATH"]));
         sandbox.set("KUBECONFIG", &format!("{FOLDER}/admin.conf"));
@@ -91,7 +97,7 @@ impl Lab {
         let lab = Self { sandbox };
         lab.lab(&["image", "lab.local/modelcache:1", BINARY]);
         lab.sh("kubectl create namespace modelcache --dry-run=client -o yaml | kubectl apply -f -
-                kubectl label namespace modelcache pod-security.kubernetes.io/{enforce,warn}=restricted
+                kubectl label namespace modelcache default pod-security.kubernetes.io/{enforce,warn}=restricted
                 kubectl label node node1 modelcache.dev/group=h100");
         lab.helm_install("");
         lab
@@ -245,8 +251,9 @@ impl Lab {
     }
 }
 
-/// The block of docs/kubernetes.md that follows `<!-- tested: NAME -->`.
+/// The block of the manual that follows `<!-- tested: NAME -->`.
 pub fn documented(name: &str) -> String {
-    let page = include_str!("../../../docs/kubernetes.md");
-    page.split_once(&format!("<!-- tested: {name} -->\n```sh\n")).unwrap().1.split_once("```").unwrap().0.into()
+    let pages = concat!(include_str!("../../../docs/kubernetes.md"), include_str!("../../../docs/pods.md"));
+    let block = pages.split_once(&format!("<!-- tested: {name} -->\n```")).unwrap().1.split_once('\n').unwrap().1;
+    block.split_once("```").unwrap().0.into()
 }

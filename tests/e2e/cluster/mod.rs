@@ -11,3 +11,7 @@ mod lab;
 mod nodes;
 mod objects;
 mod peers;
+mod pod;
+mod pods;
+mod rollouts;
+mod tenants;

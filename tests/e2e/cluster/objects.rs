@@ -171,5 +171,5 @@ fn someone_elses_volume_of_the_same_name_is_never_deleted() {
         &["PersistentVolume modelcache-clash"],
     );
     assert_eq!(uid(&lab, "pv modelcache-clash"), theirs);
-    lab.sh("kubectl delete cng clash --cascade foreground; kubectl delete pv modelcache-clash");
+    lab.sh("kubectl delete cng clash --cascade=foreground; kubectl delete pv modelcache-clash");
 }

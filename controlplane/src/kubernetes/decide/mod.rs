@@ -1,5 +1,6 @@
 //! What should exist in the cluster, and what each status should say, as functions of a snapshot. No I/O.
 
+pub mod claims;
 pub mod daemon;
 pub mod drift;
 pub mod health;
@@ -8,6 +9,7 @@ pub mod objects;
 pub mod placement;
 pub mod prepare;
 pub mod tidy;
+pub mod usage;
 pub mod workloads;
 
 use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};

@@ -1,7 +1,7 @@
 //! The objects that a group becomes.
 
 use kube::{Resource, ResourceExt};
-use modelcache_manifest::Digest;
+use modelcache_manifest::{Digest, ModelKey};
 use serde_json::{Value, json};
 
 use super::{
@@ -10,7 +10,9 @@ use super::{
 };
 use crate::kubernetes::{
     Settings,
-    names::{self, CA, CA_KEY, COMPONENT, DAEMON_ACCOUNT, GROUP, MANAGED_BY, PREPARE_ACCOUNT, PRODUCT, SPEC_HASH},
+    names::{
+        self, CA, CA_KEY, COMPONENT, DAEMON_ACCOUNT, GROUP, MANAGED_BY, MODEL, PREPARE_ACCOUNT, PRODUCT, SPEC_HASH,
+    },
     resources::group::CacheNodeGroup,
 };
 
@@ -26,6 +28,56 @@ pub struct Blueprint<'a> {
     pub group: &'a CacheNodeGroup,
     pub daemon: DaemonSettings,
     pub settings: &'a Settings,
+}
+
+/// A folder on each node of a group, and the one claim that can mount it.
+pub struct Storage<'a> {
+    pub group: &'a CacheNodeGroup,
+    pub namespace: &'a str,
+    pub volume: String,
+    pub claim: String,
+    pub path: String,
+    /// Set if this is a reader's view of one model, and not the whole cache.
+    pub model: Option<&'a ModelKey>,
+}
+
+impl Storage<'_> {
+    fn component_and_mode(&self) -> (&str, &str) {
+        if self.model.is_some() { ("model", "ReadOnlyMany") } else { ("cache", "ReadWriteMany") }
+    }
+
+    pub fn volume(&self) -> Value {
+        let (component, mode) = self.component_and_mode();
+        let mut metadata = metadata(self.group, component, None, &self.volume);
+        metadata["annotations"][MODEL] = json!(self.model.map(ToString::to_string));
+        json!({
+            "metadata": metadata,
+            "spec": {
+                "capacity": { "storage": TOKEN_CAPACITY },
+                "accessModes": [mode],
+                // Only this keeps a pod from writing, and its fsGroup from changing owners.
+                "mountOptions": self.model.map(|_| ["ro"]),
+                "persistentVolumeReclaimPolicy": "Retain",
+                "storageClassName": STORAGE_CLASS,
+                "claimRef": { "namespace": self.namespace, "name": self.claim },
+                "local": { "path": self.path },
+                "nodeAffinity": { "required": { "nodeSelectorTerms": terms(self.group) } },
+            },
+        })
+    }
+
+    pub fn claim(&self) -> Value {
+        let (component, mode) = self.component_and_mode();
+        json!({
+            "metadata": metadata(self.group, component, Some(self.namespace), &self.claim),
+            "spec": {
+                "accessModes": [mode],
+                "storageClassName": STORAGE_CLASS,
+                "volumeName": self.volume,
+                "resources": { "requests": { "storage": TOKEN_CAPACITY } },
+            },
+        })
+    }
 }
 
 fn labels(group: &CacheNodeGroup, component: &str) -> Value {
@@ -55,30 +107,16 @@ impl Blueprint<'_> {
 
     /// One volume serves every node of the group, each from its own disk.
     pub fn volume(&self) -> Value {
-        json!({
-            "metadata": metadata(self.group, "cache", None, &self.name()),
-            "spec": {
-                "capacity": { "storage": TOKEN_CAPACITY },
-                "accessModes": ["ReadWriteMany"],
-                "persistentVolumeReclaimPolicy": "Retain",
-                "storageClassName": STORAGE_CLASS,
-                "claimRef": { "namespace": self.settings.namespace, "name": self.name() },
-                "local": { "path": self.path() },
-                "nodeAffinity": { "required": { "nodeSelectorTerms": terms(self.group) } },
-            },
-        })
+        self.storage().volume()
     }
 
     pub fn claim(&self) -> Value {
-        json!({
-            "metadata": metadata(self.group, "cache", Some(&self.settings.namespace), &self.name()),
-            "spec": {
-                "accessModes": ["ReadWriteMany"],
-                "storageClassName": STORAGE_CLASS,
-                "volumeName": self.name(),
-                "resources": { "requests": { "storage": TOKEN_CAPACITY } },
-            },
-        })
+        self.storage().claim()
+    }
+
+    fn storage(&self) -> Storage<'_> {
+        let (group, namespace, path) = (self.group, self.settings.namespace.as_str(), self.path().into());
+        Storage { group, namespace, volume: self.name(), claim: self.name(), path, model: None }
     }
 
     /// Its pods carry a hash of all that they were made for, the volume's path included.

@@ -1,38 +1,75 @@
 //! Which of the groups that a model names it may use.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use kube::{
     ResourceExt,
-    core::{Selector, SelectorExt},
+    core::{PartialObjectMeta, Selector, SelectorExt},
 };
 use modelcache_manifest::{Name, Problem, Reason, Result};
 
-use super::membership::{Fleet, is_active};
+use super::{
+    is_deleted,
+    membership::{Fleet, is_active},
+};
 use crate::{
     decide::{Placement, status::some_of},
     kubernetes::{
-        resources::group::CacheNodeGroup,
+        resources::{group::CacheNodeGroup, model::AnyModel},
         watches::{Snapshot, named},
     },
     model::Model,
 };
 
+type Namespace = PartialObjectMeta<k8s_openapi::api::core::v1::Namespace>;
+
+pub struct Surroundings<'a> {
+    pub cluster: &'a Snapshot,
+    pub vacancies: HashMap<String, String>,
+    pub init_namespace: &'a str,
+}
+
 /// A group that cannot be used does not keep the model from the others.
-pub fn placement(model: &Model, cluster: &Snapshot, vacancies: &HashMap<String, String>) -> Placement {
-    let mut placement = Placement::default();
+pub fn placement(object: AnyModel, model: &Model, world: &Surroundings) -> Placement {
+    let (cluster, mut placement) = (world.cluster, Placement::default());
+    let own = named(&cluster.namespaces, model.key.namespace.as_str());
+    let place = |name: &Name| {
+        let group = usable(name, cluster)?;
+        if model.key.is_of_cluster() {
+            let selects = object.selector()?;
+            let has_its_own = |namespace: &Namespace| {
+                cluster.models.iter().any(|it| {
+                    it.metadata.name == object.metadata.name && it.metadata.namespace == namespace.metadata.name
+                })
+            };
+            let is_open =
+                |it: &&Namespace| !is_deleted(*it) && it.metadata.name.as_deref() != Some(world.init_namespace);
+            let selected = cluster.namespaces.iter().map(|it| &**it).filter(is_open).filter(|it| selects(it.labels()));
+            let allowed = selected.filter(|it| allows(group, it.labels()) && !has_its_own(it));
+            return Ok(allowed.filter_map(|it| it.name_any().parse().ok()).collect());
+        }
+        if allows(group, &own.map(|it| it.labels().clone()).unwrap_or_default()) {
+            return Ok(BTreeSet::new());
+        }
+        let message = format!(
+            "the group {name} is not open to namespace {}; an admin can change its allowedNamespaces",
+            model.key.namespace
+        );
+        Err(Problem::new(Reason::NamespaceNotAllowed, message))
+    };
     match model.spec.groups() {
         Err(problem) => placement.obstacle = Some(problem),
         Ok(groups) => {
             for group in groups {
-                match check(&group, &model.key.namespace, cluster) {
-                    Ok(()) => placement.groups.extend([group]),
+                match place(&group) {
+                    Ok(namespaces) => placement.groups.extend([(group, namespaces)]),
                     Err(problem) => placement.obstacle = placement.obstacle.or(Some(problem)),
                 }
             }
         }
     }
-    placement.vacancy = placement.groups.iter().find_map(|group| vacancies.get(group.as_str())).cloned();
+    placement.vacancy = placement.groups.keys().find_map(|group| world.vacancies.get(group.as_str())).cloned();
+    placement.tenant = own.and_then(|it| it.uid()).unwrap_or_default();
     placement
 }
 
@@ -61,7 +98,7 @@ pub fn vacancies(cluster: &Snapshot, fleet: &Fleet) -> HashMap<String, String> {
     cluster.groups.iter().filter_map(|group| vacancy(group)).collect()
 }
 
-fn check(name: &Name, namespace: &Name, cluster: &Snapshot) -> Result<()> {
+fn usable<'a>(name: &Name, cluster: &'a Snapshot) -> Result<&'a CacheNodeGroup> {
     let Some(group) = named(&cluster.groups, name.as_str()) else {
         let others = match some_of(cluster.groups.iter().map(|group| group.name_any())) {
             none if none.is_empty() => none,
@@ -76,13 +113,11 @@ fn check(name: &Name, namespace: &Name, cluster: &Snapshot) -> Result<()> {
         let message = format!("the group {name} is removed; set its managementState to Managed, or name another");
         return Err(Problem::new(Reason::GroupRemoved, message));
     }
-    let labels = named(&cluster.namespaces, namespace.as_str()).map(|it| it.labels().clone()).unwrap_or_default();
-    // A malformed selector allows nobody. The group's own conditions say so.
-    let allows = |selector| Selector::try_from(selector).is_ok_and(|selector| selector.matches(&labels));
-    if group.spec.allowed_namespaces.clone().is_none_or(allows) {
-        return Ok(());
-    }
-    let message =
-        format!("the group {name} is not open to namespace {namespace}; an admin can change its allowedNamespaces");
-    Err(Problem::new(Reason::NamespaceNotAllowed, message))
+    Ok(group)
+}
+
+/// A malformed selector allows nobody. The group's own conditions say so.
+pub fn allows(group: &CacheNodeGroup, labels: &BTreeMap<String, String>) -> bool {
+    let matches = |selector| Selector::try_from(selector).is_ok_and(|selector| selector.matches(labels));
+    group.spec.allowed_namespaces.clone().is_none_or(matches)
 }

@@ -1,13 +1,16 @@
-//! The objects that follow from which nodes and models exist: node records, CA bundles and stored manifests.
+//! The objects that follow from which nodes and models exist: node records and labels, CA bundles and
+//! stored manifests.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
+use k8s_openapi::{ByteString, api::core::v1::Node};
 use kube::ResourceExt;
-use serde_json::json;
+use modelcache_manifest::CopyState;
+use serde_json::{Map, Value, json};
 
-use super::{Step, World, drift, is_deleted, objects::metadata};
+use super::{Change, Step, World, drift, is_deleted, objects::metadata};
 use crate::kubernetes::{
-    names::{CA, CA_KEY, MANAGED_BY, MODEL_UID, PRODUCT},
+    names::{CA, CA_KEY, MANAGED_BY, MODEL_UID, PRODUCT, WARM, warm_label},
     watches::{label, named},
 };
 
@@ -27,10 +30,34 @@ pub fn node_records(world: &World) -> Vec<Step> {
     wanted.chain(unwanted.filter_map(|record| Step::delete(&**record))).collect()
 }
 
+pub fn warm_labels(world: &World) -> Vec<Step> {
+    let relabel = |node: &Node| {
+        let copies =
+            world.daemons.get(&node.name_any()).into_iter().flat_map(|daemon| daemon.copies.values().flatten());
+        let whole = copies.filter(|copy| copy.state == CopyState::Ready);
+        let wanted: BTreeSet<_> = whole.map(|copy| warm_label(&copy.pin.revision())).collect();
+        let present: BTreeSet<_> = node.labels().keys().filter(|key| key.starts_with(WARM)).cloned().collect();
+        let change = |key: &String| (key.clone(), if wanted.contains(key) { json!("true") } else { Value::Null });
+        let labels: Map<_, _> = wanted.symmetric_difference(&present).map(change).collect();
+        (!labels.is_empty()).then(|| Step::on(node, Change::Merge(json!({ "metadata": { "labels": labels } }))))
+    };
+    world.cluster.nodes.iter().filter_map(|node| relabel(node)).collect()
+}
+
+/// The chart leaves these two fields to us. It may also have left the webhook out.
+pub fn webhook(world: &World, bundle: &str, path: &str) -> Option<Step> {
+    let live = named(&world.cluster.webhooks, PRODUCT)?;
+    let client = json!({ "caBundle": ByteString(bundle.into()), "service": { "path": path } });
+    let webhooks: Vec<_> =
+        live.webhooks.iter().flatten().map(|it| json!({ "name": it.name, "clientConfig": client })).collect();
+    drift::apply(json!({ "metadata": { "name": PRODUCT }, "webhooks": webhooks }), Some(live))
+}
+
 /// Our own namespace has the CA, and so has each with a model.
 pub fn bundles(world: &World, bundle: &str) -> Vec<Step> {
     let is_open = |namespace: &String| named(&world.cluster.namespaces, namespace).is_some_and(|it| !is_deleted(it));
-    let with_models = world.cluster.models.iter().filter_map(|model| model.namespace());
+    let with_claims = world.cluster.reader_claims.iter().filter_map(|claim| claim.namespace());
+    let with_models = world.cluster.models.iter().filter_map(|model| model.namespace()).chain(with_claims);
     let namespaces: BTreeSet<_> = with_models.chain([world.settings.namespace.clone()]).filter(is_open).collect();
     let mut existing: HashMap<_, _> =
         world.cluster.bundles.iter().map(|it| (it.namespace().unwrap_or_default(), &**it)).collect();
@@ -45,7 +72,7 @@ pub fn bundles(world: &World, bundle: &str) -> Vec<Step> {
 
 /// An owner reference cannot reach across namespaces, so we remove a deleted model's manifests ourselves.
 pub fn manifests(world: &World) -> Vec<Step> {
-    let models: HashSet<_> = world.cluster.models.iter().filter_map(|model| model.metadata.uid.as_deref()).collect();
+    let models: HashSet<_> = world.cluster.all_models().filter_map(|model| model.metadata.uid.as_deref()).collect();
     let orphans =
         world.cluster.manifests.iter().filter(|it| label(&***it, MODEL_UID).is_some_and(|uid| !models.contains(uid)));
     orphans.filter_map(|manifest| Step::delete(&**manifest)).collect()

@@ -121,11 +121,11 @@ fn keep_up(blueprint: &Blueprint, world: &World) -> Plan {
     plan
 }
 
-fn phase(claim: &PersistentVolumeClaim) -> Option<&str> {
+pub fn phase(claim: &PersistentVolumeClaim) -> Option<&str> {
     claim.status.as_ref()?.phase.as_deref()
 }
 
-fn help_binding(volume: &PersistentVolume, claim: &PersistentVolumeClaim) -> Option<Step> {
+pub fn help_binding(volume: &PersistentVolume, claim: &PersistentVolumeClaim) -> Option<Step> {
     const SEEN: &str = "modelcache.dev/volume-version";
     let bound_to = volume.spec.as_ref()?.claim_ref.as_ref()?.uid.as_ref();
     if bound_to.is_some_and(|uid| Some(uid) != claim.metadata.uid.as_ref()) {

@@ -8,7 +8,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{NodeCounts, ResourceCondition, Scalar};
+use super::{NodeCounts, ResourceCondition, Scalar, name_rule};
 
 /// The nodes, their storage and their daemon.
 #[derive(Clone, Debug, Default, CustomResource, Serialize, Deserialize, JsonSchema)]
@@ -18,8 +18,7 @@ use super::{NodeCounts, ResourceCondition, Scalar};
     category = "modelcache",
     doc = "A set of nodes that each run a cache daemon on a local disk."
 )]
-#[kube(validation = Rule::new("self.metadata.name.size() <= 63 && !self.metadata.name.contains('.')")
-    .message("the name must be a DNS label: at most 63 characters, and no dot"))]
+#[kube(validation = name_rule())]
 #[kube(printcolumn = r#"{"name": "State", "type": "string", "jsonPath": ".spec.managementState"}"#)]
 #[kube(printcolumn = r#"{"name": "Daemons", "type": "integer", "jsonPath": ".status.nodes.ready"}"#)]
 #[kube(printcolumn = r#"{"name": "Nodes", "type": "integer", "jsonPath": ".status.nodes.desired"}"#)]

@@ -5,9 +5,10 @@
 pub mod group;
 pub mod model;
 pub mod node;
+pub mod reader;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{CustomResourceDefinition, JSON};
-use kube::CustomResourceExt;
+use kube::{CustomResourceExt, core::Rule};
 use modelcache_manifest::Traffic;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -15,6 +16,11 @@ use serde::{Deserialize, Serialize};
 use crate::model::Condition;
 
 pub const DNS_LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
+
+fn name_rule() -> Rule {
+    Rule::new("self.metadata.name.size() <= 63 && !self.metadata.name.contains('.')")
+        .message("the name must be a DNS label: at most 63 characters, and no dot")
+}
 
 /// One aspect of an object's state.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -99,8 +105,12 @@ pub fn read_conditions(conditions: &[ResourceCondition]) -> Vec<Condition> {
     conditions.iter().map(read).collect()
 }
 
-pub fn definitions() -> [CustomResourceDefinition; 3] {
-    let mut all = [group::CacheNodeGroup::crd(), model::CachedModel::crd(), node::CacheNode::crd()];
+pub fn definitions() -> [CustomResourceDefinition; 4] {
+    let (model, mut cluster_model) = (model::CachedModel::crd(), model::ClusterCachedModel::crd());
+    cluster_model.spec.versions[0]
+        .additional_printer_columns
+        .clone_from(&model.spec.versions[0].additional_printer_columns);
+    let mut all = [group::CacheNodeGroup::crd(), model, cluster_model, node::CacheNode::crd()];
     let schemas = all.iter_mut().flat_map(|crd| &mut crd.spec.versions).filter_map(|it| it.schema.as_mut());
     for status in schemas.filter_map(|it| it.open_api_v3_schema.as_mut()?.properties.as_mut()?.get_mut("status")) {
         // Else kstatus, and so Helm and Flux, would take an object that we have not seen yet for ready.

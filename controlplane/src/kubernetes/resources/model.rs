@@ -1,9 +1,16 @@
-use kube::{CustomResource, ResourceExt};
-use modelcache_manifest::{ModelKey, Result, human};
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::{
+    CustomResource,
+    api::ObjectMeta,
+    core::{Selector, SelectorExt},
+};
+use modelcache_manifest::{ModelKey, Problem, Result, human};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{DNS_LABEL, NodeCounts, ResourceCondition, read_conditions, traffic, write_conditions};
+use super::{DNS_LABEL, NodeCounts, ResourceCondition, name_rule, read_conditions, traffic, write_conditions};
 use crate::{
     kubernetes::names::REFRESH,
     model::{Model, Spec, Status},
@@ -17,8 +24,7 @@ use crate::{
     category = "modelcache",
     doc = "A model that is kept, verified, on every node of some groups."
 )]
-#[kube(validation = Rule::new("self.metadata.name.size() <= 63 && !self.metadata.name.contains('.')")
-    .message("the name must be a DNS label: at most 63 characters, and no dot"))]
+#[kube(validation = name_rule())]
 #[kube(printcolumn = r#"{"name": "Revision", "type": "string", "jsonPath": ".status.revision"}"#)]
 #[kube(printcolumn = r#"{"name": "Size", "type": "string", "jsonPath": ".status.display.size"}"#)]
 #[kube(printcolumn = r#"{"name": "Nodes", "type": "string", "jsonPath": ".status.display.nodes"}"#)]
@@ -54,9 +60,36 @@ pub struct CachedModelSpec {
         "message": "give the 64 hex digits from sha256sum",
     }]))]
     pub sha256: String,
-    /// A Secret of this namespace, with the keys HF_TOKEN, HF_ENDPOINT or both.
+    /// A Secret with the keys HF_TOKEN, HF_ENDPOINT or both. It is in the model's namespace, or for a ClusterCachedModel in modelcache's own.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secret_ref: Option<SecretRef>,
+    /// How many nodes of each group fetch the model ahead of need. All, by default. Any other node fetches it when a pod lands there.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0))]
+    pub copies: Option<i32>,
+}
+
+/// The model, where it should be, and who may use it.
+#[derive(Clone, Debug, CustomResource, Serialize, Deserialize, JsonSchema)]
+#[kube(group = "modelcache.dev", version = "v1alpha1", kind = "ClusterCachedModel", status = "CachedModelStatus")]
+#[kube(shortname = "ccmodel", category = "modelcache", doc = "An admin's model, for the pods of many namespaces.")]
+#[kube(validation = name_rule())]
+#[serde(rename_all = "camelCase")]
+pub struct ClusterCachedModelSpec {
+    #[serde(flatten)]
+    pub model: CachedModelSpec,
+    /// The namespaces that get claims. Empty means all. One that has a CachedModel of the same name gets that instead.
+    pub namespace_selector: LabelSelector,
+}
+
+/// Either kind of model.
+#[derive(Clone, Copy)]
+pub struct AnyModel<'a> {
+    pub metadata: &'a ObjectMeta,
+    pub spec: &'a CachedModelSpec,
+    pub status: Option<&'a CachedModelStatus>,
+    /// Only a ClusterCachedModel has one.
+    pub namespace_selector: Option<&'a LabelSelector>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -92,6 +125,15 @@ pub struct CachedModelStatus {
     pub origin_bytes: Option<i64>,
     /// What they have received of it from each other.
     pub peer_bytes: Option<i64>,
+    /// The claims that pods can mount, one for each group.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub claims: Vec<String>,
+    /// The nodes that were chosen, if the spec has copies.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub holders: Vec<String>,
+    /// The replaced revisions that pods can still ask for, the latest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier_revisions: Vec<String>,
     /// Advice, such as that the weights come in two formats.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
@@ -118,25 +160,53 @@ pub struct Display {
 }
 
 impl From<Spec> for CachedModelSpec {
-    fn from(Spec { source, node_groups, include, exclude, sha256, secret }: Spec) -> Self {
-        Self { source, node_groups, include, exclude, sha256, secret_ref: secret.map(|name| SecretRef { name }) }
+    fn from(Spec { source, node_groups, include, exclude, sha256, secret, copies }: Spec) -> Self {
+        let (secret_ref, copies) =
+            (secret.map(|name| SecretRef { name }), copies.map(|it| it.try_into().unwrap_or(i32::MAX)));
+        Self { source, node_groups, include, exclude, sha256, secret_ref, copies }
     }
 }
 
 impl CachedModel {
-    pub fn model(&self) -> Result<Model> {
-        let CachedModelSpec { source, node_groups, include, exclude, sha256, secret_ref } = self.spec.clone();
+    pub fn any(&self) -> AnyModel<'_> {
+        AnyModel { metadata: &self.metadata, spec: &self.spec, status: self.status.as_ref(), namespace_selector: None }
+    }
+}
+
+impl ClusterCachedModel {
+    pub fn any(&self) -> AnyModel<'_> {
+        let (spec, namespace_selector) = (&self.spec.model, Some(&self.spec.namespace_selector));
+        AnyModel { metadata: &self.metadata, spec, status: self.status.as_ref(), namespace_selector }
+    }
+}
+
+impl AnyModel<'_> {
+    pub fn model(self) -> Result<Model> {
+        let CachedModelSpec { source, node_groups, include, exclude, sha256, secret_ref, copies } = self.spec.clone();
+        let ObjectMeta { namespace, name, uid, generation, annotations, .. } = self.metadata;
+        let (name, secret) = (name.as_deref().unwrap_or_default(), secret_ref.map(|it| it.name));
         Ok(Model {
-            key: ModelKey::parse(&self.namespace().unwrap_or_default(), &self.name_any())?,
-            uid: self.uid().unwrap_or_default(),
-            generation: self.metadata.generation.unwrap_or(0),
-            spec: Spec { source, node_groups, include, exclude, sha256, secret: secret_ref.map(|it| it.name) },
-            refresh: self.annotations().get(REFRESH).cloned().unwrap_or_default(),
+            key: match namespace {
+                Some(namespace) => ModelKey::parse(namespace, name)?,
+                None => ModelKey::of_cluster(name.parse()?),
+            },
+            uid: uid.clone().unwrap_or_default(),
+            generation: generation.unwrap_or(0),
+            spec: Spec { source, node_groups, include, exclude, sha256, secret, copies: copies.map(i32::unsigned_abs) },
+            refresh: annotations.as_ref().and_then(|it| it.get(REFRESH)).cloned().unwrap_or_default(),
         })
     }
 
-    pub fn stored_status(&self) -> Status {
-        let status = self.status.clone().unwrap_or_default();
+    /// What tells, from a namespace's labels, whether a ClusterCachedModel is for it.
+    pub fn selector(self) -> Result<impl Fn(&BTreeMap<String, String>) -> bool> {
+        let selector = self.namespace_selector.cloned().map(Selector::try_from).transpose();
+        let selector =
+            selector.map_err(|error| Problem::invalid(format!("namespaceSelector: {error}; mend that selector")))?;
+        Ok(move |labels: &BTreeMap<String, String>| selector.as_ref().is_some_and(|selector| selector.matches(labels)))
+    }
+
+    pub fn stored_status(self) -> Status {
+        let status = self.status.cloned().unwrap_or_default();
         let nodes = status.nodes.unwrap_or_default();
         Status {
             observed_generation: status.observed_generation.unwrap_or(0),
@@ -145,6 +215,8 @@ impl CachedModel {
             desired_nodes: nodes.desired as u32,
             slowest_bytes_done: status.slowest_bytes_done.unwrap_or(0) as u64,
             traffic: traffic(status.origin_bytes, status.peer_bytes),
+            holders: status.holders.iter().filter_map(|name| name.parse().ok()).collect(),
+            claims: status.claims,
             conditions: read_conditions(&status.conditions),
         }
     }
@@ -171,6 +243,9 @@ impl CachedModelStatus {
             slowest_bytes_done: Some(status.slowest_bytes_done as i64),
             origin_bytes: Some(status.traffic.origin_bytes as i64),
             peer_bytes: Some(status.traffic.peer_bytes as i64),
+            claims: status.claims.clone(),
+            holders: status.holders.iter().map(ToString::to_string).collect(),
+            earlier_revisions: status.rollout.earlier.iter().map(|it| it.pin.revision()).collect(),
             warnings: status.rollout.warnings.clone(),
             conditions: write_conditions(&status.conditions, status.observed_generation),
             display: Some(display),

@@ -1,0 +1,75 @@
+//! What daemons are told of a model.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use modelcache_manifest::{
+    Assignment, CURRENT, Digest, Identity, Name, Need, NodeName, PinId, Problem, Revision, Selection,
+};
+
+use super::Placement;
+use crate::model::{Model, Rollout};
+
+/// The part that is the same for every node.
+pub fn common(
+    model: &Model,
+    rollout: &Rollout,
+    placement: &Placement,
+    problem: Option<&Problem>,
+    retries: u64,
+) -> Assignment {
+    let malformed = |_| Identity { source: "a malformed source".into(), selection: Selection::default(), sha256: None };
+    let named: BTreeMap<_, _> = mounted(model, rollout, &placement.pods.anywhere).collect();
+    let is_link = |(name, it): &(&&String, &&Revision)| **name != CURRENT && **name != &it.pin.revision();
+    Assignment {
+        key: model.key.clone(),
+        identity: model.spec.request().map_or_else(malformed, |request| request.identity()),
+        revisions: rollout.revisions().cloned().collect(),
+        earlier: rollout.earlier.iter().filter(|it| named.values().any(|named| named.pin == it.pin)).cloned().collect(),
+        history: rollout.earlier.iter().map(|it| it.pin.revision()).collect(),
+        links: named.iter().filter(is_link).map(|(name, it)| (name.to_string(), it.pin)).collect(),
+        needs: BTreeMap::new(),
+        namespaces: BTreeSet::new(),
+        tenant: placement.tenant.clone(),
+        problem: problem.cloned(),
+        retry_token: Digest::of_fields([&model.generation.to_string(), &model.refresh, &retries.to_string()])
+            .prefix(12),
+    }
+}
+
+fn mounted<'a>(
+    model: &'a Model,
+    rollout: &'a Rollout,
+    names: impl IntoIterator<Item = &'a String>,
+) -> impl Iterator<Item = (&'a String, &'a Revision)> {
+    names.into_iter().filter_map(|name| Some((name, rollout.mounted_as(name, model)?)))
+}
+
+/// What it takes to say which node needs what.
+pub struct Demand<'a> {
+    pub model: &'a Model,
+    pub rollout: &'a Rollout,
+    pub holders: &'a BTreeSet<NodeName>,
+    pub placement: &'a Placement,
+}
+
+impl Demand<'_> {
+    fn awaited(&self, node: &NodeName) -> impl Iterator<Item = PinId> {
+        mounted(self.model, self.rollout, self.placement.pods.by_node.get(node).into_iter().flatten())
+            .map(|(_, it)| it.pin)
+    }
+
+    /// A node with a pod on the serving revision takes part in a rollout, or that pod's restart would find nothing.
+    pub fn wants(&self, node: &NodeName) -> bool {
+        self.model.spec.copies.is_none()
+            || self.holders.contains(node)
+            || self.awaited(node).any(|pin| self.rollout.serving.as_ref().is_some_and(|it| it.pin == pin))
+    }
+
+    /// `None` if the model is not for that group.
+    pub fn for_node(&self, common: &Assignment, node: &NodeName, group: &Name) -> Option<Assignment> {
+        let namespaces = self.placement.groups.get(group)?.clone();
+        let ahead = self.rollout.revisions().filter(|_| self.wants(node)).map(|it| (it.pin, Need::Prefetch));
+        let needs = ahead.chain(self.awaited(node).map(|pin| (pin, Need::Awaited))).collect();
+        Some(Assignment { needs, namespaces, ..common.clone() })
+    }
+}

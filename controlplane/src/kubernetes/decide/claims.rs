@@ -1,0 +1,138 @@
+//! The read-only claims through which pods mount models.
+
+use std::collections::{HashMap, HashSet};
+
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
+use kube::ResourceExt;
+use modelcache_manifest::{ModelKey, Name, Problem, Reason};
+
+use super::{
+    Step, drift, is_deleted,
+    objects::Storage,
+    usage::{Usage, model_of},
+    workloads::{help_binding, phase},
+};
+use crate::{
+    decide::{Placement, status::some_of},
+    kubernetes::{
+        names,
+        resources::group::CacheNodeGroup,
+        watches::{Snapshot, named},
+    },
+};
+
+pub struct Claims<'a> {
+    cluster: &'a Snapshot,
+    usage: &'a Usage,
+    /// By the name of the volume that it should have.
+    claims: HashMap<String, &'a PersistentVolumeClaim>,
+    wanted: HashSet<String>,
+    /// The models that have been planned for, each with its groups.
+    planned: HashMap<ModelKey, HashSet<String>>,
+}
+
+#[derive(Default)]
+pub struct Plan {
+    pub steps: Vec<Step>,
+    /// The claims that are ready in each of their namespaces.
+    pub bound: Vec<String>,
+    pub problem: Option<Problem>,
+}
+
+fn path_of(volume: &PersistentVolume) -> Option<&str> {
+    Some(&volume.spec.as_ref()?.local.as_ref()?.path)
+}
+
+impl<'a> Claims<'a> {
+    pub fn new(cluster: &'a Snapshot, usage: &'a Usage) -> Self {
+        let by_volume = |it: &'a PersistentVolumeClaim| {
+            (names::of_reader_volume(&it.namespace().unwrap_or_default(), &it.name_any()), it)
+        };
+        let claims = cluster.reader_claims.iter().map(|it| by_volume(it)).collect();
+        Self { cluster, usage, claims, wanted: HashSet::new(), planned: HashMap::new() }
+    }
+
+    pub fn plan(&mut self, key: &ModelKey, placement: &Placement) -> Plan {
+        let mut plan = Plan::default();
+        self.planned.insert(key.clone(), placement.groups.keys().map(Name::to_string).collect());
+        for (name, others) in &placement.groups {
+            let Some(group) = named(&self.cluster.groups, name.as_str()) else { continue };
+            let namespaces = others.iter().chain((!key.is_of_cluster()).then_some(&key.namespace));
+            let open =
+                namespaces.filter(|it| named(&self.cluster.namespaces, it.as_str()).is_some_and(|it| !is_deleted(it)));
+            let are_bound: Vec<_> =
+                open.map(|it| self.keep_up(&self.storage(key, group, name, it), &mut plan)).collect();
+            if !are_bound.is_empty() && !are_bound.contains(&false) {
+                plan.bound.push(key.claim_name(name));
+            }
+        }
+        plan
+    }
+
+    fn storage<'b>(
+        &self,
+        key: &'b ModelKey,
+        group: &'b CacheNodeGroup,
+        name: &Name,
+        namespace: &'b Name,
+    ) -> Storage<'b> {
+        // Where the daemons really write, which differs from the spec while a group is unmanaged.
+        let root = named(&self.cluster.volumes, &names::of_group(name.as_str())).and_then(path_of);
+        let root = root.unwrap_or(group.spec.storage.local.path.trim_end_matches('/'));
+        let (namespace, claim) = (namespace.as_str(), key.claim_name(name));
+        let volume = names::of_reader_volume(namespace, &claim);
+        Storage { group, namespace, volume, claim, path: format!("{root}/models/{key}"), model: Some(key) }
+    }
+
+    /// Returns whether pods can use it.
+    fn keep_up(&mut self, storage: &Storage, plan: &mut Plan) -> bool {
+        self.wanted.insert(storage.volume.clone());
+        let (volume, claim) =
+            (named(&self.cluster.volumes, &storage.volume), self.claims.get(&storage.volume).copied());
+        // A volume's path cannot change, and it goes only after its claim.
+        let is_outdated = volume.is_some_and(|it| is_deleted(it) || path_of(it) != Some(&storage.path));
+        if !is_outdated && !claim.is_some_and(|it| is_deleted(it) || phase(it) == Some("Lost")) {
+            plan.steps.extend(drift::apply(storage.volume(), volume));
+            plan.steps.extend(drift::apply(storage.claim(), claim));
+            let is_bound = claim.and_then(phase) == Some("Bound");
+            plan.steps.extend(
+                volume.zip(claim).filter(|_| !is_bound).and_then(|(volume, claim)| help_binding(volume, claim)),
+            );
+            return is_bound;
+        }
+        // At once, even under pods: new ones must not get the folder of another model, or one that nothing fills.
+        plan.steps.extend(claim.and_then(Step::delete));
+        plan.steps.extend(volume.filter(|_| is_outdated).and_then(Step::delete));
+        if let Some(pods) = self.usage.by_volume.get(&storage.volume) {
+            let message = format!(
+                "the claim {}/{} has to be made anew, and new pods cannot use it until these are gone; delete {}",
+                storage.namespace,
+                storage.claim,
+                some_of(pods)
+            );
+            plan.problem.get_or_insert(Problem::new(Reason::ClaimInUse, message));
+        }
+        false
+    }
+
+    /// Call once every model is planned. A claim in use outlasts its model, so that one deleted by mistake can come
+    /// back under running pods. One whose namespace is no longer selected goes at once.
+    pub fn leftovers(mut self) -> Vec<Step> {
+        let mut steps = Vec::new();
+        for volume in self.cluster.volumes.iter().filter(|it| !self.wanted.contains(&it.name_any())) {
+            let (Some(key), name) = (model_of(volume), volume.name_any()) else { continue };
+            let group = name.rsplit('.').next().unwrap_or_default();
+            let is_revoked = self.planned.get(&key).is_some_and(|groups| groups.contains(group));
+            let claim = self.claims.remove(&name);
+            if is_revoked || !self.usage.by_volume.contains_key(&name) {
+                steps.extend(claim.map_or_else(|| Step::delete(&**volume), Step::delete));
+            }
+        }
+        // Anyone can copy our labels to a claim of their own, which will not name that volume.
+        let is_stray = |(name, claim): &(String, &PersistentVolumeClaim)| {
+            !self.wanted.contains(name) && claim.spec.as_ref().and_then(|spec| spec.volume_name.as_ref()) == Some(name)
+        };
+        steps.extend(self.claims.into_iter().filter(is_stray).filter_map(|(_, claim)| Step::delete(claim)));
+        steps
+    }
+}

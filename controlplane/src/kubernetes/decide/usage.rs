@@ -1,0 +1,90 @@
+//! Which pods mount which revisions.
+
+use std::collections::HashMap;
+
+use k8s_openapi::api::core::v1::PersistentVolume;
+use kube::ResourceExt;
+use modelcache_manifest::{CURRENT, InUse, ModelKey, NodeName};
+
+use crate::{
+    decide::Pods,
+    kubernetes::{
+        names::{self, MODEL},
+        watches::{Snapshot, named},
+    },
+};
+
+#[derive(Default)]
+pub struct Usage {
+    pub by_model: HashMap<ModelKey, Pods>,
+    pub by_node: HashMap<NodeName, InUse>,
+    /// The pods behind each volume's name, as `<namespace>/<name>`.
+    pub by_volume: HashMap<String, Vec<String>>,
+}
+
+/// From the volume, since a tenant can edit a claim. It outlasts the model for as long as a pod has it.
+pub fn model_of(volume: &PersistentVolume) -> Option<ModelKey> {
+    let (namespace, name) = volume.annotations().get(MODEL)?.split_once('/')?;
+    ModelKey::parse(namespace, name).ok()
+}
+
+pub fn usage(cluster: &Snapshot) -> Usage {
+    let mut usage = Usage::default();
+    for pod in &cluster.readers {
+        let (namespace, node) =
+            (pod.namespace().unwrap_or_default(), pod.node().and_then(|it| it.parse::<NodeName>().ok()));
+        for (claim, volume) in pod.claims() {
+            let behind = names::of_reader_volume(&namespace, claim);
+            let Some(key) = named(&cluster.volumes, &behind).and_then(model_of) else { continue };
+            let pods = usage.by_model.entry(key.clone()).or_default();
+            let names = || pod.names_mounted(volume).map(String::from);
+            pods.anywhere.extend(names());
+            // A pod with no node holds no claim, as Kubernetes sees it.
+            let Some(node) = &node else { continue };
+            usage.by_volume.entry(behind).or_default().push(format!("{namespace}/{}", pod.name_any()));
+            pods.by_node.entry(node.clone()).or_default().extend(names());
+            let mounts = usage.by_node.entry(node.clone()).or_default().entry(key).or_default();
+            mounts.names.extend(names());
+            if names().any(|name| name == CURRENT) {
+                let made = pod.creation_timestamp().map_or(0, |at| at.0.as_second().unsigned_abs());
+                mounts.current_since = Some(mounts.current_since.map_or(made, |since| since.min(made)));
+            }
+        }
+    }
+    usage
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_mount_names_its_first_folder_and_anything_vaguer_follows_current() {
+        let pod = |namespace: &str, made: &str, mount: serde_json::Value| {
+            let spec = json!({
+                "nodeName": "n",
+                "volumes": [{ "name": "v", "persistentVolumeClaim": { "claimName": "m.g" } }, { "name": "other" }],
+                "initContainers": [{ "name": names::WAIT_CONTAINER, "volumeMounts": [{ "name": "v", "mountPath": "/w" }] }],
+                "containers": [{ "name": "c", "volumeMounts": [mount, { "name": "other", "mountPath": "/o", "subPath": "x" }] }],
+            });
+            let metadata = json!({ "name": "p", "namespace": namespace, "creationTimestamp": format!("1970-01-01T00:00:{made}Z") });
+            Arc::new(from_value(json!({ "metadata": metadata, "spec": spec })).unwrap())
+        };
+        let mounts = |readers| {
+            let volume = json!({ "metadata": { "name": "modelcache.team.m.g", "annotations": { MODEL: "team/m" } } });
+            let cluster =
+                Snapshot { readers, volumes: vec![Arc::new(from_value(volume).unwrap())], ..Snapshot::default() };
+            let found = usage(&cluster).by_node.into_values().flat_map(InUse::into_values).next().unwrap_or_default();
+            (found.names.into_iter().collect::<Vec<_>>().join(" "), found.current_since)
+        };
+        let at = |field: &str, path: &str| json!({ "name": "v", "mountPath": "/m", field: path });
+        assert_eq!(mounts(vec![pod("team", "10", at("subPath", "./abc/onnx"))]), ("abc".into(), None));
+        assert_eq!(mounts(vec![pod("stranger", "10", at("subPath", "abc"))]), ("".into(), None));
+        let vague = vec![pod("team", "20", at("subPath", "")), pod("team", "10", at("subPathExpr", "$(REVISION)"))];
+        assert_eq!(mounts(vague), ("current".into(), Some(10)));
+    }
+}

@@ -1,0 +1,105 @@
+//! Which group and which revisions a pod gets. No I/O.
+
+use modelcache_manifest::{Name, Problem, Result, Source, is_commit};
+use serde_json::Value;
+
+use super::{
+    pod,
+    wishes::{Wish, Wishes},
+};
+use crate::{
+    kubernetes::{names::GROUP, resources::model::AnyModel},
+    model::{Model, Status},
+};
+
+pub struct Offered {
+    pub model: Model,
+    pub status: Status,
+}
+
+pub struct Mount {
+    pub name: Name,
+    pub claim: String,
+    pub sub_path: String,
+    pub path: String,
+    /// `None` while nobody knows which it will be.
+    pub revision: Option<String>,
+    pub is_of_hub: bool,
+}
+
+impl Offered {
+    pub fn new(object: AnyModel) -> Result<Self> {
+        Ok(Self { model: object.model()?, status: object.stored_status() })
+    }
+
+    /// The name in the model's folder that will always lead to the revision that is asked for.
+    fn sub_path(&self, wish: &Wish, warnings: &mut Vec<String>) -> Result<String> {
+        let (rollout, name) = (&self.status.rollout, &wish.name);
+        let Some(version) = &wish.version else {
+            // A revision that has never arrived anywhere may yet be replaced, as when its source is mended.
+            let serving = rollout.first.and(rollout.serving.as_ref());
+            return Ok(serving.map_or_else(|| self.model.first_link(), |it| it.pin.revision()));
+        };
+        let is_meant = |it: &&modelcache_manifest::Revision| {
+            it.pin.revision().starts_with(version)
+                || it.commit.as_ref().is_some_and(|commit| commit.starts_with(version))
+        };
+        if let Some(known) = rollout.all_revisions().find(is_meant) {
+            return Ok(known.pin.revision());
+        }
+        let commit = |it: &modelcache_manifest::Revision| {
+            it.commit.as_ref().map(|commit| format!(" (commit {commit})")).unwrap_or_default()
+        };
+        let has =
+            rollout.serving.as_ref().map_or("none yet".into(), |it| format!("{}{}", it.pin.revision(), commit(it)));
+        if !is_commit(version) && version.len() != 12 {
+            let remedy = "to wait for one that is still to come, give the whole commit or revision";
+            return Err(Problem::invalid(format!(
+                "{name} has no commit or revision {version}, and serves {has}; {remedy}"
+            )));
+        }
+        warnings.push(format!("the pod will wait until the source of {name} resolves to {version}; it serves {has}"));
+        Ok(version.clone())
+    }
+}
+
+pub fn group(wishes: &Wishes, offered: &[Offered]) -> Result<Name> {
+    let each: Vec<_> = offered.iter().map(|it| it.model.spec.groups()).collect::<Result<_>>()?;
+    let is_possible = |group: &&Name| {
+        each.iter().all(|groups| groups.contains(group)) && wishes.group.as_ref().is_none_or(|it| it == *group)
+    };
+    let possible: Vec<_> = each.iter().take(1).flatten().filter(is_possible).collect();
+    let describe = |it: &Offered| format!("{} is on {}", it.model.key.name, it.model.spec.node_groups.join(" and "));
+    let facts = offered.iter().map(describe).collect::<Vec<_>>().join(", ");
+    Err(Problem::invalid(match (&possible[..], &wishes.group) {
+        ([only], _) => return Ok((*only).clone()),
+        ([], Some(group)) => {
+            format!("the pod asks for the group {group}, but {facts}; mend {GROUP} or the models' nodeGroups")
+        }
+        ([], None) => format!("a pod's models need a group in common, but {facts}; add one to their nodeGroups"),
+        _ => format!("{facts}; pick one group with the pod's annotation {GROUP}"),
+    }))
+}
+
+/// Also gives warnings.
+pub fn mounts(wishes: &Wishes, offered: &[Offered], group: &Name, pod: &Value) -> Result<(Vec<Mount>, Vec<String>)> {
+    let (mut mounts, mut warnings) = (Vec::new(), Vec::new());
+    for (wish, it) in wishes.models.iter().zip(offered) {
+        let sub_path = match pod::pinned(&pod["spec"], wish) {
+            Some(pinned) if wish.version.is_none() => pinned.into(),
+            _ => it.sub_path(wish, &mut warnings)?,
+        };
+        let stalled =
+            it.status.condition("Stalled").filter(|stalled| stalled.holds && sub_path == it.model.first_link());
+        warnings.extend(stalled.map(|why| format!("the pod will wait for {}: {}", wish.name, why.message)));
+        mounts.push(Mount {
+            name: wish.name.clone(),
+            claim: it.model.key.claim_name(group),
+            path: wish.path.clone(),
+            revision: it.status.rollout.mounted_as(&sub_path, &it.model).map(|revision| revision.pin.revision()),
+            sub_path,
+            is_of_hub: it.model.spec.request().is_ok_and(|request| matches!(request.source, Source::Hub(_))),
+        });
+    }
+    Ok((mounts, warnings))
+}

@@ -1,0 +1,143 @@
+use modelcache_manifest::{Digest, ModelKey, PinId, Revision, Verification};
+
+use super::*;
+use crate::model::{Model, Rollout, Spec, Status};
+
+fn revision(name: &str) -> String {
+    PinId(Digest::of(name)).revision()
+}
+
+/// It serves `v2`, and has replaced `v1`. Their commits are forty 2s and forty 1s.
+fn offered(name: &str, groups: &[&str]) -> Offered {
+    let spec =
+        Spec { source: "o/m".into(), node_groups: groups.iter().map(|it| it.to_string()).collect(), ..Spec::default() };
+    let version = |number: &str| Revision {
+        pin: PinId(Digest::of(format!("v{number}"))),
+        seal: None,
+        identity: spec.request().unwrap().identity(),
+        commit: Some(number.repeat(40)),
+        bytes: 1,
+        files: 1,
+        verification: Verification::Verified,
+    };
+    let rollout = Rollout {
+        serving: Some(version("2")),
+        earlier: vec![version("1")],
+        first: Some(version("1").pin),
+        ..Rollout::default()
+    };
+    let model =
+        Model { key: ModelKey::parse("", name).unwrap(), uid: "u".into(), generation: 1, spec, refresh: String::new() };
+    Offered { model, status: Status { rollout, ..Status::default() } }
+}
+
+fn admit(annotations: Value, spec: &Value) -> Result<Value> {
+    let wishes = Wishes::parse(&annotations)?;
+    let groups = |name: &str| {
+        if name == "both" {
+            &["g", "h"][..]
+        } else if name == "far" {
+            &["x"]
+        } else {
+            &["g"]
+        }
+    };
+    let offered: Vec<_> =
+        wishes.models.iter().map(|wish| offered(wish.name.as_str(), groups(wish.name.as_str()))).collect();
+    let (mounts, _) = choice::mounts(&wishes, &offered, &choice::group(&wishes, &offered)?, &json!({ "spec": spec }))?;
+    pod::inject(spec, &wishes, &mounts, "image")
+}
+
+fn plain() -> Value {
+    json!({ "initContainers": [{ "name": "setup" }], "containers": [{ "name": "app" }, { "name": "side" }], "future": 1 })
+}
+
+fn mounts(container: &Value) -> Vec<String> {
+    let show =
+        |it: &Value| format!("{} {}", it["mountPath"].as_str().unwrap(), it["subPath"].as_str().unwrap_or_default());
+    container["volumeMounts"].as_array().into_iter().flatten().map(show).collect()
+}
+
+#[test]
+fn each_way_to_write_the_list_means_the_same() {
+    let admitted = |models: &str| admit(json!({ wishes::MODELS: models }), &plain()).unwrap();
+    let expected = admitted("a,b");
+    assert_eq!(
+        mounts(&expected["containers"][1]),
+        [
+            format!("/mnt/models/a {}", revision("v2")),
+            format!("/mnt/models/b {}", revision("v2")),
+            "/modelcache/hub ".into()
+        ]
+    );
+    for spelling in [" a , b, ", "a\r\nb\r\n", "- a\n- b\n", r#"["a", "b"]"#, "a@2222222 b:/mnt/models/b/"] {
+        assert_eq!(admitted(spelling), expected, "{spelling:?}");
+    }
+}
+
+#[test]
+fn versions_paths_and_containers_are_as_asked_and_a_second_pass_changes_nothing() {
+    let annotations = json!({
+        wishes::MODELS: format!("both@1111111:/old, both, a@{}", "3".repeat(40)),
+        wishes::CONTAINERS: "setup,app",
+        "modelcache.dev/mount-path": "/w",
+        "modelcache.dev/hub-cache": "false",
+    });
+    let mut spec = plain();
+    spec["volumes"] = json!([{ "name": "mine", "persistentVolumeClaim": { "claimName": "a.g" } }]);
+    let once = admit(annotations.clone(), &spec).unwrap();
+    let expected =
+        [format!("/old {}", revision("v1")), format!("/w/both {}", revision("v2")), format!("/w/a {}", "3".repeat(40))];
+    assert_eq!(
+        (mounts(&once["initContainers"][1]), mounts(&once["containers"][0])),
+        (expected.to_vec(), expected.to_vec())
+    );
+    assert_eq!((&once["containers"][1], &once["future"]), (&spec["containers"][1], &json!(1)));
+    assert_eq!(
+        (once["volumes"].as_array().unwrap().len(), &once["containers"][0]["volumeMounts"][2]["name"]),
+        (2, &json!("mine"))
+    );
+    assert_eq!(admit(annotations.clone(), &once).unwrap(), once);
+
+    let restored: Value = serde_json::from_str(&once.to_string().replace(&revision("v2"), "0123456789ab")).unwrap();
+    assert_eq!(admit(annotations, &restored).unwrap(), restored);
+}
+
+#[test]
+fn a_container_keeps_its_own_hub_settings() {
+    let variable = |name, value| json!({ "name": name, "value": value });
+    let spec = json!({ "containers": [{ "name": "a", "env": [variable("HF_HUB_CACHE", "/mine")] }, { "name": "b", "env": [variable("HF_HUB_OFFLINE", "0")] }] });
+    let admitted = admit(json!({ wishes::MODELS: "a" }), &spec).unwrap();
+    assert_eq!(admitted["containers"][0]["env"], spec["containers"][0]["env"]);
+    assert_eq!(
+        admitted["containers"][1]["env"],
+        json!([variable("HF_HUB_OFFLINE", "0"), variable("HF_HUB_CACHE", "/modelcache/hub")])
+    );
+}
+
+#[test]
+fn what_could_never_work_is_refused_with_the_cause() {
+    let mut spec = plain();
+    spec["containers"][0]["volumeMounts"] = json!([{ "name": "data", "mountPath": "/data" }]);
+    for (models, other, cause) in [
+        ("", ("", ""), "name 1 to 64 models"),
+        ("Qwen/Qwen3-32B", ("", ""), "names a source"),
+        ("hf://o/m", ("", ""), "names a source"),
+        ("a@main", ("", ""), "belongs in the model's source"),
+        ("a@abcdef0", ("", ""), "give the whole commit"),
+        ("a:models", ("", ""), "absolute path"),
+        ("a:/x/../y", ("", ""), "absolute path"),
+        ("a:/$(HOME)", ("", ""), "absolute path"),
+        ("a:/mnt/models,b", ("", ""), "overlap"),
+        ("a,a", ("", ""), "overlap"),
+        ("a:/data", ("", ""), r#""app" has the volume "data""#),
+        ("both", ("", ""), "both is on g and h; pick one"),
+        ("a,far", ("", ""), "a group in common"),
+        ("a", ("modelcache.dev/group", "h"), "but a is on g"),
+        ("a", (wishes::CONTAINERS, "ap"), "name some of setup, app, side"),
+        ("a", ("modelcache.dev/hub-cache", "maybe"), "\"true\" or"),
+    ] {
+        let message = admit(json!({ wishes::MODELS: models, other.0: other.1 }), &spec).unwrap_err().message;
+        assert!(message.contains(cause), "{models}: {message}");
+    }
+}

@@ -1,0 +1,125 @@
+//! What one namespace has, another gets only by its own right.
+
+use std::os::unix::fs::MetadataExt;
+
+use super::{lab::*, pod::Pod};
+use crate::harness::*;
+
+impl Lab {
+    fn cache_in(&self, namespace: &str, name: &str, spec: Value) {
+        let metadata = json!({ "name": name, "namespace": namespace });
+        self.try_apply(json!({ "apiVersion": "modelcache.dev/v1alpha1", "kind": "CachedModel", "metadata": metadata, "spec": spec })).succeeds();
+    }
+
+    fn lookup_as(&self, namespace: &str, question: Value) -> Value {
+        let caller = format!("default -n {namespace} --audience modelcache");
+        self.grpcurl("node1", &self.service("modelcache-node"), &caller, "v1.NodeCache/Lookup", question)
+            .succeeds()
+            .json()
+    }
+}
+
+fn weights(namespace: &str, model: &str) -> std::path::PathBuf {
+    on_disk("node1", &format!("/srv/h100/models/{namespace}/{model}/current/{WEIGHTS}"))
+}
+
+#[test]
+fn a_private_model_is_shared_on_disk_by_those_with_access_and_is_out_of_others_reach() {
+    let lab = turn();
+    let model = lab.sandbox.model("lab/private", MIB + 80);
+    lab.sandbox.origin.restrict("lab/private", Access::Gated { token: "right".into(), masks: false });
+    let spec = json!({ "source": "hf://lab/private", "nodeGroups": ["h100"], "secretRef": { "name": "hf" } });
+    for namespace in ["owner", "partner"] {
+        lab.namespace(namespace);
+        lab.sh(&format!("kubectl -n {namespace} create secret generic hf --from-literal HF_TOKEN=right"));
+        lab.cache_in(namespace, "private", spec.clone());
+        lab.await_condition(&format!("cmodel private -n {namespace}"), "Ready=True/Cached");
+    }
+    assert_eq!(
+        weights("owner", "private").metadata().unwrap().ino(),
+        weights("partner", "private").metadata().unwrap().ino()
+    );
+
+    lab.namespace("thief");
+    for question in [json!({ "name": "private" }), json!({ "source": "hf://lab/private" })] {
+        assert_eq!(lab.lookup_as("owner", question.clone())["hit"], true);
+        assert_eq!(lab.lookup_as("thief", question)["reason"], "NotAssigned");
+    }
+    lab.try_apply(Pod::new("thief/p").labelled("private").0).fails(1, &["has no model private; it has none yet"]);
+    lab.cache_in("thief", "same-uri", json!({ "source": "hf://lab/private", "nodeGroups": ["h100"] }));
+    lab.await_condition("cmodel same-uri -n thief", "Stalled=True/AccessDenied");
+
+    // Its own Hub lists the same digests, and has other bytes.
+    let own_hub = origin_at(8090);
+    own_hub.push("lab/private", "main", &[(WEIGHTS, &model.weights)]);
+    own_hub.inject(Fault::FlipBit(7).on(WEIGHTS));
+    lab.sh(&format!("kubectl -n thief create secret generic hf --from-literal HF_ENDPOINT={}", own_hub.endpoint()));
+    lab.cache_in("thief", "same-digests", spec.clone());
+    lab.await_condition("cmodel same-digests -n thief", "Stalled=True/DigestMismatch");
+    assert!(!files_in(&on_disk("node1", "/srv/h100/models/thief")).iter().any(|file| file.ends_with(WEIGHTS)));
+
+    let claim = json!({
+        "accessModes": ["ReadOnlyMany"], "storageClassName": "modelcache-local", "resources": { "requests": { "storage": "1" } },
+        "volumeName": "modelcache.owner.private.h100",
+    });
+    let metadata = json!({ "name": "private.h100", "namespace": "thief" });
+    lab.try_apply(json!({ "apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": claim }))
+        .succeeds();
+    eventually("it is turned down", || {
+        lab.sh("kubectl -n thief events --for pvc/private.h100").contains("already bound")
+    });
+
+    // The webhook's refusals list models, so it answers the API server alone.
+    let line = format!(
+        "curl -sk -o /dev/null -w '%{{http_code}}' -H 'content-type: application/json' -d '{{}}' https://{}/webhook/guess",
+        lab.service("modelcache")
+    );
+    assert_eq!(lab.spawn_on("node1", &line).finish().stdout, "404");
+
+    // Whoever gets a namespace's name next inherits nothing.
+    lab.sh("kubectl delete namespace partner");
+    lab.namespace("partner");
+    lab.cache_in("partner", "private", spec);
+    lab.await_condition("cmodel private -n partner", "Stalled=True/SecretUnusable");
+    eventually("its folder is empty", || {
+        files_in(&on_disk("node1", "/srv/h100/models/partner/private")) == ["progress.txt"]
+    });
+}
+
+#[test]
+fn a_cluster_model_has_claims_in_the_namespaces_that_it_selects_now() {
+    let lab = turn();
+    let model = lab.sandbox.model("lab/common", MIB + 81);
+    lab.sandbox.origin.restrict("lab/common", Access::Private { token: "admins".into() });
+    lab.sh("kubectl -n modelcache create secret generic common --from-literal HF_TOKEN=admins");
+    lab.namespace("old");
+    let selector = json!({ "matchExpressions": [{ "key": "team", "operator": "In", "values": ["old", "new"] }] });
+    let spec = json!({ "source": "lab/common", "nodeGroups": ["h100"], "secretRef": { "name": "common" }, "namespaceSelector": selector });
+    lab.try_resource("ClusterCachedModel", "common", spec).succeeds();
+    lab.await_condition("ccmodel common", "Ready=True/Cached");
+    lab.namespace("new");
+    lab.create(Pod::new("old/p").claiming("common.h100", "current"));
+    lab.create(Pod::new("new/p").labelled("common"));
+    lab.assert_reads("old/p", "/model", &model);
+    lab.assert_reads("new/p", "/mnt/models/common", &model);
+    assert_eq!(lab.lookup_as("new", json!({ "name": "common" }))["claimName"], "common.h100");
+    assert_eq!(lab.lookup_as("default", json!({ "name": "common" }))["reason"], "NotAssigned");
+    assert!(lab.get("pvc common.h100").is_null() && !lab.get("configmap modelcache-ca -n new").is_null());
+    lab.try_apply(Pod::new("p").labelled("common").0).fails(1, &["has no model common"]);
+    assert_says(&lab.sh("kubectl get ccmodel"), &["REVISION", "1/1", "Cached"]);
+
+    lab.sh("kubectl label namespace new team-");
+    eventually("no new pod can use the claim", || {
+        !lab.get("pvc common.h100 -n new")["metadata"]["deletionTimestamp"].is_null()
+    });
+    eventually("it is a miss", || lab.lookup_as("new", json!({ "name": "common" }))["hit"] == false);
+    lab.assert_reads("new/p", "/mnt/models/common", &model);
+
+    // A namespace's own model of that name takes its place.
+    let own = lab.sandbox.model("lab/own", MIB + 82);
+    lab.cache_in("old", "common", json!({ "source": "lab/own", "nodeGroups": ["h100"] }));
+    lab.await_condition("cmodel common -n old", "Degraded=True/ClaimInUse");
+    lab.create(Pod::new("old/q").labelled("common"));
+    lab.sh("kubectl -n old delete pod p");
+    lab.assert_reads("old/q", "/mnt/models/common", &own);
+}
