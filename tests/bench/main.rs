@@ -5,6 +5,13 @@ mod fleet;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../e2e/harness/mod.rs"]
 mod harness;
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../e2e/cluster/lab.rs"]
+mod lab;
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../e2e/cluster/pod.rs"]
+mod pod;
+mod pods;
 mod pull;
 mod transport;
 
@@ -13,7 +20,8 @@ use std::{fs, process::Command};
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/performance.md");
 
 type Part = (&'static str, fn() -> String);
-const PARTS: &[Part] = &[("pull", pull::measure), ("fleet", fleet::measure), ("transport", transport::measure)];
+const PARTS: &[Part] =
+    &[("pull", pull::measure), ("fleet", fleet::measure), ("transport", transport::measure), ("pods", pods::measure)];
 
 fn median(samples: impl IntoIterator<Item = f64>) -> f64 {
     let mut samples: Vec<_> = samples.into_iter().collect();

@@ -2,8 +2,6 @@
 
 use crate::harness::*;
 
-pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../charts/modelcache");
-
 fn render(more: &[&str]) -> Ran {
     Sandbox::new()
         .spawn_program("helm", &[&["template", "modelcache", CHART, "--namespace", "modelcache"], more].concat())

@@ -8,9 +8,9 @@ use std::{
 
 use nix::sched::{CloneFlags, setns};
 
-use crate::{chart::CHART, harness::*};
+use crate::harness::*;
 
-const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/lab/lab");
+pub const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/lab/lab");
 pub const FOLDER: &str = "/var/tmp/modelcache-lab";
 pub const WEIGHTS: &str = "model.safetensors";
 
@@ -50,7 +50,7 @@ impl Drop for Turn {
              kubectl delete cachedmodels,clustercachedmodels --all --all-namespaces
              kubectl delete cachenodegroups --field-selector metadata.name!=h100
              kubectl label nodes --selector 'modelcache.dev/group!=h100' modelcache.dev/group-
-             kubectl wait --for delete pv --selector 'modelcache.dev/group!=h100' --timeout 90s",
+             kubectl wait --for delete pv --selector 'modelcache.dev/group,modelcache.dev/group!=h100' --timeout 90s",
         );
     }
 }

@@ -16,6 +16,7 @@ pub use servers::{Server, condition};
 
 pub const MIB: usize = 1 << 20;
 pub const BINARY: &str = env!("CARGO_BIN_EXE_modelcache");
+pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../charts/modelcache");
 /// Only a broken product waits this long.
 const DEADLINE: Duration = Duration::from_secs(120);
 
