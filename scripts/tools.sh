@@ -54,7 +54,7 @@ conda_tool() { # package with its version, then the programs to take from it
   for program in "$@"; do ln -sfn "$prefix/bin/$program" "$TOOLS/bin/$program"; done
 }
 
-python_tool() { # package with its version, then the program to take from it
+python_tool() { # package with its version, the program to take from it, and optionally another name for that
   local prefix=$TOOLS/python/${1//==/-}
   if [[ ! -e $prefix/.installed ]]; then
     python3 -c 'import ensurepip' 2>/dev/null || debian_packages python3 python3-venv
@@ -63,12 +63,52 @@ python_tool() { # package with its version, then the program to take from it
     "$prefix/bin/pip" install -q "$1"
     touch "$prefix/.installed"
   fi
-  ln -sfn "$prefix/bin/$2" "$TOOLS/bin/$2"
+  # A link to a venv's Python would not find the venv.
+  printf '#!/bin/sh\nexec "%s" "$@"\n' "$prefix/bin/$2" >"$prefix/run-$2"
+  chmod +x "$prefix/run-$2"
+  if (($# > 2)); then ln -sfn "$prefix/run-$2" "$TOOLS/bin/$3"; else ln -sfn "$prefix/bin/$2" "$TOOLS/bin/$2"; fi
+}
+
+# Unpacked and not installed, since installing would start it as a service.
+debian_server() { # package, then the program to take from it
+  [[ -x $TOOLS/bin/$2 ]] && return
+  have apt-get || { have "$2" && return; } || die "install $1 with your package manager, then run this again"
+  echo "Unpacking $1" >&2
+  local folder=$TOOLS/debian/$1
+  mkdir -p "$folder"
+  (cd "$folder" && { apt-get download -qq "$1" || { apt-get update -qq && apt-get download -qq "$1"; }; } && dpkg -x ./*.deb .) 2>/dev/null ||
+    die "cannot download $1; run apt-get update"
+  ln -sfn "$folder/usr/bin/$2" "$TOOLS/bin/$2"
+}
+
+need_azurite() {
+  local prefix=$TOOLS/npm/azurite-3.37.0
+  have npm || conda_tool nodejs=22 node npm
+  if [[ ! -e $prefix/.installed ]]; then
+    echo "Installing azurite" >&2
+    npm install --silent --no-audit --no-fund --ignore-scripts --prefix "$prefix" azurite@3.37.0
+    touch "$prefix/.installed"
+  fi
+  ln -sfn "$prefix/node_modules/.bin/azurite-blob" "$TOOLS/bin/azurite-blob"
 }
 
 need_grpcurl() { conda_tool grpcurl=1.9 grpcurl; }
 need_hf() { python_tool huggingface_hub==2.8.0 hf; }
 need_helm() { conda_tool kubernetes-helm=4.2 helm; }
+need_minio() { conda_tool minio-server=2025.01 minio; }
+# It brings the clouds' own SDKs along, which the tests upload with.
+need_kserve_storage() { python_tool kserve-storage==0.21.0 python kserve-python; }
+
+need_origin_servers() {
+  need_minio
+  need_azurite
+  need_kserve_storage
+  python_tool gcp-storage-emulator==2026.7.19 gcp-storage-emulator
+  conda_tool oras=1.2 oras
+  debian_server docker-registry docker-registry
+  debian_server tinyproxy-bin tinyproxy
+  have openssl || debian_packages openssl
+}
 
 need_cluster_tools() {
   debian_packages containerd runc containernetworking-plugins etcd-server iproute2 iptables nftables conntrack \

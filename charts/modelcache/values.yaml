@@ -20,6 +20,32 @@ hub:
   # A mirror of the Hugging Face Hub, for every model whose Secret names no HF_ENDPOINT. It then gets their HF_TOKEN.
   endpoint: ""
 
+origins:
+  # The only hosts that sources may use, redirects and token services included, such as [huggingface.co, "*.hf.co"].
+  # Empty means any. Loopback and link-local addresses are never allowed.
+  allowed: []
+  # Who may read buckets as the nodes themselves. It applies only to models with no Secret and no ServiceAccount.
+  instanceIdentity:
+    clusterModels: false
+    namespaces: []
+
+# For origins alone. The API server, the control plane and peers are always called directly.
+proxy:
+  https: ""
+  http: ""
+  # As NO_PROXY, such as .svc,.cluster.local,10.0.0.0/8.
+  noProxy: ""
+  # If the proxy has a password: a Secret with HTTPS_PROXY and HTTP_PROXY, in the release's and the init namespace.
+  existingSecret: ""
+
+# CAs for origins and the proxy, in addition to the public ones. Give one of the two.
+extraCAs:
+  # Such as --set-file extraCAs.pem=company.pem
+  pem: ""
+  # A ConfigMap of the release's namespace. After it changes, restart the control plane and the daemons.
+  configMap: ""
+  key: ca.crt
+
 # error, warn, info or debug.
 logLevel: info
 

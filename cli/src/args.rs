@@ -58,6 +58,8 @@ pub enum Command {
     Wait(Wait),
     /// List the models of a daemon, a cache folder or a control plane
     Ls(Ls),
+    /// Turn KServe's LocalModel manifests into ours, and say what is not carried over
+    Convert(Convert),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
     /// Set a cache folder's owner and mode; the prepare Job runs this
@@ -73,7 +75,7 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Pull {
-    /// hf://owner/model[/path][@revision], owner/model, a huggingface.co page, or the URL of one file
+    /// hf://owner/model[/path][@revision], owner/model, a huggingface.co page, s3://, gs://, az://, oci://, or a file's URL
     pub uri: String,
     #[command(flatten)]
     pub filter: Filter,
@@ -83,12 +85,12 @@ pub struct Pull {
 
 #[derive(Args)]
 pub struct Plan {
-    /// hf://owner/model[/path][@revision], owner/model, a huggingface.co page, or the URL of one file
+    /// hf://owner/model[/path][@revision], owner/model, a huggingface.co page, s3://, gs://, az://, oci://, or a file's URL
     pub uri: String,
     #[command(flatten)]
     pub filter: Filter,
     #[command(flatten)]
-    pub patience: Patience,
+    pub origins: OriginRules,
 }
 
 #[derive(Args)]
@@ -129,7 +131,7 @@ pub struct Controlplane {
     #[arg(long, default_value = "30s", value_parser = duration, value_name = "TIME")]
     pub node_timeout: Duration,
     #[command(flatten)]
-    pub patience: Patience,
+    pub origins: OriginRules,
     #[command(flatten)]
     pub identity: Identity,
     #[command(flatten)]
@@ -154,9 +156,19 @@ pub struct Cluster {
     /// The namespace where Jobs run
     #[arg(long, default_value = "modelcache-init", value_name = "NAME")]
     pub init_namespace: Name,
+    /// The namespaces whose models may use the nodes' own cloud identity; _cluster means ClusterCachedModels
+    #[arg(long, value_delimiter = ',', value_name = "NAMES")]
+    pub instance_identity_for: Vec<String>,
     /// The chart's settings for daemons
     #[arg(long, default_value = "{}", value_name = "JSON")]
     pub daemon_defaults: String,
+}
+
+#[derive(Args)]
+pub struct Convert {
+    /// YAML or JSON files; - is standard input
+    #[arg(default_value = "-", value_name = "FILE")]
+    pub files: Vec<String>,
 }
 
 #[derive(Args)]
@@ -303,7 +315,7 @@ pub struct Cache {
     #[arg(long, value_name = "RATE")]
     pub origin_bandwidth: Option<Rate>,
     #[command(flatten)]
-    pub patience: Patience,
+    pub origins: OriginRules,
 }
 
 #[derive(Args)]
@@ -321,7 +333,14 @@ pub struct Peers {
 }
 
 #[derive(Args)]
-pub struct Patience {
+#[command(next_help_heading = "Origins")]
+pub struct OriginRules {
+    /// Call only these hosts, such as huggingface.co,*.hf.co,minio:9000 [default: any]
+    #[arg(long, value_delimiter = ',', value_name = "HOSTS")]
+    pub allowed_origins: Vec<modelcache_origin::HostPattern>,
+    /// Call no loopback or link-local address; in Kubernetes this is always so
+    #[arg(long, value_parser = BoolishValueParser::new())]
+    pub deny_local_origins: bool,
     /// Replace a connection that brings less than 32 KiB in this time
     #[arg(long, default_value = "20s", value_parser = duration, value_name = "TIME")]
     pub stall_timeout: Duration,

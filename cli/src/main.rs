@@ -48,6 +48,7 @@ async fn run(Cli { command, output, .. }: Cli) -> Result<ExitCode> {
         Command::Lookup(args) => return commands::query::lookup(args, output).await,
         Command::Ls(args) => commands::query::ls(args, output).await?,
         Command::Wait(args) => commands::wait::run(args, output).await?,
+        Command::Convert(args) => commands::convert::run(args, output)?,
         Command::Prepare(args) => commands::prepare::run(args)?,
         Command::AwaitMounts(args) => commands::await_mounts::run(args, stop_on_signal()?).await?,
         Command::ApplyCrds => modelcache_controlplane::kubernetes::apply_definitions().await?,

@@ -7,11 +7,11 @@ use modelcache_daemon::{
     store::{Budget, Store},
 };
 use modelcache_manifest::{Name, NodeName, Problem, Rate, Request, Result};
-use modelcache_origin::Origins;
+use modelcache_origin::{Guard, Origins};
 use modelcache_proto::v1::LookupRequest;
 use modelcache_transport::{Authorities, Listener, Remote, Token, Trust, tls};
 
-use crate::args::{Access, Cache, Client, Filter, Identity, Patience, Peers, Subject};
+use crate::args::{Access, Cache, Client, Filter, Identity, OriginRules, Peers, Subject};
 
 pub fn cache_dir(given: Option<&PathBuf>) -> Result<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
@@ -54,9 +54,12 @@ impl Subject {
     }
 }
 
-impl Patience {
-    pub fn origins(&self) -> Result<Origins> {
-        Origins::new(self.stall_timeout)
+impl OriginRules {
+    pub fn connect(&self) -> Origins {
+        Origins::new(
+            self.stall_timeout,
+            Guard { denies_local: self.deny_local_origins, allowed: self.allowed_origins.clone() },
+        )
     }
 }
 

@@ -7,6 +7,8 @@ use modelcache_manifest::{
 };
 use serde::{Deserialize, Serialize};
 
+/// What a pod mounts that was admitted before any revision had arrived. Pods keep the name, so it must not change.
+pub const FIRST_LINK: &str = "first-";
 const MAX_GROUPS: usize = 64;
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,6 +32,7 @@ pub struct Spec {
     pub exclude: Vec<String>,
     pub sha256: String,
     pub secret: Option<String>,
+    pub service_account: Option<String>,
     /// For each group. `None` is every node.
     pub copies: Option<u32>,
 }
@@ -110,9 +113,9 @@ impl Spec {
 }
 
 impl Model {
-    /// What a pod mounts that was admitted before any revision had arrived. Pods keep it, so it must not change.
+    /// A link never moves, so each model of a name needs one of its own.
     pub fn first_link(&self) -> String {
-        format!("first-{}", Digest::of(&self.uid).prefix(8))
+        format!("{FIRST_LINK}{}", Digest::of(&self.uid).prefix(8))
     }
 
     /// Changes exactly when the source has to be resolved again. It is stored, so it must hash alike in every release.
@@ -148,12 +151,14 @@ impl Rollout {
     }
 
     /// The revision that a pod gets for this `subPath`.
-    pub fn mounted_as(&self, name: &str, model: &Model) -> Option<&Revision> {
-        let has_commit = |it: &&Revision| it.commit.as_deref() == Some(name);
+    pub fn mounted_as(&self, name: &str) -> Option<&Revision> {
+        let has_commit =
+            |it: &&Revision| name.len() >= 12 && it.commit.as_ref().is_some_and(|commit| commit.starts_with(name));
         match name {
             CURRENT => self.serving.as_ref(),
-            _ if name == model.first_link() => self.first.map_or(self.serving.as_ref(), |first| self.revision(first)),
-            // Other filters make another revision of one commit. The oldest keeps the name, so that it never moves.
+            // Also that of an earlier model of this name, which a pod may still be waiting for.
+            _ if name.starts_with(FIRST_LINK) => self.first.map_or(self.serving.as_ref(), |first| self.revision(first)),
+            // Other filters make another revision of one commit. The oldest that is remembered has the name.
             _ => self
                 .all_revisions()
                 .find(|it| it.pin.revision() == name)

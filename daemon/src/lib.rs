@@ -11,6 +11,7 @@ mod pull;
 mod question;
 pub mod store;
 mod transfer;
+mod unpack;
 
 pub use node::{Node, NodeSettings};
 pub use pull::{Pull, Pulled};

@@ -98,13 +98,10 @@ impl Pull<'_> {
 
     async fn download(&self, pin: &Pin) -> Result<Pulled> {
         let Self { credentials, progress, stop, .. } = *self;
-        let fetched = self
-            .transfers
-            .fetch(Order { pin, seal: None, credentials: Ok(credentials), supplier: None, progress, stop })
-            .await?;
-        let record = Record::new(Revision::new(self.request, pin), pin, fetched.seal, progress.traffic());
-        let (store, shelf) = self.shelf();
-        blocking(move || Ok(Pulled { folder: store.publish(&fetched.activity, &shelf, &record)?, record })).await
+        let order = Order { pin, seal: None, credentials: Ok(credentials), supplier: None, progress, stop };
+        let ((store, shelf), fetched) = (self.shelf(), self.transfers.fetch(order.clone()).await?);
+        let record = self.transfers.publish(fetched, (shelf.clone(), Revision::new(self.request, pin)), order).await?;
+        Ok(Pulled { folder: store.folder(&shelf, &record), record })
     }
 }
 

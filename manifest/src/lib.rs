@@ -3,7 +3,9 @@
 //! No I/O happens here. This crate is internal to modelcache and has no stable API.
 
 mod assignment;
+mod bucket;
 mod digest;
+mod image;
 mod name;
 pub mod notice;
 mod path;
@@ -20,7 +22,9 @@ mod text;
 pub mod weights;
 
 pub use assignment::{Assignment, CURRENT, Desired, InUse, Mounts, Need, Revision};
+pub use bucket::{Bucket, BucketSource, Cloud};
 pub use digest::Digest;
+pub use image::{Archive, Archives, ImageSource, Reference};
 pub use name::{ModelKey, Name, NodeName};
 pub use path::RelPath;
 pub use pin::{Check, MAX_FILES, Origin, Pin, PinId, PinnedFile, Verification};
@@ -32,7 +36,7 @@ pub use seal::{Seal, SealedFile};
 pub use selection::Selection;
 pub use size::{Amount, Rate, human};
 pub use source::{HubSource, Source, is_commit, redact};
-pub use text::plain_text;
+pub use text::{decoded_text, plain_text};
 
 /// Gives a validated string type its conversions, so that deserialising checks it too.
 macro_rules! text_type {

@@ -26,7 +26,7 @@ impl RelPath {
     }
 
     /// Refuses paths that cannot share a folder: one listed twice, or one that is both a file and a folder.
-    pub(crate) fn check_apart<'a>(paths: impl Iterator<Item = &'a RelPath> + Clone) -> Result<()> {
+    pub fn check_apart<'a>(paths: impl Iterator<Item = &'a RelPath> + Clone) -> Result<()> {
         let clash = |what: String| Problem::new(Reason::UnsafePath, format!("{what}; exclude it, or mend the source"));
         let mut files = HashSet::new();
         if let Some(twice) = paths.clone().find(|path| !files.insert(path.as_str())) {

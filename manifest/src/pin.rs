@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use crate::{Digest, Problem, Reason, RelPath, Result, redact};
+use crate::{Archives, Bucket, Digest, Problem, Reason, RelPath, Result, redact};
 
 pub const MAX_FILES: usize = 100_000;
 /// Far above any real file, and low enough that no sum of sizes overflows.
@@ -27,8 +27,27 @@ struct Unchecked {
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Origin {
-    Hub { endpoint: Url, repo: String, commit: String },
-    Http { url: Url },
+    Hub {
+        endpoint: Url,
+        repo: String,
+        commit: String,
+    },
+    Http {
+        url: Url,
+    },
+    /// `folder` is empty or ends in a slash.
+    Bucket {
+        bucket: Bucket,
+        url: Url,
+        region: String,
+        folder: String,
+    },
+    /// `url` is the repository's in the registry's API, and `digest` the manifest's.
+    Image {
+        url: Url,
+        digest: String,
+        archives: Option<Archives>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,6 +66,9 @@ pub enum Check {
     /// The hash of `blob <size>\0` and the content, in hex: SHA-1, or SHA-256 if it has 64 digits.
     GitBlob(String),
     Etag(String),
+    EtagAndSha256(String, Digest),
+    /// Google's number for one version of an object.
+    Generation(String),
     LastModified(String),
     /// The origin offers nothing to recognise the content by. This random value stands for one reading of it.
     Reading(String),
@@ -95,9 +117,13 @@ impl Pin {
 
     pub fn commit(&self) -> Option<&str> {
         match &self.origin {
-            Origin::Hub { commit, .. } => Some(commit),
-            Origin::Http { .. } => None,
+            Origin::Hub { commit, .. } | Origin::Image { digest: commit, .. } => Some(commit),
+            Origin::Http { .. } | Origin::Bucket { .. } => None,
         }
+    }
+
+    pub fn archives(&self) -> Option<&Archives> {
+        if let Origin::Image { archives, .. } = &self.origin { archives.as_ref() } else { None }
     }
 
     /// Files of unknown size count as empty.
@@ -118,6 +144,12 @@ impl Pin {
         let place = match &self.origin {
             Origin::Hub { endpoint, repo, commit } => Digest::of_fields(["hub", endpoint.as_str(), repo, commit]),
             Origin::Http { url } => Digest::of_fields(["http", url.as_str()]),
+            Origin::Bucket { url, folder, .. } => Digest::of_fields(["bucket", url.as_str(), folder]),
+            Origin::Image { url, digest, archives } => {
+                let filters = archives.iter().flat_map(|it| [it.selection.include(), it.selection.exclude()]);
+                let filters = filters.map(|patterns| Digest::of_fields(patterns).to_string());
+                Digest::of_fields(["image".into(), url.to_string(), digest.clone()].into_iter().chain(filters))
+            }
         };
         let files = self.files.iter().map(|f| Digest::of_fields([f.path.as_str(), &f.content_fields().join(" ")]));
         PinId(Digest::of_fields(std::iter::once(place).chain(files).map(|digest| digest.0)))
@@ -125,12 +157,14 @@ impl Pin {
 
     /// Names a file's content together with the party that vouches for it. Equal keys may share one fetch.
     ///
-    /// A Hub vouches for its digests across repositories. A plain URL vouches only for itself: otherwise, knowing a
-    /// digest would be enough to get someone else's file.
+    /// A Hub vouches for its digests across repositories. A registry vouches within one, and a URL or an object only for
+    /// itself: otherwise, knowing a digest would be enough to get someone else's file.
     pub fn fetch_key(&self, file: &PinnedFile) -> Digest {
         let (kind, voucher) = match &self.origin {
-            Origin::Hub { endpoint, .. } => ("hub", endpoint),
-            Origin::Http { url } => ("http", url),
+            Origin::Hub { endpoint, .. } => ("hub", endpoint.to_string()),
+            Origin::Http { url } => ("http", url.to_string()),
+            Origin::Bucket { url, folder, .. } => ("bucket", format!("{url} {folder}{}", file.path)),
+            Origin::Image { url, .. } => ("image", url.to_string()),
         };
         Digest::of_fields([kind, voucher.as_str(), &file.content_fields().join(" ")])
     }
@@ -142,6 +176,8 @@ impl PinnedFile {
             Check::Sha256(digest) => ("sha256", digest.to_string()),
             Check::GitBlob(id) => ("git", id.clone()),
             Check::Etag(etag) => ("etag", etag.clone()),
+            Check::EtagAndSha256(etag, digest) => ("etag and sha256", format!("{etag} {digest}")),
+            Check::Generation(number) => ("generation", number.clone()),
             Check::LastModified(date) => ("modified", date.clone()),
             Check::Reading(nonce) => ("reading", nonce.clone()),
         };
@@ -151,7 +187,11 @@ impl PinnedFile {
 
 impl Check {
     pub fn is_digest(&self) -> bool {
-        matches!(self, Self::Sha256(_) | Self::GitBlob(_))
+        self.sha256().is_some() || matches!(self, Self::GitBlob(_))
+    }
+
+    pub fn sha256(&self) -> Option<Digest> {
+        if let Self::Sha256(digest) | Self::EtagAndSha256(_, digest) = self { Some(*digest) } else { None }
     }
 
     /// Whether bytes from separate requests can be joined without a change of the source going unnoticed.
@@ -202,6 +242,8 @@ impl fmt::Display for Origin {
                 write!(f, "{}/{repo}/tree/{commit}", redact(endpoint).trim_end_matches('/'))
             }
             Self::Http { url } => f.write_str(&redact(url)),
+            Self::Bucket { url, folder, .. } => write!(f, "{}/{folder}", redact(url).trim_end_matches('/')),
+            Self::Image { url, digest, .. } => write!(f, "{}/manifests/sha256:{digest}", redact(url)),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, HubSource, Name, Result, Selection, Source, is_commit};
+use crate::{Digest, Name, Result, Selection, Source};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Request {
@@ -60,18 +60,14 @@ impl Request {
 
     /// Whether the request means the same bytes for ever.
     pub fn is_immutable(&self) -> bool {
-        self.sha256.is_some() || matches!(&self.source, Source::Hub(hub) if is_commit(&hub.revision))
+        self.sha256.is_some() || self.source.names_a_commit()
     }
 
     /// Compares with a copy that was made for `held` and resolved to `commit`.
     pub fn matches(&self, held: &Identity, commit: Option<&str>) -> Match {
-        let same_source = match &self.source {
-            Source::Hub(asked) if Some(asked.revision.as_str()) == commit => matches!(
-                held.source.parse(),
-                Ok(Source::Hub(HubSource { repo, subpath, .. })) if repo == asked.repo && subpath == asked.subpath
-            ),
-            source => source.to_string() == held.source,
-        };
+        let at_commit = || held.source.parse::<Source>().ok()?.at_commit(commit?);
+        let same_source = self.source.to_string() == held.source
+            || (self.source.names_a_commit() && at_commit().as_ref() == Some(&self.source));
         if !same_source || self.sha256.is_some_and(|asked| Some(asked) != held.sha256) {
             Match::No
         } else if self.selection == held.selection {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Check, Digest, Pin, Problem, Reason, RelPath, Result};
+use crate::{Digest, Pin, Problem, Reason, RelPath, Result};
 
 /// The files are in the pin's order.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,7 +33,7 @@ impl Seal {
             && self.files.iter().zip(pin.files()).all(|(sealed, pinned)| {
                 sealed.path == pinned.path
                     && pinned.size.is_none_or(|size| size == sealed.size)
-                    && !matches!(pinned.check, Check::Sha256(digest) if digest != sealed.sha256)
+                    && pinned.check.sha256().is_none_or(|digest| digest == sealed.sha256)
             });
         if agrees {
             return Ok(());
@@ -46,7 +46,7 @@ impl Seal {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Origin, PinnedFile};
+    use crate::{Check, Origin, PinnedFile};
 
     #[test]
     fn a_seal_cannot_change_a_name_a_size_or_a_digest() {

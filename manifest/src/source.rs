@@ -5,11 +5,11 @@ use std::{fmt, str::FromStr};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 use url::Url;
 
-use crate::{Digest, Problem, RelPath, Result, problem::quoted};
+use crate::{BucketSource, Cloud, Digest, ImageSource, Problem, Reference, RelPath, Result, problem::quoted};
 
 const MAX_URI_BYTES: usize = 8192;
 const DEFAULT_BRANCH: &str = "main";
-const FORMS: &str = "write hf://owner/model, hf://owner/model@revision or https://host/file";
+const FORMS: &str = "write hf://owner/model[@revision], https://host/file, or an s3://, gs://, az:// or oci:// URI";
 /// What would change the meaning of a canonical `hf://` URI if it stood there unescaped.
 const RESERVED: &AsciiSet = &CONTROLS.add(b'%').add(b'@').add(b':').add(b' ').add(b'?').add(b'#');
 
@@ -18,6 +18,8 @@ const RESERVED: &AsciiSet = &CONTROLS.add(b'%').add(b'@').add(b':').add(b' ').ad
 pub enum Source {
     Hub(HubSource),
     Http(Url),
+    Bucket(BucketSource),
+    Image(ImageSource),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,8 +35,8 @@ impl Source {
     /// The URI with its secrets. It parses back to `self`.
     pub fn expose(&self) -> String {
         match self {
-            Self::Hub(_) => self.to_string(),
             Self::Http(url) => url.to_string(),
+            _ => self.to_string(),
         }
     }
 
@@ -48,11 +50,29 @@ impl Source {
         }
     }
 
+    /// The same source, held to one commit or manifest. `None` if it has no such thing.
+    pub fn at_commit(&self, commit: &str) -> Option<Self> {
+        match self {
+            Self::Hub(hub) => Some(Self::Hub(HubSource { revision: commit.into(), ..hub.clone() })),
+            Self::Image(image) => {
+                Some(Self::Image(ImageSource { reference: Reference::Digest(commit.parse().ok()?), ..image.clone() }))
+            }
+            Self::Http(_) | Self::Bucket(_) => None,
+        }
+    }
+
+    pub fn names_a_commit(&self) -> bool {
+        matches!(self, Self::Hub(hub) if is_commit(&hub.revision))
+            || matches!(self, Self::Image(ImageSource { reference: Reference::Digest(_), .. }))
+    }
+
     /// The last part of the repository's name or of the URL's path.
     pub fn short_name(&self) -> &str {
         let path = match self {
             Self::Hub(hub) => &hub.repo,
             Self::Http(url) => url.path(),
+            Self::Bucket(source) => source.key.as_ref().map_or(&*source.bucket.name, RelPath::as_str),
+            Self::Image(image) => &image.repository,
         };
         path.rsplit('/').next().unwrap_or(path)
     }
@@ -145,7 +165,7 @@ fn is_fingerprint(query: &str) -> bool {
         .is_some_and(|digits| digits.len() == 16 && digits.bytes().all(|it| it.is_ascii_hexdigit()))
 }
 
-fn decode(text: &str) -> Result<String> {
+pub(crate) fn decode(text: &str) -> Result<String> {
     let decoded = percent_decode_str(text).decode_utf8();
     decoded.map(Into::into).map_err(|_| Problem::invalid(format!("{} has escapes that are not UTF-8", quoted(text))))
 }
@@ -160,6 +180,9 @@ fn parse_url(text: &str) -> Result<Source> {
         Url::parse(text).map_err(|error| Problem::invalid(format!("the URL is malformed: {error}; {FORMS}")))?;
     if url.host_str().is_some_and(is_hub_site) {
         return HubSource::from_page(&url).map(Source::Hub);
+    }
+    if let Some(source) = BucketSource::from_azure_url(&url) {
+        return source.map(Source::Bucket);
     }
     url.set_fragment(None);
     Source::file_name(&url)?;
@@ -192,6 +215,10 @@ impl FromStr for Source {
             "hf" if rest.split('/').next().is_some_and(is_hub_site) => parse_url(&format!("https://{rest}")),
             "hf" => HubSource::from_short(rest).map(Self::Hub),
             "http" | "https" => parse_url(text),
+            "s3" => BucketSource::new(Cloud::S3, None, rest).map(Self::Bucket),
+            "gs" => BucketSource::new(Cloud::Gcs, None, rest).map(Self::Bucket),
+            "az" => BucketSource::new(Cloud::Azure, None, rest).map(Self::Bucket),
+            "oci" => ImageSource::new(rest).map(Self::Image),
             _ => Err(Problem::invalid(format!("the scheme {} is not supported; {FORMS}", quoted(scheme)))),
         }
     }
@@ -215,6 +242,8 @@ impl fmt::Display for Source {
                 }
                 Ok(())
             }
+            Self::Bucket(source) => source.fmt(f),
+            Self::Image(source) => source.fmt(f),
             // The query may tell two files apart, so its fingerprint stays.
             Self::Http(url) => match url.query() {
                 Some(query) if is_fingerprint(query) => write!(f, "{}?{query}", redact(url)),
@@ -257,6 +286,15 @@ mod tests {
             ("https://huggingface.co/o/m/tree/refs%2Fpr%2F1/onnx", "hf://o/m/onnx@refs/pr/1"),
             ("https://huggingface.co/o/m/blob/refs/pr/1/a.gguf", "hf://o/m/a.gguf@refs/pr/1"),
             ("https://huggingface.co/o/m/resolve/main/a.gguf?download=true", "hf://o/m/a.gguf"),
+            ("S3://b/a+b%20c?/ ", "s3://b/a+b%20c?"),
+            ("gs://b/", "gs://b"),
+            ("https://acct.blob.core.windows.net/c/a%20b/", "https://acct.blob.core.windows.net/c/a%20b"),
+            ("oci://alpine", "oci://docker.io/library/alpine:latest"),
+            ("oci://Reg.io:5000/a/b", "oci://reg.io:5000/a/b:latest"),
+            (
+                &format!("oci://localhost/m:v1@sha256:{}", "A".repeat(64)),
+                &format!("oci://localhost/m@sha256:{}", "a".repeat(64)),
+            ),
             (" HTTPS://Host:443/a/b.gguf/#x ", "https://host/a/b.gguf"),
         ] {
             assert_eq!(typed.parse::<Source>().unwrap().to_string(), canonical, "{typed:?}");
@@ -278,6 +316,10 @@ mod tests {
             ("hf://o/m/../../x", "not safe"),
             ("https://huggingface.co/datasets/o", "datasets are not supported"),
             ("https://huggingface.co/o/m/discussions/4", "not the page of a model"),
+            ("s3://key:secret@b/m", "bucket's name is malformed"),
+            ("s3://b/a/../m", "not safe"),
+            ("oci://ghcr.io/Owner/m", "lower case"),
+            ("oci://ghcr.io/o/m@sha256:abc", "digest"),
             ("https://host/", "names no file"),
             ("https://host/%2e%2e%2f..", "not safe"),
         ] {

@@ -1,15 +1,23 @@
-/// The text of a small file that a person made, such as a token or a certificate. PowerShell writes UTF-16, and editors
-/// add a byte-order mark, indentation and other line ends.
-pub fn plain_text(bytes: &[u8]) -> String {
+/// The text of a file that a person made. PowerShell writes UTF-16, and editors add a byte-order mark.
+pub fn decoded_text(bytes: &[u8]) -> String {
     let wide = |pairs: &[u8], unit: fn([u8; 2]) -> u16| {
         String::from_utf16_lossy(&pairs.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
     };
-    let text = match bytes {
+    match bytes {
         [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
         [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
         [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into(),
-    };
-    text.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty()).collect::<Vec<_>>().join("\n")
+    }
+}
+
+/// The same without indentation, blank lines and other line ends, as for a token or a certificate.
+pub fn plain_text(bytes: &[u8]) -> String {
+    decoded_text(bytes)
+        .split(['\r', '\n'])
+        .map(str::trim)
+        .filter(|line| !line.is_empty())
+        .collect::<Vec<_>>()
+        .join("\n")
 }
 
 #[cfg(test)]

@@ -30,7 +30,7 @@ impl Body {
     pub(crate) fn range(reply: Reply, length: u64, stall_timeout: Duration) -> Self {
         let Reply { response, url, slot } = reply;
         let watch = StallWatch::new(stall_timeout);
-        Self { response, url, watch, remaining: Some(length), is_range: true, _slot: Some(slot) }
+        Self { response, url, watch, remaining: Some(length), is_range: true, _slot: slot }
     }
 
     /// Holds no slot: its reader waits for memory, which a reader that waits for a slot may hold.

@@ -15,7 +15,7 @@ use url::Url;
 
 use crate::{
     Body, FileSource, headers,
-    http::{Call, Http, Reply, host, misbehaved, unavailable},
+    http::{Call, Http, Refusal, Reply, host, misbehaved, unavailable},
     web,
 };
 
@@ -24,7 +24,7 @@ pub struct HttpFile {
     call: Call,
     size: Option<u64>,
     check: Check,
-    refusal: fn(&Reply) -> Problem,
+    refusal: Refusal,
     /// Where the redirects last ended. The Hub counts each one against a rate limit, so ranges go straight there.
     location: Mutex<Option<Url>>,
     /// Some answer did not say which version it was of, as a range need not.
@@ -32,7 +32,7 @@ pub struct HttpFile {
 }
 
 impl HttpFile {
-    pub fn new(http: &Arc<Http>, call: Call, file: &PinnedFile, refusal: fn(&Reply) -> Problem) -> Self {
+    pub fn new(http: &Arc<Http>, call: Call, file: &PinnedFile, refusal: Refusal) -> Self {
         Self {
             http: http.clone(),
             call,
@@ -72,7 +72,7 @@ impl HttpFile {
     /// The header that names the pinned version, with its value.
     fn validator(&self) -> Option<(&'static str, &str)> {
         match &self.check {
-            Check::Etag(etag) => Some(("etag", etag)),
+            Check::Etag(etag) | Check::EtagAndSha256(etag, _) => Some(("etag", etag)),
             Check::LastModified(date) => Some(("last-modified", date)),
             _ => None,
         }
@@ -117,7 +117,7 @@ impl HttpFile {
     }
 }
 
-fn changed(how: String) -> Problem {
+pub fn changed(how: String) -> Problem {
     let remedy = "refresh the model to take the new content, or use a source that does not change";
     Problem::new(Reason::SourceChanged, format!("the file changed at the origin: {how}; {remedy}"))
 }
@@ -144,11 +144,11 @@ impl FileSource for HttpFile {
             (Some(asked), Some((sent, _)))
                 if sent.start == asked.start && sent.end <= asked.end && !sent.is_empty() =>
             {
-                Ok(Body::range(reply, sent.end - sent.start, self.http.stall_timeout))
+                Ok(Body::range(reply, sent.end - sent.start, self.http.stall_timeout()))
             }
-            (_, None) if status == StatusCode::OK => Ok(Body::whole(reply, self.size, self.http.stall_timeout)),
+            (_, None) if status == StatusCode::OK => Ok(Body::whole(reply, self.size, self.http.stall_timeout())),
             (_, Some((sent, total))) if sent.start == 0 && Some(sent.end) == total => {
-                Ok(Body::whole(reply, total, self.http.stall_timeout))
+                Ok(Body::whole(reply, total, self.http.stall_timeout()))
             }
             _ => Err(misbehaved(&reply.url, "sent another range than the one asked for")),
         }
@@ -158,7 +158,7 @@ impl FileSource for HttpFile {
         if !self.is_unvouched.load(Relaxed) {
             return Ok(());
         }
-        let (headers, size) = web::probe(&self.http, &self.call.url).await?;
+        let (headers, size) = web::probe(&self.http, &self.call, self.refusal).await?;
         if let Some((name, _)) = self.validator().filter(|(name, _)| !headers.contains_key(*name)) {
             return Err(changed(format!("it has no {name} any more")));
         }

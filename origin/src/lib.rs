@@ -3,12 +3,17 @@
 //! This crate is internal to modelcache and has no stable API.
 
 mod body;
+mod bucket;
 mod credentials;
 mod file;
 mod gate;
+mod guard;
 mod headers;
 mod http;
 mod hub;
+mod listing;
+mod network;
+mod oci;
 mod patience;
 mod roots;
 mod web;
@@ -18,10 +23,11 @@ use std::{ops::Range, sync::Arc, time::Duration};
 use modelcache_manifest::{Origin, Pin, PinnedFile, Request, Result, Source};
 
 pub use body::Body;
-pub use credentials::Credentials;
+pub use credentials::{Credentials, names};
+pub use guard::{Guard, HostPattern};
 pub use patience::{Patience, backoff};
 
-use crate::{file::HttpFile, http::Http, hub::Hub};
+use crate::{bucket::Objects, file::HttpFile, hub::Hub, network::Network, oci::Repository};
 
 /// Someone waits for a resolve, so a dead origin is reported soon.
 const RESOLVE_PATIENCE: Duration = Duration::from_secs(3);
@@ -29,8 +35,11 @@ const RESOLVE_PATIENCE: Duration = Duration::from_secs(3);
 /// The connections of one process to every origin. Clones share them, and their limits.
 #[derive(Clone)]
 pub struct Origins {
-    http: Arc<Http>,
+    network: Arc<Network>,
 }
+
+/// Opens the files of one pin, which share one login.
+pub type Files = Box<dyn Fn(&PinnedFile) -> Result<Arc<dyn FileSource>> + Send + Sync>;
 
 pub struct Resolved {
     pub pin: Pin,
@@ -49,23 +58,23 @@ pub trait FileSource: Send + Sync {
 
 impl Origins {
     /// A connection that brings next to nothing for `stall_timeout` is dropped.
-    pub fn new(stall_timeout: Duration) -> Result<Self> {
-        Ok(Self { http: Arc::new(Http::new(stall_timeout)?) })
+    pub fn new(stall_timeout: Duration, guard: Guard) -> Self {
+        Self { network: Arc::new(Network::new(stall_timeout, guard)) }
     }
 
     /// Tells of each origin that answers this process with 429, and how long it asks us to stay away.
     pub fn refusals(&self) -> tokio::sync::broadcast::Receiver<(String, Duration)> {
-        self.http.refusals.subscribe()
+        self.network.refusals.subscribe()
     }
 
     /// Stays away from an origin that has refused another process. That is not told as a refusal, so it cannot echo.
     pub fn pause(&self, origin: String, time: Duration) {
-        self.http.gates.lock().unwrap().entry(origin).or_default().pause(time.min(patience::THROTTLE_PATIENCE));
+        self.network.gate(origin).pause(time.min(patience::THROTTLE_PATIENCE));
     }
 
     /// The origins that are paused, each with the time that is left.
     pub fn pauses(&self) -> Vec<(String, Duration)> {
-        let gates = self.http.gates.lock().unwrap();
+        let gates = self.network.gates.lock().unwrap();
         gates
             .iter()
             .map(|(origin, gate)| (origin.clone(), gate.paused_for()))
@@ -75,21 +84,37 @@ impl Origins {
 
     pub async fn resolve(&self, request: &Request, credentials: &Credentials) -> Result<Resolved> {
         request.source.check_unhidden()?;
+        let http = self.network.http(credentials)?;
         let resolved = match &request.source {
             Source::Hub(source) => {
-                Hub::new(&self.http, credentials.hub_endpoint()?, credentials)?.resolve(source, request).await
+                Hub::new(&http, credentials.hub_endpoint()?, credentials)?.resolve(source, request).await
             }
-            Source::Http(url) => web::resolve(&self.http, url, request).await,
+            Source::Http(url) => web::resolve(&http, url, request, credentials).await,
+            Source::Bucket(source) => bucket::resolve(http, source, request, credentials).await,
+            Source::Image(source) => oci::resolve(http, source, request, credentials).await,
         };
         resolved.map_err(|problem| problem.about(&request.source))
     }
 
-    pub fn file(&self, pin: &Pin, file: &PinnedFile, credentials: &Credentials) -> Result<Arc<dyn FileSource>> {
-        Ok(Arc::new(match pin.origin() {
+    pub fn files(&self, pin: &Pin, credentials: &Credentials) -> Result<Files> {
+        let http = self.network.http(credentials)?;
+        Ok(match pin.origin().clone() {
             Origin::Hub { endpoint, repo, commit } => {
-                Hub::new(&self.http, endpoint.clone(), credentials)?.file(repo, commit, file)
+                let hub = Hub::new(&http, endpoint, credentials)?;
+                Box::new(move |file| Ok(Arc::new(hub.file(&repo, &commit, file))))
             }
-            Origin::Http { url } => HttpFile::new(&self.http, http::Call::get(url.clone()), file, web::refusal),
-        }))
+            Origin::Http { url } => {
+                let call = web::call(&url, credentials)?;
+                Box::new(move |file| Ok(Arc::new(HttpFile::new(&http, call.clone(), file, web::refusal))))
+            }
+            Origin::Bucket { bucket, url, region, folder } => {
+                let objects = Objects::new(http, &bucket, &url, &region, credentials);
+                Box::new(move |file| Ok(objects.file(format!("{folder}{}", file.path), file)))
+            }
+            Origin::Image { url, .. } => {
+                let repository = Repository::new(http, &url, credentials);
+                Box::new(move |file| repository.file(file))
+            }
+        })
     }
 }

@@ -1,23 +1,45 @@
 //! Resolves the URL of one file on a plain web server.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use modelcache_manifest::{Check, Origin, Pin, PinnedFile, Problem, Reason, Request, Result, Source, quoted};
 use reqwest::{Method, StatusCode, header::HeaderMap};
 use url::Url;
 
 use crate::{
-    Patience, RESOLVE_PATIENCE, Resolved, headers,
-    http::{Call, Http, Reply, host, misbehaved},
+    Credentials, Patience, RESOLVE_PATIENCE, Resolved,
+    credentials::names::{HEADERS, HEADERS_HOST},
+    headers,
+    http::{Call, Http, Refusal, Reply, host, misbehaved, secret_header},
 };
 
-pub async fn resolve(http: &Http, url: &Url, request: &Request) -> Result<Resolved> {
+/// KServe's Secret for a web server has a host, and a JSON object of headers for it.
+pub fn call(url: &Url, credentials: &Credentials) -> Result<Call> {
+    let is_meant = credentials
+        .endpoint(HEADERS_HOST, "https")?
+        .is_some_and(|it| it.host() == url.host() && it.port().is_none_or(|port| url.port() == Some(port)));
+    let Some(json) = credentials.get(HEADERS).filter(|_| is_meant) else { return Ok(Call::get(url.clone())) };
+    let malformed = || {
+        Problem::invalid(format!(r#"the key {HEADERS} is malformed; write it like {{"Authorization": "Bearer …"}}"#))
+    };
+    let given: BTreeMap<String, String> = serde_json::from_str(json).map_err(|_| malformed())?;
+    let header =
+        |(name, value): (&String, &String)| Ok((name.parse().map_err(|_| malformed())?, secret_header(value.trim())?));
+    Ok(Call::get(url.clone()).signed_by(Arc::new(given.iter().map(header).collect::<Result<HeaderMap>>()?)))
+}
+
+pub async fn resolve(http: &Http, url: &Url, request: &Request, credentials: &Credentials) -> Result<Resolved> {
     let path = Source::file_name(url)?;
     if !request.selection.selects(path.as_str()) {
         let message = format!("{} leaves out the one file, {}; drop it", request.selection, quoted(path.as_str()));
         return Err(Problem::new(Reason::NoFilesSelected, message));
     }
-    let (headers, size) = Patience::new(RESOLVE_PATIENCE).retry(|| probe(http, url)).await?;
+    let call = call(url, credentials)?;
+    let (headers, size) = Patience::new(RESOLVE_PATIENCE).retry(|| probe(http, &call, refusal)).await?;
     let is_page = headers::text(&headers, "content-type").is_some_and(|kind| kind.starts_with("text/html"));
     if is_page && request.sha256.is_none() && !path.as_str().contains(".htm") {
         let remedy = "give the file's direct download link, or its sha256 if the link is right";
@@ -34,8 +56,8 @@ pub async fn resolve(http: &Http, url: &Url, request: &Request) -> Result<Resolv
 }
 
 /// The file's headers, and its size if the server tells it.
-pub async fn probe(http: &Http, url: &Url) -> Result<(HeaderMap, Option<u64>)> {
-    match http.send(&Call { method: Method::HEAD, ..Call::get(url.clone()) }).await.map(|reply| reply.response) {
+pub async fn probe(http: &Http, call: &Call, refusal: Refusal) -> Result<(HeaderMap, Option<u64>)> {
+    match http.send(&Call { method: Method::HEAD, ..call.clone() }).await.map(|reply| reply.response) {
         Ok(head) if head.status() == StatusCode::OK && headers::content_length(head.headers()) > Some(0) => {
             return Ok((head.headers().clone(), headers::content_length(head.headers())));
         }
@@ -43,10 +65,13 @@ pub async fn probe(http: &Http, url: &Url) -> Result<(HeaderMap, Option<u64>)> {
         // A signed URL is valid for GET alone, and some servers tell a size only in answer to a range.
         _ => {}
     }
-    let mut reply = http.send(&Call::get(url.clone()).range(&(0..1))).await?;
-    if reply.refuses_range() {
+    let mut reply = http.send(&call.clone().range(&(0..1))).await?;
+    // Some servers answer for an empty file with a range that ends before it starts.
+    let is_odd = reply.response.status() == StatusCode::PARTIAL_CONTENT
+        && headers::content_range(reply.response.headers()).is_none();
+    if reply.refuses_range() || is_odd {
         drop(reply);
-        reply = http.send(&Call::get(url.clone())).await?;
+        reply = http.send(call).await?;
     }
     let headers = reply.response.headers();
     let size = match (reply.response.status(), headers::content_range(headers)) {
@@ -58,7 +83,7 @@ pub async fn probe(http: &Http, url: &Url) -> Result<(HeaderMap, Option<u64>)> {
 }
 
 /// The best that the server offers to recognise this content by.
-fn validator(headers: &HeaderMap, now: SystemTime) -> Check {
+pub fn validator(headers: &HeaderMap, now: SystemTime) -> Check {
     if let Some(etag) = headers::text(headers, "etag").filter(|etag| !etag.is_empty() && !etag.starts_with("W/")) {
         return Check::Etag(etag.into());
     }

@@ -11,15 +11,16 @@ pub fn code(reason: Reason) -> Code {
     match reason {
         InvalidSpec | NoFilesSelected | IncompleteShards => Code::InvalidArgument,
         SourceNotFound | RevisionNotFound | ModelNotFound => Code::NotFound,
-        AccessDenied => Code::PermissionDenied,
-        UnsafePath | TooManyFiles | OriginMisbehaved | UntrustedCertificate | CacheUnusable => Code::FailedPrecondition,
+        AccessDenied | OriginForbidden => Code::PermissionDenied,
+        UnsafePath | UnsafeArchive | TooManyFiles | OriginMisbehaved | UntrustedCertificate | CacheUnusable => {
+            Code::FailedPrecondition
+        }
         SourceChanged => Code::Aborted,
         DigestMismatch | ManifestLost => Code::DataLoss,
         OriginUnavailable | ControlPlaneUnavailable => Code::Unavailable,
         RateLimited | NoSpace => Code::ResourceExhausted,
-        UnknownGroup | GroupRemoved | NamespaceNotAllowed | SecretUnusable | KubernetesRefused | ClaimInUse => {
-            Code::FailedPrecondition
-        }
+        UnknownGroup | GroupRemoved | NamespaceNotAllowed | SecretUnusable | IdentityUnusable | KubernetesRefused
+        | ClaimInUse => Code::FailedPrecondition,
         TimedOut => Code::DeadlineExceeded,
         Internal => Code::Internal,
     }

@@ -20,8 +20,13 @@ use std::{fs, process::Command};
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/performance.md");
 
 type Part = (&'static str, fn() -> String);
-const PARTS: &[Part] =
-    &[("pull", pull::measure), ("fleet", fleet::measure), ("transport", transport::measure), ("pods", pods::measure)];
+const PARTS: &[Part] = &[
+    ("pull", pull::measure),
+    ("minio", pull::measure_from_minio),
+    ("fleet", fleet::measure),
+    ("transport", transport::measure),
+    ("pods", pods::measure),
+];
 
 fn median(samples: impl IntoIterator<Item = f64>) -> f64 {
     let mut samples: Vec<_> = samples.into_iter().collect();
@@ -36,7 +41,7 @@ fn verdict(is_met: bool) -> &'static str {
 
 fn version(program: &str, args: &[&str]) -> String {
     let printed = String::from_utf8(Command::new(program).args(args).output().unwrap().stdout).unwrap();
-    let mut words = printed.split(|c: char| c.is_whitespace() || c == '=');
+    let mut words = printed.split(|c: char| c.is_whitespace() || c == '=').map(|word| word.trim_start_matches('v'));
     words.find(|word| word.starts_with(|c: char| c.is_ascii_digit())).unwrap_or("?").into()
 }
 

@@ -9,12 +9,13 @@ use std::{
 };
 
 use crate::{
-    harness::{BINARY, Content, TestOrigin},
+    harness::{BINARY, Content, Sandbox, TestOrigin},
     median, verdict, version,
 };
 
 const TOTAL_MIB: u64 = 2048;
 const CAP: u64 = 40_000_000;
+const KSERVE: &str = "import sys, kserve_storage; kserve_storage.Storage.download(sys.argv[1], '.')";
 const MOST_MEMORY_MIB: f64 = 192.0;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -22,12 +23,16 @@ enum Tool {
     Modelcache,
     Curl,
     Hf,
+    S5cmd,
+    Kserve,
 }
 
 struct Bench {
     origin: TestOrigin,
     files: Vec<(String, Content)>,
     output: PathBuf,
+    source: String,
+    variables: Vec<(&'static str, String)>,
 }
 
 struct Figures {
@@ -43,7 +48,7 @@ impl Bench {
         };
         let (origin, files): (_, Vec<_>) = (TestOrigin::start(), (0..count).map(file).collect());
         origin.push("bench/model", "main", &files.iter().map(|(name, it)| (name.as_str(), it)).collect::<Vec<_>>());
-        Self { origin, files, output: scratch.join("output") }
+        Self { origin, files, output: scratch.join("output"), source: "bench/model".into(), variables: Vec::new() }
     }
 
     /// From an empty folder, in a fresh process. The files are compared afterwards.
@@ -53,13 +58,16 @@ impl Bench {
         let mut command = Command::new("time");
         command.env_clear().env("PATH", std::env::var("PATH").unwrap()).env("HOME", &self.output);
         command.env("HF_ENDPOINT", self.origin.endpoint()).current_dir(&self.output).args(["-f", "%M", "-o", "peak"]);
+        command.envs(self.variables.clone()).env("AWS_EC2_METADATA_DISABLED", "true");
         let url = |(name, _): &(String, _)| format!("{}/bench/model/resolve/main/{name}", self.origin.endpoint());
         match tool {
-            Tool::Modelcache => command.args([BINARY, "pull", "bench/model"]),
+            Tool::Modelcache => command.args([BINARY, "pull", &self.source]),
             Tool::Curl => {
                 command.args(["curl", "-fsSL", "--parallel", "--remote-name-all"]).args(self.files.iter().map(url))
             }
             Tool::Hf => command.args(["hf", "download", "bench/model", "--local-dir", ".", "--quiet"]),
+            Tool::S5cmd => command.args(["s5cmd", "--log", "error", "cp", &format!("{}/*", self.source), "./"]),
+            Tool::Kserve => command.args(["kserve-python", "-c", KSERVE, &self.source]),
         };
         let started = Instant::now();
         let ran = command.output().expect("GNU time is installed");
@@ -130,4 +138,40 @@ pub fn measure() -> String {
     }
 
     format!("{table}\nWith curl {} and hf {}.", version("curl", &["-V"]), version("hf", &["version"]))
+}
+
+pub fn measure_from_minio() -> String {
+    let mut table =
+        "| 2 GiB from MinIO | Measure | modelcache | Peer | Ratio | Target | |\n|---|---|---|---|---|---|---|\n"
+            .to_owned();
+    for (work, count) in [("one file", 1), ("four files", 4)] {
+        let (scratch, sandbox) = (tempfile::tempdir_in("/dev/shm").unwrap(), Sandbox::new());
+        let (mut bench, minio) =
+            (Bench::new(scratch.path(), count), sandbox.site().minio(&[("MINIO_API_ODIRECT", "off")]));
+        for (name, content) in &bench.files {
+            minio.upload_as(Some("sha256"), &[(&format!("m/{name}"), content)]);
+        }
+        bench.source = minio.uri("m");
+        bench.variables =
+            [minio.variables.clone(), vec![("S3_ENDPOINT_URL", minio.url.clone()), ("AWS_REGION", "us-east-1".into())]]
+                .concat();
+        let [ours, s5cmd, kserve] =
+            bench.compare([Tool::Modelcache, Tool::S5cmd, Tool::Kserve], 5).map(|it| it.seconds);
+        let (slower, faster) = (ours / s5cmd, kserve / ours);
+        writeln!(
+            table,
+            "| {work} | time, against s5cmd | {ours:.2} s | {s5cmd:.2} s | {slower:.2} | at most 1.2 | {} |",
+            verdict(slower <= 1.2)
+        )
+        .unwrap();
+        writeln!(
+            table,
+            "| {work} | speed, against kserve-storage | {ours:.2} s | {kserve:.2} s | {faster:.2} | at least 2 | {} |",
+            verdict(faster >= 2.0)
+        )
+        .unwrap();
+    }
+    let kserve =
+        version("kserve-python", &["-c", "import importlib.metadata as it; print(it.version('kserve-storage'))"]);
+    format!("{table}\nWith s5cmd {} and kserve-storage {kserve}.", version("s5cmd", &["version"]))
 }

@@ -1,20 +1,25 @@
 //! End-to-end tests: the real binary, real files and sockets, and real clients. Run them with `tests/run`.
 
 mod bad_input;
+mod buckets;
 mod chart;
 #[cfg(target_os = "linux")]
 mod cluster;
 mod commands;
+mod convert;
 mod copies;
 mod crashes;
+mod credentials;
 mod faults;
 mod fleet;
 mod grpc;
 mod harness;
 mod identity;
 mod mounts;
+mod network;
 mod peers;
 mod real_hub;
+mod registries;
 mod security;
 mod sharing;
 mod web;

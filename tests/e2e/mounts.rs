@@ -131,3 +131,20 @@ fn a_daemon_on_a_full_or_read_only_disk_serves_hits_and_recovers() {
     daemon.start_again();
     new.assert_in(daemon.hit(json!({ "name": "new" })));
 }
+
+#[test]
+fn a_name_that_resolves_to_a_local_address_is_denied_with_a_proxy_and_without() {
+    let sandbox = Sandbox::new();
+    let url = sandbox.origin.put("w.bin", &Content::new("x")).replace("127.0.0.1", "innocent.test");
+    let script =
+        format!("mount --bind {} /etc/hosts && exec \"$@\"", sandbox.write("hosts", "127.0.0.1 innocent.test\n"));
+    let pull = |variables: &[(&str, &str)], more: &[&str]| {
+        let command = ["--map-root-user", "--mount", "sh", "-c", &script, "-", BINARY, "pull", &url];
+        sandbox.spawn_with(variables, "unshare", &[&command, more].concat()).finish()
+    };
+    for variables in [&[][..], &[("HTTP_PROXY", sandbox.origin.endpoint().as_str())]] {
+        pull(variables, &["--deny-local-origins"]).fails(1, &["innocent.test is a loopback or link-local address"]);
+    }
+    assert!(sandbox.origin.requests().is_empty());
+    pull(&[], &[]).succeeds();
+}

@@ -86,8 +86,9 @@ spec:
                 type: array
               secretRef:
                 description: >-
-                  A Secret with the keys HF_TOKEN, HF_ENDPOINT or both. It is in the model's
-                  namespace, or for a ClusterCachedModel in modelcache's own.
+                  A Secret with the keys and the endpoint of the source, under the names of the
+                  usual variables. It is in the model's namespace, or for a ClusterCachedModel in
+                  modelcache's own.
                 nullable: true
                 properties:
                   name:
@@ -98,6 +99,13 @@ spec:
                 required:
                 - name
                 type: object
+              serviceAccountName:
+                description: >-
+                  A ServiceAccount of the same namespace as the Secret, whose cloud identity
+                  reads the source. A Role there must lend it to modelcache.
+                maxLength: 253
+                pattern: ^([a-z0-9]([-.a-z0-9]*[a-z0-9])?)?$
+                type: string
               sha256:
                 description: The digest that the one selected file must have.
                 maxLength: 128
@@ -107,8 +115,8 @@ spec:
                   rule: self.trim().matches('^((sha256:)?[0-9a-fA-F]{64})?$')
               source:
                 description: >-
-                  hf://owner/model, with an optional /path and @revision, or the http(s) URL of
-                  one file.
+                  hf://owner/model, with an optional /path and @revision; an s3://, gs://, az://
+                  or oci:// URI; or the http(s) URL of one file.
                 maxLength: 8192
                 minLength: 1
                 type: string

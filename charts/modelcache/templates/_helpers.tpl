@@ -59,12 +59,52 @@ securityContext:
   {{- end }}
 {{- end }}
 
+{{/* A source of the projected volume at /var/run/modelcache, or nothing. */}}
+{{- define "modelcache.extraCAs" -}}
+{{- with .Values.extraCAs }}
+{{- if and .pem .configMap }}
+{{- fail "extraCAs has both pem and configMap; give one" }}
+{{- else if or .pem .configMap }}
+configMap:
+  name: {{ .configMap | default "modelcache-extra-cas" | quote }}
+  items: [{key: {{ .key | quote }}, path: extra-cas.crt}]
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* The variables of every container that calls origins. */}}
+{{- define "modelcache.originEnv" -}}
+- {name: MODELCACHE_LOG, value: {{ .Values.logLevel }}}
+{{- with .Values.origins.allowed }}
+- {name: MODELCACHE_ALLOWED_ORIGINS, value: {{ join "," . | quote }}}
+{{- end }}
+{{- range $name, $value := dict "HTTPS_PROXY" .Values.proxy.https "HTTP_PROXY" .Values.proxy.http "NO_PROXY" .Values.proxy.noProxy }}
+{{- /* Tools differ in which spelling they read. */}}
+{{- range $spelling := list $name (lower $name) }}
+{{- if $value }}
+- {name: {{ $spelling }}, value: {{ replace "$" "$$" $value | quote }}}
+{{- else if $.Values.proxy.existingSecret }}
+- name: {{ $spelling }}
+  valueFrom: {secretKeyRef: {name: {{ $.Values.proxy.existingSecret | quote }}, key: {{ $name }}, optional: {{ ne $name "HTTPS_PROXY" }}}}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- if include "modelcache.extraCAs" . }}
+- {name: SSL_CERT_FILE, value: /var/run/modelcache/extra-cas.crt}
+{{- /* The file is read at the start, so a new one must restart the pods. */}}
+- {name: EXTRA_CAS_VERSION, value: {{ .Values.extraCAs.pem | default "" | sha256sum | trunc 12 | quote }}}
+{{- end }}
+{{- end }}
+
 {{- define "modelcache.daemonDefaults" -}}
 {{- $daemon := deepCopy .Values.daemon }}
 {{- $_ := set $daemon "image" ($daemon.image | default (include "modelcache.image" .)) }}
 {{- $_ = set $daemon "imagePullPolicy" ($daemon.imagePullPolicy | default .Values.image.pullPolicy) }}
 {{- $_ = set $daemon "priorityClassName" ($daemon.priorityClassName | default .Values.priorityClass.name) }}
 {{- $_ = set $daemon "imagePullSecrets" (.Values.imagePullSecrets | default list) }}
-{{- $_ = set $daemon "env" (list (dict "name" "MODELCACHE_LOG" "value" .Values.logLevel)) }}
+{{- $_ = set $daemon "env" (include "modelcache.originEnv" . | fromYamlArray) }}
+{{- with include "modelcache.extraCAs" . }}
+{{- $_ = set $daemon "extraCas" (fromYaml .) }}
+{{- end }}
 {{- toJson $daemon }}
 {{- end }}

@@ -36,8 +36,13 @@ spec:
             - controlplane
             - --listen=:7071
             - --init-namespace={{ .Values.initNamespace.name }}
-            - --log={{ .Values.logLevel }}
+            {{- with .Values.origins.instanceIdentity }}
+            {{- range concat (.namespaces | default list) (ternary (list "_cluster") list (default false .clusterModels)) }}
+            - --instance-identity-for={{ . }}
+            {{- end }}
+            {{- end }}
           env:
+            {{- include "modelcache.originEnv" . | nindent 12 }}
             - name: MODELCACHE_POD_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             - name: MODELCACHE_POD_NAME
@@ -45,7 +50,7 @@ spec:
             - name: MODELCACHE_POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: MODELCACHE_DAEMON_DEFAULTS
-              value: {{ include "modelcache.daemonDefaults" . | quote }}
+              value: {{ include "modelcache.daemonDefaults" . | replace "$" "$$" | quote }}
             {{- with (.Values.hub).endpoint }}
             - name: HF_ENDPOINT
               value: {{ . | quote }}
@@ -61,6 +66,14 @@ spec:
           livenessProbe:
             tcpSocket: {port: grpc}
             periodSeconds: 20
+      {{- with include "modelcache.extraCAs" . }}
+          volumeMounts:
+            - {name: trust, mountPath: /var/run/modelcache, readOnly: true}
+      volumes:
+        - name: trust
+          projected:
+            sources: [{{ fromYaml . | toJson }}]
+      {{- end }}
 {{- if gt (int .Values.controlPlane.replicas) 1 }}
 ---
 apiVersion: policy/v1

@@ -47,9 +47,9 @@ rules:
     resources: [mutatingwebhookconfigurations]
     resourceNames: [modelcache]
     verbs: [list, watch, patch]
-  # Only the one that a model names is read. None can be listed or watched.
+  # Only the Secret that a model names is read, and the CA bundle that this names. None can be listed or watched.
   - apiGroups: [""]
-    resources: [secrets]
+    resources: [secrets, configmaps]
     verbs: [get]
   - apiGroups: [""]
     resources: [configmaps]
@@ -91,7 +91,7 @@ rules:
   # Pins and seals.
   - apiGroups: [""]
     resources: [configmaps]
-    verbs: [get, list, watch, create, delete, deletecollection]
+    verbs: [list, watch, create, delete, deletecollection]
   # A right to create cannot be limited to a name.
   - apiGroups: [""]
     resources: [secrets]

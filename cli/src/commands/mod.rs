@@ -1,4 +1,5 @@
 pub mod await_mounts;
+pub mod convert;
 pub mod plan;
 pub mod prepare;
 pub mod pull;

@@ -1,4 +1,4 @@
-use modelcache_manifest::{Check, PinnedFile, Result, Revision, human};
+use modelcache_manifest::{PinnedFile, Result, Revision, human};
 use modelcache_origin::{Credentials, Resolved};
 use serde_json::json;
 
@@ -9,13 +9,10 @@ use crate::{
 
 pub async fn run(args: Plan, output: Output) -> Result<()> {
     let request = args.filter.request(&args.uri)?;
-    let Resolved { pin, warnings } = args.patience.origins()?.resolve(&request, &Credentials::from_env()).await?;
+    let Resolved { pin, warnings } = args.origins.connect().resolve(&request, &Credentials::from_env()).await?;
     let revision = Revision::new(&request, &pin);
 
-    let file = |file: &PinnedFile| {
-        let sha256 = if let Check::Sha256(digest) = file.check { Some(digest) } else { None };
-        json!({ "path": file.path, "size": file.size, "sha256": sha256 })
-    };
+    let file = |file: &PinnedFile| json!({ "path": file.path, "size": file.size, "sha256": file.check.sha256() });
     let mut report = super::summary(&revision);
     report["files"] = pin.files().iter().map(file).collect();
     report["warnings"] = json!(warnings);

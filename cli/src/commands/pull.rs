@@ -14,7 +14,7 @@ use crate::{
 
 pub async fn run(args: args::Pull, output: Output, stop: CancellationToken) -> Result<()> {
     let request = args.filter.request(&args.uri)?;
-    let transfers = args.cache.transfers(args.cache.store()?, args.cache.patience.origins()?, None);
+    let transfers = args.cache.transfers(args.cache.store()?, args.cache.origins.connect(), None);
     let (credentials, progress, started) = (Credentials::from_env(), Progress::default(), Instant::now());
     let pull =
         Pull { transfers: &transfers, request: &request, credentials: &credentials, progress: &progress, stop: &stop };
@@ -33,7 +33,7 @@ pub async fn run(args: args::Pull, output: Output, stop: CancellationToken) -> R
     let mut report = super::summary(revision);
     report["path"] = json!(folder.display().to_string());
     report["fetchedBytes"] = json!(progress.traffic().origin_bytes);
-    report["files"] = json!(record.seal.files);
+    report["files"] = json!(record.files());
     output.report(&report, || console::print(folder.display()));
     Ok(())
 }

@@ -30,18 +30,20 @@ pub async fn controlplane(args: Controlplane, stop: CancellationToken) -> Result
         share_credentials: true,
         node_timeout: args.node_timeout,
     };
-    let services = standalone::start(settings, args.patience.origins()?, stop.clone())?;
+    let services = standalone::start(settings, args.origins.connect(), stop.clone())?;
     tracing::info!("the control plane is listening on {}", listener.address());
     listener.serve(services.behind(token), stop).await;
     Ok(())
 }
 
-async fn in_kubernetes(args: Controlplane, stop: CancellationToken) -> Result<()> {
+async fn in_kubernetes(mut args: Controlplane, stop: CancellationToken) -> Result<()> {
+    args.origins.deny_local_origins = true;
     let Cluster {
         pod_namespace: Some(namespace),
         pod_name: Some(pod_name),
         pod_ip: Some(ip),
         init_namespace,
+        instance_identity_for,
         daemon_defaults,
     } = args.cluster
     else {
@@ -56,10 +58,11 @@ async fn in_kubernetes(args: Controlplane, stop: CancellationToken) -> Result<()
         pod_name,
         address: SocketAddr::new(ip, listener.address().port()),
         daemon: kubernetes::DaemonDefaults::parse(&daemon_defaults),
+        instance_identity_for,
         hub_endpoint: std::env::var("HF_ENDPOINT").ok(),
     };
     tracing::info!("the control plane is listening on {}", listener.address());
-    kubernetes::run(settings, listener, args.patience.origins()?, stop).await
+    kubernetes::run(settings, listener, args.origins.connect(), stop).await
 }
 
 /// A pod's network may be IPv4, IPv6 or both, and its kernel may have no IPv6 at all.
@@ -72,20 +75,22 @@ async fn bind_in_pod(address: SocketAddr) -> Result<Listener> {
     Listener::bind(address).await
 }
 
-pub async fn daemon(args: Daemon, stop: CancellationToken) -> Result<()> {
+pub async fn daemon(mut args: Daemon, stop: CancellationToken) -> Result<()> {
+    args.cache.origins.deny_local_origins |= args.in_cluster;
     let (name, store, access) = (wiring::node_name(args.node), args.cache.store()?, &args.client.access);
     let (token, control_plane) = (access.token()?, args.client.control_plane(&args.control_plane)?);
     let lock = lock(&store, &name)?;
     let is_in_cluster = args.in_cluster;
     let listener =
         if is_in_cluster { bind_in_pod(args.listen).await? } else { args.identity.listen(args.listen, access).await? };
-    let transfers = args.cache.transfers(store, args.cache.patience.origins()?, args.peers.peer_bandwidth);
+    let transfers = args.cache.transfers(store, args.cache.origins.connect(), args.peers.peer_bandwidth);
     let address = args.peers.address(listener.address(), is_in_cluster || args.identity.tls_cert.is_some())?;
     let settings = NodeSettings {
         name,
         group: args.group,
         control_plane,
-        credentials: Credentials::from_env(),
+        // Whatever a platform gives the daemon's pod is not for tenants.
+        credentials: if is_in_cluster { Credentials::default() } else { Credentials::from_env() },
         address,
         zone: args.peers.zone,
         trust: args.client.trust()?,
@@ -106,7 +111,7 @@ pub async fn daemon(args: Daemon, stop: CancellationToken) -> Result<()> {
 pub async fn serve(args: Serve, output: Output, stop: CancellationToken) -> Result<()> {
     let requests = args.uris.iter().map(|uri| args.filter.request(uri)).collect::<Result<Vec<_>>>()?;
     let (name, store, origins) =
-        (wiring::node_name(args.node.clone()), args.cache.store()?, args.cache.patience.origins()?);
+        (wiring::node_name(args.node.clone()), args.cache.store()?, args.cache.origins.connect());
     let (token, lock) = (args.access.token()?, lock(&store, &name)?);
     let listener = args.identity.listen(args.listen, &args.access).await?;
     let (address, credentials) = (listener.address(), Credentials::from_env());

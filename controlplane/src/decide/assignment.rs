@@ -18,7 +18,7 @@ pub fn common(
     retries: u64,
 ) -> Assignment {
     let malformed = |_| Identity { source: "a malformed source".into(), selection: Selection::default(), sha256: None };
-    let named: BTreeMap<_, _> = mounted(model, rollout, &placement.pods.anywhere).collect();
+    let named: BTreeMap<_, _> = mounted(rollout, &placement.pods.anywhere).collect();
     let is_link = |(name, it): &(&&String, &&Revision)| **name != CURRENT && **name != &it.pin.revision();
     Assignment {
         key: model.key.clone(),
@@ -37,11 +37,10 @@ pub fn common(
 }
 
 fn mounted<'a>(
-    model: &'a Model,
     rollout: &'a Rollout,
     names: impl IntoIterator<Item = &'a String>,
 ) -> impl Iterator<Item = (&'a String, &'a Revision)> {
-    names.into_iter().filter_map(|name| Some((name, rollout.mounted_as(name, model)?)))
+    names.into_iter().filter_map(|name| Some((name, rollout.mounted_as(name)?)))
 }
 
 /// What it takes to say which node needs what.
@@ -54,8 +53,7 @@ pub struct Demand<'a> {
 
 impl Demand<'_> {
     fn awaited(&self, node: &NodeName) -> impl Iterator<Item = PinId> {
-        mounted(self.model, self.rollout, self.placement.pods.by_node.get(node).into_iter().flatten())
-            .map(|(_, it)| it.pin)
+        mounted(self.rollout, self.placement.pods.by_node.get(node).into_iter().flatten()).map(|(_, it)| it.pin)
     }
 
     /// A node with a pod on the serving revision takes part in a rollout, or that pod's restart would find nothing.

@@ -47,7 +47,7 @@ pub struct Member {
     /// It should hold the model. One that need not may still have it, and serve it to peers.
     pub is_wanted: bool,
     pub is_connected: bool,
-    /// Its daemon has been silent for longer than a restart takes.
+    /// Its daemon has been silent for longer than a restart takes, or its disk has lately failed this model.
     pub is_lost: bool,
     /// `None` until its daemon has said.
     pub free_bytes: Option<u64>,

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use modelcache_manifest::{CURRENT, Digest, PinId, Reason, Revision};
 
 use super::{Member, Placement};
-use crate::model::{Model, Rollout};
+use crate::model::Rollout;
 
 /// Beyond this many, a replaced revision is kept only while a pod names it.
 const REMEMBERED_REVISIONS: usize = 10;
@@ -35,7 +35,6 @@ pub fn take_up(rollout: &Rollout, resolution: Resolution) -> Rollout {
 /// Notes new seals, lets the next revision serve once every node has it, and forgets what nobody will ask for.
 pub fn advance(
     mut rollout: Rollout,
-    model: &Model,
     seals: &HashMap<PinId, Digest>,
     members: &[Member],
     placement: &Placement,
@@ -56,7 +55,7 @@ pub fn advance(
     }
 
     let names = placement.pods.anywhere.iter().filter(|name| *name != CURRENT);
-    let named: Vec<_> = names.filter_map(|name| Some(rollout.mounted_as(name, model)?.pin)).collect();
+    let named: Vec<_> = names.filter_map(|name| Some(rollout.mounted_as(name)?.pin)).collect();
     let mut room = 0..REMEMBERED_REVISIONS;
     rollout.earlier.retain(|it| (it.seal.is_some() && room.next().is_some()) || named.contains(&it.pin));
     rollout

@@ -5,19 +5,18 @@ use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
 };
 
-use modelcache_manifest::{CopyState, Digest, ModelKey, NodeName, Reason, Revision};
+use modelcache_manifest::{Digest, ModelKey, NodeName, Reason, Revision};
 
 use super::Member;
 
+/// Whether the node's own disk has let it down.
+pub fn has_failed(member: &Member, target: &Revision) -> bool {
+    member.failure(target.pin).is_some_and(|problem| matches!(problem.reason, Reason::NoSpace | Reason::CacheUnusable))
+}
+
+/// Says nothing of a holder, which may have most of the files from the last revision.
 fn has_room(member: &Member, target: &Revision) -> bool {
-    match member.copy(target.pin).map(|copy| &copy.state) {
-        Some(CopyState::Failed(problem)) => !matches!(problem.reason, Reason::NoSpace | Reason::CacheUnusable),
-        Some(_) => true,
-        // The margin keeps a node that has just failed for space from looking fit again.
-        None => member
-            .free_bytes
-            .is_none_or(|free| free > target.bytes.saturating_add((16 << 10) * u64::from(target.files))),
-    }
+    member.copy(target.pin).is_some() || member.free_bytes.is_none_or(|free| free > target.bytes)
 }
 
 /// Weighted rendezvous hashing: models that are placed at once favour the emptier nodes, and not all the same one.
@@ -38,7 +37,9 @@ pub fn holders(
 ) -> BTreeSet<NodeName> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for member in members {
-        let is_fit = !member.is_lost && has_room(member, target);
+        let is_fit = !member.is_lost
+            && !has_failed(member, target)
+            && (previous.contains(&member.name) || has_room(member, target));
         let standing = (is_fit, previous.contains(&member.name), member.has(target.pin), member.is_connected);
         groups.entry(&member.group).or_default().push((member, standing, draw(key, member)));
     }

@@ -64,9 +64,7 @@ pub fn decide(facts: Facts) -> Status {
         members.iter().copied().filter(|it| !target.is_some_and(|target| it.has(target.pin))).collect();
     let (ready, desired) = (members.len() - lacking.len(), members.len());
     let hinted = |problem: Problem| match &facts.credentials_hint {
-        Some(hint) if problem.message.contains("HF_TOKEN") && problem.reason != Reason::SecretUnusable => {
-            Problem::new(problem.reason, format!("{problem} ({hint})"))
-        }
+        Some(hint) if is_about_access(&problem) => Problem::new(problem.reason, format!("{problem} ({hint})")),
         _ => problem,
     };
     let failure = target.and_then(|target| node_failure(target, &lacking)).map(hinted);
@@ -147,6 +145,13 @@ fn node_failure(target: &Revision, lacking: &[&Member]) -> Option<Problem> {
     let (_, worst) = failures.clone().min_by_key(|(_, problem)| problem.reason.is_transient())?;
     let alike = failures.filter(|(_, problem)| problem.reason == worst.reason).map(|(member, _)| &member.name);
     Some(worst.clone().about(format!("on {}", some_of(alike))))
+}
+
+fn is_about_access(problem: &Problem) -> bool {
+    let names_a_key =
+        ["HF_", "AWS_", "S3_", "AZURE_", "credentials", "Docker config"].iter().any(|it| problem.message.contains(it));
+    problem.reason == Reason::AccessDenied
+        || (names_a_key && ![Reason::SecretUnusable, Reason::IdentityUnusable].contains(&problem.reason))
 }
 
 fn names(members: &[&Member]) -> String {

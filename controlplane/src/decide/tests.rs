@@ -58,7 +58,7 @@ impl Story {
             pin: pin(name),
             seal: None,
             identity,
-            commit: Some(format!("commit-{name}")),
+            commit: Some(format!("a-commit-of-{name}.")),
             bytes: 9,
             files: 1,
             verification,
@@ -99,7 +99,7 @@ impl Story {
         self.status = decide(Facts {
             model: &self.model,
             previous: &self.status,
-            rollout: advance(self.status.rollout.clone(), &self.model, &self.seals, &members, &self.placement),
+            rollout: advance(self.status.rollout.clone(), &self.seals, &members, &self.placement),
             holders: BTreeSet::new(),
             problem: self.problem.as_ref(),
             placement: &self.placement,
@@ -234,14 +234,14 @@ impl Story {
     }
 
     fn mounted_as(&self, name: &str) -> Option<PinId> {
-        self.status.rollout.mounted_as(name, &self.model).map(|revision| revision.pin)
+        self.status.rollout.mounted_as(name).map(|revision| revision.pin)
     }
 }
 
 #[test]
 fn ten_replaced_revisions_are_remembered_and_any_that_a_pod_names() {
     let mut story = Story::new();
-    story.land("n0", "commit-v1");
+    story.land("n0", "a-commit-of-v1.");
     (0..20).for_each(|version| story.roll_out(&format!("v{version}")));
     let is_known = |version: &u32| story.mounted_as(&pin(&format!("v{version}")).revision()).is_some();
     assert_eq!((0..20).filter(is_known).collect::<Vec<_>>(), [1, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19]);
@@ -271,7 +271,7 @@ fn with_copies_a_node_fetches_for_its_pods_and_else_only_if_chosen() {
     ["v1", "v2"].into_iter().for_each(|version| story.roll_out(version));
     story.resolve("v3");
     story.land("following", "current");
-    story.land("pinned", "commit-v1");
+    story.land("pinned", "a-commit-of-v1.");
     story.placement.groups.insert("g".parse().unwrap(), BTreeSet::new());
     let Story { model, placement, status: Status { rollout, .. }, .. } = &story;
     let demand = Demand { model, rollout, placement, holders: &["chosen".parse().unwrap()].into() };
@@ -280,7 +280,7 @@ fn with_copies_a_node_fetches_for_its_pods_and_else_only_if_chosen() {
     assert_eq!(needs("chosen"), [(pin("v2"), Need::Prefetch), (pin("v3"), Need::Prefetch)].into());
     assert_eq!(needs("following"), [(pin("v2"), Need::Awaited), (pin("v3"), Need::Prefetch)].into());
     assert_eq!(needs("pinned"), [(pin("v1"), Need::Awaited)].into());
-    assert_eq!((needs("other"), shared.links.clone()), ([].into(), [("commit-v1".into(), pin("v1"))].into()));
+    assert_eq!((needs("other"), shared.links.clone()), ([].into(), [("a-commit-of-v1.".into(), pin("v1"))].into()));
 }
 
 #[test]
@@ -313,7 +313,8 @@ fn copies_are_spread_over_zones_avoid_full_disks_and_stay_put() {
     assert_eq!(choose("m", 2, &nodes, &before), before);
     assert!(choose("m", 5, &nodes, &before).is_superset(&before) && choose("m", 1, &nodes, &before).is_subset(&before));
     assert_eq!((choose("m", 0, &nodes, &before).len(), choose("m", 99, &nodes, &before).len()), (0, 12));
-    nodes[0].is_connected = false;
+    // Its own copy has filled the disk.
+    (nodes[0].is_connected, nodes[0].free_bytes) = (false, Some(0));
     assert_eq!(choose("m", 2, &nodes, &before), before);
     nodes[0].is_lost = true;
     let after = choose("m", 2, &nodes, &before);

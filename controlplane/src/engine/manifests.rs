@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use modelcache_manifest::{Digest, HubSource, Pin, PinId, Problem, Reason, Request, Result, Revision, Seal, Source};
+use modelcache_manifest::{Digest, Pin, PinId, Problem, Reason, Request, Result, Revision, Seal, Source};
 use modelcache_origin::Credentials;
 use serde::de::DeserializeOwned;
 
@@ -41,9 +41,12 @@ impl Engine {
         let Some(Revision { identity, commit, .. }) = shown.status.rollout.revision(pin).cloned() else {
             return Ok(None);
         };
-        let source = match (identity.source.parse(), commit) {
-            (Ok(Source::Hub(hub)), Some(revision)) => Source::Hub(HubSource { revision, ..hub }),
-            _ => shown.model.spec.request()?.source,
+        let held = identity.source.parse::<Source>().ok();
+        let is_whole = |source: &Source| !matches!(source, Source::Http(_));
+        let source = match held.filter(is_whole) {
+            Some(source) => commit.and_then(|commit| source.at_commit(&commit)).unwrap_or(source),
+            // Only the spec has a URL's secrets.
+            None => shown.model.spec.request()?.source,
         };
         let request = Request { source, selection: identity.selection, sha256: identity.sha256 };
         let found = self.origins.resolve(&request, &self.credentials(entry).await?).await?.pin;

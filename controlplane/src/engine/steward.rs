@@ -1,12 +1,12 @@
 //! The task of one model: gather, decide, store, show.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, HashMap},
     sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
 
-use modelcache_manifest::{Digest, NodeName, Problem, Reason};
+use modelcache_manifest::{Digest, NodeName, Problem, Reason, Revision};
 
 use super::{Engine, Entry, Inputs, Shown, resolver::Resolver, router::Router};
 use crate::{
@@ -24,6 +24,7 @@ use crate::{
 const PROGRESS_EVERY: Duration = Duration::from_secs(3);
 /// Secrets are not watched, so a model in trouble looks this often for mended credentials.
 const CREDENTIALS_EVERY: Duration = Duration::from_secs(3);
+const SHUNNED_FOR: Duration = Duration::from_secs(600);
 const STORE_AGAIN_AFTER: Duration = Duration::from_secs(1);
 /// Gathers the reports of many nodes into one decision.
 const BREATH: Duration = Duration::from_millis(20);
@@ -37,6 +38,7 @@ struct Steward {
     resolution: Option<Resolution>,
     stored: Status,
     stored_at: Instant,
+    shunned: HashMap<NodeName, Instant>,
     credentials: Option<(Option<Digest>, Instant)>,
 }
 
@@ -50,6 +52,7 @@ pub async fn run(engine: Arc<Engine>, entry: Arc<Entry>, stored: Status) {
         resolution: None,
         stored,
         stored_at,
+        shunned: HashMap::new(),
         credentials: None,
     };
     loop {
@@ -73,12 +76,13 @@ impl Steward {
         let mut members = self.engine.members(&model.key, placement);
         let resolution = self.resolution.clone().filter(|it| Some(it.key) == model.resolution_key());
         let rollout = resolution.map_or(self.stored.rollout.clone(), |it| rollout::take_up(&self.stored.rollout, it));
+        rollout.target().inspect(|target| self.shun_failed_disks(&mut members, target));
         let choose = |(copies, target)| spread::holders(&model.key, copies, target, &members, &self.stored.holders);
         let holders = model.spec.copies.zip(rollout.target()).map(choose).unwrap_or_default();
         let demand = Demand { model, rollout: &rollout, holders: &holders, placement };
         members.iter_mut().for_each(|member| member.is_wanted = demand.wants(&member.name));
         let is_gathering = self.router.update(&self.engine, &self.entry, &self.stored.rollout, &members);
-        let rollout = rollout::advance(rollout, model, &inputs.seals, &members, placement);
+        let rollout = rollout::advance(rollout, &inputs.seals, &members, placement);
         let needs_resolving = !rollout.answers(&inputs.model) || rollout::is_outdated(&rollout, &members);
         self.resolver.steer(&self.engine, &inputs.model, inputs.retries, needs_resolving);
 
@@ -115,6 +119,17 @@ impl Steward {
             // A silent holder is replaced after a time, of which nothing else would tell.
             _ if members.iter().any(|it| !it.is_connected && status.holders.contains(&it.name)) => PROGRESS_EVERY,
             _ => Duration::MAX,
+        }
+    }
+
+    /// A node forgets its failure once it is let off, and would then look fit again.
+    fn shun_failed_disks(&mut self, members: &mut [Member], target: &Revision) {
+        self.shunned.retain(|_, since| since.elapsed() < SHUNNED_FOR);
+        for member in members {
+            if spread::has_failed(member, target) {
+                self.shunned.insert(member.name.clone(), Instant::now());
+            }
+            member.is_lost |= self.shunned.contains_key(&member.name) && !member.has(target.pin);
         }
     }
 

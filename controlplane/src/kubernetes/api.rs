@@ -17,9 +17,13 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_EVENT_BYTES: usize = 1000;
 
 pub async fn connect() -> Result<Client> {
-    Client::try_default().await.map_err(|error| {
+    let missing = |error: &dyn Display| {
         Problem::invalid(format!("no Kubernetes was found ({error}); to run without it, give --state-dir"))
-    })
+    };
+    let mut config = kube::Config::infer().await.map_err(|error| missing(&error))?;
+    // The proxy is for origins alone.
+    config.proxy_url = None;
+    Client::try_from(config).map_err(|error| missing(&error))
 }
 
 pub async fn bounded<T>(call: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {

@@ -2,6 +2,7 @@
 
 mod access;
 mod api;
+mod credentials;
 mod decide;
 mod front;
 mod keyring;
@@ -19,7 +20,7 @@ use std::{net::SocketAddr, sync::Arc};
 
 use kube::{Api, Client};
 use modelcache_manifest::{Problem, Result};
-use modelcache_origin::{Credentials, Origins};
+use modelcache_origin::Origins;
 use modelcache_transport::{Authorities, Listener, Remote, Trust};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -42,6 +43,8 @@ pub struct Settings {
     pub daemon: DaemonDefaults,
     /// The Hub for models whose Secret names none.
     pub hub_endpoint: Option<String>,
+    /// The namespaces whose models may use the nodes' own cloud identity.
+    pub instance_identity_for: Vec<String>,
 }
 
 struct Replica {
@@ -89,9 +92,8 @@ impl Replica {
         tracing::info!("this replica leads");
 
         let Self { client, settings, keyring, .. } = self;
-        let default_endpoint = Credentials::new(settings.hub_endpoint.clone().map(|url| ("HF_ENDPOINT".into(), url)));
-        let storage =
-            ClusterStorage { client: client.clone(), namespace: settings.namespace.clone(), default_endpoint };
+        let vault = credentials::Vault::new(client.clone(), settings.clone());
+        let storage = ClusterStorage { client: client.clone(), namespace: settings.namespace.clone(), vault };
         let engine = Engine::new(epoch, Arc::new(storage), origins, running);
         let reconciler = Reconciler {
             settings: settings.clone(),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::{
     ByteString,
-    api::core::v1::{ConfigMap, ObjectReference, Secret},
+    api::core::v1::{ConfigMap, ObjectReference},
 };
 use kube::{
     Api, Client, Resource, ResourceExt,
@@ -15,6 +15,7 @@ use modelcache_origin::Credentials;
 
 use super::{
     api,
+    credentials::Vault,
     names::{MANAGED_BY, MODEL, MODEL_UID, PRODUCT},
     resources::model::{CachedModel, CachedModelStatus, ClusterCachedModel},
 };
@@ -33,8 +34,7 @@ const DIGEST: &str = "modelcache.dev/sha256";
 pub struct ClusterStorage {
     pub client: Client,
     pub namespace: String,
-    /// The control plane's own `HF_ENDPOINT`, for every model that names none.
-    pub default_endpoint: Credentials,
+    pub vault: Vault,
 }
 
 /// The head holds the first part, and is written last: a manifest exists once its head does.
@@ -60,10 +60,6 @@ where
 }
 
 impl ClusterStorage {
-    fn secrets_namespace<'a>(&'a self, model: &'a Model) -> &'a str {
-        if model.key.is_of_cluster() { &self.namespace } else { model.key.namespace.as_str() }
-    }
-
     fn config_maps(&self) -> Api<ConfigMap> {
         Api::namespaced(self.client.clone(), &self.namespace)
     }
@@ -151,26 +147,10 @@ impl Storage for ClusterStorage {
     }
 
     async fn credentials(&self, model: &Model) -> Result<Credentials> {
-        let Some(name) = &model.spec.secret else { return Ok(self.default_endpoint.clone()) };
-        let (namespace, unusable) = (self.secrets_namespace(model), |why| Problem::new(Reason::SecretUnusable, why));
-        let secret =
-            api::call("read the Secret", Api::<Secret>::namespaced(self.client.clone(), namespace).get_opt(name))
-                .await?;
-        let secret = secret
-            .ok_or_else(|| unusable(format!("there is no Secret {namespace}/{name}; create it, or mend secretRef")))?;
-        let entries =
-            secret.data.into_iter().flatten().map(|(key, value)| (key, String::from_utf8_lossy(&value.0).into()));
-        let own = Credentials::new(entries);
-        if own.expose().is_empty() {
-            return Err(unusable(format!("the Secret {namespace}/{name} has no key HF_TOKEN or HF_ENDPOINT; add one")));
-        }
-        Ok(Credentials::new(self.default_endpoint.expose().clone().into_iter().chain(own.expose().clone())))
+        self.vault.credentials(model).await
     }
 
     fn credentials_hint(&self, model: &Model) -> Option<String> {
-        Some(match &model.spec.secret {
-            Some(name) => format!("the token is from the Secret {}/{name}", self.secrets_namespace(model)),
-            None => "put it in a Secret, and name that in secretRef".into(),
-        })
+        Some(self.vault.hint(model))
     }
 }

@@ -166,7 +166,7 @@ impl Watches {
             reader_claims: it.watch(Api::all(client()), all().labels(&format!("{OURS},{COMPONENT}=model")), |_| ()),
             readers: it.watch_some(
                 Api::all(client()),
-                all().fields("status.phase!=Succeeded,status.phase!=Failed"),
+                all(),
                 |pod: &mut Reader| {
                     (pod.metadata.labels, pod.metadata.annotations, pod.metadata.owner_references) = (None, None, None)
                 },

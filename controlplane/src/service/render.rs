@@ -11,19 +11,38 @@ use crate::{
 };
 
 pub fn spec(spec: Option<v1::ModelSpec>) -> Spec {
-    let v1::ModelSpec { source, node_groups, include, exclude, sha256, secret_ref, copies } = spec.unwrap_or_default();
+    let v1::ModelSpec { source, node_groups, include, exclude, sha256, secret_ref, copies, service_account_name } =
+        spec.unwrap_or_default();
     let secret = secret_ref.map(|it| it.name).filter(|name| !name.is_empty());
-    Spec { source, node_groups, include, exclude, sha256, secret, copies }
+    Spec {
+        source,
+        node_groups,
+        include,
+        exclude,
+        sha256,
+        secret,
+        copies,
+        service_account: Some(service_account_name).filter(|name| !name.is_empty()),
+    }
 }
 
 pub fn model(shown: &Shown) -> v1::Model {
-    let Spec { node_groups, include, exclude, sha256, secret, copies, .. } = shown.model.spec.clone();
+    let Spec { node_groups, include, exclude, sha256, secret, copies, service_account, .. } = shown.model.spec.clone();
     let (source, secret_ref) = (shown.assignment.identity.source.clone(), secret.map(|name| v1::SecretRef { name }));
     v1::Model {
         namespace: shown.model.key.namespace.to_string(),
         name: shown.model.key.name.to_string(),
         generation: shown.model.generation,
-        spec: Some(v1::ModelSpec { source, node_groups, include, exclude, sha256, secret_ref, copies }),
+        spec: Some(v1::ModelSpec {
+            source,
+            node_groups,
+            include,
+            exclude,
+            sha256,
+            secret_ref,
+            copies,
+            service_account_name: service_account.unwrap_or_default(),
+        }),
         status: Some(status(&shown.status)),
     }
 }

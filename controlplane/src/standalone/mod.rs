@@ -136,8 +136,9 @@ impl Standalone {
         let mut models = self.models.lock().await;
         let earlier = models.get(key);
         let spec = spec_after(earlier.map(|model| &model.spec))?;
-        if spec.secret.is_some() {
-            return Err(Problem::invalid("secretRef needs Kubernetes; here, give the control plane HF_TOKEN instead"));
+        if spec.secret.is_some() || spec.service_account.is_some() {
+            let remedy = "here, give the control plane variables such as HF_TOKEN instead";
+            return Err(Problem::invalid(format!("secretRef and serviceAccountName need Kubernetes; {remedy}")));
         }
         let model = match earlier {
             Some(earlier) if earlier.spec == spec && !refresh => return Ok((earlier.clone(), false)),
@@ -196,8 +197,8 @@ impl Storage for Standalone {
         self.with_folder(move |folder| both.into_iter().try_for_each(|it| folder.remove_manifest(&model, it))).await
     }
 
-    async fn credentials(&self, _: &Model) -> Result<Credentials> {
-        Ok(self.settings.credentials.clone())
+    async fn credentials(&self, model: &Model) -> Result<Credentials> {
+        Ok(self.settings.credentials.renewed().await?.for_source(&model.spec.request()?.source))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures::FutureExt;
 use modelcache_manifest::{Digest, Name, Pin, Problem, Reason, Request, Result, Seal};
 use modelcache_origin::Credentials;
 use modelcache_proto::{
@@ -59,8 +60,15 @@ impl Fleet {
     }
 
     pub async fn access(&self, copy: &Copy) -> Result<Credentials> {
-        let request = fleet::GetAccessRequest { revision: reference(copy) };
-        Ok(Credentials::new(self.call(self.client().get_access(request)).await?.into_inner().credentials))
+        let (remote, request) = (self.remote.clone(), fleet::GetAccessRequest { revision: reference(copy) });
+        let ask = move || {
+            let (fleet, request) = (Self::new(remote.clone()), request.clone());
+            async move {
+                Ok(Credentials::new(fleet.call(fleet.client().get_access(request)).await?.into_inner().credentials))
+            }
+            .boxed()
+        };
+        Ok(ask().await?.renewed_by(ask))
     }
 
     pub async fn passport(&self) -> Result<fleet::GetPassportResponse> {

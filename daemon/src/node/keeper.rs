@@ -24,7 +24,7 @@ const LEAST_PAUSE: Duration = Duration::from_millis(500);
 fn pause_after(problem: &Problem, failures: u32) -> Duration {
     let (first, longest, doublings) = match problem.reason {
         // Each attempt reads a whole file three times, on every node.
-        Reason::DigestMismatch => (5, 6 * 3600, 2 * failures),
+        Reason::DigestMismatch | Reason::UnsafeArchive => (5, 6 * 3600, 2 * failures),
         Reason::NoSpace | Reason::CacheUnusable => (1, 30, failures),
         reason if reason.is_transient() => (1, 30, failures),
         _ => (5, 600, failures),
@@ -80,19 +80,18 @@ impl Node {
                 record
             }
         };
-        let record = Arc::new(record);
-        self.present(copy, record.clone()).await?;
-        Ok(Some(record))
+        self.present(copy, revision.clone()).await?;
+        Ok(Some(Arc::new(record)))
     }
 
     /// Gives a published revision the names by which pods mount it.
-    async fn present(&self, copy: &Copy, record: Arc<Record>) -> Result<()> {
+    async fn present(&self, copy: &Copy, revision: Revision) -> Result<()> {
         let _rearranging = self.rearranging.lock().await;
         let links = self.view().model(&copy.key).map(|model| links_to(model, copy.pin)).unwrap_or_default();
         let (shelf, has_pods) = (copy.shelf(), self.is_in_cluster);
         self.with_store(move |store| {
-            links.iter().try_for_each(|link| store.set_link(&shelf, link, &record.name()))?;
-            if has_pods { store.post_notice(&shelf, &record) } else { Ok(()) }
+            links.iter().try_for_each(|link| store.set_link(&shelf, link, &revision.pin.revision()))?;
+            if has_pods { store.post_notice(&shelf, &revision) } else { Ok(()) }
         })
         .await
     }
@@ -160,11 +159,10 @@ impl Node {
         copy.set_fetching(supplier.clone());
         self.changed.send_replace(());
 
+        let order =
+            Order { pin: &pin, seal: None, credentials, supplier: Some(&supplier), progress: &copy.progress, stop };
         let fetched = loop {
-            let (credentials, progress) = (credentials.clone(), &copy.progress);
-            let order =
-                Order { pin: &pin, seal: seal.as_ref(), credentials, supplier: Some(&supplier), progress, stop };
-            let fetched = self.transfers.fetch(order).await?;
+            let fetched = self.transfers.fetch(Order { seal: seal.as_ref(), ..order.clone() }).await?;
             if !self.doubted_files_are_right(&supplier, &fetched.seal).await? {
                 continue;
             }
@@ -176,10 +174,7 @@ impl Node {
                 standing => seal = standing,
             }
         };
-        let (shelf, record) =
-            (copy.shelf(), Record::new(revision.clone(), &pin, fetched.seal, copy.progress.traffic()));
-        let record =
-            self.with_store(move |store| store.publish(&fetched.activity, &shelf, &record).map(|_| record)).await?;
+        let record = self.transfers.publish(fetched, (copy.shelf(), revision.clone()), order).await?;
         tracing::info!(model = %copy.key, revision = %record.name(), "ready, {}", human(record.revision.bytes));
         Ok(record)
     }

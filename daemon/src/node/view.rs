@@ -70,7 +70,12 @@ fn prepare_shelf(store: &Store, model: &Assignment) -> Result<()> {
     store.hand_over(&shelf, &model.tenant)?;
     match store.current(&shelf).map(|current| store.record(&shelf, &current)) {
         Some(held) if !held.as_ref().is_some_and(|held| may_stay_current(model, &held.revision)) => {
-            store.clear_current(&shelf)
+            // In one step where it can be, since a pod may start at any moment.
+            let successor = model.revisions.first().and_then(|revision| record_of(store, &shelf, revision));
+            match successor.filter(|record| store.inspect(&shelf, record) == Condition::Whole) {
+                Some(record) => store.set_current(&shelf, &record.name()),
+                None => store.clear_current(&shelf),
+            }
         }
         _ => Ok(()),
     }

@@ -2,12 +2,13 @@
 
 use std::{
     fs::{self, File, Metadata, Permissions},
+    io::{self, Read},
     os::unix::fs::{FileExt, PermissionsExt},
     path::Path,
     time::{Duration, SystemTime},
 };
 
-use modelcache_manifest::{Digest, RelPath, Result};
+use modelcache_manifest::{Digest, Problem, RelPath, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -15,6 +16,7 @@ use super::{
     disk::{self, Doing},
     try_lock,
 };
+use crate::hashing::{FileHasher, PIECE_BYTES};
 
 /// Every stored file is dated 2000-01-01, so one `stat` shows whether anything has written to it since.
 const STAMP: Duration = Duration::from_secs(946_684_800);
@@ -29,6 +31,18 @@ pub struct Provenance {
     pub origin: String,
     pub path: RelPath,
     pub fetched_at: String,
+}
+
+impl Provenance {
+    pub fn now(sha256: Digest, size: u64, origin: String, path: RelPath) -> Self {
+        Self {
+            sha256,
+            size,
+            origin,
+            path,
+            fetched_at: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
+        }
+    }
 }
 
 /// The right to fetch one file. Other tasks and processes wait, and then find it stored.
@@ -71,6 +85,37 @@ impl Store {
         // An empty or torn record is one that is still being written, or never was.
         let held: Provenance = serde_json::from_slice(&fs::read(self.layout.provenance(fetch_key)).ok()?).ok()?;
         is_intact(&self.layout.blob(held.sha256), held.size, held.sha256).then_some(held)
+    }
+
+    pub fn open_blob(&self, sha256: Digest) -> Result<File> {
+        let path = self.layout.blob(sha256);
+        File::open(&path).doing("open", &path)
+    }
+
+    /// Stores `size` bytes that are on this node already, unless `key` has led to a stored file before.
+    pub fn absorb(
+        &self,
+        key: Digest,
+        size: u64,
+        mut content: impl Read,
+        (origin, path): (&str, &RelPath),
+        unreadable: impl Fn(io::Error) -> Problem,
+    ) -> Result<Digest> {
+        let path_of_claim = self.layout.provenance(key);
+        let claim = Claim { store: self.clone(), fetch_key: key, provenance: disk::open(&path_of_claim)? };
+        claim.provenance.lock().doing("lock", &path_of_claim)?;
+        if let Some(held) = self.held(key) {
+            return Ok(held.sha256);
+        }
+        let (mut partial, mut hasher) = (claim.open(Some(size), false)?, FileHasher::default());
+        let mut buffer = vec![0; size.min(PIECE_BYTES as u64) as usize];
+        while partial.length() < size {
+            let piece = &mut buffer[..(size - partial.length()).min(PIECE_BYTES as u64) as usize];
+            content.read_exact(piece).map_err(&unreadable)?;
+            partial.append(piece, hasher.add(piece))?;
+        }
+        let provenance = Provenance::now(hasher.finish().sha256, size, origin.into(), path.clone());
+        partial.commit(&provenance).map(|()| provenance.sha256)
     }
 
     /// `None` while someone else has the claim.

@@ -44,17 +44,17 @@ impl Store {
     }
 
     fn stage(&self, staged: &Path, record: &Record) -> Result<()> {
-        let inner: BTreeSet<_> = record.seal.files.iter().flat_map(|file| file.path.folders()).collect();
+        let inner: BTreeSet<_> = record.files().iter().flat_map(|file| file.path.folders()).collect();
         let folders: Vec<_> = [staged.into()].into_iter().chain(inner.iter().map(|name| staged.join(name))).collect();
         folders.iter().try_for_each(|folder| disk::create_folder(folder).map(drop))?;
-        record.seal.files.iter().try_for_each(|file| self.link(file, &staged.join(&file.path)))?;
+        record.files().iter().try_for_each(|file| self.link(file, &staged.join(&file.path)))?;
         folders.iter().try_for_each(|folder| disk::sync_folder(folder))?;
         disk::sync_folder(&self.layout.blobs())
     }
 
     /// Works file by file, because a running pod has the folder mounted.
     fn repair(&self, folder: &Path, record: &Record) -> Result<()> {
-        for file in &record.seal.files {
+        for file in record.files() {
             let path = folder.join(&file.path);
             if !blobs::is_intact(&path, file.size, file.sha256) {
                 let scratch = self.layout.scratch();

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use modelcache_manifest::{Pin, Result, Revision, Seal, Traffic};
+use modelcache_manifest::{Pin, Result, Revision, Seal, SealedFile, Traffic};
 use serde::{Deserialize, Serialize};
 
 use super::{Shelf, Store, blobs, disk, read_json, shelves::shelves_in};
@@ -13,6 +13,9 @@ pub struct Record {
     pub revision: Revision,
     pub origin: String,
     pub seal: Seal,
+    /// The model's files, where the sealed ones are archives of them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unpacked: Option<Vec<SealedFile>>,
     #[serde(default)]
     pub traffic: Traffic,
 }
@@ -28,7 +31,12 @@ pub enum Condition {
 impl Record {
     pub fn new(revision: Revision, pin: &Pin, seal: Seal, traffic: Traffic) -> Self {
         let revision = Revision { seal: Some(seal.id()), bytes: seal.bytes(), ..revision };
-        Self { revision, origin: pin.origin().to_string(), seal, traffic }
+        Self { revision, origin: pin.origin().to_string(), seal, unpacked: None, traffic }
+    }
+
+    /// What its folder holds.
+    pub fn files(&self) -> &[SealedFile] {
+        self.unpacked.as_ref().unwrap_or(&self.seal.files)
     }
 
     pub fn name(&self) -> String {
@@ -60,7 +68,7 @@ impl Store {
     /// Costs one `stat` for each file.
     pub fn inspect(&self, shelf: &Shelf, record: &Record) -> Condition {
         let folder = self.folder(shelf, record);
-        let untouched = record.seal.files.iter().all(|file| {
+        let untouched = record.files().iter().all(|file| {
             let found = folder.join(&file.path).symlink_metadata();
             found.is_ok_and(|found| found.is_file() && found.len() == file.size && blobs::is_stamped(&found))
         });
@@ -74,6 +82,6 @@ impl Store {
     /// Settles any doubt, by hashing the files whose date has changed.
     pub fn is_whole(&self, shelf: &Shelf, record: &Record) -> bool {
         let folder = self.folder(shelf, record);
-        record.seal.files.iter().all(|file| blobs::is_intact(&folder.join(&file.path), file.size, file.sha256))
+        record.files().iter().all(|file| blobs::is_intact(&folder.join(&file.path), file.size, file.sha256))
     }
 }

@@ -8,12 +8,12 @@ use std::{
 };
 
 use modelcache_manifest::{
-    CURRENT, Result,
+    CURRENT, Result, Revision,
     notice::{Notice, PROGRESS},
 };
 
 use super::{
-    Record, Shelf, Store,
+    Shelf, Store,
     disk::{self, Doing},
 };
 
@@ -63,9 +63,9 @@ impl Store {
         self.set_link(shelf, CURRENT, revision)
     }
 
-    /// Points `name` at a published revision.
+    /// Points `name` at a published revision. Only `current` ever moves: any other link is all that says what a pod has.
     pub fn set_link(&self, shelf: &Shelf, name: &str, revision: &str) -> Result<()> {
-        if self.linked(shelf, name).as_deref() == Some(revision) {
+        if self.linked(shelf, name).is_some_and(|target| target == revision || name != CURRENT) {
             return Ok(());
         }
         let _activity = self.begin()?;
@@ -89,9 +89,9 @@ impl Store {
     }
 
     /// Lets waiting pods start on a published revision.
-    pub fn post_notice(&self, shelf: &Shelf, record: &Record) -> Result<()> {
-        let notice = Notice { source: record.revision.identity.source.clone(), commit: record.revision.commit.clone() };
-        let path = self.layout.notice(shelf, &record.name());
+    pub fn post_notice(&self, shelf: &Shelf, revision: &Revision) -> Result<()> {
+        let notice = Notice { source: revision.identity.source.clone(), commit: revision.commit.clone() };
+        let path = self.layout.notice(shelf, &revision.pin.revision());
         if super::read_json(&path).as_ref() == Some(&notice) {
             return Ok(());
         }

@@ -1,9 +1,6 @@
 //! One file, from the claim on it to its place in the store, through any changes of its source.
 
-use std::{
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{sync::Arc, time::Duration};
 
 use modelcache_manifest::{Digest, Origin, Peer, PinnedFile, Problem, Reason, Result};
 use modelcache_origin::FileSource;
@@ -101,9 +98,7 @@ impl FileFetch<'_> {
         let (size, resumable) = (self.file.size, self.reader.joinable);
         let partial = blocking(move || claim.open(size, resumable)).await?;
         let Some((Hashed { size, sha256, .. }, partial)) = self.read(partial, history).await? else { return Ok(None) };
-        let fetched_at = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-        let provenance =
-            Provenance { sha256, size, origin: self.origin.to_string(), path: self.file.path.clone(), fetched_at };
+        let provenance = Provenance::now(sha256, size, self.origin.to_string(), self.file.path.clone());
         blocking(move || partial.commit(&provenance).map(|()| Some(provenance))).await
     }
 

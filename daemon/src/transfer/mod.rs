@@ -20,8 +20,8 @@ use std::{
 };
 
 use futures::{FutureExt, StreamExt, stream};
-use modelcache_manifest::{Digest, MAX_SHARES, Pin, PinnedFile, Result, Seal, SealedFile};
-use modelcache_origin::{Credentials, Origins, Patience};
+use modelcache_manifest::{Digest, MAX_SHARES, Pin, PinnedFile, Result, Revision, Seal, SealedFile};
+use modelcache_origin::{Credentials, Files, Origins, Patience};
 use tokio_util::sync::CancellationToken;
 
 use self::{
@@ -37,7 +37,7 @@ use crate::{
     hashing::PIECE_BYTES,
     metrics::Metrics,
     peers::{Holding, Supplier},
-    store::{Activity, Provenance, Store},
+    store::{Activity, Provenance, Record, Shelf, Store},
 };
 
 /// Each hashes on a core of its own.
@@ -71,6 +71,7 @@ pub(crate) struct Lanes {
     pub metrics: Metrics,
 }
 
+#[derive(Clone)]
 pub struct Order<'a> {
     pub pin: &'a Pin,
     /// The content that the revision is known to have.
@@ -146,6 +147,7 @@ impl Transfers {
             transfers: self,
             order: &order,
             wanted: &wanted,
+            files: order.credentials.clone().and_then(|credentials| self.origins.files(pin, credentials)),
             memory: Arc::new(self.pool.allowance()),
             pace: Arc::default(),
             lead: Arc::new(Lead::new(pin.bytes(), order.supplier.cloned())),
@@ -167,11 +169,30 @@ impl Transfers {
     }
 }
 
+impl Transfers {
+    /// Unpacks what has been fetched, if need be, and makes it visible.
+    pub(crate) async fn publish(
+        &self,
+        fetched: Fetched,
+        (shelf, revision): (Shelf, Revision),
+        order: Order<'_>,
+    ) -> Result<Record> {
+        let (store, pin, stop) = (self.store.clone(), order.pin.clone(), order.stop.clone());
+        let mut record = Record::new(revision, &pin, fetched.seal, order.progress.traffic());
+        blocking(move || {
+            record.unpacked = crate::unpack::unpack(&store, &pin, &record.seal, &stop)?;
+            store.publish(&fetched.activity, &shelf, &record).map(|_| record)
+        })
+        .await
+    }
+}
+
 /// The files of one order that are not stored yet.
 struct Batch<'a> {
     transfers: &'a Transfers,
     order: &'a Order<'a>,
     wanted: &'a HashMap<Digest, Wanted<'a>>,
+    files: Result<Files>,
     memory: Arc<Allowance>,
     pace: Arc<Pace>,
     lead: Arc<Lead>,
@@ -219,8 +240,7 @@ impl Batch<'_> {
             patience: Patience::new(transfers.patience),
             progress: order.progress.file(share, &transfers.lanes),
         });
-        let source =
-            order.credentials.clone().and_then(|credentials| transfers.origins.file(order.pin, file, credentials));
+        let source = self.files.as_ref().map_err(Clone::clone).and_then(|open| open(file));
         let (store, origin, supplier) = (&transfers.store, order.pin.origin(), order.supplier);
         let claims = &transfers.claims;
         let fetch =

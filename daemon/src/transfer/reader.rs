@@ -49,15 +49,16 @@ enum Piece {
     WholeFile(Box<Body>),
 }
 
-/// Bounds what is under way from the origin while peers follow, since all of that is lost if this node dies.
+/// Bounds what is under way from the origin while peers follow, since all of that is lost if this node dies, and reaches
+/// them only at the end. There is one for the model, and one for each file.
 pub struct Lead {
     bytes: Arc<Semaphore>,
     supplier: Option<Arc<Supplier>>,
 }
 
 impl Lead {
-    pub fn new(model_bytes: u64, supplier: Option<Arc<Supplier>>) -> Self {
-        let bytes = (model_bytes / 10).clamp(2 * PIECE_BYTES as u64, 1 << 30);
+    pub fn new(total_bytes: u64, supplier: Option<Arc<Supplier>>) -> Self {
+        let bytes = (total_bytes / 10).clamp(2 * PIECE_BYTES as u64, 1 << 30);
         Self { bytes: Arc::new(Semaphore::new(bytes as usize)), supplier }
     }
 
@@ -104,13 +105,13 @@ impl Reader {
         pipeline: &mut Pipeline,
     ) -> Result<Option<Box<Body>>> {
         let (started, mut in_order) = mpsc::unbounded_channel();
-        let first = pipeline.length();
+        let (first, own_lead) = (pipeline.length(), Lead::new(size, self.lead.supplier.clone()));
         let start_pieces = async move {
             let ranges_work = Arc::new(Notify::new());
             for start in (first..size).step_by(PIECE_BYTES) {
                 let range = start..size.min(start + PIECE_BYTES as u64);
                 let length = (range.end - start) as usize;
-                let lead = self.lead.take(length).await;
+                let lead = (own_lead.take(length).await, self.lead.take(length).await);
                 self.lanes.origin.admit(length).await;
                 let buffer = self.memory.buffer(length).await?;
                 let piece = tokio::spawn(self.clone().piece(source.clone(), range, buffer, ranges_work.clone()));

@@ -16,8 +16,7 @@ pub enum Verdict {
 
 /// `sealed` is the digest that another node committed. `earlier` are the digests of our own rejected readings.
 pub fn judge(file: &PinnedFile, sealed: Option<Digest>, got: &Hashed, end: End, earlier: &[Digest]) -> Verdict {
-    let listed = if let Check::Sha256(listed) = file.check { Some(listed) } else { None };
-    let wrong_sha256 = [listed, sealed].into_iter().flatten().find(|expected| *expected != got.sha256);
+    let wrong_sha256 = [file.check.sha256(), sealed].into_iter().flatten().find(|expected| *expected != got.sha256);
     let is_proven = file.check.is_digest() || sealed.is_some() || end == End::Certain;
     let flaw = match (&file.check, &got.git_blob, wrong_sha256) {
         (Check::GitBlob(expected), Some(got), _) if got != expected => {

@@ -1,12 +1,9 @@
 //! Turns the pages of a repository's tree into the files of a pin. No I/O.
 
-use modelcache_manifest::{
-    Check, HubSource, Pin, PinnedFile, Problem, Reason, Request, Result, is_commit, quoted, weights::Listed,
-};
+use modelcache_manifest::{Check, HubSource, PinnedFile, Problem, Reason, Result, is_commit};
 use serde::Deserialize;
 
-/// Unselected names are kept too, to find dropped shards.
-const MAX_LISTED: usize = 1_000_000;
+use crate::listing::Listing;
 
 #[derive(Deserialize)]
 pub struct Entry {
@@ -24,61 +21,21 @@ struct Lfs {
     size: Option<u64>,
 }
 
-pub struct Listing<'a> {
-    source: &'a HubSource,
-    request: &'a Request,
-    entries_seen: usize,
-    listed: Listed,
-    files: Vec<PinnedFile>,
+pub fn add(listing: &mut Listing<PinnedFile>, source: &HubSource, page: &[Entry]) -> Result<()> {
+    listing.count(page.len())?;
+    let mut files = page.iter().filter(|entry| entry.r#type == "file");
+    files.try_for_each(|entry| listing.add(&entry.path, source.covers(&entry.path), || entry.pinned()))
 }
 
-impl<'a> Listing<'a> {
-    pub fn new(source: &'a HubSource, request: &'a Request) -> Self {
-        Self { source, request, entries_seen: 0, listed: Listed::new(), files: Vec::new() }
+pub fn check(listing: &Listing<PinnedFile>, source: &HubSource) -> Result<()> {
+    if listing.listed.is_empty() {
+        return Err(Problem::new(
+            Reason::NoFilesSelected,
+            "the repository has no files at this revision; name another",
+        ));
     }
-
-    pub fn add(&mut self, page: Vec<Entry>) -> Result<()> {
-        self.entries_seen += page.len();
-        if self.entries_seen > MAX_LISTED {
-            let message = "the repository lists more than 1,000,000 entries, which is the limit; split it";
-            return Err(Problem::new(Reason::TooManyFiles, message));
-        }
-        for entry in page.into_iter().filter(|entry| entry.r#type == "file") {
-            let selected = self.source.covers(&entry.path) && self.request.selection.selects(&entry.path);
-            if selected {
-                self.files.push(entry.pinned()?);
-            }
-            self.listed.insert(entry.path, selected);
-        }
-        Pin::check_count(self.files.len())
-    }
-
-    pub fn finish(self) -> Result<(Listed, Vec<PinnedFile>)> {
-        if self.files.is_empty() {
-            return Err(Problem::new(Reason::NoFilesSelected, self.why_empty()));
-        }
-        if self.request.sha256.is_some() && self.files.len() > 1 {
-            let count = self.files.len();
-            return Err(Problem::invalid(format!("sha256 is for one file, but {count} are selected; include one")));
-        }
-        Ok((self.listed, self.files))
-    }
-
-    fn why_empty(&self) -> String {
-        if self.listed.is_empty() {
-            return "the repository has no files at this revision; name another".into();
-        }
-        let examples: Vec<_> = self.listed.keys().take(8).map(|path| quoted(path)).collect();
-        let filter = match &self.source.subpath {
-            Some(path) if !self.listed.keys().any(|listed| self.source.covers(listed)) => format!("the path {path}"),
-            _ => format!("the filter ({})", self.request.selection),
-        };
-        format!(
-            "{filter} matches none of the {} files; choose among names like {}",
-            self.listed.len(),
-            examples.join(", ")
-        )
-    }
+    let missing = source.subpath.as_ref().filter(|_| !listing.listed.keys().any(|listed| source.covers(listed)));
+    listing.check_choice(missing.map(|path| format!("the path {path}")))
 }
 
 impl Entry {

@@ -1,5 +1,6 @@
 //! The client side of the Hugging Face Hub's protocol.
 
+mod endpoint;
 mod listing;
 
 use std::{collections::HashSet, sync::Arc};
@@ -7,30 +8,33 @@ use std::{collections::HashSet, sync::Arc};
 use modelcache_manifest::{
     Check, Digest, HubSource, Origin, Pin, PinnedFile, Problem, Reason, Request, Result, is_commit, quoted, weights,
 };
-use reqwest::{Method, StatusCode, header::HeaderMap};
+use reqwest::{
+    Method, StatusCode,
+    header::{AUTHORIZATION, HeaderMap},
+};
 use serde::{Deserialize, de::DeserializeOwned};
 use url::Url;
 
-use self::listing::Listing;
 use crate::{
     Credentials, Patience, RESOLVE_PATIENCE, Resolved,
     file::HttpFile,
     headers,
     http::{Call, Http, Reply, host, misbehaved},
+    listing::{Listing, check_shards},
 };
 
-const MAX_ANSWER_BYTES: u64 = 64 << 20;
 const MAX_PAGES: usize = 50_000;
 
 pub struct Hub {
     http: Arc<Http>,
     endpoint: Url,
-    authorization: Option<(url::Origin, reqwest::header::HeaderValue)>,
+    authorization: Arc<HeaderMap>,
 }
 
 impl Hub {
     pub fn new(http: &Arc<Http>, endpoint: Url, credentials: &Credentials) -> Result<Self> {
-        let authorization = credentials.hub_authorization(&endpoint)?.map(|header| (endpoint.origin(), header));
+        let authorization =
+            Arc::new(credentials.hub_authorization(&endpoint)?.map(|it| (AUTHORIZATION, it)).into_iter().collect());
         Ok(Self { http: http.clone(), endpoint, authorization })
     }
 
@@ -41,14 +45,13 @@ impl Hub {
     pub async fn resolve(&self, source: &HubSource, request: &Request) -> Result<Resolved> {
         let repo = &source.repo;
         let commit = self.commit(source).await?;
-        let (listed, files) = self.list(source, &commit, request).await?.finish()?;
+        let listing = self.list(source, &commit, request).await?;
+        listing::check(&listing, source)?;
         let origin = Origin::Hub { endpoint: self.endpoint.clone(), repo: repo.clone(), commit: commit.clone() };
-        let pin = Pin::new(origin, files)?;
+        let pin = Pin::new(origin, listing.chosen)?;
 
-        let mut warnings = weights::check_numbered_shards(&listed)?;
-        for index in weights::indexes_in_doubt(&listed) {
-            weights::check_index(&listed, index, &self.read(&self.file_call(repo, &commit, index)).await?.1)?;
-        }
+        let mut warnings =
+            check_shards(&listing.listed, &self.http, |path| self.file_call(repo, &commit, path), refusal).await?;
         if let (Some(asked), [file]) = (request.sha256, pin.files()) {
             self.check_digest(self.file_call(repo, &commit, file.path.as_str()), file, asked).await?;
         }
@@ -84,14 +87,19 @@ impl Hub {
         }
     }
 
-    async fn list<'a>(&self, source: &'a HubSource, commit: &str, request: &'a Request) -> Result<Listing<'a>> {
+    async fn list<'a>(
+        &self,
+        source: &HubSource,
+        commit: &str,
+        request: &'a Request,
+    ) -> Result<Listing<'a, PinnedFile>> {
         let mut call = self.api_call(&source.repo, "tree", commit);
         call.url.set_query(Some("recursive=true"));
-        let mut listing = Listing::new(source, request);
+        let mut listing = Listing::new(request);
         let mut visited = HashSet::new();
         loop {
-            let (headers, entries) = self.json(&call).await?;
-            listing.add(entries)?;
+            let (headers, entries) = self.json::<Vec<_>>(&call).await?;
+            listing::add(&mut listing, source, &entries)?;
             let Some(link) = headers::next_page(&headers) else { return Ok(listing) };
             call.url =
                 call.url.join(link).ok().filter(|next| next.origin() == self.endpoint.origin()).ok_or_else(|| {
@@ -107,7 +115,7 @@ impl Hub {
     async fn check_digest(&self, call: Call, file: &PinnedFile, asked: Digest) -> Result<()> {
         let actual = match file.check {
             Check::Sha256(listed) => listed,
-            _ => Digest::of(self.read(&call).await?.1),
+            _ => Digest::of(self.http.fetch(&call, refusal).await?.1),
         };
         if actual == asked {
             return Ok(());
@@ -128,23 +136,12 @@ impl Hub {
     }
 
     async fn json<T: DeserializeOwned>(&self, call: &Call) -> Result<(HeaderMap, T)> {
-        let (headers, content) = self.read(call).await?;
+        let (headers, content) = self.http.fetch(call, refusal).await?;
         let value = serde_json::from_slice(&content).map_err(|error| {
             let what = format!("does not answer as a Hub does ({})", quoted(&error.to_string()));
             Problem::new(Reason::OriginMisbehaved, format!("{} {what}; check HF_ENDPOINT", host(&self.endpoint)))
         })?;
         Ok((headers, value))
-    }
-
-    async fn read(&self, call: &Call) -> Result<(HeaderMap, Vec<u8>)> {
-        let attempt = || async {
-            let reply = self.http.send(call).await?;
-            if reply.response.status() != StatusCode::OK {
-                return Err(refusal(&reply));
-            }
-            Ok((reply.response.headers().clone(), reply.read(MAX_ANSWER_BYTES, self.http.stall_timeout).await?))
-        };
-        Patience::new(RESOLVE_PATIENCE).retry(attempt).await
     }
 
     fn api_call(&self, repo: &str, view: &str, revision: &str) -> Call {
@@ -161,7 +158,7 @@ impl Hub {
         if let Ok(mut path) = url.path_segments_mut() {
             path.pop_if_empty().extend(segments);
         }
-        Call { authorization: self.authorization.clone(), ..Call::get(url) }
+        Call::get(url).signed_by(self.authorization.clone())
     }
 }
 

@@ -253,7 +253,11 @@ impl Lab {
 
 /// The block of the manual that follows `<!-- tested: NAME -->`.
 pub fn documented(name: &str) -> String {
-    let pages = concat!(include_str!("../../../docs/kubernetes.md"), include_str!("../../../docs/pods.md"));
+    let pages = concat!(
+        include_str!("../../../docs/kubernetes.md"),
+        include_str!("../../../docs/pods.md"),
+        include_str!("../../../docs/credentials.md")
+    );
     let block = pages.split_once(&format!("<!-- tested: {name} -->\n```")).unwrap().1.split_once('\n').unwrap().1;
     block.split_once("```").unwrap().0.into()
 }

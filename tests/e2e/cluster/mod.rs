@@ -14,4 +14,5 @@ mod peers;
 mod pod;
 mod pods;
 mod rollouts;
+mod sources;
 mod tenants;

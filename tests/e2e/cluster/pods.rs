@@ -94,7 +94,8 @@ fn pods_that_come_before_their_model_or_any_node_wait_and_start_by_themselves() 
     );
     lab.create(Pod::new("plain").claiming("early.cold", "current").reporting("/model"));
     lab.try_apply(Pod::new("typo").labelled("erly").0).fails(1, &["has no model erly", "it has early"]);
-    lab.patch("cmodel early", json!({ "spec": { "source": "lab/early" } }));
+    lab.sh("kubectl delete cmodel early");
+    lab.try_resource("CachedModel", "early", json!({ "source": "lab/early", "nodeGroups": ["cold"] })).succeeds();
     lab.await_condition("cmodel early", "Ready=True/ScaledToZero");
 
     lab.label("node2", "cold");

@@ -76,6 +76,8 @@ fn a_deleted_claim_names_the_pods_that_hold_it_and_then_comes_back() {
     let model = lab.cache("held", MIB + 72, &["h100"]);
     lab.create(Pod::new("holder").claiming("held.h100", "current"));
     lab.await_running("holder");
+    lab.patch("pod holder", json!({ "spec": { "activeDeadlineSeconds": 1 } }));
+    eventually("it has ended, and still holds the claim", || lab.pod("holder")["status"]["phase"] == "Failed");
     lab.sh("kubectl delete pvc held.h100 --wait=false");
     assert_says(&lab.await_condition("cmodel held", "Degraded=True/ClaimInUse"), &["delete default/holder"]);
     lab.create(Pod::new("next").labelled("held"));

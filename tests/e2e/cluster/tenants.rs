@@ -6,7 +6,7 @@ use super::{lab::*, pod::Pod};
 use crate::harness::*;
 
 impl Lab {
-    fn cache_in(&self, namespace: &str, name: &str, spec: Value) {
+    pub fn cache_in(&self, namespace: &str, name: &str, spec: Value) {
         let metadata = json!({ "name": name, "namespace": namespace });
         self.try_apply(json!({ "apiVersion": "modelcache.dev/v1alpha1", "kind": "CachedModel", "metadata": metadata, "spec": spec })).succeeds();
     }
@@ -112,6 +112,7 @@ fn a_cluster_model_has_claims_in_the_namespaces_that_it_selects_now() {
     eventually("no new pod can use the claim", || {
         !lab.get("pvc common.h100 -n new")["metadata"]["deletionTimestamp"].is_null()
     });
+    assert_says(&lab.await_condition("ccmodel common", "Degraded=True/ClaimInUse"), &["delete new/p"]);
     eventually("it is a miss", || lab.lookup_as("new", json!({ "name": "common" }))["hit"] == false);
     lab.assert_reads("new/p", "/mnt/models/common", &model);
 

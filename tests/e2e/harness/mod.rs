@@ -1,3 +1,5 @@
+mod backends;
+mod mock;
 mod process;
 mod servers;
 
@@ -9,6 +11,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use backends::{Backend, MINIO_KEYS, Site};
+pub use mock::Mock;
 pub use modelcache_test_origin::{Access, Content, Fault, Framing, Hold, Ranges, TestOrigin, Validator};
 pub use process::{Process, Ran};
 pub use serde_json::{Value, json};
@@ -120,6 +124,19 @@ impl Sandbox {
 
     pub fn run(&self, args: &[&str]) -> Ran {
         self.spawn(args).finish()
+    }
+
+    /// With these variables besides the sandbox's own.
+    pub fn spawn_with(&self, variables: &[(&str, &str)], program: &str, args: &[&str]) -> Process {
+        let mut command = self.command(program, args);
+        command.envs(variables.iter().copied());
+        Process::spawn(command)
+    }
+
+    /// Into a cache folder of its own, so that nothing is found there.
+    pub fn pull_with(&self, variables: &[(&str, &str)], args: &[&str]) -> Ran {
+        let cache = self.path(&format!("cache-{:08x}", fastrand::u32(..)));
+        self.spawn_with(variables, BINARY, &[&["pull", "--cache-dir", &cache], args].concat()).finish()
     }
 
     pub fn try_pull(&self, uri: &str) -> Ran {

@@ -9,11 +9,15 @@ pub struct Server<'a> {
     pub address: String,
 }
 
+pub fn own_loopback() -> String {
+    let own = format!("127.{}.{}.{}", fastrand::u8(1..255), fastrand::u8(..), fastrand::u8(1..255));
+    if cfg!(target_os = "linux") { own } else { "127.0.0.1".into() }
+}
+
 impl Sandbox {
     /// Each server has a loopback address of its own, so nothing can take its port while it restarts.
     pub fn server(&self, args: &[&str]) -> Server<'_> {
-        let own = format!("127.{}.{}.{}", fastrand::u8(1..255), fastrand::u8(..), fastrand::u8(1..255));
-        let listen = format!("{}:0", if cfg!(target_os = "linux") { &own } else { "127.0.0.1" });
+        let listen = format!("{}:0", own_loopback());
         let mut process = self.spawn(&[args, &["--listen", &listen]].concat());
         let address = process.logged("listening on ");
         Server { sandbox: self, args: args.iter().map(|arg| arg.to_string()).collect(), process, address }

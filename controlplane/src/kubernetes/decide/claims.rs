@@ -26,6 +26,8 @@ pub struct Claims<'a> {
     usage: &'a Usage,
     /// By the name of the volume that it should have.
     claims: HashMap<String, &'a PersistentVolumeClaim>,
+    /// Each model's volumes that pods hold.
+    in_use: HashMap<ModelKey, Vec<&'a String>>,
     wanted: HashSet<String>,
     /// The models that have been planned for, each with its groups.
     planned: HashMap<ModelKey, HashSet<String>>,
@@ -49,7 +51,14 @@ impl<'a> Claims<'a> {
             (names::of_reader_volume(&it.namespace().unwrap_or_default(), &it.name_any()), it)
         };
         let claims = cluster.reader_claims.iter().map(|it| by_volume(it)).collect();
-        Self { cluster, usage, claims, wanted: HashSet::new(), planned: HashMap::new() }
+        let mut in_use = HashMap::<_, Vec<_>>::new();
+        for volume in usage.by_volume.keys() {
+            named(&cluster.volumes, volume)
+                .and_then(model_of)
+                .into_iter()
+                .for_each(|key| in_use.entry(key).or_default().push(volume));
+        }
+        Self { cluster, usage, claims, in_use, wanted: HashSet::new(), planned: HashMap::new() }
     }
 
     pub fn plan(&mut self, key: &ModelKey, placement: &Placement) -> Plan {
@@ -66,7 +75,24 @@ impl<'a> Claims<'a> {
                 plan.bound.push(key.claim_name(name));
             }
         }
+        let revoked = self.in_use.get(key).into_iter().flatten().filter(|volume| self.is_revoked(key, volume));
+        let intruders: Vec<_> = revoked.flat_map(|volume| &self.usage.by_volume[*volume]).collect();
+        if !intruders.is_empty() {
+            let message = format!(
+                "pods of namespaces that it is not for still have its folder mounted; delete {}",
+                some_of(intruders)
+            );
+            plan.problem.get_or_insert(Problem::new(Reason::ClaimInUse, message));
+        }
         plan
+    }
+
+    /// Call once the model is planned.
+    fn is_revoked(&self, key: &ModelKey, volume: &str) -> bool {
+        let group = volume.rsplit('.').next().unwrap_or_default();
+        key.is_of_cluster()
+            && !self.wanted.contains(volume)
+            && self.planned.get(key).is_some_and(|groups| groups.contains(group))
     }
 
     fn storage<'b>(
@@ -121,10 +147,8 @@ impl<'a> Claims<'a> {
         let mut steps = Vec::new();
         for volume in self.cluster.volumes.iter().filter(|it| !self.wanted.contains(&it.name_any())) {
             let (Some(key), name) = (model_of(volume), volume.name_any()) else { continue };
-            let group = name.rsplit('.').next().unwrap_or_default();
-            let is_revoked = self.planned.get(&key).is_some_and(|groups| groups.contains(group));
             let claim = self.claims.remove(&name);
-            if is_revoked || !self.usage.by_volume.contains_key(&name) {
+            if self.is_revoked(&key, &name) || !self.usage.by_volume.contains_key(&name) {
                 steps.extend(claim.map_or_else(|| Step::delete(&**volume), Step::delete));
             }
         }

@@ -22,6 +22,8 @@ pub struct DaemonDefaults {
     pub image_pull_secrets: Vec<Value>,
     /// More variables for every daemon, as in a container.
     pub env: Vec<Value>,
+    /// The ConfigMap with further CAs, as a source of a projected volume.
+    pub extra_cas: Option<Value>,
     #[serde(skip)]
     flaw: Option<Problem>,
 }

@@ -4,6 +4,7 @@ pub mod claims;
 pub mod daemon;
 pub mod drift;
 pub mod health;
+pub mod identity;
 pub mod membership;
 pub mod objects;
 pub mod placement;

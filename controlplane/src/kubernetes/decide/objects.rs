@@ -129,6 +129,10 @@ impl Blueprint<'_> {
     }
 
     fn unmarked_daemon_set(&self) -> Value {
+        let trust = [
+            json!({ "serviceAccountToken": { "audience": PRODUCT, "expirationSeconds": 3600, "path": "token" } }),
+            json!({ "configMap": { "name": CA } }),
+        ];
         let any_daemon = json!({ "app.kubernetes.io/name": PRODUCT, COMPONENT: "daemon" });
         json!({
             "metadata": metadata(self.group, "daemon", Some(&self.settings.namespace), &self.name()),
@@ -159,10 +163,7 @@ impl Blueprint<'_> {
                         "containers": [self.daemon_container()],
                         "volumes": [
                             { "name": "cache", "persistentVolumeClaim": { "claimName": self.name() } },
-                            { "name": "trust", "projected": { "sources": [
-                                { "serviceAccountToken": { "audience": PRODUCT, "expirationSeconds": 3600, "path": "token" } },
-                                { "configMap": { "name": CA } },
-                            ] } },
+                            { "name": "trust", "projected": { "sources": trust.iter().chain(&self.settings.daemon.extra_cas).collect::<Vec<_>>() } },
                         ],
                     },
                 },

@@ -36,17 +36,24 @@ pub fn usage(cluster: &Snapshot) -> Usage {
         for (claim, volume) in pod.claims() {
             let behind = names::of_reader_volume(&namespace, claim);
             let Some(key) = named(&cluster.volumes, &behind).and_then(model_of) else { continue };
+            // As Kubernetes sees it, a pod holds its claim from when it has a node until it is deleted.
+            if node.is_some() {
+                usage.by_volume.entry(behind).or_default().push(format!("{namespace}/{}", pod.name_any()));
+            }
+            if pod.has_ended() {
+                continue;
+            }
             let pods = usage.by_model.entry(key.clone()).or_default();
-            let names = || pod.names_mounted(volume).map(String::from);
+            let names = || pod.names_mounted(volume).map(|name| name.unwrap_or(CURRENT).to_owned());
             pods.anywhere.extend(names());
-            // A pod with no node holds no claim, as Kubernetes sees it.
             let Some(node) = &node else { continue };
-            usage.by_volume.entry(behind).or_default().push(format!("{namespace}/{}", pod.name_any()));
             pods.by_node.entry(node.clone()).or_default().extend(names());
             let mounts = usage.by_node.entry(node.clone()).or_default().entry(key).or_default();
             mounts.names.extend(names());
             if names().any(|name| name == CURRENT) {
-                let made = pod.creation_timestamp().map_or(0, |at| at.0.as_second().unsigned_abs());
+                // One that does not say which revision it reads holds them all.
+                let made = pod.creation_timestamp().filter(|_| pod.names_mounted(volume).all(|name| name.is_some()));
+                let made = made.map_or(0, |at| at.0.as_second().unsigned_abs());
                 mounts.current_since = Some(mounts.current_since.map_or(made, |since| since.min(made)));
             }
         }
@@ -63,7 +70,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_mount_names_its_first_folder_and_anything_vaguer_follows_current() {
+    fn a_mount_names_its_first_folder_and_anything_vaguer_holds_all() {
         let pod = |namespace: &str, made: &str, mount: serde_json::Value| {
             let spec = json!({
                 "nodeName": "n",
@@ -84,7 +91,10 @@ mod tests {
         let at = |field: &str, path: &str| json!({ "name": "v", "mountPath": "/m", field: path });
         assert_eq!(mounts(vec![pod("team", "10", at("subPath", "./abc/onnx"))]), ("abc".into(), None));
         assert_eq!(mounts(vec![pod("stranger", "10", at("subPath", "abc"))]), ("".into(), None));
-        let vague = vec![pod("team", "20", at("subPath", "")), pod("team", "10", at("subPathExpr", "$(REVISION)"))];
-        assert_eq!(mounts(vague), ("current".into(), Some(10)));
+        let following = ["20", "10"].map(|made| pod("team", made, at("subPath", "current")));
+        assert_eq!(mounts(following.into()), ("current".into(), Some(10)));
+        for vague in [at("subPath", ""), at("subPathExpr", "$(REVISION)")] {
+            assert_eq!(mounts(vec![pod("team", "10", vague)]), ("current".into(), Some(0)));
+        }
     }
 }

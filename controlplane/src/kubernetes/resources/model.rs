@@ -39,7 +39,7 @@ use crate::{
 #[kube(printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#)]
 #[serde(rename_all = "camelCase")]
 pub struct CachedModelSpec {
-    /// hf://owner/model, with an optional /path and @revision, or the http(s) URL of one file.
+    /// hf://owner/model, with an optional /path and @revision; an s3://, gs://, az:// or oci:// URI; or the http(s) URL of one file.
     #[schemars(length(min = 1, max = 8192))]
     pub source: String,
     /// The CacheNodeGroups whose nodes should hold the model.
@@ -60,9 +60,13 @@ pub struct CachedModelSpec {
         "message": "give the 64 hex digits from sha256sum",
     }]))]
     pub sha256: String,
-    /// A Secret with the keys HF_TOKEN, HF_ENDPOINT or both. It is in the model's namespace, or for a ClusterCachedModel in modelcache's own.
+    /// A Secret with the keys and the endpoint of the source, under the names of the usual variables. It is in the model's namespace, or for a ClusterCachedModel in modelcache's own.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secret_ref: Option<SecretRef>,
+    /// A ServiceAccount of the same namespace as the Secret, whose cloud identity reads the source. A Role there must lend it to modelcache.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    #[schemars(length(max = 253), regex(pattern = "^([a-z0-9]([-.a-z0-9]*[a-z0-9])?)?$"))]
+    pub service_account_name: String,
     /// How many nodes of each group fetch the model ahead of need. All, by default. Any other node fetches it when a pod lands there.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
@@ -160,10 +164,19 @@ pub struct Display {
 }
 
 impl From<Spec> for CachedModelSpec {
-    fn from(Spec { source, node_groups, include, exclude, sha256, secret, copies }: Spec) -> Self {
+    fn from(Spec { source, node_groups, include, exclude, sha256, secret, service_account, copies }: Spec) -> Self {
         let (secret_ref, copies) =
             (secret.map(|name| SecretRef { name }), copies.map(|it| it.try_into().unwrap_or(i32::MAX)));
-        Self { source, node_groups, include, exclude, sha256, secret_ref, copies }
+        Self {
+            source,
+            node_groups,
+            include,
+            exclude,
+            sha256,
+            secret_ref,
+            service_account_name: service_account.unwrap_or_default(),
+            copies,
+        }
     }
 }
 
@@ -182,7 +195,8 @@ impl ClusterCachedModel {
 
 impl AnyModel<'_> {
     pub fn model(self) -> Result<Model> {
-        let CachedModelSpec { source, node_groups, include, exclude, sha256, secret_ref, copies } = self.spec.clone();
+        let CachedModelSpec { source, node_groups, include, exclude, sha256, secret_ref, service_account_name, copies } =
+            self.spec.clone();
         let ObjectMeta { namespace, name, uid, generation, annotations, .. } = self.metadata;
         let (name, secret) = (name.as_deref().unwrap_or_default(), secret_ref.map(|it| it.name));
         Ok(Model {
@@ -192,7 +206,16 @@ impl AnyModel<'_> {
             },
             uid: uid.clone().unwrap_or_default(),
             generation: generation.unwrap_or(0),
-            spec: Spec { source, node_groups, include, exclude, sha256, secret, copies: copies.map(i32::unsigned_abs) },
+            spec: Spec {
+                source,
+                node_groups,
+                include,
+                exclude,
+                sha256,
+                secret,
+                service_account: Some(service_account_name).filter(|name| !name.is_empty()),
+                copies: copies.map(i32::unsigned_abs),
+            },
             refresh: annotations.as_ref().and_then(|it| it.get(REFRESH)).cloned().unwrap_or_default(),
         })
     }

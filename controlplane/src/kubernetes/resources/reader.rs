@@ -2,7 +2,6 @@
 
 use k8s_openapi::api::core::v1::{PersistentVolumeClaimVolumeSource, Pod, VolumeMount};
 use kube::{Resource, api::ObjectMeta};
-use modelcache_manifest::CURRENT;
 use serde::Deserialize;
 
 use crate::kubernetes::names::WAIT_CONTAINER;
@@ -13,6 +12,14 @@ pub struct Reader {
     pub metadata: ObjectMeta,
     #[serde(default)]
     spec: Spec,
+    #[serde(default)]
+    status: Status,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    phase: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -43,6 +50,10 @@ impl Reader {
         self.spec.node_name.as_deref()
     }
 
+    pub fn has_ended(&self) -> bool {
+        ["Succeeded", "Failed"].contains(&self.status.phase.as_str())
+    }
+
     /// Each claim that could be a model's, with the volume's name.
     pub fn claims(&self) -> impl Iterator<Item = (&str, &str)> {
         let claims = self
@@ -53,14 +64,14 @@ impl Reader {
         claims.filter(|(claim, _)| claim.contains('.'))
     }
 
-    /// The revisions and links that it mounts of a volume. The whole volume, or a path that only the kubelet knows,
-    /// counts as `current`.
-    pub fn names_mounted<'a>(&'a self, volume: &'a str) -> impl Iterator<Item = &'a str> {
+    /// The revisions and links that it mounts of a volume. `None` is the whole volume, or a path that only the kubelet
+    /// knows.
+    pub fn names_mounted<'a>(&'a self, volume: &'a str) -> impl Iterator<Item = Option<&'a str>> {
         let containers =
             self.spec.init_containers.iter().filter(|it| it.name != WAIT_CONTAINER).chain(&self.spec.containers);
         containers.flat_map(|it| &it.volume_mounts).filter(move |mount| mount.name == volume).map(|mount| {
             let path = mount.sub_path.as_ref().or(mount.sub_path_expr.as_ref()).map_or("", String::as_str);
-            path.split('/').find(|part| !["", "."].contains(part)).filter(|part| !part.contains('$')).unwrap_or(CURRENT)
+            path.split('/').find(|part| !["", "."].contains(part)).filter(|part| !part.contains('$'))
         })
     }
 }

@@ -96,7 +96,7 @@ pub fn mounts(wishes: &Wishes, offered: &[Offered], group: &Name, pod: &Value) -
             name: wish.name.clone(),
             claim: it.model.key.claim_name(group),
             path: wish.path.clone(),
-            revision: it.status.rollout.mounted_as(&sub_path, &it.model).map(|revision| revision.pin.revision()),
+            revision: it.status.rollout.mounted_as(&sub_path).map(|revision| revision.pin.revision()),
             sub_path,
             is_of_hub: it.model.spec.request().is_ok_and(|request| matches!(request.source, Source::Hub(_))),
         });

@@ -1,0 +1,183 @@
+use std::{sync::Arc, time::SystemTime};
+
+use modelcache_manifest::{Name, Problem, Result};
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey, AwsCredential};
+use percent_encoding::percent_decode_str;
+use reqwest::Method;
+use serde::Deserialize;
+use url::Url;
+
+use super::{
+    Page, below,
+    exchange::{self, ASSUMED_LIFETIME, ToMetadata},
+    session::{Granted, Key},
+};
+use crate::{
+    Credentials, Patience, RESOLVE_PATIENCE,
+    credentials::names::*,
+    headers,
+    http::{Call, Http},
+};
+
+fn aws(service: &str, region: &str) -> Url {
+    let domain = if region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" };
+    Url::parse(&format!("https://{service}.{region}.{domain}")).expect("a region is a DNS label")
+}
+
+pub fn locate(bucket: &str, region: &str, credentials: &Credentials) -> Result<Url> {
+    let scheme = if credentials.flag(S3_USE_HTTPS)? == Some(false) { "http" } else { "https" };
+    let own = credentials.endpoint(AWS_ENDPOINT_URL_S3, scheme)?;
+    // AWS's certificates cover one label, so a name with dots goes in the path.
+    let is_virtual =
+        credentials.flag(S3_USE_VIRTUAL_BUCKET)?.unwrap_or(own.is_none() && bucket.parse::<Name>().is_ok());
+    let mut url = own.unwrap_or_else(|| aws("s3", region));
+    if !is_virtual {
+        return Ok(below(&url, &format!("/{bucket}")));
+    }
+    let unfit = || {
+        Problem::invalid(format!(
+            "the bucket cannot be part of the endpoint's name; set {S3_USE_VIRTUAL_BUCKET} to false"
+        ))
+    };
+    let host = format!("{bucket}.{}", url.domain().ok_or_else(unfit)?);
+    url.set_host(Some(&host)).map_err(|_| unfit())?;
+    Ok(url)
+}
+
+/// S3 tells anyone where a bucket is, and refuses a signature for any other region.
+pub async fn region(http: &Http, bucket: &str, credentials: &Credentials) -> Result<String> {
+    let given = credentials.get(AWS_REGION).map(str::parse::<Name>).transpose().map_err(|it| it.about(AWS_REGION))?;
+    let guess = given.as_ref().map_or("us-east-1", Name::as_str);
+    if given.is_some() && credentials.get(AWS_ENDPOINT_URL_S3).is_some() {
+        return Ok(guess.into());
+    }
+    let call = Call { method: Method::HEAD, ..Call::get(locate(bucket, guess, credentials)?) };
+    let reply = Patience::new(RESOLVE_PATIENCE).retry(|| http.send(&call)).await?;
+    let told = headers::text(reply.response.headers(), "x-amz-bucket-region").filter(|it| it.parse::<Name>().is_ok());
+    Ok(told.unwrap_or(guess).into())
+}
+
+pub fn page(content: &[u8]) -> Option<Page> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Listed {
+        is_truncated: bool,
+        next_continuation_token: Option<String>,
+        encoding_type: Option<String>,
+        #[serde(default)]
+        contents: Vec<Object>,
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Object {
+        key: String,
+        size: u64,
+    }
+    let listed: Listed = quick_xml::de::from_reader(content).ok()?;
+    let object = |Object { key, size }| match listed.encoding_type.as_deref() {
+        Some("url") => Some((percent_decode_str(&key.replace('+', " ")).decode_utf8().ok()?.into(), size)),
+        _ => Some((key, size)),
+    };
+    let next =
+        if listed.is_truncated { Some(listed.next_continuation_token.filter(|it| !it.is_empty())?) } else { None };
+    Some(Page { objects: listed.contents.into_iter().map(object).collect::<Option<_>>()?, next })
+}
+
+/// With nothing given it is anonymous: the machine's own identity is never tried unasked.
+pub async fn key(http: &Http, region: &str, credentials: &Credentials) -> Result<Granted> {
+    let pair = |a, b| match (credentials.word(a)?, credentials.word(b)?) {
+        (Some(_), None) | (None, Some(_)) => Err(Problem::invalid(format!("{a} and {b} go together; give both"))),
+        (a, b) => Ok(a.zip(b)),
+    };
+    if credentials.flag(S3_ANONYMOUS)? == Some(true) {
+        return Ok((Key::Anonymous, None));
+    }
+    if let Some((id, secret)) = pair(AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY)? {
+        let token = credentials.word(AWS_SESSION_TOKEN)?.map(String::from);
+        return Ok((Key::Aws(Arc::new(AwsCredential { key_id: id.into(), secret_key: secret.into(), token })), None));
+    }
+    if let Some((role, token)) = pair(AWS_ROLE_ARN, AWS_WEB_IDENTITY_TOKEN)? {
+        let service = credentials.endpoint(AWS_ENDPOINT_URL_STS, "https")?.unwrap_or_else(|| aws("sts", region));
+        return assume_role(http, service, role, token).await;
+    }
+    if credentials.flag(INSTANCE_IDENTITY)? == Some(true) { of_instance().await } else { Ok((Key::Anonymous, None)) }
+}
+
+async fn assume_role(http: &Http, service: Url, role: &str, token: &str) -> Result<Granted> {
+    #[derive(Deserialize)]
+    struct Answer {
+        #[serde(rename = "AssumeRoleWithWebIdentityResult")]
+        outcome: Outcome,
+    }
+    #[derive(Deserialize)]
+    struct Outcome {
+        #[serde(rename = "Credentials")]
+        keys: Keys,
+    }
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Keys {
+        access_key_id: String,
+        secret_access_key: String,
+        session_token: String,
+        expiration: String,
+    }
+    let fields = [
+        ("Action", "AssumeRoleWithWebIdentity"),
+        ("Version", "2011-06-15"),
+        ("RoleSessionName", "modelcache"),
+        ("RoleArn", role),
+        ("WebIdentityToken", token),
+    ];
+    let call = exchange::form(service, &fields);
+    let answer = quick_xml::de::from_reader::<_, Answer>(&http.fetch(&call, exchange::refusal).await?.1[..]);
+    let fits_a_header =
+        |keys: &Keys| keys.access_key_id.bytes().chain(keys.session_token.bytes()).all(|it| it.is_ascii_graphic());
+    let keys =
+        answer.ok().map(|it| it.outcome.keys).filter(fits_a_header).ok_or_else(|| exchange::unreadable(&call))?;
+    let lifetime =
+        humantime::parse_rfc3339(&keys.expiration).ok().and_then(|end| end.duration_since(SystemTime::now()).ok());
+    let token = Some(keys.session_token).filter(|token| !token.is_empty());
+    let key = AwsCredential { key_id: keys.access_key_id, secret_key: keys.secret_access_key, token };
+    Ok((Key::Aws(Arc::new(key)), lifetime.or(ASSUMED_LIFETIME)))
+}
+
+/// An EC2 instance's role, or a container's on ECS or EKS.
+async fn of_instance() -> Result<Granted> {
+    let mut builder = AmazonS3Builder::new()
+        .with_bucket_name("unused")
+        .with_http_connector(ToMetadata)
+        .with_retry(exchange::few_retries());
+    for (variable, key) in [
+        ("AWS_EC2_METADATA_SERVICE_ENDPOINT", AmazonS3ConfigKey::MetadataEndpoint),
+        ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", AmazonS3ConfigKey::ContainerCredentialsRelativeUri),
+        ("AWS_CONTAINER_CREDENTIALS_FULL_URI", AmazonS3ConfigKey::ContainerCredentialsFullUri),
+        ("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", AmazonS3ConfigKey::ContainerAuthorizationTokenFile),
+    ] {
+        if let Ok(value) = std::env::var(variable) {
+            builder = builder.with_config(key, value.trim_end_matches('/'));
+        }
+    }
+    let key = async { builder.build()?.credentials().get_credential().await };
+    Ok((Key::Aws(key.await.map_err(exchange::no_instance_identity)?), ASSUMED_LIFETIME))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn aws_gets_the_bucket_in_its_host_and_any_other_endpoint_in_its_path() {
+        let at = |bucket, settings: &[(&str, &str)]| {
+            let credentials = settings.iter().fold(Credentials::default(), |all, (name, value)| all.with(name, value));
+            locate(bucket, "eu-west-1", &credentials).unwrap().to_string()
+        };
+        assert_eq!(at("b", &[]), "https://b.s3.eu-west-1.amazonaws.com/");
+        assert_eq!(at("a.b", &[]), "https://s3.eu-west-1.amazonaws.com/a.b");
+        assert_eq!(at("b", &[("S3_ENDPOINT", "minio:9000/"), (S3_USE_HTTPS, "0")]), "http://minio:9000/b");
+        assert_eq!(
+            at("b", &[("AWS_ENDPOINT_URL", "https://r2.dev"), (S3_USE_VIRTUAL_BUCKET, "True")]),
+            "https://b.r2.dev/"
+        );
+    }
+}

@@ -1,0 +1,67 @@
+//! Which Hub is meant, and who gets its token.
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use modelcache_manifest::{Problem, Result};
+use percent_encoding::percent_decode_str;
+use reqwest::header::HeaderValue;
+use url::Url;
+
+use crate::{
+    Credentials,
+    credentials::names::{HF_ENDPOINT as ENDPOINT, HF_TOKEN as TOKEN},
+    http::secret_header,
+};
+
+const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
+
+impl Credentials {
+    /// Without its user and password, which are no part of a model's identity.
+    pub(crate) fn hub_endpoint(&self) -> Result<Url> {
+        let mut url = self.endpoint_as_given()?;
+        let _ = (url.set_username(""), url.set_password(None));
+        Ok(url)
+    }
+
+    fn endpoint_as_given(&self) -> Result<Url> {
+        let text = self.get(ENDPOINT).unwrap_or(DEFAULT_ENDPOINT);
+        let url = Url::parse(text.trim_end_matches('/')).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        url.ok_or_else(|| Problem::invalid(format!("{ENDPOINT} is not a URL; write it like {DEFAULT_ENDPOINT}")))
+    }
+
+    /// The token, if it is meant for `endpoint`. A pin may name another endpoint than the credentials now do.
+    pub(crate) fn hub_authorization(&self, endpoint: &Url) -> Result<Option<HeaderValue>> {
+        let given = self.endpoint_as_given()?;
+        let value = match self.word(TOKEN)? {
+            _ if !given.username().is_empty() || given.password().is_some() => {
+                let pair = format!("{}:{}", given.username(), given.password().unwrap_or_default());
+                format!("Basic {}", BASE64_STANDARD.encode(percent_decode_str(&pair).collect::<Vec<_>>()))
+            }
+            Some(token) => format!("Bearer {token}"),
+            None => return Ok(None),
+        };
+        (given.origin() == endpoint.origin()).then(|| secret_header(&value)).transpose()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_goes_only_to_the_endpoint_that_stands_beside_it() {
+        let credentials =
+            Credentials::new([(TOKEN.into(), "t\r\n".into()), (ENDPOINT.into(), "https://a/hub/".into())]);
+        let header = |endpoint: &str| credentials.hub_authorization(&endpoint.parse().unwrap()).unwrap();
+        assert_eq!(header("https://a/hub").unwrap(), "Bearer t");
+        assert_eq!(header("https://b/hub"), None);
+        assert_eq!(header("http://a/hub"), None);
+    }
+
+    #[test]
+    fn a_password_in_the_endpoint_is_a_credential_and_no_part_of_the_address() {
+        let credentials = Credentials::new([(ENDPOINT.into(), "https://me:p%40ss@a/hub".into())]);
+        let endpoint = credentials.hub_endpoint().unwrap();
+        assert_eq!(endpoint.as_str(), "https://a/hub");
+        assert_eq!(credentials.hub_authorization(&endpoint).unwrap().unwrap(), "Basic bWU6cEBzcw==");
+    }
+}

@@ -1,0 +1,92 @@
+//! What all requests of a process share: connections, the limits for each host, and the guard.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use modelcache_manifest::{Digest, Problem, Reason, Result, causes};
+use tokio::sync::broadcast;
+use url::Url;
+
+use crate::{
+    Credentials, Guard,
+    credentials::names::CA,
+    gate::Gate,
+    guard::{PublicNames, public_addresses},
+    http::Http,
+    roots,
+};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_CLIENTS: usize = 64;
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
+const LOOKUP_STANDS: Duration = Duration::from_secs(60);
+
+pub struct Network {
+    pub refusals: broadcast::Sender<(String, Duration)>,
+    pub gates: Mutex<HashMap<String, Arc<Gate>>>,
+    pub stall_timeout: Duration,
+    guard: Guard,
+    has_proxy: bool,
+    /// One for each set of further CAs, so that no model uses a connection that only another would trust.
+    clients: Mutex<HashMap<Option<Digest>, reqwest::Client>>,
+    looked_up: Mutex<HashMap<String, Instant>>,
+}
+
+impl Network {
+    pub fn new(stall_timeout: Duration, guard: Guard) -> Self {
+        let names = ["HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY", "https_proxy", "http_proxy", "all_proxy"];
+        let has_proxy = names.iter().any(|name| std::env::var_os(name).is_some_and(|value| !value.is_empty()));
+        let (gates, clients, looked_up) = Default::default();
+        Self { refusals: broadcast::Sender::new(64), gates, stall_timeout, guard, has_proxy, clients, looked_up }
+    }
+
+    pub fn gate(&self, host: String) -> Arc<Gate> {
+        self.gates.lock().unwrap().entry(host).or_default().clone()
+    }
+
+    pub fn http(self: &Arc<Self>, credentials: &Credentials) -> Result<Arc<Http>> {
+        let (roots, mut clients) = (credentials.get(CA), self.clients.lock().unwrap());
+        if clients.len() >= MAX_CLIENTS {
+            clients.clear();
+        }
+        let client = match clients.get(&roots.map(Digest::of)) {
+            Some(client) => client.clone(),
+            None => clients.entry(roots.map(Digest::of)).or_insert(self.client(roots)?).clone(),
+        };
+        Ok(Arc::new(Http { client, network: self.clone() }))
+    }
+
+    fn client(&self, more_roots: Option<&str>) -> Result<reqwest::Client> {
+        let builder = reqwest::Client::builder()
+            .tls_backend_preconfigured(roots::client_config(more_roots)?)
+            // HTTP/2 would put every range on one connection.
+            .http1_only()
+            .redirect(reqwest::redirect::Policy::none())
+            .user_agent(concat!("modelcache/", env!("CARGO_PKG_VERSION")))
+            .connect_timeout(CONNECT_TIMEOUT)
+            .pool_idle_timeout(Duration::from_secs(20));
+        let client = if self.guard.denies_local { builder.dns_resolver(PublicNames) } else { builder }.build();
+        client.map_err(|error| Problem::new(Reason::Internal, format!("HTTP cannot be set up: {}", causes(&error))))
+    }
+
+    /// A proxy resolves names by itself, so they are looked up here too. One that only the proxy knows has to pass.
+    pub async fn permit(&self, url: &Url) -> Result<()> {
+        self.guard.check(url)?;
+        let Some(name) = url.domain().filter(|_| self.guard.denies_local && self.has_proxy) else { return Ok(()) };
+        if self.looked_up.lock().unwrap().get(name).is_some_and(|at| at.elapsed() < LOOKUP_STANDS) {
+            return Ok(());
+        }
+        if let Ok(Err(error)) = tokio::time::timeout(LOOKUP_TIMEOUT, public_addresses(name)).await
+            && let Some(forbidden) = error.downcast_ref::<Problem>()
+        {
+            return Err(forbidden.clone());
+        }
+        let mut looked_up = self.looked_up.lock().unwrap();
+        looked_up.retain(|_, at| at.elapsed() < LOOKUP_STANDS);
+        looked_up.insert(name.into(), Instant::now());
+        Ok(())
+    }
+}

@@ -1,0 +1,163 @@
+//! MinIO, Azurite and a GCS emulator, filled by the clouds' own SDKs.
+
+use crate::{crashes::pieces_kept, harness::*};
+
+const ODD_NAMES: [&str; 7] =
+    [" padded ", "100%25 sure%", "a b+c", "q?x=1&y#z", "sub/模型 ü.bin", "x<y>&'\"", "~(!*$,;:@)"];
+
+fn behaves_as_a_folder(sandbox: &Sandbox, store: &Backend) {
+    let (weights, small, empty) = (Content::noise(1, 5 * MIB + 1), Content::new("small"), Content::new(""));
+    let odd = ODD_NAMES.map(|name| format!("m/{name}"));
+    let mut objects = vec![
+        ("m/w.bin", &weights),
+        ("m/empty", &empty),
+        ("m/sub/", &empty),
+        ("m-hf/w.bin", &small),
+        ("only-marker/", &empty),
+    ];
+    objects.extend(odd.iter().map(|key| (key.as_str(), &small)));
+    objects.extend(["shards/q-00001-of-00002.gguf", "shards/q-00002-of-00002.gguf"].map(|key| (key, &small)));
+    store.upload(&objects);
+
+    let mut expected = [&ODD_NAMES[..], &["empty", "w.bin"]].concat();
+    expected.sort();
+    for key in ["m", "m/"] {
+        let folder = store.pull(key, &[]).folder();
+        assert_eq!(files_in(&folder), expected);
+        assert!(weights.is_in(&folder.join("w.bin")) && ODD_NAMES.iter().all(|name| small.is_in(&folder.join(name))));
+    }
+    assert_eq!(files_in(&store.pull("m/a b+c", &[]).folder()), ["a b+c"]);
+    assert_eq!(files_in(&store.pull("", &["--include", "*/w.bin"]).folder()), ["m-hf/w.bin", "m/w.bin"]);
+    store.pull("m/w.bin", &["--sha256", weights.sha256()]).succeeds();
+    store.pull("m-hf", &["--sha256", weights.sha256()]).fails(1, &[weights.sha256(), small.sha256()]);
+    for absent in ["absent", "only-marker", "m/w"] {
+        store.pull(absent, &[]).fails(1, &["no such object, and no file in such a folder"]);
+    }
+    store.pull("shards", &["--exclude", "*2-of*"]).fails(1, &["drops", "q-00002-of-00002.gguf"]);
+    sandbox.pull_with(&store.access(), &[&store.uri("m").replace("models", "absent")]).fails(1, &["no such bucket"]);
+
+    // The pull is stopped in the middle, and the object replaced by another of the same size.
+    let [old, new] = [2, 3].map(|seed| Content::noise(seed, 7 * MIB));
+    store.upload(&[("live/w.bin", &old)]);
+    let mut pull =
+        sandbox.spawn_with(&store.access(), BINARY, &["pull", &store.uri("live"), "--origin-bandwidth", "1M"]);
+    eventually("it has begun", || pieces_kept(&sandbox.cache()) > 0);
+    pull.signal(nix::sys::signal::Signal::SIGSTOP);
+    store.upload(&[("live/w.bin", &new)]);
+    pull.signal(nix::sys::signal::Signal::SIGCONT);
+    pull.logged("changed during the download");
+    assert!(new.is_in(&pull.finish().folder().join("w.bin")));
+}
+
+#[test]
+fn s3_behaves_as_a_folder() {
+    let sandbox = Sandbox::new();
+    behaves_as_a_folder(&sandbox, &sandbox.site().minio(&[]));
+}
+
+#[test]
+fn gcs_behaves_as_a_folder() {
+    let sandbox = Sandbox::new();
+    behaves_as_a_folder(&sandbox, &sandbox.site().gcs_emulator());
+}
+
+#[test]
+fn azure_behaves_as_a_folder_under_both_its_names() {
+    let sandbox = Sandbox::new();
+    let azurite = sandbox.site().azurite();
+    behaves_as_a_folder(&sandbox, &azurite);
+    let pulled = sandbox.pull_with(&azurite.access(), &["https://tester.blob.core.windows.net/models/m/a%20b+c"]);
+    assert_eq!(files_in(&pulled.folder()), ["a b+c"]);
+
+    let script = "import os, datetime, azure.storage.blob as blob
+key = os.environ['AZURE_STORAGE_CONNECTION_STRING'].split('AccountKey=')[1].split(';')[0]
+print(blob.generate_container_sas('tester', 'models', key, permission='rl', expiry=datetime.datetime(2099, 1, 1)))";
+    let token = sandbox.spawn_with(&azurite.access(), "kserve-python", &["-c", script]).finish().succeeds().stdout;
+    let endpoint = format!("{}/tester", azurite.url);
+    let pull = |name, value| {
+        sandbox.pull_with(
+            &[("AZURE_STORAGE_ENDPOINT", &endpoint), ("AZURE_STORAGE_ACCOUNT", "tester"), (name, value)],
+            &["az://models/m"],
+        )
+    };
+    pull("AZURE_STORAGE_SAS_TOKEN", &token).succeeds();
+    assert!(!pull("AZURE_STORAGE_ACCESS_KEY", "d3Jvbmc=").fails(1, &["refuses access"]).stderr.contains("d3Jvbmc"));
+}
+
+#[test]
+fn thousands_of_keys_all_arrive_with_the_bucket_in_the_hosts_name() {
+    let sandbox = Sandbox::new();
+    let minio = sandbox.site().minio(&[
+        ("MINIO_DOMAIN", "minio.test"),
+        ("MINIO_SITE_REGION", "us-east-1"),
+        ("MINIO_DRIVE_SYNC", "off"),
+    ]);
+    let (names, content): (Vec<_>, _) =
+        ((0..2500).map(|index| format!("many/{index:04}")).collect(), Content::new("x"));
+    minio.upload(&names.iter().map(|name| (name.as_str(), &content)).collect::<Vec<_>>());
+    // MinIO stands in for the proxy, so that no name has to resolve.
+    let settings =
+        [("AWS_ENDPOINT_URL", "http://minio.test"), ("S3_USE_VIRTUAL_BUCKET", "true"), ("HTTP_PROXY", &minio.url)];
+    assert_eq!(files_in(&sandbox.pull_with(&[&MINIO_KEYS[..], &settings].concat(), &["s3://models"]).folder()), names);
+}
+
+#[test]
+fn only_a_checksum_of_the_whole_object_counts_as_its_digest() {
+    let (sandbox, content) = (Sandbox::new(), Content::noise(1, 11 * MIB));
+    let minio = sandbox.site().minio(&[]);
+    for (how, verification) in [(None, "Recorded"), (Some("multipart"), "Recorded"), (Some("sha256"), "Verified")] {
+        minio.upload_as(how, &[("w.bin", &content)]);
+        let report = minio.pull("w.bin", &["--output", "json"]).succeeds().json();
+        assert_eq!(
+            (text(&report["verification"]), text(&report["files"][0]["sha256"])),
+            (verification, content.sha256()),
+            "{how:?}"
+        );
+    }
+}
+
+#[test]
+fn a_listing_that_breaks_off_yields_no_model() {
+    let page = |more: &str| {
+        format!(
+            "<ListBucketResult><IsTruncated>true</IsTruncated>{more}<Contents><Key>m/a</Key><Size>1</Size></Contents></ListBucketResult>"
+        )
+    };
+    let first = page("<NextContinuationToken>2</NextContinuationToken>");
+    for (second, cause) in [
+        ((500, String::new()), "answered 500"),
+        ((403, "<Error><Code>ExpiredToken</Code><Message>key-id</Message></Error>".into()), "refuses access"),
+        ((200, first[..70].into()), "cut off or malformed"),
+        ((200, page("")), "cut off or malformed"),
+        ((200, first.clone()), "never ends"),
+        ((200, first.replace("m/a", "m-hf/a")), "strays"),
+    ] {
+        let (sandbox, first) = (Sandbox::new(), first.clone());
+        let store = Mock::start(move |request| match request {
+            _ if request.contains("continuation-token") => second.clone(),
+            _ if request.contains("list-type") => (200, first.clone()),
+            _ => (404, String::new()),
+        });
+        let ran = sandbox.spawn_with(&[("AWS_ENDPOINT_URL", &store.url)], BINARY, &["pull", "s3://b/m"]).finish();
+        assert!(!ran.fails(1, &[cause]).stderr.contains("key-id"));
+        sandbox.assert_nothing_published();
+    }
+}
+
+#[test]
+fn nodes_share_a_buckets_model_and_the_control_plane_lends_its_keys() {
+    let sandbox = Sandbox::new();
+    let (minio, content) = (sandbox.site().minio(&[]), Content::noise(1, 9 * MIB));
+    minio.upload(&[("m/w.bin", &content)]);
+    let with_keys = Sandbox::new().with_variables(&sandbox, &minio.access());
+    let control_plane = with_keys.control_plane();
+    let nodes = ["a", "b", "c"].map(|node| sandbox.daemon(&control_plane, node, "g"));
+    control_plane.assign("m", "s3://models/m/", "g");
+    control_plane.wait("m", 3).succeeds();
+    assert!(
+        nodes
+            .iter()
+            .all(|node| content.is_in(format!("{}/w.bin", node.hit(json!({ "source": "s3://models/m" }))).as_ref()))
+    );
+    assert_eq!(text(&control_plane.model("m")["status"]["originBytes"]), content.size().to_string());
+}

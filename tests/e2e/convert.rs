@@ -1,0 +1,54 @@
+//! From KServe's manifests to ours.
+
+use crate::harness::*;
+
+pub const SAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/e2e/kserve.yaml");
+
+#[test]
+fn each_kind_is_converted_and_what_is_lost_is_named() {
+    let ran = Sandbox::new().run(&["convert", SAMPLE, "--output", "json"]).succeeds();
+    let items = ran.json()["items"].take();
+    assert_eq!(items[0]["spec"]["storage"], json!({ "limit": "1.7T", "local": { "path": "/srv/models/modelcache" } }));
+    assert_says(
+        &items[0]["spec"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"].to_string(),
+        &["NVIDIA-A100"],
+    );
+    assert_eq!(items[1]["kind"], "ClusterCachedModel");
+    assert_eq!(
+        items[1]["spec"],
+        json!({ "source": "hf://meta-llama/Llama-3.1-8B:main", "nodeGroups": ["workers"], "namespaceSelector": {} })
+    );
+    assert_eq!(
+        items[2]["metadata"],
+        json!({ "name": "tuned", "namespace": "default", "labels": { "owner": "search" } })
+    );
+    assert_eq!((&items[2]["spec"]["serviceAccountName"], &items[3]), (&json!("reader"), &Value::Null));
+    assert_says(
+        &ran.stderr,
+        &[
+            "named llama-3-1-",
+            "modelSize is not",
+            "spec.storage is not",
+            "spec.priority is not",
+            r#"Secret "minio": left out"#,
+        ],
+    );
+    assert!(!format!("{ran:?}").contains("hunter2"));
+}
+
+#[test]
+fn however_the_file_was_saved_the_result_is_the_same_or_the_cause_is_named() {
+    let (sandbox, sample) = (Sandbox::new(), std::fs::read_to_string(SAMPLE).unwrap());
+    let convert = |content: &[u8]| sandbox.run(&["convert", &sandbox.write("given", content)]);
+    let expected = convert(sample.as_bytes()).succeeds().stdout;
+    let list = json!({ "kind": "List", "items": serde_saphyr::from_multiple::<Value>(&sample).unwrap() });
+    let wide: Vec<_> =
+        format!("\u{feff}{}", sample.replace('\n', "\r\n")).encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for saved in [wide, format!("---\n# ours\n---\n{sample}---\n").into(), format!("{list:#}").into()] {
+        assert_eq!(convert(&saved).succeeds().stdout, expected);
+    }
+    convert(b"").fails(2, &["nothing was converted"]);
+    assert!(!convert(b"a: hunter2\n\tb: [").fails(2, &["neither YAML nor JSON", "line 1"]).stderr.contains("hunter2"));
+    convert("[".repeat(100_000).as_bytes()).fails(2, &["neither YAML nor JSON"]);
+    sandbox.run(&["convert", "absent.yaml"]).fails(2, &["absent.yaml", "check the path"]);
+}

@@ -1,0 +1,182 @@
+//! Real object stores, a registry and a proxy. None of them is allowed to call home.
+
+use std::fs;
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+
+use super::{Content, Process, Ran, Sandbox, Value, eventually, json, servers::own_loopback};
+
+pub const MINIO_KEYS: [(&str, &str); 2] =
+    [("AWS_ACCESS_KEY_ID", "tester"), ("AWS_SECRET_ACCESS_KEY", "minio-password")];
+const UPLOAD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/e2e/harness/upload.py");
+
+/// Where servers and their clients run.
+#[derive(Clone)]
+pub struct Site<'a> {
+    pub sandbox: &'a Sandbox,
+    pub host: String,
+    /// What a command starts with, to run there.
+    pub entry: Vec<&'static str>,
+}
+
+pub struct Backend<'a> {
+    site: Site<'a>,
+    kind: &'static str,
+    pub process: Process,
+    pub url: String,
+    /// What a client needs to use it.
+    pub variables: Vec<(&'static str, String)>,
+}
+
+impl Sandbox {
+    pub fn site(&self) -> Site<'_> {
+        Site { sandbox: self, host: own_loopback(), entry: Vec::new() }
+    }
+}
+
+impl<'a> Site<'a> {
+    pub fn spawn(&self, variables: &[(&str, &str)], command: &[&str]) -> Process {
+        let command = [&self.entry, command].concat();
+        self.sandbox.spawn_with(variables, command[0], &command[1..])
+    }
+
+    fn start(&self, kind: &'static str, url: String, variables: &[(&str, &str)], command: &[&str]) -> Backend<'a> {
+        let mut process = self.spawn(variables, command);
+        eventually(&format!("{kind} answers"), || {
+            assert!(!process.has_ended(), "{kind} has ended: {}", process.stdout());
+            let probe = format!("{url}/minio/health/cluster");
+            let status =
+                self.spawn(&[], &["curl", "-sk", "-o", "/dev/null", "-w", "%{http_code}", &probe]).finish().stdout;
+            !["000", "503"].contains(&status.as_str())
+        });
+        Backend { site: self.clone(), kind, process, url, variables: Vec::new() }
+    }
+
+    fn folder(&self, name: &str) -> String {
+        let folder = self.sandbox.path(&format!("{name}-{:08x}", fastrand::u32(..)));
+        fs::create_dir(&folder).unwrap();
+        folder
+    }
+
+    pub fn minio(&self, settings: &[(&str, &str)]) -> Backend<'a> {
+        self.start_minio("http", &self.folder("certificates"), settings)
+    }
+
+    /// Also gives the file of its CA, which is named "Example Corp Root".
+    pub fn minio_with_tls(&self, settings: &[(&str, &str)]) -> (Backend<'a>, String) {
+        let (mut params, key, folder) =
+            (CertificateParams::default(), KeyPair::generate().unwrap(), self.folder("certificates"));
+        params.distinguished_name.push(DnType::CommonName, "Example Corp Root");
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let authority = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+        let own = CertificateParams::new([self.host.clone()]).unwrap().signed_by(&key, &authority).unwrap();
+        for (name, pem) in
+            [("public.crt", own.pem()), ("private.key", key.serialize_pem()), ("ca.pem", authority.pem())]
+        {
+            fs::write(format!("{folder}/{name}"), pem).unwrap();
+        }
+        (self.start_minio("https", &folder, settings), format!("{folder}/ca.pem"))
+    }
+
+    fn start_minio(&self, scheme: &str, certificates: &str, settings: &[(&str, &str)]) -> Backend<'a> {
+        let address = format!("{}:{}", self.host, fastrand::u16(20_000..30_000));
+        let usual = [
+            ("MINIO_ROOT_USER", MINIO_KEYS[0].1),
+            ("MINIO_ROOT_PASSWORD", MINIO_KEYS[1].1),
+            ("MINIO_UPDATE", "off"),
+            ("MINIO_BROWSER", "off"),
+        ];
+        let command = ["minio", "server", "--address", &address, "--certs-dir", certificates, &self.folder("minio")];
+        let mut it = self.start("s3", format!("{scheme}://{address}"), &[&usual, settings].concat(), &command);
+        it.variables = MINIO_KEYS.map(|(name, value)| (name, value.into())).into();
+        it.variables.push(("AWS_ENDPOINT_URL", it.url.clone()));
+        it.variables.extend((scheme == "https").then(|| ("AWS_CA_BUNDLE", format!("{certificates}/ca.pem"))));
+        it
+    }
+
+    pub fn azurite(&self) -> Backend<'a> {
+        let (url, key) = (format!("http://{}:10000", self.host), "YXp1cml0ZS1wYXNzd29yZA==");
+        let command = [
+            "azurite-blob",
+            "--blobHost",
+            &self.host,
+            "--inMemoryPersistence",
+            "--disableTelemetry",
+            "--skipApiVersionCheck",
+            "--silent",
+        ];
+        let mut it = self.start("azure", url.clone(), &[("AZURITE_ACCOUNTS", &format!("tester:{key}"))], &command);
+        let connection =
+            format!("DefaultEndpointsProtocol=http;AccountName=tester;AccountKey={key};BlobEndpoint={url}/tester;");
+        it.variables = vec![("AZURE_STORAGE_CONNECTION_STRING", connection)];
+        it
+    }
+
+    pub fn gcs_emulator(&self) -> Backend<'a> {
+        let command =
+            ["gcp-storage-emulator", "start", "--host", &self.host, "--port", "9023", "--in-memory", "--quiet"];
+        let mut it = self.start("gcs", format!("http://{}:9023", self.host), &[], &command);
+        it.variables = vec![("STORAGE_EMULATOR_HOST", it.url.clone())];
+        it
+    }
+
+    pub fn registry(&self, auth: Value) -> Backend<'a> {
+        let (address, folder) = (format!("{}:5000", self.host), self.folder("registry"));
+        let config = json!({ "version": "0.1", "storage": { "filesystem": { "rootdirectory": folder } }, "http": { "addr": address }, "auth": auth });
+        let file = self.sandbox.write("registry.yaml", config.to_string());
+        let mut it = self.start("registry", format!("http://{address}"), &[], &["docker-registry", "serve", &file]);
+        it.variables = vec![("OCI_PLAIN_HTTP", "true".into())];
+        it
+    }
+
+    /// Its URL has its password. It logs each request to stdout.
+    pub fn proxy(&self) -> Backend<'a> {
+        let config =
+            format!("Port 8888\nListen {}\nMaxClients 200\nLogLevel Connect\nBasicAuth me proxy-password\n", self.host);
+        let command = ["tinyproxy", "-d", "-c", &self.sandbox.write("tinyproxy.conf", config)];
+        self.start("proxy", format!("http://me:proxy-password@{}:8888", self.host), &[], &command)
+    }
+}
+
+impl Backend<'_> {
+    pub fn access(&self) -> Vec<(&str, &str)> {
+        self.variables.iter().map(|(name, value)| (*name, value.as_str())).collect()
+    }
+
+    /// The URI of a key in the bucket `models`.
+    pub fn uri(&self, key: &str) -> String {
+        match self.kind {
+            "registry" => format!("{}/{key}", self.url.replace("http:", "oci:")),
+            kind => format!("{}://models/{key}", kind.replace("gcs", "gs").replace("azure", "az")),
+        }
+    }
+
+    pub fn pull(&self, key: &str, more: &[&str]) -> Ran {
+        self.site.sandbox.pull_with(&self.access(), &[&[self.uri(key).as_str()], more].concat())
+    }
+
+    pub fn upload(&self, objects: &[(&str, &Content)]) {
+        self.upload_as(None, objects);
+    }
+
+    /// `how` is `multipart` or `sha256`, for S3.
+    pub fn upload_as(&self, how: Option<&str>, objects: &[(&str, &Content)]) {
+        let sandbox = self.site.sandbox;
+        let file = |it: &Content| sandbox.write(it.sha256(), it.read(0, it.size() as usize));
+        let job: serde_json::Map<_, _> =
+            objects.iter().map(|(key, it)| (key.to_string(), json!({ "file": file(it), "how": how }))).collect();
+        let command = [
+            "kserve-python",
+            UPLOAD,
+            self.kind,
+            &self.url,
+            "models",
+            &sandbox.write("job.json", json!(job).to_string()),
+        ];
+        self.site
+            .spawn(&[&self.access()[..], &[("AWS_EC2_METADATA_DISABLED", "true")]].concat(), &command)
+            .finish()
+            .succeeds();
+        objects.iter().for_each(|(_, it)| drop(fs::remove_file(sandbox.path(it.sha256()))));
+    }
+}
