@@ -16,6 +16,9 @@ imagePullSecrets: []
 #     storage: {local: {path: /mnt/nvme/modelcache}, limit: 3Ti}
 nodeGroups: {}
 
+# Removes the cached files from a group's nodes when the group is deleted, and from all nodes at `helm uninstall`.
+purgeOnDelete: false
+
 hub:
   # A mirror of the Hugging Face Hub, for every model whose Secret names no HF_ENDPOINT. It then gets their HF_TOKEN.
   endpoint: ""

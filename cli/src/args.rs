@@ -65,6 +65,15 @@ pub enum Command {
     /// Set a cache folder's owner and mode; the prepare Job runs this
     #[command(hide = true)]
     Prepare(Prepare),
+    /// Empty a cache folder; the purge Job runs this
+    #[command(hide = true)]
+    Purge { folder: PathBuf },
+    /// Download a source into a folder; a writer with no container of its own runs this
+    #[command(hide = true)]
+    Write(Write),
+    /// Stop the control plane and take every group down; the chart's hook runs this
+    #[command(hide = true)]
+    Uninstall(Cluster),
     /// Wait until mounted models are whole; the init container that the webhook adds runs this
     #[command(hide = true)]
     AwaitMounts(AwaitMounts),
@@ -162,6 +171,9 @@ pub struct Cluster {
     /// The chart's settings for daemons
     #[arg(long, default_value = "{}", value_name = "JSON")]
     pub daemon_defaults: String,
+    /// Remove a group's files from its nodes when it is deleted
+    #[arg(long, value_parser = BoolishValueParser::new())]
+    pub purge_on_delete: bool,
 }
 
 #[derive(Args)]
@@ -169,6 +181,16 @@ pub struct Convert {
     /// YAML or JSON files; - is standard input
     #[arg(default_value = "-", value_name = "FILE")]
     pub files: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Write {
+    pub uri: String,
+    pub folder: PathBuf,
+    #[command(flatten)]
+    pub filter: Filter,
+    #[command(flatten)]
+    pub origins: OriginRules,
 }
 
 #[derive(Args)]

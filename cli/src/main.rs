@@ -8,6 +8,8 @@ mod wiring;
 
 use std::{process::ExitCode, time::Duration};
 
+use modelcache_controlplane::kubernetes;
+use modelcache_daemon::store::{Budget, Store};
 use modelcache_manifest::{Problem, Reason, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
@@ -50,8 +52,11 @@ async fn run(Cli { command, output, .. }: Cli) -> Result<ExitCode> {
         Command::Wait(args) => commands::wait::run(args, output).await?,
         Command::Convert(args) => commands::convert::run(args, output)?,
         Command::Prepare(args) => commands::prepare::run(args)?,
+        Command::Purge { folder } => Store::open(&folder, Budget::UNLIMITED)?.purge()?,
+        Command::Write(args) => commands::write::run(args, stop_on_signal()?).await?,
+        Command::Uninstall(args) => kubernetes::uninstall(args.settings()?).await?.iter().for_each(console::print),
         Command::AwaitMounts(args) => commands::await_mounts::run(args, stop_on_signal()?).await?,
-        Command::ApplyCrds => modelcache_controlplane::kubernetes::apply_definitions().await?,
+        Command::ApplyCrds => kubernetes::apply_definitions().await?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut args::command(), "modelcache", &mut script);

@@ -2,16 +2,17 @@
 
 use std::{env, net::SocketAddr, path::PathBuf};
 
+use modelcache_controlplane::kubernetes;
 use modelcache_daemon::{
     Bandwidth, Transfers,
     store::{Budget, Store},
 };
-use modelcache_manifest::{Name, NodeName, Problem, Rate, Request, Result};
+use modelcache_manifest::{Name, NodeName, Problem, Rate, Request, Result, plain_text};
 use modelcache_origin::{Guard, Origins};
 use modelcache_proto::v1::LookupRequest;
 use modelcache_transport::{Authorities, Listener, Remote, Token, Trust, tls};
 
-use crate::args::{Access, Cache, Client, Filter, Identity, OriginRules, Peers, Subject};
+use crate::args::{Access, Cache, Client, Cluster, Filter, Identity, OriginRules, Peers, Subject};
 
 pub fn cache_dir(given: Option<&PathBuf>) -> Result<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
@@ -23,6 +24,26 @@ pub fn cache_dir(given: Option<&PathBuf>) -> Result<PathBuf> {
 pub fn node_name(given: Option<NodeName>) -> NodeName {
     let host = || nix::unistd::gethostname().ok()?.to_str()?.to_lowercase().parse().ok();
     given.or_else(host).unwrap_or_else(|| "local".parse().expect("a valid name"))
+}
+
+pub fn outside_kubernetes() -> Problem {
+    Problem::invalid("give --state-dir to run without Kubernetes; in Kubernetes, install with the Helm chart")
+}
+
+impl Cluster {
+    pub fn settings(&self) -> Result<kubernetes::Settings> {
+        let public = || std::fs::read("/etc/ssl/certs/ca-certificates.crt").unwrap_or_default();
+        let extra = env::var_os("SSL_CERT_FILE").and_then(|path| std::fs::read(path).ok());
+        Ok(kubernetes::Settings {
+            namespace: self.pod_namespace.clone().ok_or_else(outside_kubernetes)?.into(),
+            init_namespace: self.init_namespace.to_string(),
+            daemon: kubernetes::DaemonDefaults::parse(&self.daemon_defaults),
+            instance_identity_for: self.instance_identity_for.clone(),
+            hub_endpoint: env::var("HF_ENDPOINT").ok(),
+            purges_on_delete: self.purge_on_delete,
+            ca_bundle: extra.map(|extra| [public(), b"\n".into(), plain_text(&extra).into()].concat()),
+        })
+    }
 }
 
 impl Filter {

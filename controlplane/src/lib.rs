@@ -7,6 +7,7 @@ mod backend;
 mod decide;
 mod engine;
 pub mod kubernetes;
+mod metrics;
 mod model;
 mod service;
 pub mod standalone;

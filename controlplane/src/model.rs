@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use modelcache_manifest::{
-    CURRENT, Digest, ModelKey, Name, NodeName, PinId, Problem, Request, Result, Revision, Traffic,
+    CURRENT, Digest, ModelKey, Name, NodeName, PinId, Problem, Request, Result, Revision, Source, Traffic,
 };
 use serde::{Deserialize, Serialize};
 
@@ -35,6 +35,7 @@ pub struct Spec {
     pub service_account: Option<String>,
     /// For each group. `None` is every node.
     pub copies: Option<u32>,
+    pub writer: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -70,6 +71,39 @@ pub struct Rollout {
     /// The [`Model::resolution_key`] that the newest revision was resolved for.
     pub resolved_for: Option<Digest>,
     pub warnings: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run: Option<Run>,
+}
+
+/// One attempt of a writer to make a revision.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Run {
+    pub pin: PinId,
+    /// Names its folder, Job, claim and Secret.
+    pub id: Name,
+    pub node: NodeName,
+    pub stage: Stage,
+    /// The last failure, until the writer runs again.
+    pub failure: Option<Problem>,
+    /// Of the attempts that count against the writer's limit.
+    pub failures: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stage {
+    /// The daemon is making the folder.
+    Opening,
+    /// The Job is being made.
+    Opened,
+    /// The Job has been seen, so it must never be made again on that folder.
+    Started,
+    Written,
+    /// `at` is in seconds since 1970. Other `terms` are a reason to start afresh.
+    Failed {
+        at: u64,
+        terms: Digest,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,7 +119,8 @@ pub struct Condition {
 
 impl Spec {
     pub fn request(&self) -> Result<Request> {
-        Request::parse(&self.source, &self.include, &self.exclude, &self.sha256)
+        let source = if self.writer.is_some() { Source::of_any_scheme(&self.source) } else { self.source.parse() };
+        Request::of(source?, &self.include, &self.exclude, &self.sha256)
     }
 
     pub fn groups(&self) -> Result<BTreeSet<Name>> {
@@ -102,7 +137,8 @@ impl Spec {
         let request = self.request()?;
         request.source.check_unhidden()?;
         Ok(Self {
-            source: request.source.expose(),
+            // A writer may read another spelling than ours.
+            source: if self.writer.is_some() { self.source.trim().into() } else { request.source.expose() },
             node_groups: self.groups()?.iter().map(Name::to_string).collect(),
             include: request.selection.include(),
             exclude: request.selection.exclude(),
@@ -122,13 +158,15 @@ impl Model {
     pub fn resolution_key(&self) -> Option<Digest> {
         let request = self.spec.request().ok()?;
         let list = |patterns: Vec<String>| Digest::of_fields(patterns).to_string();
-        Some(Digest::of_fields([
+        let writer = self.spec.writer.iter().flat_map(|name| [name.clone(), self.spec.source.trim().into()]);
+        let fields = [
             request.source.expose(),
             list(request.selection.include()),
             list(request.selection.exclude()),
             request.sha256.map(String::from).unwrap_or_default(),
             self.refresh.clone(),
-        ]))
+        ];
+        Some(Digest::of_fields(fields.into_iter().chain(writer)))
     }
 }
 
@@ -164,6 +202,11 @@ impl Rollout {
                 .find(|it| it.pin.revision() == name)
                 .or_else(|| self.earlier.iter().rfind(has_commit).or_else(|| self.revisions().find(has_commit))),
         }
+    }
+
+    /// The revision that the model's writer is for.
+    pub fn written_for(&self, model: &Model) -> Option<&Revision> {
+        self.target().filter(|_| model.spec.writer.is_some() && self.answers(model))
     }
 
     pub fn answers(&self, model: &Model) -> bool {

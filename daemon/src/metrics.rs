@@ -11,6 +11,7 @@ pub struct Metrics {
     pub sent_bytes: Counter,
     pub wrong_pieces: Counter,
     pub origin_fallbacks: Counter,
+    pub collected_folders: Counter,
     registry: Registry,
 }
 
@@ -32,6 +33,7 @@ impl Default for Metrics {
             sent_bytes: counter("peer_sent_bytes", "Bytes of files that this node has sent to peers"),
             wrong_pieces: counter("peer_wrong_pieces", "Times that a peer's bytes failed their check"),
             origin_fallbacks: counter("origin_fallbacks", "Downloads that read the origin for want of a usable peer"),
+            collected_folders: counter("collected_staging_folders", "Folders of writers that no Job had any more"),
             registry,
         }
     }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use modelcache_manifest::{Assignment, Desired, Identity, Match, Name, Problem, Request, Result, Revision};
+use modelcache_manifest::{Assignment, Desired, Identity, Match, Name, Problem, Request, Result, Revision, Source};
 use modelcache_proto::v1::{LookupRequest, LookupResponse};
 
 pub struct Question {
@@ -20,13 +20,17 @@ pub type Candidate<'a> = (&'a Assignment, Option<&'a Revision>);
 
 impl Question {
     pub fn parse(asked: &LookupRequest) -> Result<Self> {
+        Self::parse_with(asked, str::parse)
+    }
+
+    pub fn parse_with(asked: &LookupRequest, read: fn(&str) -> Result<Source>) -> Result<Self> {
         let is_filtered = !(asked.include.is_empty() && asked.exclude.is_empty() && asked.sha256.is_empty());
         let subject = match (asked.source.trim(), asked.name.trim()) {
             ("", "") => return Err(Problem::invalid("the question names no model; give its source or its name")),
             ("", _) if is_filtered => return Err(Problem::invalid("filters go with a source; drop them for a name")),
             ("", name) => Subject::Name(name.parse()?),
             (source, "") => {
-                Subject::Source(Request::parse(source, &asked.include, &asked.exclude, &asked.sha256)?.into())
+                Subject::Source(Request::of(read(source)?, &asked.include, &asked.exclude, &asked.sha256)?.into())
             }
             _ => return Err(Problem::invalid("give a model's source or its name, not both")),
         };

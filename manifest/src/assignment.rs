@@ -8,6 +8,8 @@ use crate::{Digest, Identity, ModelKey, Name, Pin, PinId, Problem, Request, Veri
 
 /// The link in a model's folder to the revision that new readers get.
 pub const CURRENT: &str = "current";
+/// Where a writer's container has its staging folder.
+pub const WRITER_FOLDER: &str = "/mnt/models";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Desired {
@@ -39,6 +41,25 @@ pub struct Assignment {
     pub problem: Option<Problem>,
     /// Changes with the spec or its credentials, which makes a failed fetch worth trying again at once.
     pub retry_token: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub writing: Option<Writing>,
+}
+
+/// A revision that no node has, and that a writer is to make. Nodes wait for it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Writing {
+    pub pin: PinId,
+    /// Present on the one node where the writer runs.
+    pub staging: Option<Staging>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Staging {
+    /// Names one attempt, and its folder.
+    pub run: Name,
+    pub most_bytes: Option<u64>,
+    /// The writer has ended well.
+    pub is_written: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -5,6 +5,7 @@
 mod assignment;
 mod bucket;
 mod digest;
+mod foreign;
 mod image;
 mod name;
 pub mod notice;
@@ -21,9 +22,10 @@ mod source;
 mod text;
 pub mod weights;
 
-pub use assignment::{Assignment, CURRENT, Desired, InUse, Mounts, Need, Revision};
+pub use assignment::{Assignment, CURRENT, Desired, InUse, Mounts, Need, Revision, Staging, WRITER_FOLDER, Writing};
 pub use bucket::{Bucket, BucketSource, Cloud};
 pub use digest::Digest;
+pub use foreign::ForeignSource;
 pub use image::{Archive, Archives, ImageSource, Reference};
 pub use name::{ModelKey, Name, NodeName};
 pub use path::RelPath;

@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use crate::{Archives, Bucket, Digest, Problem, Reason, RelPath, Result, redact};
+use crate::{Archives, Bucket, Digest, Name, Problem, Reason, RelPath, Result, Seal, redact};
 
 pub const MAX_FILES: usize = 100_000;
 /// Far above any real file, and low enough that no sum of sizes overflows.
@@ -47,6 +47,11 @@ pub enum Origin {
         url: Url,
         digest: String,
         archives: Option<Archives>,
+    },
+    /// A writer makes the files, so only the seal knows them. `id` is random.
+    Writer {
+        name: Name,
+        id: String,
     },
 }
 
@@ -98,6 +103,23 @@ impl Pin {
         Ok(Self { origin, files })
     }
 
+    pub fn is_of_writer(&self) -> bool {
+        matches!(self.origin, Origin::Writer { .. })
+    }
+
+    /// A writer's pin with the files that were written, and the same id. Any other has its files already.
+    pub fn with_files_of(self, seal: &Seal) -> Result<Self> {
+        if !self.is_of_writer() {
+            return Ok(self);
+        }
+        let pinned = |it: &crate::SealedFile| PinnedFile {
+            path: it.path.clone(),
+            size: Some(it.size),
+            check: Check::Sha256(it.sha256),
+        };
+        Self::new(self.origin, seal.files.iter().map(pinned).collect())
+    }
+
     pub fn check_count(files: usize) -> Result<()> {
         if files <= MAX_FILES {
             return Ok(());
@@ -118,7 +140,7 @@ impl Pin {
     pub fn commit(&self) -> Option<&str> {
         match &self.origin {
             Origin::Hub { commit, .. } | Origin::Image { digest: commit, .. } => Some(commit),
-            Origin::Http { .. } | Origin::Bucket { .. } => None,
+            Origin::Http { .. } | Origin::Bucket { .. } | Origin::Writer { .. } => None,
         }
     }
 
@@ -132,7 +154,7 @@ impl Pin {
     }
 
     pub fn verification(&self) -> Verification {
-        if self.files.iter().all(|file| file.check.is_digest()) {
+        if !self.is_of_writer() && self.files.iter().all(|file| file.check.is_digest()) {
             Verification::Verified
         } else {
             Verification::Recorded
@@ -144,6 +166,7 @@ impl Pin {
         let place = match &self.origin {
             Origin::Hub { endpoint, repo, commit } => Digest::of_fields(["hub", endpoint.as_str(), repo, commit]),
             Origin::Http { url } => Digest::of_fields(["http", url.as_str()]),
+            Origin::Writer { name, id } => return PinId(Digest::of_fields(["writer", name.as_str(), id])),
             Origin::Bucket { url, folder, .. } => Digest::of_fields(["bucket", url.as_str(), folder]),
             Origin::Image { url, digest, archives } => {
                 let filters = archives.iter().flat_map(|it| [it.selection.include(), it.selection.exclude()]);
@@ -165,6 +188,7 @@ impl Pin {
             Origin::Http { url } => ("http", url.to_string()),
             Origin::Bucket { url, folder, .. } => ("bucket", format!("{url} {folder}{}", file.path)),
             Origin::Image { url, .. } => ("image", url.to_string()),
+            Origin::Writer { id, .. } => ("writer", id.clone()),
         };
         Digest::of_fields([kind, voucher.as_str(), &file.content_fields().join(" ")])
     }
@@ -242,6 +266,7 @@ impl fmt::Display for Origin {
                 write!(f, "{}/{repo}/tree/{commit}", redact(endpoint).trim_end_matches('/'))
             }
             Self::Http { url } => f.write_str(&redact(url)),
+            Self::Writer { name, .. } => write!(f, "the writer {name}"),
             Self::Bucket { url, folder, .. } => write!(f, "{}/{folder}", redact(url).trim_end_matches('/')),
             Self::Image { url, digest, .. } => write!(f, "{}/manifests/sha256:{digest}", redact(url)),
         }

@@ -35,6 +35,8 @@ macro_rules! reasons {
         pub enum Reason { $($name,)* #[serde(other)] Internal }
 
         impl Reason {
+            pub const ALL: &[Self] = &[$(Self::$name,)* Self::Internal];
+
             pub fn as_str(self) -> &'static str {
                 match self { $(Self::$name => stringify!($name),)* Self::Internal => "Internal" }
             }
@@ -77,6 +79,16 @@ reasons![
     KubernetesRefused,
     ManifestLost,
     ClaimInUse,
+    UnknownWriter,
+    InitNamespaceMissing,
+    WriterRefused,
+    WriterUnschedulable,
+    WriterImageUnavailable,
+    WriterNotStarted,
+    WriterFailed,
+    WriterTimedOut,
+    WriterOutputTooLarge,
+    WriterOutputUnusable,
 ];
 
 impl Reason {

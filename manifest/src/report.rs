@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ModelKey, NodeName, PinId, Problem};
+use crate::{ModelKey, Name, NodeName, PinId, Problem};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeReport {
@@ -16,6 +16,9 @@ pub struct NodeReport {
 pub struct Capacity {
     pub total_bytes: u64,
     pub free_bytes: u64,
+    pub cached_bytes: u64,
+    /// The cache shares a filesystem with the system, which usually means that a mount is missing.
+    pub is_on_root_disk: bool,
 }
 
 /// One revision of one model on one node.
@@ -31,6 +34,10 @@ pub struct CopyReport {
     pub is_fallback: bool,
     /// Present while files are being fetched, even if the state still shows an earlier failure.
     pub fetch: Option<FetchReport>,
+    /// The writer's run whose folder is open, or that the failure is about.
+    pub run: Option<Name>,
+    /// When it was published here, in seconds since 1970.
+    pub ready_since: Option<u64>,
 }
 
 /// Where a copy's bytes came from.
@@ -51,7 +58,18 @@ pub struct FetchReport {
 
 impl CopyReport {
     pub fn new(key: ModelKey, pin: PinId, state: CopyState, bytes_done: u64, bytes_total: u64) -> Self {
-        Self { key, pin, state, bytes_done, bytes_total, traffic: Traffic::default(), is_fallback: false, fetch: None }
+        Self {
+            key,
+            pin,
+            state,
+            bytes_done,
+            bytes_total,
+            traffic: Traffic::default(),
+            is_fallback: false,
+            fetch: None,
+            run: None,
+            ready_since: None,
+        }
     }
 }
 

@@ -35,8 +35,12 @@ pub enum Match {
 impl Request {
     /// An empty `sha256` means none.
     pub fn parse(source: &str, include: &[String], exclude: &[String], sha256: &str) -> Result<Self> {
+        Self::of(source.parse()?, include, exclude, sha256)
+    }
+
+    pub fn of(source: Source, include: &[String], exclude: &[String], sha256: &str) -> Result<Self> {
         Ok(Self {
-            source: source.parse()?,
+            source,
             selection: Selection::new(include, exclude)?,
             sha256: if sha256.trim().is_empty() { None } else { Some(sha256.parse()?) },
         })

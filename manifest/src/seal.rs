@@ -29,6 +29,8 @@ impl Seal {
 
     /// Refuses a seal that contradicts what the origin said.
     pub fn check_against(&self, pin: &Pin) -> Result<()> {
+        let written = pin.is_of_writer().then(|| pin.clone().with_files_of(self)).transpose()?;
+        let pin = written.as_ref().unwrap_or(pin);
         let agrees = self.files.len() == pin.files().len()
             && self.files.iter().zip(pin.files()).all(|(sealed, pinned)| {
                 sealed.path == pinned.path

@@ -5,7 +5,9 @@ use std::{fmt, str::FromStr};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 use url::Url;
 
-use crate::{BucketSource, Cloud, Digest, ImageSource, Problem, Reference, RelPath, Result, problem::quoted};
+use crate::{
+    BucketSource, Cloud, Digest, ForeignSource, ImageSource, Problem, Reference, RelPath, Result, problem::quoted,
+};
 
 const MAX_URI_BYTES: usize = 8192;
 const DEFAULT_BRANCH: &str = "main";
@@ -20,6 +22,7 @@ pub enum Source {
     Http(Url),
     Bucket(BucketSource),
     Image(ImageSource),
+    Foreign(ForeignSource),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,10 +35,19 @@ pub struct HubSource {
 }
 
 impl Source {
+    /// For a writer, which may understand what we do not.
+    pub fn of_any_scheme(text: &str) -> Result<Self> {
+        match text.parse() {
+            Err(_) if text.len() <= MAX_URI_BYTES => ForeignSource::new(text.trim()).map(Self::Foreign),
+            parsed => parsed,
+        }
+    }
+
     /// The URI with its secrets. It parses back to `self`.
     pub fn expose(&self) -> String {
         match self {
             Self::Http(url) => url.to_string(),
+            Self::Foreign(source) => source.expose().into(),
             _ => self.to_string(),
         }
     }
@@ -57,7 +69,7 @@ impl Source {
             Self::Image(image) => {
                 Some(Self::Image(ImageSource { reference: Reference::Digest(commit.parse().ok()?), ..image.clone() }))
             }
-            Self::Http(_) | Self::Bucket(_) => None,
+            Self::Http(_) | Self::Bucket(_) | Self::Foreign(_) => None,
         }
     }
 
@@ -73,6 +85,7 @@ impl Source {
             Self::Http(url) => url.path(),
             Self::Bucket(source) => source.key.as_ref().map_or(&*source.bucket.name, RelPath::as_str),
             Self::Image(image) => &image.repository,
+            Self::Foreign(source) => source.without_query().rsplit('@').next().unwrap_or_default(),
         };
         path.rsplit('/').next().unwrap_or(path)
     }
@@ -159,7 +172,7 @@ pub fn is_commit(text: &str) -> bool {
     matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-fn is_fingerprint(query: &str) -> bool {
+pub(crate) fn is_fingerprint(query: &str) -> bool {
     query
         .strip_prefix("hidden-")
         .is_some_and(|digits| digits.len() == 16 && digits.bytes().all(|it| it.is_ascii_hexdigit()))
@@ -219,7 +232,10 @@ impl FromStr for Source {
             "gs" => BucketSource::new(Cloud::Gcs, None, rest).map(Self::Bucket),
             "az" => BucketSource::new(Cloud::Azure, None, rest).map(Self::Bucket),
             "oci" => ImageSource::new(rest).map(Self::Image),
-            _ => Err(Problem::invalid(format!("the scheme {} is not supported; {FORMS}", quoted(scheme)))),
+            _ => Err(Problem::invalid(format!(
+                "the scheme {} is not supported; {FORMS}, or in Kubernetes name a writer",
+                quoted(scheme)
+            ))),
         }
     }
 }
@@ -244,6 +260,7 @@ impl fmt::Display for Source {
             }
             Self::Bucket(source) => source.fmt(f),
             Self::Image(source) => source.fmt(f),
+            Self::Foreign(source) => source.fmt(f),
             // The query may tell two files apart, so its fingerprint stays.
             Self::Http(url) => match url.query() {
                 Some(query) if is_fingerprint(query) => write!(f, "{}?{query}", redact(url)),

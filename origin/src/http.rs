@@ -135,6 +135,13 @@ impl Http {
                         return Ok(reply);
                     }
                 }
+                (407, _) => {
+                    let proxy = proxy_for(&url).unwrap_or_default();
+                    return Err(Problem::new(
+                        Reason::AccessDenied,
+                        format!("the proxy {proxy} refuses us; check its password"),
+                    ));
+                }
                 _ => return reply.unless_overloaded(self),
             }
         }
@@ -239,6 +246,12 @@ pub fn misbehaved(url: &Url, what: impl std::fmt::Display) -> Problem {
     Problem::new(Reason::OriginMisbehaved, format!("{} {what}; check the address, and any proxy between", host(url)))
 }
 
+/// Without its password.
+fn proxy_for(url: &Url) -> Option<String> {
+    let proxy = hyper_util::client::proxy::matcher::Matcher::from_env().intercept(&host(url).parse().ok()?)?;
+    Some(proxy.uri().authority()?.to_string())
+}
+
 pub fn broken(url: &Url, error: reqwest::Error) -> Problem {
     let connecting = error.is_connect();
     let error = error.without_url();
@@ -249,11 +262,21 @@ pub fn broken(url: &Url, error: reqwest::Error) -> Problem {
     }
     // rustls's own error is out of reach, inside two layers of io::Error.
     if let Some(cause) = cause.find("invalid peer certificate").map(|start| &cause[start..]) {
-        let remedy =
-            "if a private CA signed it, give that CA in SSL_CERT_FILE, the chart's extraCAs, or a Secret's ca.crt";
+        let remedy = match cause.contains("CaUsedAsEndEntity") {
+            true => "its certificate is marked as a CA's; issue one with basicConstraints=CA:FALSE",
+            false => {
+                "if a private CA signed it, give that CA in SSL_CERT_FILE, the chart's extraCAs, or a Secret's ca.crt"
+            }
+        };
         return Problem::new(Reason::UntrustedCertificate, format!("{} is not trusted ({cause}); {remedy}", host(url)));
     }
-    unavailable(url, format!("{} ({cause})", if connecting { "cannot be reached" } else { "broke the connection" }))
+    let way = proxy_for(url).map(|proxy| format!(" through the proxy {proxy}, whose address or password may be wrong"));
+    let what = if connecting {
+        format!("cannot be reached{}", way.unwrap_or_default())
+    } else {
+        "broke the connection".into()
+    };
+    unavailable(url, format!("{what} ({cause})"))
 }
 
 #[cfg(test)]

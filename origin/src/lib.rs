@@ -20,7 +20,7 @@ mod web;
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
-use modelcache_manifest::{Origin, Pin, PinnedFile, Request, Result, Source};
+use modelcache_manifest::{Origin, Pin, PinnedFile, Problem, Reason, Request, Result, Source};
 
 pub use body::Body;
 pub use credentials::{Credentials, names};
@@ -92,6 +92,7 @@ impl Origins {
             Source::Http(url) => web::resolve(&http, url, request, credentials).await,
             Source::Bucket(source) => bucket::resolve(http, source, request, credentials).await,
             Source::Image(source) => oci::resolve(http, source, request, credentials).await,
+            Source::Foreign(_) => Err(Problem::invalid("only a writer can fetch this; name one")),
         };
         resolved.map_err(|problem| problem.about(&request.source))
     }
@@ -110,6 +111,10 @@ impl Origins {
             Origin::Bucket { bucket, url, region, folder } => {
                 let objects = Objects::new(http, &bucket, &url, &region, credentials);
                 Box::new(move |file| Ok(objects.file(format!("{folder}{}", file.path), file)))
+            }
+            Origin::Writer { .. } => {
+                let message = "a writer made it, and no peer that has it is in reach; see the other nodes' conditions";
+                return Err(Problem::new(Reason::OriginUnavailable, message));
             }
             Origin::Image { url, .. } => {
                 let repository = Repository::new(http, &url, credentials);

@@ -20,6 +20,7 @@ use crate::{
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const PROXY_VARIABLES: [&str; 6] = ["HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY", "https_proxy", "http_proxy", "all_proxy"];
 const MAX_CLIENTS: usize = 64;
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 const LOOKUP_STANDS: Duration = Duration::from_secs(60);
@@ -37,8 +38,8 @@ pub struct Network {
 
 impl Network {
     pub fn new(stall_timeout: Duration, guard: Guard) -> Self {
-        let names = ["HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY", "https_proxy", "http_proxy", "all_proxy"];
-        let has_proxy = names.iter().any(|name| std::env::var_os(name).is_some_and(|value| !value.is_empty()));
+        let has_proxy =
+            PROXY_VARIABLES.iter().any(|name| std::env::var_os(name).is_some_and(|value| !value.is_empty()));
         let (gates, clients, looked_up) = Default::default();
         Self { refusals: broadcast::Sender::new(64), gates, stall_timeout, guard, has_proxy, clients, looked_up }
     }
@@ -60,6 +61,15 @@ impl Network {
     }
 
     fn client(&self, more_roots: Option<&str>) -> Result<reqwest::Client> {
+        // Else the user's name would be taken for the proxy's, and be looked up.
+        let is_misread = |url: String| {
+            url.rsplit_once('@').is_some_and(|(login, _)| login.replacen("://", "", 1).contains(['#', '/', '?']))
+        };
+        if let Some(name) = PROXY_VARIABLES.iter().find(|name| std::env::var(name).is_ok_and(is_misread)) {
+            return Err(Problem::invalid(format!(
+                "the password in {name} has #, / or ?; write them as %23, %2F and %3F"
+            )));
+        }
         let builder = reqwest::Client::builder()
             .tls_backend_preconfigured(roots::client_config(more_roots)?)
             // HTTP/2 would put every range on one connection.

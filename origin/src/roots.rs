@@ -19,7 +19,14 @@ const SYSTEM_BUNDLES: [&str; 3] =
     ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"];
 
 fn certificates(pem: &[u8]) -> Vec<CertificateDer<'static>> {
-    CertificateDer::pem_slice_iter(plain_text(pem).as_bytes()).flatten().collect()
+    const BEGIN: &str = "-----BEGIN CERTIFICATE";
+    // One by one, so that a damaged one, or two files joined with no line between, cost no other.
+    let text = plain_text(pem);
+    let parse = |rest: &str| {
+        let parsed = CertificateDer::from_pem_slice(format!("{BEGIN}{rest}\n").as_bytes());
+        parsed.inspect_err(|_| tracing::warn!("a CA bundle has a damaged certificate, which is left out")).ok()
+    };
+    text.split(BEGIN).skip(1).filter_map(parse).collect()
 }
 
 /// The system's roots and those of `SSL_CERT_FILE`. Elsewhere the variable replaces the system's, which cuts a company

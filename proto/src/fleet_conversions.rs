@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use modelcache_manifest::{
-    Assignment, Capacity, CopyReport, CopyState, Desired, Digest, FetchReport, Identity, InUse, MAX_SHARES, ModelKey,
-    Mounts, Need, NodeReport, Peer, PinId, Problem, Reason, Result, Revision, Route, Selection, Supply, Traffic,
-    Verification,
+    Assignment, Capacity, CopyReport, CopyState, Desired, FetchReport, Identity, InUse, MAX_SHARES, ModelKey, Mounts,
+    Need, NodeReport, Peer, PinId, Problem, Reason, Result, Revision, Route, Selection, Staging, Supply, Traffic,
+    Verification, Writing,
 };
 
 use crate::fleet;
@@ -14,7 +14,7 @@ fn all<A, B: TryFrom<A, Error = Problem>, C: FromIterator<B> + IntoIterator<Item
     items.into_iter().map(B::try_from).collect()
 }
 
-fn digest(text: &str) -> Result<Option<Digest>> {
+fn optional<T: std::str::FromStr<Err = Problem>>(text: &str) -> Result<Option<T>> {
     (!text.is_empty()).then(|| text.parse()).transpose()
 }
 
@@ -57,7 +57,7 @@ impl TryFrom<fleet::Identity> for Identity {
 
     fn try_from(identity: fleet::Identity) -> Result<Self> {
         let selection = Selection::new(&identity.include, &identity.exclude)?;
-        Ok(Self { selection, sha256: digest(&identity.sha256)?, source: identity.source })
+        Ok(Self { selection, sha256: optional(&identity.sha256)?, source: identity.source })
     }
 }
 
@@ -81,7 +81,7 @@ impl TryFrom<fleet::Revision> for Revision {
     fn try_from(revision: fleet::Revision) -> Result<Self> {
         Ok(Self {
             pin: revision.pin.parse()?,
-            seal: digest(&revision.seal)?,
+            seal: optional(&revision.seal)?,
             identity: revision.identity.unwrap_or_default().try_into()?,
             commit: Some(revision.commit).filter(|commit| !commit.is_empty()),
             bytes: revision.bytes,
@@ -106,6 +106,12 @@ impl From<&Assignment> for fleet::Assignment {
             tenant: model.tenant.clone(),
             problem: model.problem.as_ref().map(Into::into),
             retry_token: model.retry_token.clone(),
+            writing: model.writing.as_ref().map(|Writing { pin, staging }| fleet::Writing {
+                pin: pin.to_string(),
+                run: staging.as_ref().map(|it| it.run.to_string()).unwrap_or_default(),
+                most_bytes: staging.as_ref().and_then(|it| it.most_bytes),
+                is_written: staging.as_ref().is_some_and(|it| it.is_written),
+            }),
         }
     }
 }
@@ -122,7 +128,12 @@ impl TryFrom<fleet::Assignment> for Assignment {
         let need = |(pin, is_awaited): (String, _)| {
             Ok((pin.parse()?, if is_awaited { Need::Awaited } else { Need::Prefetch }))
         };
+        let writing = |fleet::Writing { pin, run, most_bytes, is_written }| {
+            let staging = optional(&run)?.map(|run| Staging { run, most_bytes, is_written });
+            Ok::<_, Problem>(Writing { pin: pin.parse()?, staging })
+        };
         Ok(Self {
+            writing: model.writing.map(writing).transpose()?,
             key: ModelKey::parse(&model.namespace, &model.name)?,
             identity: model.identity.unwrap_or_default().try_into()?,
             revisions: all(model.revisions)?,
@@ -184,12 +195,14 @@ impl From<&NodeReport> for fleet::ConnectRequest {
             origin_bytes: copy.traffic.origin_bytes,
             peer_bytes: copy.traffic.peer_bytes,
             is_fallback: copy.is_fallback,
+            run: copy.run.clone().map(String::from).unwrap_or_default(),
+            ready_since: copy.ready_since,
             shares_done: copy.fetch.iter().flat_map(|fetch| fetch.shares_done.clone()).collect(),
             unusable_peers: copy.fetch.iter().flat_map(|fetch| &fetch.unusable).map(ToString::to_string).collect(),
             slow_peers: copy.fetch.iter().flat_map(|fetch| &fetch.slow).map(ToString::to_string).collect(),
         });
-        let Capacity { total_bytes, free_bytes } = report.capacity;
-        Self { total_bytes, free_bytes, copies: copies.collect(), ..Self::default() }
+        let Capacity { total_bytes, free_bytes, cached_bytes, is_on_root_disk } = report.capacity;
+        Self { total_bytes, free_bytes, cached_bytes, is_on_root_disk, copies: copies.collect(), ..Self::default() }
     }
 }
 
@@ -212,6 +225,8 @@ impl TryFrom<fleet::Copy> for CopyReport {
         Ok(Self {
             traffic: Traffic { origin_bytes: copy.origin_bytes, peer_bytes: copy.peer_bytes },
             is_fallback: copy.is_fallback,
+            run: optional(&copy.run)?,
+            ready_since: copy.ready_since,
             fetch: Some(fetch).filter(|fetch| !fetch.shares_done.is_empty()),
             ..Self::new(key, pin, state, copy.bytes_done, copy.bytes_total)
         })
@@ -222,7 +237,8 @@ impl TryFrom<fleet::ConnectRequest> for NodeReport {
     type Error = Problem;
 
     fn try_from(report: fleet::ConnectRequest) -> Result<Self> {
-        let capacity = Capacity { total_bytes: report.total_bytes, free_bytes: report.free_bytes };
+        let fleet::ConnectRequest { total_bytes, free_bytes, cached_bytes, is_on_root_disk, .. } = report;
+        let capacity = Capacity { total_bytes, free_bytes, cached_bytes, is_on_root_disk };
         Ok(Self { capacity, copies: all(report.copies)? })
     }
 }

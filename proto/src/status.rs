@@ -21,7 +21,16 @@ pub fn code(reason: Reason) -> Code {
         RateLimited | NoSpace => Code::ResourceExhausted,
         UnknownGroup | GroupRemoved | NamespaceNotAllowed | SecretUnusable | IdentityUnusable | KubernetesRefused
         | ClaimInUse => Code::FailedPrecondition,
-        TimedOut => Code::DeadlineExceeded,
+        UnknownWriter
+        | InitNamespaceMissing
+        | WriterRefused
+        | WriterUnschedulable
+        | WriterImageUnavailable
+        | WriterNotStarted
+        | WriterFailed
+        | WriterOutputTooLarge
+        | WriterOutputUnusable => Code::FailedPrecondition,
+        TimedOut | WriterTimedOut => Code::DeadlineExceeded,
         Internal => Code::Internal,
     }
 }

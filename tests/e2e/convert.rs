@@ -47,6 +47,8 @@ fn however_the_file_was_saved_the_result_is_the_same_or_the_cause_is_named() {
     for saved in [wide, format!("---\n# ours\n---\n{sample}---\n").into(), format!("{list:#}").into()] {
         assert_eq!(convert(&saved).succeeds().stdout, expected);
     }
+    let many = convert(format!("{}{sample}", "{kind: Other}\n---\n".repeat(2000)).as_bytes());
+    assert_eq!(many.succeeds().stdout, expected);
     convert(b"").fails(2, &["nothing was converted"]);
     assert!(!convert(b"a: hunter2\n\tb: [").fails(2, &["neither YAML nor JSON", "line 1"]).stderr.contains("hunter2"));
     convert("[".repeat(100_000).as_bytes()).fails(2, &["neither YAML nor JSON"]);

@@ -32,7 +32,10 @@ fn a_proxy_and_a_private_ca_work_alone_and_together() {
         pull(&private, variables).0.fails(1, &[&private.url, r#"issued by "Example Corp Root""#, "SSL_CERT_FILE"]);
     }
     let wrong = proxy.url.replace("proxy-password", "hunter2");
-    assert!(!pull(&private, &[("HTTPS_PROXY", &wrong)]).0.fails(1, &["tunnel"]).stderr.contains("hunter2"));
+    assert!(
+        !pull(&private, &[("HTTPS_PROXY", &wrong)]).0.fails(1, &["through the proxy 127."]).stderr.contains("hunter2")
+    );
+    pull(&plain, &[("HTTP_PROXY", "http://127.0.0.1:1#x@127.0.0.1:1")]).0.fails(2, &["HTTP_PROXY", "%23"]);
 }
 
 #[test]

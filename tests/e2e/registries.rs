@@ -223,6 +223,9 @@ fn an_unsafe_or_endless_layer_publishes_nothing() {
         header.set_cksum();
         [header.as_bytes(), &vec![b'a'; 2 * MIB][..]].concat()
     };
+    let mut sparse = tar::Builder::new(Vec::new());
+    sparse.append_pax_extensions([("GNU.sparse.major", &b"1"[..])]).unwrap();
+    let sparse = [sparse.get_ref().clone(), tar(&[(Regular, "models/w", b"x")])].concat();
     for (layer, cause) in [
         (tar(&[(Regular, "models/../../escape", b"x")]), "has the path"),
         (tar(&[(Symlink, "models/secret", b"/etc/passwd")]), "link to no file of the archive"),
@@ -235,9 +238,34 @@ fn an_unsafe_or_endless_layer_publishes_nothing() {
         (claiming(Regular, 1 << 40), "which is the limit for its size"),
         (claiming(Regular, 4 << 20), "cannot be unpacked"),
         (claiming(EntryType::GNULongName, 1 << 33), "a header is too long"),
+        (sparse, "is a sparse file"),
     ] {
         registry.push_image("bad", &[layer]);
         sandbox.try_pull(&registry.1.uri("team/m:bad")).fails(1, &[cause]);
         sandbox.assert_nothing_published();
     }
+}
+
+#[test]
+fn no_shard_is_dropped_unnoticed_and_olots_titled_layers_are_archives() {
+    let sandbox = Sandbox::new();
+    let (registry, packed) = (open_registry(&sandbox), "application/vnd.cncf.model.weight.v1.tar");
+    let shards = ["m-00001-of-00002.safetensors", "m-00002-of-00002.safetensors"];
+    registry.push("apart", MODELPACK, &shards.map(|name| (packed, name, tar(&[(Regular, name, b"x")]))));
+    registry.1.pull("team/m:apart", &["--exclude", shards[1]]).fails(1, &[shards[1]]);
+    let index = br#"{"weight_map": {"1": "a.safetensors", "2": "b.safetensors"}}"#;
+    let files = [("model.safetensors.index.json", &index[..]), ("a.safetensors", b"a"), ("b.safetensors", b"b")];
+    registry.push("together", MODELPACK, &[(packed, "all", tar(&files.map(|(name, it)| (Regular, name, it))))]);
+    registry.1.pull("team/m:together", &["--exclude", "b.*"]).fails(1, &["b.safetensors"]);
+    registry.push("unnamed", MODELPACK, &[("application/vnd.cncf.model.weight.v1.raw", "", b"x".into())]);
+    registry.1.pull("team/m:unnamed", &[]).fails(1, &["have no name"]);
+
+    let layer = tar(&[(Regular, "/models/w.bin", b"weights")]);
+    let mut layer = registry.put("blob", "team/m", "application/vnd.oci.image.layer.v1.tar", &layer);
+    layer["annotations"] =
+        json!({ "org.opencontainers.image.title": "w.bin", "olot.layer.content.inlayerpath": "/models/w.bin" });
+    let config = registry.put("blob", "team/m", IMAGE, b"{}");
+    let manifest = json!({ "schemaVersion": 2, "mediaType": MANIFEST, "config": config, "layers": [layer] });
+    registry.put("manifest", "team/m:olot", MANIFEST, manifest.to_string().as_bytes());
+    assert_eq!(fs::read(registry.1.pull("team/m:olot", &[]).folder().join("w.bin")).unwrap(), b"weights");
 }

@@ -10,7 +10,7 @@ mod token;
 use std::time::Duration;
 
 pub use client::{Authorities, Channel, Remote, Trust};
-pub use server::{Listener, Services};
+pub use server::{Listener, Services, metrics_page};
 pub use tls::ClientCertificate;
 pub use token::{Token, bearer};
 

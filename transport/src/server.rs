@@ -96,6 +96,10 @@ impl Services {
     }
 }
 
+pub fn metrics_page(text: String) -> Response {
+    ([("content-type", "application/openmetrics-text; version=1.0.0; charset=utf-8")], text).into_response()
+}
+
 async fn unknown_route(request: Request) -> Response {
     match *request.method() {
         Method::POST => tonic::Status::unimplemented("no such service here").into_http(),

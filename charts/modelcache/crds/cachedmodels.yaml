@@ -120,6 +120,11 @@ spec:
                 maxLength: 8192
                 minLength: 1
                 type: string
+              writer:
+                description: A CacheWriter whose Job fetches the source, which may then have any scheme.
+                maxLength: 63
+                pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?)?$
+                type: string
             required:
             - nodeGroups
             - source

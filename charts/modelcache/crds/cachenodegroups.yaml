@@ -545,7 +545,7 @@ spec:
             properties:
               conditions:
                 default: []
-                description: Ready, Reconciling, Stalled, Degraded and Overlapping.
+                description: Ready, Reconciling, Stalled, Degraded, Overlapping and OnRootDisk.
                 items:
                   description: One aspect of an object's state.
                   properties:

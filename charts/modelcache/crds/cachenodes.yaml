@@ -58,11 +58,17 @@ spec:
             description: What the node's daemon last reported.
             nullable: true
             properties:
+              cachedBytes:
+                description: What the cache holds, evictable files included. It is updated with freeBytes.
+                format: int64
+                nullable: true
+                type: integer
               conditions:
                 default: []
                 description: >-
                   Ready says whether the daemon is connected, Degraded whether a model has failed
-                  here, and OriginFallback whether it has lately done without peers.
+                  here, OriginFallback whether it has lately done without peers, and OnRootDisk
+                  whether the cache shares the system's disk.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -147,6 +153,10 @@ spec:
                       type: integer
                     pin:
                       description: The hash that the revision is the start of.
+                      type: string
+                    readySince:
+                      description: When it was published on this node.
+                      nullable: true
                       type: string
                     reason:
                       description: Why it failed.

@@ -108,3 +108,12 @@ configMap:
 {{- end }}
 {{- toJson $daemon }}
 {{- end }}
+
+{{/* What the control plane and the uninstall hook both know. */}}
+{{- define "modelcache.clusterEnv" -}}
+- {name: MODELCACHE_POD_NAMESPACE, value: {{ .Release.Namespace | quote }}}
+- {name: MODELCACHE_INIT_NAMESPACE, value: {{ .Values.initNamespace.name | quote }}}
+- {name: MODELCACHE_PURGE_ON_DELETE, value: {{ .Values.purgeOnDelete | default false | quote }}}
+- name: MODELCACHE_DAEMON_DEFAULTS
+  value: {{ include "modelcache.daemonDefaults" . | replace "$" "$$" | quote }}
+{{- end }}

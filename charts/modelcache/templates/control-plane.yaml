@@ -35,7 +35,6 @@ spec:
           args:
             - controlplane
             - --listen=:7071
-            - --init-namespace={{ .Values.initNamespace.name }}
             {{- with .Values.origins.instanceIdentity }}
             {{- range concat (.namespaces | default list) (ternary (list "_cluster") list (default false .clusterModels)) }}
             - --instance-identity-for={{ . }}
@@ -43,14 +42,11 @@ spec:
             {{- end }}
           env:
             {{- include "modelcache.originEnv" . | nindent 12 }}
-            - name: MODELCACHE_POD_NAMESPACE
-              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            {{- include "modelcache.clusterEnv" . | nindent 12 }}
             - name: MODELCACHE_POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: MODELCACHE_POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
-            - name: MODELCACHE_DAEMON_DEFAULTS
-              value: {{ include "modelcache.daemonDefaults" . | replace "$" "$$" | quote }}
             {{- with (.Values.hub).endpoint }}
             - name: HF_ENDPOINT
               value: {{ . | quote }}

@@ -11,6 +11,9 @@ kind: CacheNodeGroup
 metadata:
   name: {{ $name | quote }}
   labels: {{- include "modelcache.labels" $ | nindent 4 }}
+  annotations:
+    # Argo CD deletes the last wave first, so the control plane is still there for the finalizer.
+    argocd.argoproj.io/sync-wave: "1"
 {{- /* Only what was given. A field that Helm owns, once changed by hand, fails the next upgrade. */}}
 spec: {{- toYaml $spec | nindent 2 }}
 {{- end }}

@@ -17,8 +17,16 @@ metadata:
   labels: {{- include "modelcache.labels" . | nindent 4 }}
 rules:
   - apiGroups: [modelcache.dev]
-    resources: [cachenodegroups, clustercachedmodels]
+    resources: [cachenodegroups, cachewriters, clustercachedmodels]
     verbs: [get, list, watch]
+  # For the finalizer.
+  - apiGroups: [modelcache.dev]
+    resources: [cachenodegroups]
+    verbs: [patch]
+  # Only the init namespace's are read, but a Role there would go if that is deleted.
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [list, watch]
   # AssignModel and UnassignModel write models, once the caller's own right to do so is checked.
   - apiGroups: [modelcache.dev]
     resources: [cachedmodels]
@@ -84,6 +92,11 @@ rules:
   - apiGroups: [apps]
     resources: [daemonsets]
     verbs: [list, watch, create, patch, delete]
+  # The uninstall hook stops the control plane.
+  - apiGroups: [apps]
+    resources: [deployments]
+    resourceNames: [modelcache]
+    verbs: [delete]
   # Daemons are restarted when their claim has to be replaced.
   - apiGroups: [""]
     resources: [pods]
@@ -117,7 +130,19 @@ metadata:
 rules:
   - apiGroups: [batch]
     resources: [jobs]
+    verbs: [create, patch, delete]
+  # The copies of a model's keys for its writer.
+  - apiGroups: [""]
+    resources: [secrets]
     verbs: [list, watch, create, patch, delete]
+  # A Job's pod on a dead node.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [delete]
+  # Why a Job may not make its pod.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list, watch]
 {{- range list .Release.Namespace .Values.initNamespace.name }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

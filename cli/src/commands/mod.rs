@@ -6,6 +6,7 @@ pub mod pull;
 pub mod query;
 pub mod servers;
 pub mod wait;
+pub mod write;
 
 use std::time::Duration;
 

@@ -7,7 +7,7 @@ use modelcache_daemon::{
     Node, NodeSettings,
     store::{DaemonLock, Store},
 };
-use modelcache_manifest::{NodeName, Problem, Request, Result};
+use modelcache_manifest::{NodeName, Request, Result};
 use modelcache_origin::Credentials;
 use modelcache_proto::v1::{EnsureRequest, EnsureResponse};
 use modelcache_transport::{Listener, Remote, Trust};
@@ -15,7 +15,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    args::{Cluster, Controlplane, Daemon, Output, Serve},
+    args::{Controlplane, Daemon, Output, Serve},
     console,
     meter::Meter,
     wiring,
@@ -38,31 +38,11 @@ pub async fn controlplane(args: Controlplane, stop: CancellationToken) -> Result
 
 async fn in_kubernetes(mut args: Controlplane, stop: CancellationToken) -> Result<()> {
     args.origins.deny_local_origins = true;
-    let Cluster {
-        pod_namespace: Some(namespace),
-        pod_name: Some(pod_name),
-        pod_ip: Some(ip),
-        init_namespace,
-        instance_identity_for,
-        daemon_defaults,
-    } = args.cluster
-    else {
-        return Err(Problem::invalid(
-            "give --state-dir to run without Kubernetes; in Kubernetes, install with the Helm chart",
-        ));
-    };
-    let listener = bind_in_pod(args.listen).await?;
-    let settings = kubernetes::Settings {
-        namespace: namespace.into(),
-        init_namespace: init_namespace.into(),
-        pod_name,
-        address: SocketAddr::new(ip, listener.address().port()),
-        daemon: kubernetes::DaemonDefaults::parse(&daemon_defaults),
-        instance_identity_for,
-        hub_endpoint: std::env::var("HF_ENDPOINT").ok(),
-    };
+    let (settings, name) = (args.cluster.settings()?, args.cluster.pod_name.zip(args.cluster.pod_ip));
+    let ((name, ip), listener) = (name.ok_or_else(wiring::outside_kubernetes)?, bind_in_pod(args.listen).await?);
+    let replica = (name, SocketAddr::new(ip, listener.address().port()));
     tracing::info!("the control plane is listening on {}", listener.address());
-    kubernetes::run(settings, listener, args.origins.connect(), stop).await
+    kubernetes::run(settings, replica, listener, args.origins.connect(), stop).await
 }
 
 /// A pod's network may be IPv4, IPv6 or both, and its kernel may have no IPv6 at all.

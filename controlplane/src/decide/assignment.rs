@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use modelcache_manifest::{
-    Assignment, CURRENT, Digest, Identity, Name, Need, NodeName, PinId, Problem, Revision, Selection,
+    Assignment, CURRENT, Digest, Identity, Name, Need, NodeName, PinId, Problem, Revision, Selection, Staging, Writing,
 };
 
 use super::Placement;
-use crate::model::{Model, Rollout};
+use crate::model::{Model, Rollout, Run, Stage};
 
 /// The part that is the same for every node.
 pub fn common(
@@ -20,7 +20,9 @@ pub fn common(
     let malformed = |_| Identity { source: "a malformed source".into(), selection: Selection::default(), sha256: None };
     let named: BTreeMap<_, _> = mounted(rollout, &placement.pods.anywhere).collect();
     let is_link = |(name, it): &(&&String, &&Revision)| **name != CURRENT && **name != &it.pin.revision();
+    let is_unwritten = |it: &&Revision| it.seal.is_none() || rollout.run.is_some();
     Assignment {
+        writing: rollout.written_for(model).filter(is_unwritten).map(|it| Writing { pin: it.pin, staging: None }),
         key: model.key.clone(),
         identity: model.spec.request().map_or_else(malformed, |request| request.identity()),
         revisions: rollout.revisions().cloned().collect(),
@@ -68,6 +70,13 @@ impl Demand<'_> {
         let namespaces = self.placement.groups.get(group)?.clone();
         let ahead = self.rollout.revisions().filter(|_| self.wants(node)).map(|it| (it.pin, Need::Prefetch));
         let needs = ahead.chain(self.awaited(node).map(|pin| (pin, Need::Awaited))).collect();
-        Some(Assignment { needs, namespaces, ..common.clone() })
+        let is_open = |run: &&Run| run.node == *node && !matches!(run.stage, Stage::Failed { .. });
+        let staging = self.rollout.run.as_ref().filter(is_open).map(|run| Staging {
+            run: run.id.clone(),
+            most_bytes: self.placement.writer.as_ref().and_then(|writer| writer.most_bytes),
+            is_written: run.stage == Stage::Written,
+        });
+        let writing = common.writing.as_ref().map(|it| Writing { pin: it.pin, staging });
+        Some(Assignment { needs, namespaces, writing, ..common.clone() })
     }
 }

@@ -8,6 +8,7 @@ pub mod status;
 #[cfg(test)]
 mod tests;
 mod tree;
+pub mod writing;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -29,6 +30,7 @@ pub struct Placement {
     pub claims: Vec<String>,
     /// Why some claim is not.
     pub claim_problem: Option<Problem>,
+    pub writer: Option<writing::Writer>,
 }
 
 /// The names by which pods mount a model.

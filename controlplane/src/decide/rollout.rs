@@ -18,6 +18,14 @@ pub struct Resolution {
     pub warnings: Vec<String>,
 }
 
+/// A seal that has just been committed.
+#[derive(Clone, Copy)]
+pub struct Sealed {
+    pub id: Digest,
+    pub bytes: u64,
+    pub files: u32,
+}
+
 /// The new revision goes beside the serving one, and replaces any other that was on its way.
 pub fn take_up(rollout: &Rollout, resolution: Resolution) -> Rollout {
     let seal = rollout.revision(resolution.revision.pin).and_then(|known| known.seal);
@@ -29,18 +37,29 @@ pub fn take_up(rollout: &Rollout, resolution: Resolution) -> Rollout {
     let mut earlier: Vec<_> = rollout.next.iter().chain(&rollout.earlier).cloned().collect();
     earlier.retain(|it| it.pin != next.as_ref().unwrap_or(&serving).pin);
     let Resolution { key, warnings, .. } = resolution;
-    Rollout { serving: Some(serving), next, earlier, first: rollout.first, resolved_for: Some(key), warnings }
+    Rollout {
+        serving: Some(serving),
+        next,
+        earlier,
+        first: rollout.first,
+        resolved_for: Some(key),
+        warnings,
+        run: None,
+    }
 }
 
 /// Notes new seals, lets the next revision serve once every node has it, and forgets what nobody will ask for.
 pub fn advance(
     mut rollout: Rollout,
-    seals: &HashMap<PinId, Digest>,
+    seals: &HashMap<PinId, Sealed>,
     members: &[Member],
     placement: &Placement,
 ) -> Rollout {
     for revision in rollout.serving.iter_mut().chain(&mut rollout.next).chain(&mut rollout.earlier) {
-        revision.seal = revision.seal.or(seals.get(&revision.pin).copied());
+        if let Some(sealed) = seals.get(&revision.pin).filter(|_| revision.seal.is_none()) {
+            // A writer's pin does not know its files, nor every URL's their size.
+            (revision.seal, revision.bytes, revision.files) = (Some(sealed.id), sealed.bytes, sealed.files);
+        }
     }
     // A revision that no node ever finished has no readers to protect.
     let has_arrived = |it: &Revision| it.seal.is_some() || members.iter().any(|member| member.has(it.pin));

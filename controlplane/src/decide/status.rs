@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::SystemTime};
 
 use modelcache_manifest::{NodeName, Problem, Reason, Revision, Traffic, human};
 
-use super::{Member, Placement};
+use super::{Member, Placement, writing};
 use crate::model::{Condition, Model, Rollout, Status};
 
 const NODES_NAMED: usize = 3;
@@ -67,12 +67,17 @@ pub fn decide(facts: Facts) -> Status {
         Some(hint) if is_about_access(&problem) => Problem::new(problem.reason, format!("{problem} ({hint})")),
         _ => problem,
     };
-    let failure = target.and_then(|target| node_failure(target, &lacking)).map(hinted);
+    let (run, writer) = (facts.rollout.run.as_ref(), target.zip(facts.placement.writer.as_ref()));
+    let of_writer = writer.and_then(|writer| writing::trouble(run, writer, facts.members));
+    let is_retried = of_writer.as_ref().is_some_and(|it| it.is_retried);
+    let of_writer = of_writer.map(|it| it.problem);
+    let failure = of_writer.clone().or_else(|| target.and_then(|target| node_failure(target, &lacking)).map(hinted));
     let everyone: Vec<_> = facts.members.iter().collect();
     let any_failure = || facts.rollout.all_revisions().find_map(|revision| node_failure(revision, &everyone));
     let degradation = failure.clone().or_else(|| any_failure().map(hinted)).or(facts.placement.claim_problem.clone());
     let problem = facts.problem.cloned().map(hinted);
     let blocker = problem.as_ref().filter(|_| target.is_none()).or(facts.placement.obstacle.as_ref());
+    let blocker = blocker.or(of_writer.as_ref().filter(|_| target.is_some_and(|it| it.seal.is_none())));
     let trouble = blocker.or(failure.as_ref());
 
     let vacancy = facts.placement.vacancy.as_ref().filter(|_| facts.members.is_empty());
@@ -90,6 +95,7 @@ pub fn decide(facts: Facts) -> Status {
         _ if is_ready => Why::new("Filling", format!("{count}; it is on its way to {}", names(&lacking))),
         Some(trouble) => trouble.into(),
         None if target.is_none() => resolving(),
+        None if let Some(run) = run => Why::new("Writing", format!("the Job {} writes it on {}", run.id, run.node)),
         None if members.is_empty() => Why::new("NoUsableNode", vacancy.cloned().unwrap_or_default()),
         None if lacking.iter().any(|member| member.is_connected) => Why::new("Fetching", count),
         None => Why::new("WaitingForDaemon", format!("{count}; no daemon is connected from {}", names(&lacking))),
@@ -101,7 +107,7 @@ pub fn decide(facts: Facts) -> Status {
     };
     let copies = || facts.members.iter().filter_map(|member| Some((&member.name, member.copy(target?.pin)?)));
     let fallen_back: Vec<_> = copies().filter(|(_, copy)| copy.is_fallback).map(|(name, _)| name).collect();
-    let is_stalled = !is_ready && trouble.is_some_and(|trouble| !trouble.reason.is_transient());
+    let is_stalled = !is_ready && !is_retried && trouble.is_some_and(|trouble| !trouble.reason.is_transient());
     let abnormal = |why: Option<Why>| (why.is_some(), why.unwrap_or_else(|| Why::new("AsExpected", "")));
     let conditions = [
         ("Ready", (is_ready, summary.clone())),
@@ -142,6 +148,8 @@ fn was_ready(facts: &Facts) -> bool {
 /// One that needs a person comes before one that may pass.
 fn node_failure(target: &Revision, lacking: &[&Member]) -> Option<Problem> {
     let failures = lacking.iter().filter_map(|member| Some((member, member.failure(target.pin)?)));
+    // The failure of a writer's run is told once, as the run's.
+    let failures = failures.filter(|(member, _)| member.copy(target.pin).is_some_and(|copy| copy.run.is_none()));
     let (_, worst) = failures.clone().min_by_key(|(_, problem)| problem.reason.is_transient())?;
     let alike = failures.filter(|(_, problem)| problem.reason == worst.reason).map(|(member, _)| &member.name);
     Some(worst.clone().about(format!("on {}", some_of(alike))))
@@ -168,6 +176,9 @@ fn resolving() -> Why {
 }
 
 fn describe(revision: &Revision) -> String {
+    if revision.files == 0 {
+        return format!("revision {}, which a writer is to make", revision.pin.revision());
+    }
     let commit = revision.commit.as_ref().map(|commit| format!(", commit {commit}")).unwrap_or_default();
     let files = if revision.files == 1 { "1 file".into() } else { format!("{} files", revision.files) };
     format!("revision {}{commit}: {files}, {}", revision.pin.revision(), human(revision.bytes))

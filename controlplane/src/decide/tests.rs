@@ -17,12 +17,16 @@ struct Story {
     status: Status,
     problem: Option<Problem>,
     placement: Placement,
-    seals: HashMap<PinId, Digest>,
+    seals: HashMap<PinId, Sealed>,
     now: SystemTime,
 }
 
 fn pin(name: &str) -> PinId {
     PinId(Digest::of(name))
+}
+
+fn sealed(name: &str) -> Sealed {
+    Sealed { id: Digest::of(name), bytes: 9, files: 1 }
 }
 
 fn failed(reason: Reason) -> CopyState {
@@ -161,7 +165,7 @@ fn a_message_stays_short_on_a_thousand_nodes() {
 #[test]
 fn the_old_revision_serves_until_every_node_has_the_new() {
     let mut story = Story::resolved();
-    story.seals.insert(pin("v1"), Digest::of("seal"));
+    story.seals.insert(pin("v1"), sealed("seal"));
     story.observe("v1", &[Ready, Ready]);
 
     story.edit("o/typo");
@@ -183,7 +187,7 @@ fn a_revision_that_never_arrived_is_replaced_at_once() {
     let changed = [failed(Reason::SourceChanged)];
     assert!(is_outdated(&story.status.rollout, &story.members("v1", &changed)));
     story.resolve("v2");
-    story.seals.insert(pin("v2"), Digest::of("seal"));
+    story.seals.insert(pin("v2"), sealed("seal"));
     story.observe("v1", &changed);
     assert_eq!(story.pins(), [pin("v2")]);
     assert!(!is_outdated(&story.status.rollout, &story.members("v2", &changed)));
@@ -207,7 +211,7 @@ fn only_source_filters_and_refresh_make_a_model_resolve_again() {
 #[test]
 fn nodes_that_are_out_of_sight_make_nothing_ready_and_promote_nothing() {
     let mut story = Story::resolved();
-    story.seals.insert(pin("v1"), Digest::of("seal"));
+    story.seals.insert(pin("v1"), sealed("seal"));
     story.observe("v1", &[Ready]);
     story.placement.vacancy = Some("its only node is down".into());
     assert_eq!(story.observe("v1", &[]), "Ready:ScaledToZero");
@@ -224,7 +228,7 @@ fn nodes_that_are_out_of_sight_make_nothing_ready_and_promote_nothing() {
 impl Story {
     fn roll_out(&mut self, name: &str) {
         self.resolve(name);
-        self.seals.insert(pin(name), Digest::of(name));
+        self.seals.insert(pin(name), sealed(name));
         self.observe(name, &[Ready]);
     }
 

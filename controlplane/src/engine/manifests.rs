@@ -7,7 +7,7 @@ use modelcache_origin::Credentials;
 use serde::de::DeserializeOwned;
 
 use super::{Engine, Entry};
-use crate::backend::Manifest;
+use crate::{backend::Manifest, decide::rollout::Sealed};
 
 fn parse<T: DeserializeOwned>(content: &[u8]) -> Result<T> {
     serde_json::from_slice(content).map_err(|error| {
@@ -38,7 +38,9 @@ impl Engine {
     /// Asks the origin about the recorded commit. The answer counts only if it is the very pin that was lost.
     async fn pin_again(&self, entry: &Entry, pin: PinId) -> Result<Option<Vec<u8>>> {
         let shown = entry.shown();
-        let Some(Revision { identity, commit, .. }) = shown.status.rollout.revision(pin).cloned() else {
+        let Some(Revision { identity, commit, .. }) =
+            shown.status.rollout.revision(pin).filter(|_| shown.model.spec.writer.is_none()).cloned()
+        else {
             return Ok(None);
         };
         let held = identity.source.parse::<Source>().ok();
@@ -61,7 +63,7 @@ impl Engine {
     pub async fn commit_seal(&self, entry: &Entry, pin: PinId, offered: &Seal) -> Result<Digest> {
         let standing = || {
             let stored = entry.shown().status.rollout.revision(pin).and_then(|revision| revision.seal);
-            stored.or_else(|| entry.inputs.lock().unwrap().seals.get(&pin).copied())
+            stored.or_else(|| entry.inputs.lock().unwrap().seals.get(&pin).map(|sealed| sealed.id))
         };
         if let Some(standing) = standing() {
             return Ok(standing);
@@ -73,10 +75,11 @@ impl Engine {
         }
         let content = serde_json::to_vec(offered).expect("a seal is plain data");
         let first = self.storage.create_manifest(&entry.shown().model, Manifest::Seal(pin), content).await?;
-        let id = parse::<Seal>(&first)?.id();
+        let seal = parse::<Seal>(&first)?;
+        let sealed = Sealed { id: seal.id(), bytes: seal.bytes(), files: seal.files.len() as u32 };
         cached.insert(Manifest::Seal(pin), first.into());
-        entry.tell(|inputs| inputs.seals.extend([(pin, id)]));
-        Ok(id)
+        entry.tell(|inputs| inputs.seals.extend([(pin, sealed)]));
+        Ok(sealed.id)
     }
 
     pub async fn credentials(&self, entry: &Entry) -> Result<Credentials> {

@@ -12,9 +12,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use modelcache_manifest::{
-    Assignment, Desired, Digest, InUse, ModelKey, Name, NodeName, PinId, Problem, Reason, Result,
-};
+use modelcache_manifest::{Assignment, Desired, InUse, ModelKey, Name, NodeName, PinId, Problem, Reason, Result};
 use modelcache_origin::Origins;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
@@ -25,6 +23,7 @@ use crate::{
     decide::{
         Placement,
         assignment::{self, Demand},
+        rollout::Sealed,
         routes::Routes,
         status,
     },
@@ -80,7 +79,7 @@ pub struct Entry {
 struct Inputs {
     model: Model,
     placement: Placement,
-    seals: HashMap<PinId, Digest>,
+    seals: HashMap<PinId, Sealed>,
     /// Grows when trying again at once makes sense.
     retries: u64,
 }

@@ -3,8 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
-use modelcache_manifest::{Problem, Result, Revision};
-use modelcache_origin::backoff;
+use modelcache_manifest::{Origin, Pin, Problem, Result, Revision};
+use modelcache_origin::{Resolved, backoff};
 
 use super::Engine;
 use crate::{backend::Manifest, decide::rollout::Resolution, model::Model};
@@ -62,7 +62,13 @@ impl Resolver {
 
 async fn resolve(engine: &Engine, model: &Model) -> Result<Resolution> {
     let request = model.spec.request()?;
-    let resolved = engine.origins.resolve(&request, &engine.storage.credentials(model).await?).await?;
+    let resolved = match &model.spec.writer {
+        None => engine.origins.resolve(&request, &engine.storage.credentials(model).await?).await?,
+        Some(name) => {
+            let origin = Origin::Writer { name: name.parse()?, id: format!("{:032x}", fastrand::u128(..)) };
+            Resolved { pin: Pin::new(origin, Vec::new())?, warnings: Vec::new() }
+        }
+    };
     let revision = Revision::new(&request, &resolved.pin);
     let content = serde_json::to_vec(&resolved.pin).expect("a pin is plain data");
     engine.storage.create_manifest(model, Manifest::Pin(revision.pin), content).await?;

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use modelcache_manifest::{Digest, NodeName, Problem, Reason, Revision};
+use modelcache_manifest::{Digest, Name, NodeName, Problem, Reason, Revision};
 
 use super::{Engine, Entry, Inputs, Shown, resolver::Resolver, router::Router};
 use crate::{
@@ -16,6 +16,7 @@ use crate::{
         rollout::{self, Resolution},
         spread,
         status::{Facts, decide},
+        writing,
     },
     model::{Rollout, Status},
 };
@@ -82,7 +83,12 @@ impl Steward {
         let demand = Demand { model, rollout: &rollout, holders: &holders, placement };
         members.iter_mut().for_each(|member| member.is_wanted = demand.wants(&member.name));
         let is_gathering = self.router.update(&self.engine, &self.entry, &self.stored.rollout, &members);
-        let rollout = rollout::advance(rollout, &inputs.seals, &members, placement);
+        let mut rollout = rollout::advance(rollout, &inputs.seals, &members, placement);
+        rollout.run = rollout.written_for(model).zip(placement.writer.as_ref()).and_then(|subject| {
+            let id = Name::slug(&format!("write-{}", model.key.name), &format!("{:08x}", fastrand::u32(..)));
+            let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+            writing::advance(rollout.run.as_ref(), subject, &members, (now, id))
+        });
         let needs_resolving = !rollout.answers(&inputs.model) || rollout::is_outdated(&rollout, &members);
         self.resolver.steer(&self.engine, &inputs.model, inputs.retries, needs_resolving);
 
@@ -118,6 +124,7 @@ impl Steward {
             (_, true) => CREDENTIALS_EVERY,
             // A silent holder is replaced after a time, of which nothing else would tell.
             _ if members.iter().any(|it| !it.is_connected && status.holders.contains(&it.name)) => PROGRESS_EVERY,
+            _ if placement.writer.is_some() && status.ready_nodes < status.desired_nodes => PROGRESS_EVERY,
             _ => Duration::MAX,
         }
     }
@@ -161,8 +168,8 @@ impl Steward {
         let shown =
             Arc::new(Shown { model: inputs.model.clone(), placement: inputs.placement.clone(), status, assignment });
         let earlier = std::mem::replace(&mut *self.entry.shown.lock().unwrap(), shown.clone());
-        if (&earlier.assignment, &earlier.placement, &earlier.status.holders)
-            != (&shown.assignment, &shown.placement, &shown.status.holders)
+        if (&earlier.assignment, &earlier.placement, &earlier.status.holders, &earlier.status.rollout.run)
+            != (&shown.assignment, &shown.placement, &shown.status.holders, &shown.status.rollout.run)
         {
             self.engine.assignments_changed.send_replace(());
         }

@@ -44,6 +44,9 @@ impl Vault {
     }
 
     pub async fn credentials(&self, model: &Model) -> Result<Credentials> {
+        if model.spec.writer.is_some() {
+            return Ok(Credentials::default());
+        }
         let (source, namespace) = (model.spec.request()?.source, self.namespace_of(model));
         let mut own = Credentials::default();
         if let Some(name) = &model.spec.secret {
@@ -123,7 +126,10 @@ impl Vault {
             .flatten()
             .filter_map(|it| it.name.as_deref()?.parse::<modelcache_manifest::NodeName>().ok())
         {
-            own = self.secret(namespace, listed.as_str()).await?.unwrap_or_default().for_source(source).and(own);
+            // Only one, so that no Secret's keys go to another's endpoint.
+            if own.expose().is_empty() {
+                own = self.secret(namespace, listed.as_str()).await?.unwrap_or_default().for_source(source);
+            }
         }
         let (credentials, token) = identity::of_account(account.annotations(), own, source)
             .map_err(|problem| problem.about(format!("the ServiceAccount {namespace}/{name}")))?;

@@ -12,9 +12,11 @@ mod pki;
 mod reconcile;
 mod resources;
 mod storage;
+mod uninstall;
 mod watches;
 mod webhook;
 mod writer;
+mod writer_secrets;
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -29,22 +31,23 @@ use self::{
     access::Access, front::Route, keyring::Keyring, lease::Election, reconcile::Reconciler, storage::ClusterStorage,
     watches::Watches, writer::Writer,
 };
-pub use self::{api::apply_definitions, decide::daemon::DaemonDefaults};
-use crate::{engine::Engine, service};
+pub use self::{api::apply_definitions, decide::daemon::DaemonDefaults, uninstall::uninstall};
+use crate::{engine::Engine, metrics::Metrics, service};
 
 #[derive(Clone)]
 pub struct Settings {
     /// Where the control plane and the daemons run.
     pub namespace: String,
     pub init_namespace: String,
-    pub pod_name: String,
-    /// Where other replicas reach this one.
-    pub address: SocketAddr,
     pub daemon: DaemonDefaults,
     /// The Hub for models whose Secret names none.
     pub hub_endpoint: Option<String>,
     /// The namespaces whose models may use the nodes' own cloud identity.
     pub instance_identity_for: Vec<String>,
+    /// Whether a group's files go with it.
+    pub purges_on_delete: bool,
+    /// The public CAs with the chart's, if it has any. Other tools take such a file for all that there are.
+    pub ca_bundle: Option<Vec<u8>>,
 }
 
 struct Replica {
@@ -53,18 +56,33 @@ struct Replica {
     keyring: watch::Receiver<Option<Arc<Keyring>>>,
     route: Arc<watch::Sender<Route>>,
     election: Election,
+    metrics: Arc<Metrics>,
 }
 
 /// Runs until `stop`. It fails when it loses the Lease, so that nothing of its time as leader lives on.
-pub async fn run(settings: Settings, listener: Listener, origins: Origins, stop: CancellationToken) -> Result<()> {
+/// `address` is where other replicas reach this one.
+pub async fn run(
+    settings: Settings,
+    (pod_name, address): (String, SocketAddr),
+    listener: Listener,
+    origins: Origins,
+    stop: CancellationToken,
+) -> Result<()> {
     let client = api::connect().await?;
     let (fresh_keyring, keyring) = watch::channel(None);
     let election = Election {
         leases: Api::namespaced(client.clone(), &settings.namespace),
-        identity: settings.pod_name.clone(),
-        address: settings.address.to_string(),
+        identity: pod_name,
+        address: address.to_string(),
     };
-    let replica = Replica { client, settings, keyring: keyring.clone(), route: Arc::default(), election };
+    let replica = Replica {
+        client,
+        settings,
+        keyring: keyring.clone(),
+        route: Arc::default(),
+        election,
+        metrics: Arc::default(),
+    };
     let listener = listener.with_tls(move || keyring.borrow().as_ref().map(|keyring| keyring.server.clone()));
 
     let webhook = webhook::routes(replica.client.clone(), replica.settings.clone(), replica.keyring.clone());
@@ -80,7 +98,14 @@ pub async fn run(settings: Settings, listener: Listener, origins: Origins, stop:
         replica.election.resign().await;
         outcome
     };
-    tokio::join!(working, listener.serve(front::services(replica.route.clone()).http(webhook), running.clone())).0
+    tokio::join!(
+        working,
+        listener.serve(
+            front::services(replica.route.clone()).http(webhook).http(replica.metrics.routes()),
+            running.clone()
+        )
+    )
+    .0
 }
 
 impl Replica {
@@ -100,11 +125,15 @@ impl Replica {
             watches: Watches::start(client, settings),
             engine: engine.clone(),
             keyring: keyring.clone(),
-            writer: Writer::new(client.clone()),
+            writer: Writer::new(client.clone(), self.metrics.clone()),
+            secrets: writer_secrets::WriterSecrets::new(client.clone(), settings.namespace.clone()),
+            metrics: self.metrics.clone(),
+            collected_at: None,
             refusals: Default::default(),
         };
         let leading = async {
             reconciler.sync().await;
+            self.metrics.lead(engine.clone());
             let access = Access::new(client.clone(), settings.namespace.clone(), keyring.clone());
             self.route.send_replace(Route::Here(service::services(engine, Arc::new(access)).into_routes()));
             reconciler.run().await

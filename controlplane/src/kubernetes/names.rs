@@ -5,8 +5,12 @@ pub const REFRESH: &str = "modelcache.dev/refresh";
 /// A hash of all that we asked for in an object.
 pub const SPEC_HASH: &str = "modelcache.dev/spec-hash";
 pub const MODEL_UID: &str = "modelcache.dev/model-uid";
+pub const PIN: &str = "modelcache.dev/pin";
+/// How many ConfigMaps a stored manifest has.
+pub const PARTS: &str = "modelcache.dev/parts";
 /// The model that a volume shows, as `<namespace>/<name>`.
 pub const MODEL: &str = "modelcache.dev/model";
+pub const FINALIZER: &str = "modelcache.dev/teardown";
 pub const WARM: &str = "warm.modelcache.dev/";
 pub const WAIT_CONTAINER: &str = "modelcache-wait";
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
@@ -40,4 +44,9 @@ pub fn of_reader_volume(namespace: &str, claim: &str) -> String {
 /// On each node that has this revision whole.
 pub fn warm_label(revision: &str) -> String {
     format!("{WARM}{revision}")
+}
+
+/// The volume behind a claim of the init namespace.
+pub fn of_job_volume(claim: &str) -> String {
+    format!("{PRODUCT}.{claim}")
 }

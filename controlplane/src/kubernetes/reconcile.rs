@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use k8s_openapi::jiff::Timestamp;
@@ -16,23 +16,31 @@ use super::{
     decide::{
         Step, World,
         claims::Claims,
+        garbage,
         health::{self, RECONNECT_TIME},
         membership::{self, Fleet},
         placement::{Surroundings, placement, vacancies},
         tidy,
         usage::usage,
         workloads,
+        writers::Case,
     },
     keyring::Keyring,
     watches::{Snapshot, Watches, label, named},
     writer::Writer,
+    writer_secrets::WriterSecrets,
 };
-use crate::engine::{Engine, Membership};
+use crate::{
+    engine::{Engine, Membership},
+    metrics::Metrics,
+};
 
 /// Gathers a burst of changes into one pass.
 const BREATH: Duration = Duration::from_millis(200);
 /// Some decisions depend on how long something has lasted.
 const TICK: Duration = Duration::from_secs(2);
+/// The collector also runs whenever there is garbage.
+const COLLECT_EVERY: Duration = Duration::from_secs(600);
 
 pub struct Reconciler {
     pub settings: Settings,
@@ -40,50 +48,72 @@ pub struct Reconciler {
     pub engine: Arc<Engine>,
     pub keyring: watch::Receiver<Option<Arc<Keyring>>>,
     pub writer: Writer,
-    /// Why the API server has turned down a model's claim or volume.
-    pub refusals: HashMap<ModelKey, Problem>,
+    pub secrets: WriterSecrets,
+    pub metrics: Arc<Metrics>,
+    /// Why the API server has turned down a step for a model.
+    pub refusals: HashMap<(ModelKey, Purpose), Problem>,
+    pub collected_at: Option<Instant>,
 }
 
-/// What the models' claims need. Steps for those of no model have no key.
-type ClaimSteps = Vec<(Option<ModelKey>, Vec<Step>)>;
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Purpose {
+    Claims,
+    Run,
+}
+
+/// What the models need of the cluster.
+#[derive(Default)]
+struct Needs {
+    steps: Vec<((ModelKey, Purpose), Vec<Step>)>,
+    /// The ids of the runs whose objects must stay.
+    runs: HashSet<String>,
+    leftovers: Vec<Step>,
+}
 
 impl Reconciler {
     /// Gives the engine the whole cluster. No daemon may hear from it before.
     pub async fn sync(&self) {
         self.watches.synced().await;
         let cluster = self.watches.snapshot();
-        let fleet = membership::fleet(&cluster);
+        let (fleet, usage, daemons) = (membership::fleet(&cluster), usage(&cluster), BTreeMap::new());
         self.tell_of_nodes(&cluster, &fleet);
-        self.tell_of_models(&cluster, &fleet);
+        let (settings, now) = (&self.settings, Timestamp::now());
+        self.tell_of_models(&World {
+            settings,
+            cluster: &cluster,
+            fleet: &fleet,
+            daemons: &daemons,
+            usage: &usage,
+            now,
+        });
     }
 
     pub async fn run(mut self) -> std::convert::Infallible {
-        let mut reports = self.engine.nodes_changed.subscribe();
+        let (mut reports, mut assignments) =
+            (self.engine.nodes_changed.subscribe(), self.engine.assignments_changed.subscribe());
         loop {
             self.pass().await;
             tokio::time::sleep(BREATH).await;
             tokio::select! {
                 () = self.watches.changed() => {}
                 _ = reports.changed() => {}
+                _ = assignments.changed() => {}
                 () = tokio::time::sleep(TICK) => {}
             }
         }
     }
 
     async fn pass(&mut self) {
-        let cluster = self.watches.snapshot();
-        let fleet = membership::fleet(&cluster);
+        self.secrets.refresh(&self.engine).await;
+        let (cluster, settings) = (self.watches.snapshot(), self.settings.clone());
+        let (fleet, usage) = (membership::fleet(&cluster), usage(&cluster));
         self.tell_of_nodes(&cluster, &fleet);
-        let claim_steps = self.tell_of_models(&cluster, &fleet);
         let daemons: BTreeMap<_, _> =
             self.engine.nodes().into_iter().map(|(name, node)| (name.to_string(), node)).collect();
-        let world = World {
-            settings: &self.settings,
-            cluster: &cluster,
-            fleet: &fleet,
-            daemons: &daemons,
-            now: Timestamp::now(),
-        };
+        let now = Timestamp::now();
+        let world =
+            World { settings: &settings, cluster: &cluster, fleet: &fleet, daemons: &daemons, usage: &usage, now };
+        let needs = self.tell_of_models(&world);
 
         if let Some(keyring) = { self.keyring.borrow().clone() } {
             self.writer.write(&tidy::bundles(&world, &keyring.bundle)).await;
@@ -91,18 +121,32 @@ impl Reconciler {
         }
         for group in &cluster.groups {
             let plan = workloads::plan(group, &world);
+            if let Some(nodes) = plan.unpurged.as_ref().filter(|nodes| !nodes.is_empty()) {
+                tracing::warn!("the files of the group {} stay on {}", group.name_any(), nodes.join(", "));
+            }
             let refusal = self.writer.write(&plan.steps).await;
             self.writer.write(health::group_status(group, &plan, refusal.as_ref(), &world).as_slice()).await;
         }
         self.refusals.clear();
-        for (key, steps) in claim_steps {
-            self.refusals.extend(key.zip(self.writer.write(&steps).await));
+        for (subject, steps) in needs.steps {
+            self.refusals.extend(self.writer.write(&steps).await.map(|refusal| (subject, refusal)));
         }
         let mut steps = tidy::warm_labels(&world);
         steps.extend(tidy::node_records(&world));
         steps.extend(fleet.seats.values().filter_map(|seat| health::node_status(seat, &world)));
-        steps.extend(tidy::manifests(&world));
         self.writer.write(&steps).await;
+        self.collect(needs.leftovers.into_iter().chain(garbage::steps(&world, &needs.runs)).collect()).await;
+    }
+
+    async fn collect(&mut self, garbage: Vec<Step>) {
+        let before = self.writer.deleted;
+        self.writer.write(&garbage).await;
+        let deleted = self.writer.deleted - before;
+        if deleted > 0 || self.collected_at.is_none_or(|at| at.elapsed() >= COLLECT_EVERY) {
+            tracing::info!(deleted, "the garbage collector has run");
+            self.metrics.collections.inc();
+            self.collected_at = Some(Instant::now());
+        }
     }
 
     /// Nodes come first, or a new model would be ready for lack of them.
@@ -127,27 +171,35 @@ impl Reconciler {
         self.engine.forget_copies_after(RECONNECT_TIME);
     }
 
-    fn tell_of_models(&self, cluster: &Snapshot, fleet: &Fleet) -> ClaimSteps {
-        let (usage, init_namespace) = (usage(cluster), self.settings.init_namespace.as_str());
+    fn tell_of_models(&self, world: &World) -> Needs {
+        let (World { cluster, fleet, usage, .. }, init_namespace) = (*world, self.settings.init_namespace.as_str());
         // Before any model goes, so that no daemon hears of that without hearing who still has it mounted.
         self.engine.set_in_use(usage.by_node.clone());
         let surroundings = Surroundings { cluster, vacancies: vacancies(cluster, fleet), init_namespace };
-        let (mut claims, mut present, mut steps) = (Claims::new(cluster, &usage), HashSet::new(), ClaimSteps::new());
+        let (mut claims, mut present, mut needs) = (Claims::new(cluster, usage), HashSet::new(), Needs::default());
         for object in cluster.all_models().filter(|object| object.metadata.deletion_timestamp.is_none()) {
             // The definitions admit only names that parse.
             let Ok(model) = object.model() else { continue };
             let (key, mut placement) = (model.key.clone(), placement(object, &model, &surroundings));
-            let plan = claims.plan(&key, &placement);
+            let (plan, refusal) = (claims.plan(&key, &placement), |purpose| self.refusals.get(&(key.clone(), purpose)));
             placement.pods = usage.by_model.get(&key).cloned().unwrap_or_default();
             (placement.claims, placement.claim_problem) =
-                (plan.bound, plan.problem.or(self.refusals.get(&key).cloned()));
+                (plan.bound, plan.problem.or(refusal(Purpose::Claims).cloned()));
+            needs.steps.extend((!plan.steps.is_empty()).then(|| ((key.clone(), Purpose::Claims), plan.steps)));
+            if model.spec.writer.is_some() {
+                let shown =
+                    self.engine.entry(&key).ok().map(|entry| entry.shown()).filter(|it| it.model.uid == model.uid);
+                let run = shown.map_or_else(|| object.stored_status().rollout.run, |it| it.status.rollout.run.clone());
+                let case = Case { model: &model, run: run.as_ref(), secret: self.secrets.of(&model) };
+                placement.writer = Some(case.facts(refusal(Purpose::Run), world));
+                needs.runs.extend(case.active_run().map(|run| run.id.to_string()));
+                needs.steps.extend(case.steps(world).map(|steps| ((key.clone(), Purpose::Run), steps)));
+            }
             self.engine.put_model(model, placement, || object.stored_status());
-            steps.extend((!plan.steps.is_empty()).then(|| (Some(key.clone()), plan.steps)));
             present.insert(key);
         }
         let gone = self.engine.models().into_iter().filter(|shown| !present.contains(&shown.model.key));
         gone.for_each(|shown| self.engine.remove_model(&shown.model.key));
-        steps.push((None, claims.leftovers()));
-        steps
+        Needs { leftovers: claims.leftovers(), ..needs }
     }
 }

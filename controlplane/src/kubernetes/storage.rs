@@ -16,7 +16,7 @@ use modelcache_origin::Credentials;
 use super::{
     api,
     credentials::Vault,
-    names::{MANAGED_BY, MODEL, MODEL_UID, PRODUCT},
+    names::{MANAGED_BY, MODEL, MODEL_UID, PARTS, PIN, PRODUCT},
     resources::model::{CachedModel, CachedModelStatus, ClusterCachedModel},
 };
 use crate::{
@@ -27,8 +27,6 @@ use crate::{
 /// A ConfigMap holds 1 MiB.
 const PART_BYTES: usize = 900 << 10;
 const PART: &str = "part";
-const PIN: &str = "modelcache.dev/pin";
-const PARTS: &str = "modelcache.dev/parts";
 const DIGEST: &str = "modelcache.dev/sha256";
 
 pub struct ClusterStorage {

@@ -7,7 +7,7 @@ use k8s_openapi::api::{
     admissionregistration::v1::MutatingWebhookConfiguration,
     apps::v1::DaemonSet,
     batch::v1::Job,
-    core::v1::{ConfigMap, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod},
+    core::v1::{ConfigMap, Event as Happening, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod, Secret},
 };
 use kube::{
     Api, Client, Resource, ResourceExt,
@@ -29,6 +29,7 @@ use super::{
         model::{AnyModel, CachedModel, ClusterCachedModel},
         node::CacheNode,
         reader::Reader,
+        writer::CacheWriter,
     },
 };
 
@@ -72,6 +73,9 @@ impl Watcher {
     }
 }
 
+/// The right to read these goes with the init namespace, and all else must work without that.
+const UNAWAITED: [&str; 2] = ["job_secrets", "job_refusals"];
+
 macro_rules! watched {
     ($($(#[$doc:meta])* $field:ident: $kind:ty,)*) => {
         /// Each list is sorted by name.
@@ -87,7 +91,9 @@ macro_rules! watched {
 
         impl Watches {
             pub async fn synced(&self) {
-                $(let _ = self.$field.wait_until_ready().await;)*
+                $(if !UNAWAITED.contains(&stringify!($field)) {
+                    let _ = self.$field.wait_until_ready().await;
+                })*
             }
 
             pub fn snapshot(&self) -> Snapshot {
@@ -113,6 +119,11 @@ watched! {
     pods: Pod,
     jobs: Job,
     job_pods: Pod,
+    job_claims: PersistentVolumeClaim,
+    job_secrets: PartialObjectMeta<Secret>,
+    /// Only an event says why a Job may not make its pod.
+    job_refusals: Happening,
+    writers: CacheWriter,
     /// The ConfigMaps with our CA, in every namespace.
     bundles: ConfigMap,
     /// The models' claims, in every namespace.
@@ -162,6 +173,10 @@ impl Watches {
             pods: it.watch(Api::namespaced(client(), own), all(), |_| ()),
             jobs: it.watch(Api::namespaced(client(), init), ours(), |_| ()),
             job_pods: it.watch(Api::namespaced(client(), init), ours(), |_| ()),
+            job_claims: it.watch(Api::namespaced(client(), init), ours(), |_| ()),
+            job_secrets: it.watch(Api::namespaced(client(), init), ours(), |_| ()),
+            job_refusals: it.watch(Api::namespaced(client(), init), all().fields("reason=FailedCreate"), |_| ()),
+            writers: it.watch(Api::all(client()), all(), |_| ()),
             bundles: it.watch(Api::all(client()), all().fields(&format!("metadata.name={CA}")), |_| ()),
             reader_claims: it.watch(Api::all(client()), all().labels(&format!("{OURS},{COMPONENT}=model")), |_| ()),
             readers: it.watch_some(

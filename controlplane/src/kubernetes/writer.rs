@@ -3,6 +3,7 @@
 use std::{
     collections::HashMap,
     mem::{Discriminant, discriminant},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -18,6 +19,7 @@ use super::{
     decide::{Change, Step, Target},
     names::PRODUCT,
 };
+use crate::metrics::Metrics;
 
 const WRITES_AT_ONCE: usize = 8;
 /// Within this time, a snapshot that lacks our write is taken to be behind, and a failed write is not repeated.
@@ -26,6 +28,9 @@ const REMEMBERED: Duration = Duration::from_secs(600);
 
 pub struct Writer {
     client: Client,
+    metrics: Arc<Metrics>,
+    /// How many objects it has deleted.
+    pub deleted: u64,
     recent: HashMap<(Target, Discriminant<Change>), Attempt>,
 }
 
@@ -59,8 +64,8 @@ impl Attempt {
 }
 
 impl Writer {
-    pub fn new(client: Client) -> Self {
-        Self { client, recent: HashMap::new() }
+    pub fn new(client: Client, metrics: Arc<Metrics>) -> Self {
+        Self { client, metrics, deleted: 0, recent: HashMap::new() }
     }
 
     /// Returns the first refusal that needs a person. Any other failure is logged, and the next pass tries again.
@@ -74,6 +79,10 @@ impl Writer {
         let outcomes: Vec<_> = stream::iter(writes).buffered(WRITES_AT_ONCE).collect().await;
         for (step, outcome) in due.into_iter().zip(outcomes) {
             let Target { resource, name, .. } = &step.target;
+            if outcome.is_ok() && matches!(step.change, Change::Delete { .. }) {
+                self.metrics.count_deletion(&resource.kind);
+                self.deleted += 1;
+            }
             // Gone or changed since the snapshot: the next one will tell.
             let is_outdated = |error: &kube::Error| {
                 api::code(error) == Some(409) || (api::code(error) == Some(404) && step.seen_version.is_some())
@@ -105,11 +114,13 @@ async fn perform(client: &Client, Step { target, change, .. }: &Step) -> kube::R
         Some(namespace) => Api::<DynamicObject>::namespaced_with(client.clone(), namespace, resource),
         None => Api::all_with(client.clone(), resource),
     };
-    let delete = async |uid: &Option<String>| {
-        tracing::info!("deleting the {} {name}", resource.kind);
-        let params =
-            DeleteParams::background().preconditions(Preconditions { uid: uid.clone(), resource_version: None });
-        api::bounded(objects.delete(name, &params)).await.map(drop)
+    let delete = async |uid: &Option<String>, is_forced: bool| {
+        let params = DeleteParams { grace_period_seconds: is_forced.then_some(0), ..DeleteParams::background() };
+        let params = params.preconditions(Preconditions { uid: uid.clone(), resource_version: None });
+        let place = namespace.as_ref().map(|namespace| format!("{namespace}/")).unwrap_or_default();
+        api::bounded(objects.delete(name, &params))
+            .await
+            .map(|_| tracing::info!("deleted the {} {place}{name}", resource.kind))
     };
     match change {
         Change::Apply { object, replaces_uid } => {
@@ -118,7 +129,7 @@ async fn perform(client: &Client, Step { target, change, .. }: &Step) -> kube::R
                 Err(kube::Error::Api(status))
                     if replaces_uid.is_some() && status.is_invalid() && is_about_immutables_alone(&status) =>
                 {
-                    delete(replaces_uid).await
+                    delete(replaces_uid, false).await
                 }
                 outcome => outcome.map(drop),
             }
@@ -127,7 +138,7 @@ async fn perform(client: &Client, Step { target, change, .. }: &Step) -> kube::R
             let params = PatchParams { field_manager: Some(PRODUCT.into()), ..PatchParams::default() };
             api::bounded(objects.patch(name, &params, &Patch::Merge(patch))).await.map(drop)
         }
-        Change::Delete { uid } => delete(uid).await,
+        Change::Delete { uid, is_forced } => delete(uid, *is_forced).await,
         Change::Status { patch, events } => {
             let object = api::bounded(objects.patch_status(name, &api::applying(), &Patch::Apply(patch))).await?;
             api::publish(client, &object.object_ref(resource), events).await;

@@ -11,8 +11,17 @@ use crate::{
 };
 
 pub fn spec(spec: Option<v1::ModelSpec>) -> Spec {
-    let v1::ModelSpec { source, node_groups, include, exclude, sha256, secret_ref, copies, service_account_name } =
-        spec.unwrap_or_default();
+    let v1::ModelSpec {
+        source,
+        node_groups,
+        include,
+        exclude,
+        sha256,
+        secret_ref,
+        copies,
+        service_account_name,
+        writer,
+    } = spec.unwrap_or_default();
     let secret = secret_ref.map(|it| it.name).filter(|name| !name.is_empty());
     Spec {
         source,
@@ -23,11 +32,13 @@ pub fn spec(spec: Option<v1::ModelSpec>) -> Spec {
         secret,
         copies,
         service_account: Some(service_account_name).filter(|name| !name.is_empty()),
+        writer: Some(writer).filter(|name| !name.is_empty()),
     }
 }
 
 pub fn model(shown: &Shown) -> v1::Model {
-    let Spec { node_groups, include, exclude, sha256, secret, copies, service_account, .. } = shown.model.spec.clone();
+    let Spec { node_groups, include, exclude, sha256, secret, copies, service_account, writer, .. } =
+        shown.model.spec.clone();
     let (source, secret_ref) = (shown.assignment.identity.source.clone(), secret.map(|name| v1::SecretRef { name }));
     v1::Model {
         namespace: shown.model.key.namespace.to_string(),
@@ -42,6 +53,7 @@ pub fn model(shown: &Shown) -> v1::Model {
             secret_ref,
             copies,
             service_account_name: service_account.unwrap_or_default(),
+            writer: writer.unwrap_or_default(),
         }),
         status: Some(status(&shown.status)),
     }

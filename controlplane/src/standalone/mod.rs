@@ -140,6 +140,9 @@ impl Standalone {
             let remedy = "here, give the control plane variables such as HF_TOKEN instead";
             return Err(Problem::invalid(format!("secretRef and serviceAccountName need Kubernetes; {remedy}")));
         }
+        if spec.writer.is_some() {
+            return Err(Problem::invalid("a writer needs Kubernetes; here, put its output where a source can name it"));
+        }
         let model = match earlier {
             Some(earlier) if earlier.spec == spec && !refresh => return Ok((earlier.clone(), false)),
             Some(earlier) => Model {

@@ -6,7 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use modelcache_manifest::{CopyReport, CopyState, FetchReport, ModelKey, Need, NodeName, PinId, Problem, Revision};
+use modelcache_manifest::{
+    CopyReport, CopyState, FetchReport, ModelKey, Name, Need, NodeName, PinId, Problem, Revision,
+};
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
@@ -55,6 +57,8 @@ struct State {
     /// The last failure, and how far that attempt had come.
     failure: Option<(Problem, u64)>,
     failures: u32,
+    /// The writer's run whose folder is open, or that the failure is about.
+    run: Option<Name>,
 }
 
 impl State {
@@ -136,7 +140,18 @@ impl Copy {
     }
 
     pub fn set_fetching(&self, supplier: Arc<Supplier>) {
-        self.state.lock().unwrap().supplier = Some(supplier);
+        let mut state = self.state.lock().unwrap();
+        (state.supplier, state.run) = (Some(supplier), None);
+    }
+
+    /// An earlier failure says nothing of this run.
+    pub fn set_run(&self, run: Option<Name>) {
+        *self.state.lock().unwrap() = State { run, ..State::default() };
+    }
+
+    pub fn has_failed_in(&self, run: &Name) -> bool {
+        let state = self.state.lock().unwrap();
+        state.failure.is_some() && state.run.as_ref() == Some(run)
     }
 
     pub fn supplier(&self) -> Option<Arc<Supplier>> {
@@ -170,7 +185,8 @@ impl Copy {
     pub fn set_failed(&self, problem: Problem) {
         let mut state = self.state.lock().unwrap();
         let furthest = state.failure.as_ref().map_or(0, |(_, done)| *done).max(self.progress.done());
-        *state = State { failure: Some((problem, furthest)), failures: state.failures + 1, ..State::default() };
+        let (failures, run) = (state.failures + 1, state.run.take());
+        *state = State { failure: Some((problem, furthest)), failures, run, ..State::default() };
         self.progress.end();
     }
 
@@ -183,7 +199,7 @@ impl Copy {
             (_, Some((problem, furthest))) if state.supplier.is_none() || done <= *furthest => {
                 (CopyState::Failed(problem.clone()), done, revision.bytes)
             }
-            _ if state.supplier.is_some() => (CopyState::Fetching, done, revision.bytes),
+            _ if state.supplier.is_some() || state.run.is_some() => (CopyState::Fetching, done, revision.bytes),
             _ => (CopyState::Queued, 0, revision.bytes),
         };
         let fetch = state.supplier.as_ref().map(|supplier| supplier.complaints());
@@ -196,6 +212,8 @@ impl Copy {
             traffic: state.record.as_ref().map_or(self.progress.traffic(), |record| record.traffic),
             is_fallback: state.is_falling_back()
                 || state.fell_back_at.is_some_and(|at| at.elapsed() < FALLBACK_SHOWN_FOR),
+            run: state.run.clone(),
+            ready_since: state.record.as_ref().and_then(|record| record.published_at),
             fetch: fetch.filter(|fetch| !fetch.shares_done.is_empty()),
             ..CopyReport::new(self.key.clone(), self.pin, shown, bytes_done, bytes_total)
         }

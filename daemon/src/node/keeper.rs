@@ -138,6 +138,11 @@ impl Node {
     }
 
     async fn download(&self, copy: &Arc<Copy>, revision: &Revision, stop: &CancellationToken) -> Result<Record> {
+        if let Some(record) =
+            stop.run_until_cancelled(self.await_writer(copy, revision)).await.ok_or_else(stopped)??
+        {
+            return Ok(record);
+        }
         let asking = async {
             let slot = self.fetch_slot(copy).await;
             let pin = self.fleet.pin(copy).await?;
@@ -150,7 +155,15 @@ impl Node {
                     .map(Some)
                     .or_else(|it| if it.reason == Reason::ManifestLost { Ok(None) } else { Err(it) })?,
             };
-            Ok::<_, Problem>((slot, pin, seal, self.fleet.access(copy).await))
+            let pin = match &seal {
+                Some(seal) => pin.with_files_of(seal)?,
+                None if pin.is_of_writer() => {
+                    let message = "nothing says what the writer wrote for this revision; refresh the model";
+                    return Err(Problem::new(Reason::ManifestLost, message));
+                }
+                None => pin,
+            };
+            Ok((slot, pin, seal, self.fleet.access(copy).await))
         };
         let (_slot, pin, mut seal, given) = stop.run_until_cancelled(asking).await.ok_or_else(stopped)??;
         let credentials = given.as_ref().map(|given| if given.expose().is_empty() { &self.credentials } else { given });
@@ -208,7 +221,7 @@ impl Node {
     }
 
     /// Returns the seal that stands, if another node was first with other bytes.
-    async fn commit(&self, copy: &Copy, pin: &Pin, ours: &Seal) -> Result<Option<Seal>> {
+    pub(super) async fn commit(&self, copy: &Copy, pin: &Pin, ours: &Seal) -> Result<Option<Seal>> {
         let mut has_waited = false;
         loop {
             match self.fleet.commit(copy, ours).await {

@@ -94,6 +94,9 @@ impl Node {
                 "Fetching",
                 format!("{} of {} is here; wait for it", human(report.bytes_done), human(report.bytes_total)),
             ),
+            (None, _) if self.view().writing(copy).is_some() => {
+                ("Queued", "a writer is to make it; wait for it, or see the model's status".into())
+            }
             (None, _) => ("Queued", "it is about to be fetched; wait for it".into()),
         };
         LookupResponse {

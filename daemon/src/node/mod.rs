@@ -13,6 +13,7 @@ mod seeding;
 mod service;
 mod tokens;
 mod view;
+mod writing;
 
 use std::{
     collections::HashSet,

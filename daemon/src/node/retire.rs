@@ -38,6 +38,7 @@ impl Node {
     pub(super) async fn keep_retiring(self: Arc<Self>) {
         let (mut word, mut stray_since) = (self.in_use.subscribe(), HashMap::new());
         loop {
+            self.close_abandoned_runs().await;
             self.retire(&mut stray_since).await;
             tokio::time::sleep(Duration::from_secs(1)).await;
             if stray_since.is_empty() {

@@ -77,15 +77,14 @@ impl NodeCache for Service {
 }
 
 async fn metrics(State(node): State<Arc<Node>>) -> impl axum::response::IntoResponse {
-    (
-        [("content-type", "application/openmetrics-text; version=1.0.0; charset=utf-8")],
-        node.transfers.lanes.metrics.text(),
-    )
+    modelcache_transport::metrics_page(node.transfers.lanes.metrics.text())
 }
 
 fn question(node: &Node, caller: &HeaderMap, mut asked: LookupRequest) -> Result<Question, Status> {
     node.confine(caller, &mut asked.namespace)?;
-    Question::parse(&asked).map_err(from_problem)
+    // Only a cluster has writers.
+    let read = if node.is_in_cluster { modelcache_manifest::Source::of_any_scheme } else { str::parse };
+    Question::parse_with(&asked, read).map_err(from_problem)
 }
 
 type JsonAnswer = Result<Json<LookupResponse>, (StatusCode, Json<Problem>)>;

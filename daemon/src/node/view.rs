@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use modelcache_manifest::{Assignment, CURRENT, CopyReport, Desired, ModelKey, PinId, Result, Revision};
+use modelcache_manifest::{Assignment, CURRENT, CopyReport, Desired, ModelKey, PinId, Result, Revision, Writing};
 
 use super::{Node, copy::Copy};
 use crate::store::{Condition, Record, Shelf, Store};
@@ -21,6 +21,10 @@ impl View {
 
     pub fn revision(&self, copy: &Copy) -> Option<&Revision> {
         self.model(&copy.key)?.all_revisions().find(|revision| revision.pin == copy.pin)
+    }
+
+    pub fn writing(&self, copy: &Copy) -> Option<&Writing> {
+        self.model(&copy.key)?.writing.as_ref().filter(|writing| writing.pin == copy.pin)
     }
 
     pub fn copy(&self, model: &Assignment, revision: &Revision) -> &Arc<Copy> {

@@ -7,7 +7,8 @@ use std::{
 
 use modelcache_manifest::{Digest, ModelKey, Name};
 
-pub const FOLDERS: [&str; 8] = ["blobs", "pieces", "origins", "partial", "staging", "records", "models", "locks"];
+pub const FOLDERS: [&str; 9] =
+    ["blobs", "pieces", "origins", "partial", "staging", "writing", "records", "models", "locks"];
 /// No namespace can have this name.
 const PULLED: &str = "_pulled";
 
@@ -106,6 +107,19 @@ impl Layout {
     /// A new name for something that is renamed into place once it is whole.
     pub fn scratch(&self) -> PathBuf {
         self.staging().join(format!("{:032x}", fastrand::u128(..)))
+    }
+
+    pub fn runs(&self) -> PathBuf {
+        self.0.join("writing")
+    }
+
+    /// The one folder that a writer's Job sees.
+    pub fn run(&self, run: &Name) -> PathBuf {
+        self.runs().join(run.as_str())
+    }
+
+    pub fn run_marker(&self, run: &Name) -> PathBuf {
+        self.run(run).with_extension("open")
     }
 
     pub fn records(&self) -> PathBuf {

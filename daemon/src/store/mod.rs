@@ -10,11 +10,13 @@ mod layout;
 mod partial;
 mod pieces;
 mod publish;
+mod purge;
 mod records;
 mod shelves;
 mod space;
 #[cfg(test)]
 mod tests;
+mod written;
 
 use std::{
     fs::{self, File, TryLockError},

@@ -18,6 +18,9 @@ pub struct Record {
     pub unpacked: Option<Vec<SealedFile>>,
     #[serde(default)]
     pub traffic: Traffic,
+    /// In seconds since 1970.
+    #[serde(default)]
+    pub published_at: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,8 +33,10 @@ pub enum Condition {
 
 impl Record {
     pub fn new(revision: Revision, pin: &Pin, seal: Seal, traffic: Traffic) -> Self {
-        let revision = Revision { seal: Some(seal.id()), bytes: seal.bytes(), ..revision };
-        Self { revision, origin: pin.origin().to_string(), seal, unpacked: None, traffic }
+        let revision =
+            Revision { seal: Some(seal.id()), bytes: seal.bytes(), files: seal.files.len() as u32, ..revision };
+        let published_at = std::time::UNIX_EPOCH.elapsed().ok().map(|since| since.as_secs());
+        Self { revision, origin: pin.origin().to_string(), seal, unpacked: None, traffic, published_at }
     }
 
     /// What its folder holds.

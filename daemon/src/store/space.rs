@@ -119,7 +119,18 @@ impl Store {
         Ok(Capacity {
             total_bytes: self.budget.limit.map_or(u64::MAX, |limit| limit.of(usage.disk_total)).min(usage.disk_total),
             free_bytes: usage.room_on_disk(self.budget).min(usage.room_under_limit(self.budget)),
+            cached_bytes: self.cached()?,
+            // In a pod, that file is the kubelet's.
+            is_on_root_disk: [self.root(), Path::new("/etc/hosts")]
+                .map(|it| it.metadata().ok().map(|it| it.dev()))
+                .windows(2)
+                .all(|it| it[0] == it[1]),
         })
+    }
+
+    fn cached(&self) -> Result<u64> {
+        let [partials, blobs] = [self.layout.partials(), self.layout.blobs()].map(|folder| sum(&folder, Metadata::len));
+        Ok(partials? + blobs? + super::written::bytes_in(&self.layout.runs()))
     }
 
     #[allow(clippy::useless_conversion, reason = "the width of statvfs's fields differs between systems")]
@@ -129,7 +140,7 @@ impl Store {
         let disk = nix::sys::statvfs::statvfs(self.root()).doing("measure", self.root())?;
         let bytes = |blocks| u64::from(blocks).saturating_mul(u64::from(disk.fragment_size()));
         let cached = match self.budget.limit {
-            Some(_) => sum(&partials, Metadata::len)? + sum(&self.layout.blobs(), Metadata::len)?,
+            Some(_) => self.cached()?,
             None => 0,
         };
         Ok(Usage {

@@ -90,7 +90,14 @@ impl Fixture {
             |f: &SealedFile| PinnedFile { path: f.path.clone(), size: Some(f.size), check: Check::Sha256(f.sha256) };
         let pin = Pin::new(Origin::Http { url: "http://h/f".parse().unwrap() }, files.iter().map(pinned).collect());
         let revision = Revision::new(&Request::parse("o/m", &[], &[], "").unwrap(), &pin.unwrap());
-        Record { revision, origin: "test".into(), seal: Seal { files }, unpacked: None, traffic: Default::default() }
+        Record {
+            revision,
+            origin: "test".into(),
+            seal: Seal { files },
+            unpacked: None,
+            traffic: Default::default(),
+            published_at: None,
+        }
     }
 
     /// Returns how many pieces it found, and how many there are now, unless the file was stored.

@@ -50,6 +50,12 @@ impl Progress {
         self.0.done[..self.0.shares.load(Relaxed)].iter().map(|share| share.load(Relaxed)).collect()
     }
 
+    /// For a writer's folder, whose final size nobody knows.
+    pub(crate) fn set_written(&self, bytes: u64) {
+        self.start(0, &[bytes]);
+        self.end();
+    }
+
     pub(crate) fn end(&self) {
         self.0.shares.store(0, Relaxed);
     }

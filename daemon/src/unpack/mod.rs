@@ -22,6 +22,7 @@ const MAX_GROWTH: u64 = 50;
 const FREE_BYTES: u64 = 256 << 20;
 /// A long name is read into memory.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
+const MAX_INDEX_BYTES: u64 = 64 << 20;
 
 /// Fails once more has been read than `left` allows.
 struct Metered<'a> {
@@ -60,9 +61,12 @@ pub fn unpack(store: &Store, pin: &Pin, seal: &Seal, stop: &CancellationToken) -
     }
 
     let listed = || tree.paths().filter_map(|(path, layer)| Some((path, in_model(archives, layer, path)?)));
-    weights::check_numbered_shards(
-        &listed().map(|(_, name)| (name.into(), archives.selection.selects(name))).collect(),
-    )?;
+    let is_plain = |file: &&SealedFile| !archives.layers.iter().any(|layer| layer.path == file.path);
+    let plain = seal.files.iter().filter(is_plain);
+    let mut offered: weights::Listed =
+        listed().map(|(_, name)| (name.into(), archives.selection.selects(name))).collect();
+    offered.extend(plain.clone().map(|file| (file.path.to_string(), true)));
+    weights::check_numbered_shards(&offered)?;
     let chosen = listed().filter(|(_, name)| archives.selection.selects(name));
     let chosen = chosen
         .map(|(path, name)| Ok((name.parse()?, tree.content(path)?)))
@@ -80,9 +84,14 @@ pub fn unpack(store: &Store, pin: &Pin, seal: &Seal, stop: &CancellationToken) -
         size: it.stored[&place].0,
         sha256: it.stored[&place].1,
     });
-    let plain = seal.files.iter().filter(|file| !archives.layers.iter().any(|layer| layer.path == file.path));
     let files: Vec<_> = unpacked.chain(plain.cloned()).collect();
     RelPath::check_apart(files.iter().map(|file| &file.path))?;
+    let in_doubt = weights::indexes_in_doubt(&offered);
+    for index in files.iter().filter(|file| in_doubt.contains(&file.path.as_str())) {
+        let mut content = Vec::new();
+        let _ = store.open_blob(index.sha256)?.take(MAX_INDEX_BYTES).read_to_end(&mut content);
+        weights::check_index(&offered, index.path.as_str(), &content)?;
+    }
     if files.is_empty() {
         let message =
             "the layers have no file that is selected; check the filters, and that an image has its model in /models";
@@ -112,10 +121,14 @@ impl Unpacker<'_> {
         let index = self.pin.files().iter().position(|file| file.path == archive.path).unwrap_or_default();
         let (sealed, fetch_key) = (&self.seal.files[index], self.pin.fetch_key(&self.pin.files()[index]));
         let about = format!("the layer sha256:{}", sealed.sha256.prefix(12));
-        let damaged =
-            |error: io::Error| refused(format!("{about} cannot be unpacked ({})", quoted(&error.to_string())));
+        let stop = self.stop;
+        let damaged = |error: io::Error| match stop.is_cancelled() {
+            true => crate::transfer::stopped(),
+            false => refused(format!("{about} cannot be unpacked ({})", quoted(&error.to_string()))),
+        };
+        let free_bytes = FREE_BYTES / self.archives.layers.len() as u64;
         let (left, most) =
-            (Cell::new(MAX_HEADER_BYTES), sealed.size.saturating_mul(MAX_GROWTH).saturating_add(FREE_BYTES));
+            (Cell::new(MAX_HEADER_BYTES), sealed.size.saturating_mul(MAX_GROWTH).saturating_add(free_bytes));
         let inner = decompressed(self.store.open_blob(sealed.sha256)?).map_err(damaged)?;
 
         for (number, entry) in
@@ -129,6 +142,9 @@ impl Unpacker<'_> {
                     human(most)
                 )));
             }
+            let is_sparse = |it: tar::PaxExtension| it.key_bytes().starts_with(b"GNU.sparse.");
+            let is_sparse = entry.header().entry_type() != EntryType::XGlobalHeader
+                && entry.pax_extensions().map_err(damaged)?.into_iter().flatten().flatten().any(is_sparse);
             let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
             let name = text(&entry.path_bytes());
             let path = join("", &name).filter(|_| !name.split('/').any(|part| part == ".."));
@@ -138,6 +154,9 @@ impl Unpacker<'_> {
             match (base.strip_prefix(".wh.").filter(|_| archive.root.is_some()), entry.header().entry_type()) {
                 (Some(".wh..opq"), _) => tree.hide(layer, folder),
                 (Some(hidden), _) => tree.hide(layer, &join(folder, hidden).unwrap_or_default()),
+                (_, kind) if is_sparse || kind == EntryType::GNUSparse => {
+                    return Err(refused(format!("{} is a sparse file", quoted(&path))));
+                }
                 (_, EntryType::Directory | EntryType::XGlobalHeader) => {}
                 (_, EntryType::Regular | EntryType::Continuous) => {
                     if wanted(&path, place) {
@@ -159,7 +178,6 @@ impl Unpacker<'_> {
                     let node = join("", &target).and_then(|target| tree.get(&target).cloned());
                     tree.put(layer, path, node.unwrap_or(Node::Link(None)))?;
                 }
-                (_, EntryType::GNUSparse) => return Err(refused(format!("{} is a sparse file", quoted(&path)))),
                 _ => tree.put(layer, path, Node::Special)?,
             }
             io::copy(&mut entry, &mut io::sink()).map_err(damaged)?;

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use modelcache_manifest::{Problem, Reason, Result, quoted};
 
 const MAX_ENTRIES: usize = 1_000_000;
+const MAX_NAME_BYTES: usize = 64 << 20;
 const MAX_LINK_HOPS: usize = 16;
 
 /// A layer's index, and an entry's within it.
@@ -23,6 +24,7 @@ pub enum Node {
 pub struct Tree {
     /// Each with its layer.
     nodes: BTreeMap<String, (usize, Node)>,
+    name_bytes: usize,
 }
 
 pub fn refused(what: String) -> Problem {
@@ -52,11 +54,12 @@ pub fn split(path: &str) -> (&str, &str) {
 impl Tree {
     pub fn put(&mut self, layer: usize, path: String, node: Node) -> Result<()> {
         self.hide(layer, &path);
+        self.name_bytes += path.len() + if let Node::Link(Some(target)) = &node { target.len() } else { 0 };
         self.nodes.insert(path, (layer, node));
-        if self.nodes.len() > MAX_ENTRIES {
+        if self.nodes.len() > MAX_ENTRIES || self.name_bytes > MAX_NAME_BYTES {
             return Err(Problem::new(
                 Reason::TooManyFiles,
-                "the layers have more than 1,000,000 entries, which is the limit; pack fewer",
+                "the layers have more than 1,000,000 entries or 64 MiB of names, which is the limit; pack fewer",
             ));
         }
         Ok(())

@@ -20,6 +20,12 @@ use crate::{
 /// The account, with the credentials that are meant for it. A connection string is taken apart.
 fn account(bucket: &Bucket, credentials: &Credentials) -> Result<(Name, Credentials)> {
     let parts = credentials.get(AZURE_STORAGE_CONNECTION_STRING).into_iter().flat_map(|text| text.split(';'));
+    let parts: Vec<_> = parts.filter_map(|part| part.split_once('=')).collect();
+    let said = |name| parts.iter().find(|it| it.0.trim().eq_ignore_ascii_case(name)).map(|it| it.1.trim());
+    let scheme = said("DefaultEndpointsProtocol").unwrap_or("https");
+    let in_own_cloud = said("AccountName").zip(said("EndpointSuffix"));
+    let in_own_cloud =
+        in_own_cloud.map(|(name, suffix)| (AZURE_STORAGE_ENDPOINT.into(), format!("{scheme}://{name}.blob.{suffix}")));
     let part = |(name, value): (&str, &str)| {
         let name = match name.trim().to_ascii_lowercase().as_str() {
             "accountname" => AZURE_STORAGE_ACCOUNT_NAME,
@@ -30,7 +36,8 @@ fn account(bucket: &Bucket, credentials: &Credentials) -> Result<(Name, Credenti
         };
         Some((name.into(), value.into()))
     };
-    let credentials = Credentials::new(parts.filter_map(|it| part(it.split_once('=')?))).and(credentials.clone());
+    let credentials = Credentials::new(in_own_cloud.into_iter().chain(parts.iter().copied().filter_map(part)))
+        .and(credentials.clone());
     let endpoint = credentials.endpoint(AZURE_STORAGE_ENDPOINT, "https")?;
     let in_endpoint = endpoint.as_ref().and_then(|url| Some(url.domain()?.split_once(".blob.")?.0));
     let own = credentials.get(AZURE_STORAGE_ACCOUNT_NAME).or(in_endpoint);
@@ -138,4 +145,17 @@ pub async fn key(http: &Http, bucket: &Bucket, credentials: &Credentials) -> Res
     let (token, lifetime) = exchange::oauth(http, url, &[&fields, &proof[..]].concat()).await?;
     secret_header(&token)?;
     granted(Arc::new(AzureCredential::BearerToken(token)), lifetime)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_connection_string_names_its_own_cloud() {
+        let modelcache_manifest::Source::Bucket(source) = "az://c/m".parse().unwrap() else { panic!() };
+        let text = "DefaultEndpointsProtocol=https;AccountName=a;AccountKey=aw==;EndpointSuffix=core.example.test";
+        let credentials = Credentials::default().with(AZURE_STORAGE_CONNECTION_STRING, text);
+        assert_eq!(locate(&source.bucket, &credentials).unwrap().as_str(), "https://a.blob.core.example.test/c");
+    }
 }

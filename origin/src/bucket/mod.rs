@@ -187,8 +187,12 @@ pub async fn resolve(
     let folder = source.key.as_ref().map(|key| format!("{key}/")).unwrap_or_default();
     let (folder, listing) = match objects.list(&folder, request).await {
         Ok(listing) if !listing.listed.is_empty() => (folder, listing),
-        Err(problem) if problem.reason != Reason::AccessDenied || source.key.is_none() => return Err(problem),
-        // The right to read one object may come without the right to list.
+        Err(problem)
+            if ![Reason::AccessDenied, Reason::SourceNotFound].contains(&problem.reason) || source.key.is_none() =>
+        {
+            return Err(problem);
+        }
+        // The right to read one object may come without the right to list, which Azure refuses with a 404.
         outcome => one_object(&objects, source, request, outcome.err()).await?,
     };
     listing.check_choice(None)?;

@@ -38,8 +38,8 @@ fn aws_profile(text: &str, profile: &str) -> Vec<Entry> {
     let (mut is_inside, mut found) = (false, Vec::new());
     for line in text.lines() {
         if let Some((section, _)) = line.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
-            is_inside = section.trim().trim_start_matches("profile ").trim() == profile;
-        } else if let Some((name, value)) = line.split_once('=').filter(|_| is_inside) {
+            is_inside = section.trim().trim_start_matches("profile ").trim().trim_matches(['"', '\'']) == profile;
+        } else if let Some((name, value)) = line.split_once(['=', ':']).filter(|_| is_inside) {
             let value = value.split_whitespace().next().unwrap_or_default().trim_matches(['"', '\'']);
             let name = name.trim().to_ascii_uppercase();
             found.push((format!("AWS_{}", name.trim_start_matches("AWS_")), value.into()));
@@ -52,11 +52,19 @@ fn stored_aws_login() -> Vec<Entry> {
     let profile = env::var("AWS_PROFILE").ok().filter(|name| !name.is_empty()).unwrap_or("default".into());
     let files = [("AWS_CONFIG_FILE", ".aws/config"), ("AWS_SHARED_CREDENTIALS_FILE", ".aws/credentials")];
     let texts = files.into_iter().filter_map(|(variable, usual)| read(path(variable), in_home(usual)));
-    let mut found: Vec<_> = texts.flat_map(|text| aws_profile(&plain_text(&text), &profile)).collect();
+    let is_key = |name: &str| !name.contains("REGION") && !name.contains("ENDPOINT");
+    let has_keys = |entries: &[Entry]| entries.iter().any(|(name, _)| name == AWS_ACCESS_KEY_ID);
     // Keys from two places must not mix, and a role in a profile is assumed in a way that we do not know.
+    let mut found = Vec::<Entry>::new();
+    for entries in texts.map(|text| aws_profile(&plain_text(&text), &profile)) {
+        found.retain(|(name, _)| !is_key(name) || !has_keys(&entries));
+        found.extend(entries);
+    }
     let has_own = [AWS_ACCESS_KEY_ID, AWS_ROLE_ARN].into_iter().any(|name| path(name).is_some());
-    found
-        .retain(|(name, _)| name != AWS_ROLE_ARN && (!has_own || name.contains("REGION") || name.contains("ENDPOINT")));
+    if path("AWS_PROFILE").is_some() && !has_own && !has_keys(&found) {
+        tracing::warn!("the AWS profile {profile:?} is missing or has no keys; for SSO or a role, export its keys");
+    }
+    found.retain(|(name, _)| name != AWS_ROLE_ARN && (!has_own || !is_key(name)));
     found
 }
 
@@ -96,7 +104,7 @@ mod tests {
 
     #[test]
     fn a_profile_is_read_as_people_write_it() {
-        let text = "[default]\nregion=a\n[ profile work ] # mine\n# aws_access_key_id = old\nAWS_Access_Key_ID = \"id\" ; new\nregion = b";
+        let text = "[default]\nregion=a\n[ profile \"work\" ] # mine\n# aws_access_key_id = old\nAWS_Access_Key_ID = \"id\" ; new\nregion: b";
         let found = Credentials::new(aws_profile(text, "work"));
         assert_eq!(format!("{:?}", found.expose()), r#"{"AWS_ACCESS_KEY_ID": "id", "AWS_REGION": "b"}"#);
     }

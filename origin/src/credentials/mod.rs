@@ -65,6 +65,7 @@ impl Credentials {
             Source::Hub(_) => names::HUB,
             Source::Http(_) => names::WEB,
             Source::Image(_) => names::OCI,
+            Source::Foreign(_) => &[],
             Source::Bucket(source) => match source.bucket.cloud {
                 Cloud::S3 => names::S3,
                 Cloud::Gcs => names::GCS,

@@ -45,9 +45,15 @@ struct Platform {
 }
 
 impl Descriptor {
+    /// `olot` adds layers to a modelcar, and gives each a title as ORAS would.
+    fn is_of_olot(&self) -> bool {
+        self.annotations.keys().any(|name| name.starts_with("olot.layer."))
+    }
+
     fn path(&self) -> Option<&str> {
         PATHS
             .iter()
+            .filter(|_| !self.is_of_olot())
             .find_map(|name| self.annotations.get(*name))
             .map(|path| path.trim_start_matches("./").trim_end_matches('/'))
     }
@@ -55,7 +61,8 @@ impl Descriptor {
     /// ORAS calls every plain file a tar layer, and marks the real ones.
     fn is_archive(&self) -> bool {
         let is_tar = [".tar", ".tar+gzip", ".tar+zstd", ".tar.gzip"].iter().any(|end| self.media_type.ends_with(end));
-        let is_of_oras = self.annotations.contains_key(TITLE) && !self.media_type.contains(".model.");
+        let is_of_oras =
+            self.annotations.contains_key(TITLE) && !self.media_type.contains(".model.") && !self.is_of_olot();
         is_tar && (!is_of_oras || self.annotations.get("io.deis.oras.content.unpack").is_some_and(|it| it == "true"))
     }
 
@@ -84,12 +91,20 @@ impl Manifest {
             match layer.path() {
                 Some(path) if !layer.is_archive() => listing.add(path, true, || Ok(layer.pinned(path.parse()?)))?,
                 // An archive that is named like one file is taken to hold just that, and so can be left unread.
-                Some(path) if names_one_file(path) && !request.selection.selects(path) => {}
+                Some(path) if names_one_file(path) && !request.selection.selects(path) => {
+                    listing.listed.insert(path.into(), false);
+                }
                 named if layer.is_archive() => {
+                    listing.listed.extend(named.filter(|path| names_one_file(path)).map(|path| (path.into(), true)));
                     let path: RelPath = format!(".layers/{index:04}").parse()?;
                     let root = (is_image && named.is_none()).then(|| MODELCAR_ROOT.parse()).transpose()?;
                     listing.chosen.push(layer.pinned(path.clone()));
                     layers.push(Archive { path, root });
+                }
+                _ if layer.media_type.contains(".weight.") => {
+                    let message =
+                        format!("the weights in layer {index} have no name; give it the annotation {}", PATHS[0]);
+                    return Err(Problem::new(Reason::UnsafeArchive, message));
                 }
                 _ => {}
             }

@@ -1,6 +1,6 @@
 //! Answers a registry's challenge, with a login from a Docker config.
 
-use std::{collections::HashMap, sync::Arc, time::Instant};
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use modelcache_manifest::{ImageSource, Problem, Result};
@@ -45,7 +45,7 @@ fn entry_for(config: &str, registry: &str, repository: &str) -> Result<Entry> {
     #[derive(Deserialize)]
     struct Config {
         #[serde(default)]
-        auths: HashMap<String, Entry>,
+        auths: BTreeMap<String, serde_json::Map<String, serde_json::Value>>,
     }
     let malformed = |error: serde_json::Error| {
         Problem::invalid(format!(
@@ -53,15 +53,23 @@ fn entry_for(config: &str, registry: &str, repository: &str) -> Result<Entry> {
             error.line()
         ))
     };
-    let fitting = |(key, entry): (String, Entry)| {
+    let fitting = |(key, fields): (String, serde_json::Map<_, _>)| {
+        // Go reads these names in any case.
+        let given = fields.into_iter().filter(|(_, value)| value.as_str().is_some_and(|it| !it.is_empty()));
+        let given: serde_json::Map<_, _> = given.map(|(name, value)| (name.to_ascii_lowercase(), value)).collect();
+        let entry: Entry = serde_json::from_value(given.into()).ok()?;
         let key = key.rsplit("://").next()?.trim_end_matches('/');
         let (host, path) = key
             .split_once('/')
             .filter(|(_, path)| !["v1", "v2"].contains(path))
             .unwrap_or((key.split('/').next()?, ""));
-        let fits = ImageSource::registry_named(host) == ImageSource::registry_named(registry)
+        let is_below =
+            host.strip_prefix("*.").is_some_and(|domain| registry.split_once('.').is_some_and(|it| it.1 == domain));
+        let has_login = [&entry.auth, &entry.username, &entry.identitytoken].iter().any(|it| !it.is_empty());
+        let fits = has_login
+            && (is_below || ImageSource::registry_named(host) == ImageSource::registry_named(registry))
             && (path.is_empty() || format!("{repository}/").starts_with(&format!("{path}/")));
-        fits.then_some((path.len(), entry))
+        fits.then_some(((path.len(), !is_below), entry))
     };
     let entries = serde_json::from_str::<Config>(config).map_err(malformed)?.auths.into_iter().filter_map(fitting);
     Ok(entries.max_by_key(|(length, _)| *length).map(|(_, entry)| entry).unwrap_or_default())
@@ -153,5 +161,13 @@ mod tests {
             ["hub", "team", "any"]
         );
         assert_eq!([user("reg:5000", "m"), user("reg", "m"), user("quay.io.evil.com", "m")], ["port", "", ""]);
+    }
+
+    #[test]
+    fn an_empty_entry_never_hides_a_login_and_a_wildcard_covers_one_level() {
+        let user =
+            |auths: &str| entry_for(&format!(r#"{{"auths": {{{auths}}}}}"#), "r.example.test", "m").unwrap().username;
+        assert_eq!(user(r#""http://r.example.test": {"Username": "me", "auth": null}, "r.example.test": {}"#), "me");
+        assert_eq!(user(r#""*.example.test": {"username": "me"}, "*.test": {"username": "other"}"#), "me");
     }
 }

@@ -15,6 +15,7 @@ fn every_replica_answers_and_killing_the_leader_mid_download_loses_nothing() {
     lab.sh("kubectl create serviceaccount reader; kubectl create rolebinding reader --clusterrole view --serviceaccount default:reader");
     lab.cache("steady", MIB + 30, &["h100"]);
     lab.await_condition("cmodel steady", "Ready=True/Cached");
+    eventually("its claim is bound", || lab.get("cmodel steady")["status"]["claims"].is_array());
     let (sent, hold) = (lab.sandbox.origin.bytes_sent_of(WEIGHTS), lab.sandbox.origin.hold(WEIGHTS, 16 * MIB as u64));
     let model = lab.cache("busy", 20 * MIB, &["h100"]);
     eventually("16 MiB are on disk", || pieces_kept(&on_disk("node1", "/srv/h100")) == 8);

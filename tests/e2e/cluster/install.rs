@@ -108,19 +108,3 @@ fn a_manifest_larger_than_a_configmap_is_stored_in_parts_and_goes_with_its_model
     lab.sh("kubectl delete cmodel many");
     eventually("they are removed", || parts() == 0);
 }
-
-#[test]
-fn uninstalling_leaves_nothing_stuck_and_installing_again_fetches_nothing() {
-    let lab = turn();
-    let model = lab.cache("kept", 7 * MIB, &["h100"]);
-    lab.await_condition("cmodel kept", "Ready=True/Cached");
-    let requests = lab.sandbox.origin.requests().len();
-    lab.sh("helm uninstall modelcache -n modelcache --wait --timeout 100s");
-    eventually("all is gone", || lab.items("pods,pv,pvc,daemonsets,cachenodes,cachenodegroups -A").is_empty());
-
-    assert_says(&lab.helm_install(""), &["kubectl wait --for=condition=Ready", "nodeGroups: [h100]"]);
-    lab.await_condition("cmodel kept", "Ready=True/Cached");
-    assert_eq!(lab.lookup("node1", "kept")["hit"], true);
-    model.assert_in(current("node1", "h100", "kept"));
-    assert_eq!(lab.sandbox.origin.requests().len(), requests);
-}

@@ -46,8 +46,8 @@ impl Drop for Turn {
         self.sandbox.origin.mend();
         self.sandbox.origin.set_down(false);
         self.try_sh(
-            "kubectl delete pods --all-namespaces --field-selector metadata.namespace!=modelcache
-             kubectl delete cachedmodels,clustercachedmodels --all --all-namespaces
+            "kubectl delete pods --all-namespaces --field-selector metadata.namespace!=modelcache,metadata.namespace!=modelcache-init
+             kubectl delete cachedmodels,clustercachedmodels,cachewriters --all --all-namespaces
              kubectl delete cachenodegroups --field-selector metadata.name!=h100
              kubectl label nodes --selector 'modelcache.dev/group!=h100' modelcache.dev/group-
              kubectl wait --for delete pv --selector 'modelcache.dev/group,modelcache.dev/group!=h100' --timeout 90s",
@@ -256,6 +256,7 @@ pub fn documented(name: &str) -> String {
     let pages = concat!(
         include_str!("../../../docs/kubernetes.md"),
         include_str!("../../../docs/pods.md"),
+        include_str!("../../../docs/writers.md"),
         include_str!("../../../docs/credentials.md")
     );
     let block = pages.split_once(&format!("<!-- tested: {name} -->\n```")).unwrap().1.split_once('\n').unwrap().1;

@@ -5,6 +5,7 @@
 
 mod access;
 mod conditions;
+mod endings;
 mod failover;
 mod install;
 mod lab;
@@ -16,3 +17,4 @@ mod pods;
 mod rollouts;
 mod sources;
 mod tenants;
+mod writers;

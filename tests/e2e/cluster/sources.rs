@@ -3,7 +3,7 @@
 use super::lab::*;
 use crate::harness::*;
 
-fn site(lab: &Lab) -> Site<'_> {
+pub fn site(lab: &Lab) -> Site<'_> {
     Site { sandbox: &lab.sandbox, host: "10.77.0.2".into(), entry: vec![SCRIPT, "on", "origin"] }
 }
 

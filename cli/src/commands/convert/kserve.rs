@@ -54,6 +54,10 @@ pub fn convert(given: &Value) -> Converted {
             if let Some(labels) = given["metadata"]["labels"].as_object() {
                 metadata["labels"] = labels.iter().map(|(key, value)| (key.clone(), text(value))).collect();
             }
+            let annotations = given["metadata"]["annotations"].as_object().into_iter().flatten();
+            for (key, value) in annotations.filter(|(key, _)| !key.starts_with("kubectl.kubernetes.io/")) {
+                metadata["annotations"][key] = json!(text(value));
+            }
             json!({ "apiVersion": "modelcache.dev/v1alpha1", "kind": kind, "metadata": metadata, "spec": spec })
         });
     Converted {

@@ -55,7 +55,7 @@ fn read(file: &str) -> Result<Vec<Value>> {
     let documents: Vec<Value> = serde_json::Deserializer::from_str(&text)
         .into_iter()
         .collect::<Result<_, _>>()
-        .or_else(|_| serde_saphyr::from_multiple(&text))
+        .or_else(|_| serde_saphyr::from_multiple_with_options(&text, roomy()))
         .map_err(|error| {
             // The lines that it goes on to quote may be a Secret's.
             Problem::invalid(format!(
@@ -67,4 +67,10 @@ fn read(file: &str) -> Result<Vec<Value>> {
         document["items"].as_array().or(document.as_array()).cloned().unwrap_or_else(|| vec![document])
     };
     Ok(documents.into_iter().flat_map(items).filter(|item| !item.is_null()).collect())
+}
+
+/// The parser's own limits on counts lie far below our limit on size. Those on depth and aliases stay.
+fn roomy() -> serde_saphyr::Options {
+    let most = MAX_INPUT_BYTES as usize;
+    serde_saphyr::options! { budget: serde_saphyr::budget! { max_events: most, max_nodes: most / 4, max_documents: most } }
 }

@@ -2,13 +2,13 @@
 
 use std::collections::{HashMap, HashSet};
 
-use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
 use modelcache_manifest::{ModelKey, Name, Problem, Reason};
 
 use super::{
     Step, drift, is_deleted,
-    objects::Storage,
+    objects::{Storage, path_of, root_of},
     usage::{Usage, model_of},
     workloads::{help_binding, phase},
 };
@@ -39,10 +39,6 @@ pub struct Plan {
     /// The claims that are ready in each of their namespaces.
     pub bound: Vec<String>,
     pub problem: Option<Problem>,
-}
-
-fn path_of(volume: &PersistentVolume) -> Option<&str> {
-    Some(&volume.spec.as_ref()?.local.as_ref()?.path)
 }
 
 impl<'a> Claims<'a> {
@@ -102,12 +98,18 @@ impl<'a> Claims<'a> {
         name: &Name,
         namespace: &'b Name,
     ) -> Storage<'b> {
-        // Where the daemons really write, which differs from the spec while a group is unmanaged.
-        let root = named(&self.cluster.volumes, &names::of_group(name.as_str())).and_then(path_of);
-        let root = root.unwrap_or(group.spec.storage.local.path.trim_end_matches('/'));
+        let root = root_of(group, self.cluster);
         let (namespace, claim) = (namespace.as_str(), key.claim_name(name));
         let volume = names::of_reader_volume(namespace, &claim);
-        Storage { group, namespace, volume, claim, path: format!("{root}/models/{key}"), model: Some(key) }
+        Storage {
+            group,
+            namespace,
+            volume,
+            claim,
+            path: format!("{root}/models/{key}"),
+            component: "model",
+            model: Some(key),
+        }
     }
 
     /// Returns whether pods can use it.
@@ -149,14 +151,14 @@ impl<'a> Claims<'a> {
             let (Some(key), name) = (model_of(volume), volume.name_any()) else { continue };
             let claim = self.claims.remove(&name);
             if self.is_revoked(&key, &name) || !self.usage.by_volume.contains_key(&name) {
-                steps.extend(claim.map_or_else(|| Step::delete(&**volume), Step::delete));
+                steps.extend(claim.map_or_else(|| Step::collect(&**volume), Step::collect));
             }
         }
         // Anyone can copy our labels to a claim of their own, which will not name that volume.
         let is_stray = |(name, claim): &(String, &PersistentVolumeClaim)| {
             !self.wanted.contains(name) && claim.spec.as_ref().and_then(|spec| spec.volume_name.as_ref()) == Some(name)
         };
-        steps.extend(self.claims.into_iter().filter(is_stray).filter_map(|(_, claim)| Step::delete(claim)));
+        steps.extend(self.claims.into_iter().filter(is_stray).filter_map(|(_, claim)| Step::collect(claim)));
         steps
     }
 }

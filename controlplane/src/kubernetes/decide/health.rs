@@ -8,8 +8,8 @@ use modelcache_manifest::{CopyState, Problem, human};
 
 use super::{
     Change, Step, World, is_deleted, is_running,
-    membership::{Seat, daemon_group},
-    node_of, prepare,
+    jobs::{jobs_of, node_of_job, pods_of},
+    membership::Seat,
     workloads::Plan,
 };
 use crate::{
@@ -23,7 +23,7 @@ use crate::{
             node::{CacheNode, CacheNodeStatus, Display, NodeModel},
             read_conditions, write_conditions,
         },
-        watches::{label, named},
+        watches::named,
     },
 };
 
@@ -70,17 +70,10 @@ fn pod_trouble(pod: &Pod) -> Option<String> {
 }
 
 fn prepare_trouble(seat: &Seat, world: &World) -> Option<String> {
-    let (group, node) = (seat.group.name_any(), seat.node.name_any());
-    let job = prepare::jobs_of(world, &group).find(|job| prepare::node_of_job(job) == Some(&node))?;
+    let node = seat.node.name_any();
+    let job = jobs_of(world, seat.group, "prepare").find(|job| node_of_job(job) == Some(&node))?;
     let has_succeeded = job.status.as_ref().is_some_and(|status| status.succeeded > Some(0));
-    let pods: Vec<_> = world
-        .cluster
-        .job_pods
-        .iter()
-        .filter(|pod| label(&***pod, "job-name") == job.metadata.name.as_deref())
-        .collect();
-    let is_overdue =
-        job.creation_timestamp().is_some_and(|at| world.now.duration_since(at.0).unsigned_abs() > RECONNECT_TIME);
+    let (pods, is_overdue): (Vec<_>, _) = (pods_of(world, job).collect(), world.age(job) > RECONNECT_TIME);
     let no_pod =
         || format!("the Job {}/{} has no pod; its events say why", world.settings.init_namespace, job.name_any());
     pods.iter()
@@ -137,6 +130,14 @@ fn abnormal(why: Option<Why>) -> (bool, Why) {
     (why.is_some(), why.unwrap_or_else(|| Why::new("AsExpected", "")))
 }
 
+fn on_root_disk(nodes: &str) -> Why {
+    let remedy = "if a disk of its own is meant, mount that and restart the daemon";
+    Why::new(
+        "SharedWithKubelet",
+        format!("on {nodes}, the cache is on the kubelet's disk, usually the root disk; {remedy}"),
+    )
+}
+
 pub fn node_status(seat: &Seat, world: &World) -> Option<Step> {
     let (record, daemon) = (record(seat, world)?, world.daemons.get(&seat.node.name_any())?);
     let before = record.status.clone().unwrap_or_default();
@@ -152,19 +153,29 @@ pub fn node_status(seat: &Seat, world: &World) -> Option<Step> {
     let summary = failure.as_ref().filter(|_| ready.0).unwrap_or(&ready.1).0.clone();
     let earlier = read_conditions(&before.conditions);
     let fell_back = copies.iter().any(|copy| copy.is_fallback).then(|| fallback("this node"));
-    let conditions = [("Ready", ready), ("Degraded", abnormal(failure)), ("OriginFallback", abnormal(fell_back))];
+    let conditions = [
+        ("Ready", ready),
+        ("Degraded", abnormal(failure)),
+        ("OriginFallback", abnormal(fell_back)),
+        ("OnRootDisk", abnormal(daemon.capacity.is_on_root_disk.then(|| on_root_disk("this node")))),
+    ];
     let conditions = conditions.map(|(kind, (holds, why))| condition(&earlier, world.now.into(), kind, holds, why));
 
     // Free space moves all the time on a shared disk, and that must not mean writes.
     let (total, free) = (daemon.capacity.total_bytes as i64, daemon.capacity.free_bytes as i64);
     let is_much_the_same =
         |old: &i64| models == before.models && before.total_bytes == Some(total) && (old - free).abs() <= total / 20;
-    let free = (total > 0).then(|| before.free_bytes.filter(is_much_the_same).unwrap_or(free));
+    let cached = daemon.capacity.cached_bytes as i64;
+    let is_settled = before.free_bytes.as_ref().is_some_and(is_much_the_same)
+        && (before.cached_bytes == Some(cached) || models.iter().any(|it| it.state != "Ready"));
+    let (free, cached) = if is_settled { (before.free_bytes, before.cached_bytes) } else { (Some(free), Some(cached)) };
+    let [free, cached] = [free, cached].map(|bytes| bytes.filter(|_| total > 0));
     let whole = copies.iter().filter(|copy| copy.state == CopyState::Ready).count();
     let status = CacheNodeStatus {
         observed_generation: record.metadata.generation,
         total_bytes: (total > 0).then_some(total),
         free_bytes: free,
+        cached_bytes: cached,
         conditions: write_conditions(&conditions, record.metadata.generation?),
         display: Some(Display {
             models: Some(format!("{whole}/{}", models.len())),
@@ -229,20 +240,8 @@ pub fn group_status(group: &CacheNodeGroup, plan: &Plan, refusal: Option<&Proble
         Why::new("ClaimInUse", format!("the volume and claim {claim} wait for the pods that hold them; delete {pods}"))
     });
     let stalled = plan.flaw.as_ref().or(refusal).map(Why::from).or(held);
-    let is_removed = group.spec.management_state == ManagementState::Removed;
-    let has_pods = || {
-        world
-            .cluster
-            .pods
-            .iter()
-            .any(|pod| daemon_group(pod) == group.metadata.name.as_deref() && node_of(pod).is_some())
-    };
-    let pending = match is_removed {
-        true => {
-            (plan.is_unfinished || has_pods()).then(|| Why::new("Removing", "its daemons, claim and volume are going"))
-        }
-        false => plan.is_unfinished.then(|| Why::new("Provisioning", "its volume, claim and DaemonSet are being made")),
-    };
+    let provisioning = || Why::new("Provisioning", "its volume, claim and DaemonSet are being made");
+    let pending = plan.waiting.clone().or(plan.is_unfinished.then(provisioning));
     let pending = pending
         .or(failing.clone())
         .or(plan.is_updating.then(|| Why::new("Updating", "its daemons are being replaced")))
@@ -256,13 +255,16 @@ pub fn group_status(group: &CacheNodeGroup, plan: &Plan, refusal: Option<&Proble
     at_rest.1 += &untolerated(group, world).unwrap_or_default();
     let unready = stalled.clone().or(pending.clone());
     let overlap = overlap(group, world);
+    let is_on_root = |node: &&String| world.daemons.get(*node).is_some_and(|it| it.capacity.is_on_root_disk);
+    let on_root = some_of(seats.iter().map(|(node, _)| node).filter(is_on_root));
     let summary = unready.as_ref().or(overlap.as_ref()).unwrap_or(&at_rest).0.clone();
     let conditions = [
         ("Ready", (unready.is_none(), unready.unwrap_or(at_rest))),
         ("Reconciling", abnormal(pending.filter(|_| stalled.is_none()))),
         ("Stalled", abnormal(stalled)),
-        ("Degraded", abnormal(failing)),
+        ("Degraded", abnormal(world.lack_of_init_namespace().as_ref().map(Why::from).or(failing))),
         ("Overlapping", abnormal(overlap)),
+        ("OnRootDisk", abnormal((!on_root.is_empty()).then(|| on_root_disk(&on_root)))),
     ];
 
     let before = group.status.clone().unwrap_or_default();
@@ -275,6 +277,6 @@ pub fn group_status(group: &CacheNodeGroup, plan: &Plan, refusal: Option<&Proble
         conditions: write_conditions(&conditions, group.metadata.generation?),
     };
     let patch = status_patch::<CacheNodeGroup>(&group.uid()?, &status);
-    (status != before && !is_deleted(group))
+    (status != before && (!is_deleted(group) || plan.waiting.is_some()))
         .then(|| Step::on(group, Change::Status { patch, events: events(&earlier, &conditions) }))
 }

@@ -107,6 +107,14 @@ fn obstacle<'a>(group: &CacheNodeGroup, node: &'a Node, has_pod: bool) -> Option
     })
 }
 
+/// The nodes that the group's terms select, and that it tolerates.
+pub fn nodes_of<'a>(group: &'a CacheNodeGroup, cluster: &'a Snapshot) -> impl Iterator<Item = &'a Node> {
+    let terms = terms(group);
+    let is_its =
+        move |node: &&Node| terms.iter().any(|term| matches(term, node)) && obstacle(group, node, true).is_none();
+    cluster.nodes.iter().map(|node| &**node).filter(is_its)
+}
+
 pub fn daemon_group(pod: &Pod) -> Option<&str> {
     label(pod, GROUP).filter(|_| label(pod, COMPONENT) == Some("daemon"))
 }

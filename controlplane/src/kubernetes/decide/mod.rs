@@ -3,30 +3,65 @@
 pub mod claims;
 pub mod daemon;
 pub mod drift;
+pub mod garbage;
 pub mod health;
 pub mod identity;
+pub mod job_state;
+pub mod jobs;
 pub mod membership;
 pub mod objects;
 pub mod placement;
 pub mod prepare;
+pub mod teardown;
 pub mod tidy;
 pub mod usage;
 pub mod workloads;
+pub mod writers;
 
-use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
+use std::time::Duration;
+
+use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use kube::{Resource, ResourceExt, api::ApiResource, runtime::events::Event};
+use modelcache_manifest::{Problem, Reason};
 use serde_json::Value;
 
-use self::membership::Fleet;
-use super::{Settings, watches::Snapshot};
+use self::{membership::Fleet, usage::Usage};
+use super::{
+    Settings,
+    names::SPEC_HASH,
+    watches::{Snapshot, named},
+};
 
 /// All that the decisions look at.
+#[derive(Clone, Copy)]
 pub struct World<'a> {
     pub settings: &'a Settings,
     pub cluster: &'a Snapshot,
     pub fleet: &'a Fleet<'a>,
     pub daemons: &'a std::collections::BTreeMap<String, crate::engine::Node>,
+    pub usage: &'a Usage,
     pub now: Timestamp,
+}
+
+impl World<'_> {
+    pub fn is_live(&self, node: &str) -> bool {
+        named(&self.cluster.nodes, node).is_some_and(membership::is_live)
+    }
+
+    /// Says so if it is gone or going, with the remedy.
+    pub fn lack_of_init_namespace(&self) -> Option<Problem> {
+        let name = &self.settings.init_namespace;
+        let remedy = "run `helm upgrade --reuse-values` to put it back, once it is gone";
+        let message = format!("the namespace {name}, where Jobs run, has been deleted; {remedy}");
+        named(&self.cluster.namespaces, name)
+            .is_none_or(is_deleted)
+            .then(|| Problem::new(Reason::InitNamespaceMissing, message))
+    }
+
+    pub fn age(&self, object: &impl ResourceExt) -> Duration {
+        let age = |at: Time| self.now.duration_since(at.0).try_into().unwrap_or_default();
+        object.creation_timestamp().map(age).unwrap_or_default()
+    }
 }
 
 /// One write to the API server.
@@ -53,6 +88,8 @@ pub enum Change {
     Merge(Value),
     Delete {
         uid: Option<String>,
+        /// Without waiting for a kubelet.
+        is_forced: bool,
     },
     Status {
         patch: Value,
@@ -69,7 +106,23 @@ impl Step {
 
     /// `None` if it is on its way out already.
     pub fn delete<K: Resource<DynamicType = ()>>(object: &K) -> Option<Self> {
-        (!is_deleted(object)).then(|| Self::on(object, Change::Delete { uid: object.uid() }))
+        (!is_deleted(object)).then(|| Self::on(object, Change::Delete { uid: object.uid(), is_forced: false }))
+    }
+
+    /// The same for an object that nobody asked for by name. Labels alone prove nothing, since tools copy them.
+    pub fn collect<K: Resource<DynamicType = ()>>(object: &K) -> Option<Self> {
+        Self::delete(object).filter(|_| object.annotations().contains_key(SPEC_HASH))
+    }
+
+    /// For a pod of ours. One on a dead node would hold its claim for ever; the kubelet ends it if the node returns.
+    pub fn end_pod(pod: &Pod, world: &World) -> Option<Self> {
+        match node_of(pod).is_none_or(|node| world.is_live(node)) {
+            true => Self::collect(pod),
+            false => pod
+                .annotations()
+                .contains_key(SPEC_HASH)
+                .then(|| Self::on(pod, Change::Delete { uid: pod.uid(), is_forced: true })),
+        }
     }
 }
 

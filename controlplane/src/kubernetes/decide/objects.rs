@@ -1,23 +1,20 @@
 //! The objects that a group becomes.
 
+use k8s_openapi::api::core::v1::PersistentVolume;
 use kube::{Resource, ResourceExt};
 use modelcache_manifest::{Digest, ModelKey};
 use serde_json::{Value, json};
 
-use super::{
-    daemon::{DaemonSettings, USER},
-    membership::terms,
-};
+use super::{daemon::DaemonSettings, membership::terms};
 use crate::kubernetes::{
     Settings,
-    names::{
-        self, CA, CA_KEY, COMPONENT, DAEMON_ACCOUNT, GROUP, MANAGED_BY, MODEL, PREPARE_ACCOUNT, PRODUCT, SPEC_HASH,
-    },
+    names::{self, CA, CA_KEY, COMPONENT, DAEMON_ACCOUNT, GROUP, MANAGED_BY, MODEL, PRODUCT, SPEC_HASH},
     resources::group::CacheNodeGroup,
+    watches::{Snapshot, named},
 };
 
-const CACHE: &str = "/var/cache/modelcache";
-const SECRETS: &str = "/var/run/modelcache";
+pub const CACHE: &str = "/var/cache/modelcache";
+pub const SECRETS: &str = "/var/run/modelcache";
 const PORT: u16 = 7070;
 /// No such StorageClass exists. The name keeps the default provisioner, and other claims, away.
 const STORAGE_CLASS: &str = "modelcache-local";
@@ -37,13 +34,14 @@ pub struct Storage<'a> {
     pub volume: String,
     pub claim: String,
     pub path: String,
+    pub component: &'static str,
     /// Set if this is a reader's view of one model, and not the whole cache.
     pub model: Option<&'a ModelKey>,
 }
 
 impl Storage<'_> {
     fn component_and_mode(&self) -> (&str, &str) {
-        if self.model.is_some() { ("model", "ReadOnlyMany") } else { ("cache", "ReadWriteMany") }
+        (self.component, if self.model.is_some() { "ReadOnlyMany" } else { "ReadWriteMany" })
     }
 
     pub fn volume(&self) -> Value {
@@ -80,7 +78,17 @@ impl Storage<'_> {
     }
 }
 
-fn labels(group: &CacheNodeGroup, component: &str) -> Value {
+pub fn path_of(volume: &PersistentVolume) -> Option<&str> {
+    Some(&volume.spec.as_ref()?.local.as_ref()?.path)
+}
+
+/// Where the daemons really write, which differs from the spec while a group is unmanaged.
+pub fn root_of<'a>(group: &'a CacheNodeGroup, cluster: &'a Snapshot) -> &'a str {
+    let root = named(&cluster.volumes, &names::of_group(&group.name_any())).and_then(path_of);
+    root.unwrap_or(group.spec.storage.local.path.trim_end_matches('/'))
+}
+
+pub fn labels(group: &CacheNodeGroup, component: &str) -> Value {
     json!({ "app.kubernetes.io/name": PRODUCT, MANAGED_BY: PRODUCT, COMPONENT: component, GROUP: group.name_any() })
 }
 
@@ -101,7 +109,7 @@ impl Blueprint<'_> {
         names::of_group(&self.group.name_any())
     }
 
-    fn path(&self) -> &str {
+    pub fn path(&self) -> &str {
         self.group.spec.storage.local.path.trim_end_matches('/')
     }
 
@@ -116,7 +124,7 @@ impl Blueprint<'_> {
 
     fn storage(&self) -> Storage<'_> {
         let (group, namespace, path) = (self.group, self.settings.namespace.as_str(), self.path().into());
-        Storage { group, namespace, volume: self.name(), claim: self.name(), path, model: None }
+        Storage { group, namespace, volume: self.name(), claim: self.name(), path, component: "cache", model: None }
     }
 
     /// Its pods carry a hash of all that they were made for, the volume's path included.
@@ -194,7 +202,6 @@ impl Blueprint<'_> {
             let request = json!({ "scheme": "HTTPS", "port": "grpc", "path": "/healthz" });
             json!({ "httpGet": request, "periodSeconds": seconds, "timeoutSeconds": 5, "failureThreshold": failures })
         };
-        let pod = &self.daemon.pod_security_context;
         json!({
             "name": "daemon",
             "image": self.daemon.image,
@@ -207,56 +214,20 @@ impl Blueprint<'_> {
             // Not over TLS: a new daemon has no certificate until it reaches the control plane.
             "livenessProbe": { "tcpSocket": { "port": "grpc" }, "periodSeconds": 20, "failureThreshold": 6 },
             "terminationMessagePolicy": "FallbackToLogsOnError",
-            // Adds what `restricted` needs where the pod's context is silent, and never overrides that.
-            "securityContext": {
-                "allowPrivilegeEscalation": false,
-                "readOnlyRootFilesystem": true,
-                "capabilities": { "drop": ["ALL"] },
-                "runAsNonRoot": (pod.run_as_non_root.is_none() && pod.run_as_user != Some(0)).then_some(true),
-                "seccompProfile": pod.seccomp_profile.is_none().then(|| json!({ "type": "RuntimeDefault" })),
-            },
+            "securityContext": self.restricted(true),
             "volumeMounts": [{ "name": "cache", "mountPath": CACHE }, { "name": "trust", "mountPath": SECRETS, "readOnly": true }],
         })
     }
 
-    /// The one pod of ours that runs as root and has a hostPath.
-    pub fn prepare_pod(&self, node: &str) -> Value {
+    /// Adds what `restricted` needs where the pod's context is silent, and never overrides that.
+    pub fn restricted(&self, is_read_only: bool) -> Value {
         let pod = &self.daemon.pod_security_context;
-        let args = ["prepare".into(), CACHE.into(), format!("--uid={}", pod.run_as_user.unwrap_or(USER))];
-        // With neither, the platform assigns a group, and the kubelet applies it.
-        let group = pod.fs_group.or(pod.run_as_group).map(|group| format!("--gid={group}"));
         json!({
-            "metadata": { "labels": labels(self.group, "prepare"), "annotations": { "sidecar.istio.io/inject": "false", "linkerd.io/inject": "disabled" } },
-            "spec": {
-                "nodeName": node,
-                "restartPolicy": "Never",
-                "serviceAccountName": PREPARE_ACCOUNT,
-                "automountServiceAccountToken": false,
-                "enableServiceLinks": false,
-                "priorityClassName": self.daemon.priority_class_name,
-                "imagePullSecrets": self.settings.daemon.image_pull_secrets,
-                "tolerations": self.group.spec.tolerations,
-                "containers": [{
-                    "name": "prepare",
-                    "image": self.daemon.image,
-                    "imagePullPolicy": self.daemon.image_pull_policy,
-                    "args": args.into_iter().chain(group).collect::<Vec<String>>(),
-                    // It bypasses the scheduler, so it must fit on a node that is full.
-                    "resources": { "requests": { "cpu": "0", "memory": "0" }, "limits": { "memory": "64Mi" } },
-                    "terminationMessagePolicy": "FallbackToLogsOnError",
-                    "securityContext": {
-                        "runAsUser": 0,
-                        "runAsNonRoot": false,
-                        "allowPrivilegeEscalation": false,
-                        "readOnlyRootFilesystem": true,
-                        "capabilities": { "drop": ["ALL"], "add": ["CHOWN", "FOWNER", "FSETID"] },
-                        "seccompProfile": { "type": "RuntimeDefault" },
-                        "seLinuxOptions": { "type": "spc_t" },
-                    },
-                    "volumeMounts": [{ "name": "cache", "mountPath": CACHE }],
-                }],
-                "volumes": [{ "name": "cache", "hostPath": { "path": self.path(), "type": "DirectoryOrCreate" } }],
-            },
+            "allowPrivilegeEscalation": false,
+            "readOnlyRootFilesystem": is_read_only,
+            "capabilities": { "drop": ["ALL"] },
+            "runAsNonRoot": (pod.run_as_non_root.is_none() && pod.run_as_user != Some(0)).then_some(true),
+            "seccompProfile": pod.seccomp_profile.is_none().then(|| json!({ "type": "RuntimeDefault" })),
         })
     }
 }

@@ -4,33 +4,23 @@ use std::{collections::HashMap, time::Duration};
 
 use k8s_openapi::api::batch::v1::Job;
 use kube::ResourceExt;
-use modelcache_manifest::Digest;
 use serde_json::json;
 
 use super::{
     Step, World, drift, is_running,
+    jobs::{end_of, jobs_of},
     membership::Seat,
     objects::{Blueprint, metadata},
 };
-use crate::kubernetes::{names::GROUP, watches::label};
 
 /// A daemon that has run here is probably only restarting. After this long, its disk may be new.
 const RESTART_TIME: Duration = Duration::from_secs(20);
 /// If the daemon still does not run this long after the Job has ended, there is another.
 const REPEAT_AFTER: Duration = Duration::from_secs(120);
 
-pub fn jobs_of<'a>(world: &World<'a>, group: &str) -> impl Iterator<Item = &'a Job> {
-    world.cluster.jobs.iter().filter(move |job| label(&***job, GROUP) == Some(group)).map(|job| &**job)
-}
-
-pub fn node_of_job(job: &Job) -> Option<&str> {
-    job.spec.as_ref()?.template.spec.as_ref()?.node_name.as_deref()
-}
-
 /// How long ago it succeeded or failed.
 fn ended(job: &Job, world: &World) -> Option<Duration> {
-    let mut conditions = job.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    let end = conditions.find(|it| it.status == "True" && ["Complete", "Failed"].contains(&it.type_.as_str()))?;
+    let end = end_of(job)?;
     Some(world.now.duration_since(end.last_transition_time.as_ref()?.0).try_into().unwrap_or_default())
 }
 
@@ -46,26 +36,21 @@ fn may_be_restarting(seat: &Seat, world: &World) -> bool {
 
 pub fn steps(blueprint: &Blueprint, world: &World) -> Vec<Step> {
     let (group, mut steps) = (blueprint.group, Vec::new());
-    let mut unclaimed: HashMap<_, _> =
-        jobs_of(world, group.metadata.name.as_deref().unwrap_or_default()).map(|job| (job.name_any(), job)).collect();
+    let mut unclaimed: HashMap<_, _> = jobs_of(world, group, "prepare").map(|job| (job.name_any(), job)).collect();
     for seat in world.fleet.of(group).filter(|seat| seat.is_live && group.spec.storage.local.prepare) {
         if unclaimed.is_empty() && has_daemon(seat, world) {
             continue;
         }
-        // A Job cannot be changed, so its name stands for all that it does. It becomes a label, of 63 bytes at most.
         let template = blueprint.prepare_pod(&seat.node.name_any());
-        let hash = Digest::of_fields([
-            template.to_string(),
-            seat.node.uid().unwrap_or_default(),
-            group.uid().unwrap_or_default(),
-        ]);
-        let name =
-            modelcache_manifest::Name::slug(&format!("prepare-{}", seat.node.name_any()), &hash.prefix(10)).to_string();
+        let name = blueprint.name_of_chore("prepare", seat.node, &template);
         match unclaimed.remove(&name) {
             Some(job) if ended(job, world).is_some_and(|ago| has_daemon(seat, world) || ago >= REPEAT_AFTER) => {
                 steps.extend(Step::delete(job));
             }
-            None if !has_daemon(seat, world) && !may_be_restarting(seat, world) => {
+            None if world.lack_of_init_namespace().is_none()
+                && !has_daemon(seat, world)
+                && !may_be_restarting(seat, world) =>
+            {
                 let metadata = metadata(group, "prepare", Some(&world.settings.init_namespace), &name);
                 let spec = json!({ "backoffLimit": 2, "activeDeadlineSeconds": 600, "template": template });
                 steps.extend(drift::apply::<Job>(json!({ "metadata": metadata, "spec": spec }), None));
@@ -73,6 +58,6 @@ pub fn steps(blueprint: &Blueprint, world: &World) -> Vec<Step> {
             _ => {}
         }
     }
-    steps.extend(unclaimed.into_values().filter_map(Step::delete));
+    steps.extend(unclaimed.into_values().filter_map(Step::collect));
     steps
 }

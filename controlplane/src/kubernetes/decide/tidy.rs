@@ -1,7 +1,6 @@
-//! The objects that follow from which nodes and models exist: node records and labels, CA bundles and
-//! stored manifests.
+//! The objects that follow from which nodes and models exist: node records and labels, and CA bundles.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 
 use k8s_openapi::{ByteString, api::core::v1::Node};
 use kube::ResourceExt;
@@ -10,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::{Change, Step, World, drift, is_deleted, objects::metadata};
 use crate::kubernetes::{
-    names::{CA, CA_KEY, MANAGED_BY, MODEL_UID, PRODUCT, WARM, warm_label},
+    names::{CA, CA_KEY, MANAGED_BY, PRODUCT, WARM, warm_label},
     watches::{label, named},
 };
 
@@ -26,8 +25,12 @@ pub fn node_records(world: &World) -> Vec<Step> {
             }
         }
     });
-    let unwanted = records.iter().filter(|record| !world.fleet.seats.contains_key(&record.name_any()));
-    wanted.chain(unwanted.filter_map(|record| Step::delete(&**record))).collect()
+    wanted.collect()
+}
+
+pub fn spare_node_records(world: &World) -> Vec<Step> {
+    let spare = world.cluster.cache_nodes.iter().filter(|record| !world.fleet.seats.contains_key(&record.name_any()));
+    spare.filter_map(|record| Step::collect(&**record)).collect()
 }
 
 pub fn warm_labels(world: &World) -> Vec<Step> {
@@ -66,14 +69,6 @@ pub fn bundles(world: &World, bundle: &str) -> Vec<Step> {
         drift::apply(json!({ "metadata": metadata, "data": { CA_KEY: bundle } }), existing.remove(namespace))
     });
     let mut steps: Vec<_> = wanted.collect();
-    steps.extend(existing.into_values().filter(|it| label(*it, MANAGED_BY) == Some(PRODUCT)).filter_map(Step::delete));
+    steps.extend(existing.into_values().filter(|it| label(*it, MANAGED_BY) == Some(PRODUCT)).filter_map(Step::collect));
     steps
-}
-
-/// An owner reference cannot reach across namespaces, so we remove a deleted model's manifests ourselves.
-pub fn manifests(world: &World) -> Vec<Step> {
-    let models: HashSet<_> = world.cluster.all_models().filter_map(|model| model.metadata.uid.as_deref()).collect();
-    let orphans =
-        world.cluster.manifests.iter().filter(|it| label(&***it, MODEL_UID).is_some_and(|uid| !models.contains(uid)));
-    orphans.filter_map(|manifest| Step::delete(&**manifest)).collect()
 }

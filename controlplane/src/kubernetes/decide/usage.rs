@@ -20,6 +20,8 @@ pub struct Usage {
     pub by_node: HashMap<NodeName, InUse>,
     /// The pods behind each volume's name, as `<namespace>/<name>`.
     pub by_volume: HashMap<String, Vec<String>>,
+    /// For each group, the pods that have not ended, each with its node.
+    pub by_group: HashMap<String, Vec<(String, NodeName)>>,
 }
 
 /// From the volume, since a tenant can edit a claim. It outlasts the model for as long as a pod has it.
@@ -47,6 +49,9 @@ pub fn usage(cluster: &Snapshot) -> Usage {
             let names = || pod.names_mounted(volume).map(|name| name.unwrap_or(CURRENT).to_owned());
             pods.anywhere.extend(names());
             let Some(node) = &node else { continue };
+            let (group, name) =
+                (claim.rsplit('.').next().unwrap_or_default(), format!("{namespace}/{}", pod.name_any()));
+            usage.by_group.entry(group.into()).or_default().push((name, node.clone()));
             pods.by_node.entry(node.clone()).or_default().extend(names());
             let mounts = usage.by_node.entry(node.clone()).or_default().entry(key).or_default();
             mounts.names.extend(names());

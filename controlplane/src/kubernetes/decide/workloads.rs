@@ -7,11 +7,13 @@ use serde_json::json;
 
 use super::{
     Change, Step, World, daemon, drift, is_deleted,
-    membership::{daemon_group, is_live},
+    membership::daemon_group,
     node_of,
     objects::Blueprint,
     prepare,
+    teardown::{self, Manner},
 };
+use crate::decide::status::Why;
 use crate::kubernetes::{
     names,
     resources::group::{CacheNodeGroup, ManagementState},
@@ -25,17 +27,22 @@ pub struct Plan {
     pub flaw: Option<Problem>,
     /// Pods that keep a deleted claim or volume from coming back, or from going.
     pub holders: Vec<String>,
-    /// Volume, claim or DaemonSet is still to be made or, for a removed group, to go.
+    /// Volume, claim or DaemonSet is still to be made.
     pub is_unfinished: bool,
     /// Some live node still runs a daemon of an earlier spec.
     pub is_updating: bool,
+    /// What a group that is being taken down waits for.
+    pub waiting: Option<Why>,
+    /// Set when a purge has just ended, with the nodes that it left out.
+    pub unpurged: Option<Vec<String>>,
 }
 
 pub fn plan(group: &CacheNodeGroup, world: &World) -> Plan {
-    match group.spec.management_state {
-        _ if is_deleted(group) => Plan::default(),
+    let manner = Manner { waits_for_pods: true, purges: is_deleted(group) && world.settings.purges_on_delete };
+    let mut plan = match group.spec.management_state {
+        _ if is_deleted(group) => teardown::plan(group, manner, world),
         ManagementState::Unmanaged => Plan::default(),
-        ManagementState::Removed => take_down(group, world),
+        ManagementState::Removed => teardown::plan(group, manner, world),
         ManagementState::Managed => {
             let selector = group.spec.allowed_namespaces.clone().map(Selector::try_from).transpose();
             let selector =
@@ -45,10 +52,14 @@ pub fn plan(group: &CacheNodeGroup, world: &World) -> Plan {
                 Err(flaw) => Plan { flaw: Some(flaw), ..Plan::default() },
             }
         }
+    };
+    if !is_deleted(group) || plan.waiting.is_none() {
+        plan.steps.extend(teardown::set_finalizer(group, !is_deleted(group)));
     }
+    plan
 }
 
-fn holders<'a>(claim: &str, world: &World<'a>) -> Vec<&'a Pod> {
+pub fn holders<'a>(claim: &str, world: &World<'a>) -> Vec<&'a Pod> {
     let mounts = |pod: &Pod| {
         let mut volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
         volumes.any(|volume| volume.persistent_volume_claim.as_ref().is_some_and(|it| it.claim_name == claim))
@@ -57,31 +68,15 @@ fn holders<'a>(claim: &str, world: &World<'a>) -> Vec<&'a Pod> {
 }
 
 /// The holders that will not go by our hand: other people's pods, and any on a dead node.
-fn stubborn(holders: &[&Pod], world: &World) -> Vec<String> {
+pub fn stubborn(holders: &[&Pod], world: &World) -> Vec<String> {
     let describe = |pod: &&Pod| {
         let (name, node) = (format!("{}/{}", pod.namespace()?, pod.name_any()), node_of(pod)?);
-        match named(&world.cluster.nodes, node).is_some_and(is_live) {
+        match world.is_live(node) {
             true => daemon_group(pod).is_none().then_some(name),
             false => Some(format!("{name} (on {node}, which is down)")),
         }
     };
     holders.iter().filter_map(describe).collect()
-}
-
-fn take_down(group: &CacheNodeGroup, world: &World) -> Plan {
-    let (cluster, name) = (world.cluster, names::of_group(&group.name_any()));
-    let remains = [
-        named(&cluster.daemon_sets, &name).map(Step::delete),
-        named(&cluster.claims, &name).map(Step::delete),
-        named(&cluster.volumes, &name).map(Step::delete),
-    ];
-    let jobs = prepare::jobs_of(world, group.metadata.name.as_deref().unwrap_or_default()).filter_map(Step::delete);
-    Plan {
-        is_unfinished: remains.iter().any(Option::is_some),
-        steps: remains.into_iter().flatten().flatten().chain(jobs).collect(),
-        holders: stubborn(&holders(&name, world), world),
-        ..Plan::default()
-    }
 }
 
 fn keep_up(blueprint: &Blueprint, world: &World) -> Plan {

@@ -180,7 +180,7 @@ pub struct CacheNodeGroupStatus {
     pub nodes: Option<NodeCounts>,
     /// The reason that matters most now.
     pub summary: Option<String>,
-    /// Ready, Reconciling, Stalled, Degraded and Overlapping.
+    /// Ready, Reconciling, Stalled, Degraded, Overlapping and OnRootDisk.
     #[serde(default)]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<ResourceCondition>,

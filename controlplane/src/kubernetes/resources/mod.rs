@@ -6,6 +6,7 @@ pub mod group;
 pub mod model;
 pub mod node;
 pub mod reader;
+pub mod writer;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{CustomResourceDefinition, JSON};
 use kube::{CustomResourceExt, core::Rule};
@@ -105,12 +106,13 @@ pub fn read_conditions(conditions: &[ResourceCondition]) -> Vec<Condition> {
     conditions.iter().map(read).collect()
 }
 
-pub fn definitions() -> [CustomResourceDefinition; 4] {
+pub fn definitions() -> [CustomResourceDefinition; 5] {
     let (model, mut cluster_model) = (model::CachedModel::crd(), model::ClusterCachedModel::crd());
     cluster_model.spec.versions[0]
         .additional_printer_columns
         .clone_from(&model.spec.versions[0].additional_printer_columns);
-    let mut all = [group::CacheNodeGroup::crd(), model, cluster_model, node::CacheNode::crd()];
+    let mut all =
+        [group::CacheNodeGroup::crd(), model, cluster_model, node::CacheNode::crd(), writer::CacheWriter::crd()];
     let schemas = all.iter_mut().flat_map(|crd| &mut crd.spec.versions).filter_map(|it| it.schema.as_mut());
     for status in schemas.filter_map(|it| it.open_api_v3_schema.as_mut()?.properties.as_mut()?.get_mut("status")) {
         // Else kstatus, and so Helm and Flux, would take an object that we have not seen yet for ready.

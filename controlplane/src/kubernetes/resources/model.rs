@@ -67,6 +67,10 @@ pub struct CachedModelSpec {
     #[serde(default, skip_serializing_if = "String::is_empty")]
     #[schemars(length(max = 253), regex(pattern = "^([a-z0-9]([-.a-z0-9]*[a-z0-9])?)?$"))]
     pub service_account_name: String,
+    /// A CacheWriter whose Job fetches the source, which may then have any scheme.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    #[schemars(length(max = 63), regex(pattern = "^([a-z0-9]([-a-z0-9]*[a-z0-9])?)?$"))]
+    pub writer: String,
     /// How many nodes of each group fetch the model ahead of need. All, by default. Any other node fetches it when a pod lands there.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
@@ -164,7 +168,9 @@ pub struct Display {
 }
 
 impl From<Spec> for CachedModelSpec {
-    fn from(Spec { source, node_groups, include, exclude, sha256, secret, service_account, copies }: Spec) -> Self {
+    fn from(
+        Spec { source, node_groups, include, exclude, sha256, secret, service_account, copies, writer }: Spec,
+    ) -> Self {
         let (secret_ref, copies) =
             (secret.map(|name| SecretRef { name }), copies.map(|it| it.try_into().unwrap_or(i32::MAX)));
         Self {
@@ -175,6 +181,7 @@ impl From<Spec> for CachedModelSpec {
             sha256,
             secret_ref,
             service_account_name: service_account.unwrap_or_default(),
+            writer: writer.unwrap_or_default(),
             copies,
         }
     }
@@ -195,8 +202,17 @@ impl ClusterCachedModel {
 
 impl AnyModel<'_> {
     pub fn model(self) -> Result<Model> {
-        let CachedModelSpec { source, node_groups, include, exclude, sha256, secret_ref, service_account_name, copies } =
-            self.spec.clone();
+        let CachedModelSpec {
+            source,
+            node_groups,
+            include,
+            exclude,
+            sha256,
+            secret_ref,
+            service_account_name,
+            writer,
+            copies,
+        } = self.spec.clone();
         let ObjectMeta { namespace, name, uid, generation, annotations, .. } = self.metadata;
         let (name, secret) = (name.as_deref().unwrap_or_default(), secret_ref.map(|it| it.name));
         Ok(Model {
@@ -214,6 +230,7 @@ impl AnyModel<'_> {
                 sha256,
                 secret,
                 service_account: Some(service_account_name).filter(|name| !name.is_empty()),
+                writer: Some(writer).filter(|name| !name.is_empty()),
                 copies: copies.map(i32::unsigned_abs),
             },
             refresh: annotations.as_ref().and_then(|it| it.get(REFRESH)).cloned().unwrap_or_default(),

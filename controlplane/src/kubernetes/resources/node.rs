@@ -1,9 +1,14 @@
+use std::time::{Duration, UNIX_EPOCH};
+
 use kube::CustomResource;
 use modelcache_manifest::{Capacity, CopyReport, CopyState, ModelKey, NodeReport, Problem, Reason};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{ResourceCondition, traffic};
+
+/// The last that RFC 3339 can write.
+const LAST_SECOND: u64 = 253_402_300_799;
 
 /// Which machine this is. The control plane writes it.
 #[derive(Clone, Debug, Default, CustomResource, Serialize, Deserialize, JsonSchema)]
@@ -39,10 +44,12 @@ pub struct CacheNodeStatus {
     pub total_bytes: Option<i64>,
     /// What the cache may still take. It is updated with a model's state, or when it has moved by 5% of the total.
     pub free_bytes: Option<i64>,
+    /// What the cache holds, evictable files included. It is updated with freeBytes.
+    pub cached_bytes: Option<i64>,
     /// Each revision that the node should hold.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub models: Vec<NodeModel>,
-    /// Ready says whether the daemon is connected, Degraded whether a model has failed here, and OriginFallback whether it has lately done without peers.
+    /// Ready says whether the daemon is connected, Degraded whether a model has failed here, OriginFallback whether it has lately done without peers, and OnRootDisk whether the cache shares the system's disk.
     #[serde(default)]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<ResourceCondition>,
@@ -79,6 +86,8 @@ pub struct NodeModel {
     pub origin_bytes: Option<i64>,
     /// What came from other nodes. It is set once the revision is ready.
     pub peer_bytes: Option<i64>,
+    /// When it was published on this node.
+    pub ready_since: Option<String>,
     /// Why it failed.
     pub reason: Option<String>,
     /// The cause and the remedy.
@@ -96,6 +105,9 @@ impl From<&CopyReport> for NodeModel {
             size_bytes: copy.bytes_total as i64,
             origin_bytes: (copy.state == CopyState::Ready).then_some(copy.traffic.origin_bytes as i64),
             peer_bytes: (copy.state == CopyState::Ready).then_some(copy.traffic.peer_bytes as i64),
+            ready_since: copy.ready_since.map(|it| {
+                humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(it.min(LAST_SECOND))).to_string()
+            }),
             reason: copy.state.problem().map(|problem| problem.reason.to_string()),
             message: copy.state.problem().map(|problem| problem.message.clone()),
         }
@@ -115,11 +127,21 @@ impl CacheNodeStatus {
             let (key, bytes_total) = (ModelKey::parse(&it.namespace, &it.name).ok()?, it.size_bytes as u64);
             let bytes_done = if state == CopyState::Ready { bytes_total } else { 0 };
             let copy = CopyReport::new(key, it.pin.parse().ok()?, state, bytes_done, bytes_total);
-            Some(CopyReport { traffic: traffic(it.origin_bytes, it.peer_bytes), ..copy })
+            let since = it
+                .ready_since
+                .as_ref()
+                .and_then(|it| humantime::parse_rfc3339(it).ok()?.duration_since(UNIX_EPOCH).ok());
+            Some(CopyReport {
+                traffic: traffic(it.origin_bytes, it.peer_bytes),
+                ready_since: since.map(|it| it.as_secs()),
+                ..copy
+            })
         };
-        let [total_bytes, free_bytes] = [self.total_bytes, self.free_bytes].map(|bytes| bytes.unwrap_or(0) as u64);
+        let is_on_root_disk = self.conditions.iter().any(|it| it.r#type == "OnRootDisk" && it.status == "True");
+        let [total_bytes, free_bytes, cached_bytes] =
+            [self.total_bytes, self.free_bytes, self.cached_bytes].map(|bytes| bytes.unwrap_or(0) as u64);
         NodeReport {
-            capacity: Capacity { total_bytes, free_bytes },
+            capacity: Capacity { total_bytes, free_bytes, cached_bytes, is_on_root_disk },
             copies: self.models.iter().filter_map(copy).collect(),
         }
     }

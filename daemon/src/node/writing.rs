@@ -1,0 +1,100 @@
+//! The node's part in a writer's run: it opens the folder, watches it grow, and publishes what was written.
+
+use std::{sync::Arc, time::Duration};
+
+use modelcache_manifest::{Name, Problem, Reason, Result, Revision, Staging, Traffic, human};
+
+use super::{Node, copy::Copy};
+use crate::store::Record;
+
+const MEASURE_EVERY: Duration = Duration::from_millis(250);
+
+impl Node {
+    /// `None` once no writer is to make the revision any more, as when another node has it.
+    pub(super) async fn await_writer(&self, copy: &Arc<Copy>, revision: &Revision) -> Result<Option<Record>> {
+        let mut changes = self.changed.subscribe();
+        while let Some(writing) = self.view().writing(copy).cloned() {
+            if writing.staging.is_none() {
+                copy.set_run(None);
+            }
+            let Some(Staging { run, .. }) = writing.staging.filter(|it| !copy.has_failed_in(&it.run)) else {
+                let _ = changes.changed().await;
+                continue;
+            };
+            let outcome = self.host(copy, revision, &run).await;
+            let folder = run.clone();
+            if let Err(problem) = self.with_store(move |store| store.close_run(&folder)).await {
+                tracing::warn!(model = %copy.key, "{problem}");
+            }
+            copy.set_run((!matches!(outcome, Ok(None))).then_some(run));
+            if !matches!(outcome, Ok(None)) {
+                return outcome;
+            }
+        }
+        Ok(None)
+    }
+
+    /// `None` if the run was called off.
+    async fn host(&self, copy: &Arc<Copy>, revision: &Revision, run: &Name) -> Result<Option<Record>> {
+        let mut is_open = false;
+        loop {
+            let staging = self.view().writing(copy).and_then(|it| it.staging.clone()).filter(|it| it.run == *run);
+            let Some(Staging { run, most_bytes, is_written }) = staging else { return Ok(None) };
+            let (must_open, folder) = (!is_open && !is_written, run.clone());
+            let measuring = self.with_store(move |store| {
+                if must_open { store.open_run(&folder) } else { Ok(()) }.map(|()| store.bytes_written(&folder))
+            });
+            let bytes = measuring.await?;
+            if let Some(most) = most_bytes.filter(|most| bytes > *most) {
+                let message = format!("the writer wrote more than its {}; raise its maxSize", human(most));
+                return Err(Problem::new(Reason::WriterOutputTooLarge, message));
+            }
+            self.find_room_for_writer(copy, bytes).await?;
+            copy.progress.set_written(bytes);
+            if !std::mem::replace(&mut is_open, true) {
+                copy.set_run(Some(run.clone()));
+                self.changed.send_replace(());
+            }
+            if is_written {
+                return self.publish_written(copy, revision, run).await.map(Some);
+            }
+            tokio::time::sleep(MEASURE_EVERY).await;
+        }
+    }
+
+    async fn find_room_for_writer(&self, _: &Copy, _: u64) -> Result<()> {
+        Ok(())
+    }
+
+    async fn publish_written(&self, copy: &Copy, revision: &Revision, run: Name) -> Result<Record> {
+        let (pin, identity) = (self.fleet.pin(copy).await?, revision.identity.clone());
+        let taking = self.with_store(move |store| {
+            let activity = store.begin()?;
+            store.take_written(&activity, &run, &pin, &identity).map(|seal| (seal, pin, activity))
+        });
+        let (seal, pin, activity) = taking.await?;
+        if self.commit(copy, &pin, &seal).await?.is_some() {
+            let message = "no node has this revision any more, and the writer now gives other files; refresh the model";
+            return Err(Problem::new(Reason::SourceChanged, message));
+        }
+        let traffic = Traffic { origin_bytes: seal.bytes(), peer_bytes: 0 };
+        let (record, shelf) = (Record::new(revision.clone(), &pin, seal, traffic), copy.shelf());
+        tracing::info!(model = %copy.key, revision = %record.name(), "written, {}", human(record.revision.bytes));
+        self.with_store(move |store| store.publish(&activity, &shelf, &record).map(|_| record)).await
+    }
+
+    /// Removes the folders of runs that the control plane no longer knows.
+    pub(super) async fn close_abandoned_runs(&self) {
+        let _rearranging = self.rearranging.lock().await;
+        let view = self.view();
+        let runs = view.desired.models.iter().filter_map(|it| Some(it.writing.as_ref()?.staging.as_ref()?.run.clone()));
+        let kept: Vec<_> = runs.collect();
+        match self.with_store(move |store| store.close_runs_except(&kept)).await {
+            Ok(closed) => {
+                closed.iter().for_each(|run| tracing::info!("removed the staging folder {run}, which no Job has"));
+                self.transfers.lanes.metrics.collected_folders.inc_by(closed.len() as u64);
+            }
+            Err(problem) => tracing::warn!("{problem}"),
+        }
+    }
+}
