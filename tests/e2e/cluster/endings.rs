@@ -32,7 +32,7 @@ fn the_collector_takes_what_lost_its_owner_unseen_and_spares_the_init_namespace_
     let labels = "app.kubernetes.io/managed-by=modelcache app.kubernetes.io/component=writer modelcache.dev/group=absent modelcache.dev/model-uid=absent";
     lab.sh(&format!(
         r#"kubectl patch cng lost --type merge --patch '{{"metadata": {{"finalizers": null}}}}'
-           kubectl delete cng lost --cascade=orphan; kubectl delete cmodels --all
+           kubectl delete cng lost --cascade=orphan; kubectl delete cmodel --all
            kubectl -n modelcache-init create secret generic lookalike; kubectl -n modelcache create configmap lookalike
            kubectl -n modelcache-init create job lookalike --image lab.local/busybox:1 -- true
            kubectl -n modelcache-init label secret/lookalike job/lookalike {labels}

@@ -42,6 +42,7 @@ impl Drop for Turn {
                 "kubectl get modelcache,pods,jobs,pv,pvc -A -o wide; kubectl get cng,cmodel -A -o json | grep 'message.*[a-z]\"'
                  kubectl -n modelcache logs -l app.kubernetes.io/name=modelcache --prefix --tail 25",
             ).stdout);
+            self.try_sh("kubectl -n modelcache scale deployment modelcache --replicas 2");
         }
         self.sandbox.origin.mend();
         self.sandbox.origin.set_down(false);

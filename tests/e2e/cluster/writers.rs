@@ -184,7 +184,7 @@ fn each_way_of_failing_has_its_reason_and_publishes_nothing() {
     for name in ["exits", "refused"] {
         lab.await_condition(&format!("cmodel {name}"), "Ready=True/Cached");
     }
-    lab.sh("kubectl delete cmodels --all");
+    lab.sh("kubectl delete cmodel --all");
     lab.await_no_run("h100", &["node1"]);
 }
 
