@@ -51,6 +51,19 @@ extraCAs:
 
 # error, warn, info or debug.
 logLevel: info
+# json or text.
+logFormat: text
+
+# Each needs its own operator or sidecar in the cluster.
+monitoring:
+  # A PodMonitor for the control plane and the daemons.
+  podMonitor: false
+  # A PrometheusRule with the alerts of files/alerts.yaml.
+  alerts: false
+  # A ConfigMap with files/dashboard.json, labelled for Grafana's sidecar.
+  dashboard: false
+  # For all three, such as {release: kube-prometheus-stack}.
+  labels: {}
 
 # What every group's daemon gets, unless the group says otherwise.
 daemon:

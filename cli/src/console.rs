@@ -50,12 +50,18 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
 }
 
 /// Servers get timestamps. A command that someone watches gets `warning: …`.
-pub fn start_logging(level: Level, is_server: bool) {
+pub fn start_logging(level: Level, format: Output, is_server: bool) {
     // Libraries stay quiet: their debug lines may show a signed URL.
     let ours = Targets::new().with_target("modelcache", level);
     let lines = tracing_subscriber::fmt::layer().with_writer(|| Stderr).with_target(false);
     let registry = tracing_subscriber::registry().with(ours);
-    if is_server { registry.with(lines).init() } else { registry.with(lines.event_format(Plain)).init() }
+    match (format, is_server) {
+        (Output::Json, _) => {
+            registry.with(lines.json().flatten_event(true).with_current_span(false).with_span_list(false)).init()
+        }
+        (Output::Text, true) => registry.with(lines).init(),
+        (Output::Text, false) => registry.with(lines.event_format(Plain)).init(),
+    }
 }
 
 struct Stderr;

@@ -24,7 +24,8 @@ fn main() -> ExitCode {
     let cli = args::parse();
     let (output, is_server) =
         (cli.output, matches!(cli.command, Command::Serve(_) | Command::Controlplane(_) | Command::Daemon(_)));
-    console::start_logging(cli.log, is_server);
+    console::start_logging(cli.log, cli.log_format, is_server);
+    let logs_json = cli.log_format == Output::Json;
     raise_open_file_limit();
     let outcome = tokio::runtime::Runtime::new().map_err(cannot_start).and_then(|runtime| {
         let outcome = runtime.block_on(run(cli));
@@ -35,7 +36,11 @@ fn main() -> ExitCode {
         if output == Output::Json {
             output.report(&serde_json::json!({ "error": problem }), || ());
         }
-        console::note(format!("error: {problem}"));
+        if logs_json {
+            tracing::error!(reason = %problem.reason, "{problem}");
+        } else {
+            console::note(format!("error: {problem}"));
+        }
         ExitCode::from(if problem.reason == Reason::InvalidSpec { 2 } else { 1 })
     })
 }
@@ -47,8 +52,12 @@ async fn run(Cli { command, output, .. }: Cli) -> Result<ExitCode> {
         Command::Serve(args) => commands::servers::serve(args, output, stop_on_signal()?).await?,
         Command::Controlplane(args) => commands::servers::controlplane(args, stop_on_signal()?).await?,
         Command::Daemon(args) => commands::servers::daemon(args, stop_on_signal()?).await?,
-        Command::Lookup(args) => return commands::query::lookup(args, output).await,
-        Command::Ls(args) => commands::query::ls(args, output).await?,
+        Command::Lookup(args) => return commands::lookup::run(args, output).await,
+        Command::Ls(args) => return commands::ls::run(args, output).await,
+        Command::Verify(args) => return commands::verify::run(args, output).await,
+        Command::Gc(args) => return commands::gc::run(args, output).await,
+        Command::Doctor(args) => return commands::doctor::run(args, output).await,
+        Command::Why(args) => return commands::why::run(args, output).await,
         Command::Wait(args) => commands::wait::run(args, output).await?,
         Command::Convert(args) => commands::convert::run(args, output)?,
         Command::Prepare(args) => commands::prepare::run(args)?,

@@ -4,7 +4,7 @@ use std::{env, net::SocketAddr, path::PathBuf};
 
 use modelcache_controlplane::kubernetes;
 use modelcache_daemon::{
-    Bandwidth, Transfers,
+    Bandwidth, Scrubbing, Transfers,
     store::{Budget, Store},
 };
 use modelcache_manifest::{Name, NodeName, Problem, Rate, Request, Result, plain_text};
@@ -12,7 +12,7 @@ use modelcache_origin::{Guard, Origins};
 use modelcache_proto::v1::LookupRequest;
 use modelcache_transport::{Authorities, Listener, Remote, Token, Trust, tls};
 
-use crate::args::{Access, Cache, Client, Cluster, Filter, Identity, OriginRules, Peers, Subject};
+use crate::args::{Access, Cache, Client, Cluster, Filter, Identity, Kube, OriginRules, Peers, Subject, Upkeep};
 
 pub fn cache_dir(given: Option<&PathBuf>) -> Result<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
@@ -86,12 +86,36 @@ impl OriginRules {
 
 impl Cache {
     pub fn store(&self) -> Result<Store> {
-        Store::open(&cache_dir(self.cache_dir.as_ref())?, Budget { limit: self.limit, keep_free: self.keep_free })
+        Store::open(
+            &cache_dir(self.cache_dir.as_ref())?,
+            Budget { limit: self.limit, keep_free: self.keep_free, per_namespace: self.per_namespace_limit },
+        )
     }
 
     pub fn transfers(&self, store: Store, origins: Origins, peer_bandwidth: Option<Rate>) -> Transfers {
         let [origin, peers] = [self.origin_bandwidth, peer_bandwidth].map(|rate| rate.map(|rate| rate.0));
         Transfers::new(store, origins, self.retry_for, Bandwidth { origin, peers })
+    }
+}
+
+impl Upkeep {
+    pub fn scrubbing(&self) -> Scrubbing {
+        Scrubbing { every: self.scrub_every, bytes_per_second: self.scrub_rate.0 }
+    }
+}
+
+impl Kube {
+    pub fn is_meant(&self) -> bool {
+        self.kube || self.kubeconfig.is_some() || self.context.is_some() || crate::args::is_plugin()
+    }
+
+    pub async fn connect(&self) -> Result<kubernetes::operator::Cluster> {
+        kubernetes::operator::Cluster::connect(
+            self.kubeconfig.as_deref(),
+            self.context.clone(),
+            self.install_namespace.to_string(),
+        )
+        .await
     }
 }
 

@@ -61,6 +61,8 @@ pub enum Action<'a> {
     List(Option<&'a Name>),
     Watch(Option<&'a Name>),
     ListNodes,
+    /// Has daemons work on their disks, or call others.
+    Maintain,
 }
 
 /// Who may call, and where a change of a model goes.

@@ -60,6 +60,12 @@ impl Metrics {
             let nodes = engine.nodes().into_iter().filter(|(_, node)| node.membership.is_live).map(|(_, node)| {
                 vec![("group", node.membership.group.into()), ("connected", node.silent_since.is_none().to_string())]
             });
+            let silence = Family::<Labels, Gauge>::default();
+            for (_, node) in engine.nodes().into_iter().filter(|(_, node)| node.membership.is_live) {
+                let longest = silence.get_or_create(&vec![("group", node.membership.group.into())]);
+                longest.set(longest.get().max(node.silent_since.map_or(0, |since| since.elapsed().as_secs() as i64)));
+            }
+            registry.register("daemon_silence_seconds", "The longest that a live node has had no daemon", silence);
             registry.register("nodes", "Live nodes, by whether their daemon is connected", tally(nodes));
         }
         let mut text = String::new();

@@ -2,6 +2,7 @@
 //!
 //! This crate is internal to modelcache and has no stable API.
 
+mod eviction;
 mod hashing;
 mod metrics;
 mod node;
@@ -13,7 +14,7 @@ pub mod store;
 mod transfer;
 mod unpack;
 
-pub use node::{Node, NodeSettings};
+pub use node::{Node, NodeSettings, Scrubbing};
 pub use pull::{Pull, Pulled};
 use tokio::task::JoinError;
 pub use transfer::{Bandwidth, Progress, Transfers};

@@ -1,11 +1,14 @@
 //! Answers from a cache folder alone, for when no daemon runs. Every call blocks.
 
-use modelcache_manifest::{Match, Result};
-use modelcache_proto::v1::{LookupRequest, LookupResponse, NodeModel};
+use modelcache_manifest::{Match, Problem, Reason, Result};
+use modelcache_proto::v1::{
+    CollectGarbageResponse, ListResponse, LookupRequest, LookupResponse, NodeModel, VerifiedModel, VerifyRequest,
+};
 
 use crate::{
+    eviction::Holds,
     question::{Question, Subject, miss},
-    store::{Record, Shelf, Store},
+    store::{Flaw, Record, Shelf, Store},
 };
 
 /// With no namespace given, any will do: whoever can run this can read the whole folder.
@@ -40,7 +43,7 @@ pub fn lookup(store: &Store, asked: &LookupRequest) -> Result<LookupResponse> {
     Ok(question.other_selection(held).unwrap_or_else(absent))
 }
 
-pub fn list(store: &Store, namespace: &str) -> Result<Vec<NodeModel>> {
+pub fn list(store: &Store, namespace: &str) -> Result<ListResponse> {
     let describe = |(shelf, record): (Shelf, Record)| {
         let (is_whole, identity) = (store.is_whole(&shelf, &record), &record.revision.identity);
         let LookupResponse { namespace, name, revision, commit, path, bytes_total, .. } = hit(store, &shelf, &record);
@@ -61,7 +64,69 @@ pub fn list(store: &Store, namespace: &str) -> Result<Vec<NodeModel>> {
         let message = "a file is missing or changed; pull it again".into();
         NodeModel { state: "Failed".into(), reason: "Damaged".into(), message, ..model }
     };
-    Ok(records(store, namespace)?.into_iter().map(describe).collect())
+    let (mut models, capacity) =
+        (records(store, namespace)?.into_iter().map(describe).collect(), store.capacity().unwrap_or_default());
+    holds(store).account_for(&mut models, &store.inventory()?, namespace);
+    Ok(ListResponse {
+        models,
+        cached_bytes: capacity.cached_bytes,
+        free_bytes: capacity.free_bytes,
+        ..Default::default()
+    })
+}
+
+fn holds(store: &Store) -> Holds {
+    Holds { desired: store.desired().unwrap_or_default(), ..Holds::default() }
+}
+
+/// `everything` also takes what `pull` last gave for each source.
+pub fn collect_garbage(store: &Store, is_dry_run: bool, everything: bool) -> Result<CollectGarbageResponse> {
+    if store.passport::<serde_json::Value>().is_some() {
+        let message = "pods may be using this folder, and only the control plane knows; run `kubectl modelcache gc`";
+        return Err(Problem::new(Reason::CacheUnusable, message));
+    }
+    if !store.has_format()? {
+        return Ok(Default::default());
+    }
+    let locks = (!is_dry_run).then(|| store.lock_out_others()).transpose()?;
+    let (holds, inventory) = (Holds { drops_pulled: everything, ..holds(store) }, store.inventory()?);
+    let mut plan = holds.plan(&inventory, u64::MAX);
+    if let Some((_daemon, eviction)) = locks {
+        eviction.withdraw_all(&mut plan, &inventory).into_iter().try_for_each(|it| eviction.forget(it))?;
+        eviction.remove_files(&plan.blobs, &plan.partials, &holds.booked)?;
+    }
+    Ok(holds.report(&plan, &inventory))
+}
+
+pub(crate) fn all_cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from).min(16)
+}
+
+pub(crate) fn is_asked(asked: &VerifyRequest, shelf: &Shelf) -> bool {
+    ["", shelf.namespace()].contains(&asked.namespace.as_str())
+        && ["", shelf.name().as_str()].contains(&asked.name.as_str())
+}
+
+pub(crate) fn verdict(shelf: &Shelf, record: &Record, flaws: &[Flaw]) -> VerifiedModel {
+    VerifiedModel {
+        namespace: shelf.namespace().into(),
+        name: shelf.name().to_string(),
+        revision: record.name(),
+        bytes: record.files().iter().map(|file| file.size).sum(),
+        damaged_files: flaws.iter().map(|flaw| flaw.path.to_string()).collect(),
+        ..VerifiedModel::default()
+    }
+}
+
+/// What is damaged is a miss from then on.
+pub fn verify(store: &Store, asked: &VerifyRequest) -> Result<Vec<(VerifiedModel, Shelf, Record)>> {
+    let check = |(shelf, record): (Shelf, Record)| {
+        let flaws = store.find_flaws(&shelf, &record, (all_cores(), &|_| ()));
+        let failure = flaws.iter().try_for_each(|flaw| store.condemn(&shelf, &record, flaw)).err();
+        let message = failure.map(|problem| problem.message).unwrap_or_default();
+        (VerifiedModel { message, ..verdict(&shelf, &record, &flaws) }, shelf, record)
+    };
+    Ok(store.records()?.into_iter().filter(|(shelf, _)| is_asked(asked, shelf)).map(check).collect())
 }
 
 /// The answer for a revision that was found whole.

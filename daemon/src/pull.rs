@@ -23,6 +23,7 @@ pub struct Pulled {
     pub record: Record,
 }
 
+#[derive(Clone, Copy)]
 pub struct Pull<'a> {
     pub transfers: &'a Transfers,
     pub request: &'a Request,
@@ -89,19 +90,30 @@ impl Pull<'_> {
         let found = blocking(move || whole(&store, &shelf, &id.revision())).await;
         let pulled = match found.filter(|pulled| pulled.record.revision.pin == id) {
             Some(pulled) => pulled,
-            None => self.download(pin).await?,
+            None => self.download(pin, self.shelf().1, None).await?,
         };
         let (store, shelf) = self.shelf();
         blocking(move || store.set_current(&shelf, &id.revision())).await?;
         Ok(pulled)
     }
 
-    async fn download(&self, pin: &Pin) -> Result<Pulled> {
-        let Self { credentials, progress, stop, .. } = *self;
-        let order = Order { pin, seal: None, credentials: Ok(credentials), supplier: None, progress, stop };
-        let ((store, shelf), fetched) = (self.shelf(), self.transfers.fetch(order.clone()).await?);
-        let record = self.transfers.publish(fetched, (shelf.clone(), Revision::new(self.request, pin)), order).await?;
+    async fn download(&self, pin: &Pin, shelf: Shelf, earlier: Option<&Record>) -> Result<Pulled> {
+        let (Self { credentials, progress, stop, .. }, store) = (*self, self.transfers.store.clone());
+        let (seal, remains) = (earlier.map(|it| &it.seal), &store.remains(&shelf, &pin.id().revision()));
+        let order = Order { pin, seal, credentials: Ok(credentials), supplier: None, remains, progress, stop };
+        let revision = earlier.map_or_else(|| Revision::new(self.request, pin), |it| it.revision.clone());
+        let fetched = self.transfers.fetch(order.clone()).await?;
+        let record = self.transfers.publish(fetched, (shelf.clone(), revision), order).await?;
         Ok(Pulled { folder: store.folder(&shelf, &record), record })
+    }
+
+    /// Fetches the damaged pieces of a revision whose source the request names.
+    pub async fn repair(&self, shelf: Shelf, record: &Record) -> Result<()> {
+        let pin = self.resolve(false).await?.pin;
+        if pin.id() != record.revision.pin {
+            return Err(Problem::new(Reason::SourceChanged, "its source has other files by now; pull it again"));
+        }
+        self.download(&pin, shelf, Some(record)).await.map(drop)
     }
 }
 

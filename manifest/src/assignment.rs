@@ -104,6 +104,13 @@ pub struct Revision {
 }
 
 impl Revision {
+    /// What resolves to this very revision, as far as that can be said without a URL's secrets.
+    pub fn request(&self) -> crate::Result<Request> {
+        let source: crate::Source = self.identity.source.parse()?;
+        let source = self.commit.as_ref().and_then(|commit| source.at_commit(commit)).unwrap_or(source);
+        Ok(Request { source, selection: self.identity.selection.clone(), sha256: self.identity.sha256 })
+    }
+
     pub fn new(request: &Request, pin: &Pin) -> Self {
         Self {
             pin: pin.id(),

@@ -1,6 +1,8 @@
 use modelcache_manifest::{CopyReport, Identity, ModelKey, Request, Result, Revision};
 
-use crate::v1::{Condition, EnsureRequest, EnsureResponse, LookupRequest, LookupResponse, Model, ModelSpec, NodeModel};
+use crate::v1::{
+    Check, Condition, EnsureRequest, EnsureResponse, LookupRequest, LookupResponse, Model, ModelSpec, NodeModel,
+};
 
 impl ModelSpec {
     #[doc(hidden)]
@@ -31,6 +33,20 @@ impl Model {
 impl Condition {
     pub fn is_true(&self) -> bool {
         self.status == "True"
+    }
+}
+
+impl Check {
+    /// `outcome` is what was found, or what is wrong and the remedy.
+    #[doc(hidden)]
+    pub fn new(name: &str, outcome: Result<impl ToString, impl ToString>) -> Self {
+        let (result, message) = outcome.map_or_else(|it| ("Failed", it.to_string()), |it| ("Passed", it.to_string()));
+        Self { name: name.into(), result: result.into(), message }
+    }
+
+    #[doc(hidden)]
+    pub fn warning(name: &str, message: impl ToString) -> Self {
+        Self { name: name.into(), result: "Warning".into(), message: message.to_string() }
     }
 }
 

@@ -75,9 +75,10 @@ fn lookup_ls_and_wait_report_as_text_and_as_json() {
     }
     for place in [daemon, control_plane, folder] {
         assert_says(&run(&["ls"], place).succeeds().stdout, &["NAMESPACE", "mine", "hf://o/m", "1.0 MiB"]);
-        assert_eq!(run(&["ls", "-o", "json"], place).json()["models"][0]["name"], "mine");
-        assert_eq!(run(&["ls", "-o", "json", "-n", "other"], place).json()["models"], json!([]));
+        assert_eq!(run(&["ls", "-o", "json"], place).json()["nodes"][0]["models"][0]["name"], "mine");
+        assert_eq!(run(&["ls", "-o", "json", "-n", "other"], place).json()["nodes"][0]["models"], json!([]));
     }
+    assert_says(&run(&["ls", "--models"], control_plane).succeeds().stdout, &["GROUPS", "mine", "1/1", "Cached"]);
     let address = serve.address.clone();
     drop(serve);
     sandbox.run(&["lookup", "mine", "--daemon", &address]).fails(1, &[&address, "check that it runs"]);
@@ -103,7 +104,9 @@ fn progress_is_a_bar_on_a_terminal_and_lines_elsewhere() {
 #[test]
 fn every_flag_has_a_variable() {
     let mut sandbox = Sandbox::new();
-    for command in ["pull", "plan", "serve", "controlplane", "daemon", "lookup", "wait", "ls"] {
+    for command in
+        ["pull", "plan", "serve", "controlplane", "daemon", "lookup", "wait", "ls", "verify", "gc", "doctor", "why"]
+    {
         let help = sandbox.run(&[command, "--help"]).succeeds().stdout;
         let starts = help.lines().filter(|line| line.trim_start().starts_with('-'));
         let flags = starts.filter_map(|line| line.split_whitespace().take(2).find_map(|word| word.strip_prefix("--")));

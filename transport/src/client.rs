@@ -6,7 +6,10 @@ use http::Uri;
 use hyper_util::rt::TokioIo;
 use modelcache_manifest::{Problem, Result, quoted};
 use rustls::pki_types::ServerName;
-use tokio::net::TcpStream;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+};
 use tokio_util::{either::Either, sync::CancellationToken};
 use tonic::{
     Status,
@@ -113,6 +116,28 @@ impl Remote {
             .keep_alive_timeout(KEEPALIVE)
             .connect_with_connector_lazy(connect);
         Ok(Self { channel: Channel::new(channel, SendToken(trust.token)), label: format!("{role} at {authority}") })
+    }
+
+    /// Speaks TLS over what `dial` opens, such as a port that the API server forwards.
+    pub fn tunnelled<S, F>(role: &str, trust: Trust, dial: impl Fn() -> F + Send + 'static) -> Result<Self>
+    where
+        S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        F: Future<Output = io::Result<S>> + Send + 'static,
+    {
+        let settings =
+            tls::client_config(trust.authorities.as_ref().map(Authorities::read).transpose()?.as_deref(), &["h2"])?;
+        let name = ServerName::try_from(trust.server_name.unwrap_or_default())
+            .map_err(|it| Problem::invalid(it.to_string()))?;
+        let connect = tower::service_fn(move |_: Uri| {
+            let (connector, name, dialling) =
+                (tokio_rustls::TlsConnector::from(settings.clone()), name.clone(), dial());
+            async move { Ok::<_, io::Error>(TokioIo::new(connector.connect(name, dialling.await?).await?)) }
+        });
+        let endpoint = Endpoint::from_static("http://modelcache").http2_keep_alive_interval(KEEPALIVE);
+        Ok(Self {
+            channel: Channel::new(endpoint.connect_with_connector_lazy(connect), SendToken(trust.token)),
+            label: role.into(),
+        })
     }
 
     /// Reaches services of this same process, with no socket and no token.

@@ -13,22 +13,29 @@ use http::{HeaderMap, Method, StatusCode};
 use modelcache_manifest::{Digest, Problem, Result, plain_text};
 use subtle::ConstantTimeEq;
 
-/// A bearer token in a file. It is read at each use, since projected tokens are replaced while we run.
-#[derive(Clone, Debug)]
-pub struct Token(PathBuf);
+/// A bearer token. One in a file is read at each use, since projected tokens are replaced while we run.
+#[derive(Clone)]
+pub enum Token {
+    File(PathBuf),
+    Fixed(String),
+}
 
 impl Token {
     pub fn from_file(path: &Path) -> Result<Self> {
-        let token = Self(path.into());
+        let token = Self::File(path.into());
         token.read()?;
         Ok(token)
     }
 
     pub fn read(&self) -> Result<String> {
-        let unusable = |why: &dyn std::fmt::Display| {
-            Problem::invalid(format!("the token file {} is unusable: {why}", self.0.display()))
+        let path = match self {
+            Self::File(path) => path,
+            Self::Fixed(token) => return Ok(token.clone()),
         };
-        let token = plain_text(&fs::read(&self.0).map_err(|error| unusable(&error))?);
+        let unusable = |why: &dyn std::fmt::Display| {
+            Problem::invalid(format!("the token file {} is unusable: {why}", path.display()))
+        };
+        let token = plain_text(&fs::read(path).map_err(|error| unusable(&error))?);
         if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(unusable(&"it must hold one word of ASCII, such as the output of `openssl rand -hex 32`"));
         }

@@ -75,6 +75,7 @@ configMap:
 {{/* The variables of every container that calls origins. */}}
 {{- define "modelcache.originEnv" -}}
 - {name: MODELCACHE_LOG, value: {{ .Values.logLevel }}}
+- {name: MODELCACHE_LOG_FORMAT, value: {{ .Values.logFormat | default "text" }}}
 {{- with .Values.origins.allowed }}
 - {name: MODELCACHE_ALLOWED_ORIGINS, value: {{ join "," . | quote }}}
 {{- end }}

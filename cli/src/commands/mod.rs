@@ -1,14 +1,20 @@
 pub mod await_mounts;
 pub mod convert;
+pub mod doctor;
+pub mod gc;
+pub mod lookup;
+pub mod ls;
 pub mod plan;
 pub mod prepare;
 pub mod pull;
-pub mod query;
 pub mod servers;
+mod target;
+pub mod verify;
 pub mod wait;
+pub mod why;
 pub mod write;
 
-use std::time::Duration;
+use std::{process::ExitCode, time::Duration};
 
 use modelcache_manifest::{Result, Revision};
 use modelcache_proto::{
@@ -20,6 +26,10 @@ use serde_json::{Value, json};
 use tonic::{Response, Status};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
+
+fn exit(is_well: bool) -> ExitCode {
+    if is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
 
 fn node_cache(remote: &Remote) -> NodeCacheClient<Channel> {
     NodeCacheClient::new(remote.channel()).max_decoding_message_size(MAX_MESSAGE_BYTES)

@@ -29,6 +29,7 @@ pub async fn controlplane(args: Controlplane, stop: CancellationToken) -> Result
         credentials: Credentials::from_env(),
         share_credentials: true,
         node_timeout: args.node_timeout,
+        serves_metrics: true,
     };
     let services = standalone::start(settings, args.origins.connect(), stop.clone())?;
     tracing::info!("the control plane is listening on {}", listener.address());
@@ -75,6 +76,8 @@ pub async fn daemon(mut args: Daemon, stop: CancellationToken) -> Result<()> {
         zone: args.peers.zone,
         trust: args.client.trust()?,
         is_in_cluster,
+        evicts: args.upkeep.evict,
+        scrubbing: args.upkeep.scrubbing(),
     };
     let node = Node::start(settings, transfers, lock, stop.clone()).await;
     tracing::info!("the daemon is listening on {}", listener.address());
@@ -104,6 +107,7 @@ pub async fn serve(args: Serve, output: Output, stop: CancellationToken) -> Resu
         // Its own daemon has them, so nobody on the open port can ask for them.
         share_credentials: false,
         node_timeout: Duration::from_secs(10),
+        serves_metrics: false,
     };
     let cluster = standalone::start(settings, origins.clone(), running.clone())?;
     let control_plane = Remote::in_process("the control plane", cluster.clone());
@@ -116,6 +120,8 @@ pub async fn serve(args: Serve, output: Output, stop: CancellationToken) -> Resu
         zone: args.peers.zone.clone(),
         trust: Trust { token: token.clone(), ..Trust::default() },
         is_in_cluster: false,
+        evicts: args.upkeep.evict,
+        scrubbing: args.upkeep.scrubbing(),
     };
     let node =
         Node::start(settings, args.cache.transfers(store, origins, args.peers.peer_bandwidth), lock, running.clone())

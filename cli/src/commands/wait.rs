@@ -1,9 +1,14 @@
 //! Polls, so that a restart of the server in between does no harm.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
 
 use modelcache_manifest::{Identity, Match, Name, Problem, Reason, Request, Result, Selection};
-use modelcache_proto::v1::{GetModelRequest, ListModelsRequest, LookupRequest, LookupResponse, Model};
+use modelcache_proto::v1::{
+    GetModelRequest, ListModelsRequest, ListNodesRequest, LookupRequest, LookupResponse, Model, Node,
+};
 use modelcache_transport::Remote;
 
 use super::{answer, control_plane, node_cache};
@@ -13,6 +18,7 @@ use crate::{
     meter::Meter,
 };
 
+const NODES_SHOWN: usize = 16;
 const POLL_EVERY: Duration = Duration::from_millis(200);
 /// A server or an assignment may be a moment behind us. Longer than this, and it is taken for a mistake.
 const ABSENCE_ALLOWED: Duration = Duration::from_secs(5);
@@ -21,11 +27,15 @@ const OUTAGE_ALLOWED: Duration = Duration::from_secs(120);
 
 enum Standing<T> {
     Done(T),
-    Pending { why: String, bytes_done: u64, bytes_total: u64 },
+    /// With the bytes done and in all, for each node that is shown.
+    Pending {
+        why: String,
+        progress: Vec<(String, u64, u64)>,
+    },
 }
 
 pub async fn run(args: Wait, output: Output) -> Result<()> {
-    let question = args.subject.question()?;
+    let mut question = args.subject.question()?;
     if let Some(address) = &args.daemon {
         let daemon = args.client.daemon(address)?;
         let look = async || on_node(answer(&daemon, node_cache(&daemon).lookup(question.clone())).await?);
@@ -33,16 +43,34 @@ pub async fn run(args: Wait, output: Output) -> Result<()> {
         output.report(&hit, || console::print(&hit.path));
         return Ok(());
     }
-    let remote = args.client.control_plane(args.control_plane.as_deref().unwrap_or(CONTROL_PLANE_ADDRESS))?;
-    let of_serve = args.control_plane.is_none().then(|| args.client.control_plane(NODE_ADDRESS)).transpose()?;
+    let (remote, of_serve) = match &args.control_plane {
+        Some(address) => (args.client.control_plane(address)?, None),
+        None if args.kube.is_meant() => {
+            let cluster = args.kube.connect().await?;
+            question.namespace = args.subject.namespace.clone().unwrap_or_else(|| cluster.namespace().into());
+            (cluster.control_plane().await?, None)
+        }
+        None => (args.client.control_plane(CONTROL_PLANE_ADDRESS)?, Some(args.client.control_plane(NODE_ADDRESS)?)),
+    };
     let look = async || {
-        let model = match (find(&remote, &question).await, &of_serve) {
-            (Err(first), Some(other)) if first.reason == Reason::ControlPlaneUnavailable => find(other, &question)
-                .await
-                .map_err(|second| if second.reason == Reason::ModelNotFound { second } else { first }),
-            (found, _) => found,
+        let (model, remote) = match (find(&remote, &question).await, &of_serve) {
+            (Err(first), Some(other)) if first.reason == Reason::ControlPlaneUnavailable => {
+                let found = find(other, &question).await;
+                (found.map_err(|second| if second.reason == Reason::ModelNotFound { second } else { first })?, other)
+            }
+            (found, _) => (found?, &remote),
         };
-        everywhere(model?, args.nodes)
+        let asked =
+            ListNodesRequest { namespace: model.namespace.clone(), name: model.name.clone(), group: String::new() };
+        let target = model.status.as_ref().map(|it| it.target_revision.clone()).unwrap_or_default();
+        let mut standing = everywhere(model, args.nodes)?;
+        // Who may not list nodes sees the slowest one's progress.
+        if let Standing::Pending { progress, .. } = &mut standing
+            && let Ok(listed) = answer(remote, control_plane(remote).list_nodes(asked)).await
+        {
+            *progress = slowest(listed.nodes, &target);
+        }
+        Ok(standing)
     };
     let model = poll(&args, look).await?;
     let ready = model.condition("Ready").map(|ready| ready.message.as_str()).unwrap_or_default();
@@ -53,15 +81,18 @@ pub async fn run(args: Wait, output: Output) -> Result<()> {
 async fn poll<T>(args: &Wait, look: impl AsyncFn() -> Result<Standing<T>>) -> Result<T> {
     let mut last_word = "no answer came".to_owned();
     let polling = async {
-        let mut meter =
-            Meter::new(args.subject.model.split('?').next().unwrap_or_default().rsplit('/').next().unwrap_or_default());
+        let (mut meters, model) = (HashMap::new(), args.subject.model.split('?').next().unwrap_or_default());
         let (mut last_seen, mut outage_allowed) = (Instant::now(), ABSENCE_ALLOWED);
         loop {
             match look().await {
                 Ok(Standing::Done(value)) => return Ok(value),
-                Ok(Standing::Pending { why, bytes_done, bytes_total }) => {
+                Ok(Standing::Pending { why, progress }) => {
                     (last_seen, outage_allowed, last_word) = (Instant::now(), OUTAGE_ALLOWED, why);
-                    meter.show(bytes_done, bytes_total, bytes_done);
+                    meters.retain(|shown, _| progress.iter().any(|(node, ..)| node == shown));
+                    for (node, done, total) in progress {
+                        let label = if node.is_empty() { model.rsplit('/').next().unwrap_or_default() } else { &node };
+                        meters.entry(node.clone()).or_insert_with(|| Meter::new(label)).show(done, total, done);
+                    }
                 }
                 Err(problem) => {
                     let allowed = match problem.reason {
@@ -132,10 +163,24 @@ fn everywhere(model: Model, least_nodes: u32) -> Result<Standing<Model>> {
     for trouble in
         ["Stalled", "Degraded"].into_iter().filter_map(|kind| model.condition(kind)).filter(|it| it.is_true())
     {
-        unless_lasting(&trouble.reason, &trouble.message)?;
+        // A writer that has attempts left is Degraded, and still Reconciling.
+        if !model.condition("Reconciling").is_some_and(|it| it.is_true() && it.reason == trouble.reason) {
+            unless_lasting(&trouble.reason, &trouble.message)?;
+        }
         why.clone_from(&trouble.message);
     }
-    Ok(Standing::Pending { why, bytes_done: status.slowest_bytes_done, bytes_total: status.size_bytes })
+    Ok(Standing::Pending { why, progress: vec![(String::new(), status.slowest_bytes_done, status.size_bytes)] })
+}
+
+fn slowest(nodes: Vec<Node>, revision: &str) -> Vec<(String, u64, u64)> {
+    let progress = |node: Node| {
+        let copy = node.models.iter().find(|it| it.revision == revision && it.state != "Ready")?;
+        Some((node.name, copy.bytes_done, copy.bytes_total))
+    };
+    let mut all: Vec<_> = nodes.into_iter().filter_map(progress).collect();
+    all.sort_by_key(|(_, done, _)| *done);
+    all.truncate(NODES_SHOWN);
+    all
 }
 
 fn on_node(found: LookupResponse) -> Result<Standing<LookupResponse>> {
@@ -145,5 +190,5 @@ fn on_node(found: LookupResponse) -> Result<Standing<LookupResponse>> {
         "Resolving" | "Standby" | "Queued" | "Fetching" | "Damaged" => {}
         failure => unless_lasting(failure, &found.message)?,
     }
-    Ok(Standing::Pending { why: found.message, bytes_done: found.bytes_done, bytes_total: found.bytes_total })
+    Ok(Standing::Pending { why: found.message, progress: vec![(String::new(), found.bytes_done, found.bytes_total)] })
 }

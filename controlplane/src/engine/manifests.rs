@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use modelcache_manifest::{Digest, Pin, PinId, Problem, Reason, Request, Result, Revision, Seal, Source};
+use modelcache_manifest::{Digest, Pin, PinId, Problem, Reason, Result, Seal, Source};
 use modelcache_origin::Credentials;
 use serde::de::DeserializeOwned;
 
@@ -38,19 +38,12 @@ impl Engine {
     /// Asks the origin about the recorded commit. The answer counts only if it is the very pin that was lost.
     async fn pin_again(&self, entry: &Entry, pin: PinId) -> Result<Option<Vec<u8>>> {
         let shown = entry.shown();
-        let Some(Revision { identity, commit, .. }) =
-            shown.status.rollout.revision(pin).filter(|_| shown.model.spec.writer.is_none()).cloned()
-        else {
-            return Ok(None);
-        };
-        let held = identity.source.parse::<Source>().ok();
-        let is_whole = |source: &Source| !matches!(source, Source::Http(_));
-        let source = match held.filter(is_whole) {
-            Some(source) => commit.and_then(|commit| source.at_commit(&commit)).unwrap_or(source),
+        let revision = shown.status.rollout.revision(pin).filter(|_| shown.model.spec.writer.is_none());
+        let Some(mut request) = revision.and_then(|it| it.request().ok()) else { return Ok(None) };
+        if matches!(request.source, Source::Http(_)) {
             // Only the spec has a URL's secrets.
-            None => shown.model.spec.request()?.source,
-        };
-        let request = Request { source, selection: identity.selection, sha256: identity.sha256 };
+            request.source = shown.model.spec.request()?.source;
+        }
         let found = self.origins.resolve(&request, &self.credentials(entry).await?).await?.pin;
         if found.id() != pin {
             return Ok(None);

@@ -1,5 +1,6 @@
 //! Holds the models and nodes that a shell reports, and runs one task for each model that applies the decisions.
 
+mod errands;
 mod manifests;
 mod nodes;
 mod resolver;
@@ -34,6 +35,7 @@ pub struct Engine {
     epoch: u64,
     storage: Arc<dyn Storage>,
     pub origins: Origins,
+    errands: errands::Errands,
     passport_version: Mutex<String>,
     models: Mutex<BTreeMap<ModelKey, Arc<Entry>>>,
     nodes: Mutex<BTreeMap<NodeName, Node>>,
@@ -122,6 +124,7 @@ impl Engine {
             epoch,
             storage,
             origins,
+            errands: Default::default(),
             passport_version: Mutex::default(),
             models: Mutex::default(),
             nodes: Mutex::default(),

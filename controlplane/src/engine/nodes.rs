@@ -7,6 +7,8 @@ use std::{
 };
 
 use modelcache_manifest::{Capacity, CopyReport, ModelKey, Name, NodeName, NodeReport, Problem, Result};
+use modelcache_proto::fleet::Errand;
+use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::Engine;
@@ -46,7 +48,8 @@ pub struct Node {
     pub copies: Arc<HashMap<ModelKey, Vec<CopyReport>>>,
     /// Since when no daemon is connected.
     pub silent_since: Option<Instant>,
-    greeting: Greeting,
+    pub greeting: Greeting,
+    pub(super) errands: Option<mpsc::Sender<Errand>>,
     /// Ends the daemon's stream.
     hang_up: CancellationToken,
 }
@@ -85,6 +88,7 @@ impl Engine {
                     copies: Arc::default(),
                     silent_since: Some(Instant::now()),
                     greeting: Greeting::default(),
+                    errands: None,
                     hang_up: CancellationToken::new(),
                 };
                 node.take(remembered());
@@ -152,7 +156,13 @@ impl Engine {
     }
 
     /// A daemon's new stream replaces its old one. A second daemon under the same name is refused.
-    pub fn connect(self: &Arc<Self>, name: &NodeName, greeting: Greeting, report: NodeReport) -> Result<Session> {
+    pub fn connect(
+        self: &Arc<Self>,
+        name: &NodeName,
+        greeting: Greeting,
+        report: NodeReport,
+        errands: mpsc::Sender<Errand>,
+    ) -> Result<Session> {
         let hang_up = self.shutdown.child_token();
         {
             let mut nodes = self.nodes.lock().unwrap();
@@ -161,7 +171,7 @@ impl Engine {
                 return Err(name_taken(name));
             }
             std::mem::replace(&mut node.hang_up, hang_up.clone()).cancel();
-            (node.silent_since, node.greeting) = (None, greeting);
+            (node.silent_since, node.greeting, node.errands) = (None, greeting, Some(errands));
             node.take(report);
         }
         self.announce_nodes();

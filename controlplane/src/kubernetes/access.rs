@@ -102,9 +102,10 @@ impl Authority for Access {
             Action::List(namespace) => (&["list"], namespace, None),
             Action::Watch(namespace) => (&["watch"], namespace, None),
             Action::ListNodes => (&["list"], None, None),
+            Action::Maintain => (&["maintain"], None, None),
         };
         let (resource, namespace) = match action {
-            Action::ListNodes => ("cachenodes", None),
+            Action::ListNodes | Action::Maintain => ("cachenodes", None),
             Action::Get(key) if key.is_of_cluster() => ("clustercachedmodels", None),
             _ => ("cachedmodels", namespace),
         };
@@ -124,8 +125,10 @@ impl Authority for Access {
         // The same words whether or not the model exists, which is not this caller's to know.
         let verb = if matches!(action, Action::Assign(_)) { "create or update" } else { verbs[0] };
         let place = namespace.map_or("across the cluster".into(), |namespace| format!("in namespace {namespace}"));
-        let (user, remedy) =
-            (user.username.unwrap_or_default(), "bind it to modelcache-view, modelcache-edit or modelcache-admin");
+        let (user, remedy) = (
+            user.username.unwrap_or_default(),
+            "bind it to modelcache-view, modelcache-edit, modelcache-admin or modelcache-operator",
+        );
         Err(Status::permission_denied(format!("{user} may not {verb} {resource} {place}; {remedy}")))
     }
 

@@ -8,6 +8,7 @@ mod front;
 mod keyring;
 mod lease;
 mod names;
+pub mod operator;
 mod pki;
 mod reconcile;
 mod resources;

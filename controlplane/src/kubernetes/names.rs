@@ -21,6 +21,8 @@ pub const OURS: &str = "app.kubernetes.io/managed-by=modelcache";
 
 pub const NODE_SERVICE: &str = "modelcache-node";
 pub const DAEMON_ACCOUNT: &str = "modelcache-daemon";
+/// The kubectl plugin calls the control plane as this account.
+pub const OPERATOR_ACCOUNT: &str = "modelcache-operator";
 pub const PREPARE_ACCOUNT: &str = "modelcache-prepare";
 /// The Secret with the authorities, and the ConfigMap with their certificates.
 pub const CA: &str = "modelcache-ca";

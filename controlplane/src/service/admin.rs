@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use modelcache_manifest::{ModelKey, Name, Problem, Reason};
 use modelcache_proto::{
+    fleet::errand::Task,
     status::from_problem,
     v1::{self, control_plane_server::ControlPlane},
 };
@@ -11,7 +12,11 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 
-use super::{Service, render};
+use super::{
+    Service,
+    maintenance::{Answers, diagnosis},
+    render,
+};
 use crate::{backend::Action, engine::Engine};
 
 const RESOLVE_WAIT: Duration = Duration::from_secs(5);
@@ -39,6 +44,10 @@ fn passes(filter: &Option<Name>, name: &Name) -> bool {
 #[tonic::async_trait]
 impl ControlPlane for Service {
     type WatchModelsStream = ReceiverStream<Result<v1::WatchModelsResponse, Status>>;
+    type ListStorageStream = Answers<v1::ListStorageResponse>;
+    type VerifyStream = Answers<v1::VerifyResponse>;
+    type CollectGarbageStream = Answers<v1::CollectGarbageResponse>;
+    type DiagnoseStream = Answers<v1::DiagnoseResponse>;
 
     async fn assign_model(&self, request: Request<v1::AssignModelRequest>) -> Answer<v1::AssignModelResponse> {
         let (caller, _, asked) = request.into_parts();
@@ -104,11 +113,35 @@ impl ControlPlane for Service {
 
     async fn list_nodes(&self, request: Request<v1::ListNodesRequest>) -> Answer<v1::ListNodesResponse> {
         self.authority.authorize(request.metadata(), Action::ListNodes).await?;
-        let group = filter(&request.get_ref().group)?;
-        let models = self.engine.models().into_iter().map(|shown| (shown.model.key.clone(), shown)).collect();
+        let v1::ListNodesRequest { group, namespace, name } = request.get_ref();
+        let (group, only) = (filter(group)?, filter(name)?.map(|_| key(namespace, name)).transpose()?);
+        let models = self.engine.models().into_iter().map(|shown| (shown.model.key.clone(), shown));
+        let models = models.filter(|(key, _)| only.as_ref().is_none_or(|only| only == key)).collect();
         let nodes = self.engine.nodes().into_iter().filter(|(_, node)| passes(&group, &node.membership.group));
-        let nodes = nodes.map(|(name, node)| render::node(&name, &node, &models)).collect();
-        Ok(Response::new(v1::ListNodesResponse { nodes }))
+        let nodes = nodes.map(|(name, node)| render::node(&name, &node, &models));
+        Ok(Response::new(v1::ListNodesResponse {
+            nodes: nodes.filter(|it| only.is_none() || !it.models.is_empty()).collect(),
+        }))
+    }
+
+    async fn list_storage(&self, request: Request<v1::ListStorageRequest>) -> Answer<Self::ListStorageStream> {
+        self.authority.authorize(request.metadata(), Action::ListNodes).await?;
+        self.ask_nodes(&request.get_ref().node, |_, _| Task::List(request.get_ref().clone()))
+    }
+
+    async fn verify(&self, request: Request<v1::VerifyRequest>) -> Answer<Self::VerifyStream> {
+        self.authority.authorize(request.metadata(), Action::Maintain).await?;
+        self.ask_nodes(&request.get_ref().node, |_, _| Task::Verify(request.get_ref().clone()))
+    }
+
+    async fn collect_garbage(&self, request: Request<v1::CollectGarbageRequest>) -> Answer<Self::CollectGarbageStream> {
+        self.authority.authorize(request.metadata(), Action::Maintain).await?;
+        self.ask_nodes(&request.get_ref().node, |_, _| Task::Collect(request.get_ref().clone()))
+    }
+
+    async fn diagnose(&self, request: Request<v1::DiagnoseRequest>) -> Answer<Self::DiagnoseStream> {
+        self.authority.authorize(request.metadata(), Action::Maintain).await?;
+        self.ask_nodes(&request.get_ref().node, diagnosis)
     }
 }
 

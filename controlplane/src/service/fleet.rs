@@ -84,14 +84,15 @@ impl Fleet for Service {
         let report = first.try_into().map_err(from_problem)?;
         self.authority.admit(&self.engine, &node, &group).await.map_err(from_problem)?;
         let greeting = Greeting { instance: hello.instance, address: hello.address, zone: hello.zone };
-        let session = self.engine.connect(&node, greeting, report).map_err(from_problem)?;
+        let (to_daemon, errands) = mpsc::channel(4);
+        let session = self.engine.connect(&node, greeting, report, to_daemon).map_err(from_problem)?;
         tracing::info!(%node, %group, "a daemon has connected");
 
         let (desires, stream) = mpsc::channel(1);
         let engine = self.engine.clone();
         tokio::spawn(async move {
             tokio::select! {
-                _ = send_changes(&engine, &node, &group, &desires) => {}
+                _ = send_changes(&engine, &node, &group, errands, &desires) => {}
                 Err(status) = take_reports(&engine, &session, reports) => drop(desires.try_send(Err(status))),
                 () = desires.closed() => {}
                 () = session.hang_up.cancelled() => {}
@@ -145,6 +146,18 @@ impl Fleet for Service {
             .map_err(from_problem)
     }
 
+    async fn get_in_use(&self, request: Request<fleet::GetInUseRequest>) -> Answer<fleet::GetInUseResponse> {
+        let node = self.authority.identify(request.metadata()).await?;
+        let in_use = node.filter(|node| self.engine.node(node).is_some()).and_then(|node| self.engine.in_use(&node));
+        Ok(Response::new(fleet::GetInUseResponse { in_use: in_use.map(Into::into) }))
+    }
+
+    async fn finish_errand(&self, request: Request<fleet::FinishErrandRequest>) -> Answer<fleet::FinishErrandResponse> {
+        let fleet::FinishErrandRequest { id, outcome } = request.into_inner();
+        self.engine.finish_errand(&id, outcome.ok_or_else(|| Status::invalid_argument("there is no outcome"))?);
+        Ok(Response::new(fleet::FinishErrandResponse {}))
+    }
+
     async fn retry_model(&self, request: Request<fleet::RetryModelRequest>) -> Answer<fleet::RetryModelResponse> {
         let node = self.authority.identify(request.metadata()).await?;
         let key = ModelKey::parse(&request.get_ref().namespace, &request.get_ref().name).map_err(from_problem)?;
@@ -168,6 +181,7 @@ async fn send_changes(
     engine: &Engine,
     node: &NodeName,
     group: &Name,
+    mut errands: mpsc::Receiver<fleet::Errand>,
     desires: &mpsc::Sender<Result<fleet::ConnectResponse, Status>>,
 ) -> Option<()> {
     let (mut assignments, mut routes) = (engine.assignments_changed.subscribe(), engine.routes_changed.subscribe());
@@ -182,6 +196,10 @@ async fn send_changes(
                 let (passport_version, in_use) = (engine.passport_version(), engine.in_use(node).map(Into::into));
                 let desired = (&engine.desired(node, group)).into();
                 (fleet::ConnectResponse { passport_version, in_use, ..desired }, &mut last_desired)
+            }
+            Some(errand) = errands.recv() => {
+                desires.send(Ok(fleet::ConnectResponse { errand: Some(errand), ..Default::default() })).await.ok()?;
+                continue;
             }
             _ = routes.changed() => (directions(engine, node), &mut last_directions),
         };

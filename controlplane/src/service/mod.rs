@@ -2,6 +2,7 @@
 
 mod admin;
 mod fleet;
+mod maintenance;
 mod render;
 
 use std::sync::Arc;

@@ -40,6 +40,8 @@ pub struct Settings {
     pub share_credentials: bool,
     /// How long a node counts after its daemon has gone, so that a restart does not change a model's status.
     pub node_timeout: Duration,
+    /// Not where a daemon on the same port has that route.
+    pub serves_metrics: bool,
 }
 
 type Pending = Shared<BoxFuture<'static, Result<()>>>;
@@ -68,7 +70,10 @@ pub fn start(settings: Settings, origins: Origins, shutdown: CancellationToken) 
     nodes.into_iter().for_each(|(node, group)| put_node(&engine, node, group));
     models.into_iter().for_each(|(model, status)| put_model(&engine, model, status));
     tokio::spawn(shutdown.run_until_cancelled_owned(shell.clone().forget_silent_nodes(engine.clone())));
-    Ok(service::services(engine, shell))
+    let metrics = Arc::new(crate::metrics::Metrics::default());
+    metrics.lead(engine.clone());
+    let routes = if shell.settings.serves_metrics { metrics.routes() } else { Default::default() };
+    Ok(service::services(engine, shell).http(routes))
 }
 
 fn put_node(engine: &Engine, node: NodeName, group: Name) {

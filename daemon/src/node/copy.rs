@@ -15,11 +15,13 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     Progress,
     peers::{Holding, Supplier},
-    store::{Record, Shelf},
+    store::{Flaw, Record, Shelf},
 };
 
 /// A download that had to do without peers may take seconds, and someone should still see that it did.
 const FALLBACK_SHOWN_FOR: Duration = Duration::from_secs(600);
+
+const USE_NOTED_EVERY: Duration = Duration::from_secs(10);
 
 pub struct Copy {
     pub key: ModelKey,
@@ -32,6 +34,9 @@ pub struct Copy {
     state: Mutex<State>,
     /// Every node that the control plane has ever sent here for it, so that a change of leader cuts no transfer.
     readers: Mutex<BTreeSet<NodeName>>,
+    /// What a scrub has found, until that is noted on the disk.
+    flaws: Mutex<Vec<(Arc<Record>, Flaw)>>,
+    use_noted_at: Mutex<Option<Instant>>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -70,8 +75,8 @@ impl State {
 impl Copy {
     pub fn new(key: ModelKey, pin: PinId, whole: Option<Record>, stop: CancellationToken) -> Self {
         let state = Mutex::new(State { record: whole.map(Arc::new), ..State::default() });
-        let (progress, wake, wish, readers) = Default::default();
-        Self { key, pin, progress, wake, stop, wish, state, readers }
+        let (progress, wake, wish, readers, flaws, use_noted_at) = Default::default();
+        Self { key, pin, progress, wake, stop, wish, state, readers, flaws, use_noted_at }
     }
 
     pub fn assign(&self, need: Option<Need>) {
@@ -167,6 +172,32 @@ impl Copy {
             }
             (None, supplier) => Some(supplier.as_ref()?.offers.get(file)),
         }
+    }
+
+    pub fn accuse(&self, record: Arc<Record>, flaw: Flaw) {
+        self.flaws.lock().unwrap().push((record, flaw));
+    }
+
+    pub fn is_accused(&self) -> bool {
+        !self.flaws.lock().unwrap().is_empty()
+    }
+
+    /// Hands each flaw to `note`, and keeps those that it fails on.
+    pub fn settle_flaws(&self, note: impl Fn(&Record, &Flaw) -> Result<(), Problem>) -> Result<(), Problem> {
+        let mut flaws = self.flaws.lock().unwrap();
+        flaws.iter().try_for_each(|(record, flaw)| note(record, flaw)).map(|()| flaws.clear())
+    }
+
+    /// Says yes now and then, so that not every hit is a write.
+    pub fn should_note_use(&self) -> bool {
+        let mut noted_at = self.use_noted_at.lock().unwrap();
+        let is_due = noted_at.is_none_or(|at| at.elapsed() >= USE_NOTED_EVERY);
+        *noted_at = if is_due { Some(Instant::now()) } else { *noted_at };
+        is_due
+    }
+
+    pub fn is_awaited(&self) -> bool {
+        self.wish.borrow().need() == Some(Need::Awaited)
     }
 
     pub fn allow(&self, readers: &BTreeSet<NodeName>) {

@@ -63,7 +63,7 @@ impl Node {
 
     /// What failed before the call may be mended by now. Returns until when the node may still hear of that failure.
     async fn look_past_old_failure(&self, question: &Question) -> Result<Option<Instant>> {
-        let (answer, basis) = self.lookup(question).await;
+        let (answer, basis) = self.counted_lookup(question).await;
         let is_unresolved = matches!(basis, Basis::Unresolved(Some(_)));
         if !is_unresolved && !matches!(&basis, Basis::Copy(copy) if copy.last_failure().is_some()) {
             return Ok(None);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::FutureExt;
-use modelcache_manifest::{Digest, Name, Pin, Problem, Reason, Request, Result, Seal};
+use modelcache_manifest::{Digest, InUse, Name, Pin, Problem, Reason, Request, Result, Seal};
 use modelcache_origin::Credentials;
 use modelcache_proto::{
     MAX_MESSAGE_BYTES,
@@ -84,6 +84,19 @@ impl Fleet {
         let spec = Some(ModelSpec::for_request(request, vec![group.to_string()]));
         let request = fleet::RequestModelRequest { namespace: namespace.to_string(), spec };
         self.call(self.client().request_model(request)).await.map(drop)
+    }
+
+    /// `None` unless it answers soon.
+    pub async fn in_use(&self) -> Option<InUse> {
+        let answer =
+            tokio::time::timeout(Duration::from_secs(5), self.client().get_in_use(fleet::GetInUseRequest {})).await;
+        answer.ok()?.ok()?.into_inner().in_use?.parse().ok()
+    }
+
+    pub async fn finish_errand(&self, id: String, outcome: fleet::finish_errand_request::Outcome) -> Result<()> {
+        self.call(self.client().finish_errand(fleet::FinishErrandRequest { id, outcome: Some(outcome) }))
+            .await
+            .map(drop)
     }
 
     async fn joined<T>(

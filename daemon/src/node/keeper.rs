@@ -1,6 +1,10 @@
 //! The task that makes one copy whole, and keeps trying until it is.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use modelcache_manifest::{Pin, Problem, Reason, Result, Revision, Seal, Verification, human};
 use modelcache_origin::backoff;
@@ -34,8 +38,10 @@ fn pause_after(problem: &Problem, failures: u32) -> Duration {
 
 impl Node {
     pub(super) async fn keep(self: Arc<Self>, copy: Arc<Copy>) {
-        while let Some(revision) = self.view().revision(&copy).cloned() {
-            let outcome = self.make_whole(&copy, &revision).await;
+        let mut lacking_since = None;
+        while let Some(revision) = { self.view().revision(&copy).cloned() } {
+            let outcome = self.make_whole(&copy, &revision, &mut lacking_since).await;
+            lacking_since = lacking_since.filter(|_| outcome.is_err());
             if copy.stop.is_cancelled() {
                 return;
             }
@@ -45,6 +51,7 @@ impl Node {
                     self.changed.send_replace(());
                     Duration::MAX
                 }
+                Ok(Some(_)) if copy.is_accused() => Duration::ZERO,
                 Ok(Some(record)) => {
                     copy.set_ready(record.clone());
                     self.changed.send_replace(());
@@ -54,6 +61,7 @@ impl Node {
                     if copy.last_failure().as_ref() != Some(&problem) {
                         tracing::error!(model = %copy.key, reason = %problem.reason, "{problem}");
                     }
+                    self.metrics().count_failure(problem.reason);
                     let pause = pause_after(&problem, copy.failures());
                     copy.set_failed(problem);
                     self.changed.send_replace(());
@@ -68,15 +76,30 @@ impl Node {
     }
 
     /// `None` if it is not here, and not wanted here.
-    async fn make_whole(&self, copy: &Arc<Copy>, revision: &Revision) -> Result<Option<Arc<Record>>> {
+    async fn make_whole(
+        self: &Arc<Self>,
+        copy: &Arc<Copy>,
+        revision: &Revision,
+        lacking_since: &mut Option<Instant>,
+    ) -> Result<Option<Arc<Record>>> {
+        if copy.is_accused() {
+            let copy = copy.clone();
+            self.with_store(move |store| copy.settle_flaws(|record, flaw| store.condemn(&copy.shelf(), record, flaw)))
+                .await?;
+        }
         let record = match self.restore(copy, revision).await {
             Some(record) => record,
             None => {
+                let began = *lacking_since.get_or_insert_with(Instant::now);
                 copy.set_not_ready();
                 self.changed.send_replace(());
                 let (shelf, name) = (copy.shelf(), copy.pin.revision());
-                self.with_store(move |store| store.remove_notice(&shelf, &name)).await?;
+                // Elsewhere, running readers have it by its path.
+                if self.is_in_cluster {
+                    self.with_store(move |store| store.set_aside(&shelf, &name)).await?;
+                }
                 let Some(record) = self.download_while_wanted(copy, revision).await? else { return Ok(None) };
+                self.metrics().observe_arrival(copy.is_awaited(), began.elapsed());
                 record
             }
         };
@@ -97,7 +120,7 @@ impl Node {
     }
 
     /// A download that is called off keeps what has arrived.
-    async fn download_while_wanted(&self, copy: &Arc<Copy>, revision: &Revision) -> Result<Option<Record>> {
+    async fn download_while_wanted(self: &Arc<Self>, copy: &Arc<Copy>, revision: &Revision) -> Result<Option<Record>> {
         if !copy.is_wanted() {
             return Ok(None);
         }
@@ -137,7 +160,12 @@ impl Node {
         .await
     }
 
-    async fn download(&self, copy: &Arc<Copy>, revision: &Revision, stop: &CancellationToken) -> Result<Record> {
+    async fn download(
+        self: &Arc<Self>,
+        copy: &Arc<Copy>,
+        revision: &Revision,
+        stop: &CancellationToken,
+    ) -> Result<Record> {
         if let Some(record) =
             stop.run_until_cancelled(self.await_writer(copy, revision)).await.ok_or_else(stopped)??
         {
@@ -165,24 +193,54 @@ impl Node {
             };
             Ok((slot, pin, seal, self.fleet.access(copy).await))
         };
-        let (_slot, pin, mut seal, given) = stop.run_until_cancelled(asking).await.ok_or_else(stopped)??;
-        let credentials = given.as_ref().map(|given| if given.expose().is_empty() { &self.credentials } else { given });
+        let (_slot, pin, seal, given) = stop.run_until_cancelled(asking).await.ok_or_else(stopped)??;
+        let credentials = given.as_ref().map(|given| self.credentials_given(given));
         let (credentials, supplier) = (credentials.map_err(Clone::clone), Arc::new(self.supplier(copy)?));
+        let files: HashMap<_, _> = pin.files().iter().map(|it| (pin.fetch_key(it), it.size.unwrap_or(0))).collect();
+        let (files, booking): (Vec<_>, _) = (files.into_iter().collect(), self.begin_booking(copy));
+        booking.set(files.clone()).await?;
+        let (shelf, name) = (copy.shelf(), copy.pin.revision());
+        let remains = &self.with_store(move |store| store.remains(&shelf, &name)).await;
         tracing::info!(model = %copy.key, revision = %copy.pin.revision(), "fetching {}", revision.identity);
         copy.set_fetching(supplier.clone());
         self.changed.send_replace(());
 
-        let order =
-            Order { pin: &pin, seal: None, credentials, supplier: Some(&supplier), progress: &copy.progress, stop };
+        let order = Order {
+            pin: &pin,
+            seal: None,
+            credentials,
+            supplier: Some(&supplier),
+            remains,
+            progress: &copy.progress,
+            stop,
+        };
+        let mut failures = 0;
+        loop {
+            failures += 1;
+            match self.fetch_and_publish(copy, revision, (order.clone(), &supplier), seal.clone()).await {
+                Err(problem) if problem.reason == Reason::NoSpace && self.make_room(&files, failures).await => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn fetch_and_publish(
+        &self,
+        copy: &Copy,
+        revision: &Revision,
+        (order, supplier): (Order<'_>, &Supplier),
+        mut seal: Option<Seal>,
+    ) -> Result<Record> {
+        let Order { pin, stop, .. } = order;
         let fetched = loop {
             let fetched = self.transfers.fetch(Order { seal: seal.as_ref(), ..order.clone() }).await?;
-            if !self.doubted_files_are_right(&supplier, &fetched.seal).await? {
+            if !self.doubted_files_are_right(supplier, &fetched.seal).await? {
                 continue;
             }
             if seal.is_some() {
                 break fetched;
             }
-            match stop.run_until_cancelled(self.commit(copy, &pin, &fetched.seal)).await.ok_or_else(stopped)?? {
+            match stop.run_until_cancelled(self.commit(copy, pin, &fetched.seal)).await.ok_or_else(stopped)?? {
                 None => break fetched,
                 standing => seal = standing,
             }

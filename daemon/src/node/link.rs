@@ -72,6 +72,10 @@ impl Node {
                 self.follow(directions)?;
                 continue;
             }
+            if let Some(errand) = message.errand {
+                tokio::spawn(self.clone().run_errand(errand));
+                continue;
+            }
             let in_use = message.in_use.take().map(fleet::InUse::parse).transpose()?;
             let (passport_version, desired) =
                 (std::mem::take(&mut message.passport_version), Desired::try_from(message)?);
@@ -139,6 +143,7 @@ impl Node {
             }
             tokio::select! {
                 _ = tokio::time::timeout(if is_busy { PROGRESS_EVERY } else { CAPACITY_EVERY }, changes.changed()) => {}
+                () = self.measure_again.notified() => measured = None,
                 refusal = refusals.recv() => pauses.extend(refusal.map(Into::into)),
             }
         }

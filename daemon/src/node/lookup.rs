@@ -22,11 +22,25 @@ impl Node {
     /// Also says what the answer is about, for a caller who goes on to wait.
     pub(super) async fn lookup(&self, question: &Question) -> (LookupResponse, Basis) {
         let (answer, basis) = self.find(question).await;
+        if let Basis::Copy(copy) = &basis
+            && answer.hit
+            && copy.should_note_use()
+        {
+            let (store, shelf, revision) = (self.transfers.store.clone(), copy.shelf(), answer.revision.clone());
+            tokio::task::spawn_blocking(move || store.note_use(&shelf, &revision));
+        }
         let claim_name = match &basis {
             Basis::Copy(copy) if self.is_in_cluster => copy.key.claim_name(&self.group),
             _ => String::new(),
         };
         (LookupResponse { claim_name, node: self.name.to_string(), ..answer }, basis)
+    }
+
+    /// For a caller's question, as against our own looking again.
+    pub(super) async fn counted_lookup(&self, question: &Question) -> (LookupResponse, Basis) {
+        let found = self.lookup(question).await;
+        self.metrics().count_lookup(&found.0);
+        found
     }
 
     async fn find(&self, question: &Question) -> (LookupResponse, Basis) {
@@ -80,8 +94,7 @@ impl Node {
                 if let Some(hit) = hit.await {
                     return hit;
                 }
-                tracing::warn!(model = %copy.key, "a file is missing or was changed; restoring it");
-                self.doubt(copy);
+                self.found_changed(copy, "lookup");
                 ("Damaged", "a file is missing or was changed, and is being restored; ask again, or wait".into())
             }
             (None, _) if !copy.is_wanted() => (
@@ -108,6 +121,12 @@ impl Node {
             bytes_total: report.bytes_total,
             ..miss(reason, message)
         }
+    }
+
+    pub(super) fn found_changed(&self, copy: &Copy, found_by: &'static str) {
+        tracing::warn!(model = %copy.key, "a file is missing or was changed; restoring it");
+        self.metrics().count_failed_check(found_by);
+        self.doubt(copy);
     }
 
     /// Makes it a miss until its keeper has found it whole, or made it so.

@@ -1,7 +1,10 @@
 //! The daemon: it keeps the store in line with the control plane's wishes, and answers for what is there.
 
+mod bookings;
 mod copy;
 mod ensure;
+mod errands;
+mod evict;
 mod fleet;
 mod keeper;
 mod link;
@@ -9,6 +12,7 @@ mod lookup;
 mod passport;
 mod progress;
 mod retire;
+mod scrub;
 mod seeding;
 mod service;
 mod tokens;
@@ -23,12 +27,14 @@ use std::{
 use modelcache_manifest::{Digest, InUse, Name, NodeName};
 use modelcache_origin::Credentials;
 use modelcache_transport::{Remote, Services, Trust};
-use tokio::sync::{Mutex, Semaphore, watch};
+use tokio::sync::{Mutex, Notify, Semaphore, watch};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use self::{fleet::Fleet, passport::Passport, view::View};
+pub use self::scrub::Scrubbing;
+use self::{bookings::Bookings, fleet::Fleet, passport::Passport, view::View};
 use crate::{
     Transfers, blocking,
+    metrics::Metrics,
     peers::Directions,
     store::{DaemonLock, Store},
 };
@@ -48,6 +54,9 @@ pub struct NodeSettings {
     pub zone: String,
     /// For peers, outside a cluster.
     pub trust: Trust,
+    /// Whether it may evict outside a cluster, where nothing says what is in use.
+    pub evicts: bool,
+    pub scrubbing: Scrubbing,
 }
 
 pub struct Node {
@@ -58,6 +67,10 @@ pub struct Node {
     address: String,
     zone: String,
     trust: Trust,
+    evicts: bool,
+    bookings: Bookings,
+    verifying: Mutex<()>,
+    measure_again: Notify,
     directions: watch::Sender<Directions>,
     /// What pods mount, while the control plane vouches for it.
     in_use: watch::Sender<Option<InUse>>,
@@ -95,6 +108,10 @@ impl Node {
             address: settings.address,
             zone: settings.zone,
             trust: settings.trust,
+            evicts: settings.evicts,
+            bookings: Bookings::default(),
+            verifying: Mutex::default(),
+            measure_again: Notify::new(),
             directions: watch::Sender::default(),
             in_use: watch::Sender::default(),
             seeding_slots: Arc::new(Semaphore::new(seeding::PIECES_AT_ONCE)),
@@ -116,11 +133,28 @@ impl Node {
             node.adopt(desired).await;
         }
         node.tasks.spawn(node.clone().stay_connected());
+        node.in_background(node.clone().keep_inspecting());
+        node.in_background(node.clone().keep_scrubbing(settings.scrubbing));
+        if node.is_in_cluster || node.evicts {
+            node.in_background(node.clone().keep_within_budget());
+        }
         if node.is_in_cluster {
-            node.tasks.spawn(node.shutdown.clone().run_until_cancelled_owned(node.clone().keep_posting_progress()));
-            node.tasks.spawn(node.shutdown.clone().run_until_cancelled_owned(node.clone().keep_retiring()));
+            node.in_background(node.clone().keep_posting_progress());
+            node.in_background(node.clone().keep_retiring());
         }
         node
+    }
+
+    fn in_background(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn(self.shutdown.clone().run_until_cancelled_owned(work));
+    }
+
+    fn metrics(&self) -> &Metrics {
+        &self.transfers.lanes.metrics
+    }
+
+    fn credentials_given<'a>(&'a self, given: &'a Credentials) -> &'a Credentials {
+        if given.expose().is_empty() { &self.credentials } else { given }
     }
 
     pub fn services(self: &Arc<Self>) -> Services {

@@ -2,44 +2,35 @@
 //! name next could read them. It acts only on the control plane's word.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     sync::Arc,
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, Instant},
 };
 
-use modelcache_manifest::{Assignment, CURRENT, Mounts};
+use modelcache_manifest::Assignment;
 
 use super::Node;
-use crate::store::{Published, Shelf, Store};
+use crate::{
+    eviction::is_in_use,
+    store::{Published, Shelf, Store},
+};
 
 /// The control plane hears of a new pod a moment after the kubelet may.
 const GRACE: Duration = Duration::from_secs(30);
-/// A pod's date is by the API server's clock, and a folder's by this node's.
-const CLOCK_SKEW: Duration = Duration::from_secs(60);
-
-/// A pod on `current` holds every revision that was current on its node during its life.
-pub fn is_mounted(published: &Published, mounts: &Mounts) -> bool {
-    let was_current_since = |seconds| {
-        published.links.iter().any(|link| link == CURRENT)
-            || published.last_current + CLOCK_SKEW >= SystemTime::UNIX_EPOCH + Duration::from_secs(seconds)
-    };
-    published.links.iter().chain([&published.revision]).any(|name| mounts.names.contains(name))
-        || mounts.current_since.is_some_and(was_current_since)
-}
 
 fn belongs_to(published: &Published, model: &Assignment) -> bool {
     // Until it is resolved, nothing says that it is another model than the one whose files these are.
-    (model.revisions.is_empty() && published.links.iter().any(|link| link == CURRENT))
+    (model.revisions.is_empty() && published.is_current())
         || model.history.contains(&published.revision)
         || model.all_revisions().any(|it| it.pin.revision() == published.revision)
 }
 
 impl Node {
     pub(super) async fn keep_retiring(self: Arc<Self>) {
-        let (mut word, mut stray_since) = (self.in_use.subscribe(), HashMap::new());
+        let (mut word, mut stray_since, mut mounted) = (self.in_use.subscribe(), HashMap::new(), HashSet::new());
         loop {
             self.close_abandoned_runs().await;
-            self.retire(&mut stray_since).await;
+            self.retire(&mut stray_since, &mut mounted).await;
             tokio::time::sleep(Duration::from_secs(1)).await;
             if stray_since.is_empty() {
                 let _ = word.changed().await;
@@ -47,16 +38,28 @@ impl Node {
         }
     }
 
-    async fn retire(&self, stray_since: &mut HashMap<(Shelf, String), Instant>) {
+    /// A revision counts as used when a pod comes, and again when the last one goes.
+    async fn note_mounts(&self, published: &[Published], mounted: &mut HashSet<(Shelf, String)>) {
+        let Some(in_use) = self.in_use.borrow().clone() else { return };
+        let now =
+            published.iter().filter(|it| is_in_use(it, &in_use)).map(|it| (it.shelf.clone(), it.revision.clone()));
+        let earlier = std::mem::replace(mounted, now.collect());
+        let used: Vec<_> = earlier.symmetric_difference(mounted).cloned().collect();
+        self.with_store(move |store| used.iter().for_each(|(shelf, revision)| store.note_use(shelf, revision))).await;
+    }
+
+    async fn retire(
+        &self,
+        stray_since: &mut HashMap<(Shelf, String), Instant>,
+        mounted: &mut HashSet<(Shelf, String)>,
+    ) {
         let _rearranging = self.rearranging.lock().await;
         let earlier = std::mem::take(stray_since);
-        for published in self.with_store(Store::published).await.unwrap_or_default() {
+        let published = self.with_store(Store::published).await.unwrap_or_default();
+        self.note_mounts(&published, mounted).await;
+        for published in published {
             let Shelf::Assigned(key) = &published.shelf else { continue };
-            let is_free = self
-                .in_use
-                .borrow()
-                .as_ref()
-                .is_some_and(|in_use| !in_use.get(key).is_some_and(|it| is_mounted(&published, it)));
+            let is_free = self.in_use.borrow().as_ref().is_some_and(|in_use| !is_in_use(&published, in_use));
             if !is_free || self.view().model(key).is_some_and(|model| belongs_to(&published, model)) {
                 continue;
             }
@@ -73,27 +76,5 @@ impl Node {
                 Err(problem) => tracing::warn!(model = %id.0, "{problem}"),
             }
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_pod_holds_what_it_names_and_on_current_all_that_was_current_in_its_life() {
-        let holds = |name: &str, pod_made_at: u64, links: &[&str]| {
-            let published = Published {
-                shelf: Shelf::Pulled("m".parse().unwrap()),
-                revision: "r1".into(),
-                links: links.iter().map(|link| link.to_string()).collect(),
-                last_current: SystemTime::UNIX_EPOCH + Duration::from_secs(1000),
-            };
-            let current_since = (name == CURRENT).then_some(pod_made_at);
-            is_mounted(&published, &Mounts { names: [name.into()].into(), current_since })
-        };
-        assert!(holds("r1", 5000, &[]) && holds("commit", 5000, &["commit"]) && !holds("r2", 0, &[CURRENT]));
-        assert!(holds(CURRENT, 999, &[]) && holds(CURRENT, 1060, &[]) && holds(CURRENT, 5000, &[CURRENT]));
-        assert!(!holds(CURRENT, 1061, &[]));
     }
 }

@@ -148,6 +148,7 @@ impl Node {
                 outcome => {
                     let more = outcome.err().map(|problem| format!("; {problem}")).unwrap_or_default();
                     tracing::error!(model = %copy.key, "the file {sha256} is wrong on this disk; fetching it again{more}");
+                    node.metrics().count_failed_check("peer");
                     node.doubt(&copy);
                 }
             }

@@ -43,7 +43,7 @@ impl NodeCache for Service {
     async fn lookup(&self, request: Request<LookupRequest>) -> Result<Response<LookupResponse>, Status> {
         let (caller, _, asked) = request.into_parts();
         let question = question(&self.0, caller.as_ref(), asked)?;
-        Ok(Response::new(self.0.lookup(&question).await.0))
+        Ok(Response::new(self.0.counted_lookup(&question).await.0))
     }
 
     async fn ensure(&self, request: Request<EnsureRequest>) -> Result<Response<Self::EnsureStream>, Status> {
@@ -69,15 +69,24 @@ impl NodeCache for Service {
     async fn list(&self, request: Request<ListRequest>) -> Result<Response<ListResponse>, Status> {
         let (caller, _, mut asked) = request.into_parts();
         self.0.confine(caller.as_ref(), &mut asked.namespace)?;
+        let (node, group) = (self.0.name.to_string(), self.0.group.to_string());
+        if asked.all && !self.0.is_in_cluster {
+            let it = self.0.list_storage(asked.namespace.trim()).await.map_err(from_problem)?;
+            let (models, cached_bytes, free_bytes) = (it.models, it.cached_bytes, it.free_bytes);
+            return Ok(Response::new(ListResponse { models, node, group, cached_bytes, free_bytes }));
+        }
         let namespace = Some(asked.namespace.trim()).filter(|namespace| !namespace.is_empty());
         let namespace = namespace.map(modelcache_manifest::Name::namespace).transpose().map_err(from_problem)?;
         let models = self.0.list(namespace.as_ref()).await;
-        Ok(Response::new(ListResponse { models, node: self.0.name.to_string(), group: self.0.group.to_string() }))
+        Ok(Response::new(ListResponse { models, node, group, ..ListResponse::default() }))
     }
 }
 
 async fn metrics(State(node): State<Arc<Node>>) -> impl axum::response::IntoResponse {
-    modelcache_transport::metrics_page(node.transfers.lanes.metrics.text())
+    let (capacity, excess) = node.with_store(|store| (store.capacity(), store.shortfall(&[]))).await;
+    let is_connected = node.directions.borrow().is_connected;
+    node.metrics().observe((capacity.unwrap_or_default(), excess.unwrap_or(0)), &node.view().reports(), is_connected);
+    modelcache_transport::metrics_page(node.metrics().text())
 }
 
 fn question(node: &Node, caller: &HeaderMap, mut asked: LookupRequest) -> Result<Question, Status> {
@@ -102,7 +111,7 @@ fn question_in(uri: &Uri, node: &Node, caller: &HeaderMap) -> Result<Question, (
 }
 
 async fn lookup_as_json(State(node): State<Arc<Node>>, caller: HeaderMap, uri: Uri) -> JsonAnswer {
-    Ok(Json(node.lookup(&question_in(&uri, &node, &caller)?).await.0))
+    Ok(Json(node.counted_lookup(&question_in(&uri, &node, &caller)?).await.0))
 }
 
 /// A PUT, since a web page cannot make a browser send one.

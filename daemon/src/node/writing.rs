@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use modelcache_manifest::{Name, Problem, Reason, Result, Revision, Staging, Traffic, human};
+use modelcache_manifest::{Digest, Name, Problem, Reason, Result, Revision, Staging, Traffic, human};
 
 use super::{Node, copy::Copy};
 use crate::store::Record;
@@ -11,7 +11,11 @@ const MEASURE_EVERY: Duration = Duration::from_millis(250);
 
 impl Node {
     /// `None` once no writer is to make the revision any more, as when another node has it.
-    pub(super) async fn await_writer(&self, copy: &Arc<Copy>, revision: &Revision) -> Result<Option<Record>> {
+    pub(super) async fn await_writer(
+        self: &Arc<Self>,
+        copy: &Arc<Copy>,
+        revision: &Revision,
+    ) -> Result<Option<Record>> {
         let mut changes = self.changed.subscribe();
         while let Some(writing) = self.view().writing(copy).cloned() {
             if writing.staging.is_none() {
@@ -35,8 +39,8 @@ impl Node {
     }
 
     /// `None` if the run was called off.
-    async fn host(&self, copy: &Arc<Copy>, revision: &Revision, run: &Name) -> Result<Option<Record>> {
-        let mut is_open = false;
+    async fn host(self: &Arc<Self>, copy: &Arc<Copy>, revision: &Revision, run: &Name) -> Result<Option<Record>> {
+        let (mut is_open, booking, mut booked) = (false, self.begin_booking(copy), 0);
         loop {
             let staging = self.view().writing(copy).and_then(|it| it.staging.clone()).filter(|it| it.run == *run);
             let Some(Staging { run, most_bytes, is_written }) = staging else { return Ok(None) };
@@ -49,7 +53,16 @@ impl Node {
                 let message = format!("the writer wrote more than its {}; raise its maxSize", human(most));
                 return Err(Problem::new(Reason::WriterOutputTooLarge, message));
             }
-            self.find_room_for_writer(copy, bytes).await?;
+            if bytes > std::mem::replace(&mut booked, bytes) {
+                booking.set(vec![(Digest::of(run.as_str()), bytes)]).await?;
+            }
+            if let excess @ 1.. = self.trim_to_budget().await? {
+                let (bytes, excess) = (human(bytes), human(excess));
+                let message = format!(
+                    "with {bytes} written, the cache is {excess} beyond its budget; free some space, or raise the limit"
+                );
+                return Err(Problem::new(Reason::NoSpace, message));
+            }
             copy.progress.set_written(bytes);
             if !std::mem::replace(&mut is_open, true) {
                 copy.set_run(Some(run.clone()));
@@ -60,10 +73,6 @@ impl Node {
             }
             tokio::time::sleep(MEASURE_EVERY).await;
         }
-    }
-
-    async fn find_room_for_writer(&self, _: &Copy, _: u64) -> Result<()> {
-        Ok(())
     }
 
     async fn publish_written(&self, copy: &Copy, revision: &Revision, run: Name) -> Result<Record> {

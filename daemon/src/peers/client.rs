@@ -124,6 +124,10 @@ impl PeerFile {
         Ok(links)
     }
 
+    pub async fn ping(&self) -> Result<(), Setback> {
+        self.send(Method::GET, "/healthz").await.map(drop)
+    }
+
     pub async fn doubt(&self) {
         let _ = self.send(Method::PUT, "/doubt").await;
     }

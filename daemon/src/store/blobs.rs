@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File, Metadata, Permissions},
     io::{self, Read},
-    os::unix::fs::{FileExt, PermissionsExt},
+    os::unix::fs::{FileExt, MetadataExt, PermissionsExt},
     path::Path,
     time::{Duration, SystemTime},
 };
@@ -20,6 +20,9 @@ use crate::hashing::{FileHasher, PIECE_BYTES};
 
 /// Every stored file is dated 2000-01-01, so one `stat` shows whether anything has written to it since.
 const STAMP: Duration = Duration::from_secs(946_684_800);
+
+/// The date of a file that was read and found wrong, a day earlier.
+pub(super) const CONDEMNED: Duration = Duration::from_secs(946_598_400);
 
 /// Who vouched for a file. It is kept under the fetch key, and lets a later fetch of that key be skipped.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,7 +67,10 @@ pub(super) fn stamp(file: &File) -> std::io::Result<()> {
 /// Whether `path` has this content. Only a file with a changed date, as after a plain copy, is read to find out.
 pub(super) fn is_intact(path: &Path, size: u64, sha256: Digest) -> bool {
     let Ok(found) = path.symlink_metadata() else { return false };
-    if !found.is_file() || found.len() != size {
+    if !found.is_file()
+        || found.len() != size
+        || found.modified().is_ok_and(|at| at == SystemTime::UNIX_EPOCH + CONDEMNED)
+    {
         return false;
     }
     if is_stamped(&found) {
@@ -82,9 +88,12 @@ pub(super) fn is_intact(path: &Path, size: u64, sha256: Digest) -> bool {
 impl Store {
     /// The stored file that this fetch key led to before, if it is still whole.
     pub fn held(&self, fetch_key: Digest) -> Option<Provenance> {
-        // An empty or torn record is one that is still being written, or never was.
-        let held: Provenance = serde_json::from_slice(&fs::read(self.layout.provenance(fetch_key)).ok()?).ok()?;
-        is_intact(&self.layout.blob(held.sha256), held.size, held.sha256).then_some(held)
+        self.led_to(fetch_key).filter(|held| is_intact(&self.layout.blob(held.sha256), held.size, held.sha256))
+    }
+
+    /// An empty or torn record is one that is still being written, or never was.
+    pub fn led_to(&self, fetch_key: Digest) -> Option<Provenance> {
+        serde_json::from_slice(&fs::read(self.layout.provenance(fetch_key)).ok()?).ok()
     }
 
     pub fn open_blob(&self, sha256: Digest) -> Result<File> {
@@ -101,9 +110,12 @@ impl Store {
         (origin, path): (&str, &RelPath),
         unreadable: impl Fn(io::Error) -> Problem,
     ) -> Result<Digest> {
-        let path_of_claim = self.layout.provenance(key);
-        let claim = Claim { store: self.clone(), fetch_key: key, provenance: disk::open(&path_of_claim)? };
-        claim.provenance.lock().doing("lock", &path_of_claim)?;
+        let claim = loop {
+            match self.try_claim(key)? {
+                Some(claim) => break claim,
+                None => std::thread::sleep(Duration::from_millis(50)),
+            }
+        };
         if let Some(held) = self.held(key) {
             return Ok(held.sha256);
         }
@@ -122,7 +134,9 @@ impl Store {
     pub fn try_claim(&self, fetch_key: Digest) -> Result<Option<Claim>> {
         let path = self.layout.provenance(fetch_key);
         let provenance = disk::open(&path)?;
-        Ok(try_lock(&provenance, &path)?.then(|| Claim { store: self.clone(), fetch_key, provenance }))
+        // An eviction may have removed the file since it was opened, and its lock then keeps nobody out.
+        let is_ours = try_lock(&provenance, &path)? && provenance.metadata().is_ok_and(|it| it.nlink() > 0);
+        Ok(is_ours.then(|| Claim { store: self.clone(), fetch_key, provenance }))
     }
 }
 

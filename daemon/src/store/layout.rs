@@ -12,6 +12,9 @@ pub const FOLDERS: [&str; 9] =
 /// No namespace can have this name.
 const PULLED: &str = "_pulled";
 
+/// Before the name of a revision that is damaged, and out of new pods' reach.
+pub const ASIDE: &str = ".damaged-";
+
 /// Where the revisions of one model are published.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Shelf {
@@ -84,8 +87,12 @@ impl Layout {
         self.0.join("pieces").join(sha256.to_string())
     }
 
+    pub fn origins(&self) -> PathBuf {
+        self.0.join("origins")
+    }
+
     pub fn provenance(&self, fetch_key: Digest) -> PathBuf {
-        self.0.join("origins").join(fetch_key.to_string())
+        self.origins().join(fetch_key.to_string())
     }
 
     pub fn partials(&self) -> PathBuf {
@@ -136,6 +143,15 @@ impl Layout {
 
     pub fn record(&self, shelf: &Shelf, revision: &str) -> PathBuf {
         self.records_of(shelf).join(format!("{revision}.json"))
+    }
+
+    /// Its date says when the revision was last read and found right.
+    pub fn scrubbed(&self, shelf: &Shelf, revision: &str) -> PathBuf {
+        self.record(shelf, revision).with_extension("scrubbed")
+    }
+
+    pub fn aside(&self, shelf: &Shelf, revision: &str) -> PathBuf {
+        self.shelf(shelf).join(format!("{ASIDE}{revision}"))
     }
 
     pub fn shelves(&self) -> PathBuf {

@@ -6,6 +6,9 @@
 
 mod blobs;
 mod disk;
+mod eviction;
+mod health;
+mod inventory;
 mod layout;
 mod partial;
 mod pieces;
@@ -30,9 +33,11 @@ use modelcache_manifest::{Desired, Problem, Reason, Result, quoted};
 
 pub use self::{
     blobs::{Claim, Provenance},
+    eviction::{Eviction, Withdrawn},
+    inventory::{Inventory, Loose, Shelved},
     layout::Shelf,
     partial::Partial,
-    pieces::PieceFiles,
+    pieces::{Flaw, PieceFiles, Remains},
     records::{Condition, Record},
     shelves::Published,
     space::{Activity, Budget},
@@ -67,7 +72,11 @@ impl Store {
         self.layout.root()
     }
 
-    fn has_format(&self) -> Result<bool> {
+    pub fn budget(&self) -> Budget {
+        self.budget
+    }
+
+    pub(crate) fn has_format(&self) -> Result<bool> {
         let path = self.layout.format();
         let Some(text) = absent_is_none(fs::read_to_string(&path)).doing("read", &path)? else { return Ok(false) };
         if text.trim().parse() == Ok(FORMAT) {

@@ -17,14 +17,14 @@ use super::{
 impl Store {
     /// Publishes files that are all stored. If the revision is there already, its damaged files are replaced.
     pub fn publish(&self, _: &Activity, shelf: &Shelf, record: &Record) -> Result<PathBuf> {
-        let folder = self.folder(shelf, record);
         let _lock = self.lock("publish")?;
+        let (folder, present) = (self.folder(shelf, record), self.folder_or_aside(shelf, record));
         let earlier = self.record(shelf, &record.name());
-        if folder.is_dir() && earlier.as_ref().is_some_and(|earlier| earlier.seal != record.seal) {
+        if present.is_dir() && earlier.as_ref().is_some_and(|earlier| earlier.seal != record.seal) {
             let message = format!(
                 "{} was published with other content, yet the origin reports no change; remove that folder to take the \
                  new content",
-                folder.display()
+                present.display()
             );
             return Err(Problem::new(Reason::DigestMismatch, message));
         }
@@ -32,15 +32,38 @@ impl Store {
             disk::create_folders(&self.layout.records_of(shelf))?;
             self.write_json(&self.layout.record(shelf, &record.name()), record)?;
         }
-        if folder.is_dir() {
-            self.repair(&folder, record)?;
+        if present.is_dir() {
+            self.repair(&present, record)?;
+            if present != folder {
+                disk::rename_durably(&present, &folder)?;
+            }
         } else {
             self.create_shelf(shelf)?;
+            // `flock` leaves an empty file where it finds no folder.
+            disk::remove(&folder)?;
             let staged = self.layout.scratch();
             let published = self.stage(&staged, record).and_then(|()| disk::rename_durably(&staged, &folder));
             published.inspect_err(|_| drop(disk::remove(&staged)))?;
         }
+        self.note_use(shelf, &record.name());
         Ok(folder)
+    }
+
+    /// Keeps new pods off a damaged revision. Running ones keep their mounts, and see its repair.
+    pub fn set_aside(&self, shelf: &Shelf, revision: &str) -> Result<()> {
+        self.remove_notice(shelf, revision)?;
+        let (folder, aside) = (self.layout.shelf(shelf).join(revision), self.layout.aside(shelf, revision));
+        if folder.is_dir() {
+            self.lock("publish").and_then(|_lock| disk::rename_durably(&folder, &aside))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn folder_or_aside(&self, shelf: &Shelf, record: &Record) -> PathBuf {
+        Some(self.layout.aside(shelf, &record.name()))
+            .filter(|it| it.is_dir())
+            .unwrap_or_else(|| self.folder(shelf, record))
     }
 
     fn stage(&self, staged: &Path, record: &Record) -> Result<()> {

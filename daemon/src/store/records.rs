@@ -1,6 +1,10 @@
 //! What was published, and whether it is still as it was.
 
-use std::path::PathBuf;
+use std::{
+    fs::File,
+    path::PathBuf,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
 
 use modelcache_manifest::{Pin, Result, Revision, Seal, SealedFile, Traffic};
 use serde::{Deserialize, Serialize};
@@ -35,7 +39,7 @@ impl Record {
     pub fn new(revision: Revision, pin: &Pin, seal: Seal, traffic: Traffic) -> Self {
         let revision =
             Revision { seal: Some(seal.id()), bytes: seal.bytes(), files: seal.files.len() as u32, ..revision };
-        let published_at = std::time::UNIX_EPOCH.elapsed().ok().map(|since| since.as_secs());
+        let published_at = UNIX_EPOCH.elapsed().ok().map(|since| since.as_secs());
         Self { revision, origin: pin.origin().to_string(), seal, unpacked: None, traffic, published_at }
     }
 
@@ -60,14 +64,36 @@ impl Store {
 
     /// Every published revision, in the order of the shelves.
     pub fn records(&self) -> Result<Vec<(Shelf, Record)>> {
+        let mut found = self.all_records()?;
+        found.retain(|(shelf, record)| self.folder(shelf, record).is_dir());
+        Ok(found)
+    }
+
+    pub(super) fn all_records(&self) -> Result<Vec<(Shelf, Record)>> {
         let mut found = Vec::new();
         for (shelf, folder) in shelves_in(&self.layout.records())? {
-            let records = disk::entries(&folder)?.into_iter().filter_map(|path| read_json::<Record>(&path));
-            let published = records.filter(|record| self.folder(&shelf, record).is_dir());
-            found.extend(published.map(|record| (shelf.clone(), record)));
+            let paths =
+                disk::entries(&folder)?.into_iter().filter(|path| path.extension().is_some_and(|it| it == "json"));
+            found.extend(paths.filter_map(|path| Some((shelf.clone(), read_json::<Record>(&path)?))));
         }
         found.sort_by_cached_key(|(shelf, record)| (shelf.clone(), record.name()));
         Ok(found)
+    }
+
+    /// Dates the record, which is what eviction goes by. A failure only makes the revision look older.
+    pub fn note_use(&self, shelf: &Shelf, revision: &str) {
+        let _ = File::open(self.layout.record(shelf, revision)).and_then(|file| file.set_modified(SystemTime::now()));
+    }
+
+    /// When all its files were last read: by a scrub, or on their way in.
+    pub fn scrubbed_at(&self, shelf: &Shelf, record: &Record) -> SystemTime {
+        let published = UNIX_EPOCH + Duration::from_secs(record.published_at.unwrap_or(0).min(u32::MAX.into()));
+        self.layout.scrubbed(shelf, &record.name()).metadata().and_then(|it| it.modified()).unwrap_or(published)
+    }
+
+    pub fn note_scrub(&self, shelf: &Shelf, record: &Record) {
+        let _ =
+            File::create(self.layout.scrubbed(shelf, &record.name())).and_then(|it| it.set_modified(SystemTime::now()));
     }
 
     /// Costs one `stat` for each file.

@@ -22,6 +22,7 @@ use super::{
 pub struct Published {
     pub shelf: Shelf,
     pub revision: String,
+    pub folder: PathBuf,
     /// Its other names, which may include `current`.
     pub links: Vec<String>,
     /// When it was last current here, or else was published.
@@ -141,24 +142,28 @@ impl Store {
         let entries = disk::entries(&self.layout.shelf(shelf))?;
         let (links, others): (Vec<_>, Vec<_>) = entries.into_iter().partition(|path| path.is_symlink());
         let describe = |folder: &PathBuf| {
-            let revision = name_of(folder);
+            let revision = name_of(folder).trim_start_matches(super::layout::ASIDE).to_owned();
             let leads_here = |name: &String| self.linked(shelf, name).as_ref() == Some(&revision);
             let links = links.iter().map(|link| name_of(link)).filter(leads_here).collect();
             let last_current = folder.metadata().and_then(|it| it.modified()).doing("read", folder)?;
-            Ok(Published { shelf: shelf.clone(), revision, links, last_current })
+            Ok(Published { shelf: shelf.clone(), revision, folder: folder.clone(), links, last_current })
         };
         others.iter().filter(|path| path.is_dir()).map(describe).collect()
     }
 
     /// Takes a revision out of sight by one rename. Its files and its record stay, so it can come back with no fetch.
-    pub fn unpublish(&self, Published { shelf, revision, links, .. }: &Published) -> Result<()> {
+    pub fn unpublish(&self, published: &Published) -> Result<()> {
         let (_activity, _lock) = (self.begin()?, self.lock("publish")?);
-        let (folder, scratch) = (self.layout.shelf(shelf), self.layout.scratch());
-        self.remove_notice(shelf, revision)?;
-        links.iter().try_for_each(|link| disk::remove(&folder.join(link)))?;
-        fs::rename(folder.join(revision), &scratch).doing("remove", &folder.join(revision))?;
+        self.remove_notice(&published.shelf, &published.revision)?;
+        disk::remove(&self.take_off_shelf(published)?)
+    }
+
+    /// Returns where the folder is now. The caller holds the lock for publishing.
+    pub(super) fn take_off_shelf(&self, published: &Published) -> Result<PathBuf> {
+        let (shelf, scratch) = (self.layout.shelf(&published.shelf), self.layout.scratch());
+        published.links.iter().try_for_each(|link| disk::remove(&shelf.join(link)))?;
+        fs::rename(&published.folder, &scratch).doing("remove", &published.folder)?;
         // Else a power cut could bring the folder back with some of its files gone.
-        disk::sync_folder(&folder)?;
-        disk::remove(&scratch)
+        disk::sync_folder(&shelf).map(|()| scratch)
     }
 }

@@ -23,10 +23,12 @@ pub struct Budget {
     pub limit: Option<Amount>,
     /// What stays free on the disk, whoever filled the rest.
     pub keep_free: Amount,
+    /// The most that one namespace may have assigned or in use. A percentage is of the cache's size.
+    pub per_namespace: Option<Amount>,
 }
 
 impl Budget {
-    pub const UNLIMITED: Self = Self { limit: None, keep_free: Amount::Bytes(0) };
+    pub const UNLIMITED: Self = Self { limit: None, keep_free: Amount::Bytes(0), per_namespace: None };
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -50,6 +52,12 @@ impl Usage {
 
     fn room_under_limit(self, budget: Budget) -> u64 {
         budget.limit.map_or(u64::MAX, |limit| limit.of(self.disk_total).saturating_sub(self.cached))
+    }
+
+    fn shortfall(self, budget: Budget, bytes: u64, files: u64) -> u64 {
+        let limit = budget.limit.map_or(u64::MAX, |limit| limit.of(self.disk_total));
+        let on_disk = (bytes + files * OVERHEAD_PER_FILE).saturating_add(budget.keep_free.of(self.disk_total));
+        (self.cached + bytes).saturating_sub(limit).max(on_disk.saturating_sub(self.disk_free))
     }
 
     fn admit(self, budget: Budget, bytes: u64, files: u64, root: &Path) -> Result<()> {
@@ -92,12 +100,7 @@ impl Store {
     /// Reserves room for all of these fetch keys at these sizes, or for none.
     pub fn reserve(&self, files: &[(Digest, u64)]) -> Result<()> {
         let _lock = self.lock("space")?;
-        let lacking = |&(key, size): &(Digest, u64)| {
-            let reserved = self.layout.partial(key).metadata().map_or(0, |found| found.len());
-            // Another process may have finished it since the caller looked.
-            (size > reserved && self.held(key).is_none()).then(|| (key, size, size - reserved))
-        };
-        let lacking: Vec<_> = files.iter().filter_map(lacking).collect();
+        let lacking = self.lacking(files);
         if lacking.is_empty() {
             return Ok(());
         }
@@ -107,6 +110,22 @@ impl Store {
             let path = self.layout.partial(key);
             disk::allocate(&disk::open(&path)?, size).doing("reserve space for", &path)
         })
+    }
+
+    /// Each file that needs more room, with its size and how much more.
+    fn lacking(&self, files: &[(Digest, u64)]) -> Vec<(Digest, u64, u64)> {
+        let lacking = |&(key, size): &(Digest, u64)| {
+            let reserved = self.layout.partial(key).metadata().map_or(0, |found| found.len());
+            // Another process may have finished it since the caller looked.
+            (size > reserved && self.held(key).is_none()).then(|| (key, size, size - reserved))
+        };
+        files.iter().filter_map(lacking).collect()
+    }
+
+    /// How much has to go before these files fit. With none, that is how far the cache is beyond its budget.
+    pub fn shortfall(&self, files: &[(Digest, u64)]) -> Result<u64> {
+        let lacking = self.lacking(files);
+        Ok(self.usage()?.shortfall(self.budget, lacking.iter().map(|(.., more)| more).sum(), lacking.len() as u64))
     }
 
     /// Gives back what is reserved and unused, except for files that someone is fetching.
@@ -130,7 +149,9 @@ impl Store {
 
     fn cached(&self) -> Result<u64> {
         let [partials, blobs] = [self.layout.partials(), self.layout.blobs()].map(|folder| sum(&folder, Metadata::len));
-        Ok(partials? + blobs? + super::written::bytes_in(&self.layout.runs()))
+        Ok(partials?
+            + blobs?
+            + super::written::bytes_in(&self.layout.runs(), |it| !super::blobs::is_stamped(it) || it.nlink() == 1))
     }
 
     #[allow(clippy::useless_conversion, reason = "the width of statvfs's fields differs between systems")]
@@ -160,8 +181,11 @@ mod tests {
         const GIB: u64 = 1 << 30;
         let usage = Usage { disk_total: 100 * GIB, disk_free: 30 * GIB, cached: 10 * GIB };
         let refusal = |limit: Option<&str>, keep_free: &str, gib: u64| {
-            let budget =
-                Budget { limit: limit.map(|text| text.parse().unwrap()), keep_free: keep_free.parse().unwrap() };
+            let budget = Budget {
+                limit: limit.map(|text| text.parse().unwrap()),
+                keep_free: keep_free.parse().unwrap(),
+                per_namespace: None,
+            };
             usage.admit(budget, gib * GIB, 1, Path::new("/c")).err().map(|problem| problem.message).unwrap_or_default()
         };
         assert_eq!(refusal(Some("15Gi"), "10%", 5), "");

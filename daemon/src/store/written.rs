@@ -51,10 +51,10 @@ fn walk(root: &Path, unlocks: bool, mut visit: impl FnMut(&Path, &fs::Metadata) 
 }
 
 /// The length of all that is below `folder`. A file with several names counts once.
-pub(super) fn bytes_in(folder: &Path) -> u64 {
+pub(super) fn bytes_in(folder: &Path, counts: impl Fn(&fs::Metadata) -> bool) -> u64 {
     let (mut seen, mut bytes) = (HashSet::new(), 0_u64);
     let _ = walk(folder, false, |_, found| {
-        if found.nlink() == 1 || seen.insert(found.ino()) {
+        if counts(found) && (found.nlink() == 1 || seen.insert(found.ino())) {
             bytes = bytes.saturating_add(found.len());
         }
         Ok(())
@@ -119,7 +119,7 @@ impl Store {
     }
 
     pub fn bytes_written(&self, run: &Name) -> u64 {
-        bytes_in(&self.layout.run(run))
+        bytes_in(&self.layout.run(run), |_| true)
     }
 
     /// The marker goes first, so a folder that is half removed never passes for a writer's output.

@@ -151,6 +151,8 @@ impl FileFetch<'_> {
                     };
                     Ending::Peer(peer.clone(), following.await)
                 }
+                // Nobody has to be asked what an empty file holds.
+                _ if self.file.size == Some(0) => Ending::Origin(Ok(End::Certain)),
                 _ => Ending::Origin(async { self.reader.read(&self.source.clone()?, pipeline).await }.await),
             }
         };
@@ -169,6 +171,9 @@ impl FileFetch<'_> {
                 Verdict::Accept => Next::Accept,
                 Verdict::Refuse(problem) => Next::Discard(problem),
                 Verdict::ReadAgain(why) => {
+                    if end == End::Certain {
+                        self.reader.lanes.metrics.count_failed_check("download");
+                    }
                     tracing::warn!("reading {} again: {why}", self.file.path);
                     history.rejected.push(hashed.sha256);
                     Next::StartOver
@@ -241,6 +246,7 @@ impl FileFetch<'_> {
 
     async fn start_over(&self, mut partial: Partial) -> Result<(FileHasher, Partial)> {
         self.supplier.inspect(|supplier| supplier.offers.withdraw(self.index));
+        self.reader.remains.lock().unwrap().take();
         Ok((FileHasher::new(self.file), blocking(move || partial.clear().map(|()| partial)).await?))
     }
 

@@ -44,9 +44,15 @@ impl Reader {
                         return Err(Setback::Diverged);
                     }
                     let place = window.clone().acquire_owned().await.expect("the semaphore is never closed");
-                    self.lanes.peers_in.admit(length).await;
-                    let buffer = self.memory.buffer(length).await.map_err(|it| Setback::Unreachable(it.message))?;
-                    let piece = tokio::spawn(self.clone().peer_piece(peer.clone(), next, buffer, on_slow.clone()));
+                    let piece = match self.salvage(next, length).await {
+                        Some(salvaged) => tokio::spawn(async { Ok(salvaged) }),
+                        None => {
+                            self.lanes.peers_in.admit(length).await;
+                            let buffer =
+                                self.memory.buffer(length).await.map_err(|it| Setback::Unreachable(it.message))?;
+                            tokio::spawn(self.clone().peer_piece(peer.clone(), next, buffer, on_slow.clone()))
+                        }
+                    };
                     let _ = started.send((AbortOnDropHandle::new(piece), place));
                     next += length as u64;
                 }

@@ -37,7 +37,7 @@ use crate::{
     hashing::PIECE_BYTES,
     metrics::Metrics,
     peers::{Holding, Supplier},
-    store::{Activity, Provenance, Record, Shelf, Store},
+    store::{Activity, Provenance, Record, Remains, Shelf, Store},
 };
 
 /// Each hashes on a core of its own.
@@ -80,6 +80,8 @@ pub struct Order<'a> {
     pub credentials: Result<&'a Credentials>,
     /// Without one, every file comes from the origin.
     pub supplier: Option<&'a Arc<Supplier>>,
+    /// By the files' places in the pin. Their right pieces are not fetched again.
+    pub remains: &'a [Remains],
     pub progress: &'a Progress,
     /// Ends the fetch early, with all that has arrived kept.
     pub stop: &'a CancellationToken,
@@ -234,6 +236,7 @@ impl Batch<'_> {
             lanes: transfers.lanes.clone(),
             lead: self.lead.clone(),
             size: file.size,
+            remains: Mutex::new(order.remains.get(index).cloned()),
             joinable: file.check.allows_joining(),
             memory: self.memory.clone(),
             pace: self.pace.clone(),

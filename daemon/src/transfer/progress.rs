@@ -87,7 +87,13 @@ impl FileProgress {
     }
 
     fn count(&self, source: &AtomicU64, bytes: usize) {
-        for count in [&self.done, &self.model.0.done[self.share], source] {
+        source.fetch_add(bytes as u64, Relaxed);
+        self.salvage(bytes);
+    }
+
+    /// For bytes that came over no network.
+    pub fn salvage(&self, bytes: usize) {
+        for count in [&self.done, &self.model.0.done[self.share]] {
             count.fetch_add(bytes as u64, Relaxed);
         }
     }

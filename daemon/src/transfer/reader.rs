@@ -17,7 +17,13 @@ use super::{
     pipeline::Pipeline,
     progress::FileProgress,
 };
-use crate::{hashing::PIECE_BYTES, joined, peers::Supplier};
+use crate::{
+    blocking,
+    hashing::{Link, PIECE_BYTES},
+    joined,
+    peers::Supplier,
+    store::Remains,
+};
 
 /// An attempt that brings less than this before it fails has made no headway.
 const HEADWAY_BYTES: usize = 32 << 10;
@@ -30,6 +36,7 @@ pub struct Reader {
     pub size: Option<u64>,
     /// Whether bytes from separate requests may be joined.
     pub joinable: bool,
+    pub remains: Mutex<Option<Remains>>,
     pub memory: Arc<Allowance>,
     pub pace: Arc<Pace>,
     pub patience: Patience,
@@ -97,6 +104,15 @@ impl Reader {
         self.patience.retry(|| source.confirm()).await.map(|()| end)
     }
 
+    /// The piece from the damaged file that this one replaces, if it is right there.
+    pub async fn salvage(&self, offset: u64, length: usize) -> Option<(Buffer, [Link; 2])> {
+        let remains = self.remains.lock().unwrap().clone()?;
+        let mut buffer = self.memory.buffer(length).await.ok()?;
+        let (piece, links) = blocking(move || remains.piece(offset, length)).await?;
+        self.progress.salvage(buffer.fill(&piece));
+        Some((buffer, links))
+    }
+
     /// Returns early with the body of a server that ignores ranges.
     async fn ranges(
         self: &Arc<Self>,
@@ -107,16 +123,23 @@ impl Reader {
         let (started, mut in_order) = mpsc::unbounded_channel();
         let (first, own_lead) = (pipeline.length(), Lead::new(size, self.lead.supplier.clone()));
         let start_pieces = async move {
-            let ranges_work = Arc::new(Notify::new());
+            let (ranges_work, mut is_first) = (Arc::new(Notify::new()), true);
             for start in (first..size).step_by(PIECE_BYTES) {
                 let range = start..size.min(start + PIECE_BYTES as u64);
                 let length = (range.end - start) as usize;
+                if let Some((buffer, _)) = self.salvage(start, length).await {
+                    let _ = started.send((
+                        AbortOnDropHandle::new(tokio::spawn(async { Ok(Piece::Filled(buffer)) })),
+                        (None, None),
+                    ));
+                    continue;
+                }
                 let lead = (own_lead.take(length).await, self.lead.take(length).await);
                 self.lanes.origin.admit(length).await;
                 let buffer = self.memory.buffer(length).await?;
                 let piece = tokio::spawn(self.clone().piece(source.clone(), range, buffer, ranges_work.clone()));
                 let _ = started.send((AbortOnDropHandle::new(piece), lead));
-                if start == first {
+                if std::mem::take(&mut is_first) {
                     // Else a server that ignores ranges would start to send the whole file fifty times.
                     ranges_work.notified().await;
                 }

@@ -1,5 +1,7 @@
 //! The settings of a group's daemon: the group's own where it gives them, and else the chart's.
 
+use std::time::Duration;
+
 use k8s_openapi::api::core::v1::{PodSecurityContext, SeccompProfile};
 use modelcache_manifest::{Amount, Problem, Rate, Result, quoted};
 use serde::Deserialize;
@@ -47,6 +49,9 @@ pub struct DaemonSettings {
     pub priority_class_name: Option<String>,
     pub limit: Option<Amount>,
     pub keep_free: Amount,
+    pub per_namespace: Option<Amount>,
+    pub scrub_every: Option<Duration>,
+    pub scrub_rate: Option<Rate>,
     pub origin_rate: Option<Rate>,
     pub peer_rate: Option<Rate>,
 }
@@ -101,6 +106,9 @@ pub fn settings(group: &CacheNodeGroupSpec, defaults: &DaemonDefaults) -> Result
         priority_class_name: text(|it| &it.priority_class_name),
         origin_rate: parsed("bandwidth.origin", &group.bandwidth.origin)?,
         peer_rate: parsed("bandwidth.peers", &group.bandwidth.peers)?,
+        per_namespace: parsed("storage.perNamespaceLimit", &group.storage.per_namespace_limit)?,
+        scrub_rate: parsed("storage.scrub.rate", &group.storage.scrub.rate)?,
+        scrub_every: group.storage.scrub.every.as_deref().map(period).transpose()?,
         limit: parsed("storage.limit", &group.storage.limit)?,
         // The kubelet evicts pods at 10% free, and at 15% where images share the disk.
         keep_free: parsed("storage.keepFree", &group.storage.keep_free)?.unwrap_or(Amount::Percent(15)),
@@ -122,6 +130,11 @@ fn usual_context() -> PodSecurityContext {
 
 fn parsed<T: std::str::FromStr<Err = Problem>>(field: &str, given: &Option<Scalar>) -> Result<Option<T>> {
     Scalar::text(given).map(|text| text.parse().map_err(|problem: Problem| problem.about(field))).transpose()
+}
+
+fn period(text: &str) -> Result<Duration> {
+    let parsed = humantime::parse_duration(text.trim()).ok().filter(|it| (1..=365 * 24 * 3600).contains(&it.as_secs()));
+    parsed.ok_or_else(|| malformed("storage.scrub.every", text, "24h or 7d, up to a year"))
 }
 
 fn malformed(field: &str, value: &str, example: &str) -> Problem {

@@ -193,6 +193,9 @@ impl Blueprint<'_> {
         ];
         let limits = [
             self.daemon.limit.map(|limit| format!("--limit={limit}")),
+            self.daemon.per_namespace.map(|limit| format!("--per-namespace-limit={limit}")),
+            self.daemon.scrub_every.map(|every| format!("--scrub-every={}", every.as_secs())),
+            self.daemon.scrub_rate.map(|rate| format!("--scrub-rate={}", rate.0)),
             self.daemon.origin_rate.map(|rate| format!("--origin-bandwidth={}", rate.0)),
             self.daemon.peer_rate.map(|rate| format!("--peer-bandwidth={}", rate.0)),
         ];

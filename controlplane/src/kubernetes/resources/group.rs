@@ -90,9 +90,24 @@ pub struct Storage {
     /// The most that the cache may hold on a node: a size such as 3Ti, or a percentage of the disk. No limit by default.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limit: Option<Scalar>,
-    /// No download starts that would leave less than this free: a size or a percentage. 15% by default.
+    /// No download starts that would leave less than this free, and with less the daemon evicts what it can: a size or a percentage. 15% by default.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub keep_free: Option<Scalar>,
+    /// The most that one namespace may have assigned or in use on a node: a size, or a percentage of the limit. No limit by default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub per_namespace_limit: Option<Scalar>,
+    /// How the daemon reads its files again, to find bits that have flipped.
+    pub scrub: Scrub,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Scrub {
+    /// How often each file is read, such as 24h. 7d by default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub every: Option<String>,
+    /// Bytes a second. 50M by default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rate: Option<Scalar>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]

@@ -1,5 +1,8 @@
 //! The command line. Every flag has a variable of the same name, with `MODELCACHE_` in front.
 
+mod admin;
+mod shared;
+
 use std::{
     net::{IpAddr, SocketAddr},
     path::PathBuf,
@@ -7,7 +10,9 @@ use std::{
 };
 
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, builder::BoolishValueParser};
-use modelcache_manifest::{Amount, Name, NodeName, Rate};
+use modelcache_manifest::{Name, NodeName};
+
+pub use self::{admin::*, shared::*};
 
 pub const NODE_ADDRESS: &str = "127.0.0.1:7070";
 pub const CONTROL_PLANE_ADDRESS: &str = "127.0.0.1:7071";
@@ -31,6 +36,9 @@ pub struct Cli {
     /// How much to log: error, warn, info or debug
     #[arg(long, global = true, default_value = "info", value_name = "LEVEL", help_heading = "Output")]
     pub log: tracing::Level,
+    /// The form of log lines
+    #[arg(long, global = true, value_enum, default_value_t, value_name = "FORM", help_heading = "Output")]
+    pub log_format: Output,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
@@ -56,8 +64,16 @@ pub enum Command {
     Lookup(Lookup),
     /// Wait until a model is on every node of its groups, or on one daemon's node
     Wait(Wait),
-    /// List the models of a daemon, a cache folder or a control plane
+    /// List what each node holds, and why
     Ls(Ls),
+    /// Read and hash cached models; exit with 1 if one is damaged
+    Verify(Verify),
+    /// Remove what is neither assigned nor in use
+    Gc(Gc),
+    /// Check disks, permissions, origins, peers and the cluster's set-up, and give remedies
+    Doctor(Scope),
+    /// Say whether a pod found its models on its node, why not, and how long it waited
+    Why(Why),
     /// Turn KServe's LocalModel manifests into ours, and say what is not carried over
     Convert(Convert),
     /// Print a completion script for a shell
@@ -122,6 +138,8 @@ pub struct Serve {
     pub filter: Filter,
     #[command(flatten)]
     pub cache: Cache,
+    #[command(flatten)]
+    pub upkeep: Upkeep,
     #[command(flatten)]
     pub identity: Identity,
     #[command(flatten)]
@@ -234,202 +252,11 @@ pub struct Daemon {
     #[command(flatten)]
     pub cache: Cache,
     #[command(flatten)]
+    pub upkeep: Upkeep,
+    #[command(flatten)]
     pub identity: Identity,
     #[command(flatten)]
     pub client: Client,
-}
-
-#[derive(Args)]
-pub struct Lookup {
-    #[command(flatten)]
-    pub subject: Subject,
-    #[command(flatten)]
-    pub place: Place,
-    #[command(flatten)]
-    pub client: Client,
-}
-
-#[derive(Args)]
-pub struct Wait {
-    #[command(flatten)]
-    pub subject: Subject,
-    /// The control plane to ask [default: 127.0.0.1:7071, else the one of `serve` on 127.0.0.1:7070]
-    #[arg(long, value_name = "URL")]
-    pub control_plane: Option<String>,
-    /// Wait for a hit on this daemon instead
-    #[arg(long, value_name = "URL")]
-    pub daemon: Option<String>,
-    /// Wait for at least this many nodes
-    #[arg(long, default_value_t = 1, value_name = "N")]
-    pub nodes: u32,
-    /// Give up after this long [default: never]
-    #[arg(long, value_parser = duration, value_name = "TIME")]
-    pub timeout: Option<Duration>,
-    #[command(flatten)]
-    pub client: Client,
-}
-
-#[derive(Args)]
-pub struct Ls {
-    /// List only this namespace
-    #[arg(short, long)]
-    pub namespace: Option<String>,
-    /// List a control plane's models instead of a node's
-    #[arg(long, value_name = "URL")]
-    pub control_plane: Option<String>,
-    #[command(flatten)]
-    pub place: Place,
-    #[command(flatten)]
-    pub client: Client,
-}
-
-#[derive(Args)]
-pub struct Subject {
-    /// A model's source, or its name
-    pub model: String,
-    /// The model's namespace [default: default]
-    #[arg(short, long)]
-    pub namespace: Option<String>,
-    #[command(flatten)]
-    pub filter: Filter,
-}
-
-#[derive(Args)]
-pub struct Place {
-    /// The daemon to ask [default: 127.0.0.1:7070 if one runs there, else the default cache folder]
-    #[arg(long, value_name = "URL")]
-    pub daemon: Option<String>,
-    /// Read this cache folder instead of asking a daemon
-    #[arg(long, value_parser = path, value_name = "DIR")]
-    pub cache_dir: Option<PathBuf>,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Files")]
-pub struct Filter {
-    /// Take only files that match; may be repeated
-    #[arg(long, value_name = "GLOB")]
-    pub include: Vec<String>,
-    /// Leave out files that match; may be repeated
-    #[arg(long, value_name = "GLOB")]
-    pub exclude: Vec<String>,
-    /// The digest that the one selected file must have
-    #[arg(long, value_name = "HEX")]
-    pub sha256: Option<String>,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Cache")]
-pub struct Cache {
-    /// The cache folder [default: ~/.cache/modelcache]
-    #[arg(long, value_parser = path, value_name = "DIR")]
-    pub cache_dir: Option<PathBuf>,
-    /// The most that the cache may hold, such as 500Gi or 80% [default: no limit]
-    #[arg(long, value_name = "SIZE")]
-    pub limit: Option<Amount>,
-    /// Start no download that would leave less than this free on the disk
-    #[arg(long, default_value = "1%", value_name = "SIZE")]
-    pub keep_free: Amount,
-    /// Fail a download after this long without headway
-    #[arg(long, default_value = "60s", value_parser = duration, value_name = "TIME")]
-    pub retry_for: Duration,
-    /// The most bytes a second to read from origins, such as 200M [default: no limit]
-    #[arg(long, value_name = "RATE")]
-    pub origin_bandwidth: Option<Rate>,
-    #[command(flatten)]
-    pub origins: OriginRules,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Peers")]
-pub struct Peers {
-    /// Where other daemons reach this one [default: the listening address, or the host name if that is 0.0.0.0]
-    #[arg(long, value_name = "HOST[:PORT]")]
-    pub advertise: Option<String>,
-    /// Nodes read from peers of their own zone where they can
-    #[arg(long, default_value = "", hide_default_value = true)]
-    pub zone: String,
-    /// The most bytes a second to read from peers, and as many to send to them [default: no limit]
-    #[arg(long, value_name = "RATE")]
-    pub peer_bandwidth: Option<Rate>,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Origins")]
-pub struct OriginRules {
-    /// Call only these hosts, such as huggingface.co,*.hf.co,minio:9000 [default: any]
-    #[arg(long, value_delimiter = ',', value_name = "HOSTS")]
-    pub allowed_origins: Vec<modelcache_origin::HostPattern>,
-    /// Call no loopback or link-local address; in Kubernetes this is always so
-    #[arg(long, value_parser = BoolishValueParser::new())]
-    pub deny_local_origins: bool,
-    /// Replace a connection that brings less than 32 KiB in this time
-    #[arg(long, default_value = "20s", value_parser = duration, value_name = "TIME")]
-    pub stall_timeout: Duration,
-}
-
-/// What a server shows to its callers.
-#[derive(Args)]
-#[command(next_help_heading = "Security")]
-pub struct Identity {
-    /// Serve TLS with this certificate chain
-    #[arg(long, requires = "tls_key", value_parser = path, value_name = "PEM")]
-    pub tls_cert: Option<PathBuf>,
-    /// The key of that certificate
-    #[arg(long, requires = "tls_cert", value_parser = path, value_name = "PEM")]
-    pub tls_key: Option<PathBuf>,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Security")]
-pub struct Access {
-    /// A file with the token that callers send and servers require
-    #[arg(long, value_parser = path, value_name = "FILE")]
-    pub token_file: Option<PathBuf>,
-    /// Do without TLS or a token on an address that other machines can reach
-    #[arg(long, value_parser = BoolishValueParser::new())]
-    pub insecure: bool,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Security")]
-pub struct Client {
-    /// Trust only this CA for modelcache's own servers
-    #[arg(long, value_parser = path, value_name = "PEM")]
-    pub tls_ca: Option<PathBuf>,
-    /// The name in the server's certificate, if it is not the address's
-    #[arg(long, value_name = "NAME")]
-    pub tls_server_name: Option<String>,
-    #[command(flatten)]
-    pub access: Access,
-}
-
-fn address(text: &str) -> Result<SocketAddr, &'static str> {
-    let full = match text.trim().rsplit_once(':') {
-        Some(("", port)) => format!("0.0.0.0:{port}"),
-        Some(("localhost", port)) => format!("127.0.0.1:{port}"),
-        _ => text.trim().into(),
-    };
-    full.parse().map_err(|_| "write an IP address and a port, like 127.0.0.1:7070")
-}
-
-/// A shell leaves the tilde in `--cache-dir=~/x` alone.
-fn path(text: &str) -> Result<PathBuf, &'static str> {
-    match text.strip_prefix("~/").zip(std::env::home_dir()) {
-        _ if text.is_empty() => Err("give a path"),
-        Some((rest, home)) => Ok(home.join(rest)),
-        None => Ok(text.into()),
-    }
-}
-
-/// A bare number is seconds.
-fn duration(text: &str) -> Result<Duration, &'static str> {
-    const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
-    let parsed = text.trim().parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text.trim()));
-    parsed
-        .ok()
-        .filter(|it| !it.is_zero() && *it <= LONGEST)
-        .ok_or("write a time between 1ms and a year, like 90s or 10m")
 }
 
 fn with_variables(command: clap::Command) -> clap::Command {
@@ -446,6 +273,11 @@ fn with_variables(command: clap::Command) -> clap::Command {
         None => arg,
     };
     command.mut_args(named).mut_subcommands(with_variables)
+}
+
+/// kubectl runs a plugin by the name of its file.
+pub fn is_plugin() -> bool {
+    std::env::args_os().next().is_some_and(|path| std::path::Path::new(&path).ends_with("kubectl-modelcache"))
 }
 
 pub fn command() -> clap::Command {

@@ -1,0 +1,39 @@
+//! Passes an admin's request to a daemon, and its answer back.
+
+use std::{collections::HashMap, sync::Mutex};
+
+use modelcache_manifest::{NodeName, Problem, Reason, Result};
+use modelcache_proto::fleet::{Errand, errand::Task, finish_errand_request::Outcome};
+use tokio::sync::oneshot;
+
+use super::Engine;
+
+#[derive(Default)]
+pub struct Errands(Mutex<HashMap<String, oneshot::Sender<Outcome>>>);
+
+impl Engine {
+    /// It takes as long as the daemon does, and fails when that disconnects.
+    pub async fn send_on_errand(&self, node: &NodeName, task: Task) -> Result<Outcome> {
+        let away =
+            || Problem::new(Reason::ControlPlaneUnavailable, "its daemon is not connected; see the node's conditions");
+        let to_daemon = self.node(node).and_then(|node| node.errands).ok_or_else(away)?;
+        // Only the daemon that is asked learns the id, so no other can answer.
+        let (id, (sender, outcome)) = (format!("{:032x}", fastrand::u128(..)), oneshot::channel());
+        {
+            let mut open = self.errands.0.lock().unwrap();
+            open.retain(|_, sender| !sender.is_closed());
+            open.insert(id.clone(), sender);
+        }
+        to_daemon.send(Errand { id, task: Some(task) }).await.map_err(|_| away())?;
+        tokio::select! {
+            Ok(outcome) = outcome => if let Outcome::Problem(problem) = outcome { Err(problem.into()) } else { Ok(outcome) },
+            () = to_daemon.closed() => Err(away()),
+        }
+    }
+
+    pub fn finish_errand(&self, id: &str, outcome: Outcome) {
+        if let Some(sender) = self.errands.0.lock().unwrap().remove(id) {
+            let _ = sender.send(outcome);
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! The checks of `doctor` that ask Kubernetes.
+
+use k8s_openapi::api::{
+    admissionregistration::v1::MutatingWebhookConfiguration,
+    apps::v1::Deployment,
+    core::v1::{Namespace, PersistentVolume, Pod},
+};
+use kube::{
+    Api, ResourceExt,
+    api::{ListParams, PostParams},
+};
+use modelcache_manifest::{Problem, Result};
+use modelcache_proto::v1::Check;
+use serde_json::json;
+
+use super::Cluster;
+use crate::{
+    decide::status::some_of,
+    kubernetes::{
+        api,
+        decide::is_deleted,
+        names::{COMPONENT, OURS, PRODUCT},
+        resources::group::CacheNodeGroup,
+        watches::label,
+    },
+};
+
+const NO_SUCH_MODEL: &str = "doctor-asks-for-no-model";
+
+impl Cluster {
+    pub async fn diagnose(&self) -> Vec<Check> {
+        let checks = [
+            ("groups", self.groups().await),
+            ("init namespace", self.init_namespace().await),
+            ("tenant", self.claims().await),
+        ];
+        checks.into_iter().map(|(name, outcome)| Check::new(name, outcome)).chain([self.webhook().await]).collect()
+    }
+
+    async fn groups(&self) -> Result<String> {
+        let groups =
+            api::call("list the groups", Api::<CacheNodeGroup>::all(self.client.clone()).list(&ListParams::default()))
+                .await?;
+        let trouble = |group: &CacheNodeGroup| {
+            let ready =
+                group.status.as_ref()?.conditions.iter().find(|it| it.r#type == "Ready" && it.status != "True")?;
+            Some(format!("the group {} is not ready, with {}: {}", group.name_any(), ready.reason, ready.message))
+        };
+        match groups.iter().find_map(trouble) {
+            Some(message) => Err(Problem::invalid(message)),
+            None if groups.items.is_empty() => Err(Problem::invalid("there is no CacheNodeGroup; create one")),
+            None => Ok(format!("all are ready: {}", some_of(groups.iter().map(ResourceExt::name_any)))),
+        }
+    }
+
+    async fn init_namespace(&self) -> Result<String> {
+        let deployment =
+            api::call("read the control plane's Deployment", self.at_home::<Deployment>().get(PRODUCT)).await?;
+        let containers = deployment.spec.into_iter().filter_map(|it| it.template.spec).flat_map(|it| it.containers);
+        let mut variables = containers.filter_map(|it| it.env).flatten();
+        let name =
+            variables.find(|it| it.name == "MODELCACHE_INIT_NAMESPACE").and_then(|it| it.value).unwrap_or_default();
+        let found =
+            api::call("read the init namespace", Api::<Namespace>::all(self.client.clone()).get_opt(&name)).await?;
+        match found.filter(|it| !is_deleted(it)).as_ref().map(|it| label(it, "pod-security.kubernetes.io/enforce")) {
+            Some(Some("privileged")) => Ok(format!("{name} exists, and admits the prepare Job")),
+            Some(_) => Err(Problem::invalid(format!(
+                "{name} may refuse the prepare Job; label it pod-security.kubernetes.io/enforce=privileged"
+            ))),
+            None => Err(Problem::invalid(format!(
+                "{name} has been deleted; run `helm upgrade --reuse-values` to put it back"
+            ))),
+        }
+    }
+
+    async fn claims(&self) -> Result<String> {
+        let readers = ListParams::default().labels(&format!("{OURS},{COMPONENT}=model"));
+        let volumes =
+            api::call("list the volumes", Api::<PersistentVolume>::all(self.client.clone()).list(&readers)).await?;
+        let is_usable = |it: &PersistentVolume| {
+            it.status.as_ref().is_some_and(|it| it.phase.as_deref() == Some("Bound"))
+                && it.spec.iter().flat_map(|it| it.mount_options.iter().flatten()).any(|option| option == "ro")
+        };
+        match some_of(volumes.iter().filter(|it| !is_deleted(*it) && !is_usable(it)).map(ResourceExt::name_any)) {
+            none if none.is_empty() => {
+                Ok(format!("all {} claims of models are bound and read-only", volumes.items.len()))
+            }
+            some => Err(Problem::invalid(format!(
+                "the volumes {some} are not bound and read-only; see their models' conditions"
+            ))),
+        }
+    }
+
+    /// Only our webhook would refuse this pod in those words. It is a dry run, so nothing is made.
+    async fn webhook(&self) -> Check {
+        let webhooks = Api::<MutatingWebhookConfiguration>::all(self.client.clone());
+        if let Ok(None) = api::bounded(webhooks.get_opt(PRODUCT)).await {
+            return Check::warning("webhook", "there is none, so labelled pods get no models; set webhook.enabled");
+        }
+        let pod: Pod = serde_json::from_value(json!({
+            "metadata": {
+                "name": "modelcache-doctor",
+                "labels": { "modelcache.dev/inject": "true" },
+                "annotations": { "modelcache.dev/models": NO_SUCH_MODEL },
+            },
+            "spec": { "containers": [{ "name": "none", "image": "none" }] },
+        }))
+        .expect("a fixed pod");
+        let dry_run = PostParams { dry_run: true, ..PostParams::default() };
+        let said = api::call("try a pod", self.at_home().create(&dry_run, &pod))
+            .await
+            .err()
+            .map(|it| it.message)
+            .unwrap_or_default();
+        let remedy = "check that the control plane runs, and that the API server can reach its port 7071";
+        match &said {
+            _ if said.contains("cannot create resource") => {
+                Check::warning("webhook", "not checked, since you may not create pods")
+            }
+            _ if said.contains(&format!("no model {NO_SUCH_MODEL}")) => {
+                Check::new("webhook", Ok::<_, &str>("the API server reaches it"))
+            }
+            _ => Check::new("webhook", Err::<&str, _>(format!("it did not answer ({said}); {remedy}"))),
+        }
+    }
+}

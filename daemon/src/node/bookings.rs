@@ -1,0 +1,101 @@
+//! What the downloads under way are about to store. Eviction spares it, and a namespace's limit counts it.
+
+use std::{
+    collections::HashMap,
+    sync::Mutex,
+    time::{Duration, SystemTime},
+};
+
+use modelcache_manifest::{Digest, ModelKey, PinId, Problem, Reason, Result, human};
+
+use super::{Node, copy::Copy};
+use crate::{eviction::Holds, store::Store};
+
+/// Fetch keys, each with its size.
+pub type Files = Vec<(Digest, u64)>;
+
+#[derive(Default)]
+pub struct Bookings {
+    open: Mutex<HashMap<(ModelKey, PinId), (SystemTime, Files)>>,
+    /// Two downloads must not both count on a namespace's last room.
+    admitting: tokio::sync::Mutex<()>,
+}
+
+pub struct Booking<'a> {
+    node: &'a Node,
+    id: (ModelKey, PinId),
+}
+
+impl Drop for Booking<'_> {
+    fn drop(&mut self) {
+        self.node.bookings.open.lock().unwrap().remove(&self.id);
+    }
+}
+
+impl Node {
+    pub(super) fn begin_booking(&self, copy: &Copy) -> Booking<'_> {
+        // A file's date comes from a coarser clock than ours.
+        let (id, since) = ((copy.key.clone(), copy.pin), SystemTime::now() - Duration::from_millis(20));
+        self.bookings.open.lock().unwrap().insert(id.clone(), (since, Vec::new()));
+        Booking { node: self, id }
+    }
+
+    /// It blocks.
+    pub(super) fn holds(&self, store: &Store) -> Holds {
+        let open: Vec<_> = self.bookings.open.lock().unwrap().values().cloned().collect();
+        let keys = open.iter().flat_map(|(_, files)| files).map(|(key, _)| *key);
+        Holds {
+            desired: self.view().desired.clone(),
+            in_use: self.in_use.borrow().clone().unwrap_or_default(),
+            booked: keys.flat_map(|key| store.led_to(key).map(|it| it.sha256).into_iter().chain([key])).collect(),
+            busy_since: open.iter().map(|(since, _)| *since).min(),
+            drops_pulled: false,
+        }
+    }
+}
+
+impl Booking<'_> {
+    /// Fails if the files would take their namespace beyond its limit.
+    pub async fn set(&self, files: Files) -> Result<()> {
+        let (node, namespace) = (self.node, self.id.0.namespace.clone());
+        let _admitting = node.bookings.admitting.lock().await;
+        if let Some(limit) = node.transfers.store.budget().per_namespace {
+            let others: Files = {
+                let open = node.bookings.open.lock().unwrap();
+                let others = open.iter().filter(|(id, _)| id.0.namespace == namespace && **id != self.id);
+                others.flat_map(|(_, (_, files))| files.clone()).collect()
+            };
+            let holds = Holds {
+                desired: node.view().desired.clone(),
+                in_use: node.in_use.borrow().clone().unwrap_or_default(),
+                ..Holds::default()
+            };
+            let own = files.clone();
+            let checking = node.with_store(move |store| {
+                let (inventory, limit) = (store.inventory()?, limit.of(store.capacity()?.total_bytes));
+                let kept = inventory
+                    .revisions
+                    .iter()
+                    .filter(|it| it.shelf.namespace() == namespace.as_str() && holds.keeps(it));
+                let stored =
+                    kept.flat_map(|it| &it.files).filter_map(|file| Some((*file, inventory.blobs.get(file)?.bytes)));
+                let by_content = |(key, size): (Digest, u64)| (store.led_to(key).map_or(key, |it| it.sha256), size);
+                let mut counted: HashMap<_, _> = stored.chain(others.into_iter().map(by_content)).collect();
+                let used: u64 = counted.values().sum();
+                counted.extend(own.into_iter().map(by_content));
+                let (needed, room) = (counted.values().sum::<u64>().saturating_sub(used), limit.saturating_sub(used));
+                let message = format!(
+                    "{} is needed, but the limit of namespace {namespace} leaves {}, with {} taken; remove one of its \
+                     models, or have an admin raise perNamespaceLimit",
+                    human(needed),
+                    human(room),
+                    human(used)
+                );
+                if needed > room { Err(Problem::new(Reason::NoSpace, message)) } else { Ok(()) }
+            });
+            checking.await?;
+        }
+        node.bookings.open.lock().unwrap().entry(self.id.clone()).and_modify(|(_, booked)| *booked = files);
+        Ok(())
+    }
+}
