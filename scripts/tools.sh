@@ -95,7 +95,7 @@ need_azurite() {
 need_grpcurl() { conda_tool grpcurl=1.9 grpcurl; }
 need_hf() { python_tool huggingface_hub==2.8.0 hf; }
 need_helm() { conda_tool kubernetes-helm=4.2 helm; }
-need_promtool() { conda_tool prometheus=2.34 promtool; }
+need_promtool() { debian_server prometheus promtool; }
 need_minio() { conda_tool minio-server=2025.01 minio; }
 # It brings the clouds' own SDKs along, which the tests upload with.
 need_kserve_storage() { python_tool kserve-storage==0.21.0 python kserve-python; }

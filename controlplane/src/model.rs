@@ -84,6 +84,8 @@ pub struct Run {
     pub id: Name,
     pub node: NodeName,
     pub stage: Stage,
+    /// Those that it started on. After a failure, others are a reason to start afresh.
+    pub terms: Digest,
     /// The last failure, until the writer runs again.
     pub failure: Option<Problem>,
     /// Of the attempts that count against the writer's limit.
@@ -99,10 +101,9 @@ pub enum Stage {
     /// The Job has been seen, so it must never be made again on that folder.
     Started,
     Written,
-    /// `at` is in seconds since 1970. Other `terms` are a reason to start afresh.
+    /// In seconds since 1970.
     Failed {
         at: u64,
-        terms: Digest,
     },
 }
 

@@ -40,10 +40,21 @@ impl Question {
     /// The best first. A name means the current revision; a source means any that was made for it.
     pub fn candidates<'a>(&self, desired: &'a Desired) -> Vec<Candidate<'a>> {
         let mut found = Vec::new();
-        for model in desired.models.iter().filter(|model| model.is_open_to(&self.namespace)) {
+        let asked =
+            if let Subject::Source(request) = &self.subject { request.source.to_string() } else { String::new() };
+        // Comparing sources in full is slow, and a node may have a thousand.
+        let may_fit = |model: &&Assignment| match &self.subject {
+            Subject::Name(name) => *name == model.key.name,
+            Subject::Source(_) => {
+                let is_near = |it: &Revision| {
+                    it.identity.source == asked || it.commit.as_ref().is_some_and(|it| asked.ends_with(it))
+                };
+                model.identity.source == asked || model.all_revisions().any(is_near)
+            }
+        };
+        for model in desired.models.iter().filter(may_fit).filter(|model| model.is_open_to(&self.namespace)) {
             match &self.subject {
-                Subject::Name(name) if *name == model.key.name => found.push((model, model.revisions.first())),
-                Subject::Name(_) => {}
+                Subject::Name(_) => found.push((model, model.revisions.first())),
                 Subject::Source(request) => {
                     let fits = |it: &&Revision| request.matches(&it.identity, it.commit.as_deref()) == Match::Exact;
                     // A branch has moved on from a replaced revision.

@@ -44,6 +44,12 @@ pub fn next_page(headers: &HeaderMap) -> Option<&str> {
     })
 }
 
+/// Of a challenge in WWW-Authenticate.
+pub fn parameter<'a>(challenge: &'a str, name: &str) -> Option<&'a str> {
+    let rest = challenge.split_once(&format!("{name}="))?.1;
+    rest.strip_prefix('"').map_or(rest.split([',', ' ']).next(), |quoted| quoted.split('"').next())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

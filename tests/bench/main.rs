@@ -1,6 +1,7 @@
 //! Measures modelcache beside its peers, and writes the figures into docs/performance.md. Start it with
 //! `tests/bench/run`.
 
+mod daemon;
 mod fleet;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../e2e/harness/mod.rs"]
@@ -13,6 +14,9 @@ mod lab;
 mod pod;
 mod pods;
 mod pull;
+mod scale;
+mod simulated;
+mod table;
 mod transport;
 
 use std::{fs, process::Command};
@@ -23,9 +27,12 @@ type Part = (&'static str, fn() -> String);
 const PARTS: &[Part] = &[
     ("pull", pull::measure),
     ("minio", pull::measure_from_minio),
+    ("shapes", pull::measure_other_shapes),
+    ("daemon", daemon::measure),
     ("fleet", fleet::measure),
     ("transport", transport::measure),
     ("pods", pods::measure),
+    ("scale", scale::measure),
 ];
 
 fn median(samples: impl IntoIterator<Item = f64>) -> f64 {
@@ -43,6 +50,13 @@ fn version(program: &str, args: &[&str]) -> String {
     let printed = String::from_utf8(Command::new(program).args(args).output().unwrap().stdout).unwrap();
     let mut words = printed.split(|c: char| c.is_whitespace() || c == '=').map(|word| word.trim_start_matches('v'));
     words.find(|word| word.starts_with(|c: char| c.is_ascii_digit())).unwrap_or("?").into()
+}
+
+/// `field` is a line of /proc/<pid>/status.
+fn memory_mib(process: &harness::Process, field: &str) -> f64 {
+    let status = fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
+    let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
 }
 
 fn machine() -> String {

@@ -11,11 +11,11 @@ use crate::{harness::*, lab::*, median, pod::Pod, verdict};
 const ROUNDS: usize = 7;
 
 /// Stops the cluster when it is dropped.
-struct Cluster;
+pub struct Cluster;
 
 impl Cluster {
-    fn start() -> Self {
-        assert!(Command::new(SCRIPT).arg("up").status().unwrap().success());
+    pub fn start(how: &str) -> Self {
+        assert!(Command::new(SCRIPT).arg(how).status().unwrap().success());
         Self
     }
 }
@@ -69,7 +69,7 @@ fn round(lab: &Lab, index: usize) -> [f64; 4] {
 }
 
 pub fn measure() -> String {
-    let _cluster = Cluster::start();
+    let _cluster = Cluster::start("up");
     let lab = turn();
     let rounds: Vec<_> = (0..ROUNDS).map(|index| round(&lab, index)).collect();
     let [waited, bare, claiming, labelled] = std::array::from_fn(|kind| median(rounds.iter().map(|round| round[kind])));

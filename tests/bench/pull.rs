@@ -1,22 +1,26 @@
-//! `modelcache pull` beside curl and `hf download`.
+//! `modelcache pull` beside other downloaders.
 
 use std::{
-    fmt::Write,
     fs,
     path::{Path, PathBuf},
     process::Command,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use crate::{
     harness::{BINARY, Content, Sandbox, TestOrigin},
-    median, verdict, version,
+    median,
+    table::Table,
+    version,
 };
 
 const TOTAL_MIB: u64 = 2048;
 const CAP: u64 = 40_000_000;
 const KSERVE: &str = "import sys, kserve_storage; kserve_storage.Storage.download(sys.argv[1], '.')";
+/// With the settings that huggingface_hub gave it.
+const HF_TRANSFER: &str = "import sys, hf_transfer\nfor url in sys.argv[1:]: hf_transfer.download(url, url.split('/')[-1], 100, 10 << 20, 3, 5)";
 const MOST_MEMORY_MIB: f64 = 192.0;
+const DISK: &str = "/var/tmp";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Tool {
@@ -25,11 +29,15 @@ enum Tool {
     Hf,
     S5cmd,
     Kserve,
+    HfTransfer,
+    Aria2,
+    Dd,
 }
 
 struct Bench {
     origin: TestOrigin,
     files: Vec<(String, Content)>,
+    scratch: PathBuf,
     output: PathBuf,
     source: String,
     variables: Vec<(&'static str, String)>,
@@ -46,15 +54,19 @@ impl Bench {
             let name = format!("part-{index}.safetensors");
             (name.clone(), Content::noise_on_disk(index, TOTAL_MIB / count, &scratch.join(name)))
         };
-        let (origin, files): (_, Vec<_>) = (TestOrigin::start(), (0..count).map(file).collect());
+        Self::of(scratch, (0..count).map(file).collect())
+    }
+
+    fn of(scratch: &Path, files: Vec<(String, Content)>) -> Self {
+        let (origin, source) = (TestOrigin::start(), "hf://bench/model".into());
         origin.push("bench/model", "main", &files.iter().map(|(name, it)| (name.as_str(), it)).collect::<Vec<_>>());
-        Self { origin, files, output: scratch.join("output"), source: "bench/model".into(), variables: Vec::new() }
+        Self { origin, files, scratch: scratch.into(), output: scratch.join("output"), source, variables: Vec::new() }
     }
 
     /// From an empty folder, in a fresh process. The files are compared afterwards.
     fn run(&self, tool: Tool) -> Figures {
         fs::create_dir(&self.output).unwrap();
-        warm_up_memory(&self.output.join("warm"));
+        warm_up_memory(&self.scratch.join("warm"));
         let mut command = Command::new("time");
         command.env_clear().env("PATH", std::env::var("PATH").unwrap()).env("HOME", &self.output);
         command.env("HF_ENDPOINT", self.origin.endpoint()).current_dir(&self.output).args(["-f", "%M", "-o", "peak"]);
@@ -68,6 +80,26 @@ impl Bench {
             Tool::Hf => command.args(["hf", "download", "bench/model", "--local-dir", ".", "--quiet"]),
             Tool::S5cmd => command.args(["s5cmd", "--log", "error", "cp", &format!("{}/*", self.source), "./"]),
             Tool::Kserve => command.args(["kserve-python", "-c", KSERVE, &self.source]),
+            Tool::HfTransfer => {
+                command.args(["hf-transfer-python", "-c", HF_TRANSFER]).args(self.files.iter().map(url))
+            }
+            Tool::Aria2 => {
+                let entry = |it: &(String, Content)| {
+                    format!("{}\n out={}\n checksum=sha-256={}\n", url(it), it.0, it.1.sha256())
+                };
+                fs::write(self.output.join("list"), self.files.iter().map(entry).collect::<String>()).unwrap();
+                command.args(["aria2c", "-q", "-x16", "-s16", "--file-allocation=none", "--input-file=list"])
+            }
+            Tool::Dd => {
+                let name = &self.files[0].0;
+                command.args([
+                    "dd",
+                    "bs=4M",
+                    "conv=fsync",
+                    &format!("if={}/{name}", self.scratch.display()),
+                    &format!("of={name}"),
+                ])
+            }
         };
         let started = Instant::now();
         let ran = command.output().expect("GNU time is installed");
@@ -102,50 +134,89 @@ fn warm_up_memory(scratch: &Path) {
     fs::remove_file(scratch).unwrap();
 }
 
+fn scratch() -> tempfile::TempDir {
+    tempfile::tempdir_in("/dev/shm").expect("/dev/shm has room for 7 GiB")
+}
+
+fn version_in_python(python: &str, package: &str) -> String {
+    version(python, &["-c", &format!("import importlib.metadata as it; print(it.version('{package}'))")])
+}
+
 pub fn measure() -> String {
-    let mut table =
-        "| 2 GiB | Measure | modelcache | Peer | Ratio | Target | |\n|---|---|---|---|---|---|---|\n".to_owned();
-    let mut row = |work: &str, measure: &str, [ours, theirs, ratio]: [String; 3], target: &str, is_met: bool| {
-        writeln!(table, "| {work} | {measure} | {ours} | {theirs} | {ratio} | {target} | {} |", verdict(is_met))
-            .unwrap();
-    };
-    let times = |ours: &Figures, theirs: &Figures, ratio: f64| {
-        [format!("{:.2} s", ours.seconds), format!("{:.2} s", theirs.seconds), format!("{ratio:.2}")]
-    };
+    let mut table = Table::new("2 GiB");
     for (work, count) in [("one file", 1), ("four files", 4)] {
-        eprintln!("{work}");
-        let scratch = tempfile::tempdir_in("/dev/shm").expect("/dev/shm has room for 4 GiB");
+        let scratch = scratch();
         let bench = Bench::new(scratch.path(), count);
-        let [ours, curl, hf] = bench.compare([Tool::Modelcache, Tool::Curl, Tool::Hf], 7);
-        let (slower, faster) = (ours.seconds / curl.seconds, hf.seconds / ours.seconds);
-        row(work, "time, against curl", times(&ours, &curl, slower), "at most 1.25", slower <= 1.25);
-        row(work, "speed, against hf", times(&ours, &hf, faster), "at least 2.5", faster >= 2.5);
-
+        let [ours, curl, hf_transfer, hf, kserve, aria2] =
+            bench.compare([Tool::Modelcache, Tool::Curl, Tool::HfTransfer, Tool::Hf, Tool::Kserve, Tool::Aria2], 5);
+        table.at_most(work, "curl", [ours.seconds, curl.seconds], 1.1);
+        for (name, peer, least) in [
+            ("hf_transfer", hf_transfer, 1.0),
+            ("hf", hf, 3.0),
+            ("kserve-storage", kserve, 3.0),
+            ("aria2c", aria2, 2.5),
+        ] {
+            table.faster(work, name, [ours.seconds, peer.seconds], least);
+        }
         bench.origin.behave(|manner| manner.bytes_per_second_per_connection = Some(CAP));
-        let [capped, capped_hf] = bench.compare([Tool::Modelcache, Tool::Hf], 3);
-        let faster = capped_hf.seconds / capped.seconds;
-        row(
-            work,
-            "speed at 40 MB/s a connection, against hf",
-            times(&capped, &capped_hf, faster),
-            "at least 10",
-            faster >= 10.0,
-        );
-
-        let memory = ours.memory_mib.max(capped.memory_mib);
-        let cells = [format!("{memory:.0} MiB"), format!("{:.0} MiB", hf.memory_mib), String::new()];
-        row(work, "peak memory, beside hf", cells, "at most 192 MiB", memory <= MOST_MEMORY_MIB);
+        let [capped, hf] = bench.compare([Tool::Modelcache, Tool::Hf], 3);
+        table.faster(&format!("{work}, capped"), "hf", [capped.seconds, hf.seconds], 20.0);
+        table.under(work, "peak memory", (ours.memory_mib.max(capped.memory_mib), "MiB"), MOST_MEMORY_MIB);
     }
+    format!(
+        "{table}\nWith curl {}, hf_transfer {}, hf {}, kserve-storage {} and aria2c {}.",
+        version("curl", &["-V"]),
+        version_in_python("hf-transfer-python", "hf_transfer"),
+        version("hf", &["version"]),
+        version_in_python("kserve-python", "kserve-storage"),
+        version("aria2c", &["--version"])
+    )
+}
 
-    format!("{table}\nWith curl {} and hf {}.", version("curl", &["-V"]), version("hf", &["version"]))
+pub fn measure_other_shapes() -> String {
+    let (mut table, scratch, disk) = (Table::new("Work"), scratch(), tempfile::tempdir_in(DISK).unwrap());
+    let bench = Bench { output: disk.path().join("output"), ..Bench::new(scratch.path(), 1) };
+    let [ours, dd] = bench.compare([Tool::Modelcache, Tool::Dd], 5);
+    table.at_most("2 GiB to the disk", "`dd conv=fsync`", [ours.seconds, dd.seconds], 1.15);
+
+    let mut sandbox = Sandbox::new();
+    sandbox.set("HF_ENDPOINT", &bench.origin.endpoint());
+    let file = sandbox.pull("bench/model").join(&bench.files[0].0).display().to_string();
+    let time = |program, args: &[&str]| {
+        let (started, ran) = (Instant::now(), sandbox.command(program, args).output().unwrap());
+        assert!(ran.status.success());
+        started.elapsed().as_secs_f64()
+    };
+    let round = |_| {
+        [time(BINARY, &["verify", "--cache-dir", ".cache/modelcache"]), time("openssl", &["dgst", "-sha256", &file])]
+    };
+    let rounds: Vec<_> = (0..5).map(round).collect();
+    table.faster(
+        "`verify` of 2 GiB",
+        "`openssl dgst -sha256`",
+        [0, 1].map(|side| median(rounds.iter().map(|it| it[side]))),
+        1.7,
+    );
+    drop(sandbox);
+
+    let large = vec![("large".into(), Content::zeros_on_disk(20 << 10, &disk.path().join("large")))];
+    let large = Bench { output: disk.path().join("output"), ..Bench::of(scratch.path(), large) };
+    table.under("20 GiB to the disk", "peak memory", (large.run(Tool::Modelcache).memory_mib, "MiB"), MOST_MEMORY_MIB);
+
+    let small = Bench::of(
+        scratch.path(),
+        (0..5000).map(|index| (format!("{index}.bin"), Content::noise(index, 4096))).collect(),
+    );
+    small.origin.behave(|manner| manner.delay = Duration::from_millis(20));
+    let [ours, hf] = small.compare([Tool::Modelcache, Tool::Hf], 3);
+    table.faster("5,000 files of 4 KiB", "hf", [ours.seconds, hf.seconds], 3.0);
+    format!("{table}\nWith OpenSSL {}.", version("openssl", &["version"]))
 }
 
 pub fn measure_from_minio() -> String {
-    let mut table =
-        "| 2 GiB from MinIO | Measure | modelcache | Peer | Ratio | Target | |\n|---|---|---|---|---|---|---|\n"
-            .to_owned();
+    let mut table = Table::new("2 GiB from MinIO");
     for (work, count) in [("one file", 1), ("four files", 4)] {
-        let (scratch, sandbox) = (tempfile::tempdir_in("/dev/shm").unwrap(), Sandbox::new());
+        let (scratch, sandbox) = (scratch(), Sandbox::new());
         let (mut bench, minio) =
             (Bench::new(scratch.path(), count), sandbox.site().minio(&[("MINIO_API_ODIRECT", "off")]));
         for (name, content) in &bench.files {
@@ -157,21 +228,8 @@ pub fn measure_from_minio() -> String {
                 .concat();
         let [ours, s5cmd, kserve] =
             bench.compare([Tool::Modelcache, Tool::S5cmd, Tool::Kserve], 5).map(|it| it.seconds);
-        let (slower, faster) = (ours / s5cmd, kserve / ours);
-        writeln!(
-            table,
-            "| {work} | time, against s5cmd | {ours:.2} s | {s5cmd:.2} s | {slower:.2} | at most 1.2 | {} |",
-            verdict(slower <= 1.2)
-        )
-        .unwrap();
-        writeln!(
-            table,
-            "| {work} | speed, against kserve-storage | {ours:.2} s | {kserve:.2} s | {faster:.2} | at least 2 | {} |",
-            verdict(faster >= 2.0)
-        )
-        .unwrap();
+        table.at_most(work, "s5cmd", [ours, s5cmd], 1.2);
+        table.faster(work, "kserve-storage", [ours, kserve], 2.0);
     }
-    let kserve =
-        version("kserve-python", &["-c", "import importlib.metadata as it; print(it.version('kserve-storage'))"]);
-    format!("{table}\nWith s5cmd {} and kserve-storage {kserve}.", version("s5cmd", &["version"]))
+    format!("{table}\nWith s5cmd {}.", version("s5cmd", &["version"]))
 }

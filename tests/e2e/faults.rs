@@ -224,3 +224,11 @@ fn a_pull_that_has_a_copy_does_not_sit_out_a_long_429() {
     assert_says(&ran.stderr, &["may be out of date"]);
     model.assert_in(ran.folder());
 }
+
+#[test]
+fn a_large_file_comes_whole_in_long_ranges_through_cuts() {
+    let (sandbox, content) = (Sandbox::new(), Content::noise(1, 517 * MIB + 1));
+    sandbox.origin.inject(Fault::CutAfter(3 * MIB as u64 + 5).on("w.bin").after(20).times(9));
+    assert!(content.is_in(&sandbox.pull(&sandbox.origin.put("w.bin", &content)).join("w.bin")));
+    assert!(sandbox.origin.bytes_sent() < content.size() + MIB as u64);
+}

@@ -2,6 +2,9 @@
 
 mod bad_input;
 mod buckets;
+mod budget;
+#[cfg(target_os = "linux")]
+mod chaos;
 mod chart;
 #[cfg(target_os = "linux")]
 mod cluster;
@@ -10,16 +13,20 @@ mod convert;
 mod copies;
 mod crashes;
 mod credentials;
+#[cfg(target_os = "linux")]
+mod durability;
 mod faults;
 mod fleet;
 mod grpc;
 mod harness;
 mod identity;
+mod monitoring;
 mod mounts;
 mod network;
 mod peers;
 mod real_hub;
 mod registries;
+mod repair;
 mod security;
 mod sharing;
 mod web;

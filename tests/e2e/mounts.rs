@@ -1,43 +1,8 @@
-//! Full and read-only disks: a real tmpfs, in a mount namespace of the test's own.
+//! Full and read-only disks.
 
 use std::fs;
 
 use crate::harness::*;
-
-/// The mount ends with the process that holds its namespace.
-struct Disk<'a> {
-    sandbox: &'a Sandbox,
-    holder: Process,
-    root: String,
-}
-
-impl<'a> Disk<'a> {
-    fn new(sandbox: &'a Sandbox, size: &str) -> Self {
-        let script =
-            format!("mkdir disk && mount -t tmpfs -o size={size} tmpfs disk && echo mounted >&2 && exec sleep 600");
-        let mut holder = sandbox.spawn_program("unshare", &["--map-root-user", "--mount", "sh", "-c", &script]);
-        holder.logged("mounted");
-        Self { root: format!("/proc/{}/root{}", holder.id(), sandbox.path("disk")), sandbox, holder }
-    }
-
-    fn remount(&self, options: &str) {
-        let (holder, options, point) =
-            (self.holder.id().to_string(), format!("remount,{options}"), self.sandbox.path("disk"));
-        let args =
-            ["--target", &holder, "--user", "--mount", "--preserve-credentials", "mount", "-o", &options, &point];
-        self.sandbox.spawn_program("nsenter", &args).finish().succeeds();
-    }
-
-    fn fill(&self) -> String {
-        let path = format!("{}/filler", self.root);
-        assert_eq!(fs::write(&path, vec![1; 64 * MIB]).unwrap_err().kind(), std::io::ErrorKind::StorageFull);
-        path
-    }
-
-    fn cache(&self) -> String {
-        format!("{}/cache", self.root)
-    }
-}
 
 #[test]
 fn a_model_that_does_not_fit_is_refused_before_a_byte_moves() {
@@ -147,4 +112,47 @@ fn a_name_that_resolves_to_a_local_address_is_denied_with_a_proxy_and_without() 
     }
     assert!(sandbox.origin.requests().is_empty());
     pull(&[], &[]).succeeds();
+}
+
+#[test]
+fn a_model_that_does_not_fit_waits_blocks_nobody_and_goes_on_by_eviction() {
+    let sandbox = Sandbox::new();
+    let [_, second, small] =
+        [("first", 9), ("second", 8), ("small", 1)].map(|(it, size)| sandbox.model(&format!("o/{it}"), size * MIB));
+    let (disk, control_plane) = (Disk::new(&sandbox, "18m"), sandbox.control_plane());
+    let args = [
+        "daemon",
+        "--control-plane",
+        &control_plane.address,
+        "--cache-dir",
+        &disk.cache(),
+        "--evict",
+        "--keep-free",
+        "2Mi",
+    ];
+    let daemon = sandbox.server(&args);
+    control_plane.cache("first", 1);
+    control_plane.assign("second", "o/second", "default");
+    assert_says(
+        &control_plane.await_condition("second", "Stalled=True/NoSpace"),
+        &["8.0 MiB is needed", "MiB free, and keeps 2.0 MiB"],
+    );
+    control_plane.cache("small", 1);
+
+    control_plane.unassign("first");
+    control_plane.await_condition("second", "Ready=True/Cached");
+    assert_eq!(daemon.metric("modelcache_evictions_total"), 1);
+
+    // Something else fills the disk. What is not assigned makes way, and what is assigned is served.
+    let unassigned = daemon.hit(json!({ "name": "second" }));
+    control_plane.unassign("second");
+    eventually("the daemon has heard", || daemon.lookup(json!({ "name": "second" }))["hit"] == false);
+    second.assert_in(&unassigned);
+    fs::write(format!("{}/../filler", disk.cache()), vec![1; 8 * MIB]).unwrap();
+    eventually("it is evicted", || daemon.metric("modelcache_evicted_bytes_total") >> 20 == 17);
+    assert_eq!(daemon.metric("modelcache_space_bytes{kind=\"excess\"}"), 0);
+    disk.fill();
+    small.assert_in(daemon.hit(json!({ "name": "small" })));
+    let doctor = sandbox.run(&["doctor", "--control-plane", &control_plane.address]).fails(1, &[]);
+    assert_says(&doctor.stdout, &["beyond its limit or keepFree; free some space", "No space left"]);
 }

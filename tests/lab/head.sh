@@ -51,7 +51,7 @@ END
   await "the API server" kubectl get --raw /readyz
   kube-controller-manager --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0 \
     --root-ca-file "$pki/ca.crt" --service-account-private-key-file "$pki/tokens.key" \
-    --node-monitor-grace-period 25s --flex-volume-plugin-dir "$PWD/flex" >controller-manager.log 2>&1 &
+    --controllers "${CONTROLLERS:-*}" --node-monitor-grace-period 25s --flex-volume-plugin-dir "$PWD/flex" >controller-manager.log 2>&1 &
   kube-scheduler --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0 >scheduler.log 2>&1 &
   coredns -conf Corefile >coredns.log 2>&1 &
   wait

@@ -450,10 +450,11 @@ spec:
                   local:
                     path: /var/lib/modelcache
                     prepare: true
+                  scrub: {}
                 description: Where the cache is on each node, and how large it may grow.
                 properties:
                   keepFree:
-                    description: "No download starts that would leave less than this free: a size or a percentage. 15% by default."
+                    description: "No download starts that would leave less than this free, and with less the daemon evicts what it can: a size or a percentage. 15% by default."
                     x-kubernetes-preserve-unknown-fields: true
                   limit:
                     description: "The most that the cache may hold on a node: a size such as 3Ti, or a percentage of the disk. No limit by default."
@@ -484,6 +485,21 @@ spec:
                           Whether a Job in the init namespace creates the folder and sets its owner. If
                           false, the folder must exist, and nothing privileged runs.
                         type: boolean
+                    type: object
+                  perNamespaceLimit:
+                    description: "The most that one namespace may have assigned or in use on a node: a size, or a percentage of the limit. No limit by default."
+                    x-kubernetes-preserve-unknown-fields: true
+                  scrub:
+                    default: {}
+                    description: How the daemon reads its files again, to find bits that have flipped.
+                    properties:
+                      every:
+                        description: How often each file is read, such as 24h. 7d by default.
+                        nullable: true
+                        type: string
+                      rate:
+                        description: Bytes a second. 50M by default.
+                        x-kubernetes-preserve-unknown-fields: true
                     type: object
                 type: object
               tolerations:

@@ -15,7 +15,7 @@ const LONGEST_PAUSE_SECONDS: u64 = 300;
 pub struct Writer {
     /// Why it cannot run at all.
     pub obstacle: Option<Problem>,
-    /// Changes with the model, the writer or the Secret. `None` until the Secret has been read, and nothing moves.
+    /// Changes with the model, its groups, the writer or the Secret. `None` until the Secret has been read, and nothing moves.
     pub terms: Option<Digest>,
     pub attempts: u32,
     pub most_bytes: Option<u64>,
@@ -71,7 +71,7 @@ pub fn advance(
     }
     let Some(present_terms) = writer.terms else { return previous.cloned() };
     let carried = match previous {
-        Some(run @ Run { stage: Stage::Failed { at, terms }, failures, .. }) if *terms == present_terms => {
+        Some(run @ Run { stage: Stage::Failed { at }, terms, failures, .. }) if *terms == present_terms => {
             let pause = (FIRST_PAUSE_SECONDS << (*failures).saturating_sub(1).min(10)).min(LONGEST_PAUSE_SECONDS);
             if *failures >= writer.attempts || now < at + pause {
                 return Some(run.clone());
@@ -79,7 +79,7 @@ pub fn advance(
             Some(run)
         }
         Some(Run { stage: Stage::Failed { .. }, .. }) | None => None,
-        Some(run) => match follow(run, writer, members, (now, present_terms)) {
+        Some(run) => match follow(run, writer, members, now) {
             None => Some(run),
             going_on => return going_on,
         },
@@ -95,17 +95,25 @@ pub fn advance(
         return previous.filter(|run| matches!(run.stage, Stage::Failed { .. })).cloned();
     };
     let (failure, failures) = carried.map_or((None, 0), |run| (run.failure.clone(), run.failures));
-    Some(Run { pin: target.pin, id, node: host.name.clone(), stage: Stage::Opening, failure, failures })
+    Some(Run {
+        pin: target.pin,
+        id,
+        node: host.name.clone(),
+        stage: Stage::Opening,
+        terms: present_terms,
+        failure,
+        failures,
+    })
 }
 
 /// `None` if its node is lost, which is not the writer's fault.
-fn follow(run: &Run, writer: &Writer, members: &[Member], (now, terms): (u64, Digest)) -> Option<Run> {
+fn follow(run: &Run, writer: &Writer, members: &[Member], now: u64) -> Option<Run> {
     let host = members.iter().find(|it| it.name == run.node)?;
     let folder = host.copy(run.pin).filter(|copy| copy.run.as_ref() == Some(&run.id)).map(|copy| &copy.state);
     let fail = |problem: &Problem| Run {
-        stage: Stage::Failed { at: now, terms },
+        stage: Stage::Failed { at: now },
         failure: Some(problem.clone().about(format!("on {}", run.node))),
-        failures: run.failures + u32::from(!is_of_start(problem)),
+        failures: run.failures + u32::from(!is_of_start(problem) && run.stage != Stage::Opening),
         ..run.clone()
     };
     let at = |stage| Run { stage, ..run.clone() };
@@ -133,14 +141,14 @@ pub fn trouble(run: Option<&Run>, (target, writer): (&Revision, &Writer), member
     }
     let Problem { reason, message } = run.failure.as_ref()?;
     let (failures, attempts) = (run.failures, writer.attempts);
-    Some(match run.failure.as_ref().filter(|it| is_of_start(it)) {
+    Some(match run.failure.as_ref().filter(|it| is_of_start(it) || failures == 0) {
         Some(problem) => lasting(problem),
         None if failures < attempts => Trouble {
             problem: Problem::new(*reason, format!("{message} (attempt {failures} of {attempts})")),
             is_retried: true,
         },
         None => {
-            let remedy = "it runs again when the model is refreshed, or its spec, Secret or writer changes";
+            let remedy = "it runs again when the model is refreshed, or its spec, Secret, writer or group changes";
             lasting(&Problem::new(*reason, format!("{message} (attempt {failures} of {attempts}; {remedy})")))
         }
     })
@@ -247,6 +255,17 @@ mod tests {
         assert_eq!((story.step(), is_retried(&story)), ("roomy Failed 2".into(), false));
         story.writer.terms = Some(Digest::of("2"));
         assert_eq!(story.step(), "tight Opening 0");
+    }
+
+    #[test]
+    fn neither_a_full_disk_at_the_start_nor_a_run_on_outdated_terms_uses_up_the_attempts() {
+        let mut story = Story::new();
+        story.writer.attempts = 1;
+        story.step();
+        assert_eq!(story.report(CopyState::Failed(Problem::new(Reason::NoSpace, "full"))), "roomy Failed 0");
+        story.step();
+        story.writer.terms = Some(Digest::of("mended"));
+        assert_eq!([story.attempt(Reason::WriterFailed), story.step()], ["tight Failed 1", "roomy Opening 0"]);
     }
 
     #[test]

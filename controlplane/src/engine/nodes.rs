@@ -64,7 +64,10 @@ pub struct Session {
 impl Node {
     fn take(&mut self, report: NodeReport) -> Vec<ModelKey> {
         let mut copies: HashMap<_, Vec<_>> = HashMap::new();
-        report.copies.into_iter().for_each(|copy| copies.entry(copy.key.clone()).or_default().push(copy));
+        report
+            .copies
+            .into_iter()
+            .for_each(|copy| copies.entry(copy.key.clone()).or_insert_with(|| Vec::with_capacity(1)).push(copy));
         let differs = |key: &&ModelKey| copies.get(key) != self.copies.get(key);
         let altered = copies.keys().chain(self.copies.keys()).filter(differs).cloned().collect();
         (self.capacity, self.copies) = (report.capacity, Arc::new(copies));
@@ -124,6 +127,12 @@ impl Engine {
     fn announce_nodes(&self) {
         self.models.lock().unwrap().values().for_each(|entry| entry.wake.notify_one());
         self.nodes_changed.send_replace(());
+    }
+
+    /// How long each stream and each model rests between two rounds of work. A round costs more with every node, and
+    /// there are more changes, so without it the load would grow with the square.
+    pub fn rest(&self) -> Duration {
+        Duration::from_millis(self.nodes.lock().unwrap().len().saturating_sub(16).min(2000) as u64)
     }
 
     pub fn node(&self, name: &NodeName) -> Option<Node> {

@@ -59,7 +59,7 @@ pub async fn run(engine: Arc<Engine>, entry: Arc<Entry>, stored: Status) {
     loop {
         let rest = steward.step().await;
         let woken = async {
-            tokio::time::sleep(BREATH).await;
+            tokio::time::sleep(BREATH + steward.engine.rest()).await;
             tokio::time::timeout(rest, steward.entry.wake.notified()).await
         };
         tokio::select! {

@@ -130,6 +130,8 @@ impl Replica {
             secrets: writer_secrets::WriterSecrets::new(client.clone(), settings.namespace.clone()),
             metrics: self.metrics.clone(),
             collected_at: None,
+            described_at: Default::default(),
+            last_described: 0,
             refusals: Default::default(),
         };
         let leading = async {

@@ -8,7 +8,7 @@ use std::{
 
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
-use modelcache_manifest::{ModelKey, Problem};
+use modelcache_manifest::{CopyState, ModelKey, Problem};
 use tokio::sync::watch;
 
 use super::{
@@ -42,6 +42,9 @@ const TICK: Duration = Duration::from_secs(2);
 /// The collector also runs whenever there is garbage.
 const COLLECT_EVERY: Duration = Duration::from_secs(600);
 
+const NODE_WRITES_PER_PASS: usize = 64;
+const GAP_PER_NODE: Duration = Duration::from_millis(100);
+
 pub struct Reconciler {
     pub settings: Settings,
     pub watches: Watches,
@@ -53,6 +56,9 @@ pub struct Reconciler {
     /// Why the API server has turned down a step for a model.
     pub refusals: HashMap<(ModelKey, Purpose), Problem>,
     pub collected_at: Option<Instant>,
+    pub described_at: HashMap<String, Instant>,
+    /// A place in the list of nodes.
+    pub last_described: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -131,11 +137,34 @@ impl Reconciler {
         for (subject, steps) in needs.steps {
             self.refusals.extend(self.writer.write(&steps).await.map(|refusal| (subject, refusal)));
         }
-        let mut steps = tidy::warm_labels(&world);
-        steps.extend(tidy::node_records(&world));
-        steps.extend(fleet.seats.values().filter_map(|seat| health::node_status(seat, &world)));
-        self.writer.write(&steps).await;
+        self.writer.write(&tidy::node_records(&world)).await;
+        self.describe_nodes(&world).await;
         self.collect(needs.leftovers.into_iter().chain(garbage::steps(&world, &needs.runs)).collect()).await;
+    }
+
+    /// These are the largest and the most frequent writes, so they take turns, and a node that is fetching waits for its.
+    async fn describe_nodes(&mut self, world: &World<'_>) {
+        let (nodes, mut steps) = (&world.cluster.nodes, Vec::new());
+        let gap = GAP_PER_NODE * nodes.len().saturating_sub(8) as u32;
+        self.described_at.retain(|_, at| at.elapsed() < gap);
+        for _ in 0..nodes.len() {
+            self.last_described = (self.last_described + 1) % nodes.len();
+            let (node, before) = (&nodes[self.last_described], steps.len());
+            let name = node.name_any();
+            let mut copies = world.daemons.get(&name).into_iter().flat_map(|it| it.copies.values().flatten());
+            if self.described_at.contains_key(&name)
+                && copies.any(|it| matches!(it.state, CopyState::Queued | CopyState::Fetching))
+            {
+                continue;
+            }
+            steps.extend(tidy::warm_labels(node, world));
+            steps.extend(world.fleet.seats.get(&name).and_then(|seat| health::node_status(seat, world)));
+            self.described_at.extend((steps.len() > before).then(|| (name, Instant::now())));
+            if steps.len() >= NODE_WRITES_PER_PASS {
+                break;
+            }
+        }
+        self.writer.write(&steps).await;
     }
 
     async fn collect(&mut self, garbage: Vec<Step>) {

@@ -67,7 +67,7 @@ pub async fn uninstall(settings: Settings) -> Result<Vec<String>> {
             continue;
         }
         let (mut steps, mut waits) = (garbage::steps(&world, &HashSet::new()), Vec::new());
-        steps.extend(tidy::warm_labels(&world));
+        steps.extend(cluster.nodes.iter().filter_map(|node| tidy::warm_labels(node, &world)));
         for group in &cluster.groups {
             let plan = teardown::plan(group, manner, &world);
             steps.extend(plan.steps);

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream::BoxStream};
-use modelcache_manifest::{ModelKey, Name, NodeName, PinId, Problem, Reason, quoted};
+use modelcache_manifest::{Digest, ModelKey, Name, NodeName, PinId, Problem, Reason, quoted};
 use modelcache_proto::{
     chunks::{self, Joiner},
     fleet::{self, RevisionRef, fleet_server::Fleet},
@@ -188,11 +188,15 @@ async fn send_changes(
     assignments.mark_changed();
     routes.mark_changed();
     let (mut last_desired, mut last_directions) = (None, None);
+    let mut has_just_assigned = false;
     loop {
+        // Else a stream of assignments would keep the routes back.
+        let is_routes_turn = std::mem::take(&mut has_just_assigned) && routes.has_changed().unwrap_or(false);
         // Assignments go first, so that a daemon knows each revision that a route names.
         let (message, last) = tokio::select! {
             biased;
-            _ = assignments.changed() => {
+            _ = assignments.changed(), if !is_routes_turn => {
+                has_just_assigned = true;
                 let (passport_version, in_use) = (engine.passport_version(), engine.in_use(node).map(Into::into));
                 let desired = (&engine.desired(node, group)).into();
                 (fleet::ConnectResponse { passport_version, in_use, ..desired }, &mut last_desired)
@@ -203,9 +207,12 @@ async fn send_changes(
             }
             _ = routes.changed() => (directions(engine, node), &mut last_directions),
         };
-        if last.as_ref() != Some(&message) {
-            desires.send(Ok(last.insert(message).clone())).await.ok()?;
+        // A copy of each node's last message would be most of our memory.
+        let digest = Some(Digest::of(prost::Message::encode_to_vec(&message)));
+        if std::mem::replace(last, digest) != digest {
+            desires.send(Ok(message)).await.ok()?;
         }
+        tokio::time::sleep(engine.rest()).await;
     }
 }
 

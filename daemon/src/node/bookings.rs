@@ -2,17 +2,28 @@
 
 use std::{
     collections::HashMap,
-    sync::Mutex,
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, SystemTime},
 };
 
-use modelcache_manifest::{Digest, ModelKey, PinId, Problem, Reason, Result, human};
+use modelcache_manifest::{Digest, ModelKey, Pin, PinId, Problem, Reason, Result, Seal, human};
 
 use super::{Node, copy::Copy};
 use crate::{eviction::Holds, store::Store};
 
 /// Fetch keys, each with its size.
 pub type Files = Vec<(Digest, u64)>;
+
+/// The seal knows the sizes that the origin did not give.
+pub fn files_of(pin: &Pin, seal: Option<&Seal>) -> Files {
+    let size = |index: usize| pin.files()[index].size.or_else(|| Some(seal?.files.get(index)?.size)).unwrap_or(0);
+    let files: HashMap<_, _> =
+        pin.files().iter().enumerate().map(|(index, it)| (pin.fetch_key(it), size(index))).collect();
+    files.into_iter().collect()
+}
 
 #[derive(Default)]
 pub struct Bookings {
@@ -24,6 +35,7 @@ pub struct Bookings {
 pub struct Booking<'a> {
     node: &'a Node,
     id: (ModelKey, PinId),
+    was_refused: AtomicBool,
 }
 
 impl Drop for Booking<'_> {
@@ -37,7 +49,7 @@ impl Node {
         // A file's date comes from a coarser clock than ours.
         let (id, since) = ((copy.key.clone(), copy.pin), SystemTime::now() - Duration::from_millis(20));
         self.bookings.open.lock().unwrap().insert(id.clone(), (since, Vec::new()));
-        Booking { node: self, id }
+        Booking { node: self, id, was_refused: false.into() }
     }
 
     /// It blocks.
@@ -55,6 +67,11 @@ impl Node {
 }
 
 impl Booking<'_> {
+    /// No eviction would help, since evictable files do not count against a namespace.
+    pub fn was_refused(&self) -> bool {
+        self.was_refused.load(Relaxed)
+    }
+
     /// Fails if the files would take their namespace beyond its limit.
     pub async fn set(&self, files: Files) -> Result<()> {
         let (node, namespace) = (self.node, self.id.0.namespace.clone());
@@ -93,7 +110,7 @@ impl Booking<'_> {
                 );
                 if needed > room { Err(Problem::new(Reason::NoSpace, message)) } else { Ok(()) }
             });
-            checking.await?;
+            checking.await.inspect_err(|_| self.was_refused.store(true, Relaxed))?;
         }
         node.bookings.open.lock().unwrap().entry(self.id.clone()).and_modify(|(_, booked)| *booked = files);
         Ok(())

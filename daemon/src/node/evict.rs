@@ -29,7 +29,7 @@ pub enum Goal {
 
 impl Node {
     /// Only on the control plane's present word. Where that knows no pods, only if the daemon was told that it may.
-    fn may_evict(&self) -> bool {
+    pub(super) fn may_evict(&self) -> bool {
         if self.is_in_cluster {
             self.in_use.borrow().is_some()
         } else {
@@ -47,15 +47,18 @@ impl Node {
     /// Returns how far the cache is still beyond its budget.
     pub(super) async fn trim_to_budget(self: &Arc<Self>) -> Result<u64> {
         let excess = || self.with_store(|store| store.shortfall(&[]));
-        match excess().await? {
-            1.. if self.may_evict() && self.evict_unasked(Goal::Budget).await => excess().await,
-            bytes => Ok(bytes),
+        while excess().await? > 0 {
+            if !self.may_evict() || !self.evict_unasked(Goal::Budget).await {
+                // Another task may have evicted meanwhile.
+                return excess().await;
+            }
         }
+        Ok(0)
     }
 
     pub(super) async fn keep_within_budget(self: Arc<Self>) {
         loop {
-            let is_stuck = self.trim_to_budget().await != Ok(0) && self.may_evict();
+            let is_stuck = self.may_evict() && self.trim_to_budget().await != Ok(0);
             tokio::time::sleep(if is_stuck { REST_WHEN_STUCK } else { MEASURE_EVERY }).await;
         }
     }

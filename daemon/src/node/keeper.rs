@@ -1,7 +1,6 @@
 //! The task that makes one copy whole, and keeps trying until it is.
 
 use std::{
-    collections::HashMap,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -13,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Node,
+    bookings::{Booking, files_of},
     copy::Copy,
     view::{links_to, record_of},
 };
@@ -55,7 +55,7 @@ impl Node {
                 Ok(Some(record)) => {
                     copy.set_ready(record.clone());
                     self.changed.send_replace(());
-                    self.offer_late_seal(&copy, &record).await
+                    Box::pin(self.offer_late_seal(&copy, &record)).await
                 }
                 Err(problem) => {
                     if copy.last_failure().as_ref() != Some(&problem) {
@@ -125,7 +125,8 @@ impl Node {
             return Ok(None);
         }
         let stop = copy.stop.child_token();
-        let mut downloading = std::pin::pin!(self.download(copy, revision, &stop));
+        // Boxed, or every resting keeper would have room for it.
+        let mut downloading = Box::pin(self.download(copy, revision, &stop));
         tokio::select! {
             outcome = &mut downloading => outcome.map(Some),
             () = copy.until_unwanted() => {
@@ -151,7 +152,7 @@ impl Node {
 
     /// From the disk alone: the copy is whole, or the files that it lacks are still stored.
     async fn restore(&self, copy: &Copy, revision: &Revision) -> Option<Record> {
-        let (shelf, revision) = (copy.shelf(), revision.clone());
+        let (shelf, revision, _slot) = (copy.shelf(), revision.clone(), self.restoring_slots.acquire().await);
         self.with_store(move |store| {
             let republish = |record| store.publish(&store.begin()?, &shelf, record);
             let record = record_of(store, &shelf, &revision)?;
@@ -196,8 +197,7 @@ impl Node {
         let (_slot, pin, seal, given) = stop.run_until_cancelled(asking).await.ok_or_else(stopped)??;
         let credentials = given.as_ref().map(|given| self.credentials_given(given));
         let (credentials, supplier) = (credentials.map_err(Clone::clone), Arc::new(self.supplier(copy)?));
-        let files: HashMap<_, _> = pin.files().iter().map(|it| (pin.fetch_key(it), it.size.unwrap_or(0))).collect();
-        let (files, booking): (Vec<_>, _) = (files.into_iter().collect(), self.begin_booking(copy));
+        let (files, booking) = (files_of(&pin, seal.as_ref()), self.begin_booking(copy));
         booking.set(files.clone()).await?;
         let (shelf, name) = (copy.shelf(), copy.pin.revision());
         let remains = &self.with_store(move |store| store.remains(&shelf, &name)).await;
@@ -217,8 +217,11 @@ impl Node {
         let mut failures = 0;
         loop {
             failures += 1;
-            match self.fetch_and_publish(copy, revision, (order.clone(), &supplier), seal.clone()).await {
-                Err(problem) if problem.reason == Reason::NoSpace && self.make_room(&files, failures).await => {}
+            match self.fetch_and_publish(copy, revision, (order.clone(), &supplier, &booking), seal.clone()).await {
+                Err(problem)
+                    if problem.reason == Reason::NoSpace
+                        && !booking.was_refused()
+                        && self.make_room(&files, failures).await => {}
                 outcome => return outcome,
             }
         }
@@ -228,7 +231,7 @@ impl Node {
         &self,
         copy: &Copy,
         revision: &Revision,
-        (order, supplier): (Order<'_>, &Supplier),
+        (order, supplier, booking): (Order<'_>, &Supplier, &Booking<'_>),
         mut seal: Option<Seal>,
     ) -> Result<Record> {
         let Order { pin, stop, .. } = order;
@@ -245,6 +248,9 @@ impl Node {
                 standing => seal = standing,
             }
         };
+        if pin.files().iter().any(|file| file.size.is_none()) {
+            booking.set(files_of(pin, Some(&fetched.seal))).await?;
+        }
         let record = self.transfers.publish(fetched, (copy.shelf(), revision.clone()), order).await?;
         tracing::info!(model = %copy.key, revision = %record.name(), "ready, {}", human(record.revision.bytes));
         Ok(record)

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use modelcache_manifest::{CopyState, Desired, NodeReport, Reason, Result};
+use modelcache_manifest::{CopyState, Desired, ModelKey, NodeReport, PinId, Reason, Result, Route};
 use modelcache_origin::backoff;
 use modelcache_proto::fleet::{self, ConnectRequest, ConnectResponse, Hello};
 use tokio::sync::mpsc;
@@ -18,6 +18,8 @@ use super::Node;
 use crate::peers::Directions;
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(500);
+/// Each report is whole, so a node with many models sends fewer.
+const REST_PER_COPY: Duration = Duration::from_millis(5);
 const CAPACITY_EVERY: Duration = Duration::from_secs(15);
 
 /// What outlives one connection.
@@ -99,6 +101,7 @@ impl Node {
                 }
                 self.in_use.send_replace(None);
                 self.adopt(desired).await;
+                self.admit_readers(&self.directions.borrow().routes);
             }
             self.in_use.send_replace(in_use);
         }
@@ -109,12 +112,16 @@ impl Node {
             self.transfers.origins.pause(pause.origin, Duration::from_millis(pause.milliseconds));
         }
         let routes: HashMap<_, _> = directions.routes.into_iter().map(fleet::Route::parse).collect::<Result<_>>()?;
+        self.admit_readers(&routes);
+        self.directions.send_replace(Directions { routes, is_connected: true });
+        Ok(())
+    }
+
+    fn admit_readers(&self, routes: &HashMap<(ModelKey, PinId), Route>) {
         let view = self.view();
         routes
             .iter()
             .for_each(|(revision, route)| view.find(revision).into_iter().for_each(|copy| copy.allow(&route.readers)));
-        self.directions.send_replace(Directions { routes, is_connected: true });
-        Ok(())
     }
 
     async fn keep_reporting(&self, hello: Hello, reports: mpsc::Sender<ConnectRequest>) -> Infallible {
@@ -140,6 +147,8 @@ impl Node {
                     })
                     .await;
                 sent = report;
+                tokio::time::sleep((REST_PER_COPY * sent.copies.len().saturating_sub(4) as u32).min(PROGRESS_EVERY))
+                    .await;
             }
             tokio::select! {
                 _ = tokio::time::timeout(if is_busy { PROGRESS_EVERY } else { CAPACITY_EVERY }, changes.changed()) => {}

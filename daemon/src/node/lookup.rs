@@ -9,8 +9,11 @@ use super::{Node, copy::Copy, view::View};
 use crate::{
     offline,
     question::{Question, miss},
-    store::Condition,
+    store::{Condition, Store},
 };
+
+/// This many `stat` calls take less time than waking another thread for them.
+const FILES_INSPECTED_IN_PLACE: usize = 32;
 
 pub enum Basis {
     Nothing,
@@ -87,11 +90,13 @@ impl Node {
         let report = copy.report(revision);
         let (reason, message) = match (copy.record(), &report.state) {
             (Some(record), _) => {
-                let shelf = copy.shelf();
-                let hit = self.with_store(move |store| {
+                let (shelf, is_small) = (copy.shelf(), record.files().len() <= FILES_INSPECTED_IN_PLACE);
+                let inspect = move |store: &Store| {
                     (store.inspect(&shelf, &record) == Condition::Whole).then(|| offline::hit(store, &shelf, &record))
-                });
-                if let Some(hit) = hit.await {
+                };
+                if let Some(hit) =
+                    if is_small { inspect(&self.transfers.store) } else { self.with_store(inspect).await }
+                {
                     return hit;
                 }
                 self.found_changed(copy, "lookup");

@@ -87,6 +87,8 @@ pub struct Node {
     changed: watch::Sender<()>,
     fetch_slots: Semaphore,
     awaited_slots: Semaphore,
+    /// At a start, every keeper looks at the disk, and each would take a thread.
+    restoring_slots: Semaphore,
     tasks: TaskTracker,
     shutdown: CancellationToken,
     _lock: DaemonLock,
@@ -124,6 +126,7 @@ impl Node {
             changed: watch::Sender::new(()),
             fetch_slots: Semaphore::new(MODELS_AT_ONCE),
             awaited_slots: Semaphore::new(MODELS_AT_ONCE),
+            restoring_slots: Semaphore::new(2 * MODELS_AT_ONCE),
             tasks: TaskTracker::new(),
             shutdown,
             _lock: lock,

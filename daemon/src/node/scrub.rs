@@ -11,7 +11,7 @@ use modelcache_proto::v1::{VerifiedModel, VerifyRequest};
 use super::{Node, copy::Copy};
 use crate::{
     offline::{all_cores, verdict},
-    store::{Condition, Flaw, Record},
+    store::{Condition, Flaw, Record, Store},
 };
 
 /// Pods that mount a claim ask for no lookup, so nothing else would notice a missing file.
@@ -101,26 +101,42 @@ impl Node {
     }
 
     pub(super) async fn verify(&self, asked: VerifyRequest) -> Vec<VerifiedModel> {
-        let (view, mut results, _one_at_a_time) = (self.view(), Vec::new(), self.verifying.lock().await);
+        let (view, mut results, one_at_a_time) = (self.view(), Vec::new(), self.verifying.lock().await);
         for (_, copy) in view.copies().filter(|(_, copy)| crate::offline::is_asked(&asked, &copy.shelf())) {
-            let Some((record, flaws)) = self.scrub(copy, all_cores(), |_| ()).await else { continue };
-            let mut result = verdict(&copy.shelf(), &record, &flaws);
-            if asked.repair && !flaws.is_empty() {
-                let failure = self.await_repair(copy).await;
-                (result.repaired, result.message) = (failure.is_none(), failure.unwrap_or_default());
-            }
-            results.push(result);
+            let (shelf, name) = (copy.shelf(), copy.pin.revision());
+            let unrepaired = move |store: &Store| {
+                let record = store.record(&shelf, &name)?;
+                Some(verdict(&shelf, &record, &store.known_flaws(&shelf, &record)))
+                    .filter(|it| !it.damaged_files.is_empty())
+            };
+            let result = match self.scrub(copy, all_cores(), |_| ()).await {
+                Some((record, flaws)) => Some(verdict(&copy.shelf(), &record, &flaws)),
+                None => self.with_store(unrepaired).await,
+            };
+            results.extend(result.map(|result| (copy, result)));
         }
-        results
+        drop(one_at_a_time);
+        for (copy, result) in results.iter_mut().filter(|(_, it)| !it.damaged_files.is_empty()) {
+            let failure =
+                if asked.repair { self.await_repair(copy).await } else { copy.last_failure().map(|it| it.message) };
+            (result.repaired, result.message) = (asked.repair && failure.is_none(), failure.unwrap_or_default());
+        }
+        results.into_iter().map(|(_, result)| result).collect()
     }
 
-    /// Gives the first failure.
+    /// Has it tried now, and gives the next failure.
     async fn await_repair(&self, copy: &Copy) -> Option<String> {
-        copy.ask();
-        let mut changes = self.changed.subscribe();
+        let (mut changes, failures) = (self.changed.subscribe(), copy.failures());
+        if copy.record().is_none() {
+            copy.ask();
+            copy.wake.notify_one();
+        }
         while copy.record().is_none() {
-            if let Some(problem) = copy.last_failure() {
+            if let Some(problem) = copy.last_failure().filter(|_| copy.failures() != failures) {
                 return Some(problem.message);
+            }
+            if self.view().writing(copy).is_some() {
+                return Some("no node has it whole, so its writer runs again; see the model's status".into());
             }
             if copy.stop.run_until_cancelled(changes.changed()).await.is_none() {
                 return Some("it is no longer assigned to this node".into());

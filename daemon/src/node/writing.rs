@@ -1,12 +1,21 @@
 //! The node's part in a writer's run: it opens the folder, watches it grow, and publishes what was written.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use modelcache_manifest::{Digest, Name, Problem, Reason, Result, Revision, Staging, Traffic, human};
 
-use super::{Node, copy::Copy};
+use super::{
+    Node,
+    bookings::{Booking, files_of},
+    copy::Copy,
+};
 use crate::store::Record;
 
+/// While the daemon cannot evict, as during a change of leader.
+const EXCESS_BORNE_FOR: Duration = Duration::from_secs(20);
 const MEASURE_EVERY: Duration = Duration::from_millis(250);
 
 impl Node {
@@ -26,9 +35,9 @@ impl Node {
                 continue;
             };
             let outcome = self.host(copy, revision, &run).await;
-            let folder = run.clone();
-            if let Err(problem) = self.with_store(move |store| store.close_run(&folder)).await {
-                tracing::warn!(model = %copy.key, "{problem}");
+            match outcome {
+                Err(_) => self.in_background(self.clone().stunt(copy.clone(), run.clone())),
+                Ok(_) => self.close_run(run.clone()).await,
             }
             copy.set_run((!matches!(outcome, Ok(None))).then_some(run));
             if !matches!(outcome, Ok(None)) {
@@ -38,12 +47,32 @@ impl Node {
         Ok(None)
     }
 
+    async fn close_run(&self, run: Name) {
+        if let Err(problem) = self.with_store(move |store| store.close_run(&run)).await {
+            tracing::warn!("{problem}");
+        }
+    }
+
+    fn staging(&self, copy: &Copy, run: &Name) -> Option<Staging> {
+        self.view().writing(copy)?.staging.clone().filter(|it| it.run == *run)
+    }
+
+    /// Only the control plane can stop a Job, and a removed file would grow unseen. So until then they are emptied.
+    async fn stunt(self: Arc<Self>, copy: Arc<Copy>, run: Name) {
+        while self.staging(&copy, &run).is_some() {
+            let folder = run.clone();
+            self.with_store(move |store| store.empty_run(&folder)).await;
+            tokio::time::sleep(MEASURE_EVERY).await;
+        }
+        self.close_run(run).await;
+    }
+
     /// `None` if the run was called off.
     async fn host(self: &Arc<Self>, copy: &Arc<Copy>, revision: &Revision, run: &Name) -> Result<Option<Record>> {
         let (mut is_open, booking, mut booked) = (false, self.begin_booking(copy), 0);
+        let mut within_budget_at = Instant::now();
         loop {
-            let staging = self.view().writing(copy).and_then(|it| it.staging.clone()).filter(|it| it.run == *run);
-            let Some(Staging { run, most_bytes, is_written }) = staging else { return Ok(None) };
+            let Some(Staging { run, most_bytes, is_written }) = self.staging(copy, run) else { return Ok(None) };
             let (must_open, folder) = (!is_open && !is_written, run.clone());
             let measuring = self.with_store(move |store| {
                 if must_open { store.open_run(&folder) } else { Ok(()) }.map(|()| store.bytes_written(&folder))
@@ -56,7 +85,9 @@ impl Node {
             if bytes > std::mem::replace(&mut booked, bytes) {
                 booking.set(vec![(Digest::of(run.as_str()), bytes)]).await?;
             }
-            if let excess @ 1.. = self.trim_to_budget().await? {
+            let excess = self.trim_to_budget().await?;
+            within_budget_at = if excess == 0 { Instant::now() } else { within_budget_at };
+            if excess > 0 && (self.may_evict() || within_budget_at.elapsed() > EXCESS_BORNE_FOR) {
                 let (bytes, excess) = (human(bytes), human(excess));
                 let message = format!(
                     "with {bytes} written, the cache is {excess} beyond its budget; free some space, or raise the limit"
@@ -69,19 +100,29 @@ impl Node {
                 self.changed.send_replace(());
             }
             if is_written {
-                return self.publish_written(copy, revision, run).await.map(Some);
+                match self.publish_written(copy, revision, run, &booking).await {
+                    Err(problem) if problem.reason == Reason::ControlPlaneUnavailable => {}
+                    outcome => return outcome.map(Some),
+                }
             }
             tokio::time::sleep(MEASURE_EVERY).await;
         }
     }
 
-    async fn publish_written(&self, copy: &Copy, revision: &Revision, run: Name) -> Result<Record> {
+    async fn publish_written(
+        &self,
+        copy: &Copy,
+        revision: &Revision,
+        run: Name,
+        booking: &Booking<'_>,
+    ) -> Result<Record> {
         let (pin, identity) = (self.fleet.pin(copy).await?, revision.identity.clone());
         let taking = self.with_store(move |store| {
             let activity = store.begin()?;
             store.take_written(&activity, &run, &pin, &identity).map(|seal| (seal, pin, activity))
         });
         let (seal, pin, activity) = taking.await?;
+        booking.set(files_of(&pin.clone().with_files_of(&seal)?, Some(&seal))).await?;
         if self.commit(copy, &pin, &seal).await?.is_some() {
             let message = "no node has this revision any more, and the writer now gives other files; refresh the model";
             return Err(Problem::new(Reason::SourceChanged, message));

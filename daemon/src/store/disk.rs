@@ -5,6 +5,15 @@ use std::{
     io::{self, ErrorKind, Write},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
+    time::SystemTime,
+};
+
+use nix::{
+    fcntl::AT_FDCWD,
+    sys::{
+        stat::{UtimensatFlags, utimensat},
+        time::TimeSpec,
+    },
 };
 
 use modelcache_manifest::{Problem, Reason, Result};
@@ -54,6 +63,12 @@ pub fn remove(path: &Path) -> Result<()> {
 pub fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
     let listing = absent_is_none(fs::read_dir(folder)).doing("list", folder)?.into_iter().flatten();
     listing.map(|entry| entry.map(|entry| entry.path()).doing("list", folder)).collect()
+}
+
+/// By path, since a damaged file may not open.
+pub fn set_date(path: &Path, date: SystemTime) -> io::Result<()> {
+    let date = TimeSpec::from_duration(date.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default());
+    Ok(utimensat(AT_FDCWD, path, &date, &date, UtimensatFlags::NoFollowSymlink)?)
 }
 
 pub fn sync_folder(path: &Path) -> Result<()> {

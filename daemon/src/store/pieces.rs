@@ -150,6 +150,16 @@ impl Store {
         record.files().iter().filter_map(flaw).collect()
     }
 
+    /// The files of a copy that is not ready, which are missing or known to be wrong. It reads none.
+    pub fn known_flaws(&self, shelf: &Shelf, record: &Record) -> Vec<Flaw> {
+        let folder = self.folder_or_aside(shelf, record);
+        let is_right = |file: &SealedFile| {
+            folder.join(&file.path).metadata().is_ok_and(|it| it.len() == file.size && blobs::is_stamped(&it))
+        };
+        let wrong = record.files().iter().filter(|file| folder.is_dir() && !is_right(file));
+        wrong.map(|file| Flaw { path: file.path.clone(), sha256: file.sha256, inode: None }).collect()
+    }
+
     /// Makes every model that links to that very file a miss, until it is replaced. Its bytes are left alone.
     pub fn condemn(&self, shelf: &Shelf, record: &Record, flaw: &Flaw) -> Result<()> {
         let paths = record.files().iter().filter(|file| file.sha256 == flaw.sha256);
@@ -161,9 +171,7 @@ impl Store {
     fn condemn_at(&self, path: &Path, sha256: Digest, inode: Option<u64>) -> Result<()> {
         let is_it = |path: &Path| path.symlink_metadata().is_ok_and(|found| Some(found.ino()) == inode);
         if is_it(path) {
-            File::open(path)
-                .and_then(|it| it.set_modified(SystemTime::UNIX_EPOCH + blobs::CONDEMNED))
-                .doing("mark", path)?;
+            disk::set_date(path, SystemTime::UNIX_EPOCH + blobs::CONDEMNED).doing("mark", path)?;
         }
         if is_it(&self.layout.blob(sha256)) { disk::remove(&self.layout.blob(sha256)) } else { Ok(()) }
     }

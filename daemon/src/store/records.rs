@@ -82,7 +82,7 @@ impl Store {
 
     /// Dates the record, which is what eviction goes by. A failure only makes the revision look older.
     pub fn note_use(&self, shelf: &Shelf, revision: &str) {
-        let _ = File::open(self.layout.record(shelf, revision)).and_then(|file| file.set_modified(SystemTime::now()));
+        let _ = disk::set_date(&self.layout.record(shelf, revision), SystemTime::now());
     }
 
     /// When all its files were last read: by a scrub, or on their way in.

@@ -1,7 +1,7 @@
 //! A model's folder, as pods see it: its revisions, the links to them, and notices.
 
 use std::{
-    fs::{self, File, Permissions},
+    fs::{self, Permissions},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     time::SystemTime,
@@ -84,9 +84,11 @@ impl Store {
 
     /// The date of a revision's folder says until when a pod could have got it through a link.
     fn date_linked(&self, shelf: &Shelf, name: &str) -> Result<()> {
-        let link = self.layout.shelf(shelf).join(name);
-        let dated = File::open(&link).and_then(|folder| folder.set_modified(SystemTime::now()));
-        disk::absent_is_none(dated).map(drop).doing("date", &link)
+        let Some(revision) = self.linked(shelf, name) else { return Ok(()) };
+        let folders = [self.layout.shelf(shelf).join(&revision), self.layout.aside(shelf, &revision)];
+        folders
+            .iter()
+            .try_for_each(|it| disk::absent_is_none(disk::set_date(it, SystemTime::now())).map(drop).doing("date", it))
     }
 
     /// Lets waiting pods start on a published revision.

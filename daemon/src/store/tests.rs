@@ -248,3 +248,16 @@ fn a_partial_file_that_nobody_takes_up_goes_after_a_week() {
     };
     assert!(is_kept_after(6) && !is_kept_after(8));
 }
+
+#[test]
+fn a_damaged_revision_that_stops_being_current_is_dated_like_any_other() {
+    let folder = tempfile::tempdir().unwrap();
+    let (store, shelf) = (Store::open(folder.path(), Budget::UNLIMITED).unwrap(), Shelf::Pulled("m".parse().unwrap()));
+    let (_activity, old) = (store.begin().unwrap(), store.layout.shelf(&shelf).join("r1"));
+    disk::create_folders(&old).unwrap();
+    store.set_current(&shelf, "r1").unwrap();
+    disk::set_date(&old, std::time::UNIX_EPOCH).unwrap();
+    store.set_aside(&shelf, "r1").unwrap();
+    store.set_current(&shelf, "r2").unwrap();
+    assert!(store.published().unwrap()[0].last_current > std::time::UNIX_EPOCH);
+}

@@ -5,7 +5,7 @@
 use std::{
     collections::HashSet,
     fs::{self, File, Permissions},
-    os::unix::fs::{MetadataExt, PermissionsExt},
+    os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
@@ -120,6 +120,21 @@ impl Store {
 
     pub fn bytes_written(&self, run: &Name) -> u64 {
         bytes_in(&self.layout.run(run), |_| true)
+    }
+
+    /// Frees the space of a run that has failed, while its writer may still have the files open.
+    pub fn empty_run(&self, run: &Name) {
+        let _ = disk::remove(&self.layout.run_marker(run));
+        let (folder, flags) = (self.layout.run(run), nix::libc::O_NOFOLLOW | nix::libc::O_NONBLOCK);
+        let _ = walk(&folder, true, |path, found| {
+            // A stamped file may be in the store. The writer may also have put a link in the way since we looked.
+            let file = File::options().write(true).custom_flags(flags).open(path).ok();
+            let is_seen = |file: &File| {
+                file.metadata().is_ok_and(|it| it.ino() == found.ino() && it.is_file() && !blobs::is_stamped(&it))
+            };
+            file.filter(is_seen).inspect(|file| drop(file.set_len(0)));
+            Ok(())
+        });
     }
 
     /// The marker goes first, so a folder that is half removed never passes for a writer's output.

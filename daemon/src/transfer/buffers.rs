@@ -13,7 +13,8 @@ use crate::hashing::PIECE_BYTES;
 
 const SHARED_BYTES: usize = 96 << 20;
 /// Each model has this much to itself, so that models whose origins hang cannot stop the others.
-const OWN_BYTES: usize = 8 << 20;
+const OWN_BYTES: usize = LONGEST_SPAN;
+pub const LONGEST_SPAN: usize = 4 * PIECE_BYTES;
 /// A shorter piece is not worth a pooled buffer.
 const SMALL_BYTES: usize = 128 << 10;
 
@@ -38,6 +39,9 @@ pub struct Buffer {
     _permit: OwnedSemaphorePermit,
 }
 
+/// The pieces of one request.
+pub struct Span(pub Vec<Buffer>);
+
 impl Pool {
     pub fn new() -> Arc<Self> {
         Arc::new(Self { budget: Arc::new(Semaphore::new(SHARED_BYTES)), spare: Mutex::default() })
@@ -60,24 +64,49 @@ impl Pool {
 }
 
 impl Allowance {
-    /// Callers are served in order. A file that asks lowest offset first therefore cannot block itself.
     pub async fn buffer(&self, capacity: usize) -> Result<Buffer> {
-        let is_small = capacity <= SMALL_BYTES;
-        let cost = if is_small { capacity } else { PIECE_BYTES } as u32;
+        Ok(self.span(capacity).await?.0.remove(0))
+    }
+
+    /// Callers are served in order, and get all or nothing. A file that asks lowest offset first therefore cannot block
+    /// itself, nor two files each other.
+    pub async fn span(&self, bytes: usize) -> Result<Span> {
+        let cost_of = |capacity| if capacity <= SMALL_BYTES { capacity } else { PIECE_BYTES };
+        let capacities = (0..bytes.max(1)).step_by(PIECE_BYTES).map(|start| (bytes - start).min(PIECE_BYTES));
+        let cost = capacities.clone().map(cost_of).sum::<usize>() as u32;
         let take = async |budget: &Arc<Semaphore>| budget.clone().acquire_many_owned(cost).await.expect("never closed");
-        let permit = tokio::select! {
+        let mut permit = tokio::select! {
             biased;
             own = take(&self.budget) => own,
             shared = take(&self.pool.budget) => shared,
         };
-        Ok(Buffer {
-            pool: self.pool.clone(),
-            mapped: if is_small { None } else { Some(self.pool.mapping()?) },
-            small: vec![0; if is_small { capacity } else { 0 }],
-            length: 0,
-            capacity,
-            _permit: permit,
-        })
+        let buffer = |capacity| {
+            let is_small = capacity <= SMALL_BYTES;
+            Ok(Buffer {
+                pool: self.pool.clone(),
+                mapped: if is_small { None } else { Some(self.pool.mapping()?) },
+                small: vec![0; if is_small { capacity } else { 0 }],
+                length: 0,
+                capacity,
+                _permit: permit.split(cost_of(capacity)).expect("the costs add up"),
+            })
+        };
+        capacities.map(buffer).collect::<Result<_>>().map(Span)
+    }
+}
+
+impl Span {
+    pub fn len(&self) -> usize {
+        self.0.iter().map(|buffer| buffer.len()).sum()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.0.iter().all(|buffer| buffer.room() == 0)
+    }
+
+    /// Takes as much as fits, and returns how much that was.
+    pub fn fill(&mut self, bytes: &[u8]) -> usize {
+        self.0.iter_mut().fold(0, |taken, buffer| taken + buffer.fill(&bytes[taken..]))
     }
 }
 

@@ -2,7 +2,10 @@
 
 use std::{
     ops::Range,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -13,7 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     Lanes,
-    buffers::{Allowance, Buffer},
+    buffers::{Allowance, Buffer, LONGEST_SPAN, Span},
     pipeline::Pipeline,
     progress::FileProgress,
 };
@@ -27,6 +30,11 @@ use crate::{
 
 /// An attempt that brings less than this before it fails has made no headway.
 const HEADWAY_BYTES: usize = 32 << 10;
+
+/// Each request costs the origin too. Once one has brought a piece this soon, a quarter of the connections will do.
+const QUICK_PIECE: Duration = Duration::from_millis(20);
+/// A smaller file gains more from having all its pieces under way.
+const LONG_SPANS_FROM: u64 = 512 << 20;
 
 type Source = Arc<dyn FileSource>;
 
@@ -51,7 +59,7 @@ pub enum End {
 }
 
 enum Piece {
-    Filled(Buffer),
+    Filled(Span),
     /// The server ignored the range.
     WholeFile(Box<Body>),
 }
@@ -77,18 +85,21 @@ impl Lead {
 
 /// How long a piece usually takes. One slow connection holds up all behind it, so it is replaced.
 #[derive(Default)]
-pub struct Pace(Mutex<Option<Duration>>);
+pub struct Pace {
+    usual: Mutex<Option<Duration>>,
+    is_quick: AtomicBool,
+}
 
 impl Pace {
     fn note(&self, took: Duration) {
-        let mut usual = self.0.lock().unwrap();
+        let mut usual = self.usual.lock().unwrap();
         *usual = Some(usual.map_or(took, |usual| (usual * 7 + took) / 8));
     }
 
     /// Doubles with each replacement, in case the whole link has slowed.
     fn is_straggling(&self, took: Duration, replacements: u32) -> bool {
         let allowed = |usual: Duration| (usual * 10).max(Duration::from_secs(3)) * (1 << replacements.min(10));
-        self.0.lock().unwrap().is_some_and(|usual| took > allowed(usual))
+        self.usual.lock().unwrap().is_some_and(|usual| took > allowed(usual))
     }
 }
 
@@ -124,24 +135,33 @@ impl Reader {
         let (first, own_lead) = (pipeline.length(), Lead::new(size, self.lead.supplier.clone()));
         let start_pieces = async move {
             let (ranges_work, mut is_first) = (Arc::new(Notify::new()), true);
-            for start in (first..size).step_by(PIECE_BYTES) {
-                let range = start..size.min(start + PIECE_BYTES as u64);
-                let length = (range.end - start) as usize;
+            let mut next = first;
+            while next < size {
+                let is_long = size >= LONG_SPANS_FROM
+                    && self.pace.is_quick.load(Relaxed)
+                    && self.remains.lock().unwrap().is_none();
+                let (start, length) =
+                    (next, (size - next).min(if is_long { LONGEST_SPAN } else { PIECE_BYTES } as u64) as usize);
+                next += length as u64;
                 if let Some((buffer, _)) = self.salvage(start, length).await {
                     let _ = started.send((
-                        AbortOnDropHandle::new(tokio::spawn(async { Ok(Piece::Filled(buffer)) })),
+                        AbortOnDropHandle::new(tokio::spawn(async { Ok(Piece::Filled(Span(vec![buffer]))) })),
                         (None, None),
                     ));
                     continue;
                 }
                 let lead = (own_lead.take(length).await, self.lead.take(length).await);
                 self.lanes.origin.admit(length).await;
-                let buffer = self.memory.buffer(length).await?;
-                let piece = tokio::spawn(self.clone().piece(source.clone(), range, buffer, ranges_work.clone()));
+                let span = self.memory.span(length).await?;
+                let piece = tokio::spawn(self.clone().piece(source.clone(), start..next, span, ranges_work.clone()));
                 let _ = started.send((AbortOnDropHandle::new(piece), lead));
                 if std::mem::take(&mut is_first) {
                     // Else a server that ignores ranges would start to send the whole file fifty times.
                     ranges_work.notified().await;
+                    if size >= LONG_SPANS_FROM {
+                        // Among fifty others, no piece would show how quick it can be.
+                        let _ = tokio::time::timeout(QUICK_PIECE, ranges_work.notified()).await;
+                    }
                 }
             }
             drop(started);
@@ -150,7 +170,7 @@ impl Reader {
         let pass_on_pieces = async {
             while let Some((piece, _lead)) = in_order.recv().await {
                 match joined(piece).await? {
-                    Piece::Filled(buffer) => pipeline.push(buffer)?,
+                    Piece::Filled(span) => span.0.into_iter().try_for_each(|buffer| pipeline.push(buffer))?,
                     Piece::WholeFile(body) => return Ok(Some(body)),
                 }
             }
@@ -166,21 +186,21 @@ impl Reader {
         self: Arc<Self>,
         source: Source,
         range: Range<u64>,
-        mut buffer: Buffer,
+        mut span: Span,
         ranges_work: Arc<Notify>,
     ) -> Result<Piece> {
-        let (mut failures, mut replacements) = (0, 0);
-        while buffer.room() > 0 {
-            let before = buffer.len();
+        let (mut failures, mut replacements, asked_at) = (0, 0, Instant::now());
+        while !span.is_full() {
+            let before = span.len();
             let outcome = match source.open(Some(range.start + before as u64..range.end)).await {
                 Ok(body) if !body.is_range() => return Ok(Piece::WholeFile(Box::new(body))),
                 Ok(body) => {
                     ranges_work.notify_one();
-                    self.receive(body, &mut buffer, &mut replacements).await
+                    self.receive(body, &mut span, &mut replacements).await
                 }
                 Err(problem) => Err(problem),
             };
-            if outcome.is_ok() || buffer.len() - before >= HEADWAY_BYTES {
+            if outcome.is_ok() || span.len() - before >= HEADWAY_BYTES {
                 self.patience.progressed();
                 failures = 0;
             }
@@ -189,13 +209,18 @@ impl Reader {
                 failures += 1;
             }
         }
-        Ok(Piece::Filled(buffer))
+        if span.len() == PIECE_BYTES && asked_at.elapsed() < QUICK_PIECE {
+            self.pace.is_quick.store(true, Relaxed);
+            ranges_work.notify_one();
+        }
+        Ok(Piece::Filled(span))
     }
 
-    async fn receive(&self, mut body: Body, buffer: &mut Buffer, replacements: &mut u32) -> Result<()> {
-        let (started, before) = (Instant::now(), buffer.len());
+    async fn receive(&self, mut body: Body, span: &mut Span, replacements: &mut u32) -> Result<()> {
+        let (started, before) = (Instant::now(), span.len());
+        let pieces = span.0.len() as u32;
         let straggling = async {
-            while !self.pace.is_straggling(started.elapsed(), *replacements) {
+            while !self.pace.is_straggling(started.elapsed() / pieces, *replacements) {
                 tokio::time::sleep(Duration::from_millis(500)).await;
             }
             *replacements += 1;
@@ -204,7 +229,7 @@ impl Reader {
         };
         let receiving = async {
             while let Some(chunk) = body.next().await? {
-                self.progress.receive(buffer.fill(&chunk));
+                self.progress.receive(span.fill(&chunk));
             }
             Ok::<_, Problem>(())
         };
@@ -213,8 +238,8 @@ impl Reader {
             outcome = receiving => outcome?,
             outcome = straggling => outcome?,
         }
-        if buffer.len() - before == PIECE_BYTES {
-            self.pace.note(started.elapsed());
+        if span.len() - before == PIECE_BYTES * pieces as usize {
+            self.pace.note(started.elapsed() / pieces);
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::{env, fs, io::ErrorKind, path::PathBuf};
 use futures::FutureExt;
 use modelcache_manifest::{decoded_text, plain_text};
 
-use super::{Credentials, names::*};
+use super::{Credentials, names::*, profile::aws_profile};
 
 type Entry = (String, String);
 
@@ -31,21 +31,6 @@ fn read(named: Option<PathBuf>, usual: Option<PathBuf>) -> Option<Vec<u8>> {
 fn hub_token_file() -> Option<PathBuf> {
     let cache = || path("XDG_CACHE_HOME").or_else(|| in_home(".cache"));
     Some(path("HF_HOME").or_else(|| Some(cache()?.join("huggingface")))?.join("token"))
-}
-
-/// One section of an AWS credentials or config file, with its keys in upper case and starting with `AWS_`.
-fn aws_profile(text: &str, profile: &str) -> Vec<Entry> {
-    let (mut is_inside, mut found) = (false, Vec::new());
-    for line in text.lines() {
-        if let Some((section, _)) = line.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
-            is_inside = section.trim().trim_start_matches("profile ").trim().trim_matches(['"', '\'']) == profile;
-        } else if let Some((name, value)) = line.split_once(['=', ':']).filter(|_| is_inside) {
-            let value = value.split_whitespace().next().unwrap_or_default().trim_matches(['"', '\'']);
-            let name = name.trim().to_ascii_uppercase();
-            found.push((format!("AWS_{}", name.trim_start_matches("AWS_")), value.into()));
-        }
-    }
-    found
 }
 
 fn stored_aws_login() -> Vec<Entry> {

@@ -2,6 +2,7 @@
 
 mod local;
 pub mod names;
+mod profile;
 
 use std::{collections::BTreeMap, fmt, sync::Arc};
 

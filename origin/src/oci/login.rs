@@ -14,6 +14,7 @@ use crate::{
     bucket::exchange,
     credentials::names::DOCKER_CONFIG_JSON,
     headers,
+    headers::parameter,
     http::{Call, Http, Signer, misbehaved, secret_header},
 };
 
@@ -73,11 +74,6 @@ fn entry_for(config: &str, registry: &str, repository: &str) -> Result<Entry> {
     };
     let entries = serde_json::from_str::<Config>(config).map_err(malformed)?.auths.into_iter().filter_map(fitting);
     Ok(entries.max_by_key(|(length, _)| *length).map(|(_, entry)| entry).unwrap_or_default())
-}
-
-fn parameter<'a>(challenge: &'a str, name: &str) -> Option<&'a str> {
-    let rest = challenge.split_once(&format!("{name}="))?.1;
-    rest.strip_prefix('"').map_or(rest.split([',', ' ']).next(), |quoted| quoted.split('"').next())
 }
 
 pub struct Login {

@@ -105,6 +105,10 @@ fn with_a_node_dead_everything_can_be_deleted_and_installing_again_fetches_nothi
         lab.create(pod);
         lab.await_running(&name);
     }
+    let mut copied = lab.get("pvc ends.ends");
+    copied["metadata"] = json!({ "name": "copied", "labels": copied["metadata"]["labels"], "annotations": { "modelcache.dev/spec-hash": "1" } });
+    (copied["spec"]["volumeName"], copied["spec"]["storageClassName"]) = (json!("theirs"), json!("theirs"));
+    lab.try_apply(copied).succeeds();
     lab.lab(&["stop", "node2"]);
     lab.sh("kubectl -n gone delete secret hf; kubectl delete cng ends --wait=false; kubectl delete namespace gone");
 
@@ -115,7 +119,7 @@ fn with_a_node_dead_everything_can_be_deleted_and_installing_again_fetches_nothi
     assert!(lab.get("pvc ends.ends")["metadata"]["deletionTimestamp"].is_string());
     assert_eq!(lab.lookup("node3", "ends")["hit"], true);
     lab.assert_reads("living", "/mnt/models/ends", &ending);
-    lab.sh("kubectl delete pod living; kubectl wait --for delete cng/ends --timeout 100s; kubectl delete cmodel ends");
+    lab.sh("kubectl delete pod living; kubectl wait --for delete cng/ends --timeout 100s; kubectl delete cmodel/ends pvc/copied");
 
     // This group has the dead node, and the release goes first, with no control plane and with a pod that still reads.
     lab.group("late", &["node2", "node3"], json!({}));

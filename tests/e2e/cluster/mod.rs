@@ -17,4 +17,5 @@ mod pods;
 mod rollouts;
 mod sources;
 mod tenants;
+mod upkeep;
 mod writers;

@@ -1,4 +1,5 @@
 mod backends;
+mod disk;
 mod mock;
 mod process;
 mod servers;
@@ -12,11 +13,12 @@ use std::{
 };
 
 pub use backends::{Backend, MINIO_KEYS, Site};
+pub use disk::{Disk, flip_bit};
 pub use mock::Mock;
 pub use modelcache_test_origin::{Access, Content, Fault, Framing, Hold, Ranges, TestOrigin, Validator};
 pub use process::{Process, Ran};
 pub use serde_json::{Value, json};
-pub use servers::{Server, condition};
+pub use servers::{Server, condition, own_loopback};
 
 pub const MIB: usize = 1 << 20;
 pub const BINARY: &str = env!("CARGO_BIN_EXE_modelcache");

@@ -19,7 +19,8 @@ impl Sandbox {
     pub fn server(&self, args: &[&str]) -> Server<'_> {
         let listen = format!("{}:0", own_loopback());
         let mut process = self.spawn(&[args, &["--listen", &listen]].concat());
-        let address = process.logged("listening on ");
+        // A log in JSON goes on after the address.
+        let address = process.logged("listening on ").split('"').next().unwrap().into();
         Server { sandbox: self, args: args.iter().map(|arg| arg.to_string()).collect(), process, address }
     }
 
@@ -79,6 +80,18 @@ impl Server<'_> {
     #[track_caller]
     pub fn assign(&self, name: &str, source: &str, group: &str) -> Value {
         self.assign_spec(name, json!({ "source": source, "nodeGroups": [group] }))
+    }
+
+    /// Assigns `o/<name>` to the group `default`, and waits for it.
+    #[track_caller]
+    pub fn cache(&self, name: &str, nodes: usize) {
+        self.assign(name, &format!("o/{name}"), "default");
+        self.wait(name, nodes).succeeds();
+    }
+
+    #[track_caller]
+    pub fn unassign(&self, name: &str) {
+        self.call("ControlPlane/UnassignModel", json!({ "name": name }));
     }
 
     #[track_caller]

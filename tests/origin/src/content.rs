@@ -51,6 +51,14 @@ impl Content {
         Self::describe(mebibytes << 20, hex::encode(hasher.finalize()), Bytes::Disk(file))
     }
 
+    /// It takes no room.
+    pub fn zeros_on_disk(mebibytes: u64, path: &Path) -> Self {
+        let (file, mut hasher, block) = (File::create_new(path).unwrap(), Sha256::new(), vec![0; 1 << 20]);
+        file.set_len(mebibytes << 20).unwrap();
+        (0..mebibytes).for_each(|_| hasher.update(&block));
+        Self::describe(mebibytes << 20, hex::encode(hasher.finalize()), Bytes::Disk(file))
+    }
+
     fn describe(size: u64, sha256: String, bytes: Bytes) -> Self {
         let pointer = format!("version https://git-lfs.github.com/spec/v1\noid sha256:{sha256}\nsize {size}\n");
         let in_git = match &bytes {

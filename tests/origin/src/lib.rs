@@ -13,7 +13,7 @@ use std::{
     collections::HashMap,
     net::{SocketAddr, TcpListener, TcpStream},
     sync::{Arc, Mutex, MutexGuard},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 pub use content::Content;
@@ -36,6 +36,8 @@ pub struct Manner {
     pub framing: Framing,
     pub validator: Validator,
     pub bytes_per_second_per_connection: Option<u64>,
+    /// Before each answer.
+    pub delay: Duration,
     /// More downloads at once than this get 429.
     pub most_downloads: Option<usize>,
     /// Answers a bare 404 instead of naming what is missing.

@@ -80,6 +80,8 @@ fn converse(stream: TcpStream, shared: &Shared, on_cdn: bool) -> io::Result<()> 
     };
     loop {
         let request = read_request(connection.stream())?;
+        let delay = shared.state().manner.delay;
+        thread::sleep(delay);
         let Some((answer, fault)) = decide(&request, shared, on_cdn) else { return Ok(()) };
         let is_download = matches!(answer.body, Body::File { .. }) && request.method == "GET";
         let outcome = send::answer(&mut connection, shared, &request, answer, fault);

@@ -41,6 +41,12 @@ pub struct Plan {
     pub problem: Option<Problem>,
 }
 
+/// Anyone can copy our labels to a claim of their own, which will not name that volume.
+pub fn is_on_its_own_volume(claim: &PersistentVolumeClaim) -> bool {
+    let ours = names::of_reader_volume(&claim.namespace().unwrap_or_default(), &claim.name_any());
+    claim.spec.as_ref().and_then(|spec| spec.volume_name.as_ref()) == Some(&ours)
+}
+
 impl<'a> Claims<'a> {
     pub fn new(cluster: &'a Snapshot, usage: &'a Usage) -> Self {
         let by_volume = |it: &'a PersistentVolumeClaim| {
@@ -154,9 +160,8 @@ impl<'a> Claims<'a> {
                 steps.extend(claim.map_or_else(|| Step::collect(&**volume), Step::collect));
             }
         }
-        // Anyone can copy our labels to a claim of their own, which will not name that volume.
         let is_stray = |(name, claim): &(String, &PersistentVolumeClaim)| {
-            !self.wanted.contains(name) && claim.spec.as_ref().and_then(|spec| spec.volume_name.as_ref()) == Some(name)
+            !self.wanted.contains(name) && is_on_its_own_volume(claim)
         };
         steps.extend(self.claims.into_iter().filter(is_stray).filter_map(|(_, claim)| Step::collect(claim)));
         steps

@@ -184,8 +184,8 @@ pub fn node_status(seat: &Seat, world: &World) -> Option<Step> {
         }),
         models,
     };
-    let patch = status_patch::<CacheNode>(&record.uid()?, &status);
-    (status != before).then(|| Step::on(record, Change::Status { patch, events: events(&earlier, &conditions) }))
+    let patch = status_patch::<CacheNode>(&record.uid()?, Some(&status).filter(|it| **it != before)?);
+    Some(Step::on(record, Change::Status { patch, events: events(&earlier, &conditions) }))
 }
 
 fn overlap(group: &CacheNodeGroup, world: &World) -> Option<Why> {

@@ -22,8 +22,8 @@ fn container_of(pod: &Pod) -> Option<&ContainerState> {
     pod.status.as_ref()?.container_statuses.as_ref()?.first()?.state.as_ref()
 }
 
-/// `secrets` are the values that the Job was given.
-pub fn state(job: &Job, start_deadline: Duration, secrets: &[String], world: &World) -> State {
+/// `secrets` are the values that the Job was given. If those are no longer known, its log is not shown.
+pub fn state(job: &Job, start_deadline: Duration, secrets: Option<&[String]>, world: &World) -> State {
     let pod = pods_of(world, job).next();
     let (container, status) = (pod.and_then(container_of), pod.and_then(|it| it.status.as_ref()));
     let failed = |message: String| State::Failed(Problem::new(Reason::WriterFailed, message));
@@ -41,7 +41,8 @@ pub fn state(job: &Job, start_deadline: Duration, secrets: &[String], world: &Wo
         _ if pod.is_some_and(is_deleted) => failed("the writer's pod was deleted".into()),
         Some(ended) if ended.exit_code != 0 => {
             let cause = ended.reason.as_ref().filter(|it| *it != "Error").map(|it| format!(" ({it})"));
-            let lines = last_lines(ended.message.as_deref().unwrap_or_default(), secrets);
+            let lines = secrets
+                .map_or("it runs again".into(), |it| last_lines(ended.message.as_deref().unwrap_or_default(), it));
             failed(format!("the writer exited with {}{}; {lines}", ended.exit_code, cause.unwrap_or_default()))
         }
         _ if is_interrupted || end.is_some() => {

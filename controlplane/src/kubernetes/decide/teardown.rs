@@ -7,7 +7,9 @@ use kube::{Resource, ResourceExt};
 use serde_json::json;
 
 use super::{
-    Change, Step, World, daemon, drift, is_deleted,
+    Change, Step, World,
+    claims::is_on_its_own_volume,
+    daemon, drift, is_deleted,
     jobs::{self, end_of, jobs_of},
     membership::{daemon_group, nodes_of},
     node_of,
@@ -66,7 +68,8 @@ fn go_on(group: &CacheNodeGroup, manner: Manner, world: &World, plan: &mut Plan)
     let on_live_node = |pod: &&k8s_openapi::api::core::v1::Pod| node_of(pod).is_some_and(|node| world.is_live(node));
 
     // No new pod can use a deleted claim, while running ones keep their mounts.
-    let claims: Vec<_> = of(group, &cluster.reader_claims).filter(|it| !is_deleted(*it)).collect();
+    let claims: Vec<_> =
+        of(group, &cluster.reader_claims).filter(|it| !is_deleted(*it) && is_on_its_own_volume(it)).collect();
     plan.steps.extend(claims.iter().filter_map(|it| Step::delete(*it)));
     wait_for(claims.iter().map(|it| it.name_any()), "ClosingClaims", "the deletion of the claims")?;
     let pods = world.usage.by_group.get(&group.name_any()).into_iter().flatten();
@@ -105,7 +108,9 @@ fn go_on(group: &CacheNodeGroup, manner: Manner, world: &World, plan: &mut Plan)
     plan.steps.extend(of(group, &cluster.volumes).filter_map(Step::delete));
     // Kubernetes ends by itself what is deleted and only held by someone else's pod.
     let is_held = |volume: &String| {
-        world.usage.by_volume.contains_key(volume)
+        let on_dead_node = of(group, &cluster.job_pods).any(|pod| !on_live_node(&pod));
+        (on_dead_node && cluster.job_claims.iter().any(|it| names::of_job_volume(&it.name_any()) == *volume))
+            || world.usage.by_volume.contains_key(volume)
             || (*volume == name && !stubborn(&holders(&name, world), world).is_empty())
     };
     let volumes = of(group, &cluster.volumes).filter(|it| !is_deleted(*it) || !is_held(&it.name_any()));
@@ -122,7 +127,11 @@ fn purge(group: &CacheNodeGroup, world: &World, steps: &mut Vec<Step>) -> Result
     };
     let blueprint = Blueprint { group, daemon, settings: world.settings };
     let is_bound = jobs::provide(&jobs::storage(group, PURGE, claim.clone(), root.into(), world), world, steps);
-    let is_overdue = named(&world.cluster.job_claims, &claim).is_some_and(|it| world.age(it).as_secs() > PURGE_SECONDS);
+    let is_overdue = match named(&world.cluster.volumes, &names::of_job_volume(&claim)) {
+        Some(volume) => world.age(volume).as_secs() > PURGE_SECONDS,
+        // Not even that could be made.
+        None => group.status.iter().flat_map(|it| &it.conditions).any(|it| it.reason == "KubernetesRefused"),
+    };
     let (mut kept, mut pending) = (Vec::new(), Vec::new());
     for node in nodes_of(group, world.cluster) {
         let (node_name, template) = (node.name_any(), blueprint.purge_pod(&node.name_any(), &claim));

@@ -33,18 +33,14 @@ pub fn spare_node_records(world: &World) -> Vec<Step> {
     spare.filter_map(|record| Step::collect(&**record)).collect()
 }
 
-pub fn warm_labels(world: &World) -> Vec<Step> {
-    let relabel = |node: &Node| {
-        let copies =
-            world.daemons.get(&node.name_any()).into_iter().flat_map(|daemon| daemon.copies.values().flatten());
-        let whole = copies.filter(|copy| copy.state == CopyState::Ready);
-        let wanted: BTreeSet<_> = whole.map(|copy| warm_label(&copy.pin.revision())).collect();
-        let present: BTreeSet<_> = node.labels().keys().filter(|key| key.starts_with(WARM)).cloned().collect();
-        let change = |key: &String| (key.clone(), if wanted.contains(key) { json!("true") } else { Value::Null });
-        let labels: Map<_, _> = wanted.symmetric_difference(&present).map(change).collect();
-        (!labels.is_empty()).then(|| Step::on(node, Change::Merge(json!({ "metadata": { "labels": labels } }))))
-    };
-    world.cluster.nodes.iter().filter_map(|node| relabel(node)).collect()
+pub fn warm_labels(node: &Node, world: &World) -> Option<Step> {
+    let copies = world.daemons.get(&node.name_any()).into_iter().flat_map(|daemon| daemon.copies.values().flatten());
+    let whole = copies.filter(|copy| copy.state == CopyState::Ready);
+    let wanted: BTreeSet<_> = whole.map(|copy| warm_label(&copy.pin.revision())).collect();
+    let present: BTreeSet<_> = node.labels().keys().filter(|key| key.starts_with(WARM)).cloned().collect();
+    let change = |key: &String| (key.clone(), if wanted.contains(key) { json!("true") } else { Value::Null });
+    let labels: Map<_, _> = wanted.symmetric_difference(&present).map(change).collect();
+    (!labels.is_empty()).then(|| Step::on(node, Change::Merge(json!({ "metadata": { "labels": labels } }))))
 }
 
 /// The chart leaves these two fields to us. It may also have left the webhook out.

@@ -86,12 +86,16 @@ impl Case<'_> {
         let (most_bytes, secret) = (most_bytes.transpose(), self.secret.map(Result::as_ref).transpose());
         let version = secret.ok().flatten().and_then(ResourceExt::resource_version).unwrap_or_default();
         let start_deadline = Duration::from_secs(spec.start_deadline_seconds.unwrap_or(600).unsigned_abs().into());
+        let groups =
+            self.model.spec.node_groups.iter().map(|name| named(&world.cluster.groups, name)?.metadata.generation);
+        let terms = json!([spec, self.model.generation, version, groups.collect::<Vec<_>>()]).to_string();
+        let terms = self.secret.map(|_| Digest::of(terms));
         let job = |run: &Run| match named(&world.cluster.jobs, run.id.as_str()) {
             Some(job) => {
                 let mut values: Vec<String> =
                     self.keys(spec).values().map(|it| String::from_utf8_lossy(&it.0).into()).collect();
                 values.extend(self.model.spec.source.split_once('?').map(|(_, query)| query.into()));
-                Some(job_state::state(job, start_deadline, &values, world))
+                Some(job_state::state(job, start_deadline, (terms == Some(run.terms)).then_some(&values[..]), world))
             }
             None => refusal.map(|it| JobState::Refused(Problem::new(Reason::WriterRefused, &it.message))),
         };
@@ -100,9 +104,7 @@ impl Case<'_> {
         let flaws = [writer.as_ref().err(), most_bytes.as_ref().err(), secret.err()];
         Writer {
             obstacle: flaws.into_iter().flatten().next().cloned().or_else(|| world.lack_of_init_namespace()),
-            terms: self
-                .secret
-                .map(|_| Digest::of_fields([json!(spec).to_string(), self.model.generation.to_string(), version])),
+            terms,
             attempts: spec.attempts.unwrap_or(3).unsigned_abs(),
             most_bytes: most_bytes.clone().ok().flatten(),
             cordoned: cordoned.filter_map(|node| node.name_any().parse().ok()).collect(),

@@ -1,0 +1,211 @@
+//! Random faults on three nodes, with the design's promises checked after each. CHAOS_SEED and CHAOS_STEPS give other
+//! runs. The seed fixes the faults, and not their timing.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::{self, File},
+    io::{self, Read, Write},
+    net::{Shutdown, TcpListener, TcpStream},
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+};
+
+use crate::harness::*;
+
+const WEIGHTS: &str = "model.safetensors";
+const MODELS: usize = 7;
+/// More would not fit together.
+const MOST_ASSIGNED: usize = 3;
+
+/// Passes connections on to its target, and cuts them while it has none.
+#[derive(Clone)]
+struct Wire {
+    address: String,
+    state: Arc<Mutex<(Option<String>, Vec<TcpStream>)>>,
+}
+
+impl Wire {
+    fn new() -> Self {
+        let listener = TcpListener::bind((own_loopback(), 0)).unwrap();
+        let wire = Self { address: listener.local_addr().unwrap().to_string(), state: Arc::default() };
+        let state = wire.state.clone();
+        std::thread::spawn(move || {
+            for near in listener.incoming().flatten() {
+                let (target, open) = &mut *state.lock().unwrap();
+                let Some(far) = target.as_ref().and_then(|it| TcpStream::connect(it).ok()) else { continue };
+                for (mut from, mut to) in
+                    [(&near, &far), (&far, &near)].map(|(a, b)| (a.try_clone().unwrap(), b.try_clone().unwrap()))
+                {
+                    std::thread::spawn(move || drop((io::copy(&mut from, &mut to), to.shutdown(Shutdown::Both))));
+                }
+                open.retain(|stream| stream.peer_addr().is_ok());
+                open.push(near);
+            }
+        });
+        wire
+    }
+
+    fn lead_to(&self, target: Option<&str>) {
+        let mut state = self.state.lock().unwrap();
+        state.0 = target.map(Into::into);
+        state.1.extract_if(.., |_| target.is_none()).for_each(|stream| drop(stream.shutdown(Shutdown::Both)));
+    }
+}
+
+struct Node<'a> {
+    daemon: Server<'a>,
+    disk: Disk<'a>,
+    /// To the control plane, and from peers.
+    wires: [Wire; 2],
+    readers: BTreeMap<usize, (PathBuf, File)>,
+}
+
+impl Node<'_> {
+    fn hit(&self, model: usize) -> Option<PathBuf> {
+        let (mut stream, mut answer) = (TcpStream::connect(&self.daemon.address).unwrap(), String::new());
+        write!(stream, "GET /v1/lookup?name=m{model} HTTP/1.0\r\n\r\n").unwrap();
+        stream.read_to_string(&mut answer).unwrap();
+        let answer: Value = serde_json::from_str(answer.split_once("\r\n\r\n").unwrap().1).unwrap();
+        (answer["hit"] == true).then(|| text(&answer["path"]).into())
+    }
+
+    /// As a careful reader takes a model: `None` also if it was evicted before the lock.
+    fn open(&self, model: usize) -> Option<(PathBuf, File)> {
+        let path = self.hit(model)?;
+        let folder = File::open(&path).ok()?;
+        folder.lock_shared().unwrap();
+        (path.metadata().ok()?.ino() == folder.metadata().unwrap().ino()).then_some((path, folder))
+    }
+
+    fn connect(&self, control_plane: Option<&Server>) {
+        self.wires[0].lead_to(control_plane.map(|it| it.address.as_str()));
+        self.wires[1].lead_to(control_plane.and(Some(&self.daemon.address)));
+    }
+
+    fn empty_disk(&self) {
+        let _ = fs::remove_file(format!("{}/../filler", self.disk.cache()));
+    }
+}
+
+/// A flipped bit is wrong until the next scrub, so that is waited for.
+fn corrupt(node: &Node, index: usize, model: &Model, weights: &Path, how: usize) {
+    match how {
+        0 => fs::remove_file(weights).unwrap(),
+        1 => File::options().write(true).open(writable(weights)).unwrap().set_len(MIB as u64).unwrap(),
+        _ => {
+            flip_bit(weights, 3 << 20);
+            eventually("the scrub finds it", || node.hit(index).is_none() || model.weights.is_in(weights));
+        }
+    }
+}
+
+fn writable(path: &Path) -> &Path {
+    fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o644)).unwrap();
+    path
+}
+
+#[test]
+fn no_hit_is_wrong_nothing_in_use_goes_and_all_converges() {
+    let setting = |name, usual| std::env::var(name).map_or(usual, |it| it.parse().unwrap());
+    let (seed, steps) = (setting("CHAOS_SEED", 7070), setting("CHAOS_STEPS", 120));
+    let (sandbox, mut random) = (Sandbox::new().impatient(), fastrand::Rng::with_seed(seed));
+    let models: Vec<_> = (0..MODELS).map(|index| sandbox.model(&format!("o/m{index}"), 5 * MIB + index)).collect();
+    let mut control_plane = sandbox.control_plane();
+    let start = |name| {
+        let (disk, wires) = (Disk::new(&sandbox, "24m"), [Wire::new(), Wire::new()]);
+        let places =
+            ["--cache-dir", &disk.cache(), "--control-plane", &wires[0].address, "--advertise", &wires[1].address];
+        let daemon =
+            sandbox.server(&[&["daemon", "--node", name, "--evict", "--scrub-every", "1s"], &places[..]].concat());
+        Node { daemon, disk, wires, readers: BTreeMap::new() }
+    };
+    let mut nodes = ["a", "b", "c"].map(start);
+    nodes.iter().for_each(|node| node.connect(Some(&control_plane)));
+
+    let (mut assigned, mut tally, mut evictions) = (BTreeSet::new(), BTreeMap::<&str, u64>::new(), 0);
+    for _ in 0..steps {
+        let (node, index, how) = (&mut nodes[random.usize(..3)], random.usize(..MODELS), random.usize(..3));
+        let of_assigned = assigned.iter().copied().cycle().nth(index).unwrap_or(index);
+        let action = match random.usize(..20) {
+            0..=4 => {
+                if assigned.len() == MOST_ASSIGNED {
+                    control_plane.unassign(&format!("m{}", assigned.take(&of_assigned).unwrap()));
+                }
+                sandbox.origin.set_down(false);
+                control_plane.assign(&format!("m{index}"), &format!("o/m{index}"), "default");
+                assigned.insert(index);
+                "assignments"
+            }
+            5 => {
+                evictions += node.daemon.metric("modelcache_evictions_total");
+                node.daemon.process.kill();
+                node.daemon.start_again();
+                "kills of a daemon"
+            }
+            6 => {
+                control_plane.process.kill();
+                control_plane.start_again();
+                "kills of the control plane"
+            }
+            7 => {
+                node.connect(None);
+                "partitions"
+            }
+            8 => {
+                node.disk.fill();
+                "full disks"
+            }
+            9 => {
+                let fault = [Fault::CutAfter(70_000), Fault::status(503), Fault::FlipBit(99)][how].clone();
+                sandbox.origin.inject(fault.on(WEIGHTS).times(1));
+                sandbox.origin.set_down(index == 0);
+                "origin faults"
+            }
+            10..=12
+                if let Some((path, _lock)) =
+                    node.open(of_assigned).filter(|_| !node.readers.contains_key(&of_assigned)) =>
+            {
+                corrupt(node, of_assigned, &models[of_assigned], &path.join(WEIGHTS), how);
+                "corrupted files"
+            }
+            13 | 14 if let Some(reader) = node.open(of_assigned) => {
+                node.readers = [(of_assigned, reader)].into();
+                "readers"
+            }
+            15 => {
+                sandbox.run(&["gc", "--control-plane", &control_plane.address]);
+                "collections"
+            }
+            _ => {
+                node.connect(Some(&control_plane));
+                node.empty_disk();
+                "healings"
+            }
+        };
+        *tally.entry(action).or_default() += 1;
+        for node in &nodes {
+            node.readers.iter().for_each(|(index, (path, _))| models[*index].assert_in(path));
+            for (index, (path, _lock)) in (0..MODELS).filter_map(|index| Some((index, node.open(index)?))) {
+                models[index].assert_in(path);
+                *tally.entry("hits checked").or_default() += 1;
+            }
+        }
+    }
+
+    let calm = std::time::Instant::now();
+    sandbox.origin.mend();
+    sandbox.origin.set_down(false);
+    for node in &nodes {
+        node.connect(Some(&control_plane));
+        node.empty_disk();
+    }
+    for (node, index) in nodes.iter().flat_map(|node| (0..MODELS).map(move |index| (node, index))) {
+        eventually("it has converged", || node.hit(index).is_some() == assigned.contains(&index));
+        node.open(index).inspect(|(path, _)| models[index].assert_in(path));
+    }
+    assigned.iter().for_each(|index| drop(control_plane.await_condition(&format!("m{index}"), "Ready=True/Cached")));
+    evictions += nodes.iter().map(|node| node.daemon.metric("modelcache_evictions_total")).sum::<u64>();
+    println!("seed {seed}, {steps} steps: {tally:?}, {evictions} evictions; converged in {:.1?}", calm.elapsed());
+    assert!(tally["hits checked"] > 0);
+}
