@@ -254,12 +254,9 @@ impl Lab {
 
 /// The block of the manual that follows `<!-- tested: NAME -->`.
 pub fn documented(name: &str) -> String {
-    let pages = concat!(
-        include_str!("../../../docs/kubernetes.md"),
-        include_str!("../../../docs/pods.md"),
-        include_str!("../../../docs/writers.md"),
-        include_str!("../../../docs/credentials.md")
-    );
+    let root = PathBuf::from(CHART).join("../..");
+    let pages = files_in(&root.join("docs")).into_iter().map(|page| format!("docs/{page}")).chain(["README.md".into()]);
+    let pages: String = pages.map(|page| fs::read_to_string(root.join(page)).unwrap()).collect();
     let block = pages.split_once(&format!("<!-- tested: {name} -->\n```")).unwrap().1.split_once('\n').unwrap().1;
     block.split_once("```").unwrap().0.into()
 }

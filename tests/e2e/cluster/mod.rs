@@ -9,6 +9,7 @@ mod endings;
 mod failover;
 mod install;
 mod lab;
+mod manual;
 mod nodes;
 mod objects;
 mod peers;
