@@ -10,8 +10,8 @@ make_credentials() {
   "${request[@]}" "${signed[@]}" -subj /CN=kube-apiserver -keyout "$pki/server.key" -out "$pki/server.crt" \
     -addext "subjectAltName=IP:$HEAD_IP,IP:10.79.0.1,DNS:kubernetes.default.svc"
   openssl genrsa -out "$pki/tokens.key" 2048
-  kubectl config set-cluster lab --server "https://$HEAD_IP:6443" --certificate-authority "$pki/ca.crt"
-  kubectl config set-credentials admin --client-certificate "$pki/admin.crt" --client-key "$pki/admin.key"
+  kubectl config set-cluster lab --server "https://$HEAD_IP:6443" --certificate-authority "$pki/ca.crt" --embed-certs
+  kubectl config set-credentials admin --client-certificate "$pki/admin.crt" --client-key "$pki/admin.key" --embed-certs
   kubectl config set-context lab --cluster lab --user admin
   kubectl config use-context lab
 } >"$LAB/head/credentials.log" 2>&1
