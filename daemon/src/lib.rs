@@ -32,6 +32,16 @@ async fn joined<T>(task: impl Future<Output = Result<T, JoinError>>) -> T {
     }
 }
 
+/// glibc keeps what a download has freed, and that would count against an idle daemon's pod.
+fn return_free_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    #[allow(unsafe_code, reason = "nix has no wrapper for malloc_trim")]
+    // SAFETY: the call takes no pointer, and locks each arena itself.
+    unsafe {
+        nix::libc::malloc_trim(0);
+    }
+}
+
 #[cfg(test)]
 mod testing {
     use proptest::test_runner::{Config, RngSeed};

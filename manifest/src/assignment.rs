@@ -81,6 +81,19 @@ pub struct Mounts {
 /// What the pods of one node mount, of deleted models too.
 pub type InUse = BTreeMap<ModelKey, Mounts>;
 
+impl Desired {
+    /// Adds or replaces the models of `changes`, and keeps all in the order of their keys.
+    pub fn update(&mut self, changes: Self) {
+        self.epoch = changes.epoch;
+        for model in changes.models {
+            match self.models.binary_search_by(|it| it.key.cmp(&model.key)) {
+                Ok(place) => self.models[place] = model,
+                Err(place) => self.models.insert(place, model),
+            }
+        }
+    }
+}
+
 impl Assignment {
     pub fn all_revisions(&self) -> impl Iterator<Item = &Revision> {
         self.revisions.iter().chain(&self.earlier)

@@ -1,6 +1,6 @@
 //! Names of models, namespaces, groups and nodes. They become folders and resource names, so they follow DNS.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
@@ -9,12 +9,12 @@ use crate::{Problem, Result, problem::quoted};
 /// A DNS label.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub struct Name(String);
+pub struct Name(Arc<str>);
 
 /// A DNS subdomain, as Kubernetes names nodes.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub struct NodeName(String);
+pub struct NodeName(Arc<str>);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ModelKey {
@@ -96,7 +96,7 @@ impl ModelKey {
     }
 
     pub fn is_of_cluster(&self) -> bool {
-        self.namespace.0 == CLUSTER
+        self.namespace.as_str() == CLUSTER
     }
 
     /// The claim through which pods of a group mount the model.

@@ -1,6 +1,6 @@
 //! What a node holds, as it tells the control plane.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use serde::{Deserialize, Serialize};
 
@@ -100,5 +100,13 @@ impl CopyState {
 impl NodeReport {
     pub fn copy(&self, key: &ModelKey, pin: PinId) -> Option<&CopyReport> {
         self.copies.iter().find(|copy| copy.pin == pin && copy.key == *key)
+    }
+
+    /// Only the copies that are new or have changed. `None` if one has gone, which that could not tell.
+    pub fn changes_since(&self, earlier: &Self) -> Option<Self> {
+        let mut earlier: HashMap<_, _> = earlier.copies.iter().map(|copy| ((&copy.key, copy.pin), copy)).collect();
+        let changed = self.copies.iter().filter(|copy| earlier.remove(&(&copy.key, copy.pin)) != Some(copy));
+        let copies = changed.cloned().collect();
+        earlier.is_empty().then_some(Self { capacity: self.capacity, copies })
     }
 }

@@ -206,6 +206,16 @@ impl From<&NodeReport> for fleet::ConnectRequest {
     }
 }
 
+impl fleet::ConnectRequest {
+    /// `sent` is the last report on this stream.
+    pub fn after(sent: Option<&NodeReport>, report: &NodeReport) -> Self {
+        match sent.and_then(|sent| report.changes_since(sent)) {
+            Some(changes) => Self { is_partial: true, ..(&changes).into() },
+            None => report.into(),
+        }
+    }
+}
+
 impl TryFrom<fleet::Copy> for CopyReport {
     type Error = Problem;
 

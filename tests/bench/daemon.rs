@@ -12,6 +12,7 @@ use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 use crate::{harness::*, median, memory_mib, table::Table};
 
 const MODELS: usize = 1000;
+const FEW_MODELS: usize = 20;
 const CALLS: usize = 3000;
 
 fn channel(server: &Server) -> Channel {
@@ -37,6 +38,11 @@ async fn latencies(channel: &Channel) -> [f64; 2] {
     samples.map(|mut it| it.select_nth_unstable(CALLS / 2).1.as_secs_f64())
 }
 
+async fn idle_memory(daemon: &Server<'_>) -> f64 {
+    tokio::time::sleep(Duration::from_secs(20)).await;
+    memory_mib(&daemon.process, "VmRSS")
+}
+
 #[tokio::main(flavor = "current_thread")]
 pub async fn measure() -> String {
     let (sandbox, mut table) = (Sandbox::new(), Table::new("A daemon with 1,000 models"));
@@ -47,11 +53,16 @@ pub async fn measure() -> String {
         let spec = ModelSpec { source: format!("o/{name}"), node_groups: vec!["g".into()], ..Default::default() };
         admin.assign_model(AssignModelRequest { name, spec: Some(spec), ..Default::default() }).await.unwrap();
     };
-    for index in 0..MODELS {
-        sandbox.model(&format!("o/m{index}"), 200_000 + index);
-        assign(format!("m{index}")).await;
-    }
-    eventually("all are ready", || daemon.metric(r#"modelcache_copies{state="Ready"}"#) == MODELS as u64);
+    let mut fill = async |models: std::ops::Range<usize>| {
+        for index in models.clone() {
+            sandbox.model(&format!("o/m{index}"), if index == 0 { 512 * MIB } else { 200_000 + index });
+            assign(format!("m{index}")).await;
+        }
+        eventually("all are ready", || daemon.metric(r#"modelcache_copies{state="Ready"}"#) == models.end as u64);
+    };
+    fill(0..FEW_MODELS).await;
+    let idle_with_few = idle_memory(&daemon).await;
+    fill(FEW_MODELS..MODELS).await;
     table.at_most("`Lookup`", "the health check", latencies(&channel(&daemon)).await, 2.0);
 
     let mut starts = Vec::new();
@@ -63,8 +74,7 @@ pub async fn measure() -> String {
         starts.push(started.elapsed().as_secs_f64());
     }
     daemon.process.logged("connected to");
-    tokio::time::sleep(Duration::from_secs(5)).await;
-    let idle = memory_mib(&daemon.process, "VmRSS");
+    let idle = idle_memory(&daemon).await;
 
     let large = Content::zeros_on_disk(10 << 10, sandbox.path("large").as_ref());
     sandbox.origin.push("o/large", "main", &[("large", &large)]);
@@ -73,6 +83,7 @@ pub async fn measure() -> String {
     table.at_most("`Lookup` during a download", "the health check", latencies(&channel(&daemon)).await, 2.0);
     assert!(sandbox.origin.bytes_sent_of("large") < large.size(), "the download ended too soon");
     table.under("A restart", "time to the first hit", (median(starts), "s"), 1.0);
-    table.under("Idle", "resident memory", (idle, "MiB"), 30.0);
-    format!("{table}\nEach model has four files.")
+    table.under("Idle after the restart", "resident memory", (idle, "MiB"), 30.0);
+    table.under("Idle after fetching its first 20", "resident memory", (idle_with_few, "MiB"), 30.0);
+    format!("{table}\nEach model has four files, and the first has 512 MiB.")
 }

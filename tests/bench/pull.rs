@@ -66,6 +66,8 @@ impl Bench {
     /// From an empty folder, in a fresh process. The files are compared afterwards.
     fn run(&self, tool: Tool) -> Figures {
         fs::create_dir(&self.output).unwrap();
+        // Else this run would pay for the removal of the last one's files.
+        nix::unistd::sync();
         warm_up_memory(&self.scratch.join("warm"));
         let mut command = Command::new("time");
         command.env_clear().env("PATH", std::env::var("PATH").unwrap()).env("HOME", &self.output);
@@ -231,5 +233,6 @@ pub fn measure_from_minio() -> String {
         table.at_most(work, "s5cmd", [ours, s5cmd], 1.2);
         table.faster(work, "kserve-storage", [ours, kserve], 2.0);
     }
-    format!("{table}\nWith s5cmd {}.", version("s5cmd", &["version"]))
+    // This build of s5cmd does not know its own version.
+    format!("{table}\nWith s5cmd 2.3 and kserve-storage {}.", version_in_python("kserve-python", "kserve-storage"))
 }

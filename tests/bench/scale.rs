@@ -1,7 +1,6 @@
 //! The real control plane and API server, with simulated daemons.
 
 use std::{
-    fs::File,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -83,7 +82,7 @@ async fn settle(lab: &Lab) -> usize {
 }
 
 async fn run(lab: &Lab, nodes: usize) -> Figures {
-    let kubeconfig = kube::config::Kubeconfig::read_from(format!("{FOLDER}/admin.conf")).unwrap();
+    let kubeconfig = kube::config::Kubeconfig::read_from(in_lab("admin.conf")).unwrap();
     let client =
         &kube::Client::try_from(kube::Config::from_custom_kubeconfig(kubeconfig, &Default::default()).await.unwrap())
             .unwrap();
@@ -114,6 +113,7 @@ async fn run(lab: &Lab, nodes: usize) -> Figures {
     }
     let everywhere = format!("{nodes}/{nodes}");
     until("all models are everywhere", || {
+        assert!(!control_plane.has_ended(), "{}", control_plane.stderr());
         lab.sh("kubectl get cmodel").lines().filter(|it| it.contains(&everywhere) && it.contains("Cached")).count()
             == MODELS
     })
@@ -142,7 +142,7 @@ async fn run(lab: &Lab, nodes: usize) -> Figures {
 
 fn with(nodes: usize) -> Figures {
     let (_cluster, mut sandbox) = (Cluster::start("up-head"), Sandbox::with(origin_at(8080)));
-    sandbox.set("KUBECONFIG", &format!("{FOLDER}/admin.conf"));
+    sandbox.set("KUBECONFIG", &in_lab("admin.conf"));
     let lab = Lab { sandbox };
     lab.sh(&format!(
         "helm install modelcache {CHART} -n modelcache --create-namespace --set crds.upgrade=false,nodeGroups.g.storage.local.prepare=false
@@ -151,7 +151,7 @@ fn with(nodes: usize) -> Figures {
     ));
     // The runtime's threads, and the control plane, start in the network of this thread.
     let inside = || {
-        setns(File::open("/run/netns/modelcache-head").unwrap(), CloneFlags::CLONE_NEWNET).unwrap();
+        setns(network_of("head"), CloneFlags::CLONE_NEWNET).unwrap();
         tokio::runtime::Runtime::new().unwrap().block_on(run(&lab, nodes))
     };
     std::thread::scope(|scope| scope.spawn(inside).join().unwrap())
@@ -161,7 +161,8 @@ pub fn measure() -> String {
     let [few, many] = [100, 1000].map(with);
     let mut table =
         "| 100 models | 100 daemons | 1,000 daemons | Ratio | Target | |\n|---|---|---|---|---|---|\n".to_owned();
-    let growing: [(_, _, fn(&Figures) -> f64); 3] = [
+    type Figure = fn(&Figures) -> f64;
+    let growing: [(_, _, Figure); 3] = [
         ("Time until all are everywhere", " s", |it| it.seconds),
         ("Peak memory", " MiB", |it| it.memory_mib),
         ("API writes", "", |it| it.writes as f64),

@@ -64,9 +64,13 @@ impl Simulated {
         let reporting = async {
             let (mut copies, capacity) =
                 (self.copies.subscribe(), Capacity { total_bytes: 1 << 40, free_bytes: 1 << 39, ..Default::default() });
+            let mut sent = None;
             loop {
                 let report = NodeReport { capacity, copies: copies.borrow_and_update().values().cloned().collect() };
-                let _ = reports.send(ConnectRequest { hello: hello.take(), ..(&report).into() }).await;
+                let _ = reports
+                    .send(ConnectRequest { hello: hello.take(), ..ConnectRequest::after(sent.as_ref(), &report) })
+                    .await;
+                sent = Some(report);
                 tokio::time::sleep(REPORT_EVERY).await;
                 let _ = copies.changed().await;
             }

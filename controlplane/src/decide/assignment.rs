@@ -46,6 +46,7 @@ fn mounted<'a>(
 }
 
 /// What it takes to say which node needs what.
+#[derive(PartialEq)]
 pub struct Demand<'a> {
     pub model: &'a Model,
     pub rollout: &'a Rollout,

@@ -1,6 +1,7 @@
 //! Holds the models and nodes that a shell reports, and runs one task for each model that applies the decisions.
 
 mod errands;
+mod journal;
 mod manifests;
 mod nodes;
 mod resolver;
@@ -18,7 +19,10 @@ use modelcache_origin::Origins;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
-pub use self::nodes::{Greeting, Membership, Node, Session, name_taken};
+pub use self::{
+    journal::{Bookmark, Journal},
+    nodes::{Greeting, Membership, Node, Session, name_taken},
+};
 use crate::{
     backend::{Manifest, Storage},
     decide::{
@@ -41,7 +45,8 @@ pub struct Engine {
     nodes: Mutex<BTreeMap<NodeName, Node>>,
     /// `None` where no pod is known.
     in_use: Mutex<Option<HashMap<NodeName, InUse>>>,
-    pub assignments_changed: watch::Sender<()>,
+    /// Also fires when pods or passports change.
+    pub assignments_changed: watch::Sender<Journal>,
     pub statuses_changed: watch::Sender<()>,
     pub nodes_changed: watch::Sender<()>,
     /// Also fires when an origin is paused.
@@ -129,7 +134,7 @@ impl Engine {
             models: Mutex::default(),
             nodes: Mutex::default(),
             in_use: Mutex::default(),
-            assignments_changed: watch::Sender::new(()),
+            assignments_changed: watch::Sender::default(),
             statuses_changed: watch::Sender::new(()),
             nodes_changed: watch::Sender::new(()),
             shutdown,
@@ -164,21 +169,21 @@ impl Engine {
             wake: Notify::new(),
             stop: self.shutdown.child_token(),
         });
-        models.insert(model.key, entry.clone()).inspect(|replaced| replaced.stop.cancel());
+        if let Some(replaced) = models.insert(model.key.clone(), entry.clone()) {
+            replaced.stop.cancel();
+            self.assignments_changed.send_modify(|journal| journal.note_withdrawal(&model.key));
+        }
         tokio::spawn(entry.stop.clone().run_until_cancelled_owned(steward::run(self.clone(), entry, stored)));
-        self.announce_models();
+        self.assignments_changed.send_modify(|journal| journal.note_change(&model.key));
+        self.statuses_changed.send_replace(());
     }
 
     pub fn remove_model(&self, key: &ModelKey) {
         if let Some(entry) = self.models.lock().unwrap().remove(key) {
             entry.stop.cancel();
-            self.announce_models();
+            self.assignments_changed.send_modify(|journal| journal.note_withdrawal(key));
+            self.statuses_changed.send_replace(());
         }
-    }
-
-    fn announce_models(&self) {
-        self.assignments_changed.send_replace(());
-        self.statuses_changed.send_replace(());
     }
 
     pub fn entry(&self, key: &ModelKey) -> Result<Arc<Entry>> {
@@ -192,8 +197,11 @@ impl Engine {
         self.models.lock().unwrap().values().map(|entry| entry.shown()).collect()
     }
 
-    pub fn desired(&self, node: &NodeName, group: &Name) -> Desired {
-        let models = self.models().into_iter().filter_map(|it| it.demand().for_node(&it.assignment, node, group));
+    /// Of all models, unless `only` names some.
+    pub fn desired(&self, node: &NodeName, group: &Name, only: Option<&[ModelKey]>) -> Desired {
+        let some = |keys: &[ModelKey]| keys.iter().filter_map(|key| Some(self.entry(key).ok()?.shown())).collect();
+        let models = only.map_or_else(|| self.models(), some);
+        let models = models.into_iter().filter_map(|it| it.demand().for_node(&it.assignment, node, group));
         Desired { epoch: self.epoch, models: models.collect() }
     }
 
@@ -206,7 +214,7 @@ impl Engine {
         let mut in_use = self.in_use.lock().unwrap();
         if in_use.as_ref() != Some(&now) {
             *in_use = Some(now);
-            self.assignments_changed.send_replace(());
+            self.assignments_changed.send_modify(|_| ());
         }
     }
 
@@ -216,7 +224,7 @@ impl Engine {
 
     pub fn set_passport_version(&self, version: &str) {
         if std::mem::replace(&mut *self.passport_version.lock().unwrap(), version.into()) != version {
-            self.assignments_changed.send_replace(());
+            self.assignments_changed.send_modify(|_| ());
         }
     }
 

@@ -73,6 +73,20 @@ impl Node {
         (self.capacity, self.copies) = (report.capacity, Arc::new(copies));
         altered
     }
+
+    fn take_changes(&mut self, changes: NodeReport) -> Vec<ModelKey> {
+        self.capacity = changes.capacity;
+        let altered = changes.copies.iter().map(|copy| copy.key.clone()).collect();
+        for copy in changes.copies {
+            let copies =
+                Arc::make_mut(&mut self.copies).entry(copy.key.clone()).or_insert_with(|| Vec::with_capacity(1));
+            match copies.iter_mut().find(|it| it.pin == copy.pin) {
+                Some(known) => *known = copy,
+                None => copies.push(copy),
+            }
+        }
+        altered
+    }
 }
 
 impl Engine {
@@ -129,7 +143,7 @@ impl Engine {
         self.nodes_changed.send_replace(());
     }
 
-    /// How long each stream and each model rests between two rounds of work. A round costs more with every node, and
+    /// How long streams, models and the shell rest between two rounds of work. A round costs more with every node, and
     /// there are more changes, so without it the load would grow with the square.
     pub fn rest(&self) -> Duration {
         Duration::from_millis(self.nodes.lock().unwrap().len().saturating_sub(16).min(2000) as u64)
@@ -198,8 +212,9 @@ impl Session {
         self.engine.nodes.lock().unwrap().get_mut(&self.node).filter(|_| !self.hang_up.is_cancelled()).map(change)
     }
 
-    pub fn report(&self, report: NodeReport) {
-        let altered = self.with_node(|node| node.take(report)).unwrap_or_default();
+    pub fn report(&self, report: NodeReport, is_partial: bool) {
+        let take = if is_partial { Node::take_changes } else { Node::take };
+        let altered = self.with_node(|node| take(node, report)).unwrap_or_default();
         altered.iter().filter_map(|key| self.engine.entry(key).ok()).for_each(|entry| entry.wake.notify_one());
         self.engine.nodes_changed.send_replace(());
     }

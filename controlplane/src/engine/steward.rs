@@ -168,10 +168,10 @@ impl Steward {
         let shown =
             Arc::new(Shown { model: inputs.model.clone(), placement: inputs.placement.clone(), status, assignment });
         let earlier = std::mem::replace(&mut *self.entry.shown.lock().unwrap(), shown.clone());
-        if (&earlier.assignment, &earlier.placement, &earlier.status.holders, &earlier.status.rollout.run)
-            != (&shown.assignment, &shown.placement, &shown.status.holders, &shown.status.rollout.run)
-        {
-            self.engine.assignments_changed.send_replace(());
+        if earlier.placement.groups.keys().any(|group| !shown.placement.groups.contains_key(group)) {
+            self.engine.assignments_changed.send_modify(|journal| journal.note_withdrawal(&shown.model.key));
+        } else if (&earlier.assignment, earlier.demand()) != (&shown.assignment, shown.demand()) {
+            self.engine.assignments_changed.send_modify(|journal| journal.note_change(&shown.model.key));
         }
         if earlier != shown {
             self.engine.statuses_changed.send_replace(());

@@ -12,6 +12,7 @@ use kube::{
     api::{ObjectMeta, PostParams},
 };
 use modelcache_manifest::{Problem, Reason};
+use tokio::sync::watch;
 
 use super::{api, names::PRODUCT};
 
@@ -20,9 +21,12 @@ const DURATION: Duration = Duration::from_secs(15);
 const RENEW_WITHIN: Duration = Duration::from_secs(10);
 const RENEW_EVERY: Duration = Duration::from_secs(2);
 const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// A leader that has done nothing for this long is stuck, and must not keep the Lease.
+const STUCK_AFTER: Duration = Duration::from_secs(60);
 const ADDRESS: &str = "modelcache.dev/leader-address";
 const EPOCH: &str = "modelcache.dev/epoch";
 
+#[derive(Clone)]
 pub struct Election {
     pub leases: Api<Lease>,
     /// The pod's name.
@@ -93,10 +97,24 @@ impl Election {
         Ok(epoch)
     }
 
-    /// Renews until the Lease is lost, and says how.
+    /// Renews until the Lease is lost, and says how. It has a thread and a connection of its own, so that a busy leader
+    /// stays the leader.
     pub async fn hold(&self) -> Problem {
+        let election = self.clone();
+        let how = apart(async move || {
+            let namespace = election.leases.namespace().unwrap_or_default();
+            match api::connect().await {
+                Ok(client) => Self { leases: Api::namespaced(client, namespace), ..election }.renew().await.into(),
+                Err(problem) => problem.message,
+            }
+        });
+        let how = how.await.unwrap_or_else(|| "this replica was stuck; check its CPU and memory".into());
+        Problem::new(Reason::ControlPlaneUnavailable, format!("no longer the leader, so starting again: {how}"))
+    }
+
+    async fn renew(&self) -> &'static str {
         let mut deadline = tokio::time::Instant::now() + RENEW_WITHIN;
-        let how = loop {
+        loop {
             tokio::time::sleep(RENEW_EVERY).await;
             let started = tokio::time::Instant::now();
             let renew = |spec: &mut LeaseSpec| spec.renew_time = Some(MicroTime(Timestamp::now()));
@@ -106,8 +124,7 @@ impl Election {
                 Ok(Err(error)) if started < deadline => tracing::warn!("{}", api::problem("renew the Lease", &error)),
                 _ => break "the Lease could not be renewed in time; check the API server",
             }
-        };
-        Problem::new(Reason::ControlPlaneUnavailable, format!("no longer the leader, so starting again: {how}"))
+        }
     }
 
     /// Lets another replica lead at once.
@@ -120,5 +137,48 @@ impl Election {
         let Some(mut lease) = ours else { return Ok(false) };
         change(lease.spec.get_or_insert_default());
         self.leases.replace(PRODUCT, &PostParams::default(), &lease).await.map(|_| true)
+    }
+}
+
+/// Runs `work` on a runtime of its own, for as long as the caller's runtime keeps polling this.
+async fn apart<T: Send + 'static>(work: impl AsyncFnOnce() -> T + Send + 'static) -> Option<T> {
+    let (pulse, mut pulses) = watch::channel(());
+    let mut working = tokio::task::spawn_blocking(move || {
+        let is_alive = async { while let Ok(Ok(())) = tokio::time::timeout(STUCK_AFTER, pulses.changed()).await {} };
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().ok()?;
+        runtime.block_on(async {
+            tokio::select! { outcome = work() => Some(outcome), () = is_alive => None }
+        })
+    });
+    loop {
+        match tokio::time::timeout(LOOK_EVERY, &mut working).await {
+            Ok(outcome) => return outcome.ok().flatten(),
+            Err(_) => pulse.send_replace(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn renewals_go_on_while_the_leaders_runtime_is_blocked_and_end_with_the_leader() {
+        let (renewed, renewals) = mpsc::channel();
+        let mut holding = Box::pin(apart(async move || {
+            while renewed.send(()).is_ok() {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+        }));
+        assert_eq!((&mut holding).now_or_never(), None);
+        let next = || renewals.recv_timeout(STUCK_AFTER / 2);
+        assert_eq!([next(), next(), next()], [Ok(()); 3]);
+        drop(holding);
+        let end = std::iter::repeat_with(next).take(10_000).find_map(Result::err);
+        assert_eq!(end, Some(mpsc::RecvTimeoutError::Disconnected));
     }
 }

@@ -99,7 +99,7 @@ impl Reconciler {
             (self.engine.nodes_changed.subscribe(), self.engine.assignments_changed.subscribe());
         loop {
             self.pass().await;
-            tokio::time::sleep(BREATH).await;
+            tokio::time::sleep(BREATH + self.engine.rest()).await;
             tokio::select! {
                 () = self.watches.changed() => {}
                 _ = reports.changed() => {}

@@ -16,7 +16,7 @@ use tonic::{Request, Response, Status, Streaming, metadata::MetadataMap};
 use super::{Service, render};
 use crate::{
     backend::Manifest,
-    engine::{Engine, Entry, Greeting, Session},
+    engine::{Bookmark, Engine, Entry, Greeting, Session},
 };
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
@@ -188,7 +188,7 @@ async fn send_changes(
     assignments.mark_changed();
     routes.mark_changed();
     let (mut last_desired, mut last_directions) = (None, None);
-    let mut has_just_assigned = false;
+    let (mut has_just_assigned, mut bookmark) = (false, Bookmark::default());
     loop {
         // Else a stream of assignments would keep the routes back.
         let is_routes_turn = std::mem::take(&mut has_just_assigned) && routes.has_changed().unwrap_or(false);
@@ -198,8 +198,9 @@ async fn send_changes(
             _ = assignments.changed(), if !is_routes_turn => {
                 has_just_assigned = true;
                 let (passport_version, in_use) = (engine.passport_version(), engine.in_use(node).map(Into::into));
-                let desired = (&engine.desired(node, group)).into();
-                (fleet::ConnectResponse { passport_version, in_use, ..desired }, &mut last_desired)
+                let changed = engine.assignments_changed.borrow().changes(&mut bookmark);
+                let desired = (&engine.desired(node, group, changed.as_deref())).into();
+                (fleet::ConnectResponse { passport_version, in_use, is_partial: changed.is_some(), ..desired }, &mut last_desired)
             }
             Some(errand) = errands.recv() => {
                 desires.send(Ok(fleet::ConnectResponse { errand: Some(errand), ..Default::default() })).await.ok()?;
@@ -235,7 +236,8 @@ async fn take_reports(
             tracing::warn!("pausing all nodes' requests to {origin} for {time:?}, as it asked of one (429)");
             engine.routes_changed.send_replace(());
         }
-        session.report(report.try_into().map_err(from_problem)?);
+        let is_partial = report.is_partial;
+        session.report(report.try_into().map_err(from_problem)?, is_partial);
     }
     Err(Status::cancelled("the daemon ended its stream"))
 }

@@ -18,7 +18,7 @@ use super::Node;
 use crate::peers::Directions;
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(500);
-/// Each report is whole, so a node with many models sends fewer.
+/// A report looks at every copy, so a node with many models makes fewer.
 const REST_PER_COPY: Duration = Duration::from_millis(5);
 const CAPACITY_EVERY: Duration = Duration::from_secs(15);
 
@@ -79,8 +79,9 @@ impl Node {
                 continue;
             }
             let in_use = message.in_use.take().map(fleet::InUse::parse).transpose()?;
-            let (passport_version, desired) =
-                (std::mem::take(&mut message.passport_version), Desired::try_from(message)?);
+            let passport_version = std::mem::take(&mut message.passport_version);
+            let mut desired = if message.is_partial { self.view().desired.clone() } else { Desired::default() };
+            desired.update(message.try_into()?);
             if desired.epoch < link.highest_epoch {
                 return Err(self.fleet.remote.problem(Status::unavailable("it is no longer the leader")));
             }
@@ -136,16 +137,13 @@ impl Node {
             if !is_busy && report != sent || measured.is_none_or(|at| at.elapsed() >= CAPACITY_EVERY) {
                 report.capacity = self.with_store(|store| store.capacity()).await.unwrap_or_default();
                 measured = Some(Instant::now());
+                tokio::task::spawn_blocking(crate::return_free_memory);
             }
             if hello.is_some() || report != sent || !pauses.is_empty() {
+                let news = ConnectRequest::after(hello.is_none().then_some(&sent), &report);
+                let message = ConnectRequest { hello: hello.take(), pauses: std::mem::take(&mut pauses), ..news };
                 // If the stream has ended, the listener is about to learn why.
-                let _ = reports
-                    .send(ConnectRequest {
-                        hello: hello.take(),
-                        pauses: std::mem::take(&mut pauses),
-                        ..(&report).into()
-                    })
-                    .await;
+                let _ = reports.send(message).await;
                 sent = report;
                 tokio::time::sleep((REST_PER_COPY * sent.copies.len().saturating_sub(4) as u32).min(PROGRESS_EVERY))
                     .await;

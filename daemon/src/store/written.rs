@@ -217,7 +217,7 @@ mod tests {
         let seal = store.take_written(&store.begin().unwrap(), &run, &pin, &identity);
         assert_eq!(disk::entries(&store.layout.blobs()).unwrap().is_empty(), seal.is_err());
         store.close_runs_except(&[]).unwrap();
-        assert_eq!(disk::entries(&store.layout.runs()).unwrap(), [Path::new(""); 0]);
+        assert_eq!(disk::entries(&store.layout.runs()).unwrap(), Vec::<std::path::PathBuf>::new());
         Ok(seal?.files.iter().map(|file| (file.path.to_string(), file.sha256)).collect())
     }
 

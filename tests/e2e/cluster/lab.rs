@@ -11,7 +11,6 @@ use nix::sched::{CloneFlags, setns};
 use crate::harness::*;
 
 pub const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/lab/lab");
-pub const FOLDER: &str = "/var/tmp/modelcache-lab";
 pub const WEIGHTS: &str = "model.safetensors";
 
 pub struct Lab {
@@ -56,6 +55,18 @@ impl Drop for Turn {
     }
 }
 
+fn lab_name() -> String {
+    std::env::var("LAB_NAME").unwrap_or("modelcache".into())
+}
+
+pub fn in_lab(path: &str) -> String {
+    format!("/var/tmp/{}-lab/{path}", lab_name())
+}
+
+pub fn network_of(host: &str) -> File {
+    File::open(format!("/run/netns/{}-{host}", lab_name())).expect("no cluster runs; use tests/run")
+}
+
 /// node3's name has 253 characters.
 pub fn node_name(node: &str) -> String {
     if node == "node3" { format!("node3{}", format!(".{}", "n".repeat(61)).repeat(4)) } else { node.into() }
@@ -63,7 +74,7 @@ pub fn node_name(node: &str) -> String {
 
 /// A path of a node, from outside.
 pub fn on_disk(node: &str, path: &str) -> PathBuf {
-    format!("{FOLDER}/{node}/disk{path}").into()
+    in_lab(&format!("{node}/disk{path}")).into()
 }
 
 pub fn current(node: &str, group: &str, model: &str) -> PathBuf {
@@ -72,7 +83,7 @@ pub fn current(node: &str, group: &str, model: &str) -> PathBuf {
 
 /// It takes the next port too.
 pub fn origin_at(port: u16) -> TestOrigin {
-    let network = File::open("/run/netns/modelcache-origin").expect("no cluster runs; use tests/run");
+    let network = network_of("origin");
     let listen = move || {
         setns(network, CloneFlags::CLONE_NEWNET).unwrap();
         [port, port + 1].map(|port| TcpListener::bind(("10.77.0.2", port)).unwrap())
@@ -85,7 +96,8 @@ impl Lab {
         let mut sandbox = Sandbox::with(origin_at(8080));
         let binaries = PathBuf::from(BINARY).parent().unwrap().display().to_string();
         sandbox.set("PATH", &format!("{binaries}:{}", sandbox.variables["PATH"]));
-        sandbox.set("KUBECONFIG", &format!("{FOLDER}/admin.conf"));
+        sandbox.set("KUBECONFIG", &in_lab("admin.conf"));
+        sandbox.set("LAB_NAME", &lab_name());
         let values = json!({
             "image": { "repository": "lab.local/modelcache", "tag": "1" },
             "hub": { "endpoint": sandbox.origin.endpoint() },
@@ -221,7 +233,7 @@ impl Lab {
     }
 
     fn audited(&self) -> Vec<String> {
-        let log = fs::read_to_string(format!("{FOLDER}/head/audit.log")).unwrap();
+        let log = fs::read_to_string(in_lab("head/audit.log")).unwrap();
         let entries = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
         entries.map(|entry| format!("{} {}", text(&entry["verb"]), text(&entry["requestURI"]))).collect()
     }

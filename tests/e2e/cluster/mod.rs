@@ -1,6 +1,6 @@
 //! The chart on a real cluster, in a namespace that enforces `restricted`. `tests/run` starts the cluster.
 //!
-//! The tests share one release and take turns. Its group `h100` has node1, and node2, node3 and node4 are for groups
+//! The tests on one cluster share a release and take turns. Its group `h100` has node1, and node2, node3 and node4 are for groups
 //! of a test's own.
 
 mod access;

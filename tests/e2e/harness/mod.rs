@@ -175,11 +175,13 @@ pub fn files_in(folder: &Path) -> Vec<String> {
 pub fn eventually_some<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     let (started, mut pause) = (Instant::now(), Duration::from_millis(2));
     loop {
+        let looked_at = Instant::now();
         if let Some(found) = look() {
             return found;
         }
         assert!(started.elapsed() < DEADLINE, "gave up waiting until {what}");
-        std::thread::sleep(pause);
+        // A look that runs kubectl must leave the cores to what it waits for.
+        std::thread::sleep(pause.max(looked_at.elapsed() * 2).min(Duration::from_secs(1)));
         pause = (pause * 3 / 2).min(Duration::from_millis(200));
     }
 }
