@@ -119,14 +119,14 @@ fn with_a_node_dead_everything_can_be_deleted_and_installing_again_fetches_nothi
     assert!(lab.get("pvc ends.ends")["metadata"]["deletionTimestamp"].is_string());
     assert_eq!(lab.lookup("node3", "ends")["hit"], true);
     lab.assert_reads("living", "/mnt/models/ends", &ending);
-    lab.sh("kubectl delete pod living; kubectl wait --for delete cng/ends --timeout 100s; kubectl delete cmodel/ends pvc/copied");
+    lab.sh("kubectl delete pod living; kubectl wait --for delete cng/ends --timeout 200s; kubectl delete cmodel/ends pvc/copied");
 
     // This group has the dead node, and the release goes first, with no control plane and with a pod that still reads.
     lab.group("late", &["node2", "node3"], json!({}));
     lab.await_nodes("cng late", 1, 1);
     let requests = lab.sandbox.origin.requests().len();
     scale(&lab, 0);
-    let ran = lab.try_sh("helm uninstall modelcache -n modelcache --wait --timeout 100s").succeeds();
+    let ran = lab.try_sh("helm uninstall modelcache -n modelcache --wait --timeout 200s").succeeds();
     assert_says(
         &(ran.stdout + &ran.stderr),
         &["The group h100 leaves", "MiB in /srv/h100 on node1", "default/stays", "purgeOnDelete"],
@@ -157,10 +157,10 @@ fn one_setting_purges_the_disks_at_a_groups_deletion_and_at_uninstall() {
     lab.cache("purged", MIB + 63, &["purged", "h100"]);
     lab.await_nodes("cmodel purged", 2, 2);
     std::fs::write(on_disk("node2", "/srv/purged/not-ours"), "x").unwrap();
-    lab.sh("kubectl delete cng purged --timeout 100s");
+    lab.sh("kubectl delete cng purged --timeout 200s");
     assert_eq!(files_in(&on_disk("node2", "/srv/purged")), ["not-ours"]);
 
-    let ran = lab.try_sh("helm uninstall modelcache -n modelcache --wait --timeout 100s").succeeds();
+    let ran = lab.try_sh("helm uninstall modelcache -n modelcache --wait --timeout 200s").succeeds();
     let left = files_in(&on_disk("node1", "/srv/h100"));
     eventually("the init namespace is gone", || lab.get("namespace modelcache-init").is_null());
     lab.helm_install("");

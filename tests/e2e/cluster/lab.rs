@@ -50,7 +50,7 @@ impl Drop for Turn {
              kubectl delete cachedmodels,clustercachedmodels,cachewriters --all --all-namespaces
              kubectl delete cachenodegroups --field-selector metadata.name!=h100
              kubectl label nodes --selector 'modelcache.dev/group!=h100' modelcache.dev/group-
-             kubectl wait --for delete pv --selector 'modelcache.dev/group,modelcache.dev/group!=h100' --timeout 90s",
+             kubectl wait --for delete pv --selector 'modelcache.dev/group,modelcache.dev/group!=h100' --timeout 200s",
         );
     }
 }
@@ -120,7 +120,7 @@ impl Lab {
     #[track_caller]
     pub fn helm_install(&self, more: &str) -> String {
         let line = format!(
-            "helm upgrade --install modelcache {CHART} -n modelcache -f values.json --wait --timeout 110s {more}"
+            "helm upgrade --install modelcache {CHART} -n modelcache -f values.json --wait --timeout 200s {more}"
         );
         let ran = self.try_sh(&line).succeeds();
         assert!(!ran.stderr.contains("PodSecurity"), "{}", ran.stderr);

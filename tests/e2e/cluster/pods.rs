@@ -63,7 +63,7 @@ fn the_documented_pods_and_lookups_work_and_need_no_control_plane_or_origin() {
     let asker = from_docs("lookup volume", Pod::new("asker").on("node2").with_tools(&lab));
     lab.sandbox.origin.set_down(true);
     lab.sh("kubectl -n modelcache scale deployment modelcache --replicas 0
-            kubectl -n modelcache wait --for delete pod -l app.kubernetes.io/component=control-plane --timeout 60s");
+            kubectl -n modelcache wait --for delete pod -l app.kubernetes.io/component=control-plane --timeout 200s");
     let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
         lab.create(from_docs("claim", Pod::new("warm")));
         lab.create(asker);

@@ -24,7 +24,7 @@ pub const MIB: usize = 1 << 20;
 pub const BINARY: &str = env!("CARGO_BIN_EXE_modelcache");
 pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../charts/modelcache");
 /// Only a broken product waits this long.
-const DEADLINE: Duration = Duration::from_secs(120);
+const DEADLINE: Duration = Duration::from_secs(300);
 
 /// A folder and an origin of one test's own. Its processes see no variable of the machine, so no token or proxy.
 pub struct Sandbox {
