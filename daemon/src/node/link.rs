@@ -7,6 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures::StreamExt;
 use modelcache_manifest::{CopyState, Desired, ModelKey, NodeReport, PinId, Reason, Result, Route};
 use modelcache_origin::backoff;
 use modelcache_proto::fleet::{self, ConnectRequest, ConnectResponse, Hello};
@@ -14,13 +15,14 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
-use super::Node;
+use super::{Node, burst::Burst};
 use crate::peers::Directions;
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(500);
 /// A report looks at every copy, so a node with many models makes fewer.
 const REST_PER_COPY: Duration = Duration::from_millis(5);
 const CAPACITY_EVERY: Duration = Duration::from_secs(15);
+const MESSAGES_AT_ONCE: usize = 256;
 
 /// What outlives one connection.
 struct Link {
@@ -65,47 +67,50 @@ impl Node {
         }
     }
 
-    async fn listen(self: &Arc<Self>, mut incoming: Streaming<ConnectResponse>, link: &mut Link) -> Result<Infallible> {
-        let mut is_first = true;
+    async fn listen(self: &Arc<Self>, incoming: Streaming<ConnectResponse>, link: &mut Link) -> Result<Infallible> {
+        let (mut incoming, mut is_first) = (incoming.ready_chunks(MESSAGES_AT_ONCE), true);
         loop {
-            let message = incoming.message().await.and_then(|it| it.ok_or_else(|| Status::unavailable("it hung up")));
-            let mut message = message.map_err(|status| self.fleet.remote.problem(status))?;
-            if let Some(directions) = message.directions {
-                self.follow(directions)?;
-                continue;
+            let arrived = incoming.next().await.unwrap_or_else(|| vec![Err(Status::unavailable("it hung up"))]);
+            let arrived: Result<Vec<_>, _> = arrived.into_iter().collect();
+            let Burst { assignments, directions, errands } =
+                Burst::of(arrived.map_err(|status| self.fleet.remote.problem(status))?);
+            if let Some(assignments) = assignments {
+                self.take_up(assignments, link, std::mem::take(&mut is_first)).await?;
             }
-            if let Some(errand) = message.errand {
-                tokio::spawn(self.clone().run_errand(errand));
-                continue;
-            }
-            let in_use = message.in_use.take().map(fleet::InUse::parse).transpose()?;
-            let passport_version = std::mem::take(&mut message.passport_version);
-            let mut desired = if message.is_partial { self.view().desired.clone() } else { Desired::default() };
-            desired.update(message.try_into()?);
-            if desired.epoch < link.highest_epoch {
-                return Err(self.fleet.remote.problem(Status::unavailable("it is no longer the leader")));
-            }
-            self.renew_passport(&passport_version).await?;
-            (link.highest_epoch, link.failures) = (desired.epoch, 0);
-            if std::mem::take(&mut is_first) {
-                tracing::info!("connected to {}", self.fleet.remote);
-                let view = self.view();
-                let waiting = view.copies().filter(|(_, copy)| {
-                    copy.last_failure().is_some_and(|problem| problem.reason == Reason::ControlPlaneUnavailable)
-                });
-                waiting.for_each(|(_, copy)| copy.wake.notify_one());
-            }
-            if desired.models != self.view().desired.models {
-                let to_save = desired.clone();
-                if let Err(problem) = self.with_store(move |store| store.save_desired(&to_save)).await {
-                    tracing::warn!("a restart would forget the latest assignments: {problem}");
-                }
-                self.in_use.send_replace(None);
-                self.adopt(desired).await;
-                self.admit_readers(&self.directions.borrow().routes);
-            }
-            self.in_use.send_replace(in_use);
+            directions.map(|directions| self.follow(directions)).transpose()?;
+            errands.into_iter().for_each(|errand| drop(tokio::spawn(self.clone().run_errand(errand))));
         }
+    }
+
+    async fn take_up(self: &Arc<Self>, mut message: ConnectResponse, link: &mut Link, is_first: bool) -> Result<()> {
+        let in_use = message.in_use.take().map(fleet::InUse::parse).transpose()?;
+        let passport_version = std::mem::take(&mut message.passport_version);
+        let mut desired = if message.is_partial { self.view().desired.clone() } else { Desired::default() };
+        desired.update(message.try_into()?);
+        if desired.epoch < link.highest_epoch {
+            return Err(self.fleet.remote.problem(Status::unavailable("it is no longer the leader")));
+        }
+        self.renew_passport(&passport_version).await?;
+        (link.highest_epoch, link.failures) = (desired.epoch, 0);
+        if is_first {
+            tracing::info!("connected to {}", self.fleet.remote);
+            let view = self.view();
+            let waiting = view.copies().filter(|(_, copy)| {
+                copy.last_failure().is_some_and(|problem| problem.reason == Reason::ControlPlaneUnavailable)
+            });
+            waiting.for_each(|(_, copy)| copy.wake.notify_one());
+        }
+        if desired.models != self.view().desired.models {
+            let to_save = desired.clone();
+            if let Err(problem) = self.with_store(move |store| store.save_desired(&to_save)).await {
+                tracing::warn!("a restart would forget the latest assignments: {problem}");
+            }
+            self.in_use.send_replace(None);
+            self.adopt(desired).await;
+            self.admit_readers(&self.directions.borrow().routes);
+        }
+        self.in_use.send_replace(in_use);
+        Ok(())
     }
 
     fn follow(&self, directions: fleet::Directions) -> Result<()> {

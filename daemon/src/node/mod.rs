@@ -1,6 +1,7 @@
 //! The daemon: it keeps the store in line with the control plane's wishes, and answers for what is there.
 
 mod bookings;
+mod burst;
 mod copy;
 mod ensure;
 mod errands;
