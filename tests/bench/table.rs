@@ -12,7 +12,9 @@ fn time(seconds: f64) -> String {
 
 impl Table {
     pub fn new(title: &str) -> Self {
-        Self(format!("| {title} | Measure | modelcache | Peer | Ratio | Target | |\n|---|---|---|---|---|---|---|\n"))
+        Self(format!(
+            "| {title} | Measure | modelcache | The other | Ratio | Target | |\n|---|---|---|---|---|---|---|\n"
+        ))
     }
 
     fn row(&mut self, cells: [&str; 6], is_met: bool) {

@@ -62,6 +62,18 @@ pub struct Session {
 }
 
 impl Node {
+    fn new(membership: Membership) -> Self {
+        Self {
+            membership,
+            capacity: Capacity::default(),
+            copies: Arc::default(),
+            silent_since: Some(Instant::now()),
+            greeting: Greeting::default(),
+            errands: None,
+            hang_up: CancellationToken::new(),
+        }
+    }
+
     fn take(&mut self, report: NodeReport) -> Vec<ModelKey> {
         let mut copies: HashMap<_, Vec<_>> = HashMap::new();
         report
@@ -99,15 +111,7 @@ impl Engine {
                 node.membership = membership;
             }
             _ => {
-                let mut node = Node {
-                    membership,
-                    capacity: Capacity::default(),
-                    copies: Arc::default(),
-                    silent_since: Some(Instant::now()),
-                    greeting: Greeting::default(),
-                    errands: None,
-                    hang_up: CancellationToken::new(),
-                };
+                let mut node = Node::new(membership);
                 node.take(remembered());
                 nodes.insert(name, node).inspect(|replaced| replaced.hang_up.cancel());
             }
@@ -225,6 +229,51 @@ impl Drop for Session {
         if self.with_node(|node| node.silent_since = Some(Instant::now())).is_some() {
             tracing::info!(node = %self.node, "the daemon has disconnected");
             self.engine.announce_nodes();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use modelcache_manifest::{CopyState, Digest, PinId};
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(7070),
+            failure_persistence: None,
+            ..Default::default()
+        })]
+
+        /// Each step gives the progress of three models with two revisions each, or leaves one out.
+        #[test]
+        fn changes_add_up_to_the_last_report(steps: Vec<[Option<bool>; 6]>) {
+            let membership = Membership { group: "g".parse().unwrap(), uid: "".into(), is_live: true, zone: "".into() };
+            let (mut node, mut sent) = (Node::new(membership), NodeReport::default());
+            let mut states = [None; 6];
+            for step in steps {
+                // Most steps keep all copies, or few reports would be partial.
+                let keeps = step[0].is_some();
+                states = std::array::from_fn(|index| step[index].or(states[index].filter(|_| keeps)));
+                let copy = |(index, done): (usize, &Option<bool>)| {
+                    let key = ModelKey::parse("", &format!("m{}", index / 2)).unwrap();
+                    Some(CopyReport::new(key, PinId(Digest([index as u8; 32])), CopyState::Fetching, (*done)?.into(), 1))
+                };
+                let report = NodeReport { copies: states.iter().enumerate().filter_map(copy).collect(), ..sent.clone() };
+                match report.changes_since(&sent) {
+                    Some(changes) => {
+                        prop_assert!(changes.copies.iter().all(|it| !sent.copies.contains(it)));
+                        node.take_changes(changes)
+                    }
+                    None => node.take(report.clone()),
+                };
+                let mut known: Vec<_> = node.copies.values().flatten().cloned().collect();
+                known.sort_by_key(|it| it.pin);
+                prop_assert_eq!(&known, &report.copies);
+                sent = report;
+            }
         }
     }
 }

@@ -2,19 +2,13 @@
 
 use std::{fmt::Display, time::Duration};
 
-use kube::{
-    Client, Resource,
-    api::{Api, PatchParams},
-    runtime::events::{Event, EventType, Recorder},
-};
+use kube::{Client, Resource, api::PatchParams};
 use modelcache_manifest::{Problem, Reason, Result, causes};
 use serde_json::Value;
 
-use super::{names::PRODUCT, resources};
-use crate::model::Condition;
+use super::names::PRODUCT;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
-const MAX_EVENT_BYTES: usize = 1000;
 
 pub async fn connect() -> Result<Client> {
     let missing = |error: &dyn Display| {
@@ -76,51 +70,4 @@ pub fn without_blanks(value: Value) -> Value {
         Value::Array(items) => items.into_iter().map(without_blanks).collect(),
         other => other,
     }
-}
-
-/// One event for each change of state. Those that another condition already tells are left out.
-pub fn events(before: &[Condition], after: &[Condition]) -> Vec<Event> {
-    let is_new = |it: &&Condition| {
-        !before.iter().any(|old| (&old.kind, old.holds, &old.reason) == (&it.kind, it.holds, &it.reason))
-    };
-    let is_trouble = |reason: &str| {
-        after
-            .iter()
-            .any(|it| it.holds && it.reason == reason && !["Ready", "Resolved", "Reconciling"].contains(&&*it.kind))
-    };
-    let mut told: Vec<_> =
-        after.iter().filter(is_new).filter(|it| it.kind == "Ready" || (it.holds && it.kind != "Reconciling")).collect();
-    told.sort_by_key(|it| (it.kind != "Resolved", &it.reason));
-    told.dedup_by_key(|it| &it.reason);
-    let event = |it: &Condition| Event {
-        type_: if is_trouble(&it.reason) { EventType::Warning } else { EventType::Normal },
-        reason: it.reason.clone(),
-        note: Some(it.message[..it.message.floor_char_boundary(MAX_EVENT_BYTES)].into()),
-        action: "Reconcile".into(),
-        secondary: None,
-    };
-    told.into_iter().map(event).collect()
-}
-
-/// A new recorder each time: one that remembers would fold a new message into an old event.
-pub async fn publish(client: &Client, object: &k8s_openapi::api::core::v1::ObjectReference, events: &[Event]) {
-    for event in events {
-        if let Err(problem) =
-            call("record an event", Recorder::new(client.clone(), PRODUCT.into()).publish(event, object)).await
-        {
-            tracing::warn!("{problem}");
-        }
-    }
-}
-
-/// Helm never upgrades the definitions in a chart's `crds/`, so a hook runs this.
-pub async fn apply_definitions() -> Result<()> {
-    let definitions = Api::all(connect().await?);
-    for crd in resources::definitions() {
-        let (name, patch) = (crd.metadata.name.clone().unwrap_or_default(), kube::api::Patch::Apply(&crd));
-        let _: k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition =
-            call(format!("apply {name}"), definitions.patch(&name, &applying(), &patch)).await?;
-        tracing::info!("applied {name}");
-    }
-    Ok(())
 }

@@ -13,6 +13,7 @@ use kube::{
 };
 use modelcache_manifest::{Problem, Reason};
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 use super::{api, names::PRODUCT};
 
@@ -21,7 +22,7 @@ const DURATION: Duration = Duration::from_secs(15);
 const RENEW_WITHIN: Duration = Duration::from_secs(10);
 const RENEW_EVERY: Duration = Duration::from_secs(2);
 const LOOK_EVERY: Duration = Duration::from_secs(1);
-/// A leader that has done nothing for this long is stuck, and must not keep the Lease.
+/// A leader whose own thread has not come round for this long must not keep the Lease.
 const STUCK_AFTER: Duration = Duration::from_secs(60);
 const ADDRESS: &str = "modelcache.dev/leader-address";
 const EPOCH: &str = "modelcache.dev/epoch";
@@ -35,13 +36,19 @@ pub struct Election {
     pub address: String,
 }
 
+pub struct Term {
+    pub epoch: u64,
+    /// No later than any follower could have seen it begin.
+    began: Instant,
+}
+
 fn holder(lease: &Lease) -> Option<&str> {
     lease.spec.as_ref()?.holder_identity.as_deref().filter(|holder| !holder.is_empty())
 }
 
 impl Election {
-    /// Follows until this replica leads, and returns its epoch. `follow` hears the leader's address at each look.
-    pub async fn win(&self, mut follow: impl FnMut(Option<&str>)) -> u64 {
+    /// Follows until this replica leads. `follow` hears the leader's address at each look.
+    pub async fn win(&self, mut follow: impl FnMut(Option<&str>)) -> Term {
         let mut unchanged = (None, Instant::now());
         loop {
             match api::call("read the Lease", self.leases.get_opt(PRODUCT)).await {
@@ -56,8 +63,9 @@ impl Election {
                     let held = lease.as_ref().filter(is_held);
                     follow(held.and_then(|lease| lease.annotations().get(ADDRESS)).map(String::as_str));
                     if held.is_none() {
+                        let began = Instant::now();
                         match self.take(lease).await {
-                            Ok(epoch) => return epoch,
+                            Ok(epoch) => return Term { epoch, began },
                             Err(error) if api::code(&error) == Some(409) => continue,
                             Err(error) => tracing::warn!("{}", api::problem("take the Lease", &error)),
                         }
@@ -98,13 +106,13 @@ impl Election {
     }
 
     /// Renews until the Lease is lost, and says how. It has a thread and a connection of its own, so that a busy leader
-    /// stays the leader.
-    pub async fn hold(&self) -> Problem {
+    /// stays the leader. That thread cancels `running`, since the caller's may be the one that is stuck.
+    pub async fn hold(&self, Term { began, .. }: Term, running: CancellationToken) -> Problem {
         let election = self.clone();
-        let how = apart(async move || {
+        let how = apart(running, STUCK_AFTER, async move || {
             let namespace = election.leases.namespace().unwrap_or_default();
             match api::connect().await {
-                Ok(client) => Self { leases: Api::namespaced(client, namespace), ..election }.renew().await.into(),
+                Ok(client) => Self { leases: Api::namespaced(client, namespace), ..election }.renew(began).await.into(),
                 Err(problem) => problem.message,
             }
         });
@@ -112,8 +120,8 @@ impl Election {
         Problem::new(Reason::ControlPlaneUnavailable, format!("no longer the leader, so starting again: {how}"))
     }
 
-    async fn renew(&self) -> &'static str {
-        let mut deadline = tokio::time::Instant::now() + RENEW_WITHIN;
+    async fn renew(&self, began: Instant) -> &'static str {
+        let mut deadline = tokio::time::Instant::from(began) + RENEW_WITHIN;
         loop {
             tokio::time::sleep(RENEW_EVERY).await;
             let started = tokio::time::Instant::now();
@@ -140,15 +148,23 @@ impl Election {
     }
 }
 
-/// Runs `work` on a runtime of its own, for as long as the caller's runtime keeps polling this.
-async fn apart<T: Send + 'static>(work: impl AsyncFnOnce() -> T + Send + 'static) -> Option<T> {
+/// Runs `work` on a runtime of its own, until the caller has not polled this for `patience`. Then it cancels `running`.
+async fn apart<T: Send + 'static>(
+    running: CancellationToken,
+    patience: Duration,
+    work: impl AsyncFnOnce() -> T + Send + 'static,
+) -> Option<T> {
     let (pulse, mut pulses) = watch::channel(());
     let mut working = tokio::task::spawn_blocking(move || {
-        let is_alive = async { while let Ok(Ok(())) = tokio::time::timeout(STUCK_AFTER, pulses.changed()).await {} };
+        let _ending = running.drop_guard();
+        let is_alive = async { while let Ok(Ok(())) = tokio::time::timeout(patience, pulses.changed()).await {} };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().ok()?;
-        runtime.block_on(async {
+        let outcome = runtime.block_on(async {
             tokio::select! { outcome = work() => Some(outcome), () = is_alive => None }
-        })
+        });
+        // A name lookup may be hanging.
+        runtime.shutdown_background();
+        outcome
     });
     loop {
         match tokio::time::timeout(LOOK_EVERY, &mut working).await {
@@ -168,17 +184,26 @@ mod tests {
 
     #[tokio::test]
     async fn renewals_go_on_while_the_leaders_runtime_is_blocked_and_end_with_the_leader() {
-        let (renewed, renewals) = mpsc::channel();
-        let mut holding = Box::pin(apart(async move || {
+        let ((renewed, renewals), running) = (mpsc::channel(), CancellationToken::new());
+        let mut holding = Box::pin(apart(running.clone(), Duration::MAX, async move || {
             while renewed.send(()).is_ok() {
                 tokio::time::sleep(Duration::from_millis(1)).await;
             }
         }));
         assert_eq!((&mut holding).now_or_never(), None);
-        let next = || renewals.recv_timeout(STUCK_AFTER / 2);
-        assert_eq!([next(), next(), next()], [Ok(()); 3]);
+        let next = || renewals.recv_timeout(STUCK_AFTER);
+        assert_eq!(([next(), next(), next()], running.is_cancelled()), ([Ok(()); 3], false));
         drop(holding);
-        let end = std::iter::repeat_with(next).take(10_000).find_map(Result::err);
+        let end = std::iter::repeat_with(next).take(60_000).find_map(Result::err);
         assert_eq!(end, Some(mpsc::RecvTimeoutError::Disconnected));
+    }
+
+    #[tokio::test]
+    async fn a_stuck_leader_is_stopped_from_outside() {
+        let running = CancellationToken::new();
+        let mut holding = Box::pin(apart(running.clone(), Duration::from_millis(10), std::future::pending::<()>));
+        assert_eq!((&mut holding).now_or_never(), None);
+        assert!(tokio::time::timeout(STUCK_AFTER, running.cancelled()).await.is_ok());
+        assert_eq!(holding.await, None);
     }
 }

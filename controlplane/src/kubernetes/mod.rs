@@ -4,6 +4,7 @@ mod access;
 mod api;
 mod credentials;
 mod decide;
+mod events;
 mod front;
 mod keyring;
 mod lease;
@@ -14,6 +15,7 @@ mod reconcile;
 mod resources;
 mod storage;
 mod uninstall;
+mod upgrade;
 mod watches;
 mod webhook;
 mod writer;
@@ -32,7 +34,7 @@ use self::{
     access::Access, front::Route, keyring::Keyring, lease::Election, reconcile::Reconciler, storage::ClusterStorage,
     watches::Watches, writer::Writer,
 };
-pub use self::{api::apply_definitions, decide::daemon::DaemonDefaults, uninstall::uninstall};
+pub use self::{decide::daemon::DaemonDefaults, uninstall::uninstall, upgrade::apply_definitions};
 use crate::{engine::Engine, metrics::Metrics, service};
 
 #[derive(Clone)]
@@ -113,14 +115,14 @@ impl Replica {
     async fn follow_then_lead(&self, origins: Origins, running: CancellationToken) -> Problem {
         let _ = self.keyring.clone().wait_for(Option::is_some).await;
         let mut followed = None;
-        let epoch = self.election.win(|leader| self.follow(leader, &mut followed)).await;
+        let term = self.election.win(|leader| self.follow(leader, &mut followed)).await;
         self.route.send_replace(Route::Starting);
         tracing::info!("this replica leads");
 
         let Self { client, settings, keyring, .. } = self;
         let vault = credentials::Vault::new(client.clone(), settings.clone());
         let storage = ClusterStorage { client: client.clone(), namespace: settings.namespace.clone(), vault };
-        let engine = Engine::new(epoch, Arc::new(storage), origins, running);
+        let engine = Engine::new(term.epoch, Arc::new(storage), origins, running.clone());
         let reconciler = Reconciler {
             settings: settings.clone(),
             watches: Watches::start(client, settings),
@@ -142,7 +144,7 @@ impl Replica {
             reconciler.run().await
         };
         tokio::select! {
-            lost = self.election.hold() => lost,
+            lost = self.election.hold(term, running) => lost,
             never = leading => match never {},
         }
     }

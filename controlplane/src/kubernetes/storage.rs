@@ -78,8 +78,8 @@ impl Storage for ClusterStorage {
                 .await?
             }
         };
-        let events = api::events(&previous.conditions, &status.conditions);
-        tokio::spawn(async move { api::publish(&client, &object, &events).await });
+        let events = super::events::events(&previous.conditions, &status.conditions);
+        tokio::spawn(async move { super::events::publish(&client, &object, &events).await });
         Ok(())
     }
 

@@ -141,7 +141,7 @@ async fn perform(client: &Client, Step { target, change, .. }: &Step) -> kube::R
         Change::Delete { uid, is_forced } => delete(uid, *is_forced).await,
         Change::Status { patch, events } => {
             let object = api::bounded(objects.patch_status(name, &api::applying(), &Patch::Apply(patch))).await?;
-            api::publish(client, &object.object_ref(resource), events).await;
+            super::events::publish(client, &object.object_ref(resource), events).await;
             Ok(())
         }
     }

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream::BoxStream};
-use modelcache_manifest::{Digest, ModelKey, Name, NodeName, PinId, Problem, Reason, quoted};
+use modelcache_manifest::{ModelKey, Name, NodeName, PinId, Problem, Reason};
 use modelcache_proto::{
     chunks::{self, Joiner},
     fleet::{self, RevisionRef, fleet_server::Fleet},
@@ -13,10 +13,13 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming, metadata::MetadataMap};
 
-use super::{Service, render};
+use super::{
+    Service, render,
+    stream::{send_changes, take_reports},
+};
 use crate::{
     backend::Manifest,
-    engine::{Bookmark, Engine, Entry, Greeting, Session},
+    engine::{Entry, Greeting},
 };
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
@@ -175,69 +178,4 @@ impl Fleet for Service {
         };
         Ok(Response::new(fleet::RequestModelResponse { name: requesting.await.map_err(from_problem)? }))
     }
-}
-
-async fn send_changes(
-    engine: &Engine,
-    node: &NodeName,
-    group: &Name,
-    mut errands: mpsc::Receiver<fleet::Errand>,
-    desires: &mpsc::Sender<Result<fleet::ConnectResponse, Status>>,
-) -> Option<()> {
-    let (mut assignments, mut routes) = (engine.assignments_changed.subscribe(), engine.routes_changed.subscribe());
-    assignments.mark_changed();
-    routes.mark_changed();
-    let (mut last_desired, mut last_directions) = (None, None);
-    let (mut has_just_assigned, mut bookmark) = (false, Bookmark::default());
-    loop {
-        // Else a stream of assignments would keep the routes back.
-        let is_routes_turn = std::mem::take(&mut has_just_assigned) && routes.has_changed().unwrap_or(false);
-        // Assignments go first, so that a daemon knows each revision that a route names.
-        let (message, last) = tokio::select! {
-            biased;
-            _ = assignments.changed(), if !is_routes_turn => {
-                has_just_assigned = true;
-                let (passport_version, in_use) = (engine.passport_version(), engine.in_use(node).map(Into::into));
-                let changed = engine.assignments_changed.borrow().changes(&mut bookmark);
-                let desired = (&engine.desired(node, group, changed.as_deref())).into();
-                (fleet::ConnectResponse { passport_version, in_use, is_partial: changed.is_some(), ..desired }, &mut last_desired)
-            }
-            Some(errand) = errands.recv() => {
-                desires.send(Ok(fleet::ConnectResponse { errand: Some(errand), ..Default::default() })).await.ok()?;
-                continue;
-            }
-            _ = routes.changed() => (directions(engine, node), &mut last_directions),
-        };
-        // A copy of each node's last message would be most of our memory.
-        let digest = Some(Digest::of(prost::Message::encode_to_vec(&message)));
-        if std::mem::replace(last, digest) != digest {
-            desires.send(Ok(message)).await.ok()?;
-        }
-        tokio::time::sleep(engine.rest()).await;
-    }
-}
-
-fn directions(engine: &Engine, node: &NodeName) -> fleet::ConnectResponse {
-    let routes = engine.routes_of(node).iter().map(|(key, pin, route)| fleet::Route::new(key, *pin, route)).collect();
-    let pauses = engine.origins.pauses().into_iter().map(Into::into).collect();
-    fleet::ConnectResponse { directions: Some(fleet::Directions { routes, pauses }), ..Default::default() }
-}
-
-/// Ends when the daemon's side of the stream does.
-async fn take_reports(
-    engine: &Engine,
-    session: &Session,
-    mut reports: Streaming<fleet::ConnectRequest>,
-) -> Result<(), Status> {
-    while let Some(mut report) = reports.message().await? {
-        for pause in std::mem::take(&mut report.pauses) {
-            let (origin, time) = (quoted(&pause.origin), Duration::from_millis(pause.milliseconds));
-            engine.origins.pause(pause.origin, time);
-            tracing::warn!("pausing all nodes' requests to {origin} for {time:?}, as it asked of one (429)");
-            engine.routes_changed.send_replace(());
-        }
-        let is_partial = report.is_partial;
-        session.report(report.try_into().map_err(from_problem)?, is_partial);
-    }
-    Err(Status::cancelled("the daemon ended its stream"))
 }

@@ -4,6 +4,7 @@ mod admin;
 mod fleet;
 mod maintenance;
 mod render;
+mod stream;
 
 use std::sync::Arc;
 

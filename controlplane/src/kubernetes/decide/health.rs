@@ -15,7 +15,8 @@ use super::{
 use crate::{
     decide::status::{Why, condition, fallback, some_of},
     kubernetes::{
-        api::{events, status_patch},
+        api::status_patch,
+        events::events,
         names,
         resources::{
             NodeCounts,
