@@ -134,7 +134,7 @@ rules:
   # The copies of a model's keys for its writer.
   - apiGroups: [""]
     resources: [secrets]
-    verbs: [list, watch, create, patch, delete]
+    verbs: [create, patch, delete]
   # A Job's pod on a dead node.
   - apiGroups: [""]
     resources: [pods]

@@ -135,7 +135,11 @@ impl Reconciler {
         }
         self.refusals.clear();
         for (subject, steps) in needs.steps {
-            self.refusals.extend(self.writer.write(&steps).await.map(|refusal| (subject, refusal)));
+            let refusal = match subject.1 {
+                Purpose::Claims => self.writer.write(&steps).await,
+                Purpose::Run => self.writer.write_in_turn(&steps).await,
+            };
+            self.refusals.extend(refusal.map(|refusal| (subject, refusal)));
         }
         self.writer.write(&tidy::node_records(&world)).await;
         self.describe_nodes(&world).await;

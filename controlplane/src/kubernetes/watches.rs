@@ -7,7 +7,7 @@ use k8s_openapi::api::{
     admissionregistration::v1::MutatingWebhookConfiguration,
     apps::v1::DaemonSet,
     batch::v1::Job,
-    core::v1::{ConfigMap, Event as Happening, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod, Secret},
+    core::v1::{ConfigMap, Event as Happening, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod},
 };
 use kube::{
     Api, Client, Resource, ResourceExt,
@@ -74,7 +74,7 @@ impl Watcher {
 }
 
 /// The right to read these goes with the init namespace, and all else must work without that.
-const UNAWAITED: [&str; 2] = ["job_secrets", "job_refusals"];
+const UNAWAITED: &str = "job_refusals";
 
 macro_rules! watched {
     ($($(#[$doc:meta])* $field:ident: $kind:ty,)*) => {
@@ -91,7 +91,7 @@ macro_rules! watched {
 
         impl Watches {
             pub async fn synced(&self) {
-                $(if !UNAWAITED.contains(&stringify!($field)) {
+                $(if stringify!($field) != UNAWAITED {
                     let _ = self.$field.wait_until_ready().await;
                 })*
             }
@@ -120,7 +120,6 @@ watched! {
     jobs: Job,
     job_pods: Pod,
     job_claims: PersistentVolumeClaim,
-    job_secrets: PartialObjectMeta<Secret>,
     /// Only an event says why a Job may not make its pod.
     job_refusals: Happening,
     writers: CacheWriter,
@@ -174,7 +173,6 @@ impl Watches {
             jobs: it.watch(Api::namespaced(client(), init), ours(), |_| ()),
             job_pods: it.watch(Api::namespaced(client(), init), ours(), |_| ()),
             job_claims: it.watch(Api::namespaced(client(), init), ours(), |_| ()),
-            job_secrets: it.watch(Api::namespaced(client(), init), ours(), |_| ()),
             job_refusals: it.watch(Api::namespaced(client(), init), all().fields("reason=FailedCreate"), |_| ()),
             writers: it.watch(Api::all(client()), all(), |_| ()),
             bundles: it.watch(Api::all(client()), all().fields(&format!("metadata.name={CA}")), |_| ()),

@@ -68,6 +68,17 @@ impl Writer {
         Self { client, metrics, deleted: 0, recent: HashMap::new() }
     }
 
+    /// As [`Self::write`], but no step is taken unless all before it went through.
+    pub async fn write_in_turn(&mut self, steps: &[Step]) -> Option<Problem> {
+        for step in steps {
+            let refusal = self.write(std::slice::from_ref(step)).await;
+            if self.recent.get(&key(step)).is_some_and(|it| it.failure.is_some()) {
+                return refusal;
+            }
+        }
+        None
+    }
+
     /// Returns the first refusal that needs a person. Any other failure is logged, and the next pass tries again.
     pub async fn write(&mut self, steps: &[Step]) -> Option<Problem> {
         self.recent.retain(|_, attempt| attempt.at.elapsed() < REMEMBERED);

@@ -189,6 +189,27 @@ fn each_way_of_failing_has_its_reason_and_publishes_nothing() {
 }
 
 #[test]
+fn no_job_starts_before_its_keys_are_copied_and_the_copy_belongs_to_the_runs_claim() {
+    let lab = turn();
+    lab.sh("kubectl create secret generic held --from-literal TOKEN=t
+            kubectl -n modelcache-init create quota no-secrets --hard secrets=0
+            kubectl -n modelcache-init wait quota/no-secrets --for jsonpath={.status.hard.secrets}=0");
+    lab.writer("keyed", "sleep 999", json!({ "secretKeys": ["TOKEN"] }));
+    let spec =
+        json!({ "source": "made-up://m", "writer": "keyed", "nodeGroups": ["h100"], "secretRef": { "name": "held" } });
+    lab.try_resource("CachedModel", "keyed", spec).succeeds();
+    assert_says(&lab.await_condition("cmodel keyed", "Stalled=True/WriterRefused"), &["Secret", "no-secrets"]);
+    let of_run = |kind| lab.items(&format!("{kind} -n modelcache-init -l app.kubernetes.io/component=writer"));
+    assert!(of_run("jobs").is_empty());
+
+    lab.sh("kubectl -n modelcache-init delete quota no-secrets");
+    lab.await_running_writer();
+    assert_eq!(of_run("secrets")[0]["metadata"]["ownerReferences"][0]["uid"], of_run("pvc")[0]["metadata"]["uid"]);
+    lab.sh("kubectl delete cmodel keyed; kubectl delete secret held");
+    lab.await_no_run("h100", &["node1"]);
+}
+
+#[test]
 fn a_node_lost_mid_job_leaves_no_orphan_and_the_job_runs_elsewhere() {
     let lab = turn();
     lab.group("moves", &["node2"], json!({}));

@@ -22,7 +22,8 @@ pub fn steps(world: &World, runs: &HashSet<String>) -> Vec<Step> {
     let (cluster, mut steps) = (world.cluster, manifests(world));
     let wanted: HashSet<_> = runs.iter().flat_map(|id| [id.clone(), names::of_job_volume(id)]).collect();
     steps.extend(ownerless(&cluster.jobs, &wanted, world));
-    steps.extend(ownerless(&cluster.job_secrets, &wanted, world));
+    let spent = cluster.job_claims.iter().map(|it| &**it).filter(|it| !wanted.contains(&it.name_any()));
+    steps.extend(spent.filter_map(writers::delete_keys));
     steps.extend(ownerless(&cluster.job_claims, &wanted, world));
     steps.extend(ownerless(&cluster.daemon_sets, &wanted, world));
     steps.extend(ownerless(&cluster.claims, &wanted, world));

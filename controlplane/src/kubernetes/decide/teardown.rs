@@ -103,7 +103,6 @@ fn go_on(group: &CacheNodeGroup, manner: Manner, world: &World, plan: &mut Plan)
         return Err(Why::new("Removing", "it waits for the deletion of its claims and volumes"));
     }
     plan.steps.extend(of(group, &cluster.jobs).filter_map(Step::delete));
-    plan.steps.extend(of(group, &cluster.job_secrets).filter_map(Step::delete));
     plan.steps.extend(of(group, &cluster.claims).chain(of(group, &cluster.job_claims)).filter_map(Step::delete));
     plan.steps.extend(of(group, &cluster.volumes).filter_map(Step::delete));
     // Kubernetes ends by itself what is deleted and only held by someone else's pod.

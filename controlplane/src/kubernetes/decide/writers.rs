@@ -4,28 +4,32 @@ use std::{collections::BTreeMap, time::Duration};
 
 use k8s_openapi::{
     ByteString,
-    api::{batch::v1::Job, core::v1::Secret},
+    api::{
+        batch::v1::Job,
+        core::v1::{PersistentVolumeClaim, Secret},
+    },
 };
 use kube::{
-    ResourceExt,
+    Resource, ResourceExt,
+    api::ApiResource,
     core::{Selector, SelectorExt},
 };
 use modelcache_manifest::{Amount, Digest, Problem, Reason, Result, WRITER_FOLDER};
 use serde_json::{Value, json};
 
 use super::{
-    Step, World, daemon, drift, job_state, jobs,
+    Change, Step, Target, World, daemon, drift, job_state, jobs,
     objects::{Blueprint, SECRETS, metadata, root_of},
 };
 use crate::{
     decide::writing::{Job as JobState, Writer},
     kubernetes::{
-        names::MODEL,
+        names::{self, MODEL},
         resources::{
             Scalar,
             writer::{CacheWriter, CacheWriterSpec},
         },
-        watches::named,
+        watches::{label, named},
     },
     model::{Model, Run, Stage},
 };
@@ -35,6 +39,13 @@ const KEYS_FOLDER: &str = "/var/run/secrets/modelcache";
 /// No tenant's key can take its place, since it is added last.
 const BUNDLE_KEY: &str = "modelcache.ca-bundle.crt";
 const BUNDLE_FILE: &str = "extra-cas.crt";
+
+/// We may not list Secrets, so a run's claim stands for the copy of its keys, which has the same name.
+pub fn delete_keys(claim: &PersistentVolumeClaim) -> Option<Step> {
+    let step = Step::collect(claim).filter(|_| label(claim, names::COMPONENT) == Some(COMPONENT))?;
+    let target = Target { resource: ApiResource::erase::<Secret>(&()), ..step.target };
+    Some(Step { target, change: Change::Delete { uid: None, is_forced: false }, ..step })
+}
 
 /// A model that names a writer.
 pub struct Case<'a> {
@@ -117,7 +128,7 @@ impl Case<'_> {
         self.run.filter(|run| matches!(run.stage, Stage::Opened | Stage::Started))
     }
 
-    /// The Job comes last, so that its pod never waits for the others.
+    /// To be taken in turn: no Secret is watched, so only the Job shows that its keys were written.
     pub fn steps(&self, world: &World) -> Option<Vec<Step>> {
         let run =
             self.run.filter(|it| it.stage == Stage::Opened && named(&world.cluster.jobs, it.id.as_str()).is_none())?;
@@ -133,9 +144,13 @@ impl Case<'_> {
         let keys = self.keys(&writer.spec);
         let mut data = keys.clone();
         data.extend(world.settings.ca_bundle.clone().map(|bundle| (BUNDLE_KEY.into(), ByteString(bundle))));
-        if !data.is_empty() && named(&world.cluster.job_secrets, id).is_none() {
-            steps.extend(drift::apply::<Secret>(json!({ "metadata": metadata, "data": data }), None));
-        } else if is_bound {
+        if let Some(claim) = named(&world.cluster.job_claims, id).filter(|_| is_bound) {
+            if !data.is_empty() {
+                let mut secret = json!({ "metadata": metadata, "data": data });
+                // However the claim goes, Kubernetes then removes the keys.
+                secret["metadata"]["ownerReferences"] = json!([claim.owner_ref(&())]);
+                steps.extend(drift::apply::<Secret>(secret, None));
+            }
             let spec = json!({
                 "backoffLimit": 0,
                 "activeDeadlineSeconds": writer.spec.active_deadline_seconds.unwrap_or(6 * 3600),
