@@ -99,6 +99,32 @@ fn when_the_origin_reader_is_killed_or_cut_off_a_follower_goes_on() {
 }
 
 #[test]
+fn a_reader_that_was_cut_off_does_not_read_what_its_follower_has_read_meanwhile() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", 60 * MIB);
+    let mut control_plane = sandbox.control_plane();
+    let mut nodes = daemons(&sandbox, &control_plane, 2);
+    let (hold, fault) = Hold::new(21 * MIB as u64);
+    sandbox.origin.inject(fault.on(WEIGHTS).times(1));
+    control_plane.assign("m", "o/m", "g");
+    await_pieces(&sandbox, 2, 10);
+    let mut victim = nodes.remove(reader(&nodes));
+    // So the origin is back for it before the control plane is.
+    control_plane.process.kill();
+    victim.process.signal(Signal::SIGSTOP);
+    model.assert_in(nodes[0].ensure(by_name()));
+
+    drop(hold);
+    victim.process.signal(Signal::SIGCONT);
+    eventually("it waits, or is done", || {
+        ["was cut off", "ready, "].iter().any(|it| victim.process.stderr().contains(it))
+    });
+    control_plane.start_again();
+    model.assert_in(victim.ensure(by_name()));
+    assert_origin_sent_at_most(&sandbox, 1.3, model.weights.size());
+}
+
+#[test]
 fn with_the_control_plane_away_transfers_finish_even_past_a_dead_parent() {
     let sandbox = Sandbox::new();
     let model = sandbox.model("o/m", 20 * MIB);

@@ -119,7 +119,7 @@ impl Node {
         }
         let routes: HashMap<_, _> = directions.routes.into_iter().map(fleet::Route::parse).collect::<Result<_>>()?;
         self.admit_readers(&routes);
-        self.directions.send_replace(Directions { routes, is_connected: true });
+        self.directions.send_replace(Directions { routes, is_connected: true, heard_at: Some(Instant::now().into()) });
         Ok(())
     }
 

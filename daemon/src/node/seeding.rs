@@ -74,6 +74,7 @@ impl FromRequestParts<Arc<Node>> for Asked {
             tokio::time::timeout(ROUTE_WAIT, waiting).await.map_err(|_| StatusCode::FORBIDDEN)?;
         }
         let copy = node.view().find(&revision).cloned().ok_or(StatusCode::NOT_FOUND)?;
+        copy.supplier().inspect(|supplier| supplier.note_reader());
         Ok(Self { copy, file: place.file, piece: place.piece })
     }
 }

@@ -12,7 +12,7 @@ use crate::hashing::Link;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A peer that says nothing for this long is taken for dead.
-const SILENCE: Duration = Duration::from_secs(10);
+pub const SILENCE: Duration = Duration::from_secs(10);
 
 const BUSY_PAUSE: Duration = Duration::from_millis(100);
 

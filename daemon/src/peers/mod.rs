@@ -7,6 +7,7 @@
 //! - `PUT /doubt` tells the peer that a piece was wrong, and it checks its own copy.
 
 mod client;
+mod isolation;
 mod offers;
 mod supplier;
 

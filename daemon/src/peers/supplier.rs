@@ -10,7 +10,7 @@ use modelcache_manifest::{ModelKey, NodeName, Peer, PinId, Route, Supply};
 use prometheus_client::metrics::counter::Counter;
 use tokio::{sync::watch, time::Instant};
 
-use super::{Offers, PeerFile, PeerTrust, Setback};
+use super::{Offers, PeerFile, PeerTrust, Setback, isolation::Isolation};
 
 /// How long a file waits for a usable route before it helps itself.
 const WAIT_FOR_ROUTE: Duration = Duration::from_secs(20);
@@ -23,6 +23,7 @@ const AVOIDED_FOR: Duration = Duration::from_secs(30);
 pub struct Directions {
     pub routes: HashMap<(ModelKey, PinId), Route>,
     pub is_connected: bool,
+    pub heard_at: Option<Instant>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,6 +55,7 @@ pub struct Supplier {
     /// Since when each share has had no usable route.
     stranded: Mutex<HashMap<usize, Instant>>,
     connections: Mutex<HashMap<Peer, PeerFile>>,
+    isolation: Mutex<Isolation>,
 }
 
 impl Supplier {
@@ -78,6 +80,7 @@ impl Supplier {
             silent: Mutex::default(),
             stranded: Mutex::default(),
             connections: Mutex::default(),
+            isolation: Mutex::default(),
         }
     }
 
@@ -95,6 +98,28 @@ impl Supplier {
     /// Whether any node reads this revision from us.
     pub fn has_readers(&self) -> bool {
         self.directions.borrow().routes.get(&self.revision).is_some_and(|route| !route.readers.is_empty())
+    }
+
+    pub fn note_reader(&self) {
+        self.isolation.lock().unwrap().note_peer(Instant::now());
+    }
+
+    /// Call before asking the origin for more. It waits only if this node has just been cut off from everyone.
+    pub async fn await_fresh_route(&self) {
+        let has_readers = self.has_readers();
+        self.isolation.lock().unwrap().note_origin(Instant::now(), has_readers);
+        let doubted_since = |directions: &Directions| {
+            let routed_at = directions.heard_at.filter(|_| directions.routes.contains_key(&self.revision));
+            self.isolation.lock().unwrap().doubts_route_since(routed_at)
+        };
+        let until = doubted_since(&self.directions.borrow()).map(|since| since + WAIT_FOR_ROUTE);
+        if let Some(until) = until.filter(|until| Instant::now() < *until) {
+            tracing::info!(model = %self.revision.0, "this node was cut off; asking who reads the origin now");
+            let mut directions = self.directions.clone();
+            let _ = tokio::time::timeout_at(until, directions.wait_for(|it| doubted_since(it).is_none())).await;
+            // The wait itself is no further gap.
+            *self.isolation.lock().unwrap() = Isolation::default();
+        }
     }
 
     fn is_usable(&self, peer: &Peer) -> bool {

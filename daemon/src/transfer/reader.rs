@@ -151,6 +151,9 @@ impl Reader {
                     continue;
                 }
                 let lead = (own_lead.take(length).await, self.lead.take(length).await);
+                if let Some(supplier) = &self.lead.supplier {
+                    supplier.await_fresh_route().await;
+                }
                 self.lanes.origin.admit(length).await;
                 let span = self.memory.span(length).await?;
                 let piece = tokio::spawn(self.clone().piece(source.clone(), start..next, span, ranges_work.clone()));
