@@ -1,9 +1,16 @@
 //! Events, for changes of conditions.
 
-use kube::{
-    Client,
-    runtime::events::{Event, EventType, Recorder},
+use k8s_openapi::{
+    api::{core::v1::ObjectReference, events::v1::Event as Record},
+    apimachinery::pkg::apis::meta::v1::MicroTime,
+    jiff::Timestamp,
 };
+use kube::{
+    Api, Client,
+    api::{ObjectMeta, PostParams},
+    runtime::events::{Event, EventType},
+};
+use modelcache_manifest::Digest;
 
 use super::{api::call, names::PRODUCT};
 use crate::model::Condition;
@@ -34,12 +41,30 @@ pub fn events(before: &[Condition], after: &[Condition]) -> Vec<Event> {
     told.into_iter().map(event).collect()
 }
 
-/// A new recorder each time: one that remembers would fold a new message into an old event.
-pub async fn publish(client: &Client, object: &k8s_openapi::api::core::v1::ObjectReference, events: &[Event]) {
+/// kube's recorder would fold a new message into an old event, and names an event after its object, which a node's
+/// name can be too long for.
+pub async fn publish(client: &Client, object: &ObjectReference, events: &[Event]) {
+    let api = Api::namespaced(client.clone(), object.namespace.as_deref().unwrap_or("default"));
     for event in events {
-        if let Err(problem) =
-            call("record an event", Recorder::new(client.clone(), PRODUCT.into()).publish(event, object)).await
-        {
+        let now = Timestamp::now();
+        let name = format!(
+            "{PRODUCT}.{:x}.{}",
+            now.as_nanosecond(),
+            Digest::of(object.name.as_deref().unwrap_or_default()).prefix(8)
+        );
+        let record = Record {
+            metadata: ObjectMeta { name: Some(name), ..Default::default() },
+            regarding: Some(object.clone()),
+            event_time: Some(MicroTime(now)),
+            type_: Some(if event.type_ == EventType::Warning { "Warning" } else { "Normal" }.into()),
+            reason: Some(event.reason.clone()),
+            note: event.note.clone(),
+            action: Some(event.action.clone()),
+            reporting_controller: Some(PRODUCT.into()),
+            reporting_instance: Some(PRODUCT.into()),
+            ..Default::default()
+        };
+        if let Err(problem) = call("record an event", api.create(&PostParams::default(), &record)).await {
             tracing::warn!("{problem}");
         }
     }

@@ -47,6 +47,7 @@ fn a_tainted_node_works_with_the_longest_names_and_a_security_context_as_written
     model.assert_in(current("node3", &group, &name));
     assert_eq!(current("node3", &group, &name).metadata().unwrap().uid(), 1234);
     lab.await_condition(&format!("cnode {node}"), "Ready=True/Connected");
+    eventually("that was an event", || lab.sh(&format!("kubectl events --for cachenode/{node}")).contains("Connected"));
 
     let pod = lab.daemon_pod("node3")["spec"].take();
     assert_eq!(pod["securityContext"], json!({ "runAsUser": 1234 }));
