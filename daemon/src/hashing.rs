@@ -4,7 +4,7 @@
 //! every link holds, the file's own digest is proven.
 
 use modelcache_manifest::{Check, Digest, PinnedFile};
-use sha2::{Digest as _, block_api::compress256};
+use sha2::Digest as _;
 
 /// Part of the stored format, since piece tables are kept.
 pub const PIECE_BYTES: usize = 2 << 20;
@@ -22,7 +22,7 @@ impl Link {
 
     /// Ignores any bytes past the last whole block.
     fn after(mut self, bytes: &[u8]) -> Self {
-        compress256(&mut self.0, bytes.as_chunks().0);
+        modelcache_sha256::compress(&mut self.0, bytes.as_chunks().0);
         self
     }
 

@@ -1,0 +1,49 @@
+//! SHA-256's compression function, at the best speed that the processor allows.
+//!
+//! Many GPU hosts have no SHA instructions. The sha2 crate has only portable code for them, and the libraries with faster
+//! code hide the state that a piece table needs. It is a crate of its own so that test builds can optimise it.
+//!
+//! This crate is internal to modelcache and has no stable API.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+
+use sha2::block_api::compress256;
+
+pub fn compress(state: &mut [u32; 8], blocks: &[[u8; 64]]) {
+    #[cfg(target_arch = "x86_64")]
+    if !is_x86_feature_detected!("sha") {
+        return compress_without_sha_instructions(state, blocks);
+    }
+    compress256(state, blocks);
+}
+
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code, reason = "only a check at run time can show that the processor has a feature")]
+fn compress_without_sha_instructions(state: &mut [u32; 8], mut blocks: &[[u8; 64]]) {
+    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("bmi1") && is_x86_feature_detected!("bmi2") {
+        let (batches, rest) = blocks.as_chunks();
+        // SAFETY: the function is safe code that needs just these three features.
+        unsafe { avx2::compress(state, batches) };
+        blocks = rest;
+    }
+    compress256(state, blocks);
+}
+
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_state_and_number_of_blocks_gives_what_sha2_gives() {
+        let mut random = fastrand::Rng::with_seed(7070);
+        for count in 0..300 {
+            let mut blocks = vec![[0; 64]; count];
+            random.fill(blocks.as_flattened_mut());
+            let [mut ours, mut expected] = [std::array::from_fn(|_| random.u32(..)); 2];
+            compress_without_sha_instructions(&mut ours, &blocks);
+            compress256(&mut expected, &blocks);
+            assert_eq!(ours, expected, "{count} blocks");
+        }
+    }
+}
