@@ -38,8 +38,9 @@ async fn latencies(channel: &Channel) -> [f64; 2] {
     samples.map(|mut it| it.select_nth_unstable(CALLS / 2).1.as_secs_f64())
 }
 
+/// Within a minute, unused connections have closed and their memory has gone back.
 async fn idle_memory(daemon: &Server<'_>) -> f64 {
-    tokio::time::sleep(Duration::from_secs(20)).await;
+    tokio::time::sleep(Duration::from_secs(60)).await;
     memory_mib(&daemon.process, "VmRSS")
 }
 
