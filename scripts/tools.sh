@@ -92,6 +92,26 @@ need_azurite() {
   ln -sfn "$prefix/node_modules/.bin/azurite-blob" "$TOOLS/bin/azurite-blob"
 }
 
+# The latest release, built from git history. Its source lies beside the binary, as `source/`.
+need_release() {
+  local commit prefix
+  commit=$(<tests/released-commit)
+  prefix=$TOOLS/release/$commit
+  if [[ ! -e $prefix/.installed ]]; then
+    git cat-file -e "$commit" 2>/dev/null || die "the upgrade tests need the commit $commit; run git fetch --unshallow"
+    echo "Building the release $commit" >&2
+    rm -rf "$prefix"
+    mkdir -p "$prefix/source"
+    git archive "$commit" | tar -x -C "$prefix/source"
+    (cd "$prefix/source" && CARGO_INCREMENTAL=0 cargo build --quiet --locked --package modelcache --target-dir ../target)
+    mv "$prefix/target/debug/modelcache" "$prefix/modelcache"
+    rm -rf "$prefix/target"
+    touch "$prefix/.installed"
+  fi
+  ln -sfn "$prefix/modelcache" "$TOOLS/bin/modelcache-released"
+}
+
+need_buf() { conda_tool buf=1.66 buf; }
 need_grpcurl() { conda_tool grpcurl=1.9 grpcurl; }
 need_hf() { python_tool huggingface_hub==2.8.0 hf; }
 need_helm() { conda_tool kubernetes-helm=4.2 helm; }
@@ -112,8 +132,10 @@ need_origin_servers() {
 }
 
 need_cluster_tools() {
-  debian_packages containerd runc containernetworking-plugins etcd-server iproute2 iptables nftables conntrack \
+  debian_packages containerd containernetworking-plugins etcd-server iproute2 iptables nftables conntrack \
     busybox-static buildah openssl binutils
+  # Debian's runc 1.1 keeps a volume's read-only flag, which every current one clears.
+  conda_tool runc=1.4 runc
   conda_tool kubernetes-server=1.34 kube-apiserver kube-controller-manager kube-scheduler
   conda_tool kubernetes-node=1.34 kubelet kube-proxy
   conda_tool kubernetes-client=1.34 kubectl

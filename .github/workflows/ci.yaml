@@ -19,5 +19,7 @@ jobs:
       options: --privileged --volume /var/tmp
     steps:
       - uses: actions/checkout@v5
+        # The upgrade tests build the last release from its commit.
+        with: {fetch-depth: 0}
       - run: git config --global --add safe.directory "$PWD" && rustup component add clippy rustfmt
       - run: .ci/run
