@@ -17,6 +17,9 @@ use crate::{
     http::{Call, Http, Refusal, Reply, host, misbehaved, secret_header},
 };
 
+/// A `HeaderMap` panics at some 25,000.
+const MAX_HEADERS: usize = 100;
+
 /// KServe's Secret for a web server has a host, and a JSON object of headers for it.
 pub fn call(url: &Url, credentials: &Credentials) -> Result<Call> {
     let is_meant = credentials
@@ -27,6 +30,9 @@ pub fn call(url: &Url, credentials: &Credentials) -> Result<Call> {
         Problem::invalid(format!(r#"the key {HEADERS} is malformed; write it like {{"Authorization": "Bearer …"}}"#))
     };
     let given: BTreeMap<String, String> = serde_json::from_str(json).map_err(|_| malformed())?;
+    if given.len() > MAX_HEADERS {
+        return Err(Problem::invalid(format!("the key {HEADERS} has more than {MAX_HEADERS} headers; give fewer")));
+    }
     let header =
         |(name, value): (&String, &String)| Ok((name.parse().map_err(|_| malformed())?, secret_header(value.trim())?));
     Ok(Call::get(url.clone()).signed_by(Arc::new(given.iter().map(header).collect::<Result<HeaderMap>>()?)))
@@ -111,6 +117,15 @@ pub fn refusal(reply: &Reply) -> Problem {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn more_headers_than_a_map_can_hold_are_refused() {
+        let headers: BTreeMap<_, _> = (0..40_000).map(|index| (format!("h{index}"), "1")).collect();
+        let keys = [(HEADERS_HOST, "host".into()), (HEADERS, serde_json::to_string(&headers).unwrap())];
+        let credentials = Credentials::new(keys.map(|(key, value)| (key.into(), value)));
+        let refusal = call(&"https://host/w.bin".parse().unwrap(), &credentials).err().unwrap();
+        assert!(refusal.message.contains("more than 100 headers"));
+    }
 
     #[test]
     fn only_a_strong_validator_lets_ranges_be_joined() {

@@ -9,6 +9,7 @@ use url::Url;
 use super::{
     Page, below, escape,
     exchange::{self, ASSUMED_LIFETIME, ToMetadata},
+    from_xml,
     session::{Granted, Key},
 };
 use crate::{
@@ -93,7 +94,7 @@ pub fn page(content: &[u8]) -> Option<Page> {
         #[serde(rename = "Content-Length")]
         size: u64,
     }
-    let listed: Listed = quick_xml::de::from_reader(content).ok()?;
+    let listed: Listed = from_xml(content).ok()?;
     let object = |Blob { name, properties }| {
         Some((
             if name.is_encoded { percent_decode_str(&name.text).decode_utf8().ok()?.into() } else { name.text },

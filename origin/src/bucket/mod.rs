@@ -9,7 +9,7 @@ mod gcs;
 mod s3;
 mod session;
 
-use std::{collections::HashSet, sync::Arc, time::SystemTime};
+use std::{collections::HashSet, num::NonZero, sync::Arc, time::SystemTime};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -19,6 +19,7 @@ use modelcache_manifest::{
 };
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::{HeaderMap, HeaderValue};
+use serde::de::DeserializeOwned;
 use url::Url;
 
 use self::session::Session;
@@ -43,6 +44,13 @@ fn escape(text: &str) -> String {
 /// `rest` is escaped already, and starts with `/` or `?`.
 fn below(root: &Url, rest: &str) -> Url {
     Url::parse(&format!("{}{rest}", root.as_str().trim_end_matches('/'))).expect("a URL stays one")
+}
+
+/// Elements that are out of order are buffered, so their number has a limit.
+fn from_xml<T: DeserializeOwned>(content: &[u8]) -> Result<T, quick_xml::DeError> {
+    let mut deserializer = quick_xml::de::Deserializer::from_reader(content);
+    deserializer.event_buffer_size(NonZero::new(50_000));
+    T::deserialize(&mut deserializer)
 }
 
 struct Page {

@@ -1,6 +1,6 @@
 use std::{sync::Arc, time::SystemTime};
 
-use modelcache_manifest::{Name, Problem, Result};
+use modelcache_manifest::{Name, Problem, Result, quoted};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey, AwsCredential};
 use percent_encoding::percent_decode_str;
 use reqwest::Method;
@@ -10,6 +10,7 @@ use url::Url;
 use super::{
     Page, below,
     exchange::{self, ASSUMED_LIFETIME, ToMetadata},
+    from_xml,
     session::{Granted, Key},
 };
 use crate::{
@@ -19,9 +20,11 @@ use crate::{
     http::{Call, Http},
 };
 
-fn aws(service: &str, region: &str) -> Url {
+fn aws(service: &str, region: &str) -> Result<Url> {
     let domain = if region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" };
-    Url::parse(&format!("https://{service}.{region}.{domain}")).expect("a region is a DNS label")
+    Url::parse(&format!("https://{service}.{region}.{domain}")).map_err(|_| {
+        Problem::invalid(format!("{} is no region; set {AWS_REGION} to one like us-east-1", quoted(region)))
+    })
 }
 
 pub fn locate(bucket: &str, region: &str, credentials: &Credentials) -> Result<Url> {
@@ -30,7 +33,7 @@ pub fn locate(bucket: &str, region: &str, credentials: &Credentials) -> Result<U
     // AWS's certificates cover one label, so a name with dots goes in the path.
     let is_virtual =
         credentials.flag(S3_USE_VIRTUAL_BUCKET)?.unwrap_or(own.is_none() && bucket.parse::<Name>().is_ok());
-    let mut url = own.unwrap_or_else(|| aws("s3", region));
+    let mut url = own.map_or_else(|| aws("s3", region), Ok)?;
     if !is_virtual {
         return Ok(below(&url, &format!("/{bucket}")));
     }
@@ -73,7 +76,7 @@ pub fn page(content: &[u8]) -> Option<Page> {
         key: String,
         size: u64,
     }
-    let listed: Listed = quick_xml::de::from_reader(content).ok()?;
+    let listed: Listed = from_xml(content).ok()?;
     let object = |Object { key, size }| match listed.encoding_type.as_deref() {
         Some("url") => Some((percent_decode_str(&key.replace('+', " ")).decode_utf8().ok()?.into(), size)),
         _ => Some((key, size)),
@@ -97,7 +100,7 @@ pub async fn key(http: &Http, region: &str, credentials: &Credentials) -> Result
         return Ok((Key::Aws(Arc::new(AwsCredential { key_id: id.into(), secret_key: secret.into(), token })), None));
     }
     if let Some((role, token)) = pair(AWS_ROLE_ARN, AWS_WEB_IDENTITY_TOKEN)? {
-        let service = credentials.endpoint(AWS_ENDPOINT_URL_STS, "https")?.unwrap_or_else(|| aws("sts", region));
+        let service = credentials.endpoint(AWS_ENDPOINT_URL_STS, "https")?.map_or_else(|| aws("sts", region), Ok)?;
         return assume_role(http, service, role, token).await;
     }
     if credentials.flag(INSTANCE_IDENTITY)? == Some(true) { of_instance().await } else { Ok((Key::Anonymous, None)) }
@@ -130,7 +133,7 @@ async fn assume_role(http: &Http, service: Url, role: &str, token: &str) -> Resu
         ("WebIdentityToken", token),
     ];
     let call = exchange::form(service, &fields);
-    let answer = quick_xml::de::from_reader::<_, Answer>(&http.fetch(&call, exchange::refusal).await?.1[..]);
+    let answer = from_xml::<Answer>(&http.fetch(&call, exchange::refusal).await?.1[..]);
     let fits_a_header =
         |keys: &Keys| keys.access_key_id.bytes().chain(keys.session_token.bytes()).all(|it| it.is_ascii_graphic());
     let keys =

@@ -99,6 +99,17 @@ impl Session {
     }
 }
 
+/// object_store panics if a SAS takes a URL past 64 KiB.
+fn check_room_for_sas(url: &Url, key: &AzureCredential) -> Result<()> {
+    const MAX_SIGNED_BYTES: usize = 20 << 10;
+    let AzureCredential::SASToken(pairs) = key else { return Ok(()) };
+    let sas_bytes: usize = pairs.iter().map(|(name, value)| name.len() + value.len() + 2).sum();
+    if url.as_str().len() + sas_bytes <= MAX_SIGNED_BYTES {
+        return Ok(());
+    }
+    Err(Problem::invalid("a URL with its SAS is longer than 20 KiB; check the SAS token, and the endpoint"))
+}
+
 #[async_trait::async_trait]
 impl Signer for Session {
     async fn sign(&self, request: &mut reqwest::Request) -> Result<()> {
@@ -119,6 +130,7 @@ impl Signer for Session {
                 AwsAuthorizer::new(&key, "s3", &self.region).try_authorize(&mut signed, None).map_err(|_| failed())?
             }
             Key::Azure(key, account) => {
+                check_room_for_sas(request.url(), &key)?;
                 AzureAuthorizer::new(&key, &account).try_authorize(&mut signed).map_err(|_| failed())?
             }
         }
