@@ -19,6 +19,8 @@ use crate::args::{Cli, Command, Output};
 
 /// Past this, a stop no longer waits for the disk. The store is safe at any moment.
 const STOP_WITHIN: Duration = Duration::from_secs(10);
+/// As Rust gives for a panic of the main thread.
+const PANIC_STATUS: i32 = 101;
 
 fn main() -> ExitCode {
     let cli = args::parse();
@@ -26,6 +28,7 @@ fn main() -> ExitCode {
         (cli.output, matches!(cli.command, Command::Serve(_) | Command::Controlplane(_) | Command::Daemon(_)));
     console::start_logging(cli.log, cli.log_format, is_server);
     let logs_json = cli.log_format == Output::Json;
+    exit_on_panic(logs_json);
     raise_open_file_limit();
     let outcome = tokio::runtime::Runtime::new().map_err(cannot_start).and_then(|runtime| {
         let outcome = runtime.block_on(run(cli));
@@ -88,6 +91,19 @@ fn stop_on_signal() -> Result<CancellationToken> {
         std::process::exit(1);
     });
     Ok(stop)
+}
+
+/// Tokio would end only the task that panicked, and leave a process that looks healthy. The store is safe at any moment.
+fn exit_on_panic(logs_json: bool) {
+    let print = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if logs_json {
+            tracing::error!(reason = %Reason::Internal, "{panic}");
+        } else {
+            print(panic);
+        }
+        std::process::exit(PANIC_STATUS);
+    }));
 }
 
 /// Four models at once can hold a thousand files and sockets open, which is the usual soft limit.
