@@ -84,8 +84,8 @@ fn manifest(bytes: &[u8]) {
 }
 
 fn messages(bytes: &[u8]) {
-    let _ = fleet::ConnectRequest::decode(bytes).map(NodeReport::try_from);
-    if let Ok(Ok(desired)) = fleet::ConnectResponse::decode(bytes).map(Desired::try_from) {
+    let _ = fleet::ConnectRequest::decode(bytes).map(|it| it.report(&mut Default::default()));
+    if let Ok(desired) = fleet::ConnectResponse::decode(bytes).map(|it| it.desired(&mut Default::default())) {
         desired
             .models
             .iter()

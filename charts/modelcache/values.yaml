@@ -115,7 +115,8 @@ initNamespace:
   create: true
 
 webhook:
-  # Mounts models into pods that have the label modelcache.dev/inject=true. It sees no other pod.
+  # Mounts models into pods that have the label modelcache.dev/inject=true, and sets readOnly for pods that mount a
+  # model's claim without it. If false, the latter are refused.
   enabled: true
 
 crds:

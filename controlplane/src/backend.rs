@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use modelcache_manifest::{ModelKey, Name, NodeName, PinId, Result};
+use modelcache_manifest::{InUse, ModelKey, Name, NodeName, PinId, Result};
 use modelcache_origin::Credentials;
 use modelcache_proto::fleet::GetPassportResponse;
 use tonic::metadata::MetadataMap;
@@ -78,6 +78,11 @@ pub trait Authority: Send + Sync {
 
     /// Whether daemons are given the credentials of a model.
     fn shares_credentials(&self) -> bool;
+
+    /// What a node's pods mount, as it is when the call begins or later. `None` where there are no pods.
+    async fn read_in_use(&self, _: &NodeName) -> Option<Result<InUse>> {
+        None
+    }
 
     /// A new certificate for a daemon, where the control plane makes them.
     fn passport(&self, _: &NodeName) -> Option<Result<GetPassportResponse>> {

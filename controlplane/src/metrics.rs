@@ -18,6 +18,7 @@ type Labels = Vec<(&'static str, String)>;
 #[derive(Default)]
 pub struct Metrics {
     pub collections: Counter,
+    pub writable_mounts: Gauge,
     deletions: Family<Labels, Counter>,
     engine: OnceLock<Arc<Engine>>,
 }
@@ -51,6 +52,9 @@ impl Metrics {
             self.deletions.clone(),
         );
         if let Some(engine) = self.engine.get() {
+            registry.register("writable_mounts", "Pods that can write to a model", self.writable_mounts.clone());
+            let skipped = engine.skipped_items.clone();
+            registry.register("skipped_items", "Malformed parts of messages, and subPaths that name nothing", skipped);
             let (models, count) = (engine.models(), Gauge::<i64>::default());
             count.set(models.len() as i64);
             registry.register("models", "Models that exist", count);

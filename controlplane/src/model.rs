@@ -1,14 +1,12 @@
 //! A model as its owner wrote it, and what we have decided about it. Both are stored, so fields may only be added.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, fmt::Display};
 
 use modelcache_manifest::{
-    CURRENT, Digest, ModelKey, Name, NodeName, PinId, Problem, Request, Result, Revision, Source, Traffic,
+    CURRENT, Digest, ModelKey, Name, NodeName, PinId, Problem, Reason, Request, Result, Revision, Source, Traffic, link,
 };
 use serde::{Deserialize, Serialize};
 
-/// What a pod mounts that was admitted before any revision had arrived. Pods keep the name, so it must not change.
-pub const FIRST_LINK: &str = "first-";
 const MAX_GROUPS: usize = 64;
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,6 +54,8 @@ pub struct Status {
     pub conditions: Vec<Condition>,
 }
 
+/// Release 0.1.0 resolves the source again if this does not parse. It ignores unknown fields, but no unknown variant of
+/// an enum. So a new variant needs a new, optional field.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Rollout {
@@ -73,6 +73,14 @@ pub struct Rollout {
     pub warnings: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub run: Option<Run>,
+}
+
+/// A stored rollout that does not parse. Resolving the source again could change the weights, so the model is frozen.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unreadable {
+    pub problem: Problem,
+    /// The names of its revisions, as far as something else records them. The serving one comes first.
+    pub revisions: Vec<String>,
 }
 
 /// One attempt of a writer to make a revision.
@@ -118,6 +126,17 @@ pub struct Condition {
     pub since: String,
 }
 
+impl Unreadable {
+    pub fn new(place: impl Display, cause: &str, revisions: Vec<String>) -> Self {
+        let message = format!(
+            "{place} cannot be read ({}), so the model is left as it is; run the release that wrote it, restore it, \
+             or delete the model and create it again to resolve its source anew",
+            modelcache_manifest::quoted(cause)
+        );
+        Self { problem: Problem::new(Reason::RolloutUnreadable, message), revisions }
+    }
+}
+
 impl Spec {
     pub fn request(&self) -> Result<Request> {
         let source = if self.writer.is_some() { Source::of_any_scheme(&self.source) } else { self.source.parse() };
@@ -152,7 +171,7 @@ impl Spec {
 impl Model {
     /// A link never moves, so each model of a name needs one of its own.
     pub fn first_link(&self) -> String {
-        format!("{FIRST_LINK}{}", Digest::of(&self.uid).prefix(8))
+        format!("{}{}", link::FIRST_PREFIX, Digest::of(&self.uid).prefix(8))
     }
 
     /// Changes exactly when the source has to be resolved again. It is stored, so it must hash alike in every release.
@@ -191,12 +210,12 @@ impl Rollout {
 
     /// The revision that a pod gets for this `subPath`.
     pub fn mounted_as(&self, name: &str) -> Option<&Revision> {
-        let has_commit =
-            |it: &&Revision| name.len() >= 12 && it.commit.as_ref().is_some_and(|commit| commit.starts_with(name));
+        let has_commit = |it: &&Revision| it.commit.as_ref().is_some_and(|commit| commit.starts_with(name));
         match name {
+            _ if !link::is_mountable(name) => None,
             CURRENT => self.serving.as_ref(),
             // Also that of an earlier model of this name, which a pod may still be waiting for.
-            _ if name.starts_with(FIRST_LINK) => self.first.map_or(self.serving.as_ref(), |first| self.revision(first)),
+            _ if link::is_first(name) => self.first.map_or(self.serving.as_ref(), |first| self.revision(first)),
             // Other filters make another revision of one commit. The oldest that is remembered has the name.
             _ => self
                 .all_revisions()
@@ -226,5 +245,25 @@ impl Status {
         (&self.rollout, &self.holders, &self.claims) != (&other.rollout, &other.holders, &other.claims)
             || self.observed_generation != other.observed_generation
             || gist(self) != gist(other)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use modelcache_manifest::Verification;
+
+    use super::*;
+
+    /// The error for an unknown variant lists the known ones.
+    fn variants<T: serde::de::DeserializeOwned>() -> Vec<String> {
+        let error = serde_json::from_str::<T>(r#""?""#).err().unwrap().to_string();
+        error.split('`').skip(3).step_by(2).map(String::from).collect()
+    }
+
+    /// These lists are those of release 0.1.0, and never grow. See [`Rollout`].
+    #[test]
+    fn a_rollout_has_no_variant_that_the_first_release_cannot_read() {
+        assert_eq!(variants::<Stage>(), ["Opening", "Opened", "Started", "Written", "Failed"]);
+        assert_eq!(variants::<Verification>(), ["Verified", "Recorded"]);
     }
 }

@@ -24,10 +24,11 @@ pub enum Usage {
 }
 
 /// Who has a say in what stays.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Holds {
     pub desired: Desired,
-    pub in_use: InUse,
+    /// `None` if it is not known. Every folder then counts as mounted.
+    pub in_use: Option<InUse>,
     /// The fetch keys of downloads under way, and the stored files that those have led to.
     pub booked: HashSet<Digest>,
     /// When the oldest of them began. A loose file that is younger may be one of theirs.
@@ -67,8 +68,14 @@ impl Published {
 }
 
 impl Holds {
+    /// With no download under way.
+    pub fn new(desired: Desired, in_use: Option<InUse>) -> Self {
+        Self { desired, in_use, booked: HashSet::new(), busy_since: None, drops_pulled: false }
+    }
+
     pub fn usage(&self, it: &Shelved) -> Usage {
-        if it.is_locked || it.published.as_ref().is_some_and(|published| is_in_use(published, &self.in_use)) {
+        let may_be_mounted = |published| self.in_use.as_ref().is_none_or(|in_use| is_in_use(published, in_use));
+        if it.is_locked || it.published.as_ref().is_some_and(may_be_mounted) {
             return Usage::InUse;
         }
         let is_current = it.published.as_ref().is_some_and(Published::is_current);
@@ -184,6 +191,11 @@ fn leftovers(bytes: u64) -> Option<NodeModel> {
 }
 
 impl Plan {
+    /// The folders that it takes away.
+    pub fn folders(&self) -> impl Iterator<Item = &Published> {
+        self.revisions.iter().filter_map(|it| it.published.as_ref())
+    }
+
     /// Takes a revision out of the plan, with its files.
     pub fn spare(&mut self, it: &Shelved, inventory: &Inventory) {
         self.revisions.retain(|other| (&other.shelf, &other.name) != (&it.shelf, &it.name));
@@ -201,6 +213,10 @@ mod tests {
 
     fn at(seconds: u64) -> SystemTime {
         SystemTime::UNIX_EPOCH + Duration::from_secs(seconds)
+    }
+
+    fn no_holds() -> Holds {
+        Holds::new(Desired::default(), Some(InUse::new()))
     }
 
     /// Each letter of a name is a file of ten bytes. Earlier ones were used earlier, and one with a `-` is in use.
@@ -228,7 +244,7 @@ mod tests {
     #[test]
     fn the_oldest_goes_first_and_a_shared_file_is_free_only_with_its_last_user() {
         let evicted = |names: &[&str], bytes| {
-            let plan = Holds::default().plan(&cache(names), bytes);
+            let plan = no_holds().plan(&cache(names), bytes);
             (plan.revisions.iter().map(|it| it.name.as_str()).collect::<Vec<_>>().join(" "), plan.bytes)
         };
         assert_eq!(evicted(&["a-", "b", "c", "d"], 15), ("b c".into(), 20));
@@ -238,12 +254,27 @@ mod tests {
     }
 
     #[test]
+    fn no_folder_goes_while_it_is_unknown_what_pods_mount() {
+        let mut inventory = cache(&["a"]);
+        let it = &mut inventory.revisions[0];
+        it.published = Some(Published {
+            shelf: it.shelf.clone(),
+            revision: it.name.clone(),
+            folder: Default::default(),
+            links: Vec::new(),
+            last_current: at(0),
+        });
+        assert_eq!(no_holds().plan(&inventory, u64::MAX).bytes, 10);
+        assert_eq!(Holds::new(Desired::default(), None).plan(&inventory, u64::MAX).bytes, 0);
+    }
+
+    #[test]
     fn a_download_keeps_what_it_will_reuse_and_what_may_be_its_own() {
         let mut inventory = cache(&["ab"]);
         for (name, seconds) in [("old", 5), ("young", 50)] {
             inventory.blobs.insert(Digest::of(name), Loose { bytes: 1, changed_at: at(seconds) });
         }
-        let holds = Holds { booked: [Digest::of("a")].into(), busy_since: Some(at(20)), ..Holds::default() };
+        let holds = Holds { booked: [Digest::of("a")].into(), busy_since: Some(at(20)), ..no_holds() };
         assert_eq!(holds.plan(&inventory, u64::MAX).blobs, ["b", "old"].map(Digest::of));
     }
 
@@ -271,14 +302,14 @@ mod tests {
         #[test]
         fn no_revision_that_stays_loses_a_file(names in prop::collection::vec("[a-f]{0,3}-?", 0..8), bytes in 0..70u64) {
             let inventory = cache(&names.iter().map(String::as_str).collect::<Vec<_>>());
-            let plan = Holds::default().plan(&inventory, bytes);
+            let plan = no_holds().plan(&inventory, bytes);
             for it in &inventory.revisions {
                 let goes = plan.revisions.iter().any(|gone| gone.shelf == it.shelf);
                 let is_whole = it.files.iter().all(|file| !plan.blobs.contains(file));
                 prop_assert!((goes && !it.is_locked) || (!goes && is_whole));
             }
             prop_assert_eq!(plan.bytes, 10 * plan.blobs.len() as u64);
-            prop_assert!(plan.bytes >= bytes.min(Holds::default().plan(&inventory, u64::MAX).bytes));
+            prop_assert!(plan.bytes >= bytes.min(no_holds().plan(&inventory, u64::MAX).bytes));
         }
     }
 }

@@ -76,7 +76,7 @@ pub fn list(store: &Store, namespace: &str) -> Result<ListResponse> {
 }
 
 fn holds(store: &Store) -> Holds {
-    Holds { desired: store.desired().unwrap_or_default(), ..Holds::default() }
+    Holds::new(store.desired().unwrap_or_default(), Some(Default::default()))
 }
 
 /// `everything` also takes what `pull` last gave for each source.
@@ -92,8 +92,8 @@ pub fn collect_garbage(store: &Store, is_dry_run: bool, everything: bool) -> Res
     let (holds, inventory) = (Holds { drops_pulled: everything, ..holds(store) }, store.inventory()?);
     let mut plan = holds.plan(&inventory, u64::MAX);
     if let Some((_daemon, eviction)) = locks {
-        eviction.withdraw_all(&mut plan, &inventory).into_iter().try_for_each(|it| eviction.forget(it))?;
-        eviction.remove_files(&plan.blobs, &plan.partials, &holds.booked)?;
+        let withdrawn = eviction.withdraw(plan.folders());
+        eviction.carry_out(&mut plan, withdrawn, &inventory, &holds)?;
     }
     Ok(holds.report(&plan, &inventory))
 }

@@ -100,7 +100,8 @@ impl Pull<'_> {
     async fn download(&self, pin: &Pin, shelf: Shelf, earlier: Option<&Record>) -> Result<Pulled> {
         let (Self { credentials, progress, stop, .. }, store) = (*self, self.transfers.store.clone());
         let (seal, remains) = (earlier.map(|it| &it.seal), &store.remains(&shelf, &pin.id().revision()));
-        let order = Order { pin, seal, credentials: Ok(credentials), supplier: None, remains, progress, stop };
+        let origin_files = &self.transfers.origins.files(pin, credentials);
+        let order = Order { pin, seal, origin_files, supplier: None, remains, progress, stop };
         let revision = earlier.map_or_else(|| Revision::new(self.request, pin), |it| it.revision.clone());
         let fetched = self.transfers.fetch(order.clone()).await?;
         let record = self.transfers.publish(fetched, (shelf.clone(), revision), order).await?;

@@ -43,6 +43,9 @@ pub struct Assignment {
     pub retry_token: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub writing: Option<Writing>,
+    /// The model's revisions are not known, and `problem` says why. `history` has their names, as far as those are.
+    #[serde(skip)]
+    pub is_frozen: bool,
 }
 
 /// A revision that no node has, and that a writer is to make. Nodes wait for it.
@@ -82,19 +85,50 @@ pub struct Mounts {
 pub type InUse = BTreeMap<ModelKey, Mounts>;
 
 impl Desired {
-    /// Adds or replaces the models of `changes`, and keeps all in the order of their keys.
-    pub fn update(&mut self, changes: Self) {
+    /// Adds or replaces the models of `changes`, and keeps all in the order of their keys. A frozen model keeps the
+    /// revisions that it has in `previous`.
+    pub fn update(&mut self, changes: Self, previous: &Self) {
         self.epoch = changes.epoch;
         for model in changes.models {
-            match self.models.binary_search_by(|it| it.key.cmp(&model.key)) {
+            let before = previous.place_of(&model.key).ok().map(|place| &previous.models[place]);
+            let model = model.after(before);
+            match self.place_of(&model.key) {
                 Ok(place) => self.models[place] = model,
                 Err(place) => self.models.insert(place, model),
             }
         }
     }
+
+    fn place_of(&self, key: &ModelKey) -> Result<usize, usize> {
+        self.models.binary_search_by(|it| it.key.cmp(key))
+    }
 }
 
 impl Assignment {
+    /// A frozen assignment takes the revisions of the one before it, so that they go on serving.
+    fn after(mut self, previous: Option<&Self>) -> Self {
+        if !std::mem::take(&mut self.is_frozen) {
+            return self;
+        }
+        let Some(previous) = previous.filter(|previous| self.is_same_model_as(previous)) else { return self };
+        let still_needed = previous.all_revisions().filter_map(|it| Some((it.pin, *previous.needs.get(&it.pin)?)));
+        self.needs.extend(still_needed);
+        let history: BTreeSet<_> = self.history.iter().chain(&previous.history).cloned().collect();
+        Self {
+            revisions: previous.revisions.clone(),
+            earlier: previous.earlier.clone(),
+            links: previous.links.clone(),
+            history: history.into_iter().collect(),
+            ..self
+        }
+    }
+
+    /// A name may have gone to another model, or another tenant, while the node was disconnected.
+    fn is_same_model_as(&self, previous: &Self) -> bool {
+        let shares_a_revision = previous.revisions.iter().any(|it| self.history.contains(&it.pin.revision()));
+        self.tenant == previous.tenant && (shares_a_revision || self.identity == previous.identity)
+    }
+
     pub fn all_revisions(&self) -> impl Iterator<Item = &Revision> {
         self.revisions.iter().chain(&self.earlier)
     }
@@ -134,5 +168,50 @@ impl Revision {
             files: pin.files().len() as u32,
             verification: pin.verification(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn assignment(source: &str) -> Assignment {
+        Assignment {
+            key: ModelKey::parse("", "m").unwrap(),
+            identity: Request::parse(source, &[], &[], "").unwrap().identity(),
+            revisions: Vec::new(),
+            earlier: Vec::new(),
+            history: Vec::new(),
+            links: BTreeMap::new(),
+            needs: BTreeMap::new(),
+            namespaces: BTreeSet::new(),
+            tenant: "tenant".into(),
+            problem: None,
+            retry_token: String::new(),
+            writing: None,
+            is_frozen: true,
+        }
+    }
+
+    #[test]
+    fn a_frozen_assignment_keeps_the_revisions_of_the_same_model_and_takes_the_new_access() {
+        let pin = PinId(Digest::of("v1"));
+        let mut previous = assignment("o/m");
+        let identity = previous.identity.clone();
+        let verification = Verification::Verified;
+        previous.revisions =
+            vec![Revision { pin, seal: None, identity, commit: None, bytes: 1, files: 1, verification }];
+        previous.needs.insert(pin, Need::Prefetch);
+        previous.namespaces.insert("revoked".parse().unwrap());
+
+        let kept = assignment("o/m").after(Some(&previous));
+        assert_eq!((&kept.revisions, &kept.needs), (&previous.revisions, &previous.needs));
+        assert!(kept.namespaces.is_empty());
+
+        let keeps = |next: Assignment| !next.after(Some(&previous)).revisions.is_empty();
+        assert!(keeps(Assignment { history: vec![pin.revision()], ..assignment("o/edited") }));
+        assert!(!keeps(assignment("o/other")));
+        assert!(!keeps(Assignment { tenant: "next".into(), ..assignment("o/m") }));
+        assert!(!keeps(Assignment { is_frozen: false, ..assignment("o/m") }));
     }
 }

@@ -7,6 +7,7 @@ mod bucket;
 mod digest;
 mod foreign;
 mod image;
+pub mod link;
 mod name;
 pub mod notice;
 mod path;

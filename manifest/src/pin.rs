@@ -35,6 +35,12 @@ pub enum Origin {
     Http {
         url: Url,
     },
+    /// An `Http` origin without its URL's password and query, for nodes that read from peers. It is never stored.
+    RedactedHttp {
+        url: String,
+        pin: PinId,
+        fetch_key: Digest,
+    },
     /// `folder` is empty or ends in a slash.
     Bucket {
         bucket: Bucket,
@@ -120,6 +126,25 @@ impl Pin {
         Self::new(self.origin, seal.files.iter().map(pinned).collect())
     }
 
+    /// The URL of an HTTP source that has a password or a query, either of which may grant access.
+    pub fn secret_url(&self) -> Option<&Url> {
+        let Origin::Http { url } = &self.origin else { return None };
+        (url.as_str() != redact(url)).then_some(url)
+    }
+
+    /// The same pin, with the same id and fetch key, and without [`Self::secret_url`].
+    pub fn redacted(&self) -> Self {
+        let (Some(url), [file]) = (self.secret_url(), self.files()) else { return self.clone() };
+        let origin = Origin::RedactedHttp { url: redact(url), pin: self.id(), fetch_key: self.fetch_key(file) };
+        Self { origin, files: self.files.clone() }
+    }
+
+    /// Undoes [`Self::redacted`]. `None` unless `url` is the one that was left out.
+    pub fn with_secret_url(&self, url: &str) -> Option<Self> {
+        let whole = Self { origin: Origin::Http { url: url.parse().ok()? }, files: self.files.clone() };
+        (whole.id() == self.id()).then_some(whole)
+    }
+
     pub fn check_count(files: usize) -> Result<()> {
         if files <= MAX_FILES {
             return Ok(());
@@ -140,7 +165,7 @@ impl Pin {
     pub fn commit(&self) -> Option<&str> {
         match &self.origin {
             Origin::Hub { commit, .. } | Origin::Image { digest: commit, .. } => Some(commit),
-            Origin::Http { .. } | Origin::Bucket { .. } | Origin::Writer { .. } => None,
+            Origin::Http { .. } | Origin::RedactedHttp { .. } | Origin::Bucket { .. } | Origin::Writer { .. } => None,
         }
     }
 
@@ -166,6 +191,7 @@ impl Pin {
         let place = match &self.origin {
             Origin::Hub { endpoint, repo, commit } => Digest::of_fields(["hub", endpoint.as_str(), repo, commit]),
             Origin::Http { url } => Digest::of_fields(["http", url.as_str()]),
+            Origin::RedactedHttp { pin, .. } => return *pin,
             Origin::Writer { name, id } => return PinId(Digest::of_fields(["writer", name.as_str(), id])),
             Origin::Bucket { url, folder, .. } => Digest::of_fields(["bucket", url.as_str(), folder]),
             Origin::Image { url, digest, archives } => {
@@ -186,6 +212,7 @@ impl Pin {
         let (kind, voucher) = match &self.origin {
             Origin::Hub { endpoint, .. } => ("hub", endpoint.to_string()),
             Origin::Http { url } => ("http", url.to_string()),
+            Origin::RedactedHttp { fetch_key, .. } => return *fetch_key,
             Origin::Bucket { url, folder, .. } => ("bucket", format!("{url} {folder}{}", file.path)),
             Origin::Image { url, .. } => ("image", url.to_string()),
             Origin::Writer { id, .. } => ("writer", id.clone()),
@@ -266,6 +293,7 @@ impl fmt::Display for Origin {
                 write!(f, "{}/{repo}/tree/{commit}", redact(endpoint).trim_end_matches('/'))
             }
             Self::Http { url } => f.write_str(&redact(url)),
+            Self::RedactedHttp { url, .. } => f.write_str(url),
             Self::Writer { name, .. } => write!(f, "the writer {name}"),
             Self::Bucket { url, folder, .. } => write!(f, "{}/{folder}", redact(url).trim_end_matches('/')),
             Self::Image { url, digest, .. } => write!(f, "{}/manifests/sha256:{digest}", redact(url)),
@@ -285,6 +313,21 @@ mod tests {
 
     fn file(path: &str) -> PinnedFile {
         PinnedFile { path: path.parse().unwrap(), size: Some(1), check: Check::Sha256(Digest::of("x")) }
+    }
+
+    #[test]
+    fn a_redacted_pin_has_no_secret_and_takes_back_only_its_own_url() {
+        let http = |url: &str| Pin::new(Origin::Http { url: url.parse().unwrap() }, vec![file("w")]).unwrap();
+        for url in ["https://me:SECRET@host/w", "https://SECRET@host/w", "https://host/w?sig=SECRET"] {
+            let pin = http(url);
+            let sent = serde_json::to_string(&pin.redacted()).unwrap();
+            assert!(!sent.contains("SECRET"), "{sent}");
+            let received: Pin = serde_json::from_str(&sent).unwrap();
+            assert_eq!((received.id(), received.fetch_key(&file("w"))), (pin.id(), pin.fetch_key(&file("w"))));
+            assert_eq!(received.with_secret_url(url), Some(pin));
+            assert_eq!(received.with_secret_url("https://host/w?sig=other"), None);
+        }
+        assert_eq!(http("https://host/w").redacted(), http("https://host/w"));
     }
 
     fn hub(endpoint: &str, repo: &str, files: Vec<PinnedFile>) -> Pin {

@@ -89,6 +89,10 @@ reasons![
     WriterTimedOut,
     WriterOutputTooLarge,
     WriterOutputUnusable,
+    WritableMount,
+    StorageClassMissing,
+    RolloutUnreadable,
+    AssignmentUnreadable,
 ];
 
 impl Reason {

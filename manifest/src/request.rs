@@ -82,6 +82,13 @@ impl Request {
     }
 }
 
+impl Identity {
+    /// Stands in for a request that does not parse.
+    pub fn malformed() -> Self {
+        Self { source: "a malformed source".into(), selection: Selection::default(), sha256: None }
+    }
+}
+
 impl fmt::Display for Identity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.source)?;

@@ -48,13 +48,20 @@ impl Selection {
 }
 
 fn compile(texts: &[String]) -> Result<Vec<Pattern>> {
-    if texts.len() > MAX_PATTERNS || texts.iter().any(|text| text.len() > MAX_PATTERN_BYTES) {
-        return Err(Problem::invalid(format!(
+    let too_large = || {
+        Problem::invalid(format!(
             "include and exclude each take up to {MAX_PATTERNS} patterns of {MAX_PATTERN_BYTES} bytes; use wider ones"
-        )));
+        ))
+    };
+    if texts.len() > MAX_PATTERNS || texts.iter().any(|text| text.len() > MAX_PATTERN_BYTES) {
+        return Err(too_large());
     }
     let texts = texts.iter().map(|text| text.trim()).filter(|text| !text.is_empty());
     let mut patterns = texts.map(pattern).collect::<Result<Vec<_>>>()?;
+    // A folder's pattern has grown by a `*`. That form is what is stored and sent, so it must parse again.
+    if patterns.iter().any(|pattern| pattern.as_str().len() > MAX_PATTERN_BYTES) {
+        return Err(too_large());
+    }
     patterns.sort_by(|a, b| a.as_str().cmp(b.as_str()));
     patterns.dedup();
     Ok(patterns)
@@ -101,6 +108,8 @@ impl fmt::Display for Selection {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     fn including(patterns: &[&str]) -> Selection {
@@ -127,5 +136,16 @@ mod tests {
     #[test]
     fn order_repeats_and_blanks_do_not_change_a_selection() {
         assert_eq!(including(&["b", " a ", "b", ""]), including(&["a", "b"]));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn what_is_accepted_parses_again_in_its_stored_form(text in r"(a{1018})?[a*/\\\[\]! ]{0,7}") {
+            if let Ok(selection) = Selection::new(&[text], &[]) {
+                prop_assert_eq!(Selection::new(&selection.include(), &[]), Ok(selection));
+            }
+        }
     }
 }

@@ -108,6 +108,10 @@ impl Origins {
                 let call = web::call(&url, credentials)?;
                 Box::new(move |file| Ok(Arc::new(HttpFile::new(&http, call.clone(), file, web::refusal))))
             }
+            Origin::RedactedHttp { .. } => {
+                let message = "the control plane has not given this node the source's URL; check that it runs";
+                return Err(Problem::new(Reason::ControlPlaneUnavailable, message));
+            }
             Origin::Bucket { bucket, url, region, folder } => {
                 let objects = Objects::new(http, &bucket, &url, &region, credentials);
                 Box::new(move |file| Ok(objects.file(format!("{folder}{}", file.path), file)))

@@ -1,17 +1,30 @@
 //! What arrives over the wire is checked like any other input: names become folders.
+//!
+//! One stream carries the models of many tenants. So a bad item is skipped and reported, and never fails its message.
 
-use std::time::Duration;
+use std::{fmt::Display, time::Duration};
 
 use modelcache_manifest::{
     Assignment, Capacity, CopyReport, CopyState, Desired, FetchReport, Identity, InUse, MAX_SHARES, ModelKey, Mounts,
     Need, NodeReport, Peer, PinId, Problem, Reason, Result, Revision, Route, Selection, Staging, Supply, Traffic,
-    Verification, Writing,
+    Verification, Writing, link, quoted,
 };
 
 use crate::fleet;
 
 fn all<A, B: TryFrom<A, Error = Problem>, C: FromIterator<B> + IntoIterator<Item = B>>(items: Vec<A>) -> Result<C> {
     items.into_iter().map(B::try_from).collect()
+}
+
+/// Why each item of a message was skipped.
+#[derive(Debug, Default)]
+pub struct Skipped(pub Vec<Problem>);
+
+impl Skipped {
+    /// `None` if the item is bad.
+    pub fn unless_bad<T>(&mut self, item: impl Display, parsed: Result<T>) -> Option<T> {
+        parsed.map_err(|problem| self.0.push(problem.about(item))).ok()
+    }
 }
 
 fn optional<T: std::str::FromStr<Err = Problem>>(text: &str) -> Result<Option<T>> {
@@ -106,6 +119,7 @@ impl From<&Assignment> for fleet::Assignment {
             tenant: model.tenant.clone(),
             problem: model.problem.as_ref().map(Into::into),
             retry_token: model.retry_token.clone(),
+            is_frozen: model.is_frozen,
             writing: model.writing.as_ref().map(|Writing { pin, staging }| fleet::Writing {
                 pin: pin.to_string(),
                 run: staging.as_ref().map(|it| it.run.to_string()).unwrap_or_default(),
@@ -116,36 +130,77 @@ impl From<&Assignment> for fleet::Assignment {
     }
 }
 
-impl TryFrom<fleet::Assignment> for Assignment {
-    type Error = Problem;
+fn parse_link(name: &str, pin: &str) -> Result<(String, PinId)> {
+    if !link::is_safe(name) {
+        return Err(Problem::invalid("it is no plain file name; mend the subPath of the pod that mounts it"));
+    }
+    Ok((name.into(), pin.parse()?))
+}
 
-    fn try_from(model: fleet::Assignment) -> Result<Self> {
-        let link = |(name, pin): (String, String)| {
-            let is_one_name = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') && !name.is_empty();
-            is_one_name.then_some(()).ok_or_else(|| Problem::invalid("a link's name is malformed"))?;
-            Ok((name, pin.parse()?))
-        };
-        let need = |(pin, is_awaited): (String, _)| {
-            Ok((pin.parse()?, if is_awaited { Need::Awaited } else { Need::Prefetch }))
-        };
+fn parse_need((pin, is_awaited): (&String, &bool)) -> Result<(PinId, Need)> {
+    Ok((pin.parse()?, if *is_awaited { Need::Awaited } else { Need::Prefetch }))
+}
+
+impl fleet::Assignment {
+    /// A bad link is left out. Any other flaw freezes the assignment, and with a bad name there is none.
+    fn parse(self, skipped: &mut Skipped) -> Option<Assignment> {
+        let key = skipped.unless_bad("an assignment", ModelKey::parse(&self.namespace, &self.name))?;
+        let links = self.links.iter().filter_map(|(name, pin)| {
+            skipped.unless_bad(format_args!("the link {} of {key}", quoted(name)), parse_link(name, pin))
+        });
+        let links = links.collect();
+        match self.parse_whole(key.clone()) {
+            Ok(model) => Some(Assignment { links, ..model }),
+            Err(flaw) => {
+                let remedy = "run the same release on the daemon as on the control plane";
+                let message = format!("the daemon cannot read its assignment ({flaw}); {remedy}");
+                let problem = Problem::new(Reason::AssignmentUnreadable, message);
+                skipped.0.push(problem.clone().about(&key));
+                Some(self.frozen(key, problem))
+            }
+        }
+    }
+
+    /// Without its links.
+    fn parse_whole(&self, key: ModelKey) -> Result<Assignment> {
         let writing = |fleet::Writing { pin, run, most_bytes, is_written }| {
             let staging = optional(&run)?.map(|run| Staging { run, most_bytes, is_written });
             Ok::<_, Problem>(Writing { pin: pin.parse()?, staging })
         };
-        Ok(Self {
-            writing: model.writing.map(writing).transpose()?,
-            key: ModelKey::parse(&model.namespace, &model.name)?,
-            identity: model.identity.unwrap_or_default().try_into()?,
-            revisions: all(model.revisions)?,
-            earlier: all(model.earlier)?,
-            history: model.history,
-            links: model.links.into_iter().map(link).collect::<Result<_>>()?,
-            needs: model.needs.into_iter().map(need).collect::<Result<_>>()?,
-            namespaces: all(model.namespaces)?,
-            tenant: model.tenant,
-            problem: model.problem.map(Into::into),
-            retry_token: model.retry_token,
+        Ok(Assignment {
+            key,
+            identity: self.identity.clone().unwrap_or_default().try_into()?,
+            revisions: all(self.revisions.clone())?,
+            earlier: all(self.earlier.clone())?,
+            history: self.history.clone(),
+            links: Default::default(),
+            needs: self.needs.iter().map(parse_need).collect::<Result<_>>()?,
+            namespaces: all(self.namespaces.clone())?,
+            tenant: self.tenant.clone(),
+            problem: self.problem.clone().map(Into::into),
+            retry_token: self.retry_token.clone(),
+            writing: self.writing.clone().map(writing).transpose()?,
+            is_frozen: self.is_frozen,
         })
+    }
+
+    fn frozen(self, key: ModelKey, problem: Problem) -> Assignment {
+        let pins = self.revisions.iter().chain(&self.earlier).filter_map(|it| it.pin.parse::<PinId>().ok());
+        Assignment {
+            key,
+            identity: self.identity.unwrap_or_default().try_into().unwrap_or_else(|_| Identity::malformed()),
+            revisions: Vec::new(),
+            earlier: Vec::new(),
+            history: pins.map(|pin| pin.revision()).chain(self.history).collect(),
+            links: Default::default(),
+            needs: self.needs.iter().flat_map(parse_need).collect(),
+            namespaces: self.namespaces.iter().flat_map(|name| name.parse()).collect(),
+            tenant: self.tenant,
+            problem: Some(problem),
+            retry_token: self.retry_token,
+            writing: None,
+            is_frozen: true,
+        }
     }
 }
 
@@ -155,11 +210,9 @@ impl From<&Desired> for fleet::ConnectResponse {
     }
 }
 
-impl TryFrom<fleet::ConnectResponse> for Desired {
-    type Error = Problem;
-
-    fn try_from(desired: fleet::ConnectResponse) -> Result<Self> {
-        Ok(Self { epoch: desired.epoch, models: all(desired.models)? })
+impl fleet::ConnectResponse {
+    pub fn desired(self, skipped: &mut Skipped) -> Desired {
+        Desired { epoch: self.epoch, models: self.models.into_iter().filter_map(|it| it.parse(skipped)).collect() }
     }
 }
 
@@ -176,6 +229,7 @@ impl From<InUse> for fleet::InUse {
 }
 
 impl fleet::InUse {
+    /// All or nothing, since a model that is left out would count as not in use.
     pub fn parse(self) -> Result<InUse> {
         let mounts = |fleet::Mounts { namespace, name, names, current_since }| {
             Ok((ModelKey::parse(&namespace, &name)?, Mounts { names: names.into_iter().collect(), current_since }))
@@ -243,13 +297,13 @@ impl TryFrom<fleet::Copy> for CopyReport {
     }
 }
 
-impl TryFrom<fleet::ConnectRequest> for NodeReport {
-    type Error = Problem;
-
-    fn try_from(report: fleet::ConnectRequest) -> Result<Self> {
-        let fleet::ConnectRequest { total_bytes, free_bytes, cached_bytes, is_on_root_disk, .. } = report;
-        let capacity = Capacity { total_bytes, free_bytes, cached_bytes, is_on_root_disk };
-        Ok(Self { capacity, copies: all(report.copies)? })
+impl fleet::ConnectRequest {
+    pub fn report(self, skipped: &mut Skipped) -> NodeReport {
+        let Self { total_bytes, free_bytes, cached_bytes, is_on_root_disk, copies, .. } = self;
+        NodeReport {
+            capacity: Capacity { total_bytes, free_bytes, cached_bytes, is_on_root_disk },
+            copies: copies.into_iter().filter_map(|copy| skipped.unless_bad("a copy", copy.try_into())).collect(),
+        }
     }
 }
 

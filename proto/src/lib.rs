@@ -18,6 +18,9 @@ mod fleet_conversions;
 pub mod status;
 mod v1_conversions;
 
+#[doc(hidden)]
+pub use fleet_conversions::Skipped;
+
 /// For reflection.
 #[doc(hidden)]
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

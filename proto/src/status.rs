@@ -21,6 +21,7 @@ pub fn code(reason: Reason) -> Code {
         RateLimited | NoSpace => Code::ResourceExhausted,
         UnknownGroup | GroupRemoved | NamespaceNotAllowed | SecretUnusable | IdentityUnusable | KubernetesRefused
         | ClaimInUse => Code::FailedPrecondition,
+        WritableMount | StorageClassMissing | RolloutUnreadable | AssignmentUnreadable => Code::FailedPrecondition,
         UnknownWriter
         | InitNamespaceMissing
         | WriterRefused

@@ -60,6 +60,7 @@ impl Simulated {
             instance: "1".into(),
             address,
             zone: String::new(),
+            defers_access: true,
         });
         let reporting = async {
             let (mut copies, capacity) =
@@ -84,7 +85,7 @@ impl Simulated {
                         self.routed
                             .send_replace(directions.routes.into_iter().map(|it| it.parse().unwrap().0).collect()),
                     ),
-                    None => self.adopt(message.try_into().unwrap()),
+                    None => self.adopt(message.desired(&mut Default::default())),
                 }
                 self.is_connected.send_replace(true);
             }
@@ -118,9 +119,9 @@ impl Simulated {
 
     async fn fetch(&self, key: &ModelKey, revision: &Revision) -> Result<(), Status> {
         let (mut client, reference) = (self.client(), || Some(RevisionRef::new(key, revision.pin)));
-        let parts = client.get_pin(fleet::GetPinRequest { revision: reference() }).await?.into_inner();
+        let parts =
+            client.get_pin(fleet::GetPinRequest { revision: reference(), node: String::new() }).await?.into_inner();
         let pin: Pin = serde_json::from_slice(&parts.map_ok(|it| it.chunk).try_concat().await?).unwrap();
-        client.get_access(fleet::GetAccessRequest { revision: reference() }).await?;
         self.set(key, revision, CopyState::Fetching);
         let (mut routed, id) = (self.routed.subscribe(), (key.clone(), revision.pin));
         let _ = tokio::time::timeout(WAIT_FOR_ROUTE, routed.wait_for(|routed| routed.contains(&id))).await;

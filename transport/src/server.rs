@@ -36,6 +36,7 @@ const GRACE: Duration = Duration::from_secs(2);
 pub struct Services {
     routes: Router,
     names: Vec<&'static str>,
+    healthz: Option<MethodRouter>,
 }
 
 impl Services {
@@ -55,11 +56,20 @@ impl Services {
     }
 
     pub fn http(self, routes: Router) -> Self {
-        self.and(Self { routes, names: Vec::new() })
+        self.and(Self { routes, ..Self::default() })
+    }
+
+    /// Without a handler of its own, `/healthz` says only that the server takes requests.
+    pub fn healthz(self, handler: MethodRouter) -> Self {
+        Self { healthz: Some(handler), ..self }
     }
 
     pub fn and(self, other: Self) -> Self {
-        Self { routes: self.routes.merge(other.routes), names: [self.names, other.names].concat() }
+        Self {
+            routes: self.routes.merge(other.routes),
+            names: [self.names, other.names].concat(),
+            healthz: self.healthz.or(other.healthz),
+        }
     }
 
     pub fn behind(self, token: Option<Token>) -> Self {
@@ -91,7 +101,7 @@ impl Services {
             .add_service(reflection().build_v1alpha().expect("the descriptors are generated"));
         let open = open.into_axum_router().reset_fallback();
         // The kubelet's own gRPC probe speaks no TLS.
-        let open = open.route("/healthz", routing::get(async || "ok\n"));
+        let open = open.route("/healthz", self.healthz.unwrap_or_else(|| routing::get(async || "ok\n")));
         self.routes.merge(open).fallback(unknown_route).layer(middleware::from_fn(refuse_browser_posts))
     }
 }

@@ -31,3 +31,8 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Cached files on {{ $labels.node }} were damaged. They are repaired by themselves; check that disk.
+      - alert: ModelcacheWritableMounts
+        expr: max(modelcache_writable_mounts) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Pods can write to cached models; see kubectl modelcache doctor, and delete them.

@@ -12,6 +12,7 @@ spec:
         apiVersions: [v1]
         resources: [nodes, persistentvolumes, persistentvolumeclaims]
         operations: [CREATE, UPDATE, DELETE]
+      - {apiGroups: [storage.k8s.io], apiVersions: [v1], resources: [storageclasses], operations: [UPDATE]}
   matchConditions:
     - name: control-plane
       expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:modelcache'
@@ -25,8 +26,13 @@ spec:
             key.startsWith('warm.modelcache.dev/') || object.metadata.?labels[?key] == oldObject.metadata.?labels[?key])))
     - message: modelcache may touch only volumes and claims of the storage class modelcache-local
       expression: >-
-        request.resource.resource == 'nodes'
+        request.resource.resource in ['nodes', 'storageclasses']
         || [object, oldObject].all(it, it == null || it.spec.?storageClassName.orValue('') == 'modelcache-local')
+    - message: modelcache may change only its own annotation of its storage class
+      expression: >-
+        request.resource.resource != 'storageclasses'
+        || [object, oldObject].all(it, it.metadata.?annotations.orValue({}).all(key,
+          key == 'modelcache.dev/read-only-groups' || object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key]))
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

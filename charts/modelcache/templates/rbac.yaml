@@ -53,7 +53,16 @@ rules:
     verbs: [list, watch, create, patch, delete]
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
-    resourceNames: [modelcache]
+    resourceNames: [modelcache, modelcache-read-only]
+    verbs: [list, watch, patch]
+  # The webhook tells a model's claim from someone else's of such a name.
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [get]
+  # For the list of groups that the policy in read-only.yaml goes by. guard.yaml narrows it to that.
+  - apiGroups: [storage.k8s.io]
+    resources: [storageclasses]
+    resourceNames: [modelcache-local]
     verbs: [list, watch, patch]
   # Only the Secret that a model names is read, and the CA bundle that this names. None can be listed or watched.
   - apiGroups: [""]

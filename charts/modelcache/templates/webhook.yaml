@@ -22,4 +22,36 @@ webhooks:
     sideEffects: None
     timeoutSeconds: 10
     admissionReviewVersions: [v1]
+---
+# Sets readOnly for a pod that omits it, so that the policy in read-only.yaml admits the pod.
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: modelcache-read-only
+  labels: {{- include "modelcache.labels" . | nindent 4 }}
+webhooks:
+  - name: read-only.modelcache.dev
+    # The control plane adds caBundle.
+    clientConfig:
+      service: {name: modelcache, namespace: {{ .Release.Namespace | quote }}, port: 7071, path: /read-only}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE], scope: Namespaced}
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods/ephemeralcontainers], operations: [UPDATE], scope: Namespaced}
+    matchConditions:
+      - name: outside-the-init-namespace
+        expression: request.namespace != {{ .Values.initNamespace.name | toJson }}
+      - name: may-write-to-a-models-claim
+        expression: >-
+          object.spec.?volumes.orValue([]).exists(it, has(it.persistentVolumeClaim)
+            && it.persistentVolumeClaim.claimName.split('.').size() == 2
+            && !it.persistentVolumeClaim.?readOnly.orValue(false)
+            && (object.spec.containers + object.spec.?initContainers.orValue([]) + object.spec.?ephemeralContainers.orValue([]))
+              .exists(container, container.?volumeMounts.orValue([]).exists(mount,
+                mount.name == it.name && !mount.?readOnly.orValue(false))))
+    # It also sees other people's claims that have a dot in their name, and those must not need the control plane.
+    failurePolicy: Ignore
+    reinvocationPolicy: IfNeeded
+    sideEffects: None
+    timeoutSeconds: 3
+    admissionReviewVersions: [v1]
 {{- end }}

@@ -3,11 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use modelcache_manifest::{
-    Assignment, CURRENT, Digest, Identity, Name, Need, NodeName, PinId, Problem, Revision, Selection, Staging, Writing,
+    Assignment, CURRENT, Digest, Identity, Name, Need, NodeName, PinId, Problem, Revision, Staging, Writing, link,
 };
 
 use super::Placement;
-use crate::model::{Model, Rollout, Run, Stage};
+use crate::model::{Model, Rollout, Run, Stage, Unreadable};
+
+/// Those of earlier models of the name. A tenant can make up any number, and each goes to every node.
+const MAX_OTHER_FIRST_LINKS: usize = 16;
 
 /// The part that is the same for every node.
 pub fn common(
@@ -17,14 +20,16 @@ pub fn common(
     problem: Option<&Problem>,
     retries: u64,
 ) -> Assignment {
-    let malformed = |_| Identity { source: "a malformed source".into(), selection: Selection::default(), sha256: None };
-    let named: BTreeMap<_, _> = mounted(rollout, &placement.pods.anywhere).collect();
+    let own_first_link = model.first_link();
+    let mut room = 0..MAX_OTHER_FIRST_LINKS;
+    let is_kept = |name: &&String| !link::is_first(name) || **name == own_first_link || room.next().is_some();
+    let named: BTreeMap<_, _> = mounted(rollout, placement.pods.anywhere.iter().filter(is_kept)).collect();
     let is_link = |(name, it): &(&&String, &&Revision)| **name != CURRENT && **name != &it.pin.revision();
     let is_unwritten = |it: &&Revision| it.seal.is_none() || rollout.run.is_some();
     Assignment {
         writing: rollout.written_for(model).filter(is_unwritten).map(|it| Writing { pin: it.pin, staging: None }),
         key: model.key.clone(),
-        identity: model.spec.request().map_or_else(malformed, |request| request.identity()),
+        identity: model.spec.request().map_or_else(|_| Identity::malformed(), |request| request.identity()),
         revisions: rollout.revisions().cloned().collect(),
         earlier: rollout.earlier.iter().filter(|it| named.values().any(|named| named.pin == it.pin)).cloned().collect(),
         history: rollout.earlier.iter().map(|it| it.pin.revision()).collect(),
@@ -35,7 +40,13 @@ pub fn common(
         problem: problem.cloned(),
         retry_token: Digest::of_fields([&model.generation.to_string(), &model.refresh, &retries.to_string()])
             .prefix(12),
+        is_frozen: false,
     }
+}
+
+pub fn frozen(model: &Model, placement: &Placement, unreadable: &Unreadable) -> Assignment {
+    let empty = common(model, &Rollout::default(), placement, Some(&unreadable.problem), 0);
+    Assignment { history: unreadable.revisions.clone(), is_frozen: true, ..empty }
 }
 
 fn mounted<'a>(

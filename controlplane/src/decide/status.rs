@@ -137,6 +137,21 @@ pub fn decide(facts: Facts) -> Status {
     }
 }
 
+/// The status of a model that has no revisions, or with `problem` of one whose revisions are not known.
+pub fn unresolved(model: &Model, previous: &Status, problem: Option<&Problem>, now: SystemTime) -> Status {
+    decide(Facts {
+        model,
+        previous,
+        rollout: Rollout::default(),
+        holders: BTreeSet::new(),
+        problem,
+        placement: &Placement::default(),
+        credentials_hint: None,
+        members: &[],
+        now,
+    })
+}
+
 /// Once this generation and revision has been ready, nodes that join or fail do not take that back.
 fn was_ready(facts: &Facts) -> bool {
     let pin = |rollout: &Rollout| rollout.target().map(|target| target.pin);

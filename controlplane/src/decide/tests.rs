@@ -21,6 +21,10 @@ struct Story {
     now: SystemTime,
 }
 
+fn commit(name: &str) -> String {
+    Digest::of_fields(["commit", name]).prefix(40)
+}
+
 fn pin(name: &str) -> PinId {
     PinId(Digest::of(name))
 }
@@ -62,7 +66,7 @@ impl Story {
             pin: pin(name),
             seal: None,
             identity,
-            commit: Some(format!("a-commit-of-{name}.")),
+            commit: Some(commit(name)),
             bytes: 9,
             files: 1,
             verification,
@@ -245,7 +249,7 @@ impl Story {
 #[test]
 fn ten_replaced_revisions_are_remembered_and_any_that_a_pod_names() {
     let mut story = Story::new();
-    story.land("n0", "a-commit-of-v1.");
+    story.land("n0", &commit("v1"));
     (0..20).for_each(|version| story.roll_out(&format!("v{version}")));
     let is_known = |version: &u32| story.mounted_as(&pin(&format!("v{version}")).revision()).is_some();
     assert_eq!((0..20).filter(is_known).collect::<Vec<_>>(), [1, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19]);
@@ -275,7 +279,7 @@ fn with_copies_a_node_fetches_for_its_pods_and_else_only_if_chosen() {
     ["v1", "v2"].into_iter().for_each(|version| story.roll_out(version));
     story.resolve("v3");
     story.land("following", "current");
-    story.land("pinned", "a-commit-of-v1.");
+    story.land("pinned", &commit("v1"));
     story.placement.groups.insert("g".parse().unwrap(), BTreeSet::new());
     let Story { model, placement, status: Status { rollout, .. }, .. } = &story;
     let demand = Demand { model, rollout, placement, holders: &["chosen".parse().unwrap()].into() };
@@ -284,7 +288,7 @@ fn with_copies_a_node_fetches_for_its_pods_and_else_only_if_chosen() {
     assert_eq!(needs("chosen"), [(pin("v2"), Need::Prefetch), (pin("v3"), Need::Prefetch)].into());
     assert_eq!(needs("following"), [(pin("v2"), Need::Awaited), (pin("v3"), Need::Prefetch)].into());
     assert_eq!(needs("pinned"), [(pin("v1"), Need::Awaited)].into());
-    assert_eq!((needs("other"), shared.links.clone()), ([].into(), [("a-commit-of-v1.".into(), pin("v1"))].into()));
+    assert_eq!((needs("other"), shared.links.clone()), ([].into(), [(commit("v1"), pin("v1"))].into()));
 }
 
 #[test]

@@ -9,7 +9,13 @@ use tokio::sync::oneshot;
 use super::Engine;
 
 #[derive(Default)]
-pub struct Errands(Mutex<HashMap<String, oneshot::Sender<Outcome>>>);
+pub struct Errands(Mutex<HashMap<String, Open>>);
+
+struct Open {
+    node: NodeName,
+    is_diagnosis: bool,
+    sender: oneshot::Sender<Outcome>,
+}
 
 impl Engine {
     /// It takes as long as the daemon does, and fails when that disconnects.
@@ -21,8 +27,11 @@ impl Engine {
         let (id, (sender, outcome)) = (format!("{:032x}", fastrand::u128(..)), oneshot::channel());
         {
             let mut open = self.errands.0.lock().unwrap();
-            open.retain(|_, sender| !sender.is_closed());
-            open.insert(id.clone(), sender);
+            open.retain(|_, it| !it.sender.is_closed());
+            open.insert(
+                id.clone(),
+                Open { node: node.clone(), is_diagnosis: matches!(task, Task::Diagnose(_)), sender },
+            );
         }
         to_daemon.send(Errand { id, task: Some(task) }).await.map_err(|_| away())?;
         tokio::select! {
@@ -31,8 +40,13 @@ impl Engine {
         }
     }
 
+    /// An admin has asked the node to try its origins, among other things.
+    pub(super) fn is_diagnosing(&self, node: &NodeName) -> bool {
+        self.errands.0.lock().unwrap().values().any(|it| it.is_diagnosis && it.node == *node && !it.sender.is_closed())
+    }
+
     pub fn finish_errand(&self, id: &str, outcome: Outcome) {
-        if let Some(sender) = self.errands.0.lock().unwrap().remove(id) {
+        if let Some(Open { sender, .. }) = self.errands.0.lock().unwrap().remove(id) {
             let _ = sender.send(outcome);
         }
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use modelcache_manifest::{Digest, Pin, PinId, Problem, Reason, Result, Seal, Source};
+use modelcache_manifest::{Digest, Pin, PinId, Problem, Reason, Result, Revision, Seal, Source};
 use modelcache_origin::Credentials;
 use serde::de::DeserializeOwned;
 
@@ -73,6 +73,16 @@ impl Engine {
         cached.insert(Manifest::Seal(pin), first.into());
         entry.tell(|inputs| inputs.seals.extend([(pin, sealed)]));
         Ok(sealed.id)
+    }
+
+    /// The pin of a URL that has a password or a query. Those grant access, as credentials do.
+    pub async fn pin_with_secret(&self, entry: &Entry, pin: PinId) -> Result<Option<Pin>> {
+        let is_url = |it: &Revision| it.files == 1 && matches!(it.identity.source.parse(), Ok(Source::Http(_)));
+        if !entry.shown().status.rollout.revision(pin).is_some_and(is_url) {
+            return Ok(None);
+        }
+        let pin: Pin = parse(&self.manifest(entry, Manifest::Pin(pin)).await?)?;
+        Ok(pin.secret_url().is_some().then_some(pin))
     }
 
     pub async fn credentials(&self, entry: &Entry) -> Result<Credentials> {

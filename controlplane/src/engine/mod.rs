@@ -1,5 +1,6 @@
 //! Holds the models and nodes that a shell reports, and runs one task for each model that applies the decisions.
 
+mod access;
 mod errands;
 mod journal;
 mod manifests;
@@ -16,6 +17,8 @@ use std::{
 
 use modelcache_manifest::{Assignment, Desired, InUse, ModelKey, Name, NodeName, PinId, Problem, Reason, Result};
 use modelcache_origin::Origins;
+use modelcache_proto::Skipped;
+use prometheus_client::metrics::counter::Counter;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
@@ -32,7 +35,7 @@ use crate::{
         routes::Routes,
         status,
     },
-    model::{Model, Status},
+    model::{Model, Status, Unreadable},
 };
 
 pub struct Engine {
@@ -52,6 +55,7 @@ pub struct Engine {
     /// Also fires when an origin is paused.
     pub routes_changed: watch::Sender<()>,
     pub shutdown: CancellationToken,
+    pub skipped_items: Counter,
 }
 
 /// A model as callers and daemons see it. Its revisions are stored before they are shown.
@@ -64,6 +68,11 @@ pub struct Shown {
 }
 
 impl Shown {
+    /// Fails for a frozen model.
+    pub fn check_readable(&self) -> Result<()> {
+        self.assignment.problem.clone().filter(|_| self.assignment.is_frozen).map_or(Ok(()), Err)
+    }
+
     fn demand(&self) -> Demand<'_> {
         let Self { model, placement, status, .. } = self;
         Demand { model, placement, rollout: &status.rollout, holders: &status.holders }
@@ -92,6 +101,20 @@ struct Inputs {
 }
 
 impl Entry {
+    fn new(shown: Shown, stop: CancellationToken) -> Arc<Self> {
+        let model = shown.model.clone();
+        let placement = shown.placement.clone();
+        Arc::new(Self {
+            shown: Mutex::new(Arc::new(shown)),
+            inputs: Mutex::new(Inputs { model, placement, seals: HashMap::new(), retries: 0 }),
+            manifests: tokio::sync::Mutex::default(),
+            attempted: watch::Sender::new(0),
+            routes: Mutex::default(),
+            wake: Notify::new(),
+            stop,
+        })
+    }
+
     pub fn shown(&self) -> Arc<Shown> {
         self.shown.lock().unwrap().clone()
     }
@@ -107,6 +130,7 @@ impl Entry {
 
     /// Callers who come while the attempt is under way share it.
     pub async fn resolve_again(&self) -> Result<()> {
+        self.shown().check_readable()?;
         let mut attempted = self.attempted.subscribe();
         let wanted = *attempted.borrow() + 1;
         self.tell(|inputs| inputs.retries = inputs.retries.max(wanted));
@@ -138,13 +162,15 @@ impl Engine {
             statuses_changed: watch::Sender::new(()),
             nodes_changed: watch::Sender::new(()),
             shutdown,
+            skipped_items: Counter::default(),
         })
     }
 
     /// `stored` counts only for a model that is new to the engine: after that, the engine's own status is the newer.
     pub fn put_model(self: &Arc<Self>, model: Model, placement: Placement, stored: impl FnOnce() -> Status) {
         let mut models = self.models.lock().unwrap();
-        if let Some(entry) = models.get(&model.key).filter(|entry| entry.shown().model.uid == model.uid) {
+        let is_running = |shown: Arc<Shown>| shown.model.uid == model.uid && !shown.assignment.is_frozen;
+        if let Some(entry) = models.get(&model.key).filter(|entry| is_running(entry.shown())) {
             let mut inputs = entry.inputs.lock().unwrap();
             if (&inputs.model, &inputs.placement) != (&model, &placement) {
                 (inputs.model, inputs.placement) = (model, placement);
@@ -154,28 +180,46 @@ impl Engine {
         }
         let stored = stored();
         let assignment = assignment::common(&model, &stored.rollout, &placement, None, 0);
-        let status = if stored.conditions.is_empty() { first_status(&model, &stored) } else { stored.clone() };
-        let entry = Arc::new(Entry {
-            shown: Mutex::new(Arc::new(Shown {
-                model: model.clone(),
-                placement: placement.clone(),
-                status,
-                assignment,
-            })),
-            inputs: Mutex::new(Inputs { model: model.clone(), placement, seals: HashMap::new(), retries: 0 }),
-            manifests: tokio::sync::Mutex::default(),
-            attempted: watch::Sender::new(0),
-            routes: Mutex::default(),
-            wake: Notify::new(),
-            stop: self.shutdown.child_token(),
-        });
-        if let Some(replaced) = models.insert(model.key.clone(), entry.clone()) {
-            replaced.stop.cancel();
-            self.assignments_changed.send_modify(|journal| journal.note_withdrawal(&model.key));
-        }
+        let is_new = stored.conditions.is_empty();
+        let status = if is_new { status::unresolved(&model, &stored, None, SystemTime::now()) } else { stored.clone() };
+        let entry = self.insert(&mut models, Shown { model, placement, status, assignment });
         tokio::spawn(entry.stop.clone().run_until_cancelled_owned(steward::run(self.clone(), entry, stored)));
-        self.assignments_changed.send_modify(|journal| journal.note_change(&model.key));
+    }
+
+    /// The model gets no task, so nothing of it is resolved, stored or removed. [`Self::put_model`] ends that.
+    pub fn freeze_model(&self, model: Model, placement: Placement, unreadable: &Unreadable) {
+        let mut models = self.models.lock().unwrap();
+        let known = models.get(&model.key).map(|entry| entry.shown());
+        let known = known.filter(|shown| shown.model.uid == model.uid && shown.assignment.is_frozen);
+        if known.is_none() {
+            tracing::error!(model = %model.key, reason = %unreadable.problem.reason, "{}", unreadable.problem);
+        }
+        let previous = known.as_ref().map(|shown| shown.status.clone()).unwrap_or_default();
+        let status = status::unresolved(&model, &previous, Some(&unreadable.problem), SystemTime::now());
+        let placement = Placement { groups: placement.groups, tenant: placement.tenant, ..Placement::default() };
+        let assignment = assignment::frozen(&model, &placement, unreadable);
+        let shown = Shown { model, placement, status, assignment };
+        if known.as_deref() != Some(&shown) {
+            self.insert(&mut models, shown);
+        }
+    }
+
+    fn insert(&self, models: &mut BTreeMap<ModelKey, Arc<Entry>>, shown: Shown) -> Arc<Entry> {
+        let key = shown.model.key.clone();
+        let entry = Entry::new(shown, self.shutdown.child_token());
+        if let Some(replaced) = models.insert(key.clone(), entry.clone()) {
+            replaced.stop.cancel();
+            self.assignments_changed.send_modify(|journal| journal.note_withdrawal(&key));
+        }
+        self.assignments_changed.send_modify(|journal| journal.note_change(&key));
         self.statuses_changed.send_replace(());
+        entry
+    }
+
+    /// Reports the bad items of a daemon's message.
+    pub fn note_skipped(&self, node: &NodeName, skipped: Skipped) {
+        self.skipped_items.inc_by(skipped.0.len() as u64);
+        skipped.0.iter().for_each(|problem| tracing::warn!(%node, "skipping {problem}"));
     }
 
     pub fn remove_model(&self, key: &ModelKey) {
@@ -241,19 +285,4 @@ impl Engine {
         self.shutdown.run_until_cancelled(tokio::time::timeout(limit, waiting)).await;
         find()
     }
-}
-
-fn first_status(model: &Model, stored: &Status) -> Status {
-    let (previous, rollout, now) = (stored, Default::default(), SystemTime::now());
-    status::decide(status::Facts {
-        model,
-        previous,
-        rollout,
-        holders: Default::default(),
-        problem: None,
-        placement: &Placement::default(),
-        credentials_hint: None,
-        members: &[],
-        now,
-    })
 }

@@ -39,6 +39,7 @@ pub struct Greeting {
     pub instance: String,
     pub address: String,
     pub zone: String,
+    pub needs_early_access: bool,
 }
 
 #[derive(Clone)]

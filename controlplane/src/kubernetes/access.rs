@@ -14,16 +14,18 @@ use kube::{
     Api, Client, ResourceExt,
     api::{DeleteParams, PostParams},
 };
-use modelcache_manifest::{Digest, ModelKey, Name, NodeName, Problem, Reason, Result};
+use modelcache_manifest::{Digest, InUse, ModelKey, Name, NodeName, Problem, Reason, Result};
 use modelcache_proto::{fleet::GetPassportResponse, status::from_problem};
 use modelcache_transport::bearer;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tonic::{Status, metadata::MetadataMap};
 
 use super::{
     api,
+    decide::usage,
     keyring::Keyring,
     names::{DAEMON_ACCOUNT, PRODUCT, REFRESH},
+    pods,
     resources::model::CachedModel,
 };
 use crate::{
@@ -35,12 +37,15 @@ use crate::{
 const NODE_NAME: &str = "authentication.kubernetes.io/node-name";
 /// A daemon makes several calls for each model, and one review serves them all.
 const DAEMON_REMEMBERED: Duration = Duration::from_secs(60);
+/// After a model is deleted, all of its nodes ask for their pods at the same moment.
+const LISTINGS_AT_ONCE: usize = 16;
 
 pub struct Access {
     client: Client,
     namespace: String,
     keyring: watch::Receiver<Option<Arc<Keyring>>>,
     daemons: Mutex<HashMap<Digest, (NodeName, Instant)>>,
+    listing_slots: Semaphore,
 }
 
 fn token(caller: &MetadataMap) -> Result<&str, Status> {
@@ -50,7 +55,7 @@ fn token(caller: &MetadataMap) -> Result<&str, Status> {
 
 impl Access {
     pub fn new(client: Client, namespace: String, keyring: watch::Receiver<Option<Arc<Keyring>>>) -> Self {
-        Self { client, namespace, keyring, daemons: Mutex::default() }
+        Self { client, namespace, keyring, daemons: Mutex::default(), listing_slots: Semaphore::new(LISTINGS_AT_ONCE) }
     }
 
     fn models(&self, key: &ModelKey) -> Api<CachedModel> {
@@ -166,6 +171,11 @@ impl Authority for Access {
 
     fn shares_credentials(&self) -> bool {
         true
+    }
+
+    async fn read_in_use(&self, node: &NodeName) -> Option<Result<InUse>> {
+        let _slot = self.listing_slots.acquire().await;
+        Some(pods::on_node(&self.client, node).await.map(|pods| usage::at_most(&pods)))
     }
 
     fn passport(&self, node: &NodeName) -> Option<Result<GetPassportResponse>> {

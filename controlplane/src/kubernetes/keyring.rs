@@ -31,8 +31,6 @@ pub struct Keyring {
     /// Changes when daemons need a new passport.
     pub passport_version: String,
     signer: CertificateAuthority,
-    /// One for each authority, the signer's first, since replicas take up a change at different times.
-    webhook_keys: Vec<Digest>,
     /// The API server's keys for service-account tokens, as a JWK set.
     token_keys: String,
     namespace: String,
@@ -49,16 +47,6 @@ fn service_names(service: &str, namespace: &str) -> Vec<String> {
 }
 
 impl Keyring {
-    /// Any pod can reach the webhook, whose refusals list a namespace's models. Only the API server is told this path.
-    pub fn webhook_path(&self) -> String {
-        format!("/webhook/{}", self.webhook_keys[0].prefix(32))
-    }
-
-    pub fn opens_webhook(&self, key: &str) -> bool {
-        // Digests are compared, so the time that it takes tells nothing.
-        self.webhook_keys.iter().any(|ours| Digest::of(ours.prefix(32)) == Digest::of(key))
-    }
-
     pub fn passport(&self, node: &NodeName) -> Result<GetPassportResponse> {
         let names = [service_names(NODE_SERVICE, &self.namespace), vec![node.certified()]].concat();
         let pki::Leaf { certificate, key } = self.signer.issue(&names)?;
@@ -103,16 +91,7 @@ async fn load(client: &Client, namespace: &str, current: Option<&Keyring>) -> Re
     }
     let leaf = signer.issue(&service_names(PRODUCT, namespace))?;
     let server = tls::server_config(leaf.certificate.as_bytes(), leaf.key.as_bytes())?;
-    let webhook_keys = [&signer].into_iter().chain(&authorities).map(|it| it.derive("webhook")).collect();
-    Ok(Some(Keyring {
-        bundle,
-        server,
-        passport_version,
-        signer,
-        webhook_keys,
-        token_keys,
-        namespace: namespace.into(),
-    }))
+    Ok(Some(Keyring { bundle, server, passport_version, signer, token_keys, namespace: namespace.into() }))
 }
 
 /// Any replica may rotate. The API server lets one win, and the other reads the result.

@@ -11,6 +11,8 @@ mod lease;
 mod names;
 pub mod operator;
 mod pki;
+mod pod_checks;
+mod pods;
 mod reconcile;
 mod resources;
 mod storage;
@@ -88,7 +90,7 @@ pub async fn run(
     };
     let listener = listener.with_tls(move || keyring.borrow().as_ref().map(|keyring| keyring.server.clone()));
 
-    let webhook = webhook::routes(replica.client.clone(), replica.settings.clone(), replica.keyring.clone());
+    let webhook = webhook::routes(replica.client.clone(), replica.settings.clone());
     let running = stop.child_token();
     let working = async {
         let keeping = keyring::keep_fresh(replica.client.clone(), replica.settings.namespace.clone(), fresh_keyring);
@@ -130,6 +132,7 @@ impl Replica {
             keyring: keyring.clone(),
             writer: Writer::new(client.clone(), self.metrics.clone()),
             secrets: writer_secrets::WriterSecrets::new(client.clone(), settings.namespace.clone()),
+            pod_checks: pod_checks::PodChecks::new(client.clone()),
             metrics: self.metrics.clone(),
             collected_at: None,
             described_at: Default::default(),

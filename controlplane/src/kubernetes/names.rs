@@ -1,5 +1,7 @@
 //! The names and labels that the control plane and the chart agree on.
 
+use modelcache_manifest::Name;
+
 pub const GROUP: &str = "modelcache.dev/group";
 pub const REFRESH: &str = "modelcache.dev/refresh";
 /// A hash of all that we asked for in an object.
@@ -27,6 +29,13 @@ pub const PREPARE_ACCOUNT: &str = "modelcache-prepare";
 /// The Secret with the authorities, and the ConfigMap with their certificates.
 pub const CA: &str = "modelcache-ca";
 pub const CA_KEY: &str = "ca.crt";
+/// It has no provisioner, and keeps the default one, and other claims, away from our volumes.
+pub const STORAGE_CLASS: &str = "modelcache-local";
+/// On the storage class: the groups whose claims the admission policy keeps read-only, joined by commas.
+pub const READ_ONLY_GROUPS: &str = "modelcache.dev/read-only-groups";
+/// That policy, and the webhook that helps pods to pass it.
+pub const READ_ONLY: &str = "modelcache-read-only";
+pub const WEBHOOK_PATH: &str = "/webhook";
 
 /// The volume, the claim and the DaemonSet of a group.
 pub fn of_group(group: &str) -> String {
@@ -41,6 +50,17 @@ pub fn control_plane_host(namespace: &str) -> String {
 /// The volume behind one namespace's claim on a model.
 pub fn of_reader_volume(namespace: &str, claim: &str) -> String {
     format!("{PRODUCT}.{namespace}.{claim}")
+}
+
+/// The model and the group, if a claim is named as those of models are.
+pub fn parts_of_claim(claim: &str) -> Option<(Name, Name)> {
+    let (model, group) = claim.split_once('.')?;
+    Some((model.parse().ok()?, group.parse().ok()?))
+}
+
+/// The group in the name of a model's volume or claim.
+pub fn group_in(name: &str) -> &str {
+    name.rsplit('.').next().unwrap_or_default()
 }
 
 /// On each node that has this revision whole.

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use modelcache_manifest::{Digest, Problem, Reason, Result};
+use modelcache_manifest::{Problem, Reason, Result};
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
 };
@@ -62,11 +62,6 @@ impl CertificateAuthority {
 
     fn age(&self, now: SystemTime) -> Duration {
         now.duration_since(self.created()).unwrap_or_default()
-    }
-
-    /// A secret that every replica can work out.
-    pub fn derive(&self, purpose: &str) -> Digest {
-        Digest::of_fields([purpose, &self.key])
     }
 
     /// A server's certificate, valid for as long as the authority.

@@ -1,7 +1,7 @@
 //! The leader's loop: take a snapshot, tell the engine, decide, write.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -16,16 +16,18 @@ use super::{
     decide::{
         Step, World,
         claims::Claims,
-        garbage,
+        frozen, garbage,
         health::{self, RECONNECT_TIME},
         membership::{self, Fleet},
         placement::{Surroundings, placement, vacancies},
+        read_only::{self, Scope},
         tidy,
         usage::usage,
         workloads,
         writers::Case,
     },
     keyring::Keyring,
+    pod_checks::PodChecks,
     watches::{Snapshot, Watches, label, named},
     writer::Writer,
     writer_secrets::WriterSecrets,
@@ -52,6 +54,7 @@ pub struct Reconciler {
     pub keyring: watch::Receiver<Option<Arc<Keyring>>>,
     pub writer: Writer,
     pub secrets: WriterSecrets,
+    pub pod_checks: PodChecks,
     pub metrics: Arc<Metrics>,
     /// Why the API server has turned down a step for a model.
     pub refusals: HashMap<(ModelKey, Purpose), Problem>,
@@ -74,6 +77,9 @@ struct Needs {
     /// The ids of the runs whose objects must stay.
     runs: HashSet<String>,
     leftovers: Vec<Step>,
+    /// The conditions of frozen models.
+    statuses: Vec<Step>,
+    unchecked: BTreeSet<Scope>,
 }
 
 impl Reconciler {
@@ -98,8 +104,11 @@ impl Reconciler {
         let (mut reports, mut assignments) =
             (self.engine.nodes_changed.subscribe(), self.engine.assignments_changed.subscribe());
         loop {
-            self.pass().await;
+            let has_more = self.pass().await;
             tokio::time::sleep(BREATH + self.engine.rest()).await;
+            if has_more {
+                continue;
+            }
             tokio::select! {
                 () = self.watches.changed() => {}
                 _ = reports.changed() => {}
@@ -109,7 +118,8 @@ impl Reconciler {
         }
     }
 
-    async fn pass(&mut self) {
+    /// Returns whether the next pass has work, even if nothing changes.
+    async fn pass(&mut self) -> bool {
         self.secrets.refresh(&self.engine).await;
         let (cluster, settings) = (self.watches.snapshot(), self.settings.clone());
         let (fleet, usage) = (membership::fleet(&cluster), usage(&cluster));
@@ -119,18 +129,20 @@ impl Reconciler {
         let now = Timestamp::now();
         let world =
             World { settings: &settings, cluster: &cluster, fleet: &fleet, daemons: &daemons, usage: &usage, now };
+        self.pod_checks.forget_unlisted(&cluster);
         let needs = self.tell_of_models(&world);
 
         if let Some(keyring) = { self.keyring.borrow().clone() } {
             self.writer.write(&tidy::bundles(&world, &keyring.bundle)).await;
-            self.writer.write(tidy::webhook(&world, &keyring.bundle, &keyring.webhook_path()).as_slice()).await;
+            self.writer.write(&tidy::webhooks(&world, &keyring.bundle)).await;
         }
+        let unlisted = self.writer.write(read_only::list_groups(&cluster).as_slice()).await;
         for group in &cluster.groups {
             let plan = workloads::plan(group, &world);
             if let Some(nodes) = plan.unpurged.as_ref().filter(|nodes| !nodes.is_empty()) {
                 tracing::warn!("the files of the group {} stay on {}", group.name_any(), nodes.join(", "));
             }
-            let refusal = self.writer.write(&plan.steps).await;
+            let refusal = self.writer.write(&plan.steps).await.or(unlisted.clone());
             self.writer.write(health::group_status(group, &plan, refusal.as_ref(), &world).as_slice()).await;
         }
         self.refusals.clear();
@@ -141,9 +153,18 @@ impl Reconciler {
             };
             self.refusals.extend(refusal.map(|refusal| (subject, refusal)));
         }
+        self.writer.write(&needs.statuses).await;
+        self.report_pods(&world).await;
         self.writer.write(&tidy::node_records(&world)).await;
         self.describe_nodes(&world).await;
         self.collect(needs.leftovers.into_iter().chain(garbage::steps(&world, &needs.runs)).collect()).await;
+        self.pod_checks.check(needs.unchecked, &cluster).await
+    }
+
+    async fn report_pods(&mut self, world: &World<'_>) {
+        let writers: HashSet<_> = read_only::writers(world).into_iter().map(|(_, pod)| pod.id()).collect();
+        self.metrics.writable_mounts.set(writers.len() as i64);
+        self.engine.skipped_items.inc_by(self.pod_checks.warn(world).await as u64);
     }
 
     /// These are the largest and the most frequent writes, so they take turns, and a node that is fetching waits for its.
@@ -209,7 +230,8 @@ impl Reconciler {
         // Before any model goes, so that no daemon hears of that without hearing who still has it mounted.
         self.engine.set_in_use(usage.by_node.clone());
         let surroundings = Surroundings { cluster, vacancies: vacancies(cluster, fleet), init_namespace };
-        let (mut claims, mut present, mut needs) = (Claims::new(cluster, usage), HashSet::new(), Needs::default());
+        let (mut claims, mut present, mut needs) =
+            (Claims::new(cluster, usage, &self.pod_checks.checked), HashSet::new(), Needs::default());
         for object in cluster.all_models().filter(|object| object.metadata.deletion_timestamp.is_none()) {
             // The definitions admit only names that parse.
             let Ok(model) = object.model() else { continue };
@@ -219,6 +241,13 @@ impl Reconciler {
             (placement.claims, placement.claim_problem) =
                 (plan.bound, plan.problem.or(refusal(Purpose::Claims).cloned()));
             needs.steps.extend((!plan.steps.is_empty()).then(|| ((key.clone(), Purpose::Claims), plan.steps)));
+            needs.unchecked.extend(plan.unchecked);
+            present.insert(key.clone());
+            if let Some(unreadable) = object.unreadable() {
+                needs.statuses.extend(frozen::status_step(object, &model, &unreadable, world));
+                self.engine.freeze_model(model, placement, &unreadable);
+                continue;
+            }
             if model.spec.writer.is_some() {
                 let shown =
                     self.engine.entry(&key).ok().map(|entry| entry.shown()).filter(|it| it.model.uid == model.uid);
@@ -229,7 +258,6 @@ impl Reconciler {
                 needs.steps.extend(case.steps(world).map(|steps| ((key.clone(), Purpose::Run), steps)));
             }
             self.engine.put_model(model, placement, || object.stored_status());
-            present.insert(key);
         }
         let gone = self.engine.models().into_iter().filter(|shown| !present.contains(&shown.model.key));
         gone.for_each(|shown| self.engine.remove_model(&shown.model.key));

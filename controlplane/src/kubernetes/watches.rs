@@ -8,6 +8,7 @@ use k8s_openapi::api::{
     apps::v1::DaemonSet,
     batch::v1::Job,
     core::v1::{ConfigMap, Event as Happening, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod},
+    storage::v1::StorageClass,
 };
 use kube::{
     Api, Client, Resource, ResourceExt,
@@ -23,9 +24,10 @@ use tokio::{sync::Notify, task::JoinSet};
 
 use super::{
     Settings,
-    names::{CA, COMPONENT, MODEL_UID, OURS, PRODUCT},
+    names::{CA, COMPONENT, MODEL_UID, OURS, PRODUCT, READ_ONLY, STORAGE_CLASS},
     resources::{
         group::CacheNodeGroup,
+        lean::Lean,
         model::{AnyModel, CachedModel, ClusterCachedModel},
         node::CacheNode,
         reader::Reader,
@@ -38,8 +40,18 @@ struct Watcher {
     tasks: JoinSet<()>,
 }
 
+fn unwrapped<K>(event: Event<Lean<K>>) -> Event<K> {
+    match event {
+        Event::Init => Event::Init,
+        Event::InitApply(Lean(object)) => Event::InitApply(object),
+        Event::InitDone => Event::InitDone,
+        Event::Apply(Lean(object)) => Event::Apply(object),
+        Event::Delete(Lean(object)) => Event::Delete(object),
+    }
+}
+
 impl Watcher {
-    fn watch<K>(&mut self, api: Api<K>, config: Config, slim: fn(&mut K)) -> Store<K>
+    fn watch<K>(&mut self, api: Api<Lean<K>>, config: Config, slim: fn(&mut K)) -> Store<K>
     where
         K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static,
     {
@@ -47,15 +59,18 @@ impl Watcher {
     }
 
     /// `matters` must not change during an object's life.
-    fn watch_some<K>(&mut self, api: Api<K>, config: Config, slim: fn(&mut K), matters: fn(&K) -> bool) -> Store<K>
+    fn watch_some<K>(
+        &mut self,
+        api: Api<Lean<K>>,
+        config: Config,
+        slim: fn(&mut K),
+        matters: fn(&K) -> bool,
+    ) -> Store<K>
     where
         K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static,
     {
         let ((store, writer), changed) = (reflector::store(), self.changed.clone());
-        let events = watcher::watcher(api, config).default_backoff().modify(move |object| {
-            object.meta_mut().managed_fields = None;
-            slim(object);
-        });
+        let events = watcher::watcher(api, config).default_backoff().map_ok(unwrapped).modify(slim);
         let events = events.try_filter(move |event| {
             std::future::ready(match event {
                 Event::Apply(object) | Event::InitApply(object) | Event::Delete(object) => matters(object),
@@ -129,7 +144,10 @@ watched! {
     reader_claims: PersistentVolumeClaim,
     /// The pods that may mount one.
     readers: Reader,
+    /// This and the next two have one object at most, since we may watch no others.
     webhooks: MutatingWebhookConfiguration,
+    read_only_webhooks: MutatingWebhookConfiguration,
+    storage_classes: StorageClass,
 }
 
 impl Snapshot {
@@ -157,6 +175,7 @@ impl Watches {
         let mut it = Watcher { changed: Arc::default(), tasks: JoinSet::new() };
         let (own, init) = (settings.namespace.as_str(), settings.init_namespace.as_str());
         let (client, all, ours) = (|| client.clone(), Config::default, || Config::default().labels(OURS));
+        let only = |name: &str| all().fields(&format!("metadata.name={name}"));
         let slim_node = |node: &mut Node| node.status.iter_mut().for_each(|status| status.images = None);
         Self {
             manifests: it.watch(Api::namespaced(client(), own), all().labels(&format!("{OURS},{MODEL_UID}")), |_| ()),
@@ -175,7 +194,7 @@ impl Watches {
             job_claims: it.watch(Api::namespaced(client(), init), ours(), |_| ()),
             job_refusals: it.watch(Api::namespaced(client(), init), all().fields("reason=FailedCreate"), |_| ()),
             writers: it.watch(Api::all(client()), all(), |_| ()),
-            bundles: it.watch(Api::all(client()), all().fields(&format!("metadata.name={CA}")), |_| ()),
+            bundles: it.watch(Api::all(client()), only(CA), |_| ()),
             reader_claims: it.watch(Api::all(client()), all().labels(&format!("{OURS},{COMPONENT}=model")), |_| ()),
             readers: it.watch_some(
                 Api::all(client()),
@@ -185,7 +204,9 @@ impl Watches {
                 },
                 |pod| pod.claims().next().is_some(),
             ),
-            webhooks: it.watch(Api::all(client()), all().fields(&format!("metadata.name={PRODUCT}")), |_| ()),
+            webhooks: it.watch(Api::all(client()), only(PRODUCT), |_| ()),
+            read_only_webhooks: it.watch(Api::all(client()), only(READ_ONLY), |_| ()),
+            storage_classes: it.watch(Api::all(client()), only(STORAGE_CLASS), |_| ()),
             watcher: it,
         }
     }

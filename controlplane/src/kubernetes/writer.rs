@@ -11,8 +11,10 @@ use futures::{FutureExt, StreamExt, stream};
 use kube::{
     Api, Client, Resource,
     api::{DeleteParams, DynamicObject, Patch, PatchParams, Preconditions},
+    runtime::events::Event,
 };
 use modelcache_manifest::{Digest, Problem, Reason};
+use serde_json::Value;
 
 use super::{
     api,
@@ -49,7 +51,7 @@ fn key(step: &Step) -> (Target, Discriminant<Change>) {
 fn body(step: &Step) -> Option<Digest> {
     match &step.change {
         Change::Apply { object: body, .. } | Change::Merge(body) => Some(Digest::of(body.to_string())),
-        Change::Delete { .. } | Change::Status { .. } => None,
+        Change::Delete { .. } | Change::Status { .. } | Change::MergeStatus { .. } => None,
     }
 }
 
@@ -133,6 +135,12 @@ async fn perform(client: &Client, Step { target, change, .. }: &Step) -> kube::R
             .await
             .map(|_| tracing::info!("deleted the {} {place}{name}", resource.kind))
     };
+    let merging = PatchParams { field_manager: Some(PRODUCT.into()), ..PatchParams::default() };
+    let write_status = async |params: &PatchParams, patch: Patch<&Value>, events: &[Event]| {
+        let object = api::bounded(objects.patch_status(name, params, &patch)).await?;
+        super::events::publish(client, &object.object_ref(resource), events).await;
+        Ok(())
+    };
     match change {
         Change::Apply { object, replaces_uid } => {
             tracing::debug!("applying the {} {name}", resource.kind);
@@ -145,16 +153,10 @@ async fn perform(client: &Client, Step { target, change, .. }: &Step) -> kube::R
                 outcome => outcome.map(drop),
             }
         }
-        Change::Merge(patch) => {
-            let params = PatchParams { field_manager: Some(PRODUCT.into()), ..PatchParams::default() };
-            api::bounded(objects.patch(name, &params, &Patch::Merge(patch))).await.map(drop)
-        }
+        Change::Merge(patch) => api::bounded(objects.patch(name, &merging, &Patch::Merge(patch))).await.map(drop),
         Change::Delete { uid, is_forced } => delete(uid, *is_forced).await,
-        Change::Status { patch, events } => {
-            let object = api::bounded(objects.patch_status(name, &api::applying(), &Patch::Apply(patch))).await?;
-            super::events::publish(client, &object.object_ref(resource), events).await;
-            Ok(())
-        }
+        Change::Status { patch, events } => write_status(&api::applying(), Patch::Apply(patch), events).await,
+        Change::MergeStatus { patch, events } => write_status(&merging, Patch::Merge(patch), events).await,
     }
 }
 

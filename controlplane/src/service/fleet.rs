@@ -3,8 +3,9 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream::BoxStream};
-use modelcache_manifest::{ModelKey, Name, NodeName, PinId, Problem, Reason};
+use modelcache_manifest::{ModelKey, Name, NodeName, Pin, PinId, Problem, Reason};
 use modelcache_proto::{
+    Skipped,
     chunks::{self, Joiner},
     fleet::{self, RevisionRef, fleet_server::Fleet},
     status::from_problem,
@@ -41,6 +42,11 @@ impl Service {
         if has_it { Ok((entry, pin)) } else { Err(not_assigned(format!("revision {} of {key}", pin.revision()))) }
     }
 
+    /// Outside a cluster the daemon's word counts, and one of release 0.1.0 gives none.
+    async fn node_of(&self, caller: &MetadataMap, claimed: &str) -> Result<Option<NodeName>, Status> {
+        Ok(self.authority.identify(caller).await?.or_else(|| claimed.parse().ok()))
+    }
+
     fn assigned(&self, node: Option<NodeName>, key: &ModelKey) -> Result<Arc<Entry>, Status> {
         let is_placed = |entry: &Arc<Entry>| {
             let in_group = |name| {
@@ -52,16 +58,10 @@ impl Service {
         };
         self.engine.entry(key).ok().filter(is_placed).ok_or_else(|| not_assigned(key))
     }
+}
 
-    async fn parts<T: 'static + Send>(
-        &self,
-        entry: &Entry,
-        manifest: Manifest,
-        wrap: fn(Vec<u8>) -> T,
-    ) -> Answer<Parts<T>> {
-        let content = self.engine.manifest(entry, manifest).await.map_err(from_problem)?;
-        Ok(Response::new(futures::stream::iter(chunks::split(content).map(wrap).map(Ok)).boxed()))
-    }
+fn in_parts<T: 'static + Send>(content: Arc<[u8]>, wrap: fn(Vec<u8>) -> T) -> Response<Parts<T>> {
+    Response::new(futures::stream::iter(chunks::split(content).map(wrap).map(Ok)).boxed())
 }
 
 #[tonic::async_trait]
@@ -84,9 +84,16 @@ impl Fleet for Service {
                 "the token is of node {allowed}, and cannot speak for {node}"
             )));
         }
-        let report = first.try_into().map_err(from_problem)?;
+        let mut skipped = Skipped::default();
+        let report = first.report(&mut skipped);
+        self.engine.note_skipped(&node, skipped);
         self.authority.admit(&self.engine, &node, &group).await.map_err(from_problem)?;
-        let greeting = Greeting { instance: hello.instance, address: hello.address, zone: hello.zone };
+        let greeting = Greeting {
+            instance: hello.instance,
+            address: hello.address,
+            zone: hello.zone,
+            needs_early_access: !hello.defers_access,
+        };
         let (to_daemon, errands) = mpsc::channel(4);
         let session = self.engine.connect(&node, greeting, report, to_daemon).map_err(from_problem)?;
         tracing::info!(%node, %group, "a daemon has connected");
@@ -96,7 +103,7 @@ impl Fleet for Service {
         tokio::spawn(async move {
             tokio::select! {
                 _ = send_changes(&engine, &node, &group, errands, &desires) => {}
-                Err(status) = take_reports(&engine, &session, reports) => drop(desires.try_send(Err(status))),
+                Err(status) = take_reports(&engine, &node, &session, reports) => drop(desires.try_send(Err(status))),
                 () = desires.closed() => {}
                 () = session.hang_up.cancelled() => {}
             }
@@ -106,12 +113,19 @@ impl Fleet for Service {
 
     async fn get_pin(&self, request: Request<fleet::GetPinRequest>) -> Answer<Self::GetPinStream> {
         let (entry, pin) = self.revision(request.metadata(), request.get_ref().revision.clone()).await?;
-        self.parts(&entry, Manifest::Pin(pin), |chunk| fleet::GetPinResponse { chunk }).await
+        let node = self.node_of(request.metadata(), &request.get_ref().node).await?;
+        let defers_access = node.is_some_and(|node| !self.engine.needs_early_access(&node));
+        let content = match self.engine.pin_with_secret(&entry, pin).await.map_err(from_problem)? {
+            Some(pin) if defers_access => serde_json::to_vec(&pin.redacted()).expect("a pin is plain data").into(),
+            _ => self.engine.manifest(&entry, Manifest::Pin(pin)).await.map_err(from_problem)?,
+        };
+        Ok(in_parts(content, |chunk| fleet::GetPinResponse { chunk }))
     }
 
     async fn get_seal(&self, request: Request<fleet::GetSealRequest>) -> Answer<Self::GetSealStream> {
         let (entry, pin) = self.revision(request.metadata(), request.get_ref().revision.clone()).await?;
-        self.parts(&entry, Manifest::Seal(pin), |chunk| fleet::GetSealResponse { chunk }).await
+        let content = self.engine.manifest(&entry, Manifest::Seal(pin)).await.map_err(from_problem)?;
+        Ok(in_parts(content, |chunk| fleet::GetSealResponse { chunk }))
     }
 
     async fn commit_seal(
@@ -131,8 +145,16 @@ impl Fleet for Service {
     }
 
     async fn get_access(&self, request: Request<fleet::GetAccessRequest>) -> Answer<fleet::GetAccessResponse> {
-        let (entry, _) = self.revision(request.metadata(), request.get_ref().revision.clone()).await?;
+        let (entry, pin) = self.revision(request.metadata(), request.get_ref().revision.clone()).await?;
         let mut answer = fleet::GetAccessResponse::default();
+        if let Some(node) = self.node_of(request.metadata(), &request.get_ref().node).await?
+            && !self.engine.may_read_origin(&node, &entry, pin).await
+        {
+            tracing::warn!(model = %entry.shown().model.key, %node, "no credentials for a node that does not read the origin");
+            return Ok(Response::new(fleet::GetAccessResponse { is_withheld: true, ..answer }));
+        }
+        let pin = self.engine.pin_with_secret(&entry, pin).await.map_err(from_problem)?;
+        answer.secret_url = pin.as_ref().and_then(Pin::secret_url).map(ToString::to_string).unwrap_or_default();
         if self.authority.shares_credentials() {
             answer.credentials.extend(self.engine.credentials(&entry).await.map_err(from_problem)?.expose().clone());
         }
@@ -151,8 +173,9 @@ impl Fleet for Service {
 
     async fn get_in_use(&self, request: Request<fleet::GetInUseRequest>) -> Answer<fleet::GetInUseResponse> {
         let node = self.authority.identify(request.metadata()).await?;
-        let in_use = node.filter(|node| self.engine.node(node).is_some()).and_then(|node| self.engine.in_use(&node));
-        Ok(Response::new(fleet::GetInUseResponse { in_use: in_use.map(Into::into) }))
+        let Some(node) = node else { return Ok(Response::new(Default::default())) };
+        let in_use = self.authority.read_in_use(&node).await.transpose().map_err(from_problem)?;
+        Ok(Response::new(fleet::GetInUseResponse { is_complete: in_use.is_some(), in_use: in_use.map(Into::into) }))
     }
 
     async fn finish_errand(&self, request: Request<fleet::FinishErrandRequest>) -> Answer<fleet::FinishErrandResponse> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use modelcache_manifest::{Digest, Name, NodeName, quoted};
-use modelcache_proto::{fleet, status::from_problem};
+use modelcache_proto::{Skipped, fleet};
 use tokio::sync::mpsc;
 use tonic::{Status, Streaming};
 
@@ -58,6 +58,7 @@ fn directions(engine: &Engine, node: &NodeName) -> fleet::ConnectResponse {
 /// Ends when the daemon's side of the stream does.
 pub async fn take_reports(
     engine: &Engine,
+    node: &NodeName,
     session: &Session,
     mut reports: Streaming<fleet::ConnectRequest>,
 ) -> Result<(), Status> {
@@ -69,7 +70,9 @@ pub async fn take_reports(
             engine.routes_changed.send_replace(());
         }
         let is_partial = report.is_partial;
-        session.report(report.try_into().map_err(from_problem)?, is_partial);
+        let mut skipped = Skipped::default();
+        session.report(report.report(&mut skipped), is_partial);
+        engine.note_skipped(node, skipped);
     }
     Err(Status::cancelled("the daemon ended its stream"))
 }

@@ -15,7 +15,7 @@ use tempfile::NamedTempFile;
 
 use crate::{
     backend::Manifest,
-    model::{Model, Status},
+    model::{Model, Status, Unreadable},
 };
 
 const FORMAT: u32 = 1;
@@ -46,11 +46,20 @@ fn failed(action: &str, path: &Path, error: io::Error) -> Problem {
     Problem::new(reason, format!("cannot {action} {}: {error}; {remedy}", path.display()))
 }
 
-fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
     match fs::read(path).and_then(|content| Ok(serde_json::from_slice(&content)?)) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        outcome => outcome.map(Some).map_err(|error| failed("read", path, error)),
+        outcome => outcome.map(Some),
     }
+}
+
+fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    read_json(path).map_err(|error| failed("read", path, error))
+}
+
+fn read_status(path: &Path) -> Result<Status, Unreadable> {
+    let status = read_json(path).map_err(|error| Unreadable::new(path.display(), &error.to_string(), Vec::new()))?;
+    Ok(status.unwrap_or_default())
 }
 
 fn sync_parent(path: &Path) -> io::Result<()> {
@@ -112,8 +121,8 @@ impl Folder {
         self.of(model).join(format!("{}.{}.json", manifest.pin(), manifest.kind()))
     }
 
-    /// A damaged file is an error: starting without its model would unassign it everywhere.
-    pub fn models(&self) -> Result<Vec<(Model, Status)>> {
+    /// A damaged `model.json` is an error: starting without that model would unassign it everywhere.
+    pub fn models(&self) -> Result<Vec<(Model, Result<Status, Unreadable>)>> {
         let all = self.root.join("assigned");
         let folders = match fs::read_dir(&all) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
@@ -122,7 +131,7 @@ impl Folder {
         let mut models = Vec::new();
         for folder in folders.map_err(|error| failed("list", &all, error))?.iter().map(fs::DirEntry::path) {
             if let Some(model) = folder.is_dir().then(|| read(&folder.join(MODEL))).transpose()?.flatten() {
-                models.push((model, read(&folder.join(STATUS))?.unwrap_or_default()));
+                models.push((model, read_status(&folder.join(STATUS))));
             }
         }
         Ok(models)

@@ -68,7 +68,13 @@ pub fn start(settings: Settings, origins: Origins, shutdown: CancellationToken) 
     });
     let engine = Engine::new(folder.epoch, shell.clone(), origins, shutdown.clone());
     nodes.into_iter().for_each(|(node, group)| put_node(&engine, node, group));
-    models.into_iter().for_each(|(model, status)| put_model(&engine, model, status));
+    for (model, status) in models {
+        let placement = placement(&model);
+        match status {
+            Ok(status) => engine.put_model(model, placement, || status),
+            Err(unreadable) => engine.freeze_model(model, placement, &unreadable),
+        }
+    }
     tokio::spawn(shutdown.run_until_cancelled_owned(shell.clone().forget_silent_nodes(engine.clone())));
     let metrics = Arc::new(crate::metrics::Metrics::default());
     metrics.lead(engine.clone());
@@ -84,14 +90,13 @@ fn put_node(engine: &Engine, node: NodeName, group: Name) {
     );
 }
 
-fn put_model(engine: &Arc<Engine>, model: Model, stored: Status) {
+fn placement(model: &Model) -> Placement {
     let groups = model.spec.groups();
-    let placement = Placement {
+    Placement {
         obstacle: groups.as_ref().err().cloned(),
         groups: groups.into_iter().flatten().map(|group| (group, Default::default())).collect(),
         ..Placement::default()
-    };
-    engine.put_model(model, placement, || stored);
+    }
 }
 
 fn random_id() -> String {
@@ -139,6 +144,9 @@ impl Standalone {
         spec_after: impl FnOnce(Option<&Spec>) -> Result<Spec>,
     ) -> Result<(Model, bool)> {
         let mut models = self.models.lock().await;
+        if let Ok(entry) = engine.entry(key) {
+            entry.shown().check_readable()?;
+        }
         let earlier = models.get(key);
         let spec = spec_after(earlier.map(|model| &model.spec))?;
         if spec.secret.is_some() || spec.service_account.is_some() {
@@ -160,7 +168,7 @@ impl Standalone {
         };
         let model = self.with_folder(move |folder| folder.save_model(&model).map(|()| model)).await?;
         let is_new = models.insert(key.clone(), model.clone()).is_none();
-        put_model(engine, model.clone(), Status::default());
+        engine.put_model(model.clone(), placement(&model), Status::default);
         Ok((model, is_new))
     }
 

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use modelcache_manifest::{Digest, ModelKey, Pin, PinId, Problem, Reason, Result, Seal, human};
+use modelcache_manifest::{Digest, InUse, ModelKey, Pin, PinId, Problem, Reason, Result, Seal, human};
 
 use super::{Node, copy::Copy};
 use crate::{eviction::Holds, store::Store};
@@ -53,15 +53,13 @@ impl Node {
     }
 
     /// It blocks.
-    pub(super) fn holds(&self, store: &Store) -> Holds {
+    pub(super) fn holds(&self, store: &Store, in_use: Option<InUse>) -> Holds {
         let open: Vec<_> = self.bookings.open.lock().unwrap().values().cloned().collect();
         let keys = open.iter().flat_map(|(_, files)| files).map(|(key, _)| *key);
         Holds {
-            desired: self.view().desired.clone(),
-            in_use: self.in_use.borrow().clone().unwrap_or_default(),
             booked: keys.flat_map(|key| store.led_to(key).map(|it| it.sha256).into_iter().chain([key])).collect(),
             busy_since: open.iter().map(|(since, _)| *since).min(),
-            drops_pulled: false,
+            ..Holds::new(self.view().desired.clone(), in_use)
         }
     }
 }
@@ -82,11 +80,7 @@ impl Booking<'_> {
                 let others = open.iter().filter(|(id, _)| id.0.namespace == namespace && **id != self.id);
                 others.flat_map(|(_, (_, files))| files.clone()).collect()
             };
-            let holds = Holds {
-                desired: node.view().desired.clone(),
-                in_use: node.in_use.borrow().clone().unwrap_or_default(),
-                ..Holds::default()
-            };
+            let holds = Holds::new(node.view().desired.clone(), node.mounted());
             let own = files.clone();
             let checking = node.with_store(move |store| {
                 let (inventory, limit) = (store.inventory()?, limit.of(store.capacity()?.total_bytes));

@@ -9,8 +9,11 @@ use modelcache_proto::{
     v1::{Check, DiagnoseResponse, ListStorageResponse, VerifyResponse},
 };
 
-use super::{Node, copy::Copy, evict::Goal};
-use crate::peers::{PeerFile, Setback};
+use super::{Node, access::OriginAccess, copy::Copy, evict::Goal};
+use crate::{
+    peers::{PeerFile, Setback},
+    transfer::OriginFiles,
+};
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(20);
 const ORIGINS_CHECKED: usize = 16;
@@ -48,7 +51,7 @@ impl Node {
         let only = (!namespace.is_empty()).then(|| Name::namespace(namespace)).transpose()?;
         let (mut models, node, namespace) = (self.list(only.as_ref()).await, self.clone(), namespace.to_owned());
         self.with_store(move |store| {
-            node.holds(store).account_for(&mut models, &store.inventory()?, &namespace);
+            node.holds(store, node.mounted()).account_for(&mut models, &store.inventory()?, &namespace);
             let capacity = store.capacity()?;
             Ok(ListStorageResponse {
                 models,
@@ -83,10 +86,10 @@ impl Node {
     }
 
     async fn try_origin(&self, copy: &Copy) -> Result<String> {
-        let (pin, given) = (self.fleet.pin(copy).await?, self.fleet.access(copy).await?);
+        let pin = self.fleet.pin(copy).await?;
         if let Some(file) = pin.files().iter().find(|file| file.size != Some(0)) {
-            let open = self.transfers.origins.files(&pin, self.credentials_given(&given))?;
-            open(file)?.open(file.size.map(|_| 0..1)).await?;
+            let source = OriginAccess::new(self, copy, &pin, false).source(file).await?;
+            source.open(file.size.map(|_| 0..1)).await?;
             return Ok(format!("it can read {}", pin.origin()));
         }
         Ok(format!("{} needs no origin", copy.key))

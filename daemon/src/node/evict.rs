@@ -2,21 +2,20 @@
 
 use std::{sync::Arc, time::Duration};
 
-use modelcache_manifest::{Problem, Reason, Result, human};
+use modelcache_manifest::{InUse, Problem, Reason, Result, human};
 use modelcache_proto::v1::CollectGarbageResponse;
 
 use super::{Node, bookings::Files};
 use crate::{
-    eviction::{Plan, is_in_use},
+    eviction::{Holds, Plan},
     joined,
     store::{Eviction, Inventory, Shelf, Store, Withdrawn},
 };
 
 const MEASURE_EVERY: Duration = Duration::from_secs(2);
 const REST_WHEN_STUCK: Duration = Duration::from_secs(15);
-/// The control plane hears of a new pod a moment after the kubelet may.
-const NEWS_TIME: Duration = Duration::from_secs(2);
 
+#[derive(Clone)]
 pub enum Goal {
     /// All that these files lack, and at least this much. If that cannot be had, nothing goes.
     Room(Files, u64),
@@ -68,87 +67,94 @@ impl Node {
         outcome.is_ok_and(|it| it.freed_bytes > 0)
     }
 
-    /// On a task of its own, so that nothing stays withdrawn when its caller goes.
+    /// On a task of its own, so that it ends even if its caller goes.
     pub(super) async fn evict(self: &Arc<Self>, goal: Goal) -> Result<CollectGarbageResponse> {
         let node = self.clone();
         joined(self.tasks.spawn(async move {
+            let in_use = node.in_use_before(&goal).await?;
             let _rearranging = node.rearranging.lock().await;
-            let (evicting, runtime) = (node.clone(), tokio::runtime::Handle::current());
-            node.with_store(move |store| evicting.evict_now(store, goal, &runtime)).await
+            let evicting = node.clone();
+            node.with_store(move |store| evicting.evict_now(store, &goal, in_use)).await
         }))
         .await
     }
 
-    fn evict_now(&self, store: &Store, goal: Goal, runtime: &tokio::runtime::Handle) -> Result<CollectGarbageResponse> {
-        if self.is_in_cluster && self.in_use.borrow().is_none() {
-            return Err(Problem::new(
-                Reason::ControlPlaneUnavailable,
-                "the daemon does not know what pods mount; try again",
-            ));
+    /// What the daemon was told may be old. If a folder is at stake it asks again, so that it hides none that a pod has.
+    async fn in_use_before(self: &Arc<Self>, goal: &Goal) -> Result<InUse> {
+        let unknown =
+            || Problem::new(Reason::ControlPlaneUnavailable, "the daemon does not know what pods mount; try again");
+        let told = self.mounted().ok_or_else(unknown)?;
+        if !self.is_in_cluster {
+            return Ok(told);
         }
+        let node = self.clone();
+        let goal = goal.clone();
+        let in_use = Some(told.clone());
+        let planning = self.with_store(move |store| goal.plan(store, &node.holds(store, in_use), &store.inventory()?));
+        let takes_a_folder = planning.await?.folders().next().is_some();
+        if takes_a_folder { self.read_in_use().await } else { Ok(told) }
+    }
+
+    fn evict_now(&self, store: &Store, goal: &Goal, in_use: InUse) -> Result<CollectGarbageResponse> {
         let eviction = store.begin_eviction()?;
-        let (holds, inventory) = (self.holds(store), store.inventory()?);
-        let bytes = match &goal {
-            Goal::Room(files, least) => store.shortfall(files)?.max(*least),
-            Goal::Budget => store.shortfall(&[])?,
-            Goal::Everything { .. } => u64::MAX,
-        };
-        let mut plan = holds.plan(&inventory, bytes);
+        let holds = self.holds(store, Some(in_use));
+        let inventory = store.inventory()?;
+        let mut plan = goal.plan(store, &holds, &inventory)?;
         match goal {
             Goal::Everything { is_dry_run: true } => return Ok(holds.report(&plan, &inventory)),
             Goal::Room(..) | Goal::Budget if plan.bytes == 0 => return Ok(Default::default()),
-            Goal::Room(..) if plan.bytes < bytes => return Ok(Default::default()),
             _ => {}
         }
-        let mut withdrawn = eviction.withdraw_all(&mut plan, &inventory);
-        if self.is_in_cluster && withdrawn.iter().any(|it| it.shelved.published.is_some()) {
-            runtime.block_on(self.put_back_what_pods_got(&eviction, &mut withdrawn, &mut plan, &inventory))?;
-        }
-        for it in withdrawn {
-            let (shelf, revision) = (it.shelved.shelf.clone(), it.shelved.name.clone());
-            tracing::info!(model = %shelf, %revision, "evicting {}", human(inventory.bytes_of(&it.shelved)));
-            if let (Shelf::Assigned(key), Some(revision)) = (shelf, &it.shelved.revision) {
-                self.view().find(&(key, revision.pin)).inspect(|copy| self.doubt(copy));
+        let withdrawn = self.withdraw_unused(&eviction, plan.folders())?;
+        let outcome = eviction.carry_out(&mut plan, withdrawn, &inventory, &holds);
+        for it in &plan.revisions {
+            if let (Shelf::Assigned(key), Some(revision)) = (&it.shelf, &it.revision) {
+                self.view().find(&(key.clone(), revision.pin)).inspect(|copy| self.doubt(copy));
             }
-            eviction.forget(it)?;
         }
-        eviction.remove_files(&plan.blobs, &plan.partials, &holds.booked)?;
+        outcome?;
+        for it in &plan.revisions {
+            tracing::info!(model = %it.shelf, revision = %it.name, "evicted {}", human(inventory.bytes_of(it)));
+        }
         self.metrics().evictions.inc_by(plan.revisions.len() as u64);
         self.metrics().evicted_bytes.inc_by(plan.bytes);
         self.measure_again.notify_one();
         Ok(holds.report(&plan, &inventory))
     }
+}
 
-    /// A pod may have mounted a folder just before it was withdrawn. Without an answer, all of them count as mounted.
-    async fn put_back_what_pods_got(
-        &self,
-        eviction: &Eviction,
-        withdrawn: &mut Vec<Withdrawn>,
-        plan: &mut Plan,
-        inventory: &Inventory,
-    ) -> Result<()> {
-        tokio::time::sleep(NEWS_TIME).await;
-        let in_use = self.fleet.in_use().await;
-        let is_held = |it: &mut Withdrawn| {
-            it.shelved.published.as_ref().is_some_and(|it| in_use.as_ref().is_none_or(|in_use| is_in_use(it, in_use)))
+impl Goal {
+    fn plan(&self, store: &Store, holds: &Holds, inventory: &Inventory) -> Result<Plan> {
+        let bytes = match self {
+            Self::Room(files, least) => store.shortfall(files)?.max(*least),
+            Self::Budget => store.shortfall(&[])?,
+            Self::Everything { .. } => u64::MAX,
         };
-        withdrawn.extract_if(.., is_held).try_for_each(|it| {
-            plan.spare(&it.shelved, inventory);
-            eviction.put_back(it)
-        })
+        let plan = holds.plan(inventory, bytes);
+        let is_in_vain = matches!(self, Self::Room(..)) && plan.bytes < bytes;
+        Ok(if is_in_vain { Plan::default() } else { plan })
     }
 }
 
 impl Eviction {
-    /// What cannot be withdrawn leaves the plan.
-    pub(crate) fn withdraw_all(&self, plan: &mut Plan, inventory: &Inventory) -> Vec<Withdrawn> {
-        let mut withdrawn = Vec::new();
+    /// A revision whose folder is not among `withdrawn` leaves the plan.
+    pub(crate) fn carry_out(
+        &self,
+        plan: &mut Plan,
+        mut withdrawn: Vec<Withdrawn>,
+        inventory: &Inventory,
+        holds: &Holds,
+    ) -> Result<()> {
         for it in plan.revisions.clone() {
-            match self.withdraw(it.clone()).inspect_err(|problem| tracing::warn!(model = %it.shelf, "{problem}")) {
-                Ok(Some(gone)) => withdrawn.push(gone),
-                _ => plan.spare(&it, inventory),
+            let is_its =
+                |folder: &mut Withdrawn| folder.published().shelf == it.shelf && folder.published().revision == it.name;
+            let folder = withdrawn.extract_if(.., is_its).next();
+            if it.published.is_some() && folder.is_none() {
+                plan.spare(&it, inventory);
+            } else {
+                self.forget(&it, folder)?;
             }
         }
-        withdrawn
+        self.remove_files(&plan.blobs, &plan.partials, &holds.booked)
     }
 }

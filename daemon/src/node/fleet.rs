@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::FutureExt;
-use modelcache_manifest::{Digest, InUse, Name, Pin, Problem, Reason, Request, Result, Seal};
+use modelcache_manifest::{Digest, InUse, Name, NodeName, Pin, Problem, Reason, Request, Result, Seal};
 use modelcache_origin::Credentials;
 use modelcache_proto::{
     MAX_MESSAGE_BYTES,
@@ -17,9 +17,20 @@ use tonic::{Response, Status, Streaming};
 use super::copy::Copy;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(120);
+/// Longer than the control plane waits for the API server. Nothing is published meanwhile.
+const IN_USE_TIMEOUT: Duration = Duration::from_secs(20);
 
+#[derive(Clone)]
 pub struct Fleet {
     pub remote: Remote,
+    node: NodeName,
+}
+
+/// What it takes to read a revision's origin.
+pub struct Access {
+    pub credentials: Credentials,
+    /// Empty unless the pin is redacted.
+    pub secret_url: String,
 }
 
 fn reference(copy: &Copy) -> Option<RevisionRef> {
@@ -27,8 +38,8 @@ fn reference(copy: &Copy) -> Option<RevisionRef> {
 }
 
 impl Fleet {
-    pub fn new(remote: Remote) -> Self {
-        Self { remote }
+    pub fn new(remote: Remote, node: NodeName) -> Self {
+        Self { remote, node }
     }
 
     pub fn client(&self) -> FleetClient<Channel> {
@@ -36,7 +47,8 @@ impl Fleet {
     }
 
     pub async fn pin(&self, copy: &Copy) -> Result<Pin> {
-        let (mut client, request) = (self.client(), fleet::GetPinRequest { revision: reference(copy) });
+        let mut client = self.client();
+        let request = fleet::GetPinRequest { revision: reference(copy), node: self.node.to_string() };
         let pin: Pin = self.joined(client.get_pin(request), |part| part.chunk).await?.finish()?;
         if pin.id() != copy.pin {
             return Err(Problem::new(Reason::Internal, "the control plane sent another pin; refresh the model"));
@@ -59,16 +71,26 @@ impl Fleet {
         self.call(self.client().commit_seal(tokio_stream::iter(parts))).await?.into_inner().seal.parse()
     }
 
-    pub async fn access(&self, copy: &Copy) -> Result<Credentials> {
-        let (remote, request) = (self.remote.clone(), fleet::GetAccessRequest { revision: reference(copy) });
-        let ask = move || {
-            let (fleet, request) = (Self::new(remote.clone()), request.clone());
-            async move {
-                Ok(Credentials::new(fleet.call(fleet.client().get_access(request)).await?.into_inner().credentials))
-            }
-            .boxed()
+    /// The control plane grants it only while this node reads the origin.
+    pub async fn access(&self, copy: &Copy) -> Result<Access> {
+        let request = fleet::GetAccessRequest { revision: reference(copy), node: self.node.to_string() };
+        let access = self.ask_for_access(request.clone()).await?;
+        let fleet = self.clone();
+        let renew = move || {
+            let fleet = fleet.clone();
+            let request = request.clone();
+            async move { Ok(fleet.ask_for_access(request).await?.credentials) }.boxed()
         };
-        Ok(ask().await?.renewed_by(ask))
+        Ok(Access { credentials: access.credentials.renewed_by(renew), ..access })
+    }
+
+    async fn ask_for_access(&self, request: fleet::GetAccessRequest) -> Result<Access> {
+        let answer = self.call(self.client().get_access(request)).await?.into_inner();
+        if answer.is_withheld {
+            let message = "the control plane has not heard that this node reads the origin; check their connection";
+            return Err(Problem::new(Reason::ControlPlaneUnavailable, message));
+        }
+        Ok(Access { credentials: Credentials::new(answer.credentials), secret_url: answer.secret_url })
     }
 
     pub async fn passport(&self) -> Result<fleet::GetPassportResponse> {
@@ -86,11 +108,18 @@ impl Fleet {
         self.call(self.client().request_model(request)).await.map(drop)
     }
 
-    /// `None` unless it answers soon.
-    pub async fn in_use(&self) -> Option<InUse> {
-        let answer =
-            tokio::time::timeout(Duration::from_secs(5), self.client().get_in_use(fleet::GetInUseRequest {})).await;
-        answer.ok()?.ok()?.into_inner().in_use?.parse().ok()
+    /// Has every pod that was on this node when the call began.
+    pub async fn in_use(&self) -> Result<InUse> {
+        let mut client = self.client();
+        let asking = self.call_within(IN_USE_TIMEOUT, client.get_in_use(fleet::GetInUseRequest {}));
+        let answer = asking.await?.into_inner();
+        match answer.in_use {
+            Some(in_use) if answer.is_complete => in_use.parse(),
+            _ => {
+                let message = "the control plane cannot say for certain what pods mount; upgrade it";
+                Err(Problem::new(Reason::ControlPlaneUnavailable, message))
+            }
+        }
     }
 
     pub async fn finish_errand(&self, id: String, outcome: fleet::finish_errand_request::Outcome) -> Result<()> {
@@ -112,10 +141,11 @@ impl Fleet {
     }
 
     async fn call<T>(&self, call: impl Future<Output = Result<T, Status>>) -> Result<T> {
+        self.call_within(CALL_TIMEOUT, call).await
+    }
+
+    async fn call_within<T>(&self, limit: Duration, call: impl Future<Output = Result<T, Status>>) -> Result<T> {
         let timed_out = |_| Err(Status::deadline_exceeded("the call timed out"));
-        tokio::time::timeout(CALL_TIMEOUT, call)
-            .await
-            .unwrap_or_else(timed_out)
-            .map_err(|status| self.remote.problem(status))
+        tokio::time::timeout(limit, call).await.unwrap_or_else(timed_out).map_err(|status| self.remote.problem(status))
     }
 }

@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Node,
+    access::OriginAccess,
     bookings::{Booking, files_of},
     copy::Copy,
     view::{links_to, record_of},
@@ -192,11 +193,12 @@ impl Node {
                 }
                 None => pin,
             };
-            Ok((slot, pin, seal, self.fleet.access(copy).await))
+            Ok((slot, pin, seal))
         };
-        let (_slot, pin, seal, given) = stop.run_until_cancelled(asking).await.ok_or_else(stopped)??;
-        let credentials = given.as_ref().map(|given| self.credentials_given(given));
-        let (credentials, supplier) = (credentials.map_err(Clone::clone), Arc::new(self.supplier(copy)?));
+        let (_slot, pin, seal) = stop.run_until_cancelled(asking).await.ok_or_else(stopped)??;
+        let access =
+            OriginAccess::new(self, copy, &pin, seal.is_some() || pin.verification() == Verification::Verified);
+        let supplier = Arc::new(self.supplier(copy)?);
         let (files, booking) = (files_of(&pin, seal.as_ref()), self.begin_booking(copy));
         booking.set(files.clone()).await?;
         let (shelf, name) = (copy.shelf(), copy.pin.revision());
@@ -208,7 +210,7 @@ impl Node {
         let order = Order {
             pin: &pin,
             seal: None,
-            credentials,
+            origin_files: &access,
             supplier: Some(&supplier),
             remains,
             progress: &copy.progress,
@@ -222,7 +224,7 @@ impl Node {
                     if problem.reason == Reason::NoSpace
                         && !booking.was_refused()
                         && self.make_room(&files, failures).await => {}
-                outcome => return outcome,
+                outcome => return outcome.map_err(|problem| access.explain(problem)),
             }
         }
     }

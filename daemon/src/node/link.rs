@@ -10,7 +10,10 @@ use std::{
 use futures::StreamExt;
 use modelcache_manifest::{CopyState, Desired, ModelKey, NodeReport, PinId, Reason, Result, Route};
 use modelcache_origin::backoff;
-use modelcache_proto::fleet::{self, ConnectRequest, ConnectResponse, Hello};
+use modelcache_proto::{
+    Skipped,
+    fleet::{self, ConnectRequest, ConnectResponse, Hello},
+};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
@@ -55,6 +58,7 @@ impl Node {
             instance: link.instance.clone(),
             address: self.address.clone(),
             zone: self.zone.clone(),
+            defers_access: true,
         };
         let (reports, outgoing) = mpsc::channel(1);
         let listening = async {
@@ -74,19 +78,31 @@ impl Node {
             let arrived: Result<Vec<_>, _> = arrived.into_iter().collect();
             let Burst { assignments, directions, errands } =
                 Burst::of(arrived.map_err(|status| self.fleet.remote.problem(status))?);
+            let mut skipped = Skipped::default();
             if let Some(assignments) = assignments {
-                self.take_up(assignments, link, std::mem::take(&mut is_first)).await?;
+                self.take_up(assignments, link, std::mem::take(&mut is_first), &mut skipped).await?;
             }
-            directions.map(|directions| self.follow(directions)).transpose()?;
+            if let Some(directions) = directions {
+                self.follow(directions, &mut skipped);
+            }
+            self.metrics().skipped_items.inc_by(skipped.0.len() as u64);
+            skipped.0.iter().for_each(|problem| tracing::warn!("skipping {problem}"));
             errands.into_iter().for_each(|errand| drop(tokio::spawn(self.clone().run_errand(errand))));
         }
     }
 
-    async fn take_up(self: &Arc<Self>, mut message: ConnectResponse, link: &mut Link, is_first: bool) -> Result<()> {
-        let in_use = message.in_use.take().map(fleet::InUse::parse).transpose()?;
+    async fn take_up(
+        self: &Arc<Self>,
+        mut message: ConnectResponse,
+        link: &mut Link,
+        is_first: bool,
+        skipped: &mut Skipped,
+    ) -> Result<()> {
+        let in_use = message.in_use.take().and_then(|it| skipped.unless_bad("what pods mount", it.parse()));
         let passport_version = std::mem::take(&mut message.passport_version);
-        let mut desired = if message.is_partial { self.view().desired.clone() } else { Desired::default() };
-        desired.update(message.try_into()?);
+        let view = self.view();
+        let mut desired = if message.is_partial { view.desired.clone() } else { Desired::default() };
+        desired.update(message.desired(skipped), &view.desired);
         if desired.epoch < link.highest_epoch {
             return Err(self.fleet.remote.problem(Status::unavailable("it is no longer the leader")));
         }
@@ -94,18 +110,18 @@ impl Node {
         (link.highest_epoch, link.failures) = (desired.epoch, 0);
         if is_first {
             tracing::info!("connected to {}", self.fleet.remote);
-            let view = self.view();
             let waiting = view.copies().filter(|(_, copy)| {
                 copy.last_failure().is_some_and(|problem| problem.reason == Reason::ControlPlaneUnavailable)
             });
             waiting.for_each(|(_, copy)| copy.wake.notify_one());
         }
-        if desired.models != self.view().desired.models {
+        if desired.models != view.desired.models {
             let to_save = desired.clone();
             if let Err(problem) = self.with_store(move |store| store.save_desired(&to_save)).await {
                 tracing::warn!("a restart would forget the latest assignments: {problem}");
             }
-            self.in_use.send_replace(None);
+            // First, so that a model that has just gone is not judged by older pods.
+            self.in_use.send_replace(in_use.clone());
             self.adopt(desired).await;
             self.admit_readers(&self.directions.borrow().routes);
         }
@@ -113,14 +129,14 @@ impl Node {
         Ok(())
     }
 
-    fn follow(&self, directions: fleet::Directions) -> Result<()> {
+    fn follow(&self, directions: fleet::Directions, skipped: &mut Skipped) {
         for pause in directions.pauses {
             self.transfers.origins.pause(pause.origin, Duration::from_millis(pause.milliseconds));
         }
-        let routes: HashMap<_, _> = directions.routes.into_iter().map(fleet::Route::parse).collect::<Result<_>>()?;
+        let routes: HashMap<_, _> =
+            directions.routes.into_iter().filter_map(|route| skipped.unless_bad("a route", route.parse())).collect();
         self.admit_readers(&routes);
         self.directions.send_replace(Directions { routes, is_connected: true, heard_at: Some(Instant::now().into()) });
-        Ok(())
     }
 
     fn admit_readers(&self, routes: &HashMap<(ModelKey, PinId), Route>) {

@@ -1,5 +1,6 @@
 //! The daemon: it keeps the store in line with the control plane's wishes, and answers for what is there.
 
+mod access;
 mod bookings;
 mod burst;
 mod copy;
@@ -7,6 +8,7 @@ mod ensure;
 mod errands;
 mod evict;
 mod fleet;
+mod health;
 mod keeper;
 mod link;
 mod lookup;
@@ -18,6 +20,7 @@ mod seeding;
 mod service;
 mod tokens;
 mod view;
+mod withdraw;
 mod writing;
 
 use std::{
@@ -104,6 +107,7 @@ impl Node {
         shutdown: CancellationToken,
     ) -> Arc<Self> {
         let node = Arc::new(Self {
+            fleet: Fleet::new(settings.control_plane, settings.name.clone()),
             name: settings.name,
             group: settings.group,
             credentials: settings.credentials,
@@ -120,7 +124,6 @@ impl Node {
             seeding_slots: Arc::new(Semaphore::new(seeding::PIECES_AT_ONCE)),
             scrubbing: std::sync::Mutex::default(),
             passport: RwLock::default(),
-            fleet: Fleet::new(settings.control_plane),
             transfers,
             view: RwLock::default(),
             rearranging: Mutex::default(),
@@ -132,6 +135,9 @@ impl Node {
             shutdown,
             _lock: lock,
         });
+        if let Err(problem) = node.with_store(Store::restore_withdrawn).await {
+            tracing::error!("a folder stays withdrawn after an eviction that was cut short: {problem}");
+        }
         node.load_passport().await;
         if let Some(desired) = node.with_store(Store::desired).await {
             node.adopt(desired).await;
@@ -157,12 +163,13 @@ impl Node {
         &self.transfers.lanes.metrics
     }
 
-    fn credentials_given<'a>(&'a self, given: &'a Credentials) -> &'a Credentials {
-        if given.expose().is_empty() { &self.credentials } else { given }
+    /// What pods mount, as last told. `None` if that is not known.
+    fn mounted(&self) -> Option<InUse> {
+        if self.is_in_cluster { self.in_use.borrow().clone() } else { Some(InUse::new()) }
     }
 
     pub fn services(self: &Arc<Self>) -> Services {
-        service::services(self).http(seeding::routes(self))
+        service::services(self).http(seeding::routes(self)).healthz(health::handler(self))
     }
 
     /// Waits for shutdown, and then until what has arrived is on disk.

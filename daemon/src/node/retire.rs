@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use modelcache_manifest::Assignment;
+use modelcache_manifest::{Assignment, InUse, Result};
 
 use super::Node;
 use crate::{
@@ -15,7 +15,7 @@ use crate::{
     store::{Published, Shelf, Store},
 };
 
-/// The control plane hears of a new pod a moment after the kubelet may.
+/// A model that is deleted and made again within this time keeps its folders throughout.
 const GRACE: Duration = Duration::from_secs(30);
 
 fn belongs_to(published: &Published, model: &Assignment) -> bool {
@@ -48,33 +48,53 @@ impl Node {
         self.with_store(move |store| used.iter().for_each(|(shelf, revision)| store.note_use(shelf, revision))).await;
     }
 
+    fn is_stray(&self, published: &Published, in_use: &InUse) -> bool {
+        let Shelf::Assigned(key) = &published.shelf else { return false };
+        !is_in_use(published, in_use) && !self.view().model(key).is_some_and(|model| belongs_to(published, model))
+    }
+
     async fn retire(
-        &self,
+        self: &Arc<Self>,
         stray_since: &mut HashMap<(Shelf, String), Instant>,
         mounted: &mut HashSet<(Shelf, String)>,
     ) {
-        let _rearranging = self.rearranging.lock().await;
         let earlier = std::mem::take(stray_since);
         let published = self.with_store(Store::published).await.unwrap_or_default();
         self.note_mounts(&published, mounted).await;
-        for published in published {
-            let Shelf::Assigned(key) = &published.shelf else { continue };
-            let is_free = self.in_use.borrow().as_ref().is_some_and(|in_use| !is_in_use(&published, in_use));
-            if !is_free || self.view().model(key).is_some_and(|model| belongs_to(&published, model)) {
-                continue;
+        let Some(in_use) = self.mounted() else { return };
+        let mut due = HashSet::new();
+        for stray in published.into_iter().filter(|it| self.is_stray(it, &in_use)) {
+            let id = (stray.shelf, stray.revision);
+            let mut since = earlier.get(&id).copied().unwrap_or_else(Instant::now);
+            if since.elapsed() >= GRACE {
+                due.insert(id.clone());
+                // If it stays, it is tried again after the same time.
+                since = Instant::now();
             }
-            let id = (published.shelf.clone(), published.revision.clone());
-            let since = earlier.get(&id).copied().unwrap_or_else(Instant::now);
-            if since.elapsed() < GRACE {
-                stray_since.insert(id, since);
-                continue;
-            }
-            match self.with_store(move |store| store.unpublish(&published)).await {
-                Ok(()) => {
-                    tracing::info!(model = %id.0, revision = %id.1, "unpublished, as no model or pod has it; its files stay cached")
-                }
-                Err(problem) => tracing::warn!(model = %id.0, "{problem}"),
-            }
+            stray_since.insert(id, since);
         }
+        if !due.is_empty()
+            && let Err(problem) = self.unpublish(due).await
+        {
+            tracing::warn!("{problem}");
+        }
+    }
+
+    async fn unpublish(self: &Arc<Self>, due: HashSet<(Shelf, String)>) -> Result<()> {
+        let in_use = self.read_in_use().await?;
+        let _rearranging = self.rearranging.lock().await;
+        let node = self.clone();
+        self.with_store(move |store| {
+            let eviction = store.begin_eviction()?;
+            let mut strays = store.published()?;
+            strays.retain(|it| due.contains(&(it.shelf.clone(), it.revision.clone())) && node.is_stray(it, &in_use));
+            for withdrawn in node.withdraw_unused(&eviction, &strays)? {
+                let Published { shelf, revision, .. } = withdrawn.published().clone();
+                eviction.unpublish(withdrawn)?;
+                tracing::info!(model = %shelf, %revision, "unpublished, as no model or pod has it; its files stay cached");
+            }
+            Ok(())
+        })
+        .await
     }
 }

@@ -24,7 +24,7 @@ pub struct Scrubbing {
 }
 
 impl Node {
-    fn ready_copies(&self) -> Vec<(Arc<Copy>, Arc<Record>)> {
+    pub(super) fn ready_copies(&self) -> Vec<(Arc<Copy>, Arc<Record>)> {
         self.view().copies().filter_map(|(_, copy)| Some((copy.clone(), copy.record()?))).collect()
     }
 

@@ -2,7 +2,9 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use modelcache_manifest::{Assignment, CURRENT, CopyReport, Desired, ModelKey, PinId, Result, Revision, Writing};
+use modelcache_manifest::{
+    Assignment, CURRENT, CopyReport, CopyState, Desired, ModelKey, PinId, Result, Revision, Writing,
+};
 
 use super::{Node, copy::Copy};
 use crate::store::{Condition, Record, Shelf, Store};
@@ -36,7 +38,16 @@ impl View {
     }
 
     pub fn reports(&self) -> Vec<CopyReport> {
-        self.copies().filter(|(_, copy)| !copy.is_on_standby()).map(|(revision, copy)| copy.report(revision)).collect()
+        let held = self.copies().filter(|(_, copy)| !copy.is_on_standby());
+        let mut reports: Vec<_> = held.map(|(revision, copy)| copy.report(revision)).collect();
+        // An assignment that could not be read may need revisions that it does not describe.
+        for model in &self.desired.models {
+            let Some(problem) = &model.problem else { continue };
+            for pin in model.needs.keys().filter(|pin| model.all_revisions().all(|it| it.pin != **pin)) {
+                reports.push(CopyReport::new(model.key.clone(), *pin, CopyState::Failed(problem.clone()), 0, 0));
+            }
+        }
+        reports
     }
 
     pub fn copies(&self) -> impl Iterator<Item = (&Revision, &Arc<Copy>)> {
@@ -63,7 +74,7 @@ pub fn links_to(model: &Assignment, pin: PinId) -> Vec<String> {
 /// Whether `current` may go on pointing at `held`. It must not when a name is reused for another model.
 fn may_stay_current(model: &Assignment, held: &Revision) -> bool {
     match &model.revisions[..] {
-        [] => model.identity == held.identity,
+        [] => model.identity == held.identity || model.history.contains(&held.pin.revision()),
         revisions => revisions.iter().any(|revision| revision.pin == held.pin),
     }
 }

@@ -1,15 +1,11 @@
 //! Removes revisions and files. The folder goes first, then the record, then the files, so that whatever a crash
 //! leaves is either whole or counted as loose.
 
-use std::{collections::HashSet, fs::File, path::PathBuf};
+use std::{collections::HashSet, fs::File};
 
 use modelcache_manifest::{Digest, Problem, Reason, Result};
 
-use super::{
-    Activity, DaemonLock, Shelved, Store,
-    disk::{self, Doing},
-    try_lock,
-};
+use super::{Activity, DaemonLock, Published, Shelved, Store, Withdrawn, disk, try_lock};
 
 /// While it lives, nothing is reserved or published.
 pub struct Eviction {
@@ -17,15 +13,9 @@ pub struct Eviction {
     _locks: (Activity, File, File),
 }
 
-/// A revision that new readers no longer find, and that can still be put back.
-pub struct Withdrawn {
-    pub shelved: Shelved,
-    /// With its lock.
-    folder: Option<(PathBuf, File)>,
-}
-
 impl Store {
     pub fn begin_eviction(&self) -> Result<Eviction> {
+        self.restore_withdrawn()?;
         Ok(Eviction { store: self.clone(), _locks: (self.begin()?, self.lock("space")?, self.lock("publish")?) })
     }
 
@@ -45,30 +35,31 @@ impl Store {
 }
 
 impl Eviction {
-    /// `None` if a reader has locked its folder.
-    pub fn withdraw(&self, shelved: Shelved) -> Result<Option<Withdrawn>> {
-        let Some(published) = &shelved.published else { return Ok(Some(Withdrawn { shelved, folder: None })) };
-        let lock = File::open(&published.folder).doing("open", &published.folder)?;
-        if !try_lock(&lock, &published.folder)? {
-            return Ok(None);
-        }
-        Ok(Some(Withdrawn { folder: Some((self.store.take_off_shelf(published)?, lock)), shelved }))
+    /// Leaves out the folders that a reader has locked, or that cannot be moved.
+    pub fn withdraw<'a>(&self, folders: impl IntoIterator<Item = &'a Published>) -> Vec<Withdrawn> {
+        let withdraw = |it: &Published| {
+            let outcome = Withdrawn::new(&self.store, it);
+            outcome.inspect_err(|problem| tracing::warn!(model = %it.shelf, "{problem}")).ok()?
+        };
+        folders.into_iter().filter_map(withdraw).collect()
     }
 
-    pub fn put_back(&self, withdrawn: Withdrawn) -> Result<()> {
-        let Some(((folder, _lock), it)) = withdrawn.folder.zip(withdrawn.shelved.published) else { return Ok(()) };
-        disk::rename_durably(&folder, &it.folder)?;
-        it.links.iter().try_for_each(|link| self.store.set_link(&it.shelf, link, &it.revision))
+    /// The revision's files and its record stay, so it can come back with no fetch.
+    pub fn unpublish(&self, withdrawn: Withdrawn) -> Result<()> {
+        disk::remove(&withdrawn.take_off_shelf()?)
     }
 
-    pub fn forget(&self, Withdrawn { shelved, folder }: Withdrawn) -> Result<()> {
-        let (layout, Shelved { shelf, name, .. }) = (&self.store.layout, &shelved);
+    /// `withdrawn` is its folder, if it has one.
+    pub fn forget(&self, shelved: &Shelved, withdrawn: Option<Withdrawn>) -> Result<()> {
+        let layout = &self.store.layout;
+        let Shelved { shelf, name, .. } = shelved;
+        let folder = withdrawn.as_ref().map(Withdrawn::take_off_shelf).transpose()?;
         self.store.remove_notice(shelf, name)?;
         [layout.scrubbed(shelf, name), layout.record(shelf, name)].iter().try_for_each(|path| disk::remove(path))?;
         if shelved.revision.is_some() {
             disk::sync_folder(&layout.records_of(shelf))?;
         }
-        folder.map_or(Ok(()), |(folder, _lock)| disk::remove(&folder))
+        folder.map_or(Ok(()), |folder| disk::remove(&folder))
     }
 
     /// A partial file that someone is fetching stays. `booked` are fetch keys that are about to be used.

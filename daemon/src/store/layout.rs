@@ -14,6 +14,8 @@ const PULLED: &str = "_pulled";
 
 /// Before the name of a revision that is damaged, and out of new pods' reach.
 pub const ASIDE: &str = ".damaged-";
+/// Before the name of a revision that goes unless a pod turns out to have it.
+pub const WITHDRAWN: &str = ".withdrawn-";
 
 /// Where the revisions of one model are published.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -152,6 +154,10 @@ impl Layout {
 
     pub fn aside(&self, shelf: &Shelf, revision: &str) -> PathBuf {
         self.shelf(shelf).join(format!("{ASIDE}{revision}"))
+    }
+
+    pub fn withdrawn(&self, shelf: &Shelf, revision: &str) -> PathBuf {
+        self.shelf(shelf).join(format!("{WITHDRAWN}{revision}"))
     }
 
     pub fn shelves(&self) -> PathBuf {

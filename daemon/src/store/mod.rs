@@ -19,6 +19,7 @@ mod shelves;
 mod space;
 #[cfg(test)]
 mod tests;
+mod withdrawal;
 mod written;
 
 use std::{
@@ -33,7 +34,7 @@ use modelcache_manifest::{Desired, Problem, Reason, Result, quoted};
 
 pub use self::{
     blobs::{Claim, Provenance},
-    eviction::{Eviction, Withdrawn},
+    eviction::Eviction,
     inventory::{Inventory, Loose, Shelved},
     layout::Shelf,
     partial::Partial,
@@ -41,6 +42,7 @@ pub use self::{
     records::{Condition, Record},
     shelves::Published,
     space::{Activity, Budget},
+    withdrawal::Withdrawn,
 };
 use self::{
     disk::{Doing, absent_is_none},

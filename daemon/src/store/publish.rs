@@ -61,9 +61,8 @@ impl Store {
     }
 
     pub(super) fn folder_or_aside(&self, shelf: &Shelf, record: &Record) -> PathBuf {
-        Some(self.layout.aside(shelf, &record.name()))
-            .filter(|it| it.is_dir())
-            .unwrap_or_else(|| self.folder(shelf, record))
+        let hidden = [self.layout.aside(shelf, &record.name()), self.layout.withdrawn(shelf, &record.name())];
+        hidden.into_iter().find(|it| it.is_dir()).unwrap_or_else(|| self.folder(shelf, record))
     }
 
     fn stage(&self, staged: &Path, record: &Record) -> Result<()> {

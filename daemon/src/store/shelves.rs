@@ -15,6 +15,7 @@ use modelcache_manifest::{
 use super::{
     Shelf, Store,
     disk::{self, Doing},
+    layout::{ASIDE, WITHDRAWN},
 };
 
 /// A revision that pods could have mounted.
@@ -144,7 +145,7 @@ impl Store {
         let entries = disk::entries(&self.layout.shelf(shelf))?;
         let (links, others): (Vec<_>, Vec<_>) = entries.into_iter().partition(|path| path.is_symlink());
         let describe = |folder: &PathBuf| {
-            let revision = name_of(folder).trim_start_matches(super::layout::ASIDE).to_owned();
+            let revision = name_of(folder).trim_start_matches(ASIDE).trim_start_matches(WITHDRAWN).to_owned();
             let leads_here = |name: &String| self.linked(shelf, name).as_ref() == Some(&revision);
             let links = links.iter().map(|link| name_of(link)).filter(leads_here).collect();
             let last_current = folder.metadata().and_then(|it| it.modified()).doing("read", folder)?;
@@ -154,15 +155,15 @@ impl Store {
     }
 
     /// Takes a revision out of sight by one rename. Its files and its record stay, so it can come back with no fetch.
-    pub fn unpublish(&self, published: &Published) -> Result<()> {
+    fn unpublish(&self, published: &Published) -> Result<()> {
         let (_activity, _lock) = (self.begin()?, self.lock("publish")?);
-        self.remove_notice(&published.shelf, &published.revision)?;
         disk::remove(&self.take_off_shelf(published)?)
     }
 
     /// Returns where the folder is now. The caller holds the lock for publishing.
     pub(super) fn take_off_shelf(&self, published: &Published) -> Result<PathBuf> {
         let (shelf, scratch) = (self.layout.shelf(&published.shelf), self.layout.scratch());
+        self.remove_notice(&published.shelf, &published.revision)?;
         published.links.iter().try_for_each(|link| disk::remove(&shelf.join(link)))?;
         fs::rename(&published.folder, &scratch).doing("remove", &published.folder)?;
         // Else a power cut could bring the folder back with some of its files gone.

@@ -3,10 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use modelcache_manifest::{Digest, Origin, Peer, PinnedFile, Problem, Reason, Result};
-use modelcache_origin::FileSource;
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    OriginFiles,
     claims::Claims,
     pipeline::Pipeline,
     reader::{End, Reader},
@@ -33,8 +33,7 @@ pub struct FileFetch<'a> {
     pub fetch_key: Digest,
     pub sealed: Option<Digest>,
     pub origin: &'a Origin,
-    /// An error here matters only if the origin is needed.
-    pub source: Result<Arc<dyn FileSource>>,
+    pub origin_files: &'a dyn OriginFiles,
     pub supplier: Option<&'a Arc<Supplier>>,
     pub reader: Arc<Reader>,
     pub stop: &'a CancellationToken,
@@ -153,7 +152,7 @@ impl FileFetch<'_> {
                 }
                 // Nobody has to be asked what an empty file holds.
                 _ if self.file.size == Some(0) => Ending::Origin(Ok(End::Certain)),
-                _ => Ending::Origin(async { self.reader.read(&self.source.clone()?, pipeline).await }.await),
+                _ => Ending::Origin(self.read_origin(pipeline).await),
             }
         };
         let Some(supplier) = self.supplier.filter(|_| self.file.size != Some(0)) else { return reading.await };
@@ -163,6 +162,11 @@ impl FileFetch<'_> {
             () = supplier.replaced(self.share, &choice) => Ending::Rerouted,
             () = self.claims.until_in_the_way(self.fetch_key, &self.reader.progress, yields), if choice != Choice::Origin => Ending::InTheWay,
         }
+    }
+
+    async fn read_origin(&self, pipeline: &mut Pipeline) -> Result<End> {
+        let source = self.origin_files.source(self.file).await?;
+        self.reader.read(&source, pipeline).await
     }
 
     async fn after_origin(&self, outcome: Result<End>, hashed: &Hashed, history: &mut History) -> Result<Next> {

@@ -19,9 +19,9 @@ use std::{
     time::Duration,
 };
 
-use futures::{FutureExt, StreamExt, stream};
+use futures::{FutureExt, StreamExt, future::BoxFuture, stream};
 use modelcache_manifest::{Digest, MAX_SHARES, Pin, PinnedFile, Result, Revision, Seal, SealedFile};
-use modelcache_origin::{Credentials, Files, Origins, Patience};
+use modelcache_origin::{FileSource, Files, Origins, Patience};
 use tokio_util::sync::CancellationToken;
 
 use self::{
@@ -76,8 +76,7 @@ pub struct Order<'a> {
     pub pin: &'a Pin,
     /// The content that the revision is known to have.
     pub seal: Option<&'a Seal>,
-    /// An error here matters only if the origin is needed.
-    pub credentials: Result<&'a Credentials>,
+    pub origin_files: &'a dyn OriginFiles,
     /// Without one, every file comes from the origin.
     pub supplier: Option<&'a Arc<Supplier>>,
     /// By the files' places in the pin. Their right pieces are not fetched again.
@@ -85,6 +84,17 @@ pub struct Order<'a> {
     pub progress: &'a Progress,
     /// Ends the fetch early, with all that has arrived kept.
     pub stop: &'a CancellationToken,
+}
+
+/// A pin's files at the origin. It is asked only for a file that is about to be read there.
+pub trait OriginFiles: Sync {
+    fn source<'a>(&'a self, file: &'a PinnedFile) -> BoxFuture<'a, Result<Arc<dyn FileSource>>>;
+}
+
+impl OriginFiles for Result<Files> {
+    fn source<'a>(&'a self, file: &'a PinnedFile) -> BoxFuture<'a, Result<Arc<dyn FileSource>>> {
+        async move { self.as_ref().map_err(Clone::clone)?(file) }.boxed()
+    }
 }
 
 /// Every file is stored, and ready to be published.
@@ -149,7 +159,6 @@ impl Transfers {
             transfers: self,
             order: &order,
             wanted: &wanted,
-            files: order.credentials.clone().and_then(|credentials| self.origins.files(pin, credentials)),
             memory: Arc::new(self.pool.allowance()),
             pace: Arc::default(),
             lead: Arc::new(Lead::new(pin.bytes(), order.supplier.cloned())),
@@ -194,7 +203,6 @@ struct Batch<'a> {
     transfers: &'a Transfers,
     order: &'a Order<'a>,
     wanted: &'a HashMap<Digest, Wanted<'a>>,
-    files: Result<Files>,
     memory: Arc<Allowance>,
     pace: Arc<Pace>,
     lead: Arc<Lead>,
@@ -243,11 +251,23 @@ impl Batch<'_> {
             patience: Patience::new(transfers.patience),
             progress: order.progress.file(share, &transfers.lanes),
         });
-        let source = self.files.as_ref().map_err(Clone::clone).and_then(|open| open(file));
+        let origin_files = order.origin_files;
         let (store, origin, supplier) = (&transfers.store, order.pin.origin(), order.supplier);
         let claims = &transfers.claims;
-        let fetch =
-            FileFetch { store, claims, file, index, share, fetch_key, sealed, origin, source, supplier, reader, stop };
+        let fetch = FileFetch {
+            store,
+            claims,
+            file,
+            index,
+            share,
+            fetch_key,
+            sealed,
+            origin,
+            origin_files,
+            supplier,
+            reader,
+            stop,
+        };
         fetch.run().await.inspect(|stored| order.offer(&wanted, stored)).map_err(|problem| problem.about(&file.path))
     }
 }

@@ -1,47 +1,74 @@
 //! Hashes a file's pieces on one thread and writes them on another. SHA-256 is serial and the slowest step, so its
 //! thread does nothing else.
-
-use std::sync::mpsc;
+//!
+//! A stage has a thread only while it has a piece. Threads that waited for the network would use up the runtime's pool,
+//! which the pieces that they wait for need too.
 
 use modelcache_manifest::{Problem, Reason, Result};
-use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::{
+    sync::mpsc::{self, UnboundedReceiver, UnboundedSender},
+    task::JoinHandle,
+};
 
 use super::buffers::Buffer;
 use crate::{
+    blocking,
     hashing::{FileHasher, Link},
     joined,
     store::Partial,
 };
 
+/// A piece, with SHA-256's state after it where that is known.
+type Piece = (Buffer, Option<Link>);
+
 /// Its queues need no bound of their own, since every piece in them holds a part of the memory budget.
 pub struct Pipeline {
-    pieces: mpsc::Sender<(Buffer, Option<Link>)>,
-    hashing: JoinHandle<FileHasher>,
+    pieces: UnboundedSender<Piece>,
+    hashing: JoinHandle<Result<FileHasher>>,
     writing: JoinHandle<Result<Partial>>,
     length: u64,
 }
 
+fn write_failed() -> Problem {
+    Problem::new(Reason::CacheUnusable, "a write failed")
+}
+
+/// Calls `step`, which may block, for each piece in order. Ends when the queue does, or at the first failure.
+async fn stage<State, Step>(mut queue: UnboundedReceiver<Piece>, mut state: State, mut step: Step) -> Result<State>
+where
+    State: Send + 'static,
+    Step: FnMut(&mut State, Piece) -> Result<()> + Send + 'static,
+{
+    while let Some(first) = queue.recv().await {
+        let draining = blocking(move || {
+            step(&mut state, first)?;
+            while let Ok(next) = queue.try_recv() {
+                step(&mut state, next)?;
+            }
+            Ok::<_, Problem>((queue, state, step))
+        });
+        (queue, state, step) = draining.await?;
+    }
+    Ok(state)
+}
+
 impl Pipeline {
     /// `written` hears the length after each full piece.
-    pub fn start(mut hasher: FileHasher, mut partial: Partial, mut written: impl FnMut(u64) + Send + 'static) -> Self {
+    pub fn start(hasher: FileHasher, partial: Partial, mut written: impl FnMut(u64) + Send + 'static) -> Self {
         let length = partial.length();
-        let (pieces, to_hash) = mpsc::channel::<(Buffer, _)>();
-        let (hashed, to_write) = mpsc::channel();
-        let hashing = spawn_blocking(move || {
-            for (piece, after) in to_hash {
-                if hashed.send((hasher.add_checked(&piece, after), piece)).is_err() {
-                    break;
-                }
+        let (pieces, to_hash) = mpsc::unbounded_channel();
+        let (hashed, to_write) = mpsc::unbounded_channel();
+        let hashing = tokio::spawn(stage(to_hash, hasher, move |hasher, (piece, after)| {
+            let link = hasher.add_checked(&piece, after);
+            hashed.send((piece, link)).map_err(|_| write_failed())
+        }));
+        let writing = tokio::spawn(stage(to_write, partial, move |partial, (piece, link)| {
+            partial.append(&piece, link)?;
+            if link.is_some() {
+                written(partial.length());
             }
-            hasher
-        });
-        let writing = spawn_blocking(move || {
-            for (link, piece) in to_write {
-                partial.append(&piece, link)?;
-                link.inspect(|_| written(partial.length()));
-            }
-            Ok(partial)
-        });
+            Ok(())
+        }));
         Self { pieces, hashing, writing, length }
     }
 
@@ -62,13 +89,13 @@ impl Pipeline {
 
     fn send(&mut self, piece: Buffer, after: Option<Link>) -> Result<()> {
         self.length += piece.len() as u64;
-        self.pieces.send((piece, after)).map_err(|_| Problem::new(Reason::CacheUnusable, "a write failed"))
+        self.pieces.send((piece, after)).map_err(|_| write_failed())
     }
 
     /// Waits until all that was pushed is written.
     pub async fn finish(self) -> Result<(FileHasher, Partial)> {
         drop(self.pieces);
-        let hasher = joined(self.hashing).await;
-        Ok((hasher, joined(self.writing).await?))
+        let partial = joined(self.writing).await?;
+        Ok((joined(self.hashing).await?, partial))
     }
 }

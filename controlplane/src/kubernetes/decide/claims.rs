@@ -1,6 +1,6 @@
 //! The read-only claims through which pods mount models.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
@@ -9,6 +9,7 @@ use modelcache_manifest::{ModelKey, Name, Problem, Reason};
 use super::{
     Step, drift, is_deleted,
     objects::{Storage, path_of, root_of},
+    read_only::{self, Scope},
     usage::{Usage, model_of},
     workloads::{help_binding, phase},
 };
@@ -31,6 +32,8 @@ pub struct Claims<'a> {
     wanted: HashSet<String>,
     /// The models that have been planned for, each with its groups.
     planned: HashMap<ModelKey, HashSet<String>>,
+    /// Where the watch is known to have every pod that the admission policy has not judged.
+    checked: &'a HashSet<Scope>,
 }
 
 #[derive(Default)]
@@ -39,6 +42,8 @@ pub struct Plan {
     /// The claims that are ready in each of their namespaces.
     pub bound: Vec<String>,
     pub problem: Option<Problem>,
+    /// Where a claim waits to be among those that are checked.
+    pub unchecked: BTreeSet<Scope>,
 }
 
 /// Anyone can copy our labels to a claim of their own, which will not name that volume.
@@ -48,7 +53,7 @@ pub fn is_on_its_own_volume(claim: &PersistentVolumeClaim) -> bool {
 }
 
 impl<'a> Claims<'a> {
-    pub fn new(cluster: &'a Snapshot, usage: &'a Usage) -> Self {
+    pub fn new(cluster: &'a Snapshot, usage: &'a Usage, checked: &'a HashSet<Scope>) -> Self {
         let by_volume = |it: &'a PersistentVolumeClaim| {
             (names::of_reader_volume(&it.namespace().unwrap_or_default(), &it.name_any()), it)
         };
@@ -60,7 +65,7 @@ impl<'a> Claims<'a> {
                 .into_iter()
                 .for_each(|key| in_use.entry(key).or_default().push(volume));
         }
-        Self { cluster, usage, claims, in_use, wanted: HashSet::new(), planned: HashMap::new() }
+        Self { cluster, usage, claims, in_use, wanted: HashSet::new(), planned: HashMap::new(), checked }
     }
 
     pub fn plan(&mut self, key: &ModelKey, placement: &Placement) -> Plan {
@@ -91,7 +96,7 @@ impl<'a> Claims<'a> {
 
     /// Call once the model is planned.
     fn is_revoked(&self, key: &ModelKey, volume: &str) -> bool {
-        let group = volume.rsplit('.').next().unwrap_or_default();
+        let group = names::group_in(volume);
         key.is_of_cluster()
             && !self.wanted.contains(volume)
             && self.planned.get(key).is_some_and(|groups| groups.contains(group))
@@ -126,9 +131,17 @@ impl<'a> Claims<'a> {
         // A volume's path cannot change, and it goes only after its claim.
         let is_outdated = volume.is_some_and(|it| is_deleted(it) || path_of(it) != Some(&storage.path));
         if !is_outdated && !claim.is_some_and(|it| is_deleted(it) || phase(it) == Some("Lost")) {
+            let is_bound = claim.and_then(phase) == Some("Bound");
+            if !is_bound && !self.may_open(storage, plan) {
+                return false;
+            }
+            if let Some(problem) =
+                read_only::writable_mounts(self.usage.writers.get(&storage.volume).into_iter().flatten())
+            {
+                plan.problem = Some(problem);
+            }
             plan.steps.extend(drift::apply(storage.volume(), volume));
             plan.steps.extend(drift::apply(storage.claim(), claim));
-            let is_bound = claim.and_then(phase) == Some("Bound");
             plan.steps.extend(
                 volume.zip(claim).filter(|_| !is_bound).and_then(|(volume, claim)| help_binding(volume, claim)),
             );
@@ -146,6 +159,27 @@ impl<'a> Claims<'a> {
             );
             plan.problem.get_or_insert(Problem::new(Reason::ClaimInUse, message));
         }
+        false
+    }
+
+    /// Whether the claim can be made, and give no pod a writable mount.
+    fn may_open(&self, storage: &Storage, plan: &mut Plan) -> bool {
+        if let Some(pods) = self.usage.writers.get(&storage.volume) {
+            let message = format!(
+                "the claim {}/{} is not made while pods would mount it without readOnly; delete {}",
+                storage.namespace,
+                storage.claim,
+                some_of(pods.iter().map(|pod| pod.id()).collect::<BTreeSet<_>>())
+            );
+            plan.problem.get_or_insert(Problem::new(Reason::WritableMount, message));
+            return false;
+        }
+        let scope = Scope { namespace: storage.namespace.into(), group: storage.group.name_any() };
+        if self.checked.contains(&scope) {
+            return true;
+        }
+        plan.problem = plan.problem.take().or_else(|| read_only::lack_of_storage_class(self.cluster));
+        plan.unchecked.insert(scope);
         false
     }
 

@@ -53,15 +53,15 @@ fn ownerless<K: Resource<DynamicType = ()>>(objects: &[Arc<K>], wanted: &HashSet
 
 /// An owner reference cannot reach across namespaces, so we remove a deleted model's manifests ourselves.
 fn manifests(world: &World) -> Vec<Step> {
-    let rollouts =
-        world.cluster.all_models().map(|it| (it.metadata.uid.as_deref(), it.status.and_then(|it| it.rollout.as_ref())));
-    let rollouts: HashMap<_, _> = rollouts.collect();
+    let models: HashMap<_, _> = world.cluster.all_models().map(|it| (it.metadata.uid.as_deref(), it)).collect();
     let orphans =
-        world.cluster.manifests.iter().map(|it| &**it).filter(|it| match rollouts.get(&label(*it, MODEL_UID)) {
+        world.cluster.manifests.iter().map(|it| &**it).filter(|it| match models.get(&label(*it, MODEL_UID)) {
             None => true,
             // The status has each pin that the model knows, in full.
-            Some(rollout) => {
-                rollout.zip(label(*it, PIN)).is_some_and(|(known, pin)| !known.contains(pin))
+            Some(model) => {
+                let rollout = model.status.and_then(|status| status.rollout.as_ref());
+                rollout.zip(label(*it, PIN)).is_some_and(|(known, pin)| !known.mentions(pin))
+                    && model.unreadable().is_none()
                     && world.age(*it) > UNNAMED_PIN_KEPT_FOR
             }
         });

@@ -10,6 +10,7 @@ use super::{
     Change, Step, World, is_deleted, is_running,
     jobs::{jobs_of, node_of_job, pods_of},
     membership::Seat,
+    read_only,
     workloads::Plan,
 };
 use crate::{
@@ -259,11 +260,12 @@ pub fn group_status(group: &CacheNodeGroup, plan: &Plan, refusal: Option<&Proble
     let is_on_root = |node: &&String| world.daemons.get(*node).is_some_and(|it| it.capacity.is_on_root_disk);
     let on_root = some_of(seats.iter().map(|(node, _)| node).filter(is_on_root));
     let summary = unready.as_ref().or(overlap.as_ref()).unwrap_or(&at_rest).0.clone();
+    let trouble = read_only::trouble_of_group(&group.name_any(), world).or_else(|| world.lack_of_init_namespace());
     let conditions = [
         ("Ready", (unready.is_none(), unready.unwrap_or(at_rest))),
         ("Reconciling", abnormal(pending.filter(|_| stalled.is_none()))),
         ("Stalled", abnormal(stalled)),
-        ("Degraded", abnormal(world.lack_of_init_namespace().as_ref().map(Why::from).or(failing))),
+        ("Degraded", abnormal(trouble.as_ref().map(Why::from).or(failing))),
         ("Overlapping", abnormal(overlap)),
         ("OnRootDisk", abnormal((!on_root.is_empty()).then(|| on_root_disk(&on_root)))),
     ];

@@ -3,6 +3,7 @@
 pub mod claims;
 pub mod daemon;
 pub mod drift;
+pub mod frozen;
 pub mod garbage;
 pub mod health;
 pub mod identity;
@@ -12,6 +13,7 @@ pub mod membership;
 pub mod objects;
 pub mod placement;
 pub mod prepare;
+pub mod read_only;
 pub mod teardown;
 pub mod tidy;
 pub mod usage;
@@ -92,6 +94,11 @@ pub enum Change {
         is_forced: bool,
     },
     Status {
+        patch: Value,
+        events: Vec<Event>,
+    },
+    /// Keeps the fields that the patch leaves out.
+    MergeStatus {
         patch: Value,
         events: Vec<Event>,
     },

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{daemon::DaemonSettings, membership::terms};
 use crate::kubernetes::{
     Settings,
-    names::{self, CA, CA_KEY, COMPONENT, DAEMON_ACCOUNT, GROUP, MANAGED_BY, MODEL, PRODUCT, SPEC_HASH},
+    names::{self, CA, CA_KEY, COMPONENT, DAEMON_ACCOUNT, GROUP, MANAGED_BY, MODEL, PRODUCT, SPEC_HASH, STORAGE_CLASS},
     resources::group::CacheNodeGroup,
     watches::{Snapshot, named},
 };
@@ -16,8 +16,6 @@ use crate::kubernetes::{
 pub const CACHE: &str = "/var/cache/modelcache";
 pub const SECRETS: &str = "/var/run/modelcache";
 const PORT: u16 = 7070;
-/// No such StorageClass exists. The name keeps the default provisioner, and other claims, away.
-const STORAGE_CLASS: &str = "modelcache-local";
 /// Kubernetes wants a capacity, and enforces none on a local folder.
 const TOKEN_CAPACITY: &str = "1Mi";
 
@@ -53,7 +51,7 @@ impl Storage<'_> {
             "spec": {
                 "capacity": { "storage": TOKEN_CAPACITY },
                 "accessModes": [mode],
-                // Only this keeps a pod from writing, and its fsGroup from changing owners.
+                // This keeps a pod's fsGroup from changing owners. It does not stop writes: see `read_only`.
                 "mountOptions": self.model.map(|_| ["ro"]),
                 "persistentVolumeReclaimPolicy": "Retain",
                 "storageClassName": STORAGE_CLASS,
@@ -213,9 +211,10 @@ impl Blueprint<'_> {
             "env": own.iter().chain(&self.settings.daemon.env).collect::<Vec<_>>(),
             "ports": [{ "name": "grpc", "containerPort": PORT }],
             "resources": self.daemon.resources,
+            // A new daemon has no certificate, and so no answer, until it reaches the control plane.
+            "startupProbe": probe(1, 600),
             "readinessProbe": probe(2, 5),
-            // Not over TLS: a new daemon has no certificate until it reaches the control plane.
-            "livenessProbe": { "tcpSocket": { "port": "grpc" }, "periodSeconds": 20, "failureThreshold": 6 },
+            "livenessProbe": probe(10, 6),
             "terminationMessagePolicy": "FallbackToLogsOnError",
             "securityContext": self.restricted(true),
             "volumeMounts": [{ "name": "cache", "mountPath": CACHE }, { "name": "trust", "mountPath": SECRETS, "readOnly": true }],

@@ -2,14 +2,20 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use k8s_openapi::{ByteString, api::core::v1::Node};
+use k8s_openapi::{
+    ByteString,
+    api::{
+        admissionregistration::v1::{MutatingWebhook, MutatingWebhookConfiguration},
+        core::v1::Node,
+    },
+};
 use kube::ResourceExt;
 use modelcache_manifest::CopyState;
 use serde_json::{Map, Value, json};
 
 use super::{Change, Step, World, drift, is_deleted, objects::metadata};
 use crate::kubernetes::{
-    names::{CA, CA_KEY, MANAGED_BY, PRODUCT, WARM, warm_label},
+    names::{CA, CA_KEY, MANAGED_BY, PRODUCT, WARM, WEBHOOK_PATH, warm_label},
     watches::{label, named},
 };
 
@@ -43,13 +49,22 @@ pub fn warm_labels(node: &Node, world: &World) -> Option<Step> {
     (!labels.is_empty()).then(|| Step::on(node, Change::Merge(json!({ "metadata": { "labels": labels } }))))
 }
 
-/// The chart leaves these two fields to us. It may also have left the webhook out.
-pub fn webhook(world: &World, bundle: &str, path: &str) -> Option<Step> {
-    let live = named(&world.cluster.webhooks, PRODUCT)?;
-    let client = json!({ "caBundle": ByteString(bundle.into()), "service": { "path": path } });
-    let webhooks: Vec<_> =
-        live.webhooks.iter().flatten().map(|it| json!({ "name": it.name, "clientConfig": client })).collect();
-    drift::apply(json!({ "metadata": { "name": PRODUCT }, "webhooks": webhooks }), Some(live))
+/// The chart leaves the CA to us, and the path of the webhook for labelled pods. It may also have left both webhooks out.
+pub fn webhooks(world: &World, bundle: &str) -> Vec<Step> {
+    let complete = |live: &MutatingWebhookConfiguration| {
+        let webhook = |it: &MutatingWebhook| {
+            let mut client = json!({ "caBundle": ByteString(bundle.into()) });
+            if live.name_any() == PRODUCT {
+                // A path that is there stays, since replicas of release 0.1.0 answer at no other.
+                let path = it.client_config.service.as_ref().and_then(|service| service.path.as_deref());
+                client["service"] = json!({ "path": path.unwrap_or(WEBHOOK_PATH) });
+            }
+            json!({ "name": it.name, "clientConfig": client })
+        };
+        let webhooks: Vec<_> = live.webhooks.iter().flatten().map(webhook).collect();
+        drift::apply(json!({ "metadata": { "name": live.name_any() }, "webhooks": webhooks }), Some(live))
+    };
+    world.cluster.webhooks.iter().chain(&world.cluster.read_only_webhooks).filter_map(|it| complete(it)).collect()
 }
 
 /// Our own namespace has the CA, and so has each with a model.

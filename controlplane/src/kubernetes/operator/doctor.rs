@@ -9,7 +9,7 @@ use kube::{
     Api, ResourceExt,
     api::{ListParams, PostParams},
 };
-use modelcache_manifest::{Problem, Result};
+use modelcache_manifest::{Problem, Reason, Result};
 use modelcache_proto::v1::Check;
 use serde_json::json;
 
@@ -19,13 +19,24 @@ use crate::{
     kubernetes::{
         api,
         decide::is_deleted,
-        names::{COMPONENT, OURS, PRODUCT},
+        names::{COMPONENT, OURS, PRODUCT, READ_ONLY},
         resources::group::CacheNodeGroup,
         watches::label,
     },
 };
 
 const NO_SUCH_MODEL: &str = "doctor-asks-for-no-model";
+
+fn writing_pod(group: &str) -> Pod {
+    let pod = json!({
+        "metadata": { "name": "modelcache-doctor" },
+        "spec": {
+            "volumes": [{ "name": "model", "persistentVolumeClaim": { "claimName": format!("{NO_SUCH_MODEL}.{group}") } }],
+            "containers": [{ "name": "none", "image": "none", "volumeMounts": [{ "name": "model", "mountPath": "/m" }] }],
+        },
+    });
+    serde_json::from_value(pod).expect("a fixed pod")
+}
 
 impl Cluster {
     pub async fn diagnose(&self) -> Vec<Check> {
@@ -34,13 +45,17 @@ impl Cluster {
             ("init namespace", self.init_namespace().await),
             ("tenant", self.claims().await),
         ];
-        checks.into_iter().map(|(name, outcome)| Check::new(name, outcome)).chain([self.webhook().await]).collect()
+        let dry_runs = [self.webhook().await, self.read_only().await];
+        checks.into_iter().map(|(name, outcome)| Check::new(name, outcome)).chain(dry_runs).collect()
+    }
+
+    async fn list_groups(&self) -> Result<Vec<CacheNodeGroup>> {
+        let groups = Api::<CacheNodeGroup>::all(self.client.clone());
+        Ok(api::call("list the groups", groups.list(&ListParams::default())).await?.items)
     }
 
     async fn groups(&self) -> Result<String> {
-        let groups =
-            api::call("list the groups", Api::<CacheNodeGroup>::all(self.client.clone()).list(&ListParams::default()))
-                .await?;
+        let groups = self.list_groups().await?;
         let trouble = |group: &CacheNodeGroup| {
             let ready =
                 group.status.as_ref()?.conditions.iter().find(|it| it.r#type == "Ready" && it.status != "True")?;
@@ -48,18 +63,21 @@ impl Cluster {
         };
         match groups.iter().find_map(trouble) {
             Some(message) => Err(Problem::invalid(message)),
-            None if groups.items.is_empty() => Err(Problem::invalid("there is no CacheNodeGroup; create one")),
+            None if groups.is_empty() => Err(Problem::invalid("there is no CacheNodeGroup; create one")),
             None => Ok(format!("all are ready: {}", some_of(groups.iter().map(ResourceExt::name_any)))),
         }
     }
 
-    async fn init_namespace(&self) -> Result<String> {
+    async fn init_namespace_name(&self) -> Result<String> {
         let deployment =
             api::call("read the control plane's Deployment", self.at_home::<Deployment>().get(PRODUCT)).await?;
         let containers = deployment.spec.into_iter().filter_map(|it| it.template.spec).flat_map(|it| it.containers);
         let mut variables = containers.filter_map(|it| it.env).flatten();
-        let name =
-            variables.find(|it| it.name == "MODELCACHE_INIT_NAMESPACE").and_then(|it| it.value).unwrap_or_default();
+        Ok(variables.find(|it| it.name == "MODELCACHE_INIT_NAMESPACE").and_then(|it| it.value).unwrap_or_default())
+    }
+
+    async fn init_namespace(&self) -> Result<String> {
+        let name = self.init_namespace_name().await?;
         let found =
             api::call("read the init namespace", Api::<Namespace>::all(self.client.clone()).get_opt(&name)).await?;
         match found.filter(|it| !is_deleted(it)).as_ref().map(|it| label(it, "pod-security.kubernetes.io/enforce")) {
@@ -89,6 +107,37 @@ impl Cluster {
                 "the volumes {some} are not bound and read-only; see their models' conditions"
             ))),
         }
+    }
+
+    /// Fails if a pod can write to a model now, or a new one could.
+    async fn read_only(&self) -> Check {
+        const NAME: &str = "read-only";
+        let (groups, namespace) = match tokio::try_join!(self.list_groups(), self.init_namespace_name()) {
+            Ok(found) => found,
+            Err(problem) => return Check::new(NAME, Err::<&str, _>(problem)),
+        };
+        let reasons = [Reason::WritableMount, Reason::StorageClassMissing].map(Reason::as_str);
+        let mut conditions = groups.iter().flat_map(|group| &group.status).flat_map(|status| &status.conditions);
+        if let Some(trouble) = conditions.find(|it| it.status == "True" && reasons.contains(&it.reason.as_str())) {
+            return Check::new(NAME, Err::<&str, _>(&trouble.message));
+        }
+        // No webhook sets `readOnly` in the init namespace, so there the policy has to refuse.
+        let pods = Api::<Pod>::namespaced(self.client.clone(), &namespace);
+        let dry_run = PostParams { dry_run: true, ..PostParams::default() };
+        for group in groups.iter().map(ResourceExt::name_any) {
+            match api::call("try a pod", pods.create(&dry_run, &writing_pod(&group))).await {
+                Err(refusal) if refusal.message.contains(READ_ONLY) => {}
+                Err(other) => return Check::warning(NAME, format!("not checked: {other}")),
+                Ok(_) => {
+                    let message = format!(
+                        "the API server admits a pod that could write to the models of {group}; run `helm upgrade \
+                         --reuse-values` to put back the policy {READ_ONLY}"
+                    );
+                    return Check::new(NAME, Err::<&str, _>(message));
+                }
+            }
+        }
+        Check::new(NAME, Ok::<_, &str>("the API server refuses pods that could write to a model, and none runs"))
     }
 
     /// Only our webhook would refuse this pod in those words. It is a dry run, so nothing is made.

@@ -3,9 +3,11 @@
 //! The types are lenient on purpose: one object that failed to parse would end the watch of all.
 
 pub mod group;
+pub mod lean;
 pub mod model;
 pub mod node;
 pub mod reader;
+pub mod rollout;
 pub mod writer;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{CustomResourceDefinition, JSON};

@@ -10,10 +10,13 @@ use modelcache_manifest::{ModelKey, Problem, Result, human};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{DNS_LABEL, NodeCounts, ResourceCondition, name_rule, read_conditions, traffic, write_conditions};
+use super::{
+    DNS_LABEL, NodeCounts, ResourceCondition, name_rule, read_conditions, rollout::StoredRollout, traffic,
+    write_conditions,
+};
 use crate::{
     kubernetes::names::REFRESH,
-    model::{Model, Spec, Status},
+    model::{Model, Spec, Status, Unreadable},
 };
 
 /// The model, and where it should be. A branch or tag is resolved once. It moves when the source or the filters change, or when the annotation modelcache.dev/refresh gets a new value.
@@ -73,8 +76,9 @@ pub struct CachedModelSpec {
     pub writer: String,
     /// How many nodes of each group fetch the model ahead of need. All, by default. Any other node fetches it when a pod lands there.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(range(min = 0))]
-    pub copies: Option<i32>,
+    // The API server lets any 64-bit number through.
+    #[schemars(with = "Option<i32>", range(min = 0))]
+    pub copies: Option<i64>,
 }
 
 /// The model, where it should be, and who may use it.
@@ -152,7 +156,8 @@ pub struct CachedModelStatus {
     /// The columns of `kubectl get`. Their wording may change.
     pub display: Option<Display>,
     /// The control plane's own record of the pinned revisions, as JSON.
-    pub rollout: Option<String>,
+    #[schemars(with = "Option<String>")]
+    pub rollout: Option<StoredRollout>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -172,7 +177,7 @@ impl From<Spec> for CachedModelSpec {
         Spec { source, node_groups, include, exclude, sha256, secret, service_account, copies, writer }: Spec,
     ) -> Self {
         let (secret_ref, copies) =
-            (secret.map(|name| SecretRef { name }), copies.map(|it| it.try_into().unwrap_or(i32::MAX)));
+            (secret.map(|name| SecretRef { name }), copies.map(|it| i64::from(it).min(i32::MAX.into())));
         Self {
             source,
             node_groups,
@@ -231,7 +236,7 @@ impl AnyModel<'_> {
                 secret,
                 service_account: Some(service_account_name).filter(|name| !name.is_empty()),
                 writer: Some(writer).filter(|name| !name.is_empty()),
-                copies: copies.map(i32::unsigned_abs),
+                copies: copies.map(|it| it.try_into().unwrap_or(u32::MAX)),
             },
             refresh: annotations.as_ref().and_then(|it| it.get(REFRESH)).cloned().unwrap_or_default(),
         })
@@ -245,12 +250,20 @@ impl AnyModel<'_> {
         Ok(move |labels: &BTreeMap<String, String>| selector.as_ref().is_some_and(|selector| selector.matches(labels)))
     }
 
+    pub fn unreadable(self) -> Option<Unreadable> {
+        let status = self.status?;
+        let cause = status.rollout.as_ref()?.flaw(status.revision.as_ref())?;
+        let revisions = status.revision.iter().chain(&status.target_revision).chain(&status.earlier_revisions);
+        Some(Unreadable::new("status.rollout", &cause, revisions.cloned().collect()))
+    }
+
+    /// Its rollout is empty if it is [unreadable](Self::unreadable), and nothing may be resolved or stored then.
     pub fn stored_status(self) -> Status {
         let status = self.status.cloned().unwrap_or_default();
         let nodes = status.nodes.unwrap_or_default();
         Status {
             observed_generation: status.observed_generation.unwrap_or(0),
-            rollout: status.rollout.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default(),
+            rollout: status.rollout.and_then(|stored| stored.parse()).unwrap_or_default(),
             ready_nodes: nodes.ready as u32,
             desired_nodes: nodes.desired as u32,
             slowest_bytes_done: status.slowest_bytes_done.unwrap_or(0) as u64,
@@ -289,7 +302,7 @@ impl CachedModelStatus {
             warnings: status.rollout.warnings.clone(),
             conditions: write_conditions(&status.conditions, status.observed_generation),
             display: Some(display),
-            rollout: serde_json::to_string(&status.rollout).ok(),
+            rollout: Some(StoredRollout::new(&status.rollout)),
         }
     }
 }

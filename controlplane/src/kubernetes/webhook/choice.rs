@@ -15,6 +15,8 @@ use crate::{
 pub struct Offered {
     pub model: Model,
     pub status: Status,
+    /// The revision that served when the stored rollout became unreadable.
+    pub frozen_at: Option<String>,
 }
 
 pub struct Mount {
@@ -29,7 +31,8 @@ pub struct Mount {
 
 impl Offered {
     pub fn new(object: AnyModel) -> Result<Self> {
-        Ok(Self { model: object.model()?, status: object.stored_status() })
+        let frozen_at = object.unreadable().and_then(|it| it.revisions.into_iter().next());
+        Ok(Self { model: object.model()?, status: object.stored_status(), frozen_at })
     }
 
     /// The name in the model's folder that will always lead to the revision that is asked for.
@@ -38,7 +41,8 @@ impl Offered {
         let Some(version) = &wish.version else {
             // A revision that has never arrived anywhere may yet be replaced, as when its source is mended.
             let serving = rollout.first.and(rollout.serving.as_ref());
-            return Ok(serving.map_or_else(|| self.model.first_link(), |it| it.pin.revision()));
+            let serving = self.frozen_at.clone().or(serving.map(|it| it.pin.revision()));
+            return Ok(serving.unwrap_or_else(|| self.model.first_link()));
         };
         let is_meant = |it: &&modelcache_manifest::Revision| {
             it.pin.revision().starts_with(version)
@@ -47,18 +51,11 @@ impl Offered {
         if let Some(known) = rollout.all_revisions().find(is_meant) {
             return Ok(known.pin.revision());
         }
-        let commit = |it: &modelcache_manifest::Revision| {
-            it.commit.as_ref().map(|commit| format!(" (commit {commit})")).unwrap_or_default()
-        };
-        let has =
-            rollout.serving.as_ref().map_or("none yet".into(), |it| format!("{}{}", it.pin.revision(), commit(it)));
         if !is_commit(version) && version.len() != 12 {
             let remedy = "to wait for one that is still to come, give the whole commit or revision";
-            return Err(Problem::invalid(format!(
-                "{name} has no commit or revision {version}, and serves {has}; {remedy}"
-            )));
+            return Err(Problem::invalid(format!("{name} has no commit or revision {version}; {remedy}")));
         }
-        warnings.push(format!("the pod will wait until the source of {name} resolves to {version}; it serves {has}"));
+        warnings.push(format!("the pod will wait until the source of {name} resolves to {version}"));
         Ok(version.clone())
     }
 }
@@ -91,7 +88,9 @@ pub fn mounts(wishes: &Wishes, offered: &[Offered], group: &Name, pod: &Value) -
         };
         let stalled =
             it.status.condition("Stalled").filter(|stalled| stalled.holds && sub_path == it.model.first_link());
-        warnings.extend(stalled.map(|why| format!("the pod will wait for {}: {}", wish.name, why.message)));
+        warnings.extend(stalled.map(|why| {
+            format!("the pod will wait for {}, which is stalled with {}; see its conditions", wish.name, why.reason)
+        }));
         mounts.push(Mount {
             name: wish.name.clone(),
             claim: it.model.key.claim_name(group),

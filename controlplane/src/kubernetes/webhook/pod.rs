@@ -13,7 +13,7 @@ const CLAIMS: &str = "/modelcache/claims";
 const HUB_CACHE: &str = "/modelcache/hub";
 const HUB_VOLUME: &str = "modelcache-hub";
 
-fn items(list: &Value) -> &[Value] {
+pub fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
 

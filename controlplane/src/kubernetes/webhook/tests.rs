@@ -1,6 +1,6 @@
 use modelcache_manifest::{Digest, ModelKey, PinId, Revision, Verification};
 
-use super::*;
+use super::{choice::Offered, wishes::Wishes, *};
 use crate::model::{Model, Rollout, Spec, Status};
 
 fn revision(name: &str) -> String {
@@ -28,7 +28,7 @@ fn offered(name: &str, groups: &[&str]) -> Offered {
     };
     let model =
         Model { key: ModelKey::parse("", name).unwrap(), uid: "u".into(), generation: 1, spec, refresh: String::new() };
-    Offered { model, status: Status { rollout, ..Status::default() } }
+    Offered { model, status: Status { rollout, ..Status::default() }, frozen_at: None }
 }
 
 fn admit(annotations: Value, spec: &Value) -> Result<Value> {
@@ -140,4 +140,31 @@ fn what_could_never_work_is_refused_with_the_cause() {
         let message = admit(json!({ wishes::MODELS: models, other.0: other.1 }), &spec).unwrap_err().message;
         assert!(message.contains(cause), "{models}: {message}");
     }
+}
+
+#[test]
+fn a_spec_of_any_shape_is_refused_or_edited_without_a_panic() {
+    let mut spec = plain();
+    spec["containers"][0] =
+        json!({ "name": "app", "env": [{ "name": "A" }], "volumeMounts": [{ "name": "v", "mountPath": "/v" }] });
+    spec["volumes"] = json!([{ "name": "v", "persistentVolumeClaim": { "claimName": "a.g" } }]);
+    spec["affinity"] = json!({ "nodeAffinity": { "preferredDuringSchedulingIgnoredDuringExecution": [] } });
+    fn places(value: &Value, pointer: String) -> Vec<String> {
+        let fields = value.as_object().into_iter().flatten().map(|(name, inner)| (name.clone(), inner));
+        let items = pod::items(value).iter().enumerate().map(|(index, inner)| (index.to_string(), inner));
+        let inner = fields.chain(items).flat_map(|(name, inner)| places(inner, format!("{pointer}/{name}")));
+        inner.chain([pointer.clone()]).collect()
+    }
+    let mut refused = 0;
+    for place in places(&spec, String::new()) {
+        for other in [json!(null), json!(1), json!("x"), json!([]), json!([1]), json!({})] {
+            let mut spec = spec.clone();
+            *spec.pointer_mut(&place).unwrap() = other;
+            match check_shape(&json!({ "spec": spec })) {
+                Ok(()) => drop(admit(json!({ wishes::MODELS: "a" }), &spec)),
+                Err(_) => refused += 1,
+            }
+        }
+    }
+    assert!(refused > 50, "{refused}");
 }

@@ -1,0 +1,46 @@
+//! The status of a model whose stored rollout cannot be read.
+
+use kube::api::ApiResource;
+use serde_json::json;
+
+use super::{Change, Step, Target, World};
+use crate::{
+    decide::status,
+    kubernetes::{
+        events::events,
+        resources::{
+            model::{AnyModel, CachedModel, ClusterCachedModel},
+            read_conditions, write_conditions,
+        },
+    },
+    model::{Model, Status, Unreadable},
+};
+
+/// Writes the conditions, and leaves all else as the last writer left it. `None` once they are written.
+pub fn status_step(object: AnyModel, model: &Model, unreadable: &Unreadable, world: &World) -> Option<Step> {
+    let stored = object.status?;
+    let before = Status { conditions: read_conditions(&stored.conditions), ..Status::default() };
+    let after = status::unresolved(model, &before, Some(&unreadable.problem), world.now.into()).conditions;
+    let conditions = write_conditions(&after, model.generation);
+    if conditions == stored.conditions {
+        return None;
+    }
+    let patch = json!({
+        "metadata": { "resourceVersion": object.metadata.resource_version },
+        "status": {
+            "observedGeneration": model.generation,
+            "conditions": conditions,
+            "display": { "summary": unreadable.problem.reason },
+        },
+    });
+    let resource = if model.key.is_of_cluster() {
+        ApiResource::erase::<ClusterCachedModel>(&())
+    } else {
+        ApiResource::erase::<CachedModel>(&())
+    };
+    Some(Step {
+        target: Target { resource, namespace: object.metadata.namespace.clone(), name: model.key.name.to_string() },
+        seen_version: object.metadata.resource_version.clone(),
+        change: Change::MergeStatus { patch, events: events(&before.conditions, &after) },
+    })
+}
