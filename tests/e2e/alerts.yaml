@@ -20,6 +20,7 @@ tests:
       - {series: 'modelcache_daemon_silence_seconds{group="g"}', values: 0+60x30}
       - {series: 'modelcache_model_conditions{condition="Degraded", reason="NoSpace"}', values: 1+0x30}
       - {series: 'modelcache_space_bytes{kind="excess", node="n"}', values: 5+0x30}
+      - {series: modelcache_writable_mounts, values: 1+0x30}
       - {series: 'modelcache_failed_checks_total{found_by="scrub", node="n"}', values: 0+0x10 1+0x19}
     promql_expr_test:
-      - {expr: 'count(ALERTS{alertstate="firing"})', eval_time: 20m, exp_samples: [{value: 5}]}
+      - {expr: 'count(ALERTS{alertstate="firing"})', eval_time: 20m, exp_samples: [{value: 6}]}

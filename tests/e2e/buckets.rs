@@ -129,6 +129,7 @@ fn a_listing_that_breaks_off_yields_no_model() {
         ((403, "<Error><Code>ExpiredToken</Code><Message>key-id</Message></Error>".into()), "refuses access"),
         ((200, first[..70].into()), "cut off or malformed"),
         ((200, page("")), "cut off or malformed"),
+        ((200, page(&"<a>".repeat(200_000))), "cut off or malformed"),
         ((200, first.clone()), "never ends"),
         ((200, first.replace("m/a", "m-hf/a")), "strays"),
     ] {

@@ -4,11 +4,10 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs::{self, File},
-    io::{self, Read, Write},
-    net::{Shutdown, TcpListener, TcpStream},
+    io::{Read, Write},
+    net::TcpStream,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex},
 };
 
 use crate::harness::*;
@@ -17,41 +16,6 @@ const WEIGHTS: &str = "model.safetensors";
 const MODELS: usize = 7;
 /// More would not fit together.
 const MOST_ASSIGNED: usize = 3;
-
-/// Passes connections on to its target, and cuts them while it has none.
-#[derive(Clone)]
-struct Wire {
-    address: String,
-    state: Arc<Mutex<(Option<String>, Vec<TcpStream>)>>,
-}
-
-impl Wire {
-    fn new() -> Self {
-        let listener = TcpListener::bind((own_loopback(), 0)).unwrap();
-        let wire = Self { address: listener.local_addr().unwrap().to_string(), state: Arc::default() };
-        let state = wire.state.clone();
-        std::thread::spawn(move || {
-            for near in listener.incoming().flatten() {
-                let (target, open) = &mut *state.lock().unwrap();
-                let Some(far) = target.as_ref().and_then(|it| TcpStream::connect(it).ok()) else { continue };
-                for (mut from, mut to) in
-                    [(&near, &far), (&far, &near)].map(|(a, b)| (a.try_clone().unwrap(), b.try_clone().unwrap()))
-                {
-                    std::thread::spawn(move || drop((io::copy(&mut from, &mut to), to.shutdown(Shutdown::Both))));
-                }
-                open.retain(|stream| stream.peer_addr().is_ok());
-                open.push(near);
-            }
-        });
-        wire
-    }
-
-    fn lead_to(&self, target: Option<&str>) {
-        let mut state = self.state.lock().unwrap();
-        state.0 = target.map(Into::into);
-        state.1.extract_if(.., |_| target.is_none()).for_each(|stream| drop(stream.shutdown(Shutdown::Both)));
-    }
-}
 
 struct Node<'a> {
     daemon: Server<'a>,

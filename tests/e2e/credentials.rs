@@ -158,3 +158,22 @@ fn kserves_headers_go_to_their_own_host_alone() {
         assert_eq!(sandbox.origin.requests().pop().unwrap().authorization, expected);
     }
 }
+
+/// A tenant writes these, and a panic would end the control plane of all.
+#[test]
+fn outlandish_settings_are_errors() {
+    let (sandbox, store) = (Sandbox::new(), Mock::start(|_| (404, String::new())));
+    let pull =
+        |uri: &str, variables: &[(&str, &str)]| sandbox.pull_with(variables, &[uri, "--allowed-origins", "127.0.0.1"]);
+    pull("s3://b/m", &[("AWS_REGION", "xn--a")]).fails(2, &["is no region"]);
+    let sas = format!("sig={}", "a".repeat(70_000));
+    pull(
+        "az://container/m",
+        &[
+            ("AZURE_STORAGE_ACCOUNT_NAME", "account"),
+            ("AZURE_STORAGE_ENDPOINT", &store.url),
+            ("AZURE_STORAGE_SAS_TOKEN", &sas),
+        ],
+    )
+    .fails(2, &["longer than 20 KiB"]);
+}

@@ -66,7 +66,9 @@ fn kill_at_each_step(
 #[track_caller]
 fn assert_whole_or_absent(sandbox: &Sandbox, name: &str, model: &Model) {
     let shelf = fs::read_dir(sandbox.path(&format!("n/models/default/{name}")));
-    shelf.into_iter().flatten().for_each(|visible| model.assert_in(visible.unwrap().path()));
+    // The link to a withdrawn folder leads nowhere.
+    let entries = shelf.into_iter().flatten().map(|entry| entry.unwrap().path());
+    entries.filter(|path| path.exists()).for_each(|folder| model.assert_in(folder));
 }
 
 #[test]
@@ -100,6 +102,23 @@ fn a_kill_at_any_step_of_eviction_loses_nothing_else_and_leaks_nothing() {
     let kills = kill_at_each_step(&sandbox, &control_plane, &tight, is_done, check);
     println!("{kills} kills");
     assert!(kills >= 10, "{kills}");
+}
+
+#[test]
+fn a_folder_that_was_withdrawn_when_the_daemon_died_is_put_back() {
+    let sandbox = Sandbox::new();
+    let (mut control_plane, [old, _]) = prepared(&sandbox);
+    let current = Path::new(&sandbox.path("n/models/default/old")).join("current");
+    let kill = ["-o", "/dev/null", "-P", "n/models/default/old/current", "-P", current.to_str().unwrap()];
+    let kill = [&kill[..], &["-e", "inject=?unlink,unlinkat:signal=KILL"]].concat();
+    assert_eq!(traced(&sandbox, &control_plane, (&kill, &["--evict", "--limit", "2Mi"])).finish().code, None);
+    assert!(current.is_symlink() && !current.exists());
+
+    control_plane.process.kill();
+    let _daemon =
+        sandbox.server(&["daemon", "--node", "n", "--cache-dir", "n", "--control-plane", &control_plane.address]);
+    eventually("it is back", || current.exists());
+    old.assert_in(current);
 }
 
 /// A kill keeps what the kernel has cached, and a power cut does not. So each step must follow the sync that it relies on.
@@ -154,7 +173,7 @@ fn each_name_is_given_after_its_content_is_synced_and_taken_away_before_its_cont
 
     assert_order(&[
         &["unlink", "/models/default/old/current"],
-        &["rename", "\"/models/default/old/"],
+        &["rename", "\"/models/default/old/.withdrawn-"],
         &["fsync", "</models/default/old>"],
         &["unlink", "/records/default/old/"],
         &["fsync", "</records/default/old>"],

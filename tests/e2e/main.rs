@@ -9,6 +9,7 @@ mod chart;
 #[cfg(target_os = "linux")]
 mod cluster;
 mod commands;
+mod compatibility;
 mod convert;
 mod copies;
 mod crashes;
@@ -20,13 +21,18 @@ mod fleet;
 mod grpc;
 mod harness;
 mod identity;
+#[cfg(target_os = "linux")]
+mod liveness;
 mod monitoring;
 mod mounts;
 mod network;
+mod origin_access;
 mod peers;
 mod real_hub;
 mod registries;
 mod repair;
 mod security;
 mod sharing;
+mod unreadable;
+mod upgrades;
 mod web;

@@ -28,10 +28,7 @@ fn metrics_count_what_happened_and_all_that_is_charted_or_documented_exists() {
     }
     assert_eq!(control_plane.metric(r#"modelcache_model_conditions{condition="Stalled",reason="NoSpace"}"#), 1);
 
-    let page = |server: &Server| {
-        sandbox.spawn_program("curl", &["-sf", &format!("http://{}/metrics", server.address)]).finish().stdout
-    };
-    let pages = page(&daemon) + &page(&control_plane);
+    let pages = daemon.page("/metrics") + &control_plane.page("/metrics");
     let names = |text: &str| {
         let words =
             text.split(|c: char| !c.is_ascii_lowercase() && c != '_').filter(|word| word.starts_with("modelcache_"));

@@ -1,15 +1,14 @@
-//! The only tests that leave this machine: they fetch a real model from huggingface.co.
+//! A real model from huggingface.co. Only the tests that have `real_hub` in their names leave this machine.
 
 use std::{fs, path::Path};
 
 use crate::harness::*;
 
-const MODEL: &str = "sentence-transformers/all-MiniLM-L6-v2";
+pub const MODEL: &str = "sentence-transformers/all-MiniLM-L6-v2";
 /// The same weights in other formats.
-const SPARE: [&str; 5] = ["onnx/*", "openvino/*", "*.bin", "*.h5", "*.ot"];
+pub const SPARE: [&str; 5] = ["onnx/*", "openvino/*", "*.bin", "*.h5", "*.ot"];
 
-#[test]
-fn a_real_model_reaches_its_group_and_equals_what_hf_downloads() {
+pub fn sandbox_at_real_hub() -> Sandbox {
     let mut sandbox = Sandbox::new();
     sandbox.variables.remove("HF_ENDPOINT");
     let reaches_the_hub = |name: &str| ["SSL_", "HF_HUB_", "REQUESTS_CA"].iter().any(|it| name.starts_with(it));
@@ -18,6 +17,21 @@ fn a_real_model_reaches_its_group_and_equals_what_hf_downloads() {
         sandbox.set("HTTPS_PROXY", &proxy);
         sandbox.set("NO_PROXY", "127.0.0.0/8");
     }
+    sandbox
+}
+
+/// Returns the folder, which also has the client's own `.cache`.
+pub fn download_with_hf(sandbox: &Sandbox, commit: &str) -> String {
+    let folder = sandbox.path("reference");
+    let mut download = vec!["download", MODEL, "--revision", commit, "--local-dir", &folder];
+    download.extend(SPARE.iter().flat_map(|pattern| ["--exclude", pattern]));
+    sandbox.spawn_program("hf", &download).finish().succeeds();
+    folder
+}
+
+#[test]
+fn a_real_model_reaches_its_group_and_equals_what_hf_downloads() {
+    let sandbox = sandbox_at_real_hub();
     let control_plane = sandbox.control_plane();
     let [a, b, other] =
         [("a", "gpu"), ("b", "gpu"), ("c", "cpu")].map(|(node, group)| sandbox.daemon(&control_plane, node, group));
@@ -28,10 +42,7 @@ fn a_real_model_reaches_its_group_and_equals_what_hf_downloads() {
     let status = control_plane.model("minilm")["status"].take();
     assert_eq!(status["verification"], "Verified");
 
-    let (reference, commit) = (sandbox.path("reference"), text(&status["commit"]));
-    let mut download = vec!["download", MODEL, "--revision", commit, "--local-dir", &reference];
-    download.extend(SPARE.iter().flat_map(|pattern| ["--exclude", pattern]));
-    sandbox.spawn_program("hf", &download).finish().succeeds();
+    let reference = download_with_hf(&sandbox, text(&status["commit"]));
     let mut expected = files_in(Path::new(&reference));
     expected.retain(|name| !name.starts_with(".cache/"));
     assert!(expected.contains(&"model.safetensors".into()), "{expected:?}");

@@ -87,8 +87,10 @@ fn a_daemon_speaks_for_its_own_node_alone() {
     let pin =
         eventually_some("the record has it", || lab.get("cnode node1")["status"]["models"][0].get("pin").cloned());
     let revision = json!({ "revision": { "namespace": "default", "name": "theirs", "pin": pin } });
+    call(&of_node("node1"), "GetPin", revision.clone()).succeeds();
+    // It has the model, so it no longer reads the origin.
+    assert_eq!(call(&of_node("node1"), "GetAccess", revision.clone()).succeeds().json()["isWithheld"], true);
     for method in ["GetAccess", "GetPin"] {
-        call(&of_node("node1"), method, revision.clone()).succeeds();
         refused(call(&of_node("node2"), method, revision.clone()), &["not assigned to this node"]);
     }
 }

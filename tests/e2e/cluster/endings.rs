@@ -5,13 +5,6 @@ use crate::harness::*;
 
 const OURS: &str = "pv,pvc,daemonsets,jobs,pods,secrets,cachenodes -A -l modelcache.dev/group";
 
-fn scale(lab: &Lab, replicas: usize) {
-    lab.sh(&format!("kubectl -n modelcache scale deployment modelcache --replicas {replicas}; kubectl -n modelcache rollout status deployment modelcache"));
-    eventually("it has scaled", || {
-        lab.items("pods -n modelcache -l app.kubernetes.io/component=control-plane").len() == replicas
-    });
-}
-
 fn has_warm_label(lab: &Lab, node: &str) -> bool {
     lab.get(&format!("node {node}"))["metadata"]["labels"].to_string().contains("warm.modelcache.dev")
 }
@@ -28,7 +21,7 @@ fn the_collector_takes_what_lost_its_owner_unseen_and_spares_the_init_namespace_
     lab.await_running_writer();
     eventually("the node is warm", || has_warm_label(&lab, "node2"));
 
-    scale(&lab, 0);
+    lab.scale(0);
     let labels = "app.kubernetes.io/managed-by=modelcache app.kubernetes.io/component=writer modelcache.dev/group=absent modelcache.dev/model-uid=absent";
     lab.sh(&format!(
         r#"kubectl patch cng lost --type merge --patch '{{"metadata": {{"finalizers": null}}}}'
@@ -48,18 +41,16 @@ fn the_collector_takes_what_lost_its_owner_unseen_and_spares_the_init_namespace_
     admits_unchanged();
     assert!(lab.items(&format!("{OURS}=lost")).len() >= 10);
 
-    scale(&lab, 2);
+    lab.scale(2);
     eventually("all is collected", || {
         lab.items(&format!("{OURS}=lost")).is_empty()
             && lab.items("configmaps -n modelcache -l modelcache.dev/pin").is_empty()
             && !has_warm_label(&lab, "node2")
     });
     admits_unchanged();
-    let leader = text(&lab.get("lease modelcache -n modelcache")["spec"]["holderIdentity"]).to_owned();
     let kinds = ["Job", "Secret", "PersistentVolume", "PersistentVolumeClaim", "ConfigMap", "CacheNode", "DaemonSet"];
-    let log = lab.sh(&format!("kubectl -n modelcache logs {leader}"));
-    let metrics =
-        lab.sh(&format!("kubectl get --raw /api/v1/namespaces/modelcache/pods/https:{leader}:7071/proxy/metrics"));
+    let log = lab.sh(&format!("kubectl -n modelcache logs {}", lab.leader()));
+    let metrics = lab.leaders_metrics();
     assert_says(&log, &["the garbage collector has run"]);
     for kind in kinds {
         assert_says(&log, &[&format!("deleted the {kind} ")]);
@@ -125,7 +116,7 @@ fn with_a_node_dead_everything_can_be_deleted_and_installing_again_fetches_nothi
     lab.group("late", &["node2", "node3"], json!({}));
     lab.await_nodes("cng late", 1, 1);
     let requests = lab.sandbox.origin.requests().len();
-    scale(&lab, 0);
+    lab.scale(0);
     let ran = lab.try_sh("helm uninstall modelcache -n modelcache --wait --timeout 200s").succeeds();
     assert_says(
         &(ran.stdout + &ran.stderr),
@@ -150,9 +141,7 @@ fn with_a_node_dead_everything_can_be_deleted_and_installing_again_fetches_nothi
 fn one_setting_purges_the_disks_at_a_groups_deletion_and_at_uninstall() {
     let lab = turn();
     lab.helm_install("--set purgeOnDelete=true");
-    eventually("the old replicas are gone", || {
-        lab.items("pods -n modelcache -l app.kubernetes.io/component=control-plane").len() == 2
-    });
+    lab.await_replicas(2);
     lab.group("purged", &["node2"], json!({}));
     lab.cache("purged", MIB + 63, &["purged", "h100"]);
     lab.await_nodes("cmodel purged", 2, 2);

@@ -3,12 +3,6 @@
 use super::lab::*;
 use crate::{crashes::pieces_kept, harness::*};
 
-const REPLICAS: &str = "pods -n modelcache -l app.kubernetes.io/component=control-plane";
-
-fn leader(lab: &Lab) -> String {
-    text(&lab.get("lease modelcache -n modelcache")["spec"]["holderIdentity"]).into()
-}
-
 #[test]
 fn every_replica_answers_and_killing_the_leader_mid_download_loses_nothing() {
     let lab = turn();
@@ -31,13 +25,10 @@ fn every_replica_answers_and_killing_the_leader_mid_download_loses_nothing() {
     }
 
     // SIGKILL, so it cannot hand its Lease over.
-    let (old, steady) = (leader(&lab), lab.get("cmodel steady")["status"].take());
-    let container =
-        &replicas.iter().find(|it| it["metadata"]["name"] == old).unwrap()["status"]["containerStatuses"][0];
-    let container = text(&container["containerID"]).trim_start_matches("containerd://");
-    lab.lab(&["on", "node1", "ctr", "-n", "k8s.io", "tasks", "kill", "--signal", "KILL", container]);
+    let (old, steady) = (lab.leader(), lab.get("cmodel steady")["status"].take());
+    lab.signal("node1", replicas.iter().find(|it| it["metadata"]["name"] == old).unwrap(), "KILL");
     lab.sh(&format!("kubectl -n modelcache delete pod {old} --force"));
-    eventually("another replica leads", || ![old.as_str(), ""].contains(&leader(&lab).as_str()));
+    eventually("another replica leads", || ![old.as_str(), ""].contains(&lab.leader().as_str()));
     eventually("the Service answers", || get(&lab.service("modelcache")).code == Some(0));
 
     drop(hold);
@@ -69,7 +60,7 @@ fn an_upgrade_brings_the_definitions_and_fetches_nothing() {
     lab.await_condition("cmodel upgraded", "Ready=True/Cached");
     assert_eq!(lab.lookup("node1", "upgraded")["commit"], model.commit);
     assert_eq!(lab.sandbox.origin.requests().len(), requests);
-    eventually("the old replicas are gone", || lab.items(REPLICAS).len() == 2);
+    lab.await_replicas(2);
 }
 
 #[test]
@@ -77,12 +68,20 @@ fn a_restarted_daemon_answers_pods_with_no_control_plane() {
     let lab = turn();
     lab.cache("alone", MIB + 33, &["h100"]);
     lab.await_condition("cmodel alone", "Ready=True/Cached");
-    let scale = |replicas| lab.sh(&format!("kubectl -n modelcache scale deployment modelcache --replicas {replicas}"));
-    scale(0);
-    eventually("no replica runs", || lab.items(REPLICAS).is_empty());
+    lab.scale(0);
     lab.sh(&format!("kubectl -n modelcache delete pod {}", text(&lab.daemon_pod("node1")["metadata"]["name"])));
-    let hit = lab.lookup("node1", "alone")["hit"].take();
-    scale(2);
-    assert_eq!(hit, true);
-    lab.sh("kubectl -n modelcache rollout status deployment modelcache");
+    assert_eq!(lab.lookup("node1", "alone")["hit"], true);
+    lab.scale(2);
+}
+
+#[test]
+fn the_kubelet_restarts_a_daemon_that_answers_nothing() {
+    let lab = turn();
+    lab.group("hung", &["node2"], json!({}));
+    lab.cache("hung", MIB + 34, &["hung"]);
+    lab.await_nodes("cmodel hung", 1, 1);
+    // Its port still accepts connections.
+    lab.signal("node2", &lab.daemon_pod("node2"), "STOP");
+    eventually("it is restarted", || lab.daemon_pod("node2")["status"]["containerStatuses"][0]["restartCount"] == 1);
+    assert_eq!(lab.lookup("node2", "hung")["hit"], true);
 }

@@ -11,6 +11,7 @@ use nix::sched::{CloneFlags, setns};
 use crate::harness::*;
 
 pub const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/lab/lab");
+pub const REPLICAS: &str = "pods -n modelcache -l app.kubernetes.io/component=control-plane";
 pub const WEIGHTS: &str = "model.safetensors";
 
 pub struct Lab {
@@ -81,14 +82,30 @@ pub fn current(node: &str, group: &str, model: &str) -> PathBuf {
     on_disk(node, &format!("/srv/{group}/models/default/{model}/current"))
 }
 
-/// It takes the next port too.
-pub fn origin_at(port: u16) -> TestOrigin {
+pub fn listen_at_origin(port: u16) -> TcpListener {
     let network = network_of("origin");
     let listen = move || {
         setns(network, CloneFlags::CLONE_NEWNET).unwrap();
-        [port, port + 1].map(|port| TcpListener::bind(("10.77.0.2", port)).unwrap())
+        TcpListener::bind(("10.77.0.2", port)).unwrap()
     };
-    TestOrigin::on(std::thread::spawn(listen).join().unwrap(), None)
+    std::thread::spawn(listen).join().unwrap()
+}
+
+/// It takes the next port too.
+pub fn origin_at(port: u16) -> TestOrigin {
+    TestOrigin::on([port, port + 1].map(listen_at_origin), None)
+}
+
+/// Runs its script as the cluster's admin when it is dropped, so also if the test fails.
+pub struct Undo<'a>(&'a Lab, String);
+
+impl Drop for Undo<'_> {
+    fn drop(&mut self) {
+        let ran = self.0.try_sh(&self.1);
+        if !std::thread::panicking() {
+            ran.succeeds();
+        }
+    }
 }
 
 impl Lab {
@@ -125,6 +142,48 @@ impl Lab {
         let ran = self.try_sh(&line).succeeds();
         assert!(!ran.stderr.contains("PodSecurity"), "{}", ran.stderr);
         ran.stdout
+    }
+
+    pub fn afterwards(&self, script: &str) -> Undo<'_> {
+        Undo(self, script.into())
+    }
+
+    #[track_caller]
+    pub fn scale(&self, replicas: usize) {
+        self.sh(&format!("kubectl -n modelcache scale deployment modelcache --replicas {replicas}; kubectl -n modelcache rollout status deployment modelcache"));
+        self.await_replicas(replicas);
+    }
+
+    #[track_caller]
+    pub fn await_replicas(&self, count: usize) {
+        eventually("no other replica is left", || self.items(REPLICAS).len() == count);
+    }
+
+    pub fn leader(&self) -> String {
+        text(&self.get("lease modelcache -n modelcache")["spec"]["holderIdentity"]).into()
+    }
+
+    pub fn leaders_metrics(&self) -> String {
+        self.sh(&format!(
+            "kubectl get --raw /api/v1/namespaces/modelcache/pods/https:{}:7071/proxy/metrics",
+            self.leader()
+        ))
+    }
+
+    pub fn spawn_plugin(&self, args: &str) -> Process {
+        let install = format!("mkdir -p plugins; ln -sf {BINARY} plugins/kubectl-modelcache");
+        self.spawn_on("head", &format!("{install}; PATH=$PWD/plugins:$PATH kubectl modelcache {args}"))
+    }
+
+    pub fn plugin(&self, args: &str) -> Ran {
+        self.spawn_plugin(args).finish()
+    }
+
+    /// Sends a signal to the first container of a pod, from its node.
+    #[track_caller]
+    pub fn signal(&self, node: &str, pod: &Value, signal: &str) {
+        let container = text(&pod["status"]["containerStatuses"][0]["containerID"]).trim_start_matches("containerd://");
+        self.lab(&["on", node, "ctr", "-n", "k8s.io", "tasks", "kill", "--signal", signal, container]);
     }
 
     #[track_caller]

@@ -40,6 +40,19 @@ impl Pod {
         self.mounting(volume, json!({ "name": "model", "mountPath": "/model", "subPath": sub_path }))
     }
 
+    /// Sets `readOnly` on the volume that was added last.
+    pub fn read_only(mut self) -> Self {
+        let volumes = self.0["spec"]["volumes"].as_array_mut().unwrap();
+        volumes.last_mut().unwrap()["persistentVolumeClaim"]["readOnly"] = json!(true);
+        self
+    }
+
+    /// As the daemon's user, who owns the models' files.
+    pub fn as_owner(mut self) -> Self {
+        self.0["spec"]["securityContext"]["runAsUser"] = json!(65532);
+        self
+    }
+
     pub fn mounting(mut self, volume: Value, mount: Value) -> Self {
         self.0["spec"]["volumes"].as_array_mut().unwrap().push(volume);
         self.0["spec"]["containers"][0]["volumeMounts"].as_array_mut().unwrap().push(mount);

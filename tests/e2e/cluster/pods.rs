@@ -93,7 +93,7 @@ fn pods_that_come_before_their_model_or_any_node_wait_and_start_by_themselves() 
         &["the pod will wait for early"],
     );
     lab.create(Pod::new("plain").claiming("early.cold", "current").reporting("/model"));
-    lab.try_apply(Pod::new("typo").labelled("erly").0).fails(1, &["has no model erly", "it has early"]);
+    lab.try_apply(Pod::new("typo").labelled("erly").0).fails(1, &["has no model erly", "kubectl get cachedmodels"]);
     lab.sh("kubectl delete cmodel early");
     lab.try_resource("CachedModel", "early", json!({ "source": "lab/early", "nodeGroups": ["cold"] })).succeeds();
     lab.await_condition("cmodel early", "Ready=True/ScaledToZero");

@@ -45,7 +45,7 @@ fn a_private_model_is_shared_on_disk_by_those_with_access_and_is_out_of_others_r
         assert_eq!(lab.lookup_as("owner", question.clone())["hit"], true);
         assert_eq!(lab.lookup_as("thief", question)["reason"], "NotAssigned");
     }
-    lab.try_apply(Pod::new("thief/p").labelled("private").0).fails(1, &["has no model private; it has none yet"]);
+    lab.try_apply(Pod::new("thief/p").labelled("private").0).fails(1, &["has no model private"]);
     lab.cache_in("thief", "same-uri", json!({ "source": "hf://lab/private", "nodeGroups": ["h100"] }));
     lab.await_condition("cmodel same-uri -n thief", "Stalled=True/AccessDenied");
 
@@ -69,13 +69,6 @@ fn a_private_model_is_shared_on_disk_by_those_with_access_and_is_out_of_others_r
         lab.sh("kubectl -n thief events --for pvc/private.h100").contains("already bound")
     });
 
-    // The webhook's refusals list models, so it answers the API server alone.
-    let line = format!(
-        "curl -sk -o /dev/null -w '%{{http_code}}' -H 'content-type: application/json' -d '{{}}' https://{}/webhook/guess",
-        lab.service("modelcache")
-    );
-    assert_eq!(lab.spawn_on("node1", &line).finish().stdout, "404");
-
     // Whoever gets a namespace's name next inherits nothing.
     lab.sh("kubectl delete namespace partner");
     lab.namespace("partner");
@@ -84,6 +77,43 @@ fn a_private_model_is_shared_on_disk_by_those_with_access_and_is_out_of_others_r
     eventually("its folder is empty", || {
         files_in(&on_disk("node1", "/srv/h100/models/partner/private")) == ["progress.txt"]
     });
+}
+
+#[test]
+fn whoever_calls_the_webhook_learns_no_name_or_source_and_cannot_stop_it() {
+    let lab = turn();
+    lab.try_resource("CachedModel", "hidden-name", json!({ "source": "lab/hidden-source", "nodeGroups": ["h100"] }))
+        .succeeds();
+    lab.await_condition("cmodel hidden-name", "Stalled=True/SourceNotFound");
+    let restarts = || {
+        lab.items(REPLICAS)
+            .iter()
+            .map(|it| it["status"]["containerStatuses"][0]["restartCount"].clone())
+            .collect::<Vec<_>>()
+    };
+    let before = restarts();
+    let webhook = lab.get("mutatingwebhookconfiguration modelcache")["webhooks"][0].take();
+    let call = |path: &str, namespace: &str, pod: &Value| {
+        let request = json!({ "uid": "1", "namespace": namespace, "operation": "CREATE", "object": pod });
+        let review = lab.sandbox.write("review.json", json!({ "request": request }).to_string());
+        let url = format!("https://{}{path}", lab.service("modelcache"));
+        let line =
+            format!("cat {review} | {SCRIPT} on node1 curl -sSk -H 'content-type: application/json' -d @- {url}");
+        lab.sandbox.spawn_program("sh", &["-c", &line]).finish().succeeds().stdout
+    };
+    let path = text(&webhook["clientConfig"]["service"]["path"]);
+    let of_guess = call(path, "default", &Pod::new("p").labelled("guess").0);
+    assert!(of_guess.contains("has no model guess") && !of_guess.contains("hidden"), "{of_guess}");
+    let of_name = call(path, "default", &Pod::new("p").labelled("hidden-name").0);
+    assert!(of_name.contains("will wait") && !of_name.contains("hidden-source"), "{of_name}");
+
+    let mut misshapen = Pod::new("p").labelled("hidden-name").0;
+    misshapen["spec"] = json!({ "containers": [1], "volumes": "x", "affinity": [] });
+    for path in [path, "/read-only"] {
+        assert_says(&call(path, "default", &misshapen), &["no pod"]);
+        assert_says(&call(path, "../secrets", &Pod::new("p").0), &["namespace"]);
+    }
+    assert_eq!(restarts(), before);
 }
 
 #[test]

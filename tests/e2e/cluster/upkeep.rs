@@ -3,10 +3,6 @@
 use super::{lab::*, pod::Pod};
 use crate::harness::*;
 
-fn plugin(lab: &Lab, args: &str) -> Ran {
-    lab.try_sh(&format!("mkdir -p plugins; ln -sf {BINARY} plugins/kubectl-modelcache; PATH=$PWD/plugins:$PATH kubectl modelcache {args}"))
-}
-
 #[test]
 fn a_deleted_models_files_are_evicted_when_room_is_needed_but_never_under_a_pod() {
     let lab = turn();
@@ -15,10 +11,10 @@ fn a_deleted_models_files_are_evicted_when_room_is_needed_but_never_under_a_pod(
     lab.cache("idle", 3 * MIB + 71, &["tight"]);
     lab.create(Pod::new("reader").labelled("used"));
     lab.await_running("reader");
-    assert_says(&plugin(&lab, "wait idle").succeeds().stdout, &["default/idle is ready"]);
+    assert_says(&lab.plugin("wait idle").succeeds().stdout, &["default/idle is ready"]);
     lab.sh("kubectl delete cmodel used idle");
     let usage = |name| {
-        let listed = plugin(&lab, "ls --node node2").succeeds().stdout;
+        let listed = lab.plugin("ls --node node2").succeeds().stdout;
         listed
             .lines()
             .find(|line| line.contains(name))
@@ -34,20 +30,20 @@ fn a_deleted_models_files_are_evicted_when_room_is_needed_but_never_under_a_pod(
     lab.create(Pod::new("waiting").labelled("last"));
     assert_says(&lab.await_condition("cmodel last", "Stalled=True/NoSpace"), &["3.0 MiB is needed"]);
     eventually("why names the cause", || {
-        plugin(&lab, "why pod/waiting").fails(1, &[]).stdout.contains("NoSpace: 3.0 MiB is needed")
+        lab.plugin("why pod/waiting").fails(1, &[]).stdout.contains("NoSpace: 3.0 MiB is needed")
     });
-    assert_says(&plugin(&lab, "gc --node node2").succeeds().stdout, &["freed 0 B"]);
+    assert_says(&lab.plugin("gc --node node2").succeeds().stdout, &["freed 0 B"]);
     lab.assert_reads("reader", "/mnt/models/used", &used);
 
     lab.patch("cng tight", json!({ "spec": { "storage": { "limit": "10Mi" } } }));
     lab.await_running("waiting");
-    let explained = || plugin(&lab, "why pod/waiting -o json").json()["models"][0].take();
+    let explained = || lab.plugin("why pod/waiting -o json").json()["models"][0].take();
     eventually("why tells of the fetch", || {
         text(&explained()["cause"]).contains("had to fetch it: 3.0 MiB from the origin")
     });
     assert!(explained()["waitedSeconds"].as_u64() > Some(0));
     lab.sh("kubectl delete pod reader");
-    eventually("it may go", || plugin(&lab, "gc --node node2").stdout.contains("freed 3.0 MiB"));
+    eventually("it may go", || lab.plugin("gc --node node2").stdout.contains("freed 3.0 MiB"));
 }
 
 #[test]
@@ -59,7 +55,7 @@ fn a_damaged_copy_is_kept_from_new_pods_and_repaired_under_running_ones() {
     let revision = lab.revision("cmodel rot");
     lab.create(Pod::new("running").labelled("rot"));
     lab.await_running("running");
-    eventually("why finds a hit", || plugin(&lab, "why running").stdout.contains("Hit"));
+    eventually("why finds a hit", || lab.plugin("why running").stdout.contains("Hit"));
 
     let (hold, sent) = (lab.sandbox.origin.hold(WEIGHTS, 0), lab.sandbox.origin.bytes_sent());
     flip_bit(&current("node2", "rot", "rot").join(WEIGHTS), 5 << 20);
@@ -81,7 +77,7 @@ fn a_damaged_copy_is_kept_from_new_pods_and_repaired_under_running_ones() {
     }
     lab.assert_reads("running", "/mnt/models/rot", &model);
     assert!(lab.sandbox.origin.bytes_sent() - sent < 4 << 20);
-    assert_says(&plugin(&lab, "verify rot").succeeds().stdout, &["node2", "Whole"]);
+    assert_says(&lab.plugin("verify rot").succeeds().stdout, &["node2", "Whole"]);
 }
 
 #[test]
@@ -94,13 +90,14 @@ fn doctor_checks_the_whole_install_and_a_cache_on_the_root_disk_is_reported() {
     assert_says(&lab.await_condition("cng h100", "OnRootDisk=True/SharedWithKubelet"), &["node1", "mount that"]);
     lab.await_condition("cnode node2", "OnRootDisk=False/AsExpected");
     let printed =
-        eventually_some("all is well", || Some(plugin(&lab, "doctor")).filter(|ran| ran.code == Some(0))).stdout;
+        eventually_some("all is well", || Some(lab.plugin("doctor")).filter(|ran| ran.code == Some(0))).stdout;
     assert_says(
         &printed,
         &[
             "the API server reaches it",
             "modelcache-init exists",
             "bound and read-only",
+            "refuses pods that could write",
             "it reaches node2",
             "it can read http",
             "Warning",
@@ -113,16 +110,15 @@ fn doctor_checks_the_whole_install_and_a_cache_on_the_root_disk_is_reported() {
             kubectl --kubeconfig helper.conf config set-context --current --user helper");
     let ran = lab.grpcurl("node1", &lab.service("modelcache"), "helper", "v1.ControlPlane/CollectGarbage", json!({}));
     assert_says(&ran.stderr, &["may not maintain cachenodes"]);
-    plugin(&lab, "ls --kubeconfig helper.conf").fails(1, &["refuses"]);
+    lab.plugin("ls --kubeconfig helper.conf").fails(1, &["refuses"]);
     lab.sh("kubectl -n modelcache create rolebinding helper --role modelcache-plugin --serviceaccount default:helper");
-    assert_says(&plugin(&lab, "ls --kubeconfig helper.conf").succeeds().stdout, &["checked", "TOTAL"]);
+    assert_says(&lab.plugin("ls --kubeconfig helper.conf").succeeds().stdout, &["checked", "TOTAL"]);
 
     let service = |port: u16| {
         lab.sh(&format!(r#"kubectl patch mutatingwebhookconfiguration modelcache --type json --field-manager helm -p '[{{"op": "replace", "path": "/webhooks/0/clientConfig/service/port", "value": {port}}}]'"#))
     };
     service(1);
-    let broken =
-        eventually_some("the webhook fails", || Some(plugin(&lab, "doctor")).filter(|ran| ran.code == Some(1)));
+    let broken = eventually_some("the webhook fails", || Some(lab.plugin("doctor")).filter(|ran| ran.code == Some(1)));
     service(7071);
     assert_says(&broken.stdout, &["failed calling webhook", "can reach its port 7071"]);
 }

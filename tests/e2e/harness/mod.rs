@@ -3,6 +3,7 @@ mod disk;
 mod mock;
 mod process;
 mod servers;
+mod wire;
 
 use std::{
     collections::BTreeMap,
@@ -19,9 +20,12 @@ pub use modelcache_test_origin::{Access, Content, Fault, Framing, Hold, Ranges, 
 pub use process::{Process, Ran};
 pub use serde_json::{Value, json};
 pub use servers::{Server, condition, own_loopback};
+pub use wire::{Towards, Wire};
 
 pub const MIB: usize = 1 << 20;
 pub const BINARY: &str = env!("CARGO_BIN_EXE_modelcache");
+/// The latest release, which `tests/run` builds.
+pub const RELEASED: &str = "modelcache-released";
 pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../charts/modelcache");
 /// Only a broken product waits this long.
 const DEADLINE: Duration = Duration::from_secs(300);
@@ -154,6 +158,15 @@ impl Sandbox {
     pub fn assert_nothing_published(&self) {
         assert_eq!(files_in(&self.cache().join("models")), [""; 0]);
     }
+}
+
+/// A path in the folder where `tests/run` has built the latest release: `modelcache`, or something below `source`.
+pub fn of_release(path: &str) -> String {
+    let places = std::env::var("PATH").unwrap();
+    let binary = std::env::split_paths(&places)
+        .find_map(|folder| folder.join(RELEASED).canonicalize().ok())
+        .expect("use tests/run");
+    binary.with_file_name(path).display().to_string()
 }
 
 /// Relative and sorted. Links are not followed.

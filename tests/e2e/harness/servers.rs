@@ -1,6 +1,6 @@
 //! Control planes and daemons, called through a real grpcurl that has no proto files.
 
-use super::{Process, Ran, Sandbox, Value, eventually_some, json, text};
+use super::{BINARY, Process, Ran, Sandbox, Value, eventually_some, json, text};
 
 pub struct Server<'a> {
     sandbox: &'a Sandbox,
@@ -15,10 +15,14 @@ pub fn own_loopback() -> String {
 }
 
 impl Sandbox {
-    /// Each server has a loopback address of its own, so nothing can take its port while it restarts.
     pub fn server(&self, args: &[&str]) -> Server<'_> {
+        self.server_of(BINARY, args)
+    }
+
+    /// Each server has a loopback address of its own, so nothing can take its port while it restarts.
+    pub fn server_of(&self, program: &str, args: &[&str]) -> Server<'_> {
         let listen = format!("{}:0", own_loopback());
-        let mut process = self.spawn(&[args, &["--listen", &listen]].concat());
+        let mut process = self.spawn_program(program, &[args, &["--listen", &listen]].concat());
         // A log in JSON goes on after the address.
         let address = process.logged("listening on ").split('"').next().unwrap().into();
         Server { sandbox: self, args: args.iter().map(|arg| arg.to_string()).collect(), process, address }
@@ -49,8 +53,12 @@ impl Sandbox {
 impl Server<'_> {
     /// After it has ended, starts it on the same address.
     pub fn start_again(&mut self) {
+        self.start_again_as(BINARY);
+    }
+
+    pub fn start_again_as(&mut self, program: &str) {
         let args: Vec<_> = self.args.iter().map(String::as_str).chain(["--listen", &self.address]).collect();
-        self.process = self.sandbox.spawn(&args);
+        self.process = self.sandbox.spawn_program(program, &args);
         self.process.logged("listening on ");
     }
 
@@ -113,9 +121,13 @@ impl Server<'_> {
     /// `name` is a whole series, with its labels.
     #[track_caller]
     pub fn metric(&self, name: &str) -> u64 {
-        let url = format!("http://{}/metrics", self.address);
-        let page = self.sandbox.spawn_program("curl", &["-sf", &url]).finish().succeeds().stdout;
-        page.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok()).unwrap()
+        self.page("/metrics").lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok()).unwrap()
+    }
+
+    #[track_caller]
+    pub fn page(&self, path: &str) -> String {
+        let url = format!("http://{}{path}", self.address);
+        self.sandbox.spawn_program("curl", &["-sf", &url]).finish().succeeds().stdout
     }
 
     pub fn wait(&self, name: &str, nodes: usize) -> Ran {

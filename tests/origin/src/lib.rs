@@ -92,6 +92,7 @@ pub struct Seen {
     pub on_cdn: bool,
     pub method: String,
     pub path: String,
+    pub query: HashMap<String, String>,
     pub range: Option<String>,
     pub authorization: Option<String>,
     pub status: u16,

@@ -118,7 +118,16 @@ fn decide(request: &Request, shared: &Shared, on_cdn: bool) -> Option<(Answer, O
     }
     let header = |name| request.headers.get(name).cloned();
     let (method, range, authorization) = (request.method.clone(), header("range"), header("authorization"));
-    state.seen.push(Seen { at: Instant::now(), on_cdn, method, path, range, authorization, status: answer.status });
+    state.seen.push(Seen {
+        at: Instant::now(),
+        on_cdn,
+        method,
+        path,
+        query: request.query.clone(),
+        range,
+        authorization,
+        status: answer.status,
+    });
     (!state.is_down).then_some((answer, fault))
 }
 

@@ -1,0 +1,90 @@
+//! Eviction takes no folder from a pod, however late the API server tells of it.
+
+use std::{
+    collections::HashMap,
+    fs::{self, File},
+    os::unix::fs::MetadataExt,
+};
+
+use super::{lab::*, pod::Pod};
+use crate::harness::*;
+
+/// Drops what the API server sends on the connections that `selector` gives, in the words of iptables.
+fn silence<'a>(lab: &'a Lab, selector: &str) -> Undo<'a> {
+    let rule = format!("OUTPUT -p tcp --sport 6443 {selector} -j DROP");
+    lab.sh(&format!("iptables -I {rule}"));
+    lab.afterwards(&format!("iptables -D {rule}"))
+}
+
+/// The port of the leader's watch of pods. It is the connection that carries a large pod which nobody has asked for.
+fn port_of_watch(lab: &Lab, leader_address: &str) -> String {
+    const SIZE: usize = 200_000;
+    let sent = || -> HashMap<String, usize> {
+        let sockets = lab.sh(&format!("ss -HtinO state established sport 6443 dst {leader_address}"));
+        let after = |line: &str, label: &str| Some(line.split_once(label)?.1.split(' ').next()?.to_owned());
+        let socket = |line| {
+            Some((
+                after(line, &format!("{leader_address}:")).or(after(line, &format!("{leader_address}]:")))?,
+                after(line, "bytes_sent:")?.parse().ok()?,
+            ))
+        };
+        sockets.lines().filter_map(socket).collect()
+    };
+    let (before, mut pod) = (sent(), Pod::new("large").on("no-node"));
+    pod.0["metadata"]["annotations"]["filler"] = json!("x".repeat(SIZE));
+    lab.sh(&format!("kubectl create -f {}", lab.sandbox.write("pod.json", pod.0.to_string())));
+    let has_grown = |(port, bytes): &(String, usize)| before.get(port).is_some_and(|earlier| *bytes > earlier + SIZE);
+    eventually_some("the watch has carried it", || sent().into_iter().find(has_grown)).0
+}
+
+/// Starts a collection, which stops once it has read what pods mount. It goes on when the lock is dropped.
+fn begin_gc(lab: &Lab) -> (Process, File) {
+    let lock = File::open(on_disk("node2", "/srv/race/locks/space")).unwrap();
+    lock.lock().unwrap();
+    let gc = lab.spawn_plugin("gc --node node2");
+    let inode = format!(":{} ", lock.metadata().unwrap().ino());
+    let is_waited_for = |line: &str| line.contains("->") && line.contains(&inode);
+    eventually("it waits", || fs::read_to_string("/proc/locks").unwrap().lines().any(is_waited_for));
+    (gc, lock)
+}
+
+#[test]
+fn a_folder_stays_if_a_pod_has_just_mounted_it_or_the_api_server_does_not_answer() {
+    let lab = turn();
+    lab.group("race", &["node2"], json!({}));
+    let old = lab.cache("raced", MIB + 97, &["race"]);
+    lab.await_nodes("cmodel raced", 1, 1);
+    let revision = lab.revision("cmodel raced");
+    lab.sandbox.model("lab/raced", MIB + 98);
+    lab.sh("kubectl annotate cmodel raced modelcache.dev/refresh=1");
+    let await_spare =
+        || eventually("the old revision may go", || lab.plugin("gc --node node2 --dry-run").stdout.contains(&revision));
+    await_spare();
+    let leader = lab.get(&format!("pod -n modelcache {}", lab.leader()));
+    let leader = text(&leader["status"]["podIP"]);
+
+    let stale_watch = silence(&lab, &format!("-d {leader} --dport {}", port_of_watch(&lab, leader)));
+    let (mut gc, lock) = begin_gc(&lab);
+    lab.create(Pod::new("late").claiming("raced.race", &revision).read_only());
+    lab.await_running("late");
+    drop(lock);
+    assert_says(&gc.finish().succeeds().stdout, &["freed 0 B"]);
+    lab.restart_container("late");
+    lab.assert_reads("late", "/model", &old);
+    drop(stale_watch);
+    lab.sh("kubectl delete pod late large");
+
+    await_spare();
+    let folder = on_disk("node2", &format!("/srv/race/models/default/raced/{revision}"));
+    let (_gc, lock) = begin_gc(&lab);
+    let no_answer = silence(&lab, &format!("-d {leader}"));
+    drop(lock);
+    eventually("it is withdrawn", || !folder.exists());
+    eventually("it is put back", || folder.exists());
+    old.assert_in(&folder);
+    drop(no_answer);
+
+    eventually("it goes at last", || lab.plugin("gc --node node2").stdout.contains("freed 1.0 MiB"));
+    assert!(!folder.exists());
+    lab.sh("kubectl -n modelcache rollout status deployment modelcache");
+}

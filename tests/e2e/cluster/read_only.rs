@@ -1,0 +1,126 @@
+//! No pod gets a writable mount of a model.
+
+use super::{lab::*, pod::Pod};
+use crate::harness::*;
+
+const REFUSAL: [&str; 2] = ["modelcache-read-only", "set readOnly: true"];
+
+#[track_caller]
+fn assert_cannot_write(lab: &Lab, pod: &str, container: &str) {
+    let line = format!("kubectl exec {pod} -c {container} -- chmod u+w /model/{WEIGHTS}");
+    let ran = eventually_some("the container runs", || {
+        Some(lab.try_sh(&line)).filter(|it| it.code == Some(0) || it.stderr.contains("chmod"))
+    });
+    ran.fails(1, &["Read-only file system"]);
+}
+
+fn writing(name: &str, claim: &str) -> Pod {
+    Pod::new(name).as_owner().claiming(claim, "current")
+}
+
+/// Only a sidecar, named `side`, mounts the claim.
+fn writing_in_init_container(name: &str, claim: &str) -> Pod {
+    let mut pod = writing(name, claim);
+    let mut sidecar = pod.0["spec"]["containers"][0].clone();
+    (sidecar["name"], sidecar["restartPolicy"]) = (json!("side"), json!("Always"));
+    pod.0["spec"]["initContainers"] = json!([sidecar]);
+    pod.0["spec"]["containers"][0]["volumeMounts"].as_array_mut().unwrap().pop();
+    pod
+}
+
+/// Its volume is writable, and its mount is not. KServe's pods are like this.
+fn read_only_by_mount(name: &str, claim: &str) -> Pod {
+    let mut pod = writing(name, claim);
+    pod.0["spec"]["containers"][0]["volumeMounts"][1]["readOnly"] = json!(true);
+    pod
+}
+
+fn add_ephemeral_container(lab: &Lab, pod: &str, name: &str) -> Ran {
+    let mut container = Pod::new(pod).0["spec"]["containers"][0].take();
+    (container["name"], container["volumeMounts"]) = (json!(name), json!([{ "name": "model", "mountPath": "/whole" }]));
+    container["command"] = json!(["sh", "-c", format!("chmod u+w /whole/current/{WEIGHTS}; echo tried")]);
+    let patch = json!({ "spec": { "ephemeralContainers": [container] } });
+    lab.try_sh(&format!("kubectl patch pod {pod} --subresource ephemeralcontainers --patch '{patch}'"))
+}
+
+#[test]
+fn the_webhook_makes_every_mount_read_only_and_without_it_the_api_server_refuses_the_pod() {
+    let lab = turn();
+    lab.create(writing("early", "guarded.h100"));
+    let model = lab.cache("guarded", MIB + 90, &["h100"]);
+    lab.create(writing_in_init_container("init", "guarded.h100"));
+    lab.create(read_only_by_mount("debugged", "guarded.h100"));
+    assert_cannot_write(&lab, "early", "app");
+    assert_cannot_write(&lab, "init", "side");
+    assert_cannot_write(&lab, "debugged", "app");
+    add_ephemeral_container(&lab, "debugged", "first").succeeds();
+    eventually("it has tried", || lab.log("debugged", "first").contains("tried"));
+    assert_says(&lab.log("debugged", "first"), &["Read-only file system"]);
+
+    // An ephemeral volume has no readOnly. It uses the claim <pod>-<volume> if a tenant makes the pod its owner.
+    lab.group("a-model", &[], json!({}));
+    let spec = json!({ "accessModes": ["ReadOnlyMany"], "resources": { "requests": { "storage": "1" } } });
+    let ephemeral = json!({ "name": "model", "ephemeral": { "volumeClaimTemplate": { "spec": spec } } });
+    let by_ephemeral =
+        || Pod::new("guarded.a").mounting(ephemeral.clone(), json!({ "name": "model", "mountPath": "/m" }));
+    eventually("the policy knows the group", || try_out(&lab, by_ephemeral()).stderr.contains(REFUSAL[0]));
+
+    lab.scale(0);
+    lab.patch(
+        "pvc guarded.h100",
+        json!({ "metadata": { "labels": null, "annotations": { "modelcache.dev/spec-hash": null } } }),
+    );
+    let twice = writing("p", "guarded.h100").read_only().mounting(
+        json!({ "name": "again", "persistentVolumeClaim": { "claimName": "guarded.h100" } }),
+        json!({ "name": "again", "mountPath": "/again", "readOnly": true }),
+    );
+    for pod in [
+        writing("p", "guarded.h100"),
+        writing("p", "still-to-come.h100"),
+        writing("p", "guarded.a-model"),
+        writing_in_init_container("p", "guarded.h100"),
+        by_ephemeral(),
+        twice,
+    ] {
+        try_out(&lab, pod).fails(1, &REFUSAL);
+    }
+    add_ephemeral_container(&lab, "debugged", "second").fails(1, &REFUSAL);
+
+    for claim in ["data", "data.v2", "data.h100.old"] {
+        try_out(&lab, writing("unrelated", claim)).succeeds();
+    }
+    lab.create(writing("by-volume", "guarded.h100").read_only());
+    lab.create(read_only_by_mount("by-mount", "guarded.h100"));
+    for pod in ["by-volume", "by-mount"] {
+        lab.assert_reads(pod, "/model", &model);
+        assert_cannot_write(&lab, pod, "app");
+    }
+    lab.scale(2);
+    let admitted = try_out(&lab, writing("unrelated", "data.v2")).succeeds().json();
+    assert_eq!(admitted["spec"]["volumes"][1]["persistentVolumeClaim"], json!({ "claimName": "data.v2" }));
+}
+
+/// A dry run, which prints the pod as it would be stored.
+fn try_out(lab: &Lab, pod: Pod) -> Ran {
+    lab.try_sh(&format!(
+        "kubectl create --dry-run=server -o json -f {}",
+        lab.sandbox.write("pod.json", pod.0.to_string())
+    ))
+}
+
+#[test]
+fn a_pod_that_came_before_its_group_holds_back_its_own_claim_alone() {
+    let lab = turn();
+    lab.create(writing("squatter", "awaited.later"));
+    lab.group("later", &["node2"], json!({}));
+    let model = lab.cache("awaited", MIB + 91, &["later"]);
+    lab.cache("other", MIB + 92, &["later"]);
+    assert_says(&lab.await_condition("cmodel awaited", "Degraded=True/WritableMount"), &["delete default/squatter"]);
+    eventually("the other has its claim", || lab.get("cmodel other")["status"]["claims"] == json!(["other.later"]));
+    assert!(lab.get("pvc awaited.later").is_null());
+
+    lab.sh("kubectl delete pod squatter");
+    lab.create(writing("next", "awaited.later"));
+    lab.assert_reads("next", "/model", &model);
+    assert_cannot_write(&lab, "next", "app");
+}
