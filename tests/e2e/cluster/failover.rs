@@ -80,6 +80,7 @@ fn the_kubelet_restarts_a_daemon_that_answers_nothing() {
     lab.group("hung", &["node2"], json!({}));
     lab.cache("hung", MIB + 34, &["hung"]);
     lab.await_nodes("cmodel hung", 1, 1);
+    eventually("it has started", || lab.daemon_pod("node2")["status"]["containerStatuses"][0]["started"] == true);
     // Its port still accepts connections.
     lab.signal("node2", &lab.daemon_pod("node2"), "STOP");
     eventually("it is restarted", || lab.daemon_pod("node2")["status"]["containerStatuses"][0]["restartCount"] == 1);

@@ -199,9 +199,9 @@ impl Blueprint<'_> {
         ];
         let own = |name, field| json!({ "name": name, "valueFrom": { "fieldRef": { "fieldPath": field } } });
         let own = [own("MODELCACHE_NODE", "spec.nodeName"), own("MODELCACHE_ADVERTISE", "status.podIP")];
-        let probe = |seconds, failures| {
+        let probe = |period, timeout, failures| {
             let request = json!({ "scheme": "HTTPS", "port": "grpc", "path": "/healthz" });
-            json!({ "httpGet": request, "periodSeconds": seconds, "timeoutSeconds": 5, "failureThreshold": failures })
+            json!({ "httpGet": request, "periodSeconds": period, "timeoutSeconds": timeout, "failureThreshold": failures })
         };
         json!({
             "name": "daemon",
@@ -212,9 +212,9 @@ impl Blueprint<'_> {
             "ports": [{ "name": "grpc", "containerPort": PORT }],
             "resources": self.daemon.resources,
             // A new daemon has no certificate, and so no answer, until it reaches the control plane.
-            "startupProbe": probe(1, 600),
-            "readinessProbe": probe(2, 5),
-            "livenessProbe": probe(10, 6),
+            "startupProbe": probe(1, 1, 600),
+            "readinessProbe": probe(2, 5, 5),
+            "livenessProbe": probe(10, 5, 6),
             "terminationMessagePolicy": "FallbackToLogsOnError",
             "securityContext": self.restricted(true),
             "volumeMounts": [{ "name": "cache", "mountPath": CACHE }, { "name": "trust", "mountPath": SECRETS, "readOnly": true }],
