@@ -118,6 +118,7 @@ impl Assignment {
             revisions: previous.revisions.clone(),
             earlier: previous.earlier.clone(),
             links: previous.links.clone(),
+            writing: previous.writing.clone(),
             history: history.into_iter().collect(),
             ..self
         }

@@ -11,14 +11,9 @@ const REPORT_WAIT: Duration = Duration::from_secs(5);
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 impl Engine {
-    /// A daemon of release 0.1.0 asks for every download, before it has a route, and cannot do without.
-    pub fn needs_early_access(&self, node: &NodeName) -> bool {
-        self.node(node).is_some_and(|it| it.greeting.needs_early_access)
-    }
-
     pub async fn may_read_origin(&self, node: &NodeName, entry: &Entry, pin: PinId) -> bool {
         let waiting = async {
-            while !(self.needs_early_access(node) || self.is_diagnosing(node) || self.reads_origin(node, entry, pin)) {
+            while !(self.is_diagnosing(node) || self.reads_origin(node, entry, pin)) {
                 tokio::time::sleep(LOOK_EVERY).await;
             }
         };

@@ -39,7 +39,8 @@ pub struct Greeting {
     pub instance: String,
     pub address: String,
     pub zone: String,
-    pub needs_early_access: bool,
+    /// It asks for credentials only once it reads the origin.
+    pub defers_access: bool,
 }
 
 #[derive(Clone)]

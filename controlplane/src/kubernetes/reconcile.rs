@@ -245,6 +245,7 @@ impl Reconciler {
             present.insert(key.clone());
             if let Some(unreadable) = object.unreadable() {
                 needs.statuses.extend(frozen::status_step(object, &model, &unreadable, world));
+                needs.runs.extend(frozen::runs(object, cluster));
                 self.engine.freeze_model(model, placement, &unreadable);
                 continue;
             }

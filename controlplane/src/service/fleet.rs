@@ -42,9 +42,12 @@ impl Service {
         if has_it { Ok((entry, pin)) } else { Err(not_assigned(format!("revision {} of {key}", pin.revision()))) }
     }
 
-    /// Outside a cluster the daemon's word counts, and one of release 0.1.0 gives none.
-    async fn node_of(&self, caller: &MetadataMap, claimed: &str) -> Result<Option<NodeName>, Status> {
-        Ok(self.authority.identify(caller).await?.or_else(|| claimed.parse().ok()))
+    /// The caller, unless it is of release 0.1.0. That one asks for access before it has a route, and cannot do without.
+    /// It is known by its hello, or before that by claiming no name. Outside a cluster the claimed name counts.
+    async fn deferring_node(&self, caller: &MetadataMap, claimed: &str) -> Result<Option<NodeName>, Status> {
+        let node = self.authority.identify(caller).await?.or_else(|| claimed.parse().ok());
+        let has_said_so = |node: &NodeName| self.engine.node(node).is_some_and(|it| it.greeting.defers_access);
+        Ok(node.filter(|node| !claimed.is_empty() || has_said_so(node)))
     }
 
     fn assigned(&self, node: Option<NodeName>, key: &ModelKey) -> Result<Arc<Entry>, Status> {
@@ -92,7 +95,7 @@ impl Fleet for Service {
             instance: hello.instance,
             address: hello.address,
             zone: hello.zone,
-            needs_early_access: !hello.defers_access,
+            defers_access: hello.defers_access,
         };
         let (to_daemon, errands) = mpsc::channel(4);
         let session = self.engine.connect(&node, greeting, report, to_daemon).map_err(from_problem)?;
@@ -113,8 +116,7 @@ impl Fleet for Service {
 
     async fn get_pin(&self, request: Request<fleet::GetPinRequest>) -> Answer<Self::GetPinStream> {
         let (entry, pin) = self.revision(request.metadata(), request.get_ref().revision.clone()).await?;
-        let node = self.node_of(request.metadata(), &request.get_ref().node).await?;
-        let defers_access = node.is_some_and(|node| !self.engine.needs_early_access(&node));
+        let defers_access = self.deferring_node(request.metadata(), &request.get_ref().node).await?.is_some();
         let content = match self.engine.pin_with_secret(&entry, pin).await.map_err(from_problem)? {
             Some(pin) if defers_access => serde_json::to_vec(&pin.redacted()).expect("a pin is plain data").into(),
             _ => self.engine.manifest(&entry, Manifest::Pin(pin)).await.map_err(from_problem)?,
@@ -147,7 +149,7 @@ impl Fleet for Service {
     async fn get_access(&self, request: Request<fleet::GetAccessRequest>) -> Answer<fleet::GetAccessResponse> {
         let (entry, pin) = self.revision(request.metadata(), request.get_ref().revision.clone()).await?;
         let mut answer = fleet::GetAccessResponse::default();
-        if let Some(node) = self.node_of(request.metadata(), &request.get_ref().node).await?
+        if let Some(node) = self.deferring_node(request.metadata(), &request.get_ref().node).await?
             && !self.engine.may_read_origin(&node, &entry, pin).await
         {
             tracing::warn!(model = %entry.shown().model.key, %node, "no credentials for a node that does not read the origin");

@@ -10,7 +10,7 @@ use tokio::sync::Mutex;
 
 use super::Node;
 
-/// Below the probes' own timeout, so that a pod's events have the cause.
+/// Below the liveness probe's own timeout, so that a pod's events have the cause.
 const ANSWER_WITHIN: Duration = Duration::from_secs(4);
 
 pub fn handler(node: &Arc<Node>) -> MethodRouter {

@@ -48,7 +48,7 @@ impl Pod {
     }
 
     /// As the daemon's user, who owns the models' files.
-    pub fn as_owner(mut self) -> Self {
+    pub fn with_owners_user(mut self) -> Self {
         self.0["spec"]["securityContext"]["runAsUser"] = json!(65532);
         self
     }

@@ -15,7 +15,7 @@ fn assert_cannot_write(lab: &Lab, pod: &str, container: &str) {
 }
 
 fn writing(name: &str, claim: &str) -> Pod {
-    Pod::new(name).as_owner().claiming(claim, "current")
+    Pod::new(name).with_owners_user().claiming(claim, "current")
 }
 
 /// Only a sidecar, named `side`, mounts the claim.
@@ -46,7 +46,7 @@ fn add_ephemeral_container(lab: &Lab, pod: &str, name: &str) -> Ran {
 #[test]
 fn the_webhook_makes_every_mount_read_only_and_without_it_the_api_server_refuses_the_pod() {
     let lab = turn();
-    lab.create(writing("early", "guarded.h100"));
+    assert_says(&lab.create(writing("early", "guarded.h100")), &["mounted read-only"]);
     let model = lab.cache("guarded", MIB + 90, &["h100"]);
     lab.create(writing_in_init_container("init", "guarded.h100"));
     lab.create(read_only_by_mount("debugged", "guarded.h100"));
@@ -111,12 +111,28 @@ fn try_out(lab: &Lab, pod: Pod) -> Ran {
 #[test]
 fn a_pod_that_came_before_its_group_holds_back_its_own_claim_alone() {
     let lab = turn();
-    lab.create(writing("squatter", "awaited.later"));
+    // Its tenant makes a claim that looks like ours, and is bound to another volume.
+    let spec = json!({ "accessModes": ["ReadWriteOnce"], "storageClassName": "theirs" });
+    let (mut volume, mut claim) = (spec.clone(), spec);
+    (volume["capacity"], volume["hostPath"]) = (json!({ "storage": "1" }), json!({ "path": "/srv/theirs" }));
+    claim["resources"] = json!({ "requests": { "storage": "1" } });
+    let labels = json!({ "app.kubernetes.io/managed-by": "modelcache", "app.kubernetes.io/component": "model", "modelcache.dev/group": "later" });
+    for (kind, metadata, spec) in [
+        ("PersistentVolume", json!({ "name": "theirs" }), volume),
+        ("PersistentVolumeClaim", json!({ "name": "awaited.later", "labels": labels }), claim),
+    ] {
+        lab.try_apply(json!({ "apiVersion": "v1", "kind": kind, "metadata": metadata, "spec": spec })).succeeds();
+    }
+    eventually("it is bound", || lab.get("pvc awaited.later")["status"]["phase"] == "Bound");
+    lab.create(writing("squatter", "awaited.later").on("no-node"));
     lab.group("later", &["node2"], json!({}));
     let model = lab.cache("awaited", MIB + 91, &["later"]);
     lab.cache("other", MIB + 92, &["later"]);
     assert_says(&lab.await_condition("cmodel awaited", "Degraded=True/WritableMount"), &["delete default/squatter"]);
     eventually("the other has its claim", || lab.get("cmodel other")["status"]["claims"] == json!(["other.later"]));
+    assert!(lab.get("pv modelcache.default.awaited.later").is_null());
+    lab.sh("kubectl delete pvc/awaited.later pv/theirs");
+    lab.await_renewals(2);
     assert!(lab.get("pvc awaited.later").is_null());
 
     lab.sh("kubectl delete pod squatter");

@@ -94,14 +94,15 @@ fn a_rollout_that_does_not_parse_stalls_its_model_and_is_left_alone() {
     lab.sandbox.model("lab/frozen", MIB + 74);
     let stored = || text(&lab.get("cmodel frozen")["status"]["rollout"]).to_owned();
     let manifests = || lab.items("configmaps -n modelcache -l modelcache.dev/pin").len();
-    let store =
-        |rollout: &str| lab.patch("cmodel frozen --subresource status", json!({ "status": { "rollout": rollout } }));
+    let store = |rollout: Option<&str>| {
+        lab.patch("cmodel frozen --subresource status", json!({ "status": { "rollout": rollout } }))
+    };
     let (whole, requests) = (stored(), lab.sandbox.origin.requests().len());
     eventually("only its pin and seal are stored", || manifests() == 2);
 
     let of_later_release = whole.replace("\"Verified\"", "\"Signed\"");
     lab.scale(0);
-    store(&of_later_release);
+    store(Some(&of_later_release));
     lab.scale(2);
     assert_says(&lab.await_condition("cmodel frozen", "Stalled=True/RolloutUnreadable"), &["status.rollout", "Signed"]);
     lab.create(Pod::new("meanwhile").claiming("frozen.h100", "current"));
@@ -111,7 +112,11 @@ fn a_rollout_that_does_not_parse_stalls_its_model_and_is_left_alone() {
     assert_eq!(lab.lookup("node1", "frozen")["commit"], model.commit);
     assert_eq!((stored(), manifests()), (of_later_release, 2));
 
-    store(&whole);
+    store(None);
+    eventually("a missing one stalls it too", || {
+        lab.await_condition("cmodel frozen", "Stalled=True/RolloutUnreadable").contains("missing")
+    });
+    store(Some(&whole));
     lab.await_condition("cmodel frozen", "Ready=True/Cached");
     model.assert_in(current("node1", "h100", "frozen"));
     assert_eq!(lab.sandbox.origin.requests().len(), requests);

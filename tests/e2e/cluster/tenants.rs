@@ -109,9 +109,12 @@ fn whoever_calls_the_webhook_learns_no_name_or_source_and_cannot_stop_it() {
 
     let mut misshapen = Pod::new("p").labelled("hidden-name").0;
     misshapen["spec"] = json!({ "containers": [1], "volumes": "x", "affinity": [] });
+    assert_says(&call(path, "default", &misshapen), &["no pod"]);
+    assert_says(&call("/read-only", "default", &misshapen), &[r#""allowed":true"#]);
+    let swollen = json!({ "spec": { "containers": vec![json!({}); 1_000_000] } });
     for path in [path, "/read-only"] {
-        assert_says(&call(path, "default", &misshapen), &["no pod"]);
-        assert_says(&call(path, "../secrets", &Pod::new("p").0), &["namespace"]);
+        assert_says(&call(path, "default", &swollen), &["make its spec smaller"]);
+        assert_says(&call(path, "../secrets", &Pod::new("p").0), &["not a valid name"]);
     }
     assert_eq!(restarts(), before);
 }

@@ -80,7 +80,7 @@ fn an_upgrade_and_a_rollback_fetch_nothing_change_no_revision_and_disturb_no_pod
     lab.group("pinned", &["node2"], json!({ "daemon": { "image": OLD } }));
     let mut running = Running { lab: &lab, models: Vec::new() };
     running.add("mixed-old");
-    lab.create(Pod::new("writer").as_owner().claiming("mixed-old.h100", "current"));
+    lab.create(Pod::new("writer").with_owners_user().claiming("mixed-old.h100", "current"));
     lab.await_running("writer");
     lab.exec("writer", "touch /model/new && rm /model/new").succeeds();
 

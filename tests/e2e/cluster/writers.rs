@@ -232,3 +232,27 @@ fn a_node_lost_mid_job_leaves_no_orphan_and_the_job_runs_elsewhere() {
     assert_eq!(files_in(&current("node2", "moves", "moves")), ["whole"]);
     lab.await_no_run("moves", &["node2"]);
 }
+
+#[test]
+fn a_writer_goes_on_while_its_models_rollout_cannot_be_read() {
+    let lab = turn();
+    lab.writer("patient", "echo early > w; until [ -e /tmp/go ]; do sleep 0.1; done", json!({}));
+    lab.written("paused", "patient", "h100");
+    let name = text(&lab.await_running_writer()["metadata"]["name"]).to_owned();
+    lab.await_condition("cmodel paused", "Ready=False/Writing");
+    let store =
+        |rollout: &str| lab.patch("cmodel paused --subresource status", json!({ "status": { "rollout": rollout } }));
+    lab.scale(0);
+    let whole = text(&lab.get("cmodel paused")["status"]["rollout"]).to_owned();
+    store(&whole.replace("\"stage\":\"", "\"stage\":\"Later"));
+    lab.scale(2);
+    lab.await_condition("cmodel paused", "Stalled=True/RolloutUnreadable");
+    lab.await_condition("cnode node1", "Ready=True/Connected");
+    lab.await_renewals(3);
+
+    store(&whole);
+    assert_eq!(lab.await_running_writer()["metadata"]["name"], name);
+    lab.sh(&format!("kubectl -n modelcache-init exec {name} -- touch /tmp/go || true"));
+    lab.await_condition("cmodel paused", "Ready=True/Cached");
+    assert_eq!(std::fs::read(current("node1", "h100", "paused").join("w")).unwrap(), b"early\n");
+}

@@ -131,7 +131,7 @@ impl<'a> Claims<'a> {
         // A volume's path cannot change, and it goes only after its claim.
         let is_outdated = volume.is_some_and(|it| is_deleted(it) || path_of(it) != Some(&storage.path));
         if !is_outdated && !claim.is_some_and(|it| is_deleted(it) || phase(it) == Some("Lost")) {
-            let is_bound = claim.and_then(phase) == Some("Bound");
+            let is_bound = claim.is_some_and(|it| phase(it) == Some("Bound") && is_on_its_own_volume(it));
             if !is_bound && !self.may_open(storage, plan) {
                 return false;
             }

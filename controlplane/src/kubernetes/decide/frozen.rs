@@ -1,6 +1,6 @@
-//! The status of a model whose stored rollout cannot be read.
+//! The status and the writers of a model whose stored rollout cannot be read.
 
-use kube::api::ApiResource;
+use kube::{ResourceExt, api::ApiResource};
 use serde_json::json;
 
 use super::{Change, Step, Target, World};
@@ -12,9 +12,16 @@ use crate::{
             model::{AnyModel, CachedModel, ClusterCachedModel},
             read_conditions, write_conditions,
         },
+        watches::Snapshot,
     },
     model::{Model, Status, Unreadable},
 };
+
+/// The ids of the runs that the rollout's text names. Their Jobs go on, and what they write waits for the model.
+pub fn runs(object: AnyModel, cluster: &Snapshot) -> Vec<String> {
+    let Some(rollout) = object.status.and_then(|status| status.rollout.as_ref()) else { return Vec::new() };
+    cluster.job_claims.iter().map(|claim| claim.name_any()).filter(|id| rollout.mentions(id)).collect()
+}
 
 /// Writes the conditions, and leaves all else as the last writer left it. `None` once they are written.
 pub fn status_step(object: AnyModel, model: &Model, unreadable: &Unreadable, world: &World) -> Option<Step> {

@@ -252,12 +252,15 @@ impl AnyModel<'_> {
 
     pub fn unreadable(self) -> Option<Unreadable> {
         let status = self.status?;
-        let cause = status.rollout.as_ref()?.flaw(status.revision.as_ref())?;
+        let cause = match &status.rollout {
+            Some(rollout) => rollout.flaw(status.revision.as_ref())?,
+            None => format!("it is missing, though the revision {} serves", status.revision.as_ref()?),
+        };
         let revisions = status.revision.iter().chain(&status.target_revision).chain(&status.earlier_revisions);
         Some(Unreadable::new("status.rollout", &cause, revisions.cloned().collect()))
     }
 
-    /// Its rollout is empty if it is [unreadable](Self::unreadable), and nothing may be resolved or stored then.
+    /// If the rollout is [unreadable](Self::unreadable), nothing may be resolved or stored on the strength of this.
     pub fn stored_status(self) -> Status {
         let status = self.status.cloned().unwrap_or_default();
         let nodes = status.nodes.unwrap_or_default();

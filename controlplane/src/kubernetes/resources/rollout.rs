@@ -33,9 +33,9 @@ impl StoredRollout {
         serde_json::from_str(&self.json).ok()
     }
 
-    /// `pin` may be the start of one.
-    pub fn mentions(&self, pin: &str) -> bool {
-        self.json.contains(pin)
+    /// `id` is that of a run, or a pin or its start.
+    pub fn mentions(&self, id: &str) -> bool {
+        self.json.contains(id)
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod choice;
 mod inject;
+mod limits;
 mod pod;
 mod read_only;
 #[cfg(test)]
@@ -15,7 +16,9 @@ use std::sync::Arc;
 
 use axum::{
     Json, Router,
+    body::Bytes,
     extract::{DefaultBodyLimit, State},
+    http::StatusCode,
     routing::post,
 };
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -26,17 +29,13 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
+use self::limits::{MAX_REVIEW_BYTES, TOTAL_WEIGHT};
 use super::{Settings, names::WEBHOOK_PATH};
-
-/// The API server takes objects of 3 MiB.
-const MAX_REVIEW_BYTES: usize = 4 << 20;
-/// Each reads the API server under our name, as the Lease does.
-const REVIEWS_AT_ONCE: usize = 32;
 
 struct Webhook {
     client: Client,
     settings: Settings,
-    slots: Semaphore,
+    capacity: Semaphore,
 }
 
 #[derive(Deserialize)]
@@ -62,20 +61,21 @@ struct Admission {
     warnings: Vec<String>,
 }
 
+#[derive(Clone, Copy)]
+enum Task {
+    Inject,
+    MakeReadOnly,
+}
+
 pub fn routes(client: Client, settings: Settings) -> Router {
-    let inject = post(async |State(it): State<Arc<Webhook>>, Json(Review { request })| {
-        it.answer(&request, it.inject(&request)).await
-    });
-    let make_read_only = post(async |State(it): State<Arc<Webhook>>, Json(Review { request })| {
-        it.answer(&request, it.make_read_only(&request)).await
-    });
+    let handler = |task| post(async move |State(it): State<Arc<Webhook>>, body: Bytes| it.review(&body, task).await);
     Router::new()
-        .route(WEBHOOK_PATH, inject.clone())
+        .route(WEBHOOK_PATH, handler(Task::Inject))
         // Release 0.1.0 gave the API server a longer path.
-        .route(&format!("{WEBHOOK_PATH}/{{any}}"), inject)
-        .route("/read-only", make_read_only)
+        .route(&format!("{WEBHOOK_PATH}/{{any}}"), handler(Task::Inject))
+        .route("/read-only", handler(Task::MakeReadOnly))
         .layer(DefaultBodyLimit::max(MAX_REVIEW_BYTES))
-        .with_state(Arc::new(Webhook { client, settings, slots: Semaphore::new(REVIEWS_AT_ONCE) }))
+        .with_state(Arc::new(Webhook { client, settings, capacity: Semaphore::new(TOTAL_WEIGHT as usize) }))
 }
 
 /// Editing JSON of another shape would panic.
@@ -84,26 +84,39 @@ fn check_shape(pod: &Value) -> Result<()> {
 }
 
 impl Webhook {
-    async fn answer(&self, request: &Request, admitting: impl Future<Output = Result<Admission>>) -> Json<Value> {
-        let outcome = async {
-            if request.namespace.as_str() == self.settings.init_namespace {
-                return Ok(Admission::default());
-            }
-            check_shape(&request.object)?;
-            let _slot = self.slots.acquire().await;
-            admitting.await
-        };
-        let mut response = match outcome.await {
-            Ok(Admission { patch, warnings }) => {
-                let patch = BASE64_STANDARD.encode(Value::from(patch).to_string());
-                json!({ "allowed": true, "patchType": "JSONPatch", "patch": patch, "warnings": warnings })
-            }
-            Err(problem) => {
-                let code = if problem.reason.is_transient() { 503 } else { 400 };
-                json!({ "allowed": false, "status": { "code": code, "message": problem.message } })
-            }
-        };
-        response["uid"] = json!(request.uid);
-        Json(json!({ "apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response }))
+    async fn review(&self, body: &[u8], task: Task) -> Result<Json<Value>, (StatusCode, String)> {
+        let weight = limits::weight(body).map_err(|problem| (StatusCode::PAYLOAD_TOO_LARGE, problem.message))?;
+        let _share = self.capacity.acquire_many(weight).await;
+        let Review { request } = serde_json::from_slice(body)
+            .map_err(|error| (StatusCode::BAD_REQUEST, format!("this is no review: {error}")))?;
+        Ok(Json(response(&request.uid, self.admit(&request, task).await)))
     }
+
+    async fn admit(&self, request: &Request, task: Task) -> Result<Admission> {
+        if request.namespace.as_str() == self.settings.init_namespace {
+            return Ok(Admission::default());
+        }
+        match task {
+            Task::Inject => {
+                check_shape(&request.object)?;
+                self.inject(request).await
+            }
+            Task::MakeReadOnly => self.make_read_only(request).await,
+        }
+    }
+}
+
+fn response(uid: &str, outcome: Result<Admission>) -> Value {
+    let mut response = match outcome {
+        Ok(Admission { patch, warnings }) => {
+            let patch = BASE64_STANDARD.encode(Value::from(patch).to_string());
+            json!({ "allowed": true, "patchType": "JSONPatch", "patch": patch, "warnings": warnings })
+        }
+        Err(problem) => {
+            let code = if problem.reason.is_transient() { 503 } else { 400 };
+            json!({ "allowed": false, "status": { "code": code, "message": problem.message } })
+        }
+    };
+    response["uid"] = json!(uid);
+    json!({ "apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response })
 }

@@ -12,6 +12,7 @@ use crate::kubernetes::names::{WAIT_CONTAINER, warm_label};
 const CLAIMS: &str = "/modelcache/claims";
 const HUB_CACHE: &str = "/modelcache/hub";
 const HUB_VOLUME: &str = "modelcache-hub";
+const MAX_MOUNTS: usize = 4096;
 
 pub fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
@@ -135,6 +136,10 @@ pub fn inject(spec: &Value, wishes: &Wishes, mounts: &[Mount], image: &str) -> R
         .flat_map(|kind| items(&spec[kind]))
         .filter_map(|it| it["name"].as_str())
         .collect();
+    if (items(&spec["initContainers"]).len() + items(&spec["containers"]).len()) * mounts.len() > MAX_MOUNTS {
+        let message = format!("the pod's containers times its models are more than {MAX_MOUNTS}; split the pod");
+        return Err(Problem::invalid(message));
+    }
     if let Some(unknown) = wishes.containers.iter().find(|name| !names.contains(&name.as_str())) {
         return Err(Problem::invalid(format!(
             "{CONTAINERS}: the pod has no container {}; name some of {}",

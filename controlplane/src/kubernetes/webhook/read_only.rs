@@ -32,13 +32,13 @@ impl Webhook {
                 Err(problem) => tracing::warn!("a pod's claim is not made read-only: {problem}"),
             }
         }
-        Ok(Admission {
-            patch: patch(&request.object["spec"], &request.old_object["spec"], &ours),
-            warnings: Vec::new(),
-        })
+        let warning =
+            |claim| format!("the claim {claim} is mounted read-only, since its name is that of a model's claim");
+        let patch = patch(&request.object["spec"], &request.old_object["spec"], &ours);
+        Ok(Admission { patch, warnings: ours.iter().map(warning).collect() })
     }
 
-    /// A claim that is still to be made counts if its group exists. Someone else's claim is never changed in silence.
+    /// A claim that is still to be made counts if its group exists. One that is someone else's does not.
     async fn is_of_a_model(&self, request: &Request, claim: &str) -> Result<bool> {
         let groups = Api::<CacheNodeGroup>::all(self.client.clone());
         if api::call("read the group", groups.get_metadata_opt(names::group_in(claim))).await?.is_none() {

@@ -168,3 +168,17 @@ fn a_spec_of_any_shape_is_refused_or_edited_without_a_panic() {
     }
     assert!(refused > 50, "{refused}");
 }
+
+#[test]
+fn a_review_cannot_grow_without_bound() {
+    let pod = |containers: usize| json!({ "containers": vec![json!({ "name": "c" }); containers] });
+    let models = |count: usize| (0..count).map(|index| format!("a:/m{index} ")).collect::<String>();
+    let refusal = |annotations, spec| admit(annotations, &spec).unwrap_err().message;
+    assert!(admit(json!({ wishes::MODELS: models(64) }), &pod(64)).is_ok());
+    assert!(refusal(json!({ wishes::MODELS: models(64) }), pod(65)).contains("split the pod"));
+    assert!(refusal(json!({ wishes::MODELS: models(65) }), pod(1)).contains("1 to 64"));
+    assert!(refusal(json!({ wishes::MODELS: "a", wishes::CONTAINERS: "c ".repeat(257) }), pod(1)).contains("at most"));
+
+    let weight = |containers| limits::weight(pod(containers).to_string().as_bytes());
+    assert!(weight(1).unwrap() < weight(20_000).unwrap() && weight(30_000).is_err());
+}

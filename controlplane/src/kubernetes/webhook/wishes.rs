@@ -10,6 +10,7 @@ pub const CONTAINERS: &str = "modelcache.dev/containers";
 const MOUNT_PATH: &str = "modelcache.dev/mount-path";
 const HUB_CACHE: &str = "modelcache.dev/hub-cache";
 const MAX_MODELS: usize = 64;
+const MAX_CONTAINERS: usize = 256;
 
 pub struct Wishes {
     pub models: Vec<Wish>,
@@ -66,18 +67,24 @@ impl Wishes {
         let text = |name: &str| annotations[name].as_str().map(str::trim).filter(|text| !text.is_empty());
         let about = |name: &'static str| move |problem: Problem| problem.about(name);
         let parent = folder(text(MOUNT_PATH).unwrap_or("/mnt/models")).map_err(about(MOUNT_PATH))?;
-        let models = items(text(MODELS).unwrap_or_default()).map(|item| Wish::parse(item, &parent));
+        let models =
+            items(text(MODELS).unwrap_or_default()).take(MAX_MODELS + 1).map(|item| Wish::parse(item, &parent));
         let models = models.collect::<Result<Vec<_>>>().and_then(apart).map_err(about(MODELS))?;
         let has_hub_cache = match text(HUB_CACHE).map(str::to_ascii_lowercase).as_deref() {
             None | Some("true") => true,
             Some("false") => false,
             Some(_) => return Err(Problem::invalid(format!("{HUB_CACHE}: write \"true\" or \"false\""))),
         };
+        let containers = items(text(CONTAINERS).unwrap_or_default()).take(MAX_CONTAINERS + 1);
+        let containers: Vec<_> = containers.map(String::from).collect();
+        if containers.len() > MAX_CONTAINERS {
+            return Err(Problem::invalid(format!("{CONTAINERS}: name at most {MAX_CONTAINERS}")));
+        }
         let group = crate::kubernetes::names::GROUP;
         Ok(Self {
             models,
             group: text(group).map(str::parse).transpose().map_err(about(group))?,
-            containers: items(text(CONTAINERS).unwrap_or_default()).map(String::from).collect(),
+            containers,
             has_hub_cache,
         })
     }
