@@ -250,8 +250,8 @@ impl Reconciler {
                 continue;
             }
             if model.spec.writer.is_some() {
-                let shown =
-                    self.engine.entry(&key).ok().map(|entry| entry.shown()).filter(|it| it.model.uid == model.uid);
+                let shown = self.engine.entry(&key).ok().map(|entry| entry.shown());
+                let shown = shown.filter(|it| it.model.uid == model.uid && !it.assignment.is_frozen);
                 let run = shown.map_or_else(|| object.stored_status().rollout.run, |it| it.status.rollout.run.clone());
                 let case = Case { model: &model, run: run.as_ref(), secret: self.secrets.of(&model) };
                 placement.writer = Some(case.facts(refusal(Purpose::Run), world));
