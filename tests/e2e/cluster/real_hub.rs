@@ -10,10 +10,10 @@ fn a_pod_reads_a_real_model_as_hf_downloads_it() {
     let own_proxy = outside.site().proxy();
     let proxy = outside.variables.get("HTTPS_PROXY").unwrap_or(&own_proxy.url).trim_end_matches('/');
     let (login, address) = proxy.split_at(proxy.rfind(['@', '/']).unwrap() + 1);
-    let wire = Wire::on(listen_at_origin(8888));
+    let wire = Wire::on(listen_at_origin(8100));
     wire.lead_to(Some(address));
     let authorities = outside.variables.get("SSL_CERT_FILE").map(|file| format!("--set-file extraCAs.pem={file}"));
-    let _usual = lab.afterwards(&format!("helm rollback modelcache -n modelcache --wait; until test $(kubectl get {REPLICAS} -o name | wc -l) = 2; do sleep 1; done"));
+    let usual = lab.afterwards("helm rollback modelcache -n modelcache --wait");
     lab.helm_install(&format!(
         "--set hub.endpoint= --set proxy.https={login}{} {}",
         wire.address,
@@ -32,4 +32,9 @@ fn a_pod_reads_a_real_model_as_hf_downloads_it() {
     let expected = outside.spawn_program("sh", &["-c", &digests(&reference)]).finish().succeeds().stdout;
     assert_says(&expected, &["model.safetensors"]);
     assert_eq!(lab.exec("reader", &digests("/mnt/models/minilm")).succeeds().stdout, expected);
+
+    drop(usual);
+    lab.await_replicas(2);
+    eventually("the daemon is as it was", || !lab.daemon_pod("node1").to_string().contains("HTTPS_PROXY"));
+    lab.await_condition("cng h100", "Ready=True/Running");
 }
