@@ -230,8 +230,9 @@ impl Reconciler {
         // Before any model goes, so that no daemon hears of that without hearing who still has it mounted.
         self.engine.set_in_use(usage.by_node.clone());
         let surroundings = Surroundings { cluster, vacancies: vacancies(cluster, fleet), init_namespace };
-        let (mut claims, mut present, mut needs) =
-            (Claims::new(cluster, usage, &self.pod_checks.checked), HashSet::new(), Needs::default());
+        let mut claims = Claims::new(cluster, usage, &self.pod_checks.checked);
+        let mut present = HashSet::new();
+        let mut needs = Needs::default();
         for object in cluster.all_models().filter(|object| object.metadata.deletion_timestamp.is_none()) {
             // The definitions admit only names that parse.
             let Ok(model) = object.model() else { continue };

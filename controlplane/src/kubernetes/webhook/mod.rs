@@ -1,7 +1,7 @@
 //! The two admission webhooks for pods.
 //!
 //! The API server shows no proof of who it is, so any pod can call these, for any namespace. A request is therefore
-//! checked like a stranger's, and an answer has nothing beyond what the pod's own spec will show.
+//! checked like a stranger's, and an answer has no list of models, no source and no status message.
 
 mod choice;
 mod inject;
