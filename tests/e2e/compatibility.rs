@@ -132,7 +132,7 @@ fn no_resource_field_is_lost() {
     assert_none_is_lost(&sample, |build| {
         let mut found = Names::new();
         for file in files_in(&Path::new(&build.source).join("charts/modelcache/crds")) {
-            let spec = build.yaml(&format!("charts/modelcache/crds/{file}"))["spec"].take();
+            let spec = build.yaml(&format!("charts/modelcache/crds/{file}"))["spec"].clone();
             found.extend(items(&spec["names"]["shortNames"]).map(|name| text(name).into()));
             for version in items(&spec["versions"]).filter(|it| it["served"] == true) {
                 let kind = format!("{}/{}", text(&spec["names"]["kind"]), text(&version["name"]));

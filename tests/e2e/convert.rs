@@ -7,7 +7,7 @@ pub const SAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/e2e/kser
 #[test]
 fn each_kind_is_converted_and_what_is_lost_is_named() {
     let ran = Sandbox::new().run(&["convert", SAMPLE, "--output", "json"]).succeeds();
-    let items = ran.json()["items"].take();
+    let items = ran.json()["items"].clone();
     assert_eq!(items[0]["spec"]["storage"], json!({ "limit": "1.7T", "local": { "path": "/srv/models/modelcache" } }));
     assert_says(
         &items[0]["spec"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"].to_string(),

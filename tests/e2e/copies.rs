@@ -3,7 +3,7 @@
 use crate::harness::*;
 
 fn holders(control_plane: &Server) -> Value {
-    control_plane.model("m")["status"]["holders"].take()
+    control_plane.model("m")["status"]["holders"].clone()
 }
 
 #[test]

@@ -29,7 +29,7 @@ fn a_model_is_ready_only_when_its_whole_group_has_it() {
     [&a, &b].iter().for_each(|daemon| model.assert_in(daemon.hit(json!({ "source": "o/m" }))));
     model.assert_in(sandbox.path("b/models/default/m/current"));
     assert_eq!(other.miss(json!({ "source": "o/m" })), "NotAssigned");
-    let nodes = control_plane.call("ControlPlane/ListNodes", json!({}))["nodes"].take();
+    let nodes = control_plane.call("ControlPlane/ListNodes", json!({}))["nodes"].clone();
     let states = [0, 1, 2].map(|node| (text(&nodes[node]["name"]), text(&nodes[node]["models"][0]["state"])));
     assert_eq!(states, [("a", "Ready"), ("b", "Ready"), ("c", "")]);
 }
@@ -51,7 +51,7 @@ fn a_late_node_gets_the_pinned_commit_and_only_a_refresh_moves_it() {
 
     let hold = sandbox.origin.hold(WEIGHTS, MIB as u64);
     let refresh = json!({ "name": "m", "refresh": true, "spec": { "source": "o/m", "nodeGroups": ["g"] } });
-    let status = control_plane.call("ControlPlane/AssignModel", refresh)["model"]["status"].take();
+    let status = control_plane.call("ControlPlane/AssignModel", refresh)["model"]["status"].clone();
     assert_ne!(status["revision"], status["targetRevision"]);
     eventually("the new revision is under way", || hold.waiting() > 0);
     assert_eq!(daemon.hit(json!({ "name": "m" })), old_folder);
@@ -164,7 +164,7 @@ fn unassigning_keeps_the_files_and_a_reused_name_never_shows_them() {
     let mut serve = sandbox.server(&["serve"]);
     serve.assign("m", "o/m", "default");
     let folder = serve.ensure(json!({ "name": "m" }));
-    let unassign = |serve: &Server| serve.call("ControlPlane/UnassignModel", json!({ "name": "m" }))["existed"].take();
+    let unassign = |serve: &Server| serve.call("ControlPlane/UnassignModel", json!({ "name": "m" }))["existed"].clone();
     assert_eq!([unassign(&serve), unassign(&serve)], [true, false]);
     eventually("it is a miss", || serve.lookup(json!({ "name": "m" }))["reason"] == "NotAssigned");
     model.assert_in(folder);
@@ -189,7 +189,7 @@ fn a_node_that_returns_empty_inherits_nothing_and_one_that_stays_away_is_forgott
     let [_a, mut b] = ["a", "b"].map(|node| sandbox.daemon_with(&control_plane, node, &unreachable));
     control_plane.assign("m", "o/m", "g");
     control_plane.wait("m", 2).succeeds();
-    let nodes = || control_plane.model("m")["status"]["nodes"].take();
+    let nodes = || control_plane.model("m")["status"]["nodes"].clone();
 
     b.process.kill();
     fs::remove_dir_all(sandbox.path("b")).unwrap();
@@ -253,7 +253,7 @@ fn a_source_as_it_is_shown_can_be_looked_up_and_never_replaces_the_real_one() {
     let sandbox = Sandbox::new();
     let serve = sandbox.server(&["serve"]);
     let url = sandbox.origin.put("w.bin", &Content::noise(1, 99)) + "?signature=1";
-    let shown = serve.assign("m", &url, "default")["spec"].take();
+    let shown = serve.assign("m", &url, "default")["spec"].clone();
     assert_eq!(serve.ensure(json!({ "source": shown["source"] })), serve.hit(json!({ "source": url })));
     serve.refuses("ControlPlane/AssignModel", json!({ "name": "m", "spec": shown }), &["give the real URL"]);
 }

@@ -43,7 +43,7 @@ fn metrics_count_what_happened_and_all_that_is_charted_or_documented_exists() {
     assert!(names(&(alerts + &dashboard)).difference(&names(&pages)).all(|it| it == "modelcache_deleted_objects"));
     assert_eq!(names(MANUAL), names(&(pages + " modelcache_deleted_objects")));
 
-    let panels = serde_json::from_str::<Value>(&dashboard).unwrap()["panels"].take();
+    let panels = serde_json::from_str::<Value>(&dashboard).unwrap()["panels"].clone();
     let queries = panels.as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap());
     let rules: Vec<_> =
         queries.enumerate().map(|(index, it)| json!({ "record": format!("r{index}"), "expr": it["expr"] })).collect();

@@ -52,7 +52,7 @@ fn a_follower_is_told_no_secret_even_if_it_asks() {
     assert!(heard.contains("w.bin") && !heard.contains("SECRET"), "{heard}");
 
     let desired = std::fs::read_to_string(private.sandbox.path("follower/desired.json")).unwrap();
-    let revision = control_plane.model("m")["status"]["revision"].take();
+    let revision = control_plane.model("m")["status"]["revision"].clone();
     let pin = &desired[desired.find(text(&revision)).unwrap()..][..64];
     let request = json!({ "node": "follower", "revision": { "namespace": "default", "name": "m", "pin": pin } });
     let method = "modelcache.internal.v1.Fleet/GetAccess";

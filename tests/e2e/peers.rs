@@ -58,7 +58,7 @@ fn cold_nodes_cost_one_copy_and_a_late_one_needs_no_origin() {
         assert!(nodes.iter().all(|node| is_whole(node.hit(by_name()))));
         assert_origin_sent_at_most(&sandbox, 1.05, size);
 
-        let status = control_plane.model("m")["status"].take();
+        let status = control_plane.model("m")["status"].clone();
         let [from_origin, from_peers] =
             ["originBytes", "peerBytes"].map(|it| text(&status[it]).parse::<u64>().unwrap());
         assert_eq!(from_origin, sandbox.origin.bytes_sent());

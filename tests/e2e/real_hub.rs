@@ -39,7 +39,7 @@ fn a_real_model_reaches_its_group_and_equals_what_hf_downloads() {
     control_plane
         .assign_spec("minilm", json!({ "source": format!("hf://{MODEL}"), "exclude": SPARE, "nodeGroups": ["gpu"] }));
     control_plane.wait("minilm", 2).succeeds();
-    let status = control_plane.model("minilm")["status"].take();
+    let status = control_plane.model("minilm")["status"].clone();
     assert_eq!(status["verification"], "Verified");
 
     let reference = download_with_hf(&sandbox, text(&status["commit"]));

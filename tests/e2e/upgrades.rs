@@ -34,7 +34,7 @@ impl Fleet<'_> {
         {
             self.servers[0].assign(&name, source, "default");
             self.servers[0].wait(&name, 2).succeeds();
-            let revision = self.servers[0].model(&name)["status"]["revision"].take();
+            let revision = self.servers[0].model(&name)["status"]["revision"].clone();
             self.models.push((name, revision, file, content));
         }
         let mut asked = sandbox.origin.requests().into_iter().filter(|it| it.path.contains(&signed));
@@ -49,7 +49,7 @@ impl Fleet<'_> {
         self.servers[index].start_again_as(program);
         let [control_plane, daemons @ ..] = &self.servers;
         eventually("both daemons are connected", || {
-            let nodes = control_plane.call("ControlPlane/ListNodes", json!({}))["nodes"].take();
+            let nodes = control_plane.call("ControlPlane/ListNodes", json!({}))["nodes"].clone();
             nodes[0]["connected"] == true && nodes[1]["connected"] == true
         });
         for (name, revision, file, content) in &self.models {

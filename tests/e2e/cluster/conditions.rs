@@ -51,7 +51,7 @@ fn an_unknown_closed_empty_or_overlapping_group() {
     lab.await_condition("cmodel early", "Ready=True/Cached");
     model.assert_in(current("node1", "h100", "early"));
 
-    let daemon = lab.daemon_pod("node1")["metadata"]["uid"].take();
+    let daemon = lab.daemon_pod("node1")["metadata"]["uid"].clone();
     lab.group("rival", &[], json!({ "nodeSelector": { "kubernetes.io/hostname": "node1" } }));
     assert_says(
         &lab.await_condition("cng rival", "Overlapping=True/SharedNodes"),
@@ -79,7 +79,7 @@ fn a_malformed_value_leaves_the_daemon_running_and_a_wrong_image_is_named() {
     set(json!({ "image": null }));
     lab.await_condition("cng typo", "Ready=True/Running");
 
-    let daemon = lab.daemon_pod("node2")["metadata"]["uid"].take();
+    let daemon = lab.daemon_pod("node2")["metadata"]["uid"].clone();
     set(json!({ "resources": { "requests": { "memory": "1GB" } } }));
     assert_says(
         &lab.await_condition("cng typo", "Stalled=True/InvalidSpec"),

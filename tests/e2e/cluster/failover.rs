@@ -25,7 +25,7 @@ fn every_replica_answers_and_killing_the_leader_mid_download_loses_nothing() {
     }
 
     // SIGKILL, so it cannot hand its Lease over.
-    let (old, steady) = (lab.leader(), lab.get("cmodel steady")["status"].take());
+    let (old, steady) = (lab.leader(), lab.get("cmodel steady")["status"].clone());
     lab.signal("node1", replicas.iter().find(|it| it["metadata"]["name"] == old).unwrap(), "KILL");
     lab.sh(&format!("kubectl -n modelcache delete pod {old} --force"));
     eventually("another replica leads", || ![old.as_str(), ""].contains(&lab.leader().as_str()));
@@ -54,7 +54,8 @@ fn an_upgrade_brings_the_definitions_and_fetches_nothing() {
     lab.helm_install("--set-string image.tag=2");
     assert_eq!(lab.get(definition)["spec"]["names"]["shortNames"], json!(["cmodel"]));
     eventually("the daemon is upgraded", || {
-        let container = lab.daemon_pod("node1")["status"]["containerStatuses"][0].take();
+        // A new pod has no container status yet.
+        let container = &lab.daemon_pod("node1")["status"]["containerStatuses"][0];
         container["image"] == "lab.local/modelcache:2" && container["ready"] == true
     });
     lab.await_condition("cmodel upgraded", "Ready=True/Cached");

@@ -24,14 +24,14 @@ fn the_documented_model_reaches_its_group_and_no_other_node() {
     assert_eq!(files_in(&on_disk("node3", "/srv/other/blobs")), [""; 0]);
     assert_eq!(lab.lookup("node3", "smollm")["reason"], "NotAssigned");
 
-    let status = lab.get("cmodel smollm")["status"].take();
+    let status = lab.get("cmodel smollm")["status"].clone();
     assert_says(&printed, &["REVISION", text(&status["revision"]), "9.0 MiB", "2/2", "Cached"]);
     assert_eq!((text(&status["commit"]), text(&status["verification"])), (model.commit.as_str(), "Verified"));
     eventually("the node's record has it", || lab.get("cnode node2")["status"]["models"][0]["state"] == "Ready");
     let events = || lab.sh("kubectl events --for cachedmodel/smollm");
     eventually("each state was an event", || ["Resolved", "Fetching", "Cached"].iter().all(|it| events().contains(it)));
 
-    let pod = lab.daemon_pod("node2")["spec"].take();
+    let pod = lab.daemon_pod("node2")["spec"].clone();
     assert!(!pod.to_string().contains("hostPath"));
     assert_eq!(pod["volumes"][0]["persistentVolumeClaim"]["claimName"], "modelcache-h100");
     assert_eq!(

@@ -310,7 +310,7 @@ impl Lab {
     }
 
     pub fn service(&self, name: &str) -> String {
-        let spec = self.get(&format!("service -n modelcache {name}"))["spec"].take();
+        let spec = self.get(&format!("service -n modelcache {name}"))["spec"].clone();
         format!("{}:{}", text(&spec["clusterIP"]), spec["ports"][0]["port"])
     }
 

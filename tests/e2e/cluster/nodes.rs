@@ -49,7 +49,7 @@ fn a_tainted_node_works_with_the_longest_names_and_a_security_context_as_written
     lab.await_condition(&format!("cnode {node}"), "Ready=True/Connected");
     eventually("that was an event", || lab.sh(&format!("kubectl events --for cachenode/{node}")).contains("Connected"));
 
-    let pod = lab.daemon_pod("node3")["spec"].take();
+    let pod = lab.daemon_pod("node3")["spec"].clone();
     assert_eq!(pod["securityContext"], json!({ "runAsUser": 1234 }));
     let resources =
         json!({ "requests": { "cpu": "100m", "memory": "256Mi" }, "limits": { "cpu": "4", "memory": "700Mi" } });
@@ -91,7 +91,7 @@ fn nodes_that_come_later_get_the_pinned_commit_and_one_that_returns_empty_inheri
     model.assert_in(current("node4", "late", "late"));
 
     // While a dead node's pod holds a deleted claim, the living daemons are left running.
-    let living = lab.daemon_pod("node2")["metadata"]["uid"].take();
+    let living = lab.daemon_pod("node2")["metadata"]["uid"].clone();
     lab.lab(&["remove", "node4"]);
     lab.await_condition("cnode node4", "Ready=False/NodeNotReady");
     lab.sh("kubectl -n modelcache delete pvc modelcache-late --wait=false");

@@ -6,7 +6,7 @@ use super::lab::*;
 use crate::harness::*;
 
 fn uid(lab: &Lab, what: &str) -> Value {
-    lab.get(what)["metadata"]["uid"].take()
+    lab.get(what)["metadata"]["uid"].clone()
 }
 
 #[track_caller]

@@ -22,7 +22,7 @@ fn groups_share_one_copy_through_a_reader_that_is_cut_off_and_a_late_node_needs_
     lab.await_nodes("cmodel shared", 3, 3);
     lab.sandbox.origin.set_down(false);
     whole.assert_in(current("node3", "seed", "shared"));
-    let status = lab.get("cmodel shared")["status"].take();
+    let status = lab.get("cmodel shared")["status"].clone();
     assert_eq!([&status["originBytes"], &status["peerBytes"]].map(|it| it.as_u64().unwrap() >> 20), [50, 100]);
 
     let sent = lab.sandbox.origin.bytes_sent();
@@ -50,7 +50,7 @@ fn groups_share_one_copy_through_a_reader_that_is_cut_off_and_a_late_node_needs_
 
 impl Lab {
     fn peer_bytes(&self, node: &str, model: &str) -> u64 {
-        let models = self.get(&format!("cnode {}", node_name(node)))["status"]["models"].take();
+        let models = self.get(&format!("cnode {}", node_name(node)))["status"]["models"].clone();
         models.as_array().unwrap().iter().find(|it| it["name"] == model).unwrap()["peerBytes"].as_u64().unwrap()
     }
 }

@@ -36,7 +36,7 @@ fn read_only_by_mount(name: &str, claim: &str) -> Pod {
 }
 
 fn add_ephemeral_container(lab: &Lab, pod: &str, name: &str) -> Ran {
-    let mut container = Pod::new(pod).0["spec"]["containers"][0].take();
+    let mut container = Pod::new(pod).0["spec"]["containers"][0].clone();
     (container["name"], container["volumeMounts"]) = (json!(name), json!([{ "name": "model", "mountPath": "/whole" }]));
     container["command"] = json!(["sh", "-c", format!("chmod u+w /whole/current/{WEIGHTS}; echo tried")]);
     let patch = json!({ "spec": { "ephemeralContainers": [container] } });

@@ -92,7 +92,7 @@ fn whoever_calls_the_webhook_learns_no_name_or_source_and_cannot_stop_it() {
             .collect::<Vec<_>>()
     };
     let before = restarts();
-    let webhook = lab.get("mutatingwebhookconfiguration modelcache")["webhooks"][0].take();
+    let webhook = lab.get("mutatingwebhookconfiguration modelcache")["webhooks"][0].clone();
     let call = |path: &str, namespace: &str, pod: &Value| {
         let request = json!({ "uid": "1", "namespace": namespace, "operation": "CREATE", "object": pod });
         let review = lab.sandbox.write("review.json", json!({ "request": request }).to_string());

@@ -37,7 +37,7 @@ fn a_deleted_models_files_are_evicted_when_room_is_needed_but_never_under_a_pod(
 
     lab.patch("cng tight", json!({ "spec": { "storage": { "limit": "10Mi" } } }));
     lab.await_running("waiting");
-    let explained = || lab.plugin("why pod/waiting -o json").json()["models"][0].take();
+    let explained = || lab.plugin("why pod/waiting -o json").json()["models"][0].clone();
     eventually("why tells of the fetch", || {
         text(&explained()["cause"]).contains("had to fetch it: 3.0 MiB from the origin")
     });

@@ -71,7 +71,7 @@ fn one_confined_job_writes_a_made_up_scheme_for_all_nodes_and_a_pod_reads_it() {
     assert!(weights.size() == 5_000_000 && weights.is_in(&current("node3", "w", "made").join("link")));
     lab.await_running("app");
     assert_says(&lab.exec("app", "sha256sum /mnt/models/made/w.bin").stdout, &[weights.sha256()]);
-    let status = lab.get("cmodel made")["status"].take();
+    let status = lab.get("cmodel made")["status"].clone();
     assert_eq!((text(&status["verification"]), &status["files"]), ("Recorded", &json!(5)));
     assert!(status["peerBytes"].as_u64() > Some(5_000_000), "{status}");
     let asked = json!({ "source": source });
@@ -104,10 +104,10 @@ fn kserves_initializer_and_our_own_image_work_as_writers() {
          kubectl apply -f {}",
         lab.sandbox.write("writer.yaml", manifests)
     ));
-    let keys = lab.get("cachewriter kserve")["spec"]["secretKeys"].take();
+    let keys = lab.get("cachewriter kserve")["spec"]["secretKeys"].clone();
     let own = json!({ "allowedNamespaces": {}, "secretKeys": keys, "serviceAccountName": "fetcher" });
     lab.try_resource("CacheWriter", "own", own).succeeds();
-    let mut spec = lab.get("cmodel ranker -n search")["spec"].take();
+    let mut spec = lab.get("cmodel ranker -n search")["spec"].clone();
     (spec["writer"], spec["exclude"]) = (json!("own"), json!(["*.md"]));
     lab.cache_in("search", "own", spec);
     for (name, files) in [("ranker", &["notes.md", "w.bin"][..]), ("own", &["w.bin"])] {

@@ -104,12 +104,12 @@ impl Server<'_> {
 
     #[track_caller]
     pub fn assign_spec(&self, name: &str, spec: Value) -> Value {
-        self.call("ControlPlane/AssignModel", json!({ "name": name, "spec": spec }))["model"].take()
+        self.call("ControlPlane/AssignModel", json!({ "name": name, "spec": spec }))["model"].clone()
     }
 
     #[track_caller]
     pub fn model(&self, name: &str) -> Value {
-        self.call("ControlPlane/GetModel", json!({ "name": name }))["model"].take()
+        self.call("ControlPlane/GetModel", json!({ "name": name }))["model"].clone()
     }
 
     /// Waits until the model's condition reads like `Stalled=True/NoSpace`, and returns its message.
