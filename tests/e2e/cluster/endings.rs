@@ -33,9 +33,7 @@ fn the_collector_takes_what_lost_its_owner_unseen_and_spares_the_init_namespace_
            kubectl label --overwrite namespace modelcache-init {labels}"#
     ));
     let admits_unchanged = || {
-        let pod = Pod::new("modelcache-init/p").labelled("absent").0.to_string();
-        let admitted =
-            lab.sh(&format!("kubectl create --dry-run=server -o json -f {}", lab.sandbox.write("pod.json", pod)));
+        let admitted = lab.try_out(Pod::new("modelcache-init/p").labelled("absent")).succeeds().stdout;
         assert!(!admitted.contains("initContainers") && !admitted.contains("persistentVolumeClaim"));
     };
     admits_unchanged();
@@ -141,7 +139,6 @@ fn with_a_node_dead_everything_can_be_deleted_and_installing_again_fetches_nothi
 fn one_setting_purges_the_disks_at_a_groups_deletion_and_at_uninstall() {
     let lab = turn();
     lab.helm_install("--set purgeOnDelete=true");
-    lab.await_replicas(2);
     lab.group("purged", &["node2"], json!({}));
     lab.cache("purged", MIB + 63, &["purged", "h100"]);
     lab.await_nodes("cmodel purged", 2, 2);

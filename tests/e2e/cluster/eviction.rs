@@ -86,5 +86,4 @@ fn a_folder_stays_if_a_pod_has_just_mounted_it_or_the_api_server_does_not_answer
 
     eventually("it goes at last", || lab.plugin("gc --node node2").stdout.contains("freed 1.0 MiB"));
     assert!(!folder.exists());
-    lab.sh("kubectl -n modelcache rollout status deployment modelcache");
 }

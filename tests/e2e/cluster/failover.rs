@@ -61,7 +61,6 @@ fn an_upgrade_brings_the_definitions_and_fetches_nothing() {
     lab.await_condition("cmodel upgraded", "Ready=True/Cached");
     assert_eq!(lab.lookup("node1", "upgraded")["commit"], model.commit);
     assert_eq!(lab.sandbox.origin.requests().len(), requests);
-    lab.await_replicas(2);
 }
 
 #[test]

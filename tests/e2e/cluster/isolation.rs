@@ -55,5 +55,4 @@ fn odd_sub_paths_specs_and_metadata_stop_no_other_model() {
     }
     let shelf = std::fs::read_dir(on_disk("node1", "/srv/h100/models/odd/m")).unwrap();
     assert!(shelf.flatten().all(|it| !it.file_name().to_string_lossy().starts_with("first-")));
-    lab.sh("kubectl -n modelcache rollout status deployment modelcache");
 }

@@ -8,6 +8,7 @@ use std::{
 
 use nix::sched::{CloneFlags, setns};
 
+use super::pod::Pod;
 use crate::harness::*;
 
 pub const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/lab/lab");
@@ -24,7 +25,10 @@ pub struct Turn(MutexGuard<'static, Lab>);
 static LAB: LazyLock<Mutex<Lab>> = LazyLock::new(|| Mutex::new(Lab::install()));
 
 pub fn turn() -> Turn {
-    Turn(LAB.lock().unwrap_or_else(|poisoned| poisoned.into_inner()))
+    let turn = Turn(LAB.lock().unwrap_or_else(|poisoned| poisoned.into_inner()));
+    // The test before may have restarted the control plane.
+    turn.await_replicas(2);
+    turn
 }
 
 impl Deref for Turn {
@@ -141,6 +145,7 @@ impl Lab {
         );
         let ran = self.try_sh(&line).succeeds();
         assert!(!ran.stderr.contains("PodSecurity"), "{}", ran.stderr);
+        self.await_replicas(2);
         ran.stdout
     }
 
@@ -150,13 +155,25 @@ impl Lab {
 
     #[track_caller]
     pub fn scale(&self, replicas: usize) {
-        self.sh(&format!("kubectl -n modelcache scale deployment modelcache --replicas {replicas}; kubectl -n modelcache rollout status deployment modelcache"));
+        self.sh(&format!("kubectl -n modelcache scale deployment modelcache --replicas {replicas}"));
         self.await_replicas(replicas);
     }
 
+    /// Waits until exactly this many exist, and they are in service.
     #[track_caller]
     pub fn await_replicas(&self, count: usize) {
-        eventually("no other replica is left", || self.items(REPLICAS).len() == count);
+        let serves = |pod: &Value| {
+            pod["metadata"]["deletionTimestamp"].is_null() && pod["status"]["containerStatuses"][0]["ready"] == true
+        };
+        eventually(&format!("there are {count} replicas, all ready"), || {
+            let replicas = self.items(REPLICAS);
+            replicas.len() == count && replicas.iter().all(serves)
+        });
+        if count > 0 {
+            // The API server learns of a replica's address a moment after it is ready.
+            let pod = || Pod::new("probe").labelled("absent");
+            eventually("the webhook answers", || self.try_out(pod()).stderr.contains("has no model absent"));
+        }
     }
 
     pub fn leader(&self) -> String {

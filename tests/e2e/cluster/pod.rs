@@ -122,6 +122,12 @@ impl Lab {
         self.try_apply(pod.0).succeeds().stderr
     }
 
+    /// A dry run, which prints the pod as it would be stored.
+    pub fn try_out(&self, pod: Pod) -> Ran {
+        let file = self.sandbox.write("pod.json", pod.0.to_string());
+        self.try_sh(&format!("kubectl create --dry-run=server -o json -f {file}"))
+    }
+
     pub fn pod(&self, id: &str) -> Value {
         self.get(&format!("pod {}", named(id)))
     }

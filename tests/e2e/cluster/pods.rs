@@ -62,21 +62,17 @@ fn the_documented_pods_and_lookups_work_and_need_no_control_plane_or_origin() {
 
     let asker = from_docs("lookup volume", Pod::new("asker").on("node2").with_tools(&lab));
     lab.sandbox.origin.set_down(true);
-    lab.sh("kubectl -n modelcache scale deployment modelcache --replicas 0
-            kubectl -n modelcache wait --for delete pod -l app.kubernetes.io/component=control-plane --timeout 200s");
-    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-        lab.create(from_docs("claim", Pod::new("warm")));
-        lab.create(asker);
-        lab.try_apply(Pod::new("refused").labelled("smollm").0).fails(1, &["pods.modelcache.dev"]);
-        lab.assert_reads("warm", "/mnt/models", &model);
-        lab.await_running("asker");
-        let python = format!("python - <<'END'\n{}END", documented("lookup python"));
-        for script in [documented("lookup curl"), documented("lookup grpcurl"), python] {
-            assert_says(&lab.exec("asker", &script).succeeds().stdout, &["node2", "smollm.h100", &model.commit]);
-        }
-    }));
-    lab.sh("kubectl -n modelcache scale deployment modelcache --replicas 2; kubectl -n modelcache rollout status deployment modelcache");
-    outcome.unwrap();
+    lab.scale(0);
+    lab.create(from_docs("claim", Pod::new("warm")));
+    lab.create(asker);
+    lab.try_apply(Pod::new("refused").labelled("smollm").0).fails(1, &["pods.modelcache.dev"]);
+    lab.assert_reads("warm", "/mnt/models", &model);
+    lab.await_running("asker");
+    let python = format!("python - <<'END'\n{}END", documented("lookup python"));
+    for script in [documented("lookup curl"), documented("lookup grpcurl"), python] {
+        assert_says(&lab.exec("asker", &script).succeeds().stdout, &["node2", "smollm.h100", &model.commit]);
+    }
+    lab.scale(2);
 }
 
 #[test]

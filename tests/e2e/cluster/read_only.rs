@@ -63,7 +63,7 @@ fn the_webhook_makes_every_mount_read_only_and_without_it_the_api_server_refuses
     let ephemeral = json!({ "name": "model", "ephemeral": { "volumeClaimTemplate": { "spec": spec } } });
     let by_ephemeral =
         || Pod::new("guarded.a").mounting(ephemeral.clone(), json!({ "name": "model", "mountPath": "/m" }));
-    eventually("the policy knows the group", || try_out(&lab, by_ephemeral()).stderr.contains(REFUSAL[0]));
+    eventually("the policy knows the group", || lab.try_out(by_ephemeral()).stderr.contains(REFUSAL[0]));
 
     lab.scale(0);
     lab.patch(
@@ -82,12 +82,12 @@ fn the_webhook_makes_every_mount_read_only_and_without_it_the_api_server_refuses
         by_ephemeral(),
         twice,
     ] {
-        try_out(&lab, pod).fails(1, &REFUSAL);
+        lab.try_out(pod).fails(1, &REFUSAL);
     }
     add_ephemeral_container(&lab, "debugged", "second").fails(1, &REFUSAL);
 
     for claim in ["data", "data.v2", "data.h100.old"] {
-        try_out(&lab, writing("unrelated", claim)).succeeds();
+        lab.try_out(writing("unrelated", claim)).succeeds();
     }
     lab.create(writing("by-volume", "guarded.h100").read_only());
     lab.create(read_only_by_mount("by-mount", "guarded.h100"));
@@ -96,16 +96,8 @@ fn the_webhook_makes_every_mount_read_only_and_without_it_the_api_server_refuses
         assert_cannot_write(&lab, pod, "app");
     }
     lab.scale(2);
-    let admitted = try_out(&lab, writing("unrelated", "data.v2")).succeeds().json();
+    let admitted = lab.try_out(writing("unrelated", "data.v2")).succeeds().json();
     assert_eq!(admitted["spec"]["volumes"][1]["persistentVolumeClaim"], json!({ "claimName": "data.v2" }));
-}
-
-/// A dry run, which prints the pod as it would be stored.
-fn try_out(lab: &Lab, pod: Pod) -> Ran {
-    lab.try_sh(&format!(
-        "kubectl create --dry-run=server -o json -f {}",
-        lab.sandbox.write("pod.json", pod.0.to_string())
-    ))
 }
 
 #[test]

@@ -19,7 +19,6 @@ fn a_pod_reads_a_real_model_as_hf_downloads_it() {
         wire.address,
         authorities.unwrap_or_default()
     ));
-    lab.await_replicas(2);
 
     lab.group("real", &["node2"], json!({}));
     let spec = json!({ "source": format!("hf://{MODEL}"), "exclude": SPARE, "nodeGroups": ["real"] });
