@@ -91,10 +91,40 @@ fn a_daemon_on_a_full_or_read_only_disk_serves_hits_and_recovers() {
 
     disk.remount("rw");
     control_plane.await_condition("new", "Ready=True/Cached");
+    await_saved(&disk, "new");
     daemon.process.kill();
     drop(control_plane);
     daemon.start_again();
     new.assert_in(daemon.hit(json!({ "name": "new" })));
+}
+
+#[track_caller]
+fn await_saved(disk: &Disk, model: &str) {
+    let saved = || fs::read_to_string(format!("{}/desired.json", disk.cache())).unwrap_or_default();
+    eventually("the assignment is on disk", || saved().contains(&format!("o/{model}")));
+}
+
+#[test]
+fn assignments_that_the_disk_refused_are_saved_later_with_no_control_plane() {
+    let sandbox = Sandbox::new();
+    sandbox.model("o/m", MIB);
+    let disk = Disk::new(&sandbox, "16m");
+    let control_plane = sandbox.control_plane();
+    let mut daemon =
+        sandbox.server(&["daemon", "--control-plane", &control_plane.address, "--cache-dir", &disk.cache()]);
+    daemon.process.logged("connected to");
+
+    let filler = disk.fill();
+    control_plane.assign_spec("m", json!({ "source": "o/m", "nodeGroups": ["default"], "copies": 0 }));
+    eventually("it has heard of it", || daemon.miss(json!({ "name": "m" })) == "Standby");
+    daemon.process.logged("a restart would forget the latest assignments");
+    drop(control_plane);
+    fs::remove_file(filler).unwrap();
+    await_saved(&disk, "m");
+
+    daemon.process.kill();
+    daemon.start_again();
+    assert_eq!(daemon.miss(json!({ "name": "m" })), "Standby");
 }
 
 #[test]

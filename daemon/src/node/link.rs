@@ -116,10 +116,7 @@ impl Node {
             waiting.for_each(|(_, copy)| copy.wake.notify_one());
         }
         if desired.models != view.desired.models {
-            let to_save = desired.clone();
-            if let Err(problem) = self.with_store(move |store| store.save_desired(&to_save)).await {
-                tracing::warn!("a restart would forget the latest assignments: {problem}");
-            }
+            self.save_desired(desired.clone()).await;
             // First, so that a model that has just gone is not judged by older pods.
             self.in_use.send_replace(in_use.clone());
             self.adopt(desired).await;

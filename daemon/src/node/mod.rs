@@ -15,6 +15,7 @@ mod lookup;
 mod passport;
 mod progress;
 mod retire;
+mod saving;
 mod scrub;
 mod seeding;
 mod service;
@@ -35,7 +36,7 @@ use tokio::sync::{Mutex, Notify, Semaphore, watch};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use self::scrub::Scrubbing;
-use self::{bookings::Bookings, fleet::Fleet, passport::Passport, view::View};
+use self::{bookings::Bookings, fleet::Fleet, passport::Passport, saving::Unsaved, view::View};
 use crate::{
     Transfers, blocking,
     metrics::Metrics,
@@ -82,6 +83,8 @@ pub struct Node {
     /// The stored files that are being hashed because a peer doubts them.
     scrubbing: std::sync::Mutex<HashSet<Digest>>,
     passport: RwLock<Option<Arc<Passport>>>,
+    /// Held while one of its files is written, so that a retry never replaces a newer version.
+    unsaved: Mutex<Unsaved>,
     fleet: Fleet,
     transfers: Transfers,
     view: RwLock<Arc<View>>,
@@ -124,6 +127,7 @@ impl Node {
             seeding_slots: Arc::new(Semaphore::new(seeding::PIECES_AT_ONCE)),
             scrubbing: std::sync::Mutex::default(),
             passport: RwLock::default(),
+            unsaved: Mutex::default(),
             transfers,
             view: RwLock::default(),
             rearranging: Mutex::default(),
@@ -143,6 +147,7 @@ impl Node {
             node.adopt(desired).await;
         }
         node.tasks.spawn(node.clone().stay_connected());
+        node.in_background(node.clone().keep_saving());
         node.in_background(node.clone().keep_inspecting());
         node.in_background(node.clone().keep_scrubbing(settings.scrubbing));
         if node.is_in_cluster || node.evicts {

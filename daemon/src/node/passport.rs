@@ -14,7 +14,7 @@ use crate::peers::PeerTrust;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Stored {
+pub(super) struct Stored {
     version: String,
     certificate: String,
     key: String,
@@ -84,9 +84,7 @@ impl Node {
             token_keys: given.token_keys,
         };
         *self.passport.write().unwrap() = Some(stored.open()?);
-        if let Err(problem) = self.with_store(move |store| store.save_passport(&stored)).await {
-            tracing::warn!("a restart would need the control plane for a certificate: {problem}");
-        }
+        self.save_passport(stored).await;
         Ok(())
     }
 

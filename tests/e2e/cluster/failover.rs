@@ -75,6 +75,28 @@ fn a_restarted_daemon_answers_pods_with_no_control_plane() {
 }
 
 #[test]
+fn a_certificate_that_the_disk_refused_is_saved_later() {
+    let lab = turn();
+    // A file cannot be renamed over a folder.
+    let path = on_disk("node2", "/srv/refusing/passport.json");
+    lab.group("refusing", &["node2"], json!({}));
+    eventually("the daemon has its certificate", || path.is_file());
+    std::fs::remove_file(&path).unwrap();
+    std::fs::create_dir(&path).unwrap();
+    let daemon = || text(&lab.daemon_pod("node2")["metadata"]["name"]).to_owned();
+    lab.sh(&format!("kubectl -n modelcache delete pod {}", daemon()));
+    let log = || lab.try_sh(&format!("kubectl -n modelcache logs {}", daemon())).stdout;
+    eventually("it is refused", || log().contains("a restart would need the control plane for a certificate"));
+
+    lab.scale(0);
+    std::fs::remove_dir(&path).unwrap();
+    eventually("it is saved", || path.is_file());
+    lab.sh(&format!("kubectl -n modelcache delete pod {}", daemon()));
+    assert_eq!(lab.lookup("node2", "absent")["reason"], "NotAssigned");
+    lab.scale(2);
+}
+
+#[test]
 fn the_kubelet_restarts_a_daemon_that_answers_nothing() {
     let lab = turn();
     lab.group("hung", &["node2"], json!({}));
