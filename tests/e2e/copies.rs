@@ -41,13 +41,15 @@ fn with_no_copies_a_node_fetches_when_asked_and_ahead_of_its_queue() {
     let model = sandbox.model("o/m", 3 * MIB);
     let control_plane = sandbox.control_plane();
     let daemon = sandbox.daemon(&control_plane, "n", "g");
-    let _hold = sandbox.origin.hold("prefetch", 0);
+    let hold = sandbox.origin.hold("prefetch", 0);
     for index in 0..6 {
         control_plane.assign(
             &format!("p{index}"),
             &sandbox.origin.put(&format!("prefetch{index}"), &Content::noise(index, 99)),
             "g",
         );
+        // Four are fetched at once, and the last two queue.
+        eventually("it has its slot", || index >= 4 || hold.waiting() > index as usize);
     }
     control_plane.assign_spec("m", json!({ "source": "o/m", "nodeGroups": ["g"], "copies": 0 }));
     control_plane.await_condition("m", "Ready=True/OnDemand");

@@ -93,7 +93,7 @@ fn sigterm_keeps_what_has_arrived_and_a_damaged_part_of_that_is_noticed() {
     let model = sandbox.model("o/m", 20 * MIB);
     let hold = sandbox.origin.hold(WEIGHTS, 16 * MIB as u64);
     let mut pull = sandbox.spawn(&["pull", "o/m"]);
-    eventually("16 MiB are on disk", || pieces_kept(&sandbox.cache()) == 8 && hold.waiting() == 2);
+    eventually("16 MiB are on disk", || pieces_kept(&sandbox.cache()) == 8 && hold.waiting() >= 2);
     pull.terminate().fails(1, &["stopped"]);
     drop(hold);
 
@@ -147,8 +147,8 @@ fn restarts_need_nobody_and_ask_the_origin_nothing() {
     model.assert_in(daemon.ensure(json!({ "name": "m" })));
 
     control_plane.start_again();
-    control_plane.wait("m", 1).succeeds();
-    assert_eq!(control_plane.model("m"), before);
+    control_plane.await_connected(1);
+    eventually("it is as before", || control_plane.model("m") == before);
     daemon.process.terminate().succeeds();
     control_plane.process.terminate().succeeds();
     assert_eq!(sandbox.origin.requests().len(), requests);

@@ -62,6 +62,7 @@ fn a_late_node_gets_the_pinned_commit_and_only_a_refresh_moves_it() {
     eventually("current moves", || {
         new.weights.is_in(sandbox.path(&format!("a/models/default/m/current/{WEIGHTS}")).as_ref())
     });
+    eventually("lookups move", || daemon.hit(json!({ "name": "m" })) != old_folder);
     new.assert_in(daemon.hit(json!({ "name": "m" })));
     old.assert_in(old_folder);
 }

@@ -80,16 +80,16 @@ fn a_follower_that_loses_its_peer_and_the_control_plane_says_so_and_goes_on_late
     let hold = sandbox.origin.hold("model.safetensors", 2 * MIB as u64);
     let mut reader = sandbox.daemon(&control_plane, "reader", "default");
     eventually("it is held", || hold.waiting() > 0);
-    let follower = sandbox.daemon(&control_plane, "follower", "default");
+    let mut follower = sandbox.daemon(&control_plane, "follower", "default");
     eventually("it follows", || follower.metric("modelcache_received_bytes_total{source=\"peer\"}") >= 2 * MIB as u64);
 
     control_plane.process.kill();
     reader.process.kill();
     drop(hold);
+    // A lookup shows this message only until the next attempt fails.
+    follower.process.logged("the origin's credentials are needed");
     let lookup = || follower.lookup(json!({ "name": "m" }));
-    let miss =
-        eventually_some("it has failed", || Some(lookup()).filter(|it| it["reason"] == "ControlPlaneUnavailable"));
-    assert_says(text(&miss["message"]), &["the origin's credentials are needed"]);
+    eventually("it has failed", || lookup()["reason"] == "ControlPlaneUnavailable");
     control_plane.start_again();
     eventually("it is a hit", || lookup()["hit"] == true);
     private.model.assert_in(text(&lookup()["path"]));

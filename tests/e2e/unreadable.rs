@@ -72,6 +72,7 @@ fn a_stored_rollout_that_does_not_parse_stalls_its_model_and_is_left_alone() {
     fs::write(&path, whole).unwrap();
     let requests = sandbox.origin.requests().len();
     control_plane.start_again();
+    control_plane.await_connected(1);
     control_plane.wait("m", 1).succeeds();
     model.assert_in(daemon.hit(json!({ "name": "m" })));
     assert_eq!(sandbox.origin.requests().len(), requests);

@@ -48,10 +48,7 @@ impl Fleet<'_> {
         self.servers[index].process.terminate().succeeds();
         self.servers[index].start_again_as(program);
         let [control_plane, daemons @ ..] = &self.servers;
-        eventually("both daemons are connected", || {
-            let nodes = control_plane.call("ControlPlane/ListNodes", json!({}))["nodes"].clone();
-            nodes[0]["connected"] == true && nodes[1]["connected"] == true
-        });
+        control_plane.await_connected(2);
         for (name, revision, file, content) in &self.models {
             control_plane.wait(name, 2).succeeds();
             assert_eq!(&control_plane.model(name)["status"]["revision"], revision);
@@ -132,6 +129,7 @@ fn both_releases_keep_the_revision_of_a_rollout_that_has_unknown_fields() {
         status["rollout"]["serving"]["later"] = json!("Signed");
         fs::write(stored_status(&sandbox), status.to_string()).unwrap();
         control_plane.start_again_as(program);
+        control_plane.await_connected(1);
         control_plane.wait("m", 1).succeeds();
         model.assert_in(daemon.hit(json!({ "name": "m" })));
         assert_eq!(sandbox.origin.requests().len(), requests);

@@ -1,6 +1,6 @@
 //! Control planes and daemons, called through a real grpcurl that has no proto files.
 
-use super::{BINARY, Process, Ran, Sandbox, Value, eventually_some, json, text};
+use super::{BINARY, Process, Ran, Sandbox, Value, eventually, eventually_some, json, text};
 
 pub struct Server<'a> {
     sandbox: &'a Sandbox,
@@ -130,6 +130,15 @@ impl Server<'_> {
         self.sandbox.spawn_program("curl", &["-sf", &url]).finish().succeeds().stdout
     }
 
+    /// Until then, a restarted control plane may show a status that it stored earlier.
+    #[track_caller]
+    pub fn await_connected(&self, daemons: usize) {
+        eventually(&format!("{daemons} daemons are connected"), || {
+            let nodes = &self.call("ControlPlane/ListNodes", json!({}))["nodes"];
+            (0..daemons).all(|index| nodes[index]["connected"] == true)
+        });
+    }
+
     pub fn wait(&self, name: &str, nodes: usize) -> Ran {
         self.sandbox.run(&["wait", name, "--control-plane", &self.address, "--nodes", &nodes.to_string()])
     }
@@ -157,6 +166,10 @@ impl Server<'_> {
 
     #[track_caller]
     pub fn ensure(&self, question: Value) -> String {
+        // Ensure gives a name two seconds to arrive, which a busy disk can exceed.
+        if question["name"].is_string() {
+            eventually("the daemon knows it", || self.lookup(question.clone())["reason"] != "NotAssigned");
+        }
         self.begin("NodeCache/Ensure", question).ensured()
     }
 }
