@@ -7,11 +7,12 @@ use kube::ResourceExt;
 use modelcache_manifest::{ModelKey, Name, Problem, Reason};
 
 use super::{
-    Step, drift, is_deleted,
+    Step,
+    binding::{help_binding, phase},
+    drift, is_deleted,
     objects::{Storage, path_of, root_of},
     read_only::{self, Scope},
     usage::{Usage, model_of},
-    workloads::{help_binding, phase},
 };
 use crate::{
     decide::{Placement, status::some_of},

@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 
 use super::{
     Step, World,
+    binding::{help_binding, phase},
     daemon::USER,
     drift,
     objects::{Blueprint, CACHE, Storage, labels},
-    workloads::{help_binding, phase},
 };
 use crate::kubernetes::{
     names::{self, COMPONENT, GROUP, PREPARE_ACCOUNT, SPEC_HASH},

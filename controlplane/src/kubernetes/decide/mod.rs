@@ -1,5 +1,6 @@
 //! What should exist in the cluster, and what each status should say, as functions of a snapshot. No I/O.
 
+pub mod binding;
 pub mod claims;
 pub mod daemon;
 pub mod drift;

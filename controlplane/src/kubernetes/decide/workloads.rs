@@ -1,12 +1,13 @@
 //! Brings a group's volume, claim, DaemonSet and Jobs to what they should be.
 
-use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Pod};
+use k8s_openapi::api::core::v1::Pod;
 use kube::{ResourceExt, core::Selector};
 use modelcache_manifest::Problem;
-use serde_json::json;
 
 use super::{
-    Change, Step, World, daemon, drift, is_deleted,
+    Step, World,
+    binding::{help_binding, phase},
+    daemon, drift, is_deleted,
     membership::daemon_group,
     node_of,
     objects::Blueprint,
@@ -114,23 +115,4 @@ fn keep_up(blueprint: &Blueprint, world: &World) -> Plan {
     }
     plan.steps.extend(prepare::steps(blueprint, world));
     plan
-}
-
-pub fn phase(claim: &PersistentVolumeClaim) -> Option<&str> {
-    claim.status.as_ref()?.phase.as_deref()
-}
-
-pub fn help_binding(volume: &PersistentVolume, claim: &PersistentVolumeClaim) -> Option<Step> {
-    const SEEN: &str = "modelcache.dev/volume-version";
-    let bound_to = volume.spec.as_ref()?.claim_ref.as_ref()?.uid.as_ref();
-    if bound_to.is_some_and(|uid| Some(uid) != claim.metadata.uid.as_ref()) {
-        // The claim's name stays in the reference, or another namespace could take the volume.
-        let released = json!({ "claimRef": { "uid": null, "resourceVersion": null } });
-        let patch = json!({ "metadata": { "resourceVersion": volume.resource_version() }, "spec": released });
-        return Some(Step::on(volume, Change::Merge(patch)));
-    }
-    // The binder looks at a claim when it changes, and else only every 15 s.
-    let touch = json!({ "metadata": { "annotations": { SEEN: volume.resource_version() } } });
-    (bound_to.is_none() && claim.annotations().get(SEEN) != volume.metadata.resource_version.as_ref())
-        .then(|| Step::on(claim, Change::Merge(touch)))
 }
