@@ -85,8 +85,9 @@ fn a_certificate_that_the_disk_refused_is_saved_later() {
     std::fs::create_dir(&path).unwrap();
     let daemon = || text(&lab.daemon_pod("node2")["metadata"]["name"]).to_owned();
     lab.sh(&format!("kubectl -n modelcache delete pod {}", daemon()));
-    let log = || lab.try_sh(&format!("kubectl -n modelcache logs {}", daemon())).stdout;
-    eventually("it is refused", || log().contains("a restart would need the control plane for a certificate"));
+    eventually("it is refused", || {
+        lab.daemon_log("node2").contains("a restart would need the control plane for a certificate")
+    });
 
     lab.scale(0);
     std::fs::remove_dir(&path).unwrap();

@@ -296,6 +296,12 @@ impl Lab {
         })
     }
 
+    /// Empty until its container has started.
+    #[track_caller]
+    pub fn daemon_log(&self, node: &str) -> String {
+        self.try_sh(&format!("kubectl -n modelcache logs {}", text(&self.daemon_pod(node)["metadata"]["name"]))).stdout
+    }
+
     /// The control plane's writes so far, from the API server's audit log. Leases and reviews do not count.
     pub fn writes(&self) -> Vec<String> {
         self.audited().into_iter().filter(|write| !write.contains("leases") && !write.contains("reviews")).collect()

@@ -120,9 +120,15 @@ fn at_rest_nothing_is_written_though_others_add_defaults() {
     lab.patch(daemon_set, theirs);
     lab.sh(&format!("kubectl annotate pv/modelcache-rest cnode/node2 theirs=yes; kubectl rollout status {daemon_set}"));
     lab.await_condition("cng rest", "Ready=True/Running");
+    // A group stays Ready through a short restart, and a model is Ready before its claims are bound.
+    eventually("the new daemon has connected", || lab.daemon_log("node2").contains("connected to the control plane"));
+    for (model, claims) in [("rest", json!(["rest.h100", "rest.rest"])), ("failing", json!(["failing.h100"]))] {
+        eventually("its claims are bound", || lab.get(&format!("cmodel {model}"))["status"]["claims"] == claims);
+    }
     eventually("it has settled", || {
         let before = lab.writes().len();
-        lab.await_renewals(3);
+        // Twice the three seconds for which a status can be held back.
+        lab.await_renewals(4);
         lab.writes().len() == before
     });
 
@@ -153,8 +159,8 @@ fn progress_shows_and_is_written_every_few_seconds_at_most() {
     lab.await_condition("cmodel slow", "Ready=True/Cached");
     let written =
         lab.writes()[writes..].iter().filter(|write| write.contains("cachedmodels/slow/status")).count() as u64;
-    // Two more for the seal and for Ready, which do not wait.
-    assert!((3..=started.elapsed().as_secs() / 3 + 3).contains(&written), "{written} in {:?}", started.elapsed());
+    // Three more for the claim, the seal and Ready, which do not wait.
+    assert!((3..=started.elapsed().as_secs() / 3 + 4).contains(&written), "{written} in {:?}", started.elapsed());
 }
 
 #[test]

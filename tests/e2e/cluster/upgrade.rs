@@ -94,8 +94,7 @@ fn an_upgrade_and_a_rollback_fetch_nothing_change_no_revision_and_disturb_no_pod
 
     // The released control plane passes this name on.
     lab.create(Pod::new("odd").claiming("mixed-old.pinned", "first-x_y").read_only());
-    let log = format!("kubectl -n modelcache logs {}", text(&lab.daemon_pod("node2")["metadata"]["name"]));
-    eventually("the new daemon skips it", || lab.sh(&log).contains("skipping the link \"first-x_y\""));
+    eventually("the new daemon skips it", || lab.daemon_log("node2").contains("skipping the link \"first-x_y\""));
     lab.cache("after-odd", MIB + 99, &["pinned"]);
     lab.await_condition("cmodel after-odd", "Ready=True/Cached");
 }
