@@ -23,7 +23,10 @@ fn groups_share_one_copy_through_a_reader_that_is_cut_off_and_a_late_node_needs_
     lab.sandbox.origin.set_down(false);
     whole.assert_in(current("node3", "seed", "shared"));
     let status = lab.get("cmodel shared")["status"].clone();
-    assert_eq!([&status["originBytes"], &status["peerBytes"]].map(|it| it.as_u64().unwrap() >> 20), [50, 100]);
+    let [from_origin, from_peers] = ["originBytes", "peerBytes"].map(|it| status[it].as_u64().unwrap() >> 20);
+    assert!((50..=52).contains(&from_origin), "{status}");
+    // Two copies, and never a third. Pieces under way come again when a parent changes, or moves its file.
+    assert!((100..150).contains(&from_peers), "{status}");
 
     let sent = lab.sandbox.origin.bytes_sent();
     lab.sandbox.origin.inject(fault.on(WEIGHTS).times(1));

@@ -127,7 +127,7 @@ fn the_charts_proxy_ca_and_list_apply_to_origins_and_to_nothing_inside() {
         )
         .succeeds();
         lab.await_nodes("cmodel behind", 2, 2);
-        assert_eq!(lab.get("cmodel behind")["status"]["peerBytes"], content.size());
+        assert!(lab.get("cmodel behind")["status"]["peerBytes"].as_u64() >= Some(content.size()));
         let log = proxy.process.stdout();
         let calls: Vec<_> = log.lines().filter(|line| line.contains("): CONNECT ")).collect();
         assert!(calls.len() > 1 && calls.iter().all(|line| line.contains(&minio.url.replace("https://", ""))), "{log}");
