@@ -2,6 +2,8 @@
 
 use std::{fs, path::Path};
 
+use nix::sys::signal::Signal;
+
 use crate::harness::*;
 
 const WEIGHTS: &str = "model.safetensors";
@@ -135,14 +137,15 @@ fn a_node_that_loses_the_race_to_seal_takes_the_winners_bytes() {
     let url = sandbox.origin.put("w.bin", &content);
     let control_plane = sandbox.control_plane();
     // Nobody can reach it, so the other node reads the origin too.
-    let loser = sandbox.daemon_with(&control_plane, "a", &["--group", "g", "--advertise", "127.0.0.1:1"]);
+    let mut loser = sandbox.daemon_with(&control_plane, "a", &["--group", "g", "--advertise", "127.0.0.1:1"]);
     sandbox.origin.inject(Fault::FlipBit(7).on("w.bin").times(1));
-    let (hold, fault) = Hold::new(3 * MIB as u64);
-    sandbox.origin.inject(fault.on("w.bin").times(1));
+    let hold = sandbox.origin.hold("w.bin", 3 * MIB as u64);
     control_plane.assign("m", &url, "g");
     eventually("it has a wrong piece", || hold.waiting() > 0);
-    sandbox.daemon(&control_plane, "b", "g").ensure(json!({ "name": "m" }));
+    loser.process.signal(Signal::SIGSTOP);
     drop(hold);
+    sandbox.daemon(&control_plane, "b", "g").ensure(json!({ "name": "m" }));
+    loser.process.signal(Signal::SIGCONT);
     assert!(content.is_in(&Path::new(&loser.ensure(json!({ "name": "m" }))).join("w.bin")));
 }
 

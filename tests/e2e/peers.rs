@@ -85,13 +85,13 @@ fn when_the_origin_reader_is_killed_or_cut_off_a_follower_goes_on() {
         let control_plane = sandbox.control_plane();
         let mut nodes = daemons(&sandbox, &control_plane, 4);
         // The reader is as far ahead of its followers as it may be.
-        let (hold, fault) = Hold::new(21 * MIB as u64);
-        sandbox.origin.inject(fault.on(WEIGHTS).times(1));
+        let hold = sandbox.origin.hold_byte(WEIGHTS, 21 * MIB as u64);
         control_plane.assign("m", "o/m", "g");
-        await_pieces(&sandbox, 4, 8);
+        await_pieces(&sandbox, 4, 10);
         eventually("it is held", || hold.waiting() > 0);
         let mut victim = nodes.remove(reader(&nodes));
         victim.process.signal(signal);
+        sandbox.origin.mend();
 
         nodes.iter().for_each(|node| model.assert_in(node.ensure(by_name())));
         assert_origin_sent_at_most(&sandbox, 1.3, model.weights.size());
@@ -104,14 +104,14 @@ fn a_reader_that_was_cut_off_does_not_read_what_its_follower_has_read_meanwhile(
     let model = sandbox.model("o/m", 60 * MIB);
     let mut control_plane = sandbox.control_plane();
     let mut nodes = daemons(&sandbox, &control_plane, 2);
-    let (hold, fault) = Hold::new(21 * MIB as u64);
-    sandbox.origin.inject(fault.on(WEIGHTS).times(1));
+    let hold = sandbox.origin.hold_byte(WEIGHTS, 21 * MIB as u64);
     control_plane.assign("m", "o/m", "g");
     await_pieces(&sandbox, 2, 10);
     let mut victim = nodes.remove(reader(&nodes));
     // So the origin is back for it before the control plane is.
     control_plane.process.kill();
     victim.process.signal(Signal::SIGSTOP);
+    sandbox.origin.mend();
     model.assert_in(nodes[0].ensure(by_name()));
 
     drop(hold);

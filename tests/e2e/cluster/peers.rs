@@ -10,7 +10,7 @@ fn groups_share_one_copy_through_a_reader_that_is_cut_off_and_a_late_node_needs_
     let lab = turn();
     lab.group("seed", &["node2"], json!({ "bandwidth": { "origin": "200M", "peers": "200M" } }));
     lab.await_nodes("cng seed", 1, 1);
-    let (sent, (hold, fault)) = (lab.sandbox.origin.bytes_sent(), Hold::new(21 * MIB as u64));
+    let sent = lab.sandbox.origin.bytes_sent();
     let ratio =
         |model: &Model, since: u64| (lab.sandbox.origin.bytes_sent() - since) as f64 / model.weights.size() as f64;
 
@@ -29,11 +29,11 @@ fn groups_share_one_copy_through_a_reader_that_is_cut_off_and_a_late_node_needs_
     assert!((100..150).contains(&from_peers), "{status}");
 
     let sent = lab.sandbox.origin.bytes_sent();
-    lab.sandbox.origin.inject(fault.on(WEIGHTS).times(1));
+    let hold = lab.sandbox.origin.hold_byte(WEIGHTS, 21 * MIB as u64);
     let model = lab.cache("cut", 60 * MIB, &["seed"]);
     let nodes = ["node2", "node3"];
     eventually("both have the start", || {
-        hold.waiting() > 0 && nodes.iter().all(|it| pieces_kept(&on_disk(it, "/srv/seed")) >= 8)
+        hold.waiting() > 0 && nodes.iter().all(|it| pieces_kept(&on_disk(it, "/srv/seed")) >= 10)
     });
     let least_from_peers = |node: &&str| {
         let url = format!("https://{}:7070/metrics", text(&lab.daemon_pod(node)["status"]["podIP"]));
@@ -44,6 +44,7 @@ fn groups_share_one_copy_through_a_reader_that_is_cut_off_and_a_late_node_needs_
     let reader = nodes.into_iter().max_by_key(least_from_peers).unwrap();
     let follower = nodes.into_iter().find(|node| *node != reader).unwrap();
     lab.lab(&["cut", reader]);
+    lab.sandbox.origin.mend();
     eventually("the follower finishes", || current(follower, "seed", "cut").exists());
     lab.lab(&["heal", reader]);
     lab.await_nodes("cmodel cut", 2, 2);

@@ -16,7 +16,7 @@ use std::{
 pub use backends::{Backend, MINIO_KEYS, Site};
 pub use disk::{Disk, flip_bit};
 pub use mock::Mock;
-pub use modelcache_test_origin::{Access, Content, Fault, Framing, Hold, Ranges, TestOrigin, Validator};
+pub use modelcache_test_origin::{Access, Content, Fault, Framing, Ranges, TestOrigin, Validator};
 pub use process::{Process, Ran};
 pub use serde_json::{Value, json};
 pub use servers::{Server, condition, own_loopback};

@@ -1,4 +1,7 @@
-use std::sync::{Arc, Condvar, Mutex};
+use std::{
+    ops::Range,
+    sync::{Arc, Condvar, Mutex},
+};
 
 #[derive(Clone)]
 pub enum Fault {
@@ -17,7 +20,7 @@ pub enum Fault {
     /// Flips a bit of the byte at this offset of the file.
     FlipBit(u64),
     #[doc(hidden)]
-    HoldAt(u64, Arc<Latch>),
+    HoldAt(Range<u64>, Arc<Latch>),
 }
 
 #[derive(Clone)]
@@ -50,10 +53,12 @@ impl Rule {
     }
 
     /// Counts the request, and says whether the fault strikes it.
-    pub(crate) fn strikes(&mut self, path: &str, range: &std::ops::Range<u64>) -> bool {
+    pub(crate) fn strikes(&mut self, path: &str, range: &Range<u64>) -> bool {
         let is_touched = match &self.fault {
             Fault::FlipBit(offset) => range.contains(offset),
-            Fault::HoldAt(offset, latch) => range.end > *offset && !latch.state.lock().unwrap().is_open,
+            Fault::HoldAt(held, latch) => {
+                range.start < held.end && held.start < range.end && !latch.state.lock().unwrap().is_open
+            }
             _ => true,
         };
         if !is_touched || !path.contains(&self.path_part) || self.times == 0 {
@@ -86,13 +91,15 @@ impl Latch {
 }
 
 /// Stops a download at a known point, so that a test needs no timing.
+///
+/// It stops every request for those bytes. A client replaces a stalled request within seconds, so to stop only the
+/// first would hold it no longer than that.
 pub struct Hold(Arc<Latch>);
 
 impl Hold {
-    /// The fault keeps back a file's bytes from `offset` on.
-    pub fn new(offset: u64) -> (Self, Fault) {
+    pub(crate) fn new(held: Range<u64>) -> (Self, Fault) {
         let latch = Arc::new(Latch::default());
-        (Self(latch.clone()), Fault::HoldAt(offset, latch))
+        (Self(latch.clone()), Fault::HoldAt(held, latch))
     }
 
     /// How many answers have come up against it.

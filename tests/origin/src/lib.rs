@@ -12,6 +12,7 @@ mod web;
 use std::{
     collections::HashMap,
     net::{SocketAddr, TcpListener, TcpStream},
+    ops::Range,
     sync::{Arc, Mutex, MutexGuard},
     time::{Duration, Instant},
 };
@@ -178,11 +179,21 @@ impl TestOrigin {
 
     /// Keeps back the bytes of a file from `offset` on, until the result is dropped.
     pub fn hold(&self, name: &str, offset: u64) -> Hold {
-        let (hold, fault) = Hold::new(offset);
+        self.hold_range(name, offset..u64::MAX)
+    }
+
+    /// Stops each answer at this byte. Ranges that start after it are sent.
+    pub fn hold_byte(&self, name: &str, offset: u64) -> Hold {
+        self.hold_range(name, offset..offset + 1)
+    }
+
+    fn hold_range(&self, name: &str, held: Range<u64>) -> Hold {
+        let (hold, fault) = Hold::new(held);
         self.inject(fault.on(name));
         hold
     }
 
+    /// Later requests meet no fault. Answers that are held stay so.
     pub fn mend(&self) {
         self.shared.state().rules.clear();
     }

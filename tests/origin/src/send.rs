@@ -85,8 +85,8 @@ impl Sender<'_> {
         while offset < range.end {
             let mut end = range.end.min(offset + step);
             match self.fault {
-                Some(Fault::HoldAt(at, _)) if offset < *at => end = end.min(*at),
-                Some(Fault::HoldAt(at, latch)) if offset == range.start.max(*at) => latch.wait(),
+                Some(Fault::HoldAt(held, _)) if offset < held.start => end = end.min(held.start),
+                Some(Fault::HoldAt(held, latch)) if offset == range.start.max(held.start) => latch.wait(),
                 _ => {}
             }
             if let Some(rate) = bytes_per_second {
