@@ -86,7 +86,13 @@ impl Sender<'_> {
             let mut end = range.end.min(offset + step);
             match self.fault {
                 Some(Fault::HoldAt(held, _)) if offset < held.start => end = end.min(held.start),
-                Some(Fault::HoldAt(held, latch)) if offset == range.start.max(held.start) => latch.wait(),
+                Some(Fault::HoldAt(held, latch)) if offset == range.start.max(held.start) => {
+                    latch.wait();
+                    // The first write to a client that has left can succeed, and would count as sent.
+                    if self.connection.has_left()? {
+                        return Err(io::ErrorKind::BrokenPipe.into());
+                    }
+                }
                 _ => {}
             }
             if let Some(rate) = bytes_per_second {

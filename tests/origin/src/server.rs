@@ -48,6 +48,18 @@ impl Connection {
             Self::Tls(stream) => stream,
         }
     }
+
+    /// Only for the middle of an answer, when all that a client may send is its goodbye.
+    pub fn has_left(&self) -> io::Result<bool> {
+        let socket = match self {
+            Self::Plain(socket) => socket,
+            Self::Tls(stream) => &stream.sock,
+        };
+        socket.set_nonblocking(true)?;
+        let is_silent = socket.peek(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
+        socket.set_nonblocking(false)?;
+        Ok(!is_silent)
+    }
 }
 
 impl Answer {
