@@ -23,6 +23,8 @@ struct Tree {
     /// In the order of the listing. A folder has no content.
     entries: Vec<(String, Option<Content>)>,
     by_path: HashMap<String, Content>,
+    /// As JSON. For 100,000 files, a busy machine would take longer to write it than a client waits.
+    siblings: String,
 }
 
 impl Repo {
@@ -34,7 +36,9 @@ impl Repo {
         let owned = files.iter().map(|(path, content)| (path.to_string(), (*content).clone()));
         let entries =
             folders.into_iter().map(|it| (it.into(), None)).chain(owned.clone().map(|(path, it)| (path, Some(it))));
-        self.commits.insert(commit.clone(), Tree { entries: entries.collect(), by_path: owned.collect() });
+        let siblings: Value = files.iter().map(|(path, _)| json!({ "rfilename": path })).collect();
+        let tree = Tree { entries: entries.collect(), by_path: owned.collect(), siblings: siblings.to_string() };
+        self.commits.insert(commit.clone(), tree);
         self.branches.insert(branch.into(), commit.clone());
         commit
     }
@@ -45,8 +49,8 @@ pub fn escape(path: &str) -> String {
     utf8_percent_encode(path, KEPT).to_string()
 }
 
-fn as_json(value: Value) -> Answer {
-    Answer { body: Body::Text(value.to_string()), ..Answer::status(200).with("Content-Type", "application/json") }
+fn as_json(text: String) -> Answer {
+    Answer { body: Body::Text(text), ..Answer::status(200).with("Content-Type", "application/json") }
 }
 
 pub fn answer(state: &State, shared: &Shared, request: &Request) -> Answer {
@@ -76,14 +80,14 @@ pub fn answer(state: &State, shared: &Shared, request: &Request) -> Answer {
 
     match (view, tree.by_path.get(&path)) {
         ("revision", _) => {
-            let siblings: Vec<_> = tree.by_path.keys().map(|path| json!({ "rfilename": path })).collect();
-            as_json(json!({ "id": name, "sha": commit, "siblings": siblings }))
+            as_json(format!(r#"{{"id": {}, "sha": "{commit}", "siblings": {}}}"#, json!(name), tree.siblings))
         }
         ("tree", _) => {
             let start = request.query.get("cursor").and_then(|cursor| cursor.parse().ok()).unwrap_or(0);
             let end = tree.entries.len().min(start + state.manner.page_size.unwrap_or(1000));
-            let page =
-                as_json(tree.entries[start..end].iter().map(|(path, it)| entry(path, it.as_ref(), masks)).collect());
+            let entries: Value =
+                tree.entries[start..end].iter().map(|(path, it)| entry(path, it.as_ref(), masks)).collect();
+            let page = as_json(entries.to_string());
             let next = format!("{}/{}?recursive=true&cursor={end}", shared.url(shared.hub), segments.join("/"));
             if end < tree.entries.len() { page.with("Link", format!("<{next}>; rel=\"next\"")) } else { page }
         }
