@@ -244,12 +244,9 @@ fn ensure_tries_again_at_once_and_takes_a_new_password() {
 
     let url = sandbox.origin.put("w.bin", &Content::noise(1, 99));
     let with = |password: &str| json!({ "source": url.replace("://", &format!("://me:{password}@")) });
-    sandbox.origin.inject(Fault::status(401).on("w.bin"));
+    sandbox.origin.inject(Fault::status(401).on("w.bin").unless_authorized("Basic bWU6bmV3")); // me:new
     serve.refuses("NodeCache/Ensure", with("old"), &["PermissionDenied"]);
-    sandbox.origin.mend();
-    serve.ensure(with("new"));
-    let is_new = |seen: &modelcache_test_origin::Seen| seen.authorization.as_deref() == Some("Basic bWU6bmV3");
-    assert!(sandbox.origin.requests().iter().any(is_new));
+    assert!(Content::noise(1, 99).is_in(&Path::new(&serve.ensure(with("new"))).join("w.bin")));
 }
 
 #[test]

@@ -18,7 +18,7 @@ fn many_awaited_models_of_small_files_all_arrive_and_hold_up_no_lookup() {
     let sandbox = Sandbox::new();
     let warm = sandbox.model("o/warm", MIB);
     let control_plane = sandbox.control_plane();
-    let daemon = sandbox.daemon(&control_plane, "n", "default");
+    let daemon = sandbox.daemon_with(&control_plane, "n", &["--stall-timeout", "1h"]);
     control_plane.cache("warm", 1);
 
     let hold = sandbox.origin.hold("small-", 0);

@@ -74,13 +74,12 @@ fn a_follower_gets_them_once_no_peer_is_usable() {
 
 #[test]
 fn a_follower_that_loses_its_peer_and_the_control_plane_says_so_and_goes_on_later() {
-    let mut private = Private::new();
-    private.sandbox.set("MODELCACHE_RETRY_FOR", "3s");
+    let private = Private::new();
     let (sandbox, mut control_plane) = (&private.sandbox, private.control_plane());
     let hold = sandbox.origin.hold("model.safetensors", 2 * MIB as u64);
     let mut reader = sandbox.daemon(&control_plane, "reader", "default");
     eventually("it is held", || hold.waiting() > 0);
-    let mut follower = sandbox.daemon(&control_plane, "follower", "default");
+    let mut follower = sandbox.daemon_with(&control_plane, "follower", &["--retry-for", "3s"]);
     eventually("it follows", || follower.metric("modelcache_received_bytes_total{source=\"peer\"}") >= 2 * MIB as u64);
 
     control_plane.process.kill();

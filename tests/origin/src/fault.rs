@@ -27,6 +27,7 @@ pub enum Fault {
 pub struct Rule {
     pub(crate) fault: Fault,
     path_part: String,
+    spared: Option<String>,
     pub(crate) skip: usize,
     pub(crate) times: usize,
 }
@@ -38,7 +39,7 @@ impl Fault {
 
     /// Applies to each GET whose path contains `path_part`, other than one that is redirected.
     pub fn on(self, path_part: &str) -> Rule {
-        Rule { fault: self, path_part: path_part.into(), skip: 0, times: usize::MAX }
+        Rule { fault: self, path_part: path_part.into(), spared: None, skip: 0, times: usize::MAX }
     }
 }
 
@@ -52,8 +53,16 @@ impl Rule {
         Self { skip, ..self }
     }
 
+    /// Lets requests with this `Authorization` header pass.
+    pub fn unless_authorized(self, header: &str) -> Self {
+        Self { spared: Some(header.into()), ..self }
+    }
+
     /// Counts the request, and says whether the fault strikes it.
-    pub(crate) fn strikes(&mut self, path: &str, range: &Range<u64>) -> bool {
+    pub(crate) fn strikes(&mut self, path: &str, range: &Range<u64>, authorization: Option<&String>) -> bool {
+        if self.spared.is_some() && self.spared.as_ref() == authorization {
+            return false;
+        }
         let is_touched = match &self.fault {
             Fault::FlipBit(offset) => range.contains(offset),
             Fault::HoldAt(held, latch) => {

@@ -115,7 +115,8 @@ fn decide(request: &Request, shared: &Shared, on_cdn: bool) -> Option<(Answer, O
     let range = if let Body::File { range, .. } = &answer.body { range.clone() } else { 0..0 };
     let may_fail = request.method == "GET" && answer.status != 302;
     let mut rules = state.rules.iter_mut().filter(|_| may_fail);
-    let fault = rules.find_map(|rule| rule.strikes(&path, &range).then(|| rule.fault.clone()));
+    let authorization = request.headers.get("authorization");
+    let fault = rules.find_map(|rule| rule.strikes(&path, &range, authorization).then(|| rule.fault.clone()));
     match &fault {
         Some(Fault::Status(status, headers)) => answer = Answer { headers: headers.clone(), ..Answer::status(*status) },
         Some(Fault::Header(name, value)) => answer = answer.with(name, value),
@@ -128,16 +129,14 @@ fn decide(request: &Request, shared: &Shared, on_cdn: bool) -> Option<(Answer, O
             state.downloads += 1;
         }
     }
-    let header = |name| request.headers.get(name).cloned();
-    let (method, range, authorization) = (request.method.clone(), header("range"), header("authorization"));
     state.seen.push(Seen {
         at: Instant::now(),
         on_cdn,
-        method,
+        method: request.method.clone(),
         path,
         query: request.query.clone(),
-        range,
-        authorization,
+        range: request.headers.get("range").cloned(),
+        authorization: authorization.cloned(),
         status: answer.status,
     });
     (!state.is_down).then_some((answer, fault))
