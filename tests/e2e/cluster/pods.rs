@@ -116,7 +116,7 @@ fn copies_go_to_few_nodes_which_pods_prefer_and_a_cold_node_fetches_for_its_pod(
     lab.await_nodes("cmodel few", 1, 1);
     let is_node2 = lab.get("cmodel few")["status"]["holders"] == json!(["node2"]);
     let (warm, cold) = if is_node2 { ("node2", "node3") } else { ("node3", "node2") };
-    assert_eq!(lab.lookup(cold, "few")["reason"], "Standby");
+    eventually("the cold node has heard of it", || lab.lookup(cold, "few")["reason"] == "Standby");
     let labelled =
         || lab.sh(&format!("kubectl get nodes -o name -l warm.modelcache.dev/{}", lab.revision("cmodel few")));
     eventually("the warm node is labelled", || labelled() == format!("node/{}", node_name(warm)));
@@ -128,6 +128,7 @@ fn copies_go_to_few_nodes_which_pods_prefer_and_a_cold_node_fetches_for_its_pod(
     lab.sandbox.origin.set_down(true);
     lab.create(Pod::new("cold").labelled("few").on(cold));
     lab.assert_reads("cold", "/mnt/models/few", &model);
+    eventually("both nodes are labelled", || labelled().lines().count() == 2);
     lab.sh("kubectl delete pod cold");
     lab.await_nodes("cmodel few", 1, 1);
     assert_eq!((lab.lookup(cold, "few")["hit"].clone(), labelled().lines().count()), (json!(true), 2));
