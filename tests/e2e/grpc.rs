@@ -1,5 +1,11 @@
 //! The public API, as grpcurl and curl see it.
 
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+    time::{Duration, Instant},
+};
+
 use crate::harness::*;
 
 #[test]
@@ -97,4 +103,20 @@ fn curl_gets_lookups_as_json() {
     assert_eq!((&hit["subPath"], text(&hit["commit"])), (&hit["revision"], model.commit.as_str()));
     let (status, error) = curl("sorce=o/m");
     assert_eq!((status.as_str(), text(&error["reason"])), ("400", "InvalidSpec"));
+}
+
+/// The API server reuses a connection to a webhook for 90 s. If we closed it first, a pod at that moment would be refused.
+#[test]
+fn an_idle_connection_is_closed_only_after_its_client_would_have_closed_it() {
+    let sandbox = Sandbox::new();
+    let control_plane = sandbox.control_plane();
+    let mut connection = TcpStream::connect(&control_plane.address).unwrap();
+    connection.set_read_timeout(Some(DEADLINE)).unwrap();
+    let asked_at = Instant::now();
+    connection.write_all(b"GET /healthz HTTP/1.1\r\nHost: modelcache\r\n\r\n").unwrap();
+
+    let mut answer = String::new();
+    connection.read_to_string(&mut answer).unwrap();
+    assert!(answer.ends_with("ok\n"), "{answer}");
+    assert!(asked_at.elapsed() > Duration::from_secs(100), "closed after {:?}", asked_at.elapsed());
 }

@@ -28,6 +28,9 @@ use tonic_health::ServingStatus;
 use crate::{ClientCertificate, KEEPALIVE, Token};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long an HTTP/1 connection may wait for its next request. The API server and peers reuse one for 90 s, and a
+/// request that crosses our close fails.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long calls under way may take to end, at shutdown.
 const GRACE: Duration = Duration::from_secs(2);
 
@@ -195,7 +198,7 @@ pub(crate) async fn converse(
     shutdown: CancellationToken,
 ) {
     let mut builder = auto::Builder::new(TokioExecutor::new());
-    builder.http1().timer(TokioTimer::new());
+    builder.http1().timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
     builder.http2().timer(TokioTimer::new()).keep_alive_interval(KEEPALIVE).keep_alive_timeout(KEEPALIVE);
     let mut connection =
         std::pin::pin!(builder.serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes)));

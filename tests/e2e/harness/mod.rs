@@ -28,7 +28,7 @@ pub const BINARY: &str = env!("CARGO_BIN_EXE_modelcache");
 pub const RELEASED: &str = "modelcache-released";
 pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../charts/modelcache");
 /// Only a broken product waits this long.
-const DEADLINE: Duration = Duration::from_secs(300);
+pub const DEADLINE: Duration = Duration::from_secs(300);
 
 /// A folder and an origin of one test's own. Its processes see no variable of the machine, so no token or proxy.
 pub struct Sandbox {
