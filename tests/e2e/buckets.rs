@@ -1,6 +1,6 @@
 //! MinIO, Azurite and a GCS emulator, filled by the clouds' own SDKs.
 
-use crate::{crashes::pieces_kept, harness::*};
+use crate::harness::*;
 
 const ODD_NAMES: [&str; 7] =
     [" padded ", "100%25 sure%", "a b+c", "q?x=1&y#z", "sub/模型 ü.bin", "x<y>&'\"", "~(!*$,;:@)"];
@@ -36,15 +36,18 @@ fn behaves_as_a_folder(sandbox: &Sandbox, store: &Backend) {
     store.pull("shards", &["--exclude", "*2-of*"]).fails(1, &["drops", "q-00002-of-00002.gguf"]);
     sandbox.pull_with(&store.access(), &[&store.uri("m").replace("models", "absent")]).fails(1, &["no such bucket"]);
 
-    // The pull is stopped in the middle, and the object replaced by another of the same size.
+    // The object is replaced by another of the same size, just before its last piece is asked for.
     let [old, new] = [2, 3].map(|seed| Content::noise(seed, 7 * MIB));
     store.upload(&[("live/w.bin", &old)]);
-    let mut pull =
-        sandbox.spawn_with(&store.access(), BINARY, &["pull", &store.uri("live"), "--origin-bandwidth", "1M"]);
-    eventually("it has begun", || pieces_kept(&sandbox.cache()) > 0);
-    pull.signal(nix::sys::signal::Signal::SIGSTOP);
+    let address = store.url.trim_start_matches("http://");
+    let wire = Wire::to(address);
+    wire.cut_at("bytes=6291456-");
+    let mut command = sandbox.command(BINARY, &["pull", &store.uri("live"), "--retry-for", "1h"]);
+    command.envs(store.variables.iter().map(|(name, value)| (name, value.replace(address, &wire.address))));
+    let mut pull = Process::spawn(command);
+    eventually("it asks for the last piece", || wire.is_cut());
     store.upload(&[("live/w.bin", &new)]);
-    pull.signal(nix::sys::signal::Signal::SIGCONT);
+    wire.lead_to(Some(address));
     pull.logged("changed during the download");
     assert!(new.is_in(&pull.finish().folder().join("w.bin")));
 }

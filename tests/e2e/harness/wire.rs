@@ -28,6 +28,7 @@ struct State {
     target: Option<String>,
     open: Vec<TcpStream>,
     tap: Option<Tap>,
+    cut_at: Option<&'static str>,
 }
 
 impl Wire {
@@ -62,6 +63,11 @@ impl Wire {
     fn pass_on(&self, towards: Towards, mut from: TcpStream, mut to: TcpStream) {
         let mut buffer = vec![0; 1 << 16];
         while let Ok(count @ 1..) = from.read(&mut buffer) {
+            let is_sent = |text: &mut &str| String::from_utf8_lossy(&buffer[..count]).contains(*text);
+            if towards == Towards::Target && self.state.lock().unwrap().cut_at.take_if(is_sent).is_some() {
+                self.lead_to(None);
+                break;
+            }
             if let Some(tap) = &mut self.state.lock().unwrap().tap {
                 tap(towards, &mut buffer[..count]);
             }
@@ -76,6 +82,15 @@ impl Wire {
         let mut state = self.state.lock().unwrap();
         state.target = target.map(Into::into);
         state.open.extract_if(.., |_| target.is_none()).for_each(|stream| drop(stream.shutdown(Shutdown::Both)));
+    }
+
+    /// The wire loses its target when a caller first sends `text`, which does not arrive.
+    pub fn cut_at(&self, text: &'static str) {
+        self.state.lock().unwrap().cut_at = Some(text);
+    }
+
+    pub fn is_cut(&self) -> bool {
+        self.state.lock().unwrap().target.is_none()
     }
 
     /// Returns a function that gives all that callers have received since.
