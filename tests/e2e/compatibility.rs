@@ -103,7 +103,8 @@ fn no_other_variable_secret_key_label_or_annotation_is_lost() {
 
 #[test]
 fn no_proto_field_is_lost_or_changed() {
-    let (present, released) = (format!("{CHART}/../../proto"), of_release("source/proto"));
+    let present = format!("{CHART}/../../proto");
+    let released = of_release("source/proto");
     Sandbox::new().spawn_program("buf", &["breaking", &present, "--against", &released]).finish().succeeds();
 }
 

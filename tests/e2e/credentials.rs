@@ -162,7 +162,8 @@ fn kserves_headers_go_to_their_own_host_alone() {
 /// A tenant writes these, and a panic would end the control plane of all.
 #[test]
 fn outlandish_settings_are_errors() {
-    let (sandbox, store) = (Sandbox::new(), Mock::start(|_| (404, String::new())));
+    let sandbox = Sandbox::new();
+    let store = Mock::start(|_| (404, String::new()));
     let pull =
         |uri: &str, variables: &[(&str, &str)]| sandbox.pull_with(variables, &[uri, "--allowed-origins", "127.0.0.1"]);
     pull("s3://b/m", &[("AWS_REGION", "xn--a")]).fails(2, &["is no region"]);

@@ -6,7 +6,8 @@ use crate::harness::*;
 
 /// Attaches to all threads of a running server. They go on untraced once the result is dropped.
 fn strace(sandbox: &Sandbox, server: &Server, path: &Path, inject: &str) -> Process {
-    let (id, inject) = (server.process.id().to_string(), format!("inject={inject}"));
+    let id = server.process.id().to_string();
+    let inject = format!("inject={inject}");
     let args = ["-f", "-p", &id, "-o", "/dev/null", "-P", path.to_str().unwrap(), "-e", &inject];
     let mut tracer = sandbox.spawn_program("strace", &args);
     tracer.logged("attached");
@@ -24,7 +25,8 @@ fn many_awaited_models_of_small_files_all_arrive_and_hold_up_no_lookup() {
     let hold = sandbox.origin.hold("small-", 0);
     let files_of = |model: u64| (0..60).map(move |it| (format!("small-{it}"), Content::noise(model * 60 + it, 20_000)));
     let await_model = |model: u64| {
-        let (name, files) = (format!("m{model}"), files_of(model).collect::<Vec<_>>());
+        let name = format!("m{model}");
+        let files = files_of(model).collect::<Vec<_>>();
         let files: Vec<_> = files.iter().map(|(name, content)| (name.as_str(), content)).collect();
         sandbox.origin.push(&format!("o/{name}"), "main", &files);
         control_plane.assign(&name, &format!("o/{name}"), "default");
@@ -49,7 +51,8 @@ fn many_awaited_models_of_small_files_all_arrive_and_hold_up_no_lookup() {
 fn the_health_check_fails_for_as_long_as_lookups_hang() {
     let sandbox = Sandbox::new();
     // With so many files, a lookup hangs on a blocking thread, and the server still takes requests.
-    let (names, content): (Vec<_>, _) = ((0..40).map(|index| format!("file-{index}")).collect(), Content::new("x"));
+    let names: Vec<_> = (0..40).map(|index| format!("file-{index}")).collect();
+    let content = Content::new("x");
     sandbox.origin.push("o/m", "main", &names.iter().map(|name| (name.as_str(), &content)).collect::<Vec<_>>());
     let control_plane = sandbox.control_plane();
     let daemon = sandbox.daemon(&control_plane, "n", "default");

@@ -75,7 +75,8 @@ fn a_follower_gets_them_once_no_peer_is_usable() {
 #[test]
 fn a_follower_that_loses_its_peer_and_the_control_plane_says_so_and_goes_on_later() {
     let private = Private::new();
-    let (sandbox, mut control_plane) = (&private.sandbox, private.control_plane());
+    let sandbox = &private.sandbox;
+    let mut control_plane = private.control_plane();
     let hold = sandbox.origin.hold("model.safetensors", 2 * MIB as u64);
     let mut reader = sandbox.daemon(&control_plane, "reader", "default");
     eventually("it is held", || hold.waiting() > 0);

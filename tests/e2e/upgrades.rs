@@ -23,9 +23,12 @@ struct Fleet<'a> {
 impl Fleet<'_> {
     /// Caches a private repository and a signed URL. Both then change at the origin.
     fn add_models(&mut self) {
-        let (sandbox, size) = (self.sandbox, 3 * MIB + self.models.len());
-        let (name, signed) = (format!("hub-{size}"), format!("signed-{size}"));
-        let (repo, content) = (format!("o/{name}"), Content::noise(1 + size as u64, size));
+        let sandbox = self.sandbox;
+        let size = 3 * MIB + self.models.len();
+        let name = format!("hub-{size}");
+        let signed = format!("signed-{size}");
+        let repo = format!("o/{name}");
+        let content = Content::noise(1 + size as u64, size);
         let weights = sandbox.model(&repo, size).weights;
         sandbox.origin.restrict(&repo, Access::Private { token: TOKEN.into() });
         let url = sandbox.origin.put(&format!("{signed}/w.bin"), &content) + "?signature=1";

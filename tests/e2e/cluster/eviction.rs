@@ -30,7 +30,8 @@ fn port_of_watch(lab: &Lab, leader_address: &str) -> String {
         };
         sockets.lines().filter_map(socket).collect()
     };
-    let (before, mut pod) = (sent(), Pod::new("large").on("no-node"));
+    let before = sent();
+    let mut pod = Pod::new("large").on("no-node");
     pod.0["metadata"]["annotations"]["filler"] = json!("x".repeat(SIZE));
     lab.sh(&format!("kubectl create -f {}", lab.sandbox.write("pod.json", pod.0.to_string())));
     let has_grown = |(port, bytes): &(String, usize)| before.get(port).is_some_and(|earlier| *bytes > earlier + SIZE);

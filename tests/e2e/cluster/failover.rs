@@ -25,7 +25,8 @@ fn every_replica_answers_and_killing_the_leader_mid_download_loses_nothing() {
     }
 
     // SIGKILL, so it cannot hand its Lease over.
-    let (old, steady) = (lab.leader(), lab.get("cmodel steady")["status"].clone());
+    let old = lab.leader();
+    let steady = lab.get("cmodel steady")["status"].clone();
     lab.signal("node1", replicas.iter().find(|it| it["metadata"]["name"] == old).unwrap(), "KILL");
     lab.sh(&format!("kubectl -n modelcache delete pod {old} --force"));
     eventually("another replica leads", || ![old.as_str(), ""].contains(&lab.leader().as_str()));

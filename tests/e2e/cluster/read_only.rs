@@ -105,7 +105,8 @@ fn a_pod_that_came_before_its_group_holds_back_its_own_claim_alone() {
     let lab = turn();
     // Its tenant makes a claim that looks like ours, and is bound to another volume.
     let spec = json!({ "accessModes": ["ReadWriteOnce"], "storageClassName": "theirs" });
-    let (mut volume, mut claim) = (spec.clone(), spec);
+    let mut volume = spec.clone();
+    let mut claim = spec;
     (volume["capacity"], volume["hostPath"]) = (json!({ "storage": "1" }), json!({ "path": "/srv/theirs" }));
     claim["resources"] = json!({ "requests": { "storage": "1" } });
     let labels = json!({ "app.kubernetes.io/managed-by": "modelcache", "app.kubernetes.io/component": "model", "modelcache.dev/group": "later" });

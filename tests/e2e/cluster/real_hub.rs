@@ -5,7 +5,8 @@ use crate::{harness::*, real_hub::*};
 
 #[test]
 fn a_pod_reads_a_real_model_as_hf_downloads_it() {
-    let (lab, outside) = (turn(), sandbox_at_real_hub());
+    let lab = turn();
+    let outside = sandbox_at_real_hub();
     // The cluster has no route out, so a wire leads from it to a proxy on this machine.
     let own_proxy = outside.site().proxy();
     let proxy = outside.variables.get("HTTPS_PROXY").unwrap_or(&own_proxy.url).trim_end_matches('/');

@@ -97,7 +97,8 @@ fn a_rollout_that_does_not_parse_stalls_its_model_and_is_left_alone() {
     let store = |rollout: Option<&str>| {
         lab.patch("cmodel frozen --subresource status", json!({ "status": { "rollout": rollout } }))
     };
-    let (whole, requests) = (stored(), lab.sandbox.origin.requests().len());
+    let whole = stored();
+    let requests = lab.sandbox.origin.requests().len();
     eventually("only its pin and seal are stored", || manifests() == 2);
 
     let of_later_release = whole.replace("\"Verified\"", "\"Signed\"");

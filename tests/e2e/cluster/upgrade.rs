@@ -20,7 +20,8 @@ struct Running<'a> {
 impl Running<'_> {
     /// A private model, whose branch moves on once a pod has it.
     fn add(&mut self, name: &str) {
-        let (lab, repo) = (self.lab, format!("lab/{name}"));
+        let lab = self.lab;
+        let repo = format!("lab/{name}");
         let model = lab.sandbox.model(&repo, 3 * MIB + 100 + self.models.len());
         lab.sandbox.origin.restrict(&repo, Access::Private { token: "upgrader".into() });
         let spec = json!({ "source": repo, "nodeGroups": ["h100", "pinned"], "secretRef": { "name": "upgrader" } });
@@ -36,7 +37,8 @@ impl Running<'_> {
 
     /// Makes a change, after which the daemons of node1 and node2 have these images.
     fn step(&self, images: [&str; 2], change: impl FnOnce()) {
-        let (lab, requests) = (self.lab, self.lab.sandbox.origin.requests().len());
+        let lab = self.lab;
+        let requests = self.lab.sandbox.origin.requests().len();
         change();
         lab.await_replicas(2);
         eventually("one of them leads", || lab.items(REPLICAS).iter().any(|it| it["metadata"]["name"] == lab.leader()));

@@ -53,7 +53,9 @@ impl Wire {
         let mut state = self.state.lock().unwrap();
         let Some(far) = state.target.as_ref().and_then(|it| TcpStream::connect(it).ok()) else { return };
         for (towards, from, to) in [(Towards::Target, &near, &far), (Towards::Caller, &far, &near)] {
-            let (wire, from, to) = (self.clone(), from.try_clone().unwrap(), to.try_clone().unwrap());
+            let wire = self.clone();
+            let from = from.try_clone().unwrap();
+            let to = to.try_clone().unwrap();
             std::thread::spawn(move || wire.pass_on(towards, from, to));
         }
         state.open.retain(|stream| stream.peer_addr().is_ok());
