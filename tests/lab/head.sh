@@ -38,6 +38,9 @@ END
   }
 }
 END
+  # etcd's data is in memory. On a disk that another lab fills with images, its syncs could outlast a Lease.
+  mkdir etcd
+  mount -t tmpfs -o mode=700 tmpfs etcd
   etcd --data-dir etcd --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379 \
     >etcd.log 2>&1 &
   kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address "$HEAD_IP" --bind-address "$HEAD_IP" \
