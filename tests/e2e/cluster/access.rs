@@ -151,10 +151,7 @@ fn an_ageing_authority_gets_a_successor_that_takes_over_unnoticed() {
         authorities
     };
     let signs = |authority: &str, service: &str| {
-        let line = format!(
-            "grpcurl -connect-timeout 3 -cacert {authority} -authority modelcache {} list",
-            lab.service(service)
-        );
+        let line = format!("grpcurl -cacert {authority} -authority modelcache {} list", lab.service(service));
         lab.spawn_on("node1", &line).finish().code == Some(0)
     };
 

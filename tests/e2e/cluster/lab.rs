@@ -13,6 +13,7 @@ use crate::harness::*;
 
 pub const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/lab/lab");
 pub const REPLICAS: &str = "pods -n modelcache -l app.kubernetes.io/component=control-plane";
+const DAEMONS: &str = "pods -n modelcache -l app.kubernetes.io/component=daemon";
 pub const WEIGHTS: &str = "model.safetensors";
 
 pub struct Lab {
@@ -26,8 +27,9 @@ static LAB: LazyLock<Mutex<Lab>> = LazyLock::new(|| Mutex::new(Lab::install()));
 
 pub fn turn() -> Turn {
     let turn = Turn(LAB.lock().unwrap_or_else(|poisoned| poisoned.into_inner()));
-    // The test before may have restarted the control plane.
+    // The test before may have restarted the control plane or the daemon.
     turn.await_replicas(2);
+    turn.await_sole_daemon();
     turn
 }
 
@@ -54,10 +56,14 @@ impl Drop for Turn {
             "kubectl delete pods --all-namespaces --field-selector metadata.namespace!=modelcache,metadata.namespace!=modelcache-init
              kubectl delete cachedmodels,clustercachedmodels,cachewriters --all --all-namespaces
              kubectl delete cachenodegroups --field-selector metadata.name!=h100
-             kubectl label nodes --selector 'modelcache.dev/group!=h100' modelcache.dev/group-
+             kubectl label nodes --selector 'kubernetes.io/hostname!=node1' modelcache.dev/group-
              kubectl wait --for delete pv --selector 'modelcache.dev/group,modelcache.dev/group!=h100' --timeout 200s",
         );
     }
+}
+
+fn serves(pod: &Value) -> bool {
+    pod["metadata"]["deletionTimestamp"].is_null() && pod["status"]["containerStatuses"][0]["ready"] == true
 }
 
 fn lab_name() -> String {
@@ -162,9 +168,6 @@ impl Lab {
     /// Waits until exactly this many exist, and they are in service.
     #[track_caller]
     pub fn await_replicas(&self, count: usize) {
-        let serves = |pod: &Value| {
-            pod["metadata"]["deletionTimestamp"].is_null() && pod["status"]["containerStatuses"][0]["ready"] == true
-        };
         eventually(&format!("there are {count} replicas, all ready"), || {
             let replicas = self.items(REPLICAS);
             replicas.len() == count && replicas.iter().all(serves)
@@ -174,6 +177,16 @@ impl Lab {
             let pod = || Pod::new("probe").labelled("absent");
             eventually("the webhook answers", || self.try_out(pod()).stderr.contains("has no model absent"));
         }
+    }
+
+    /// Waits until node1 has the only daemon, and both the control plane and the node-local Service have it.
+    fn await_sole_daemon(&self) {
+        eventually(
+            "node1 has the only daemon",
+            || matches!(&self.items(DAEMONS)[..], [only] if only["spec"]["nodeName"] == "node1" && serves(only)),
+        );
+        eventually("the leader reaches it", || self.plugin("ls --node node1").code == Some(0));
+        self.lookup("node1", "absent");
     }
 
     pub fn leader(&self) -> String {
@@ -287,10 +300,7 @@ impl Lab {
 
     #[track_caller]
     pub fn daemon_pod(&self, node: &str) -> Value {
-        let what = format!(
-            "pods -n modelcache -l app.kubernetes.io/component=daemon --field-selector spec.nodeName={}",
-            node_name(node)
-        );
+        let what = format!("{DAEMONS} --field-selector spec.nodeName={}", node_name(node));
         eventually_some("the node has a daemon", || {
             self.items(&what).into_iter().find(|it| it["metadata"]["deletionTimestamp"].is_null())
         })
@@ -327,7 +337,7 @@ impl Lab {
         let token = if caller.is_empty() { String::new() } else { self.sh(&format!("kubectl create token {caller}")) };
         let header = if caller.is_empty() { "x-none: 1".into() } else { format!("authorization: Bearer {token}") };
         let line = format!(
-            "grpcurl -connect-timeout 3 -cacert {ca} -authority modelcache -emit-defaults -H '{header}' -d '{request}' {address} modelcache.{method}"
+            "grpcurl -cacert {ca} -authority modelcache -emit-defaults -H '{header}' -d '{request}' {address} modelcache.{method}"
         );
         self.spawn_on(host, &line).finish()
     }
@@ -337,11 +347,19 @@ impl Lab {
         format!("{}:{}", text(&spec["clusterIP"]), spec["ports"][0]["port"])
     }
 
-    /// Through the node-local Service, as a pod of `default` on that node. Waits until the Service has the daemon.
     #[track_caller]
     pub fn lookup(&self, node: &str, name: &str) -> Value {
-        let (address, caller) = (self.service("modelcache-node"), "default --audience modelcache");
-        let ask = || Some(self.grpcurl(node, &address, caller, "v1.NodeCache/Lookup", json!({ "name": name })));
+        self.lookup_as("default", node, json!({ "name": name }))
+    }
+
+    /// Through the node-local Service, as a pod of that namespace on that node.
+    ///
+    /// It waits for an answer. A daemon reports its models some seconds before the Service has it.
+    #[track_caller]
+    pub fn lookup_as(&self, namespace: &str, node: &str, question: Value) -> Value {
+        let address = self.service("modelcache-node");
+        let caller = format!("default -n {namespace} --audience modelcache");
+        let ask = || Some(self.grpcurl(node, &address, &caller, "v1.NodeCache/Lookup", question.clone()));
         eventually_some("the node's daemon answers", || ask().filter(|ran| ran.code == Some(0))).json()
     }
 }

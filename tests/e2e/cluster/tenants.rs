@@ -10,13 +10,6 @@ impl Lab {
         let metadata = json!({ "name": name, "namespace": namespace });
         self.try_apply(json!({ "apiVersion": "modelcache.dev/v1alpha1", "kind": "CachedModel", "metadata": metadata, "spec": spec })).succeeds();
     }
-
-    fn lookup_as(&self, namespace: &str, question: Value) -> Value {
-        let caller = format!("default -n {namespace} --audience modelcache");
-        self.grpcurl("node1", &self.service("modelcache-node"), &caller, "v1.NodeCache/Lookup", question)
-            .succeeds()
-            .json()
-    }
 }
 
 fn weights(namespace: &str, model: &str) -> std::path::PathBuf {
@@ -42,8 +35,8 @@ fn a_private_model_is_shared_on_disk_by_those_with_access_and_is_out_of_others_r
 
     lab.namespace("thief");
     for question in [json!({ "name": "private" }), json!({ "source": "hf://lab/private" })] {
-        assert_eq!(lab.lookup_as("owner", question.clone())["hit"], true);
-        assert_eq!(lab.lookup_as("thief", question)["reason"], "NotAssigned");
+        assert_eq!(lab.lookup_as("owner", "node1", question.clone())["hit"], true);
+        assert_eq!(lab.lookup_as("thief", "node1", question)["reason"], "NotAssigned");
     }
     lab.try_apply(Pod::new("thief/p").labelled("private").0).fails(1, &["has no model private"]);
     lab.cache_in("thief", "same-uri", json!({ "source": "hf://lab/private", "nodeGroups": ["h100"] }));
@@ -135,8 +128,8 @@ fn a_cluster_model_has_claims_in_the_namespaces_that_it_selects_now() {
     lab.create(Pod::new("new/p").labelled("common"));
     lab.assert_reads("old/p", "/model", &model);
     lab.assert_reads("new/p", "/mnt/models/common", &model);
-    assert_eq!(lab.lookup_as("new", json!({ "name": "common" }))["claimName"], "common.h100");
-    assert_eq!(lab.lookup_as("default", json!({ "name": "common" }))["reason"], "NotAssigned");
+    assert_eq!(lab.lookup_as("new", "node1", json!({ "name": "common" }))["claimName"], "common.h100");
+    assert_eq!(lab.lookup_as("default", "node1", json!({ "name": "common" }))["reason"], "NotAssigned");
     assert!(lab.get("pvc common.h100").is_null() && !lab.get("configmap modelcache-ca -n new").is_null());
     lab.try_apply(Pod::new("p").labelled("common").0).fails(1, &["has no model common"]);
     assert_says(&lab.sh("kubectl get ccmodel"), &["REVISION", "1/1", "Cached"]);
@@ -146,7 +139,7 @@ fn a_cluster_model_has_claims_in_the_namespaces_that_it_selects_now() {
         !lab.get("pvc common.h100 -n new")["metadata"]["deletionTimestamp"].is_null()
     });
     assert_says(&lab.await_condition("ccmodel common", "Degraded=True/ClaimInUse"), &["delete new/p"]);
-    eventually("it is a miss", || lab.lookup_as("new", json!({ "name": "common" }))["hit"] == false);
+    eventually("it is a miss", || lab.lookup_as("new", "node1", json!({ "name": "common" }))["hit"] == false);
     lab.assert_reads("new/p", "/mnt/models/common", &model);
 
     // A namespace's own model of that name takes its place.

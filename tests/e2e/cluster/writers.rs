@@ -74,12 +74,7 @@ fn one_confined_job_writes_a_made_up_scheme_for_all_nodes_and_a_pod_reads_it() {
     let status = lab.get("cmodel made")["status"].clone();
     assert_eq!((text(&status["verification"]), &status["files"]), ("Recorded", &json!(5)));
     assert!(status["peerBytes"].as_u64() > Some(5_000_000), "{status}");
-    let asked = json!({ "source": source });
-    let address = lab.service("modelcache-node");
-    assert_eq!(
-        lab.grpcurl("node3", &address, "default --audience modelcache", "v1.NodeCache/Lookup", asked).json()["hit"],
-        true
-    );
+    assert_eq!(lab.lookup_as("default", "node3", json!({ "source": source }))["hit"], true);
 
     lab.await_no_run("w", &["node2", "node3"]);
     assert_eq!(lab.writes()[writes..].iter().filter(|it| it.starts_with("patch") && it.contains("/jobs/")).count(), 1);
@@ -193,7 +188,7 @@ fn no_job_starts_before_its_keys_are_copied_and_the_copy_belongs_to_the_runs_cla
     let lab = turn();
     lab.sh("kubectl create secret generic held --from-literal TOKEN=t
             kubectl -n modelcache-init create quota no-secrets --hard secrets=0
-            kubectl -n modelcache-init wait quota/no-secrets --for jsonpath={.status.hard.secrets}=0");
+            kubectl -n modelcache-init wait quota/no-secrets --for jsonpath={.status.hard.secrets}=0 --timeout 200s");
     lab.writer("keyed", "sleep 999", json!({ "secretKeys": ["TOKEN"] }));
     let spec =
         json!({ "source": "made-up://m", "writer": "keyed", "nodeGroups": ["h100"], "secretRef": { "name": "held" } });
