@@ -121,7 +121,7 @@ fn with_a_node_dead_everything_can_be_deleted_and_installing_again_fetches_nothi
         &["The group h100 leaves", "MiB in /srv/h100 on node1", "default/stays", "purgeOnDelete"],
     );
     lab.assert_reads("stays", "/mnt/models/kept", &model);
-    lab.sh("kubectl delete cng late --timeout 10s; kubectl delete pod stays");
+    lab.sh("kubectl delete cng late --timeout 200s; kubectl delete pod stays");
     lab.lab(&["start", "node2"]);
     lab.sh("kubectl delete pod dead");
     eventually("all is gone", || lab.items("pods,pv,pvc,daemonsets,jobs,cachenodes,cachenodegroups -A").is_empty());

@@ -34,7 +34,8 @@ fn port_of_watch(lab: &Lab, leader_address: &str) -> String {
     let mut pod = Pod::new("large").on("no-node");
     pod.0["metadata"]["annotations"]["filler"] = json!("x".repeat(SIZE));
     lab.sh(&format!("kubectl create -f {}", lab.sandbox.write("pod.json", pod.0.to_string())));
-    let has_grown = |(port, bytes): &(String, usize)| before.get(port).is_some_and(|earlier| *bytes > earlier + SIZE);
+    // The watch may have moved to a new connection meanwhile.
+    let has_grown = |(port, bytes): &(String, usize)| *bytes > before.get(port).unwrap_or(&0) + SIZE;
     eventually_some("the watch has carried it", || sent().into_iter().find(has_grown)).0
 }
 
@@ -85,6 +86,6 @@ fn a_folder_stays_if_a_pod_has_just_mounted_it_or_the_api_server_does_not_answer
     old.assert_in(&folder);
     drop(no_answer);
 
-    eventually("it goes at last", || lab.plugin("gc --node node2").stdout.contains("freed 1.0 MiB"));
-    assert!(!folder.exists());
+    // The answer of the collection that takes it can be lost in the change of leader.
+    eventually("it goes at last", || lab.plugin("gc --node node2").code == Some(0) && !folder.exists());
 }

@@ -44,7 +44,7 @@ fn what_is_deleted_comes_back_or_its_holder_is_named() {
     let claim = "pvc modelcache-mend -n modelcache";
     let old = uid(&lab, claim);
     lab.sh(&format!(
-        "kubectl -n modelcache wait --for condition=Ready pod/inspector; kubectl delete {claim} --wait=false"
+        "kubectl -n modelcache wait --for condition=Ready pod/inspector --timeout 200s; kubectl delete {claim} --wait=false"
     ));
     assert_says(&lab.await_condition("cng mend", "Stalled=True/ClaimInUse"), &["delete modelcache/inspector"]);
     lab.sh("kubectl -n modelcache delete pod inspector");

@@ -109,7 +109,7 @@ fn a_rollout_that_does_not_parse_stalls_its_model_and_is_left_alone() {
     lab.create(Pod::new("meanwhile").claiming("frozen.h100", "current"));
     lab.assert_reads("meanwhile", "/model", &model);
     lab.sh("kubectl delete pod meanwhile");
-    lab.plugin("gc").succeeds();
+    eventually("the daemon is back, and has collected", || lab.plugin("gc").code == Some(0));
     assert_eq!(lab.lookup("node1", "frozen")["commit"], model.commit);
     assert_eq!((stored(), manifests()), (of_later_release, 2));
 
