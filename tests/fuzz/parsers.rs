@@ -2,17 +2,17 @@
 #![no_main]
 #![allow(dead_code, reason = "private modules are taken in whole, to spare building their crates")]
 
-#[path = "../origin/src/checksums.rs"]
+#[path = "../../crates/origin/src/checksums.rs"]
 mod checksums;
-#[path = "../origin/src/headers.rs"]
+#[path = "../../crates/origin/src/headers.rs"]
 mod headers;
-#[path = "../origin/src/credentials/profile.rs"]
+#[path = "../../crates/origin/src/credentials/profile.rs"]
 mod profile;
-#[path = "../daemon/src/node/tokens.rs"]
+#[path = "../../daemon/src/node/tokens.rs"]
 mod tokens;
-#[path = "../daemon/src/unpack/tree.rs"]
+#[path = "../../daemon/src/unpack/tree.rs"]
 mod tree;
-#[path = "../controlplane/src/kubernetes/webhook/wishes.rs"]
+#[path = "../../controlplane/src/kubernetes/webhook/wishes.rs"]
 mod wishes;
 mod kubernetes {
     pub mod names {
