@@ -24,8 +24,7 @@ const PANIC_STATUS: i32 = 101;
 
 fn main() -> ExitCode {
     let cli = args::parse();
-    let (output, is_server) =
-        (cli.output, matches!(cli.command, Command::Serve(_) | Command::Controlplane(_) | Command::Daemon(_)));
+    let output = cli.output; let is_server = matches!(cli.command, Command::Serve(_) | Command::Controlplane(_) | Command::Daemon(_));
     console::start_logging(cli.log, cli.log_format, is_server);
     let logs_json = cli.log_format == Output::Json;
     exit_on_panic(logs_json);

@@ -56,7 +56,7 @@ impl Filter {
     }
 
     pub fn question(&self, source: &str) -> LookupRequest {
-        let (include, exclude, sha256) = (self.include.clone(), self.exclude.clone(), self.sha256.clone());
+        let include = self.include.clone(); let exclude = self.exclude.clone(); let sha256 = self.sha256.clone();
         LookupRequest {
             source: source.into(),
             include,

@@ -45,7 +45,7 @@ pub fn lookup(store: &Store, asked: &LookupRequest) -> Result<LookupResponse> {
 
 pub fn list(store: &Store, namespace: &str) -> Result<ListResponse> {
     let describe = |(shelf, record): (Shelf, Record)| {
-        let (is_whole, identity) = (store.is_whole(&shelf, &record), &record.revision.identity);
+        let is_whole = store.is_whole(&shelf, &record); let identity = &record.revision.identity;
         let LookupResponse { namespace, name, revision, commit, path, bytes_total, .. } = hit(store, &shelf, &record);
         let model = NodeModel {
             source: identity.source.clone(),
@@ -64,8 +64,7 @@ pub fn list(store: &Store, namespace: &str) -> Result<ListResponse> {
         let message = "a file is missing or changed; pull it again".into();
         NodeModel { state: "Failed".into(), reason: "Damaged".into(), message, ..model }
     };
-    let (mut models, capacity) =
-        (records(store, namespace)?.into_iter().map(describe).collect(), store.capacity().unwrap_or_default());
+    let mut models = records(store, namespace)?.into_iter().map(describe).collect(); let capacity = store.capacity().unwrap_or_default();
     holds(store).account_for(&mut models, &store.inventory()?, namespace);
     Ok(ListResponse {
         models,
@@ -89,7 +88,7 @@ pub fn collect_garbage(store: &Store, is_dry_run: bool, everything: bool) -> Res
         return Ok(Default::default());
     }
     let locks = (!is_dry_run).then(|| store.lock_out_others()).transpose()?;
-    let (holds, inventory) = (Holds { drops_pulled: everything, ..holds(store) }, store.inventory()?);
+    let holds = Holds { drops_pulled: everything, ..holds(store) }; let inventory = store.inventory()?;
     let mut plan = holds.plan(&inventory, u64::MAX);
     if let Some((_daemon, eviction)) = locks {
         let withdrawn = eviction.withdraw(plan.folders());

@@ -92,7 +92,7 @@ impl Pull<'_> {
 
     /// A commit may also have been pulled under the name of a branch.
     async fn last_pulled(&self) -> Option<Pulled> {
-        let ((store, shelf), request) = (self.shelf(), self.request.clone());
+        let (store, shelf) = self.shelf(); let request = self.request.clone();
         blocking(move || {
             let fits = |it: &Revision| request.matches(&it.identity, it.commit.as_deref()) == Match::Exact;
             let own = store.current(&shelf).and_then(|current| whole(&store, &shelf, &current));
@@ -107,7 +107,7 @@ impl Pull<'_> {
     }
 
     async fn fetch(&self, Resolved { request, pin, warnings }: &Resolved) -> Result<Pulled> {
-        let ((store, shelf), id) = (self.shelf(), pin.id());
+        let (store, shelf) = self.shelf(); let id = pin.id();
         let found = blocking(move || whole(&store, &shelf, &id.revision())).await;
         let pulled = match found.filter(|pulled| pulled.record.revision.pin == id) {
             // One that may be misread has its layers stored still. They are unpacked again, by today's rules.
@@ -127,7 +127,7 @@ impl Pull<'_> {
         seal: Option<&Seal>,
         warnings: &[Warning],
     ) -> Result<Pulled> {
-        let (Self { credentials, progress, stop, .. }, store) = (*self, self.transfers.store.clone());
+        let Self { credentials, progress, stop, .. } = *self; let store = self.transfers.store.clone();
         let remains = &store.remains(&shelf, &pin.id().revision());
         let origin_files = &self.transfers.origins.files(pin, credentials);
         let order = Order { pin, seal, origin_files, supplier: None, remains, progress, stop };

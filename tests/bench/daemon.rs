@@ -46,10 +46,9 @@ async fn idle_memory(daemon: &Server<'_>) -> f64 {
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn measure() -> String {
-    let (sandbox, mut table) = (Sandbox::new(), Table::new("A daemon with 1,000 models"));
+    let sandbox = Sandbox::new(); let mut table = Table::new("A daemon with 1,000 models");
     let control_plane = sandbox.control_plane();
-    let (mut daemon, mut admin) =
-        (sandbox.daemon(&control_plane, "n", "g"), ControlPlaneClient::new(channel(&control_plane)));
+    let mut daemon = sandbox.daemon(&control_plane, "n", "g"); let mut admin = ControlPlaneClient::new(channel(&control_plane));
     let mut assign = async |name: String| {
         let spec = ModelSpec { source: format!("o/{name}"), node_groups: vec!["g".into()], ..Default::default() };
         admin.assign_model(AssignModelRequest { name, spec: Some(spec), ..Default::default() }).await.unwrap();

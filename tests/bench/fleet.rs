@@ -39,7 +39,7 @@ struct Fleet {
 impl Fleet {
     /// `fetch` gives the folders. Returns the seconds that it reports, and the copies that the origin sent.
     fn run(&self, fetch: impl FnOnce(&Sandbox) -> (f64, Vec<String>)) -> (f64, f64) {
-        let (sandbox, sent) = (Sandbox::new().with_variables(&self.hub, &[]), self.hub.origin.bytes_sent());
+        let sandbox = Sandbox::new().with_variables(&self.hub, &[]); let sent = self.hub.origin.bytes_sent();
         let (seconds, folders) = fetch(&sandbox);
         let is_whole = |folder| self.files.iter().all(|(name, it)| it.is_in(&Path::new(folder).join(name)));
         assert!(folders.iter().all(is_whole), "wrong bytes");
@@ -82,8 +82,8 @@ pub fn measure() -> String {
     let rounds: Vec<_> = (0..3).map(|_| [fleet.ours(1), fleet.ours(NODES)]).collect();
     let [one, many] = [0, 1].map(|side| median(rounds.iter().map(|round| round[side].0)));
     let copies = rounds.iter().map(|round| round[1].1).fold(0.0, f64::max);
-    let ((hf_one, _), (hf_many, hf_copies)) = (fleet.hf(1), fleet.hf(NODES));
-    let (ratio, hf_ratio) = (many / one, hf_many / hf_one);
+    let (hf_one, _) = fleet.hf(1); let (hf_many, hf_copies) = fleet.hf(NODES);
+    let ratio = many / one; let hf_ratio = hf_many / hf_one;
     format!(
         "| 512 MiB in four files | One node | Eight nodes | Ratio | Target | | Copies from the origin |\n\
          |---|---|---|---|---|---|---|\n\

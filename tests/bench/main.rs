@@ -73,9 +73,8 @@ fn main() {
     for (name, measure) in PARTS.iter().filter(|(name, _)| asked.is_empty() || asked.iter().any(|it| it == name)) {
         let measured = format!("{} Measured on {}.\n", measure(), machine());
         println!("{measured}");
-        let (page, start, end) =
-            (fs::read_to_string(PAGE).unwrap(), format!("<!-- {name} -->\n"), format!("<!-- /{name} -->"));
-        let (before, after) = (page.split_once(&start).unwrap().0, page.split_once(&end).unwrap().1);
+        let page = fs::read_to_string(PAGE).unwrap(); let start = format!("<!-- {name} -->\n"); let end = format!("<!-- /{name} -->");
+        let before = page.split_once(&start).unwrap().0; let after = page.split_once(&end).unwrap().1;
         fs::write(PAGE, [before, &start, &measured, &end, after].concat()).unwrap();
     }
 }

@@ -45,7 +45,7 @@ fn launch(lab: &Lab, mut pod: Pod) -> std::path::PathBuf {
 }
 
 fn round(lab: &Lab, index: usize) -> [f64; 4] {
-    let (name, hold) = (format!("m{index}"), lab.sandbox.origin.hold(WEIGHTS, MIB as u64));
+    let name = format!("m{index}"); let hold = lab.sandbox.origin.hold(WEIGHTS, MIB as u64);
     lab.cache(&name, 2 * MIB + index, &["h100"]);
     let started = launch(lab, Pod::new("waiting").labelled(&name));
     eventually("it waits", || lab.log("waiting", "modelcache-wait").contains("waiting for"));

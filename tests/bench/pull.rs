@@ -61,7 +61,7 @@ impl Bench {
     }
 
     fn of(scratch: &Path, files: Vec<(String, Content)>) -> Self {
-        let (origin, source) = (TestOrigin::start(), "hf://bench/model".into());
+        let origin = TestOrigin::start(); let source = "hf://bench/model".into();
         origin.push("bench/model", "main", &files.iter().map(|(name, it)| (name.as_str(), it)).collect::<Vec<_>>());
         Self { origin, files, scratch: scratch.into(), output: scratch.join("output"), source, variables: Vec::new() }
     }
@@ -134,7 +134,7 @@ impl Bench {
 
 /// A virtual machine hands idle memory back to its host, and touching it again can double any tool's time at random.
 fn warm_up_memory(scratch: &Path) {
-    let (mut file, block) = (fs::File::create(scratch).unwrap(), vec![1; 1 << 20]);
+    let mut file = fs::File::create(scratch).unwrap(); let block = vec![1; 1 << 20];
     (0..TOTAL_MIB + 512).for_each(|_| std::io::Write::write_all(&mut file, &block).unwrap());
     fs::remove_file(scratch).unwrap();
 }
@@ -179,7 +179,7 @@ pub fn measure() -> String {
 }
 
 pub fn measure_other_shapes() -> String {
-    let (mut table, scratch, disk) = (Table::new("Work"), scratch(), tempfile::tempdir_in(DISK).unwrap());
+    let mut table = Table::new("Work"); let scratch = scratch(); let disk = tempfile::tempdir_in(DISK).unwrap();
     let bench = Bench { output: disk.path().join("output"), ..Bench::new(scratch.path(), 1) };
     let [ours, dd] = bench.compare([Tool::Modelcache, Tool::Dd], 5);
     table.at_most("2 GiB to the disk", "`dd conv=fsync`", [ours.seconds, dd.seconds], 1.15);
@@ -188,7 +188,7 @@ pub fn measure_other_shapes() -> String {
     sandbox.set("HF_ENDPOINT", &bench.origin.endpoint());
     let file = sandbox.pull("bench/model").join(&bench.files[0].0).display().to_string();
     let time = |program, args: &[&str]| {
-        let (started, ran) = (Instant::now(), sandbox.command(program, args).output().unwrap());
+        let started = Instant::now(); let ran = sandbox.command(program, args).output().unwrap();
         assert!(ran.status.success());
         started.elapsed().as_secs_f64()
     };
@@ -253,9 +253,8 @@ pub fn measure_checksums() -> String {
 pub fn measure_from_minio() -> String {
     let mut table = Table::new("2 GiB from MinIO");
     for (work, count) in [("one file", 1), ("four files", 4)] {
-        let (scratch, sandbox) = (scratch(), Sandbox::new());
-        let (mut bench, minio) =
-            (Bench::new(scratch.path(), count), sandbox.site().minio(&[("MINIO_API_ODIRECT", "off")]));
+        let scratch = scratch(); let sandbox = Sandbox::new();
+        let mut bench = Bench::new(scratch.path(), count); let minio = sandbox.site().minio(&[("MINIO_API_ODIRECT", "off")]);
         for (name, content) in &bench.files {
             minio.upload_as(Some("sha256"), &[(&format!("m/{name}"), content)]);
         }

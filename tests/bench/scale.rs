@@ -94,14 +94,14 @@ async fn run(lab: &Lab, nodes: usize) -> Figures {
         Some(lab.get("configmap modelcache-ca -n modelcache")["data"]["ca.crt"].as_str()?.to_owned())
     });
     let start = |(name, token)| {
-        let (authorities, server_name) = (Some(Authorities::Pem(bundle.clone())), Some("modelcache".into()));
+        let authorities = Some(Authorities::Pem(bundle.clone())); let server_name = Some("modelcache".into());
         let trust = Trust { authorities, server_name, token: Some(Token::Fixed(token)), insecure: false };
         Simulated::start(name, Remote::new("the control plane", ADDRESS, trust).unwrap())
     };
     let daemons: Vec<Arc<Simulated>> = tokens.into_iter().map(start).collect();
     let are_all = |is_connected| daemons.iter().all(|it| *it.is_connected.borrow() == is_connected);
     until("all are connected", || are_all(true)).await;
-    let (before, started) = (settle(lab).await, Instant::now());
+    let before = settle(lab).await; let started = Instant::now();
 
     for index in 0..MODELS {
         lab.sandbox.origin.push(&format!("o/m{index}"), "main", &[("w.bin", &Content::noise(index as u64, 200_000))]);
@@ -118,17 +118,17 @@ async fn run(lab: &Lab, nodes: usize) -> Figures {
             == MODELS
     })
     .await;
-    let (seconds, converged) = (started.elapsed().as_secs_f64(), settle(lab).await);
+    let seconds = started.elapsed().as_secs_f64(); let converged = settle(lab).await;
     assert_eq!(lab.sh("kubectl get cnode").matches("100/100").count(), nodes);
     tokio::time::sleep(REST).await;
     let statuses = || lab.items("cmodel").iter().map(|it| it["status"].clone()).collect::<Vec<_>>();
-    let (rested, memory, earlier) = (lab.writes().len(), memory_mib(&control_plane, "VmHWM"), statuses());
+    let rested = lab.writes().len(); let memory = memory_mib(&control_plane, "VmHWM"); let earlier = statuses();
 
     control_plane.kill();
     until("all have noticed", || are_all(false)).await;
-    let (control_plane, restarted) = (start_control_plane(lab), Instant::now());
+    let control_plane = start_control_plane(lab); let restarted = Instant::now();
     until("all are back", || are_all(true)).await;
-    let (reconnecting_seconds, after) = (restarted.elapsed().as_secs_f64(), settle(lab).await);
+    let reconnecting_seconds = restarted.elapsed().as_secs_f64(); let after = settle(lab).await;
     assert!(statuses() == earlier, "a model's status has changed");
     Figures {
         seconds,
@@ -141,7 +141,7 @@ async fn run(lab: &Lab, nodes: usize) -> Figures {
 }
 
 fn with(nodes: usize) -> Figures {
-    let (_cluster, mut sandbox) = (Cluster::start("up-head"), Sandbox::with(origin_at(8080)));
+    let _cluster = Cluster::start("up-head"); let mut sandbox = Sandbox::with(origin_at(8080));
     sandbox.set("KUBECONFIG", &in_lab("admin.conf"));
     let lab = Lab { sandbox };
     lab.sh(&format!(
@@ -168,8 +168,8 @@ pub fn measure() -> String {
         ("API writes", "", |it| it.writes as f64),
     ];
     for (name, unit, figure) in growing {
-        let (few, many, is_memory) = (figure(&few), figure(&many), unit == " MiB");
-        let (ratio, more) = (many / few, if is_memory { ", and under 512 MiB" } else { "" });
+        let few = figure(&few); let many = figure(&many); let is_memory = unit == " MiB";
+        let ratio = many / few; let more = if is_memory { ", and under 512 MiB" } else { "" };
         let is_met = verdict(ratio <= 12.0 && (!is_memory || many < 512.0));
         table += &format!("| {name} | {few:.0}{unit} | {many:.0}{unit} | {ratio:.1} | at most 12{more} | {is_met} |\n");
     }

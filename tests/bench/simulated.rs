@@ -63,8 +63,7 @@ impl Simulated {
             defers_access: true,
         });
         let reporting = async {
-            let (mut copies, capacity) =
-                (self.copies.subscribe(), Capacity { total_bytes: 1 << 40, free_bytes: 1 << 39, ..Default::default() });
+            let mut copies = self.copies.subscribe(); let capacity = Capacity { total_bytes: 1 << 40, free_bytes: 1 << 39, ..Default::default() };
             let mut sent = None;
             loop {
                 let report = NodeReport { capacity, copies: copies.borrow_and_update().values().cloned().collect() };
@@ -99,7 +98,7 @@ impl Simulated {
         {
             if !self.copies.borrow().contains_key(&(key.clone(), revision.pin)) {
                 self.set(key, revision, CopyState::Queued);
-                let (daemon, key, revision) = (self.clone(), key.clone(), revision.clone());
+                let daemon = self.clone(); let key = key.clone(); let revision = revision.clone();
                 tokio::spawn(async move {
                     let _slot = daemon.slots.acquire().await;
                     while daemon.fetch(&key, &revision).await.is_err() {
@@ -118,12 +117,12 @@ impl Simulated {
     }
 
     async fn fetch(&self, key: &ModelKey, revision: &Revision) -> Result<(), Status> {
-        let (mut client, reference) = (self.client(), || Some(RevisionRef::new(key, revision.pin)));
+        let mut client = self.client(); let reference = || Some(RevisionRef::new(key, revision.pin));
         let parts =
             client.get_pin(fleet::GetPinRequest { revision: reference(), node: String::new() }).await?.into_inner();
         let pin: Pin = serde_json::from_slice(&parts.map_ok(|it| it.chunk).try_concat().await?).unwrap();
         self.set(key, revision, CopyState::Fetching);
-        let (mut routed, id) = (self.routed.subscribe(), (key.clone(), revision.pin));
+        let mut routed = self.routed.subscribe(); let id = (key.clone(), revision.pin);
         let _ = tokio::time::timeout(WAIT_FOR_ROUTE, routed.wait_for(|routed| routed.contains(&id))).await;
         let file = |it: &modelcache_manifest::PinnedFile| SealedFile {
             path: it.path.clone(),

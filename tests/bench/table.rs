@@ -22,7 +22,7 @@ impl Table {
     }
 
     pub fn at_most(&mut self, work: &str, peer: &str, [ours, theirs]: [f64; 2], most: f64) {
-        let (measure, ratio) = (format!("time, against {peer}"), ours / theirs);
+        let measure = format!("time, against {peer}"); let ratio = ours / theirs;
         self.row(
             [work, &measure, &time(ours), &time(theirs), &format!("{ratio:.2}"), &format!("at most {most}")],
             ratio <= most,
@@ -30,7 +30,7 @@ impl Table {
     }
 
     pub fn faster(&mut self, work: &str, peer: &str, [ours, theirs]: [f64; 2], least: f64) {
-        let (measure, ratio) = (format!("speed, against {peer}"), theirs / ours);
+        let measure = format!("speed, against {peer}"); let ratio = theirs / ours;
         self.row(
             [work, &measure, &time(ours), &time(theirs), &format!("{ratio:.2}"), &format!("at least {least}")],
             ratio >= least,

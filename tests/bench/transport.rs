@@ -26,7 +26,7 @@ async fn serve() -> SocketAddr {
         tonic::server::Grpc::new(ProstCodec::<Bytes, ()>::default()).unary(answer, request).await
     });
     let listener = Listener::bind(([127, 0, 0, 1], 0).into()).await.unwrap();
-    let (address, services) = (listener.address(), Services::default().named("bench", grpc));
+    let address = listener.address(); let services = Services::default().named("bench", grpc);
     tokio::spawn(listener.serve(services.http(Router::new().route("/piece", plain)), Default::default()));
     address
 }
@@ -46,9 +46,9 @@ async fn over_http(address: SocketAddr) {
 }
 
 async fn over_grpc(address: SocketAddr) {
-    let (endpoint, window) = (Endpoint::new(format!("http://{address}")).unwrap(), 16 << 20);
+    let endpoint = Endpoint::new(format!("http://{address}")).unwrap(); let window = 16 << 20;
     let endpoint = endpoint.initial_stream_window_size(window).initial_connection_window_size(window);
-    let (mut client, mut buffer) = (tonic::client::Grpc::new(endpoint.connect_lazy()), Vec::with_capacity(PIECE_BYTES));
+    let mut client = tonic::client::Grpc::new(endpoint.connect_lazy()); let mut buffer = Vec::with_capacity(PIECE_BYTES);
     for _ in 0..PIECES_EACH {
         client.ready().await.unwrap();
         let codec = ProstCodec::<(), Bytes>::default();
@@ -67,7 +67,7 @@ async fn time<F: Future<Output = ()> + Send + 'static>(read: fn(SocketAddr) -> F
 
 #[tokio::main]
 pub async fn measure() -> String {
-    let (address, mut rounds) = (serve().await, Vec::new());
+    let address = serve().await; let mut rounds = Vec::new();
     for _ in 0..5 {
         rounds.push([time(over_http, address).await, time(over_grpc, address).await]);
     }

@@ -9,7 +9,7 @@ use crate::harness::*;
 fn refused(sandbox: &Sandbox, args: &[&str], code: i32, parts: &[&str]) {
     let kept = sandbox.model("o/kept", MIB);
     let folder = sandbox.pull("o/kept");
-    let (published, sent) = (files_in(&sandbox.cache().join("models")), sandbox.origin.bytes_sent());
+    let published = files_in(&sandbox.cache().join("models")); let sent = sandbox.origin.bytes_sent();
     for command in ["pull", "plan"] {
         assert_eq!(sandbox.run(&[&[command], args].concat()).fails(code, parts).stdout, "");
     }
@@ -76,7 +76,7 @@ fn a_selection_that_drops_a_shard() {
 #[test]
 fn file_names_that_escape_or_clash() {
     let sandbox = Sandbox::new();
-    let (outside, too_long) = (sandbox.path("outside"), "n".repeat(256));
+    let outside = sandbox.path("outside"); let too_long = "n".repeat(256);
     for (names, cause) in [
         (["ok", "../../../../outside"], "contains \"..\""),
         (["ok", "a/../../b"], "contains \"..\""),
@@ -111,7 +111,7 @@ fn more_than_100_000_files() {
 #[test]
 fn a_wrong_digest_or_a_web_page() {
     let sandbox = Sandbox::new();
-    let (model, wrong) = (sandbox.model("o/m", 2 * MIB), "0".repeat(64));
+    let model = sandbox.model("o/m", 2 * MIB); let wrong = "0".repeat(64);
     refused(&sandbox, &["o/m/model.safetensors", "--sha256", &wrong], 1, &[&wrong, model.weights.sha256()]);
     refused(&sandbox, &["o/m/config.json", "--sha256", &wrong], 1, &[&wrong, model.config.sha256()]);
     refused(&sandbox, &["o/m", "--sha256", &wrong], 2, &["one file", "4 are selected"]);

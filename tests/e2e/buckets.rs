@@ -6,7 +6,7 @@ const ODD_NAMES: [&str; 7] =
     [" padded ", "100%25 sure%", "a b+c", "q?x=1&y#z", "sub/模型 ü.bin", "x<y>&'\"", "~(!*$,;:@)"];
 
 fn behaves_as_a_folder(sandbox: &Sandbox, store: &Backend) {
-    let (weights, small, empty) = (Content::noise(1, 5 * MIB + 1), Content::new("small"), Content::new(""));
+    let weights = Content::noise(1, 5 * MIB + 1); let small = Content::new("small"); let empty = Content::new("");
     let odd = ODD_NAMES.map(|name| format!("m/{name}"));
     let mut objects = vec![
         ("m/w.bin", &weights),
@@ -124,7 +124,7 @@ fn a_listing_that_breaks_off_yields_no_model() {
         ((200, first.clone()), "never ends"),
         ((200, first.replace("m/a", "m-hf/a")), "strays"),
     ] {
-        let (sandbox, first) = (Sandbox::new(), first.clone());
+        let sandbox = Sandbox::new(); let first = first.clone();
         let store = Mock::start(move |request| match request {
             _ if request.contains("continuation-token") => second.clone(),
             _ if request.contains("list-type") => (200, first.clone()),
@@ -139,7 +139,7 @@ fn a_listing_that_breaks_off_yields_no_model() {
 #[test]
 fn nodes_share_a_buckets_model_and_the_control_plane_lends_its_keys() {
     let sandbox = Sandbox::new();
-    let (minio, content) = (sandbox.site().minio(&[]), Content::noise(1, 9 * MIB));
+    let minio = sandbox.site().minio(&[]); let content = Content::noise(1, 9 * MIB);
     minio.upload(&[("m/w.bin", &content)]);
     let with_keys = Sandbox::new().with_variables(&sandbox, &minio.access());
     let control_plane = with_keys.control_plane();

@@ -51,10 +51,7 @@ fn the_least_recently_used_goes_first_and_nothing_goes_for_a_model_that_cannot_f
 #[test]
 fn without_pods_only_gc_removes_files_and_a_raised_limit_is_taken_up() {
     let sandbox = Sandbox::new();
-    let (control_plane, [_, second]) = (
-        sandbox.control_plane(),
-        [("first", 5), ("second", 6)].map(|(it, size)| sandbox.model(&format!("o/{it}"), size * MIB)),
-    );
+    let control_plane = sandbox.control_plane(); let [_, second] = [("first", 5), ("second", 6)].map(|(it, size)| sandbox.model(&format!("o/{it}"), size * MIB));
     let mut daemon = sandbox.daemon_with(&control_plane, "n", &["--limit", "8Mi"]);
     control_plane.cache("first", 1);
     control_plane.unassign("first");
@@ -67,7 +64,7 @@ fn without_pods_only_gc_removes_files_and_a_raised_limit_is_taken_up() {
     let daemon = sandbox.daemon_with(&control_plane, "n", &["--limit", "20Mi"]);
     control_plane.await_condition("second", "Ready=True/Cached");
 
-    let (hold, _) = (sandbox.origin.hold("model.safetensors", 2 * MIB as u64), sandbox.model("o/cut", 7 * MIB));
+    let hold = sandbox.origin.hold("model.safetensors", 2 * MIB as u64); let _ = sandbox.model("o/cut", 7 * MIB);
     control_plane.assign("cut", "o/cut", "default");
     eventually("a piece is on disk", || crate::crashes::pieces_kept(sandbox.path("n").as_ref()) == 1);
     let place = ["--control-plane", &control_plane.address];
@@ -115,7 +112,7 @@ fn gc_of_a_folder_keeps_each_sources_latest_pull_and_waits_for_no_other() {
     let gc = |more: &[&str]| sandbox.run(&[&["gc", "--cache-dir", ".cache/modelcache"], more].concat());
     assert_says(&gc(&[]).succeeds().stdout, &["freed 0 B"]);
     let [(_, old), (model, new)] = [MIB, 2 * MIB].map(|size| (sandbox.model("o/m", size), sandbox.pull("o/m")));
-    let (hold, _) = (sandbox.origin.hold("model.safetensors", 0), sandbox.model("o/other", 3 * MIB));
+    let hold = sandbox.origin.hold("model.safetensors", 0); let _ = sandbox.model("o/other", 3 * MIB);
     let mut pull = sandbox.spawn(&["pull", "o/other"]);
     eventually("it is under way", || hold.waiting() > 0);
     gc(&[]).fails(1, &["a pull is using"]);

@@ -27,7 +27,7 @@ struct Node<'a> {
 
 impl Node<'_> {
     fn hit(&self, model: usize) -> Option<PathBuf> {
-        let (mut stream, mut answer) = (TcpStream::connect(&self.daemon.address).unwrap(), String::new());
+        let mut stream = TcpStream::connect(&self.daemon.address).unwrap(); let mut answer = String::new();
         write!(stream, "GET /v1/lookup?name=m{model} HTTP/1.0\r\n\r\n").unwrap();
         stream.read_to_string(&mut answer).unwrap();
         let answer: Value = serde_json::from_str(answer.split_once("\r\n\r\n").unwrap().1).unwrap();
@@ -72,12 +72,12 @@ fn writable(path: &Path) -> &Path {
 #[test]
 fn no_hit_is_wrong_nothing_in_use_goes_and_all_converges() {
     let setting = |name, usual| std::env::var(name).map_or(usual, |it| it.parse().unwrap());
-    let (seed, steps) = (setting("CHAOS_SEED", 7070), setting("CHAOS_STEPS", 120));
-    let (sandbox, mut random) = (Sandbox::new().impatient(), fastrand::Rng::with_seed(seed));
+    let seed = setting("CHAOS_SEED", 7070); let steps = setting("CHAOS_STEPS", 120);
+    let sandbox = Sandbox::new().impatient(); let mut random = fastrand::Rng::with_seed(seed);
     let models: Vec<_> = (0..MODELS).map(|index| sandbox.model(&format!("o/m{index}"), 5 * MIB + index)).collect();
     let mut control_plane = sandbox.control_plane();
     let start = |name| {
-        let (disk, wires) = (Disk::new(&sandbox, "24m"), [Wire::new(), Wire::new()]);
+        let disk = Disk::new(&sandbox, "24m"); let wires = [Wire::new(), Wire::new()];
         let places =
             ["--cache-dir", &disk.cache(), "--control-plane", &wires[0].address, "--advertise", &wires[1].address];
         let daemon =
@@ -87,9 +87,9 @@ fn no_hit_is_wrong_nothing_in_use_goes_and_all_converges() {
     let mut nodes = ["a", "b", "c"].map(start);
     nodes.iter().for_each(|node| node.connect(Some(&control_plane)));
 
-    let (mut assigned, mut tally, mut evictions) = (BTreeSet::new(), BTreeMap::<&str, u64>::new(), 0);
+    let mut assigned = BTreeSet::new(); let mut tally = BTreeMap::<&str, u64>::new(); let mut evictions = 0;
     for _ in 0..steps {
-        let (node, index, how) = (&mut nodes[random.usize(..3)], random.usize(..MODELS), random.usize(..3));
+        let node = &mut nodes[random.usize(..3)]; let index = random.usize(..MODELS); let how = random.usize(..3);
         let of_assigned = assigned.iter().copied().cycle().nth(index).unwrap_or(index);
         let action = match random.usize(..20) {
             0..=4 => {

@@ -23,7 +23,7 @@ fn plan_downloads_nothing_and_foretells_the_revision() {
 fn a_commit_that_is_cached_needs_no_request() {
     let sandbox = Sandbox::new();
     let uri = format!("o/m@{}", sandbox.model("o/m", MIB).commit);
-    let (folder, requests) = (sandbox.pull("o/m"), sandbox.origin.requests().len());
+    let folder = sandbox.pull("o/m"); let requests = sandbox.origin.requests().len();
     assert_eq!((sandbox.pull(&uri), sandbox.origin.requests().len()), (folder, requests));
 }
 

@@ -38,7 +38,7 @@ fn each_kind_is_converted_and_what_is_lost_is_named() {
 
 #[test]
 fn however_the_file_was_saved_the_result_is_the_same_or_the_cause_is_named() {
-    let (sandbox, sample) = (Sandbox::new(), std::fs::read_to_string(SAMPLE).unwrap());
+    let sandbox = Sandbox::new(); let sample = std::fs::read_to_string(SAMPLE).unwrap();
     let convert = |content: &[u8]| sandbox.run(&["convert", &sandbox.write("given", content)]);
     let expected = convert(sample.as_bytes()).succeeds().stdout;
     let list = json!({ "kind": "List", "items": serde_saphyr::from_multiple::<Value>(&sample).unwrap() });

@@ -60,7 +60,7 @@ fn sigkill_at_every_step_leaves_no_partial_hit() {
     ] {
         for nth in 1.. {
             let _ = fs::remove_dir_all(sandbox.cache());
-            let (trace, inject) = (format!("trace=?{calls}"), format!("inject=?{calls}:signal=KILL:when={nth}"));
+            let trace = format!("trace=?{calls}"); let inject = format!("inject=?{calls}:signal=KILL:when={nth}");
             let args = ["-f", "-o", "/dev/null", "-e", &trace, "-e", &inject, BINARY, "pull", "o/m"];
             let ran = sandbox.spawn_program("strace", &args).finish();
             if ran.code.is_some() {
@@ -137,7 +137,7 @@ fn restarts_need_nobody_and_ask_the_origin_nothing() {
     let mut daemon = sandbox.daemon(&control_plane, "a", "g");
     control_plane.assign("m", "o/m", "g");
     control_plane.wait("m", 1).succeeds();
-    let (before, requests) = (control_plane.model("m"), sandbox.origin.requests().len());
+    let before = control_plane.model("m"); let requests = sandbox.origin.requests().len();
 
     sandbox.origin.set_down(true);
     control_plane.process.kill();

@@ -9,7 +9,7 @@ fn from_now(seconds: u64) -> String {
 }
 
 fn filled(sandbox: &Sandbox, size: usize) -> (Backend<'_>, Content) {
-    let (minio, content) = (sandbox.site().minio(&[]), Content::noise(1, size));
+    let minio = sandbox.site().minio(&[]); let content = Content::noise(1, size);
     minio.upload(&[("m/w.bin", &content)]);
     (minio, content)
 }

@@ -9,8 +9,7 @@ const STEPS: [&str; 7] =
 
 /// A node whose folder `template` has the model `old`, which is no longer assigned, and `kept`, which shares a file.
 fn prepared(sandbox: &Sandbox) -> (Server<'_>, [Model; 2]) {
-    let (models, control_plane) =
-        ([("o/old", 3), ("o/kept", 1)].map(|(it, size)| sandbox.model(it, size * MIB)), sandbox.control_plane());
+    let models = [("o/old", 3), ("o/kept", 1)].map(|(it, size)| sandbox.model(it, size * MIB)); let control_plane = sandbox.control_plane();
     let mut daemon = sandbox.daemon(&control_plane, "template", "default");
     ["old", "kept"].iter().for_each(|name| control_plane.cache(name, 1));
     control_plane.unassign("old");
@@ -49,7 +48,7 @@ fn kill_at_each_step(
     let mut kills = 0;
     for calls in STEPS {
         for nth in 1.. {
-            let (trace, inject) = (format!("trace=?{calls}"), format!("inject=?{calls}:signal=KILL:when={nth}"));
+            let trace = format!("trace=?{calls}"); let inject = format!("inject=?{calls}:signal=KILL:when={nth}");
             let mut daemon = traced(sandbox, control_plane, (&["-o", "/dev/null", "-e", &trace, "-e", &inject], more));
             eventually("it is killed or done", || daemon.has_ended() || is_done());
             let was_killed = daemon.terminate().code.is_none();
@@ -90,8 +89,7 @@ fn a_kill_at_any_step_of_publishing_leaves_the_model_whole_or_absent() {
 fn a_kill_at_any_step_of_eviction_loses_nothing_else_and_leaks_nothing() {
     let sandbox = Sandbox::new();
     let (control_plane, [old, kept]) = prepared(&sandbox);
-    let (tight, count) =
-        (["--evict", "--limit", "2Mi"], |folder| files_in(sandbox.path(&format!("n/{folder}")).as_ref()).len());
+    let tight = ["--evict", "--limit", "2Mi"]; let count = |folder| files_in(sandbox.path(&format!("n/{folder}")).as_ref()).len();
     let is_done = || count("blobs") == 3 && count("staging") == 0;
     let check = || {
         assert_whole_or_absent(&sandbox, "old", &old);
@@ -156,7 +154,7 @@ fn each_name_is_given_after_its_content_is_synced_and_taken_away_before_its_cont
         format!("/models/default/new/{revision}\""),
     ];
     let [partial, scratch, staged] = [&blob, &record, &folder].map(|name| source_of(&["rename", name]));
-    let (published, open) = (&["rename", &folder][..], |path: &str| format!("<{path}>"));
+    let published = &["rename", &folder][..]; let open = |path: &str| format!("<{path}>");
     assert_order(&[
         &["pwrite", &open(&partial)],
         &["fdatasync", &open(&partial)],
@@ -185,7 +183,7 @@ fn each_name_is_given_after_its_content_is_synced_and_taken_away_before_its_cont
 /// The archive is never made anew. A later format adds its own beside it.
 #[test]
 fn a_folder_of_format_1_opens_whole() {
-    let (sandbox, archive) = (Sandbox::new(), format!("{CHART}/../../tests/e2e/format-1.tar.gz"));
+    let sandbox = Sandbox::new(); let archive = format!("{CHART}/../../tests/e2e/format-1.tar.gz");
     sandbox.spawn_program("tar", &["-xzf", &archive, "--no-same-owner"]).finish().succeeds();
     let run = |args: &[&str]| sandbox.run(&[args, &["--cache-dir", "cache"]].concat()).succeeds();
     let weights = Content::new(b"0123456789".repeat(500_000));

@@ -28,7 +28,7 @@ fn a_flipped_bit_is_fetched_again() {
 fn a_lasting_flip_is_never_published_and_the_error_has_both_digests() {
     let sandbox = Sandbox::new();
     let model = sandbox.model("o/m", 9 * MIB);
-    let (weights, config) = (flipped(&model.weights, 9 * MIB - 1), flipped(&model.config, 3));
+    let weights = flipped(&model.weights, 9 * MIB - 1); let config = flipped(&model.config, 3);
     for (name, offset, digests) in [
         (WEIGHTS, 9 * MIB as u64 - 1, [model.weights.sha256(), weights.sha256()]),
         ("config.json", 3, [model.config.git_blob(), config.git_blob()]),
@@ -209,7 +209,7 @@ fn a_pull_that_has_a_copy_does_not_sit_out_a_long_429() {
 
 #[test]
 fn a_large_file_comes_whole_in_long_ranges_through_cuts() {
-    let (sandbox, content) = (Sandbox::new(), Content::noise(1, 517 * MIB + 1));
+    let sandbox = Sandbox::new(); let content = Content::noise(1, 517 * MIB + 1);
     sandbox.origin.inject(Fault::CutAfter(3 * MIB as u64 + 5).on("w.bin").after(20).times(9));
     assert!(content.is_in(&sandbox.pull(&sandbox.origin.put("w.bin", &content)).join("w.bin")));
     assert!(sandbox.origin.bytes_sent() < content.size() + MIB as u64);

@@ -164,7 +164,7 @@ fn a_source_that_changes_before_anyone_has_it_is_resolved_again() {
 #[test]
 fn unassigning_keeps_the_files_and_a_reused_name_never_shows_them() {
     let sandbox = Sandbox::new();
-    let (model, other) = (sandbox.model("o/m", MIB), sandbox.model("o/other", 2 * MIB));
+    let model = sandbox.model("o/m", MIB); let other = sandbox.model("o/other", 2 * MIB);
     let mut serve = sandbox.server(&["serve"]);
     serve.assign("m", "o/m", "default");
     let folder = serve.ensure(json!({ "name": "m" }));

@@ -12,7 +12,7 @@ use crate::harness::*;
 fn reflection_and_health_cover_what_each_server_offers() {
     let sandbox = Sandbox::new();
     let control_plane = sandbox.control_plane();
-    let (daemon, serve) = (sandbox.daemon(&control_plane, "a", "g"), sandbox.server(&["serve"]));
+    let daemon = sandbox.daemon(&control_plane, "a", "g"); let serve = sandbox.server(&["serve"]);
     let [fleet, admin, node] =
         ["modelcache.internal.v1.Fleet", "modelcache.v1.ControlPlane", "modelcache.v1.NodeCache"];
     for (server, offered) in

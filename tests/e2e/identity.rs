@@ -7,7 +7,7 @@ use crate::harness::*;
 #[test]
 fn a_similar_name_another_filter_revision_or_namespace_is_a_miss() {
     let sandbox = Sandbox::new();
-    let (awq, filtered) = (sandbox.model("o/qwen-awq", MIB), sandbox.model("o/llama", 2 * MIB));
+    let awq = sandbox.model("o/qwen-awq", MIB); let filtered = sandbox.model("o/llama", 2 * MIB);
     sandbox.model("o/qwen", 3 * MIB);
     let serve = sandbox.server(&["serve"]);
     serve.assign("qwen-awq", "o/qwen-awq", "default");
@@ -50,7 +50,7 @@ fn every_spelling_gives_the_same_folder() {
     let sandbox = Sandbox::new();
     let model = sandbox.model("o/m", MIB);
     let serve = sandbox.server(&["serve"]);
-    let (pulled, served) = (sandbox.pull("hf://o/m"), serve.ensure(json!({ "source": "hf://o/m" })));
+    let pulled = sandbox.pull("hf://o/m"); let served = serve.ensure(json!({ "source": "hf://o/m" }));
     model.assert_in(&pulled);
     for spelling in [
         "o/m",

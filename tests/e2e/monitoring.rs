@@ -57,7 +57,7 @@ fn metrics_count_what_happened_and_all_that_is_charted_or_documented_exists() {
 
 #[test]
 fn alerts_are_quiet_during_a_slow_start_and_fire_on_lasting_faults() {
-    let (sandbox, cases) = (Sandbox::new(), format!("{CHART}/../../tests/e2e/alerts.yaml"));
+    let sandbox = Sandbox::new(); let cases = format!("{CHART}/../../tests/e2e/alerts.yaml");
     sandbox.spawn_program("promtool", &["test", "rules", &cases]).finish().succeeds();
     let all =
         "monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dashboard=true,monitoring.labels.release=mine";

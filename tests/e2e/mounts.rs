@@ -7,7 +7,7 @@ use crate::harness::*;
 #[test]
 fn a_model_that_does_not_fit_is_refused_before_a_byte_moves() {
     let sandbox = Sandbox::new();
-    let (small, _) = (sandbox.model("o/small", 4 * MIB), sandbox.model("o/large", 14 * MIB));
+    let small = sandbox.model("o/small", 4 * MIB); let _ = sandbox.model("o/large", 14 * MIB);
     let disk = Disk::new(&sandbox, "16m");
     let pull = |uri| sandbox.run(&["pull", uri, "--cache-dir", &disk.cache()]);
     let folder = pull("o/small").folder();
@@ -23,7 +23,7 @@ fn a_model_that_does_not_fit_is_refused_before_a_byte_moves() {
 #[test]
 fn two_pulls_cannot_both_count_on_the_same_space() {
     let sandbox = Sandbox::new();
-    let (first, _) = (sandbox.model("o/first", 10 * MIB), sandbox.model("o/second", 9 * MIB));
+    let first = sandbox.model("o/first", 10 * MIB); let _ = sandbox.model("o/second", 9 * MIB);
     let disk = Disk::new(&sandbox, "16m");
     let hold = sandbox.origin.hold("model.safetensors", 0);
     let mut pull = sandbox.spawn(&["pull", "o/first", "--cache-dir", &disk.cache()]);
@@ -65,7 +65,7 @@ fn a_file_of_unknown_size_stops_short_of_filling_the_disk() {
 #[test]
 fn a_daemon_on_a_full_or_read_only_disk_serves_hits_and_recovers() {
     let sandbox = Sandbox::new();
-    let (old, new) = (sandbox.model("o/old", 4 * MIB), sandbox.model("o/new", 5 * MIB));
+    let old = sandbox.model("o/old", 4 * MIB); let new = sandbox.model("o/new", 5 * MIB);
     let disk = Disk::new(&sandbox, "16m");
     let control_plane = sandbox.control_plane();
     let mut daemon =
@@ -149,7 +149,7 @@ fn a_model_that_does_not_fit_waits_blocks_nobody_and_goes_on_by_eviction() {
     let sandbox = Sandbox::new();
     let [_, second, small] =
         [("first", 9), ("second", 8), ("small", 1)].map(|(it, size)| sandbox.model(&format!("o/{it}"), size * MIB));
-    let (disk, control_plane) = (Disk::new(&sandbox, "18m"), sandbox.control_plane());
+    let disk = Disk::new(&sandbox, "18m"); let control_plane = sandbox.control_plane();
     let args = [
         "daemon",
         "--control-plane",

@@ -4,9 +4,9 @@ use crate::harness::*;
 
 #[test]
 fn a_proxy_and_a_private_ca_work_alone_and_together() {
-    let (sandbox, content) = (Sandbox::new(), Content::noise(1, 5 * MIB));
+    let sandbox = Sandbox::new(); let content = Content::noise(1, 5 * MIB);
     let site = sandbox.site();
-    let (plain, (private, authority), proxy) = (site.minio(&[]), site.minio_with_tls(&[]), site.proxy());
+    let plain = site.minio(&[]); let (private, authority) = site.minio_with_tls(&[]); let proxy = site.proxy();
     [&plain, &private].iter().for_each(|minio| minio.upload(&[("m/w.bin", &content)]));
     let pull = |minio: &Backend, more: &[(&str, &str)]| {
         let requests = || proxy.process.stdout().matches("Request (").count();
@@ -15,8 +15,7 @@ fn a_proxy_and_a_private_ca_work_alone_and_together() {
             .pull_with(&[&MINIO_KEYS[..], &[("AWS_ENDPOINT_URL", &minio.url)], more].concat(), &["s3://models/m"]);
         (ran, requests() > before)
     };
-    let (through, trusting) =
-        ([("HTTP_PROXY", proxy.url.as_str()), ("HTTPS_PROXY", &proxy.url)], [("SSL_CERT_FILE", authority.as_str())]);
+    let through = [("HTTP_PROXY", proxy.url.as_str()), ("HTTPS_PROXY", &proxy.url)]; let trusting = [("SSL_CERT_FILE", authority.as_str())];
     for (minio, variables, is_proxied) in [
         (&plain, vec![], false),
         (&plain, through.into(), true),
@@ -41,7 +40,7 @@ fn a_proxy_and_a_private_ca_work_alone_and_together() {
 #[test]
 fn the_halves_and_peers_call_each_other_past_the_proxy() {
     let hub = Sandbox::new();
-    let (model, proxy) = (hub.model("o/m", 3 * MIB), hub.site().proxy());
+    let model = hub.model("o/m", 3 * MIB); let proxy = hub.site().proxy();
     let sandbox = Sandbox::new().with_variables(&hub, &[("HTTP_PROXY", &proxy.url), ("HTTPS_PROXY", &proxy.url)]);
     let control_plane = sandbox.control_plane();
     let nodes = ["a", "b"].map(|node| sandbox.daemon(&control_plane, node, "g"));

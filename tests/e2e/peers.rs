@@ -248,7 +248,7 @@ fn a_node_reads_within_its_zone_and_leaves_a_slow_parent() {
     let model = sandbox.model("o/m", 60 * MIB);
     let control_plane = sandbox.control_plane();
     let start = |node, more: &[&str]| sandbox.daemon_with(&control_plane, node, &[&["--group", "g"], more].concat());
-    let (far, mut near) = (start("far", &["--zone", "a"]), start("near", &["--zone", "b"]));
+    let far = start("far", &["--zone", "a"]); let mut near = start("near", &["--zone", "b"]);
     control_plane.assign("m", "o/m", "g");
     control_plane.wait("m", 2).succeeds();
     near.process.terminate();
@@ -298,7 +298,7 @@ fn a_follower_that_gets_nothing_makes_way_for_another_model_with_the_same_file()
 
 #[test]
 fn a_source_without_digests_is_passed_on_while_its_seal_waits_for_the_control_plane() {
-    let (sandbox, content) = (Sandbox::new(), Content::noise(1, 20 * MIB));
+    let sandbox = Sandbox::new(); let content = Content::noise(1, 20 * MIB);
     let url = sandbox.origin.put("w.bin", &content);
     let mut control_plane = sandbox.control_plane();
     let mut nodes = daemons(&sandbox, &control_plane, 4);

@@ -15,7 +15,7 @@ fn log_in(sandbox: &Sandbox, registry: &Registry, password: &str) {
 
 #[test]
 fn an_oras_artifact_comes_from_a_registry_that_wants_a_password() {
-    let (sandbox, weights) = (Sandbox::new(), Content::noise(1, 5 * MIB));
+    let sandbox = Sandbox::new(); let weights = Content::noise(1, 5 * MIB);
     let passwords = sandbox.write("passwords", "me:$2b$05$abcdefghijklmnopqrstuux7DVfxfgfXTmp/9Tsk6HzX2QQGjxePG\n");
     let registry =
         Registry(&sandbox, sandbox.site().registry(json!({ "htpasswd": { "realm": "test", "path": passwords } })));
@@ -64,7 +64,7 @@ fn a_registry_that_wants_a_token_gets_one_from_its_realm() {
 #[test]
 fn a_modelpack_is_read_in_each_of_its_forms_and_filtered() {
     let sandbox = Sandbox::new();
-    let (registry, weights) = (open_registry(&sandbox), Content::noise(1, 4 * MIB + 3));
+    let registry = open_registry(&sandbox); let weights = Content::noise(1, 4 * MIB + 3);
     let kind = |form: &str| format!("application/vnd.cncf.model.weight.v1.{form}");
     let one = |name| tar(&[(Regular, name, name.as_bytes())]);
     let pushed = registry.push(
@@ -118,8 +118,7 @@ fn a_modelcar_gives_what_a_container_would_see_in_models_on_every_node() {
         (Regular, "models/sub/.wh..wh..opq", b""),
         (Symlink, "models/soft", b"/opt/blob"),
     ]);
-    let (mut image, mut attestation) =
-        (registry.push_image("amd64", &[base, lower, upper]), registry.push_image("other", &[tar(&[])]));
+    let mut image = registry.push_image("amd64", &[base, lower, upper]); let mut attestation = registry.push_image("other", &[tar(&[])]);
     image["platform"] = json!({ "os": "linux", "architecture": "amd64" });
     attestation["platform"] = json!({ "os": "unknown", "architecture": "unknown" });
     let index = json!({ "schemaVersion": 2, "mediaType": "application/vnd.oci.image.index.v1+json", "manifests": [attestation, image] });
@@ -176,7 +175,7 @@ fn an_unsafe_or_endless_layer_publishes_nothing() {
 #[test]
 fn no_shard_is_dropped_unnoticed() {
     let sandbox = Sandbox::new();
-    let (registry, packed) = (open_registry(&sandbox), "application/vnd.cncf.model.weight.v1.tar");
+    let registry = open_registry(&sandbox); let packed = "application/vnd.cncf.model.weight.v1.tar";
     let shards = ["m-00001-of-00002.safetensors", "m-00002-of-00002.safetensors"];
     registry.push("apart", MODELPACK, &shards.map(|name| (packed, name, tar(&[(Regular, name, b"x")]))));
     registry.1.pull("team/m:apart", &["--exclude", shards[1]]).fails(1, &[shards[1]]);

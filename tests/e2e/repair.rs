@@ -10,7 +10,7 @@ const PIECE: u64 = 2 << 20;
 #[test]
 fn a_scrub_finds_a_flipped_bit_and_only_that_piece_is_fetched_from_a_peer() {
     let sandbox = Sandbox::new();
-    let (model, control_plane) = (sandbox.model("o/m", 9 * MIB), sandbox.control_plane());
+    let model = sandbox.model("o/m", 9 * MIB); let control_plane = sandbox.control_plane();
     let _peer = sandbox.daemon(&control_plane, "peer", "default");
     let daemon = sandbox.daemon_with(&control_plane, "n", &["--scrub-every", "200ms"]);
     control_plane.cache("m", 2);
@@ -19,7 +19,7 @@ fn a_scrub_finds_a_flipped_bit_and_only_that_piece_is_fetched_from_a_peer() {
     let folders = ["m", "twin"].map(|name| PathBuf::from(daemon.hit(json!({ "name": name }))));
     let received =
         || ["peer", "origin"].map(|it| daemon.metric(&format!("modelcache_received_bytes_total{{source=\"{it}\"}}")));
-    let (before, reader) = (received(), fs::File::open(folders[0].join(WEIGHTS)).unwrap());
+    let before = received(); let reader = fs::File::open(folders[0].join(WEIGHTS)).unwrap();
 
     flip_bit(&folders[0].join(WEIGHTS), 5 << 20);
     eventually("both models are repaired", || folders.iter().all(|it| model.weights.is_in(&it.join(WEIGHTS))));
@@ -32,8 +32,7 @@ fn a_scrub_finds_a_flipped_bit_and_only_that_piece_is_fetched_from_a_peer() {
 #[test]
 fn a_scrub_keeps_to_its_rate() {
     let sandbox = Sandbox::new();
-    let (_, control_plane, started) =
-        (sandbox.model("o/m", 9 * MIB), sandbox.control_plane(), std::time::Instant::now());
+    let _ = sandbox.model("o/m", 9 * MIB); let control_plane = sandbox.control_plane(); let started = std::time::Instant::now();
     let daemon = sandbox.daemon_with(&control_plane, "n", &["--scrub-every", "10ms", "--scrub-rate", "2Mi"]);
     control_plane.cache("m", 1);
     eventually("it has read four pieces", || daemon.metric("modelcache_scrubbed_bytes_total") >= 4 * PIECE);
@@ -43,13 +42,13 @@ fn a_scrub_keeps_to_its_rate() {
 #[test]
 fn verify_names_damaged_files_stops_their_hits_and_repairs_them_by_the_piece() {
     let sandbox = Sandbox::new();
-    let (model, serve) = (sandbox.model("o/m", 9 * MIB), sandbox.server(&["serve", "--retry-for", "1s"]));
+    let model = sandbox.model("o/m", 9 * MIB); let serve = sandbox.server(&["serve", "--retry-for", "1s"]);
     serve.cache("m", 1);
     let verify = |more: &[&str]| sandbox.run(&[&["verify", "--control-plane", &serve.address], more].concat());
     assert_says(&verify(&[]).succeeds().stdout, &["9.0 MiB", "Whole"]);
     verify(&["absent"]).fails(1, &["no copy of absent"]);
 
-    let (folder, sent) = (PathBuf::from(serve.hit(json!({ "name": "m" }))), sandbox.origin.bytes_sent());
+    let folder = PathBuf::from(serve.hit(json!({ "name": "m" }))); let sent = sandbox.origin.bytes_sent();
     [0, 8 << 20].into_iter().for_each(|offset| flip_bit(&folder.join(WEIGHTS), offset));
     assert_says(&verify(&["m", "--repair"]).succeeds().stdout, &["Repaired: model.safetensors"]);
     assert_eq!(sandbox.origin.bytes_sent() - sent, PIECE + MIB as u64);
@@ -70,7 +69,7 @@ fn verify_names_damaged_files_stops_their_hits_and_repairs_them_by_the_piece() {
 #[test]
 fn verify_of_a_folder_repairs_from_the_pulled_commit() {
     let sandbox = Sandbox::new();
-    let (model, folder) = (sandbox.model("o/m", 8 * MIB), sandbox.pull("o/m"));
+    let model = sandbox.model("o/m", 8 * MIB); let folder = sandbox.pull("o/m");
     sandbox.model("o/m", MIB);
     let run = |args: &[&str]| sandbox.run(&[args, &["--cache-dir", ".cache/modelcache"]].concat());
     run(&["verify"]).succeeds();
@@ -89,7 +88,7 @@ fn verify_of_a_folder_repairs_from_the_pulled_commit() {
 #[test]
 fn doctor_gives_each_failure_its_remedy_and_wait_shows_each_node() {
     let sandbox = Sandbox::new();
-    let (_, control_plane) = (sandbox.model("o/m", 5 * MIB), sandbox.control_plane());
+    let _ = sandbox.model("o/m", 5 * MIB); let control_plane = sandbox.control_plane();
     let [a, mut b] = ["a", "b"].map(|node| sandbox.daemon(&control_plane, node, "default"));
     let hold = sandbox.origin.hold(WEIGHTS, PIECE);
     control_plane.assign("m", "o/m", "default");

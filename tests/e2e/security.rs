@@ -12,7 +12,7 @@ fn write_certificates(sandbox: &Sandbox) {
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     authority.distinguished_name.push(DnType::CommonName, "test authority");
     let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
-    let (key, names) = (KeyPair::generate().unwrap(), ["modelcache".into(), "127.0.0.1".into()]);
+    let key = KeyPair::generate().unwrap(); let names = ["modelcache".into(), "127.0.0.1".into()];
     sandbox.write("ca.pem", authority.pem());
     sandbox.write("cert.pem", CertificateParams::new(names).unwrap().signed_by(&key, &authority).unwrap().pem());
     sandbox.write("key.pem", key.serialize_pem());

@@ -69,12 +69,12 @@ fn a_pull_takes_over_from_one_that_is_killed() {
 #[test]
 fn two_models_and_two_revisions_share_a_file() {
     let sandbox = Sandbox::new();
-    let (weights, [old, new]) = (Content::noise(1, 3 * MIB), ["old", "new"].map(Content::new));
+    let weights = Content::noise(1, 3 * MIB); let [old, new] = ["old", "new"].map(Content::new);
     sandbox.origin.push("o/m", "main", &[("w", &weights), ("notes", &old)]);
     let first = sandbox.pull("o/m");
     sandbox.origin.push("o/m", "main", &[("w", &weights), ("notes", &new)]);
     sandbox.origin.push("o/tuned", "main", &[("base/weights", &weights)]);
-    let (second, tuned) = (sandbox.pull("o/m"), sandbox.pull("o/tuned"));
+    let second = sandbox.pull("o/m"); let tuned = sandbox.pull("o/tuned");
 
     assert!(old.is_in(&first.join("notes")) && new.is_in(&second.join("notes")));
     assert_eq!(second.with_file_name("current").canonicalize().unwrap(), second.canonicalize().unwrap());

@@ -17,7 +17,7 @@ fn every_kind_of_web_server_gives_the_right_bytes_through_a_cut() {
                 let sandbox = Sandbox::new();
                 let url = sandbox.origin.put("w.bin", &content);
                 sandbox.origin.behave(|it| {
-                    (it.framing, it.validator, it.ranges, it.refuses_head) = (framing, validator, ranges, refuses_head);
+                    it.framing = framing; it.validator = validator; it.ranges = ranges; it.refuses_head = refuses_head;
                 });
                 let has_ranges = matches!(ranges, Ranges::Served | Ranges::ServedAs200);
                 // The probes that resolve the source are not the ones to cut.

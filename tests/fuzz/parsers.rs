@@ -69,7 +69,7 @@ fn words(text: &str, bytes: &[u8]) {
 /// A glob, an index, and then the names of files.
 fn files(text: &str) {
     let mut lines = text.lines();
-    let (glob, index) = (lines.next().unwrap_or_default(), lines.next().unwrap_or_default());
+    let glob = lines.next().unwrap_or_default(); let index = lines.next().unwrap_or_default();
     let Ok(selection) = Selection::new(&[], &[glob.into()]) else { return };
     assert_eq!(Selection::new(&selection.include(), &selection.exclude()).as_ref(), Ok(&selection));
     let listed = lines.map(|name| (name.into(), selection.selects(name))).collect();

@@ -49,8 +49,7 @@ fn notice_of(wanted: &Path) -> Option<(String, Notice)> {
 
 async fn arrival(wanted: &Path) -> Notice {
     let name = |path: &Path| path.file_name().unwrap_or_default().display().to_string();
-    let (model, started, mut logged) =
-        (name(wanted.parent().unwrap_or(wanted)), Instant::now(), None::<(String, Instant)>);
+    let model = name(wanted.parent().unwrap_or(wanted)); let started = Instant::now(); let mut logged = None::<(String, Instant)>;
     loop {
         if let Some((revision, notice)) = notice_of(wanted) {
             tracing::info!("{model} is here, revision {revision}, after {:.1?}", started.elapsed());

@@ -89,8 +89,8 @@ fn source(uri: &str, include: &[String], exclude: &[String]) -> String {
 }
 
 fn model_row(model: &Model) -> [String; 9] {
-    let (spec, status) = (model.spec.clone().unwrap_or_default(), model.status.clone().unwrap_or_default());
-    let (nodes, ready) = (status.nodes.unwrap_or_default(), model.condition("Ready").cloned().unwrap_or_default());
+    let spec = model.spec.clone().unwrap_or_default(); let status = model.status.clone().unwrap_or_default();
+    let nodes = status.nodes.unwrap_or_default(); let ready = model.condition("Ready").cloned().unwrap_or_default();
     let trouble = ["Stalled", "Degraded"].into_iter().filter_map(|kind| model.condition(kind)).find(|it| it.is_true());
     [
         model.namespace.clone(),

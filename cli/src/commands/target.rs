@@ -58,7 +58,7 @@ pub async fn gather<T>(
     call: impl Future<Output = Result<Response<Streaming<T>>, Status>>,
     of: fn(&T) -> (&String, &String),
 ) -> Result<Vec<T>> {
-    let (mut stream, mut answers) = (answer(remote, call).await?, Vec::new());
+    let mut stream = answer(remote, call).await?; let mut answers = Vec::new();
     while let Some(answer) = stream.message().await.map_err(|status| remote.problem(status))? {
         if let (node, error) = of(&answer)
             && !error.is_empty()

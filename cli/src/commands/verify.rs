@@ -53,7 +53,7 @@ async fn in_folder(store: Store, asked: &VerifyRequest, origins: &OriginRules) -
                 pull.repair(shelf, &record).await
             };
             let failure = repairing.await.err();
-            (result.repaired, result.message) = (failure.is_none(), failure.map(|it| it.message).unwrap_or_default());
+            result.repaired = failure.is_none(); result.message = failure.map(|it| it.message).unwrap_or_default();
         }
         results.push(result);
     }

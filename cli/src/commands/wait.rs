@@ -82,13 +82,13 @@ pub async fn run(args: Wait, output: Output) -> Result<()> {
 async fn poll<T>(args: &Wait, look: impl AsyncFn() -> Result<Standing<T>>) -> Result<T> {
     let mut last_word = "no answer came".to_owned();
     let polling = async {
-        let (mut meters, model) = (HashMap::new(), args.subject.model.split('?').next().unwrap_or_default());
-        let (mut last_seen, mut outage_allowed) = (Instant::now(), ABSENCE_ALLOWED);
+        let mut meters = HashMap::new(); let model = args.subject.model.split('?').next().unwrap_or_default();
+        let mut last_seen = Instant::now(); let mut outage_allowed = ABSENCE_ALLOWED;
         loop {
             match look().await {
                 Ok(Standing::Done(value)) => return Ok(value),
                 Ok(Standing::Pending { why, progress }) => {
-                    (last_seen, outage_allowed, last_word) = (Instant::now(), OUTAGE_ALLOWED, why);
+                    last_seen = Instant::now(); outage_allowed = OUTAGE_ALLOWED; last_word = why;
                     meters.retain(|shown, _| progress.iter().any(|(node, ..)| node == shown));
                     for (node, done, total) in progress {
                         let label = if node.is_empty() { model.rsplit('/').next().unwrap_or_default() } else { &node };
@@ -128,7 +128,7 @@ async fn find(remote: &Remote, question: &LookupRequest) -> Result<Model> {
     let request = Request::parse(&question.source, &question.include, &question.exclude, &question.sha256)?;
     let request = request.with_unpack(question.unpack);
     let is_meant = |model: &Model| {
-        let (spec, status) = (model.spec.clone().unwrap_or_default(), model.status.clone().unwrap_or_default());
+        let spec = model.spec.clone().unwrap_or_default(); let status = model.status.clone().unwrap_or_default();
         Selection::new(&spec.include, &spec.exclude).is_ok_and(|selection| {
             let held = Identity {
                 source: spec.source,
@@ -157,7 +157,7 @@ fn unless_lasting(reason: &str, message: &str) -> Result<()> {
 
 fn everywhere(model: Model, least_nodes: u32) -> Result<Standing<Model>> {
     let status = model.status.clone().unwrap_or_default();
-    let (nodes, ready) = (status.nodes.unwrap_or_default(), model.condition("Ready").cloned().unwrap_or_default());
+    let nodes = status.nodes.unwrap_or_default(); let ready = model.condition("Ready").cloned().unwrap_or_default();
     if ready.is_true() && nodes.ready == nodes.desired && (nodes.ready >= least_nodes || ready.reason == "OnDemand") {
         return Ok(Standing::Done(model));
     }

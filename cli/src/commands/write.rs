@@ -17,7 +17,7 @@ const RETRY_FOR: Duration = Duration::from_secs(60);
 pub async fn run(mut args: Write, stop: CancellationToken) -> Result<()> {
     args.origins.deny_local_origins = true;
     // Inside the folder, since that is the only disk, and since links cannot leave it.
-    let (request, cache) = (args.filter.request(&args.uri)?, args.folder.join(".modelcache-download"));
+    let request = args.filter.request(&args.uri)?; let cache = args.folder.join(".modelcache-download");
     let transfers = Transfers::new(
         Store::open(&cache, Budget::UNLIMITED)?,
         args.origins.connect(),

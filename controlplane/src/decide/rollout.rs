@@ -63,7 +63,7 @@ pub fn advance(
     for revision in rollout.serving.iter_mut().chain(&mut rollout.next).chain(&mut rollout.earlier) {
         if let Some(sealed) = seals.get(&revision.pin).filter(|_| revision.seal.is_none()) {
             // A writer's pin does not know its files, nor every URL's their size.
-            (revision.seal, revision.bytes, revision.files) = (Some(sealed.id), sealed.bytes, sealed.files);
+            revision.seal = Some(sealed.id); revision.bytes = sealed.bytes; revision.files = sealed.files;
         }
     }
     // All nodes have the same files. One that says more than another has had trouble reading them.

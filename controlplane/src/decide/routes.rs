@@ -42,7 +42,7 @@ pub fn routes<'a>(revision: &Revision, members: &'a [Member], previous: &Routes)
     let seeds: Vec<_> =
         parts.iter().map(|(it, _)| Digest::of_fields([it.name.as_str().as_bytes(), &revision.pin.0.0])).collect();
 
-    let (mut routes, mut loads) = (vec![Route::default(); parts.len()], vec![0; parts.len()]);
+    let mut routes = vec![Route::default(); parts.len()]; let mut loads = vec![0; parts.len()];
     for share in 0..shares {
         let vertex = |(index, (member, fetch)): (usize, &(&'a Member, Option<&FetchReport>))| Vertex {
             zone: &member.zone,

@@ -63,12 +63,12 @@ pub fn decide(facts: Facts) -> Status {
     let target = facts.rollout.target().filter(|_| facts.rollout.answers(model));
     let lacking: Vec<_> =
         members.iter().copied().filter(|it| !target.is_some_and(|target| it.has(target.pin))).collect();
-    let (ready, desired) = (members.len() - lacking.len(), members.len());
+    let ready = members.len() - lacking.len(); let desired = members.len();
     let hinted = |problem: Problem| match &facts.credentials_hint {
         Some(hint) if is_about_access(&problem) => Problem::new(problem.reason, format!("{problem} ({hint})")),
         _ => problem,
     };
-    let (run, writer) = (facts.rollout.run.as_ref(), target.zip(facts.placement.writer.as_ref()));
+    let run = facts.rollout.run.as_ref(); let writer = target.zip(facts.placement.writer.as_ref());
     let of_writer = writer.and_then(|writer| writing::trouble(run, writer, facts.members));
     let is_retried = of_writer.as_ref().is_some_and(|it| it.is_retried);
     let of_writer = of_writer.map(|it| it.problem);

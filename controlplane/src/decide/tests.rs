@@ -83,7 +83,7 @@ impl Story {
 
     fn members(&self, revision: &str, states: &[CopyState]) -> Vec<Member> {
         let member = |(index, state): (usize, &CopyState)| {
-            let (key, state) = (self.model.key.clone(), state.clone());
+            let key = self.model.key.clone(); let state = state.clone();
             let copy = CopyReport::new(key, pin(revision), state, index as u64 + 1, 9);
             Member {
                 name: format!("n{index}").parse().unwrap(),
@@ -146,7 +146,7 @@ fn no_nodes_is_ready_only_once_resolved() {
 #[test]
 fn only_what_needs_a_person_stalls() {
     let mut story = Story::resolved();
-    let (passing, lasting) = (failed(Reason::OriginUnavailable), failed(Reason::DigestMismatch));
+    let passing = failed(Reason::OriginUnavailable); let lasting = failed(Reason::DigestMismatch);
     let passing_alone = story.observe("v1", std::slice::from_ref(&passing));
     assert_eq!(passing_alone, "Reconciling:OriginUnavailable Degraded:OriginUnavailable");
     assert_eq!(story.observe("v1", &[passing, lasting]), "Stalled:DigestMismatch Degraded:DigestMismatch");
@@ -297,7 +297,7 @@ fn copies_are_spread_over_zones_avoid_full_disks_and_stay_put() {
     let story = Story::resolved();
     let mut nodes = story.members("other", &vec![Ready; 12]);
     nodes.iter_mut().enumerate().for_each(|(index, node)| {
-        (node.zone, node.free_bytes) = (format!("z{}", index % 3), Some([1 << 20, 1 << 30, 1 << 40, 8][index / 3]));
+        node.zone = format!("z{}", index % 3); node.free_bytes = Some([1 << 20, 1 << 30, 1 << 40, 8][index / 3]);
     });
     let choose = |name: &str, copies, nodes: &[Member], previous: &BTreeSet<NodeName>| {
         spread::holders(
@@ -323,7 +323,7 @@ fn copies_are_spread_over_zones_avoid_full_disks_and_stay_put() {
     assert!(choose("m", 5, &nodes, &before).is_superset(&before) && choose("m", 1, &nodes, &before).is_subset(&before));
     assert_eq!((choose("m", 0, &nodes, &before).len(), choose("m", 99, &nodes, &before).len()), (0, 12));
     // Its own copy has filled the disk.
-    (nodes[0].is_connected, nodes[0].free_bytes) = (false, Some(0));
+    nodes[0].is_connected = false; nodes[0].free_bytes = Some(0);
     assert_eq!(choose("m", 2, &nodes, &before), before);
     nodes[0].is_lost = true;
     let after = choose("m", 2, &nodes, &before);

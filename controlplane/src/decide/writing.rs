@@ -140,7 +140,7 @@ pub fn trouble(run: Option<&Run>, (target, writer): (&Revision, &Writer), member
         return Some(lasting(&problem.clone().about(format!("on {}", run.node))));
     }
     let Problem { reason, message } = run.failure.as_ref()?;
-    let (failures, attempts) = (run.failures, writer.attempts);
+    let failures = run.failures; let attempts = writer.attempts;
     Some(match run.failure.as_ref().filter(|it| is_of_start(it) || failures == 0) {
         Some(problem) => lasting(problem),
         None if failures < attempts => Trouble {
@@ -237,7 +237,7 @@ mod tests {
         assert_eq!(story.job(Job::Succeeded), "roomy Written 0");
         assert_eq!(story.report(CopyState::Ready), "");
         story.target.seal = Some(Digest::of("seal"));
-        (story.members[0].is_connected, story.members[0].copies) = (false, Vec::new());
+        story.members[0].is_connected = false; story.members[0].copies = Vec::new();
         assert_eq!(story.step(), "");
         story.members.remove(0);
         assert_eq!(story.step(), "tight Opening 0");

@@ -24,7 +24,7 @@ impl Engine {
             || Problem::new(Reason::ControlPlaneUnavailable, "its daemon is not connected; see the node's conditions");
         let to_daemon = self.node(node).and_then(|node| node.errands).ok_or_else(away)?;
         // Only the daemon that is asked learns the id, so no other can answer.
-        let (id, (sender, outcome)) = (format!("{:032x}", fastrand::u128(..)), oneshot::channel());
+        let id = format!("{:032x}", fastrand::u128(..)); let (sender, outcome) = oneshot::channel();
         {
             let mut open = self.errands.0.lock().unwrap();
             open.retain(|_, it| !it.sender.is_closed());

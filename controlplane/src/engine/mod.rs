@@ -141,7 +141,7 @@ impl Entry {
 
 impl Engine {
     pub fn new(epoch: u64, storage: Arc<dyn Storage>, origins: Origins, shutdown: CancellationToken) -> Arc<Self> {
-        let (routes_changed, mut refusals) = (watch::Sender::new(()), origins.refusals());
+        let routes_changed = watch::Sender::new(()); let mut refusals = origins.refusals();
         let paused = routes_changed.clone();
         tokio::spawn(shutdown.clone().run_until_cancelled_owned(async move {
             while refusals.recv().await != Err(tokio::sync::broadcast::error::RecvError::Closed) {
@@ -173,7 +173,7 @@ impl Engine {
         if let Some(entry) = models.get(&model.key).filter(|entry| is_running(entry.shown())) {
             let mut inputs = entry.inputs.lock().unwrap();
             if (&inputs.model, &inputs.placement) != (&model, &placement) {
-                (inputs.model, inputs.placement) = (model, placement);
+                inputs.model = model; inputs.placement = placement;
                 entry.wake.notify_one();
             }
             return;

@@ -84,7 +84,7 @@ impl Node {
             .for_each(|copy| copies.entry(copy.key.clone()).or_insert_with(|| Vec::with_capacity(1)).push(copy));
         let differs = |key: &&ModelKey| copies.get(key) != self.copies.get(key);
         let altered = copies.keys().chain(self.copies.keys()).filter(differs).cloned().collect();
-        (self.capacity, self.copies) = (report.capacity, Arc::new(copies));
+        self.capacity = report.capacity; self.copies = Arc::new(copies);
         altered
     }
 
@@ -200,7 +200,7 @@ impl Engine {
                 return Err(name_taken(name));
             }
             std::mem::replace(&mut node.hang_up, hang_up.clone()).cancel();
-            (node.silent_since, node.greeting, node.errands) = (None, greeting, Some(errands));
+            node.silent_since = None; node.greeting = greeting; node.errands = Some(errands);
             node.take(report);
         }
         self.announce_nodes();
@@ -253,7 +253,7 @@ mod tests {
         #[test]
         fn changes_add_up_to_the_last_report(steps: Vec<[Option<bool>; 6]>) {
             let membership = Membership { group: "g".parse().unwrap(), uid: "".into(), is_live: true, zone: "".into() };
-            let (mut node, mut sent) = (Node::new(membership), NodeReport::default());
+            let mut node = Node::new(membership); let mut sent = NodeReport::default();
             let mut states = [None; 6];
             for step in steps {
                 // Most steps keep all copies, or few reports would be partial.

@@ -29,10 +29,10 @@ impl Resolver {
         }
         if !is_needed {
             // The count stays, so a source that changes after every resolve is asked less and less often.
-            (self.attempt, self.problem) = (None, None);
+            self.attempt = None; self.problem = None;
         }
         if is_needed && self.attempt.is_none() {
-            let (engine, model, pause) = (engine.clone(), model.clone(), self.pause());
+            let engine = engine.clone(); let model = model.clone(); let pause = self.pause();
             self.attempt = Some(Box::pin(async move {
                 tokio::time::sleep(pause).await;
                 resolve(&engine, &model).await

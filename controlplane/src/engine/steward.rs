@@ -44,7 +44,7 @@ struct Steward {
 }
 
 pub async fn run(engine: Arc<Engine>, entry: Arc<Entry>, stored: Status) {
-    let (resolver, stored_at) = (Resolver::default(), Instant::now());
+    let resolver = Resolver::default(); let stored_at = Instant::now();
     let mut steward = Steward {
         engine,
         entry,

@@ -65,7 +65,7 @@ impl Access {
     /// With no audience, the token must be one for the API server.
     async fn user(&self, token: &str, audience: Option<&str>) -> Result<Option<UserInfo>, Status> {
         let spec = TokenReviewSpec { token: Some(token.into()), audiences: audience.map(|it| vec![it.into()]) };
-        let (reviews, review) = (Api::all(self.client.clone()), TokenReview { spec, ..TokenReview::default() });
+        let reviews = Api::all(self.client.clone()); let review = TokenReview { spec, ..TokenReview::default() };
         let review =
             api::call("review a token", reviews.create(&PostParams::default(), &review)).await.map_err(from_problem)?;
         let is_for_us = |audiences: &Option<Vec<String>>| {
@@ -79,7 +79,7 @@ impl Access {
         let resource_attributes = Some(attributes);
         let spec =
             SubjectAccessReviewSpec { user: username, uid, groups, extra, resource_attributes, ..Default::default() };
-        let (reviews, review) = (Api::all(self.client.clone()), SubjectAccessReview { spec, ..Default::default() });
+        let reviews = Api::all(self.client.clone()); let review = SubjectAccessReview { spec, ..Default::default() };
         let review =
             api::call("review a right", reviews.create(&PostParams::default(), &review)).await.map_err(from_problem)?;
         Ok(review.status.is_some_and(|status| status.allowed))
@@ -130,10 +130,7 @@ impl Authority for Access {
         // The same words whether or not the model exists, which is not this caller's to know.
         let verb = if matches!(action, Action::Assign(_)) { "create or update" } else { verbs[0] };
         let place = namespace.map_or("across the cluster".into(), |namespace| format!("in namespace {namespace}"));
-        let (user, remedy) = (
-            user.username.unwrap_or_default(),
-            "bind it to modelcache-view, modelcache-edit, modelcache-admin or modelcache-operator",
-        );
+        let user = user.username.unwrap_or_default(); let remedy = "bind it to modelcache-view, modelcache-edit, modelcache-admin or modelcache-operator";
         Err(Status::permission_denied(format!("{user} may not {verb} {resource} {place}; {remedy}")))
     }
 
@@ -183,7 +180,7 @@ impl Authority for Access {
     }
 
     async fn assign(&self, _: &Arc<Engine>, key: &ModelKey, spec: Spec, refresh: bool) -> Result<Model> {
-        let (models, name, params) = (self.models(key), key.name.as_str(), PostParams::default());
+        let models = self.models(key); let name = key.name.as_str(); let params = PostParams::default();
         let mut conflicts = 0;
         loop {
             let found = api::call("read the model", models.get_opt(name)).await?;
@@ -222,7 +219,7 @@ impl Authority for Access {
     }
 
     async fn request(self: Arc<Self>, _: Arc<Engine>, key: ModelKey, spec: Spec) -> Result<()> {
-        let (source, groups) = (spec.request()?.identity(), spec.node_groups.join(", "));
+        let source = spec.request()?.identity(); let groups = spec.node_groups.join(", ");
         let remedy = format!("create a CachedModel for it in namespace {}, with the group {groups}", key.namespace);
         Err(Problem::new(Reason::ModelNotFound, format!("{source} is not assigned to this node; {remedy}")))
     }

@@ -53,7 +53,7 @@ pub fn applying() -> PatchParams {
 
 /// The body of a server-side apply of `status`. The uid keeps it off a later object of the same name.
 pub fn status_patch<K: Resource<DynamicType = ()>>(uid: &str, status: &impl serde::Serialize) -> Value {
-    let (api_version, kind) = (K::api_version(&()), K::kind(&()));
+    let api_version = K::api_version(&()); let kind = K::kind(&());
     without_blanks(
         serde_json::json!({ "apiVersion": api_version, "kind": kind, "metadata": { "uid": uid }, "status": status }),
     )

@@ -47,7 +47,7 @@ impl Vault {
         if model.spec.writer.is_some() {
             return Ok(Credentials::default());
         }
-        let (source, namespace) = (model.spec.request()?.source, self.namespace_of(model));
+        let source = model.spec.request()?.source; let namespace = self.namespace_of(model);
         let mut own = Credentials::default();
         if let Some(name) = &model.spec.secret {
             let missing = || unusable(format!("there is no Secret {namespace}/{name}; create it, or mend secretRef"));
@@ -151,7 +151,7 @@ impl Vault {
             expiration_seconds: Some(TOKEN_SECONDS),
             bound_object_ref: None,
         };
-        let (request, params) = (TokenRequest { spec, ..TokenRequest::default() }, PostParams::default());
+        let request = TokenRequest { spec, ..TokenRequest::default() }; let params = PostParams::default();
         let token = api::bounded(accounts.create_token_request(name, &params, &request))
             .await
             .map_err(refused)?

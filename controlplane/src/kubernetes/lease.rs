@@ -79,7 +79,7 @@ impl Election {
 
     async fn take(&self, found: Option<Lease>) -> kube::Result<u64> {
         let new = || Lease { metadata: ObjectMeta { name: Some(PRODUCT.into()), ..ObjectMeta::default() }, spec: None };
-        let (exists, mut lease) = (found.is_some(), found.unwrap_or_else(new));
+        let exists = found.is_some(); let mut lease = found.unwrap_or_else(new);
         // The clock keeps the epoch growing even when the Lease was deleted.
         let clock = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64);
         let epoch =
@@ -184,7 +184,7 @@ mod tests {
 
     #[tokio::test]
     async fn renewals_go_on_while_the_leaders_runtime_is_blocked_and_end_with_the_leader() {
-        let ((renewed, renewals), running) = (mpsc::channel(), CancellationToken::new());
+        let (renewed, renewals) = mpsc::channel(); let running = CancellationToken::new();
         let mut holding = Box::pin(apart(running.clone(), Duration::MAX, async move || {
             while renewed.send(()).is_ok() {
                 tokio::time::sleep(Duration::from_millis(1)).await;

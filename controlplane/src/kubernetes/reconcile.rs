@@ -87,9 +87,9 @@ impl Reconciler {
     pub async fn sync(&self) {
         self.watches.synced().await;
         let cluster = self.watches.snapshot();
-        let (fleet, usage, daemons) = (membership::fleet(&cluster), usage(&cluster), BTreeMap::new());
+        let fleet = membership::fleet(&cluster); let usage = usage(&cluster); let daemons = BTreeMap::new();
         self.tell_of_nodes(&cluster, &fleet);
-        let (settings, now) = (&self.settings, Timestamp::now());
+        let settings = &self.settings; let now = Timestamp::now();
         self.tell_of_models(&World {
             settings,
             cluster: &cluster,
@@ -101,8 +101,7 @@ impl Reconciler {
     }
 
     pub async fn run(mut self) -> std::convert::Infallible {
-        let (mut reports, mut assignments) =
-            (self.engine.nodes_changed.subscribe(), self.engine.assignments_changed.subscribe());
+        let mut reports = self.engine.nodes_changed.subscribe(); let mut assignments = self.engine.assignments_changed.subscribe();
         loop {
             let has_more = self.pass().await;
             tokio::time::sleep(BREATH + self.engine.rest()).await;
@@ -121,8 +120,8 @@ impl Reconciler {
     /// Returns whether the next pass has work, even if nothing changes.
     async fn pass(&mut self) -> bool {
         self.secrets.refresh(&self.engine).await;
-        let (cluster, settings) = (self.watches.snapshot(), self.settings.clone());
-        let (fleet, usage) = (membership::fleet(&cluster), usage(&cluster));
+        let cluster = self.watches.snapshot(); let settings = self.settings.clone();
+        let fleet = membership::fleet(&cluster); let usage = usage(&cluster);
         self.tell_of_nodes(&cluster, &fleet);
         let daemons: BTreeMap<_, _> =
             self.engine.nodes().into_iter().map(|(name, node)| (name.to_string(), node)).collect();
@@ -169,12 +168,12 @@ impl Reconciler {
 
     /// These are the largest and the most frequent writes, so they take turns, and a node that is fetching waits for its.
     async fn describe_nodes(&mut self, world: &World<'_>) {
-        let (nodes, mut steps) = (&world.cluster.nodes, Vec::new());
+        let nodes = &world.cluster.nodes; let mut steps = Vec::new();
         let gap = GAP_PER_NODE * nodes.len().saturating_sub(8) as u32;
         self.described_at.retain(|_, at| at.elapsed() < gap);
         for _ in 0..nodes.len() {
             self.last_described = (self.last_described + 1) % nodes.len();
-            let (node, before) = (&nodes[self.last_described], steps.len());
+            let node = &nodes[self.last_described]; let before = steps.len();
             let name = node.name_any();
             let mut copies = world.daemons.get(&name).into_iter().flat_map(|it| it.copies.values().flatten());
             if self.described_at.contains_key(&name)
@@ -226,7 +225,7 @@ impl Reconciler {
     }
 
     fn tell_of_models(&self, world: &World) -> Needs {
-        let (World { cluster, fleet, usage, .. }, init_namespace) = (*world, self.settings.init_namespace.as_str());
+        let World { cluster, fleet, usage, .. } = *world; let init_namespace = self.settings.init_namespace.as_str();
         // Before any model goes, so that no daemon hears of that without hearing who still has it mounted.
         self.engine.set_in_use(usage.by_node.clone());
         let surroundings = Surroundings { cluster, vacancies: vacancies(cluster, fleet), init_namespace };
@@ -236,11 +235,10 @@ impl Reconciler {
         for object in cluster.all_models().filter(|object| object.metadata.deletion_timestamp.is_none()) {
             // The definitions admit only names that parse.
             let Ok(model) = object.model() else { continue };
-            let (key, mut placement) = (model.key.clone(), placement(object, &model, &surroundings));
-            let (plan, refusal) = (claims.plan(&key, &placement), |purpose| self.refusals.get(&(key.clone(), purpose)));
+            let key = model.key.clone(); let mut placement = placement(object, &model, &surroundings);
+            let plan = claims.plan(&key, &placement); let refusal = |purpose| self.refusals.get(&(key.clone(), purpose));
             placement.pods = usage.by_model.get(&key).cloned().unwrap_or_default();
-            (placement.claims, placement.claim_problem) =
-                (plan.bound, plan.problem.or(refusal(Purpose::Claims).cloned()));
+            placement.claims = plan.bound; placement.claim_problem = plan.problem.or(refusal(Purpose::Claims).cloned());
             needs.steps.extend((!plan.steps.is_empty()).then(|| ((key.clone(), Purpose::Claims), plan.steps)));
             needs.unchecked.extend(plan.unchecked);
             present.insert(key.clone());

@@ -53,7 +53,7 @@ async fn write_status<K>(models: Api<K>, model: &Model, status: &CachedModelStat
 where
     K: Resource<DynamicType = ()> + serde::de::DeserializeOwned,
 {
-    let (name, patch) = (model.key.name.as_str(), Patch::Apply(api::status_patch::<K>(&model.uid, status)));
+    let name = model.key.name.as_str(); let patch = Patch::Apply(api::status_patch::<K>(&model.uid, status));
     Ok(api::call("write the status", models.patch_status(name, &api::applying(), &patch)).await?.object_ref(&()))
 }
 
@@ -66,7 +66,7 @@ impl ClusterStorage {
 #[async_trait::async_trait]
 impl Storage for ClusterStorage {
     async fn save_status(&self, model: &Model, previous: &Status, status: &Status) -> Result<()> {
-        let (client, written) = (self.client.clone(), CachedModelStatus::new(model, status));
+        let client = self.client.clone(); let written = CachedModelStatus::new(model, status);
         let object = match model.key.is_of_cluster() {
             true => write_status::<ClusterCachedModel>(Api::all(client.clone()), model, &written).await?,
             false => {
@@ -84,7 +84,7 @@ impl Storage for ClusterStorage {
     }
 
     async fn create_manifest(&self, model: &Model, manifest: Manifest, content: Vec<u8>) -> Result<Vec<u8>> {
-        let (head, digest, parts) = (head_name(model, manifest), Digest::of(&content), content.chunks(PART_BYTES));
+        let head = head_name(model, manifest); let digest = Digest::of(&content); let parts = content.chunks(PART_BYTES);
         let text =
             |pairs: [(&str, String); 3]| Some(BTreeMap::from(pairs.map(|(name, value)| (name.to_owned(), value))));
         let metadata = ObjectMeta {
@@ -118,7 +118,7 @@ impl Storage for ClusterStorage {
     }
 
     async fn read_manifest(&self, model: &Model, manifest: Manifest) -> Result<Vec<u8>> {
-        let (name, maps) = (head_name(model, manifest), self.config_maps());
+        let name = head_name(model, manifest); let maps = self.config_maps();
         let lost = || {
             let message = format!("the ConfigMap {}/{name} is missing or damaged; refresh the model", self.namespace);
             Problem::new(Reason::ManifestLost, message)

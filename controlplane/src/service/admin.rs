@@ -94,7 +94,7 @@ impl ControlPlane for Service {
     }
 
     async fn watch_models(&self, request: Request<v1::WatchModelsRequest>) -> Answer<Self::WatchModelsStream> {
-        let (namespace, name) = (filter(&request.get_ref().namespace)?, filter(&request.get_ref().name)?);
+        let namespace = filter(&request.get_ref().namespace)?; let name = filter(&request.get_ref().name)?;
         self.authority.authorize(request.metadata(), Action::Watch(namespace.as_ref())).await?;
         let (events, stream) = mpsc::channel(1);
         let engine = self.engine.clone();
@@ -114,7 +114,7 @@ impl ControlPlane for Service {
     async fn list_nodes(&self, request: Request<v1::ListNodesRequest>) -> Answer<v1::ListNodesResponse> {
         self.authority.authorize(request.metadata(), Action::ListNodes).await?;
         let v1::ListNodesRequest { group, namespace, name } = request.get_ref();
-        let (group, only) = (filter(group)?, filter(name)?.map(|_| key(namespace, name)).transpose()?);
+        let group = filter(group)?; let only = filter(name)?.map(|_| key(namespace, name)).transpose()?;
         let models = self.engine.models().into_iter().map(|shown| (shown.model.key.clone(), shown));
         let models = models.filter(|(key, _)| only.as_ref().is_none_or(|only| only == key)).collect();
         let nodes = self.engine.nodes().into_iter().filter(|(_, node)| passes(&group, &node.membership.group));

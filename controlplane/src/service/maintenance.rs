@@ -56,7 +56,7 @@ impl Service {
         only: &str,
         task: impl Fn(usize, &Nodes) -> Task,
     ) -> Result<Response<Answers<T>>, Status> {
-        let (nodes, only) = (self.engine.nodes(), only.trim());
+        let nodes = self.engine.nodes(); let only = only.trim();
         let is_asked =
             |(name, node): &(NodeName, Node)| name.as_str() == only || (only.is_empty() && node.membership.is_live);
         let asked = (0..nodes.len()).filter(|index| is_asked(&nodes[*index]));

@@ -57,7 +57,7 @@ struct Standalone {
 /// Loads the state, and returns the services that act on it.
 pub fn start(settings: Settings, origins: Origins, shutdown: CancellationToken) -> Result<Services> {
     let folder = Arc::new(Folder::open(&settings.state_dir)?);
-    let (models, nodes) = (folder.models()?, folder.nodes()?);
+    let models = folder.models()?; let nodes = folder.nodes()?;
     let shell = Arc::new(Standalone {
         settings,
         folder: folder.clone(),
@@ -193,7 +193,7 @@ impl Standalone {
 #[async_trait::async_trait]
 impl Storage for Standalone {
     async fn save_status(&self, model: &Model, _: &Status, status: &Status) -> Result<()> {
-        let (model, status) = (model.clone(), status.clone());
+        let model = model.clone(); let status = status.clone();
         self.with_folder(move |folder| folder.save_status(&model, &status)).await
     }
 
@@ -208,7 +208,7 @@ impl Storage for Standalone {
     }
 
     async fn remove_manifests(&self, model: &Model, pin: PinId) -> Result<()> {
-        let (model, both) = (model.clone(), [Manifest::Seal(pin), Manifest::Pin(pin)]);
+        let model = model.clone(); let both = [Manifest::Seal(pin), Manifest::Pin(pin)];
         self.with_folder(move |folder| both.into_iter().try_for_each(|it| folder.remove_manifest(&model, it))).await
     }
 
@@ -256,7 +256,7 @@ impl Authority for Standalone {
 
     /// Callers who ask for the same thing share one attempt, which goes on if they leave.
     async fn request(self: Arc<Self>, engine: Arc<Engine>, key: ModelKey, spec: Spec) -> Result<()> {
-        let (id, shell) = ((key, spec.node_groups.clone()), self.clone());
+        let id = (key, spec.node_groups.clone()); let shell = self.clone();
         let start = |id: &(ModelKey, _)| {
             let id = id.clone();
             let attempt = tokio::spawn(async move {

@@ -6,14 +6,14 @@ type Words = [u32; LANES];
 
 /// The first 32 bits of the fractions of the cube roots of the first 64 primes.
 const CONSTANTS: [u32; 64] = {
-    let (mut constants, mut found, mut number) = ([0; 64], 0, 2_u128);
+    let mut constants = [0; 64]; let mut found = 0; let mut number = 2_u128;
     while found < 64 {
         let mut divisor = 2;
         while number % divisor != 0 {
             divisor += 1;
         }
         if divisor == number {
-            let (mut root, mut bit) = (0_u128, 1 << 35);
+            let mut root = 0_u128; let mut bit = 1 << 35;
             while bit > 0 {
                 if (root | bit).pow(3) <= number << 96 {
                     root |= bit;
@@ -51,7 +51,7 @@ fn schedule(blocks: &[[u8; 64]; LANES], terms: &mut [Words; 64]) {
     }
     for round in 16..64 {
         for lane in 0..LANES {
-            let (early, late) = (words[round - 15][lane], words[round - 2][lane]);
+            let early = words[round - 15][lane]; let late = words[round - 2][lane];
             words[round][lane] = words[round - 16][lane]
                 .wrapping_add(early.rotate_right(7) ^ early.rotate_right(18) ^ (early >> 3))
                 .wrapping_add(words[round - 7][lane])

@@ -98,7 +98,7 @@ impl Remote {
         }
 
         let connect = tower::service_fn(move |_: Uri| {
-            let (host, name, settings) = (host.clone(), name.clone(), settings.clone());
+            let host = host.clone(); let name = name.clone(); let settings = settings.clone();
             async move {
                 let stream = TcpStream::connect((host, port)).await?;
                 stream.set_nodelay(true)?;
@@ -129,8 +129,7 @@ impl Remote {
         let name = ServerName::try_from(trust.server_name.unwrap_or_default())
             .map_err(|it| Problem::invalid(it.to_string()))?;
         let connect = tower::service_fn(move |_: Uri| {
-            let (connector, name, dialling) =
-                (tokio_rustls::TlsConnector::from(settings.clone()), name.clone(), dial());
+            let connector = tokio_rustls::TlsConnector::from(settings.clone()); let name = name.clone(); let dialling = dial();
             async move { Ok::<_, io::Error>(TokioIo::new(connector.connect(name, dialling.await?).await?)) }
         });
         let endpoint = Endpoint::from_static("http://modelcache").http2_keep_alive_interval(KEEPALIVE);

@@ -57,7 +57,7 @@ fn roots(authorities: Option<&[u8]>) -> Result<RootCertStore> {
 }
 
 fn serving(chain: &[u8], key: &[u8], clients: Arc<dyn ClientCertVerifier>) -> Result<Arc<ServerConfig>> {
-    let (key, builder) = (private_key(key)?, ServerConfig::builder().with_client_cert_verifier(clients));
+    let key = private_key(key)?; let builder = ServerConfig::builder().with_client_cert_verifier(clients);
     let mut config = builder.with_single_cert(certificates("--tls-cert", chain)?, key).map_err(no_pair)?;
     config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     Ok(Arc::new(config))

@@ -116,7 +116,7 @@ pub fn write_back(file: &File, start: std::ops::Range<u64>, wait_until: u64) -> 
         if range.is_empty() {
             return Ok(());
         }
-        let (offset, length) = (range.start as _, (range.end - range.start) as _);
+        let offset = range.start as _; let length = (range.end - range.start) as _;
         // SAFETY: the call takes no pointer, and the descriptor stays open while `file` is borrowed.
         match Errno::result(unsafe { libc::sync_file_range(file.as_raw_fd(), offset, length, flags) }) {
             // A write error is reported once only, so the final fsync would not repeat it.

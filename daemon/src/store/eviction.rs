@@ -23,7 +23,7 @@ impl Store {
     pub fn lock_out_others(&self) -> Result<(DaemonLock, Eviction)> {
         let remedy =
             |it: Problem| Problem::new(it.reason, format!("{it}; to go through a daemon, give --control-plane"));
-        let (daemon, path) = (self.lock_for_daemon("a gc").map_err(remedy)?, self.layout.lock("activity"));
+        let daemon = self.lock_for_daemon("a gc").map_err(remedy)?; let path = self.layout.lock("activity");
         if !try_lock(&disk::open(&path)?, &path)? {
             return Err(Problem::new(
                 Reason::CacheUnusable,
@@ -64,7 +64,7 @@ impl Eviction {
 
     /// A partial file that someone is fetching stays. `booked` are fetch keys that are about to be used.
     pub fn remove_files(&self, blobs: &[Digest], partials: &[Digest], booked: &HashSet<Digest>) -> Result<()> {
-        let (store, layout) = (&self.store, &self.store.layout);
+        let store = &self.store; let layout = &self.store.layout;
         blobs.iter().flat_map(|it| [layout.table(*it), layout.blob(*it)]).try_for_each(|path| disk::remove(&path))?;
         for key in partials {
             if let Some(_claim) = store.try_claim(*key)? {

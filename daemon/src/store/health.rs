@@ -24,7 +24,7 @@ impl Store {
     }
 
     fn room(&self) -> Result<String> {
-        let (capacity, over) = (self.capacity()?, self.shortfall(&[])?);
+        let capacity = self.capacity()?; let over = self.shortfall(&[])?;
         if over > 0 {
             let remedy = "free some space, raise the limit, or run gc";
             return Err(Problem::new(
@@ -36,7 +36,7 @@ impl Store {
     }
 
     fn try_writing(&self) -> Result<()> {
-        let (_activity, [file, link]) = (self.begin()?, [(); 2].map(|()| self.layout.scratch()));
+        let _activity = self.begin()?; let [file, link] = [(); 2].map(|()| self.layout.scratch());
         disk::replace(&file, b"doctor", &self.layout.scratch())?;
         let linked = fs::hard_link(&file, &link).doing("link", &link);
         disk::remove(&file).and(disk::remove(&link)).and(linked)

@@ -157,7 +157,7 @@ impl Store {
 
     /// It holds a private key, so other users cannot read it.
     pub fn save_passport(&self, passport: &impl serde::Serialize) -> Result<()> {
-        let (_activity, path, scratch) = (self.begin()?, self.layout.passport(), self.layout.scratch());
+        let _activity = self.begin()?; let path = self.layout.passport(); let scratch = self.layout.scratch();
         File::options().write(true).create_new(true).mode(0o600).open(&scratch).doing("write", &path)?;
         disk::replace(&path, &serde_json::to_vec(passport).doing("write", &path)?, &scratch)
     }

@@ -18,7 +18,7 @@ impl Store {
     /// Publishes files that are all stored. If the revision is there already, its damaged files are replaced.
     pub fn publish(&self, _: &Activity, shelf: &Shelf, record: &Record) -> Result<PathBuf> {
         let _lock = self.lock("publish")?;
-        let (folder, present) = (self.folder(shelf, record), self.folder_or_aside(shelf, record));
+        let folder = self.folder(shelf, record); let present = self.folder_or_aside(shelf, record);
         let earlier = self.record(shelf, &record.name());
         if present.is_dir() && earlier.as_ref().is_some_and(|earlier| earlier.seal != record.seal) {
             let message = format!(
@@ -52,7 +52,7 @@ impl Store {
     /// Keeps new pods off a damaged revision. Running ones keep their mounts, and see its repair.
     pub fn set_aside(&self, shelf: &Shelf, revision: &str) -> Result<()> {
         self.remove_notice(shelf, revision)?;
-        let (folder, aside) = (self.layout.shelf(shelf).join(revision), self.layout.aside(shelf, revision));
+        let folder = self.layout.shelf(shelf).join(revision); let aside = self.layout.aside(shelf, revision);
         if folder.is_dir() {
             self.lock("publish").and_then(|_lock| disk::rename_durably(&folder, &aside))
         } else {

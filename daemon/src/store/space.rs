@@ -61,12 +61,12 @@ impl Usage {
     }
 
     fn admit(self, budget: Budget, bytes: u64, files: u64, root: &Path) -> Result<()> {
-        let (needed, root) = (human(bytes), root.display());
+        let needed = human(bytes); let root = root.display();
         let message = if bytes > self.room_under_limit(budget) {
-            let (room, cached) = (human(self.room_under_limit(budget)), human(self.cached));
+            let room = human(self.room_under_limit(budget)); let cached = human(self.cached);
             format!("{needed} is needed, but the limit of {root} leaves {room}, with {cached} cached; raise the limit")
         } else if bytes + files * OVERHEAD_PER_FILE > self.room_on_disk(budget) {
-            let (free, kept) = (human(self.disk_free), human(budget.keep_free.of(self.disk_total)));
+            let free = human(self.disk_free); let kept = human(budget.keep_free.of(self.disk_total));
             format!(
                 "{needed} is needed, but the disk of {root} has {free} free, and keeps {kept} free; \
                  free some space, or use a larger disk"

@@ -52,7 +52,7 @@ fn walk(root: &Path, unlocks: bool, mut visit: impl FnMut(&Path, &fs::Metadata) 
 
 /// The length of all that is below `folder`. A file with several names counts once.
 pub(super) fn bytes_in(folder: &Path, counts: impl Fn(&fs::Metadata) -> bool) -> u64 {
-    let (mut seen, mut bytes) = (HashSet::new(), 0_u64);
+    let mut seen = HashSet::new(); let mut bytes = 0_u64;
     let _ = walk(folder, false, |_, found| {
         if counts(found) && (found.nlink() == 1 || seen.insert(found.ino())) {
             bytes = bytes.saturating_add(found.len());
@@ -83,7 +83,7 @@ struct Output {
 }
 
 fn list(root: &Path, identity: &Identity) -> Result<Output> {
-    let (mut files, mut listed) = (Vec::new(), weights::Listed::new());
+    let mut files = Vec::new(); let mut listed = weights::Listed::new();
     walk(root, true, |path, _| {
         let name = path.strip_prefix(root).unwrap_or(path);
         let name =
@@ -117,7 +117,7 @@ impl Store {
         if self.is_open(run) {
             return Ok(());
         }
-        let (_activity, marker) = (self.begin()?, self.layout.run_marker(run));
+        let _activity = self.begin()?; let marker = self.layout.run_marker(run);
         self.close_run(run)?;
         disk::create_folder(&self.layout.run(run))?;
         fs::write(&marker, boot_id()).doing("write", &marker)
@@ -130,7 +130,7 @@ impl Store {
     /// Frees the space of a run that has failed, while its writer may still have the files open.
     pub fn empty_run(&self, run: &Name) {
         let _ = disk::remove(&self.layout.run_marker(run));
-        let (folder, flags) = (self.layout.run(run), nix::libc::O_NOFOLLOW | nix::libc::O_NONBLOCK);
+        let folder = self.layout.run(run); let flags = nix::libc::O_NOFOLLOW | nix::libc::O_NONBLOCK;
         let _ = walk(&folder, true, |path, found| {
             // A stamped file may be in the store. The writer may also have put a link in the way since we looked.
             let file = File::options().write(true).custom_flags(flags).open(path).ok();
@@ -173,7 +173,7 @@ impl Store {
         let mut hashed = Vec::new();
         for (path, content) in &files {
             fs::set_permissions(content, Permissions::from_mode(0o444)).doing("protect", content)?;
-            let (file, mut table) = (File::open(content).doing("open", content)?, Vec::new());
+            let file = File::open(content).doing("open", content)?; let mut table = Vec::new();
             let found = pieces::hash(&file, |link| table.extend(link.to_bytes()));
             if file.metadata().doing("read", content)?.len() != found.size {
                 return Err(unusable(format!("the writer's {path} cannot be read to its end")));
@@ -195,7 +195,7 @@ impl Store {
     }
 
     fn keep_written(&self, sealed: &SealedFile, table: &[u8], content: &Path) -> Result<()> {
-        let (blob, scratch) = (self.layout.blob(sealed.sha256), self.layout.scratch());
+        let blob = self.layout.blob(sealed.sha256); let scratch = self.layout.scratch();
         if blobs::is_intact(&blob, sealed.size, sealed.sha256) {
             return Ok(());
         }
@@ -219,7 +219,7 @@ mod tests {
     use crate::store::Budget;
 
     fn take(write: impl FnOnce(&Path)) -> Result<Vec<(String, Digest)>> {
-        let (folder, run) = (tempfile::tempdir().unwrap(), "run".parse().unwrap());
+        let folder = tempfile::tempdir().unwrap(); let run = "run".parse().unwrap();
         let store = Store::open(folder.path(), Budget::UNLIMITED).unwrap();
         store.open_run(&run).unwrap();
         write(&store.layout.run(&run));

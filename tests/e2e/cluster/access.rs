@@ -117,13 +117,9 @@ fn a_pod_needs_its_token_and_sees_its_own_namespace_alone() {
     refused(call(neighbour, "Ensure", json!({ "source": "lab/ours" })), &["NotFound", "create a CachedModel"]);
 
     // With the CA of the model's own namespace.
-    let (ca, token) = (
-        lab.sandbox.write("own.crt", text(&lab.get("configmap modelcache-ca")["data"]["ca.crt"])),
-        lab.sh("kubectl create token default --audience modelcache"),
-    );
+    let ca = lab.sandbox.write("own.crt", text(&lab.get("configmap modelcache-ca")["data"]["ca.crt"])); let token = lab.sh("kubectl create token default --audience modelcache");
     let curl = |header: &str| {
-        let (url, address) =
-            ("https://modelcache-node.modelcache.svc:7070/v1/lookup?name=ours", lab.service("modelcache-node"));
+        let url = "https://modelcache-node.modelcache.svc:7070/v1/lookup?name=ours"; let address = lab.service("modelcache-node");
         lab.spawn_on("node1", &format!("curl -sS --cacert {ca} --connect-to ::{address} -H '{header}' '{url}'"))
             .finish()
             .succeeds()

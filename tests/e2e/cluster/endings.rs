@@ -96,7 +96,7 @@ fn with_a_node_dead_everything_can_be_deleted_and_installing_again_fetches_nothi
     }
     let mut copied = lab.get("pvc ends.ends");
     copied["metadata"] = json!({ "name": "copied", "labels": copied["metadata"]["labels"], "annotations": { "modelcache.dev/spec-hash": "1" } });
-    (copied["spec"]["volumeName"], copied["spec"]["storageClassName"]) = (json!("theirs"), json!("theirs"));
+    copied["spec"]["volumeName"] = json!("theirs"); copied["spec"]["storageClassName"] = json!("theirs");
     lab.try_apply(copied).succeeds();
     lab.lab(&["stop", "node2"]);
     lab.sh("kubectl -n gone delete secret hf; kubectl delete cng ends --wait=false; kubectl delete namespace gone");

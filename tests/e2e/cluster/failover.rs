@@ -10,7 +10,7 @@ fn every_replica_answers_and_killing_the_leader_mid_download_loses_nothing() {
     lab.cache("steady", MIB + 30, &["h100"]);
     lab.await_condition("cmodel steady", "Ready=True/Cached");
     eventually("its claim is bound", || lab.get("cmodel steady")["status"]["claims"].is_array());
-    let (sent, hold) = (lab.sandbox.origin.bytes_sent_of(WEIGHTS), lab.sandbox.origin.hold(WEIGHTS, 16 * MIB as u64));
+    let sent = lab.sandbox.origin.bytes_sent_of(WEIGHTS); let hold = lab.sandbox.origin.hold(WEIGHTS, 16 * MIB as u64);
     let model = lab.cache("busy", 20 * MIB, &["h100"]);
     eventually("16 MiB are on disk", || pieces_kept(&on_disk("node1", "/srv/h100")) == 8);
     lab.sandbox.model("lab/busy", 21 * MIB);
@@ -48,7 +48,7 @@ fn an_upgrade_brings_the_definitions_and_fetches_nothing() {
     let model = lab.cache("upgraded", MIB + 31, &["h100"]);
     lab.await_condition("cmodel upgraded", "Ready=True/Cached");
     lab.sandbox.model("lab/upgraded", MIB + 32);
-    let (requests, definition) = (lab.sandbox.origin.requests().len(), "crd cachedmodels.modelcache.dev");
+    let requests = lab.sandbox.origin.requests().len(); let definition = "crd cachedmodels.modelcache.dev";
     lab.patch(definition, json!({ "spec": { "names": { "shortNames": ["outdated"] } } }));
 
     lab.lab(&["image", "lab.local/modelcache:2", BINARY]);

@@ -16,8 +16,7 @@ fn the_commands_without_kubernetes_work_as_written() {
         let start = |script: &str| sandbox.spawn_program("bash", &["-ec", script]);
         let run = |script: &str| start(script).finish().succeeds().stdout;
         run("ip link set lo up");
-        let (model, _) =
-            (sandbox.model("HuggingFaceTB/SmolLM2-135M-Instruct", MIB), sandbox.model("Qwen/Qwen3-0.6B", 99));
+        let model = sandbox.model("HuggingFaceTB/SmolLM2-135M-Instruct", MIB); let _ = sandbox.model("Qwen/Qwen3-0.6B", 99);
         model.assert_in(run(&documented("first pull")).lines().last().unwrap());
         let block = documented("pull")
             .replace("https://example.com/tiny.gguf", &sandbox.origin.put("tiny.gguf", &model.weights));

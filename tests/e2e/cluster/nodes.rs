@@ -27,7 +27,7 @@ fn without_prepare_a_root_owned_folder_works_and_no_job_runs() {
 #[test]
 fn a_tainted_node_works_with_the_longest_names_and_a_security_context_as_written() {
     let lab = turn();
-    let (node, group, name) = (node_name("node3"), "g".repeat(63), "m".repeat(63));
+    let node = node_name("node3"); let group = "g".repeat(63); let name = "m".repeat(63);
     assert_eq!(node.len(), 253);
     lab.sh(&format!("kubectl taint node {node} gpu=yes:NoExecute"));
     let term =

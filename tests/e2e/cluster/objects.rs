@@ -139,7 +139,7 @@ fn at_rest_nothing_is_written_though_others_add_defaults() {
             .map(|it| format!("{} {}", it["metadata"]["name"], it["metadata"]["resourceVersion"]))
             .collect::<Vec<_>>()
     };
-    let (writes, before) = (lab.writes().len(), versions());
+    let writes = lab.writes().len(); let before = versions();
     // Longer than the daemons' reports of free space and the polls of the CA take to come round.
     lab.await_renewals(13);
     assert_eq!(lab.writes()[writes..], [""; 0]);
@@ -153,7 +153,7 @@ fn progress_shows_and_is_written_every_few_seconds_at_most() {
     lab.sandbox.origin.inject(Fault::Trickle(100_000).on(WEIGHTS));
     lab.cache("slow", 2 * MIB - 1, &["h100"]);
     lab.await_condition("cmodel slow", "Ready=False/Fetching");
-    let (started, writes) = (Instant::now(), lab.writes().len());
+    let started = Instant::now(); let writes = lab.writes().len();
     let percent = |row: String| row.split_once("Fetching, slowest ")?.1.split_once('%')?.0.parse::<u32>().ok();
     eventually("progress shows", || percent(lab.sh("kubectl get cmodel slow")).is_some_and(|percent| percent > 0));
     lab.await_condition("cmodel slow", "Ready=True/Cached");

@@ -90,7 +90,7 @@ fn a_node_gets_only_the_files_that_it_was_assigned() {
             node_name(claimed)
         ))
     };
-    let (inside, outside) = (certificate_of("node2", "inside"), certificate_of("node3", "outside"));
+    let inside = certificate_of("node2", "inside"); let outside = certificate_of("node3", "outside");
     assert_eq!([status(&inside, "node2"), status(&outside, "node3")], ["200", "403"]);
     assert_eq!([status(&outside, "node2"), status("", "node2")], ["401", "401"]);
 }

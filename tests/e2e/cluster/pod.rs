@@ -83,8 +83,8 @@ impl Pod {
             let name = format!("tools-{index}");
             let mut spec = json!({ "accessModes": ["ReadOnlyMany"], "storageClassName": "tools" });
             let mut volume = spec.clone();
-            (volume["capacity"], volume["hostPath"]) = (json!({ "storage": "1" }), json!({ "path": folder }));
-            (spec["volumeName"], spec["resources"]) = (json!(name), json!({ "requests": { "storage": "1" } }));
+            volume["capacity"] = json!({ "storage": "1" }); volume["hostPath"] = json!({ "path": folder });
+            spec["volumeName"] = json!(name); spec["resources"] = json!({ "requests": { "storage": "1" } });
             for (kind, spec) in [("PersistentVolume", volume), ("PersistentVolumeClaim", spec)] {
                 lab.try_apply(json!({ "apiVersion": "v1", "kind": kind, "metadata": { "name": name }, "spec": spec }))
                     .succeeds();

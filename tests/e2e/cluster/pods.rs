@@ -25,8 +25,7 @@ fn a_pod_of_any_user_reads_its_model_and_can_change_nothing() {
         [("stranger", 4321, "current", "/model"), ("owner", 65532, "", "/model/current")]
     {
         let mut pod = Pod::new(name).claiming("plain.h100", sub_path);
-        (pod.0["spec"]["securityContext"]["runAsUser"], pod.0["spec"]["securityContext"]["fsGroup"]) =
-            (json!(user), json!(777));
+        pod.0["spec"]["securityContext"]["runAsUser"] = json!(user); pod.0["spec"]["securityContext"]["fsGroup"] = json!(777);
         lab.create(pod);
         lab.assert_reads(name, folder, &model);
         for write in ["touch new", "chmod 666 config.json", "rm empty", "mv sub other"] {
@@ -46,8 +45,7 @@ fn the_documented_pods_and_lookups_work_and_need_no_control_plane_or_origin() {
     lab.sh(&documented("first model"));
     lab.await_nodes("cmodel smollm", 2, 2);
     let from_docs = |block: &str, pod: Pod| {
-        let (base, patch) =
-            (lab.sandbox.write("base.json", pod.0.to_string()), lab.sandbox.write("patch.yaml", documented(block)));
+        let base = lab.sandbox.write("base.json", pod.0.to_string()); let patch = lab.sandbox.write("patch.yaml", documented(block));
         Pod(serde_json::from_str(&lab.sh(&format!("kubectl patch --local -f {base} --patch-file {patch} -o json | sed 's/\"image\": \".*\"/\"image\": \"lab.local\\/busybox:1\"/'"))).unwrap())
     };
     lab.create(from_docs("label", Pod::new("labelled").with_tools(&lab)));

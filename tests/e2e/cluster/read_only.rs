@@ -22,7 +22,7 @@ fn writing(name: &str, claim: &str) -> Pod {
 fn writing_in_init_container(name: &str, claim: &str) -> Pod {
     let mut pod = writing(name, claim);
     let mut sidecar = pod.0["spec"]["containers"][0].clone();
-    (sidecar["name"], sidecar["restartPolicy"]) = (json!("side"), json!("Always"));
+    sidecar["name"] = json!("side"); sidecar["restartPolicy"] = json!("Always");
     pod.0["spec"]["initContainers"] = json!([sidecar]);
     pod.0["spec"]["containers"][0]["volumeMounts"].as_array_mut().unwrap().pop();
     pod
@@ -37,7 +37,7 @@ fn read_only_by_mount(name: &str, claim: &str) -> Pod {
 
 fn add_ephemeral_container(lab: &Lab, pod: &str, name: &str) -> Ran {
     let mut container = Pod::new(pod).0["spec"]["containers"][0].clone();
-    (container["name"], container["volumeMounts"]) = (json!(name), json!([{ "name": "model", "mountPath": "/whole" }]));
+    container["name"] = json!(name); container["volumeMounts"] = json!([{ "name": "model", "mountPath": "/whole" }]);
     container["command"] = json!(["sh", "-c", format!("chmod u+w /whole/current/{WEIGHTS}; echo tried")]);
     let patch = json!({ "spec": { "ephemeralContainers": [container] } });
     lab.try_sh(&format!("kubectl patch pod {pod} --subresource ephemeralcontainers --patch '{patch}'"))
@@ -107,7 +107,7 @@ fn a_pod_that_came_before_its_group_holds_back_its_own_claim_alone() {
     let spec = json!({ "accessModes": ["ReadWriteOnce"], "storageClassName": "theirs" });
     let mut volume = spec.clone();
     let mut claim = spec;
-    (volume["capacity"], volume["hostPath"]) = (json!({ "storage": "1" }), json!({ "path": "/srv/theirs" }));
+    volume["capacity"] = json!({ "storage": "1" }); volume["hostPath"] = json!({ "path": "/srv/theirs" });
     claim["resources"] = json!({ "requests": { "storage": "1" } });
     let labels = json!({ "app.kubernetes.io/managed-by": "modelcache", "app.kubernetes.io/component": "model", "modelcache.dev/group": "later" });
     for (kind, metadata, spec) in [

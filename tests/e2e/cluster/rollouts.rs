@@ -18,7 +18,7 @@ fn pods_keep_their_revision_through_rollouts_restarts_and_the_models_deletion() 
     lab.assert_reads("following", "/model", &old);
 
     // Git names the commit before the model has it, and the first rollout fails.
-    let (new, configs) = (lab.sandbox.model("lab/rolling", MIB + 71), lab.sandbox.origin.bytes_sent_of("config.json"));
+    let new = lab.sandbox.model("lab/rolling", MIB + 71); let configs = lab.sandbox.origin.bytes_sent_of("config.json");
     assert_says(&lab.create(Pod::new("ahead").labelled(&format!("rolling@{}", new.commit))), &["the pod will wait"]);
     let refresh =
         |value: &str| lab.sh(&format!("kubectl annotate --overwrite cmodel rolling modelcache.dev/refresh={value}"));

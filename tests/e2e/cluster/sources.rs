@@ -10,7 +10,7 @@ pub fn site(lab: &Lab) -> Site<'_> {
 #[test]
 fn a_kserve_secret_works_as_it_is_once_its_key_is_mended() {
     let lab = turn();
-    let ((minio, authority), content) = (site(&lab).minio_with_tls(&[]), Content::noise(90, MIB));
+    let (minio, authority) = site(&lab).minio_with_tls(&[]); let content = Content::noise(90, MIB);
     minio.upload(&[("m/w.bin", &content)]);
     lab.sh(&format!("kubectl create configmap corp --from-file cabundle.crt={authority}"));
     let write_secret = |password: &str, bundle: Option<&str>| {
@@ -111,8 +111,7 @@ fn a_team_lends_its_own_identity_which_a_real_token_service_checks() {
 #[test]
 fn the_charts_proxy_ca_and_list_apply_to_origins_and_to_nothing_inside() {
     let lab = turn();
-    let ((minio, authority), proxy, content) =
-        (site(&lab).minio_with_tls(&[]), site(&lab).proxy(), Content::noise(92, 5 * MIB));
+    let (minio, authority) = site(&lab).minio_with_tls(&[]); let proxy = site(&lab).proxy(); let content = Content::noise(92, 5 * MIB);
     minio.upload(&[("m/w.bin", &content)]);
     let model = |name: &str, source: &str| {
         lab.try_resource("CachedModel", name, json!({ "source": source, "nodeGroups": ["h100"] })).succeeds()

@@ -57,7 +57,7 @@ fn a_damaged_copy_is_kept_from_new_pods_and_repaired_under_running_ones() {
     lab.await_running("running");
     eventually("why finds a hit", || lab.plugin("why running").stdout.contains("Hit"));
 
-    let (hold, sent) = (lab.sandbox.origin.hold(WEIGHTS, 0), lab.sandbox.origin.bytes_sent());
+    let hold = lab.sandbox.origin.hold(WEIGHTS, 0); let sent = lab.sandbox.origin.bytes_sent();
     flip_bit(&current("node2", "rot", "rot").join(WEIGHTS), 5 << 20);
     eventually("the repair has begun", || hold.waiting() > 0);
     lab.create(Pod::new("by-label").labelled("rot").reporting("/mnt/models/rot"));

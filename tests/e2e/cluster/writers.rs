@@ -48,7 +48,7 @@ fn one_confined_job_writes_a_made_up_scheme_for_all_nodes_and_a_pod_reads_it() {
         head -c 5000000 /dev/urandom > w.bin; ln -s w.bin link; until [ -e /tmp/go ]; do sleep 0.1; done"#;
     let container = json!({ "env": [{ "name": "ADMINS", "value": "private" }] });
     lab.writer("vendor", script, json!({ "secretKeys": ["TOKEN", "ABSENT"], "container": container }));
-    let (writes, source) = (lab.writes().len(), "made-up://a b/$(ADMINS);x");
+    let writes = lab.writes().len(); let source = "made-up://a b/$(ADMINS);x";
     let spec = json!({ "source": source, "writer": "vendor", "nodeGroups": ["w"], "secretRef": { "name": "vendor" } });
     lab.try_resource("CachedModel", "made", spec).succeeds();
     lab.create(Pod::new("app").labelled("made"));
@@ -87,7 +87,7 @@ fn one_confined_job_writes_a_made_up_scheme_for_all_nodes_and_a_pod_reads_it() {
 fn kserves_initializer_and_our_own_image_work_as_writers() {
     let lab = turn();
     lab.lab(&["kserve-image", "node1"]);
-    let (minio, content) = (super::sources::site(&lab).minio(&[]), Content::noise(93, 3 * MIB));
+    let minio = super::sources::site(&lab).minio(&[]); let content = Content::noise(93, 3 * MIB);
     minio.upload(&[("ranker/w.bin", &content), ("ranker/notes.md", &content)]);
     lab.namespace("search");
     // With an endpoint and keys, neither client looks for an instance's identity.
@@ -103,7 +103,7 @@ fn kserves_initializer_and_our_own_image_work_as_writers() {
     let own = json!({ "allowedNamespaces": {}, "secretKeys": keys, "serviceAccountName": "fetcher" });
     lab.try_resource("CacheWriter", "own", own).succeeds();
     let mut spec = lab.get("cmodel ranker -n search")["spec"].clone();
-    (spec["writer"], spec["exclude"]) = (json!("own"), json!(["*.md"]));
+    spec["writer"] = json!("own"); spec["exclude"] = json!(["*.md"]);
     lab.cache_in("search", "own", spec);
     for (name, files) in [("ranker", &["notes.md", "w.bin"][..]), ("own", &["w.bin"])] {
         lab.await_condition(&format!("cmodel {name} -n search"), "Ready=True/Cached");
@@ -117,10 +117,7 @@ fn each_way_of_failing_has_its_reason_and_publishes_nothing() {
     let lab = turn();
     lab.sh("kubectl create secret generic loud --from-literal TOKEN=hunter2");
     let closed = json!({ "allowedNamespaces": { "matchLabels": { "team": "other" } } });
-    let (huge, absent) = (
-        json!({ "resources": { "requests": { "cpu": 999 } } }),
-        json!({ "image": "lab.local/absent", "imagePullPolicy": "Never" }),
-    );
+    let huge = json!({ "resources": { "requests": { "cpu": 999 } } }); let absent = json!({ "image": "lab.local/absent", "imagePullPolicy": "Never" });
     let cases = [
         ("closed", "touch w", closed, "NamespaceNotAllowed", "namespace default"),
         ("refused", "touch w", json!({ "serviceAccountName": "absent" }), "WriterRefused", "absent"),

@@ -64,8 +64,7 @@ impl<'a> Site<'a> {
 
     /// Also gives the file of its CA, which is named "Example Corp Root".
     pub fn minio_with_tls(&self, settings: &[(&str, &str)]) -> (Backend<'a>, String) {
-        let (mut params, key, folder) =
-            (CertificateParams::default(), KeyPair::generate().unwrap(), self.folder("certificates"));
+        let mut params = CertificateParams::default(); let key = KeyPair::generate().unwrap(); let folder = self.folder("certificates");
         params.distinguished_name.push(DnType::CommonName, "Example Corp Root");
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         let authority = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
@@ -96,7 +95,7 @@ impl<'a> Site<'a> {
     }
 
     pub fn azurite(&self) -> Backend<'a> {
-        let (url, key) = (format!("http://{}:10000", self.host), "YXp1cml0ZS1wYXNzd29yZA==");
+        let url = format!("http://{}:10000", self.host); let key = "YXp1cml0ZS1wYXNzd29yZA==";
         let command = [
             "azurite-blob",
             "--blobHost",
@@ -122,7 +121,7 @@ impl<'a> Site<'a> {
     }
 
     pub fn registry(&self, auth: Value) -> Backend<'a> {
-        let (address, folder) = (format!("{}:5000", self.host), self.folder("registry"));
+        let address = format!("{}:5000", self.host); let folder = self.folder("registry");
         let config = json!({ "version": "0.1", "storage": { "filesystem": { "rootdirectory": folder } }, "http": { "addr": address }, "auth": auth });
         let file = self.sandbox.write("registry.yaml", config.to_string());
         let mut it = self.start("registry", format!("http://{address}"), &[], &["docker-registry", "serve", &file]);

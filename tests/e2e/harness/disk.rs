@@ -22,8 +22,7 @@ impl<'a> Disk<'a> {
     }
 
     pub fn remount(&self, options: &str) {
-        let (holder, options, point) =
-            (self.holder.id().to_string(), format!("remount,{options}"), self.sandbox.path("disk"));
+        let holder = self.holder.id().to_string(); let options = format!("remount,{options}"); let point = self.sandbox.path("disk");
         let args =
             ["--target", &holder, "--user", "--mount", "--preserve-credentials", "mount", "-o", &options, &point];
         self.sandbox.spawn_program("nsenter", &args).finish().succeeds();
@@ -43,7 +42,7 @@ impl<'a> Disk<'a> {
 /// As a disk would: with no sign in the file's size or date.
 pub fn flip_bit(path: &std::path::Path, offset: u64) {
     use std::os::unix::fs::{FileExt, PermissionsExt};
-    let (date, mut byte) = (path.metadata().unwrap().modified().unwrap(), [0]);
+    let date = path.metadata().unwrap().modified().unwrap(); let mut byte = [0];
     fs::set_permissions(path, fs::Permissions::from_mode(0o644)).unwrap();
     let file = fs::File::options().read(true).write(true).open(path).unwrap();
     file.read_exact_at(&mut byte, offset).unwrap();

@@ -110,7 +110,7 @@ impl Sandbox {
 
     /// The usual model, in a repository that also has `others`.
     pub fn model_beside(&self, repo: &str, weight_bytes: usize, others: &[(&str, &Content)]) -> Model {
-        let (weights, config) = (Content::noise(weight_bytes as u64, weight_bytes), Content::new(r#"{"layers": 2}"#));
+        let weights = Content::noise(weight_bytes as u64, weight_bytes); let config = Content::new(r#"{"layers": 2}"#);
         let empty = Content::new("");
         let files = [
             ("config.json", &config),
@@ -217,7 +217,7 @@ pub fn at_once<T: Send>(cases: impl IntoIterator<Item = T>, run: impl Fn(T) + Sy
 
 #[track_caller]
 pub fn eventually_some<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
-    let (started, mut pause) = (Instant::now(), Duration::from_millis(2));
+    let started = Instant::now(); let mut pause = Duration::from_millis(2);
     loop {
         let looked_at = Instant::now();
         if let Some(found) = look() {

@@ -14,7 +14,7 @@ pub const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 pub fn tar(entries: &[(EntryType, &str, &[u8])]) -> Vec<u8> {
     let mut archive = tar::Builder::new(Vec::new());
     for (kind, name, content) in entries {
-        let (mut header, body) = (tar::Header::new_gnu(), if *kind == Regular { *content } else { &[] });
+        let mut header = tar::Header::new_gnu(); let body = if *kind == Regular { *content } else { &[] };
         header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
         if *kind != Regular {
             header.set_link_name_literal(content).unwrap();

@@ -68,7 +68,7 @@ impl Server<'_> {
 
     /// `method` is like `NodeCache/Lookup`.
     pub fn begin(&self, method: &str, request: Value) -> Process {
-        let (request, method) = (request.to_string(), format!("modelcache.v1.{method}"));
+        let request = request.to_string(); let method = format!("modelcache.v1.{method}");
         self.sandbox.spawn_program("grpcurl", &["-plaintext", "-emit-defaults", "-d", &request, &self.address, &method])
     }
 

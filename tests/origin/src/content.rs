@@ -42,7 +42,7 @@ impl Content {
 
     pub fn noise_on_disk(seed: u64, mebibytes: u64, path: &Path) -> Self {
         let mut file = File::options().read(true).write(true).create_new(true).open(path).unwrap();
-        let (mut random, mut hasher, mut block) = (fastrand::Rng::with_seed(seed), Sha256::new(), vec![0; 1 << 20]);
+        let mut random = fastrand::Rng::with_seed(seed); let mut hasher = Sha256::new(); let mut block = vec![0; 1 << 20];
         for _ in 0..mebibytes {
             random.fill(&mut block);
             hasher.update(&block);
@@ -53,7 +53,7 @@ impl Content {
 
     /// It takes no room.
     pub fn zeros_on_disk(mebibytes: u64, path: &Path) -> Self {
-        let (file, mut hasher, block) = (File::create_new(path).unwrap(), Sha256::new(), vec![0; 1 << 20]);
+        let file = File::create_new(path).unwrap(); let mut hasher = Sha256::new(); let block = vec![0; 1 << 20];
         file.set_len(mebibytes << 20).unwrap();
         (0..mebibytes).for_each(|_| hasher.update(&block));
         Self::describe(mebibytes << 20, hex::encode(hasher.finalize()), Bytes::Disk(file))

@@ -104,7 +104,7 @@ pub fn answer(state: &State, shared: &Shared, request: &Request) -> Answer {
             if end < tree.entries.len() { page.with("Link", format!("<{next}>; rel=\"next\"")) } else { page }
         }
         ("resolve", Some(content)) if content.is_lfs() => {
-            let (cdn, generation) = (shared.url(shared.cdn), state.link_generation);
+            let cdn = shared.url(shared.cdn); let generation = state.link_generation;
             let mut link = format!("{cdn}/{name}/{commit}/{}?signature=SECRET{generation}", escape(&path));
             if let Some(range) = request.headers.get("range") {
                 link += &format!("&range={}", escape(range));

@@ -147,7 +147,7 @@ impl TestOrigin {
 
     /// The first listener is the Hub and the file server, and the second the CDN.
     pub fn on([hub, cdn]: [TcpListener; 2], tls: Option<Arc<rustls::ServerConfig>>) -> Self {
-        let (state, address) = (Mutex::default(), |listener: &TcpListener| listener.local_addr().unwrap());
+        let state = Mutex::default(); let address = |listener: &TcpListener| listener.local_addr().unwrap();
         let shared = Arc::new(Shared { state, hub: address(&hub), cdn: address(&cdn), tls });
         server::accept(hub, shared.clone(), false);
         server::accept(cdn, shared.clone(), true);

@@ -81,7 +81,7 @@ struct Sender<'a> {
 impl Sender<'_> {
     fn paced(&mut self, range: Range<u64>, bytes_per_second: Option<u64>) -> io::Result<()> {
         let step = bytes_per_second.map_or(8 * BLOCK_BYTES, |rate| (rate / 20).clamp(1, BLOCK_BYTES));
-        let (started, mut offset) = (Instant::now(), range.start);
+        let started = Instant::now(); let mut offset = range.start;
         while offset < range.end {
             let mut end = range.end.min(offset + step);
             match self.fault {

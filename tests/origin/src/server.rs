@@ -148,7 +148,7 @@ fn decide(request: &Request, shared: &Shared, on_cdn: bool) -> Option<(Answer, O
 }
 
 fn read_request(stream: &mut dyn Stream) -> io::Result<Request> {
-    let (mut head, mut block) = (Vec::new(), [0; 4096]);
+    let mut head = Vec::new(); let mut block = [0; 4096];
     while !head.ends_with(b"\r\n\r\n") {
         match stream.read(&mut block)? {
             0 => return Err(io::ErrorKind::UnexpectedEof.into()),

@@ -16,7 +16,7 @@ use crate::{
 const MAX_INPUT_BYTES: u64 = 16 << 20;
 
 pub fn run(args: Convert, output: Output) -> Result<()> {
-    let (mut objects, mut notes) = (Vec::new(), Vec::new());
+    let mut objects = Vec::new(); let mut notes = Vec::new();
     for file in &args.files {
         for given in read(file).map_err(|problem| problem.about(if file == "-" { "standard input" } else { file }))? {
             let converted = kserve::convert(&given);

@@ -111,7 +111,7 @@ impl<'a> Claims<'a> {
         namespace: &'b Name,
     ) -> Storage<'b> {
         let root = root_of(group, self.cluster);
-        let (namespace, claim) = (namespace.as_str(), key.claim_name(name));
+        let namespace = namespace.as_str(); let claim = key.claim_name(name);
         let volume = names::of_reader_volume(namespace, &claim);
         Storage {
             group,
@@ -127,8 +127,7 @@ impl<'a> Claims<'a> {
     /// Returns whether pods can use it.
     fn keep_up(&mut self, storage: &Storage, plan: &mut Plan) -> bool {
         self.wanted.insert(storage.volume.clone());
-        let (volume, claim) =
-            (named(&self.cluster.volumes, &storage.volume), self.claims.get(&storage.volume).copied());
+        let volume = named(&self.cluster.volumes, &storage.volume); let claim = self.claims.get(&storage.volume).copied();
         // A volume's path cannot change, and it goes only after its claim.
         let is_outdated = volume.is_some_and(|it| is_deleted(it) || path_of(it) != Some(&storage.path));
         if !is_outdated && !claim.is_some_and(|it| is_deleted(it) || phase(it) == Some("Lost")) {

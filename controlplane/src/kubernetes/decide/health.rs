@@ -106,7 +106,7 @@ fn health(seat: &Seat, world: &World) -> Health {
     if let Some(trouble) = seat.pod.filter(|pod| !is_deleted(*pod)).and_then(pod_trouble) {
         return Health::Failing(Why::new("DaemonFailing", trouble));
     }
-    let (namespace, storage) = (&world.settings.namespace, &seat.group.spec.storage.local);
+    let namespace = &world.settings.namespace; let storage = &seat.group.spec.storage.local;
     let hint = match seat.pod {
         Some(pod) if is_up => format!("the pod {namespace}/{} has not connected; its log says why", pod.name_any()),
         Some(pod) if !storage.prepare => {
@@ -141,7 +141,7 @@ fn on_root_disk(nodes: &str) -> Why {
 }
 
 pub fn node_status(seat: &Seat, world: &World) -> Option<Step> {
-    let (record, daemon) = (record(seat, world)?, world.daemons.get(&seat.node.name_any())?);
+    let record = record(seat, world)?; let daemon = world.daemons.get(&seat.node.name_any())?;
     let before = record.status.clone().unwrap_or_default();
     let mut copies: Vec<_> = daemon.copies.values().flatten().collect();
     copies.sort_by_key(|copy| (&copy.key, copy.pin));
@@ -164,7 +164,7 @@ pub fn node_status(seat: &Seat, world: &World) -> Option<Step> {
     let conditions = conditions.map(|(kind, (holds, why))| condition(&earlier, world.now.into(), kind, holds, why));
 
     // Free space moves all the time on a shared disk, and that must not mean writes.
-    let (total, free) = (daemon.capacity.total_bytes as i64, daemon.capacity.free_bytes as i64);
+    let total = daemon.capacity.total_bytes as i64; let free = daemon.capacity.free_bytes as i64;
     let is_much_the_same =
         |old: &i64| models == before.models && before.total_bytes == Some(total) && (old - free).abs() <= total / 20;
     let cached = daemon.capacity.cached_bytes as i64;
@@ -235,10 +235,10 @@ pub fn group_status(group: &CacheNodeGroup, plan: &Plan, refusal: Option<&Proble
     let starting = seats
         .iter()
         .find_map(|(node, it)| if let Health::Starting(why) = it { Some(on_node(node, why)) } else { None });
-    let (ready, desired) = (seats.iter().filter(|(_, it)| matches!(it, Health::Connected)).count(), seats.len());
+    let ready = seats.iter().filter(|(_, it)| matches!(it, Health::Connected)).count(); let desired = seats.len();
 
     let held = (!plan.holders.is_empty()).then(|| {
-        let (claim, pods) = (names::of_group(&group.name_any()), some_of(&plan.holders));
+        let claim = names::of_group(&group.name_any()); let pods = some_of(&plan.holders);
         Why::new("ClaimInUse", format!("the volume and claim {claim} wait for the pods that hold them; delete {pods}"))
     });
     let stalled = plan.flaw.as_ref().or(refusal).map(Why::from).or(held);

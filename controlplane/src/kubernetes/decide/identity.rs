@@ -65,7 +65,7 @@ pub fn of_account(
         ),
         Some(Cloud::Azure) if has(&[AZURE_CLIENT_ID]) => token(AZURE_FEDERATED_TOKEN, "api://AzureADTokenExchange"),
         Some(Cloud::Gcs) if !said(GOOGLE_AUDIENCE).is_empty() => {
-            let (audience, account) = (said(GOOGLE_AUDIENCE), said("iam.gke.io/gcp-service-account"));
+            let audience = said(GOOGLE_AUDIENCE); let account = said("iam.gke.io/gcp-service-account");
             let impersonation = format!(
                 "https://iamcredentials.googleapis.com/v1/projects/-/serviceAccounts/{account}:generateAccessToken"
             );

@@ -25,7 +25,7 @@ fn container_of(pod: &Pod) -> Option<&ContainerState> {
 /// `secrets` are the values that the Job was given. If those are no longer known, its log is not shown.
 pub fn state(job: &Job, start_deadline: Duration, secrets: Option<&[String]>, world: &World) -> State {
     let pod = pods_of(world, job).next();
-    let (container, status) = (pod.and_then(container_of), pod.and_then(|it| it.status.as_ref()));
+    let container = pod.and_then(container_of); let status = pod.and_then(|it| it.status.as_ref());
     let failed = |message: String| State::Failed(Problem::new(Reason::WriterFailed, message));
     let deadline = job.spec.as_ref().and_then(|it| it.active_deadline_seconds).unwrap_or(i64::MAX).unsigned_abs();
     let end = end_of(job);

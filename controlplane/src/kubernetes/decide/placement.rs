@@ -31,7 +31,7 @@ pub struct Surroundings<'a> {
 
 /// A group that cannot be used does not keep the model from the others.
 pub fn placement(object: AnyModel, model: &Model, world: &Surroundings) -> Placement {
-    let (cluster, mut placement) = (world.cluster, Placement::default());
+    let cluster = world.cluster; let mut placement = Placement::default();
     let own = named(&cluster.namespaces, model.key.namespace.as_str());
     let place = |name: &Name| {
         let group = usable(name, cluster)?;

@@ -71,7 +71,7 @@ pub fn holders<'a>(claim: &str, world: &World<'a>) -> Vec<&'a Pod> {
 /// The holders that will not go by our hand: other people's pods, and any on a dead node.
 pub fn stubborn(holders: &[&Pod], world: &World) -> Vec<String> {
     let describe = |pod: &&Pod| {
-        let (name, node) = (format!("{}/{}", pod.namespace()?, pod.name_any()), node_of(pod)?);
+        let name = format!("{}/{}", pod.namespace()?, pod.name_any()); let node = node_of(pod)?;
         match world.is_live(node) {
             true => daemon_group(pod).is_none().then_some(name),
             false => Some(format!("{name} (on {node}, which is down)")),
@@ -81,9 +81,8 @@ pub fn stubborn(holders: &[&Pod], world: &World) -> Vec<String> {
 }
 
 fn keep_up(blueprint: &Blueprint, world: &World) -> Plan {
-    let (cluster, name) = (world.cluster, names::of_group(&blueprint.group.name_any()));
-    let (volume, claim, daemon_set) =
-        (named(&cluster.volumes, &name), named(&cluster.claims, &name), named(&cluster.daemon_sets, &name));
+    let cluster = world.cluster; let name = names::of_group(&blueprint.group.name_any());
+    let volume = named(&cluster.volumes, &name); let claim = named(&cluster.claims, &name); let daemon_set = named(&cluster.daemon_sets, &name);
     let mut plan = Plan::default();
     plan.steps.extend(drift::apply(blueprint.volume(), volume));
     plan.steps.extend(drift::apply(blueprint.claim(), claim));
@@ -104,7 +103,7 @@ fn keep_up(blueprint: &Blueprint, world: &World) -> Plan {
         claim.filter(|claim| is_deleted(*claim) || phase(claim) == Some("Lost") || volume.is_some_and(is_deleted))
     {
         let holders = holders(&name, world);
-        (plan.holders, plan.is_unfinished) = (stubborn(&holders, world), true);
+        plan.holders = stubborn(&holders, world); plan.is_unfinished = true;
         match (plan.holders.is_empty(), is_deleted(claim)) {
             (true, true) => plan.steps.extend(holders.into_iter().filter_map(Step::delete)),
             (true, false) => plan.steps.extend(Step::delete(claim)),

@@ -57,7 +57,7 @@ pub struct Case<'a> {
 
 impl Case<'_> {
     fn writer<'a>(&self, world: &World<'a>) -> Result<&'a CacheWriter> {
-        let (name, namespace) = (self.model.spec.writer.as_deref().unwrap_or_default(), &self.model.key.namespace);
+        let name = self.model.spec.writer.as_deref().unwrap_or_default(); let namespace = &self.model.key.namespace;
         let unknown =
             || Problem::new(Reason::UnknownWriter, format!("there is no CacheWriter {name}; an admin can create it"));
         let writer = named(&world.cluster.writers, name).ok_or_else(unknown)?;
@@ -94,7 +94,7 @@ impl Case<'_> {
             Ok(Amount::Bytes(bytes)) => Ok(bytes),
             _ => Err(Problem::invalid("the writer's maxSize is no size; an admin can write it like 200Gi")),
         });
-        let (most_bytes, secret) = (most_bytes.transpose(), self.secret.map(Result::as_ref).transpose());
+        let most_bytes = most_bytes.transpose(); let secret = self.secret.map(Result::as_ref).transpose();
         let version = secret.ok().flatten().and_then(ResourceExt::resource_version).unwrap_or_default();
         let start_deadline = Duration::from_secs(spec.start_deadline_seconds.unwrap_or(600).unsigned_abs().into());
         let groups =
@@ -132,14 +132,14 @@ impl Case<'_> {
     pub fn steps(&self, world: &World) -> Option<Vec<Step>> {
         let run =
             self.run.filter(|it| it.stage == Stage::Opened && named(&world.cluster.jobs, it.id.as_str()).is_none())?;
-        let (writer, group) = (self.writer(world).ok()?, world.fleet.seats.get(run.node.as_str())?.group);
+        let writer = self.writer(world).ok()?; let group = world.fleet.seats.get(run.node.as_str())?.group;
         self.secret?.as_ref().ok()?;
         let daemon = daemon::settings(&group.spec, &world.settings.daemon).ok()?;
-        let (blueprint, id) = (Blueprint { group, daemon, settings: world.settings }, run.id.as_str());
+        let blueprint = Blueprint { group, daemon, settings: world.settings }; let id = run.id.as_str();
         let mut metadata = metadata(group, COMPONENT, Some(&world.settings.init_namespace), id);
         metadata["annotations"][MODEL] = json!(self.model.key.to_string());
 
-        let (path, mut steps) = (format!("{}/writing/{id}", root_of(group, world.cluster)), Vec::new());
+        let path = format!("{}/writing/{id}", root_of(group, world.cluster)); let mut steps = Vec::new();
         let is_bound = jobs::provide(&jobs::storage(group, COMPONENT, id.into(), path, world), world, &mut steps);
         let keys = self.keys(&writer.spec);
         let mut data = keys.clone();
@@ -185,7 +185,7 @@ impl Case<'_> {
                 volumes.push(json!({ "name": name, "secret": { "secretName": run.id, "items": items } }));
             }
         }
-        (container["volumeMounts"], container["securityContext"]) = (json!(mounts), blueprint.restricted(false));
+        container["volumeMounts"] = json!(mounts); container["securityContext"] = blueprint.restricted(false);
         let term = json!({ "matchFields": [{ "key": "metadata.name", "operator": "In", "values": [run.node] }] });
         let account = Some(&writer.service_account_name).filter(|name| !name.is_empty());
         let spec = json!({
@@ -207,12 +207,11 @@ impl Case<'_> {
         keys: &BTreeMap<String, ByteString>,
         blueprint: &Blueprint,
     ) -> Value {
-        let (mut container, spec, settings) = (json!(writer.container), &self.model.spec, blueprint.settings);
-        let (mut args, mut of_tenant) = (writer.container.args.clone(), Vec::new());
+        let mut container = json!(writer.container); let spec = &self.model.spec; let settings = blueprint.settings;
+        let mut args = writer.container.args.clone(); let mut of_tenant = Vec::new();
         let mut env = vec![json!({ "name": "HOME", "value": "/tmp" })];
         if writer.container.image.is_none() {
-            (container["image"], container["imagePullPolicy"]) =
-                (json!(blueprint.daemon.image), json!(blueprint.daemon.image_pull_policy));
+            container["image"] = json!(blueprint.daemon.image); container["imagePullPolicy"] = json!(blueprint.daemon.image_pull_policy);
             args.insert(0, "write".into());
             of_tenant.extend(spec.include.iter().map(|glob| format!("--include={glob}")));
             of_tenant.extend(spec.exclude.iter().map(|glob| format!("--exclude={glob}")));

@@ -71,7 +71,7 @@ impl Cluster {
             };
             let names: std::collections::BTreeSet<_> =
                 reader.names_mounted(volume).map(|it| it.unwrap_or(CURRENT)).collect();
-            let (model, node, now) = ((namespace, name, status.as_ref()), node.as_ref(), Timestamp::now());
+            let model = (namespace, name, status.as_ref()); let node = node.as_ref(); let now = Timestamp::now();
             explained
                 .extend(names.into_iter().map(|mounted_as| Case { pod: &pod, model, mounted_as, node, now }.explain()));
         }
@@ -116,7 +116,7 @@ impl Case<'_> {
         let scheduling = conditions.find(|it| it.type_ == "PodScheduled");
         let scheduled_at = scheduling.filter(|it| it.status == "True").and_then(|it| it.last_transition_time.clone());
         let since = scheduled_at.or(self.pod.creation_timestamp()).map_or(self.now, |at| at.0);
-        let (started_at, until) = (self.started_at(), |at: Timestamp| at.duration_since(since).as_secs());
+        let started_at = self.started_at(); let until = |at: Timestamp| at.duration_since(since).as_secs();
         let ready_at = copy.and_then(|it| it.ready_since.as_ref()?.parse::<Timestamp>().ok());
         let said = |kind| self.model.2?.condition(kind).map(|it| format!("{}: {}", it.reason, it.message));
         let cause = match (copy, ready_at) {

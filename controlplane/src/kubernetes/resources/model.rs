@@ -182,8 +182,7 @@ impl From<Spec> for CachedModelSpec {
     fn from(
         Spec { source, node_groups, include, exclude, sha256, secret, service_account, copies, writer, unpack }: Spec,
     ) -> Self {
-        let (secret_ref, copies) =
-            (secret.map(|name| SecretRef { name }), copies.map(|it| i64::from(it).min(i32::MAX.into())));
+        let secret_ref = secret.map(|name| SecretRef { name }); let copies = copies.map(|it| i64::from(it).min(i32::MAX.into()));
         Self {
             source,
             node_groups,
@@ -207,7 +206,7 @@ impl CachedModel {
 
 impl ClusterCachedModel {
     pub fn any(&self) -> AnyModel<'_> {
-        let (spec, namespace_selector) = (&self.spec.model, Some(&self.spec.namespace_selector));
+        let spec = &self.spec.model; let namespace_selector = Some(&self.spec.namespace_selector);
         AnyModel { metadata: &self.metadata, spec, status: self.status.as_ref(), namespace_selector }
     }
 }
@@ -227,7 +226,7 @@ impl AnyModel<'_> {
             copies,
         } = self.spec.clone();
         let ObjectMeta { namespace, name, uid, generation, annotations, .. } = self.metadata;
-        let (name, secret) = (name.as_deref().unwrap_or_default(), secret_ref.map(|it| it.name));
+        let name = name.as_deref().unwrap_or_default(); let secret = secret_ref.map(|it| it.name);
         Ok(Model {
             key: match namespace {
                 Some(namespace) => ModelKey::parse(namespace, name)?,

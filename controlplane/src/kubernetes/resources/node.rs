@@ -124,7 +124,7 @@ impl CacheNodeStatus {
                 ("Fetching", _) => CopyState::Fetching,
                 _ => CopyState::Queued,
             };
-            let (key, bytes_total) = (ModelKey::parse(&it.namespace, &it.name).ok()?, it.size_bytes as u64);
+            let key = ModelKey::parse(&it.namespace, &it.name).ok()?; let bytes_total = it.size_bytes as u64;
             let bytes_done = if state == CopyState::Ready { bytes_total } else { 0 };
             let copy = CopyReport::new(key, it.pin.parse().ok()?, state, bytes_done, bytes_total);
             let since = it

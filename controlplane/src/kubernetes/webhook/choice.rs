@@ -37,7 +37,7 @@ impl Offered {
 
     /// The name in the model's folder that will always lead to the revision that is asked for.
     fn sub_path(&self, wish: &Wish, warnings: &mut Vec<String>) -> Result<String> {
-        let (rollout, name) = (&self.status.rollout, &wish.name);
+        let rollout = &self.status.rollout; let name = &wish.name;
         let Some(version) = &wish.version else {
             // A revision that has never arrived anywhere may yet be replaced, as when its source is mended.
             let serving = rollout.first.and(rollout.serving.as_ref());
@@ -80,7 +80,7 @@ pub fn group(wishes: &Wishes, offered: &[Offered]) -> Result<Name> {
 
 /// Also gives warnings.
 pub fn mounts(wishes: &Wishes, offered: &[Offered], group: &Name, pod: &Value) -> Result<(Vec<Mount>, Vec<String>)> {
-    let (mut mounts, mut warnings) = (Vec::new(), Vec::new());
+    let mut mounts = Vec::new(); let mut warnings = Vec::new();
     for (wish, it) in wishes.models.iter().zip(offered) {
         let sub_path = match pod::pinned(&pod["spec"], wish) {
             Some(pinned) if wish.version.is_none() => pinned.into(),

@@ -37,7 +37,7 @@ fn ensure<'a>(place: &'a mut Value, key: &str, item: Value) -> &'a mut Value {
 /// What an earlier pass gave this model, as in a pod that is restored from a backup.
 pub fn pinned<'a>(spec: &'a Value, wish: &Wish) -> Option<&'a str> {
     let waiter = items(&spec["initContainers"]).iter().find(|it| it["name"] == WAIT_CONTAINER)?;
-    let (before, after) = (format!("{CLAIMS}/{}/", wish.name), format!(":{}", wish.path));
+    let before = format!("{CLAIMS}/{}/", wish.name); let after = format!(":{}", wish.path);
     items(&waiter["args"]).iter().find_map(|arg| arg.as_str()?.strip_prefix(&before)?.strip_suffix(&after))
 }
 

@@ -97,8 +97,7 @@ impl Objects {
 
     /// The files below `folder`, which is empty or ends in a slash.
     async fn list<'a>(&self, folder: &str, request: &'a Request) -> Result<Listing<'a, RelPath>> {
-        let (mut listing, mut tokens, mut token, mut found) =
-            (Listing::new(request), HashSet::new(), None::<String>, Vec::new());
+        let mut listing = Listing::new(request); let mut tokens = HashSet::new(); let mut token = None::<String>; let mut found = Vec::new();
         let broken = |how: &str| misbehaved(&self.session.url, format!("gives a listing that {how}"));
         loop {
             let (query, token_name, parse): (_, _, PageReader) = match self.cloud() {
@@ -212,8 +211,7 @@ async fn one_object<'a>(
         Err(problem) if problem.reason == Reason::AccessDenied => return Err(refused.unwrap_or(problem)),
         _ => return Err(refused.unwrap_or_else(nothing_there)),
     }
-    let ((folder, name), mut listing) =
-        (key.split_at(key.rfind('/').map_or(0, |slash| slash + 1)), Listing::new(request));
+    let (folder, name) = key.split_at(key.rfind('/').map_or(0, |slash| slash + 1)); let mut listing = Listing::new(request);
     listing.add(name, true, || name.parse())?;
     Ok((folder.into(), listing))
 }

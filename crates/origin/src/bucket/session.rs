@@ -54,7 +54,7 @@ pub struct Session {
 
 impl Session {
     pub fn new(http: Arc<Http>, bucket: &Bucket, url: &Url, region: &str, credentials: &Credentials) -> Self {
-        let (bucket, url, credentials) = (bucket.clone(), url.clone(), credentials.clone());
+        let bucket = bucket.clone(); let url = url.clone(); let credentials = credentials.clone();
         Self { bucket, url, region: region.into(), http, credentials, grant: Mutex::default() }
     }
 
@@ -116,7 +116,7 @@ impl Signer for Session {
     async fn sign(&self, request: &mut reqwest::Request) -> Result<()> {
         let failed = || Problem::new(Reason::Internal, "a request to the bucket cannot be signed");
         let mut signed = HttpRequest::new(HttpRequestBody::empty());
-        (*signed.method_mut(), *signed.headers_mut()) = (request.method().clone(), request.headers().clone());
+        *signed.method_mut() = request.method().clone(); *signed.headers_mut() = request.headers().clone();
         *signed.uri_mut() = request.url().as_str().parse().map_err(|_| failed())?;
         match self.key().await? {
             // Without a version, Azure sends ETags in another form.

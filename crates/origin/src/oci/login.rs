@@ -103,8 +103,7 @@ impl Login {
     }
 
     async fn answer(&self, challenge: &str, credentials: &Credentials) -> Result<Option<HeaderValue>> {
-        let (registry, repository) =
-            (&self.url[Position::BeforeHost..Position::AfterPort], self.url.path().trim_start_matches("/v2/"));
+        let registry = &self.url[Position::BeforeHost..Position::AfterPort]; let repository = self.url.path().trim_start_matches("/v2/");
         let entry = entry_for(credentials.get(DOCKER_CONFIG_JSON).unwrap_or("{}"), registry, repository)?;
         if !challenge.to_ascii_lowercase().starts_with("bearer ") {
             return entry.basic();

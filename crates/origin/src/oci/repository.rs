@@ -92,7 +92,7 @@ impl Repository {
 
     /// Follows an index to its manifest. The digest is that of what the reference itself names.
     pub async fn manifest(&self, reference: &Reference) -> Result<(Digest, Manifest)> {
-        let (mut reference, mut first) = (reference.clone(), None);
+        let mut reference = reference.clone(); let mut first = None;
         for _ in 0..=MAX_NESTED_INDEXES {
             let mut call = self.call("manifests", &reference);
             call.headers.insert(ACCEPT, HeaderValue::from_static(MANIFEST_TYPES));
