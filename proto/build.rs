@@ -2,7 +2,10 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const PUBLIC: [&str; 2] = ["modelcache/v1/node_cache.proto", "modelcache/v1/control_plane.proto"];
+const PUBLIC: [&str; 2] = [
+    "modelcache/v1/node_cache.proto",
+    "modelcache/v1/control_plane.proto",
+];
 const INTERNAL: &str = "modelcache/internal/v1/fleet.proto";
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -18,7 +21,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         .extern_path(".modelcache.v1", "crate::v1")
         .compile_fds(protox::compile([INTERNAL], ["."])?)?;
     tonic_prost_build::configure()
-        .message_attribute(".", "#[derive(serde::Serialize)] #[serde(rename_all = \"camelCase\")]")
+        .message_attribute(
+            ".",
+            "#[derive(serde::Serialize)] #[serde(rename_all = \"camelCase\")]",
+        )
         .compile_fds(protox::compile(PUBLIC, ["."])?)?;
     Ok(())
 }

@@ -10,7 +10,7 @@ use std::{process::ExitCode, time::Duration};
 
 use modelcache_controlplane::kubernetes;
 use modelcache_daemon::store::{Budget, Store};
-use modelcache_manifest::{Problem, Reason, Result};
+use modelcache_manifest::{Error, Reason, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -24,7 +24,8 @@ const PANIC_STATUS: i32 = 101;
 
 fn main() -> ExitCode {
     let cli = args::parse();
-    let output = cli.output; let is_server = matches!(cli.command, Command::Serve(_) | Command::Controlplane(_) | Command::Daemon(_));
+    let output = cli.output;
+    let is_server = matches!(cli.command, Command::Serve(_) | Command::Controlplane(_) | Command::Daemon(_));
     console::start_logging(cli.log, cli.log_format, is_server);
     let logs_json = cli.log_format == Output::Json;
     exit_on_panic(logs_json);
@@ -34,16 +35,16 @@ fn main() -> ExitCode {
         runtime.shutdown_background();
         outcome
     });
-    outcome.unwrap_or_else(|problem| {
+    outcome.unwrap_or_else(|error| {
         if output == Output::Json {
-            output.report(&serde_json::json!({ "error": problem }), || ());
+            output.report(&serde_json::json!({ "error": error }), || ());
         }
         if logs_json {
-            tracing::error!(reason = %problem.reason, "{problem}");
+            tracing::error!(reason = %error.reason, "{error}");
         } else {
-            console::note(format!("error: {problem}"));
+            console::note(format!("error: {error}"));
         }
-        ExitCode::from(if problem.reason == Reason::InvalidSpec { 2 } else { 1 })
+        ExitCode::from(if error.reason == Reason::InvalidSpec { 2 } else { 1 })
     })
 }
 
@@ -112,6 +113,6 @@ fn raise_open_file_limit() {
     }
 }
 
-fn cannot_start(error: std::io::Error) -> Problem {
-    Problem::new(Reason::Internal, format!("cannot start: {error}; check this process's limits"))
+fn cannot_start(error: std::io::Error) -> Error {
+    Error::new(Reason::Internal, format!("cannot start: {error}; check this process's limits"))
 }

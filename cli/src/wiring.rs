@@ -7,8 +7,8 @@ use modelcache_daemon::{
     Bandwidth, Scrubbing, Transfers,
     store::{Budget, Store},
 };
-use modelcache_manifest::{Name, NodeName, Problem, Rate, Request, Result, pem_text};
-use modelcache_origin::{Credentials, Guard, Origins, names};
+use modelcache_manifest::{Error, Name, NodeName, Rate, Request, Result, pem_text};
+use modelcache_origin::{Credentials, EgressPolicy, Origins, names};
 use modelcache_proto::v1::LookupRequest;
 use modelcache_transport::{Authorities, Listener, Remote, Token, Trust, tls};
 
@@ -18,7 +18,7 @@ pub fn cache_dir(given: Option<&PathBuf>) -> Result<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let usual =
         || Some(variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")))?.join("modelcache"));
-    given.cloned().or_else(usual).ok_or_else(|| Problem::invalid("there is no home folder; give --cache-dir"))
+    given.cloned().or_else(usual).ok_or_else(|| Error::invalid("there is no home folder; give --cache-dir"))
 }
 
 pub fn node_name(given: Option<NodeName>) -> NodeName {
@@ -26,8 +26,8 @@ pub fn node_name(given: Option<NodeName>) -> NodeName {
     given.or_else(host).unwrap_or_else(|| "local".parse().expect("a valid name"))
 }
 
-pub fn outside_kubernetes() -> Problem {
-    Problem::invalid("give --state-dir to run without Kubernetes; in Kubernetes, install with the Helm chart")
+pub fn outside_kubernetes() -> Error {
+    Error::invalid("give --state-dir to run without Kubernetes; in Kubernetes, install with the Helm chart")
 }
 
 impl Cluster {
@@ -56,7 +56,9 @@ impl Filter {
     }
 
     pub fn question(&self, source: &str) -> LookupRequest {
-        let include = self.include.clone(); let exclude = self.exclude.clone(); let sha256 = self.sha256.clone();
+        let include = self.include.clone();
+        let exclude = self.exclude.clone();
+        let sha256 = self.sha256.clone();
         LookupRequest {
             source: source.into(),
             include,
@@ -84,7 +86,7 @@ impl OriginRules {
     pub fn connect(&self) -> Origins {
         Origins::new(
             self.stall_timeout,
-            Guard { denies_local: self.deny_local_origins, allowed: self.allowed_origins.clone() },
+            EgressPolicy { denies_local: self.deny_local_origins, allowed: self.allowed_origins.clone() },
         )
     }
 }
@@ -139,7 +141,7 @@ impl Peers {
             .parse::<tonic::codegen::http::uri::Authority>()
             .is_ok_and(|it| it.port().is_some() && !place.contains('@'))
         {
-            return Err(Problem::invalid(
+            return Err(Error::invalid(
                 "--advertise is malformed; write a host or an IP address, with an optional :port",
             ));
         }
@@ -157,7 +159,7 @@ impl Identity {
     pub async fn listen(&self, address: SocketAddr, access: &Access) -> Result<Listener> {
         let is_guarded = self.tls_cert.is_some() && access.token_file.is_some();
         if !(address.ip().is_loopback() || is_guarded || access.insecure) {
-            return Err(Problem::invalid(format!(
+            return Err(Error::invalid(format!(
                 "other machines can reach {address}; give --tls-cert, --tls-key and --token-file, or accept the risk \
                  with --insecure"
             )));

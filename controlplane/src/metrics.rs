@@ -24,7 +24,8 @@ pub struct Metrics {
 }
 
 fn tally(items: impl IntoIterator<Item = Labels>) -> Family<Labels, Gauge> {
-    let family = Family::<Labels, Gauge>::default(); let mut counts = BTreeMap::<_, i64>::new();
+    let family = Family::<Labels, Gauge>::default();
+    let mut counts = BTreeMap::<_, i64>::new();
     items.into_iter().for_each(|labels| *counts.entry(labels).or_default() += 1);
     for (labels, count) in counts {
         family.get_or_create(&labels).set(count);
@@ -42,7 +43,8 @@ impl Metrics {
     }
 
     fn text(&self) -> String {
-        let mut registry = Registry::with_prefix("modelcache"); let leader = Gauge::<i64>::default();
+        let mut registry = Registry::with_prefix("modelcache");
+        let leader = Gauge::<i64>::default();
         leader.set(self.engine.get().is_some().into());
         registry.register("leader", "Whether this replica leads", leader);
         registry.register("collections", "Runs of the garbage collector", self.collections.clone());
@@ -55,7 +57,8 @@ impl Metrics {
             registry.register("writable_mounts", "Pods that can write to a model", self.writable_mounts.clone());
             let skipped = engine.skipped_items.clone();
             registry.register("skipped_items", "Malformed parts of messages, and subPaths that name nothing", skipped);
-            let models = engine.models(); let count = Gauge::<i64>::default();
+            let models = engine.models();
+            let count = Gauge::<i64>::default();
             count.set(models.len() as i64);
             registry.register("models", "Models that exist", count);
             let holding = models.iter().flat_map(|it| &it.status.conditions).filter(|it| it.holds);

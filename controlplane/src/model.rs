@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fmt::Display};
 
 use modelcache_manifest::{
-    CURRENT, Digest, ModelKey, Name, NodeName, PinId, Problem, Reason, Request, Result, Revision, Source, Traffic,
+    CURRENT, Digest, Error, ModelKey, Name, NodeName, PinId, Reason, Request, Result, Revision, Source, Traffic,
     Warning, WarningReason, link,
 };
 use serde::{Deserialize, Serialize};
@@ -88,7 +88,7 @@ pub struct Rollout {
 /// A stored rollout that does not parse. Resolving the source again could change the weights, so the model is frozen.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Unreadable {
-    pub problem: Problem,
+    pub error: Error,
     /// The names of its revisions, as far as something else records them. The serving one comes first.
     pub revisions: Vec<String>,
 }
@@ -105,7 +105,7 @@ pub struct Run {
     /// Those that it started on. After a failure, others are a reason to start afresh.
     pub terms: Digest,
     /// The last failure, until the writer runs again.
-    pub failure: Option<Problem>,
+    pub failure: Option<Error>,
     /// Of the attempts that count against the writer's limit.
     pub failures: u32,
 }
@@ -143,7 +143,7 @@ impl Unreadable {
              or delete the model and create it again to resolve its source anew",
             modelcache_manifest::quoted(cause)
         );
-        Self { problem: Problem::new(Reason::RolloutUnreadable, message), revisions }
+        Self { error: Error::new(Reason::RolloutUnreadable, message), revisions }
     }
 }
 
@@ -151,7 +151,7 @@ impl Spec {
     pub fn request(&self) -> Result<Request> {
         let source = if self.writer.is_some() { Source::of_any_scheme(&self.source) } else { self.source.parse() };
         if self.unpack && self.writer.is_some() {
-            return Err(Problem::invalid(
+            return Err(Error::invalid(
                 "unpack does not apply to a writer's output; drop it, and let the writer unpack",
             ));
         }
@@ -160,11 +160,11 @@ impl Spec {
 
     pub fn groups(&self) -> Result<BTreeSet<Name>> {
         if !(1..=MAX_GROUPS).contains(&self.node_groups.len()) {
-            return Err(Problem::invalid(format!(
+            return Err(Error::invalid(format!(
                 "nodeGroups must name 1 to {MAX_GROUPS} groups, such as [\"default\"]"
             )));
         }
-        self.node_groups.iter().map(|group| group.parse().map_err(|it: Problem| it.about("nodeGroups"))).collect()
+        self.node_groups.iter().map(|group| group.parse().map_err(|it: Error| it.about("nodeGroups"))).collect()
     }
 
     /// Checked, and in the one form that every spelling of it shares.

@@ -138,13 +138,15 @@ impl Holds {
                 }
             };
             list.push(name);
-            plan.bytes = plan.bytes + freed; plan.loose_bytes = plan.loose_bytes + freed;
+            plan.bytes = plan.bytes + freed;
+            plan.loose_bytes = plan.loose_bytes + freed;
         }
         plan
     }
 
     pub fn describe(&self, it: &Shelved, inventory: &Inventory) -> NodeModel {
-        let identity = it.revision.as_ref().map(|it| &it.identity); let bytes = inventory.bytes_of(it);
+        let identity = it.revision.as_ref().map(|it| &it.identity);
+        let bytes = inventory.bytes_of(it);
         NodeModel {
             namespace: it.shelf.namespace().into(),
             name: it.shelf.name().to_string(),

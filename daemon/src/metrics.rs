@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use modelcache_manifest::{Capacity, CopyReport, Reason};
+use modelcache_manifest::{Capacity, Reason, ReplicaReport};
 use modelcache_proto::v1::LookupResponse;
 use prometheus_client::{
     metrics::{
@@ -106,7 +106,7 @@ impl Metrics {
         self.time_to_ready.get_or_create(&[("awaited", was_awaited.to_string())]).observe(took.as_secs_f64());
     }
 
-    pub fn observe(&self, (capacity, excess): (Capacity, u64), copies: &[CopyReport], is_connected: bool) {
+    pub fn observe(&self, (capacity, excess): (Capacity, u64), copies: &[ReplicaReport], is_connected: bool) {
         let Capacity { total_bytes, free_bytes, cached_bytes, is_on_root_disk } = capacity;
         for (kind, bytes) in
             [("total", total_bytes), ("cached", cached_bytes), ("free", free_bytes), ("excess", excess)]

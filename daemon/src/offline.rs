@@ -1,6 +1,6 @@
 //! Answers from a cache folder alone, for when no daemon runs. Every call blocks.
 
-use modelcache_manifest::{Match, Problem, Reason, Result};
+use modelcache_manifest::{Error, Match, Reason, Result};
 use modelcache_proto::v1::{
     CollectGarbageResponse, ListResponse, LookupRequest, LookupResponse, NodeModel, VerifiedModel, VerifyRequest,
 };
@@ -45,7 +45,8 @@ pub fn lookup(store: &Store, asked: &LookupRequest) -> Result<LookupResponse> {
 
 pub fn list(store: &Store, namespace: &str) -> Result<ListResponse> {
     let describe = |(shelf, record): (Shelf, Record)| {
-        let is_whole = store.is_whole(&shelf, &record); let identity = &record.revision.identity;
+        let is_whole = store.is_whole(&shelf, &record);
+        let identity = &record.revision.identity;
         let LookupResponse { namespace, name, revision, commit, path, bytes_total, .. } = hit(store, &shelf, &record);
         let model = NodeModel {
             source: identity.source.clone(),
@@ -64,7 +65,8 @@ pub fn list(store: &Store, namespace: &str) -> Result<ListResponse> {
         let message = "a file is missing or changed; pull it again".into();
         NodeModel { state: "Failed".into(), reason: "Damaged".into(), message, ..model }
     };
-    let mut models = records(store, namespace)?.into_iter().map(describe).collect(); let capacity = store.capacity().unwrap_or_default();
+    let mut models = records(store, namespace)?.into_iter().map(describe).collect();
+    let capacity = store.capacity().unwrap_or_default();
     holds(store).account_for(&mut models, &store.inventory()?, namespace);
     Ok(ListResponse {
         models,
@@ -82,13 +84,14 @@ fn holds(store: &Store) -> Holds {
 pub fn collect_garbage(store: &Store, is_dry_run: bool, everything: bool) -> Result<CollectGarbageResponse> {
     if store.passport::<serde_json::Value>().is_some() {
         let message = "pods may be using this folder, and only the control plane knows; run `kubectl modelcache gc`";
-        return Err(Problem::new(Reason::CacheUnusable, message));
+        return Err(Error::new(Reason::CacheUnusable, message));
     }
     if !store.has_format()? {
         return Ok(Default::default());
     }
     let locks = (!is_dry_run).then(|| store.lock_out_others()).transpose()?;
-    let holds = Holds { drops_pulled: everything, ..holds(store) }; let inventory = store.inventory()?;
+    let holds = Holds { drops_pulled: everything, ..holds(store) };
+    let inventory = store.inventory()?;
     let mut plan = holds.plan(&inventory, u64::MAX);
     if let Some((_daemon, eviction)) = locks {
         let withdrawn = eviction.withdraw(plan.folders());
@@ -122,7 +125,7 @@ pub fn verify(store: &Store, asked: &VerifyRequest) -> Result<Vec<(VerifiedModel
     let check = |(shelf, record): (Shelf, Record)| {
         let flaws = store.find_flaws(&shelf, &record, (all_cores(), &|_| ()));
         let failure = flaws.iter().try_for_each(|flaw| store.condemn(&shelf, &record, flaw)).err();
-        let message = failure.map(|problem| problem.message).unwrap_or_default();
+        let message = failure.map(|error| error.message).unwrap_or_default();
         (VerifiedModel { message, ..verdict(&shelf, &record, &flaws) }, shelf, record)
     };
     Ok(store.records()?.into_iter().filter(|(shelf, _)| is_asked(asked, shelf)).map(check).collect())

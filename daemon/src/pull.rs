@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use modelcache_manifest::{Match, Pin, Problem, Reason, Request, Result, Revision, Seal, Warning};
+use modelcache_manifest::{Error, Match, Pin, Reason, Request, Result, Revision, Seal, Warning};
 use modelcache_origin::{Credentials, Resolved};
 use tokio_util::sync::CancellationToken;
 
@@ -62,15 +62,15 @@ impl Pull<'_> {
         let mut changes = 0;
         loop {
             let resolved = match (self.resolve(earlier.is_some()).await, earlier.take()) {
-                (Err(problem), Some(pulled)) if problem.reason.is_transient() || is_immutable => {
-                    tracing::warn!("using the copy that was pulled before, which may be out of date: {problem}");
+                (Err(error), Some(pulled)) if error.reason.is_transient() || is_immutable => {
+                    tracing::warn!("using the copy that was pulled before, which may be out of date: {error}");
                     return Ok(pulled);
                 }
                 (outcome, _) => outcome?,
             };
             resolved.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-            match self.fetch(&resolved).await.map_err(|problem| problem.about(&self.request.source)) {
-                Err(problem) if problem.reason == Reason::SourceChanged && changes < MAX_CHANGES => {
+            match self.fetch(&resolved).await.map_err(|error| error.about(&self.request.source)) {
+                Err(error) if error.reason == Reason::SourceChanged && changes < MAX_CHANGES => {
                     tracing::warn!("{} changed during the download; starting again", self.request.source);
                     changes += 1;
                 }
@@ -86,13 +86,14 @@ impl Pull<'_> {
     async fn resolve(&self, has_copy: bool) -> Result<Resolved> {
         let resolving = self.transfers.origins.resolve(self.request, self.credentials);
         let resolving = tokio::time::timeout(if has_copy { WAIT_WITH_A_COPY } else { Duration::MAX }, resolving);
-        let late = |_| Err(Problem::new(Reason::OriginUnavailable, "the origin is slow to answer, or limits our rate"));
+        let late = |_| Err(Error::new(Reason::OriginUnavailable, "the origin is slow to answer, or limits our rate"));
         self.stop.run_until_cancelled(resolving).await.ok_or_else(crate::transfer::stopped)?.unwrap_or_else(late)
     }
 
     /// A commit may also have been pulled under the name of a branch.
     async fn last_pulled(&self) -> Option<Pulled> {
-        let (store, shelf) = self.shelf(); let request = self.request.clone();
+        let (store, shelf) = self.shelf();
+        let request = self.request.clone();
         blocking(move || {
             let fits = |it: &Revision| request.matches(&it.identity, it.commit.as_deref()) == Match::Exact;
             let own = store.current(&shelf).and_then(|current| whole(&store, &shelf, &current));
@@ -107,7 +108,8 @@ impl Pull<'_> {
     }
 
     async fn fetch(&self, Resolved { request, pin, warnings }: &Resolved) -> Result<Pulled> {
-        let (store, shelf) = self.shelf(); let id = pin.id();
+        let (store, shelf) = self.shelf();
+        let id = pin.id();
         let found = blocking(move || whole(&store, &shelf, &id.revision())).await;
         let pulled = match found.filter(|pulled| pulled.record.revision.pin == id) {
             // One that may be misread has its layers stored still. They are unpacked again, by today's rules.
@@ -127,7 +129,8 @@ impl Pull<'_> {
         seal: Option<&Seal>,
         warnings: &[Warning],
     ) -> Result<Pulled> {
-        let Self { credentials, progress, stop, .. } = *self; let store = self.transfers.store.clone();
+        let Self { credentials, progress, stop, .. } = *self;
+        let store = self.transfers.store.clone();
         let remains = &store.remains(&shelf, &pin.id().revision());
         let origin_files = &self.transfers.origins.files(pin, credentials);
         let order = Order { pin, seal, origin_files, supplier: None, remains, progress, stop };
@@ -140,7 +143,7 @@ impl Pull<'_> {
     pub async fn repair(&self, shelf: Shelf, record: &Record) -> Result<()> {
         let pin = self.resolve(false).await?.pin;
         if pin.id() != record.revision.pin {
-            return Err(Problem::new(Reason::SourceChanged, "its source has other files by now; pull it again"));
+            return Err(Error::new(Reason::SourceChanged, "its source has other files by now; pull it again"));
         }
         self.download(&pin, shelf, record.revision.clone(), Some(&record.seal), &record.warnings).await.map(drop)
     }

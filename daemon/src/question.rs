@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use modelcache_manifest::{Assignment, Desired, Identity, Match, Name, Problem, Request, Result, Revision, Source};
+use modelcache_manifest::{Assignment, Desired, Error, Identity, Match, Name, Request, Result, Revision, Source};
 use modelcache_proto::v1::{LookupRequest, LookupResponse};
 
 pub struct Question {
@@ -27,16 +27,16 @@ impl Question {
         let is_filtered =
             asked.unpack || !(asked.include.is_empty() && asked.exclude.is_empty() && asked.sha256.is_empty());
         let subject = match (asked.source.trim(), asked.name.trim()) {
-            ("", "") => return Err(Problem::invalid("the question names no model; give its source or its name")),
+            ("", "") => return Err(Error::invalid("the question names no model; give its source or its name")),
             ("", _) if is_filtered => {
-                return Err(Problem::invalid("filters and unpack go with a source; drop them for a name"));
+                return Err(Error::invalid("filters and unpack go with a source; drop them for a name"));
             }
             ("", name) => Subject::Name(name.parse()?),
             (source, "") => {
                 let request = Request::of(read(source)?, &asked.include, &asked.exclude, &asked.sha256)?;
                 Subject::Source(request.with_unpack(asked.unpack).into())
             }
-            _ => return Err(Problem::invalid("give a model's source or its name, not both")),
+            _ => return Err(Error::invalid("give a model's source or its name, not both")),
         };
         Ok(Self { namespace: Name::namespace(&asked.namespace)?, subject })
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use modelcache_manifest::{Problem, Reason, Result};
+use modelcache_manifest::{Error, Reason, Result};
 use serde::de::DeserializeOwned;
 
 const CHUNK_BYTES: usize = 1 << 20;
@@ -22,7 +22,9 @@ pub struct Joiner(Vec<u8>);
 impl Joiner {
     pub fn push(&mut self, chunk: &[u8]) -> Result<()> {
         if self.0.len() + chunk.len() > MAX_BYTES {
-            return Err(Problem::invalid("a manifest is larger than 256 MiB; select fewer files"));
+            return Err(Error::invalid(
+                "a manifest is larger than 256 MiB; select fewer files",
+            ));
         }
         self.0.extend_from_slice(chunk);
         Ok(())
@@ -30,7 +32,7 @@ impl Joiner {
 
     pub fn finish<T: DeserializeOwned>(self) -> Result<T> {
         serde_json::from_slice(&self.0).map_err(|error| {
-            Problem::new(
+            Error::new(
                 Reason::Internal,
                 format!("a manifest cannot be read ({error}); run one release on both halves"),
             )

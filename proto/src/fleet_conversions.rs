@@ -5,66 +5,93 @@
 use std::{fmt::Display, time::Duration};
 
 use modelcache_manifest::{
-    Assignment, Capacity, CopyReport, CopyState, Desired, FetchReport, Identity, InUse, MAX_SHARES, ModelKey, Mounts,
-    Need, NodeReport, Peer, PinId, Problem, Reason, Result, Revision, Route, Selection, Staging, Supply, Traffic,
-    Verification, Warning, WarningReason, Writing, link, quoted,
+    Assignment, Capacity, Desired, Error, FetchReport, Identity, InUse, MAX_SHARES, ModelKey,
+    Mounts, Need, NodeReport, Peer, PinId, Reason, ReplicaReport, ReplicaState, Result, Revision,
+    Route, Selection, Staging, Supply, Traffic, Verification, Warning, WarningReason, Writing,
+    link, quoted,
 };
 
 use crate::fleet;
 
-fn all<A, B: TryFrom<A, Error = Problem>, C: FromIterator<B> + IntoIterator<Item = B>>(items: Vec<A>) -> Result<C> {
+fn all<A, B: TryFrom<A, Error = Error>, C: FromIterator<B> + IntoIterator<Item = B>>(
+    items: Vec<A>,
+) -> Result<C> {
     items.into_iter().map(B::try_from).collect()
 }
 
 /// Why each item of a message was skipped.
 #[derive(Debug, Default)]
-pub struct Skipped(pub Vec<Problem>);
+pub struct Skipped(pub Vec<Error>);
 
 impl Skipped {
     /// `None` if the item is bad.
     pub fn unless_bad<T>(&mut self, item: impl Display, parsed: Result<T>) -> Option<T> {
-        parsed.map_err(|problem| self.0.push(problem.about(item))).ok()
+        parsed.map_err(|error| self.0.push(error.about(item))).ok()
     }
 }
 
-fn optional<T: std::str::FromStr<Err = Problem>>(text: &str) -> Result<Option<T>> {
+fn optional<T: std::str::FromStr<Err = Error>>(text: &str) -> Result<Option<T>> {
     (!text.is_empty()).then(|| text.parse()).transpose()
 }
 
 impl fleet::RevisionRef {
     pub fn new(key: &ModelKey, pin: PinId) -> Self {
-        Self { namespace: key.namespace.to_string(), name: key.name.to_string(), pin: pin.to_string() }
+        Self {
+            namespace: key.namespace.to_string(),
+            name: key.name.to_string(),
+            pin: pin.to_string(),
+        }
     }
 
     pub fn parse(reference: Option<Self>) -> Result<(ModelKey, PinId)> {
-        let Self { namespace, name, pin } = reference.unwrap_or_default();
+        let Self {
+            namespace,
+            name,
+            pin,
+        } = reference.unwrap_or_default();
         Ok((ModelKey::parse(&namespace, &name)?, pin.parse()?))
     }
 }
 
-impl From<&Problem> for fleet::Problem {
-    fn from(problem: &Problem) -> Self {
-        Self { reason: problem.reason.to_string(), message: problem.message.clone() }
+impl From<&Error> for fleet::Problem {
+    fn from(error: &Error) -> Self {
+        Self {
+            reason: error.reason.to_string(),
+            message: error.message.clone(),
+            concerns_credentials: error.concerns_credentials,
+        }
     }
 }
 
-impl From<fleet::Problem> for Problem {
-    fn from(problem: fleet::Problem) -> Self {
-        Self::new(Reason::named(&problem.reason), problem.message)
+impl From<fleet::Problem> for Error {
+    fn from(error: fleet::Problem) -> Self {
+        let mut parsed = Self::new(Reason::named(&error.reason), error.message);
+        // Release 0.1.0 does not set the field.
+        parsed.concerns_credentials |= error.concerns_credentials;
+        parsed
     }
 }
 
 impl From<&Vec<Warning>> for fleet::Warnings {
     fn from(warnings: &Vec<Warning>) -> Self {
-        let item = |it: &Warning| fleet::Problem { reason: it.reason.to_string(), message: it.message.clone() };
-        Self { items: warnings.iter().map(item).collect() }
+        let item = |it: &Warning| fleet::Problem {
+            reason: it.reason.to_string(),
+            message: it.message.clone(),
+            concerns_credentials: false,
+        };
+        Self {
+            items: warnings.iter().map(item).collect(),
+        }
     }
 }
 
 impl From<fleet::Warnings> for Vec<Warning> {
     fn from(warnings: fleet::Warnings) -> Self {
         Warning::condense(
-            warnings.items.into_iter().map(|it| Warning::new(WarningReason::named(&it.reason), it.message)),
+            warnings
+                .items
+                .into_iter()
+                .map(|it| Warning::new(WarningReason::named(&it.reason), it.message)),
         )
     }
 }
@@ -83,7 +110,7 @@ impl From<&Identity> for fleet::Identity {
 }
 
 impl TryFrom<fleet::Identity> for Identity {
-    type Error = Problem;
+    type Error = Error;
 
     fn try_from(identity: fleet::Identity) -> Result<Self> {
         let selection = Selection::new(&identity.include, &identity.exclude)?;
@@ -101,7 +128,10 @@ impl From<&Revision> for fleet::Revision {
     fn from(revision: &Revision) -> Self {
         Self {
             pin: revision.pin.to_string(),
-            seal: revision.seal.map(String::from).unwrap_or_default(),
+            seal: revision
+                .seal
+                .map(|seal| seal.to_string())
+                .unwrap_or_default(),
             identity: Some((&revision.identity).into()),
             commit: revision.commit.clone().unwrap_or_default(),
             bytes: revision.bytes,
@@ -112,7 +142,7 @@ impl From<&Revision> for fleet::Revision {
 }
 
 impl TryFrom<fleet::Revision> for Revision {
-    type Error = Problem;
+    type Error = Error;
 
     fn try_from(revision: fleet::Revision) -> Result<Self> {
         Ok(Self {
@@ -122,7 +152,11 @@ impl TryFrom<fleet::Revision> for Revision {
             commit: Some(revision.commit).filter(|commit| !commit.is_empty()),
             bytes: revision.bytes,
             files: revision.files,
-            verification: if revision.verified { Verification::Verified } else { Verification::Recorded },
+            verification: if revision.verified {
+                Verification::Verified
+            } else {
+                Verification::Recorded
+            },
             checksums: Default::default(),
         })
     }
@@ -137,40 +171,69 @@ impl From<&Assignment> for fleet::Assignment {
             revisions: model.revisions.iter().map(Into::into).collect(),
             earlier: model.earlier.iter().map(Into::into).collect(),
             history: model.history.clone(),
-            links: model.links.iter().map(|(name, pin)| (name.clone(), pin.to_string())).collect(),
-            needs: model.needs.iter().map(|(pin, need)| (pin.to_string(), *need == Need::Awaited)).collect(),
+            links: model
+                .links
+                .iter()
+                .map(|(name, pin)| (name.clone(), pin.to_string()))
+                .collect(),
+            needs: model
+                .needs
+                .iter()
+                .map(|(pin, need)| (pin.to_string(), *need == Need::Awaited))
+                .collect(),
             namespaces: model.namespaces.iter().map(ToString::to_string).collect(),
             tenant: model.tenant.clone(),
-            problem: model.problem.as_ref().map(Into::into),
+            problem: model.error.as_ref().map(Into::into),
             retry_token: model.retry_token.clone(),
             is_frozen: model.is_frozen,
-            writing: model.writing.as_ref().map(|Writing { pin, staging }| fleet::Writing {
-                pin: pin.to_string(),
-                run: staging.as_ref().map(|it| it.run.to_string()).unwrap_or_default(),
-                most_bytes: staging.as_ref().and_then(|it| it.most_bytes),
-                is_written: staging.as_ref().is_some_and(|it| it.is_written),
-            }),
+            writing: model
+                .writing
+                .as_ref()
+                .map(|Writing { pin, staging }| fleet::Writing {
+                    pin: pin.to_string(),
+                    run: staging
+                        .as_ref()
+                        .map(|it| it.run.to_string())
+                        .unwrap_or_default(),
+                    most_bytes: staging.as_ref().and_then(|it| it.most_bytes),
+                    is_written: staging.as_ref().is_some_and(|it| it.is_written),
+                }),
         }
     }
 }
 
 fn parse_link(name: &str, pin: &str) -> Result<(String, PinId)> {
     if !link::is_safe(name) {
-        return Err(Problem::invalid("it is no plain file name; mend the subPath of the pod that mounts it"));
+        return Err(Error::invalid(
+            "it is no plain file name; mend the subPath of the pod that mounts it",
+        ));
     }
     Ok((name.into(), pin.parse()?))
 }
 
 fn parse_need((pin, is_awaited): (&String, &bool)) -> Result<(PinId, Need)> {
-    Ok((pin.parse()?, if *is_awaited { Need::Awaited } else { Need::Prefetch }))
+    Ok((
+        pin.parse()?,
+        if *is_awaited {
+            Need::Awaited
+        } else {
+            Need::Prefetch
+        },
+    ))
 }
 
 impl fleet::Assignment {
     /// A bad link is left out. Any other flaw freezes the assignment, and with a bad name there is none.
     fn parse(self, skipped: &mut Skipped) -> Option<Assignment> {
-        let key = skipped.unless_bad("an assignment", ModelKey::parse(&self.namespace, &self.name))?;
+        let key = skipped.unless_bad(
+            "an assignment",
+            ModelKey::parse(&self.namespace, &self.name),
+        )?;
         let links = self.links.iter().filter_map(|(name, pin)| {
-            skipped.unless_bad(format_args!("the link {} of {key}", quoted(name)), parse_link(name, pin))
+            skipped.unless_bad(
+                format_args!("the link {} of {key}", quoted(name)),
+                parse_link(name, pin),
+            )
         });
         let links = links.collect();
         match self.parse_whole(key.clone()) {
@@ -178,18 +241,30 @@ impl fleet::Assignment {
             Err(flaw) => {
                 let remedy = "run the same release on the daemon as on the control plane";
                 let message = format!("the daemon cannot read its assignment ({flaw}); {remedy}");
-                let problem = Problem::new(Reason::AssignmentUnreadable, message);
-                skipped.0.push(problem.clone().about(&key));
-                Some(self.frozen(key, problem))
+                let error = Error::new(Reason::AssignmentUnreadable, message);
+                skipped.0.push(error.clone().about(&key));
+                Some(self.frozen(key, error))
             }
         }
     }
 
     /// Without its links.
     fn parse_whole(&self, key: ModelKey) -> Result<Assignment> {
-        let writing = |fleet::Writing { pin, run, most_bytes, is_written }| {
-            let staging = optional(&run)?.map(|run| Staging { run, most_bytes, is_written });
-            Ok::<_, Problem>(Writing { pin: pin.parse()?, staging })
+        let writing = |fleet::Writing {
+                           pin,
+                           run,
+                           most_bytes,
+                           is_written,
+                       }| {
+            let staging = optional(&run)?.map(|run| Staging {
+                run,
+                most_bytes,
+                is_written,
+            });
+            Ok::<_, Error>(Writing {
+                pin: pin.parse()?,
+                staging,
+            })
         };
         Ok(Assignment {
             key,
@@ -201,26 +276,38 @@ impl fleet::Assignment {
             needs: self.needs.iter().map(parse_need).collect::<Result<_>>()?,
             namespaces: all(self.namespaces.clone())?,
             tenant: self.tenant.clone(),
-            problem: self.problem.clone().map(Into::into),
+            error: self.problem.clone().map(Into::into),
             retry_token: self.retry_token.clone(),
             writing: self.writing.clone().map(writing).transpose()?,
             is_frozen: self.is_frozen,
         })
     }
 
-    fn frozen(self, key: ModelKey, problem: Problem) -> Assignment {
-        let pins = self.revisions.iter().chain(&self.earlier).filter_map(|it| it.pin.parse::<PinId>().ok());
+    fn frozen(self, key: ModelKey, error: Error) -> Assignment {
+        let pins = self
+            .revisions
+            .iter()
+            .chain(&self.earlier)
+            .filter_map(|it| it.pin.parse::<PinId>().ok());
         Assignment {
             key,
-            identity: self.identity.unwrap_or_default().try_into().unwrap_or_else(|_| Identity::malformed()),
+            identity: self
+                .identity
+                .unwrap_or_default()
+                .try_into()
+                .unwrap_or_else(|_| Identity::malformed()),
             revisions: Vec::new(),
             earlier: Vec::new(),
             history: pins.map(|pin| pin.revision()).chain(self.history).collect(),
             links: Default::default(),
             needs: self.needs.iter().flat_map(parse_need).collect(),
-            namespaces: self.namespaces.iter().flat_map(|name| name.parse()).collect(),
+            namespaces: self
+                .namespaces
+                .iter()
+                .flat_map(|name| name.parse())
+                .collect(),
             tenant: self.tenant,
-            problem: Some(problem),
+            error: Some(error),
             retry_token: self.retry_token,
             writing: None,
             is_frozen: true,
@@ -230,33 +317,63 @@ impl fleet::Assignment {
 
 impl From<&Desired> for fleet::ConnectResponse {
     fn from(desired: &Desired) -> Self {
-        Self { epoch: desired.epoch, models: desired.models.iter().map(Into::into).collect(), ..Self::default() }
+        Self {
+            epoch: desired.epoch,
+            models: desired.models.iter().map(Into::into).collect(),
+            ..Self::default()
+        }
     }
 }
 
 impl fleet::ConnectResponse {
     pub fn desired(self, skipped: &mut Skipped) -> Desired {
-        Desired { epoch: self.epoch, models: self.models.into_iter().filter_map(|it| it.parse(skipped)).collect() }
+        Desired {
+            epoch: self.epoch,
+            models: self
+                .models
+                .into_iter()
+                .filter_map(|it| it.parse(skipped))
+                .collect(),
+        }
     }
 }
 
 impl From<InUse> for fleet::InUse {
     fn from(in_use: InUse) -> Self {
-        let mounts = |(key, Mounts { names, current_since }): (ModelKey, _)| fleet::Mounts {
+        let mounts = |(
+            key,
+            Mounts {
+                names,
+                current_since,
+            },
+        ): (ModelKey, _)| fleet::Mounts {
             namespace: key.namespace.into(),
             name: key.name.into(),
             names: names.into_iter().collect(),
             current_since,
         };
-        Self { models: in_use.into_iter().map(mounts).collect() }
+        Self {
+            models: in_use.into_iter().map(mounts).collect(),
+        }
     }
 }
 
 impl fleet::InUse {
     /// All or nothing, since a model that is left out would count as not in use.
     pub fn parse(self) -> Result<InUse> {
-        let mounts = |fleet::Mounts { namespace, name, names, current_since }| {
-            Ok((ModelKey::parse(&namespace, &name)?, Mounts { names: names.into_iter().collect(), current_since }))
+        let mounts = |fleet::Mounts {
+                          namespace,
+                          name,
+                          names,
+                          current_since,
+                      }| {
+            Ok((
+                ModelKey::parse(&namespace, &name)?,
+                Mounts {
+                    names: names.into_iter().collect(),
+                    current_since,
+                },
+            ))
         };
         self.models.into_iter().map(mounts).collect()
     }
@@ -267,7 +384,7 @@ impl From<&NodeReport> for fleet::ConnectRequest {
         let copies = report.copies.iter().map(|copy| fleet::Copy {
             revision: Some(fleet::RevisionRef::new(&copy.key, copy.pin)),
             state: copy.state.as_str().into(),
-            problem: copy.state.problem().map(Into::into),
+            problem: copy.state.error().map(Into::into),
             bytes_done: copy.bytes_done,
             bytes_total: copy.bytes_total,
             origin_bytes: copy.traffic.origin_bytes,
@@ -276,12 +393,38 @@ impl From<&NodeReport> for fleet::ConnectRequest {
             run: copy.run.clone().map(String::from).unwrap_or_default(),
             ready_since: copy.ready_since,
             warnings: copy.warnings.as_ref().map(Into::into),
-            shares_done: copy.fetch.iter().flat_map(|fetch| fetch.shares_done.clone()).collect(),
-            unusable_peers: copy.fetch.iter().flat_map(|fetch| &fetch.unusable).map(ToString::to_string).collect(),
-            slow_peers: copy.fetch.iter().flat_map(|fetch| &fetch.slow).map(ToString::to_string).collect(),
+            shares_done: copy
+                .fetch
+                .iter()
+                .flat_map(|fetch| fetch.shares_done.clone())
+                .collect(),
+            unusable_peers: copy
+                .fetch
+                .iter()
+                .flat_map(|fetch| &fetch.unusable)
+                .map(ToString::to_string)
+                .collect(),
+            slow_peers: copy
+                .fetch
+                .iter()
+                .flat_map(|fetch| &fetch.slow)
+                .map(ToString::to_string)
+                .collect(),
         });
-        let Capacity { total_bytes, free_bytes, cached_bytes, is_on_root_disk } = report.capacity;
-        Self { total_bytes, free_bytes, cached_bytes, is_on_root_disk, copies: copies.collect(), ..Self::default() }
+        let Capacity {
+            total_bytes,
+            free_bytes,
+            cached_bytes,
+            is_on_root_disk,
+        } = report.capacity;
+        Self {
+            total_bytes,
+            free_bytes,
+            cached_bytes,
+            is_on_root_disk,
+            copies: copies.collect(),
+            ..Self::default()
+        }
     }
 }
 
@@ -289,22 +432,25 @@ impl fleet::ConnectRequest {
     /// `sent` is the last report on this stream.
     pub fn after(sent: Option<&NodeReport>, report: &NodeReport) -> Self {
         match sent.and_then(|sent| report.changes_since(sent)) {
-            Some(changes) => Self { is_partial: true, ..(&changes).into() },
+            Some(changes) => Self {
+                is_partial: true,
+                ..(&changes).into()
+            },
             None => report.into(),
         }
     }
 }
 
-impl TryFrom<fleet::Copy> for CopyReport {
-    type Error = Problem;
+impl TryFrom<fleet::Copy> for ReplicaReport {
+    type Error = Error;
 
     fn try_from(copy: fleet::Copy) -> Result<Self> {
         let (key, pin) = fleet::RevisionRef::parse(copy.revision)?;
         let state = match (copy.state.as_str(), copy.problem) {
-            (_, Some(problem)) => CopyState::Failed(problem.into()),
-            ("Ready", _) => CopyState::Ready,
-            ("Fetching", _) => CopyState::Fetching,
-            _ => CopyState::Queued,
+            (_, Some(error)) => ReplicaState::Failed(error.into()),
+            ("Ready", _) => ReplicaState::Ready,
+            ("Fetching", _) => ReplicaState::Fetching,
+            _ => ReplicaState::Queued,
         };
         let fetch = FetchReport {
             shares_done: copy.shares_done.into_iter().take(MAX_SHARES).collect(),
@@ -312,7 +458,10 @@ impl TryFrom<fleet::Copy> for CopyReport {
             slow: all(copy.slow_peers)?,
         };
         Ok(Self {
-            traffic: Traffic { origin_bytes: copy.origin_bytes, peer_bytes: copy.peer_bytes },
+            traffic: Traffic {
+                origin_bytes: copy.origin_bytes,
+                peer_bytes: copy.peer_bytes,
+            },
             is_fallback: copy.is_fallback,
             run: optional(&copy.run)?,
             ready_since: copy.ready_since,
@@ -325,19 +474,41 @@ impl TryFrom<fleet::Copy> for CopyReport {
 
 impl fleet::ConnectRequest {
     pub fn report(self, skipped: &mut Skipped) -> NodeReport {
-        let Self { total_bytes, free_bytes, cached_bytes, is_on_root_disk, copies, .. } = self;
+        let Self {
+            total_bytes,
+            free_bytes,
+            cached_bytes,
+            is_on_root_disk,
+            copies,
+            ..
+        } = self;
         NodeReport {
-            capacity: Capacity { total_bytes, free_bytes, cached_bytes, is_on_root_disk },
-            copies: copies.into_iter().filter_map(|copy| skipped.unless_bad("a copy", copy.try_into())).collect(),
+            capacity: Capacity {
+                total_bytes,
+                free_bytes,
+                cached_bytes,
+                is_on_root_disk,
+            },
+            copies: copies
+                .into_iter()
+                .filter_map(|copy| skipped.unless_bad("a copy", copy.try_into()))
+                .collect(),
         }
     }
 }
 
 impl fleet::Route {
     pub fn new(key: &ModelKey, pin: PinId, route: &Route) -> Self {
-        let peer = |peer: &Peer| fleet::Peer { node: peer.node.to_string(), address: peer.address.clone() };
+        let peer = |peer: &Peer| fleet::Peer {
+            node: peer.node.to_string(),
+            address: peer.address.clone(),
+        };
         let supply = |supply: &Supply| fleet::Supply {
-            peers: if let Supply::Peers(peers) = supply { peers.iter().map(peer).collect() } else { Vec::new() },
+            peers: if let Supply::Peers(peers) = supply {
+                peers.iter().map(peer).collect()
+            } else {
+                Vec::new()
+            },
             is_fallback: *supply == Supply::Fallback,
         };
         Self {
@@ -348,19 +519,42 @@ impl fleet::Route {
     }
 
     pub fn parse(self) -> Result<((ModelKey, PinId), Route)> {
-        let peer = |peer: fleet::Peer| Ok(Peer { node: peer.node.parse()?, address: peer.address });
+        let peer = |peer: fleet::Peer| {
+            Ok(Peer {
+                node: peer.node.parse()?,
+                address: peer.address,
+            })
+        };
         let supply = |supply: fleet::Supply| match (supply.peers.is_empty(), supply.is_fallback) {
             (true, false) => Ok(Supply::Origin),
             (true, true) => Ok(Supply::Fallback),
-            (false, _) => supply.peers.into_iter().map(peer).collect::<Result<_>>().map(Supply::Peers),
+            (false, _) => supply
+                .peers
+                .into_iter()
+                .map(peer)
+                .collect::<Result<_>>()
+                .map(Supply::Peers),
         };
-        let supplies = self.supplies.into_iter().map(supply).collect::<Result<_>>()?;
-        Ok((fleet::RevisionRef::parse(self.revision)?, Route { supplies, readers: all(self.readers)? }))
+        let supplies = self
+            .supplies
+            .into_iter()
+            .map(supply)
+            .collect::<Result<_>>()?;
+        Ok((
+            fleet::RevisionRef::parse(self.revision)?,
+            Route {
+                supplies,
+                readers: all(self.readers)?,
+            },
+        ))
     }
 }
 
 impl From<(String, Duration)> for fleet::Pause {
     fn from((origin, time): (String, Duration)) -> Self {
-        Self { origin, milliseconds: time.as_millis() as u64 }
+        Self {
+            origin,
+            milliseconds: time.as_millis() as u64,
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! Problems as gRPC statuses, and back.
 
-use modelcache_manifest::{Problem, Reason, causes};
+use modelcache_manifest::{Error, Reason, causes};
 use tonic::{Code, Status, metadata::MetadataValue};
 
 /// The trailer that carries the reason, which is finer than the code.
@@ -12,16 +12,17 @@ pub fn code(reason: Reason) -> Code {
         InvalidSpec | NoFilesSelected | IncompleteShards => Code::InvalidArgument,
         SourceNotFound | RevisionNotFound | ModelNotFound => Code::NotFound,
         AccessDenied | OriginForbidden => Code::PermissionDenied,
-        UnsafePath | UnsafeArchive | TooManyFiles | OriginMisbehaved | UntrustedCertificate | CacheUnusable => {
-            Code::FailedPrecondition
-        }
+        UnsafePath | UnsafeArchive | TooManyFiles | OriginMisbehaved | UntrustedCertificate
+        | CacheUnusable => Code::FailedPrecondition,
         SourceChanged => Code::Aborted,
         DigestMismatch | ManifestLost => Code::DataLoss,
         OriginUnavailable | ControlPlaneUnavailable => Code::Unavailable,
         RateLimited | NoSpace => Code::ResourceExhausted,
-        UnknownGroup | GroupRemoved | NamespaceNotAllowed | SecretUnusable | IdentityUnusable | KubernetesRefused
-        | ClaimInUse => Code::FailedPrecondition,
-        WritableMount | StorageClassMissing | RolloutUnreadable | AssignmentUnreadable => Code::FailedPrecondition,
+        UnknownGroup | GroupRemoved | NamespaceNotAllowed | SecretUnusable | IdentityUnusable
+        | KubernetesRefused | ClaimInUse => Code::FailedPrecondition,
+        WritableMount | StorageClassMissing | RolloutUnreadable | AssignmentUnreadable => {
+            Code::FailedPrecondition
+        }
         UnknownWriter
         | InitNamespaceMissing
         | WriterRefused
@@ -36,29 +37,42 @@ pub fn code(reason: Reason) -> Code {
     }
 }
 
-pub fn from_problem(problem: Problem) -> Status {
-    let mut status = Status::new(code(problem.reason), problem.message);
-    status.metadata_mut().insert(REASON, MetadataValue::from_static(problem.reason.as_str()));
+pub fn from_error(error: Error) -> Status {
+    let mut status = Status::new(code(error.reason), error.message);
+    status
+        .metadata_mut()
+        .insert(REASON, MetadataValue::from_static(error.reason.as_str()));
     status
 }
 
 /// `server` names who was called, for failures that never reached one of our services.
-pub fn to_problem(status: &Status, server: &str) -> Problem {
-    if let Some(reason) = status.metadata().get(REASON).and_then(|value| value.to_str().ok()) {
-        return Problem::new(Reason::named(reason), status.message());
+pub fn to_error(status: &Status, server: &str) -> Error {
+    if let Some(reason) = status
+        .metadata()
+        .get(REASON)
+        .and_then(|value| value.to_str().ok())
+    {
+        return Error::new(Reason::named(reason), status.message());
     }
     let cause = std::error::Error::source(status).map_or_else(|| status.message().into(), causes);
     let (reason, remedy) = match status.code() {
         Code::Unauthenticated | Code::PermissionDenied => {
-            return Problem::new(Reason::AccessDenied, format!("{server} refuses the call: {cause}"));
+            return Error::new(
+                Reason::AccessDenied,
+                format!("{server} refuses the call: {cause}"),
+            );
         }
-        _ if cause.contains("invalid peer certificate") => {
-            let remedy =
-                "give its CA as --tls-ca and its name as --tls-server-name; a CA's own certificate cannot serve";
-            return Problem::new(Reason::UntrustedCertificate, format!("{server} is not trusted ({cause}); {remedy}"));
-        }
-        Code::Unimplemented => (Reason::InvalidSpec, "it does not offer that service; check the address and the port"),
-        _ => (Reason::ControlPlaneUnavailable, "check that it runs, its address, and whether it speaks TLS"),
+        Code::Unimplemented => (
+            Reason::InvalidSpec,
+            "it does not offer that service; check the address and the port",
+        ),
+        _ => (
+            Reason::ControlPlaneUnavailable,
+            "check that it runs, its address, and whether it speaks TLS",
+        ),
     };
-    Problem::new(reason, format!("{server} does not answer ({cause}); {remedy}"))
+    Error::new(
+        reason,
+        format!("{server} does not answer ({cause}); {remedy}"),
+    )
 }

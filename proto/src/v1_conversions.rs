@@ -1,13 +1,17 @@
-use modelcache_manifest::{CopyReport, Identity, ModelKey, Request, Result, Revision};
+use modelcache_manifest::{Identity, ModelKey, ReplicaReport, Request, Result, Revision};
 
 use crate::v1::{
-    Check, Condition, EnsureRequest, EnsureResponse, LookupRequest, LookupResponse, Model, ModelSpec, NodeModel,
+    Check, Condition, EnsureRequest, EnsureResponse, LookupRequest, LookupResponse, Model,
+    ModelSpec, NodeModel,
 };
 
 impl ModelSpec {
     #[doc(hidden)]
     pub fn request(&self) -> Result<Request> {
-        Ok(Request::parse(&self.source, &self.include, &self.exclude, &self.sha256)?.with_unpack(self.unpack))
+        Ok(
+            Request::parse(&self.source, &self.include, &self.exclude, &self.sha256)?
+                .with_unpack(self.unpack),
+        )
     }
 
     #[doc(hidden)]
@@ -27,7 +31,11 @@ impl ModelSpec {
 impl Model {
     /// The condition of this type, such as `Ready`.
     pub fn condition(&self, kind: &str) -> Option<&Condition> {
-        self.status.as_ref()?.conditions.iter().find(|condition| condition.r#type == kind)
+        self.status
+            .as_ref()?
+            .conditions
+            .iter()
+            .find(|condition| condition.r#type == kind)
     }
 }
 
@@ -41,13 +49,24 @@ impl Check {
     /// `outcome` is what was found, or what is wrong and the remedy.
     #[doc(hidden)]
     pub fn new(name: &str, outcome: Result<impl ToString, impl ToString>) -> Self {
-        let (result, message) = outcome.map_or_else(|it| ("Failed", it.to_string()), |it| ("Passed", it.to_string()));
-        Self { name: name.into(), result: result.into(), message }
+        let (result, message) = outcome.map_or_else(
+            |it| ("Failed", it.to_string()),
+            |it| ("Passed", it.to_string()),
+        );
+        Self {
+            name: name.into(),
+            result: result.into(),
+            message,
+        }
     }
 
     #[doc(hidden)]
     pub fn warning(name: &str, message: impl ToString) -> Self {
-        Self { name: name.into(), result: "Warning".into(), message: message.to_string() }
+        Self {
+            name: name.into(),
+            result: "Warning".into(),
+            message: message.to_string(),
+        }
     }
 }
 
@@ -67,14 +86,16 @@ impl NodeModel {
     }
 
     #[doc(hidden)]
-    pub fn new(revision: &Revision, copy: &CopyReport) -> Self {
-        let problem = copy.state.problem();
+    pub fn new(revision: &Revision, copy: &ReplicaReport) -> Self {
+        let error = copy.state.error();
         Self {
             revision: revision.pin.revision(),
             commit: revision.commit.clone().unwrap_or_default(),
             state: copy.state.as_str().into(),
-            reason: problem.map(|problem| problem.reason.to_string()).unwrap_or_default(),
-            message: problem.map(|problem| problem.message.clone()).unwrap_or_default(),
+            reason: error
+                .map(|error| error.reason.to_string())
+                .unwrap_or_default(),
+            message: error.map(|error| error.message.clone()).unwrap_or_default(),
             bytes_done: copy.bytes_done,
             bytes_total: copy.bytes_total,
             origin_bytes: copy.traffic.origin_bytes,

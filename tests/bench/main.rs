@@ -48,33 +48,62 @@ fn verdict(is_met: bool) -> &'static str {
 }
 
 fn version(program: &str, args: &[&str]) -> String {
-    let printed = String::from_utf8(Command::new(program).args(args).output().unwrap().stdout).unwrap();
-    let mut words = printed.split(|c: char| c.is_whitespace() || c == '=').map(|word| word.trim_start_matches('v'));
-    words.find(|word| word.starts_with(|c: char| c.is_ascii_digit())).unwrap_or("?").into()
+    let printed =
+        String::from_utf8(Command::new(program).args(args).output().unwrap().stdout).unwrap();
+    let mut words = printed
+        .split(|c: char| c.is_whitespace() || c == '=')
+        .map(|word| word.trim_start_matches('v'));
+    words
+        .find(|word| word.starts_with(|c: char| c.is_ascii_digit()))
+        .unwrap_or("?")
+        .into()
 }
 
 /// `field` is a line of /proc/<pid>/status.
 fn memory_mib(process: &harness::Process, field: &str) -> f64 {
     let status = fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
     let line = status.lines().find(|line| line.starts_with(field)).unwrap();
-    line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
+    line.split_whitespace()
+        .nth(1)
+        .unwrap()
+        .parse::<f64>()
+        .unwrap()
+        / 1024.0
 }
 
 fn machine() -> String {
     let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap();
-    let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
-    format!("{} cores ({})", std::thread::available_parallelism().unwrap(), model.map_or("unknown", |it| it.1))
+    let model = cpuinfo
+        .lines()
+        .find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+    format!(
+        "{} cores ({})",
+        std::thread::available_parallelism().unwrap(),
+        model.map_or("unknown", |it| it.1)
+    )
 }
 
 fn main() {
-    let asked: Vec<_> = std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
+    let asked: Vec<_> = std::env::args()
+        .skip(1)
+        .filter(|arg| !arg.starts_with('-'))
+        .collect();
     let names: Vec<_> = PARTS.iter().map(|(name, _)| *name).collect();
-    assert!(asked.iter().all(|name| names.contains(&name.as_str())), "the parts are {names:?}");
-    for (name, measure) in PARTS.iter().filter(|(name, _)| asked.is_empty() || asked.iter().any(|it| it == name)) {
+    assert!(
+        asked.iter().all(|name| names.contains(&name.as_str())),
+        "the parts are {names:?}"
+    );
+    for (name, measure) in PARTS
+        .iter()
+        .filter(|(name, _)| asked.is_empty() || asked.iter().any(|it| it == name))
+    {
         let measured = format!("{} Measured on {}.\n", measure(), machine());
         println!("{measured}");
-        let page = fs::read_to_string(PAGE).unwrap(); let start = format!("<!-- {name} -->\n"); let end = format!("<!-- /{name} -->");
-        let before = page.split_once(&start).unwrap().0; let after = page.split_once(&end).unwrap().1;
+        let page = fs::read_to_string(PAGE).unwrap();
+        let start = format!("<!-- {name} -->\n");
+        let end = format!("<!-- /{name} -->");
+        let before = page.split_once(&start).unwrap().0;
+        let after = page.split_once(&end).unwrap().1;
         fs::write(PAGE, [before, &start, &measured, &end, after].concat()).unwrap();
     }
 }

@@ -30,7 +30,11 @@ impl Drop for Cluster {
 fn appearance(path: &Path) -> Instant {
     let started = Instant::now();
     while !path.exists() {
-        assert!(started.elapsed().as_secs() < 120, "{} does not appear", path.display());
+        assert!(
+            started.elapsed().as_secs() < 120,
+            "{} does not appear",
+            path.display()
+        );
         std::thread::sleep(Duration::from_millis(5));
     }
     Instant::now()
@@ -38,17 +42,27 @@ fn appearance(path: &Path) -> Instant {
 
 /// Gives the file that its container makes first.
 fn launch(lab: &Lab, mut pod: Pod) -> std::path::PathBuf {
-    pod.0["spec"]["containers"][0]["command"] = json!(["sh", "-c", "touch /tmp/started; sleep 600"]);
+    pod.0["spec"]["containers"][0]["command"] =
+        json!(["sh", "-c", "touch /tmp/started; sleep 600"]);
     let file = lab.sandbox.write("pod.json", pod.0.to_string());
-    let uid = lab.sh(&format!("kubectl create -f {file} -o 'jsonpath={{.metadata.uid}}'"));
-    on_disk("node1", &format!("/var/lib/kubelet/pods/{uid}/volumes/kubernetes.io~empty-dir/tmp/started"))
+    let uid = lab.sh(&format!(
+        "kubectl create -f {file} -o 'jsonpath={{.metadata.uid}}'"
+    ));
+    on_disk(
+        "node1",
+        &format!("/var/lib/kubelet/pods/{uid}/volumes/kubernetes.io~empty-dir/tmp/started"),
+    )
 }
 
 fn round(lab: &Lab, index: usize) -> [f64; 4] {
-    let name = format!("m{index}"); let hold = lab.sandbox.origin.hold(WEIGHTS, MIB as u64);
+    let name = format!("m{index}");
+    let hold = lab.sandbox.origin.hold(WEIGHTS, MIB as u64);
     lab.cache(&name, 2 * MIB + index, &["h100"]);
     let started = launch(lab, Pod::new("waiting").labelled(&name));
-    eventually("it waits", || lab.log("waiting", "modelcache-wait").contains("waiting for"));
+    eventually("it waits", || {
+        lab.log("waiting", "modelcache-wait")
+            .contains("waiting for")
+    });
     // At any point of the kubelet's own cycle of one second.
     std::thread::sleep(Duration::from_millis(fastrand::u64(1000..2000)));
     drop(hold);
@@ -72,7 +86,8 @@ pub fn measure() -> String {
     let _cluster = Cluster::start("up");
     let lab = turn();
     let rounds: Vec<_> = (0..ROUNDS).map(|index| round(&lab, index)).collect();
-    let [waited, bare, claiming, labelled] = std::array::from_fn(|kind| median(rounds.iter().map(|round| round[kind])));
+    let [waited, bare, claiming, labelled] =
+        std::array::from_fn(|kind| median(rounds.iter().map(|round| round[kind])));
     format!(
         "| Until the pod has started | Time | Target | |\n|---|---|---|---|\n\
          | From publishing, for a pod that waits | {waited:.1} s | at most 3 s | {} |\n\
@@ -83,6 +98,7 @@ pub fn measure() -> String {
         verdict(waited <= 3.0),
         verdict(claiming <= bare + 1.0),
         verdict(labelled <= bare + 1.0),
-        lab.sh("kubelet --version").trim_start_matches("Kubernetes v")
+        lab.sh("kubelet --version")
+            .trim_start_matches("Kubernetes v")
     )
 }

@@ -9,9 +9,16 @@ use crate::harness::*;
 fn refused(sandbox: &Sandbox, args: &[&str], code: i32, parts: &[&str]) {
     let kept = sandbox.model("o/kept", MIB);
     let folder = sandbox.pull("o/kept");
-    let published = files_in(&sandbox.cache().join("models")); let sent = sandbox.origin.bytes_sent();
+    let published = files_in(&sandbox.cache().join("models"));
+    let sent = sandbox.origin.bytes_sent();
     for command in ["pull", "plan"] {
-        assert_eq!(sandbox.run(&[&[command], args].concat()).fails(code, parts).stdout, "");
+        assert_eq!(
+            sandbox
+                .run(&[&[command], args].concat())
+                .fails(code, parts)
+                .stdout,
+            ""
+        );
     }
     kept.assert_in(folder);
     assert_eq!(files_in(&sandbox.cache().join("models")), published);
@@ -20,19 +27,48 @@ fn refused(sandbox: &Sandbox, args: &[&str], code: i32, parts: &[&str]) {
 
 fn repo_of(sandbox: &Sandbox, names: &[&str]) {
     let content = Content::noise(1, 200_000);
-    sandbox.origin.push("o/m", "main", &names.iter().map(|name| (*name, &content)).collect::<Vec<_>>());
+    sandbox.origin.push(
+        "o/m",
+        "main",
+        &names
+            .iter()
+            .map(|name| (*name, &content))
+            .collect::<Vec<_>>(),
+    );
 }
 
 #[test]
 fn an_unknown_scheme_repository_revision_or_file() {
     let sandbox = Sandbox::new();
     sandbox.model("o/m", MIB);
-    refused(&sandbox, &["ftp://host/model"], 2, &["scheme \"ftp\"", "write hf://owner/model"]);
-    refused(&sandbox, &[&format!("{}/files/absent", sandbox.origin.endpoint())], 1, &["no such file", "check the URL"]);
+    refused(
+        &sandbox,
+        &["ftp://host/model"],
+        2,
+        &["scheme \"ftp\"", "write hf://owner/model"],
+    );
+    refused(
+        &sandbox,
+        &[&format!("{}/files/absent", sandbox.origin.endpoint())],
+        1,
+        &["no such file", "check the URL"],
+    );
     for is_mirror in [false, true] {
-        sandbox.origin.behave(|it| it.gives_no_error_codes = is_mirror);
-        refused(&sandbox, &["o/absent"], 1, &["hf://o/absent", "no such repository", "check the name"]);
-        refused(&sandbox, &["o/m@v9"], 1, &["hf://o/m@v9", "no such revision", "branches"]);
+        sandbox
+            .origin
+            .behave(|it| it.gives_no_error_codes = is_mirror);
+        refused(
+            &sandbox,
+            &["o/absent"],
+            1,
+            &["hf://o/absent", "no such repository", "check the name"],
+        );
+        refused(
+            &sandbox,
+            &["o/m@v9"],
+            1,
+            &["hf://o/m@v9", "no such revision", "branches"],
+        );
     }
 }
 
@@ -42,10 +78,26 @@ fn a_gated_or_private_repository_without_access() {
     sandbox.model("o/m", 2 * MIB);
     sandbox.set("HF_TOKEN", "hf_wrong");
     for masks in [false, true] {
-        sandbox.origin.restrict("o/m", Access::Gated { token: "hf_right".into(), masks });
-        refused(&sandbox, &["o/m"], 1, &["gated", "accept its terms", "HF_TOKEN"]);
+        sandbox.origin.restrict(
+            "o/m",
+            Access::Gated {
+                token: "hf_right".into(),
+                masks,
+            },
+        );
+        refused(
+            &sandbox,
+            &["o/m"],
+            1,
+            &["gated", "accept its terms", "HF_TOKEN"],
+        );
     }
-    sandbox.origin.restrict("o/m", Access::Private { token: "hf_right".into() });
+    sandbox.origin.restrict(
+        "o/m",
+        Access::Private {
+            token: "hf_right".into(),
+        },
+    );
     refused(&sandbox, &["o/m"], 1, &["private", "HF_TOKEN"]);
 }
 
@@ -53,30 +105,73 @@ fn a_gated_or_private_repository_without_access() {
 fn a_filter_that_matches_nothing() {
     let sandbox = Sandbox::new();
     sandbox.model("o/m", 2 * MIB);
-    refused(&sandbox, &["o/m", "--include", "*.gguf"], 1, &["*.gguf", "matches none", "model.safetensors"]);
-    refused(&sandbox, &["o/m/onnx"], 1, &["the path onnx", "matches none"]);
+    refused(
+        &sandbox,
+        &["o/m", "--include", "*.gguf"],
+        1,
+        &["*.gguf", "matches none", "model.safetensors"],
+    );
+    refused(
+        &sandbox,
+        &["o/m/onnx"],
+        1,
+        &["the path onnx", "matches none"],
+    );
     refused(&sandbox, &["o/m", "--include", "[a"], 1, &["matches none"]);
 }
 
 #[test]
 fn a_selection_that_drops_a_shard() {
     let sandbox = Sandbox::new();
-    repo_of(&sandbox, &["q4-00001-of-00002.gguf", "q4-00002-of-00002.gguf", "q8.gguf"]);
-    refused(&sandbox, &["o/m", "--include", "q4-00001*"], 1, &["q4-00002-of-00002.gguf", "select every shard"]);
-    assert_eq!(files_in(&sandbox.run(&["pull", "o/m", "--include", "q4*"]).folder()).len(), 2);
+    repo_of(
+        &sandbox,
+        &[
+            "q4-00001-of-00002.gguf",
+            "q4-00002-of-00002.gguf",
+            "q8.gguf",
+        ],
+    );
+    refused(
+        &sandbox,
+        &["o/m", "--include", "q4-00001*"],
+        1,
+        &["q4-00002-of-00002.gguf", "select every shard"],
+    );
+    assert_eq!(
+        files_in(&sandbox.run(&["pull", "o/m", "--include", "q4*"]).folder()).len(),
+        2
+    );
 
-    let index = Content::new(r#"{"weight_map": {"x": "text.safetensors", "y": "vision.safetensors"}}"#);
+    let index =
+        Content::new(r#"{"weight_map": {"x": "text.safetensors", "y": "vision.safetensors"}}"#);
     let shard = Content::noise(2, 200_000);
-    let shards = ["text.safetensors", "vision.safetensors", "consolidated.safetensors"].map(|name| (name, &shard));
-    sandbox.origin.push("o/m", "main", &[&shards[..], &[("model.safetensors.index.json", &index)]].concat());
-    refused(&sandbox, &["o/m", "--exclude", "vision*"], 1, &["vision.safetensors", "index.json", "select every shard"]);
-    sandbox.run(&["pull", "o/m", "--exclude", "consolidated*"]).succeeds();
+    let shards = [
+        "text.safetensors",
+        "vision.safetensors",
+        "consolidated.safetensors",
+    ]
+    .map(|name| (name, &shard));
+    sandbox.origin.push(
+        "o/m",
+        "main",
+        &[&shards[..], &[("model.safetensors.index.json", &index)]].concat(),
+    );
+    refused(
+        &sandbox,
+        &["o/m", "--exclude", "vision*"],
+        1,
+        &["vision.safetensors", "index.json", "select every shard"],
+    );
+    sandbox
+        .run(&["pull", "o/m", "--exclude", "consolidated*"])
+        .succeeds();
 }
 
 #[test]
 fn file_names_that_escape_or_clash() {
     let sandbox = Sandbox::new();
-    let outside = sandbox.path("outside"); let too_long = "n".repeat(256);
+    let outside = sandbox.path("outside");
+    let too_long = "n".repeat(256);
     for (names, cause) in [
         (["ok", "../../../../outside"], "contains \"..\""),
         (["ok", "a/../../b"], "contains \"..\""),
@@ -91,16 +186,39 @@ fn file_names_that_escape_or_clash() {
         assert!(!fs::exists(&outside).unwrap());
     }
     repo_of(&sandbox, &["ok", "../outside"]);
-    assert_eq!(files_in(&sandbox.run(&["pull", "o/m", "--exclude", "*outside"]).folder()), ["ok"]);
+    assert_eq!(
+        files_in(
+            &sandbox
+                .run(&["pull", "o/m", "--exclude", "*outside"])
+                .folder()
+        ),
+        ["ok"]
+    );
 }
 
 #[test]
 fn more_than_100_000_files() {
     let sandbox = Sandbox::new();
-    let (names, content): (Vec<_>, _) =
-        ((0..=100_000).map(|index| format!("{}/{index}", index % 10)).collect(), Content::new("x"));
-    sandbox.origin.push("o/m", "main", &names.iter().map(|name| (name.as_str(), &content)).collect::<Vec<_>>());
-    refused(&sandbox, &["o/m"], 1, &["more than 100,000 files", "include or exclude"]);
+    let (names, content): (Vec<_>, _) = (
+        (0..=100_000)
+            .map(|index| format!("{}/{index}", index % 10))
+            .collect(),
+        Content::new("x"),
+    );
+    sandbox.origin.push(
+        "o/m",
+        "main",
+        &names
+            .iter()
+            .map(|name| (name.as_str(), &content))
+            .collect::<Vec<_>>(),
+    );
+    refused(
+        &sandbox,
+        &["o/m"],
+        1,
+        &["more than 100,000 files", "include or exclude"],
+    );
 
     // The limit itself works, though its pin and seal exceed a gRPC message and its links ext4's limit.
     let serve = sandbox.server(&["serve"]);
@@ -111,76 +229,133 @@ fn more_than_100_000_files() {
 #[test]
 fn a_wrong_digest_or_a_web_page() {
     let sandbox = Sandbox::new();
-    let model = sandbox.model("o/m", 2 * MIB); let wrong = "0".repeat(64);
-    refused(&sandbox, &["o/m/model.safetensors", "--sha256", &wrong], 1, &[&wrong, model.weights.sha256()]);
-    refused(&sandbox, &["o/m/config.json", "--sha256", &wrong], 1, &[&wrong, model.config.sha256()]);
-    refused(&sandbox, &["o/m", "--sha256", &wrong], 2, &["one file", "4 are selected"]);
-    refused(&sandbox, &["o/m", "--sha256", "abc"], 2, &["not a SHA-256", "sha256sum"]);
+    let model = sandbox.model("o/m", 2 * MIB);
+    let wrong = "0".repeat(64);
+    refused(
+        &sandbox,
+        &["o/m/model.safetensors", "--sha256", &wrong],
+        1,
+        &[&wrong, model.weights.sha256()],
+    );
+    refused(
+        &sandbox,
+        &["o/m/config.json", "--sha256", &wrong],
+        1,
+        &[&wrong, model.config.sha256()],
+    );
+    refused(
+        &sandbox,
+        &["o/m", "--sha256", &wrong],
+        2,
+        &["one file", "4 are selected"],
+    );
+    refused(
+        &sandbox,
+        &["o/m", "--sha256", "abc"],
+        2,
+        &["not a SHA-256", "sha256sum"],
+    );
     refused(
         &sandbox,
         &[&sandbox.origin.put("w.bin", &Content::new("<html>Log in"))],
         2,
         &["web page", "direct download"],
     );
-    sandbox.run(&["pull", "o/m/config.json", "--sha256", model.config.sha256()]).succeeds();
+    sandbox
+        .run(&["pull", "o/m/config.json", "--sha256", model.config.sha256()])
+        .succeeds();
 }
 
 #[test]
 fn a_model_above_the_limit() {
     let sandbox = Sandbox::new();
     sandbox.model("o/m", 9 * MIB);
-    sandbox
-        .run(&["pull", "o/m", "--limit", "8Mi"])
-        .fails(1, &["9.0 MiB is needed", "leaves 8.0 MiB", "raise the limit"]);
+    sandbox.run(&["pull", "o/m", "--limit", "8Mi"]).fails(
+        1,
+        &["9.0 MiB is needed", "leaves 8.0 MiB", "raise the limit"],
+    );
     assert_eq!(sandbox.origin.bytes_sent(), 0);
-    sandbox.run(&["pull", "o/m", "--limit", "lots"]).fails(2, &["not a size", "500Gi"]);
+    sandbox
+        .run(&["pull", "o/m", "--limit", "lots"])
+        .fails(2, &["not a size", "500Gi"]);
 }
 
 #[test]
 fn a_folder_that_is_not_ours_is_left_alone() {
     let sandbox = Sandbox::new();
     sandbox.model("o/m", MIB);
-    for (file, content, cause) in [("format", "2\n", "upgrade modelcache"), ("staging/thesis.txt", "", "is no cache")] {
+    for (file, content, cause) in [
+        ("format", "2\n", "upgrade modelcache"),
+        ("staging/thesis.txt", "", "is no cache"),
+    ] {
         fs::create_dir_all(sandbox.path("theirs/staging")).unwrap();
         sandbox.write(&format!("theirs/{file}"), content);
-        sandbox.run(&["pull", "o/m", "--cache-dir", "theirs"]).fails(1, &[cause]);
-        sandbox.run(&["serve", "--cache-dir", "theirs", "--listen", "127.0.0.1:0"]).fails(1, &[cause]);
+        sandbox
+            .run(&["pull", "o/m", "--cache-dir", "theirs"])
+            .fails(1, &[cause]);
+        sandbox
+            .run(&["serve", "--cache-dir", "theirs", "--listen", "127.0.0.1:0"])
+            .fails(1, &[cause]);
         assert_eq!(files_in(sandbox.path("theirs").as_ref()), [file]);
         fs::remove_dir_all(sandbox.path("theirs")).unwrap();
     }
-    sandbox.run(&["pull", "o/m", "--cache-dir", &sandbox.write("file", "")]).fails(1, &["file", "--cache-dir"]);
+    sandbox
+        .run(&["pull", "o/m", "--cache-dir", &sandbox.write("file", "")])
+        .fails(1, &["file", "--cache-dir"]);
 }
 
 #[test]
 fn state_that_is_newer_damaged_or_in_use_is_refused() {
     let sandbox = Sandbox::new();
     sandbox.model("o/m", MIB);
-    let start = || sandbox.run(&["controlplane", "--state-dir", "state", "--listen", "127.0.0.1:0"]);
+    let start = || {
+        sandbox.run(&[
+            "controlplane",
+            "--state-dir",
+            "state",
+            "--listen",
+            "127.0.0.1:0",
+        ])
+    };
     let mut running = sandbox.control_plane();
     running.assign("m", "o/m", "g");
     start().fails(1, &["another control plane", "--state-dir"]);
     running.process.terminate().succeeds();
 
-    let model = files_in(sandbox.path("state").as_ref()).into_iter().find(|name| name.ends_with("model.json")).unwrap();
+    let model = files_in(sandbox.path("state").as_ref())
+        .into_iter()
+        .find(|name| name.ends_with("model.json"))
+        .unwrap();
     sandbox.write(&format!("state/{model}"), "{");
     start().fails(1, &[&model, "restore that file"]);
     sandbox.write("state/state.json", r#"{"format": 2}"#);
     start().fails(1, &["format 2", "upgrade modelcache"]);
-    assert_eq!(fs::read_to_string(sandbox.path("state/state.json")).unwrap(), r#"{"format": 2}"#);
+    assert_eq!(
+        fs::read_to_string(sandbox.path("state/state.json")).unwrap(),
+        r#"{"format": 2}"#
+    );
 }
 
 #[test]
 fn an_origin_that_is_down_or_no_hub() {
     let mut sandbox = Sandbox::new();
     let model = sandbox.model("o/m", MIB);
-    sandbox.origin.inject(Fault::status(200).on("/revision/").times(1));
-    sandbox.try_pull("o/m").fails(1, &["does not answer as a Hub", "HF_ENDPOINT"]);
+    sandbox
+        .origin
+        .inject(Fault::status(200).on("/revision/").times(1));
+    sandbox
+        .try_pull("o/m")
+        .fails(1, &["does not answer as a Hub", "HF_ENDPOINT"]);
     sandbox.pull("o/m");
     sandbox.origin.set_down(true);
-    sandbox.try_pull("o/other").fails(1, &[&sandbox.origin.endpoint(), "check the origin"]);
+    sandbox
+        .try_pull("o/other")
+        .fails(1, &[&sandbox.origin.endpoint(), "check the origin"]);
     let ran = sandbox.try_pull("o/m");
     assert_says(&ran.stderr, &["warning", "may be out of date"]);
     model.assert_in(ran.folder());
     sandbox.set("HF_ENDPOINT", "hub.example");
-    sandbox.try_pull("o/other").fails(2, &["HF_ENDPOINT is not a URL"]);
+    sandbox
+        .try_pull("o/other")
+        .fails(2, &["HF_ENDPOINT is not a URL"]);
 }

@@ -10,9 +10,14 @@ fn by_name(name: &str) -> Value {
 
 /// Like `a=InUse b=Orphaned`, for the first node.
 fn usages(sandbox: &Sandbox, place: &[&str]) -> String {
-    let listed = sandbox.run(&[&["ls", "-o", "json"], place].concat()).succeeds().json();
+    let listed = sandbox
+        .run(&[&["ls", "-o", "json"], place].concat())
+        .succeeds()
+        .json();
     let models = listed["nodes"][0]["models"].as_array().unwrap().iter();
-    let mut usages: Vec<_> = models.map(|it| format!("{}={}", text(&it["name"]), text(&it["usage"]))).collect();
+    let mut usages: Vec<_> = models
+        .map(|it| format!("{}={}", text(&it["name"]), text(&it["usage"])))
+        .collect();
     usages.sort();
     usages.join(" ")
 }
@@ -24,23 +29,36 @@ fn the_least_recently_used_goes_first_and_nothing_goes_for_a_model_that_cannot_f
     let daemon = sandbox.daemon_with(&control_plane, "n", &["--evict", "--limit", "9Mi"]);
     let place = ["--control-plane", &control_plane.address];
     let names = ["locked", "looked-up", "old", "newer", "next"];
-    let models: Vec<_> =
-        names.iter().zip(1..).map(|(name, more)| sandbox.model(&format!("o/{name}"), 2 * MIB + more)).collect();
+    let models: Vec<_> = names
+        .iter()
+        .zip(1..)
+        .map(|(name, more)| sandbox.model(&format!("o/{name}"), 2 * MIB + more))
+        .collect();
     control_plane.cache("locked", 1);
     let folder = daemon.hit(by_name("locked"));
     let lock = File::open(&folder).unwrap();
     lock.lock_shared().unwrap();
-    names[1..4].iter().for_each(|name| control_plane.cache(name, 1));
+    names[1..4]
+        .iter()
+        .for_each(|name| control_plane.cache(name, 1));
     daemon.hit(by_name("looked-up"));
-    names[..4].iter().for_each(|name| control_plane.unassign(name));
+    names[..4]
+        .iter()
+        .for_each(|name| control_plane.unassign(name));
 
     sandbox.model("o/huge", 8 * MIB);
     control_plane.assign("huge", "o/huge", "default");
     control_plane.await_condition("huge", "Stalled=True/NoSpace");
-    assert_eq!(usages(&sandbox, &place), "huge=Partial locked=InUse looked-up=Orphaned newer=Orphaned old=Orphaned");
+    assert_eq!(
+        usages(&sandbox, &place),
+        "huge=Partial locked=InUse looked-up=Orphaned newer=Orphaned old=Orphaned"
+    );
     control_plane.unassign("huge");
     control_plane.cache("next", 1);
-    assert_eq!(usages(&sandbox, &place), "locked=InUse looked-up=Orphaned newer=Orphaned next=Assigned");
+    assert_eq!(
+        usages(&sandbox, &place),
+        "locked=InUse looked-up=Orphaned newer=Orphaned next=Assigned"
+    );
     models[0].assert_in(folder);
 
     let sent = sandbox.origin.bytes_sent();
@@ -51,7 +69,9 @@ fn the_least_recently_used_goes_first_and_nothing_goes_for_a_model_that_cannot_f
 #[test]
 fn without_pods_only_gc_removes_files_and_a_raised_limit_is_taken_up() {
     let sandbox = Sandbox::new();
-    let control_plane = sandbox.control_plane(); let [_, second] = [("first", 5), ("second", 6)].map(|(it, size)| sandbox.model(&format!("o/{it}"), size * MIB));
+    let control_plane = sandbox.control_plane();
+    let [_, second] = [("first", 5), ("second", 6)]
+        .map(|(it, size)| sandbox.model(&format!("o/{it}"), size * MIB));
     let mut daemon = sandbox.daemon_with(&control_plane, "n", &["--limit", "8Mi"]);
     control_plane.cache("first", 1);
     control_plane.unassign("first");
@@ -64,24 +84,50 @@ fn without_pods_only_gc_removes_files_and_a_raised_limit_is_taken_up() {
     let daemon = sandbox.daemon_with(&control_plane, "n", &["--limit", "20Mi"]);
     control_plane.await_condition("second", "Ready=True/Cached");
 
-    let hold = sandbox.origin.hold("model.safetensors", 2 * MIB as u64); let _ = sandbox.model("o/cut", 7 * MIB);
+    let hold = sandbox.origin.hold("model.safetensors", 2 * MIB as u64);
+    let _ = sandbox.model("o/cut", 7 * MIB);
     control_plane.assign("cut", "o/cut", "default");
-    eventually("a piece is on disk", || crate::crashes::pieces_kept(sandbox.path("n").as_ref()) == 1);
+    eventually("a piece is on disk", || {
+        crate::crashes::pieces_kept(sandbox.path("n").as_ref()) == 1
+    });
     let place = ["--control-plane", &control_plane.address];
-    let gc = |more: &[&str]| sandbox.run(&[&["gc"], &place[..], more].concat()).succeeds().stdout;
+    let gc = |more: &[&str]| {
+        sandbox
+            .run(&[&["gc"], &place[..], more].concat())
+            .succeeds()
+            .stdout
+    };
     assert_says(&gc(&["--dry-run"]), &["first", "would free 5.0 MiB"]);
     control_plane.unassign("cut");
-    eventually("its piece is left over", || gc(&["--dry-run"]).contains("would free 7.0 MiB"));
+    eventually("its piece is left over", || {
+        gc(&["--dry-run"]).contains("would free 7.0 MiB")
+    });
     drop(hold);
-    assert_eq!(usages(&sandbox, &place), "=Partial first=Orphaned second=Assigned");
-    assert_says(&sandbox.run(&[&["ls"], &place[..]].concat()).stdout, &["USAGE", "Orphaned", "CACHED", "13.0 MiB"]);
-    sandbox.run(&["gc", "--cache-dir", "n"]).fails(1, &["another daemon", "--control-plane"]);
-    sandbox.run(&[&["gc", "--node", "absent"], &place[..]].concat()).fails(2, &["no group has a node"]);
+    assert_eq!(
+        usages(&sandbox, &place),
+        "=Partial first=Orphaned second=Assigned"
+    );
+    assert_says(
+        &sandbox.run(&[&["ls"], &place[..]].concat()).stdout,
+        &["USAGE", "Orphaned", "CACHED", "13.0 MiB"],
+    );
+    sandbox
+        .run(&["gc", "--cache-dir", "n"])
+        .fails(1, &["another daemon", "--control-plane"]);
+    sandbox
+        .run(&[&["gc", "--node", "absent"], &place[..]].concat())
+        .fails(2, &["no group has a node"]);
 
     assert_says(&gc(&[]), &["freed 7.0 MiB"]);
-    assert_eq!(usages(&sandbox, &["--daemon", &daemon.address]), "second=Assigned");
+    assert_eq!(
+        usages(&sandbox, &["--daemon", &daemon.address]),
+        "second=Assigned"
+    );
     let count = |folder| files_in(&Path::new(&sandbox.path("n")).join(folder)).len();
-    assert_eq!(["blobs", "origins", "pieces", "partial", "staging"].map(count), [3, 3, 1, 0, 0]);
+    assert_eq!(
+        ["blobs", "origins", "pieces", "partial", "staging"].map(count),
+        [3, 3, 1, 0, 0]
+    );
     second.assert_in(daemon.hit(by_name("second")));
 }
 
@@ -89,10 +135,16 @@ fn without_pods_only_gc_removes_files_and_a_raised_limit_is_taken_up() {
 fn a_namespace_is_held_to_its_own_limit_and_its_shared_files_count_once() {
     let sandbox = Sandbox::new();
     let control_plane = sandbox.control_plane();
-    let _daemon = sandbox.daemon_with(&control_plane, "n", &["--limit", "20Mi", "--per-namespace-limit", "25%"]);
+    let _daemon = sandbox.daemon_with(
+        &control_plane,
+        "n",
+        &["--limit", "20Mi", "--per-namespace-limit", "25%"],
+    );
     let _ = [("a", 3 * MIB), ("twin", 3 * MIB), ("b", 4 * MIB)]
         .map(|(name, size)| sandbox.model(&format!("o/{name}"), size));
-    ["a", "twin"].iter().for_each(|name| control_plane.cache(name, 1));
+    ["a", "twin"]
+        .iter()
+        .for_each(|name| control_plane.cache(name, 1));
     control_plane.assign("b", "o/b", "default");
     assert_says(
         &control_plane.await_condition("b", "Stalled=True/NoSpace"),
@@ -100,19 +152,36 @@ fn a_namespace_is_held_to_its_own_limit_and_its_shared_files_count_once() {
     );
 
     let spec = json!({ "source": "o/b", "nodeGroups": ["default"] });
-    control_plane.call("ControlPlane/AssignModel", json!({ "namespace": "other", "name": "b", "spec": spec }));
-    sandbox.run(&["wait", "b", "-n", "other", "--control-plane", &control_plane.address]).succeeds();
-    ["a", "twin"].iter().for_each(|name| control_plane.unassign(name));
+    control_plane.call(
+        "ControlPlane/AssignModel",
+        json!({ "namespace": "other", "name": "b", "spec": spec }),
+    );
+    sandbox
+        .run(&[
+            "wait",
+            "b",
+            "-n",
+            "other",
+            "--control-plane",
+            &control_plane.address,
+        ])
+        .succeeds();
+    ["a", "twin"]
+        .iter()
+        .for_each(|name| control_plane.unassign(name));
     control_plane.await_condition("b", "Ready=True/Cached");
 }
 
 #[test]
 fn gc_of_a_folder_keeps_each_sources_latest_pull_and_waits_for_no_other() {
     let sandbox = Sandbox::new();
-    let gc = |more: &[&str]| sandbox.run(&[&["gc", "--cache-dir", ".cache/modelcache"], more].concat());
+    let gc =
+        |more: &[&str]| sandbox.run(&[&["gc", "--cache-dir", ".cache/modelcache"], more].concat());
     assert_says(&gc(&[]).succeeds().stdout, &["freed 0 B"]);
-    let [(_, old), (model, new)] = [MIB, 2 * MIB].map(|size| (sandbox.model("o/m", size), sandbox.pull("o/m")));
-    let hold = sandbox.origin.hold("model.safetensors", 0); let _ = sandbox.model("o/other", 3 * MIB);
+    let [(_, old), (model, new)] =
+        [MIB, 2 * MIB].map(|size| (sandbox.model("o/m", size), sandbox.pull("o/m")));
+    let hold = sandbox.origin.hold("model.safetensors", 0);
+    let _ = sandbox.model("o/other", 3 * MIB);
     let mut pull = sandbox.spawn(&["pull", "o/other"]);
     eventually("it is under way", || hold.waiting() > 0);
     gc(&[]).fails(1, &["a pull is using"]);

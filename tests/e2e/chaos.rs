@@ -27,7 +27,8 @@ struct Node<'a> {
 
 impl Node<'_> {
     fn hit(&self, model: usize) -> Option<PathBuf> {
-        let mut stream = TcpStream::connect(&self.daemon.address).unwrap(); let mut answer = String::new();
+        let mut stream = TcpStream::connect(&self.daemon.address).unwrap();
+        let mut answer = String::new();
         write!(stream, "GET /v1/lookup?name=m{model} HTTP/1.0\r\n\r\n").unwrap();
         stream.read_to_string(&mut answer).unwrap();
         let answer: Value = serde_json::from_str(answer.split_once("\r\n\r\n").unwrap().1).unwrap();
@@ -56,10 +57,17 @@ impl Node<'_> {
 fn corrupt(node: &Node, index: usize, model: &Model, weights: &Path, how: usize) {
     match how {
         0 => fs::remove_file(weights).unwrap(),
-        1 => File::options().write(true).open(writable(weights)).unwrap().set_len(MIB as u64).unwrap(),
+        1 => File::options()
+            .write(true)
+            .open(writable(weights))
+            .unwrap()
+            .set_len(MIB as u64)
+            .unwrap(),
         _ => {
             flip_bit(weights, 3 << 20);
-            eventually("the scrub finds it", || node.hit(index).is_none() || model.weights.is_in(weights));
+            eventually("the scrub finds it", || {
+                node.hit(index).is_none() || model.weights.is_in(weights)
+            });
         }
     }
 }
@@ -72,24 +80,51 @@ fn writable(path: &Path) -> &Path {
 #[test]
 fn no_hit_is_wrong_nothing_in_use_goes_and_all_converges() {
     let setting = |name, usual| std::env::var(name).map_or(usual, |it| it.parse().unwrap());
-    let seed = setting("CHAOS_SEED", 7070); let steps = setting("CHAOS_STEPS", 120);
-    let sandbox = Sandbox::new().impatient(); let mut random = fastrand::Rng::with_seed(seed);
-    let models: Vec<_> = (0..MODELS).map(|index| sandbox.model(&format!("o/m{index}"), 5 * MIB + index)).collect();
+    let seed = setting("CHAOS_SEED", 7070);
+    let steps = setting("CHAOS_STEPS", 120);
+    let sandbox = Sandbox::new().impatient();
+    let mut random = fastrand::Rng::with_seed(seed);
+    let models: Vec<_> = (0..MODELS)
+        .map(|index| sandbox.model(&format!("o/m{index}"), 5 * MIB + index))
+        .collect();
     let mut control_plane = sandbox.control_plane();
     let start = |name| {
-        let disk = Disk::new(&sandbox, "24m"); let wires = [Wire::new(), Wire::new()];
-        let places =
-            ["--cache-dir", &disk.cache(), "--control-plane", &wires[0].address, "--advertise", &wires[1].address];
-        let daemon =
-            sandbox.server(&[&["daemon", "--node", name, "--evict", "--scrub-every", "1s"], &places[..]].concat());
-        Node { daemon, disk, wires, readers: BTreeMap::new() }
+        let disk = Disk::new(&sandbox, "24m");
+        let wires = [Wire::new(), Wire::new()];
+        let places = [
+            "--cache-dir",
+            &disk.cache(),
+            "--control-plane",
+            &wires[0].address,
+            "--advertise",
+            &wires[1].address,
+        ];
+        let daemon = sandbox.server(
+            &[
+                &["daemon", "--node", name, "--evict", "--scrub-every", "1s"],
+                &places[..],
+            ]
+            .concat(),
+        );
+        Node {
+            daemon,
+            disk,
+            wires,
+            readers: BTreeMap::new(),
+        }
     };
     let mut nodes = ["a", "b", "c"].map(start);
-    nodes.iter().for_each(|node| node.connect(Some(&control_plane)));
+    nodes
+        .iter()
+        .for_each(|node| node.connect(Some(&control_plane)));
 
-    let mut assigned = BTreeSet::new(); let mut tally = BTreeMap::<&str, u64>::new(); let mut evictions = 0;
+    let mut assigned = BTreeSet::new();
+    let mut tally = BTreeMap::<&str, u64>::new();
+    let mut evictions = 0;
     for _ in 0..steps {
-        let node = &mut nodes[random.usize(..3)]; let index = random.usize(..MODELS); let how = random.usize(..3);
+        let node = &mut nodes[random.usize(..3)];
+        let index = random.usize(..MODELS);
+        let how = random.usize(..3);
         let of_assigned = assigned.iter().copied().cycle().nth(index).unwrap_or(index);
         let action = match random.usize(..20) {
             0..=4 => {
@@ -121,16 +156,28 @@ fn no_hit_is_wrong_nothing_in_use_goes_and_all_converges() {
                 "full disks"
             }
             9 => {
-                let fault = [Fault::CutAfter(70_000), Fault::status(503), Fault::FlipBit(99)][how].clone();
+                let fault = [
+                    Fault::CutAfter(70_000),
+                    Fault::status(503),
+                    Fault::FlipBit(99),
+                ][how]
+                    .clone();
                 sandbox.origin.inject(fault.on(WEIGHTS).times(1));
                 sandbox.origin.set_down(index == 0);
                 "origin faults"
             }
             10..=12
-                if let Some((path, _lock)) =
-                    node.open(of_assigned).filter(|_| !node.readers.contains_key(&of_assigned)) =>
+                if let Some((path, _lock)) = node
+                    .open(of_assigned)
+                    .filter(|_| !node.readers.contains_key(&of_assigned)) =>
             {
-                corrupt(node, of_assigned, &models[of_assigned], &path.join(WEIGHTS), how);
+                corrupt(
+                    node,
+                    of_assigned,
+                    &models[of_assigned],
+                    &path.join(WEIGHTS),
+                    how,
+                );
                 "corrupted files"
             }
             13 | 14 if let Some(reader) = node.open(of_assigned) => {
@@ -149,8 +196,12 @@ fn no_hit_is_wrong_nothing_in_use_goes_and_all_converges() {
         };
         *tally.entry(action).or_default() += 1;
         for node in &nodes {
-            node.readers.iter().for_each(|(index, (path, _))| models[*index].assert_in(path));
-            for (index, (path, _lock)) in (0..MODELS).filter_map(|index| Some((index, node.open(index)?))) {
+            node.readers
+                .iter()
+                .for_each(|(index, (path, _))| models[*index].assert_in(path));
+            for (index, (path, _lock)) in
+                (0..MODELS).filter_map(|index| Some((index, node.open(index)?)))
+            {
                 models[index].assert_in(path);
                 *tally.entry("hits checked").or_default() += 1;
             }
@@ -164,12 +215,26 @@ fn no_hit_is_wrong_nothing_in_use_goes_and_all_converges() {
         node.connect(Some(&control_plane));
         node.empty_disk();
     }
-    for (node, index) in nodes.iter().flat_map(|node| (0..MODELS).map(move |index| (node, index))) {
-        eventually("it has converged", || node.hit(index).is_some() == assigned.contains(&index));
-        node.open(index).inspect(|(path, _)| models[index].assert_in(path));
+    for (node, index) in nodes
+        .iter()
+        .flat_map(|node| (0..MODELS).map(move |index| (node, index)))
+    {
+        eventually("it has converged", || {
+            node.hit(index).is_some() == assigned.contains(&index)
+        });
+        node.open(index)
+            .inspect(|(path, _)| models[index].assert_in(path));
     }
-    assigned.iter().for_each(|index| drop(control_plane.await_condition(&format!("m{index}"), "Ready=True/Cached")));
-    evictions += nodes.iter().map(|node| node.daemon.metric("modelcache_evictions_total")).sum::<u64>();
-    println!("seed {seed}, {steps} steps: {tally:?}, {evictions} evictions; converged in {:.1?}", calm.elapsed());
+    assigned.iter().for_each(|index| {
+        drop(control_plane.await_condition(&format!("m{index}"), "Ready=True/Cached"))
+    });
+    evictions += nodes
+        .iter()
+        .map(|node| node.daemon.metric("modelcache_evictions_total"))
+        .sum::<u64>();
+    println!(
+        "seed {seed}, {steps} steps: {tally:?}, {evictions} evictions; converged in {:.1?}",
+        calm.elapsed()
+    );
     assert!(tally["hits checked"] > 0);
 }

@@ -13,12 +13,20 @@ const MOST_REFETCHED: u64 = 128 << 20;
 
 /// How many pieces of partial files are on disk, by their tables.
 pub fn pieces_kept(cache: &Path) -> u64 {
-    let tables = files_in(&cache.join("partial")).into_iter().filter(|name| name.ends_with(".pieces"));
-    tables.filter_map(|name| cache.join("partial").join(name).metadata().ok()).map(|table| table.len() / 32).sum()
+    let tables = files_in(&cache.join("partial"))
+        .into_iter()
+        .filter(|name| name.ends_with(".pieces"));
+    tables
+        .filter_map(|name| cache.join("partial").join(name).metadata().ok())
+        .map(|table| table.len() / 32)
+        .sum()
 }
 
 pub fn partial_weights(cache: &Path) -> PathBuf {
-    let table = files_in(&cache.join("partial")).into_iter().find(|name| name.ends_with(".pieces")).unwrap();
+    let table = files_in(&cache.join("partial"))
+        .into_iter()
+        .find(|name| name.ends_with(".pieces"))
+        .unwrap();
     cache.join("partial").join(table).with_extension("")
 }
 
@@ -27,13 +35,18 @@ fn sigkill_at_the_worst_moment_costs_at_most_128_mib() {
     let sandbox = Sandbox::new();
     let model = sandbox.model("o/m", 400 * MIB);
     // One piece is missing, and all the memory behind it is full.
-    sandbox.origin.inject(Fault::Silence.on(WEIGHTS).after(80).times(1));
+    sandbox
+        .origin
+        .inject(Fault::Silence.on(WEIGHTS).after(80).times(1));
     let mut pull = sandbox.spawn(&["pull", "o/m", "--stall-timeout", "1h"]);
     eventually("memory is full", || {
-        pieces_kept(&sandbox.cache()) > 20 && sandbox.origin.bytes_sent() >= (pieces_kept(&sandbox.cache()) + 51) << 21
+        pieces_kept(&sandbox.cache()) > 20
+            && sandbox.origin.bytes_sent() >= (pieces_kept(&sandbox.cache()) + 51) << 21
     });
     assert_eq!(pull.kill().code, None);
-    sandbox.run(&["lookup", "o/m", "--cache-dir", ".cache/modelcache"]).fails(1, &["miss"]);
+    sandbox
+        .run(&["lookup", "o/m", "--cache-dir", ".cache/modelcache"])
+        .fails(1, &["miss"]);
     sandbox.assert_nothing_published();
 
     model.assert_in(sandbox.pull("o/m"));
@@ -60,8 +73,20 @@ fn sigkill_at_every_step_leaves_no_partial_hit() {
     ] {
         for nth in 1.. {
             let _ = fs::remove_dir_all(sandbox.cache());
-            let trace = format!("trace=?{calls}"); let inject = format!("inject=?{calls}:signal=KILL:when={nth}");
-            let args = ["-f", "-o", "/dev/null", "-e", &trace, "-e", &inject, BINARY, "pull", "o/m"];
+            let trace = format!("trace=?{calls}");
+            let inject = format!("inject=?{calls}:signal=KILL:when={nth}");
+            let args = [
+                "-f",
+                "-o",
+                "/dev/null",
+                "-e",
+                &trace,
+                "-e",
+                &inject,
+                BINARY,
+                "pull",
+                "o/m",
+            ];
             let ran = sandbox.spawn_program("strace", &args).finish();
             if ran.code.is_some() {
                 ran.succeeds();
@@ -69,7 +94,10 @@ fn sigkill_at_every_step_leaves_no_partial_hit() {
                 break;
             }
             kills += 1;
-            let shelves = fs::read_dir(sandbox.cache().join("models/_pulled")).into_iter().flatten().flatten();
+            let shelves = fs::read_dir(sandbox.cache().join("models/_pulled"))
+                .into_iter()
+                .flatten()
+                .flatten();
             for visible in shelves.flat_map(|shelf| fs::read_dir(shelf.path()).unwrap().flatten()) {
                 model.assert_in(visible.path());
             }
@@ -79,7 +107,10 @@ fn sigkill_at_every_step_leaves_no_partial_hit() {
             }
             model.assert_in(sandbox.pull("o/m"));
             assert_eq!(
-                [files_in(&sandbox.cache().join("partial")), files_in(&sandbox.cache().join("staging"))],
+                [
+                    files_in(&sandbox.cache().join("partial")),
+                    files_in(&sandbox.cache().join("staging"))
+                ],
                 [[""; 0]; 2]
             );
         }
@@ -93,7 +124,9 @@ fn sigterm_keeps_what_has_arrived_and_a_damaged_part_of_that_is_noticed() {
     let model = sandbox.model("o/m", 20 * MIB);
     let hold = sandbox.origin.hold(WEIGHTS, 16 * MIB as u64);
     let mut pull = sandbox.spawn(&["pull", "o/m"]);
-    eventually("16 MiB are on disk", || pieces_kept(&sandbox.cache()) == 8 && hold.waiting() >= 2);
+    eventually("16 MiB are on disk", || {
+        pieces_kept(&sandbox.cache()) == 8 && hold.waiting() >= 2
+    });
     pull.terminate().fails(1, &["stopped"]);
     drop(hold);
 
@@ -103,7 +136,10 @@ fn sigterm_keeps_what_has_arrived_and_a_damaged_part_of_that_is_noticed() {
         .unwrap()
         .write_all_at(b"rot", 13 << 20)
         .unwrap();
-    let ran = sandbox.run(&["pull", "o/m", "--output", "json"]).succeeds().json();
+    let ran = sandbox
+        .run(&["pull", "o/m", "--output", "json"])
+        .succeeds()
+        .json();
     model.assert_in(text(&ran["path"]));
     assert_eq!(ran["fetchedBytes"], 8 * MIB);
 }
@@ -116,7 +152,9 @@ fn a_killed_daemon_goes_on_where_it_was() {
     let mut daemon = sandbox.daemon(&control_plane, "a", "g");
     let hold = sandbox.origin.hold(WEIGHTS, 16 * MIB as u64);
     control_plane.assign("m", "o/m", "g");
-    eventually("16 MiB are on disk", || pieces_kept(Path::new(&sandbox.path("a"))) == 8);
+    eventually("16 MiB are on disk", || {
+        pieces_kept(Path::new(&sandbox.path("a"))) == 8
+    });
     daemon.process.kill();
     daemon.start_again();
     daemon.miss(json!({ "name": "m" }));
@@ -124,8 +162,11 @@ fn a_killed_daemon_goes_on_where_it_was() {
 
     control_plane.wait("m", 1).succeeds();
     model.assert_in(daemon.hit(json!({ "name": "m" })));
-    let first_pieces =
-        sandbox.origin.requests().into_iter().filter(|it| it.on_cdn && it.range.as_deref() == Some("bytes=0-2097151"));
+    let first_pieces = sandbox
+        .origin
+        .requests()
+        .into_iter()
+        .filter(|it| it.on_cdn && it.range.as_deref() == Some("bytes=0-2097151"));
     assert_eq!(first_pieces.count(), 1);
 }
 
@@ -137,7 +178,8 @@ fn restarts_need_nobody_and_ask_the_origin_nothing() {
     let mut daemon = sandbox.daemon(&control_plane, "a", "g");
     control_plane.assign("m", "o/m", "g");
     control_plane.wait("m", 1).succeeds();
-    let before = control_plane.model("m"); let requests = sandbox.origin.requests().len();
+    let before = control_plane.model("m");
+    let requests = sandbox.origin.requests().len();
 
     sandbox.origin.set_down(true);
     control_plane.process.kill();
@@ -170,7 +212,11 @@ fn a_download_finishes_while_the_control_plane_is_away() {
     control_plane.start_again();
     control_plane.wait("m", 1).succeeds();
     let state = PathBuf::from(sandbox.path("state"));
-    eventually("the seal follows", || files_in(&state).iter().any(|name| name.ends_with(".seal.json")));
+    eventually("the seal follows", || {
+        files_in(&state)
+            .iter()
+            .any(|name| name.ends_with(".seal.json"))
+    });
 }
 
 #[test]
@@ -184,9 +230,13 @@ fn servers_stop_cleanly_on_sigterm_in_the_middle_of_things() {
         serve.begin("NodeCache/Ensure", json!({ "source": "o/m" })),
         serve.begin("ControlPlane/WatchModels", json!({})),
     ];
-    eventually("the streams are open", || callers.iter().all(|caller| !caller.messages().is_empty()));
+    eventually("the streams are open", || {
+        callers.iter().all(|caller| !caller.messages().is_empty())
+    });
     assert_eq!(serve.process.terminate().succeeds().stdout, "");
-    callers.iter_mut().for_each(|caller| assert_says(&caller.finish().stderr, &["Unavailable", "shutting down"]));
+    callers
+        .iter_mut()
+        .for_each(|caller| assert_says(&caller.finish().stderr, &["Unavailable", "shutting down"]));
 }
 
 #[test]
@@ -200,7 +250,12 @@ fn a_damaged_file_is_a_miss_and_is_then_restored() {
 
     let hold = sandbox.origin.hold(WEIGHTS, 0);
     fs::set_permissions(&weights, fs::Permissions::from_mode(0o644)).unwrap();
-    File::options().write(true).open(&weights).unwrap().write_all_at(b"rot", 9).unwrap();
+    File::options()
+        .write(true)
+        .open(&weights)
+        .unwrap()
+        .write_all_at(b"rot", 9)
+        .unwrap();
     daemon.miss(question.clone());
     drop(hold);
     model.assert_in(daemon.ensure(question.clone()));
@@ -219,8 +274,13 @@ fn a_plain_copy_of_a_cache_folder_opens_with_no_origin() {
     serve.ensure(json!({ "source": "o/m" }));
     serve.process.terminate().succeeds();
     sandbox.origin.set_down(true);
-    sandbox.spawn_program("cp", &["-R", ".cache/modelcache", "copy"]).finish().succeeds();
-    let folder = sandbox.server(&["serve", "--cache-dir", "copy"]).ensure(json!({ "source": "o/m" }));
+    sandbox
+        .spawn_program("cp", &["-R", ".cache/modelcache", "copy"])
+        .finish()
+        .succeeds();
+    let folder = sandbox
+        .server(&["serve", "--cache-dir", "copy"])
+        .ensure(json!({ "source": "o/m" }));
     assert_says(&folder, &["/copy/"]);
     model.assert_in(folder);
 }

@@ -17,7 +17,9 @@ fn a_flipped_bit_is_fetched_again() {
     for (name, offset) in [(WEIGHTS, 5 * MIB as u64 + 1), ("config.json", 3)] {
         let sandbox = Sandbox::new();
         let model = sandbox.model("o/m", 9 * MIB);
-        sandbox.origin.inject(Fault::FlipBit(offset).on(name).times(1));
+        sandbox
+            .origin
+            .inject(Fault::FlipBit(offset).on(name).times(1));
         let ran = sandbox.try_pull("o/m");
         assert_says(&ran.stderr, &[&format!("reading {name} again")]);
         model.assert_in(ran.folder());
@@ -28,15 +30,26 @@ fn a_flipped_bit_is_fetched_again() {
 fn a_lasting_flip_is_never_published_and_the_error_has_both_digests() {
     let sandbox = Sandbox::new();
     let model = sandbox.model("o/m", 9 * MIB);
-    let weights = flipped(&model.weights, 9 * MIB - 1); let config = flipped(&model.config, 3);
+    let weights = flipped(&model.weights, 9 * MIB - 1);
+    let config = flipped(&model.config, 3);
     for (name, offset, digests) in [
-        (WEIGHTS, 9 * MIB as u64 - 1, [model.weights.sha256(), weights.sha256()]),
-        ("config.json", 3, [model.config.git_blob(), config.git_blob()]),
+        (
+            WEIGHTS,
+            9 * MIB as u64 - 1,
+            [model.weights.sha256(), weights.sha256()],
+        ),
+        (
+            "config.json",
+            3,
+            [model.config.git_blob(), config.git_blob()],
+        ),
     ] {
         let _ = std::fs::remove_dir_all(sandbox.cache());
         sandbox.origin.mend();
         sandbox.origin.inject(Fault::FlipBit(offset).on(name));
-        sandbox.try_pull("o/m").fails(1, &[name, digests[0], digests[1]]);
+        sandbox
+            .try_pull("o/m")
+            .fails(1, &[name, digests[0], digests[1]]);
         sandbox.assert_nothing_published();
     }
     sandbox.origin.mend();
@@ -62,7 +75,9 @@ fn passing_faults_end_in_the_right_bytes() {
                 let mut sandbox = Sandbox::new();
                 sandbox.set("MODELCACHE_STALL_TIMEOUT", "1s");
                 let model = sandbox.model("o/m", 9 * MIB);
-                sandbox.origin.inject(fault.clone().on(WEIGHTS).after(1).times(3));
+                sandbox
+                    .origin
+                    .inject(fault.clone().on(WEIGHTS).after(1).times(3));
                 sandbox.origin.inject(fault.clone().on("/tree/").times(1));
                 sandbox.origin.inject(fault.on("config.json").times(1));
                 model.assert_in(sandbox.pull("o/m"));
@@ -81,7 +96,10 @@ fn lasting_faults_end_in_a_clear_error() {
         (Fault::status(502), "answered 502"),
         (Fault::status(403), "refuses the link"),
         (Fault::status(418), "answered 418"),
-        (Fault::Header("Content-Range", format!("bytes 1-9/{}", 9 * MIB)), "another range"),
+        (
+            Fault::Header("Content-Range", format!("bytes 1-9/{}", 9 * MIB)),
+            "another range",
+        ),
     ];
     std::thread::scope(|scope| {
         for (fault, cause) in cases {
@@ -89,7 +107,9 @@ fn lasting_faults_end_in_a_clear_error() {
                 let sandbox = Sandbox::new().impatient();
                 sandbox.model("o/m", 9 * MIB);
                 sandbox.origin.inject(fault.on(WEIGHTS));
-                let ran = sandbox.try_pull("o/m").fails(1, &[WEIGHTS, cause, "check the"]);
+                let ran = sandbox
+                    .try_pull("o/m")
+                    .fails(1, &[WEIGHTS, cause, "check the"]);
                 assert!(!ran.stderr.contains("SECRET"), "{}", ran.stderr);
                 sandbox.assert_nothing_published();
             });
@@ -111,7 +131,9 @@ fn one_slow_connection_is_replaced_though_it_never_stalls() {
     let mut sandbox = Sandbox::new();
     sandbox.set("MODELCACHE_STALL_TIMEOUT", "1h");
     let model = sandbox.model("o/m", 9 * MIB);
-    sandbox.origin.inject(Fault::Trickle(1000).on(WEIGHTS).times(1));
+    sandbox
+        .origin
+        .inject(Fault::Trickle(1000).on(WEIGHTS).times(1));
     model.assert_in(sandbox.pull("o/m"));
 }
 
@@ -120,7 +142,11 @@ fn a_429_is_waited_out_for_as_long_as_it_asks() {
     for (name, value) in [("RateLimit", "\"api\";r=0;t=4"), ("Retry-After", "4")] {
         let sandbox = Sandbox::new().impatient();
         let model = sandbox.model("o/m", MIB);
-        sandbox.origin.inject(Fault::Status(429, vec![(name, value.into())]).on("/revision/").times(1));
+        sandbox.origin.inject(
+            Fault::Status(429, vec![(name, value.into())])
+                .on("/revision/")
+                .times(1),
+        );
         let ran = sandbox.try_pull("o/m");
         assert_says(&ran.stderr, &["429", "waiting 4 s"]);
         model.assert_in(ran.folder());
@@ -133,9 +159,16 @@ fn a_429_is_waited_out_for_as_long_as_it_asks() {
 fn an_origin_that_allows_few_connections_is_not_hammered() {
     let sandbox = Sandbox::new();
     let model = sandbox.model("o/m", 80 * MIB);
-    sandbox.origin.behave(|it| (it.most_downloads, it.bytes_per_second_per_connection) = (Some(3), Some(40_000_000)));
+    sandbox.origin.behave(|it| {
+        (it.most_downloads, it.bytes_per_second_per_connection) = (Some(3), Some(40_000_000))
+    });
     model.assert_in(sandbox.pull("o/m"));
-    let refused = sandbox.origin.requests().iter().filter(|seen| seen.status == 429).count();
+    let refused = sandbox
+        .origin
+        .requests()
+        .iter()
+        .filter(|seen| seen.status == 429)
+        .count();
     assert!((1..200).contains(&refused), "{refused}");
 }
 
@@ -151,9 +184,22 @@ fn a_hub_that_ignores_range_is_read_once() {
 #[test]
 fn every_page_of_a_listing_counts_and_a_broken_one_yields_nothing() {
     let sandbox = Sandbox::new();
-    let files: Vec<_> =
-        (0..250).map(|index| (format!("d{}/{index}", index % 7), Content::new(index.to_string()))).collect();
-    sandbox.origin.push("o/m", "main", &files.iter().map(|(path, it)| (path.as_str(), it)).collect::<Vec<_>>());
+    let files: Vec<_> = (0..250)
+        .map(|index| {
+            (
+                format!("d{}/{index}", index % 7),
+                Content::new(index.to_string()),
+            )
+        })
+        .collect();
+    sandbox.origin.push(
+        "o/m",
+        "main",
+        &files
+            .iter()
+            .map(|(path, it)| (path.as_str(), it))
+            .collect::<Vec<_>>(),
+    );
     sandbox.origin.behave(|it| it.page_size = Some(20));
     let elsewhere = TestOrigin::start();
     let link = |target: &str| Fault::Header("Link", format!("<{target}>; rel=\"next\""));
@@ -171,7 +217,11 @@ fn every_page_of_a_listing_counts_and_a_broken_one_yields_nothing() {
 
     let folder = sandbox.pull("o/m");
     assert_eq!(files_in(&folder).len(), 250);
-    assert!(files.iter().all(|(path, content)| content.is_in(&folder.join(path))));
+    assert!(
+        files
+            .iter()
+            .all(|(path, content)| content.is_in(&folder.join(path)))
+    );
 }
 
 #[test]
@@ -191,7 +241,9 @@ fn a_branch_that_moves_mid_download_changes_nothing() {
 fn an_error_page_with_status_200_costs_nothing_that_has_arrived() {
     let sandbox = Sandbox::new();
     let model = sandbox.model("o/m", 9 * MIB);
-    sandbox.origin.inject(Fault::status(200).on(WEIGHTS).after(3).times(2));
+    sandbox
+        .origin
+        .inject(Fault::status(200).on(WEIGHTS).after(3).times(2));
     model.assert_in(sandbox.pull("o/m"));
     assert_eq!(sandbox.origin.bytes_sent_of(WEIGHTS), model.weights.size());
 }
@@ -201,7 +253,9 @@ fn a_pull_that_has_a_copy_does_not_sit_out_a_long_429() {
     let sandbox = Sandbox::new();
     let model = sandbox.model("o/m", MIB);
     sandbox.pull("o/m");
-    sandbox.origin.inject(Fault::Status(429, vec![("Retry-After", "280".into())]).on("/revision/"));
+    sandbox
+        .origin
+        .inject(Fault::Status(429, vec![("Retry-After", "280".into())]).on("/revision/"));
     let ran = sandbox.try_pull("o/m");
     assert_says(&ran.stderr, &["may be out of date"]);
     model.assert_in(ran.folder());
@@ -209,8 +263,20 @@ fn a_pull_that_has_a_copy_does_not_sit_out_a_long_429() {
 
 #[test]
 fn a_large_file_comes_whole_in_long_ranges_through_cuts() {
-    let sandbox = Sandbox::new(); let content = Content::noise(1, 517 * MIB + 1);
-    sandbox.origin.inject(Fault::CutAfter(3 * MIB as u64 + 5).on("w.bin").after(20).times(9));
-    assert!(content.is_in(&sandbox.pull(&sandbox.origin.put("w.bin", &content)).join("w.bin")));
+    let sandbox = Sandbox::new();
+    let content = Content::noise(1, 517 * MIB + 1);
+    sandbox.origin.inject(
+        Fault::CutAfter(3 * MIB as u64 + 5)
+            .on("w.bin")
+            .after(20)
+            .times(9),
+    );
+    assert!(
+        content.is_in(
+            &sandbox
+                .pull(&sandbox.origin.put("w.bin", &content))
+                .join("w.bin")
+        )
+    );
     assert!(sandbox.origin.bytes_sent() < content.size() + MIB as u64);
 }

@@ -35,8 +35,7 @@ fn each_format_of_olot_gives_the_files_that_it_was_given() {
     let layers = json!({ "layers": [registry.layer("application/vnd.oci.image.layer.v1.tar", base, json!({}))], "annotations": { "a": "b" } });
     let mut image = registry.push_manifest("amd64", IMAGE, config, layers);
     image["platform"] = json!({ "os": "linux", "architecture": "amd64" });
-    let index =
-        json!({ "schemaVersion": 2, "mediaType": "application/vnd.oci.image.index.v1+json", "manifests": [image] });
+    let index = json!({ "schemaVersion": 2, "mediaType": "application/vnd.oci.image.index.v1+json", "manifests": [image] });
     registry.put("manifest", "team/m:base", "", index.to_string().as_bytes());
     let oras = |args: &[&str]| sandbox.spawn_program("oras", args).finish().succeeds();
     let pack = |version: &str, tag: &str, script: &str| {
@@ -53,7 +52,10 @@ fn each_format_of_olot_gives_the_files_that_it_was_given() {
         let script = format!(
             "import os\nfrom pathlib import Path as P\nlayout = P('{tag}')\nos.makedirs(layout, exist_ok=True)\n{script}"
         );
-        sandbox.spawn_program(&format!("olot-{version}-python"), &["-c", &script]).finish().succeeds();
+        sandbox
+            .spawn_program(&format!("olot-{version}-python"), &["-c", &script])
+            .finish()
+            .succeeds();
         oras(&[
             "cp",
             "--from-oci-layout",
@@ -63,7 +65,13 @@ fn each_format_of_olot_gives_the_files_that_it_was_given() {
         ]);
     };
 
-    let mut files = vec!["README.md=card", "tok/a.json=t", "tok/hard=t", "tok/soft=t", "w.bin=w"];
+    let mut files = vec![
+        "README.md=card",
+        "tok/a.json=t",
+        "tok/hard=t",
+        "tok/soft=t",
+        "w.bin=w",
+    ];
     let on_top = "from olot.basics import oci_layers_on_top\noci_layers_on_top(layout, [P('m/w.bin'), P('m/tok')";
     // No annotations, titles alone, and olot's own.
     for version in ["0.1.4", "0.1.13", "1.2.1"] {
@@ -73,11 +81,16 @@ fn each_format_of_olot_gives_the_files_that_it_was_given() {
     pack(
         "1.2.1",
         "nested",
-        &format!("{on_top}, P('m/onnx/w.bin')], P('m/README.md'), root_dir=P('m'), add_modelpack=True)"),
+        &format!(
+            "{on_top}, P('m/onnx/w.bin')], P('m/README.md'), root_dir=P('m'), add_modelpack=True)"
+        ),
     );
     files.insert(1, "onnx/w.bin=o");
     assert_eq!(pulled(&registry, "nested", &[]), files);
-    assert_eq!(pulled(&registry, "nested", &["--include", "onnx/*"]), ["onnx/w.bin=o"]);
+    assert_eq!(
+        pulled(&registry, "nested", &["--include", "onnx/*"]),
+        ["onnx/w.bin=o"]
+    );
 
     files.retain(|file| !file.contains("soft"));
     for version in ["0.1.13", "1.2.1"] {
@@ -92,12 +105,34 @@ fn each_format_of_olot_gives_the_files_that_it_was_given() {
 
     // An image that is built on olot's keeps the titles, and loses the manifest's annotations.
     let fetch = |what: &str, reference: &str| {
-        oras(&[what, "fetch", "--plain-http", "--output", "-", &registry.name(&format!("team/m{reference}"))]).json()
+        oras(&[
+            what,
+            "fetch",
+            "--plain-http",
+            "--output",
+            "-",
+            &registry.name(&format!("team/m{reference}")),
+        ])
+        .json()
     };
-    let manifest = fetch("manifest", &format!("@{}", text(&fetch("manifest", ":0.1.13")["manifests"][0]["digest"])));
+    let manifest = fetch(
+        "manifest",
+        &format!(
+            "@{}",
+            text(&fetch("manifest", ":0.1.13")["manifests"][0]["digest"])
+        ),
+    );
     let config = fetch("blob", &format!("@{}", text(&manifest["config"]["digest"])));
-    registry.push_manifest("derived", IMAGE, config, json!({ "layers": manifest["layers"] }));
-    assert_eq!(pulled(&registry, "derived", &["--include", "w.bin"]), ["w.bin=w"]);
+    registry.push_manifest(
+        "derived",
+        IMAGE,
+        config,
+        json!({ "layers": manifest["layers"] }),
+    );
+    assert_eq!(
+        pulled(&registry, "derived", &["--include", "w.bin"]),
+        ["w.bin=w"]
+    );
 }
 
 #[test]
@@ -109,11 +144,16 @@ fn oras_keeps_a_users_tar_and_unpacks_the_folders_of_both_its_clients() {
         "import oras.client as c; c.OrasClient(insecure=True).push(target='{}', files=['m/w.bin', 'm/tok'])",
         registry.name("team/m:python")
     );
-    sandbox.spawn_program("weights-python", &["-c", &script]).finish().succeeds();
+    sandbox
+        .spawn_program("weights-python", &["-c", &script])
+        .finish()
+        .succeeds();
     assert_eq!(pulled(&registry, "python", &[]), folder);
 
     // Up to 0.7 it gave an image's type to an empty config.
-    sandbox.shell("echo {} >empty; tar -cf own.tar m/w.bin; mkdir model.onnx; echo t >model.onnx/a.json");
+    sandbox.shell(
+        "echo {} >empty; tar -cf own.tar m/w.bin; mkdir model.onnx; echo t >model.onnx/a.json",
+    );
     registry.oras(&[
         "push",
         &registry.name("team/m:old"),
@@ -122,8 +162,14 @@ fn oras_keeps_a_users_tar_and_unpacks_the_folders_of_both_its_clients() {
         "own.tar",
         "model.onnx",
     ]);
-    assert_eq!(files_in(&registry.1.pull("team/m:old", &[]).folder()), ["model.onnx/a.json", "own.tar"]);
-    assert_eq!(pulled(&registry, "old", &["--include", "*.json"]), ["model.onnx/a.json=t"]);
+    assert_eq!(
+        files_in(&registry.1.pull("team/m:old", &[]).folder()),
+        ["model.onnx/a.json", "own.tar"]
+    );
+    assert_eq!(
+        pulled(&registry, "old", &["--include", "*.json"]),
+        ["model.onnx/a.json=t"]
+    );
 
     let titled = |kind: &str, name: &str, bytes| {
         registry.layer(
@@ -132,10 +178,20 @@ fn oras_keeps_a_users_tar_and_unpacks_the_folders_of_both_its_clients() {
             json!({ "org.opencontainers.image.title": name, FILEPATH: name }),
         )
     };
-    let layers =
-        [titled("tar+gzip", "m.nemo", gzip(&tar(&[(Regular, "w", b"w")]))), titled("tar", "w.bin", "w".into())];
-    registry.push_manifest("files", "application/vnd.unknown.config.v1+json", json!({}), json!({ "layers": layers }));
-    assert_eq!(files_in(&registry.1.pull("team/m:files", &[]).folder()), ["m.nemo", "w.bin"]);
+    let layers = [
+        titled("tar+gzip", "m.nemo", gzip(&tar(&[(Regular, "w", b"w")]))),
+        titled("tar", "w.bin", "w".into()),
+    ];
+    registry.push_manifest(
+        "files",
+        "application/vnd.unknown.config.v1+json",
+        json!({}),
+        json!({ "layers": layers }),
+    );
+    assert_eq!(
+        files_in(&registry.1.pull("team/m:files", &[]).folder()),
+        ["m.nemo", "w.bin"]
+    );
 }
 
 #[test]
@@ -148,33 +204,64 @@ for name, architecture, kind in [('model', 'llama', 'model'), ('adapter', 'llama
     writer.add_type(kind)
     writer.add_tensor('token_embd.weight', numpy.ones(8, numpy.float32))
     writer.write_header_to_file(); writer.write_kv_data_to_file(); writer.write_tensors_to_file(); writer.close()";
-    sandbox.spawn_program("weights-python", &["-c", script]).finish().succeeds();
-    let [model, adapter, projector] = ["model.gguf", "adapter.gguf", "mmproj.gguf"].map(|name| sandbox.path(name));
-    let settings =
-        "TEMPLATE \"{{ .Prompt }}\"\nSYSTEM brief\nPARAMETER seed 1\nLICENSE one\nLICENSE two\nMESSAGE user hi";
-    sandbox.write("Modelfile", format!("FROM {model}\nFROM {projector}\nADAPTER {adapter}\n{settings}\n"));
+    sandbox
+        .spawn_program("weights-python", &["-c", script])
+        .finish()
+        .succeeds();
+    let [model, adapter, projector] =
+        ["model.gguf", "adapter.gguf", "mmproj.gguf"].map(|name| sandbox.path(name));
+    let settings = "TEMPLATE \"{{ .Prompt }}\"\nSYSTEM brief\nPARAMETER seed 1\nLICENSE one\nLICENSE two\nMESSAGE user hi";
+    sandbox.write(
+        "Modelfile",
+        format!("FROM {model}\nFROM {projector}\nADAPTER {adapter}\n{settings}\n"),
+    );
     let host = format!("{}:11434", registry.1.host());
     // It has no reason to call ollama.com. If it did, it would end at a proxy that is not there.
-    let variables = [("OLLAMA_HOST", host.as_str()), ("OLLAMA_NO_CLOUD", "1"), ("HTTPS_PROXY", "http://127.0.0.1:1")];
+    let variables = [
+        ("OLLAMA_HOST", host.as_str()),
+        ("OLLAMA_NO_CLOUD", "1"),
+        ("HTTPS_PROXY", "http://127.0.0.1:1"),
+    ];
     let ollama = |args: &[&str]| sandbox.spawn_with(&variables, "ollama", args);
     let _server = ollama(&["serve"]);
-    eventually("Ollama answers", || ollama(&["list"]).finish().code == Some(0));
-    ollama(&["create", &registry.name("team/m:v1")]).finish().succeeds();
-    ollama(&["push", "--insecure", &registry.name("team/m:v1")]).finish().succeeds();
+    eventually("Ollama answers", || {
+        ollama(&["list"]).finish().code == Some(0)
+    });
+    ollama(&["create", &registry.name("team/m:v1")])
+        .finish()
+        .succeeds();
+    ollama(&["push", "--insecure", &registry.name("team/m:v1")])
+        .finish()
+        .succeeds();
 
     let small = pulled(&registry, "v1", &["--exclude", "*.gguf"]);
     let messages = r#"messages=[{"role":"user","content":"hi"}]"#;
     assert_eq!(
         small,
-        ["LICENSE-1=one", "LICENSE-2=two", messages, r#"params={"seed":1}"#, "system=brief", "template={{ .Prompt }}"]
+        [
+            "LICENSE-1=one",
+            "LICENSE-2=two",
+            messages,
+            r#"params={"seed":1}"#,
+            "system=brief",
+            "template={{ .Prompt }}"
+        ]
     );
     let folder = registry.1.pull("team/m:v1", &[]).folder();
     for name in ["model.gguf", "adapter.gguf", "mmproj.gguf"] {
-        assert_eq!(std::fs::read(folder.join(name)).unwrap(), std::fs::read(sandbox.path(name)).unwrap(), "{name}");
+        assert_eq!(
+            std::fs::read(folder.join(name)).unwrap(),
+            std::fs::read(sandbox.path(name)).unwrap(),
+            "{name}"
+        );
     }
 
     let named = |kind: &str, name: &str| {
-        let mut layer = registry.layer(&format!("application/vnd.ollama.image.{kind}"), kind, json!({}));
+        let mut layer = registry.layer(
+            &format!("application/vnd.ollama.image.{kind}"),
+            kind,
+            json!({}),
+        );
         layer["name"] = json!(name);
         layer
     };
@@ -186,7 +273,10 @@ for name, architecture, kind in [('model', 'llama', 'model'), ('adapter', 'llama
     );
     let ran = registry.1.pull("team/m:tensors", &[]);
     assert_says(&ran.stderr, &["which only Ollama loads"]);
-    assert_eq!(files_in(&ran.folder()), ["tensors/vae/a.weight.safetensors", "vae/config.json"]);
+    assert_eq!(
+        files_in(&ran.folder()),
+        ["tensors/vae/a.weight.safetensors", "vae/config.json"]
+    );
 }
 
 #[test]
@@ -194,14 +284,34 @@ fn dockers_layers_get_the_names_that_docker_gives_them() {
     let sandbox = Sandbox::new();
     let registry = open_registry(&sandbox);
     let push = |layers: &[(&str, &str, &[u8])]| {
-        let types: Vec<_> = layers.iter().map(|(kind, ..)| format!("application/vnd.docker.ai.{kind}")).collect();
-        let layers = layers.iter().zip(&types).map(|((_, path, bytes), kind)| (kind.as_str(), *path, bytes.to_vec()));
-        registry.push("v1", "application/vnd.docker.ai.model.config.v0.1+json", &layers.collect::<Vec<_>>());
+        let types: Vec<_> = layers
+            .iter()
+            .map(|(kind, ..)| format!("application/vnd.docker.ai.{kind}"))
+            .collect();
+        let layers = layers
+            .iter()
+            .zip(&types)
+            .map(|((_, path, bytes), kind)| (kind.as_str(), *path, bytes.to_vec()));
+        registry.push(
+            "v1",
+            "application/vnd.docker.ai.model.config.v0.1+json",
+            &layers.collect::<Vec<_>>(),
+        );
         pulled(&registry, "v1", &[])
     };
     assert_eq!(
-        push(&[("gguf.v3", "", b"w"), ("license", "", b"l"), ("mmproj", "", b"p"), ("chat.template.jinja", "", b"t")]),
-        ["LICENSE=l", "model.gguf=w", "model.mmproj=p", "template.jinja=t"]
+        push(&[
+            ("gguf.v3", "", b"w"),
+            ("license", "", b"l"),
+            ("mmproj", "", b"p"),
+            ("chat.template.jinja", "", b"t")
+        ]),
+        [
+            "LICENSE=l",
+            "model.gguf=w",
+            "model.mmproj=p",
+            "template.jinja=t"
+        ]
     );
     assert_eq!(
         push(&[("gguf.v3", "", b"1"), ("gguf.v3", "", b"2")]),
@@ -216,7 +326,12 @@ fn dockers_layers_get_the_names_that_docker_gives_them() {
             ("vllm.config.tar", "", &config),
             ("dir.tar", "dir-123.tar", &folder)
         ]),
-        ["config.json={}", "model-00001-of-00002.safetensors=1", "model-00002-of-00002.safetensors=2", "tok/a=a"]
+        [
+            "config.json={}",
+            "model-00001-of-00002.safetensors=1",
+            "model-00002-of-00002.safetensors=2",
+            "tok/a=a"
+        ]
     );
     // Since 1.0.4 the layers are annotated, with base names or with paths.
     assert_eq!(
@@ -229,13 +344,22 @@ fn dockers_layers_get_the_names_that_docker_gives_them() {
         ["LICENSE-1=a", "LICENSE-2=b", "q4.gguf=w", "vae/c.json=c"]
     );
     let relabelled = json!({ "layers": [registry.layer("application/vnd.cncf.model.weight.v1.raw", "w", json!({}))] });
-    registry.push_manifest("cncf", MODELPACK, json!({ "config": { "format": "gguf" } }), relabelled);
+    registry.push_manifest(
+        "cncf",
+        MODELPACK,
+        json!({ "config": { "format": "gguf" } }),
+        relabelled,
+    );
     assert_eq!(pulled(&registry, "cncf", &[]), ["model.gguf=w"]);
 }
 
 fn kit_layer(registry: &Registry, kind: &str, name: &str, content: &str) -> Value {
     let packed = tar(&[(Regular, name, content.as_bytes())]);
-    registry.layer(&format!("application/vnd.kitops.modelkit.{kind}.v1.tar+gzip"), gzip(&packed), json!({}))
+    registry.layer(
+        &format!("application/vnd.kitops.modelkit.{kind}.v1.tar+gzip"),
+        gzip(&packed),
+        json!({}),
+    )
 }
 
 #[test]
@@ -245,7 +369,11 @@ fn a_kit_has_its_files_where_its_kitfile_says() {
     let files = ["a/config.json=a", "b/config.json=b", "weights/w.bin=w"];
     // Before 0.5, names start from the folder above each path.
     let kitfile = json!({ "model": { "path": "./weights/w.bin", "parts": [{ "path": "a/config.json" }, { "path": "b/config.json" }] } });
-    let layers = [("model", "w.bin", "w"), ("modelpart", "config.json", "a"), ("modelpart", "config.json", "b")];
+    let layers = [
+        ("model", "w.bin", "w"),
+        ("modelpart", "config.json", "a"),
+        ("modelpart", "config.json", "b"),
+    ];
     let layers = layers.map(|(kind, name, content)| kit_layer(&registry, kind, name, content));
     registry.push_manifest("old", KIT_CONFIG, kitfile, json!({ "layers": layers }));
     assert_eq!(pulled(&registry, "old", &[]), files);
@@ -265,10 +393,17 @@ fn a_kit_has_its_files_where_its_kitfile_says() {
     let layers = [
         whole,
         raw("raw+gzip", "a/config.json", gzip(b"a")),
-        raw("raw+zstd", "b/config.json", zstd::encode_all(&b"b"[..], 1).unwrap()),
+        raw(
+            "raw+zstd",
+            "b/config.json",
+            zstd::encode_all(&b"b"[..], 1).unwrap(),
+        ),
     ];
     registry.push_manifest("new", KIT_CONFIG, kitfile, json!({ "layers": layers }));
-    registry.1.pull("team/m:new", &[]).fails(1, &["keeps the dataset \"data.csv\" elsewhere"]);
+    registry
+        .1
+        .pull("team/m:new", &[])
+        .fails(1, &["keeps the dataset \"data.csv\" elsewhere"]);
     assert_eq!(pulled(&registry, "new", &["--exclude", "data.csv"]), files);
 }
 
@@ -276,18 +411,38 @@ fn a_kit_has_its_files_where_its_kitfile_says() {
 fn a_kit_brings_the_model_of_its_parent_from_another_registry() {
     let sandbox = Sandbox::new();
     let [registry, other] = [(); 2].map(|()| open_registry(&sandbox));
-    let layers = [kit_layer(&other, "model", "w.bin", "w"), kit_layer(&other, "code", "train.py", "not inherited")];
-    other.push_manifest("base", KIT_CONFIG, json!({ "model": { "path": "w.bin" } }), json!({ "layers": layers }));
+    let layers = [
+        kit_layer(&other, "model", "w.bin", "w"),
+        kit_layer(&other, "code", "train.py", "not inherited"),
+    ];
+    other.push_manifest(
+        "base",
+        KIT_CONFIG,
+        json!({ "model": { "path": "w.bin" } }),
+        json!({ "layers": layers }),
+    );
     let push = |tag: &str, parent: &str| {
         let layers = json!({ "layers": [kit_layer(&registry, "modelpart", tag, "part")] });
-        registry.push_manifest(tag, KIT_CONFIG, json!({ "model": { "path": parent } }), layers);
+        registry.push_manifest(
+            tag,
+            KIT_CONFIG,
+            json!({ "model": { "path": parent } }),
+            layers,
+        );
     };
     push("lora", &other.name("team/m:base"));
     push("tuned", &registry.name("team/m:lora"));
-    assert_eq!(pulled(&registry, "tuned", &[]), ["lora=part", "tuned=part", "w.bin=w"]);
+    assert_eq!(
+        pulled(&registry, "tuned", &[]),
+        ["lora=part", "tuned=part", "w.bin=w"]
+    );
 
     let kitfile = json!({ "model": { "path": other.name("team/m:base") } }).to_string();
-    let part = registry.layer("application/vnd.cncf.model.weight.config.v1.raw", "part", json!({ FILEPATH: "part" }));
+    let part = registry.layer(
+        "application/vnd.cncf.model.weight.config.v1.raw",
+        "part",
+        json!({ FILEPATH: "part" }),
+    );
     registry.push_manifest(
         "pack",
         MODELPACK,
@@ -310,9 +465,19 @@ fn a_kit_brings_the_model_of_its_parent_from_another_registry() {
 fn modctl_has_each_file_at_its_annotation_in_every_release() {
     let sandbox = Sandbox::new();
     let registry = open_registry(&sandbox);
-    let files = [("config.json", "c"), ("unet/w.bin", "u"), ("vae/w.bin", "v")];
+    let files = [
+        ("config.json", "c"),
+        ("unet/w.bin", "u"),
+        ("vae/w.bin", "v"),
+    ];
     type Pack = fn(&str, &str) -> Vec<u8>;
-    let under_base_name: Pack = |path, content| tar(&[(Regular, path.rsplit('/').next().unwrap(), content.as_bytes())]);
+    let under_base_name: Pack = |path, content| {
+        tar(&[(
+            Regular,
+            path.rsplit('/').next().unwrap(),
+            content.as_bytes(),
+        )])
+    };
     let under_path: Pack = |path, content| tar(&[(Regular, path, content.as_bytes())]);
     let raw: Pack = |_, content| content.into();
     for (owner, form, pack, start) in [
@@ -322,11 +487,28 @@ fn modctl_has_each_file_at_its_annotation_in_every_release() {
         ("cncf", "raw", raw, "../"),
     ] {
         let layers = files.map(|(path, content)| {
-            let annotations = json!({ format!("org.{owner}.model.filepath"): format!("{start}{path}") });
-            registry.layer(&format!("application/vnd.{owner}.model.weight.v1.{form}"), pack(path, content), annotations)
+            let annotations =
+                json!({ format!("org.{owner}.model.filepath"): format!("{start}{path}") });
+            registry.layer(
+                &format!("application/vnd.{owner}.model.weight.v1.{form}"),
+                pack(path, content),
+                annotations,
+            )
         });
-        registry.push_manifest("v1", &MODELPACK.replace("cncf", owner), json!({}), json!({ "layers": layers }));
-        assert_eq!(pulled(&registry, "v1", &[]), ["config.json=c", "unet/w.bin=u", "vae/w.bin=v"], "{owner} {form}");
-        assert_eq!(pulled(&registry, "v1", &["--include", "vae/*"]), ["vae/w.bin=v"]);
+        registry.push_manifest(
+            "v1",
+            &MODELPACK.replace("cncf", owner),
+            json!({}),
+            json!({ "layers": layers }),
+        );
+        assert_eq!(
+            pulled(&registry, "v1", &[]),
+            ["config.json=c", "unet/w.bin=u", "vae/w.bin=v"],
+            "{owner} {form}"
+        );
+        assert_eq!(
+            pulled(&registry, "v1", &["--include", "vae/*"]),
+            ["vae/w.bin=v"]
+        );
     }
 }

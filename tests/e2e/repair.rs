@@ -10,56 +10,93 @@ const PIECE: u64 = 2 << 20;
 #[test]
 fn a_scrub_finds_a_flipped_bit_and_only_that_piece_is_fetched_from_a_peer() {
     let sandbox = Sandbox::new();
-    let model = sandbox.model("o/m", 9 * MIB); let control_plane = sandbox.control_plane();
+    let model = sandbox.model("o/m", 9 * MIB);
+    let control_plane = sandbox.control_plane();
     let _peer = sandbox.daemon(&control_plane, "peer", "default");
     let daemon = sandbox.daemon_with(&control_plane, "n", &["--scrub-every", "200ms"]);
     control_plane.cache("m", 2);
     control_plane.assign("twin", "o/m", "default");
     control_plane.wait("twin", 2).succeeds();
     let folders = ["m", "twin"].map(|name| PathBuf::from(daemon.hit(json!({ "name": name }))));
-    let received =
-        || ["peer", "origin"].map(|it| daemon.metric(&format!("modelcache_received_bytes_total{{source=\"{it}\"}}")));
-    let before = received(); let reader = fs::File::open(folders[0].join(WEIGHTS)).unwrap();
+    let received = || {
+        ["peer", "origin"].map(|it| {
+            daemon.metric(&format!(
+                "modelcache_received_bytes_total{{source=\"{it}\"}}"
+            ))
+        })
+    };
+    let before = received();
+    let reader = fs::File::open(folders[0].join(WEIGHTS)).unwrap();
 
     flip_bit(&folders[0].join(WEIGHTS), 5 << 20);
-    eventually("both models are repaired", || folders.iter().all(|it| model.weights.is_in(&it.join(WEIGHTS))));
+    eventually("both models are repaired", || {
+        folders
+            .iter()
+            .all(|it| model.weights.is_in(&it.join(WEIGHTS)))
+    });
     assert_eq!(received(), [before[0] + PIECE, before[1]]);
     assert!(daemon.metric("modelcache_failed_checks_total{found_by=\"scrub\"}") >= 1);
     let seen_by_reader = format!("/dev/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&reader));
-    assert!(!model.weights.is_in(seen_by_reader.as_ref()), "the published file itself was written to");
+    assert!(
+        !model.weights.is_in(seen_by_reader.as_ref()),
+        "the published file itself was written to"
+    );
 }
 
 #[test]
 fn a_scrub_keeps_to_its_rate() {
     let sandbox = Sandbox::new();
-    let _ = sandbox.model("o/m", 9 * MIB); let control_plane = sandbox.control_plane(); let started = std::time::Instant::now();
-    let daemon = sandbox.daemon_with(&control_plane, "n", &["--scrub-every", "10ms", "--scrub-rate", "2Mi"]);
+    let _ = sandbox.model("o/m", 9 * MIB);
+    let control_plane = sandbox.control_plane();
+    let started = std::time::Instant::now();
+    let daemon = sandbox.daemon_with(
+        &control_plane,
+        "n",
+        &["--scrub-every", "10ms", "--scrub-rate", "2Mi"],
+    );
     control_plane.cache("m", 1);
-    eventually("it has read four pieces", || daemon.metric("modelcache_scrubbed_bytes_total") >= 4 * PIECE);
+    eventually("it has read four pieces", || {
+        daemon.metric("modelcache_scrubbed_bytes_total") >= 4 * PIECE
+    });
     assert!(started.elapsed().as_secs() >= 3);
 }
 
 #[test]
 fn verify_names_damaged_files_stops_their_hits_and_repairs_them_by_the_piece() {
     let sandbox = Sandbox::new();
-    let model = sandbox.model("o/m", 9 * MIB); let serve = sandbox.server(&["serve", "--retry-for", "1s"]);
+    let model = sandbox.model("o/m", 9 * MIB);
+    let serve = sandbox.server(&["serve", "--retry-for", "1s"]);
     serve.cache("m", 1);
-    let verify = |more: &[&str]| sandbox.run(&[&["verify", "--control-plane", &serve.address], more].concat());
+    let verify = |more: &[&str]| {
+        sandbox.run(&[&["verify", "--control-plane", &serve.address], more].concat())
+    };
     assert_says(&verify(&[]).succeeds().stdout, &["9.0 MiB", "Whole"]);
     verify(&["absent"]).fails(1, &["no copy of absent"]);
 
-    let folder = PathBuf::from(serve.hit(json!({ "name": "m" }))); let sent = sandbox.origin.bytes_sent();
-    [0, 8 << 20].into_iter().for_each(|offset| flip_bit(&folder.join(WEIGHTS), offset));
-    assert_says(&verify(&["m", "--repair"]).succeeds().stdout, &["Repaired: model.safetensors"]);
+    let folder = PathBuf::from(serve.hit(json!({ "name": "m" })));
+    let sent = sandbox.origin.bytes_sent();
+    [0, 8 << 20]
+        .into_iter()
+        .for_each(|offset| flip_bit(&folder.join(WEIGHTS), offset));
+    assert_says(
+        &verify(&["m", "--repair"]).succeeds().stdout,
+        &["Repaired: model.safetensors"],
+    );
     assert_eq!(sandbox.origin.bytes_sent() - sent, PIECE + MIB as u64);
     model.assert_in(serve.hit(json!({ "name": "m" })));
 
     // A damaged table is no damaged file.
-    flip_bit(&sandbox.cache().join("pieces").join(model.weights.sha256()), 40);
+    flip_bit(
+        &sandbox.cache().join("pieces").join(model.weights.sha256()),
+        40,
+    );
     assert_says(&verify(&[]).succeeds().stdout, &["Whole"]);
     sandbox.origin.set_down(true);
     flip_bit(&folder.join("config.json"), 1);
-    assert_says(&verify(&["--repair"]).fails(1, &[]).stdout, &["Damaged: config.json, sub/config.json; not repaired"]);
+    assert_says(
+        &verify(&["--repair"]).fails(1, &[]).stdout,
+        &["Damaged: config.json, sub/config.json; not repaired"],
+    );
     serve.miss(json!({ "name": "m" }));
     assert_says(&verify(&[]).fails(1, &[]).stdout, &["Damaged: config.json"]);
     sandbox.origin.set_down(false);
@@ -69,7 +106,8 @@ fn verify_names_damaged_files_stops_their_hits_and_repairs_them_by_the_piece() {
 #[test]
 fn verify_of_a_folder_repairs_from_the_pulled_commit() {
     let sandbox = Sandbox::new();
-    let model = sandbox.model("o/m", 8 * MIB); let folder = sandbox.pull("o/m");
+    let model = sandbox.model("o/m", 8 * MIB);
+    let folder = sandbox.pull("o/m");
     sandbox.model("o/m", MIB);
     let run = |args: &[&str]| sandbox.run(&[args, &["--cache-dir", ".cache/modelcache"]].concat());
     run(&["verify"]).succeeds();
@@ -88,30 +126,60 @@ fn verify_of_a_folder_repairs_from_the_pulled_commit() {
 #[test]
 fn doctor_gives_each_failure_its_remedy_and_wait_shows_each_node() {
     let sandbox = Sandbox::new();
-    let _ = sandbox.model("o/m", 5 * MIB); let control_plane = sandbox.control_plane();
+    let _ = sandbox.model("o/m", 5 * MIB);
+    let control_plane = sandbox.control_plane();
     let [a, mut b] = ["a", "b"].map(|node| sandbox.daemon(&control_plane, node, "default"));
     let hold = sandbox.origin.hold(WEIGHTS, PIECE);
     control_plane.assign("m", "o/m", "default");
-    let mut wait = sandbox.spawn(&["wait", "m", "--nodes", "2", "--control-plane", &control_plane.address]);
-    ["a: ", "b: "].iter().for_each(|node| assert_says(&wait.logged(node), &["of 5.0 MiB"]));
+    let mut wait = sandbox.spawn(&[
+        "wait",
+        "m",
+        "--nodes",
+        "2",
+        "--control-plane",
+        &control_plane.address,
+    ]);
+    ["a: ", "b: "]
+        .iter()
+        .for_each(|node| assert_says(&wait.logged(node), &["of 5.0 MiB"]));
     drop(hold);
     wait.finish().succeeds();
 
     let doctor = || sandbox.run(&["doctor", "--control-plane", &control_plane.address]);
     assert_says(
         &doctor().succeeds().stdout,
-        &["it can read http", "it reaches b", "it reaches a", "any user may read", "it can write"],
+        &[
+            "it can read http",
+            "it reaches b",
+            "it reaches a",
+            "any user may read",
+            "it can write",
+        ],
     );
-    let _hidden = sandbox.daemon_with(&control_plane, "hidden", &["--group", "other", "--advertise", "127.0.0.1:1"]);
-    fs::set_permissions(PathBuf::from(a.hit(json!({ "name": "m" }))).join("sub"), fs::Permissions::from_mode(0o700))
-        .unwrap();
+    let _hidden = sandbox.daemon_with(
+        &control_plane,
+        "hidden",
+        &["--group", "other", "--advertise", "127.0.0.1:1"],
+    );
+    fs::set_permissions(
+        PathBuf::from(a.hit(json!({ "name": "m" }))).join("sub"),
+        fs::Permissions::from_mode(0o700),
+    )
+    .unwrap();
     sandbox.origin.set_down(true);
     b.process.kill();
-    let remedies =
-        ["chmod o+rX", "check the origin", "let the daemons reach each other's port", "its daemon is not connected"];
+    let remedies = [
+        "chmod o+rX",
+        "check the origin",
+        "let the daemons reach each other's port",
+        "its daemon is not connected",
+    ];
     assert_says(&doctor().fails(1, &[]).stdout, &remedies);
     assert_says(
-        &sandbox.run(&["doctor", "--control-plane", "127.0.0.1:1"]).fails(1, &[]).stdout,
+        &sandbox
+            .run(&["doctor", "--control-plane", "127.0.0.1:1"])
+            .fails(1, &[])
+            .stdout,
         &["check that it runs"],
     );
 }

@@ -19,14 +19,33 @@ fn twenty_callers_share_one_transfer_that_outlives_them() {
     let hold = sandbox.origin.hold(WEIGHTS, MIB as u64);
     let ask = || daemon.begin("NodeCache/Ensure", json!({ "source": "o/m" }));
     let mut callers: Vec<_> = (0..20).map(|_| ask()).collect();
-    let sees_progress =
-        |caller: &Process| caller.messages().iter().any(|it| it["reason"] == "Fetching" && it["bytesDone"] != "0");
+    let sees_progress = |caller: &Process| {
+        caller
+            .messages()
+            .iter()
+            .any(|it| it["reason"] == "Fetching" && it["bytesDone"] != "0")
+    };
     eventually("all see progress", || callers.iter().all(sees_progress));
-    callers.drain(..10).for_each(|mut caller| drop(caller.kill()));
+    callers
+        .drain(..10)
+        .for_each(|mut caller| drop(caller.kill()));
     drop(hold);
-    callers.iter_mut().for_each(|caller| model.assert_in(caller.ensured()));
-    assert_eq!(sandbox.origin.bytes_sent(), model.weights.size() + model.config.size());
-    assert_eq!(sandbox.origin.requests().iter().filter(|seen| seen.path.contains("/tree/")).count(), 1);
+    callers
+        .iter_mut()
+        .for_each(|caller| model.assert_in(caller.ensured()));
+    assert_eq!(
+        sandbox.origin.bytes_sent(),
+        model.weights.size() + model.config.size()
+    );
+    assert_eq!(
+        sandbox
+            .origin
+            .requests()
+            .iter()
+            .filter(|seen| seen.path.contains("/tree/"))
+            .count(),
+        1
+    );
 
     let other = sandbox.model("o/other", 8 * MIB);
     let hold = sandbox.origin.hold(WEIGHTS, MIB as u64);
@@ -34,7 +53,11 @@ fn twenty_callers_share_one_transfer_that_outlives_them() {
     eventually("the download is under way", || hold.waiting() > 0);
     only_caller.kill();
     drop(hold);
-    other.assert_in(sandbox.run(&["wait", "o/other", "--daemon", &daemon.address]).folder());
+    other.assert_in(
+        sandbox
+            .run(&["wait", "o/other", "--daemon", &daemon.address])
+            .folder(),
+    );
 }
 
 #[test]
@@ -44,11 +67,23 @@ fn pulls_on_one_folder_all_succeed_and_fetch_once() {
     sandbox.model("o/twin", 9 * MIB);
     let hold = sandbox.origin.hold(WEIGHTS, MIB as u64);
     let mut pulls = ["o/m", "o/m", "o/m", "o/twin"].map(|uri| sandbox.spawn(&["pull", uri]));
-    let probes = || sandbox.origin.requests().iter().filter(|seen| seen.method == "HEAD").count();
+    let probes = || {
+        sandbox
+            .origin
+            .requests()
+            .iter()
+            .filter(|seen| seen.method == "HEAD")
+            .count()
+    };
     eventually("all have resolved", || probes() >= 4 && hold.waiting() > 0);
     drop(hold);
-    pulls.iter_mut().for_each(|pull| model.assert_in(pull.finish().folder()));
-    assert_eq!(sandbox.origin.bytes_sent(), model.weights.size() + model.config.size());
+    pulls
+        .iter_mut()
+        .for_each(|pull| model.assert_in(pull.finish().folder()));
+    assert_eq!(
+        sandbox.origin.bytes_sent(),
+        model.weights.size() + model.config.size()
+    );
     assert_eq!(files_in(&sandbox.cache().join("partial")), [""; 0]);
 }
 
@@ -69,17 +104,34 @@ fn a_pull_takes_over_from_one_that_is_killed() {
 #[test]
 fn two_models_and_two_revisions_share_a_file() {
     let sandbox = Sandbox::new();
-    let weights = Content::noise(1, 3 * MIB); let [old, new] = ["old", "new"].map(Content::new);
-    sandbox.origin.push("o/m", "main", &[("w", &weights), ("notes", &old)]);
+    let weights = Content::noise(1, 3 * MIB);
+    let [old, new] = ["old", "new"].map(Content::new);
+    sandbox
+        .origin
+        .push("o/m", "main", &[("w", &weights), ("notes", &old)]);
     let first = sandbox.pull("o/m");
-    sandbox.origin.push("o/m", "main", &[("w", &weights), ("notes", &new)]);
-    sandbox.origin.push("o/tuned", "main", &[("base/weights", &weights)]);
-    let second = sandbox.pull("o/m"); let tuned = sandbox.pull("o/tuned");
+    sandbox
+        .origin
+        .push("o/m", "main", &[("w", &weights), ("notes", &new)]);
+    sandbox
+        .origin
+        .push("o/tuned", "main", &[("base/weights", &weights)]);
+    let second = sandbox.pull("o/m");
+    let tuned = sandbox.pull("o/tuned");
 
     assert!(old.is_in(&first.join("notes")) && new.is_in(&second.join("notes")));
-    assert_eq!(second.with_file_name("current").canonicalize().unwrap(), second.canonicalize().unwrap());
-    assert_eq!([inode(&second, "w"), inode(&tuned, "base/weights")], [inode(&first, "w"); 2]);
-    assert_eq!(sandbox.origin.bytes_sent(), weights.size() + old.size() + new.size());
+    assert_eq!(
+        second.with_file_name("current").canonicalize().unwrap(),
+        second.canonicalize().unwrap()
+    );
+    assert_eq!(
+        [inode(&second, "w"), inode(&tuned, "base/weights")],
+        [inode(&first, "w"); 2]
+    );
+    assert_eq!(
+        sandbox.origin.bytes_sent(),
+        weights.size() + old.size() + new.size()
+    );
 }
 
 #[test]
@@ -89,7 +141,9 @@ fn a_digest_from_another_origin_is_fetched_before_the_copy_is_shared() {
     let first = sandbox.pull("o/m");
 
     let url = sandbox.origin.put("w.bin", &Content::noise(9, 3 * MIB));
-    sandbox.run(&["pull", &url, "--sha256", model.weights.sha256()]).fails(1, &["expected SHA-256"]);
+    sandbox
+        .run(&["pull", &url, "--sha256", model.weights.sha256()])
+        .fails(1, &["expected SHA-256"]);
 
     let mirror = TestOrigin::start();
     mirror.push("o/m", "main", &[(WEIGHTS, &model.weights)]);
@@ -98,10 +152,16 @@ fn a_digest_from_another_origin_is_fetched_before_the_copy_is_shared() {
     assert_eq!(mirror.bytes_sent(), model.weights.size());
 
     let read = |name| std::fs::read_to_string(sandbox.cache().join("origins").join(name)).unwrap();
-    let provenance: String = files_in(&sandbox.cache().join("origins")).into_iter().map(read).collect();
+    let provenance: String = files_in(&sandbox.cache().join("origins"))
+        .into_iter()
+        .map(read)
+        .collect();
     assert_says(
         &provenance,
-        &[&format!("{}/o/m/tree/{}", sandbox.origin.endpoint(), model.commit), &mirror.endpoint()],
+        &[
+            &format!("{}/o/m/tree/{}", sandbox.origin.endpoint(), model.commit),
+            &mirror.endpoint(),
+        ],
     );
 }
 
@@ -110,11 +170,22 @@ fn a_second_daemon_on_a_folder_is_refused_but_a_pull_is_not() {
     let sandbox = Sandbox::new();
     let model = sandbox.model("o/m", MIB);
     let first = sandbox.server(&["serve", "--node", "first"]);
-    let holder = format!("another daemon (node first, process {})", first.process.id());
+    let holder = format!(
+        "another daemon (node first, process {})",
+        first.process.id()
+    );
     sandbox
-        .run(&["daemon", "--listen", "127.0.0.1:0", "--control-plane", &first.address])
+        .run(&[
+            "daemon",
+            "--listen",
+            "127.0.0.1:0",
+            "--control-plane",
+            &first.address,
+        ])
         .fails(1, &[&holder, "--cache-dir"]);
-    sandbox.run(&["serve", "--listen", "127.0.0.1:0"]).fails(1, &[&holder]);
+    sandbox
+        .run(&["serve", "--listen", "127.0.0.1:0"])
+        .fails(1, &[&holder]);
     model.assert_in(sandbox.pull("o/m"));
     model.assert_in(first.ensure(json!({ "source": "o/m" })));
     assert_eq!(sandbox.origin.bytes_sent_of(WEIGHTS), model.weights.size());

@@ -10,7 +10,8 @@ const SKIPPED: &str = "modelcache_skipped_items_total";
 fn each_half_skips_and_reports_one_bad_item_of_a_message() {
     for towards in [Towards::Caller, Towards::Target] {
         let sandbox = Sandbox::new();
-        let [_, good] = [("o/a", MIB), ("o/good", 2 * MIB)].map(|(repo, size)| sandbox.model(repo, size));
+        let [_, good] =
+            [("o/a", MIB), ("o/good", 2 * MIB)].map(|(repo, size)| sandbox.model(repo, size));
         let control_plane = sandbox.control_plane();
         control_plane.assign("garbled", "o/a", "default");
         control_plane.assign("good", "o/good", "default");
@@ -20,8 +21,14 @@ fn each_half_skips_and_reports_one_bad_item_of_a_message() {
 
         control_plane.wait("good", 1).succeeds();
         good.assert_in(daemon.hit(json!({ "name": "good" })));
-        let reader = if towards == Towards::Caller { &daemon } else { &control_plane };
-        eventually("it is reported", || reader.metric(SKIPPED) > 0 && reader.process.stderr().contains("g/rbled"));
+        let reader = if towards == Towards::Caller {
+            &daemon
+        } else {
+            &control_plane
+        };
+        eventually("it is reported", || {
+            reader.metric(SKIPPED) > 0 && reader.process.stderr().contains("g/rbled")
+        });
         assert_eq!(daemon.process.stderr().matches("connected to").count(), 1);
     }
 }
@@ -29,18 +36,31 @@ fn each_half_skips_and_reports_one_bad_item_of_a_message() {
 #[test]
 fn a_daemon_that_cannot_read_an_assignment_keeps_what_it_has_of_that_model() {
     let sandbox = Sandbox::new();
-    let [kept, _] = [("o/kept", MIB), ("o/next", 2 * MIB)].map(|(repo, size)| sandbox.model(repo, size));
+    let [kept, _] =
+        [("o/kept", MIB), ("o/next", 2 * MIB)].map(|(repo, size)| sandbox.model(repo, size));
     let control_plane = sandbox.control_plane();
     let wire = Wire::to(&control_plane.address);
     let mut daemon = sandbox.daemon_at(&wire.address, "n", &[]);
     control_plane.cache("kept", 1);
 
-    wire.garble(Towards::Caller, text(&control_plane.model("kept")["status"]["revision"]));
+    wire.garble(
+        Towards::Caller,
+        text(&control_plane.model("kept")["status"]["revision"]),
+    );
     daemon.process.terminate().succeeds();
     daemon.start_again();
-    assert_says(&daemon.process.logged("skipping"), &["default/kept", "run the same release"]);
+    assert_says(
+        &daemon.process.logged("skipping"),
+        &["default/kept", "run the same release"],
+    );
     control_plane.cache("next", 1);
-    assert_says(&sandbox.run(&["gc", "--control-plane", &control_plane.address]).succeeds().stdout, &["freed 0 B"]);
+    assert_says(
+        &sandbox
+            .run(&["gc", "--control-plane", &control_plane.address])
+            .succeeds()
+            .stdout,
+        &["freed 0 B"],
+    );
     kept.assert_in(daemon.hit(json!({ "name": "kept" })));
 }
 
@@ -59,12 +79,25 @@ fn a_stored_rollout_that_does_not_parse_stalls_its_model_and_is_left_alone() {
     sandbox.model("o/m", 2 * MIB);
 
     control_plane.start_again();
-    assert_says(&control_plane.await_condition("m", "Stalled=True/RolloutUnreadable"), &["status.json", "Signed"]);
+    assert_says(
+        &control_plane.await_condition("m", "Stalled=True/RolloutUnreadable"),
+        &["status.json", "Signed"],
+    );
     let refresh = json!({ "name": "m", "refresh": true, "spec": { "source": "o/m", "nodeGroups": ["default"] } });
-    control_plane.refuses("ControlPlane/AssignModel", refresh, &["FailedPrecondition", "left as it is"]);
+    control_plane.refuses(
+        "ControlPlane/AssignModel",
+        refresh,
+        &["FailedPrecondition", "left as it is"],
+    );
     sandbox.model("o/other", 3 * MIB);
     control_plane.cache("other", 1);
-    assert_says(&sandbox.run(&["gc", "--control-plane", &control_plane.address]).succeeds().stdout, &["freed 0 B"]);
+    assert_says(
+        &sandbox
+            .run(&["gc", "--control-plane", &control_plane.address])
+            .succeeds()
+            .stdout,
+        &["freed 0 B"],
+    );
     model.assert_in(daemon.hit(json!({ "name": "m" })));
     control_plane.process.terminate().succeeds();
     assert_eq!(fs::read_to_string(&path).unwrap(), of_later_release);

@@ -8,7 +8,7 @@ use std::{
 };
 
 use modelcache_manifest::{
-    HubSource, Problem, Reason, Result, Source,
+    Error, HubSource, Reason, Result, Source,
     notice::{self, Notice, PROGRESS},
     quoted,
 };
@@ -21,9 +21,9 @@ const LOG_EVERY: Duration = Duration::from_secs(5);
 
 pub async fn run(args: AwaitMounts, stop: CancellationToken) -> Result<()> {
     for mount in &args.mounts {
-        let malformed = || Problem::invalid(format!("{} is malformed; write FOLDER/REVISION:PATH", quoted(mount)));
+        let malformed = || Error::invalid(format!("{} is malformed; write FOLDER/REVISION:PATH", quoted(mount)));
         let (wanted, mounted_at) = mount.split_once(':').ok_or_else(malformed)?;
-        let stopped = || Problem::new(Reason::TimedOut, "stopped before the models were here");
+        let stopped = || Error::new(Reason::TimedOut, "stopped before the models were here");
         let notice = stop.run_until_cancelled(arrival(Path::new(wanted))).await.ok_or_else(stopped)?;
         if let (Some(cache), Ok(Source::Hub(source)), Some(commit)) =
             (&args.hub_cache, notice.source.parse(), &notice.commit)
@@ -33,7 +33,7 @@ pub async fn run(args: AwaitMounts, stop: CancellationToken) -> Result<()> {
                     "cannot write to {}: {error}; give the pod the annotation modelcache.dev/hub-cache: \"false\"",
                     cache.display()
                 );
-                Problem::new(Reason::CacheUnusable, message)
+                Error::new(Reason::CacheUnusable, message)
             })?;
         }
     }
@@ -49,7 +49,9 @@ fn notice_of(wanted: &Path) -> Option<(String, Notice)> {
 
 async fn arrival(wanted: &Path) -> Notice {
     let name = |path: &Path| path.file_name().unwrap_or_default().display().to_string();
-    let model = name(wanted.parent().unwrap_or(wanted)); let started = Instant::now(); let mut logged = None::<(String, Instant)>;
+    let model = name(wanted.parent().unwrap_or(wanted));
+    let started = Instant::now();
+    let mut logged = None::<(String, Instant)>;
     loop {
         if let Some((revision, notice)) = notice_of(wanted) {
             tracing::info!("{model} is here, revision {revision}, after {:.1?}", started.elapsed());

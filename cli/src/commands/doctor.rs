@@ -27,8 +27,8 @@ pub async fn run(scope: Scope, output: Output) -> Result<ExitCode> {
             }
         }
     };
-    let mut nodes = of_nodes.await.unwrap_or_else(|problem| {
-        general.push(Check::new("control plane", Err::<&str, _>(problem)));
+    let mut nodes = of_nodes.await.unwrap_or_else(|error| {
+        general.push(Check::new("control plane", Err::<&str, _>(error)));
         Vec::new()
     });
     for node in nodes.iter_mut().filter(|it| !it.error.is_empty()) {

@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 
 use modelcache_daemon::offline;
-use modelcache_manifest::{Problem, Result, human};
+use modelcache_manifest::{Error, Result, human};
 use modelcache_proto::v1::CollectGarbageRequest;
 use serde_json::json;
 
@@ -19,7 +19,7 @@ pub async fn run(Gc { dry_run, pulled, scope }: Gc, output: Output) -> Result<Ex
     let nodes = match scope.target().await? {
         Target::Folder(store) => vec![offline::collect_garbage(&store, dry_run, pulled)?],
         Target::ControlPlane(_) if pulled => {
-            return Err(Problem::invalid("--pulled is for a cache folder; give --cache-dir"));
+            return Err(Error::invalid("--pulled is for a cache folder; give --cache-dir"));
         }
         Target::ControlPlane(remote) => {
             let asked = CollectGarbageRequest { node: scope.node(), dry_run };

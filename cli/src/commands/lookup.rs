@@ -18,7 +18,7 @@ pub async fn run(args: Lookup, output: Output) -> Result<ExitCode> {
     } else {
         let daemon = args.client.daemon(args.daemon.as_deref().unwrap_or(NODE_ADDRESS))?;
         match answer(&daemon, node_cache(&daemon).lookup(question.clone())).await {
-            Err(problem) if problem.reason == Reason::ControlPlaneUnavailable && args.daemon.is_none() => of_folder()?,
+            Err(error) if error.reason == Reason::ControlPlaneUnavailable && args.daemon.is_none() => of_folder()?,
             outcome => outcome?,
         }
     };

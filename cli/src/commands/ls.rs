@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 
 use modelcache_daemon::offline;
-use modelcache_manifest::{Problem, Result, human};
+use modelcache_manifest::{Error, Result, human};
 use modelcache_proto::v1::{
     ListModelsRequest, ListRequest, ListResponse, ListStorageRequest, ListStorageResponse, Model, NodeModel,
 };
@@ -40,7 +40,7 @@ pub async fn run(args: Ls, output: Output) -> Result<ExitCode> {
                 gather(&remote, control_plane(&remote).list_storage(asked), |it| (&it.node, &it.error)).await?
             }
             (Target::Folder(_), true) => {
-                return Err(Problem::invalid("--models needs a control plane; give --control-plane"));
+                return Err(Error::invalid("--models needs a control plane; give --control-plane"));
             }
             (Target::Folder(_), _)
                 if !args.scope.is_given()
@@ -89,8 +89,10 @@ fn source(uri: &str, include: &[String], exclude: &[String]) -> String {
 }
 
 fn model_row(model: &Model) -> [String; 9] {
-    let spec = model.spec.clone().unwrap_or_default(); let status = model.status.clone().unwrap_or_default();
-    let nodes = status.nodes.unwrap_or_default(); let ready = model.condition("Ready").cloned().unwrap_or_default();
+    let spec = model.spec.clone().unwrap_or_default();
+    let status = model.status.clone().unwrap_or_default();
+    let nodes = status.nodes.unwrap_or_default();
+    let ready = model.condition("Ready").cloned().unwrap_or_default();
     let trouble = ["Stalled", "Degraded"].into_iter().filter_map(|kind| model.condition(kind)).find(|it| it.is_true());
     [
         model.namespace.clone(),

@@ -42,7 +42,7 @@ fn control_plane(remote: &Remote) -> ControlPlaneClient<Channel> {
 async fn answer<T>(remote: &Remote, call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T> {
     let timed_out = |_| Err(Status::deadline_exceeded("the call timed out"));
     let outcome = tokio::time::timeout(CALL_TIMEOUT, call).await.unwrap_or_else(timed_out);
-    outcome.map(Response::into_inner).map_err(|status| remote.problem(status))
+    outcome.map(Response::into_inner).map_err(|status| remote.error(status))
 }
 
 /// The fields that the reports of `plan` and `pull` share.

@@ -5,7 +5,7 @@ use std::{
     os::unix::fs::{PermissionsExt, fchown},
 };
 
-use modelcache_manifest::{Problem, Reason, Result};
+use modelcache_manifest::{Error, Reason, Result};
 
 use crate::args::Prepare;
 
@@ -21,6 +21,6 @@ pub fn run(Prepare { folder, uid, gid }: Prepare) -> Result<()> {
     };
     prepare().map_err(|error| {
         let remedy = "choose a storage.local.path on a writable disk";
-        Problem::new(Reason::CacheUnusable, format!("cannot set the cache folder's owner and mode: {error}; {remedy}"))
+        Error::new(Reason::CacheUnusable, format!("cannot set the cache folder's owner and mode: {error}; {remedy}"))
     })
 }

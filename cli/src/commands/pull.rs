@@ -30,8 +30,10 @@ pub async fn run(args: args::Pull, output: Output, stop: CancellationToken) -> R
     let Pulled { folder, record, warnings } =
         tokio::select! { pulled = pull.run() => pulled?, never = showing => never };
 
-    let revision = &record.revision; let fetched = human(progress.traffic().origin_bytes);
-    let size = human(revision.bytes); let seconds = started.elapsed().as_secs_f64();
+    let revision = &record.revision;
+    let fetched = human(progress.traffic().origin_bytes);
+    let size = human(revision.bytes);
+    let seconds = started.elapsed().as_secs_f64();
     tracing::info!(
         "{}: {size}, {}; fetched {fetched} in {seconds:.1} s",
         revision.identity,

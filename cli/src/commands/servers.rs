@@ -22,7 +22,8 @@ use crate::{
 
 pub async fn controlplane(args: Controlplane, stop: CancellationToken) -> Result<()> {
     let Some(state_dir) = args.state_dir.clone() else { return in_kubernetes(args, stop).await };
-    let token = args.access.token()?; let listener = args.identity.listen(args.listen, &args.access).await?;
+    let token = args.access.token()?;
+    let listener = args.identity.listen(args.listen, &args.access).await?;
     let settings = standalone::Settings {
         state_dir,
         share_credentials: true,
@@ -37,8 +38,10 @@ pub async fn controlplane(args: Controlplane, stop: CancellationToken) -> Result
 
 async fn in_kubernetes(mut args: Controlplane, stop: CancellationToken) -> Result<()> {
     args.origins.deny_local_origins = true;
-    let settings = args.cluster.settings()?; let name = args.cluster.pod_name.zip(args.cluster.pod_ip);
-    let (name, ip) = name.ok_or_else(wiring::outside_kubernetes)?; let listener = bind_in_pod(args.listen).await?;
+    let settings = args.cluster.settings()?;
+    let name = args.cluster.pod_name.zip(args.cluster.pod_ip);
+    let (name, ip) = name.ok_or_else(wiring::outside_kubernetes)?;
+    let listener = bind_in_pod(args.listen).await?;
     let replica = (name, SocketAddr::new(ip, listener.address().port()));
     tracing::info!("the control plane is listening on {}", listener.address());
     kubernetes::run(settings, replica, listener, args.origins.connect(), stop).await
@@ -56,8 +59,11 @@ async fn bind_in_pod(address: SocketAddr) -> Result<Listener> {
 
 pub async fn daemon(mut args: Daemon, stop: CancellationToken) -> Result<()> {
     args.cache.origins.deny_local_origins |= args.in_cluster;
-    let name = wiring::node_name(args.node); let store = args.cache.store()?; let access = &args.client.access;
-    let token = access.token()?; let control_plane = args.client.control_plane(&args.control_plane)?;
+    let name = wiring::node_name(args.node);
+    let store = args.cache.store()?;
+    let access = &args.client.access;
+    let token = access.token()?;
+    let control_plane = args.client.control_plane(&args.control_plane)?;
     let lock = lock(&store, &name)?;
     let is_in_cluster = args.in_cluster;
     let listener =
@@ -77,7 +83,8 @@ pub async fn daemon(mut args: Daemon, stop: CancellationToken) -> Result<()> {
     };
     let node = Node::start(settings, transfers, lock, stop.clone()).await;
     tracing::info!("the daemon is listening on {}", listener.address());
-    let services = node.services(); let certified = node.clone();
+    let services = node.services();
+    let certified = node.clone();
     let (listener, services) = if is_in_cluster {
         (listener.with_tls(move || certified.tls()), services)
     } else {
@@ -89,8 +96,11 @@ pub async fn daemon(mut args: Daemon, stop: CancellationToken) -> Result<()> {
 
 pub async fn serve(args: Serve, output: Output, stop: CancellationToken) -> Result<()> {
     let requests = args.uris.iter().map(|uri| args.filter.request(uri)).collect::<Result<Vec<_>>>()?;
-    let name = wiring::node_name(args.node.clone()); let store = args.cache.store()?; let origins = args.cache.origins.connect();
-    let token = args.access.token()?; let lock = lock(&store, &name)?;
+    let name = wiring::node_name(args.node.clone());
+    let store = args.cache.store()?;
+    let origins = args.cache.origins.connect();
+    let token = args.access.token()?;
+    let lock = lock(&store, &name)?;
     let listener = args.identity.listen(args.listen, &args.access).await?;
     let address = listener.address();
 
@@ -129,9 +139,9 @@ pub async fn serve(args: Serve, output: Output, stop: CancellationToken) -> Resu
                 console::note(format!("Try this in another terminal:\n  {}", example(&args, address, &names)))
             }
             Ok(None) => {}
-            Err(problem) => {
+            Err(error) => {
                 running.cancel();
-                return Err(problem);
+                return Err(error);
             }
         }
         Ok(())
@@ -174,8 +184,9 @@ async fn ensure(daemon: &Remote, request: &Request) -> Result<EnsureResponse> {
         ..EnsureRequest::default()
     };
     let mut answers = super::answer(daemon, super::node_cache(daemon).ensure(asked)).await?;
-    let mut meter = Meter::new(request.source.short_name()); let mut last = EnsureResponse::default();
-    while let Some(answer) = answers.message().await.map_err(|status| daemon.problem(status))? {
+    let mut meter = Meter::new(request.source.short_name());
+    let mut last = EnsureResponse::default();
+    while let Some(answer) = answers.message().await.map_err(|status| daemon.error(status))? {
         meter.show(answer.bytes_done, answer.bytes_total, answer.bytes_done);
         last = answer;
     }

@@ -44,7 +44,7 @@ impl Scope {
         for address in [CONTROL_PLANE_ADDRESS, NODE_ADDRESS] {
             let remote = self.client.control_plane(address)?;
             match answer(&remote, control_plane(&remote).list_nodes(ListNodesRequest::default())).await {
-                Err(problem) if matches!(problem.reason, Reason::ControlPlaneUnavailable | Reason::InvalidSpec) => {}
+                Err(error) if matches!(error.reason, Reason::ControlPlaneUnavailable | Reason::InvalidSpec) => {}
                 _ => return Ok(Target::ControlPlane(remote)),
             }
         }
@@ -58,8 +58,9 @@ pub async fn gather<T>(
     call: impl Future<Output = Result<Response<Streaming<T>>, Status>>,
     of: fn(&T) -> (&String, &String),
 ) -> Result<Vec<T>> {
-    let mut stream = answer(remote, call).await?; let mut answers = Vec::new();
-    while let Some(answer) = stream.message().await.map_err(|status| remote.problem(status))? {
+    let mut stream = answer(remote, call).await?;
+    let mut answers = Vec::new();
+    while let Some(answer) = stream.message().await.map_err(|status| remote.error(status))? {
         if let (node, error) = of(&answer)
             && !error.is_empty()
         {

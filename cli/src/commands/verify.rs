@@ -1,7 +1,7 @@
 use std::{process::ExitCode, time::Duration};
 
 use modelcache_daemon::{Bandwidth, Progress, Pull, Transfers, offline, store::Store};
-use modelcache_manifest::{Problem, Reason, Result, human};
+use modelcache_manifest::{Error, Reason, Result, human};
 use modelcache_origin::Credentials;
 use modelcache_proto::v1::{VerifiedModel, VerifyRequest, VerifyResponse};
 use serde_json::json;
@@ -31,7 +31,7 @@ pub async fn run(Verify { model, namespace, repair, scope, origins }: Verify, ou
     };
     let all = || nodes.iter().flat_map(|it| it.models.iter().map(|model| (&it.node, model)));
     if let Some(name) = model.filter(|_| all().next().is_none()) {
-        return Err(Problem::new(Reason::ModelNotFound, format!("no copy of {name} is ready; see `modelcache ls`")));
+        return Err(Error::new(Reason::ModelNotFound, format!("no copy of {name} is ready; see `modelcache ls`")));
     }
     output.report(&json!({ "nodes": nodes }), || {
         console::table(["NODE", "NAMESPACE", "NAME", "REVISION", "SIZE", "RESULT"], all().map(row));
@@ -53,7 +53,8 @@ async fn in_folder(store: Store, asked: &VerifyRequest, origins: &OriginRules) -
                 pull.repair(shelf, &record).await
             };
             let failure = repairing.await.err();
-            result.repaired = failure.is_none(); result.message = failure.map(|it| it.message).unwrap_or_default();
+            result.repaired = failure.is_none();
+            result.message = failure.map(|it| it.message).unwrap_or_default();
         }
         results.push(result);
     }

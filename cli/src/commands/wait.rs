@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use modelcache_manifest::{Identity, Match, Name, Problem, Reason, Request, Result, Selection};
+use modelcache_manifest::{Error, Identity, Match, Name, Reason, Request, Result, Selection};
 use modelcache_proto::v1::{
     GetModelRequest, ListModelsRequest, ListNodesRequest, LookupRequest, LookupResponse, Model, Node,
 };
@@ -82,29 +82,33 @@ pub async fn run(args: Wait, output: Output) -> Result<()> {
 async fn poll<T>(args: &Wait, look: impl AsyncFn() -> Result<Standing<T>>) -> Result<T> {
     let mut last_word = "no answer came".to_owned();
     let polling = async {
-        let mut meters = HashMap::new(); let model = args.subject.model.split('?').next().unwrap_or_default();
-        let mut last_seen = Instant::now(); let mut outage_allowed = ABSENCE_ALLOWED;
+        let mut meters = HashMap::new();
+        let model = args.subject.model.split('?').next().unwrap_or_default();
+        let mut last_seen = Instant::now();
+        let mut outage_allowed = ABSENCE_ALLOWED;
         loop {
             match look().await {
                 Ok(Standing::Done(value)) => return Ok(value),
                 Ok(Standing::Pending { why, progress }) => {
-                    last_seen = Instant::now(); outage_allowed = OUTAGE_ALLOWED; last_word = why;
+                    last_seen = Instant::now();
+                    outage_allowed = OUTAGE_ALLOWED;
+                    last_word = why;
                     meters.retain(|shown, _| progress.iter().any(|(node, ..)| node == shown));
                     for (node, done, total) in progress {
                         let label = if node.is_empty() { model.rsplit('/').next().unwrap_or_default() } else { &node };
                         meters.entry(node.clone()).or_insert_with(|| Meter::new(label)).show(done, total, done);
                     }
                 }
-                Err(problem) => {
-                    let allowed = match problem.reason {
+                Err(error) => {
+                    let allowed = match error.reason {
                         Reason::ControlPlaneUnavailable => outage_allowed,
                         Reason::ModelNotFound => ABSENCE_ALLOWED,
                         _ => Duration::ZERO,
                     };
                     if last_seen.elapsed() >= allowed {
-                        return Err(problem);
+                        return Err(error);
                     }
-                    last_word = problem.message;
+                    last_word = error.message;
                 }
             }
             tokio::time::sleep(POLL_EVERY).await;
@@ -112,10 +116,7 @@ async fn poll<T>(args: &Wait, look: impl AsyncFn() -> Result<Standing<T>>) -> Re
     };
     let limit = args.timeout.unwrap_or(Duration::MAX);
     tokio::time::timeout(limit, polling).await.unwrap_or_else(|_| {
-        Err(Problem::new(
-            Reason::TimedOut,
-            format!("not ready after {}: {last_word}", humantime::format_duration(limit)),
-        ))
+        Err(Error::new(Reason::TimedOut, format!("not ready after {}: {last_word}", humantime::format_duration(limit))))
     })
 }
 
@@ -128,7 +129,8 @@ async fn find(remote: &Remote, question: &LookupRequest) -> Result<Model> {
     let request = Request::parse(&question.source, &question.include, &question.exclude, &question.sha256)?;
     let request = request.with_unpack(question.unpack);
     let is_meant = |model: &Model| {
-        let spec = model.spec.clone().unwrap_or_default(); let status = model.status.clone().unwrap_or_default();
+        let spec = model.spec.clone().unwrap_or_default();
+        let status = model.status.clone().unwrap_or_default();
         Selection::new(&spec.include, &spec.exclude).is_ok_and(|selection| {
             let held = Identity {
                 source: spec.source,
@@ -141,8 +143,7 @@ async fn find(remote: &Remote, question: &LookupRequest) -> Result<Model> {
         })
     };
     let listed = answer(remote, control_plane(remote).list_models(ListModelsRequest { namespace })).await?;
-    let missing =
-        || Problem::new(Reason::ModelNotFound, format!("no model has {}; assign it first", request.identity()));
+    let missing = || Error::new(Reason::ModelNotFound, format!("no model has {}; assign it first", request.identity()));
     listed.models.into_iter().find(is_meant).ok_or_else(missing)
 }
 
@@ -150,14 +151,15 @@ async fn find(remote: &Remote, question: &LookupRequest) -> Result<Model> {
 fn unless_lasting(reason: &str, message: &str) -> Result<()> {
     match Reason::named(reason) {
         reason if reason.is_transient() => Ok(()),
-        Reason::InvalidSpec => Err(Problem::new(Reason::SourceNotFound, message)),
-        reason => Err(Problem::new(reason, message)),
+        Reason::InvalidSpec => Err(Error::new(Reason::SourceNotFound, message)),
+        reason => Err(Error::new(reason, message)),
     }
 }
 
 fn everywhere(model: Model, least_nodes: u32) -> Result<Standing<Model>> {
     let status = model.status.clone().unwrap_or_default();
-    let nodes = status.nodes.unwrap_or_default(); let ready = model.condition("Ready").cloned().unwrap_or_default();
+    let nodes = status.nodes.unwrap_or_default();
+    let ready = model.condition("Ready").cloned().unwrap_or_default();
     if ready.is_true() && nodes.ready == nodes.desired && (nodes.ready >= least_nodes || ready.reason == "OnDemand") {
         return Ok(Standing::Done(model));
     }
@@ -194,7 +196,7 @@ fn slowest(nodes: Vec<Node>, revision: &str) -> Vec<(String, u64, u64)> {
 fn on_node(found: LookupResponse) -> Result<Standing<LookupResponse>> {
     match found.reason.as_str() {
         _ if found.hit => return Ok(Standing::Done(found)),
-        "NotAssigned" | "OtherSelection" => return Err(Problem::new(Reason::ModelNotFound, found.message)),
+        "NotAssigned" | "OtherSelection" => return Err(Error::new(Reason::ModelNotFound, found.message)),
         "Resolving" | "Standby" | "Queued" | "Fetching" | "Damaged" => {}
         failure => unless_lasting(failure, &found.message)?,
     }

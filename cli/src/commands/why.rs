@@ -1,7 +1,7 @@
 use std::{process::ExitCode, time::Duration};
 
 use modelcache_controlplane::kubernetes::operator::Explanation;
-use modelcache_manifest::{Name, NodeName, Problem, Result, quoted};
+use modelcache_manifest::{Error, Name, NodeName, Result, quoted};
 use serde_json::json;
 
 use super::{exit, ls::or_dash};
@@ -14,7 +14,7 @@ pub async fn run(args: Why, output: Output) -> Result<ExitCode> {
     let name = ["pod/", "pods/", "po/"].iter().find_map(|kind| args.pod.strip_prefix(kind)).unwrap_or(&args.pod);
     // Pods and nodes have the same rule for their names.
     let name: NodeName =
-        name.parse().map_err(|_| Problem::invalid(format!("{} is no pod; write pod/NAME", quoted(&args.pod))))?;
+        name.parse().map_err(|_| Error::invalid(format!("{} is no pod; write pod/NAME", quoted(&args.pod))))?;
     let cluster = args.kube.connect().await?;
     let models =
         cluster.explain(args.namespace.as_ref().map_or(cluster.namespace(), Name::as_str), name.as_str()).await?;

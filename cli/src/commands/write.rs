@@ -6,7 +6,7 @@ use modelcache_daemon::{
     Bandwidth, Progress, Pull, Pulled, Transfers,
     store::{Budget, Store},
 };
-use modelcache_manifest::{Problem, Reason, Result};
+use modelcache_manifest::{Error, Reason, Result};
 use modelcache_origin::Credentials;
 use tokio_util::sync::CancellationToken;
 
@@ -17,7 +17,8 @@ const RETRY_FOR: Duration = Duration::from_secs(60);
 pub async fn run(mut args: Write, stop: CancellationToken) -> Result<()> {
     args.origins.deny_local_origins = true;
     // Inside the folder, since that is the only disk, and since links cannot leave it.
-    let request = args.filter.request(&args.uri)?; let cache = args.folder.join(".modelcache-download");
+    let request = args.filter.request(&args.uri)?;
+    let cache = args.folder.join(".modelcache-download");
     let transfers = Transfers::new(
         Store::open(&cache, Budget::UNLIMITED)?,
         args.origins.connect(),
@@ -36,5 +37,5 @@ pub async fn run(mut args: Write, stop: CancellationToken) -> Result<()> {
         fs::remove_dir_all(&cache)
     };
     let failed = |error| format!("cannot move the files into {}: {error}", args.folder.display());
-    lay_out().map_err(|error| Problem::new(Reason::CacheUnusable, failed(error)))
+    lay_out().map_err(|error| Error::new(Reason::CacheUnusable, failed(error)))
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use modelcache_manifest::{
-    Assignment, CURRENT, Digest, Identity, Name, Need, NodeName, PinId, Problem, Revision, Staging, Writing, link,
+    Assignment, CURRENT, Digest, Error, Identity, Name, Need, NodeName, PinId, Revision, Staging, Writing, link,
 };
 
 use super::Placement;
@@ -17,7 +17,7 @@ pub fn common(
     model: &Model,
     rollout: &Rollout,
     placement: &Placement,
-    problem: Option<&Problem>,
+    error: Option<&Error>,
     retries: u64,
 ) -> Assignment {
     let own_first_link = model.first_link();
@@ -37,7 +37,7 @@ pub fn common(
         needs: BTreeMap::new(),
         namespaces: BTreeSet::new(),
         tenant: placement.tenant.clone(),
-        problem: problem.cloned(),
+        error: error.cloned(),
         retry_token: Digest::of_fields([&model.generation.to_string(), &model.refresh, &retries.to_string()])
             .prefix(12),
         is_frozen: false,
@@ -45,7 +45,7 @@ pub fn common(
 }
 
 pub fn frozen(model: &Model, placement: &Placement, unreadable: &Unreadable) -> Assignment {
-    let empty = common(model, &Rollout::default(), placement, Some(&unreadable.problem), 0);
+    let empty = common(model, &Rollout::default(), placement, Some(&unreadable.error), 0);
     Assignment { history: unreadable.revisions.clone(), is_frozen: true, ..empty }
 }
 

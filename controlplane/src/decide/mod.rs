@@ -12,7 +12,7 @@ pub mod writing;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use modelcache_manifest::{CopyReport, CopyState, Name, NodeName, PinId, Problem};
+use modelcache_manifest::{Error, Name, NodeName, PinId, ReplicaReport, ReplicaState};
 
 /// Where a model may go, and who uses it there.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -20,7 +20,7 @@ pub struct Placement {
     /// Each with the namespaces that may use a model of the whole cluster there.
     pub groups: BTreeMap<Name, BTreeSet<Name>>,
     /// Why it cannot go to some group that its spec names.
-    pub obstacle: Option<Problem>,
+    pub obstacle: Option<Error>,
     /// Why a group has no live node, if it is not simply scaled to zero.
     pub vacancy: Option<String>,
     /// The uid of its namespace.
@@ -29,7 +29,7 @@ pub struct Placement {
     /// The claims that are ready for pods.
     pub claims: Vec<String>,
     /// Why some claim is not.
-    pub claim_problem: Option<Problem>,
+    pub claim_error: Option<Error>,
     pub writer: Option<writing::Writer>,
 }
 
@@ -58,19 +58,19 @@ pub struct Member {
     pub address: String,
     pub zone: String,
     /// What it last reported of this model.
-    pub copies: Vec<CopyReport>,
+    pub copies: Vec<ReplicaReport>,
 }
 
 impl Member {
-    pub fn copy(&self, pin: PinId) -> Option<&CopyReport> {
+    pub fn copy(&self, pin: PinId) -> Option<&ReplicaReport> {
         self.copies.iter().find(|copy| copy.pin == pin)
     }
 
     pub fn has(&self, pin: PinId) -> bool {
-        self.copy(pin).is_some_and(|copy| copy.state == CopyState::Ready)
+        self.copy(pin).is_some_and(|copy| copy.state == ReplicaState::Ready)
     }
 
-    pub fn failure(&self, pin: PinId) -> Option<&Problem> {
-        self.copy(pin)?.state.problem()
+    pub fn failure(&self, pin: PinId) -> Option<&Error> {
+        self.copy(pin)?.state.error()
     }
 }

@@ -21,7 +21,7 @@ pub struct Resolution {
 /// A seal that has just been committed.
 #[derive(Clone, Copy)]
 pub struct Sealed {
-    pub id: Digest,
+    pub id: modelcache_manifest::SealId,
     pub bytes: u64,
     pub files: u32,
 }
@@ -63,7 +63,9 @@ pub fn advance(
     for revision in rollout.serving.iter_mut().chain(&mut rollout.next).chain(&mut rollout.earlier) {
         if let Some(sealed) = seals.get(&revision.pin).filter(|_| revision.seal.is_none()) {
             // A writer's pin does not know its files, nor every URL's their size.
-            revision.seal = Some(sealed.id); revision.bytes = sealed.bytes; revision.files = sealed.files;
+            revision.seal = Some(sealed.id);
+            revision.bytes = sealed.bytes;
+            revision.files = sealed.files;
         }
     }
     // All nodes have the same files. One that says more than another has had trouble reading them.

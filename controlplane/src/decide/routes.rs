@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use modelcache_manifest::{CopyReport, CopyState, Digest, FetchReport, NodeName, Peer, Revision, Route, Supply};
+use modelcache_manifest::{Digest, FetchReport, NodeName, Peer, ReplicaReport, ReplicaState, Revision, Route, Supply};
 
 use super::{
     Member,
@@ -16,10 +16,10 @@ pub type Routes = HashMap<NodeName, Route>;
 
 /// A node takes part while it fetches the revision or has it. One that only waits in a queue could hold others up for
 /// ever.
-fn part<'a>(member: &'a Member, revision: &Revision) -> Option<&'a CopyReport> {
+fn part<'a>(member: &'a Member, revision: &Revision) -> Option<&'a ReplicaReport> {
     member
         .copy(revision.pin)
-        .filter(|copy| member.is_connected && (copy.fetch.is_some() || copy.state == CopyState::Ready))
+        .filter(|copy| member.is_connected && (copy.fetch.is_some() || copy.state == ReplicaState::Ready))
 }
 
 /// Whether the origin's readers had better not be chosen yet: some node is about to take part, and none has the
@@ -42,7 +42,8 @@ pub fn routes<'a>(revision: &Revision, members: &'a [Member], previous: &Routes)
     let seeds: Vec<_> =
         parts.iter().map(|(it, _)| Digest::of_fields([it.name.as_str().as_bytes(), &revision.pin.0.0])).collect();
 
-    let mut routes = vec![Route::default(); parts.len()]; let mut loads = vec![0; parts.len()];
+    let mut routes = vec![Route::default(); parts.len()];
+    let mut loads = vec![0; parts.len()];
     for share in 0..shares {
         let vertex = |(index, (member, fetch)): (usize, &(&'a Member, Option<&FetchReport>))| Vertex {
             zone: &member.zone,

@@ -11,7 +11,7 @@ use super::Member;
 
 /// Whether the node's own disk has let it down.
 pub fn has_failed(member: &Member, target: &Revision) -> bool {
-    member.failure(target.pin).is_some_and(|problem| matches!(problem.reason, Reason::NoSpace | Reason::CacheUnusable))
+    member.failure(target.pin).is_some_and(|error| matches!(error.reason, Reason::NoSpace | Reason::CacheUnusable))
 }
 
 /// Says nothing of a holder, which may have most of the files from the last revision.

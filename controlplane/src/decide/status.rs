@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::SystemTime};
 
-use modelcache_manifest::{NodeName, Problem, Reason, Revision, Traffic, Warning, WarningReason, human};
+use modelcache_manifest::{Error, NodeName, Revision, Traffic, Warning, WarningReason, human};
 
 use super::{Member, Placement, writing};
 use crate::model::{Condition, Model, Rollout, Status};
@@ -16,7 +16,7 @@ pub struct Facts<'a> {
     pub rollout: Rollout,
     pub holders: BTreeSet<NodeName>,
     /// Why the source is not resolved.
-    pub problem: Option<&'a Problem>,
+    pub error: Option<&'a Error>,
     pub placement: &'a Placement,
     /// Added to a message about access.
     pub credentials_hint: Option<String>,
@@ -34,9 +34,9 @@ impl Why {
     }
 }
 
-impl From<&Problem> for Why {
-    fn from(problem: &Problem) -> Self {
-        Self::new(problem.reason.as_str(), &problem.message)
+impl From<&Error> for Why {
+    fn from(error: &Error) -> Self {
+        Self::new(error.reason.as_str(), &error.message)
     }
 }
 
@@ -63,21 +63,23 @@ pub fn decide(facts: Facts) -> Status {
     let target = facts.rollout.target().filter(|_| facts.rollout.answers(model));
     let lacking: Vec<_> =
         members.iter().copied().filter(|it| !target.is_some_and(|target| it.has(target.pin))).collect();
-    let ready = members.len() - lacking.len(); let desired = members.len();
-    let hinted = |problem: Problem| match &facts.credentials_hint {
-        Some(hint) if is_about_access(&problem) => Problem::new(problem.reason, format!("{problem} ({hint})")),
-        _ => problem,
+    let ready = members.len() - lacking.len();
+    let desired = members.len();
+    let hinted = |error: Error| match &facts.credentials_hint {
+        Some(hint) if error.concerns_credentials => Error::new(error.reason, format!("{error} ({hint})")),
+        _ => error,
     };
-    let run = facts.rollout.run.as_ref(); let writer = target.zip(facts.placement.writer.as_ref());
+    let run = facts.rollout.run.as_ref();
+    let writer = target.zip(facts.placement.writer.as_ref());
     let of_writer = writer.and_then(|writer| writing::trouble(run, writer, facts.members));
     let is_retried = of_writer.as_ref().is_some_and(|it| it.is_retried);
-    let of_writer = of_writer.map(|it| it.problem);
+    let of_writer = of_writer.map(|it| it.error);
     let failure = of_writer.clone().or_else(|| target.and_then(|target| node_failure(target, &lacking)).map(hinted));
     let everyone: Vec<_> = facts.members.iter().collect();
     let any_failure = || facts.rollout.all_revisions().find_map(|revision| node_failure(revision, &everyone));
-    let degradation = failure.clone().or_else(|| any_failure().map(hinted)).or(facts.placement.claim_problem.clone());
-    let problem = facts.problem.cloned().map(hinted);
-    let blocker = problem.as_ref().filter(|_| target.is_none()).or(facts.placement.obstacle.as_ref());
+    let degradation = failure.clone().or_else(|| any_failure().map(hinted)).or(facts.placement.claim_error.clone());
+    let error = facts.error.cloned().map(hinted);
+    let blocker = error.as_ref().filter(|_| target.is_none()).or(facts.placement.obstacle.as_ref());
     let blocker = blocker.or(of_writer.as_ref().filter(|_| target.is_some_and(|it| it.seal.is_none())));
     let trouble = blocker.or(failure.as_ref());
 
@@ -101,9 +103,9 @@ pub fn decide(facts: Facts) -> Status {
         None if lacking.iter().any(|member| member.is_connected) => Why::new("Fetching", count),
         None => Why::new("WaitingForDaemon", format!("{count}; no daemon is connected from {}", names(&lacking))),
     };
-    let resolution = match (target, &problem) {
+    let resolution = match (target, &error) {
         (Some(target), _) => Why::new("Resolved", describe(target)),
-        (None, Some(problem)) => problem.into(),
+        (None, Some(error)) => error.into(),
         (None, None) => resolving(),
     };
     let copies = || facts.members.iter().filter_map(|member| Some((&member.name, member.copy(target?.pin)?)));
@@ -139,14 +141,14 @@ pub fn decide(facts: Facts) -> Status {
     }
 }
 
-/// The status of a model that has no revisions, or with `problem` of one whose revisions are not known.
-pub fn unresolved(model: &Model, previous: &Status, problem: Option<&Problem>, now: SystemTime) -> Status {
+/// The status of a model that has no revisions, or with `error` of one whose revisions are not known.
+pub fn unresolved(model: &Model, previous: &Status, error: Option<&Error>, now: SystemTime) -> Status {
     decide(Facts {
         model,
         previous,
         rollout: Rollout::default(),
         holders: BTreeSet::new(),
-        problem,
+        error,
         placement: &Placement::default(),
         credentials_hint: None,
         members: &[],
@@ -163,12 +165,12 @@ fn was_ready(facts: &Facts) -> bool {
 }
 
 /// One that needs a person comes before one that may pass.
-fn node_failure(target: &Revision, lacking: &[&Member]) -> Option<Problem> {
+fn node_failure(target: &Revision, lacking: &[&Member]) -> Option<Error> {
     let failures = lacking.iter().filter_map(|member| Some((member, member.failure(target.pin)?)));
     // The failure of a writer's run is told once, as the run's.
     let failures = failures.filter(|(member, _)| member.copy(target.pin).is_some_and(|copy| copy.run.is_none()));
-    let (_, worst) = failures.clone().min_by_key(|(_, problem)| problem.reason.is_transient())?;
-    let alike = failures.filter(|(_, problem)| problem.reason == worst.reason).map(|(member, _)| &member.name);
+    let (_, worst) = failures.clone().min_by_key(|(_, error)| error.reason.is_transient())?;
+    let alike = failures.filter(|(_, error)| error.reason == worst.reason).map(|(member, _)| &member.name);
     Some(worst.clone().about(format!("on {}", some_of(alike))))
 }
 
@@ -177,13 +179,6 @@ fn gravest(warnings: &[Warning]) -> Option<Why> {
     let grave: Vec<_> = warnings.iter().filter(|it| it.reason != WarningReason::Advice).take(WARNINGS_SHOWN).collect();
     let messages: Vec<_> = grave.iter().map(|it| it.message.as_str()).collect();
     Some(Why(grave.first()?.reason.to_string(), messages.join(". Also, ")))
-}
-
-fn is_about_access(problem: &Problem) -> bool {
-    let names_a_key =
-        ["HF_", "AWS_", "S3_", "AZURE_", "credentials", "Docker config"].iter().any(|it| problem.message.contains(it));
-    problem.reason == Reason::AccessDenied
-        || (names_a_key && ![Reason::SecretUnusable, Reason::IdentityUnusable].contains(&problem.reason))
 }
 
 fn names(members: &[&Member]) -> String {

@@ -4,8 +4,9 @@ use std::{
 };
 
 use modelcache_manifest::{
-    CopyState::{Failed, Fetching, Ready},
-    Digest, ModelKey, Need, Reason, Revision, Verification,
+    Digest, ModelKey, Need, Reason,
+    ReplicaState::{Failed, Fetching, Ready},
+    Revision, SealId, Verification,
 };
 
 use super::{assignment::*, rollout::*, status::*, *};
@@ -15,7 +16,7 @@ use crate::model::{Model, Spec, Status};
 struct Story {
     model: Model,
     status: Status,
-    problem: Option<Problem>,
+    error: Option<Error>,
     placement: Placement,
     seals: HashMap<PinId, Sealed>,
     now: SystemTime,
@@ -30,11 +31,11 @@ fn pin(name: &str) -> PinId {
 }
 
 fn sealed(name: &str) -> Sealed {
-    Sealed { id: Digest::of(name), bytes: 9, files: 1 }
+    Sealed { id: SealId(Digest::of(name)), bytes: 9, files: 1 }
 }
 
-fn failed(reason: Reason) -> CopyState {
-    Failed(Problem::new(reason, "it broke"))
+fn failed(reason: Reason) -> ReplicaState {
+    Failed(Error::new(reason, "it broke"))
 }
 
 impl Story {
@@ -46,7 +47,7 @@ impl Story {
         Self {
             model,
             status: Status::default(),
-            problem: None,
+            error: None,
             placement: Placement::default(),
             seals: HashMap::new(),
             now,
@@ -81,10 +82,11 @@ impl Story {
         self.model.generation += 1;
     }
 
-    fn members(&self, revision: &str, states: &[CopyState]) -> Vec<Member> {
-        let member = |(index, state): (usize, &CopyState)| {
-            let key = self.model.key.clone(); let state = state.clone();
-            let copy = CopyReport::new(key, pin(revision), state, index as u64 + 1, 9);
+    fn members(&self, revision: &str, states: &[ReplicaState]) -> Vec<Member> {
+        let member = |(index, state): (usize, &ReplicaState)| {
+            let key = self.model.key.clone();
+            let state = state.clone();
+            let copy = ReplicaReport::new(key, pin(revision), state, index as u64 + 1, 9);
             Member {
                 name: format!("n{index}").parse().unwrap(),
                 group: "g".parse().unwrap(),
@@ -102,7 +104,7 @@ impl Story {
     }
 
     /// Returns the conditions that hold, with their reasons.
-    fn observe(&mut self, revision: &str, states: &[CopyState]) -> String {
+    fn observe(&mut self, revision: &str, states: &[ReplicaState]) -> String {
         let members = self.members(revision, states);
         self.now += Duration::from_secs(1);
         self.status = decide(Facts {
@@ -110,7 +112,7 @@ impl Story {
             previous: &self.status,
             rollout: advance(self.status.rollout.clone(), &self.seals, &members, &self.placement),
             holders: BTreeSet::new(),
-            problem: self.problem.as_ref(),
+            error: self.error.as_ref(),
             placement: &self.placement,
             credentials_hint: None,
             members: &members,
@@ -146,7 +148,8 @@ fn no_nodes_is_ready_only_once_resolved() {
 #[test]
 fn only_what_needs_a_person_stalls() {
     let mut story = Story::resolved();
-    let passing = failed(Reason::OriginUnavailable); let lasting = failed(Reason::DigestMismatch);
+    let passing = failed(Reason::OriginUnavailable);
+    let lasting = failed(Reason::DigestMismatch);
     let passing_alone = story.observe("v1", std::slice::from_ref(&passing));
     assert_eq!(passing_alone, "Reconciling:OriginUnavailable Degraded:OriginUnavailable");
     assert_eq!(story.observe("v1", &[passing, lasting]), "Stalled:DigestMismatch Degraded:DigestMismatch");
@@ -156,7 +159,7 @@ fn only_what_needs_a_person_stalls() {
 #[test]
 fn an_obstacle_keeps_a_model_from_looking_ready() {
     let mut story = Story::resolved();
-    story.placement.obstacle = Some(Problem::invalid("no such group"));
+    story.placement.obstacle = Some(Error::invalid("no such group"));
     assert_eq!(story.observe("v1", &[]), "Stalled:InvalidSpec");
 }
 
@@ -174,7 +177,7 @@ fn the_old_revision_serves_until_every_node_has_the_new() {
     story.observe("v1", &[Ready, Ready]);
 
     story.edit("o/typo");
-    story.problem = Some(Problem::new(Reason::SourceNotFound, "no such repository"));
+    story.error = Some(Error::new(Reason::SourceNotFound, "no such repository"));
     assert_eq!(story.observe("v1", &[Ready, Ready]), "Stalled:SourceNotFound");
     assert_eq!(story.pins(), [pin("v1")]);
 
@@ -225,7 +228,7 @@ fn nodes_that_are_out_of_sight_make_nothing_ready_and_promote_nothing() {
     story.resolve("v2");
     assert_eq!(story.observe("v2", &[]), "Reconciling:NoUsableNode");
     assert_eq!(story.pins(), [pin("v1"), pin("v2")]);
-    story.placement = Placement { obstacle: Some(Problem::invalid("no such group")), ..Placement::default() };
+    story.placement = Placement { obstacle: Some(Error::invalid("no such group")), ..Placement::default() };
     story.observe("v2", &[]);
     assert_eq!(story.pins(), [pin("v1"), pin("v2")]);
 }
@@ -256,7 +259,7 @@ fn ten_replaced_revisions_are_remembered_and_any_that_a_pod_names() {
     assert_eq!((0..20).filter(is_known).collect::<Vec<_>>(), [1, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19]);
 
     story.resolve("v12");
-    assert_eq!(story.status.rollout.next.as_ref().unwrap().seal, Some(Digest::of("v12")));
+    assert_eq!(story.status.rollout.next.as_ref().unwrap().seal, Some(SealId(Digest::of("v12"))));
     assert_eq!(story.status.rollout.all_revisions().filter(|it| it.pin == pin("v12")).count(), 1);
 }
 
@@ -297,7 +300,8 @@ fn copies_are_spread_over_zones_avoid_full_disks_and_stay_put() {
     let story = Story::resolved();
     let mut nodes = story.members("other", &vec![Ready; 12]);
     nodes.iter_mut().enumerate().for_each(|(index, node)| {
-        node.zone = format!("z{}", index % 3); node.free_bytes = Some([1 << 20, 1 << 30, 1 << 40, 8][index / 3]);
+        node.zone = format!("z{}", index % 3);
+        node.free_bytes = Some([1 << 20, 1 << 30, 1 << 40, 8][index / 3]);
     });
     let choose = |name: &str, copies, nodes: &[Member], previous: &BTreeSet<NodeName>| {
         spread::holders(
@@ -323,7 +327,8 @@ fn copies_are_spread_over_zones_avoid_full_disks_and_stay_put() {
     assert!(choose("m", 5, &nodes, &before).is_superset(&before) && choose("m", 1, &nodes, &before).is_subset(&before));
     assert_eq!((choose("m", 0, &nodes, &before).len(), choose("m", 99, &nodes, &before).len()), (0, 12));
     // Its own copy has filled the disk.
-    nodes[0].is_connected = false; nodes[0].free_bytes = Some(0);
+    nodes[0].is_connected = false;
+    nodes[0].free_bytes = Some(0);
     assert_eq!(choose("m", 2, &nodes, &before), before);
     nodes[0].is_lost = true;
     let after = choose("m", 2, &nodes, &before);

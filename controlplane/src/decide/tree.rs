@@ -133,7 +133,8 @@ impl Planner<'_> {
     }
 
     fn cost(&self, index: usize, parent: usize) -> impl Ord + use<> {
-        let node = &self.nodes[index]; let other = &self.nodes[parent];
+        let node = &self.nodes[index];
+        let other = &self.nodes[parent];
         (
             node.slow.contains(&parent),
             self.children[parent] >= MAX_CHILDREN,
@@ -294,7 +295,9 @@ mod tests {
     #[test]
     fn when_the_reader_dies_the_most_advanced_goes_on() {
         let mut nodes = cold(3);
-        nodes[0].bytes_done = 5; nodes[1].bytes_done = 9; nodes[2].bytes_done = 7;
+        nodes[0].bytes_done = 5;
+        nodes[1].bytes_done = 9;
+        nodes[2].bytes_done = 7;
         assert_eq!(plan(&nodes, LAG)[1], Edge::Origin);
     }
 
@@ -302,7 +305,8 @@ mod tests {
     fn a_slow_parent_is_left_for_another_but_never_for_the_origin() {
         let mut nodes = cold(3);
         remember(&mut nodes, &[Edge::Origin, Edge::Parent(0), Edge::Parent(1)]);
-        nodes[1].slow = vec![0]; nodes[2].slow = vec![1];
+        nodes[1].slow = vec![0];
+        nodes[2].slow = vec![1];
         assert_eq!(plan(&nodes, LAG), [Edge::Origin, Edge::Parent(0), Edge::Parent(0)]);
 
         nodes[2].slow.clear();

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use modelcache_manifest::{CopyState, Digest, Name, NodeName, Problem, Reason, Revision};
+use modelcache_manifest::{Digest, Error, Name, NodeName, Reason, ReplicaState, Revision};
 
 use super::Member;
 use crate::model::{Run, Stage};
@@ -14,7 +14,7 @@ const LONGEST_PAUSE_SECONDS: u64 = 300;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Writer {
     /// Why it cannot run at all.
-    pub obstacle: Option<Problem>,
+    pub obstacle: Option<Error>,
     /// Changes with the model, its groups, the writer or the Secret. `None` until the Secret has been read, and nothing moves.
     pub terms: Option<Digest>,
     pub attempts: u32,
@@ -27,24 +27,24 @@ pub struct Writer {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Job {
     /// It could not be made.
-    Refused(Problem),
+    Refused(Error),
     /// With what holds it up.
-    Starting(Option<Problem>),
+    Starting(Option<Error>),
     Running,
     Succeeded,
-    Failed(Problem),
+    Failed(Error),
 }
 
 pub struct Trouble {
-    pub problem: Problem,
+    pub error: Error,
     /// Another attempt may well succeed.
     pub is_retried: bool,
 }
 
 /// No container ran, so trying again costs nothing, and is the only way to learn that the cause has gone.
-fn is_of_start(problem: &Problem) -> bool {
+fn is_of_start(error: &Error) -> bool {
     use Reason::*;
-    matches!(problem.reason, WriterRefused | WriterUnschedulable | WriterImageUnavailable | WriterNotStarted)
+    matches!(error.reason, WriterRefused | WriterUnschedulable | WriterImageUnavailable | WriterNotStarted)
 }
 
 impl Writer {
@@ -110,53 +110,54 @@ pub fn advance(
 fn follow(run: &Run, writer: &Writer, members: &[Member], now: u64) -> Option<Run> {
     let host = members.iter().find(|it| it.name == run.node)?;
     let folder = host.copy(run.pin).filter(|copy| copy.run.as_ref() == Some(&run.id)).map(|copy| &copy.state);
-    let fail = |problem: &Problem| Run {
+    let fail = |error: &Error| Run {
         stage: Stage::Failed { at: now },
-        failure: Some(problem.clone().about(format!("on {}", run.node))),
-        failures: run.failures + u32::from(!is_of_start(problem) && run.stage != Stage::Opening),
+        failure: Some(error.clone().about(format!("on {}", run.node))),
+        failures: run.failures + u32::from(!is_of_start(error) && run.stage != Stage::Opening),
         ..run.clone()
     };
     let at = |stage| Run { stage, ..run.clone() };
     Some(match (&run.stage, folder, writer.job_of(run)) {
-        (_, Some(CopyState::Failed(problem)), _) => fail(problem),
+        (_, Some(ReplicaState::Failed(error)), _) => fail(error),
         _ if !host.is_wanted || (host.is_lost && !host.is_connected) => return None,
         (Stage::Opening, Some(_), _) => at(Stage::Opened),
         (Stage::Opening | Stage::Written, ..) | (Stage::Opened, _, None | Some(Job::Refused(_))) => run.clone(),
-        (_, _, Some(Job::Failed(problem))) => fail(problem),
+        (_, _, Some(Job::Failed(error))) => fail(error),
         (_, _, Some(Job::Starting(_))) => at(Stage::Started),
         (_, _, Some(Job::Running)) => Run { failure: None, ..at(Stage::Started) },
         (_, _, Some(Job::Succeeded)) => Run { failure: None, ..at(Stage::Written) },
-        (_, _, None | Some(Job::Refused(_))) => fail(&Problem::new(Reason::WriterFailed, "its Job was deleted")),
+        (_, _, None | Some(Job::Refused(_))) => fail(&Error::new(Reason::WriterFailed, "its Job was deleted")),
     })
 }
 
 /// A writer that could not run is no trouble to a revision that nodes have.
 pub fn trouble(run: Option<&Run>, (target, writer): (&Revision, &Writer), members: &[Member]) -> Option<Trouble> {
-    let lasting = |problem: &Problem| Trouble { problem: problem.clone(), is_retried: false };
+    let lasting = |error: &Error| Trouble { error: error.clone(), is_retried: false };
     let Some(run) = run else {
         return writer.obstacle.as_ref().filter(|_| target.seal.is_none() || is_needed(target, members)).map(lasting);
     };
-    if let Some(Job::Refused(problem) | Job::Starting(Some(problem))) = writer.job_of(run) {
-        return Some(lasting(&problem.clone().about(format!("on {}", run.node))));
+    if let Some(Job::Refused(error) | Job::Starting(Some(error))) = writer.job_of(run) {
+        return Some(lasting(&error.clone().about(format!("on {}", run.node))));
     }
-    let Problem { reason, message } = run.failure.as_ref()?;
-    let failures = run.failures; let attempts = writer.attempts;
+    let Error { reason, message, .. } = run.failure.as_ref()?;
+    let failures = run.failures;
+    let attempts = writer.attempts;
     Some(match run.failure.as_ref().filter(|it| is_of_start(it) || failures == 0) {
-        Some(problem) => lasting(problem),
+        Some(error) => lasting(error),
         None if failures < attempts => Trouble {
-            problem: Problem::new(*reason, format!("{message} (attempt {failures} of {attempts})")),
+            error: Error::new(*reason, format!("{message} (attempt {failures} of {attempts})")),
             is_retried: true,
         },
         None => {
             let remedy = "it runs again when the model is refreshed, or its spec, Secret, writer or group changes";
-            lasting(&Problem::new(*reason, format!("{message} (attempt {failures} of {attempts}; {remedy})")))
+            lasting(&Error::new(*reason, format!("{message} (attempt {failures} of {attempts}; {remedy})")))
         }
     })
 }
 
 #[cfg(test)]
 mod tests {
-    use modelcache_manifest::{CopyReport, ModelKey, Origin, Pin, Request};
+    use modelcache_manifest::{ModelKey, Origin, Pin, ReplicaReport, Request};
 
     use super::*;
 
@@ -208,11 +209,11 @@ mod tests {
             self.run.as_ref().map(|run| format!("{} {} {}", run.node, stage(run), run.failures)).unwrap_or_default()
         }
 
-        fn report(&mut self, state: CopyState) -> String {
+        fn report(&mut self, state: ReplicaState) -> String {
             let run = self.run.clone().unwrap();
-            let copy = CopyReport::new(ModelKey::parse("", "m").unwrap(), run.pin, state, 0, 0);
+            let copy = ReplicaReport::new(ModelKey::parse("", "m").unwrap(), run.pin, state, 0, 0);
             let host = self.members.iter_mut().find(|it| it.name == run.node).unwrap();
-            host.copies = vec![CopyReport { run: Some(run.id), ..copy }];
+            host.copies = vec![ReplicaReport { run: Some(run.id), ..copy }];
             self.step()
         }
 
@@ -223,8 +224,8 @@ mod tests {
 
         fn attempt(&mut self, reason: Reason) -> String {
             self.step();
-            self.report(CopyState::Fetching);
-            self.job(Job::Failed(Problem::new(reason, "it broke")))
+            self.report(ReplicaState::Fetching);
+            self.job(Job::Failed(Error::new(reason, "it broke")))
         }
     }
 
@@ -232,12 +233,13 @@ mod tests {
     fn one_run_serves_all_nodes_and_is_repeated_only_when_none_can_have_its_files() {
         let mut story = Story::new();
         assert_eq!(story.step(), "roomy Opening 0");
-        assert_eq!(story.report(CopyState::Fetching), "roomy Opened 0");
+        assert_eq!(story.report(ReplicaState::Fetching), "roomy Opened 0");
         assert_eq!(story.job(Job::Running), "roomy Started 0");
         assert_eq!(story.job(Job::Succeeded), "roomy Written 0");
-        assert_eq!(story.report(CopyState::Ready), "");
-        story.target.seal = Some(Digest::of("seal"));
-        story.members[0].is_connected = false; story.members[0].copies = Vec::new();
+        assert_eq!(story.report(ReplicaState::Ready), "");
+        story.target.seal = Some(modelcache_manifest::SealId(Digest::of("seal")));
+        story.members[0].is_connected = false;
+        story.members[0].copies = Vec::new();
         assert_eq!(story.step(), "");
         story.members.remove(0);
         assert_eq!(story.step(), "tight Opening 0");
@@ -262,7 +264,7 @@ mod tests {
         let mut story = Story::new();
         story.writer.attempts = 1;
         story.step();
-        assert_eq!(story.report(CopyState::Failed(Problem::new(Reason::NoSpace, "full"))), "roomy Failed 0");
+        assert_eq!(story.report(ReplicaState::Failed(Error::new(Reason::NoSpace, "full"))), "roomy Failed 0");
         story.step();
         story.writer.terms = Some(Digest::of("mended"));
         assert_eq!([story.attempt(Reason::WriterFailed), story.step()], ["tight Failed 1", "roomy Opening 0"]);
@@ -272,7 +274,7 @@ mod tests {
     fn a_lost_node_or_job_means_a_new_folder() {
         let mut story = Story::new();
         story.step();
-        story.report(CopyState::Fetching);
+        story.report(ReplicaState::Fetching);
         story.job(Job::Running);
         story.writer.job = None;
         assert_eq!([story.step(), story.step()], ["roomy Failed 1", "tight Opening 1"]);

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Mutex};
 
-use modelcache_manifest::{NodeName, Problem, Reason, Result};
+use modelcache_manifest::{Error, NodeName, Reason, Result};
 use modelcache_proto::fleet::{Errand, errand::Task, finish_errand_request::Outcome};
 use tokio::sync::oneshot;
 
@@ -21,10 +21,11 @@ impl Engine {
     /// It takes as long as the daemon does, and fails when that disconnects.
     pub async fn send_on_errand(&self, node: &NodeName, task: Task) -> Result<Outcome> {
         let away =
-            || Problem::new(Reason::ControlPlaneUnavailable, "its daemon is not connected; see the node's conditions");
+            || Error::new(Reason::ControlPlaneUnavailable, "its daemon is not connected; see the node's conditions");
         let to_daemon = self.node(node).and_then(|node| node.errands).ok_or_else(away)?;
         // Only the daemon that is asked learns the id, so no other can answer.
-        let id = format!("{:032x}", fastrand::u128(..)); let (sender, outcome) = oneshot::channel();
+        let id = format!("{:032x}", fastrand::u128(..));
+        let (sender, outcome) = oneshot::channel();
         {
             let mut open = self.errands.0.lock().unwrap();
             open.retain(|_, it| !it.sender.is_closed());
@@ -35,7 +36,7 @@ impl Engine {
         }
         to_daemon.send(Errand { id, task: Some(task) }).await.map_err(|_| away())?;
         tokio::select! {
-            Ok(outcome) = outcome => if let Outcome::Problem(problem) = outcome { Err(problem.into()) } else { Ok(outcome) },
+            Ok(outcome) = outcome => if let Outcome::Problem(error) = outcome { Err(error.into()) } else { Ok(outcome) },
             () = to_daemon.closed() => Err(away()),
         }
     }

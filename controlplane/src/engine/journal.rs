@@ -42,7 +42,8 @@ mod tests {
     #[test]
     fn a_stream_gets_each_change_once_and_the_whole_at_first_and_after_a_withdrawal() {
         let [a, b] = ["a", "b"].map(|name| ModelKey::parse("", name).unwrap());
-        let mut journal = Journal::default(); let [mut quick, mut slow] = <[Bookmark; 2]>::default();
+        let mut journal = Journal::default();
+        let [mut quick, mut slow] = <[Bookmark; 2]>::default();
         journal.note_change(&a);
         assert_eq!([journal.changes(&mut quick), journal.changes(&mut slow)], [None, None]);
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use modelcache_manifest::{Digest, Pin, PinId, Problem, Reason, Result, Revision, Seal, Source};
+use modelcache_manifest::{Error, Pin, PinId, Reason, Result, Revision, Seal, SealId, Source};
 use modelcache_origin::Credentials;
 use serde::de::DeserializeOwned;
 
@@ -11,7 +11,7 @@ use crate::{backend::Manifest, decide::rollout::Sealed, model::Model};
 
 fn parse<T: DeserializeOwned>(content: &[u8]) -> Result<T> {
     serde_json::from_slice(content).map_err(|error| {
-        Problem::new(
+        Error::new(
             Reason::Internal,
             format!("a stored manifest is damaged ({error}); remove the model, and assign it again"),
         )
@@ -49,7 +49,7 @@ impl Engine {
         let mut cached = entry.manifests.lock().await;
         let has_had_seal = entry.shown().status.rollout.revision(id).is_some_and(|known| known.seal.is_some());
         match self.storage.read_manifest(model, Manifest::Seal(id)).await {
-            Err(problem) if problem.reason != Reason::ManifestLost => return Err(problem),
+            Err(error) if error.reason != Reason::ManifestLost => return Err(error),
             Err(_) if !has_had_seal => {}
             _ => return Ok(parse(&stored).unwrap_or(pin)),
         }
@@ -76,7 +76,7 @@ impl Engine {
     }
 
     /// Returns the id of the seal that stands, which is the first that was offered.
-    pub async fn commit_seal(&self, entry: &Entry, pin: PinId, offered: &Seal) -> Result<Digest> {
+    pub async fn commit_seal(&self, entry: &Entry, pin: PinId, offered: &Seal) -> Result<SealId> {
         let standing = || {
             let stored = entry.shown().status.rollout.revision(pin).and_then(|revision| revision.seal);
             stored.or_else(|| entry.inputs.lock().unwrap().seals.get(&pin).map(|sealed| sealed.id))
@@ -115,8 +115,8 @@ impl Engine {
     pub(super) async fn forget_manifests(&self, entry: &Entry, pin: PinId) {
         entry.manifests.lock().await.retain(|manifest, _| manifest.pin() != pin);
         entry.inputs.lock().unwrap().seals.remove(&pin);
-        if let Err(problem) = self.storage.remove_manifests(&entry.shown().model, pin).await {
-            tracing::warn!("an unused manifest stays behind: {problem}");
+        if let Err(error) = self.storage.remove_manifests(&entry.shown().model, pin).await {
+            tracing::warn!("an unused manifest stays behind: {error}");
         }
     }
 }

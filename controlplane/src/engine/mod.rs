@@ -15,7 +15,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use modelcache_manifest::{Assignment, Desired, InUse, ModelKey, Name, NodeName, PinId, Problem, Reason, Result};
+use modelcache_manifest::{Assignment, Desired, Error, InUse, ModelKey, Name, NodeName, PinId, Reason, Result};
 use modelcache_origin::Origins;
 use modelcache_proto::Skipped;
 use prometheus_client::metrics::counter::Counter;
@@ -70,7 +70,7 @@ pub struct Shown {
 impl Shown {
     /// Fails for a frozen model.
     pub fn check_readable(&self) -> Result<()> {
-        self.assignment.problem.clone().filter(|_| self.assignment.is_frozen).map_or(Ok(()), Err)
+        self.assignment.error.clone().filter(|_| self.assignment.is_frozen).map_or(Ok(()), Err)
     }
 
     fn demand(&self) -> Demand<'_> {
@@ -135,13 +135,14 @@ impl Entry {
         let wanted = *attempted.borrow() + 1;
         self.tell(|inputs| inputs.retries = inputs.retries.max(wanted));
         self.stop.run_until_cancelled(attempted.wait_for(|retries| *retries >= wanted)).await;
-        self.shown().assignment.problem.clone().map_or(Ok(()), Err)
+        self.shown().assignment.error.clone().map_or(Ok(()), Err)
     }
 }
 
 impl Engine {
     pub fn new(epoch: u64, storage: Arc<dyn Storage>, origins: Origins, shutdown: CancellationToken) -> Arc<Self> {
-        let routes_changed = watch::Sender::new(()); let mut refusals = origins.refusals();
+        let routes_changed = watch::Sender::new(());
+        let mut refusals = origins.refusals();
         let paused = routes_changed.clone();
         tokio::spawn(shutdown.clone().run_until_cancelled_owned(async move {
             while refusals.recv().await != Err(tokio::sync::broadcast::error::RecvError::Closed) {
@@ -173,7 +174,8 @@ impl Engine {
         if let Some(entry) = models.get(&model.key).filter(|entry| is_running(entry.shown())) {
             let mut inputs = entry.inputs.lock().unwrap();
             if (&inputs.model, &inputs.placement) != (&model, &placement) {
-                inputs.model = model; inputs.placement = placement;
+                inputs.model = model;
+                inputs.placement = placement;
                 entry.wake.notify_one();
             }
             return;
@@ -192,10 +194,10 @@ impl Engine {
         let known = models.get(&model.key).map(|entry| entry.shown());
         let known = known.filter(|shown| shown.model.uid == model.uid && shown.assignment.is_frozen);
         if known.is_none() {
-            tracing::error!(model = %model.key, reason = %unreadable.problem.reason, "{}", unreadable.problem);
+            tracing::error!(model = %model.key, reason = %unreadable.error.reason, "{}", unreadable.error);
         }
         let previous = known.as_ref().map(|shown| shown.status.clone()).unwrap_or_default();
-        let status = status::unresolved(&model, &previous, Some(&unreadable.problem), SystemTime::now());
+        let status = status::unresolved(&model, &previous, Some(&unreadable.error), SystemTime::now());
         let placement = Placement { groups: placement.groups, tenant: placement.tenant, ..Placement::default() };
         let assignment = assignment::frozen(&model, &placement, unreadable);
         let shown = Shown { model, placement, status, assignment };
@@ -219,7 +221,7 @@ impl Engine {
     /// Reports the bad items of a daemon's message.
     pub fn note_skipped(&self, node: &NodeName, skipped: Skipped) {
         self.skipped_items.inc_by(skipped.0.len() as u64);
-        skipped.0.iter().for_each(|problem| tracing::warn!(%node, "skipping {problem}"));
+        skipped.0.iter().for_each(|error| tracing::warn!(%node, "skipping {error}"));
     }
 
     pub fn remove_model(&self, key: &ModelKey) {
@@ -232,7 +234,7 @@ impl Engine {
 
     pub fn entry(&self, key: &ModelKey) -> Result<Arc<Entry>> {
         let missing =
-            || Problem::new(Reason::ModelNotFound, format!("there is no model {key}; list the models, or assign it"));
+            || Error::new(Reason::ModelNotFound, format!("there is no model {key}; list the models, or assign it"));
         self.models.lock().unwrap().get(key).cloned().ok_or_else(missing)
     }
 
@@ -279,7 +281,7 @@ impl Engine {
         let is_settled = |shown: Arc<Shown>| {
             shown.status.observed_generation >= model.generation
                 && shown.model.refresh == model.refresh
-                && (shown.status.rollout.answers(&shown.model) || shown.assignment.problem.is_some())
+                && (shown.status.rollout.answers(&shown.model) || shown.assignment.error.is_some())
         };
         let waiting = async { while !find().is_some_and(is_settled) && changes.changed().await.is_ok() {} };
         self.shutdown.run_until_cancelled(tokio::time::timeout(limit, waiting)).await;

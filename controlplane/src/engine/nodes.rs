@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use modelcache_manifest::{Capacity, CopyReport, ModelKey, Name, NodeName, NodeReport, Problem, Result};
+use modelcache_manifest::{Capacity, Error, ModelKey, Name, NodeName, NodeReport, ReplicaReport, Result};
 use modelcache_proto::fleet::Errand;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -47,7 +47,7 @@ pub struct Greeting {
 pub struct Node {
     pub membership: Membership,
     pub capacity: Capacity,
-    pub copies: Arc<HashMap<ModelKey, Vec<CopyReport>>>,
+    pub copies: Arc<HashMap<ModelKey, Vec<ReplicaReport>>>,
     /// Since when no daemon is connected.
     pub silent_since: Option<Instant>,
     pub greeting: Greeting,
@@ -84,7 +84,8 @@ impl Node {
             .for_each(|copy| copies.entry(copy.key.clone()).or_insert_with(|| Vec::with_capacity(1)).push(copy));
         let differs = |key: &&ModelKey| copies.get(key) != self.copies.get(key);
         let altered = copies.keys().chain(self.copies.keys()).filter(differs).cloned().collect();
-        self.capacity = report.capacity; self.copies = Arc::new(copies);
+        self.capacity = report.capacity;
+        self.copies = Arc::new(copies);
         altered
     }
 
@@ -195,12 +196,14 @@ impl Engine {
         let hang_up = self.shutdown.child_token();
         {
             let mut nodes = self.nodes.lock().unwrap();
-            let node = nodes.get_mut(name).ok_or_else(|| Problem::invalid(format!("node {name} is in no group")))?;
+            let node = nodes.get_mut(name).ok_or_else(|| Error::invalid(format!("node {name} is in no group")))?;
             if node.silent_since.is_none() && node.greeting.instance != greeting.instance {
                 return Err(name_taken(name));
             }
             std::mem::replace(&mut node.hang_up, hang_up.clone()).cancel();
-            node.silent_since = None; node.greeting = greeting; node.errands = Some(errands);
+            node.silent_since = None;
+            node.greeting = greeting;
+            node.errands = Some(errands);
             node.take(report);
         }
         self.announce_nodes();
@@ -208,8 +211,8 @@ impl Engine {
     }
 }
 
-pub fn name_taken(name: &NodeName) -> Problem {
-    Problem::invalid(format!("another daemon is connected as node {name}; give each daemon its own --node"))
+pub fn name_taken(name: &NodeName) -> Error {
+    Error::invalid(format!("another daemon is connected as node {name}; give each daemon its own --node"))
 }
 
 impl Session {
@@ -237,7 +240,7 @@ impl Drop for Session {
 
 #[cfg(test)]
 mod tests {
-    use modelcache_manifest::{CopyState, Digest, PinId};
+    use modelcache_manifest::{Digest, PinId, ReplicaState};
     use proptest::prelude::*;
 
     use super::*;
@@ -261,7 +264,7 @@ mod tests {
                 states = std::array::from_fn(|index| step[index].or(states[index].filter(|_| keeps)));
                 let copy = |(index, done): (usize, &Option<bool>)| {
                     let key = ModelKey::parse("", &format!("m{}", index / 2)).unwrap();
-                    Some(CopyReport::new(key, PinId(Digest([index as u8; 32])), CopyState::Fetching, (*done)?.into(), 1))
+                    Some(ReplicaReport::new(key, PinId(Digest([index as u8; 32])), ReplicaState::Fetching, (*done)?.into(), 1))
                 };
                 let report = NodeReport { copies: states.iter().enumerate().filter_map(copy).collect(), ..sent.clone() };
                 match report.changes_since(&sent) {

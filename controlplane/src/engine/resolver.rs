@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
-use modelcache_manifest::{Origin, Pin, Problem, Result, Revision};
+use modelcache_manifest::{Error, Origin, Pin, Result, Revision};
 use modelcache_origin::{Resolved, backoff};
 
 use super::Engine;
@@ -15,7 +15,7 @@ pub struct Resolver {
     subject: Option<(Model, u64)>,
     attempt: Option<BoxFuture<'static, Result<Resolution>>>,
     attempts: u32,
-    pub problem: Option<Problem>,
+    pub error: Option<Error>,
 }
 
 impl Resolver {
@@ -25,14 +25,17 @@ impl Resolver {
         if self.subject != subject {
             // An old failure stays in view during a retry, but says nothing about another spec.
             let is_retry = self.subject.as_ref().is_some_and(|(earlier, _)| earlier == model);
-            *self = Self { subject, problem: self.problem.take().filter(|_| is_retry), ..Self::default() };
+            *self = Self { subject, error: self.error.take().filter(|_| is_retry), ..Self::default() };
         }
         if !is_needed {
             // The count stays, so a source that changes after every resolve is asked less and less often.
-            self.attempt = None; self.problem = None;
+            self.attempt = None;
+            self.error = None;
         }
         if is_needed && self.attempt.is_none() {
-            let engine = engine.clone(); let model = model.clone(); let pause = self.pause();
+            let engine = engine.clone();
+            let model = model.clone();
+            let pause = self.pause();
             self.attempt = Some(Box::pin(async move {
                 tokio::time::sleep(pause).await;
                 resolve(&engine, &model).await
@@ -45,7 +48,7 @@ impl Resolver {
     }
 
     fn pause(&self) -> Duration {
-        let needs_a_person = self.problem.as_ref().is_some_and(|problem| !problem.reason.is_transient());
+        let needs_a_person = self.error.as_ref().is_some_and(|error| !error.reason.is_transient());
         let (first, longest) = if needs_a_person { (5, 300) } else { (1, 60) };
         let pause = |earlier| backoff(Duration::from_secs(first), Duration::from_secs(longest), earlier);
         self.attempts.checked_sub(1).map_or(Duration::ZERO, pause)
@@ -55,7 +58,9 @@ impl Resolver {
     pub async fn outcome(&mut self) -> Option<Resolution> {
         let Some(attempt) = &mut self.attempt else { return std::future::pending().await };
         let outcome = attempt.await;
-        (self.attempt, self.attempts, self.problem) = (None, self.attempts + 1, outcome.as_ref().err().cloned());
+        self.attempt = None;
+        self.attempts += 1;
+        self.error = outcome.as_ref().err().cloned();
         outcome.ok()
     }
 }

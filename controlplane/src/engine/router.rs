@@ -31,8 +31,10 @@ impl Router {
         let is_fetched =
             |pin| members.iter().any(|it| it.is_connected && it.copy(pin).is_some_and(|copy| copy.fetch.is_some()));
         self.first_asked.retain(|pin, _| is_fetched(*pin));
-        let (earlier, none) = (entry.routes.lock().unwrap().clone(), Routes::new());
-        let mut now = HashMap::new(); let mut is_waiting = false;
+        let earlier = entry.routes.lock().unwrap().clone();
+        let none = Routes::new();
+        let mut now = HashMap::new();
+        let mut is_waiting = false;
         for revision in rollout.all_revisions().filter(|revision| is_fetched(revision.pin)) {
             let is_early = self.first_asked.entry(revision.pin).or_insert_with(Instant::now).elapsed() < GATHERING_TIME;
             match earlier.get(&revision.pin) {

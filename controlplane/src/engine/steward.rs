@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use modelcache_manifest::{Digest, Name, NodeName, Problem, Reason, Revision};
+use modelcache_manifest::{Digest, Error, Name, NodeName, Reason, Revision};
 
 use super::{Engine, Entry, Inputs, Shown, resolver::Resolver, router::Router};
 use crate::{
@@ -44,7 +44,8 @@ struct Steward {
 }
 
 pub async fn run(engine: Arc<Engine>, entry: Arc<Entry>, stored: Status) {
-    let resolver = Resolver::default(); let stored_at = Instant::now();
+    let resolver = Resolver::default();
+    let stored_at = Instant::now();
     let mut steward = Steward {
         engine,
         entry,
@@ -92,31 +93,31 @@ impl Steward {
         let needs_resolving = !rollout.answers(&inputs.model) || rollout::is_outdated(&rollout, &members);
         self.resolver.steer(&self.engine, &inputs.model, inputs.retries, needs_resolving);
 
-        let problem = self.resolver.problem.clone();
-        let status = self.status(&inputs, &members, (rollout, holders), problem.as_ref());
+        let error = self.resolver.error.clone();
+        let status = self.status(&inputs, &members, (rollout, holders), error.as_ref());
         let is_due = status.is_news_after(&self.stored) || self.stored_at.elapsed() >= PROGRESS_EVERY;
         if status != self.stored && is_due {
-            if let Err(problem) = self.engine.storage.save_status(&inputs.model, &self.stored, &status).await {
-                tracing::error!(model = %inputs.model.key, "{problem}");
+            if let Err(error) = self.engine.storage.save_status(&inputs.model, &self.stored, &status).await {
+                tracing::error!(model = %inputs.model.key, "{error}");
                 let stored = (self.stored.rollout.clone(), self.stored.holders.clone());
-                let status = self.status(&inputs, &members, stored, Some(&problem));
-                self.show(&inputs, status, Some(&problem));
+                let status = self.status(&inputs, &members, stored, Some(&error));
+                self.show(&inputs, status, Some(&error));
                 return STORE_AGAIN_AFTER;
             }
             let earlier = std::mem::replace(&mut self.stored, status.clone());
             self.stored_at = Instant::now();
-            self.show(&inputs, status.clone(), problem.as_ref());
+            self.show(&inputs, status.clone(), error.as_ref());
             self.clear_up_after(&earlier).await;
         } else {
-            self.show(&inputs, status.clone(), problem.as_ref());
+            self.show(&inputs, status.clone(), error.as_ref());
         }
         self.resolution = None;
         if !needs_resolving || self.resolver.has_tried() {
             self.entry.attempted.send_replace(inputs.retries);
         }
 
-        let failures = members.iter().flat_map(|member| &member.copies).filter_map(|copy| copy.state.problem());
-        let is_troubled = problem.iter().chain(failures).any(|it| it.reason != Reason::NoSpace);
+        let failures = members.iter().flat_map(|member| &member.copies).filter_map(|copy| copy.state.error());
+        let is_troubled = error.iter().chain(failures).any(|it| it.reason != Reason::NoSpace);
         self.watch_credentials(&inputs, is_troubled).await;
         match (status != self.stored, is_troubled) {
             _ if is_gathering => 5 * BREATH,
@@ -145,7 +146,7 @@ impl Steward {
         inputs: &Inputs,
         members: &[Member],
         (rollout, holders): (Rollout, BTreeSet<NodeName>),
-        problem: Option<&Problem>,
+        error: Option<&Error>,
     ) -> Status {
         let Inputs { model, placement, .. } = inputs;
         let credentials_hint = self.engine.storage.credentials_hint(model);
@@ -155,16 +156,16 @@ impl Steward {
             previous: &self.stored,
             rollout,
             holders,
-            problem,
+            error,
             placement,
             members,
             now: SystemTime::now(),
         })
     }
 
-    fn show(&self, inputs: &Inputs, status: Status, problem: Option<&Problem>) {
-        let problem = problem.filter(|_| !status.rollout.answers(&inputs.model));
-        let assignment = assignment::common(&inputs.model, &status.rollout, &inputs.placement, problem, inputs.retries);
+    fn show(&self, inputs: &Inputs, status: Status, error: Option<&Error>) {
+        let error = error.filter(|_| !status.rollout.answers(&inputs.model));
+        let assignment = assignment::common(&inputs.model, &status.rollout, &inputs.placement, error, inputs.retries);
         let shown =
             Arc::new(Shown { model: inputs.model.clone(), placement: inputs.placement.clone(), status, assignment });
         let earlier = std::mem::replace(&mut *self.entry.shown.lock().unwrap(), shown.clone());

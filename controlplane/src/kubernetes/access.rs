@@ -14,8 +14,8 @@ use kube::{
     Api, Client, ResourceExt,
     api::{DeleteParams, PostParams},
 };
-use modelcache_manifest::{Digest, InUse, ModelKey, Name, NodeName, Problem, Reason, Result};
-use modelcache_proto::{fleet::GetPassportResponse, status::from_problem};
+use modelcache_manifest::{Digest, Error, InUse, ModelKey, Name, NodeName, Reason, Result};
+use modelcache_proto::{fleet::GetPassportResponse, status::from_error};
 use modelcache_transport::bearer;
 use tokio::sync::{Semaphore, watch};
 use tonic::{Status, metadata::MetadataMap};
@@ -65,9 +65,10 @@ impl Access {
     /// With no audience, the token must be one for the API server.
     async fn user(&self, token: &str, audience: Option<&str>) -> Result<Option<UserInfo>, Status> {
         let spec = TokenReviewSpec { token: Some(token.into()), audiences: audience.map(|it| vec![it.into()]) };
-        let reviews = Api::all(self.client.clone()); let review = TokenReview { spec, ..TokenReview::default() };
+        let reviews = Api::all(self.client.clone());
+        let review = TokenReview { spec, ..TokenReview::default() };
         let review =
-            api::call("review a token", reviews.create(&PostParams::default(), &review)).await.map_err(from_problem)?;
+            api::call("review a token", reviews.create(&PostParams::default(), &review)).await.map_err(from_error)?;
         let is_for_us = |audiences: &Option<Vec<String>>| {
             audience.is_none_or(|ours| audiences.iter().flatten().any(|it| it == ours))
         };
@@ -79,9 +80,10 @@ impl Access {
         let resource_attributes = Some(attributes);
         let spec =
             SubjectAccessReviewSpec { user: username, uid, groups, extra, resource_attributes, ..Default::default() };
-        let reviews = Api::all(self.client.clone()); let review = SubjectAccessReview { spec, ..Default::default() };
+        let reviews = Api::all(self.client.clone());
+        let review = SubjectAccessReview { spec, ..Default::default() };
         let review =
-            api::call("review a right", reviews.create(&PostParams::default(), &review)).await.map_err(from_problem)?;
+            api::call("review a right", reviews.create(&PostParams::default(), &review)).await.map_err(from_error)?;
         Ok(review.status.is_some_and(|status| status.allowed))
     }
 }
@@ -97,7 +99,7 @@ impl Authority for Access {
         let (verbs, namespace, name): (&[&str], _, _) = match action {
             Action::Assign(key) => {
                 let found = api::call("read the model", self.models(key).get_opt(key.name.as_str())).await;
-                match found.map_err(from_problem)? {
+                match found.map_err(from_error)? {
                     Some(_) => (&["update", "patch"], Some(&key.namespace), Some(&key.name)),
                     None => (&["create"], Some(&key.namespace), None),
                 }
@@ -130,7 +132,8 @@ impl Authority for Access {
         // The same words whether or not the model exists, which is not this caller's to know.
         let verb = if matches!(action, Action::Assign(_)) { "create or update" } else { verbs[0] };
         let place = namespace.map_or("across the cluster".into(), |namespace| format!("in namespace {namespace}"));
-        let user = user.username.unwrap_or_default(); let remedy = "bind it to modelcache-view, modelcache-edit, modelcache-admin or modelcache-operator";
+        let user = user.username.unwrap_or_default();
+        let remedy = "bind it to modelcache-view, modelcache-edit, modelcache-admin or modelcache-operator";
         Err(Status::permission_denied(format!("{user} may not {verb} {resource} {place}; {remedy}")))
     }
 
@@ -159,7 +162,7 @@ impl Authority for Access {
     async fn admit(&self, engine: &Engine, node: &NodeName, group: &Name) -> Result<()> {
         match engine.node(node) {
             Some(known) if known.membership.group == *group => Ok(()),
-            _ => Err(Problem::new(
+            _ => Err(Error::new(
                 Reason::UnknownGroup,
                 format!("node {node} is not in group {group}; see the group's conditions"),
             )),
@@ -180,7 +183,9 @@ impl Authority for Access {
     }
 
     async fn assign(&self, _: &Arc<Engine>, key: &ModelKey, spec: Spec, refresh: bool) -> Result<Model> {
-        let models = self.models(key); let name = key.name.as_str(); let params = PostParams::default();
+        let models = self.models(key);
+        let name = key.name.as_str();
+        let params = PostParams::default();
         let mut conflicts = 0;
         loop {
             let found = api::call("read the model", models.get_opt(name)).await?;
@@ -203,9 +208,9 @@ impl Authority for Access {
                 Ok(object) => return object.any().model(),
                 Err(error) if api::code(&error) == Some(409) && conflicts < 5 => conflicts += 1,
                 Err(error) if api::code(&error) == Some(404) => {
-                    return Err(Problem::invalid(format!("there is no namespace {}; create it first", key.namespace)));
+                    return Err(Error::invalid(format!("there is no namespace {}; create it first", key.namespace)));
                 }
-                Err(error) => return Err(api::problem(format!("write the CachedModel {key}"), &error)),
+                Err(error) => return Err(api::describe(format!("write the CachedModel {key}"), &error)),
             }
         }
     }
@@ -214,13 +219,14 @@ impl Authority for Access {
         match api::bounded(self.models(key).delete(key.name.as_str(), &DeleteParams::default())).await {
             Ok(_) => Ok(true),
             Err(error) if api::code(&error) == Some(404) => Ok(false),
-            Err(error) => Err(api::problem(format!("delete the CachedModel {key}"), &error)),
+            Err(error) => Err(api::describe(format!("delete the CachedModel {key}"), &error)),
         }
     }
 
     async fn request(self: Arc<Self>, _: Arc<Engine>, key: ModelKey, spec: Spec) -> Result<()> {
-        let source = spec.request()?.identity(); let groups = spec.node_groups.join(", ");
+        let source = spec.request()?.identity();
+        let groups = spec.node_groups.join(", ");
         let remedy = format!("create a CachedModel for it in namespace {}, with the group {groups}", key.namespace);
-        Err(Problem::new(Reason::ModelNotFound, format!("{source} is not assigned to this node; {remedy}")))
+        Err(Error::new(Reason::ModelNotFound, format!("{source} is not assigned to this node; {remedy}")))
     }
 }

@@ -3,7 +3,7 @@
 use std::{fmt::Display, time::Duration};
 
 use kube::{Client, Resource, api::PatchParams};
-use modelcache_manifest::{Problem, Reason, Result, causes};
+use modelcache_manifest::{Error, Reason, Result, causes};
 use serde_json::Value;
 
 use super::names::PRODUCT;
@@ -12,7 +12,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub async fn connect() -> Result<Client> {
     let missing = |error: &dyn Display| {
-        Problem::invalid(format!("no Kubernetes was found ({error}); to run without it, give --state-dir"))
+        Error::invalid(format!("no Kubernetes was found ({error}); to run without it, give --state-dir"))
     };
     let mut config = kube::Config::infer().await.map_err(|error| missing(&error))?;
     // The proxy is for origins alone.
@@ -25,22 +25,22 @@ pub async fn bounded<T>(call: impl Future<Output = kube::Result<T>>) -> kube::Re
 }
 
 pub async fn call<T>(action: impl Display, call: impl Future<Output = kube::Result<T>>) -> Result<T> {
-    bounded(call).await.map_err(|error| problem(action, &error))
+    bounded(call).await.map_err(|error| describe(action, &error))
 }
 
 pub fn code(error: &kube::Error) -> Option<u16> {
     if let kube::Error::Api(status) = error { Some(status.code) } else { None }
 }
 
-pub fn problem(action: impl Display, error: &kube::Error) -> Problem {
+pub fn describe(action: impl Display, error: &kube::Error) -> Error {
     match error {
         kube::Error::Api(status) if matches!(status.code, 400 | 403 | 422) => {
-            Problem::new(Reason::KubernetesRefused, format!("Kubernetes refuses to {action}: {}", status.message))
+            Error::new(Reason::KubernetesRefused, format!("Kubernetes refuses to {action}: {}", status.message))
         }
         kube::Error::Api(status) => {
-            Problem::new(Reason::ControlPlaneUnavailable, format!("cannot {action}: {}", status.message))
+            Error::new(Reason::ControlPlaneUnavailable, format!("cannot {action}: {}", status.message))
         }
-        other => Problem::new(
+        other => Error::new(
             Reason::ControlPlaneUnavailable,
             format!("cannot {action}: {}; check the API server", causes(other)),
         ),
@@ -53,7 +53,8 @@ pub fn applying() -> PatchParams {
 
 /// The body of a server-side apply of `status`. The uid keeps it off a later object of the same name.
 pub fn status_patch<K: Resource<DynamicType = ()>>(uid: &str, status: &impl serde::Serialize) -> Value {
-    let api_version = K::api_version(&()); let kind = K::kind(&());
+    let api_version = K::api_version(&());
+    let kind = K::kind(&());
     without_blanks(
         serde_json::json!({ "apiVersion": api_version, "kind": kind, "metadata": { "uid": uid }, "status": status }),
     )

@@ -11,7 +11,7 @@ use k8s_openapi::api::{
     core::v1::{ConfigMap, Secret, ServiceAccount},
 };
 use kube::{Api, Client, ResourceExt, api::PostParams};
-use modelcache_manifest::{Problem, Reason, Result, Source};
+use modelcache_manifest::{Error, Reason, Result, Source};
 use modelcache_origin::{Credentials, Service, names};
 
 use super::{Settings, api, decide::identity};
@@ -30,8 +30,8 @@ pub struct Vault {
     tokens: Mutex<HashMap<(String, String), (String, Instant)>>,
 }
 
-fn unusable(why: String) -> Problem {
-    Problem::new(Reason::SecretUnusable, why)
+fn unusable(why: String) -> Error {
+    Error::new(Reason::SecretUnusable, why)
 }
 
 impl Vault {
@@ -47,7 +47,8 @@ impl Vault {
         if model.spec.writer.is_some() {
             return Ok(Credentials::default());
         }
-        let source = model.spec.request()?.source; let namespace = self.namespace_of(model);
+        let source = model.spec.request()?.source;
+        let namespace = self.namespace_of(model);
         let mut own = Credentials::default();
         if let Some(name) = &model.spec.secret {
             let missing = || unusable(format!("there is no Secret {namespace}/{name}; create it, or mend secretRef"));
@@ -81,7 +82,7 @@ impl Vault {
         let Some(secret) = api::call("read the Secret", secrets.get_opt(name)).await? else { return Ok(None) };
         let data = secret.data.clone().into_iter().flatten().map(|(key, value)| (key, value.0)).collect();
         let credentials = Credentials::of_tenant(data, secret.annotations())
-            .map_err(|problem| unusable(format!("the Secret {namespace}/{name}: {problem}")))?;
+            .map_err(|error| unusable(format!("the Secret {namespace}/{name}: {error}")))?;
         let Some(bundle) = secret.annotations().get(CA_ANNOTATION).map(|name| name.trim()) else {
             return Ok(Some(credentials));
         };
@@ -110,14 +111,14 @@ impl Vault {
     ) -> Result<Credentials> {
         let accounts = Api::<ServiceAccount>::namespaced(self.client.clone(), namespace);
         let refused = |error: kube::Error| match api::code(&error) {
-            Some(403 | 404) => Problem::new(
+            Some(403 | 404) => Error::new(
                 Reason::IdentityUnusable,
                 format!(
                     "the ServiceAccount {namespace}/{name} is missing, or not lent to us; give {}/modelcache a Role there that may get it and create its token",
                     self.settings.namespace
                 ),
             ),
-            _ => api::problem("use the ServiceAccount", &error),
+            _ => api::describe("use the ServiceAccount", &error),
         };
         let account = api::bounded(accounts.get(name)).await.map_err(refused)?;
         // KServe's users list their Secrets on the account.
@@ -133,7 +134,7 @@ impl Vault {
             }
         }
         let (credentials, token) = identity::of_account(account.annotations(), own, source)
-            .map_err(|problem| problem.about(format!("the ServiceAccount {namespace}/{name}")))?;
+            .map_err(|error| error.about(format!("the ServiceAccount {namespace}/{name}")))?;
         let Some(identity::Token { key, audience }) = token else { return Ok(credentials) };
 
         let id = (account.uid().unwrap_or_default(), audience.clone());
@@ -151,7 +152,8 @@ impl Vault {
             expiration_seconds: Some(TOKEN_SECONDS),
             bound_object_ref: None,
         };
-        let request = TokenRequest { spec, ..TokenRequest::default() }; let params = PostParams::default();
+        let request = TokenRequest { spec, ..TokenRequest::default() };
+        let params = PostParams::default();
         let token = api::bounded(accounts.create_token_request(name, &params, &request))
             .await
             .map_err(refused)?

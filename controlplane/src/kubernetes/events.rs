@@ -64,8 +64,8 @@ pub async fn publish(client: &Client, object: &ObjectReference, events: &[Event]
             reporting_instance: Some(PRODUCT.into()),
             ..Default::default()
         };
-        if let Err(problem) = call("record an event", api.create(&PostParams::default(), &record)).await {
-            tracing::warn!("{problem}");
+        if let Err(error) = call("record an event", api.create(&PostParams::default(), &record)).await {
+            tracing::warn!("{error}");
         }
     }
 }

@@ -10,7 +10,7 @@ use kube::{
     Api, Client,
     api::{ObjectMeta, PostParams},
 };
-use modelcache_manifest::{Digest, NodeName, Problem, Reason, Result};
+use modelcache_manifest::{Digest, Error, NodeName, Reason, Result};
 use modelcache_proto::fleet::GetPassportResponse;
 use modelcache_transport::tls;
 use tokio::sync::watch;
@@ -69,8 +69,8 @@ pub async fn keep_fresh(client: Client, namespace: String, keyring: watch::Sende
                 fresh.map(|fresh| keyring.send_replace(Some(Arc::new(fresh))));
                 REFRESH_EVERY
             }
-            Err(problem) => {
-                tracing::warn!("{problem}");
+            Err(error) => {
+                tracing::warn!("{error}");
                 Duration::from_secs(1)
             }
         };
@@ -103,7 +103,7 @@ async fn authorities(secrets: &Api<Secret>) -> Result<Vec<CertificateAuthority>>
             .map(|it| serde_json::from_slice(&it.0))
             .transpose()
             .map_err(|_| {
-                Problem::new(
+                Error::new(
                     Reason::Internal,
                     "the Secret modelcache-ca is damaged; delete it to start with a new authority",
                 )
@@ -127,7 +127,7 @@ async fn authorities(secrets: &Api<Secret>) -> Result<Vec<CertificateAuthority>>
         match written {
             Ok(_) => return Ok(rotated),
             Err(error) if api::code(&error) == Some(409) => {}
-            Err(error) => return Err(api::problem("write the Secret modelcache-ca", &error)),
+            Err(error) => return Err(api::describe("write the Secret modelcache-ca", &error)),
         }
     }
 }

@@ -11,7 +11,7 @@ use kube::{
     Api, ResourceExt,
     api::{ObjectMeta, PostParams},
 };
-use modelcache_manifest::{Problem, Reason};
+use modelcache_manifest::{Error, Reason};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -67,11 +67,11 @@ impl Election {
                         match self.take(lease).await {
                             Ok(epoch) => return Term { epoch, began },
                             Err(error) if api::code(&error) == Some(409) => continue,
-                            Err(error) => tracing::warn!("{}", api::problem("take the Lease", &error)),
+                            Err(error) => tracing::warn!("{}", api::describe("take the Lease", &error)),
                         }
                     }
                 }
-                Err(problem) => tracing::warn!("{problem}"),
+                Err(error) => tracing::warn!("{error}"),
             }
             tokio::time::sleep(LOOK_EVERY).await;
         }
@@ -79,7 +79,8 @@ impl Election {
 
     async fn take(&self, found: Option<Lease>) -> kube::Result<u64> {
         let new = || Lease { metadata: ObjectMeta { name: Some(PRODUCT.into()), ..ObjectMeta::default() }, spec: None };
-        let exists = found.is_some(); let mut lease = found.unwrap_or_else(new);
+        let exists = found.is_some();
+        let mut lease = found.unwrap_or_else(new);
         // The clock keeps the epoch growing even when the Lease was deleted.
         let clock = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64);
         let epoch =
@@ -107,17 +108,17 @@ impl Election {
 
     /// Renews until the Lease is lost, and says how. It has a thread and a connection of its own, so that a busy leader
     /// stays the leader. That thread cancels `running`, since the caller's may be the one that is stuck.
-    pub async fn hold(&self, Term { began, .. }: Term, running: CancellationToken) -> Problem {
+    pub async fn hold(&self, Term { began, .. }: Term, running: CancellationToken) -> Error {
         let election = self.clone();
         let how = apart(running, STUCK_AFTER, async move || {
             let namespace = election.leases.namespace().unwrap_or_default();
             match api::connect().await {
                 Ok(client) => Self { leases: Api::namespaced(client, namespace), ..election }.renew(began).await.into(),
-                Err(problem) => problem.message,
+                Err(error) => error.message,
             }
         });
         let how = how.await.unwrap_or_else(|| "this replica was stuck; check its CPU and memory".into());
-        Problem::new(Reason::ControlPlaneUnavailable, format!("no longer the leader, so starting again: {how}"))
+        Error::new(Reason::ControlPlaneUnavailable, format!("no longer the leader, so starting again: {how}"))
     }
 
     async fn renew(&self, began: Instant) -> &'static str {
@@ -129,7 +130,7 @@ impl Election {
             match tokio::time::timeout_at(deadline, self.change_if_ours(renew)).await {
                 Ok(Ok(true)) => deadline = started + RENEW_WITHIN,
                 Ok(Ok(false)) => break "the Lease was removed, or is another replica's",
-                Ok(Err(error)) if started < deadline => tracing::warn!("{}", api::problem("renew the Lease", &error)),
+                Ok(Err(error)) if started < deadline => tracing::warn!("{}", api::describe("renew the Lease", &error)),
                 _ => break "the Lease could not be renewed in time; check the API server",
             }
         }
@@ -184,7 +185,8 @@ mod tests {
 
     #[tokio::test]
     async fn renewals_go_on_while_the_leaders_runtime_is_blocked_and_end_with_the_leader() {
-        let (renewed, renewals) = mpsc::channel(); let running = CancellationToken::new();
+        let (renewed, renewals) = mpsc::channel();
+        let running = CancellationToken::new();
         let mut holding = Box::pin(apart(running.clone(), Duration::MAX, async move || {
             while renewed.send(()).is_ok() {
                 tokio::time::sleep(Duration::from_millis(1)).await;

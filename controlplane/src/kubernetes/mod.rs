@@ -26,7 +26,7 @@ mod writer_secrets;
 use std::{net::SocketAddr, sync::Arc};
 
 use kube::{Api, Client};
-use modelcache_manifest::{Problem, Result};
+use modelcache_manifest::{Error, Result};
 use modelcache_origin::{Credentials, Origins};
 use modelcache_transport::{Authorities, Listener, Remote, Trust};
 use tokio::sync::watch;
@@ -116,7 +116,7 @@ pub async fn run(
 }
 
 impl Replica {
-    async fn follow_then_lead(&self, origins: Origins, running: CancellationToken) -> Problem {
+    async fn follow_then_lead(&self, origins: Origins, running: CancellationToken) -> Error {
         let _ = self.keyring.clone().wait_for(Option::is_some).await;
         let mut followed = None;
         let term = self.election.win(|leader| self.follow(leader, &mut followed)).await;
@@ -165,7 +165,7 @@ impl Replica {
             tracing::info!("following the leader at {address}");
             let server_name = Some(names::control_plane_host(&self.settings.namespace));
             let trust = Trust { authorities: Some(Authorities::Pem(bundle.clone())), server_name, ..Trust::default() };
-            Remote::new("the leader", address, trust).inspect_err(|problem| tracing::warn!("{problem}")).ok()
+            Remote::new("the leader", address, trust).inspect_err(|error| tracing::warn!("{error}")).ok()
         });
         self.route.send_replace(remote.map_or(Route::NoLeader, Route::Leader));
         *followed = now;

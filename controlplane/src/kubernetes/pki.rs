@@ -5,7 +5,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use modelcache_manifest::{Problem, Reason, Result};
+use modelcache_manifest::{Error, Reason, Result};
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
 };
@@ -32,9 +32,9 @@ pub struct Leaf {
     pub key: String,
 }
 
-fn failed(error: rcgen::Error) -> Problem {
+fn failed(error: rcgen::Error) -> Error {
     let remedy = "delete the Secret modelcache-ca to start with a new authority";
-    Problem::new(Reason::Internal, format!("cannot make a certificate: {error}; {remedy}"))
+    Error::new(Reason::Internal, format!("cannot make a certificate: {error}; {remedy}"))
 }
 
 fn authority_params(name: &str, created: SystemTime) -> CertificateParams {
@@ -43,14 +43,16 @@ fn authority_params(name: &str, created: SystemTime) -> CertificateParams {
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
     // A day early, for clocks that are behind.
-    params.not_before = (created - DAY).into(); params.not_after = (created + LIFETIME).into();
+    params.not_before = (created - DAY).into();
+    params.not_after = (created + LIFETIME).into();
     params
 }
 
 impl CertificateAuthority {
     fn new(now: SystemTime) -> Result<Self> {
         let created = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
-        let name = format!("modelcache authority {:08x}", fastrand::u32(..)); let key = KeyPair::generate().map_err(failed)?;
+        let name = format!("modelcache authority {:08x}", fastrand::u32(..));
+        let key = KeyPair::generate().map_err(failed)?;
         let certificate = authority_params(&name, now).self_signed(&key).map_err(failed)?.pem();
         Ok(Self { created, certificate, key: key.serialize_pem(), name })
     }
@@ -68,11 +70,13 @@ impl CertificateAuthority {
         let own = authority_params(&self.name, self.created());
         let mut params = CertificateParams::new(names).map_err(failed)?;
         params.distinguished_name.push(DnType::CommonName, "modelcache");
-        params.not_before = own.not_before; params.not_after = own.not_after;
+        params.not_before = own.not_before;
+        params.not_after = own.not_after;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
         params.use_authority_key_identifier_extension = true;
-        let key = KeyPair::generate().map_err(failed)?; let issuer = Issuer::new(own, KeyPair::from_pem(&self.key).map_err(failed)?);
+        let key = KeyPair::generate().map_err(failed)?;
+        let issuer = Issuer::new(own, KeyPair::from_pem(&self.key).map_err(failed)?);
         Ok(Leaf { certificate: params.signed_by(&key, &issuer).map_err(failed)?.pem(), key: key.serialize_pem() })
     }
 }
@@ -115,7 +119,8 @@ mod tests {
 
     #[test]
     fn for_three_years_a_month_old_bundle_and_a_five_month_old_certificate_both_work() {
-        let start = SystemTime::now(); let mut days = Vec::<(Vec<CertificateAuthority>, Leaf)>::new();
+        let start = SystemTime::now();
+        let mut days = Vec::<(Vec<CertificateAuthority>, Leaf)>::new();
         for day in 0..3 * 365_usize {
             let now = start + DAY * day as u32;
             let authorities = rotate(days.last().map(|(it, _)| it.clone()).unwrap_or_default(), now).unwrap();

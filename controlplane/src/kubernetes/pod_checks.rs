@@ -61,7 +61,7 @@ impl PodChecks {
                     self.checked.extend(wanted.iter().filter(|scope| scope.namespace == namespace).cloned());
                 }
                 Ok(_) => {}
-                Err(problem) => tracing::warn!("the claims of namespace {namespace} have to wait: {problem}"),
+                Err(error) => tracing::warn!("the claims of namespace {namespace} have to wait: {error}"),
             }
         }
         self.checked.len() > before

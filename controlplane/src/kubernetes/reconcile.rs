@@ -8,7 +8,7 @@ use std::{
 
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
-use modelcache_manifest::{CopyState, ModelKey, Problem};
+use modelcache_manifest::{Error, ModelKey, ReplicaState};
 use tokio::sync::watch;
 
 use super::{
@@ -57,7 +57,7 @@ pub struct Reconciler {
     pub pod_checks: PodChecks,
     pub metrics: Arc<Metrics>,
     /// Why the API server has turned down a step for a model.
-    pub refusals: HashMap<(ModelKey, Purpose), Problem>,
+    pub refusals: HashMap<(ModelKey, Purpose), Error>,
     pub collected_at: Option<Instant>,
     pub described_at: HashMap<String, Instant>,
     /// A place in the list of nodes.
@@ -87,9 +87,12 @@ impl Reconciler {
     pub async fn sync(&self) {
         self.watches.synced().await;
         let cluster = self.watches.snapshot();
-        let fleet = membership::fleet(&cluster); let usage = usage(&cluster); let daemons = BTreeMap::new();
+        let fleet = membership::fleet(&cluster);
+        let usage = usage(&cluster);
+        let daemons = BTreeMap::new();
         self.tell_of_nodes(&cluster, &fleet);
-        let settings = &self.settings; let now = Timestamp::now();
+        let settings = &self.settings;
+        let now = Timestamp::now();
         self.tell_of_models(&World {
             settings,
             cluster: &cluster,
@@ -101,7 +104,8 @@ impl Reconciler {
     }
 
     pub async fn run(mut self) -> std::convert::Infallible {
-        let mut reports = self.engine.nodes_changed.subscribe(); let mut assignments = self.engine.assignments_changed.subscribe();
+        let mut reports = self.engine.nodes_changed.subscribe();
+        let mut assignments = self.engine.assignments_changed.subscribe();
         loop {
             let has_more = self.pass().await;
             tokio::time::sleep(BREATH + self.engine.rest()).await;
@@ -120,8 +124,10 @@ impl Reconciler {
     /// Returns whether the next pass has work, even if nothing changes.
     async fn pass(&mut self) -> bool {
         self.secrets.refresh(&self.engine).await;
-        let cluster = self.watches.snapshot(); let settings = self.settings.clone();
-        let fleet = membership::fleet(&cluster); let usage = usage(&cluster);
+        let cluster = self.watches.snapshot();
+        let settings = self.settings.clone();
+        let fleet = membership::fleet(&cluster);
+        let usage = usage(&cluster);
         self.tell_of_nodes(&cluster, &fleet);
         let daemons: BTreeMap<_, _> =
             self.engine.nodes().into_iter().map(|(name, node)| (name.to_string(), node)).collect();
@@ -168,16 +174,18 @@ impl Reconciler {
 
     /// These are the largest and the most frequent writes, so they take turns, and a node that is fetching waits for its.
     async fn describe_nodes(&mut self, world: &World<'_>) {
-        let nodes = &world.cluster.nodes; let mut steps = Vec::new();
+        let nodes = &world.cluster.nodes;
+        let mut steps = Vec::new();
         let gap = GAP_PER_NODE * nodes.len().saturating_sub(8) as u32;
         self.described_at.retain(|_, at| at.elapsed() < gap);
         for _ in 0..nodes.len() {
             self.last_described = (self.last_described + 1) % nodes.len();
-            let node = &nodes[self.last_described]; let before = steps.len();
+            let node = &nodes[self.last_described];
+            let before = steps.len();
             let name = node.name_any();
             let mut copies = world.daemons.get(&name).into_iter().flat_map(|it| it.copies.values().flatten());
             if self.described_at.contains_key(&name)
-                && copies.any(|it| matches!(it.state, CopyState::Queued | CopyState::Fetching))
+                && copies.any(|it| matches!(it.state, ReplicaState::Queued | ReplicaState::Fetching))
             {
                 continue;
             }
@@ -225,7 +233,8 @@ impl Reconciler {
     }
 
     fn tell_of_models(&self, world: &World) -> Needs {
-        let World { cluster, fleet, usage, .. } = *world; let init_namespace = self.settings.init_namespace.as_str();
+        let World { cluster, fleet, usage, .. } = *world;
+        let init_namespace = self.settings.init_namespace.as_str();
         // Before any model goes, so that no daemon hears of that without hearing who still has it mounted.
         self.engine.set_in_use(usage.by_node.clone());
         let surroundings = Surroundings { cluster, vacancies: vacancies(cluster, fleet), init_namespace };
@@ -235,10 +244,13 @@ impl Reconciler {
         for object in cluster.all_models().filter(|object| object.metadata.deletion_timestamp.is_none()) {
             // The definitions admit only names that parse.
             let Ok(model) = object.model() else { continue };
-            let key = model.key.clone(); let mut placement = placement(object, &model, &surroundings);
-            let plan = claims.plan(&key, &placement); let refusal = |purpose| self.refusals.get(&(key.clone(), purpose));
+            let key = model.key.clone();
+            let mut placement = placement(object, &model, &surroundings);
+            let plan = claims.plan(&key, &placement);
+            let refusal = |purpose| self.refusals.get(&(key.clone(), purpose));
             placement.pods = usage.by_model.get(&key).cloned().unwrap_or_default();
-            placement.claims = plan.bound; placement.claim_problem = plan.problem.or(refusal(Purpose::Claims).cloned());
+            placement.claims = plan.bound;
+            placement.claim_error = plan.error.or(refusal(Purpose::Claims).cloned());
             needs.steps.extend((!plan.steps.is_empty()).then(|| ((key.clone(), Purpose::Claims), plan.steps)));
             needs.unchecked.extend(plan.unchecked);
             present.insert(key.clone());

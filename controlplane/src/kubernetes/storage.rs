@@ -10,7 +10,7 @@ use kube::{
     Api, Client, Resource, ResourceExt,
     api::{DeleteParams, ListParams, ObjectMeta, Patch, PostParams},
 };
-use modelcache_manifest::{Digest, PinId, Problem, Reason, Result};
+use modelcache_manifest::{Digest, Error, PinId, Reason, Result};
 use modelcache_origin::Credentials;
 
 use super::{
@@ -53,7 +53,8 @@ async fn write_status<K>(models: Api<K>, model: &Model, status: &CachedModelStat
 where
     K: Resource<DynamicType = ()> + serde::de::DeserializeOwned,
 {
-    let name = model.key.name.as_str(); let patch = Patch::Apply(api::status_patch::<K>(&model.uid, status));
+    let name = model.key.name.as_str();
+    let patch = Patch::Apply(api::status_patch::<K>(&model.uid, status));
     Ok(api::call("write the status", models.patch_status(name, &api::applying(), &patch)).await?.object_ref(&()))
 }
 
@@ -66,7 +67,8 @@ impl ClusterStorage {
 #[async_trait::async_trait]
 impl Storage for ClusterStorage {
     async fn save_status(&self, model: &Model, previous: &Status, status: &Status) -> Result<()> {
-        let client = self.client.clone(); let written = CachedModelStatus::new(model, status);
+        let client = self.client.clone();
+        let written = CachedModelStatus::new(model, status);
         let object = match model.key.is_of_cluster() {
             true => write_status::<ClusterCachedModel>(Api::all(client.clone()), model, &written).await?,
             false => {
@@ -84,7 +86,9 @@ impl Storage for ClusterStorage {
     }
 
     async fn create_manifest(&self, model: &Model, manifest: Manifest, content: Vec<u8>) -> Result<Vec<u8>> {
-        let head = head_name(model, manifest); let digest = Digest::of(&content); let parts = content.chunks(PART_BYTES);
+        let head = head_name(model, manifest);
+        let digest = Digest::of(&content);
+        let parts = content.chunks(PART_BYTES);
         let text =
             |pairs: [(&str, String); 3]| Some(BTreeMap::from(pairs.map(|(name, value)| (name.to_owned(), value))));
         let metadata = ObjectMeta {
@@ -109,7 +113,7 @@ impl Storage for ClusterStorage {
                 data: None,
             };
             match api::bounded(self.config_maps().create(&PostParams::default(), &object)).await {
-                Err(error) if api::code(&error) != Some(409) => return Err(api::problem("store a manifest", &error)),
+                Err(error) if api::code(&error) != Some(409) => return Err(api::describe("store a manifest", &error)),
                 Err(_) if index == 0 => return self.read_manifest(model, manifest).await,
                 _ => {}
             }
@@ -118,10 +122,11 @@ impl Storage for ClusterStorage {
     }
 
     async fn read_manifest(&self, model: &Model, manifest: Manifest) -> Result<Vec<u8>> {
-        let name = head_name(model, manifest); let maps = self.config_maps();
+        let name = head_name(model, manifest);
+        let maps = self.config_maps();
         let lost = || {
             let message = format!("the ConfigMap {}/{name} is missing or damaged; refresh the model", self.namespace);
-            Problem::new(Reason::ManifestLost, message)
+            Error::new(Reason::ManifestLost, message)
         };
         let part_of = |object: ConfigMap| {
             object.binary_data.and_then(|mut data| data.remove(PART)).map(|it| it.0).ok_or_else(lost)

@@ -35,7 +35,8 @@ fn holdings(cluster: &Snapshot) -> BTreeMap<String, String> {
     let describe = |group| {
         let nodes: Vec<_> = nodes_of(group, cluster).map(ResourceExt::name_any).collect();
         let records = nodes.iter().filter_map(|node| named(&cluster.cache_nodes, node)?.status.as_ref());
-        let bytes = records.filter_map(|it| it.cached_bytes).sum::<i64>(); let root = root_of(group, cluster);
+        let bytes = records.filter_map(|it| it.cached_bytes).sum::<i64>();
+        let root = root_of(group, cluster);
         let holding = format!("{} in {root} on {}", human(bytes.unsigned_abs()), some_of(&nodes));
         (!nodes.is_empty()).then(|| (group.name_any(), holding))
     };
@@ -44,29 +45,36 @@ fn holdings(cluster: &Snapshot) -> BTreeMap<String, String> {
 
 /// Returns what remains, in lines for the admin.
 pub async fn uninstall(settings: Settings) -> Result<Vec<String>> {
-    let client = api::connect().await?; let started = Instant::now();
-    let watches = Watches::start(&client, &settings); let mut writer = Writer::new(client.clone(), Default::default());
+    let client = api::connect().await?;
+    let started = Instant::now();
+    let watches = Watches::start(&client, &settings);
+    let mut writer = Writer::new(client.clone(), Default::default());
     watches.synced().await;
     let holdings = holdings(&watches.snapshot());
     let deployments = Api::<Deployment>::namespaced(client, &settings.namespace);
     match api::bounded(deployments.delete(PRODUCT, &DeleteParams::background())).await {
-        Err(error) if api::code(&error) != Some(404) => return Err(api::problem("stop the control plane", &error)),
+        Err(error) if api::code(&error) != Some(404) => return Err(api::describe("stop the control plane", &error)),
         _ => {}
     }
 
     let manner = Manner { waits_for_pods: false, purges: settings.purges_on_delete };
-    let fleet = Fleet::default(); let daemons = BTreeMap::new(); let mut unpurged = BTreeMap::new();
+    let fleet = Fleet::default();
+    let daemons = BTreeMap::new();
+    let mut unpurged = BTreeMap::new();
     let mut lines = loop {
         tokio::time::sleep(Duration::from_millis(200)).await;
-        let cluster = watches.snapshot(); let is_late = started.elapsed() > PATIENCE;
-        let usage = usage(&cluster); let now = Timestamp::now();
+        let cluster = watches.snapshot();
+        let is_late = started.elapsed() > PATIENCE;
+        let usage = usage(&cluster);
+        let now = Timestamp::now();
         let world =
             World { settings: &settings, cluster: &cluster, fleet: &fleet, daemons: &daemons, usage: &usage, now };
         let mut replicas = cluster.pods.iter().filter(|pod| label(&***pod, COMPONENT) == Some("control-plane"));
         if !is_late && replicas.any(|pod| node_of(pod).is_some_and(|node| world.is_live(node))) {
             continue;
         }
-        let mut steps = garbage::steps(&world, &HashSet::new()); let mut waits = Vec::new();
+        let mut steps = garbage::steps(&world, &HashSet::new());
+        let mut waits = Vec::new();
         steps.extend(cluster.nodes.iter().filter_map(|node| tidy::warm_labels(node, &world)));
         for group in &cluster.groups {
             let plan = teardown::plan(group, manner, &world);

@@ -69,7 +69,8 @@ impl Watcher {
     where
         K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static,
     {
-        let (store, writer) = reflector::store(); let changed = self.changed.clone();
+        let (store, writer) = reflector::store();
+        let changed = self.changed.clone();
         let events = watcher::watcher(api, config).default_backoff().map_ok(unwrapped).modify(slim);
         let events = events.try_filter(move |event| {
             std::future::ready(match event {
@@ -173,8 +174,11 @@ pub fn label<'a>(object: &'a impl ResourceExt, name: &str) -> Option<&'a str> {
 impl Watches {
     pub fn start(client: &Client, settings: &Settings) -> Self {
         let mut it = Watcher { changed: Arc::default(), tasks: JoinSet::new() };
-        let own = settings.namespace.as_str(); let init = settings.init_namespace.as_str();
-        let client = || client.clone(); let all = Config::default; let ours = || Config::default().labels(OURS);
+        let own = settings.namespace.as_str();
+        let init = settings.init_namespace.as_str();
+        let client = || client.clone();
+        let all = Config::default;
+        let ours = || Config::default().labels(OURS);
         let only = |name: &str| all().fields(&format!("metadata.name={name}"));
         let slim_node = |node: &mut Node| node.status.iter_mut().for_each(|status| status.images = None);
         Self {

@@ -13,7 +13,7 @@ use kube::{
     api::{DeleteParams, DynamicObject, Patch, PatchParams, Preconditions},
     runtime::events::Event,
 };
-use modelcache_manifest::{Digest, Problem, Reason};
+use modelcache_manifest::{Digest, Error, Reason};
 use serde_json::Value;
 
 use super::{
@@ -40,7 +40,7 @@ struct Attempt {
     seen_version: Option<String>,
     body: Option<Digest>,
     at: Instant,
-    failure: Option<Problem>,
+    failure: Option<Error>,
 }
 
 fn key(step: &Step) -> (Target, Discriminant<Change>) {
@@ -71,7 +71,7 @@ impl Writer {
     }
 
     /// As [`Self::write`], but no step is taken unless all before it went through.
-    pub async fn write_in_turn(&mut self, steps: &[Step]) -> Option<Problem> {
+    pub async fn write_in_turn(&mut self, steps: &[Step]) -> Option<Error> {
         for step in steps {
             let refusal = self.write(std::slice::from_ref(step)).await;
             if self.recent.get(&key(step)).is_some_and(|it| it.failure.is_some()) {
@@ -82,7 +82,7 @@ impl Writer {
     }
 
     /// Returns the first refusal that needs a person. Any other failure is logged, and the next pass tries again.
-    pub async fn write(&mut self, steps: &[Step]) -> Option<Problem> {
+    pub async fn write(&mut self, steps: &[Step]) -> Option<Error> {
         self.recent.retain(|_, attempt| attempt.at.elapsed() < REMEMBERED);
         let due: Vec<_> = steps
             .iter()
@@ -100,9 +100,9 @@ impl Writer {
             let is_outdated = |error: &kube::Error| {
                 api::code(error) == Some(409) || (api::code(error) == Some(404) && step.seen_version.is_some())
             };
-            let describe = |error| match api::problem(format!("write the {} {name}", resource.kind), &error) {
-                problem if api::code(&error) == Some(404) => Problem::new(Reason::KubernetesRefused, problem.message),
-                problem => problem,
+            let describe = |error| match api::describe(format!("write the {} {name}", resource.kind), &error) {
+                described if api::code(&error) == Some(404) => Error::new(Reason::KubernetesRefused, described.message),
+                described => described,
             };
             let failure = outcome.err().filter(|error| !is_outdated(error)).map(describe);
             let attempt = Attempt {
@@ -112,7 +112,7 @@ impl Writer {
                 failure: failure.clone(),
             };
             let earlier = self.recent.insert(key(step), attempt).and_then(|earlier| earlier.failure);
-            failure.filter(|problem| Some(problem) != earlier.as_ref()).inspect(|problem| tracing::warn!("{problem}"));
+            failure.filter(|error| Some(error) != earlier.as_ref()).inspect(|error| tracing::warn!("{error}"));
         }
         steps
             .iter()

@@ -7,7 +7,7 @@ use std::{
 
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client};
-use modelcache_manifest::{Problem, Reason, Result};
+use modelcache_manifest::{Error, Reason, Result};
 
 use super::api;
 use crate::{engine::Engine, model::Model};
@@ -47,7 +47,7 @@ impl WriterSecrets {
                 Some(recent) if recent.0.elapsed() < READ_EVERY => Some(recent),
                 // A failure that passes must not call off a run.
                 old => match self.read(&place).await {
-                    Err(problem) if problem.reason.is_transient() => old,
+                    Err(error) if error.reason.is_transient() => old,
                     read => Some((Instant::now(), read)),
                 },
             };
@@ -59,6 +59,6 @@ impl WriterSecrets {
         let Some(name) = name else { return Ok(Secret::default()) };
         let found = api::call("read the Secret", Api::namespaced(self.client.clone(), namespace).get_opt(name)).await?;
         let message = format!("there is no Secret {namespace}/{name}; create it, or mend secretRef");
-        found.ok_or_else(|| Problem::new(Reason::SecretUnusable, message))
+        found.ok_or_else(|| Error::new(Reason::SecretUnusable, message))
     }
 }

@@ -2,10 +2,10 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use modelcache_manifest::{ModelKey, Name, Problem, Reason};
+use modelcache_manifest::{Error, ModelKey, Name, Reason};
 use modelcache_proto::{
     fleet::errand::Task,
-    status::from_problem,
+    status::from_error,
     v1::{self, control_plane_server::ControlPlane},
 };
 use tokio::sync::mpsc;
@@ -24,17 +24,17 @@ const RESOLVE_WAIT: Duration = Duration::from_secs(5);
 type Answer<T> = Result<Response<T>, Status>;
 
 fn key(namespace: &str, name: &str) -> Result<ModelKey, Status> {
-    ModelKey::parse(namespace, name).map_err(from_problem)
+    ModelKey::parse(namespace, name).map_err(from_error)
 }
 
 fn writable_key(namespace: &str, name: &str) -> Result<ModelKey, Status> {
-    let refusal = || from_problem(Problem::invalid("a ClusterCachedModel is written through Kubernetes; use kubectl"));
+    let refusal = || from_error(Error::invalid("a ClusterCachedModel is written through Kubernetes; use kubectl"));
     Some(key(namespace, name)?).filter(|key| !key.is_of_cluster()).ok_or_else(refusal)
 }
 
 /// Empty means any.
 fn filter(text: &str) -> Result<Option<Name>, Status> {
-    (!text.trim().is_empty()).then(|| text.parse()).transpose().map_err(from_problem)
+    (!text.trim().is_empty()).then(|| text.parse()).transpose().map_err(from_error)
 }
 
 fn passes(filter: &Option<Name>, name: &Name) -> bool {
@@ -53,7 +53,7 @@ impl ControlPlane for Service {
         let (caller, _, asked) = request.into_parts();
         let key = writable_key(&asked.namespace, &asked.name)?;
         self.authority.authorize(&caller, Action::Assign(&key)).await?;
-        let spec = render::spec(asked.spec).canonical().map_err(from_problem)?;
+        let spec = render::spec(asked.spec).canonical().map_err(from_error)?;
         let Self { engine, authority } = self.clone();
         // On a task of its own, so that a caller who leaves cannot stop it half way.
         let assigning = tokio::spawn(async move {
@@ -62,11 +62,10 @@ impl ControlPlane for Service {
             if let Some((_, entry)) = before.filter(|(shown, _)| shown.model == model) {
                 entry.retry_now();
             }
-            let unseen =
-                || Problem::new(Reason::ControlPlaneUnavailable, "it is stored, but not seen yet; get it again");
+            let unseen = || Error::new(Reason::ControlPlaneUnavailable, "it is stored, but not seen yet; get it again");
             engine.settled(&model, RESOLVE_WAIT).await.ok_or_else(unseen)
         });
-        let shown = assigning.await.map_err(|error| Status::internal(error.to_string()))?.map_err(from_problem)?;
+        let shown = assigning.await.map_err(|error| Status::internal(error.to_string()))?.map_err(from_error)?;
         Ok(Response::new(v1::AssignModelResponse { model: Some(render::model(&shown)) }))
     }
 
@@ -75,14 +74,14 @@ impl ControlPlane for Service {
         self.authority.authorize(request.metadata(), Action::Unassign(&key)).await?;
         let Self { engine, authority } = self.clone();
         let unassigning = tokio::spawn(async move { authority.unassign(&engine, &key).await });
-        let existed = unassigning.await.map_err(|error| Status::internal(error.to_string()))?.map_err(from_problem)?;
+        let existed = unassigning.await.map_err(|error| Status::internal(error.to_string()))?.map_err(from_error)?;
         Ok(Response::new(v1::UnassignModelResponse { existed }))
     }
 
     async fn get_model(&self, request: Request<v1::GetModelRequest>) -> Answer<v1::GetModelResponse> {
         let key = key(&request.get_ref().namespace, &request.get_ref().name)?;
         self.authority.authorize(request.metadata(), Action::Get(&key)).await?;
-        let shown = self.engine.entry(&key).map_err(from_problem)?.shown();
+        let shown = self.engine.entry(&key).map_err(from_error)?.shown();
         Ok(Response::new(v1::GetModelResponse { model: Some(render::model(&shown)) }))
     }
 
@@ -94,7 +93,8 @@ impl ControlPlane for Service {
     }
 
     async fn watch_models(&self, request: Request<v1::WatchModelsRequest>) -> Answer<Self::WatchModelsStream> {
-        let namespace = filter(&request.get_ref().namespace)?; let name = filter(&request.get_ref().name)?;
+        let namespace = filter(&request.get_ref().namespace)?;
+        let name = filter(&request.get_ref().name)?;
         self.authority.authorize(request.metadata(), Action::Watch(namespace.as_ref())).await?;
         let (events, stream) = mpsc::channel(1);
         let engine = self.engine.clone();
@@ -114,7 +114,8 @@ impl ControlPlane for Service {
     async fn list_nodes(&self, request: Request<v1::ListNodesRequest>) -> Answer<v1::ListNodesResponse> {
         self.authority.authorize(request.metadata(), Action::ListNodes).await?;
         let v1::ListNodesRequest { group, namespace, name } = request.get_ref();
-        let group = filter(group)?; let only = filter(name)?.map(|_| key(namespace, name)).transpose()?;
+        let group = filter(group)?;
+        let only = filter(name)?.map(|_| key(namespace, name)).transpose()?;
         let models = self.engine.models().into_iter().map(|shown| (shown.model.key.clone(), shown));
         let models = models.filter(|(key, _)| only.as_ref().is_none_or(|only| only == key)).collect();
         let nodes = self.engine.nodes().into_iter().filter(|(_, node)| passes(&group, &node.membership.group));

@@ -3,12 +3,12 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream::BoxStream};
-use modelcache_manifest::{ModelKey, Name, NodeName, Pin, PinId, Problem, Reason};
+use modelcache_manifest::{Error, ModelKey, Name, NodeName, Pin, PinId, Reason};
 use modelcache_proto::{
     Skipped,
     chunks::{self, Joiner},
     fleet::{self, RevisionRef, fleet_server::Fleet},
-    status::from_problem,
+    status::from_error,
 };
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -29,14 +29,14 @@ type Answer<T> = Result<Response<T>, Status>;
 type Parts<T> = BoxStream<'static, Result<T, Status>>;
 
 fn not_assigned(what: impl std::fmt::Display) -> Status {
-    from_problem(Problem::new(Reason::ModelNotFound, format!("{what} is not assigned to this node")))
+    from_error(Error::new(Reason::ModelNotFound, format!("{what} is not assigned to this node")))
 }
 
 impl Service {
     /// A daemon learns only of revisions that its node should hold.
     async fn revision(&self, caller: &MetadataMap, asked: Option<RevisionRef>) -> Result<(Arc<Entry>, PinId), Status> {
         let node = self.authority.identify(caller).await?;
-        let (key, pin) = RevisionRef::parse(asked).map_err(from_problem)?;
+        let (key, pin) = RevisionRef::parse(asked).map_err(from_error)?;
         let entry = self.assigned(node, &key)?;
         let has_it = entry.shown().status.rollout.revision(pin).is_some();
         if has_it { Ok((entry, pin)) } else { Err(not_assigned(format!("revision {} of {key}", pin.revision()))) }
@@ -80,8 +80,8 @@ impl Fleet for Service {
         let first = tokio::time::timeout(HELLO_TIMEOUT, reports.message()).await.map_err(|_| no_hello())??;
         let mut first = first.ok_or_else(no_hello)?;
         let hello = first.hello.take().ok_or_else(no_hello)?;
-        let node: NodeName = hello.node.parse().map_err(from_problem)?;
-        let group: Name = hello.group.parse().map_err(from_problem)?;
+        let node: NodeName = hello.node.parse().map_err(from_error)?;
+        let group: Name = hello.group.parse().map_err(from_error)?;
         if let Some(allowed) = allowed.filter(|allowed| *allowed != node) {
             return Err(Status::permission_denied(format!(
                 "the token is of node {allowed}, and cannot speak for {node}"
@@ -90,7 +90,7 @@ impl Fleet for Service {
         let mut skipped = Skipped::default();
         let report = first.report(&mut skipped);
         self.engine.note_skipped(&node, skipped);
-        self.authority.admit(&self.engine, &node, &group).await.map_err(from_problem)?;
+        self.authority.admit(&self.engine, &node, &group).await.map_err(from_error)?;
         let greeting = Greeting {
             instance: hello.instance,
             address: hello.address,
@@ -98,7 +98,7 @@ impl Fleet for Service {
             defers_access: hello.defers_access,
         };
         let (to_daemon, errands) = mpsc::channel(4);
-        let session = self.engine.connect(&node, greeting, report, to_daemon).map_err(from_problem)?;
+        let session = self.engine.connect(&node, greeting, report, to_daemon).map_err(from_error)?;
         tracing::info!(%node, %group, "a daemon has connected");
 
         let (desires, stream) = mpsc::channel(1);
@@ -117,16 +117,16 @@ impl Fleet for Service {
     async fn get_pin(&self, request: Request<fleet::GetPinRequest>) -> Answer<Self::GetPinStream> {
         let (entry, pin) = self.revision(request.metadata(), request.get_ref().revision.clone()).await?;
         let defers_access = self.deferring_node(request.metadata(), &request.get_ref().node).await?.is_some();
-        let content = match self.engine.pin_with_secret(&entry, pin).await.map_err(from_problem)? {
+        let content = match self.engine.pin_with_secret(&entry, pin).await.map_err(from_error)? {
             Some(pin) if defers_access => serde_json::to_vec(&pin.redacted()).expect("a pin is plain data").into(),
-            _ => self.engine.manifest(&entry, Manifest::Pin(pin)).await.map_err(from_problem)?,
+            _ => self.engine.manifest(&entry, Manifest::Pin(pin)).await.map_err(from_error)?,
         };
         Ok(in_parts(content, |chunk| fleet::GetPinResponse { chunk }))
     }
 
     async fn get_seal(&self, request: Request<fleet::GetSealRequest>) -> Answer<Self::GetSealStream> {
         let (entry, pin) = self.revision(request.metadata(), request.get_ref().revision.clone()).await?;
-        let content = self.engine.manifest(&entry, Manifest::Seal(pin)).await.map_err(from_problem)?;
+        let content = self.engine.manifest(&entry, Manifest::Seal(pin)).await.map_err(from_error)?;
         Ok(in_parts(content, |chunk| fleet::GetSealResponse { chunk }))
     }
 
@@ -139,11 +139,11 @@ impl Fleet for Service {
         let (entry, pin) = self.revision(&caller, part.as_ref().and_then(|first| first.revision.clone())).await?;
         let mut joiner = Joiner::default();
         while let Some(fleet::CommitSealRequest { chunk, .. }) = part {
-            joiner.push(&chunk).map_err(from_problem)?;
+            joiner.push(&chunk).map_err(from_error)?;
             part = parts.message().await?;
         }
-        let seal = self.engine.commit_seal(&entry, pin, &joiner.finish().map_err(from_problem)?).await;
-        Ok(Response::new(fleet::CommitSealResponse { seal: seal.map_err(from_problem)?.to_string() }))
+        let seal = self.engine.commit_seal(&entry, pin, &joiner.finish().map_err(from_error)?).await;
+        Ok(Response::new(fleet::CommitSealResponse { seal: seal.map_err(from_error)?.to_string() }))
     }
 
     async fn get_access(&self, request: Request<fleet::GetAccessRequest>) -> Answer<fleet::GetAccessResponse> {
@@ -155,28 +155,24 @@ impl Fleet for Service {
             tracing::warn!(model = %entry.shown().model.key, %node, "no credentials for a node that does not read the origin");
             return Ok(Response::new(fleet::GetAccessResponse { is_withheld: true, ..answer }));
         }
-        let pin = self.engine.pin_with_secret(&entry, pin).await.map_err(from_problem)?;
+        let pin = self.engine.pin_with_secret(&entry, pin).await.map_err(from_error)?;
         answer.secret_url = pin.as_ref().and_then(Pin::secret_url).map(ToString::to_string).unwrap_or_default();
         if self.authority.shares_credentials() {
-            answer.credentials.extend(self.engine.credentials(&entry).await.map_err(from_problem)?.expose().clone());
+            answer.credentials.extend(self.engine.credentials(&entry).await.map_err(from_error)?.expose().clone());
         }
         Ok(Response::new(answer))
     }
 
     async fn get_passport(&self, request: Request<fleet::GetPassportRequest>) -> Answer<fleet::GetPassportResponse> {
         let node = self.authority.identify(request.metadata()).await?;
-        let none =
-            || Err(Problem::invalid("this control plane runs without Kubernetes; drop the daemon's --in-cluster"));
-        node.and_then(|node| self.authority.passport(&node))
-            .unwrap_or_else(none)
-            .map(Response::new)
-            .map_err(from_problem)
+        let none = || Err(Error::invalid("this control plane runs without Kubernetes; drop the daemon's --in-cluster"));
+        node.and_then(|node| self.authority.passport(&node)).unwrap_or_else(none).map(Response::new).map_err(from_error)
     }
 
     async fn get_in_use(&self, request: Request<fleet::GetInUseRequest>) -> Answer<fleet::GetInUseResponse> {
         let node = self.authority.identify(request.metadata()).await?;
         let Some(node) = node else { return Ok(Response::new(Default::default())) };
-        let in_use = self.authority.read_in_use(&node).await.transpose().map_err(from_problem)?;
+        let in_use = self.authority.read_in_use(&node).await.transpose().map_err(from_error)?;
         Ok(Response::new(fleet::GetInUseResponse { is_complete: in_use.is_some(), in_use: in_use.map(Into::into) }))
     }
 
@@ -188,8 +184,8 @@ impl Fleet for Service {
 
     async fn retry_model(&self, request: Request<fleet::RetryModelRequest>) -> Answer<fleet::RetryModelResponse> {
         let node = self.authority.identify(request.metadata()).await?;
-        let key = ModelKey::parse(&request.get_ref().namespace, &request.get_ref().name).map_err(from_problem)?;
-        self.assigned(node, &key)?.resolve_again().await.map_err(from_problem)?;
+        let key = ModelKey::parse(&request.get_ref().namespace, &request.get_ref().name).map_err(from_error)?;
+        self.assigned(node, &key)?.resolve_again().await.map_err(from_error)?;
         Ok(Response::new(fleet::RetryModelResponse {}))
     }
 
@@ -201,6 +197,6 @@ impl Fleet for Service {
             let key = ModelKey { namespace: Name::namespace(&asked.namespace)?, name: spec.request()?.default_name() };
             self.authority.clone().request(self.engine.clone(), key.clone(), spec).await.map(|()| key.name.to_string())
         };
-        Ok(Response::new(fleet::RequestModelResponse { name: requesting.await.map_err(from_problem)? }))
+        Ok(Response::new(fleet::RequestModelResponse { name: requesting.await.map_err(from_error)? }))
     }
 }

@@ -1,10 +1,10 @@
 //! The calls that each daemon answers for its own node.
 
 use futures::{StreamExt, stream::BoxStream};
-use modelcache_manifest::{NodeName, Problem, quoted};
+use modelcache_manifest::{Error, NodeName, quoted};
 use modelcache_proto::{
     fleet::{self, errand::Task, finish_errand_request::Outcome},
-    status::from_problem,
+    status::from_error,
     v1,
 };
 use tonic::{Response, Status};
@@ -19,13 +19,13 @@ pub type Answers<T> = BoxStream<'static, Result<T, Status>>;
 type Nodes = [(NodeName, Node)];
 
 pub trait OfNode: Send + 'static {
-    fn new(node: NodeName, outcome: Result<Outcome, Problem>) -> Self;
+    fn new(node: NodeName, outcome: Result<Outcome, Error>) -> Self;
 }
 
 macro_rules! of_node {
     ($($variant:ident: $response:ident),*) => {$(
         impl OfNode for v1::$response {
-            fn new(node: NodeName, outcome: Result<Outcome, Problem>) -> Self {
+            fn new(node: NodeName, outcome: Result<Outcome, Error>) -> Self {
                 let node = node.into();
                 match outcome {
                     Ok(Outcome::$variant(response)) => Self { node, ..response },
@@ -56,16 +56,14 @@ impl Service {
         only: &str,
         task: impl Fn(usize, &Nodes) -> Task,
     ) -> Result<Response<Answers<T>>, Status> {
-        let nodes = self.engine.nodes(); let only = only.trim();
+        let nodes = self.engine.nodes();
+        let only = only.trim();
         let is_asked =
             |(name, node): &(NodeName, Node)| name.as_str() == only || (only.is_empty() && node.membership.is_live);
         let asked = (0..nodes.len()).filter(|index| is_asked(&nodes[*index]));
         let tasks: Vec<_> = asked.map(|index| (nodes[index].0.clone(), task(index, &nodes))).collect();
         if tasks.is_empty() && !only.is_empty() {
-            return Err(from_problem(Problem::invalid(format!(
-                "no group has a node {}; list the nodes",
-                quoted(only)
-            ))));
+            return Err(from_error(Error::invalid(format!("no group has a node {}; list the nodes", quoted(only)))));
         }
         let engine = self.engine.clone();
         let answers = futures::stream::iter(tasks).map(move |(node, task)| {

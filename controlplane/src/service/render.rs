@@ -41,7 +41,8 @@ pub fn spec(spec: Option<v1::ModelSpec>) -> Spec {
 pub fn model(shown: &Shown) -> v1::Model {
     let Spec { node_groups, include, exclude, sha256, secret, copies, service_account, writer, unpack, .. } =
         shown.model.spec.clone();
-    let source = shown.assignment.identity.source.clone(); let secret_ref = secret.map(|name| v1::SecretRef { name });
+    let source = shown.assignment.identity.source.clone();
+    let secret_ref = secret.map(|name| v1::SecretRef { name });
     v1::Model {
         namespace: shown.model.key.namespace.to_string(),
         name: shown.model.key.name.to_string(),

@@ -16,11 +16,14 @@ pub async fn send_changes(
     mut errands: mpsc::Receiver<fleet::Errand>,
     desires: &mpsc::Sender<Result<fleet::ConnectResponse, Status>>,
 ) -> Option<()> {
-    let mut assignments = engine.assignments_changed.subscribe(); let mut routes = engine.routes_changed.subscribe();
+    let mut assignments = engine.assignments_changed.subscribe();
+    let mut routes = engine.routes_changed.subscribe();
     assignments.mark_changed();
     routes.mark_changed();
-    let mut last_desired = None; let mut last_directions = None;
-    let mut has_just_assigned = false; let mut bookmark = Bookmark::default();
+    let mut last_desired = None;
+    let mut last_directions = None;
+    let mut has_just_assigned = false;
+    let mut bookmark = Bookmark::default();
     loop {
         // Else a stream of assignments would keep the routes back.
         let is_routes_turn = std::mem::take(&mut has_just_assigned) && routes.has_changed().unwrap_or(false);
@@ -64,7 +67,8 @@ pub async fn take_reports(
 ) -> Result<(), Status> {
     while let Some(mut report) = reports.message().await? {
         for pause in std::mem::take(&mut report.pauses) {
-            let origin = quoted(&pause.origin); let time = Duration::from_millis(pause.milliseconds);
+            let origin = quoted(&pause.origin);
+            let time = Duration::from_millis(pause.milliseconds);
             engine.origins.pause(pause.origin, time);
             tracing::warn!("pausing all nodes' requests to {origin} for {time:?}, as it asked of one (429)");
             engine.routes_changed.send_replace(());

@@ -9,7 +9,7 @@ use std::{
     time::SystemTime,
 };
 
-use modelcache_manifest::{Name, NodeName, Problem, Reason, Result};
+use modelcache_manifest::{Error, Name, NodeName, Reason, Result};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tempfile::NamedTempFile;
 
@@ -37,13 +37,13 @@ pub struct Folder {
     _lock: File,
 }
 
-fn failed(action: &str, path: &Path, error: io::Error) -> Problem {
+fn failed(action: &str, path: &Path, error: io::Error) -> Error {
     let (reason, remedy) = match error.kind() {
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded => (Reason::NoSpace, "free some space on that disk"),
         ErrorKind::InvalidData | ErrorKind::UnexpectedEof => (Reason::CacheUnusable, "restore that file, or remove it"),
         _ => (Reason::CacheUnusable, "make that folder writable, or choose another --state-dir"),
     };
-    Problem::new(reason, format!("cannot {action} {}: {error}; {remedy}", path.display()))
+    Error::new(reason, format!("cannot {action} {}: {error}; {remedy}", path.display()))
 }
 
 fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
@@ -88,7 +88,7 @@ fn create_folder(path: &Path) -> Result<()> {
 impl Folder {
     pub fn open(root: &Path) -> Result<Self> {
         let root = std::path::absolute(root).map_err(|error| failed("find", root, error))?;
-        let refuse = |why: &str| Problem::new(Reason::CacheUnusable, format!("{} {why}", root.display()));
+        let refuse = |why: &str| Error::new(Reason::CacheUnusable, format!("{} {why}", root.display()));
         create_folder(&root)?;
         let lock = File::open(&root).map_err(|error| failed("open", &root, error))?;
         lock.try_lock().map_err(|error| match error {
@@ -107,7 +107,7 @@ impl Folder {
         let clock = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64);
         let epoch = stored.as_ref().map_or(0, |header| header.epoch + 1).max(clock);
         match save(&root.join(HEADER), &Header { format: FORMAT, epoch }) {
-            Err(problem) if stored.is_some() => tracing::warn!("serving the stored assignments, but {problem}"),
+            Err(error) if stored.is_some() => tracing::warn!("serving the stored assignments, but {error}"),
             saved => saved?,
         }
         Ok(Self { root, epoch, _lock: lock })
@@ -167,7 +167,7 @@ impl Folder {
         let path = self.manifest(model, manifest);
         fs::read(&path).map_err(|error| match error.kind() {
             ErrorKind::NotFound => {
-                Problem::new(Reason::ManifestLost, format!("{} is missing; refresh the model", path.display()))
+                Error::new(Reason::ManifestLost, format!("{} is missing; refresh the model", path.display()))
             }
             _ => failed("read", &path, error),
         })

@@ -13,7 +13,7 @@ use futures::{
     FutureExt,
     future::{BoxFuture, Shared},
 };
-use modelcache_manifest::{ModelKey, Name, NodeName, NodeReport, PinId, Problem, Reason, Result};
+use modelcache_manifest::{Error, ModelKey, Name, NodeName, NodeReport, PinId, Reason, Result};
 use modelcache_origin::{Credentials, Origins};
 use modelcache_transport::Services;
 use tokio::sync::Mutex;
@@ -57,7 +57,8 @@ struct Standalone {
 /// Loads the state, and returns the services that act on it.
 pub fn start(settings: Settings, origins: Origins, shutdown: CancellationToken) -> Result<Services> {
     let folder = Arc::new(Folder::open(&settings.state_dir)?);
-    let models = folder.models()?; let nodes = folder.nodes()?;
+    let models = folder.models()?;
+    let nodes = folder.nodes()?;
     let shell = Arc::new(Standalone {
         settings,
         folder: folder.clone(),
@@ -109,7 +110,7 @@ impl Standalone {
     ) -> Result<T> {
         let folder = self.folder.clone();
         let outcome = tokio::task::spawn_blocking(move || work(&folder)).await;
-        outcome.map_err(|error| Problem::new(Reason::Internal, error.to_string()))?
+        outcome.map_err(|error| Error::new(Reason::Internal, error.to_string()))?
     }
 
     async fn forget_silent_nodes(self: Arc<Self>, engine: Arc<Engine>) {
@@ -129,7 +130,7 @@ impl Standalone {
         if nodes != *saved {
             match self.with_folder(move |folder| folder.save_nodes(&nodes).map(|()| nodes)).await {
                 Ok(nodes) => *saved = nodes,
-                Err(problem) => tracing::warn!("a restart would forget the latest nodes until they connect: {problem}"),
+                Err(error) => tracing::warn!("a restart would forget the latest nodes until they connect: {error}"),
             }
         }
     }
@@ -150,10 +151,10 @@ impl Standalone {
         let spec = spec_after(earlier.map(|model| &model.spec))?;
         if spec.secret.is_some() || spec.service_account.is_some() {
             let remedy = "here, give the control plane variables such as HF_TOKEN instead";
-            return Err(Problem::invalid(format!("secretRef and serviceAccountName need Kubernetes; {remedy}")));
+            return Err(Error::invalid(format!("secretRef and serviceAccountName need Kubernetes; {remedy}")));
         }
         if spec.writer.is_some() {
-            return Err(Problem::invalid("a writer needs Kubernetes; here, put its output where a source can name it"));
+            return Err(Error::invalid("a writer needs Kubernetes; here, put its output where a source can name it"));
         }
         let model = match earlier {
             Some(earlier) if earlier.spec == spec && !refresh => return Ok((earlier.clone(), false)),
@@ -179,21 +180,22 @@ impl Standalone {
                 Spec { node_groups: [&earlier.node_groups[..], &asked.node_groups].concat(), ..asked.clone() }
                     .canonical()
             }
-            Some(_) => Err(Problem::invalid(format!("the name {key} is taken by another source; unassign that model"))),
+            Some(_) => Err(Error::invalid(format!("the name {key} is taken by another source; unassign that model"))),
         };
         let (model, is_new) = self.change(engine, key, false, widened).await?;
-        let problem = engine.settled(&model, REQUEST_WAIT).await.and_then(|shown| shown.assignment.problem.clone());
-        if is_new && problem.is_some() {
+        let error = engine.settled(&model, REQUEST_WAIT).await.and_then(|shown| shown.assignment.error.clone());
+        if is_new && error.is_some() {
             self.unassign(engine, key).await?;
         }
-        problem.map_or(Ok(()), Err)
+        error.map_or(Ok(()), Err)
     }
 }
 
 #[async_trait::async_trait]
 impl Storage for Standalone {
     async fn save_status(&self, model: &Model, _: &Status, status: &Status) -> Result<()> {
-        let model = model.clone(); let status = status.clone();
+        let model = model.clone();
+        let status = status.clone();
         self.with_folder(move |folder| folder.save_status(&model, &status)).await
     }
 
@@ -208,7 +210,8 @@ impl Storage for Standalone {
     }
 
     async fn remove_manifests(&self, model: &Model, pin: PinId) -> Result<()> {
-        let model = model.clone(); let both = [Manifest::Seal(pin), Manifest::Pin(pin)];
+        let model = model.clone();
+        let both = [Manifest::Seal(pin), Manifest::Pin(pin)];
         self.with_folder(move |folder| both.into_iter().try_for_each(|it| folder.remove_manifest(&model, it))).await
     }
 
@@ -256,7 +259,8 @@ impl Authority for Standalone {
 
     /// Callers who ask for the same thing share one attempt, which goes on if they leave.
     async fn request(self: Arc<Self>, engine: Arc<Engine>, key: ModelKey, spec: Spec) -> Result<()> {
-        let id = (key, spec.node_groups.clone()); let shell = self.clone();
+        let id = (key, spec.node_groups.clone());
+        let shell = self.clone();
         let start = |id: &(ModelKey, _)| {
             let id = id.clone();
             let attempt = tokio::spawn(async move {
@@ -264,7 +268,7 @@ impl Authority for Standalone {
                 shell.requests.lock().await.remove(&id);
                 outcome
             });
-            attempt.map(|it| it.map_err(|error| Problem::new(Reason::Internal, error.to_string()))?).boxed().shared()
+            attempt.map(|it| it.map_err(|error| Error::new(Reason::Internal, error.to_string()))?).boxed().shared()
         };
         let pending = self.requests.lock().await.entry(id).or_insert_with_key(start).clone();
         pending.await

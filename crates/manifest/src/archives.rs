@@ -41,7 +41,12 @@ pub struct Archive {
 
 impl Archive {
     pub fn new(path: RelPath) -> Self {
-        Self { path, root: None, folder: None, file: None }
+        Self {
+            path,
+            root: None,
+            folder: None,
+            file: None,
+        }
     }
 }
 
@@ -61,9 +66,15 @@ impl Archives {
     /// What they add to the name of a revision. Part of the stored format.
     pub(crate) fn id_fields(&self) -> Vec<String> {
         let lists = [self.selection.include(), self.selection.exclude()];
-        let mut fields: Vec<_> = lists.iter().map(|patterns| Digest::of_fields(patterns).to_string()).collect();
+        let mut fields: Vec<_> = lists
+            .iter()
+            .map(|patterns| Digest::of_fields(patterns).to_string())
+            .collect();
         if self.is_revised {
-            let places = self.layers.iter().flat_map(|layer| [&layer.root, &layer.folder, &layer.file]);
+            let places = self
+                .layers
+                .iter()
+                .flat_map(|layer| [&layer.root, &layer.folder, &layer.file]);
             let places = places.map(|place| place.as_ref().map_or("", RelPath::as_str));
             fields.push(Digest::of_fields(places).to_string());
         }
@@ -74,6 +85,8 @@ impl Archives {
 /// Whether KServe would unpack a file of this name.
 pub fn is_archive_name(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
-    let endings = [".tar", ".tar.gz", ".tgz", ".taz", ".tz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".zip"];
+    let endings = [
+        ".tar", ".tar.gz", ".tgz", ".taz", ".tz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".zip",
+    ];
     endings.iter().any(|ending| name.ends_with(ending))
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, Identity, ModelKey, Name, Pin, PinId, Problem, Request, Verification};
+use crate::{Error, Identity, ModelKey, Name, Pin, PinId, Request, SealId, Verification};
 
 /// The link in a model's folder to the revision that new readers get.
 pub const CURRENT: &str = "current";
@@ -38,12 +38,13 @@ pub struct Assignment {
     /// Tells the namespace from an earlier one of the same name. Empty where nothing does.
     pub tenant: String,
     /// Why the spec is not resolved.
-    pub problem: Option<Problem>,
+    #[serde(rename = "problem")]
+    pub error: Option<Error>,
     /// Changes with the spec or its credentials, which makes a failed fetch worth trying again at once.
     pub retry_token: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub writing: Option<Writing>,
-    /// The model's revisions are not known, and `problem` says why. `history` has their names, as far as those are.
+    /// The model's revisions are not known, and `error` says why. `history` has their names, as far as those are.
     #[serde(skip)]
     pub is_frozen: bool,
 }
@@ -90,7 +91,10 @@ impl Desired {
     pub fn update(&mut self, changes: Self, previous: &Self) {
         self.epoch = changes.epoch;
         for model in changes.models {
-            let before = previous.place_of(&model.key).ok().map(|place| &previous.models[place]);
+            let before = previous
+                .place_of(&model.key)
+                .ok()
+                .map(|place| &previous.models[place]);
             let model = model.after(before);
             match self.place_of(&model.key) {
                 Ok(place) => self.models[place] = model,
@@ -110,10 +114,19 @@ impl Assignment {
         if !std::mem::take(&mut self.is_frozen) {
             return self;
         }
-        let Some(previous) = previous.filter(|previous| self.is_same_model_as(previous)) else { return self };
-        let still_needed = previous.all_revisions().filter_map(|it| Some((it.pin, *previous.needs.get(&it.pin)?)));
+        let Some(previous) = previous.filter(|previous| self.is_same_model_as(previous)) else {
+            return self;
+        };
+        let still_needed = previous
+            .all_revisions()
+            .filter_map(|it| Some((it.pin, *previous.needs.get(&it.pin)?)));
         self.needs.extend(still_needed);
-        let history: BTreeSet<_> = self.history.iter().chain(&previous.history).cloned().collect();
+        let history: BTreeSet<_> = self
+            .history
+            .iter()
+            .chain(&previous.history)
+            .cloned()
+            .collect();
         Self {
             revisions: previous.revisions.clone(),
             earlier: previous.earlier.clone(),
@@ -126,7 +139,10 @@ impl Assignment {
 
     /// A name may have gone to another model, or another tenant, while the node was disconnected.
     fn is_same_model_as(&self, previous: &Self) -> bool {
-        let shares_a_revision = previous.revisions.iter().any(|it| self.history.contains(&it.pin.revision()));
+        let shares_a_revision = previous
+            .revisions
+            .iter()
+            .any(|it| self.history.contains(&it.pin.revision()));
         self.tenant == previous.tenant && (shares_a_revision || self.identity == previous.identity)
     }
 
@@ -143,7 +159,7 @@ impl Assignment {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Revision {
     pub pin: PinId,
-    pub seal: Option<Digest>,
+    pub seal: Option<SealId>,
     pub identity: Identity,
     pub commit: Option<String>,
     pub bytes: u64,
@@ -158,14 +174,32 @@ impl Revision {
     /// What resolves to this very revision, as far as that can be said without a URL's secrets.
     pub fn request(&self) -> crate::Result<Request> {
         let source: crate::Source = self.identity.source.parse()?;
-        let source = self.commit.as_ref().and_then(|commit| source.at_commit(commit)).unwrap_or(source);
-        let Identity { selection, sha256, unpack, .. } = self.identity.clone();
-        Ok(Request { source, selection, sha256, unpack, has_empty_pattern: false, written_as: None })
+        let source = self
+            .commit
+            .as_ref()
+            .and_then(|commit| source.at_commit(commit))
+            .unwrap_or(source);
+        let Identity {
+            selection,
+            sha256,
+            unpack,
+            ..
+        } = self.identity.clone();
+        Ok(Request {
+            source,
+            selection,
+            sha256,
+            unpack,
+            has_empty_pattern: false,
+            written_as: None,
+        })
     }
 
     /// Release 0.1.0 left out or misread the layers of some packers. Only resolving the source again can tell.
     pub fn may_be_misread(&self) -> bool {
-        self.identity.source.starts_with("oci://") && self.commit.is_some() && self.checksums.is_empty()
+        self.identity.source.starts_with("oci://")
+            && self.commit.is_some()
+            && self.checksums.is_empty()
     }
 
     pub fn new(request: &Request, pin: &Pin) -> Self {
@@ -197,7 +231,7 @@ mod tests {
             needs: BTreeMap::new(),
             namespaces: BTreeSet::new(),
             tenant: "tenant".into(),
-            problem: None,
+            error: None,
             retry_token: String::new(),
             writing: None,
             is_frozen: true,
@@ -206,7 +240,7 @@ mod tests {
 
     #[test]
     fn a_frozen_assignment_keeps_the_revisions_of_the_same_model_and_takes_the_new_access() {
-        let pin = PinId(Digest::of("v1"));
+        let pin = PinId(crate::Digest::of("v1"));
         let mut previous = assignment("o/m");
         let identity = previous.identity.clone();
         let verification = Verification::Verified;
@@ -224,13 +258,25 @@ mod tests {
         previous.namespaces.insert("revoked".parse().unwrap());
 
         let kept = assignment("o/m").after(Some(&previous));
-        assert_eq!((&kept.revisions, &kept.needs), (&previous.revisions, &previous.needs));
+        assert_eq!(
+            (&kept.revisions, &kept.needs),
+            (&previous.revisions, &previous.needs)
+        );
         assert!(kept.namespaces.is_empty());
 
         let keeps = |next: Assignment| !next.after(Some(&previous)).revisions.is_empty();
-        assert!(keeps(Assignment { history: vec![pin.revision()], ..assignment("o/edited") }));
+        assert!(keeps(Assignment {
+            history: vec![pin.revision()],
+            ..assignment("o/edited")
+        }));
         assert!(!keeps(assignment("o/other")));
-        assert!(!keeps(Assignment { tenant: "next".into(), ..assignment("o/m") }));
-        assert!(!keeps(Assignment { is_frozen: false, ..assignment("o/m") }));
+        assert!(!keeps(Assignment {
+            tenant: "next".into(),
+            ..assignment("o/m")
+        }));
+        assert!(!keeps(Assignment {
+            is_frozen: false,
+            ..assignment("o/m")
+        }));
     }
 }

@@ -6,7 +6,7 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use crate::{Problem, RelPath, Result, source::decode};
+use crate::{Error, RelPath, Result, source::decode};
 
 const AZURE_SUFFIX: &str = ".blob.core.windows.net";
 const RESERVED: &AsciiSet = &CONTROLS.add(b'%').add(b' ').add(b'?').add(b'#').add(b'\\');
@@ -40,20 +40,34 @@ impl BucketSource {
         let (name, key) = location.split_once('/').unwrap_or((location, ""));
         let is_name = name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '$')
             && name.len() <= 255
-            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.$".contains(&byte));
+            && name
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"-_.$".contains(&byte));
         if !is_name {
             // The text is not repeated: it may hold a key.
             let remedy = "write it like s3://bucket/folder, and give keys and endpoints as variables or in a Secret";
-            return Err(Problem::invalid(format!("the bucket's name is malformed; {remedy}")));
+            return Err(Error::invalid(format!(
+                "the bucket's name is malformed; {remedy}"
+            )));
         }
         let key = key.trim_end_matches(|c: char| c == '/' || c.is_whitespace());
-        let bucket = Bucket { cloud, name: name.into(), account: account.map(String::from) };
-        Ok(Self { bucket, key: (!key.is_empty()).then(|| key.parse()).transpose()? })
+        let bucket = Bucket {
+            cloud,
+            name: name.into(),
+            account: account.map(String::from),
+        };
+        Ok(Self {
+            bucket,
+            key: (!key.is_empty()).then(|| key.parse()).transpose()?,
+        })
     }
 
     /// `None` for any other URL, and for one with a signature, which is a plain link to one file.
     pub(crate) fn from_azure_url(url: &Url) -> Option<Result<Self>> {
-        let account = url.host_str()?.strip_suffix(AZURE_SUFFIX).filter(|it| !it.is_empty() && !it.contains('.'))?;
+        let account = url
+            .host_str()?
+            .strip_suffix(AZURE_SUFFIX)
+            .filter(|it| !it.is_empty() && !it.contains('.'))?;
         let is_plain = url.scheme() == "https" && url.query().is_none() && url.port().is_none();
         is_plain.then(|| Self::new(Cloud::Azure, Some(account), &decode(&url.path()[1..])?))
     }
@@ -69,7 +83,11 @@ impl fmt::Display for BucketSource {
         let location = location.trim_end_matches('/');
         match (self.bucket.cloud, &self.bucket.account) {
             (_, Some(account)) => {
-                write!(f, "https://{account}{AZURE_SUFFIX}/{}", utf8_percent_encode(location, RESERVED))
+                write!(
+                    f,
+                    "https://{account}{AZURE_SUFFIX}/{}",
+                    utf8_percent_encode(location, RESERVED)
+                )
             }
             (Cloud::S3, _) => write!(f, "s3://{location}"),
             (Cloud::Gcs, _) => write!(f, "gs://{location}"),

@@ -34,16 +34,18 @@ pub struct Checksum {
 impl Algorithm {
     /// Reads the spellings of S3, GCS, Artifactory, and RFCs 3230 and 9530.
     pub fn named(name: &str) -> Option<Self> {
-        Some(match name.trim().to_ascii_lowercase().replace('-', "").as_str() {
-            "sha256" => Self::Sha256,
-            "crc64nvme" => Self::Crc64Nvme,
-            "crc32c" => Self::Crc32c,
-            "crc32" => Self::Crc32,
-            "sha512" => Self::Sha512,
-            "sha1" | "sha" => Self::Sha1,
-            "md5" => Self::Md5,
-            _ => return None,
-        })
+        Some(
+            match name.trim().to_ascii_lowercase().replace('-', "").as_str() {
+                "sha256" => Self::Sha256,
+                "crc64nvme" => Self::Crc64Nvme,
+                "crc32c" => Self::Crc32c,
+                "crc32" => Self::Crc32,
+                "sha512" => Self::Sha512,
+                "sha1" | "sha" => Self::Sha1,
+                "md5" => Self::Md5,
+                _ => return None,
+            },
+        )
     }
 
     pub fn output_bytes(self) -> usize {
@@ -75,7 +77,11 @@ impl fmt::Display for Algorithm {
 impl Checksum {
     /// `None` if the value has another length than the algorithm gives.
     pub fn new(algorithm: Algorithm, value: &[u8]) -> Option<Self> {
-        let checksum = Self { algorithm, value: hex::encode(value), part_bytes: None };
+        let checksum = Self {
+            algorithm,
+            value: hex::encode(value),
+            part_bytes: None,
+        };
         (value.len() == algorithm.output_bytes()).then_some(checksum)
     }
 
@@ -87,6 +93,14 @@ impl Checksum {
 
     /// As status shows it.
     pub fn kind(&self) -> String {
-        format!("{}{}", self.algorithm, if self.part_bytes.is_some() { " of parts" } else { "" })
+        format!(
+            "{}{}",
+            self.algorithm,
+            if self.part_bytes.is_some() {
+                " of parts"
+            } else {
+                ""
+            }
+        )
     }
 }

@@ -3,9 +3,9 @@ use std::{fmt, str::FromStr};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
-use crate::{Problem, Result, problem::quoted};
+use crate::{Error, Result, error::quoted};
 
-/// A SHA-256 digest.
+/// A SHA-256 digest, such as that of a file's content.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Digest(pub [u8; 32]);
@@ -33,14 +33,19 @@ impl Digest {
 }
 
 impl FromStr for Digest {
-    type Err = Problem;
+    type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim();
         let mut bytes = [0; 32];
-        hex::decode_to_slice(text.strip_prefix("sha256:").unwrap_or(text), &mut bytes).map_err(|_| {
-            Problem::invalid(format!("{} is not a SHA-256 digest; give the 64 hex digits from sha256sum", quoted(text)))
-        })?;
+        hex::decode_to_slice(text.strip_prefix("sha256:").unwrap_or(text), &mut bytes).map_err(
+            |_| {
+                Error::invalid(format!(
+                    "{} is not a SHA-256 digest; give the 64 hex digits from sha256sum",
+                    quoted(text)
+                ))
+            },
+        )?;
         Ok(Self(bytes))
     }
 }
@@ -54,5 +59,51 @@ impl fmt::Display for Digest {
 impl fmt::Debug for Digest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
+    }
+}
+
+/// Defines a name that is computed as a digest. It has a type of its own, so it cannot pass for a content digest.
+macro_rules! digest_name {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[serde(transparent)]
+        pub struct $name(pub Digest);
+
+        impl FromStr for $name {
+            type Err = Error;
+
+            fn from_str(text: &str) -> Result<Self> {
+                text.parse().map(Self)
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+    };
+}
+
+digest_name! {
+    /// Names a pin, and with it a revision. See [`crate::Pin::id`].
+    PinId
+}
+
+digest_name! {
+    /// Names a seal. See [`crate::Seal::id`].
+    SealId
+}
+
+digest_name! {
+    /// Names a file before it is downloaded: its origin, and what the origin says of it. See [`crate::Pin::fetch_key`].
+    FetchKey
+}
+
+impl PinId {
+    /// The short public name of the revision.
+    pub fn revision(&self) -> String {
+        self.0.prefix(12)
     }
 }

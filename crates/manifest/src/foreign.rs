@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Digest, Problem, Result, source::is_fingerprint};
+use crate::{Digest, Error, Result, source::is_fingerprint};
 
 /// Any `scheme://…`, exactly as written. `Display` hides its user and query, as it does for a URL.
 #[derive(Clone, PartialEq, Eq)]
@@ -12,13 +12,19 @@ impl ForeignSource {
     pub(crate) fn new(text: &str) -> Result<Self> {
         let is_scheme = |scheme: &str| {
             scheme.starts_with(|c: char| c.is_ascii_alphabetic())
-                && scheme.chars().all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c))
+                && scheme
+                    .chars()
+                    .all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c))
         };
         match text.split_once("://") {
-            Some((scheme, rest)) if is_scheme(scheme) && !rest.is_empty() && !rest.contains(char::is_control) => {
+            Some((scheme, rest))
+                if is_scheme(scheme) && !rest.is_empty() && !rest.contains(char::is_control) =>
+            {
                 Ok(Self(text.into()))
             }
-            _ => Err(Problem::invalid("a writer's source is a URI; write it like scheme://place")),
+            _ => Err(Error::invalid(
+                "a writer's source is a URI; write it like scheme://place",
+            )),
         }
     }
 
@@ -35,7 +41,11 @@ impl fmt::Display for ForeignSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (scheme, rest) = self.without_query().split_once("://").unwrap_or_default();
         let authority = rest.split('/').next().unwrap_or_default();
-        write!(f, "{scheme}://{}", &rest[authority.rfind('@').map_or(0, |at| at + 1)..])?;
+        write!(
+            f,
+            "{scheme}://{}",
+            &rest[authority.rfind('@').map_or(0, |at| at + 1)..]
+        )?;
         match self.0.split_once('?') {
             Some((_, query)) if is_fingerprint(query) => write!(f, "?{query}"),
             Some((_, query)) => write!(f, "?hidden-{}", Digest::of(query).prefix(16)),
@@ -53,8 +63,18 @@ mod tests {
         let written = "vault://me:SECRET@host/a b@v1?sig=SECRET";
         let source = Source::of_any_scheme(written).unwrap();
         assert_eq!(source.expose(), written);
-        assert!(source.to_string().starts_with("vault://host/a b@v1?hidden-"), "{source}");
-        assert_eq!(Source::of_any_scheme(&source.to_string()).unwrap().to_string(), source.to_string());
+        assert!(
+            source
+                .to_string()
+                .starts_with("vault://host/a b@v1?hidden-"),
+            "{source}"
+        );
+        assert_eq!(
+            Source::of_any_scheme(&source.to_string())
+                .unwrap()
+                .to_string(),
+            source.to_string()
+        );
         for text in ["", "--flag", "-x://y", "vault://", "vault://a\nb"] {
             assert!(Source::of_any_scheme(text).is_err(), "{text:?}");
         }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Digest, Problem, Result};
+use crate::{Digest, Error, Result};
 
 const DOCKER_HUB: &str = "docker.io";
 
@@ -25,28 +25,48 @@ impl ImageSource {
     pub(crate) fn new(text: &str) -> Result<Self> {
         // The text is not repeated: it may hold a password.
         let malformed = |part: &str| {
-            Problem::invalid(format!("the image's {part} is malformed; write it like oci://ghcr.io/owner/model:tag"))
+            Error::invalid(format!(
+                "the image's {part} is malformed; write it like oci://ghcr.io/owner/model:tag"
+            ))
         };
         let text = text.trim_end_matches('/');
-        let (name, digest) = text.split_once('@').map_or((text, None), |(name, digest)| (name, Some(digest)));
-        let (name, tag) = name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, "latest"));
-        let has_registry = |(host, _): &(&str, &str)| host.contains(['.', ':']) || *host == "localhost";
-        let (registry, repository) = name.split_once('/').filter(has_registry).unwrap_or((DOCKER_HUB, name));
+        let (name, digest) = text
+            .split_once('@')
+            .map_or((text, None), |(name, digest)| (name, Some(digest)));
+        let (name, tag) = name
+            .rsplit_once(':')
+            .filter(|(_, tag)| !tag.contains('/'))
+            .unwrap_or((name, "latest"));
+        let has_registry =
+            |(host, _): &(&str, &str)| host.contains(['.', ':']) || *host == "localhost";
+        let (registry, repository) = name
+            .split_once('/')
+            .filter(has_registry)
+            .unwrap_or((DOCKER_HUB, name));
 
         let is_made_of = |text: &str, more: &[u8]| {
-            !text.is_empty() && text.bytes().all(|it| it.is_ascii_alphanumeric() || more.contains(&it))
+            !text.is_empty()
+                && text
+                    .bytes()
+                    .all(|it| it.is_ascii_alphanumeric() || more.contains(&it))
         };
-        if !is_made_of(registry, b".-:[]") || url::Url::parse(&format!("https://{registry}")).is_err() {
+        if !is_made_of(registry, b".-:[]")
+            || url::Url::parse(&format!("https://{registry}")).is_err()
+        {
             return Err(malformed("registry"));
         }
-        let is_part =
-            |part: &str| is_made_of(part, b"._-") && !part.starts_with('.') && part == part.to_ascii_lowercase();
+        let is_part = |part: &str| {
+            is_made_of(part, b"._-") && !part.starts_with('.') && part == part.to_ascii_lowercase()
+        };
         if !repository.split('/').all(is_part) {
             return Err(malformed("name, which must be in lower case,"));
         }
         let reference = match digest {
             Some(digest) => Reference::Digest(
-                digest.strip_prefix("sha256:").and_then(|it| it.parse().ok()).ok_or_else(|| malformed("digest"))?,
+                digest
+                    .strip_prefix("sha256:")
+                    .and_then(|it| it.parse().ok())
+                    .ok_or_else(|| malformed("digest"))?,
             ),
             None if is_made_of(tag, b"._-") && !tag.starts_with('.') => Reference::Tag(tag.into()),
             None => return Err(malformed("tag")),
@@ -80,7 +100,15 @@ impl fmt::Display for Reference {
 
 impl fmt::Display for ImageSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let separator = if matches!(self.reference, Reference::Tag(_)) { ':' } else { '@' };
-        write!(f, "oci://{}/{}{separator}{}", self.registry, self.repository, self.reference)
+        let separator = if matches!(self.reference, Reference::Tag(_)) {
+            ':'
+        } else {
+            '@'
+        };
+        write!(
+            f,
+            "oci://{}/{}{separator}{}",
+            self.registry, self.repository, self.reference
+        )
     }
 }

@@ -7,6 +7,7 @@ mod assignment;
 mod bucket;
 mod checksum;
 mod digest;
+mod error;
 mod foreign;
 mod hub;
 mod image;
@@ -16,7 +17,6 @@ mod name;
 pub mod notice;
 mod path;
 mod pin;
-mod problem;
 mod report;
 mod request;
 mod route;
@@ -30,18 +30,20 @@ mod warning;
 pub mod weights;
 
 pub use archives::{Archive, Archives, is_archive_name};
-pub use assignment::{Assignment, CURRENT, Desired, InUse, Mounts, Need, Revision, Staging, WRITER_FOLDER, Writing};
+pub use assignment::{
+    Assignment, CURRENT, Desired, InUse, Mounts, Need, Revision, Staging, WRITER_FOLDER, Writing,
+};
 pub use bucket::{Bucket, BucketSource, Cloud};
 pub use checksum::{Algorithm, Checksum};
-pub use digest::Digest;
+pub use digest::{Digest, FetchKey, PinId, SealId};
+pub use error::{Error, Reason, Result, causes, find_cause, quoted};
 pub use foreign::ForeignSource;
 pub use hub::{HubSource, is_commit};
 pub use image::{ImageSource, Reference};
 pub use name::{ModelKey, Name, NodeName};
 pub use path::RelPath;
-pub use pin::{Check, MAX_FILES, Origin, Pin, PinId, PinnedFile, Verification};
-pub use problem::{Problem, Reason, Result, causes, quoted};
-pub use report::{Capacity, CopyReport, CopyState, FetchReport, NodeReport, Traffic};
+pub use pin::{Check, MAX_FILES, Origin, Pin, PinnedFile, Verification};
+pub use report::{Capacity, FetchReport, NodeReport, ReplicaReport, ReplicaState, Traffic};
 pub use request::{Identity, Match, Request};
 pub use route::{MAX_SHARES, Peer, Route, Supply};
 pub use seal::{Seal, SealedFile};
@@ -55,7 +57,7 @@ pub use warning::{Warning, WarningReason, some_quoted};
 macro_rules! text_type {
     ($type:ty) => {
         impl TryFrom<String> for $type {
-            type Error = $crate::Problem;
+            type Error = $crate::Error;
             fn try_from(text: String) -> $crate::Result<Self> {
                 text.parse()
             }
@@ -73,5 +75,9 @@ pub(crate) use text_type;
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};
-    Config { rng_seed: RngSeed::Fixed(7070), failure_persistence: None, ..Config::default() }
+    Config {
+        rng_seed: RngSeed::Fixed(7070),
+        failure_persistence: None,
+        ..Config::default()
+    }
 }

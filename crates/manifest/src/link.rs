@@ -8,11 +8,13 @@ pub const FIRST_PREFIX: &str = "first-";
 const MAX_FILE_NAME_BYTES: usize = 255;
 
 fn is_hex(text: &str) -> bool {
-    text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    text.bytes()
+        .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
 pub fn is_first(name: &str) -> bool {
-    name.strip_prefix(FIRST_PREFIX).is_some_and(|id| id.len() == 8 && is_hex(id))
+    name.strip_prefix(FIRST_PREFIX)
+        .is_some_and(|id| id.len() == 8 && is_hex(id))
 }
 
 /// Whether a pod can ask for a revision by this name: `current`, a first link, a revision, or a commit or its start.
@@ -23,7 +25,9 @@ pub fn is_mountable(name: &str) -> bool {
 /// Whether it is one plain file name. Release 0.1.0 made links of any such name, and pods may still mount those.
 pub fn is_safe(name: &str) -> bool {
     (1..=MAX_FILE_NAME_BYTES).contains(&name.len())
-        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+        && name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
 }
 
 #[cfg(test)]
@@ -35,10 +39,25 @@ mod tests {
         for name in ["current", "first-0123abcd", "0123456789ab", &"a".repeat(64)] {
             assert!(is_mountable(name) && is_safe(name), "{name}");
         }
-        for name in ["first-", "first-x", "first-0123abcde", "0123456789a", "0123456789AB", &"a".repeat(65)] {
+        for name in [
+            "first-",
+            "first-x",
+            "first-0123abcde",
+            "0123456789a",
+            "0123456789AB",
+            &"a".repeat(65),
+        ] {
             assert!(!is_mountable(name) && is_safe(name), "{name}");
         }
-        for name in ["", "..", "a/b", "first-x_y", "first-0123abcé", "progress.txt", &"a".repeat(256)] {
+        for name in [
+            "",
+            "..",
+            "a/b",
+            "first-x_y",
+            "first-0123abcé",
+            "progress.txt",
+            &"a".repeat(256),
+        ] {
             assert!(!is_mountable(name) && !is_safe(name), "{name}");
         }
     }

@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Problem, Result, problem::quoted};
+use crate::{Error, Result, error::quoted};
 
 /// A DNS label.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -34,18 +34,20 @@ fn has_label_form(text: &str) -> bool {
     !text.is_empty()
         && !text.starts_with('-')
         && !text.ends_with('-')
-        && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+        && text
+            .bytes()
+            .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
 }
 
 impl FromStr for Name {
-    type Err = Problem;
+    type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim();
         if text.len() <= 63 && has_label_form(text) {
             return Ok(Self(text.into()));
         }
-        Err(Problem::invalid(format!(
+        Err(Error::invalid(format!(
             "{} is not a valid name; use 1 to 63 lower-case letters, digits and inner hyphens",
             quoted(text)
         )))
@@ -53,14 +55,14 @@ impl FromStr for Name {
 }
 
 impl FromStr for NodeName {
-    type Err = Problem;
+    type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim();
         if text.len() <= 253 && text.split('.').all(has_label_form) {
             return Ok(Self(text.into()));
         }
-        Err(Problem::invalid(format!(
+        Err(Error::invalid(format!(
             "{} is not a valid node name; use 1 to 253 lower-case letters, digits, and inner hyphens or dots",
             quoted(text)
         )))
@@ -70,10 +72,17 @@ impl FromStr for NodeName {
 impl Name {
     /// A name that reads like `text`, cut to fit, and told apart from similar ones by `suffix`, which must be a label.
     pub fn slug(text: &str, suffix: &str) -> Self {
-        let words: Vec<_> = text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
+        let words: Vec<_> = text
+            .split(|c: char| !c.is_ascii_alphanumeric())
+            .filter(|word| !word.is_empty())
+            .collect();
         let mut stem = words.join("-").to_ascii_lowercase();
         stem.truncate(62 - suffix.len());
-        Self(format!("{}-{suffix}", stem.trim_end_matches('-')).trim_start_matches('-').into())
+        Self(
+            format!("{}-{suffix}", stem.trim_end_matches('-'))
+                .trim_start_matches('-')
+                .into(),
+        )
     }
 
     /// An empty namespace means `default`.
@@ -81,18 +90,26 @@ impl Name {
         match text.trim() {
             "" => Ok(Self("default".into())),
             CLUSTER => Ok(Self(CLUSTER.into())),
-            text => text.parse().map_err(|problem: Problem| problem.about("namespace")),
+            text => text
+                .parse()
+                .map_err(|error: Error| error.about("namespace")),
         }
     }
 }
 
 impl ModelKey {
     pub fn parse(namespace: &str, name: &str) -> Result<Self> {
-        Ok(Self { namespace: Name::namespace(namespace)?, name: name.parse()? })
+        Ok(Self {
+            namespace: Name::namespace(namespace)?,
+            name: name.parse()?,
+        })
     }
 
     pub fn of_cluster(name: Name) -> Self {
-        Self { namespace: Name(CLUSTER.into()), name }
+        Self {
+            namespace: Name(CLUSTER.into()),
+            name,
+        }
     }
 
     pub fn is_of_cluster(&self) -> bool {

@@ -2,7 +2,7 @@ use std::{collections::HashSet, fmt, path::Path, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Problem, Reason, Result, problem::quoted};
+use crate::{Error, Reason, Result, error::quoted};
 
 const MAX_PATH_BYTES: usize = 1024;
 const MAX_NAME_BYTES: usize = 255;
@@ -27,14 +27,26 @@ impl RelPath {
 
     /// Refuses paths that cannot share a folder: one listed twice, or one that is both a file and a folder.
     pub fn check_apart<'a>(paths: impl Iterator<Item = &'a RelPath> + Clone) -> Result<()> {
-        let clash = |what: String| Problem::new(Reason::UnsafePath, format!("{what}; exclude it, or mend the source"));
+        let clash = |what: String| {
+            Error::new(
+                Reason::UnsafePath,
+                format!("{what}; exclude it, or mend the source"),
+            )
+        };
         let mut files = HashSet::new();
         if let Some(twice) = paths.clone().find(|path| !files.insert(path.as_str())) {
-            return Err(clash(format!("the origin lists {} twice", quoted(&twice.0))));
+            return Err(clash(format!(
+                "the origin lists {} twice",
+                quoted(&twice.0)
+            )));
         }
         for path in paths {
             if let Some(folder) = path.folders().find(|folder| files.contains(folder)) {
-                return Err(clash(format!("{} is both a file and the folder of {}", quoted(folder), quoted(&path.0))));
+                return Err(clash(format!(
+                    "{} is both a file and the folder of {}",
+                    quoted(folder),
+                    quoted(&path.0)
+                )));
             }
         }
         Ok(())
@@ -52,7 +64,9 @@ fn flaw(text: &str) -> Option<String> {
     } else if text.chars().any(char::is_control) {
         "it contains a control character".into()
     } else if text.len() > MAX_PATH_BYTES || any_part(|part| part.len() > MAX_NAME_BYTES) {
-        format!("it is longer than {MAX_PATH_BYTES} bytes, or has a part longer than {MAX_NAME_BYTES}")
+        format!(
+            "it is longer than {MAX_PATH_BYTES} bytes, or has a part longer than {MAX_NAME_BYTES}"
+        )
     } else if text.split('/').count() > MAX_DEPTH {
         format!("it is more than {MAX_DEPTH} levels deep")
     } else {
@@ -61,14 +75,17 @@ fn flaw(text: &str) -> Option<String> {
 }
 
 impl FromStr for RelPath {
-    type Err = Problem;
+    type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
         match flaw(text) {
             None => Ok(Self(text.into())),
-            Some(flaw) => Err(Problem::new(
+            Some(flaw) => Err(Error::new(
                 Reason::UnsafePath,
-                format!("the file name {} is not safe: {flaw}; exclude it, or mend the source", quoted(text)),
+                format!(
+                    "the file name {} is not safe: {flaw}; exclude it, or mend the source",
+                    quoted(text)
+                ),
             )),
         }
     }

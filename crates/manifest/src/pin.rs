@@ -1,12 +1,13 @@
 //! The pin: what the origin said when a source was resolved. Its hash names the revision before a byte moves.
 
-use std::{collections::BTreeMap, fmt, str::FromStr};
+use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 use url::Url;
 
 use crate::{
-    Archives, Bucket, Checksum, Digest, Name, Problem, Reason, RelPath, Result, Seal, Selection, redact, signed_url,
+    Archives, Bucket, Checksum, Digest, Error, FetchKey, Name, PinId, Reason, RelPath, Result,
+    Seal, Selection, redact, signed_url,
 };
 
 pub const MAX_FILES: usize = 100_000;
@@ -45,7 +46,7 @@ pub enum Origin {
     RedactedHttp {
         url: String,
         pin: PinId,
-        fetch_key: Digest,
+        fetch_key: FetchKey,
     },
     /// `folder` is empty or ends in a slash.
     Bucket {
@@ -108,32 +109,42 @@ pub enum Verification {
     Recorded,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct PinId(pub Digest);
-
 impl Pin {
     pub fn new(origin: Origin, mut files: Vec<PinnedFile>) -> Result<Self> {
         Self::check_count(files.len())?;
         if let Some(file) = files.iter().find(|file| file.size > Some(MAX_FILE_BYTES)) {
-            let message = format!("the origin says that {} is larger than 64 TiB; exclude it", file.path);
-            return Err(Problem::new(Reason::OriginMisbehaved, message));
+            let message = format!(
+                "the origin says that {} is larger than 64 TiB; exclude it",
+                file.path
+            );
+            return Err(Error::new(Reason::OriginMisbehaved, message));
         }
         files.sort_by(|a, b| a.path.cmp(&b.path));
         RelPath::check_apart(files.iter().map(|file| &file.path))?;
-        Ok(Self { origin, files, unpack: None })
+        Ok(Self {
+            origin,
+            files,
+            unpack: None,
+        })
     }
 
     /// The same one file, as an archive of the model.
     pub fn unpacking(self, selection: &Selection) -> Result<Self> {
         if self.archives().is_some() {
-            return Err(Problem::invalid("its layers are unpacked in any case; drop unpack"));
+            return Err(Error::invalid(
+                "its layers are unpacked in any case; drop unpack",
+            ));
         }
         let [archive] = &self.files[..] else {
             let count = self.files.len();
-            return Err(Problem::invalid(format!("unpack is for one tar or zip, but it has {count} files; name one")));
+            return Err(Error::invalid(format!(
+                "unpack is for one tar or zip, but it has {count} files; name one"
+            )));
         };
-        Ok(Self { unpack: Some(Archives::of_one(archive.path.clone(), selection)), ..self })
+        Ok(Self {
+            unpack: Some(Archives::of_one(archive.path.clone(), selection)),
+            ..self
+        })
     }
 
     pub fn is_of_writer(&self) -> bool {
@@ -145,26 +156,44 @@ impl Pin {
         if !self.is_of_writer() {
             return Ok(self);
         }
-        let pinned = |it: &crate::SealedFile| PinnedFile::new(it.path.clone(), Some(it.size), Check::Sha256(it.sha256));
+        let pinned = |it: &crate::SealedFile| {
+            PinnedFile::new(it.path.clone(), Some(it.size), Check::Sha256(it.sha256))
+        };
         Self::new(self.origin, seal.files.iter().map(pinned).collect())
     }
 
     /// The URL of an HTTP source that has a password or a query, either of which may grant access.
     pub fn secret_url(&self) -> Option<&Url> {
-        let Origin::Http { url } = &self.origin else { return None };
+        let Origin::Http { url } = &self.origin else {
+            return None;
+        };
         (url.as_str() != redact(url)).then_some(url)
     }
 
     /// The same pin, with the same id and fetch key, and without [`Self::secret_url`].
     pub fn redacted(&self) -> Self {
-        let (Some(url), [file]) = (self.secret_url(), self.files()) else { return self.clone() };
-        let origin = Origin::RedactedHttp { url: redact(url), pin: self.id(), fetch_key: self.fetch_key(file) };
-        Self { origin, ..self.clone() }
+        let (Some(url), [file]) = (self.secret_url(), self.files()) else {
+            return self.clone();
+        };
+        let origin = Origin::RedactedHttp {
+            url: redact(url),
+            pin: self.id(),
+            fetch_key: self.fetch_key(file),
+        };
+        Self {
+            origin,
+            ..self.clone()
+        }
     }
 
     /// Undoes [`Self::redacted`]. `None` unless `url` is the one that was left out.
     pub fn with_secret_url(&self, url: &str) -> Option<Self> {
-        let whole = Self { origin: Origin::Http { url: url.parse().ok()? }, ..self.clone() };
+        let whole = Self {
+            origin: Origin::Http {
+                url: url.parse().ok()?,
+            },
+            ..self.clone()
+        };
         (whole.id() == self.id()).then_some(whole)
     }
 
@@ -173,7 +202,7 @@ impl Pin {
             return Ok(());
         }
         let message = "more than 100,000 files are selected, which is the limit; narrow them with include or exclude";
-        Err(Problem::new(Reason::TooManyFiles, message))
+        Err(Error::new(Reason::TooManyFiles, message))
     }
 
     pub fn origin(&self) -> &Origin {
@@ -188,13 +217,19 @@ impl Pin {
     pub fn commit(&self) -> Option<&str> {
         match &self.origin {
             Origin::Hub { commit, .. } | Origin::Image { digest: commit, .. } => Some(commit),
-            Origin::Http { .. } | Origin::RedactedHttp { .. } | Origin::Bucket { .. } | Origin::Writer { .. } => None,
+            Origin::Http { .. }
+            | Origin::RedactedHttp { .. }
+            | Origin::Bucket { .. }
+            | Origin::Writer { .. } => None,
         }
     }
 
     pub fn archives(&self) -> Option<&Archives> {
         match &self.origin {
-            Origin::Image { archives: Some(layers), .. } => Some(layers),
+            Origin::Image {
+                archives: Some(layers),
+                ..
+            } => Some(layers),
             _ => self.unpack.as_ref(),
         }
     }
@@ -230,20 +265,48 @@ impl Pin {
     /// Part of the stored format: the same pin must hash alike in every release.
     pub fn id(&self) -> PinId {
         let place = match &self.origin {
-            Origin::Hub { endpoint, repo, commit } => Digest::of_fields(["hub", endpoint.as_str(), repo, commit]),
+            Origin::Hub {
+                endpoint,
+                repo,
+                commit,
+            } => Digest::of_fields(["hub", endpoint.as_str(), repo, commit]),
             Origin::Http { url } => Digest::of_fields(["http", url.as_str()]),
             Origin::RedactedHttp { pin, .. } => return *pin,
-            Origin::Writer { name, id } => return PinId(Digest::of_fields(["writer", name.as_str(), id])),
-            Origin::Bucket { url, folder, .. } => Digest::of_fields(["bucket", url.as_str(), folder]),
-            Origin::Image { url, digest, archives } => {
+            Origin::Writer { name, id } => {
+                return PinId(Digest::of_fields(["writer", name.as_str(), id]));
+            }
+            Origin::Bucket { url, folder, .. } => {
+                Digest::of_fields(["bucket", url.as_str(), folder])
+            }
+            Origin::Image {
+                url,
+                digest,
+                archives,
+            } => {
                 let unpacking = archives.iter().flat_map(Archives::id_fields);
-                Digest::of_fields(["image".into(), url.to_string(), digest.clone()].into_iter().chain(unpacking))
+                Digest::of_fields(
+                    ["image".into(), url.to_string(), digest.clone()]
+                        .into_iter()
+                        .chain(unpacking),
+                )
             }
         };
-        let files = self.files.iter().map(|f| Digest::of_fields([f.path.as_str(), &f.content_fields().join(" ")]));
-        let elsewhere = self.files.iter().filter_map(|file| Some(Digest::of(file.repository.as_ref()?.as_str())));
-        let unpacking = self.unpack.iter().map(|archives| Digest::of_fields(archives.id_fields()));
-        let parts = std::iter::once(place).chain(files).chain(elsewhere).chain(unpacking);
+        let files = self
+            .files
+            .iter()
+            .map(|f| Digest::of_fields([f.path.as_str(), &f.content_fields().join(" ")]));
+        let elsewhere = self
+            .files
+            .iter()
+            .filter_map(|file| Some(Digest::of(file.repository.as_ref()?.as_str())));
+        let unpacking = self
+            .unpack
+            .iter()
+            .map(|archives| Digest::of_fields(archives.id_fields()));
+        let parts = std::iter::once(place)
+            .chain(files)
+            .chain(elsewhere)
+            .chain(unpacking);
         PinId(Digest::of_fields(parts.map(|digest| digest.0)))
     }
 
@@ -252,7 +315,7 @@ impl Pin {
     /// A Hub vouches for its digests across repositories. A registry vouches within one, and a URL or an object only for
     /// itself: otherwise, knowing a digest would be enough to get someone else's file. A signature is no part of a
     /// URL here, if the origin has accepted it and stated a strong ETag.
-    pub fn fetch_key(&self, file: &PinnedFile) -> Digest {
+    pub fn fetch_key(&self, file: &PinnedFile) -> FetchKey {
         let (kind, voucher) = match &self.origin {
             Origin::Hub { endpoint, .. } => ("hub", endpoint.to_string()),
             Origin::Http { url } => match signed_url::unsigned(url).zip(file.version.as_ref()) {
@@ -260,22 +323,39 @@ impl Pin {
                 None => ("http", url.to_string()),
             },
             Origin::RedactedHttp { fetch_key, .. } => return *fetch_key,
-            Origin::Bucket { url, folder, .. } => ("bucket", format!("{url} {folder}{}", file.path)),
-            Origin::Image { url, .. } => ("image", file.repository.as_ref().unwrap_or(url).to_string()),
+            Origin::Bucket { url, folder, .. } => {
+                ("bucket", format!("{url} {folder}{}", file.path))
+            }
+            Origin::Image { url, .. } => {
+                ("image", file.repository.as_ref().unwrap_or(url).to_string())
+            }
             Origin::Writer { id, .. } => ("writer", id.clone()),
         };
-        Digest::of_fields([kind, voucher.as_str(), &file.content_fields().join(" ")])
+        FetchKey(Digest::of_fields([
+            kind,
+            voucher.as_str(),
+            &file.content_fields().join(" "),
+        ]))
     }
 }
 
 impl PinnedFile {
     pub fn new(path: RelPath, size: Option<u64>, check: Check) -> Self {
-        Self { path, size, check, checksum: None, version: None, repository: None }
+        Self {
+            path,
+            size,
+            check,
+            checksum: None,
+            version: None,
+            repository: None,
+        }
     }
 
     /// As the origin or the user gave it.
     pub fn sha256(&self) -> Option<Digest> {
-        self.check.sha256().or_else(|| self.checksum.as_ref()?.sha256())
+        self.check
+            .sha256()
+            .or_else(|| self.checksum.as_ref()?.sha256())
     }
 
     pub fn has_digest(&self) -> bool {
@@ -292,7 +372,11 @@ impl PinnedFile {
             Check::LastModified(date) => ("modified", date.clone()),
             Check::Reading(nonce) => ("reading", nonce.clone()),
         };
-        [self.size.map_or("?".into(), |size| size.to_string()), kind.into(), value]
+        [
+            self.size.map_or("?".into(), |size| size.to_string()),
+            kind.into(),
+            value,
+        ]
     }
 }
 
@@ -302,7 +386,11 @@ impl Check {
     }
 
     pub fn sha256(&self) -> Option<Digest> {
-        if let Self::Sha256(digest) | Self::EtagAndSha256(_, digest) = self { Some(*digest) } else { None }
+        if let Self::Sha256(digest) | Self::EtagAndSha256(_, digest) = self {
+            Some(*digest)
+        } else {
+            None
+        }
     }
 
     /// Whether bytes from separate requests can be joined without a change of the source going unnoticed.
@@ -312,31 +400,13 @@ impl Check {
 }
 
 impl TryFrom<Unchecked> for Pin {
-    type Error = Problem;
+    type Error = Error;
 
     fn try_from(pin: Unchecked) -> Result<Self> {
-        Ok(Self { unpack: pin.unpack, ..Self::new(pin.origin, pin.files)? })
-    }
-}
-
-impl PinId {
-    /// The short public name of the revision.
-    pub fn revision(&self) -> String {
-        self.0.prefix(12)
-    }
-}
-
-impl FromStr for PinId {
-    type Err = Problem;
-
-    fn from_str(text: &str) -> Result<Self> {
-        text.parse().map(Self)
-    }
-}
-
-impl fmt::Display for PinId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        Ok(Self {
+            unpack: pin.unpack,
+            ..Self::new(pin.origin, pin.files)?
+        })
     }
 }
 
@@ -349,14 +419,26 @@ impl fmt::Display for Verification {
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Hub { endpoint, repo, commit } => {
-                write!(f, "{}/{repo}/tree/{commit}", redact(endpoint).trim_end_matches('/'))
+            Self::Hub {
+                endpoint,
+                repo,
+                commit,
+            } => {
+                write!(
+                    f,
+                    "{}/{repo}/tree/{commit}",
+                    redact(endpoint).trim_end_matches('/')
+                )
             }
             Self::Http { url } => f.write_str(&redact(url)),
             Self::RedactedHttp { url, .. } => f.write_str(url),
             Self::Writer { name, .. } => write!(f, "the writer {name}"),
-            Self::Bucket { url, folder, .. } => write!(f, "{}/{folder}", redact(url).trim_end_matches('/')),
-            Self::Image { url, digest, .. } => write!(f, "{}/manifests/sha256:{digest}", redact(url)),
+            Self::Bucket { url, folder, .. } => {
+                write!(f, "{}/{folder}", redact(url).trim_end_matches('/'))
+            }
+            Self::Image { url, digest, .. } => {
+                write!(f, "{}/manifests/sha256:{digest}", redact(url))
+            }
         }
     }
 }
@@ -372,18 +454,37 @@ mod tests {
     use super::*;
 
     fn file(path: &str) -> PinnedFile {
-        PinnedFile::new(path.parse().unwrap(), Some(1), Check::Sha256(Digest::of("x")))
+        PinnedFile::new(
+            path.parse().unwrap(),
+            Some(1),
+            Check::Sha256(Digest::of("x")),
+        )
     }
 
     #[test]
     fn a_redacted_pin_has_no_secret_and_takes_back_only_its_own_url() {
-        let http = |url: &str| Pin::new(Origin::Http { url: url.parse().unwrap() }, vec![file("w")]).unwrap();
-        for url in ["https://me:SECRET@host/w", "https://SECRET@host/w", "https://host/w?sig=SECRET"] {
+        let http = |url: &str| {
+            Pin::new(
+                Origin::Http {
+                    url: url.parse().unwrap(),
+                },
+                vec![file("w")],
+            )
+            .unwrap()
+        };
+        for url in [
+            "https://me:SECRET@host/w",
+            "https://SECRET@host/w",
+            "https://host/w?sig=SECRET",
+        ] {
             let pin = http(url);
             let sent = serde_json::to_string(&pin.redacted()).unwrap();
             assert!(!sent.contains("SECRET"), "{sent}");
             let received: Pin = serde_json::from_str(&sent).unwrap();
-            assert_eq!((received.id(), received.fetch_key(&file("w"))), (pin.id(), pin.fetch_key(&file("w"))));
+            assert_eq!(
+                (received.id(), received.fetch_key(&file("w"))),
+                (pin.id(), pin.fetch_key(&file("w")))
+            );
             assert_eq!(received.with_secret_url(url), Some(pin));
             assert_eq!(received.with_secret_url("https://host/w?sig=other"), None);
         }
@@ -391,7 +492,11 @@ mod tests {
     }
 
     fn hub(endpoint: &str, repo: &str, files: Vec<PinnedFile>) -> Pin {
-        let origin = Origin::Hub { endpoint: endpoint.parse().unwrap(), repo: repo.into(), commit: "c".repeat(40) };
+        let origin = Origin::Hub {
+            endpoint: endpoint.parse().unwrap(),
+            repo: repo.into(),
+            commit: "c".repeat(40),
+        };
         Pin::new(origin, files).unwrap()
     }
 
@@ -405,33 +510,66 @@ mod tests {
     #[test]
     fn a_fetch_is_shared_within_a_hub_and_never_across_origins() {
         let key = |pin: Pin| pin.fetch_key(&file("w"));
-        let http = |url: &str| Pin::new(Origin::Http { url: url.parse().unwrap() }, vec![]).unwrap();
-        assert_eq!(key(hub("https://hub", "o/a", vec![])), key(hub("https://hub", "o/b", vec![])));
-        assert_ne!(key(hub("https://hub", "o/a", vec![])), key(hub("https://other", "o/a", vec![])));
+        let http = |url: &str| {
+            Pin::new(
+                Origin::Http {
+                    url: url.parse().unwrap(),
+                },
+                vec![],
+            )
+            .unwrap()
+        };
+        assert_eq!(
+            key(hub("https://hub", "o/a", vec![])),
+            key(hub("https://hub", "o/b", vec![]))
+        );
+        assert_ne!(
+            key(hub("https://hub", "o/a", vec![])),
+            key(hub("https://other", "o/a", vec![]))
+        );
         assert_ne!(key(http("https://h/f?id=1")), key(http("https://h/f?id=2")));
     }
 
     #[test]
     fn a_checksum_or_a_version_changes_no_name_and_unpacking_changes_the_revisions() {
-        let pin = |file| Pin::new(Origin::Http { url: "https://h/f".parse().unwrap() }, vec![file]).unwrap();
+        let pin = |file| {
+            Pin::new(
+                Origin::Http {
+                    url: "https://h/f".parse().unwrap(),
+                },
+                vec![file],
+            )
+            .unwrap()
+        };
         let names = |pin: &Pin| (pin.id(), pin.fetch_key(&pin.files[0]));
         let plain = PinnedFile::new("f".parse().unwrap(), Some(1), Check::Etag("e".into()));
         let checksum = Checksum::new(crate::Algorithm::Crc32, &[0; 4]);
-        let stated = pin(PinnedFile { checksum, version: Some("7".into()), ..plain.clone() });
+        let stated = pin(PinnedFile {
+            checksum,
+            version: Some("7".into()),
+            ..plain.clone()
+        });
         assert_eq!(names(&stated), names(&pin(plain)));
         assert_eq!(stated.verification(), Verification::Recorded);
 
         let unpacking = stated.clone().unpacking(&Selection::default()).unwrap();
         assert_ne!(unpacking.id(), stated.id());
-        assert_eq!(serde_json::from_value::<Pin>(serde_json::json!(unpacking)).unwrap(), unpacking);
+        assert_eq!(
+            serde_json::from_value::<Pin>(serde_json::json!(unpacking)).unwrap(),
+            unpacking
+        );
     }
 
     #[test]
     fn a_stored_pin_is_checked_again_when_read() {
-        let json = serde_json::to_string(&hub("https://hub", "o/m", vec![file("a"), file("b")])).unwrap();
+        let json =
+            serde_json::to_string(&hub("https://hub", "o/m", vec![file("a"), file("b")])).unwrap();
         assert!(serde_json::from_str::<Pin>(&json).is_ok());
         for path in ["\"../b\"", "\"a/b\"", "\"a\""] {
-            assert!(serde_json::from_str::<Pin>(&json.replace("\"b\"", path)).is_err(), "{path}");
+            assert!(
+                serde_json::from_str::<Pin>(&json.replace("\"b\"", path)).is_err(),
+                "{path}"
+            );
         }
     }
 }

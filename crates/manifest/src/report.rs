@@ -4,12 +4,12 @@ use std::collections::{BTreeSet, HashMap};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ModelKey, Name, NodeName, PinId, Problem, Warning};
+use crate::{Error, ModelKey, Name, NodeName, PinId, Warning};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeReport {
     pub capacity: Capacity,
-    pub copies: Vec<CopyReport>,
+    pub copies: Vec<ReplicaReport>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -23,10 +23,10 @@ pub struct Capacity {
 
 /// One revision of one model on one node.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct CopyReport {
+pub struct ReplicaReport {
     pub key: ModelKey,
     pub pin: PinId,
-    pub state: CopyState,
+    pub state: ReplicaState,
     pub bytes_done: u64,
     pub bytes_total: u64,
     pub traffic: Traffic,
@@ -58,8 +58,14 @@ pub struct FetchReport {
     pub slow: BTreeSet<NodeName>,
 }
 
-impl CopyReport {
-    pub fn new(key: ModelKey, pin: PinId, state: CopyState, bytes_done: u64, bytes_total: u64) -> Self {
+impl ReplicaReport {
+    pub fn new(
+        key: ModelKey,
+        pin: PinId,
+        state: ReplicaState,
+        bytes_done: u64,
+        bytes_total: u64,
+    ) -> Self {
         Self {
             key,
             pin,
@@ -77,15 +83,15 @@ impl CopyReport {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum CopyState {
+pub enum ReplicaState {
     Queued,
     Fetching,
     Ready,
     /// The node keeps trying, with growing pauses.
-    Failed(Problem),
+    Failed(Error),
 }
 
-impl CopyState {
+impl ReplicaState {
     pub fn as_str(&self) -> &'static str {
         match self {
             Self::Queued => "Queued",
@@ -95,21 +101,37 @@ impl CopyState {
         }
     }
 
-    pub fn problem(&self) -> Option<&Problem> {
-        if let Self::Failed(problem) = self { Some(problem) } else { None }
+    pub fn error(&self) -> Option<&Error> {
+        if let Self::Failed(error) = self {
+            Some(error)
+        } else {
+            None
+        }
     }
 }
 
 impl NodeReport {
-    pub fn copy(&self, key: &ModelKey, pin: PinId) -> Option<&CopyReport> {
-        self.copies.iter().find(|copy| copy.pin == pin && copy.key == *key)
+    pub fn copy(&self, key: &ModelKey, pin: PinId) -> Option<&ReplicaReport> {
+        self.copies
+            .iter()
+            .find(|copy| copy.pin == pin && copy.key == *key)
     }
 
     /// Only the copies that are new or have changed. `None` if one has gone, which that could not tell.
     pub fn changes_since(&self, earlier: &Self) -> Option<Self> {
-        let mut earlier: HashMap<_, _> = earlier.copies.iter().map(|copy| ((&copy.key, copy.pin), copy)).collect();
-        let changed = self.copies.iter().filter(|copy| earlier.remove(&(&copy.key, copy.pin)) != Some(copy));
+        let mut earlier: HashMap<_, _> = earlier
+            .copies
+            .iter()
+            .map(|copy| ((&copy.key, copy.pin), copy))
+            .collect();
+        let changed = self
+            .copies
+            .iter()
+            .filter(|copy| earlier.remove(&(&copy.key, copy.pin)) != Some(copy));
         let copies = changed.cloned().collect();
-        earlier.is_empty().then_some(Self { capacity: self.capacity, copies })
+        earlier.is_empty().then_some(Self {
+            capacity: self.capacity,
+            copies,
+        })
     }
 }

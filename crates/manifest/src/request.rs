@@ -45,18 +45,35 @@ pub enum Match {
 
 impl Request {
     /// An empty `sha256` means none.
-    pub fn parse(source: &str, include: &[String], exclude: &[String], sha256: &str) -> Result<Self> {
+    pub fn parse(
+        source: &str,
+        include: &[String],
+        exclude: &[String],
+        sha256: &str,
+    ) -> Result<Self> {
         Self::of(source.parse()?, include, exclude, sha256)
     }
 
-    pub fn of(source: Source, include: &[String], exclude: &[String], sha256: &str) -> Result<Self> {
+    pub fn of(
+        source: Source,
+        include: &[String],
+        exclude: &[String],
+        sha256: &str,
+    ) -> Result<Self> {
         Ok(Self {
             source,
             selection: Selection::new(include, exclude)?,
-            sha256: if sha256.trim().is_empty() { None } else { Some(sha256.parse()?) },
+            sha256: if sha256.trim().is_empty() {
+                None
+            } else {
+                Some(sha256.parse()?)
+            },
             unpack: false,
             written_as: None,
-            has_empty_pattern: include.iter().chain(exclude).any(|pattern| pattern.trim().is_empty()),
+            has_empty_pattern: include
+                .iter()
+                .chain(exclude)
+                .any(|pattern| pattern.trim().is_empty()),
         })
     }
 
@@ -66,12 +83,17 @@ impl Request {
 
     /// For a spec. An empty pattern is passed on, so that its warning reaches the model's status.
     pub fn include(&self) -> Vec<String> {
-        self.selection.include().into_iter().chain(self.has_empty_pattern.then(String::new)).collect()
+        self.selection
+            .include()
+            .into_iter()
+            .chain(self.has_empty_pattern.then(String::new))
+            .collect()
     }
 
     pub fn warning(&self) -> Option<Warning> {
         let message = "a pattern of include or exclude is empty, and is ignored; remove it, or set its variable";
-        self.has_empty_pattern.then(|| Warning::new(WarningReason::UnmatchedPattern, message))
+        self.has_empty_pattern
+            .then(|| Warning::new(WarningReason::UnmatchedPattern, message))
     }
 
     pub fn identity(&self) -> Identity {
@@ -93,7 +115,11 @@ impl Request {
             list(self.selection.exclude()),
             self.sha256.map(String::from).unwrap_or_default(),
         ];
-        let fingerprint = Digest::of_fields(fields.into_iter().chain(self.unpack.then(|| "unpack".into())));
+        let fingerprint = Digest::of_fields(
+            fields
+                .into_iter()
+                .chain(self.unpack.then(|| "unpack".into())),
+        );
         Name::slug(self.source.short_name(), &fingerprint.prefix(10))
     }
 
@@ -156,11 +182,19 @@ mod tests {
     fn identity_is_exact() {
         let commit = "c".repeat(40);
         let held = request("o/qwen", &[]).identity();
-        let ask = |source: &str, include: &[String]| request(source, include).matches(&held, Some(&commit));
+        let ask = |source: &str, include: &[String]| {
+            request(source, include).matches(&held, Some(&commit))
+        };
         assert_eq!(ask("hf://o/qwen@main", &[]), Match::Exact);
         assert_eq!(ask(&format!("o/qwen@{commit}"), &[]), Match::Exact);
         assert_eq!(ask("o/qwen", &["*.json".into()]), Match::OtherSelection);
-        for other in ["o/qwen-awq", "o/qwe", "o/qwen@v2", "o/qwen/onnx", &format!("o/qwen-awq@{commit}")] {
+        for other in [
+            "o/qwen-awq",
+            "o/qwe",
+            "o/qwen@v2",
+            "o/qwen/onnx",
+            &format!("o/qwen-awq@{commit}"),
+        ] {
             assert_eq!(ask(other, &[]), Match::No, "{other}");
         }
     }

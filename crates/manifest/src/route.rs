@@ -44,7 +44,10 @@ impl Pin {
         let mut largest_first: Vec<_> = (0..self.files().len()).collect();
         largest_first.sort_by_key(|index| Reverse(self.files()[*index].size));
         let mut shares = vec![0; largest_first.len()];
-        largest_first.into_iter().enumerate().for_each(|(rank, index)| shares[index] = rank % MAX_SHARES);
+        largest_first
+            .into_iter()
+            .enumerate()
+            .for_each(|(rank, index)| shares[index] = rank % MAX_SHARES);
         shares
     }
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, Pin, Problem, Reason, RelPath, Result};
+use crate::{Digest, Error, Pin, Reason, RelPath, Result, SealId};
 
 /// The files are in the pin's order.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,17 +19,26 @@ pub struct SealedFile {
 
 impl Seal {
     /// Part of the stored format: the same seal must hash alike in every release.
-    pub fn id(&self) -> Digest {
-        Digest::of_fields(self.files.iter().map(|file| format!("{} {} {}", file.sha256, file.size, file.path)))
+    pub fn id(&self) -> SealId {
+        let lines = self
+            .files
+            .iter()
+            .map(|file| format!("{} {} {}", file.sha256, file.size, file.path));
+        SealId(Digest::of_fields(lines))
     }
 
     pub fn bytes(&self) -> u64 {
-        self.files.iter().fold(0, |sum, file| sum.saturating_add(file.size))
+        self.files
+            .iter()
+            .fold(0, |sum, file| sum.saturating_add(file.size))
     }
 
     /// Refuses a seal that contradicts what the origin said.
     pub fn check_against(&self, pin: &Pin) -> Result<()> {
-        let written = pin.is_of_writer().then(|| pin.clone().with_files_of(self)).transpose()?;
+        let written = pin
+            .is_of_writer()
+            .then(|| pin.clone().with_files_of(self))
+            .transpose()?;
         let pin = written.as_ref().unwrap_or(pin);
         let agrees = self.files.len() == pin.files().len()
             && self.files.iter().zip(pin.files()).all(|(sealed, pinned)| {
@@ -40,8 +49,11 @@ impl Seal {
         if agrees {
             return Ok(());
         }
-        let message = format!("the seal of revision {} contradicts the origin's listing", pin.id().revision());
-        Err(Problem::new(Reason::DigestMismatch, message))
+        let message = format!(
+            "the seal of revision {} contradicts the origin's listing",
+            pin.id().revision()
+        );
+        Err(Error::new(Reason::DigestMismatch, message))
     }
 }
 
@@ -52,10 +64,24 @@ mod tests {
 
     #[test]
     fn a_seal_cannot_change_a_name_a_size_or_a_digest() {
-        let file = PinnedFile::new("f".parse().unwrap(), Some(1), Check::Sha256(Digest::of("x")));
-        let pin = Pin::new(Origin::Http { url: "https://h/f".parse().unwrap() }, vec![file]).unwrap();
+        let file = PinnedFile::new(
+            "f".parse().unwrap(),
+            Some(1),
+            Check::Sha256(Digest::of("x")),
+        );
+        let pin = Pin::new(
+            Origin::Http {
+                url: "https://h/f".parse().unwrap(),
+            },
+            vec![file],
+        )
+        .unwrap();
         let fits = |path: &str, size, content| {
-            let file = SealedFile { path: path.parse().unwrap(), size, sha256: Digest::of(content) };
+            let file = SealedFile {
+                path: path.parse().unwrap(),
+                size,
+                sha256: Digest::of(content),
+            };
             Seal { files: vec![file] }.check_against(&pin).is_ok()
         };
         assert!(fits("f", 1, "x"));

@@ -5,7 +5,7 @@ use std::fmt;
 use glob::Pattern;
 use serde::{Deserialize, Serialize};
 
-use crate::{Problem, Result, Warning, WarningReason, quoted, some_quoted};
+use crate::{Error, Result, Warning, WarningReason, quoted, some_quoted};
 
 const MAX_PATTERNS: usize = 256;
 const MAX_PATTERN_BYTES: usize = 1024;
@@ -26,11 +26,15 @@ struct Lists {
 
 impl Selection {
     pub fn new(include: &[String], exclude: &[String]) -> Result<Self> {
-        Ok(Self { include: compile(include)?, exclude: compile(exclude)? })
+        Ok(Self {
+            include: compile(include)?,
+            exclude: compile(exclude)?,
+        })
     }
 
     pub fn selects(&self, path: &str) -> bool {
-        (self.include.is_empty() || self.include.iter().any(|it| matches(it, path))) && !self.excludes(path)
+        (self.include.is_empty() || self.include.iter().any(|it| matches(it, path)))
+            && !self.excludes(path)
     }
 
     pub fn excludes(&self, path: &str) -> bool {
@@ -40,18 +44,31 @@ impl Selection {
     /// The patterns that match none of these paths.
     pub fn unmatched<'a>(&self, paths: impl Iterator<Item = &'a str> + Clone) -> Vec<String> {
         let is_unmatched = |pattern: &&Pattern| !paths.clone().any(|path| matches(pattern, path));
-        self.include.iter().chain(&self.exclude).filter(is_unmatched).map(Pattern::to_string).collect()
+        self.include
+            .iter()
+            .chain(&self.exclude)
+            .filter(is_unmatched)
+            .map(Pattern::to_string)
+            .collect()
     }
 
     pub fn warning_about(unmatched: &[String]) -> Option<Warning> {
         let remedy = match unmatched.first()? {
-            pattern if pattern.contains([',', '{', '|']) => "give each alternative as a pattern of its own".into(),
+            pattern if pattern.contains([',', '{', '|']) => {
+                "give each alternative as a pattern of its own".into()
+            }
             pattern if !pattern.contains('*') => {
-                format!("a pattern must match a whole path, as {} would", quoted(&format!("*{pattern}*")))
+                format!(
+                    "a pattern must match a whole path, as {} would",
+                    quoted(&format!("*{pattern}*"))
+                )
             }
             _ => "mend or remove it".into(),
         };
-        let message = format!("no file matches the pattern {}; {remedy}", some_quoted(unmatched));
+        let message = format!(
+            "no file matches the pattern {}; {remedy}",
+            some_quoted(unmatched)
+        );
         Some(Warning::new(WarningReason::UnmatchedPattern, message))
     }
 
@@ -70,7 +87,11 @@ impl Selection {
 
 /// In paths as in patterns, huggingface_hub reads a backslash as a slash.
 fn matches(pattern: &Pattern, path: &str) -> bool {
-    if path.contains('\\') { pattern.matches(&path.replace('\\', "/")) } else { pattern.matches(path) }
+    if path.contains('\\') {
+        pattern.matches(&path.replace('\\', "/"))
+    } else {
+        pattern.matches(path)
+    }
 }
 
 /// To fnmatch, a `[` that nothing closes is a plain character.
@@ -83,24 +104,34 @@ fn escape_open_brackets(mut rest: &str) -> String {
         let end = members.char_indices().skip(1).find(|(_, c)| *c == ']');
         rest = end.map_or(after, |(end, _)| &members[end + 1..]);
         escaped += "[";
-        escaped += if end.is_some() { &after[..after.len() - rest.len()] } else { "[]" };
+        escaped += if end.is_some() {
+            &after[..after.len() - rest.len()]
+        } else {
+            "[]"
+        };
     }
     escaped + rest
 }
 
 fn compile(texts: &[String]) -> Result<Vec<Pattern>> {
     let too_large = || {
-        Problem::invalid(format!(
+        Error::invalid(format!(
             "include and exclude each take up to {MAX_PATTERNS} patterns of {MAX_PATTERN_BYTES} bytes; use wider ones"
         ))
     };
     if texts.len() > MAX_PATTERNS || texts.iter().any(|text| text.len() > MAX_PATTERN_BYTES) {
         return Err(too_large());
     }
-    let texts = texts.iter().map(|text| text.trim()).filter(|text| !text.is_empty());
+    let texts = texts
+        .iter()
+        .map(|text| text.trim())
+        .filter(|text| !text.is_empty());
     let mut patterns = texts.map(pattern).collect::<Result<Vec<_>>>()?;
     // A pattern may have grown, as a folder's has by a `*`. That form is what is stored and sent, so it must parse again.
-    if patterns.iter().any(|pattern| pattern.as_str().len() > MAX_PATTERN_BYTES) {
+    if patterns
+        .iter()
+        .any(|pattern| pattern.as_str().len() > MAX_PATTERN_BYTES)
+    {
         return Err(too_large());
     }
     patterns.sort_by(|a, b| a.as_str().cmp(b.as_str()));
@@ -118,12 +149,16 @@ fn pattern(text: &str) -> Result<Pattern> {
         glob = glob.replace("**", "*");
     }
     Pattern::new(&escape_open_brackets(&glob)).map_err(|error| {
-        Problem::invalid(format!("the pattern {} is malformed: {}; write [[] for a plain [", quoted(text), error.msg))
+        Error::invalid(format!(
+            "the pattern {} is malformed: {}; write [[] for a plain [",
+            quoted(text),
+            error.msg
+        ))
     })
 }
 
 impl TryFrom<Lists> for Selection {
-    type Error = Problem;
+    type Error = Error;
 
     fn try_from(lists: Lists) -> Result<Self> {
         Self::new(&lists.include, &lists.exclude)
@@ -132,7 +167,10 @@ impl TryFrom<Lists> for Selection {
 
 impl From<Selection> for Lists {
     fn from(selection: Selection) -> Self {
-        Self { include: selection.include(), exclude: selection.exclude() }
+        Self {
+            include: selection.include(),
+            exclude: selection.exclude(),
+        }
     }
 }
 
@@ -142,7 +180,12 @@ impl fmt::Display for Selection {
             (true, true) => f.write_str("no filter"),
             (false, true) => write!(f, "include {:?}", self.include()),
             (true, false) => write!(f, "exclude {:?}", self.exclude()),
-            (false, false) => write!(f, "include {:?} and exclude {:?}", self.include(), self.exclude()),
+            (false, false) => write!(
+                f,
+                "include {:?} and exclude {:?}",
+                self.include(),
+                self.exclude()
+            ),
         }
     }
 }
@@ -154,7 +197,14 @@ mod tests {
     use super::*;
 
     fn including(patterns: &[&str]) -> Selection {
-        Selection::new(&patterns.iter().map(|text| text.to_string()).collect::<Vec<_>>(), &[]).unwrap()
+        Selection::new(
+            &patterns
+                .iter()
+                .map(|text| text.to_string())
+                .collect::<Vec<_>>(),
+            &[],
+        )
+        .unwrap()
     }
 
     #[test]
@@ -174,7 +224,11 @@ mod tests {
             ("[]a]x[", "]x[", true),
             ("a/*", "a\\b", true),
         ] {
-            assert_eq!(including(&[pattern]).selects(path), selected, "{pattern} on {path}");
+            assert_eq!(
+                including(&[pattern]).selects(path),
+                selected,
+                "{pattern} on {path}"
+            );
         }
     }
 

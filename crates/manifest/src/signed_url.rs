@@ -19,16 +19,32 @@ const COMPANIONS: &str = "\
 ///
 /// A lone `sig` or `token` stays: on some servers it is what chooses the file.
 pub(crate) fn unsigned(url: &Url) -> Option<Url> {
-    let name = |pair: &str| pair.split('=').next().unwrap_or_default().to_ascii_lowercase();
+    let name = |pair: &str| {
+        pair.split('=')
+            .next()
+            .unwrap_or_default()
+            .to_ascii_lowercase()
+    };
     let pairs: Vec<_> = url.query()?.split('&').collect();
-    let has = |names: &[&str]| pairs.iter().any(|pair| names.contains(&name(pair).as_str()));
+    let has = |names: &[&str]| {
+        pairs
+            .iter()
+            .any(|pair| names.contains(&name(pair).as_str()))
+    };
     if !(has(&OWN_SIGNATURES) || (has(&PLAIN_SIGNATURES) && has(&MARKS))) {
         return None;
     }
     let grants_access = |pair: &str| {
-        COMPANIONS.split(' ').chain(OWN_SIGNATURES).chain(PLAIN_SIGNATURES).any(|known| known == name(pair))
+        COMPANIONS
+            .split(' ')
+            .chain(OWN_SIGNATURES)
+            .chain(PLAIN_SIGNATURES)
+            .any(|known| known == name(pair))
     };
-    let others: Vec<_> = pairs.into_iter().filter(|pair| !grants_access(pair)).collect();
+    let others: Vec<_> = pairs
+        .into_iter()
+        .filter(|pair| !grants_access(pair))
+        .collect();
     let mut unsigned = url.clone();
     unsigned.set_query(Some(&others.join("&")));
     Some(unsigned)
@@ -40,11 +56,28 @@ mod tests {
 
     #[test]
     fn what_chooses_the_content_stays() {
-        let rest = |query: &str| Some(unsigned(&format!("https://h/f?{query}").parse().unwrap())?.query()?.to_owned());
-        assert_eq!(rest("X-Amz-Date=1&versionId=7&X-Amz-Signature=a").unwrap(), "versionId=7");
-        assert_eq!(rest("sv=2024&se=2027&snapshot=1&sig=a").unwrap(), "snapshot=1");
+        let rest = |query: &str| {
+            Some(
+                unsigned(&format!("https://h/f?{query}").parse().unwrap())?
+                    .query()?
+                    .to_owned(),
+            )
+        };
+        assert_eq!(
+            rest("X-Amz-Date=1&versionId=7&X-Amz-Signature=a").unwrap(),
+            "versionId=7"
+        );
+        assert_eq!(
+            rest("sv=2024&se=2027&snapshot=1&sig=a").unwrap(),
+            "snapshot=1"
+        );
         assert_eq!(rest("Expires=1&Signature=a&Key-Pair-Id=k").unwrap(), "");
-        for unknown in ["sig=a", "token=a&expires=1", "policy=alice&signature=a", "id=1"] {
+        for unknown in [
+            "sig=a",
+            "token=a&expires=1",
+            "policy=alice&signature=a",
+            "id=1",
+        ] {
             assert_eq!(rest(unknown), None);
         }
     }

@@ -6,8 +6,8 @@ use percent_encoding::percent_decode_str;
 use url::Url;
 
 use crate::{
-    BucketSource, Cloud, Digest, ForeignSource, HubSource, ImageSource, Problem, Reference, RelPath, Result, is_commit,
-    problem::quoted,
+    BucketSource, Cloud, Digest, Error, ForeignSource, HubSource, ImageSource, Reference, RelPath,
+    Result, error::quoted, is_commit,
 };
 
 const MAX_URI_BYTES: usize = 8192;
@@ -28,7 +28,9 @@ impl Source {
     /// For a writer, which may understand what we do not.
     pub fn of_any_scheme(text: &str) -> Result<Self> {
         match text.parse() {
-            Err(_) if text.len() <= MAX_URI_BYTES => ForeignSource::new(text.trim()).map(Self::Foreign),
+            Err(_) if text.len() <= MAX_URI_BYTES => {
+                ForeignSource::new(text.trim()).map(Self::Foreign)
+            }
             parsed => parsed,
         }
     }
@@ -45,9 +47,9 @@ impl Source {
     /// A source as we show it can be looked up, but it lacks what a fetch needs.
     pub fn check_unhidden(&self) -> Result<()> {
         match self {
-            Self::Http(url) if url.query().is_some_and(is_fingerprint) => {
-                Err(Problem::invalid("the URL's query is the stand-in that modelcache shows; give the real URL"))
-            }
+            Self::Http(url) if url.query().is_some_and(is_fingerprint) => Err(Error::invalid(
+                "the URL's query is the stand-in that modelcache shows; give the real URL",
+            )),
             _ => Ok(()),
         }
     }
@@ -55,17 +57,27 @@ impl Source {
     /// The same source, held to one commit or manifest. `None` if it has no such thing.
     pub fn at_commit(&self, commit: &str) -> Option<Self> {
         match self {
-            Self::Hub(hub) => Some(Self::Hub(HubSource { revision: commit.into(), ..hub.clone() })),
-            Self::Image(image) => {
-                Some(Self::Image(ImageSource { reference: Reference::Digest(commit.parse().ok()?), ..image.clone() }))
-            }
+            Self::Hub(hub) => Some(Self::Hub(HubSource {
+                revision: commit.into(),
+                ..hub.clone()
+            })),
+            Self::Image(image) => Some(Self::Image(ImageSource {
+                reference: Reference::Digest(commit.parse().ok()?),
+                ..image.clone()
+            })),
             Self::Http(_) | Self::Bucket(_) | Self::Foreign(_) => None,
         }
     }
 
     pub fn names_a_commit(&self) -> bool {
         matches!(self, Self::Hub(hub) if is_commit(&hub.revision))
-            || matches!(self, Self::Image(ImageSource { reference: Reference::Digest(_), .. }))
+            || matches!(
+                self,
+                Self::Image(ImageSource {
+                    reference: Reference::Digest(_),
+                    ..
+                })
+            )
     }
 
     /// The last part of the repository's name or of the URL's path.
@@ -73,19 +85,35 @@ impl Source {
         let path = match self {
             Self::Hub(hub) => &hub.repo,
             Self::Http(url) => url.path(),
-            Self::Bucket(source) => source.key.as_ref().map_or(&*source.bucket.name, RelPath::as_str),
+            Self::Bucket(source) => source
+                .key
+                .as_ref()
+                .map_or(&*source.bucket.name, RelPath::as_str),
             Self::Image(image) => &image.repository,
-            Self::Foreign(source) => source.without_query().rsplit('@').next().unwrap_or_default(),
+            Self::Foreign(source) => source
+                .without_query()
+                .rsplit('@')
+                .next()
+                .unwrap_or_default(),
         };
         path.rsplit('/').next().unwrap_or(path)
     }
 
     /// The last part of a URL's path, as the name of a file.
     pub fn file_name(url: &Url) -> Result<RelPath> {
-        let name = decode(url.path().trim_end_matches('/').rsplit('/').next().unwrap_or_default())?;
+        let name = decode(
+            url.path()
+                .trim_end_matches('/')
+                .rsplit('/')
+                .next()
+                .unwrap_or_default(),
+        )?;
         // Some servers take a whole path as one escaped segment.
         match name.rsplit('/').next().unwrap_or_default() {
-            "" => Err(Problem::invalid(format!("{} names no file; give the URL of one file", redact(url)))),
+            "" => Err(Error::invalid(format!(
+                "{} names no file; give the URL of one file",
+                redact(url)
+            ))),
             name => name.parse(),
         }
     }
@@ -99,7 +127,9 @@ pub(crate) fn is_fingerprint(query: &str) -> bool {
 
 pub(crate) fn decode(text: &str) -> Result<String> {
     let decoded = percent_decode_str(text).decode_utf8();
-    decoded.map(Into::into).map_err(|_| Problem::invalid(format!("{} has escapes that are not UTF-8", quoted(text))))
+    decoded
+        .map(Into::into)
+        .map_err(|_| Error::invalid(format!("{} has escapes that are not UTF-8", quoted(text))))
 }
 
 fn is_hub_site(host: &str) -> bool {
@@ -108,8 +138,8 @@ fn is_hub_site(host: &str) -> bool {
 
 fn parse_url(text: &str) -> Result<Source> {
     // The text is not repeated: it may hold a signature.
-    let mut url =
-        Url::parse(text).map_err(|error| Problem::invalid(format!("the URL is malformed: {error}; {FORMS}")))?;
+    let mut url = Url::parse(text)
+        .map_err(|error| Error::invalid(format!("the URL is malformed: {error}; {FORMS}")))?;
     if url.host_str().is_some_and(is_hub_site) {
         return HubSource::from_page(&url).map(Source::Hub);
     }
@@ -127,12 +157,15 @@ fn parse_url(text: &str) -> Result<Source> {
 }
 
 impl FromStr for Source {
-    type Err = Problem;
+    type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let text = text.trim_matches(|c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}'));
+        let text =
+            text.trim_matches(|c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}'));
         if text.len() > MAX_URI_BYTES {
-            return Err(Problem::invalid(format!("the source is longer than {MAX_URI_BYTES} bytes; {FORMS}")));
+            return Err(Error::invalid(format!(
+                "the source is longer than {MAX_URI_BYTES} bytes; {FORMS}"
+            )));
         }
         let Some((scheme, rest)) = text.split_once("://") else {
             return match text.split_once('/') {
@@ -141,20 +174,31 @@ impl FromStr for Source {
                     HubSource::from_short(text).map(Self::Hub)
                 }
                 _ => {
-                    let shown = text.split('?').next().unwrap_or_default().rsplit('@').next().unwrap_or_default();
-                    Err(Problem::invalid(format!("{} is not a source; {FORMS}", quoted(shown))))
+                    let shown = text
+                        .split('?')
+                        .next()
+                        .unwrap_or_default()
+                        .rsplit('@')
+                        .next()
+                        .unwrap_or_default();
+                    Err(Error::invalid(format!(
+                        "{} is not a source; {FORMS}",
+                        quoted(shown)
+                    )))
                 }
             };
         };
         match scheme.to_ascii_lowercase().as_str() {
-            "hf" if rest.split('/').next().is_some_and(is_hub_site) => parse_url(&format!("https://{rest}")),
+            "hf" if rest.split('/').next().is_some_and(is_hub_site) => {
+                parse_url(&format!("https://{rest}"))
+            }
             "hf" => HubSource::from_short(rest).map(Self::Hub),
             "http" | "https" => parse_url(text),
             "s3" => BucketSource::new(Cloud::S3, None, rest).map(Self::Bucket),
             "gs" => BucketSource::new(Cloud::Gcs, None, rest).map(Self::Bucket),
             "az" => BucketSource::new(Cloud::Azure, None, rest).map(Self::Bucket),
             "oci" => ImageSource::new(rest).map(Self::Image),
-            _ => Err(Problem::invalid(format!(
+            _ => Err(Error::invalid(format!(
                 "the scheme {} is not supported; {FORMS}, or in Kubernetes name a writer",
                 quoted(scheme)
             ))),
@@ -215,19 +259,34 @@ mod tests {
             ("hf://o/m@feature/x", "hf://o/m@feature/x"),
             ("hf://o/m@main%2Fx", "hf://o/m@main%2Fx"),
             ("hf://models/models/m/w.bin", "hf://models/models/m/w.bin"),
-            ("https://huggingface.co/models/o/m/blame/v1/a.json", "hf://o/m/a.json@v1"),
+            (
+                "https://huggingface.co/models/o/m/blame/v1/a.json",
+                "hf://o/m/a.json@v1",
+            ),
             ("hf.co/o/m", "hf://o/m"),
             ("https://huggingface.co/o/m.git", "hf://o/m"),
             ("https://huggingface.co/o/m/?library=vllm#usage", "hf://o/m"),
             ("https://huggingface.co/o/m/tree/main", "hf://o/m"),
             ("https://huggingface.co/o/tree/tree/v1", "hf://o/tree@v1"),
             ("https://huggingface.co/gpt2/tree/v1", "hf://gpt2@v1"),
-            ("https://huggingface.co/o/m/tree/refs%2Fpr%2F1/onnx", "hf://o/m/onnx@refs/pr/1"),
-            ("https://huggingface.co/o/m/blob/refs/pr/1/a.gguf", "hf://o/m/a.gguf@refs/pr/1"),
-            ("https://huggingface.co/o/m/resolve/main/a.gguf?download=true", "hf://o/m/a.gguf"),
+            (
+                "https://huggingface.co/o/m/tree/refs%2Fpr%2F1/onnx",
+                "hf://o/m/onnx@refs/pr/1",
+            ),
+            (
+                "https://huggingface.co/o/m/blob/refs/pr/1/a.gguf",
+                "hf://o/m/a.gguf@refs/pr/1",
+            ),
+            (
+                "https://huggingface.co/o/m/resolve/main/a.gguf?download=true",
+                "hf://o/m/a.gguf",
+            ),
             ("S3://b/a+b%20c?/ ", "s3://b/a+b%20c?"),
             ("gs://b/", "gs://b"),
-            ("https://acct.blob.core.windows.net/c/a%20b/", "https://acct.blob.core.windows.net/c/a%20b"),
+            (
+                "https://acct.blob.core.windows.net/c/a%20b/",
+                "https://acct.blob.core.windows.net/c/a%20b",
+            ),
             ("oci://alpine", "oci://docker.io/library/alpine:latest"),
             ("oci://Reg.io:5000/a/b", "oci://reg.io:5000/a/b:latest"),
             (
@@ -236,7 +295,11 @@ mod tests {
             ),
             (" HTTPS://Host:443/a/b.gguf/#x ", "https://host/a/b.gguf"),
         ] {
-            assert_eq!(typed.parse::<Source>().unwrap().to_string(), canonical, "{typed:?}");
+            assert_eq!(
+                typed.parse::<Source>().unwrap().to_string(),
+                canonical,
+                "{typed:?}"
+            );
         }
     }
 
@@ -253,9 +316,15 @@ mod tests {
             ("hf://o/m@", "not a revision"),
             ("hf://o/m@..", "not a revision"),
             ("hf://o/m/../../x", "not safe"),
-            ("https://huggingface.co/datasets/o", "datasets are not supported"),
+            (
+                "https://huggingface.co/datasets/o",
+                "datasets are not supported",
+            ),
             ("hf://buckets/o/b", "buckets are not supported"),
-            ("https://huggingface.co/o/m/discussions/4", "not the page of a model"),
+            (
+                "https://huggingface.co/o/m/discussions/4",
+                "not the page of a model",
+            ),
             ("s3://key:secret@b/m", "bucket's name is malformed"),
             ("s3://b/a/../m", "not safe"),
             ("oci://ghcr.io/Owner/m", "lower case"),
@@ -271,7 +340,11 @@ mod tests {
     #[test]
     fn secrets_stay_hidden_yet_queries_stay_distinct() {
         let shown = |text: &str| format!("{:?}", text.parse::<Source>());
-        for text in ["https://me:SECRET@host/f?sig=SECRET", "https://host:x/f?SECRET", "host.example/f?SECRET"] {
+        for text in [
+            "https://me:SECRET@host/f?sig=SECRET",
+            "https://host:x/f?SECRET",
+            "host.example/f?SECRET",
+        ] {
             assert!(!shown(text).contains("SECRET"), "{}", shown(text));
         }
         assert_ne!(shown("https://host/f?id=1"), shown("https://host/f?id=2"));

@@ -41,7 +41,10 @@ impl WarningReason {
     ];
 
     pub fn named(name: &str) -> Self {
-        Self::ALL.into_iter().find(|reason| reason.to_string() == name).unwrap_or(Self::Advice)
+        Self::ALL
+            .into_iter()
+            .find(|reason| reason.to_string() == name)
+            .unwrap_or(Self::Advice)
     }
 }
 
@@ -53,7 +56,10 @@ impl fmt::Display for WarningReason {
 
 impl Warning {
     pub fn new(reason: WarningReason, message: impl Into<String>) -> Self {
-        Self { reason, message: message.into() }
+        Self {
+            reason,
+            message: message.into(),
+        }
     }
 
     /// Each once, the gravest first, and few for each reason, since they are stored in a model's status.
@@ -79,7 +85,11 @@ impl fmt::Display for Warning {
 /// The first few names, quoted, and how many more there are.
 pub fn some_quoted<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
     let mut names = names.into_iter();
-    let shown: Vec<_> = names.by_ref().take(NAMES_SHOWN).map(|name| quoted(name.as_ref())).collect();
+    let shown: Vec<_> = names
+        .by_ref()
+        .take(NAMES_SHOWN)
+        .map(|name| quoted(name.as_ref()))
+        .collect();
     match names.count() {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),

@@ -37,7 +37,7 @@ pub struct DownloadLink {
 
 struct State {
     lookup: Lookup,
-    link: Option<Link>,
+    link: Option<SignedLink>,
     /// When a request last went through the redirect instead of a link, and whether that worked.
     last_detour: Option<(Instant, bool)>,
 }
@@ -49,7 +49,7 @@ enum AfterRefusal {
     GiveUp,
 }
 
-struct Link {
+struct SignedLink {
     url: Url,
     found_at: Instant,
     /// Requests that it has answered, apart from the one that it came from.
@@ -57,15 +57,24 @@ struct Link {
     failing_since: Option<Instant>,
 }
 
-impl Link {
+impl SignedLink {
     fn new(url: Url) -> Self {
-        Self { url, found_at: Instant::now(), served: 0, failing_since: None }
+        Self {
+            url,
+            found_at: Instant::now(),
+            served: 0,
+            failing_since: None,
+        }
     }
 }
 
 /// Asks for the link without following it. The reply's `url` is the link, unless its status is an error.
 pub async fn look_up(http: &Http, call: &Call, method: Method) -> Result<Reply> {
-    let mut call = Call { method, stops_at_link: true, ..call.clone() };
+    let mut call = Call {
+        method,
+        stops_at_link: true,
+        ..call.clone()
+    };
     call.headers.remove(RANGE);
     http.send(&call).await
 }
@@ -77,7 +86,14 @@ pub fn link_in(reply: &Reply) -> Option<Url> {
 
 impl DownloadLink {
     pub fn new(http: &Arc<Http>, lookup: Lookup, known: Option<Url>) -> Self {
-        Self { http: http.clone(), state: Mutex::new(State { lookup, link: known.map(Link::new), last_detour: None }) }
+        Self {
+            http: http.clone(),
+            state: Mutex::new(State {
+                lookup,
+                link: known.map(SignedLink::new),
+                last_detour: None,
+            }),
+        }
     }
 
     pub async fn send(&self, call: &Call) -> Result<Reply> {
@@ -85,22 +101,38 @@ impl DownloadLink {
         loop {
             // The other ranges wait on the lock, and so share one redirect.
             let mut state = self.state.lock().await;
-            if state.last_detour.is_some_and(|(at, worked)| worked && at.elapsed() < REDIRECTS_BORNE_FOR) {
+            if state
+                .last_detour
+                .is_some_and(|(at, worked)| worked && at.elapsed() < REDIRECTS_BORNE_FOR)
+            {
                 drop(state);
                 return self.http.send(call).await;
             }
-            state.link.take_if(|link| link.failing_since.is_some_and(|since| since.elapsed() >= FAILURES_BORNE_FOR));
+            state.link.take_if(|link| {
+                link.failing_since
+                    .is_some_and(|since| since.elapsed() >= FAILURES_BORNE_FOR)
+            });
             if state.link.is_none() {
-                state.link = self.find(call, state.lookup).await?.map(Link::new);
+                state.link = self.find(call, state.lookup).await?.map(SignedLink::new);
             }
             let Some(url) = state.link.as_ref().map(|link| link.url.clone()) else {
                 let reply = self.http.send(call).await?;
-                state.link = reply.response.status().is_success().then(|| Link::new(reply.url.clone()));
+                state.link = reply
+                    .response
+                    .status()
+                    .is_success()
+                    .then(|| SignedLink::new(reply.url.clone()));
                 return Ok(reply);
             };
             drop(state);
 
-            let reply = self.http.send(&Call { url: url.clone(), ..call.clone() }).await?;
+            let reply = self
+                .http
+                .send(&Call {
+                    url: url.clone(),
+                    ..call.clone()
+                })
+                .await?;
             let status = reply.response.status();
             if url == call.url || status == StatusCode::RANGE_NOT_SATISFIABLE {
                 return Ok(reply);
@@ -110,7 +142,10 @@ impl DownloadLink {
                 return Ok(reply);
             }
             // Whoever has the lock may be waiting for this slot.
-            let reply = Reply { slot: None, ..reply };
+            let reply = Reply {
+                slot: None,
+                ..reply
+            };
             let mut state = self.state.lock().await;
             match state.after_refusal(&url, started) {
                 AfterRefusal::TryAnotherLink => {}
@@ -136,20 +171,26 @@ impl DownloadLink {
         match look_up(&self.http, call, method).await {
             Ok(reply) => Ok(link_in(&reply)),
             // Some servers fail on every HEAD.
-            Err(problem) if lookup == Lookup::ByHead && problem.reason == Reason::OriginUnavailable => Ok(None),
-            Err(problem) => Err(problem),
+            Err(error) if lookup == Lookup::ByHead && error.reason == Reason::OriginUnavailable => {
+                Ok(None)
+            }
+            Err(error) => Err(error),
         }
     }
 
     /// Hears whether an answer was of use. An expired link may also answer with an error page, or not at all.
     pub fn note(&self, was_of_use: bool) {
         self.try_update(|link| {
-            link.failing_since = if was_of_use { None } else { link.failing_since.or(Some(Instant::now())) };
+            link.failing_since = if was_of_use {
+                None
+            } else {
+                link.failing_since.or(Some(Instant::now()))
+            };
         });
     }
 
     /// Never waits, since the caller may hold a slot. While the lock is held for long, the link is being replaced.
-    fn try_update(&self, update: impl FnOnce(&mut Link)) {
+    fn try_update(&self, update: impl FnOnce(&mut SignedLink)) {
         if let Ok(mut state) = self.state.try_lock() {
             state.link.as_mut().map(update);
         }
@@ -163,7 +204,9 @@ impl State {
             return AfterRefusal::TryAnotherLink;
         };
         let is_new = link.found_at >= started || link.found_at.elapsed() < LEAST_LIFETIME;
-        let may_detour = self.last_detour.is_none_or(|(at, _)| at.elapsed() >= LEAST_LIFETIME);
+        let may_detour = self
+            .last_detour
+            .is_none_or(|(at, _)| at.elapsed() >= LEAST_LIFETIME);
         match self.lookup {
             Lookup::WithRequest | Lookup::ByHead if link.served == 0 => self.lookup = Lookup::ByGet,
             _ if link.served <= 1 && is_new && may_detour => return AfterRefusal::TryRedirect,

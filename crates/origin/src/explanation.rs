@@ -43,18 +43,35 @@ impl Explanation {
         let in_body = match text.chars().next() {
             Some('<') => Self::of_xml(text),
             Some('{') => Self::of_json(&serde_json::from_str(text).unwrap_or_default()),
-            _ => Self { code: String::new(), message: text.into() },
+            _ => Self {
+                code: String::new(),
+                message: text.into(),
+            },
         };
-        let code = header(&["x-error-code", "x-ms-error-code", "x-minio-error-code", "x-amz-error-code"]);
+        let code = header(&[
+            "x-error-code",
+            "x-ms-error-code",
+            "x-minio-error-code",
+            "x-amz-error-code",
+        ]);
         let code = code.unwrap_or(in_body.code);
-        let message = header(&["x-error-message", "x-minio-error-desc", "x-amz-error-message"]);
+        let message = header(&[
+            "x-error-message",
+            "x-minio-error-desc",
+            "x-amz-error-message",
+        ]);
         let message = message.unwrap_or(in_body.message);
         let is_word = code.len() <= MAX_CODE_BYTES
-            && code.bytes().all(|byte| byte.is_ascii_alphabetic() || b"_.".contains(&byte))
+            && code
+                .bytes()
+                .all(|byte| byte.is_ascii_alphabetic() || b"_.".contains(&byte))
             && !secrets.contains(&code);
         // Further lines hold ids, times, and what was signed.
         let first_line = message.lines().next().unwrap_or_default().trim();
-        Self { code: if is_word { code } else { String::new() }, message: without_secrets(first_line, secrets) }
+        Self {
+            code: if is_word { code } else { String::new() },
+            message: without_secrets(first_line, secrets),
+        }
     }
 
     /// S3, Azure, GCS and STS. A web page gives nothing.
@@ -64,24 +81,52 @@ impl Explanation {
         // Azure says only in the detail that a SAS has run out. Other details hold a signature.
         let detail = error.authentication_error_detail;
         let is_about_time = detail.contains("time frame") || detail.contains("expir");
-        Self { code: error.code, message: if is_about_time { detail } else { error.message } }
+        Self {
+            code: error.code,
+            message: if is_about_time { detail } else { error.message },
+        }
     }
 
     /// Registries, GCS, OAuth, the Hub and GitHub.
     fn of_json(body: &Value) -> Self {
         let first = |pointers: &[&str]| {
-            pointers.iter().find_map(|pointer| body.pointer(pointer)?.as_str()).unwrap_or_default().to_owned()
+            pointers
+                .iter()
+                .find_map(|pointer| body.pointer(pointer)?.as_str())
+                .unwrap_or_default()
+                .to_owned()
         };
-        let code =
-            first(&["/errors/0/code", "/error/errors/0/reason", "/error/code", "/error/status", "/code", "/error"]);
-        let message =
-            first(&["/errors/0/message", "/error/message", "/error_description", "/message", "/detail", "/error"]);
-        Self { message: if message == code && !code.contains(' ') { String::new() } else { message }, code }
+        let code = first(&[
+            "/errors/0/code",
+            "/error/errors/0/reason",
+            "/error/code",
+            "/error/status",
+            "/code",
+            "/error",
+        ]);
+        let message = first(&[
+            "/errors/0/message",
+            "/error/message",
+            "/error_description",
+            "/message",
+            "/detail",
+            "/error",
+        ]);
+        Self {
+            message: if message == code && !code.contains(' ') {
+                String::new()
+            } else {
+                message
+            },
+            code,
+        }
     }
 
     /// Whether the code or the message has this text, which is given in lower case.
     pub fn mentions(&self, text: &str) -> bool {
-        [&self.code, &self.message].iter().any(|said| said.to_ascii_lowercase().contains(text))
+        [&self.code, &self.message]
+            .iter()
+            .any(|said| said.to_ascii_lowercase().contains(text))
     }
 }
 
@@ -101,13 +146,25 @@ impl fmt::Display for Explanation {
 pub fn secrets_of(url: &Url, headers: &HeaderMap, body: Option<&str>) -> Vec<String> {
     let mut secrets = Vec::from_iter(url.password().map(String::from));
     for form in [url.query(), body].into_iter().flatten() {
-        secrets.extend(form.split('&').filter_map(|pair| pair.splitn(2, '=').last()).map(String::from));
+        secrets.extend(
+            form.split('&')
+                .filter_map(|pair| pair.splitn(2, '=').last())
+                .map(String::from),
+        );
         secrets.extend(form_urlencoded::parse(form.as_bytes()).map(|(_, value)| value.into()));
     }
     for (name, value) in headers {
         if value.is_sensitive() || name == "authorization" || name == "x-amz-security-token" {
-            let token = value.to_str().unwrap_or_default().rsplit(' ').next().unwrap_or_default();
-            let login = BASE64_STANDARD.decode(token).ok().and_then(|pair| String::from_utf8(pair).ok());
+            let token = value
+                .to_str()
+                .unwrap_or_default()
+                .rsplit(' ')
+                .next()
+                .unwrap_or_default();
+            let login = BASE64_STANDARD
+                .decode(token)
+                .ok()
+                .and_then(|pair| String::from_utf8(pair).ok());
             secrets.extend(login.and_then(|login| Some(login.split_once(':')?.1.to_owned())));
             secrets.push(token.into());
         }
@@ -116,20 +173,39 @@ pub fn secrets_of(url: &Url, headers: &HeaderMap, body: Option<&str>) -> Vec<Str
 }
 
 fn without_secrets(message: &str, secrets: &[String]) -> String {
-    let mut secrets: Vec<_> = secrets.iter().filter(|secret| secret.len() >= LEAST_SECRET_BYTES).collect();
+    let mut secrets: Vec<_> = secrets
+        .iter()
+        .filter(|secret| secret.len() >= LEAST_SECRET_BYTES)
+        .collect();
     // One may be part of another.
     secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
-    let message = secrets.into_iter().fold(message.to_owned(), |text, secret| text.replace(secret, HIDDEN));
-    message.split(' ').map(without_keys).collect::<Vec<_>>().join(" ")
+    let message = secrets
+        .into_iter()
+        .fold(message.to_owned(), |text, secret| {
+            text.replace(secret, HIDDEN)
+        });
+    message
+        .split(' ')
+        .map(without_keys)
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 /// Hides what we did not send, but what looks like a key or like a URL's query.
 fn without_keys(word: &str) -> String {
-    if let Some((before, _)) = word.split_once('?').filter(|(_, query)| query.contains('=')) {
+    if let Some((before, _)) = word
+        .split_once('?')
+        .filter(|(_, query)| query.contains('='))
+    {
         return format!("{before}?{HIDDEN}");
     }
-    let is_key = |run: &str| run.len() >= LEAST_KEY_BYTES && run.contains(|c: char| c.is_ascii_digit());
-    if word.split(|c: char| !c.is_ascii_alphanumeric()).any(is_key) { HIDDEN.into() } else { word.into() }
+    let is_key =
+        |run: &str| run.len() >= LEAST_KEY_BYTES && run.contains(|c: char| c.is_ascii_digit());
+    if word.split(|c: char| !c.is_ascii_alphanumeric()).any(is_key) {
+        HIDDEN.into()
+    } else {
+        word.into()
+    }
 }
 
 #[cfg(test)]
@@ -152,7 +228,11 @@ mod tests {
         ] {
             assert_eq!(said(body), ", saying Nope \"No way\"", "{body}");
         }
-        for body in [r#"{"error": "No way"}"#, r#"{"message": "No way"}"#, "No way\r\n"] {
+        for body in [
+            r#"{"error": "No way"}"#,
+            r#"{"message": "No way"}"#,
+            "No way\r\n",
+        ] {
             assert_eq!(said(body), ", saying \"No way\"", "{body}");
         }
         assert_eq!(said("<html><body>Forbidden</body></html>"), "");
@@ -163,10 +243,10 @@ mod tests {
     fn nothing_that_was_sent_or_that_looks_like_a_key_is_repeated() {
         let url = "https://h/f?sig=sign%2Bature".parse().unwrap();
         let login = format!("Basic {}", BASE64_STANDARD.encode("me:passphrase"));
-        let headers = HeaderMap::from_iter([(reqwest::header::AUTHORIZATION, login.parse().unwrap())]);
+        let headers =
+            HeaderMap::from_iter([(reqwest::header::AUTHORIZATION, login.parse().unwrap())]);
         let secrets = secrets_of(&url, &headers, Some("assertion=of-the-pod"));
-        let echo =
-            "sign+ature sign%2Bature passphrase of-the-pod AKIAIOSFODNN7EXAMPLE https://x/y?a=b for Llama-3.1-8B";
+        let echo = "sign+ature sign%2Bature passphrase of-the-pod AKIAIOSFODNN7EXAMPLE https://x/y?a=b for Llama-3.1-8B";
         assert_eq!(
             Explanation::read(&HeaderMap::new(), echo.as_bytes(), &secrets).message,
             "[hidden] [hidden] [hidden] [hidden] [hidden] https://x/y?[hidden] for Llama-3.1-8B"

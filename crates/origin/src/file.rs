@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use modelcache_manifest::{Check, PinnedFile, Problem, Reason, Result, quoted};
+use modelcache_manifest::{Check, Error, PinnedFile, Reason, Result, quoted};
 use reqwest::{StatusCode, header::HeaderMap};
 use url::Url;
 
@@ -22,8 +22,11 @@ use crate::{
 };
 
 /// An answer that would end or restart a download is believed only if it comes again after each of these.
-const PAUSES_BEFORE_GIVING_UP: [Duration; 3] =
-    [Duration::from_millis(100), Duration::from_millis(300), Duration::from_millis(900)];
+const PAUSES_BEFORE_GIVING_UP: [Duration; 3] = [
+    Duration::from_millis(100),
+    Duration::from_millis(300),
+    Duration::from_millis(900),
+];
 
 pub struct HttpFile {
     http: Arc<Http>,
@@ -55,7 +58,9 @@ impl HttpFile {
             is_on_hub: false,
             // A digest would catch a change by itself.
             allows_compression: file.check.is_digest()
-                || [call.url.path(), file.path.as_str()].iter().any(|it| it.ends_with("gz")),
+                || [call.url.path(), file.path.as_str()]
+                    .iter()
+                    .any(|it| it.ends_with("gz")),
             is_unvouched: AtomicBool::new(false),
             call,
         }
@@ -63,12 +68,19 @@ impl HttpFile {
 
     /// Its link is never asked for with a range. `known` is one that was given a moment ago.
     pub fn on_hub(self, known: Option<Url>) -> Self {
-        Self { link: DownloadLink::new(&self.http, Lookup::ByHead, known), is_on_hub: true, ..self }
+        Self {
+            link: DownloadLink::new(&self.http, Lookup::ByHead, known),
+            is_on_hub: true,
+            ..self
+        }
     }
 
     /// For stores that always send the bytes that they were given.
     pub fn allowing_compression(self) -> Self {
-        Self { allows_compression: true, ..self }
+        Self {
+            allows_compression: true,
+            ..self
+        }
     }
 
     async fn try_open(&self, range: Option<&Range<u64>>) -> Result<Opened> {
@@ -77,8 +89,15 @@ impl HttpFile {
             Some(range) if !(is_all && self.is_on_hub) => self.call.clone().range(range),
             _ => self.call.clone(),
         };
-        let outcome = self.link.send(&call).await.and_then(|reply| self.accept(reply, range, is_all));
-        if !outcome.as_ref().is_err_and(|problem| problem.reason == Reason::RateLimited) {
+        let outcome = self
+            .link
+            .send(&call)
+            .await
+            .and_then(|reply| self.accept(reply, range, is_all));
+        if !outcome
+            .as_ref()
+            .is_err_and(|error| error.reason == Reason::RateLimited)
+        {
             self.link.note(outcome.is_ok());
         }
         outcome
@@ -89,7 +108,11 @@ impl HttpFile {
         let headers = reply.response.headers();
         let is_denial = matches!(status.as_u16(), 401 | 403) || reply.said.mentions("expired");
         if is_denial && reply.url.origin() != self.call.url.origin() {
-            let what = format!("refuses the link that {} has just given ({})", host(&self.call.url), reply.answer());
+            let what = format!(
+                "refuses the link that {} has just given ({})",
+                host(&self.call.url),
+                reply.answer()
+            );
             return Err(unavailable(&reply.url, what));
         }
         if range.is_some() && reply.refuses_range() && !is_denial {
@@ -99,7 +122,9 @@ impl HttpFile {
             return Err((self.refusal)(&reply));
         }
         let sent = headers::content_range(headers);
-        let size = sent.as_ref().map_or(headers::content_length(headers), |(_, total)| *total);
+        let size = sent
+            .as_ref()
+            .map_or(headers::content_length(headers), |(_, total)| *total);
         self.check_unchanged(&reply.url, headers, size)?;
         self.check_uncompressed(&reply.url, headers)?;
         let stall_timeout = self.http.stall_timeout();
@@ -110,12 +135,19 @@ impl HttpFile {
             {
                 Body::range(reply, sent.end - sent.start, stall_timeout)
             }
-            (Some(asked), None) if status == StatusCode::OK && is_all => Body::range(reply, asked.end, stall_timeout),
+            (Some(asked), None) if status == StatusCode::OK && is_all => {
+                Body::range(reply, asked.end, stall_timeout)
+            }
             (_, None) if status == StatusCode::OK => Body::whole(reply, self.size, stall_timeout),
             (_, Some((sent, total))) if sent.start == 0 && Some(sent.end) == total => {
                 Body::whole(reply, total, stall_timeout)
             }
-            _ => return Err(misbehaved(&reply.url, "sent another range than the one asked for")),
+            _ => {
+                return Err(misbehaved(
+                    &reply.url,
+                    "sent another range than the one asked for",
+                ));
+            }
         };
         Ok(Opened::Body(body.into()))
     }
@@ -134,7 +166,11 @@ impl HttpFile {
             match headers::text(headers, name) {
                 Some(now) if now.trim_start_matches("W/") == pinned => {}
                 Some(now) => {
-                    return Err(changed(format!("its {name} was {} and is now {}", quoted(pinned), quoted(now))));
+                    return Err(changed(format!(
+                        "its {name} was {} and is now {}",
+                        quoted(pinned),
+                        quoted(now)
+                    )));
                 }
                 None => self.is_unvouched.store(true, Relaxed),
             }
@@ -142,26 +178,37 @@ impl HttpFile {
         match self.size.zip(size).filter(|(pinned, now)| pinned != now) {
             None => Ok(()),
             // Nothing says that the file has changed, so this is more likely an error page. What we have is kept.
-            Some((pinned, now)) if self.check.allows_joining() => {
-                Err(unavailable(url, format!("offers {now} bytes for a file that had {pinned}")))
-            }
+            Some((pinned, now)) if self.check.allows_joining() => Err(unavailable(
+                url,
+                format!("offers {now} bytes for a file that had {pinned}"),
+            )),
             Some((pinned, now)) => Err(changed(format!("it had {pinned} bytes and now has {now}"))),
         }
     }
 
     fn check_uncompressed(&self, url: &Url, headers: &HeaderMap) -> Result<()> {
-        let Some(coding) = headers::compression(headers).filter(|_| !self.allows_compression) else { return Ok(()) };
+        let Some(coding) = headers::compression(headers).filter(|_| !self.allows_compression)
+        else {
+            return Ok(());
+        };
         let remedy = "store it plain, or give the sha256 of what it sends";
-        Err(Problem::new(
+        Err(Error::new(
             Reason::OriginMisbehaved,
-            format!("{} sends the file as {}; {remedy}", host(url), quoted(coding)),
+            format!(
+                "{} sends the file as {}; {remedy}",
+                host(url),
+                quoted(coding)
+            ),
         ))
     }
 }
 
-pub fn changed(how: String) -> Problem {
+pub fn changed(how: String) -> Error {
     let remedy = "refresh the model to take the new content, or use a source that does not change";
-    Problem::new(Reason::SourceChanged, format!("the file changed at the origin: {how}; {remedy}"))
+    Error::new(
+        Reason::SourceChanged,
+        format!("the file changed at the origin: {how}; {remedy}"),
+    )
 }
 
 #[async_trait::async_trait]
@@ -175,7 +222,7 @@ impl FileSource for HttpFile {
                 Ok(Opened::Body(body)) => has_begun && !body.is_range(),
                 Ok(Opened::RangeRefused(status)) => has_begun || *status == StatusCode::BAD_REQUEST,
                 // The caller has its own patience for the others.
-                Err(problem) => !problem.reason.is_transient(),
+                Err(error) => !error.reason.is_transient(),
             };
             match pauses.next().filter(|_| is_setback) {
                 Some(pause) => {
@@ -195,7 +242,10 @@ impl FileSource for HttpFile {
             return Ok(());
         }
         let (headers, size) = web::probe(&self.http, &self.call, self.refusal).await?;
-        if let Some((name, _)) = self.validator().filter(|(name, _)| !headers.contains_key(*name)) {
+        if let Some((name, _)) = self
+            .validator()
+            .filter(|(name, _)| !headers.contains_key(*name))
+        {
             return Err(changed(format!("it has no {name} any more")));
         }
         self.check_unchanged(&self.call.url, &headers, size)

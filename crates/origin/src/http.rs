@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use modelcache_manifest::{Problem, Reason, Result, human};
+use modelcache_manifest::{Error, Reason, Result, human};
 use reqwest::{
     Method, Response, StatusCode,
     header::{self, HeaderMap, HeaderValue},
@@ -13,15 +13,16 @@ use reqwest::{
 use url::Url;
 
 use crate::{
-    Patience, RESOLVE_PATIENCE,
+    RETRY_RESOLVE_FOR, RetryPolicy,
     body::StallWatch,
     checksums,
     explanation::{Explanation, secrets_of},
-    gate::Slot,
     headers,
+    host_limiter::Slot,
     network::Network,
     overload,
-    patience::THROTTLE_PATIENCE,
+    retry::RETRY_THROTTLED_FOR,
+    roots::UntrustedCertificate,
     signer::Signer,
 };
 
@@ -33,7 +34,7 @@ const ERROR_BODY_TIMEOUT: Duration = Duration::from_secs(2);
 const LEAST_TOLD_PAUSE: Duration = Duration::from_secs(1);
 
 /// Says what an answer that is no success means, for one kind of origin.
-pub type Refusal = fn(&Reply) -> Problem;
+pub type Refusal = fn(&Reply) -> Error;
 
 /// The network, with the CAs that one model trusts.
 pub struct Http {
@@ -81,16 +82,25 @@ impl Call {
     }
 
     pub fn signed_by(self, signer: Arc<dyn Signer>) -> Self {
-        Self { signer: Some((self.url.origin(), signer)), ..self }
+        Self {
+            signer: Some((self.url.origin(), signer)),
+            ..self
+        }
     }
 
     fn signer_for(&self, url: &Url) -> Option<&dyn Signer> {
-        self.signer.as_ref().filter(|(origin, _)| *origin == url.origin()).map(|(_, signer)| &**signer)
+        self.signer
+            .as_ref()
+            .filter(|(origin, _)| *origin == url.origin())
+            .map(|(_, signer)| &**signer)
     }
 
     pub fn range(mut self, range: &std::ops::Range<u64>) -> Self {
         let value = format!("bytes={}-{}", range.start, range.end - 1);
-        self.headers.insert(header::RANGE, value.try_into().expect("digits make a valid header"));
+        self.headers.insert(
+            header::RANGE,
+            value.try_into().expect("digits make a valid header"),
+        );
         self
     }
 }
@@ -102,15 +112,25 @@ impl Http {
 
     /// The whole of a listing or another small answer, with retries.
     pub async fn fetch(&self, call: &Call, refusal: Refusal) -> Result<(HeaderMap, Vec<u8>)> {
-        let (headers, content) = self.fetch_start(call, refusal, MAX_ANSWER_BYTES + 1).await?;
+        let (headers, content) = self
+            .fetch_start(call, refusal, MAX_ANSWER_BYTES + 1)
+            .await?;
         if content.len() as u64 > MAX_ANSWER_BYTES {
-            return Err(misbehaved(&call.url, format!("sent an answer of more than {}", human(MAX_ANSWER_BYTES))));
+            return Err(misbehaved(
+                &call.url,
+                format!("sent an answer of more than {}", human(MAX_ANSWER_BYTES)),
+            ));
         }
         Ok((headers, content))
     }
 
     /// Stops reading once it has `limit` bytes.
-    pub async fn fetch_start(&self, call: &Call, refusal: Refusal, limit: u64) -> Result<(HeaderMap, Vec<u8>)> {
+    pub async fn fetch_start(
+        &self,
+        call: &Call,
+        refusal: Refusal,
+        limit: u64,
+    ) -> Result<(HeaderMap, Vec<u8>)> {
         let attempt = || async {
             let mut reply = self.send(call).await?;
             match reply.response.status() {
@@ -118,9 +138,12 @@ impl Http {
                 StatusCode::PARTIAL_CONTENT if call.headers.contains_key(header::RANGE) => {}
                 _ => return Err(refusal(&reply)),
             }
-            Ok((reply.response.headers().clone(), reply.read(limit, self.stall_timeout()).await?))
+            Ok((
+                reply.response.headers().clone(),
+                reply.read(limit, self.stall_timeout()).await?,
+            ))
         };
-        Patience::new(RESOLVE_PATIENCE).retry(attempt).await
+        RetryPolicy::new(RETRY_RESOLVE_FOR).retry(attempt).await
     }
 
     /// Follows redirects. Overload and server errors come back as problems; any other status is the caller's to read.
@@ -139,15 +162,21 @@ impl Http {
                     let target = redirect_target(&url, headers)?;
                     let is_signed = target.origin() != url.origin() && target.query().is_some();
                     if call.stops_at_link && (is_signed || headers.contains_key("x-linked-etag")) {
-                        return Ok(Reply { url: target, ..reply });
+                        return Ok(Reply {
+                            url: target,
+                            ..reply
+                        });
                     }
-                    let described = headers.iter().filter(|(name, _)| checksums::describes_target(name.as_str()));
-                    about_target.extend(described.map(|(name, value)| (name.clone(), value.clone())));
+                    let described = headers
+                        .iter()
+                        .filter(|(name, _)| checksums::describes_target(name.as_str()));
+                    about_target
+                        .extend(described.map(|(name, value)| (name.clone(), value.clone())));
                     url = target;
                 }
                 (407, _) => {
                     let proxy = proxy_for(&url).unwrap_or_default();
-                    return Err(Problem::new(
+                    return Err(Error::new(
                         Reason::AccessDenied,
                         format!("the proxy {proxy} refuses us; check its password"),
                     ));
@@ -167,13 +196,19 @@ impl Http {
                 }
             }
         }
-        Err(misbehaved(&call.url, format!("redirects more than {MAX_REDIRECTS} times")))
+        Err(misbehaved(
+            &call.url,
+            format!("redirects more than {MAX_REDIRECTS} times"),
+        ))
     }
 
     /// Also says when it was signed.
     async fn send_to(&self, url: Url, call: &Call) -> Result<(Reply, Instant)> {
         self.network.permit(&url).await?;
-        let mut request = self.client.request(call.method.clone(), url.clone()).headers(call.headers.clone());
+        let mut request = self
+            .client
+            .request(call.method.clone(), url.clone())
+            .headers(call.headers.clone());
         if let Some(body) = &call.body {
             request = request.body(body.clone());
         }
@@ -182,18 +217,35 @@ impl Http {
             signer.sign(&mut request).await?;
         }
         // Outside the signature, since proxies rewrite it.
-        request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        request.headers_mut().insert(
+            header::ACCEPT_ENCODING,
+            HeaderValue::from_static("identity"),
+        );
         let signed_at = Instant::now();
         let signed_url = request.url().clone();
         let signed_headers = request.headers().clone();
-        let slot = Some(self.network.gate(host(&url)).enter().await);
-        let response = match tokio::time::timeout(self.stall_timeout(), self.client.execute(request)).await {
-            Ok(outcome) => outcome.map_err(|error| broken(&url, error))?,
-            Err(_) => return Err(unavailable(&url, format!("did not answer within {:?}", self.stall_timeout()))),
+        let slot = Some(self.network.limiter(host(&url)).enter().await);
+        let response =
+            match tokio::time::timeout(self.stall_timeout(), self.client.execute(request)).await {
+                Ok(outcome) => outcome.map_err(|error| broken(&url, error))?,
+                Err(_) => {
+                    return Err(unavailable(
+                        &url,
+                        format!("did not answer within {:?}", self.stall_timeout()),
+                    ));
+                }
+            };
+        let mut reply = Reply {
+            response,
+            url,
+            slot,
+            said: Explanation::default(),
         };
-        let mut reply = Reply { response, url, slot, said: Explanation::default() };
         if reply.response.status().as_u16() >= 400 {
-            let body = reply.read(MAX_ERROR_BYTES, ERROR_BODY_TIMEOUT).await.unwrap_or_default();
+            let body = reply
+                .read(MAX_ERROR_BYTES, ERROR_BODY_TIMEOUT)
+                .await
+                .unwrap_or_default();
             let mut secrets = secrets_of(&signed_url, &signed_headers, call.body.as_deref());
             secrets.extend_from_slice(&self.secrets);
             reply.said = Explanation::read(reply.response.headers(), &body, &secrets);
@@ -209,7 +261,7 @@ impl Reply {
     }
 
     /// An error that has no better remedy than a look at the address.
-    pub fn unexpected(&self) -> Problem {
+    pub fn unexpected(&self) -> Error {
         misbehaved(&self.url, format!("answered {}", self.answer()))
     }
 
@@ -220,30 +272,40 @@ impl Reply {
 
     fn unless_overloaded(self, http: &Http, call: &Call) -> Result<Self> {
         let status = self.response.status();
-        let is_busy_bucket =
-            call.is_to_bucket && call.method == Method::HEAD && status == StatusCode::SERVICE_UNAVAILABLE;
+        let is_busy_bucket = call.is_to_bucket
+            && call.method == Method::HEAD
+            && status == StatusCode::SERVICE_UNAVAILABLE;
         if is_busy_bucket || overload::is_throttling(status, self.response.headers(), &self.said) {
             return Err(self.slow_down(http));
         }
         if overload::may_pass(status, &self.said) {
-            return Err(unavailable(&self.url, format!("answered {}", self.answer())));
+            return Err(unavailable(
+                &self.url,
+                format!("answered {}", self.answer()),
+            ));
         }
         self.slot.as_ref().inspect(|slot| slot.accepted());
         Ok(self)
     }
 
-    fn slow_down(self, http: &Http) -> Problem {
+    fn slow_down(self, http: &Http) -> Error {
         let host = host(&self.url);
         let answer = self.answer();
         let requested = headers::requested_pause(self.response.headers(), SystemTime::now());
-        let pause = self.slot.and_then(|slot| slot.refused(requested.map(|pause| pause.min(THROTTLE_PATIENCE))));
+        let pause = self
+            .slot
+            .and_then(|slot| slot.refused(requested.map(|pause| pause.min(RETRY_THROTTLED_FOR))));
         if let Some(pause) = pause.filter(|pause| *pause >= LEAST_TOLD_PAUSE) {
             let _ = http.network.refusals.send((host.clone(), pause));
-            tracing::warn!("{host} limits our rate ({answer}); waiting {} s", pause.as_secs());
+            tracing::warn!(
+                "{host} limits our rate ({answer}); waiting {} s",
+                pause.as_secs()
+            );
         }
-        let message =
-            format!("{host} keeps limiting our rate ({answer}); wait, or use credentials with a higher limit");
-        Problem::new(Reason::RateLimited, message)
+        let message = format!(
+            "{host} keeps limiting our rate ({answer}); wait, or use credentials with a higher limit"
+        );
+        Error::new(Reason::RateLimited, message).concerning_credentials()
     }
 
     /// Stops once it has `limit` bytes.
@@ -260,12 +322,23 @@ impl Reply {
 }
 
 fn redirect_target(from: &Url, headers: &HeaderMap) -> Result<Url> {
-    let location = headers.get(header::LOCATION).map(|value| String::from_utf8_lossy(value.as_bytes()));
+    let location = headers
+        .get(header::LOCATION)
+        .map(|value| String::from_utf8_lossy(value.as_bytes()));
     match location.and_then(|location| from.join(&location).ok()) {
-        Some(to) if to.scheme() == "https" || (to.scheme() == "http" && from.scheme() == "http") => Ok(to),
-        Some(to) => {
-            Err(misbehaved(from, format!("redirects from {} to {}, which is unsafe", from.scheme(), to.scheme())))
+        Some(to)
+            if to.scheme() == "https" || (to.scheme() == "http" && from.scheme() == "http") =>
+        {
+            Ok(to)
         }
+        Some(to) => Err(misbehaved(
+            from,
+            format!(
+                "redirects from {} to {}, which is unsafe",
+                from.scheme(),
+                to.scheme()
+            ),
+        )),
         None => Err(misbehaved(from, "redirects without a valid Location")),
     }
 }
@@ -275,44 +348,51 @@ pub fn host(url: &Url) -> String {
     url.origin().ascii_serialization()
 }
 
-pub fn unavailable(url: &Url, what: impl std::fmt::Display) -> Problem {
-    Problem::new(Reason::OriginUnavailable, format!("{} {what}; check the origin and the way to it", host(url)))
+pub fn unavailable(url: &Url, what: impl std::fmt::Display) -> Error {
+    Error::new(
+        Reason::OriginUnavailable,
+        format!("{} {what}; check the origin and the way to it", host(url)),
+    )
 }
 
-pub fn misbehaved(url: &Url, what: impl std::fmt::Display) -> Problem {
-    Problem::new(Reason::OriginMisbehaved, format!("{} {what}; check the address, and any proxy between", host(url)))
+pub fn misbehaved(url: &Url, what: impl std::fmt::Display) -> Error {
+    Error::new(
+        Reason::OriginMisbehaved,
+        format!(
+            "{} {what}; check the address, and any proxy between",
+            host(url)
+        ),
+    )
 }
 
 /// Without its password.
 fn proxy_for(url: &Url) -> Option<String> {
-    let proxy = hyper_util::client::proxy::matcher::Matcher::from_env().intercept(&host(url).parse().ok()?)?;
+    let proxy = hyper_util::client::proxy::matcher::Matcher::from_env()
+        .intercept(&host(url).parse().ok()?)?;
     Some(proxy.uri().authority()?.to_string())
 }
 
-pub fn broken(url: &Url, error: reqwest::Error) -> Problem {
+pub fn broken(url: &Url, error: reqwest::Error) -> Error {
     let connecting = error.is_connect();
     let error = error.without_url();
-    let innermost = std::iter::successors(Some(&error as &dyn std::error::Error), |cause| cause.source()).last();
+    let innermost = std::iter::successors(Some(&error as &dyn std::error::Error), |cause| {
+        cause.source()
+    })
+    .last();
     let cause = innermost.map(ToString::to_string).unwrap_or_default();
-    if let Some(forbidden) = innermost.and_then(|cause| cause.downcast_ref::<Problem>()) {
+    if let Some(forbidden) = innermost.and_then(|cause| cause.downcast_ref::<Error>()) {
         return forbidden.clone();
     }
-    // rustls's own error is out of reach, inside two layers of io::Error.
-    if let Some(cause) = cause.find("invalid peer certificate").map(|start| &cause[start..]) {
-        let remedy = match cause {
-            _ if cause.contains("valid for name") || cause.contains("NotValidForName") => {
-                "use a name that the certificate has, or issue one for this name"
-            }
-            _ if cause.contains("xpired") || cause.contains("not valid yet") || cause.contains("NotValidYet") => {
-                "renew the certificate, or check this machine's clock"
-            }
-            _ => {
-                "give its private CA, or the certificate itself, in SSL_CERT_FILE, the chart's extraCAs, or a Secret's ca.crt"
-            }
-        };
-        return Problem::new(Reason::UntrustedCertificate, format!("{} is not trusted ({cause}); {remedy}", host(url)));
+    if let Some(untrusted) = UntrustedCertificate::behind(&error) {
+        let message = format!(
+            "{} is not trusted ({untrusted}); {}",
+            host(url),
+            untrusted.remedy()
+        );
+        return Error::new(Reason::UntrustedCertificate, message);
     }
-    let way = proxy_for(url).map(|proxy| format!(" through the proxy {proxy}, whose address or password may be wrong"));
+    let way = proxy_for(url)
+        .map(|proxy| format!(" through the proxy {proxy}, whose address or password may be wrong"));
     let what = if connecting {
         format!("cannot be reached{}", way.unwrap_or_default())
     } else {
@@ -331,7 +411,13 @@ mod tests {
             let headers = HeaderMap::from_iter([(header::LOCATION, to.parse().unwrap())]);
             redirect_target(&from.parse().unwrap(), &headers).is_ok()
         };
-        assert!(follows("http://a/f", "https://b/f") && follows("https://a/f", "/g") && follows("http://a/f", "//b/f"));
-        assert!(!follows("https://a/f", "http://a/f") && !follows("http://a/f", "file:///etc/passwd"));
+        assert!(
+            follows("http://a/f", "https://b/f")
+                && follows("https://a/f", "/g")
+                && follows("http://a/f", "//b/f")
+        );
+        assert!(
+            !follows("https://a/f", "http://a/f") && !follows("http://a/f", "file:///etc/passwd")
+        );
     }
 }

@@ -1,7 +1,7 @@
 //! Applies a request's filters to what an origin lists.
 
 use modelcache_manifest::{
-    Pin, Problem, Reason, Request, Result, Warning, quoted,
+    Error, Pin, Reason, Request, Result, Warning, quoted,
     weights::{self, Listed},
 };
 
@@ -19,7 +19,12 @@ pub struct Listing<'a, T> {
 
 impl<'a, T> Listing<'a, T> {
     pub fn new(request: &'a Request) -> Self {
-        Self { request, entries_seen: 0, listed: Listed::new(), chosen: Vec::new() }
+        Self {
+            request,
+            entries_seen: 0,
+            listed: Listed::new(),
+            chosen: Vec::new(),
+        }
     }
 
     /// Call for each page, with all that it has.
@@ -27,13 +32,18 @@ impl<'a, T> Listing<'a, T> {
         self.entries_seen += entries;
         if self.entries_seen > MAX_LISTED {
             let message = "the origin lists more than 1,000,000 entries, which is the limit; name a smaller part of it";
-            return Err(Problem::new(Reason::TooManyFiles, message));
+            return Err(Error::new(Reason::TooManyFiles, message));
         }
         Ok(())
     }
 
     /// `is_covered` says that the source itself does not leave the file out.
-    pub fn add(&mut self, path: &str, is_covered: bool, describe: impl FnOnce() -> Result<T>) -> Result<()> {
+    pub fn add(
+        &mut self,
+        path: &str,
+        is_covered: bool,
+        describe: impl FnOnce() -> Result<T>,
+    ) -> Result<()> {
         let is_selected = is_covered && self.request.selection.selects(path);
         if is_selected {
             self.chosen.push(describe()?);
@@ -43,7 +53,9 @@ impl<'a, T> Listing<'a, T> {
     }
 
     pub fn unmatched_patterns(&self) -> Vec<String> {
-        self.request.selection.unmatched(self.listed.keys().map(String::as_str))
+        self.request
+            .selection
+            .unmatched(self.listed.keys().map(String::as_str))
     }
 
     pub fn warnings(&self) -> Vec<Warning> {
@@ -53,18 +65,26 @@ impl<'a, T> Listing<'a, T> {
     /// `culprit` is what leaves everything out, if that is not the filter.
     pub fn check_choice(&self, culprit: Option<String>) -> Result<()> {
         if self.chosen.is_empty() {
-            let examples: Vec<_> = self.listed.keys().take(8).map(|path| quoted(path)).collect();
-            let culprit = culprit.unwrap_or_else(|| format!("the filter ({})", self.request.selection));
+            let examples: Vec<_> = self
+                .listed
+                .keys()
+                .take(8)
+                .map(|path| quoted(path))
+                .collect();
+            let culprit =
+                culprit.unwrap_or_else(|| format!("the filter ({})", self.request.selection));
             let message = format!(
                 "{culprit} matches none of the {} files; choose among names like {}",
                 self.listed.len(),
                 examples.join(", ")
             );
-            return Err(Problem::new(Reason::NoFilesSelected, message));
+            return Err(Error::new(Reason::NoFilesSelected, message));
         }
         if self.request.sha256.is_some() && self.chosen.len() > 1 {
             let count = self.chosen.len();
-            return Err(Problem::invalid(format!("sha256 is for one file, but {count} are selected; include one")));
+            return Err(Error::invalid(format!(
+                "sha256 is for one file, but {count} are selected; include one"
+            )));
         }
         Ok(())
     }

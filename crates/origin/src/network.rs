@@ -6,21 +6,28 @@ use std::{
     time::{Duration, Instant},
 };
 
-use modelcache_manifest::{Digest, Problem, Reason, Result, causes};
+use modelcache_manifest::{Digest, Error, Reason, Result, causes};
 use tokio::sync::broadcast;
 use url::Url;
 
 use crate::{
-    Credentials, Guard,
+    Credentials, EgressPolicy,
     credentials::names::CA,
-    gate::Gate,
-    guard::{PublicNames, public_addresses},
+    egress::{PublicNames, public_addresses},
+    host_limiter::HostLimiter,
     http::Http,
     roots,
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const PROXY_VARIABLES: [&str; 6] = ["HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY", "https_proxy", "http_proxy", "all_proxy"];
+const PROXY_VARIABLES: [&str; 6] = [
+    "HTTPS_PROXY",
+    "HTTP_PROXY",
+    "ALL_PROXY",
+    "https_proxy",
+    "http_proxy",
+    "all_proxy",
+];
 const MAX_CLIENTS: usize = 64;
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 const LOOKUP_STANDS: Duration = Duration::from_secs(60);
@@ -28,9 +35,9 @@ const LINK_KEPT_FOR: Duration = Duration::from_secs(60);
 
 pub struct Network {
     pub refusals: broadcast::Sender<(String, Duration)>,
-    pub gates: Mutex<HashMap<String, Arc<Gate>>>,
+    pub limiters: Mutex<HashMap<String, Arc<HostLimiter>>>,
     pub stall_timeout: Duration,
-    guard: Guard,
+    egress: EgressPolicy,
     has_proxy: bool,
     /// One for each set of further CAs, so that no model uses a connection that only another would trust.
     clients: Mutex<HashMap<Option<Digest>, reqwest::Client>>,
@@ -40,14 +47,15 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn new(stall_timeout: Duration, guard: Guard) -> Self {
-        let has_proxy =
-            PROXY_VARIABLES.iter().any(|name| std::env::var_os(name).is_some_and(|value| !value.is_empty()));
+    pub fn new(stall_timeout: Duration, egress: EgressPolicy) -> Self {
+        let has_proxy = PROXY_VARIABLES
+            .iter()
+            .any(|name| std::env::var_os(name).is_some_and(|value| !value.is_empty()));
         Self {
             refusals: broadcast::Sender::new(64),
-            gates: Mutex::default(),
+            limiters: Mutex::default(),
             stall_timeout,
-            guard,
+            egress,
             has_proxy,
             clients: Mutex::default(),
             looked_up: Mutex::default(),
@@ -66,29 +74,46 @@ impl Network {
         (at.elapsed() < LINK_KEPT_FOR).then_some(link)
     }
 
-    pub fn gate(&self, host: String) -> Arc<Gate> {
-        self.gates.lock().unwrap().entry(host).or_default().clone()
+    pub fn limiter(&self, host: String) -> Arc<HostLimiter> {
+        self.limiters
+            .lock()
+            .unwrap()
+            .entry(host)
+            .or_default()
+            .clone()
     }
 
     pub fn http(self: &Arc<Self>, credentials: &Credentials) -> Result<Arc<Http>> {
-        let (roots, mut clients) = (credentials.get(CA), self.clients.lock().unwrap());
+        let roots = credentials.get(CA);
+        let mut clients = self.clients.lock().unwrap();
         if clients.len() >= MAX_CLIENTS {
             clients.clear();
         }
         let client = match clients.get(&roots.map(Digest::of)) {
             Some(client) => client.clone(),
-            None => clients.entry(roots.map(Digest::of)).or_insert(self.client(roots)?).clone(),
+            None => clients
+                .entry(roots.map(Digest::of))
+                .or_insert(self.client(roots)?)
+                .clone(),
         };
-        Ok(Arc::new(Http { client, network: self.clone(), secrets: credentials.secrets() }))
+        Ok(Arc::new(Http {
+            client,
+            network: self.clone(),
+            secrets: credentials.secrets(),
+        }))
     }
 
     fn client(&self, more_roots: Option<&str>) -> Result<reqwest::Client> {
         // Else the user's name would be taken for the proxy's, and be looked up.
         let is_misread = |url: String| {
-            url.rsplit_once('@').is_some_and(|(login, _)| login.replacen("://", "", 1).contains(['#', '/', '?']))
+            url.rsplit_once('@')
+                .is_some_and(|(login, _)| login.replacen("://", "", 1).contains(['#', '/', '?']))
         };
-        if let Some(name) = PROXY_VARIABLES.iter().find(|name| std::env::var(name).is_ok_and(is_misread)) {
-            return Err(Problem::invalid(format!(
+        if let Some(name) = PROXY_VARIABLES
+            .iter()
+            .find(|name| std::env::var(name).is_ok_and(is_misread))
+        {
+            return Err(Error::invalid(format!(
                 "the password in {name} has #, / or ?; write them as %23, %2F and %3F"
             )));
         }
@@ -100,19 +125,40 @@ impl Network {
             .user_agent(concat!("modelcache/", env!("CARGO_PKG_VERSION")))
             .connect_timeout(CONNECT_TIMEOUT)
             .pool_idle_timeout(Duration::from_secs(20));
-        let client = if self.guard.denies_local { builder.dns_resolver(PublicNames) } else { builder }.build();
-        client.map_err(|error| Problem::new(Reason::Internal, format!("HTTP cannot be set up: {}", causes(&error))))
+        let client = if self.egress.denies_local {
+            builder.dns_resolver(PublicNames)
+        } else {
+            builder
+        }
+        .build();
+        client.map_err(|error| {
+            Error::new(
+                Reason::Internal,
+                format!("HTTP cannot be set up: {}", causes(&error)),
+            )
+        })
     }
 
     /// A proxy resolves names by itself, so they are looked up here too. One that only the proxy knows has to pass.
     pub async fn permit(&self, url: &Url) -> Result<()> {
-        self.guard.check(url)?;
-        let Some(name) = url.domain().filter(|_| self.guard.denies_local && self.has_proxy) else { return Ok(()) };
-        if self.looked_up.lock().unwrap().get(name).is_some_and(|at| at.elapsed() < LOOKUP_STANDS) {
+        self.egress.check(url)?;
+        let Some(name) = url
+            .domain()
+            .filter(|_| self.egress.denies_local && self.has_proxy)
+        else {
+            return Ok(());
+        };
+        if self
+            .looked_up
+            .lock()
+            .unwrap()
+            .get(name)
+            .is_some_and(|at| at.elapsed() < LOOKUP_STANDS)
+        {
             return Ok(());
         }
         if let Ok(Err(error)) = tokio::time::timeout(LOOKUP_TIMEOUT, public_addresses(name)).await
-            && let Some(forbidden) = error.downcast_ref::<Problem>()
+            && let Some(forbidden) = error.downcast_ref::<Error>()
         {
             return Err(forbidden.clone());
         }

@@ -24,8 +24,12 @@ const THROTTLING_CODES: [&str; 16] = [
     "TOOMANYREQUESTS",
 ];
 /// These come with 400.
-const PASSING_CODES: [&str; 4] =
-    ["RequestTimeout", "RequestTimeoutException", "PriorRequestNotComplete", "IDPCommunicationError"];
+const PASSING_CODES: [&str; 4] = [
+    "RequestTimeout",
+    "RequestTimeoutException",
+    "PriorRequestNotComplete",
+    "IDPCommunicationError",
+];
 
 pub fn is_throttling(status: StatusCode, headers: &HeaderMap, said: &Explanation) -> bool {
     let asks_to_wait = headers.contains_key("retry-after");

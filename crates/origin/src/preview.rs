@@ -8,27 +8,42 @@ use std::{
 use futures::{StreamExt, stream};
 use modelcache_manifest::{Pin, PinnedFile, Result, Warning, loading};
 
-use crate::{Files, Patience, RESOLVE_PATIENCE};
+use crate::{Files, RETRY_RESOLVE_FOR, RetryPolicy};
 
 const MAX_FILES: usize = 64;
 const FILES_AT_ONCE: usize = 8;
 
 pub fn sizes(pin: &Pin) -> loading::Sizes<'_> {
-    pin.files().iter().map(|file| (file.path.as_str(), file.size.unwrap_or(u64::MAX))).collect()
+    pin.files()
+        .iter()
+        .map(|file| (file.path.as_str(), file.size.unwrap_or(u64::MAX)))
+        .collect()
 }
 
 pub async fn check(pin: &Pin, files: &Files) -> Vec<Warning> {
     if pin.archives().is_some() {
         let message = "what its archives hold is not known before a pull, and is checked then";
-        return vec![Warning::new(modelcache_manifest::WarningReason::NotChecked, message)];
+        return vec![Warning::new(
+            modelcache_manifest::WarningReason::NotChecked,
+            message,
+        )];
     }
     let sizes = sizes(pin);
-    let telling =
-        pin.files().iter().filter(|file| loading::is_worth_previewing(file.path.as_str(), sizes[file.path.as_str()]));
-    let reading = stream::iter(telling.take(MAX_FILES)).map(async |file| (file.path.as_str(), read(files, file).await));
+    let telling = pin
+        .files()
+        .iter()
+        .filter(|file| loading::is_worth_previewing(file.path.as_str(), sizes[file.path.as_str()]));
+    let reading = stream::iter(telling.take(MAX_FILES))
+        .map(async |file| (file.path.as_str(), read(files, file).await));
     let contents: HashMap<_, _> = reading.buffer_unordered(FILES_AT_ONCE).collect().await;
     loading::check(&sizes, |path| {
-        Some(contents.get(path)?.as_ref().map(Cursor::new).map_err(|problem| io::Error::other(problem.clone())))
+        Some(
+            contents
+                .get(path)?
+                .as_ref()
+                .map(Cursor::new)
+                .map_err(|error| io::Error::other(error.clone())),
+        )
     })
 }
 
@@ -43,5 +58,5 @@ async fn read(files: &Files, file: &PinnedFile) -> Result<Vec<u8>> {
         }
         Ok(content)
     };
-    Patience::new(RESOLVE_PATIENCE).retry(attempt).await
+    RetryPolicy::new(RETRY_RESOLVE_FOR).retry(attempt).await
 }

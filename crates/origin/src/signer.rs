@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use modelcache_manifest::{Problem, Reason, Result};
+use modelcache_manifest::{Error, Reason, Result};
 use reqwest::header::{HeaderMap, HeaderValue};
 use tokio::sync::Mutex;
 
@@ -27,8 +27,12 @@ impl Signer for HeaderMap {
 }
 
 pub fn secret_header(value: &str) -> Result<HeaderValue> {
-    let stray =
-        |_| Problem::new(Reason::AccessDenied, "a token has characters that no header can; check the credentials");
+    let stray = |_| {
+        Error::new(
+            Reason::AccessDenied,
+            "a token has characters that no header can; check the credentials",
+        )
+    };
     let mut header = HeaderValue::from_str(value).map_err(stray)?;
     header.set_sensitive(true);
     Ok(header)
@@ -45,7 +49,11 @@ pub struct RenewedHeaders<F> {
 impl<F: Fn(&Credentials) -> Result<HeaderMap>> RenewedHeaders<F> {
     pub fn new(credentials: &Credentials, derive: F) -> Result<Self> {
         let current = Mutex::new((derive(credentials)?, Instant::now()));
-        Ok(Self { credentials: credentials.clone(), derive, current })
+        Ok(Self {
+            credentials: credentials.clone(),
+            derive,
+            current,
+        })
     }
 }
 
@@ -61,8 +69,14 @@ impl<F: Fn(&Credentials) -> Result<HeaderMap> + Send + Sync> Signer for RenewedH
             return Ok(true);
         }
         // With the control plane away, the origin's refusal is the better error.
-        let renewed = self.credentials.renewed().await.and_then(|credentials| (self.derive)(&credentials));
-        let Some(renewed) = renewed.ok().filter(|renewed| *renewed != current.0) else { return Ok(false) };
+        let renewed = self
+            .credentials
+            .renewed()
+            .await
+            .and_then(|credentials| (self.derive)(&credentials));
+        let Some(renewed) = renewed.ok().filter(|renewed| *renewed != current.0) else {
+            return Ok(false);
+        };
         *current = (renewed, Instant::now());
         Ok(true)
     }

@@ -6,14 +6,17 @@ type Words = [u32; LANES];
 
 /// The first 32 bits of the fractions of the cube roots of the first 64 primes.
 const CONSTANTS: [u32; 64] = {
-    let mut constants = [0; 64]; let mut found = 0; let mut number = 2_u128;
+    let mut constants = [0; 64];
+    let mut found = 0;
+    let mut number = 2_u128;
     while found < 64 {
         let mut divisor = 2;
         while number % divisor != 0 {
             divisor += 1;
         }
         if divisor == number {
-            let mut root = 0_u128; let mut bit = 1 << 35;
+            let mut root = 0_u128;
+            let mut bit = 1 << 35;
             while bit > 0 {
                 if (root | bit).pow(3) <= number << 96 {
                     root |= bit;
@@ -51,7 +54,8 @@ fn schedule(blocks: &[[u8; 64]; LANES], terms: &mut [Words; 64]) {
     }
     for round in 16..64 {
         for lane in 0..LANES {
-            let early = words[round - 15][lane]; let late = words[round - 2][lane];
+            let early = words[round - 15][lane];
+            let late = words[round - 2][lane];
             words[round][lane] = words[round - 16][lane]
                 .wrapping_add(early.rotate_right(7) ^ early.rotate_right(18) ^ (early >> 3))
                 .wrapping_add(words[round - 7][lane])
@@ -76,9 +80,18 @@ fn rounds(state: &mut [u32; 8], terms: &[Words; 64], lane: usize) {
                 .wrapping_add(term[lane])
                 .wrapping_add((e & f) ^ (!e & g))
                 .wrapping_add(e.rotate_right(6) ^ e.rotate_right(11) ^ e.rotate_right(25));
-            let second =
-                (a.rotate_right(2) ^ a.rotate_right(13) ^ a.rotate_right(22)).wrapping_add(((a ^ b) & (b ^ c)) ^ b);
-            working = [first.wrapping_add(second), a, b, c, d.wrapping_add(first), e, f, g];
+            let second = (a.rotate_right(2) ^ a.rotate_right(13) ^ a.rotate_right(22))
+                .wrapping_add(((a ^ b) & (b ^ c)) ^ b);
+            working = [
+                first.wrapping_add(second),
+                a,
+                b,
+                c,
+                d.wrapping_add(first),
+                e,
+                f,
+                g,
+            ];
         }
     }
     for (word, more) in state.iter_mut().zip(working) {

@@ -19,9 +19,15 @@ pub fn compress(state: &mut [u32; 8], blocks: &[[u8; 64]]) {
 }
 
 #[cfg(target_arch = "x86_64")]
-#[allow(unsafe_code, reason = "only a check at run time can show that the processor has a feature")]
+#[allow(
+    unsafe_code,
+    reason = "only a check at run time can show that the processor has a feature"
+)]
 fn compress_without_sha_instructions(state: &mut [u32; 8], mut blocks: &[[u8; 64]]) {
-    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("bmi1") && is_x86_feature_detected!("bmi2") {
+    if is_x86_feature_detected!("avx2")
+        && is_x86_feature_detected!("bmi1")
+        && is_x86_feature_detected!("bmi2")
+    {
         let (batches, rest) = blocks.as_chunks();
         // SAFETY: the function is safe code that needs just these three features.
         unsafe { avx2::compress(state, batches) };

@@ -4,7 +4,7 @@ use std::{io, path::PathBuf, time::Duration};
 
 use http::Uri;
 use hyper_util::rt::TokioIo;
-use modelcache_manifest::{Problem, Result, quoted};
+use modelcache_manifest::{Error, Reason, Result, find_cause, quoted};
 use rustls::pki_types::ServerName;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -46,7 +46,14 @@ pub enum Authorities {
 impl Trust {
     /// For plain HTTP/1.1 to our own servers.
     pub fn http_tls(&self) -> Result<std::sync::Arc<tls::ClientConfig>> {
-        tls::client_config(self.authorities.as_ref().map(Authorities::read).transpose()?.as_deref(), &[])
+        tls::client_config(
+            self.authorities
+                .as_ref()
+                .map(Authorities::read)
+                .transpose()?
+                .as_deref(),
+            &[],
+        )
     }
 }
 
@@ -70,43 +77,78 @@ impl Remote {
     /// `address` is `host:port`, with or without `http://` or `https://`. Without, a CA implies TLS.
     pub fn new(role: &str, address: &str, trust: Trust) -> Result<Self> {
         if address.contains('@') {
-            return Err(Problem::invalid(format!("the address of {role} has a user or password; use --token-file")));
+            return Err(Error::invalid(format!(
+                "the address of {role} has a user or password; use --token-file"
+            )));
         }
-        let malformed =
-            || Problem::invalid(format!("{} is not an address; write it like http://host:7071", quoted(address)));
-        let uri: Uri = address.trim().trim_end_matches('/').parse().map_err(|_| malformed())?;
+        let malformed = || {
+            Error::invalid(format!(
+                "{} is not an address; write it like http://host:7071",
+                quoted(address)
+            ))
+        };
+        let uri: Uri = address
+            .trim()
+            .trim_end_matches('/')
+            .parse()
+            .map_err(|_| malformed())?;
         let uses_tls = match uri.scheme_str() {
             Some("https") => true,
             Some("http") => false,
             None => trust.authorities.is_some(),
             Some(_) => return Err(malformed()),
         };
-        let authority = uri.authority().filter(|_| matches!(uri.path(), "" | "/")).ok_or_else(malformed)?.clone();
+        let authority = uri
+            .authority()
+            .filter(|_| matches!(uri.path(), "" | "/"))
+            .ok_or_else(malformed)?
+            .clone();
         let host = authority.host().trim_matches(['[', ']']).to_owned();
-        let port = authority.port_u16().unwrap_or(if uses_tls { 443 } else { 80 });
-        let is_local = host == "localhost" || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
+        let port = authority
+            .port_u16()
+            .unwrap_or(if uses_tls { 443 } else { 80 });
+        let is_local = host == "localhost"
+            || host
+                .parse()
+                .is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
         if trust.token.is_some() && !(uses_tls || is_local || trust.insecure) {
             let remedy = "use https://, or allow it with --insecure";
-            return Err(Problem::invalid(format!("the token would travel to {authority} unencrypted; {remedy}")));
+            return Err(Error::invalid(format!(
+                "the token would travel to {authority} unencrypted; {remedy}"
+            )));
         }
-        let name = ServerName::try_from(trust.server_name.unwrap_or_else(|| host.clone())).map_err(|_| malformed())?;
+        let name = ServerName::try_from(trust.server_name.unwrap_or_else(|| host.clone()))
+            .map_err(|_| malformed())?;
         let settings = move || {
-            tls::client_config(trust.authorities.as_ref().map(Authorities::read).transpose()?.as_deref(), &["h2"])
+            tls::client_config(
+                trust
+                    .authorities
+                    .as_ref()
+                    .map(Authorities::read)
+                    .transpose()?
+                    .as_deref(),
+                &["h2"],
+            )
         };
         if uses_tls {
             settings()?;
         }
 
         let connect = tower::service_fn(move |_: Uri| {
-            let host = host.clone(); let name = name.clone(); let settings = settings.clone();
+            let host = host.clone();
+            let name = name.clone();
+            let settings = settings.clone();
             async move {
                 let stream = TcpStream::connect((host, port)).await?;
                 stream.set_nodelay(true)?;
                 if !uses_tls {
                     return Ok::<_, io::Error>(TokioIo::new(Either::Left(stream)));
                 }
-                let connector = tokio_rustls::TlsConnector::from(settings().map_err(io::Error::other)?);
-                Ok(TokioIo::new(Either::Right(connector.connect(name, stream).await?)))
+                let connector =
+                    tokio_rustls::TlsConnector::from(settings().map_err(io::Error::other)?);
+                Ok(TokioIo::new(Either::Right(
+                    connector.connect(name, stream).await?,
+                )))
             }
         });
         let channel = Endpoint::from_shared(format!("http://{authority}"))
@@ -115,26 +157,50 @@ impl Remote {
             .http2_keep_alive_interval(KEEPALIVE)
             .keep_alive_timeout(KEEPALIVE)
             .connect_with_connector_lazy(connect);
-        Ok(Self { channel: Channel::new(channel, SendToken(trust.token)), label: format!("{role} at {authority}") })
+        Ok(Self {
+            channel: Channel::new(channel, SendToken(trust.token)),
+            label: format!("{role} at {authority}"),
+        })
     }
 
     /// Speaks TLS over what `dial` opens, such as a port that the API server forwards.
-    pub fn tunnelled<S, F>(role: &str, trust: Trust, dial: impl Fn() -> F + Send + 'static) -> Result<Self>
+    pub fn tunnelled<S, F>(
+        role: &str,
+        trust: Trust,
+        dial: impl Fn() -> F + Send + 'static,
+    ) -> Result<Self>
     where
         S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
         F: Future<Output = io::Result<S>> + Send + 'static,
     {
-        let settings =
-            tls::client_config(trust.authorities.as_ref().map(Authorities::read).transpose()?.as_deref(), &["h2"])?;
+        let settings = tls::client_config(
+            trust
+                .authorities
+                .as_ref()
+                .map(Authorities::read)
+                .transpose()?
+                .as_deref(),
+            &["h2"],
+        )?;
         let name = ServerName::try_from(trust.server_name.unwrap_or_default())
-            .map_err(|it| Problem::invalid(it.to_string()))?;
+            .map_err(|it| Error::invalid(it.to_string()))?;
         let connect = tower::service_fn(move |_: Uri| {
-            let connector = tokio_rustls::TlsConnector::from(settings.clone()); let name = name.clone(); let dialling = dial();
-            async move { Ok::<_, io::Error>(TokioIo::new(connector.connect(name, dialling.await?).await?)) }
+            let connector = tokio_rustls::TlsConnector::from(settings.clone());
+            let name = name.clone();
+            let dialling = dial();
+            async move {
+                Ok::<_, io::Error>(TokioIo::new(
+                    connector.connect(name, dialling.await?).await?,
+                ))
+            }
         });
-        let endpoint = Endpoint::from_static("http://modelcache").http2_keep_alive_interval(KEEPALIVE);
+        let endpoint =
+            Endpoint::from_static("http://modelcache").http2_keep_alive_interval(KEEPALIVE);
         Ok(Self {
-            channel: Channel::new(endpoint.connect_with_connector_lazy(connect), SendToken(trust.token)),
+            channel: Channel::new(
+                endpoint.connect_with_connector_lazy(connect),
+                SendToken(trust.token),
+            ),
             label: role.into(),
         })
     }
@@ -144,19 +210,34 @@ impl Remote {
         let routes = services.into_routes();
         let connect = tower::service_fn(move |_: Uri| {
             let (ours, theirs) = tokio::io::duplex(64 << 10);
-            tokio::spawn(server::converse(theirs, routes.clone(), CancellationToken::new()));
+            tokio::spawn(server::converse(
+                theirs,
+                routes.clone(),
+                CancellationToken::new(),
+            ));
             std::future::ready(Ok::<_, io::Error>(TokioIo::new(ours)))
         });
-        let channel = Endpoint::from_static("http://localhost").connect_with_connector_lazy(connect);
-        Self { channel: Channel::new(channel, SendToken(None)), label: role.into() }
+        let channel =
+            Endpoint::from_static("http://localhost").connect_with_connector_lazy(connect);
+        Self {
+            channel: Channel::new(channel, SendToken(None)),
+            label: role.into(),
+        }
     }
 
     pub fn channel(&self) -> Channel {
         self.channel.clone()
     }
 
-    pub fn problem(&self, status: Status) -> Problem {
-        modelcache_proto::status::to_problem(&status, &self.label)
+    pub fn error(&self, status: Status) -> Error {
+        if let Some(cause @ rustls::Error::InvalidCertificate(_)) = find_cause(&status) {
+            let remedy = "give its CA as --tls-ca and its name as --tls-server-name; a CA's own certificate cannot serve";
+            return Error::new(
+                Reason::UntrustedCertificate,
+                format!("{} is not trusted ({cause}); {remedy}", self.label),
+            );
+        }
+        modelcache_proto::status::to_error(&status, &self.label)
     }
 }
 
@@ -172,8 +253,10 @@ pub struct SendToken(Option<Token>);
 impl Interceptor for SendToken {
     fn call(&mut self, mut request: tonic::Request<()>) -> Result<tonic::Request<()>, Status> {
         if let Some(token) = &self.0 {
-            let token = token.read().map_err(modelcache_proto::status::from_problem)?;
-            let value = format!("Bearer {token}").parse().expect("a token is visible ASCII");
+            let token = token.read().map_err(modelcache_proto::status::from_error)?;
+            let value = format!("Bearer {token}")
+                .parse()
+                .expect("a token is visible ASCII");
             request.metadata_mut().insert("authorization", value);
         }
         Ok(request)

@@ -15,7 +15,7 @@ use hyper_util::{
     server::conn::auto,
     service::TowerToHyperService,
 };
-use modelcache_manifest::{Problem, Result};
+use modelcache_manifest::{Error, Result};
 use rustls::ServerConfig;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -45,7 +45,12 @@ pub struct Services {
 impl Services {
     pub fn grpc<S>(self, service: S) -> Self
     where
-        S: tower::Service<Request, Error = std::convert::Infallible, Response: IntoResponse, Future: Send>,
+        S: tower::Service<
+                Request,
+                Error = std::convert::Infallible,
+                Response: IntoResponse,
+                Future: Send,
+            >,
         S: tonic::server::NamedService + Clone + Send + Sync + 'static,
     {
         self.named(S::NAME, routing::post_service(service))
@@ -59,12 +64,18 @@ impl Services {
     }
 
     pub fn http(self, routes: Router) -> Self {
-        self.and(Self { routes, ..Self::default() })
+        self.and(Self {
+            routes,
+            ..Self::default()
+        })
     }
 
     /// Without a handler of its own, `/healthz` says only that the server takes requests.
     pub fn healthz(self, handler: MethodRouter) -> Self {
-        Self { healthz: Some(handler), ..self }
+        Self {
+            healthz: Some(handler),
+            ..self
+        }
     }
 
     pub fn and(self, other: Self) -> Self {
@@ -77,7 +88,10 @@ impl Services {
 
     pub fn behind(self, token: Option<Token>) -> Self {
         match token {
-            Some(token) => Self { routes: token.guard(self.routes), ..self },
+            Some(token) => Self {
+                routes: token.guard(self.routes),
+                ..self
+            },
             None => self,
         }
     }
@@ -90,27 +104,53 @@ impl Services {
     async fn with_health_and_reflection(self) -> Router {
         let (reporter, health) = tonic_health::server::health_reporter();
         for name in &self.names {
-            reporter.set_service_status(name, ServingStatus::Serving).await;
+            reporter
+                .set_service_status(name, ServingStatus::Serving)
+                .await;
         }
         let reflection = || {
             let builder = tonic_reflection::server::Builder::configure()
                 .register_encoded_file_descriptor_set(modelcache_proto::DESCRIPTORS)
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
                 .with_service_name("grpc.health.v1.Health");
-            self.names.iter().fold(builder, |builder, name| builder.with_service_name(*name))
+            self.names
+                .iter()
+                .fold(builder, |builder, name| builder.with_service_name(*name))
         };
         let open = Routes::new(health)
-            .add_service(reflection().build_v1().expect("the descriptors are generated"))
-            .add_service(reflection().build_v1alpha().expect("the descriptors are generated"));
+            .add_service(
+                reflection()
+                    .build_v1()
+                    .expect("the descriptors are generated"),
+            )
+            .add_service(
+                reflection()
+                    .build_v1alpha()
+                    .expect("the descriptors are generated"),
+            );
         let open = open.into_axum_router().reset_fallback();
         // The kubelet's own gRPC probe speaks no TLS.
-        let open = open.route("/healthz", self.healthz.unwrap_or_else(|| routing::get(async || "ok\n")));
-        self.routes.merge(open).fallback(unknown_route).layer(middleware::from_fn(refuse_browser_posts))
+        let open = open.route(
+            "/healthz",
+            self.healthz
+                .unwrap_or_else(|| routing::get(async || "ok\n")),
+        );
+        self.routes
+            .merge(open)
+            .fallback(unknown_route)
+            .layer(middleware::from_fn(refuse_browser_posts))
     }
 }
 
 pub fn metrics_page(text: String) -> Response {
-    ([("content-type", "application/openmetrics-text; version=1.0.0; charset=utf-8")], text).into_response()
+    (
+        [(
+            "content-type",
+            "application/openmetrics-text; version=1.0.0; charset=utf-8",
+        )],
+        text,
+    )
+        .into_response()
 }
 
 async fn unknown_route(request: Request) -> Response {
@@ -122,9 +162,16 @@ async fn unknown_route(request: Request) -> Response {
 
 /// Any web page can make a browser post to an open loopback port, but only over HTTP/1, and not as JSON.
 async fn refuse_browser_posts(request: Request, next: Next) -> Response {
-    let is_json = request.headers().get("content-type").is_some_and(|kind| kind == "application/json");
+    let is_json = request
+        .headers()
+        .get("content-type")
+        .is_some_and(|kind| kind == "application/json");
     if request.method() == Method::POST && request.version() != Version::HTTP_2 && !is_json {
-        return (StatusCode::HTTP_VERSION_NOT_SUPPORTED, "gRPC needs HTTP/2\n").into_response();
+        return (
+            StatusCode::HTTP_VERSION_NOT_SUPPORTED,
+            "gRPC needs HTTP/2\n",
+        )
+            .into_response();
     }
     next.run(request).await
 }
@@ -140,14 +187,28 @@ pub struct Listener {
 
 impl Listener {
     pub async fn bind(address: SocketAddr) -> Result<Self> {
-        let failed = |error| Problem::invalid(format!("cannot listen on {address}: {error}; choose another --listen"));
+        let failed = |error| {
+            Error::invalid(format!(
+                "cannot listen on {address}: {error}; choose another --listen"
+            ))
+        };
         let socket = TcpListener::bind(address).await.map_err(failed)?;
-        Ok(Self { address: socket.local_addr().map_err(failed)?, socket, tls: None })
+        Ok(Self {
+            address: socket.local_addr().map_err(failed)?,
+            socket,
+            tls: None,
+        })
     }
 
     /// While `current` has no settings to give, connections are closed.
-    pub fn with_tls(self, current: impl Fn() -> Option<Arc<ServerConfig>> + Send + Sync + 'static) -> Self {
-        Self { tls: Some(Arc::new(current)), ..self }
+    pub fn with_tls(
+        self,
+        current: impl Fn() -> Option<Arc<ServerConfig>> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            tls: Some(Arc::new(current)),
+            ..self
+        }
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -160,7 +221,12 @@ impl Listener {
         while let Some(accepted) = shutdown.run_until_cancelled(self.socket.accept()).await {
             match accepted {
                 Ok((stream, _)) => {
-                    connections.spawn(greet(stream, self.tls.clone(), routes.clone(), shutdown.clone()));
+                    connections.spawn(greet(
+                        stream,
+                        self.tls.clone(),
+                        routes.clone(),
+                        shutdown.clone(),
+                    ));
                 }
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
@@ -174,15 +240,34 @@ impl Listener {
     }
 }
 
-async fn greet(stream: TcpStream, tls: Option<TlsSource>, routes: Router, shutdown: CancellationToken) {
+async fn greet(
+    stream: TcpStream,
+    tls: Option<TlsSource>,
+    routes: Router,
+    shutdown: CancellationToken,
+) {
     let _ = stream.set_nodelay(true);
-    let Some(tls) = tls else { return converse(stream, routes, shutdown).await };
+    let Some(tls) = tls else {
+        return converse(stream, routes, shutdown).await;
+    };
     let Some(config) = tls() else { return };
-    match tokio::time::timeout(HANDSHAKE_TIMEOUT, tokio_rustls::TlsAcceptor::from(config).accept(stream)).await {
+    match tokio::time::timeout(
+        HANDSHAKE_TIMEOUT,
+        tokio_rustls::TlsAcceptor::from(config).accept(stream),
+    )
+    .await
+    {
         Ok(Ok(stream)) => {
-            let proven = stream.get_ref().1.peer_certificates().and_then(<[_]>::first).cloned();
+            let proven = stream
+                .get_ref()
+                .1
+                .peer_certificates()
+                .and_then(<[_]>::first)
+                .cloned();
             let routes = match proven {
-                Some(certificate) => routes.layer(axum::Extension(ClientCertificate(Arc::new(certificate)))),
+                Some(certificate) => {
+                    routes.layer(axum::Extension(ClientCertificate(Arc::new(certificate))))
+                }
                 None => routes,
             };
             converse(stream, routes, shutdown).await;
@@ -198,11 +283,23 @@ pub(crate) async fn converse(
     shutdown: CancellationToken,
 ) {
     let mut builder = auto::Builder::new(TokioExecutor::new());
-    builder.http1().timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
-    builder.http2().timer(TokioTimer::new()).keep_alive_interval(KEEPALIVE).keep_alive_timeout(KEEPALIVE);
-    let mut connection =
-        std::pin::pin!(builder.serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes)));
-    if shutdown.run_until_cancelled(connection.as_mut()).await.is_none() {
+    builder
+        .http1()
+        .timer(TokioTimer::new())
+        .header_read_timeout(IDLE_TIMEOUT);
+    builder
+        .http2()
+        .timer(TokioTimer::new())
+        .keep_alive_interval(KEEPALIVE)
+        .keep_alive_timeout(KEEPALIVE);
+    let mut connection = std::pin::pin!(
+        builder.serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes))
+    );
+    if shutdown
+        .run_until_cancelled(connection.as_mut())
+        .await
+        .is_none()
+    {
         connection.as_mut().graceful_shutdown();
         let _ = connection.await;
     }

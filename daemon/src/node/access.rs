@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use futures::{FutureExt, future::BoxFuture};
-use modelcache_manifest::{Origin, Pin, PinnedFile, Problem, Reason, Result};
+use modelcache_manifest::{Error, Origin, Pin, PinnedFile, Reason, Result};
 use modelcache_origin::{Credentials, FileSource, Files};
 use tokio::sync::OnceCell;
 
@@ -18,7 +18,7 @@ pub struct OriginAccess<'a> {
     /// Every file's digest is known, so no answer to a stranger, such as a login page, can pass for it.
     has_digests: bool,
     /// Why it reads without the control plane's credentials, if it does.
-    denial: OnceLock<Problem>,
+    denial: OnceLock<Error>,
     files: OnceCell<Result<Files>>,
 }
 
@@ -32,18 +32,18 @@ impl<'a> OriginAccess<'a> {
         let origins = &self.node.transfers.origins;
         let access = match self.node.fleet.access(self.copy).await {
             Ok(access) => access,
-            Err(problem) if problem.reason == Reason::ControlPlaneUnavailable && self.has_digests => {
-                self.denial.get_or_init(|| problem);
+            Err(error) if error.reason == Reason::ControlPlaneUnavailable && self.has_digests => {
+                self.denial.get_or_init(|| error);
                 return origins.files(self.pin, &self.own_credentials().await?);
             }
-            Err(problem) => return Err(problem),
+            Err(error) => return Err(error),
         };
         let credentials =
             &if access.credentials.expose().is_empty() { self.own_credentials().await? } else { access.credentials };
         if !matches!(self.pin.origin(), Origin::RedactedHttp { .. }) {
             return origins.files(self.pin, credentials);
         }
-        let wrong_url = || Problem::new(Reason::Internal, "the control plane sent another URL; refresh the model");
+        let wrong_url = || Error::new(Reason::Internal, "the control plane sent another URL; refresh the model");
         origins.files(&self.pin.with_secret_url(&access.secret_url).ok_or_else(wrong_url)?, credentials)
     }
 
@@ -57,7 +57,7 @@ impl<'a> OriginAccess<'a> {
     }
 
     /// What an origin says to a node without credentials is not the cause that an admin needs.
-    pub fn explain(&self, failure: Problem) -> Problem {
+    pub fn explain(&self, failure: Error) -> Error {
         match self.denial.get() {
             Some(denial) if ![Reason::NoSpace, Reason::CacheUnusable].contains(&failure.reason) => {
                 denial.clone().about("the origin's credentials are needed")

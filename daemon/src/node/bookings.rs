@@ -9,7 +9,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use modelcache_manifest::{Digest, InUse, ModelKey, Pin, PinId, Problem, Reason, Result, Seal, human};
+use modelcache_manifest::{Digest, Error, InUse, ModelKey, Pin, PinId, Reason, Result, Seal, human};
 
 use super::{Node, copy::Copy};
 use crate::{eviction::Holds, store::Store};
@@ -21,7 +21,7 @@ pub type Files = Vec<(Digest, u64)>;
 pub fn files_of(pin: &Pin, seal: Option<&Seal>) -> Files {
     let size = |index: usize| pin.files()[index].size.or_else(|| Some(seal?.files.get(index)?.size)).unwrap_or(0);
     let files: HashMap<_, _> =
-        pin.files().iter().enumerate().map(|(index, it)| (pin.fetch_key(it), size(index))).collect();
+        pin.files().iter().enumerate().map(|(index, it)| (pin.fetch_key(it).0, size(index))).collect();
     files.into_iter().collect()
 }
 
@@ -102,7 +102,7 @@ impl Booking<'_> {
                     human(room),
                     human(used)
                 );
-                if needed > room { Err(Problem::new(Reason::NoSpace, message)) } else { Ok(()) }
+                if needed > room { Err(Error::new(Reason::NoSpace, message)) } else { Ok(()) }
             });
             checking.await.inspect_err(|_| self.was_refused.store(true, Relaxed))?;
         }

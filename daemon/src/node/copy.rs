@@ -7,7 +7,7 @@ use std::{
 };
 
 use modelcache_manifest::{
-    CopyReport, CopyState, FetchReport, ModelKey, Name, Need, NodeName, PinId, Problem, Revision, Warning,
+    Error, FetchReport, ModelKey, Name, Need, NodeName, PinId, ReplicaReport, ReplicaState, Revision, Warning,
 };
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
@@ -62,7 +62,7 @@ struct State {
     supplier: Option<Arc<Supplier>>,
     fell_back_at: Option<Instant>,
     /// The last failure, and how far that attempt had come.
-    failure: Option<(Problem, u64)>,
+    failure: Option<(Error, u64)>,
     failures: u32,
     /// The writer's run whose folder is open, or that the failure is about.
     run: Option<Name>,
@@ -129,8 +129,8 @@ impl Copy {
         self.state.lock().unwrap().failures
     }
 
-    pub fn last_failure(&self) -> Option<Problem> {
-        self.state.lock().unwrap().failure.clone().map(|(problem, _)| problem)
+    pub fn last_failure(&self) -> Option<Error> {
+        self.state.lock().unwrap().failure.clone().map(|(error, _)| error)
     }
 
     pub fn set_ready(&self, record: Arc<Record>) {
@@ -185,7 +185,7 @@ impl Copy {
     }
 
     /// Hands each flaw to `note`, and keeps those that it fails on.
-    pub fn settle_flaws(&self, note: impl Fn(&Record, &Flaw) -> Result<(), Problem>) -> Result<(), Problem> {
+    pub fn settle_flaws(&self, note: impl Fn(&Record, &Flaw) -> Result<(), Error>) -> Result<(), Error> {
         let mut flaws = self.flaws.lock().unwrap();
         flaws.iter().try_for_each(|(record, flaw)| note(record, flaw)).map(|()| flaws.clear())
     }
@@ -211,29 +211,29 @@ impl Copy {
     }
 
     /// Shows why a download that is still open gets no further.
-    pub fn note_wait(&self, problem: Problem) {
-        self.state.lock().unwrap().failure = Some((problem, self.progress.done()));
+    pub fn note_wait(&self, error: Error) {
+        self.state.lock().unwrap().failure = Some((error, self.progress.done()));
     }
 
-    pub fn set_failed(&self, problem: Problem) {
+    pub fn set_failed(&self, error: Error) {
         let mut state = self.state.lock().unwrap();
         let furthest = state.failure.as_ref().map_or(0, |(_, done)| *done).max(self.progress.done());
         let (failures, run) = (state.failures + 1, state.run.take());
-        *state = State { failure: Some((problem, furthest)), failures, run, ..State::default() };
+        *state = State { failure: Some((error, furthest)), failures, run, ..State::default() };
         self.progress.end();
     }
 
     /// A failure stays in view until a new attempt gets further, so that status does not flicker with each retry.
-    pub fn report(&self, revision: &Revision) -> CopyReport {
+    pub fn report(&self, revision: &Revision) -> ReplicaReport {
         let state = self.state.lock().unwrap();
         let done = self.progress.done();
         let (shown, bytes_done, bytes_total) = match (&state.record, &state.failure) {
-            (Some(record), _) => (CopyState::Ready, record.revision.bytes, record.revision.bytes),
-            (_, Some((problem, furthest))) if state.supplier.is_none() || done <= *furthest => {
-                (CopyState::Failed(problem.clone()), done, revision.bytes)
+            (Some(record), _) => (ReplicaState::Ready, record.revision.bytes, record.revision.bytes),
+            (_, Some((error, furthest))) if state.supplier.is_none() || done <= *furthest => {
+                (ReplicaState::Failed(error.clone()), done, revision.bytes)
             }
-            _ if state.supplier.is_some() || state.run.is_some() => (CopyState::Fetching, done, revision.bytes),
-            _ => (CopyState::Queued, 0, revision.bytes),
+            _ if state.supplier.is_some() || state.run.is_some() => (ReplicaState::Fetching, done, revision.bytes),
+            _ => (ReplicaState::Queued, 0, revision.bytes),
         };
         let fetch = state.supplier.as_ref().map(|supplier| supplier.complaints());
         let fetch = fetch.map(|it| FetchReport {
@@ -241,7 +241,7 @@ impl Copy {
             unusable: it.unusable,
             slow: it.slow,
         });
-        CopyReport {
+        ReplicaReport {
             traffic: state.record.as_ref().map_or(self.progress.traffic(), |record| record.traffic),
             is_fallback: state.is_falling_back()
                 || state.fell_back_at.is_some_and(|at| at.elapsed() < FALLBACK_SHOWN_FOR),
@@ -249,7 +249,7 @@ impl Copy {
             warnings: self.warnings.get().cloned(),
             ready_since: state.record.as_ref().and_then(|record| record.published_at),
             fetch: fetch.filter(|fetch| !fetch.shares_done.is_empty()),
-            ..CopyReport::new(self.key.clone(), self.pin, shown, bytes_done, bytes_total)
+            ..ReplicaReport::new(self.key.clone(), self.pin, shown, bytes_done, bytes_total)
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use modelcache_manifest::{Problem, Reason, Result};
+use modelcache_manifest::{Error, Reason, Result};
 use modelcache_proto::v1::LookupResponse;
 
 use super::{Node, lookup::Basis};
@@ -31,10 +31,10 @@ impl Node {
                 Basis::Nothing => match give_up_at {
                     None => give_up_at = Some(Instant::now() + self.ask_for(question).await?),
                     Some(at) if Instant::now() < at => {}
-                    Some(_) => return Err(Problem::new(Reason::ModelNotFound, answer.message)),
+                    Some(_) => return Err(Error::new(Reason::ModelNotFound, answer.message)),
                 },
-                Basis::Unresolved(Some(problem)) if outdated.is_none_or(|until| Instant::now() >= until) => {
-                    return Err(problem);
+                Basis::Unresolved(Some(error)) if outdated.is_none_or(|until| Instant::now() >= until) => {
+                    return Err(error);
                 }
                 Basis::Unresolved(_) => {}
                 Basis::Copy(copy) => {
@@ -47,7 +47,7 @@ impl Node {
                         (_, Some(it)) if it.reason == Reason::SourceChanged && source_changes < MAX_SOURCE_CHANGES => {
                             source_changes += 1;
                         }
-                        (_, Some(problem)) => return Err(problem),
+                        (_, Some(error)) => return Err(error),
                     }
                     if told.as_ref() != Some(&answer) {
                         tell(told.insert(answer).clone());
@@ -56,7 +56,7 @@ impl Node {
             }
             let pause = tokio::time::timeout(PROGRESS_EVERY, changes.changed());
             if self.shutdown.run_until_cancelled(pause).await.is_none() {
-                return Err(Problem::new(Reason::ControlPlaneUnavailable, "the daemon is shutting down; ask again"));
+                return Err(Error::new(Reason::ControlPlaneUnavailable, "the daemon is shutting down; ask again"));
             }
         }
     }

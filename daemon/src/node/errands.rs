@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::future::join_all;
-use modelcache_manifest::{Name, Peer, Problem, Reason, Result};
+use modelcache_manifest::{Error, Name, Peer, Reason, Result};
 use modelcache_proto::{
     fleet::{self, errand::Task, finish_errand_request::Outcome},
     v1::{Check, DiagnoseResponse, ListStorageResponse, VerifyResponse},
@@ -19,7 +19,7 @@ const CHECK_TIMEOUT: Duration = Duration::from_secs(20);
 const ORIGINS_CHECKED: usize = 16;
 
 async fn check(name: &str, checking: impl Future<Output = Result<String>>, subject: String) -> Check {
-    let late = |_| Err(Problem::new(Reason::TimedOut, "it does not answer; check the way to it"));
+    let late = |_| Err(Error::new(Reason::TimedOut, "it does not answer; check the way to it"));
     Check::new(
         name,
         tokio::time::timeout(CHECK_TIMEOUT, checking).await.unwrap_or_else(late).map_err(|it| it.about(subject)),
@@ -39,11 +39,11 @@ impl Node {
             Some(Task::Diagnose(asked)) => {
                 Ok(Outcome::Diagnosed(DiagnoseResponse { checks: self.diagnose(asked).await, ..Default::default() }))
             }
-            None => Err(Problem::invalid("its daemon is too old for this; upgrade it")),
+            None => Err(Error::invalid("its daemon is too old for this; upgrade it")),
         };
-        let outcome = outcome.unwrap_or_else(|problem| Outcome::Problem((&problem).into()));
-        if let Err(problem) = self.fleet.finish_errand(errand.id, outcome).await {
-            tracing::warn!("an admin's request goes unanswered: {problem}");
+        let outcome = outcome.unwrap_or_else(|error| Outcome::Problem((&error).into()));
+        if let Err(error) = self.fleet.finish_errand(errand.id, outcome).await {
+            tracing::warn!("an admin's request goes unanswered: {error}");
         }
     }
 
@@ -103,6 +103,6 @@ impl Node {
             Err(other) => format!("{other:?}"),
         };
         let message = format!("{} cannot be reached ({why}); let the daemons reach each other's port", peer.address);
-        Err(Problem::new(Reason::OriginUnavailable, message))
+        Err(Error::new(Reason::OriginUnavailable, message))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use modelcache_manifest::{InUse, Problem, Reason, Result, human};
+use modelcache_manifest::{Error, InUse, Reason, Result, human};
 use modelcache_proto::v1::CollectGarbageResponse;
 
 use super::{Node, bookings::Files};
@@ -63,7 +63,7 @@ impl Node {
     }
 
     async fn evict_unasked(self: &Arc<Self>, goal: Goal) -> bool {
-        let outcome = self.evict(goal).await.inspect_err(|problem| tracing::warn!("cannot evict: {problem}"));
+        let outcome = self.evict(goal).await.inspect_err(|error| tracing::warn!("cannot evict: {error}"));
         outcome.is_ok_and(|it| it.freed_bytes > 0)
     }
 
@@ -82,7 +82,7 @@ impl Node {
     /// What the daemon was told may be old. If a folder is at stake it asks again, so that it hides none that a pod has.
     async fn in_use_before(self: &Arc<Self>, goal: &Goal) -> Result<InUse> {
         let unknown =
-            || Problem::new(Reason::ControlPlaneUnavailable, "the daemon does not know what pods mount; try again");
+            || Error::new(Reason::ControlPlaneUnavailable, "the daemon does not know what pods mount; try again");
         let told = self.mounted().ok_or_else(unknown)?;
         if !self.is_in_cluster {
             return Ok(told);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::FutureExt;
-use modelcache_manifest::{Digest, InUse, Name, NodeName, Pin, Problem, Reason, Request, Result, Seal};
+use modelcache_manifest::{Error, InUse, Name, NodeName, Pin, Reason, Request, Result, Seal};
 use modelcache_origin::Credentials;
 use modelcache_proto::{
     MAX_MESSAGE_BYTES,
@@ -51,7 +51,7 @@ impl Fleet {
         let request = fleet::GetPinRequest { revision: reference(copy), node: self.node.to_string() };
         let pin: Pin = self.joined(client.get_pin(request), |part| part.chunk).await?.finish()?;
         if pin.id() != copy.pin {
-            return Err(Problem::new(Reason::Internal, "the control plane sent another pin; refresh the model"));
+            return Err(Error::new(Reason::Internal, "the control plane sent another pin; refresh the model"));
         }
         Ok(pin)
     }
@@ -63,7 +63,7 @@ impl Fleet {
     }
 
     /// Returns the id of the seal that stands.
-    pub async fn commit(&self, copy: &Copy, seal: &Seal) -> Result<Digest> {
+    pub async fn commit(&self, copy: &Copy, seal: &Seal) -> Result<modelcache_manifest::SealId> {
         let mut revision = reference(copy);
         let content = serde_json::to_vec(seal).expect("a seal is plain data");
         let parts = chunks::split(content.into())
@@ -88,7 +88,7 @@ impl Fleet {
         let answer = self.call(self.client().get_access(request)).await?.into_inner();
         if answer.is_withheld {
             let message = "the control plane has not heard that this node reads the origin; check their connection";
-            return Err(Problem::new(Reason::ControlPlaneUnavailable, message));
+            return Err(Error::new(Reason::ControlPlaneUnavailable, message));
         }
         Ok(Access { credentials: Credentials::new(answer.credentials), secret_url: answer.secret_url })
     }
@@ -117,7 +117,7 @@ impl Fleet {
             Some(in_use) if answer.is_complete => in_use.parse(),
             _ => {
                 let message = "the control plane cannot say for certain what pods mount; upgrade it";
-                Err(Problem::new(Reason::ControlPlaneUnavailable, message))
+                Err(Error::new(Reason::ControlPlaneUnavailable, message))
             }
         }
     }
@@ -146,6 +146,6 @@ impl Fleet {
 
     async fn call_within<T>(&self, limit: Duration, call: impl Future<Output = Result<T, Status>>) -> Result<T> {
         let timed_out = |_| Err(Status::deadline_exceeded("the call timed out"));
-        tokio::time::timeout(limit, call).await.unwrap_or_else(timed_out).map_err(|status| self.remote.problem(status))
+        tokio::time::timeout(limit, call).await.unwrap_or_else(timed_out).map_err(|status| self.remote.error(status))
     }
 }

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use modelcache_manifest::{Pin, Problem, Reason, Result, Revision, Seal, Verification, human};
+use modelcache_manifest::{Error, Pin, Reason, Result, Revision, Seal, Verification, human};
 use modelcache_origin::backoff;
 use tokio::sync::SemaphorePermit;
 use tokio_util::sync::CancellationToken;
@@ -26,8 +26,8 @@ use crate::{
 /// However often it is woken, a copy that fails is not tried more often than this.
 const LEAST_PAUSE: Duration = Duration::from_millis(500);
 
-fn pause_after(problem: &Problem, failures: u32) -> Duration {
-    let (first, longest, doublings) = match problem.reason {
+fn pause_after(error: &Error, failures: u32) -> Duration {
+    let (first, longest, doublings) = match error.reason {
         // Each attempt reads a whole file three times, on every node.
         Reason::DigestMismatch | Reason::UnsafeArchive => (5, 6 * 3600, 2 * failures),
         Reason::NoSpace | Reason::CacheUnusable => (1, 30, failures),
@@ -58,13 +58,13 @@ impl Node {
                     self.changed.send_replace(());
                     Box::pin(self.offer_late_seal(&copy, &record)).await
                 }
-                Err(problem) => {
-                    if copy.last_failure().as_ref() != Some(&problem) {
-                        tracing::error!(model = %copy.key, reason = %problem.reason, "{problem}");
+                Err(error) => {
+                    if copy.last_failure().as_ref() != Some(&error) {
+                        tracing::error!(model = %copy.key, reason = %error.reason, "{error}");
                     }
-                    self.metrics().count_failure(problem.reason);
-                    let pause = pause_after(&problem, copy.failures());
-                    copy.set_failed(problem);
+                    self.metrics().count_failure(error.reason);
+                    let pause = pause_after(&error, copy.failures());
+                    copy.set_failed(error);
                     self.changed.send_replace(());
                     copy.stop.run_until_cancelled(tokio::time::sleep(LEAST_PAUSE)).await;
                     pause
@@ -204,7 +204,7 @@ impl Node {
                 Some(seal) => pin.with_files_of(seal)?,
                 None if pin.is_of_writer() => {
                     let message = "nothing says what the writer wrote for this revision; refresh the model";
-                    return Err(Problem::new(Reason::ManifestLost, message));
+                    return Err(Error::new(Reason::ManifestLost, message));
                 }
                 None => pin,
             };
@@ -235,11 +235,11 @@ impl Node {
         loop {
             failures += 1;
             match self.fetch_and_publish(copy, revision, (order.clone(), &supplier, &booking), seal.clone()).await {
-                Err(problem)
-                    if problem.reason == Reason::NoSpace
+                Err(error)
+                    if error.reason == Reason::NoSpace
                         && !booking.was_refused()
                         && self.make_room(&files, failures).await => {}
-                outcome => return outcome.map_err(|problem| access.explain(problem)),
+                outcome => return outcome.map_err(|error| access.explain(error)),
             }
         }
     }
@@ -310,11 +310,11 @@ impl Node {
                 Ok(_) => return self.fleet.seal(copy, pin).await.map(Some),
                 // The origin's digests leave no other content possible, so the seal can follow later.
                 Err(_) if pin.verification() == Verification::Verified => return Ok(None),
-                Err(problem) if problem.reason != Reason::ControlPlaneUnavailable => return Err(problem),
+                Err(error) if error.reason != Reason::ControlPlaneUnavailable => return Err(error),
                 // The download stays open meanwhile, so that peers can finish theirs from it.
-                Err(problem) if !std::mem::replace(&mut has_waited, true) => {
-                    tracing::warn!(model = %copy.key, "the files are here, and wait for their seal: {problem}");
-                    copy.note_wait(problem);
+                Err(error) if !std::mem::replace(&mut has_waited, true) => {
+                    tracing::warn!(model = %copy.key, "the files are here, and wait for their seal: {error}");
+                    copy.note_wait(error);
                     self.changed.send_replace(());
                 }
                 Err(_) => tokio::time::sleep(LEAST_PAUSE).await,

@@ -8,7 +8,7 @@ use std::{
 };
 
 use futures::StreamExt;
-use modelcache_manifest::{CopyState, Desired, ModelKey, NodeReport, PinId, Reason, Result, Route};
+use modelcache_manifest::{Desired, ModelKey, NodeReport, PinId, Reason, ReplicaState, Result, Route};
 use modelcache_origin::backoff;
 use modelcache_proto::{
     Skipped,
@@ -38,13 +38,13 @@ impl Node {
     pub(super) async fn stay_connected(self: Arc<Self>) {
         let mut link = Link { instance: format!("{:016x}", fastrand::u64(..)), highest_epoch: 0, failures: 0 };
         let mut logged = None;
-        while let Some(Err(problem)) = self.shutdown.run_until_cancelled(self.converse(&mut link)).await {
+        while let Some(Err(error)) = self.shutdown.run_until_cancelled(self.converse(&mut link)).await {
             self.directions.send_if_modified(|directions| std::mem::take(&mut directions.is_connected));
             self.in_use.send_replace(None);
-            if link.failures == 0 || logged.as_ref() != Some(&problem) {
-                tracing::warn!("serving what is cached, and trying again: {problem}");
+            if link.failures == 0 || logged.as_ref() != Some(&error) {
+                tracing::warn!("serving what is cached, and trying again: {error}");
             }
-            logged = Some(problem);
+            logged = Some(error);
             let pause = backoff(Duration::from_millis(100), Duration::from_secs(3), link.failures);
             self.shutdown.run_until_cancelled(tokio::time::sleep(pause)).await;
             link.failures += 1;
@@ -63,7 +63,7 @@ impl Node {
         let (reports, outgoing) = mpsc::channel(1);
         let listening = async {
             let incoming = self.fleet.client().connect(ReceiverStream::new(outgoing)).await;
-            self.listen(incoming.map_err(|status| self.fleet.remote.problem(status))?.into_inner(), link).await
+            self.listen(incoming.map_err(|status| self.fleet.remote.error(status))?.into_inner(), link).await
         };
         tokio::select! {
             ended = listening => ended,
@@ -77,7 +77,7 @@ impl Node {
             let arrived = incoming.next().await.unwrap_or_else(|| vec![Err(Status::unavailable("it hung up"))]);
             let arrived: Result<Vec<_>, _> = arrived.into_iter().collect();
             let Burst { assignments, directions, errands } =
-                Burst::of(arrived.map_err(|status| self.fleet.remote.problem(status))?);
+                Burst::of(arrived.map_err(|status| self.fleet.remote.error(status))?);
             let mut skipped = Skipped::default();
             if let Some(assignments) = assignments {
                 self.take_up(assignments, link, std::mem::take(&mut is_first), &mut skipped).await?;
@@ -86,7 +86,7 @@ impl Node {
                 self.follow(directions, &mut skipped);
             }
             self.metrics().skipped_items.inc_by(skipped.0.len() as u64);
-            skipped.0.iter().for_each(|problem| tracing::warn!("skipping {problem}"));
+            skipped.0.iter().for_each(|error| tracing::warn!("skipping {error}"));
             errands.into_iter().for_each(|errand| drop(tokio::spawn(self.clone().run_errand(errand))));
         }
     }
@@ -104,14 +104,14 @@ impl Node {
         let mut desired = if message.is_partial { view.desired.clone() } else { Desired::default() };
         desired.update(message.desired(skipped), &view.desired);
         if desired.epoch < link.highest_epoch {
-            return Err(self.fleet.remote.problem(Status::unavailable("it is no longer the leader")));
+            return Err(self.fleet.remote.error(Status::unavailable("it is no longer the leader")));
         }
         self.renew_passport(&passport_version).await?;
         (link.highest_epoch, link.failures) = (desired.epoch, 0);
         if is_first {
             tracing::info!("connected to {}", self.fleet.remote);
             let waiting = view.copies().filter(|(_, copy)| {
-                copy.last_failure().is_some_and(|problem| problem.reason == Reason::ControlPlaneUnavailable)
+                copy.last_failure().is_some_and(|error| error.reason == Reason::ControlPlaneUnavailable)
             });
             waiting.for_each(|(_, copy)| copy.wake.notify_one());
         }
@@ -149,7 +149,7 @@ impl Node {
         let (mut hello, mut sent, mut measured) = (Some(hello), NodeReport::default(), None::<Instant>);
         loop {
             let copies = self.view().reports();
-            let is_busy = copies.iter().any(|copy| copy.state != CopyState::Ready);
+            let is_busy = copies.iter().any(|copy| copy.state != ReplicaState::Ready);
             let mut report = NodeReport { capacity: sent.capacity, copies };
             // Measuring lists folders, so it is not done for every bit of progress.
             if !is_busy && report != sent || measured.is_none_or(|at| at.elapsed() >= CAPACITY_EVERY) {

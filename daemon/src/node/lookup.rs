@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use modelcache_manifest::{Assignment, CopyState, Name, Revision, human};
+use modelcache_manifest::{Assignment, Name, ReplicaState, Revision, human};
 use modelcache_proto::v1::{LookupResponse, NodeModel};
 
 use super::{Node, copy::Copy, view::View};
@@ -17,7 +17,7 @@ const FILES_INSPECTED_IN_PLACE: usize = 32;
 
 pub enum Basis {
     Nothing,
-    Unresolved(Option<modelcache_manifest::Problem>),
+    Unresolved(Option<modelcache_manifest::Error>),
     Copy(Arc<Copy>),
 }
 
@@ -55,7 +55,7 @@ impl Node {
                     let copy = view.copy(model, revision);
                     (self.examine(copy, revision).await, Basis::Copy(copy.clone()))
                 }
-                None => (unresolved(model), Basis::Unresolved(model.problem.clone())),
+                None => (unresolved(model), Basis::Unresolved(model.error.clone())),
             };
             if answer.0.hit {
                 return answer;
@@ -75,11 +75,11 @@ impl Node {
                 let entry = NodeModel { path, ..NodeModel::new(revision, &copy.report(revision)) };
                 listed.push(if copy.is_on_standby() { NodeModel { state: "Standby".into(), ..entry } } else { entry });
             }
-            if model.problem.is_some() || model.revisions.is_empty() {
+            if model.error.is_some() || model.revisions.is_empty() {
                 let LookupResponse { reason, message, .. } = unresolved(model);
                 let entry = NodeModel::unresolved(&model.key, &model.identity);
                 let failed = NodeModel { state: "Failed".into(), reason, message, ..entry.clone() };
-                listed.push(if model.problem.is_some() { failed } else { entry });
+                listed.push(if model.error.is_some() { failed } else { entry });
             }
         }
         listed
@@ -107,8 +107,8 @@ impl Node {
                 "this node is not among its copies, and fetches it when a pod mounts it or a caller asks with Ensure"
                     .into(),
             ),
-            (None, CopyState::Failed(problem)) => (problem.reason.as_str(), problem.message.clone()),
-            (None, CopyState::Fetching) => (
+            (None, ReplicaState::Failed(error)) => (error.reason.as_str(), error.message.clone()),
+            (None, ReplicaState::Fetching) => (
                 "Fetching",
                 format!("{} of {} is here; wait for it", human(report.bytes_done), human(report.bytes_total)),
             ),
@@ -155,8 +155,8 @@ impl Node {
 }
 
 fn unresolved(model: &Assignment) -> LookupResponse {
-    let answer = match &model.problem {
-        Some(problem) => miss(problem.reason.as_str(), problem.message.clone()),
+    let answer = match &model.error {
+        Some(error) => miss(error.reason.as_str(), error.message.clone()),
         None => miss("Resolving", format!("{} is being resolved; wait for it", model.identity)),
     };
     LookupResponse { namespace: model.key.namespace.to_string(), name: model.key.name.to_string(), ..answer }

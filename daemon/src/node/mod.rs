@@ -135,8 +135,8 @@ impl Node {
             shutdown,
             _lock: lock,
         });
-        if let Err(problem) = node.with_store(Store::restore_withdrawn).await {
-            tracing::error!("a folder stays withdrawn after an eviction that was cut short: {problem}");
+        if let Err(error) = node.with_store(Store::restore_withdrawn).await {
+            tracing::error!("a folder stays withdrawn after an eviction that was cut short: {error}");
         }
         node.load_passport().await;
         if let Some(desired) = node.with_store(Store::desired).await {

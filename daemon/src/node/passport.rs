@@ -4,7 +4,7 @@
 use std::{sync::Arc, time::SystemTime};
 
 use axum::http::HeaderMap;
-use modelcache_manifest::{Name, Problem, Reason, Result};
+use modelcache_manifest::{Error, Name, Reason, Result};
 use modelcache_transport::{bearer, tls};
 use serde::{Deserialize, Serialize};
 use tonic::Status;
@@ -32,7 +32,7 @@ pub struct Passport {
 impl Stored {
     fn open(&self) -> Result<Arc<Passport>> {
         let unreadable =
-            |error| Problem::new(Reason::Internal, format!("the cluster's token keys cannot be read: {error}"));
+            |error| Error::new(Reason::Internal, format!("the cluster's token keys cannot be read: {error}"));
         let (server, client) =
             tls::mutual_configs(self.certificate.as_bytes(), self.key.as_bytes(), self.authorities.as_bytes())?;
         Ok(Arc::new(Passport {

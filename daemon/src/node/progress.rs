@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use modelcache_manifest::{Assignment, CopyState, ModelKey, human};
+use modelcache_manifest::{Assignment, ModelKey, ReplicaState, human};
 
 use super::{Node, view::View};
 use crate::store::Shelf;
@@ -14,14 +14,14 @@ fn progress(view: &View, model: &Assignment) -> String {
     let lines = copies.filter_map(|(revision, copy)| {
         let report = copy.report(revision);
         let state = match report.state {
-            CopyState::Ready => return None,
-            CopyState::Queued => "queued".into(),
-            CopyState::Fetching => format!("{} of {} is here", human(report.bytes_done), human(report.bytes_total)),
-            CopyState::Failed(problem) => format!("{}: {problem}", problem.reason),
+            ReplicaState::Ready => return None,
+            ReplicaState::Queued => "queued".into(),
+            ReplicaState::Fetching => format!("{} of {} is here", human(report.bytes_done), human(report.bytes_total)),
+            ReplicaState::Failed(error) => format!("{}: {error}", error.reason),
         };
         Some(format!("revision {}: {state}\n", revision.pin.revision()))
     });
-    model.problem.iter().map(|problem| format!("{}: {problem}\n", problem.reason)).chain(lines).collect()
+    model.error.iter().map(|error| format!("{}: {error}\n", error.reason)).chain(lines).collect()
 }
 
 impl Node {

@@ -74,9 +74,9 @@ impl Node {
             stray_since.insert(id, since);
         }
         if !due.is_empty()
-            && let Err(problem) = self.unpublish(due).await
+            && let Err(error) = self.unpublish(due).await
         {
-            tracing::warn!("{problem}");
+            tracing::warn!("{error}");
         }
     }
 

@@ -19,17 +19,17 @@ impl Node {
     pub(super) async fn save_desired(&self, desired: Desired) {
         let mut unsaved = self.unsaved.lock().await;
         unsaved.desired = Some(Arc::new(desired));
-        if let Err(problem) = self.write_desired(&mut unsaved).await {
-            tracing::warn!("until the disk takes them, a restart would forget the latest assignments: {problem}");
+        if let Err(error) = self.write_desired(&mut unsaved).await {
+            tracing::warn!("until the disk takes them, a restart would forget the latest assignments: {error}");
         }
     }
 
     pub(super) async fn save_passport(&self, passport: Stored) {
         let mut unsaved = self.unsaved.lock().await;
         unsaved.passport = Some(Arc::new(passport));
-        if let Err(problem) = self.write_passport(&mut unsaved).await {
+        if let Err(error) = self.write_passport(&mut unsaved).await {
             tracing::warn!(
-                "until the disk takes it, a restart would need the control plane for a certificate: {problem}"
+                "until the disk takes it, a restart would need the control plane for a certificate: {error}"
             );
         }
     }

@@ -132,8 +132,8 @@ impl Node {
             copy.wake.notify_one();
         }
         while copy.record().is_none() {
-            if let Some(problem) = copy.last_failure().filter(|_| copy.failures() != failures) {
-                return Some(problem.message);
+            if let Some(error) = copy.last_failure().filter(|_| copy.failures() != failures) {
+                return Some(error.message);
             }
             if self.view().writing(copy).is_some() {
                 return Some("no node has it whole, so its writer runs again; see the model's status".into());

@@ -147,7 +147,7 @@ impl Node {
             match node.with_store(move |store| store.scrub(sha256)).await {
                 Ok(true) => tracing::info!(model = %copy.key, "a peer doubted the file {sha256}, which is right here"),
                 outcome => {
-                    let more = outcome.err().map(|problem| format!("; {problem}")).unwrap_or_default();
+                    let more = outcome.err().map(|error| format!("; {error}")).unwrap_or_default();
                     tracing::error!(model = %copy.key, "the file {sha256} is wrong on this disk; fetching it again{more}");
                     node.metrics().count_failed_check("peer");
                     node.doubt(&copy);

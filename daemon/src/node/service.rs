@@ -9,9 +9,9 @@ use axum::{
     routing::{get, put},
 };
 use futures::{StreamExt, stream::BoxStream};
-use modelcache_manifest::{Problem, Reason, Result, quoted};
+use modelcache_manifest::{Error, Reason, Result, quoted};
 use modelcache_proto::{
-    status::from_problem,
+    status::from_error,
     v1::{
         EnsureRequest, EnsureResponse, ListRequest, ListResponse, LookupRequest, LookupResponse,
         node_cache_server::{NodeCache, NodeCacheServer},
@@ -56,13 +56,13 @@ impl NodeCache for Service {
             tokio::select! {
                 () = answers.closed() => {}
                 outcome = node.ensure(&question, |answer| drop(answers.send(Ok(answer)))) => {
-                    if let Err(problem) = outcome {
-                        let _ = answers.send(Err(problem));
+                    if let Err(error) = outcome {
+                        let _ = answers.send(Err(error));
                     }
                 }
             }
         });
-        let stream = WatchStream::from_changes(latest).map(|answer| answer.map(Into::into).map_err(from_problem));
+        let stream = WatchStream::from_changes(latest).map(|answer| answer.map(Into::into).map_err(from_error));
         Ok(Response::new(stream.boxed()))
     }
 
@@ -71,12 +71,12 @@ impl NodeCache for Service {
         self.0.confine(caller.as_ref(), &mut asked.namespace)?;
         let (node, group) = (self.0.name.to_string(), self.0.group.to_string());
         if asked.all && !self.0.is_in_cluster {
-            let it = self.0.list_storage(asked.namespace.trim()).await.map_err(from_problem)?;
+            let it = self.0.list_storage(asked.namespace.trim()).await.map_err(from_error)?;
             let (models, cached_bytes, free_bytes) = (it.models, it.cached_bytes, it.free_bytes);
             return Ok(Response::new(ListResponse { models, node, group, cached_bytes, free_bytes }));
         }
         let namespace = Some(asked.namespace.trim()).filter(|namespace| !namespace.is_empty());
-        let namespace = namespace.map(modelcache_manifest::Name::namespace).transpose().map_err(from_problem)?;
+        let namespace = namespace.map(modelcache_manifest::Name::namespace).transpose().map_err(from_error)?;
         let models = self.0.list(namespace.as_ref()).await;
         Ok(Response::new(ListResponse { models, node, group, ..ListResponse::default() }))
     }
@@ -93,20 +93,20 @@ fn question(node: &Node, caller: &HeaderMap, mut asked: LookupRequest) -> Result
     node.confine(caller, &mut asked.namespace)?;
     // Only a cluster has writers.
     let read = if node.is_in_cluster { modelcache_manifest::Source::of_any_scheme } else { str::parse };
-    Question::parse_with(&asked, read).map_err(from_problem)
+    Question::parse_with(&asked, read).map_err(from_error)
 }
 
-type JsonAnswer = Result<Json<LookupResponse>, (StatusCode, Json<Problem>)>;
+type JsonAnswer = Result<Json<LookupResponse>, (StatusCode, Json<Error>)>;
 
-fn question_in(uri: &Uri, node: &Node, caller: &HeaderMap) -> Result<Question, (StatusCode, Json<Problem>)> {
-    let asked = parse_query(uri.query().unwrap_or_default()).map_err(from_problem);
+fn question_in(uri: &Uri, node: &Node, caller: &HeaderMap) -> Result<Question, (StatusCode, Json<Error>)> {
+    let asked = parse_query(uri.query().unwrap_or_default()).map_err(from_error);
     asked.and_then(|asked| question(node, caller, asked)).map_err(|refusal| {
         let (status, reason) = match refusal.code() {
             Code::Unauthenticated => (StatusCode::UNAUTHORIZED, Reason::AccessDenied),
             Code::PermissionDenied => (StatusCode::FORBIDDEN, Reason::AccessDenied),
             _ => (StatusCode::BAD_REQUEST, Reason::InvalidSpec),
         };
-        (status, Json(Problem::new(reason, refusal.message())))
+        (status, Json(Error::new(reason, refusal.message())))
     })
 }
 
@@ -117,13 +117,13 @@ async fn lookup_as_json(State(node): State<Arc<Node>>, caller: HeaderMap, uri: U
 /// A PUT, since a web page cannot make a browser send one.
 async fn ensure_as_json(State(node): State<Arc<Node>>, caller: HeaderMap, uri: Uri) -> JsonAnswer {
     let mut last = LookupResponse::default();
-    node.ensure(&question_in(&uri, &node, &caller)?, |answer| last = answer).await.map_err(|problem| {
-        let status = match problem.reason {
+    node.ensure(&question_in(&uri, &node, &caller)?, |answer| last = answer).await.map_err(|error| {
+        let status = match error.reason {
             Reason::ModelNotFound => StatusCode::NOT_FOUND,
             reason if reason.is_transient() => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::UNPROCESSABLE_ENTITY,
         };
-        (status, Json(problem))
+        (status, Json(error))
     })?;
     Ok(Json(last))
 }
@@ -137,15 +137,14 @@ fn parse_query(query: &str) -> Result<LookupRequest> {
             "namespace" => asked.namespace = value,
             "sha256" => asked.sha256 = value,
             "unpack" => {
-                asked.unpack = value
-                    .parse()
-                    .map_err(|_| Problem::invalid("unpack is neither true nor false; write one of them"))?
+                asked.unpack =
+                    value.parse().map_err(|_| Error::invalid("unpack is neither true nor false; write one of them"))?
             }
             "include" => asked.include.push(value),
             "exclude" => asked.exclude.push(value),
             _ => {
                 let known = "source, name, namespace, include, exclude, sha256 and unpack";
-                return Err(Problem::invalid(format!("{} is not a parameter; there are {known}", quoted(&name))));
+                return Err(Error::invalid(format!("{} is not a parameter; there are {known}", quoted(&name))));
             }
         }
     }

@@ -48,11 +48,11 @@ impl Key {
                 .verify(message, signature)
         };
         let outcome = match (self.kty.as_str(), self.crv.as_str()) {
-            ("RSA", _) => RsaPublicKeyComponents { n: decode(&self.n), e: decode(&self.e) }.verify(
-                &signature::RSA_PKCS1_2048_8192_SHA256,
-                message,
-                signature,
-            ),
+            ("RSA", _) => RsaPublicKeyComponents {
+                n: decode(&self.n),
+                e: decode(&self.e),
+            }
+            .verify(&signature::RSA_PKCS1_2048_8192_SHA256, message, signature),
             ("EC", "P-256") => on_curve(&signature::ECDSA_P256_SHA256_FIXED),
             ("EC", "P-384") => on_curve(&signature::ECDSA_P384_SHA384_FIXED),
             _ => return false,
@@ -65,20 +65,35 @@ impl TokenKeys {
     /// The namespace of the token's service account, or what is wrong with the token.
     pub fn namespace(&self, token: &str, now: SystemTime) -> Result<Name, &'static str> {
         let (signed, signature) = token.rsplit_once('.').unwrap_or_default();
-        if !self.keys.iter().any(|key| key.has_signed(signed.as_bytes(), &decode(signature))) {
+        if !self
+            .keys
+            .iter()
+            .any(|key| key.has_signed(signed.as_bytes(), &decode(signature)))
+        {
             return Err("the token is not signed by this cluster");
         }
         let payload = decode(signed.split_once('.').unwrap_or_default().1);
-        let claims: Claims = serde_json::from_slice(&payload).map_err(|_| "the token is not a projected one")?;
-        let now = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
+        let claims: Claims =
+            serde_json::from_slice(&payload).map_err(|_| "the token is not a projected one")?;
+        let now = now
+            .duration_since(SystemTime::UNIX_EPOCH)
+            .unwrap_or_default()
+            .as_secs();
         if !claims.aud.iter().any(|audience| audience == AUDIENCE) {
             return Err("the token is for another audience");
         }
-        if now > claims.exp.saturating_add(CLOCK_SKEW_SECONDS) || now + CLOCK_SKEW_SECONDS < claims.nbf {
+        if now > claims.exp.saturating_add(CLOCK_SKEW_SECONDS)
+            || now + CLOCK_SKEW_SECONDS < claims.nbf
+        {
             return Err("the token has expired, or the node's clock is wrong");
         }
-        let account = claims.sub.strip_prefix("system:serviceaccount:").and_then(|account| account.split_once(':'));
-        account.and_then(|(namespace, _)| namespace.parse().ok()).ok_or("the token is not a service account's")
+        let account = claims
+            .sub
+            .strip_prefix("system:serviceaccount:")
+            .and_then(|account| account.split_once(':'));
+        account
+            .and_then(|(namespace, _)| namespace.parse().ok())
+            .ok_or("the token is not a service account's")
     }
 }
 
@@ -102,29 +117,53 @@ mod tests {
     fn only_a_current_token_of_this_cluster_for_us_names_a_namespace() {
         let random = SystemRandom::new();
         let [ours, theirs] = [(); 2].map(|()| {
-            EcdsaKeyPair::from_pkcs8(&P256, EcdsaKeyPair::generate_pkcs8(&P256, &random).unwrap().as_ref(), &random)
-                .unwrap()
+            EcdsaKeyPair::from_pkcs8(
+                &P256,
+                EcdsaKeyPair::generate_pkcs8(&P256, &random)
+                    .unwrap()
+                    .as_ref(),
+                &random,
+            )
+            .unwrap()
         });
         let (x, y) = ours.public_key().as_ref()[1..].split_at(32);
-        let keys =
-            json!({ "keys": [{ "kty": "OKP" }, { "kty": "EC", "crv": "P-256", "x": encode(x), "y": encode(y) }] });
+        let keys = json!({ "keys": [{ "kty": "OKP" }, { "kty": "EC", "crv": "P-256", "x": encode(x), "y": encode(y) }] });
         let keys: TokenKeys = serde_json::from_value(keys).unwrap();
         let unsigned = |namespace: &str, audience: &str| {
             let claims = json!({ "sub": format!("system:serviceaccount:{namespace}:app"), "aud": [audience], "nbf": 1000, "exp": 2000 });
-            format!("{}.{}", encode(r#"{"alg":"ES256"}"#), encode(claims.to_string()))
+            format!(
+                "{}.{}",
+                encode(r#"{"alg":"ES256"}"#),
+                encode(claims.to_string())
+            )
         };
-        let signature = |key: &EcdsaKeyPair, text: &str| encode(key.sign(&random, text.as_bytes()).unwrap());
+        let signature =
+            |key: &EcdsaKeyPair, text: &str| encode(key.sign(&random, text.as_bytes()).unwrap());
         let check = |text: &str, signature: &str, at| {
-            keys.namespace(&format!("{text}.{signature}"), SystemTime::UNIX_EPOCH + Duration::from_secs(at))
+            keys.namespace(
+                &format!("{text}.{signature}"),
+                SystemTime::UNIX_EPOCH + Duration::from_secs(at),
+            )
         };
 
         let (good, for_the_api) = (unsigned("team", AUDIENCE), unsigned("team", "kubernetes"));
-        assert_eq!(check(&good, &signature(&ours, &good), 1500).unwrap().as_str(), "team");
+        assert_eq!(
+            check(&good, &signature(&ours, &good), 1500)
+                .unwrap()
+                .as_str(),
+            "team"
+        );
         for (outcome, cause) in [
             (check(&good, &signature(&theirs, &good), 1500), "not signed"),
             (check(&good, "", 1500), "not signed"),
-            (check(&unsigned("other", AUDIENCE), &signature(&ours, &good), 1500), "not signed"),
-            (check(&for_the_api, &signature(&ours, &for_the_api), 1500), "audience"),
+            (
+                check(&unsigned("other", AUDIENCE), &signature(&ours, &good), 1500),
+                "not signed",
+            ),
+            (
+                check(&for_the_api, &signature(&ours, &for_the_api), 1500),
+                "audience",
+            ),
             (check(&good, &signature(&ours, &good), 2061), "expired"),
             (check(&good, &signature(&ours, &good), 939), "clock"),
         ] {

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use modelcache_manifest::{
-    Assignment, CURRENT, CopyReport, CopyState, Desired, ModelKey, PinId, Result, Revision, Writing,
+    Assignment, CURRENT, Desired, ModelKey, PinId, ReplicaReport, ReplicaState, Result, Revision, Writing,
 };
 
 use super::{Node, copy::Copy};
@@ -37,14 +37,14 @@ impl View {
         self.copies.get(revision)
     }
 
-    pub fn reports(&self) -> Vec<CopyReport> {
+    pub fn reports(&self) -> Vec<ReplicaReport> {
         let held = self.copies().filter(|(_, copy)| !copy.is_on_standby());
         let mut reports: Vec<_> = held.map(|(revision, copy)| copy.report(revision)).collect();
         // An assignment that could not be read may need revisions that it does not describe.
         for model in &self.desired.models {
-            let Some(problem) = &model.problem else { continue };
+            let Some(error) = &model.error else { continue };
             for pin in model.needs.keys().filter(|pin| model.all_revisions().all(|it| it.pin != **pin)) {
-                reports.push(CopyReport::new(model.key.clone(), *pin, CopyState::Failed(problem.clone()), 0, 0));
+                reports.push(ReplicaReport::new(model.key.clone(), *pin, ReplicaState::Failed(error.clone()), 0, 0));
             }
         }
         reports
@@ -108,8 +108,8 @@ impl Node {
                 let (mut copies, mut altered) = (HashMap::new(), Vec::new());
                 for model in &desired.models {
                     let is_altered = known.get(&model.key) != Some(&model);
-                    if is_altered && let Err(problem) = prepare_shelf(store, model) {
-                        tracing::warn!(model = %model.key, "{problem}");
+                    if is_altered && let Err(error) = prepare_shelf(store, model) {
+                        tracing::warn!(model = %model.key, "{error}");
                     }
                     for revision in model.all_revisions() {
                         let id = (model.key.clone(), revision.pin);

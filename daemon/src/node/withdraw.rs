@@ -15,7 +15,7 @@ use crate::{
 impl Node {
     pub(super) async fn read_in_use(&self) -> Result<InUse> {
         let outcome = self.shutdown.run_until_cancelled(self.fleet.in_use()).await.ok_or_else(stopped)?;
-        outcome.map_err(|problem| problem.about("no folder is removed while it is unknown what pods mount"))
+        outcome.map_err(|error| error.about("no folder is removed while it is unknown what pods mount"))
     }
 
     /// Returns the folders that may go. The others are put back, and so are all if there is no answer.

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use modelcache_manifest::{Digest, Name, Problem, Reason, Result, Revision, Staging, Traffic, human};
+use modelcache_manifest::{Digest, Error, Name, Reason, Result, Revision, Staging, Traffic, human};
 
 use super::{
     Node,
@@ -48,8 +48,8 @@ impl Node {
     }
 
     async fn close_run(&self, run: Name) {
-        if let Err(problem) = self.with_store(move |store| store.close_run(&run)).await {
-            tracing::warn!("{problem}");
+        if let Err(error) = self.with_store(move |store| store.close_run(&run)).await {
+            tracing::warn!("{error}");
         }
     }
 
@@ -80,7 +80,7 @@ impl Node {
             let bytes = measuring.await?;
             if let Some(most) = most_bytes.filter(|most| bytes > *most) {
                 let message = format!("the writer wrote more than its {}; raise its maxSize", human(most));
-                return Err(Problem::new(Reason::WriterOutputTooLarge, message));
+                return Err(Error::new(Reason::WriterOutputTooLarge, message));
             }
             if bytes > std::mem::replace(&mut booked, bytes) {
                 booking.set(vec![(Digest::of(run.as_str()), bytes)]).await?;
@@ -92,7 +92,7 @@ impl Node {
                 let message = format!(
                     "with {bytes} written, the cache is {excess} beyond its budget; free some space, or raise the limit"
                 );
-                return Err(Problem::new(Reason::NoSpace, message));
+                return Err(Error::new(Reason::NoSpace, message));
             }
             copy.progress.set_written(bytes);
             if !std::mem::replace(&mut is_open, true) {
@@ -101,7 +101,7 @@ impl Node {
             }
             if is_written {
                 match self.publish_written(copy, revision, run, &booking).await {
-                    Err(problem) if problem.reason == Reason::ControlPlaneUnavailable => {}
+                    Err(error) if error.reason == Reason::ControlPlaneUnavailable => {}
                     outcome => return outcome.map(Some),
                 }
             }
@@ -125,7 +125,7 @@ impl Node {
         booking.set(files_of(&pin.clone().with_files_of(&seal)?, Some(&seal))).await?;
         if self.commit(copy, &pin, &seal).await?.is_some() {
             let message = "no node has this revision any more, and the writer now gives other files; refresh the model";
-            return Err(Problem::new(Reason::SourceChanged, message));
+            return Err(Error::new(Reason::SourceChanged, message));
         }
         let traffic = Traffic { origin_bytes: seal.bytes(), peer_bytes: 0 };
         let record = Record { warnings, ..Record::new(revision.clone(), &pin, seal, traffic) };
@@ -145,7 +145,7 @@ impl Node {
                 closed.iter().for_each(|run| tracing::info!("removed the staging folder {run}, which no Job has"));
                 self.transfers.lanes.metrics.collected_folders.inc_by(closed.len() as u64);
             }
-            Err(problem) => tracing::warn!("{problem}"),
+            Err(error) => tracing::warn!("{error}"),
         }
     }
 }

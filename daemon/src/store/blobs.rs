@@ -8,7 +8,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use modelcache_manifest::{Checksum, Digest, Problem, RelPath, Result};
+use modelcache_manifest::{Checksum, Digest, Error, RelPath, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -124,7 +124,7 @@ impl Store {
         size: Option<u64>,
         mut content: impl Read,
         (origin, path): (&str, &RelPath),
-        unreadable: impl Fn(io::Error) -> Problem,
+        unreadable: impl Fn(io::Error) -> Error,
     ) -> Result<Provenance> {
         let claim = loop {
             match self.try_claim(key)? {

@@ -16,7 +16,7 @@ use nix::{
     },
 };
 
-use modelcache_manifest::{Problem, Reason, Result};
+use modelcache_manifest::{Error, Reason, Result};
 
 pub trait Doing<T> {
     fn doing(self, action: &str, path: &Path) -> Result<T>;
@@ -36,7 +36,7 @@ impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
                 }
                 _ => (Reason::CacheUnusable, "check that path and its disk, or choose another --cache-dir"),
             };
-            Problem::new(reason, format!("cannot {action} {}: {error}; {remedy}", path.display()))
+            Error::new(reason, format!("cannot {action} {}: {error}; {remedy}", path.display()))
         })
     }
 }
@@ -116,7 +116,8 @@ pub fn write_back(file: &File, start: std::ops::Range<u64>, wait_until: u64) -> 
         if range.is_empty() {
             return Ok(());
         }
-        let offset = range.start as _; let length = (range.end - range.start) as _;
+        let offset = range.start as _;
+        let length = (range.end - range.start) as _;
         // SAFETY: the call takes no pointer, and the descriptor stays open while `file` is borrowed.
         match Errno::result(unsafe { libc::sync_file_range(file.as_raw_fd(), offset, length, flags) }) {
             // A write error is reported once only, so the final fsync would not repeat it.

@@ -3,7 +3,7 @@
 
 use std::{collections::HashSet, fs::File};
 
-use modelcache_manifest::{Digest, Problem, Reason, Result};
+use modelcache_manifest::{Digest, Error, Reason, Result};
 
 use super::{Activity, DaemonLock, Published, Shelved, Store, Withdrawn, disk, try_lock};
 
@@ -21,11 +21,11 @@ impl Store {
 
     /// For a process that cannot know what a daemon or a pull is fetching.
     pub fn lock_out_others(&self) -> Result<(DaemonLock, Eviction)> {
-        let remedy =
-            |it: Problem| Problem::new(it.reason, format!("{it}; to go through a daemon, give --control-plane"));
-        let daemon = self.lock_for_daemon("a gc").map_err(remedy)?; let path = self.layout.lock("activity");
+        let remedy = |it: Error| Error::new(it.reason, format!("{it}; to go through a daemon, give --control-plane"));
+        let daemon = self.lock_for_daemon("a gc").map_err(remedy)?;
+        let path = self.layout.lock("activity");
         if !try_lock(&disk::open(&path)?, &path)? {
-            return Err(Problem::new(
+            return Err(Error::new(
                 Reason::CacheUnusable,
                 "a pull is using the cache folder; try again when it has ended",
             ));
@@ -39,7 +39,7 @@ impl Eviction {
     pub fn withdraw<'a>(&self, folders: impl IntoIterator<Item = &'a Published>) -> Vec<Withdrawn> {
         let withdraw = |it: &Published| {
             let outcome = Withdrawn::new(&self.store, it);
-            outcome.inspect_err(|problem| tracing::warn!(model = %it.shelf, "{problem}")).ok()?
+            outcome.inspect_err(|error| tracing::warn!(model = %it.shelf, "{error}")).ok()?
         };
         folders.into_iter().filter_map(withdraw).collect()
     }
@@ -64,7 +64,8 @@ impl Eviction {
 
     /// A partial file that someone is fetching stays. `booked` are fetch keys that are about to be used.
     pub fn remove_files(&self, blobs: &[Digest], partials: &[Digest], booked: &HashSet<Digest>) -> Result<()> {
-        let store = &self.store; let layout = &self.store.layout;
+        let store = &self.store;
+        let layout = &self.store.layout;
         blobs.iter().flat_map(|it| [layout.table(*it), layout.blob(*it)]).try_for_each(|path| disk::remove(&path))?;
         for key in partials {
             if let Some(_claim) = store.try_claim(*key)? {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fs, os::unix::fs::MetadataExt, path::PathBuf};
 
-use modelcache_manifest::{Problem, Reason, Result, human};
+use modelcache_manifest::{Error, Reason, Result, human};
 use modelcache_proto::v1::Check;
 
 use super::{
@@ -24,10 +24,11 @@ impl Store {
     }
 
     fn room(&self) -> Result<String> {
-        let capacity = self.capacity()?; let over = self.shortfall(&[])?;
+        let capacity = self.capacity()?;
+        let over = self.shortfall(&[])?;
         if over > 0 {
             let remedy = "free some space, raise the limit, or run gc";
-            return Err(Problem::new(
+            return Err(Error::new(
                 Reason::NoSpace,
                 format!("it is {} beyond its limit or keepFree; {remedy}", human(over)),
             ));
@@ -36,7 +37,8 @@ impl Store {
     }
 
     fn try_writing(&self) -> Result<()> {
-        let _activity = self.begin()?; let [file, link] = [(); 2].map(|()| self.layout.scratch());
+        let _activity = self.begin()?;
+        let [file, link] = [(); 2].map(|()| self.layout.scratch());
         disk::replace(&file, b"doctor", &self.layout.scratch())?;
         let linked = fs::hard_link(&file, &link).doing("link", &link);
         disk::remove(&file).and(disk::remove(&link)).and(linked)
@@ -53,7 +55,7 @@ impl Store {
             let is_closed = |(path, bits): &(PathBuf, u32)| path.metadata().is_ok_and(|it| it.mode() & bits != *bits);
             if let Some((path, _)) = folders.map(|path| (path, 0o5)).chain(files).find(is_closed) {
                 let message = format!("other users cannot read {}; run chmod o+rX on it", path.display());
-                return Err(Problem::new(Reason::CacheUnusable, message));
+                return Err(Error::new(Reason::CacheUnusable, message));
             }
         }
         Ok(format!("any user may read the files of all {} revisions", records.len()))

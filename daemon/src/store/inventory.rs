@@ -49,7 +49,8 @@ impl Inventory {
 
 fn files_in(folder: &Path) -> Result<HashMap<Digest, Loose>> {
     let describe = |path: &Path| {
-        let name = path.file_name()?.to_str()?.parse().ok()?; let found = path.metadata().ok()?;
+        let name = path.file_name()?.to_str()?.parse().ok()?;
+        let found = path.metadata().ok()?;
         let changed_at = UNIX_EPOCH + Duration::new(found.ctime().unsigned_abs(), found.ctime_nsec() as u32);
         Some((name, Loose { bytes: found.len(), changed_at }))
     };

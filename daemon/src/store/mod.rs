@@ -30,7 +30,7 @@ use std::{
     sync::Arc,
 };
 
-use modelcache_manifest::{Desired, Problem, Reason, Result, quoted};
+use modelcache_manifest::{Desired, Error, Reason, Result, quoted};
 
 pub use self::{
     blobs::{Claim, Provenance},
@@ -89,7 +89,7 @@ impl Store {
             self.root().display(),
             quoted(text.trim())
         );
-        Err(Problem::new(Reason::CacheUnusable, message))
+        Err(Error::new(Reason::CacheUnusable, message))
     }
 
     /// Makes the folder a cache, if it is not one yet.
@@ -101,7 +101,7 @@ impl Store {
         if !self.has_format()? {
             if let Some(name) = taken {
                 let message = format!("{} is no cache, yet holds {name}/; choose an empty --cache-dir", root.display());
-                return Err(Problem::new(Reason::CacheUnusable, message));
+                return Err(Error::new(Reason::CacheUnusable, message));
             }
             let scratch = root.join(format!(".format-{:016x}", fastrand::u64(..)));
             disk::replace(&self.layout.format(), format!("{FORMAT}\n").as_bytes(), &scratch)?;
@@ -115,12 +115,12 @@ impl Store {
         let mut file = match self.create().and_then(|()| disk::open(&path)) {
             Ok(file) => file,
             // A disk that has turned read-only still has hits to give.
-            Err(problem) if self.has_format()? => {
-                tracing::warn!("{problem}");
+            Err(error) if self.has_format()? => {
+                tracing::warn!("{error}");
                 let Ok(file) = File::open(&path) else { return Ok(DaemonLock { _file: None }) };
                 file
             }
-            Err(problem) => return Err(problem),
+            Err(error) => return Err(error),
         };
         if !try_lock(&file, &path)? {
             let message = format!(
@@ -128,7 +128,7 @@ impl Store {
                 fs::read_to_string(&path).unwrap_or_default(),
                 self.root().display()
             );
-            return Err(Problem::new(Reason::CacheUnusable, message));
+            return Err(Error::new(Reason::CacheUnusable, message));
         }
         let _ = file.set_len(0).and_then(|()| file.write_all(holder.as_bytes()));
         Ok(DaemonLock { _file: Some(file) })
@@ -157,7 +157,9 @@ impl Store {
 
     /// It holds a private key, so other users cannot read it.
     pub fn save_passport(&self, passport: &impl serde::Serialize) -> Result<()> {
-        let _activity = self.begin()?; let path = self.layout.passport(); let scratch = self.layout.scratch();
+        let _activity = self.begin()?;
+        let path = self.layout.passport();
+        let scratch = self.layout.scratch();
         File::options().write(true).create_new(true).mode(0o600).open(&scratch).doing("write", &path)?;
         disk::replace(&path, &serde_json::to_vec(passport).doing("write", &path)?, &scratch)
     }

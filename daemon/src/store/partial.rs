@@ -57,7 +57,8 @@ impl Claim {
 
     /// Gives back the space that holds no resumable bytes.
     pub(super) fn trim(self) -> Result<()> {
-        let path = self.store.layout.partial(self.fetch_key); let table = self.store.layout.partial_table(self.fetch_key);
+        let path = self.store.layout.partial(self.fetch_key);
+        let table = self.store.layout.partial_table(self.fetch_key);
         let length_of = |path: &PathBuf| path.metadata().map_or(0, |found| found.len());
         let is_abandoned =
             table.metadata().and_then(|it| it.modified()).is_ok_and(|at| at.elapsed().is_ok_and(|ago| ago > KEPT_FOR));
@@ -89,7 +90,9 @@ impl Partial {
     pub fn resume(&mut self, mut hasher: FileHasher, mut found: impl FnMut(u64) -> bool) -> Result<FileHasher> {
         self.length = 0;
         let Ok(table) = File::open(&self.table_path) else { return Ok(hasher) };
-        let mut table = BufReader::new(table); let mut recorded = [0; Link::BYTES]; let mut piece = vec![0; PIECE_BYTES];
+        let mut table = BufReader::new(table);
+        let mut recorded = [0; Link::BYTES];
+        let mut piece = vec![0; PIECE_BYTES];
         while table.read_exact(&mut recorded).is_ok() && self.data.read_exact_at(&mut piece, self.length).is_ok() {
             let mut next = hasher.clone();
             if next.add(&piece).map(Link::to_bytes) != Some(recorded) {
@@ -107,7 +110,8 @@ impl Partial {
     }
 
     pub fn append(&mut self, piece: &[u8], link: Option<Link>) -> Result<()> {
-        let start = self.length; let end = self.length + piece.len() as u64;
+        let start = self.length;
+        let end = self.length + piece.len() as u64;
         self.reserve(end)?;
         self.data.write_all_at(piece, start).doing("write", &self.path)?;
         self.length = end;
@@ -126,7 +130,9 @@ impl Partial {
 
     /// Forgets every byte, and keeps the space.
     pub fn clear(&mut self) -> Result<()> {
-        self.length = 0; self.table = None; self.reading = fastrand::u64(..);
+        self.length = 0;
+        self.table = None;
+        self.reading = fastrand::u64(..);
         disk::remove(&self.table_path)
     }
 

@@ -70,7 +70,8 @@ impl PieceFiles {
 
 /// Reads a file to its end, or to the first error. `each` gets the entries of its table.
 pub(super) fn hash(file: &File, mut each: impl FnMut(Link)) -> Hashed {
-    let mut hasher = FileHasher::default(); let mut piece = Vec::with_capacity(PIECE_BYTES);
+    let mut hasher = FileHasher::default();
+    let mut piece = Vec::with_capacity(PIECE_BYTES);
     while file.take(PIECE_BYTES as u64).read_to_end(&mut piece).is_ok() {
         let Some(link) = hasher.add(&piece) else { break };
         each(link);
@@ -81,9 +82,11 @@ pub(super) fn hash(file: &File, mut each: impl FnMut(Link)) -> Hashed {
 
 /// Whether every piece leads from its entry of the table to the next, and the last to the digest. That proves the file.
 fn follows_table(file: &File, size: u64, sha256: Digest, table: &[u8], (threads, pace): Effort) -> bool {
-    let links = table.as_chunks::<{ Link::BYTES }>().0; let full_pieces = size / PIECE_BYTES as u64;
+    let links = table.as_chunks::<{ Link::BYTES }>().0;
+    let full_pieces = size / PIECE_BYTES as u64;
     let entry = |index: u64| links.get(index as usize).copied().map(Link::from_bytes);
-    let next = AtomicU64::new(0); let holds = AtomicBool::new(true);
+    let next = AtomicU64::new(0);
+    let holds = AtomicBool::new(true);
     let work = || {
         let mut buffer = vec![0; size.min(PIECE_BYTES as u64) as usize];
         // The last piece is short, and may be empty.
@@ -120,7 +123,8 @@ impl Store {
 
     /// Reads all of it, whatever its date. A wrong table is mended.
     fn is_right(&self, file: &File, sha256: Digest, effort: Effort) -> bool {
-        let path = self.layout.table(sha256); let mut links = Vec::new();
+        let path = self.layout.table(sha256);
+        let mut links = Vec::new();
         let size = file.metadata().map_or(0, |found| found.len());
         if follows_table(file, size, sha256, &fs::read(&path).unwrap_or_default(), effort) {
             return true;
@@ -131,9 +135,9 @@ impl Store {
         };
         let is_right = hash(file, note).sha256 == sha256;
         if is_right
-            && let Err(problem) = self.begin().and_then(|_it| disk::replace(&path, &links, &self.layout.scratch()))
+            && let Err(error) = self.begin().and_then(|_it| disk::replace(&path, &links, &self.layout.scratch()))
         {
-            tracing::warn!("a damaged piece table stays: {problem}");
+            tracing::warn!("a damaged piece table stays: {error}");
         }
         is_right
     }

@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use modelcache_manifest::{Problem, Reason, Result, SealedFile};
+use modelcache_manifest::{Error, Reason, Result, SealedFile};
 
 use super::{
     Activity, Record, Shelf, Store, blobs,
@@ -18,7 +18,8 @@ impl Store {
     /// Publishes files that are all stored. If the revision is there already, its damaged files are replaced.
     pub fn publish(&self, _: &Activity, shelf: &Shelf, record: &Record) -> Result<PathBuf> {
         let _lock = self.lock("publish")?;
-        let folder = self.folder(shelf, record); let present = self.folder_or_aside(shelf, record);
+        let folder = self.folder(shelf, record);
+        let present = self.folder_or_aside(shelf, record);
         let earlier = self.record(shelf, &record.name());
         if present.is_dir() && earlier.as_ref().is_some_and(|earlier| earlier.seal != record.seal) {
             let message = format!(
@@ -26,7 +27,7 @@ impl Store {
                  new content",
                 present.display()
             );
-            return Err(Problem::new(Reason::DigestMismatch, message));
+            return Err(Error::new(Reason::DigestMismatch, message));
         }
         if earlier.as_ref() != Some(record) {
             disk::create_folders(&self.layout.records_of(shelf))?;
@@ -52,7 +53,8 @@ impl Store {
     /// Keeps new pods off a damaged revision. Running ones keep their mounts, and see its repair.
     pub fn set_aside(&self, shelf: &Shelf, revision: &str) -> Result<()> {
         self.remove_notice(shelf, revision)?;
-        let folder = self.layout.shelf(shelf).join(revision); let aside = self.layout.aside(shelf, revision);
+        let folder = self.layout.shelf(shelf).join(revision);
+        let aside = self.layout.aside(shelf, revision);
         if folder.is_dir() {
             self.lock("publish").and_then(|_lock| disk::rename_durably(&folder, &aside))
         } else {
@@ -92,7 +94,7 @@ impl Store {
         let blob = self.layout.blob(file.sha256);
         if !blobs::is_intact(&blob, file.size, file.sha256) {
             let message = format!("the stored copy of {} was changed or removed from outside; try again", file.path);
-            return Err(Problem::new(Reason::CacheUnusable, message));
+            return Err(Error::new(Reason::CacheUnusable, message));
         }
         match fs::hard_link(&blob, to) {
             // ext4 allows 65,000 links, and a model may have more empty files than that.

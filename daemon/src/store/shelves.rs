@@ -115,7 +115,8 @@ impl Store {
         if text.is_empty() {
             return disk::remove(&path);
         }
-        let _activity = self.begin()?; let scratch = self.layout.scratch();
+        let _activity = self.begin()?;
+        let scratch = self.layout.scratch();
         fs::write(&scratch, text).doing("write", &path).and_then(|()| make_readable(&scratch))?;
         fs::rename(&scratch, &path).doing("write", &path)
     }
@@ -156,13 +157,15 @@ impl Store {
 
     /// Takes a revision out of sight by one rename. Its files and its record stay, so it can come back with no fetch.
     fn unpublish(&self, published: &Published) -> Result<()> {
-        let _activity = self.begin()?; let _lock = self.lock("publish")?;
+        let _activity = self.begin()?;
+        let _lock = self.lock("publish")?;
         disk::remove(&self.take_off_shelf(published)?)
     }
 
     /// Returns where the folder is now. The caller holds the lock for publishing.
     pub(super) fn take_off_shelf(&self, published: &Published) -> Result<PathBuf> {
-        let shelf = self.layout.shelf(&published.shelf); let scratch = self.layout.scratch();
+        let shelf = self.layout.shelf(&published.shelf);
+        let scratch = self.layout.scratch();
         self.remove_notice(&published.shelf, &published.revision)?;
         published.links.iter().try_for_each(|link| disk::remove(&shelf.join(link)))?;
         fs::rename(&published.folder, &scratch).doing("remove", &published.folder)?;

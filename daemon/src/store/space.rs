@@ -6,7 +6,7 @@ use std::{
     path::Path,
 };
 
-use modelcache_manifest::{Amount, Capacity, Digest, Problem, Reason, Result, human};
+use modelcache_manifest::{Amount, Capacity, Digest, Error, Reason, Result, human};
 
 use super::{
     Store,
@@ -61,12 +61,15 @@ impl Usage {
     }
 
     fn admit(self, budget: Budget, bytes: u64, files: u64, root: &Path) -> Result<()> {
-        let needed = human(bytes); let root = root.display();
+        let needed = human(bytes);
+        let root = root.display();
         let message = if bytes > self.room_under_limit(budget) {
-            let room = human(self.room_under_limit(budget)); let cached = human(self.cached);
+            let room = human(self.room_under_limit(budget));
+            let cached = human(self.cached);
             format!("{needed} is needed, but the limit of {root} leaves {room}, with {cached} cached; raise the limit")
         } else if bytes + files * OVERHEAD_PER_FILE > self.room_on_disk(budget) {
-            let free = human(self.disk_free); let kept = human(budget.keep_free.of(self.disk_total));
+            let free = human(self.disk_free);
+            let kept = human(budget.keep_free.of(self.disk_total));
             format!(
                 "{needed} is needed, but the disk of {root} has {free} free, and keeps {kept} free; \
                  free some space, or use a larger disk"
@@ -74,7 +77,7 @@ impl Usage {
         } else {
             return Ok(());
         };
-        Err(Problem::new(Reason::NoSpace, message))
+        Err(Error::new(Reason::NoSpace, message))
     }
 }
 
@@ -186,7 +189,7 @@ mod tests {
                 keep_free: keep_free.parse().unwrap(),
                 per_namespace: None,
             };
-            usage.admit(budget, gib * GIB, 1, Path::new("/c")).err().map(|problem| problem.message).unwrap_or_default()
+            usage.admit(budget, gib * GIB, 1, Path::new("/c")).err().map(|error| error.message).unwrap_or_default()
         };
         assert_eq!(refusal(Some("15Gi"), "10%", 5), "");
         assert!(refusal(Some("15Gi"), "10%", 6).contains("6.0 GiB is needed, but the limit of /c leaves 5.0 GiB"));

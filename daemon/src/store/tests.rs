@@ -183,7 +183,8 @@ impl Fixture {
             for file in files.iter().filter(|_| expected == Condition::Whole) {
                 let path = store.folder(&self.shelf, &record).join(&self.sealed[*file].path);
                 assert!(fs::read(&path).unwrap() == self.contents[*file]);
-                let link = path.metadata().unwrap(); let blob = store.layout.blob(self.sealed[*file].sha256);
+                let link = path.metadata().unwrap();
+                let blob = store.layout.blob(self.sealed[*file].sha256);
                 assert_eq!((link.mode() & 0o777, link.ino()), (0o444, blob.metadata().unwrap().ino()));
             }
         }
@@ -227,7 +228,8 @@ fn a_reservation_counts_until_its_holder_is_gone() {
 
 #[test]
 fn a_revision_never_changes_its_content() {
-    let (_folder, store) = new_store(Budget::UNLIMITED); let fixture = Fixture::new();
+    let (_folder, store) = new_store(Budget::UNLIMITED);
+    let fixture = Fixture::new();
     (0..4).for_each(|file| assert_eq!(fixture.fetch(&store, file, 9).1, None));
     let activity = store.begin().unwrap();
     store.publish(&activity, &fixture.shelf, &fixture.record(0)).unwrap();
@@ -238,7 +240,8 @@ fn a_revision_never_changes_its_content() {
 
 #[test]
 fn a_partial_file_that_nobody_takes_up_goes_after_a_week() {
-    let (_folder, store) = new_store(Budget::UNLIMITED); let fixture = Fixture::new();
+    let (_folder, store) = new_store(Budget::UNLIMITED);
+    let fixture = Fixture::new();
     fixture.fetch(&store, 3, 1);
     let is_kept_after = |days: u64| {
         let then = std::time::SystemTime::now() - std::time::Duration::from_secs(days * 24 * 3600);
@@ -252,8 +255,10 @@ fn a_partial_file_that_nobody_takes_up_goes_after_a_week() {
 #[test]
 fn a_damaged_revision_that_stops_being_current_is_dated_like_any_other() {
     let folder = tempfile::tempdir().unwrap();
-    let store = Store::open(folder.path(), Budget::UNLIMITED).unwrap(); let shelf = Shelf::Pulled("m".parse().unwrap());
-    let _activity = store.begin().unwrap(); let old = store.layout.shelf(&shelf).join("r1");
+    let store = Store::open(folder.path(), Budget::UNLIMITED).unwrap();
+    let shelf = Shelf::Pulled("m".parse().unwrap());
+    let _activity = store.begin().unwrap();
+    let old = store.layout.shelf(&shelf).join("r1");
     disk::create_folders(&old).unwrap();
     store.set_current(&shelf, "r1").unwrap();
     disk::set_date(&old, std::time::UNIX_EPOCH).unwrap();

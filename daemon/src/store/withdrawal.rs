@@ -51,8 +51,8 @@ impl Withdrawn {
 
 impl Drop for Withdrawn {
     fn drop(&mut self) {
-        if let Err(problem) = self.store.put_back(&self.published) {
-            tracing::error!(model = %self.published.shelf, "a folder stays withdrawn: {problem}");
+        if let Err(error) = self.store.put_back(&self.published) {
+            tracing::error!(model = %self.published.shelf, "a folder stays withdrawn: {error}");
         }
     }
 }

@@ -10,7 +10,7 @@ use std::{
 };
 
 use modelcache_manifest::{
-    Identity, Name, Pin, Problem, Reason, RelPath, Result, Seal, SealedFile, WRITER_FOLDER, Warning, quoted, weights,
+    Error, Identity, Name, Pin, Reason, RelPath, Result, Seal, SealedFile, WRITER_FOLDER, Warning, quoted, weights,
 };
 
 use super::{
@@ -22,8 +22,8 @@ use super::{
 /// What the Hub's client keeps beside its downloads. It has dates in it, so two runs would never agree.
 const CLIENT_NOTES: &str = ".cache/huggingface/";
 
-fn unusable(what: String) -> Problem {
-    Problem::new(Reason::WriterOutputUnusable, format!("{what}; nothing was published; mend the writer"))
+fn unusable(what: String) -> Error {
+    Error::new(Reason::WriterOutputUnusable, format!("{what}; nothing was published; mend the writer"))
 }
 
 /// A writer syncs nothing, so after a power cut its files may be short with no sign of it.
@@ -52,7 +52,8 @@ fn walk(root: &Path, unlocks: bool, mut visit: impl FnMut(&Path, &fs::Metadata) 
 
 /// The length of all that is below `folder`. A file with several names counts once.
 pub(super) fn bytes_in(folder: &Path, counts: impl Fn(&fs::Metadata) -> bool) -> u64 {
-    let mut seen = HashSet::new(); let mut bytes = 0_u64;
+    let mut seen = HashSet::new();
+    let mut bytes = 0_u64;
     let _ = walk(folder, false, |_, found| {
         if counts(found) && (found.nlink() == 1 || seen.insert(found.ino())) {
             bytes = bytes.saturating_add(found.len());
@@ -83,7 +84,8 @@ struct Output {
 }
 
 fn list(root: &Path, identity: &Identity) -> Result<Output> {
-    let mut files = Vec::new(); let mut listed = weights::Listed::new();
+    let mut files = Vec::new();
+    let mut listed = weights::Listed::new();
     walk(root, true, |path, _| {
         let name = path.strip_prefix(root).unwrap_or(path);
         let name =
@@ -99,7 +101,7 @@ fn list(root: &Path, identity: &Identity) -> Result<Output> {
     files.sort();
     match listed.len() {
         0 => Err(unusable(format!("the writer left no file in {WRITER_FOLDER}"))),
-        count if files.is_empty() => Err(Problem::new(
+        count if files.is_empty() => Err(Error::new(
             Reason::NoFilesSelected,
             format!("the filter ({}) matches none of the writer's {count} files; change it", identity.selection),
         )),
@@ -117,7 +119,8 @@ impl Store {
         if self.is_open(run) {
             return Ok(());
         }
-        let _activity = self.begin()?; let marker = self.layout.run_marker(run);
+        let _activity = self.begin()?;
+        let marker = self.layout.run_marker(run);
         self.close_run(run)?;
         disk::create_folder(&self.layout.run(run))?;
         fs::write(&marker, boot_id()).doing("write", &marker)
@@ -130,7 +133,8 @@ impl Store {
     /// Frees the space of a run that has failed, while its writer may still have the files open.
     pub fn empty_run(&self, run: &Name) {
         let _ = disk::remove(&self.layout.run_marker(run));
-        let folder = self.layout.run(run); let flags = nix::libc::O_NOFOLLOW | nix::libc::O_NONBLOCK;
+        let folder = self.layout.run(run);
+        let flags = nix::libc::O_NOFOLLOW | nix::libc::O_NONBLOCK;
         let _ = walk(&folder, true, |path, found| {
             // A stamped file may be in the store. The writer may also have put a link in the way since we looked.
             let file = File::options().write(true).custom_flags(flags).open(path).ok();
@@ -166,14 +170,15 @@ impl Store {
     ) -> Result<(Seal, Vec<Warning>)> {
         if !self.is_open(run) {
             let message = "the node restarted or lost its disk after the writer began, so its files cannot be trusted";
-            return Err(Problem::new(Reason::WriterFailed, message));
+            return Err(Error::new(Reason::WriterFailed, message));
         }
         let root = self.layout.run(run).canonicalize().doing("find", &self.layout.run(run))?;
         let Output { files, warnings } = list(&root, identity)?;
         let mut hashed = Vec::new();
         for (path, content) in &files {
             fs::set_permissions(content, Permissions::from_mode(0o444)).doing("protect", content)?;
-            let file = File::open(content).doing("open", content)?; let mut table = Vec::new();
+            let file = File::open(content).doing("open", content)?;
+            let mut table = Vec::new();
             let found = pieces::hash(&file, |link| table.extend(link.to_bytes()));
             if file.metadata().doing("read", content)?.len() != found.size {
                 return Err(unusable(format!("the writer's {path} cannot be read to its end")));
@@ -183,19 +188,20 @@ impl Store {
         let seal = Seal { files: hashed.iter().map(|(file, _)| file.clone()).collect() };
         if let Some(expected) = identity.sha256.filter(|it| seal.files.iter().any(|file| file.sha256 != *it)) {
             let message = format!("the writer's files are not the one with SHA-256 {expected}; nothing was published");
-            return Err(Problem::new(Reason::DigestMismatch, message));
+            return Err(Error::new(Reason::DigestMismatch, message));
         }
         let pin = pin.clone().with_files_of(&seal)?;
         for (((sealed, table), (_, content)), pinned) in hashed.iter().zip(&files).zip(pin.files()) {
             self.keep_written(sealed, table, content)?;
             let provenance = Provenance::now(sealed.sha256, sealed.size, pin.origin().to_string(), sealed.path.clone());
-            self.try_claim(pin.fetch_key(pinned))?.map_or(Ok(()), |claim| claim.record(&provenance))?;
+            self.try_claim(pin.fetch_key(pinned).0)?.map_or(Ok(()), |claim| claim.record(&provenance))?;
         }
         Ok((seal, warnings))
     }
 
     fn keep_written(&self, sealed: &SealedFile, table: &[u8], content: &Path) -> Result<()> {
-        let blob = self.layout.blob(sealed.sha256); let scratch = self.layout.scratch();
+        let blob = self.layout.blob(sealed.sha256);
+        let scratch = self.layout.scratch();
         if blobs::is_intact(&blob, sealed.size, sealed.sha256) {
             return Ok(());
         }
@@ -219,7 +225,8 @@ mod tests {
     use crate::store::Budget;
 
     fn take(write: impl FnOnce(&Path)) -> Result<Vec<(String, Digest)>> {
-        let folder = tempfile::tempdir().unwrap(); let run = "run".parse().unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        let run = "run".parse().unwrap();
         let store = Store::open(folder.path(), Budget::UNLIMITED).unwrap();
         store.open_run(&run).unwrap();
         write(&store.layout.run(&run));

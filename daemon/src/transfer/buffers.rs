@@ -6,7 +6,7 @@ use std::{
 };
 
 use memmap2::MmapMut;
-use modelcache_manifest::{Problem, Reason, Result};
+use modelcache_manifest::{Error, Reason, Result};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::hashing::PIECE_BYTES;
@@ -56,7 +56,7 @@ impl Pool {
             return Ok(spare);
         }
         let mapping = MmapMut::map_anon(PIECE_BYTES)
-            .map_err(|error| Problem::new(Reason::Internal, format!("no memory for a download: {error}")))?;
+            .map_err(|error| Error::new(Reason::Internal, format!("no memory for a download: {error}")))?;
         #[cfg(target_os = "linux")]
         let _ = mapping.advise(memmap2::Advice::HugePage);
         Ok(mapping)

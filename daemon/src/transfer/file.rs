@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use modelcache_manifest::{Checksum, Digest, Origin, Peer, PinnedFile, Problem, Reason, Result};
+use modelcache_manifest::{Checksum, Digest, Error, Origin, Peer, PinnedFile, Reason, Result};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -52,7 +52,7 @@ enum Next {
     GoOn,
     StartOver,
     /// Fails, and drops what has arrived.
-    Discard(Problem),
+    Discard(Error),
 }
 
 #[derive(Default)]
@@ -64,8 +64,8 @@ struct History {
     yields: u32,
 }
 
-pub fn stopped() -> Problem {
-    Problem::new(Reason::Internal, "the download was stopped; it goes on from here when it is asked for again")
+pub fn stopped() -> Error {
+    Error::new(Reason::Internal, "the download was stopped; it goes on from here when it is asked for again")
 }
 
 /// The stored file, unless the seal or the origin's checksum says that this revision has other bytes.
@@ -143,7 +143,7 @@ impl FileFetch<'_> {
                 Next::Accept => return Ok(Some((hashed, partial))),
                 Next::GoOn => {}
                 Next::StartOver => (hasher, partial) = self.start_over(partial).await?,
-                Next::Discard(problem) => return self.start_over(partial).await.and(Err(problem)),
+                Next::Discard(error) => return self.start_over(partial).await.and(Err(error)),
             }
         }
     }
@@ -182,7 +182,7 @@ impl FileFetch<'_> {
         Ok(match outcome {
             Ok(end) => match judge(self.file, self.sealed, hashed, end, &history.rejected) {
                 Verdict::Accept => Next::Accept,
-                Verdict::Refuse(problem) => Next::Discard(problem),
+                Verdict::Refuse(error) => Next::Discard(error),
                 Verdict::ReadAgain(why) => {
                     if end == End::Certain {
                         self.reader.lanes.metrics.count_failed_check("download");
@@ -192,13 +192,12 @@ impl FileFetch<'_> {
                     Next::StartOver
                 }
             },
-            Err(problem) if problem.reason == Reason::SourceChanged => Next::Discard(problem),
+            Err(error) if error.reason == Reason::SourceChanged => Next::Discard(error),
             // What has arrived is kept for the next run.
-            Err(problem) if self.reader.joinable => return Err(problem),
-            Err(problem) => {
+            Err(error) if self.reader.joinable => return Err(error),
+            Err(error) => {
                 history.origin_restarts += 1;
-                let patience =
-                    self.unless_stopped(self.reader.patience.after(problem, history.origin_restarts)).await?;
+                let patience = self.unless_stopped(self.reader.patience.after(error, history.origin_restarts)).await?;
                 patience.map_or_else(Next::Discard, |()| Next::StartOver)
             }
         })

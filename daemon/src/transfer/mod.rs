@@ -21,7 +21,7 @@ use std::{
 
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream};
 use modelcache_manifest::{Digest, MAX_SHARES, Pin, PinnedFile, Result, Revision, Seal, SealedFile, Warning};
-use modelcache_origin::{FileSource, Files, Origins, Patience};
+use modelcache_origin::{FileSource, Files, Origins, RetryPolicy};
 use tokio_util::sync::CancellationToken;
 
 use self::{
@@ -132,7 +132,7 @@ impl Transfers {
 
     pub(crate) async fn fetch(&self, order: Order<'_>) -> Result<Fetched> {
         let Order { pin, progress, .. } = order;
-        let keys: Vec<_> = pin.files().iter().map(|file| pin.fetch_key(file)).collect();
+        let keys: Vec<_> = pin.files().iter().map(|file| pin.fetch_key(file).0).collect();
         let (mut wanted, shares) = (HashMap::<Digest, Wanted>::new(), pin.shares());
         for (index, (key, file)) in keys.iter().zip(pin.files()).enumerate() {
             let sealed = order.seal.and_then(|seal| seal.files.get(index)).map(|sealed| sealed.sha256);
@@ -236,8 +236,8 @@ impl Batch<'_> {
         let result = self.fetch(fetch_key).await;
         match (&mut *self.outcome.lock().unwrap(), result) {
             (Ok(stored), Ok(provenance)) => drop(stored.insert(fetch_key, provenance)),
-            (outcome @ Ok(_), Err(problem)) => {
-                *outcome = Err(problem);
+            (outcome @ Ok(_), Err(error)) => {
+                *outcome = Err(error);
                 self.stop.cancel();
             }
             (Err(_), _) => {}
@@ -255,7 +255,7 @@ impl Batch<'_> {
             joinable: file.check.allows_joining(),
             memory: self.memory.clone(),
             pace: self.pace.clone(),
-            patience: Patience::new(transfers.patience),
+            patience: RetryPolicy::new(transfers.patience),
             progress: order.progress.file(share, &transfers.lanes),
         });
         let origin_files = order.origin_files;
@@ -275,7 +275,7 @@ impl Batch<'_> {
             reader,
             stop,
         };
-        fetch.run().await.inspect(|stored| order.offer(&wanted, stored)).map_err(|problem| problem.about(&file.path))
+        fetch.run().await.inspect(|stored| order.offer(&wanted, stored)).map_err(|error| error.about(&file.path))
     }
 }
 
@@ -292,9 +292,9 @@ fn prepare(
             None => missing.push((key, file.size.unwrap_or(0))),
         }
     }
-    if let Err(problem) = store.reserve(&missing) {
+    if let Err(error) = store.reserve(&missing) {
         let _ = store.release(missing.iter().map(|(key, _)| *key));
-        return Err(problem);
+        return Err(error);
     }
     Ok((activity, stored))
 }

@@ -5,7 +5,7 @@
 //! A stage has a thread only while it has a piece. Threads that waited for the network would use up the runtime's pool,
 //! which the pieces that they wait for need too.
 
-use modelcache_manifest::{Problem, Reason, Result};
+use modelcache_manifest::{Error, Reason, Result};
 use tokio::{
     sync::mpsc::{self, UnboundedReceiver, UnboundedSender},
     task::JoinHandle,
@@ -32,8 +32,8 @@ pub struct Pipeline {
     length: u64,
 }
 
-fn write_failed() -> Problem {
-    Problem::new(Reason::CacheUnusable, "a write failed")
+fn write_failed() -> Error {
+    Error::new(Reason::CacheUnusable, "a write failed")
 }
 
 /// Calls `step`, which may block, for each piece in order. Ends when the queue does, or at the first failure.
@@ -48,7 +48,7 @@ where
             while let Ok(next) = queue.try_recv() {
                 step(&mut state, next)?;
             }
-            Ok::<_, Problem>((queue, state, step))
+            Ok::<_, Error>((queue, state, step))
         });
         (queue, state, step) = draining.await?;
     }

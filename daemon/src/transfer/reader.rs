@@ -9,8 +9,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use modelcache_manifest::{Problem, Reason, Result};
-use modelcache_origin::{Body, FileSource, Patience};
+use modelcache_manifest::{Error, Reason, Result};
+use modelcache_origin::{Body, FileSource, RetryPolicy};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -47,7 +47,7 @@ pub struct Reader {
     pub remains: Mutex<Option<Remains>>,
     pub memory: Arc<Allowance>,
     pub pace: Arc<Pace>,
-    pub patience: Patience,
+    pub patience: RetryPolicy,
     pub progress: FileProgress,
 }
 
@@ -201,14 +201,14 @@ impl Reader {
                     ranges_work.notify_one();
                     self.receive(body, &mut span, &mut replacements).await
                 }
-                Err(problem) => Err(problem),
+                Err(error) => Err(error),
             };
             if outcome.is_ok() || span.len() - before >= HEADWAY_BYTES {
                 self.patience.progressed();
                 failures = 0;
             }
-            if let Err(problem) = outcome {
-                self.patience.after(problem, failures).await?;
+            if let Err(error) = outcome {
+                self.patience.after(error, failures).await?;
                 failures += 1;
             }
         }
@@ -228,13 +228,13 @@ impl Reader {
             }
             *replacements += 1;
             let message = "the origin stalled on one part of the file; check the origin and the way to it";
-            Err(Problem::new(Reason::OriginUnavailable, message))
+            Err(Error::new(Reason::OriginUnavailable, message))
         };
         let receiving = async {
             while let Some(chunk) = body.next().await? {
                 self.progress.receive(span.fill(&chunk));
             }
-            Ok::<_, Problem>(())
+            Ok::<_, Error>(())
         };
         tokio::select! {
             biased;
@@ -255,15 +255,15 @@ impl Reader {
                 Some(body) => Ok(*body),
                 None => source.open(None).await,
             };
-            let problem = match async { self.stream_once(body?, pipeline).await }.await {
-                Err(problem) if self.joinable => problem,
+            let error = match async { self.stream_once(body?, pipeline).await }.await {
+                Err(error) if self.joinable => error,
                 outcome => return outcome,
             };
             if pipeline.length() > before {
                 self.patience.progressed();
                 failures = 0;
             }
-            self.patience.after(problem, failures).await?;
+            self.patience.after(error, failures).await?;
             failures += 1;
         }
     }
@@ -290,7 +290,7 @@ impl Reader {
         }
         if to_skip > 0 {
             let message = "the origin sent less of the file than it did before; check the origin and the way to it";
-            return Err(Problem::new(Reason::OriginUnavailable, message));
+            return Err(Error::new(Reason::OriginUnavailable, message));
         }
         filling.map_or(Ok(()), |last| pipeline.push(last))?;
         Ok(if body.has_certain_end() { End::Certain } else { End::Unconfirmed })

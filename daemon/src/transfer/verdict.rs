@@ -1,6 +1,6 @@
 //! Whether the bytes that arrived may be stored.
 
-use modelcache_manifest::{Check, Checksum, Digest, PinnedFile, Problem, Reason};
+use modelcache_manifest::{Check, Checksum, Digest, Error, PinnedFile, Reason};
 
 use super::reader::End;
 use crate::hashing::Hashed;
@@ -11,7 +11,7 @@ const MAX_READINGS: usize = 3;
 pub enum Verdict {
     Accept,
     ReadAgain(String),
-    Refuse(Problem),
+    Refuse(Error),
 }
 
 /// The origin's checksum, unless a SHA-256 that is checked in any case says more. A seal's bytes have passed it already.
@@ -45,7 +45,7 @@ pub fn judge(file: &PinnedFile, sealed: Option<Digest>, got: &Hashed, end: End, 
     if wrong_checksum.is_some() {
         remedy += "; if the stated checksum is what is wrong, mend it and refresh the model, or give the file's sha256";
     }
-    Verdict::Refuse(Problem::new(Reason::DigestMismatch, format!("wrong after {MAX_READINGS} tries: {flaw}; {remedy}")))
+    Verdict::Refuse(Error::new(Reason::DigestMismatch, format!("wrong after {MAX_READINGS} tries: {flaw}; {remedy}")))
 }
 
 #[cfg(test)]

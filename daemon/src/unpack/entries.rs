@@ -6,7 +6,7 @@ use std::{
     io::{self, BufRead, BufReader, Read, Seek, SeekFrom},
 };
 
-use modelcache_manifest::{Problem, Result, human};
+use modelcache_manifest::{Error, Result, human};
 use tar::EntryType;
 use tokio_util::sync::CancellationToken;
 
@@ -41,7 +41,7 @@ pub struct Reader<'a> {
     /// No digest vouches for the archive, and no runtime defines its end. So its own end and checksum must hold.
     pub checks_end: bool,
     pub stop: &'a CancellationToken,
-    pub damaged: &'a dyn Fn(io::Error) -> Problem,
+    pub damaged: &'a dyn Fn(io::Error) -> Error,
 }
 
 type Visit<'a> = &'a mut dyn FnMut(Entry) -> Result<()>;

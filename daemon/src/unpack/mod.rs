@@ -9,7 +9,7 @@ use std::{
 };
 
 use modelcache_manifest::{
-    Archives, Digest, Origin, Pin, Problem, Reason, RelPath, Result, Seal, SealedFile, Selection, Warning, quoted,
+    Archives, Digest, Error, Origin, Pin, Reason, RelPath, Result, Seal, SealedFile, Selection, Warning, quoted,
     weights,
 };
 use tokio_util::sync::CancellationToken;
@@ -40,8 +40,8 @@ struct Unpacker<'a> {
     stored: HashMap<Place, (u64, Digest)>,
 }
 
-fn refused(what: String) -> Problem {
-    Problem::new(Reason::UnsafeArchive, format!("{what}; nothing was published; exclude it, or pack the model anew"))
+fn refused(what: String) -> Error {
+    Error::new(Reason::UnsafeArchive, format!("{what}; nothing was published; exclude it, or pack the model anew"))
 }
 
 pub fn unpack(
@@ -77,7 +77,7 @@ pub fn unpack(
         } else {
             "check the filters"
         };
-        return Err(Problem::new(Reason::NoFilesSelected, format!("it holds no file that is selected; {remedy}")));
+        return Err(Error::new(Reason::NoFilesSelected, format!("it holds no file that is selected; {remedy}")));
     }
     let mut unmatched = selection.unmatched(listed.keys().map(String::as_str));
     unmatched.retain(|pattern| archives.unmatched.contains(pattern));

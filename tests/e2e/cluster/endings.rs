@@ -6,7 +6,9 @@ use crate::harness::*;
 const OURS: &str = "pv,pvc,daemonsets,jobs,pods,secrets,cachenodes -A -l modelcache.dev/group";
 
 fn has_warm_label(lab: &Lab, node: &str) -> bool {
-    lab.get(&format!("node {node}"))["metadata"]["labels"].to_string().contains("warm.modelcache.dev")
+    lab.get(&format!("node {node}"))["metadata"]["labels"]
+        .to_string()
+        .contains("warm.modelcache.dev")
 }
 
 #[test]
@@ -33,8 +35,13 @@ fn the_collector_takes_what_lost_its_owner_unseen_and_spares_the_init_namespace_
            kubectl label --overwrite namespace modelcache-init {labels}"#
     ));
     let admits_unchanged = || {
-        let admitted = lab.try_out(Pod::new("modelcache-init/p").labelled("absent")).succeeds().stdout;
-        assert!(!admitted.contains("initContainers") && !admitted.contains("persistentVolumeClaim"));
+        let admitted = lab
+            .try_out(Pod::new("modelcache-init/p").labelled("absent"))
+            .succeeds()
+            .stdout;
+        assert!(
+            !admitted.contains("initContainers") && !admitted.contains("persistentVolumeClaim")
+        );
     };
     admits_unchanged();
     assert!(lab.items(&format!("{OURS}=lost")).len() >= 10);
@@ -42,31 +49,54 @@ fn the_collector_takes_what_lost_its_owner_unseen_and_spares_the_init_namespace_
     lab.scale(2);
     eventually("all is collected", || {
         lab.items(&format!("{OURS}=lost")).is_empty()
-            && lab.items("configmaps -n modelcache -l modelcache.dev/pin").is_empty()
+            && lab
+                .items("configmaps -n modelcache -l modelcache.dev/pin")
+                .is_empty()
             && !has_warm_label(&lab, "node2")
     });
     admits_unchanged();
-    let kinds = ["Job", "Secret", "PersistentVolume", "PersistentVolumeClaim", "ConfigMap", "CacheNode", "DaemonSet"];
+    let kinds = [
+        "Job",
+        "Secret",
+        "PersistentVolume",
+        "PersistentVolumeClaim",
+        "ConfigMap",
+        "CacheNode",
+        "DaemonSet",
+    ];
     let log = lab.sh(&format!("kubectl -n modelcache logs {}", lab.leader()));
     let metrics = lab.leaders_metrics();
     assert_says(&log, &["the garbage collector has run"]);
     for kind in kinds {
         assert_says(&log, &[&format!("deleted the {kind} ")]);
-        assert_says(&metrics, &[&format!("modelcache_deleted_objects_total{{kind=\"{kind}\"}}")]);
+        assert_says(
+            &metrics,
+            &[&format!(
+                "modelcache_deleted_objects_total{{kind=\"{kind}\"}}"
+            )],
+        );
     }
-    assert_eq!(lab.get("namespace modelcache-init")["status"]["phase"], "Active");
+    assert_eq!(
+        lab.get("namespace modelcache-init")["status"]["phase"],
+        "Active"
+    );
     lab.sh("kubectl -n modelcache-init delete secret/lookalike job/lookalike; kubectl -n modelcache delete configmap lookalike");
 
     // Without it, even a new leader does all that needs no Job.
     lab.sh("kubectl delete namespace modelcache-init; kubectl -n modelcache delete pods -l app.kubernetes.io/component=control-plane");
     let message = lab.await_condition("cng h100", "Degraded=True/InitNamespaceMissing");
-    assert_says(&message, &["modelcache-init", "helm upgrade --reuse-values"]);
+    assert_says(
+        &message,
+        &["modelcache-init", "helm upgrade --reuse-values"],
+    );
     lab.writer("quick", "touch w", json!({}));
     lab.written("needy", "quick", "h100");
     lab.cache("needless", MIB + 61, &["h100"]);
     lab.await_condition("cmodel needy", "Stalled=True/InitNamespaceMissing");
     lab.await_condition("cmodel needless", "Ready=True/Cached");
-    lab.sh(&format!("helm upgrade --reuse-values modelcache {CHART} -n modelcache"));
+    lab.sh(&format!(
+        "helm upgrade --reuse-values modelcache {CHART} -n modelcache"
+    ));
     lab.await_condition("cmodel needy", "Ready=True/Cached");
     lab.await_condition("cng h100", "Degraded=False/AsExpected");
 }
@@ -96,7 +126,8 @@ fn with_a_node_dead_everything_can_be_deleted_and_installing_again_fetches_nothi
     }
     let mut copied = lab.get("pvc ends.ends");
     copied["metadata"] = json!({ "name": "copied", "labels": copied["metadata"]["labels"], "annotations": { "modelcache.dev/spec-hash": "1" } });
-    copied["spec"]["volumeName"] = json!("theirs"); copied["spec"]["storageClassName"] = json!("theirs");
+    copied["spec"]["volumeName"] = json!("theirs");
+    copied["spec"]["storageClassName"] = json!("theirs");
     lab.try_apply(copied).succeeds();
     lab.lab(&["stop", "node2"]);
     lab.sh("kubectl -n gone delete secret hf; kubectl delete cng ends --wait=false; kubectl delete namespace gone");
@@ -115,20 +146,35 @@ fn with_a_node_dead_everything_can_be_deleted_and_installing_again_fetches_nothi
     lab.await_nodes("cng late", 1, 1);
     let requests = lab.sandbox.origin.requests().len();
     lab.scale(0);
-    let ran = lab.try_sh("helm uninstall modelcache -n modelcache --wait --timeout 200s").succeeds();
+    let ran = lab
+        .try_sh("helm uninstall modelcache -n modelcache --wait --timeout 200s")
+        .succeeds();
     assert_says(
         &(ran.stdout + &ran.stderr),
-        &["The group h100 leaves", "MiB in /srv/h100 on node1", "default/stays", "purgeOnDelete"],
+        &[
+            "The group h100 leaves",
+            "MiB in /srv/h100 on node1",
+            "default/stays",
+            "purgeOnDelete",
+        ],
     );
     lab.assert_reads("stays", "/mnt/models/kept", &model);
     lab.sh("kubectl delete cng late --timeout 200s; kubectl delete pod stays");
     lab.lab(&["start", "node2"]);
     lab.sh("kubectl delete pod dead");
-    eventually("all is gone", || lab.items("pods,pv,pvc,daemonsets,jobs,cachenodes,cachenodegroups -A").is_empty());
-    eventually("the init namespace is gone", || lab.get("namespace modelcache-init").is_null());
+    eventually("all is gone", || {
+        lab.items("pods,pv,pvc,daemonsets,jobs,cachenodes,cachenodegroups -A")
+            .is_empty()
+    });
+    eventually("the init namespace is gone", || {
+        lab.get("namespace modelcache-init").is_null()
+    });
     assert!(!has_warm_label(&lab, "node1"));
 
-    assert_says(&lab.helm_install(""), &["kubectl wait --for=condition=Ready", "nodeGroups: [h100]"]);
+    assert_says(
+        &lab.helm_install(""),
+        &["kubectl wait --for=condition=Ready", "nodeGroups: [h100]"],
+    );
     lab.await_condition("cmodel kept", "Ready=True/Cached");
     assert_eq!(lab.lookup("node1", "kept")["hit"], true);
     model.assert_in(current("node1", "h100", "kept"));
@@ -146,9 +192,13 @@ fn one_setting_purges_the_disks_at_a_groups_deletion_and_at_uninstall() {
     lab.sh("kubectl delete cng purged --timeout 200s");
     assert_eq!(files_in(&on_disk("node2", "/srv/purged")), ["not-ours"]);
 
-    let ran = lab.try_sh("helm uninstall modelcache -n modelcache --wait --timeout 200s").succeeds();
+    let ran = lab
+        .try_sh("helm uninstall modelcache -n modelcache --wait --timeout 200s")
+        .succeeds();
     let left = files_in(&on_disk("node1", "/srv/h100"));
-    eventually("the init namespace is gone", || lab.get("namespace modelcache-init").is_null());
+    eventually("the init namespace is gone", || {
+        lab.get("namespace modelcache-init").is_null()
+    });
     lab.helm_install("");
     assert_says(&(ran.stdout + &ran.stderr), &["Purged the group h100: "]);
     assert_eq!(left, [""; 0]);

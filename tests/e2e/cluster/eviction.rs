@@ -20,11 +20,15 @@ fn silence<'a>(lab: &'a Lab, selector: &str) -> Undo<'a> {
 fn port_of_watch(lab: &Lab, leader_address: &str) -> String {
     const SIZE: usize = 200_000;
     let sent = || -> HashMap<String, usize> {
-        let sockets = lab.sh(&format!("ss -HtinO state established sport 6443 dst {leader_address}"));
-        let after = |line: &str, label: &str| Some(line.split_once(label)?.1.split(' ').next()?.to_owned());
+        let sockets = lab.sh(&format!(
+            "ss -HtinO state established sport 6443 dst {leader_address}"
+        ));
+        let after =
+            |line: &str, label: &str| Some(line.split_once(label)?.1.split(' ').next()?.to_owned());
         let socket = |line| {
             Some((
-                after(line, &format!("{leader_address}:")).or(after(line, &format!("{leader_address}]:")))?,
+                after(line, &format!("{leader_address}:"))
+                    .or(after(line, &format!("{leader_address}]:")))?,
                 after(line, "bytes_sent:")?.parse().ok()?,
             ))
         };
@@ -33,10 +37,17 @@ fn port_of_watch(lab: &Lab, leader_address: &str) -> String {
     let before = sent();
     let mut pod = Pod::new("large").on("no-node");
     pod.0["metadata"]["annotations"]["filler"] = json!("x".repeat(SIZE));
-    lab.sh(&format!("kubectl create -f {}", lab.sandbox.write("pod.json", pod.0.to_string())));
+    lab.sh(&format!(
+        "kubectl create -f {}",
+        lab.sandbox.write("pod.json", pod.0.to_string())
+    ));
     // The watch may have moved to a new connection meanwhile.
-    let has_grown = |(port, bytes): &(String, usize)| *bytes > before.get(port).unwrap_or(&0) + SIZE;
-    eventually_some("the watch has carried it", || sent().into_iter().find(has_grown)).0
+    let has_grown =
+        |(port, bytes): &(String, usize)| *bytes > before.get(port).unwrap_or(&0) + SIZE;
+    eventually_some("the watch has carried it", || {
+        sent().into_iter().find(has_grown)
+    })
+    .0
 }
 
 /// Starts a collection, which stops once it has read what pods mount. It goes on when the lock is dropped.
@@ -46,7 +57,12 @@ fn begin_gc(lab: &Lab) -> (Process, File) {
     let gc = lab.spawn_plugin("gc --node node2");
     let inode = format!(":{} ", lock.metadata().unwrap().ino());
     let is_waited_for = |line: &str| line.contains("->") && line.contains(&inode);
-    eventually("it waits", || fs::read_to_string("/proc/locks").unwrap().lines().any(is_waited_for));
+    eventually("it waits", || {
+        fs::read_to_string("/proc/locks")
+            .unwrap()
+            .lines()
+            .any(is_waited_for)
+    });
     (gc, lock)
 }
 
@@ -59,15 +75,27 @@ fn a_folder_stays_if_a_pod_has_just_mounted_it_or_the_api_server_does_not_answer
     let revision = lab.revision("cmodel raced");
     lab.sandbox.model("lab/raced", MIB + 98);
     lab.sh("kubectl annotate cmodel raced modelcache.dev/refresh=1");
-    let await_spare =
-        || eventually("the old revision may go", || lab.plugin("gc --node node2 --dry-run").stdout.contains(&revision));
+    let await_spare = || {
+        eventually("the old revision may go", || {
+            lab.plugin("gc --node node2 --dry-run")
+                .stdout
+                .contains(&revision)
+        })
+    };
     await_spare();
     let leader = lab.get(&format!("pod -n modelcache {}", lab.leader()));
     let leader = text(&leader["status"]["podIP"]);
 
-    let stale_watch = silence(&lab, &format!("-d {leader} --dport {}", port_of_watch(&lab, leader)));
+    let stale_watch = silence(
+        &lab,
+        &format!("-d {leader} --dport {}", port_of_watch(&lab, leader)),
+    );
     let (mut gc, lock) = begin_gc(&lab);
-    lab.create(Pod::new("late").claiming("raced.race", &revision).read_only());
+    lab.create(
+        Pod::new("late")
+            .claiming("raced.race", &revision)
+            .read_only(),
+    );
     lab.await_running("late");
     drop(lock);
     assert_says(&gc.finish().succeeds().stdout, &["freed 0 B"]);
@@ -77,7 +105,10 @@ fn a_folder_stays_if_a_pod_has_just_mounted_it_or_the_api_server_does_not_answer
     lab.sh("kubectl delete pod late large");
 
     await_spare();
-    let folder = on_disk("node2", &format!("/srv/race/models/default/raced/{revision}"));
+    let folder = on_disk(
+        "node2",
+        &format!("/srv/race/models/default/raced/{revision}"),
+    );
     let (_gc, lock) = begin_gc(&lab);
     let no_answer = silence(&lab, &format!("-d {leader}"));
     drop(lock);
@@ -87,5 +118,7 @@ fn a_folder_stays_if_a_pod_has_just_mounted_it_or_the_api_server_does_not_answer
     drop(no_answer);
 
     // The answer of the collection that takes it can be lost in the change of leader.
-    eventually("it goes at last", || lab.plugin("gc --node node2").code == Some(0) && !folder.exists());
+    eventually("it goes at last", || {
+        lab.plugin("gc --node node2").code == Some(0) && !folder.exists()
+    });
 }

@@ -9,36 +9,74 @@ fn every_replica_answers_and_killing_the_leader_mid_download_loses_nothing() {
     lab.sh("kubectl create serviceaccount reader; kubectl create rolebinding reader --clusterrole view --serviceaccount default:reader");
     lab.cache("steady", MIB + 30, &["h100"]);
     lab.await_condition("cmodel steady", "Ready=True/Cached");
-    eventually("its claim is bound", || lab.get("cmodel steady")["status"]["claims"].is_array());
-    let sent = lab.sandbox.origin.bytes_sent_of(WEIGHTS); let hold = lab.sandbox.origin.hold(WEIGHTS, 16 * MIB as u64);
+    eventually("its claim is bound", || {
+        lab.get("cmodel steady")["status"]["claims"].is_array()
+    });
+    let sent = lab.sandbox.origin.bytes_sent_of(WEIGHTS);
+    let hold = lab.sandbox.origin.hold(WEIGHTS, 16 * MIB as u64);
     let model = lab.cache("busy", 20 * MIB, &["h100"]);
-    eventually("16 MiB are on disk", || pieces_kept(&on_disk("node1", "/srv/h100")) == 8);
+    eventually("16 MiB are on disk", || {
+        pieces_kept(&on_disk("node1", "/srv/h100")) == 8
+    });
     lab.sandbox.model("lab/busy", 21 * MIB);
 
-    let get =
-        |address: &str| lab.grpcurl("node1", address, "reader", "v1.ControlPlane/GetModel", json!({ "name": "busy" }));
+    let get = |address: &str| {
+        lab.grpcurl(
+            "node1",
+            address,
+            "reader",
+            "v1.ControlPlane/GetModel",
+            json!({ "name": "busy" }),
+        )
+    };
     let replicas = lab.items(REPLICAS);
     assert_eq!(replicas.len(), 2);
     for replica in &replicas {
         let address = format!("{}:7071", text(&replica["status"]["podIP"]));
-        assert_eq!(get(&address).succeeds().json()["model"]["status"]["commit"], model.commit);
+        assert_eq!(
+            get(&address).succeeds().json()["model"]["status"]["commit"],
+            model.commit
+        );
     }
 
     // SIGKILL, so it cannot hand its Lease over.
     let old = lab.leader();
     let steady = lab.get("cmodel steady")["status"].clone();
-    lab.signal("node1", replicas.iter().find(|it| it["metadata"]["name"] == old).unwrap(), "KILL");
+    lab.signal(
+        "node1",
+        replicas
+            .iter()
+            .find(|it| it["metadata"]["name"] == old)
+            .unwrap(),
+        "KILL",
+    );
     lab.sh(&format!("kubectl -n modelcache delete pod {old} --force"));
-    eventually("another replica leads", || ![old.as_str(), ""].contains(&lab.leader().as_str()));
-    eventually("the Service answers", || get(&lab.service("modelcache")).code == Some(0));
+    eventually("another replica leads", || {
+        ![old.as_str(), ""].contains(&lab.leader().as_str())
+    });
+    eventually("the Service answers", || {
+        get(&lab.service("modelcache")).code == Some(0)
+    });
 
     drop(hold);
     lab.await_condition("cmodel busy", "Ready=True/Cached");
     model.assert_in(current("node1", "h100", "busy"));
-    let first_pieces = lab.sandbox.origin.requests().into_iter().filter(|it| it.on_cdn && it.path.contains("/busy/"));
-    assert_eq!(first_pieces.filter(|it| it.range.as_deref() == Some("bytes=0-2097151")).count(), 1);
+    let first_pieces = lab
+        .sandbox
+        .origin
+        .requests()
+        .into_iter()
+        .filter(|it| it.on_cdn && it.path.contains("/busy/"));
+    assert_eq!(
+        first_pieces
+            .filter(|it| it.range.as_deref() == Some("bytes=0-2097151"))
+            .count(),
+        1
+    );
     // The held pieces are asked for again whenever they count as stalled, and so may be sent in vain.
-    assert!(lab.sandbox.origin.bytes_sent_of(WEIGHTS) - sent < model.weights.size() + 16 * MIB as u64);
+    assert!(
+        lab.sandbox.origin.bytes_sent_of(WEIGHTS) - sent < model.weights.size() + 16 * MIB as u64
+    );
     assert_eq!(lab.get("cmodel steady")["status"], steady);
 }
 
@@ -48,12 +86,19 @@ fn an_upgrade_brings_the_definitions_and_fetches_nothing() {
     let model = lab.cache("upgraded", MIB + 31, &["h100"]);
     lab.await_condition("cmodel upgraded", "Ready=True/Cached");
     lab.sandbox.model("lab/upgraded", MIB + 32);
-    let requests = lab.sandbox.origin.requests().len(); let definition = "crd cachedmodels.modelcache.dev";
-    lab.patch(definition, json!({ "spec": { "names": { "shortNames": ["outdated"] } } }));
+    let requests = lab.sandbox.origin.requests().len();
+    let definition = "crd cachedmodels.modelcache.dev";
+    lab.patch(
+        definition,
+        json!({ "spec": { "names": { "shortNames": ["outdated"] } } }),
+    );
 
     lab.lab(&["image", "lab.local/modelcache:2", BINARY]);
     lab.helm_install("--set-string image.tag=2");
-    assert_eq!(lab.get(definition)["spec"]["names"]["shortNames"], json!(["cmodel"]));
+    assert_eq!(
+        lab.get(definition)["spec"]["names"]["shortNames"],
+        json!(["cmodel"])
+    );
     eventually("the daemon is upgraded", || {
         // A new pod has no container status yet.
         let container = &lab.daemon_pod("node1")["status"]["containerStatuses"][0];
@@ -70,7 +115,10 @@ fn a_restarted_daemon_answers_pods_with_no_control_plane() {
     lab.cache("alone", MIB + 33, &["h100"]);
     lab.await_condition("cmodel alone", "Ready=True/Cached");
     lab.scale(0);
-    lab.sh(&format!("kubectl -n modelcache delete pod {}", text(&lab.daemon_pod("node1")["metadata"]["name"])));
+    lab.sh(&format!(
+        "kubectl -n modelcache delete pod {}",
+        text(&lab.daemon_pod("node1")["metadata"]["name"])
+    ));
     assert_eq!(lab.lookup("node1", "alone")["hit"], true);
     lab.scale(2);
 }
@@ -87,7 +135,8 @@ fn a_certificate_that_the_disk_refused_is_saved_later() {
     let daemon = || text(&lab.daemon_pod("node2")["metadata"]["name"]).to_owned();
     lab.sh(&format!("kubectl -n modelcache delete pod {}", daemon()));
     eventually("it is refused", || {
-        lab.daemon_log("node2").contains("a restart would need the control plane for a certificate")
+        lab.daemon_log("node2")
+            .contains("a restart would need the control plane for a certificate")
     });
 
     lab.scale(0);
@@ -104,9 +153,13 @@ fn the_kubelet_restarts_a_daemon_that_answers_nothing() {
     lab.group("hung", &["node2"], json!({}));
     lab.cache("hung", MIB + 34, &["hung"]);
     lab.await_nodes("cmodel hung", 1, 1);
-    eventually("it has started", || lab.daemon_pod("node2")["status"]["containerStatuses"][0]["started"] == true);
+    eventually("it has started", || {
+        lab.daemon_pod("node2")["status"]["containerStatuses"][0]["started"] == true
+    });
     // Its port still accepts connections.
     lab.signal("node2", &lab.daemon_pod("node2"), "STOP");
-    eventually("it is restarted", || lab.daemon_pod("node2")["status"]["containerStatuses"][0]["restartCount"] == 1);
+    eventually("it is restarted", || {
+        lab.daemon_pod("node2")["status"]["containerStatuses"][0]["restartCount"] == 1
+    });
     assert_eq!(lab.lookup("node2", "hung")["hit"], true);
 }

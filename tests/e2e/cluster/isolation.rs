@@ -12,9 +12,18 @@ fn odd_sub_paths_specs_and_metadata_stop_no_other_model() {
     lab.cache_in("odd", "m", spec());
     lab.await_condition("cmodel m -n odd", "Ready=True/Cached");
 
-    let sub_paths = ["first-x_y".into(), "first-é".into(), format!("first-{}", "a".repeat(300)), "progress.txt".into()];
+    let sub_paths = [
+        "first-x_y".into(),
+        "first-é".into(),
+        format!("first-{}", "a".repeat(300)),
+        "progress.txt".into(),
+    ];
     for (index, sub_path) in sub_paths.iter().enumerate() {
-        lab.create(Pod::new(&format!("odd/p{index}")).claiming("m.h100", sub_path).read_only());
+        lab.create(
+            Pod::new(&format!("odd/p{index}"))
+                .claiming("m.h100", sub_path)
+                .read_only(),
+        );
     }
     let with = |field: &str, value: Value| {
         let mut spec = spec();
@@ -22,7 +31,11 @@ fn odd_sub_paths_specs_and_metadata_stop_no_other_model() {
         spec
     };
     lab.cache_in("odd", "many-copies", with("copies", json!(1_u64 << 31)));
-    lab.cache_in("odd", "long-pattern", with("exclude", json!([format!("{}/", "a".repeat(1023))])));
+    lab.cache_in(
+        "odd",
+        "long-pattern",
+        with("exclude", json!([format!("{}/", "a".repeat(1023))])),
+    );
 
     let deep = format!("{}{{}}{}", r#"{"f:a":"#.repeat(200), "}".repeat(200));
     let entry = |time: &str, fields: &str| {
@@ -36,13 +49,24 @@ fn odd_sub_paths_specs_and_metadata_stop_no_other_model() {
             r#"kubectl -n odd patch pod {pod} --type merge --patch '{{"metadata": {{"managedFields": [{entry}]}}}}'"#
         ));
     }
-    assert_says(&lab.sh("kubectl -n odd get pods -o yaml --show-managed-fields"), &["9999-12-31", "f:a:"]);
+    assert_says(
+        &lab.sh("kubectl -n odd get pods -o yaml --show-managed-fields"),
+        &["9999-12-31", "f:a:"],
+    );
 
     // A new leader lists it all, where the old one has only watched it change.
     lab.sh(&format!("kubectl delete {REPLICAS}"));
     let next = lab.cache("next", MIB + 96, &["h100"]);
-    lab.create(Pod::new("neighbour").claiming("next.h100", "current").read_only());
-    lab.create(Pod::new("odd/proper").claiming("m.h100", "current").read_only());
+    lab.create(
+        Pod::new("neighbour")
+            .claiming("next.h100", "current")
+            .read_only(),
+    );
+    lab.create(
+        Pod::new("odd/proper")
+            .claiming("m.h100", "current")
+            .read_only(),
+    );
     lab.await_condition("cmodel next", "Ready=True/Cached");
     lab.assert_reads("neighbour", "/model", &next);
     lab.assert_reads("odd/proper", "/model", &model);
@@ -51,8 +75,14 @@ fn odd_sub_paths_specs_and_metadata_stop_no_other_model() {
     lab.await_condition("cmodel long-pattern -n odd", "Stalled=True/InvalidSpec");
     for index in 0..sub_paths.len() {
         let events = format!("kubectl -n odd events --for pod/p{index}");
-        eventually("the pod is told", || lab.sh(&events).contains("UnknownSubPath"));
+        eventually("the pod is told", || {
+            lab.sh(&events).contains("UnknownSubPath")
+        });
     }
     let shelf = std::fs::read_dir(on_disk("node1", "/srv/h100/models/odd/m")).unwrap();
-    assert!(shelf.flatten().all(|it| !it.file_name().to_string_lossy().starts_with("first-")));
+    assert!(
+        shelf
+            .flatten()
+            .all(|it| !it.file_name().to_string_lossy().starts_with("first-"))
+    );
 }

@@ -63,7 +63,8 @@ impl Drop for Turn {
 }
 
 fn serves(pod: &Value) -> bool {
-    pod["metadata"]["deletionTimestamp"].is_null() && pod["status"]["containerStatuses"][0]["ready"] == true
+    pod["metadata"]["deletionTimestamp"].is_null()
+        && pod["status"]["containerStatuses"][0]["ready"] == true
 }
 
 fn lab_name() -> String {
@@ -80,7 +81,11 @@ pub fn network_of(host: &str) -> File {
 
 /// node3's name has 253 characters.
 pub fn node_name(node: &str) -> String {
-    if node == "node3" { format!("node3{}", format!(".{}", "n".repeat(61)).repeat(4)) } else { node.into() }
+    if node == "node3" {
+        format!("node3{}", format!(".{}", "n".repeat(61)).repeat(4))
+    } else {
+        node.into()
+    }
 }
 
 /// A path of a node, from outside.
@@ -89,7 +94,10 @@ pub fn on_disk(node: &str, path: &str) -> PathBuf {
 }
 
 pub fn current(node: &str, group: &str, model: &str) -> PathBuf {
-    on_disk(node, &format!("/srv/{group}/models/default/{model}/current"))
+    on_disk(
+        node,
+        &format!("/srv/{group}/models/default/{model}/current"),
+    )
 }
 
 pub fn listen_at_origin(port: u16) -> TcpListener {
@@ -121,7 +129,11 @@ impl Drop for Undo<'_> {
 impl Lab {
     fn install() -> Self {
         let mut sandbox = Sandbox::with(origin_at(8080));
-        let binaries = PathBuf::from(BINARY).parent().unwrap().display().to_string();
+        let binaries = PathBuf::from(BINARY)
+            .parent()
+            .unwrap()
+            .display()
+            .to_string();
         sandbox.set("PATH", &format!("{binaries}:{}", sandbox.variables["PATH"]));
         sandbox.set("KUBECONFIG", &in_lab("admin.conf"));
         sandbox.set("LAB_NAME", &lab_name());
@@ -161,7 +173,9 @@ impl Lab {
 
     #[track_caller]
     pub fn scale(&self, replicas: usize) {
-        self.sh(&format!("kubectl -n modelcache scale deployment modelcache --replicas {replicas}"));
+        self.sh(&format!(
+            "kubectl -n modelcache scale deployment modelcache --replicas {replicas}"
+        ));
         self.await_replicas(replicas);
     }
 
@@ -175,7 +189,9 @@ impl Lab {
         if count > 0 {
             // The API server learns of a replica's address a moment after it is ready.
             let pod = || Pod::new("probe").labelled("absent");
-            eventually("the webhook answers", || self.try_out(pod()).stderr.contains("has no model absent"));
+            eventually("the webhook answers", || {
+                self.try_out(pod()).stderr.contains("has no model absent")
+            });
         }
     }
 
@@ -185,7 +201,9 @@ impl Lab {
             "node1 has the only daemon",
             || matches!(&self.items(DAEMONS)[..], [only] if only["spec"]["nodeName"] == "node1" && serves(only)),
         );
-        eventually("the leader reaches it", || self.plugin("ls --node node1").code == Some(0));
+        eventually("the leader reaches it", || {
+            self.plugin("ls --node node1").code == Some(0)
+        });
         self.lookup("node1", "absent");
     }
 
@@ -202,7 +220,10 @@ impl Lab {
 
     pub fn spawn_plugin(&self, args: &str) -> Process {
         let install = format!("mkdir -p plugins; ln -sf {BINARY} plugins/kubectl-modelcache");
-        self.spawn_on("head", &format!("{install}; PATH=$PWD/plugins:$PATH kubectl modelcache {args}"))
+        self.spawn_on(
+            "head",
+            &format!("{install}; PATH=$PWD/plugins:$PATH kubectl modelcache {args}"),
+        )
     }
 
     pub fn plugin(&self, args: &str) -> Ran {
@@ -212,8 +233,11 @@ impl Lab {
     /// Sends a signal to the first container of a pod, from its node.
     #[track_caller]
     pub fn signal(&self, node: &str, pod: &Value, signal: &str) {
-        let container = text(&pod["status"]["containerStatuses"][0]["containerID"]).trim_start_matches("containerd://");
-        self.lab(&["on", node, "ctr", "-n", "k8s.io", "tasks", "kill", "--signal", signal, container]);
+        let container = text(&pod["status"]["containerStatuses"][0]["containerID"])
+            .trim_start_matches("containerd://");
+        self.lab(&[
+            "on", node, "ctr", "-n", "k8s.io", "tasks", "kill", "--signal", signal, container,
+        ]);
     }
 
     #[track_caller]
@@ -222,7 +246,10 @@ impl Lab {
     }
 
     pub fn spawn_on(&self, host: &str, script: &str) -> Process {
-        self.sandbox.spawn_program(SCRIPT, &["on", host, "bash", "-o", "pipefail", "-c", script])
+        self.sandbox.spawn_program(
+            SCRIPT,
+            &["on", host, "bash", "-o", "pipefail", "-c", script],
+        )
     }
 
     /// Runs as the cluster's admin, inside its network.
@@ -232,22 +259,33 @@ impl Lab {
 
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
-        self.try_sh(&format!("set -e\n{script}")).succeeds().stdout.trim().into()
+        self.try_sh(&format!("set -e\n{script}"))
+            .succeeds()
+            .stdout
+            .trim()
+            .into()
     }
 
     /// Null if there is no such object. A namespaced one is in `default`, unless `what` says otherwise.
     #[track_caller]
     pub fn get(&self, what: &str) -> Value {
-        serde_json::from_str(&self.sh(&format!("kubectl get {what} --ignore-not-found -o json"))).unwrap_or_default()
+        serde_json::from_str(&self.sh(&format!("kubectl get {what} --ignore-not-found -o json")))
+            .unwrap_or_default()
     }
 
     #[track_caller]
     pub fn items(&self, what: &str) -> Vec<Value> {
-        self.get(what)["items"].as_array().cloned().unwrap_or_default()
+        self.get(what)["items"]
+            .as_array()
+            .cloned()
+            .unwrap_or_default()
     }
 
     pub fn try_apply(&self, object: Value) -> Ran {
-        self.try_sh(&format!("kubectl apply -f {}", self.sandbox.write("object.json", object.to_string())))
+        self.try_sh(&format!(
+            "kubectl apply -f {}",
+            self.sandbox.write("object.json", object.to_string())
+        ))
     }
 
     pub fn try_resource(&self, kind: &str, name: &str, spec: Value) -> Ran {
@@ -256,7 +294,9 @@ impl Lab {
 
     #[track_caller]
     pub fn patch(&self, what: &str, patch: Value) {
-        self.sh(&format!("kubectl patch {what} --type merge --patch '{patch}'"));
+        self.sh(&format!(
+            "kubectl patch {what} --type merge --patch '{patch}'"
+        ));
     }
 
     /// Its cache is /srv/<name>. The nodes get its label.
@@ -270,15 +310,22 @@ impl Lab {
 
     #[track_caller]
     pub fn label(&self, node: &str, group: &str) {
-        self.sh(&format!("kubectl label --overwrite node {} modelcache.dev/group={group}", node_name(node)));
+        self.sh(&format!(
+            "kubectl label --overwrite node {} modelcache.dev/group={group}",
+            node_name(node)
+        ));
     }
 
     /// Pushes `lab/<name>` to the origin, and makes a CachedModel of it. No two tests may use one size.
     #[track_caller]
     pub fn cache(&self, name: &str, weight_bytes: usize, groups: &[&str]) -> Model {
         let model = self.sandbox.model(&format!("lab/{name}"), weight_bytes);
-        self.try_resource("CachedModel", name, json!({ "source": format!("hf://lab/{name}"), "nodeGroups": groups }))
-            .succeeds();
+        self.try_resource(
+            "CachedModel",
+            name,
+            json!({ "source": format!("hf://lab/{name}"), "nodeGroups": groups }),
+        )
+        .succeeds();
         model
     }
 
@@ -287,55 +334,96 @@ impl Lab {
     pub fn await_condition(&self, what: &str, wanted: &str) -> String {
         eventually_some(&format!("{what} has {wanted}"), || {
             let object = self.get(what);
-            condition(&object, wanted)
-                .filter(|_| object["status"]["observedGeneration"] == object["metadata"]["generation"])
+            condition(&object, wanted).filter(|_| {
+                object["status"]["observedGeneration"] == object["metadata"]["generation"]
+            })
         })
     }
 
     #[track_caller]
     pub fn await_nodes(&self, what: &str, ready: u32, desired: u32) {
         let counts = json!({ "ready": ready, "desired": desired });
-        eventually(&format!("{what} has {counts}"), || self.get(what)["status"]["nodes"] == counts);
+        eventually(&format!("{what} has {counts}"), || {
+            self.get(what)["status"]["nodes"] == counts
+        });
     }
 
     #[track_caller]
     pub fn daemon_pod(&self, node: &str) -> Value {
-        let what = format!("{DAEMONS} --field-selector spec.nodeName={}", node_name(node));
+        let what = format!(
+            "{DAEMONS} --field-selector spec.nodeName={}",
+            node_name(node)
+        );
         eventually_some("the node has a daemon", || {
-            self.items(&what).into_iter().find(|it| it["metadata"]["deletionTimestamp"].is_null())
+            self.items(&what)
+                .into_iter()
+                .find(|it| it["metadata"]["deletionTimestamp"].is_null())
         })
     }
 
     /// Empty until its container has started.
     #[track_caller]
     pub fn daemon_log(&self, node: &str) -> String {
-        self.try_sh(&format!("kubectl -n modelcache logs {}", text(&self.daemon_pod(node)["metadata"]["name"]))).stdout
+        self.try_sh(&format!(
+            "kubectl -n modelcache logs {}",
+            text(&self.daemon_pod(node)["metadata"]["name"])
+        ))
+        .stdout
     }
 
     /// The control plane's writes so far, from the API server's audit log. Leases and reviews do not count.
     pub fn writes(&self) -> Vec<String> {
-        self.audited().into_iter().filter(|write| !write.contains("leases") && !write.contains("reviews")).collect()
+        self.audited()
+            .into_iter()
+            .filter(|write| !write.contains("leases") && !write.contains("reviews"))
+            .collect()
     }
 
     /// Time by the leader's own pulse, which is two seconds.
     pub fn await_renewals(&self, count: usize) {
-        let renewals = || self.audited().iter().filter(|write| write.contains("leases")).count();
+        let renewals = || {
+            self.audited()
+                .iter()
+                .filter(|write| write.contains("leases"))
+                .count()
+        };
         let before = renewals();
-        eventually("the leader has renewed its Lease", || renewals() >= before + count);
+        eventually("the leader has renewed its Lease", || {
+            renewals() >= before + count
+        });
     }
 
     fn audited(&self) -> Vec<String> {
         let log = fs::read_to_string(in_lab("head/audit.log")).unwrap();
-        let entries = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-        entries.map(|entry| format!("{} {}", text(&entry["verb"]), text(&entry["requestURI"]))).collect()
+        let entries = log
+            .lines()
+            .filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        entries
+            .map(|entry| format!("{} {}", text(&entry["verb"]), text(&entry["requestURI"])))
+            .collect()
     }
 
     /// `caller` is what `kubectl create token` takes, or empty for no token.
-    pub fn grpcurl(&self, host: &str, address: &str, caller: &str, method: &str, request: Value) -> Ran {
+    pub fn grpcurl(
+        &self,
+        host: &str,
+        address: &str,
+        caller: &str,
+        method: &str,
+        request: Value,
+    ) -> Ran {
         let ca = self.sandbox.path("ca.crt");
         self.sh(&format!(r"kubectl -n modelcache get configmap modelcache-ca -o 'jsonpath={{.data.ca\.crt}}' > {ca}"));
-        let token = if caller.is_empty() { String::new() } else { self.sh(&format!("kubectl create token {caller}")) };
-        let header = if caller.is_empty() { "x-none: 1".into() } else { format!("authorization: Bearer {token}") };
+        let token = if caller.is_empty() {
+            String::new()
+        } else {
+            self.sh(&format!("kubectl create token {caller}"))
+        };
+        let header = if caller.is_empty() {
+            "x-none: 1".into()
+        } else {
+            format!("authorization: Bearer {token}")
+        };
         let line = format!(
             "grpcurl -cacert {ca} -authority modelcache -emit-defaults -H '{header}' -d '{request}' {address} modelcache.{method}"
         );
@@ -359,16 +447,38 @@ impl Lab {
     pub fn lookup_as(&self, namespace: &str, node: &str, question: Value) -> Value {
         let address = self.service("modelcache-node");
         let caller = format!("default -n {namespace} --audience modelcache");
-        let ask = || Some(self.grpcurl(node, &address, &caller, "v1.NodeCache/Lookup", question.clone()));
-        eventually_some("the node's daemon answers", || ask().filter(|ran| ran.code == Some(0))).json()
+        let ask = || {
+            Some(self.grpcurl(
+                node,
+                &address,
+                &caller,
+                "v1.NodeCache/Lookup",
+                question.clone(),
+            ))
+        };
+        eventually_some("the node's daemon answers", || {
+            ask().filter(|ran| ran.code == Some(0))
+        })
+        .json()
     }
 }
 
 /// The block of the manual that follows `<!-- tested: NAME -->`.
 pub fn documented(name: &str) -> String {
     let root = PathBuf::from(CHART).join("../..");
-    let pages = files_in(&root.join("docs")).into_iter().map(|page| format!("docs/{page}")).chain(["README.md".into()]);
-    let pages: String = pages.map(|page| fs::read_to_string(root.join(page)).unwrap()).collect();
-    let block = pages.split_once(&format!("<!-- tested: {name} -->\n```")).unwrap().1.split_once('\n').unwrap().1;
+    let pages = files_in(&root.join("docs"))
+        .into_iter()
+        .map(|page| format!("docs/{page}"))
+        .chain(["README.md".into()]);
+    let pages: String = pages
+        .map(|page| fs::read_to_string(root.join(page)).unwrap())
+        .collect();
+    let block = pages
+        .split_once(&format!("<!-- tested: {name} -->\n```"))
+        .unwrap()
+        .1
+        .split_once('\n')
+        .unwrap()
+        .1;
     block.split_once("```").unwrap().0.into()
 }

@@ -16,23 +16,41 @@ fn the_commands_without_kubernetes_work_as_written() {
         let start = |script: &str| sandbox.spawn_program("bash", &["-ec", script]);
         let run = |script: &str| start(script).finish().succeeds().stdout;
         run("ip link set lo up");
-        let model = sandbox.model("HuggingFaceTB/SmolLM2-135M-Instruct", MIB); let _ = sandbox.model("Qwen/Qwen3-0.6B", 99);
+        let model = sandbox.model("HuggingFaceTB/SmolLM2-135M-Instruct", MIB);
+        let _ = sandbox.model("Qwen/Qwen3-0.6B", 99);
         model.assert_in(run(&documented("first pull")).lines().last().unwrap());
-        let block = documented("pull")
-            .replace("https://example.com/tiny.gguf", &sandbox.origin.put("tiny.gguf", &model.weights));
-        assert_says(&run(&format!("digest={}; {block}", model.weights.sha256())), &["/models/"]);
+        let block = documented("pull").replace(
+            "https://example.com/tiny.gguf",
+            &sandbox.origin.put("tiny.gguf", &model.weights),
+        );
+        assert_says(
+            &run(&format!("digest={}; {block}", model.weights.sha256())),
+            &["/models/"],
+        );
 
-        let mut servers = start(&format!("trap 'kill $(jobs -p); wait' EXIT\n{}wait", documented("servers")));
-        eventually("they listen", || servers.stderr().matches("listening on").count() == 3);
+        let mut servers = start(&format!(
+            "trap 'kill $(jobs -p); wait' EXIT\n{}wait",
+            documented("servers")
+        ));
+        eventually("they listen", || {
+            servers.stderr().matches("listening on").count() == 3
+        });
         let ran = start(&documented("two nodes")).finish();
-        let tools = start("modelcache ls; modelcache verify; modelcache gc; modelcache doctor").finish();
+        let tools =
+            start("modelcache ls; modelcache verify; modelcache gc; modelcache doctor").finish();
         servers.terminate();
         model.assert_in(ran.succeeds().stdout.lines().last().unwrap());
-        assert_says(&tools.succeeds().stdout, &["TOTAL", "Whole", "freed 0 B", "it reaches b"]);
+        assert_says(
+            &tools.succeeds().stdout,
+            &["TOTAL", "Whole", "freed 0 B", "it reaches b"],
+        );
 
         let mut serve = sandbox.spawn(&["serve"]);
         serve.logged("listening on");
-        assert_says(&run(&documented("serve")), &[&model.commit, r#""hit":true"#]);
+        assert_says(
+            &run(&documented("serve")),
+            &[&model.commit, r#""hit":true"#],
+        );
     };
     std::thread::spawn(inside).join().unwrap();
 }
@@ -41,10 +59,27 @@ fn the_commands_without_kubernetes_work_as_written() {
 fn the_values_and_resources_are_accepted() {
     let lab = turn();
     lab.namespace("team-a");
-    let file = |name| lab.sandbox.write("block.yaml", documented(name).replace("name: h100", "name: documented"));
-    assert_says(&lab.sh(&format!("helm template {CHART} --values {}", file("values"))), &["/mnt/nvme/modelcache"]);
-    lab.sh(&format!("kubectl create --validate=strict -f {}", file("group")));
+    let file = |name| {
+        lab.sandbox.write(
+            "block.yaml",
+            documented(name).replace("name: h100", "name: documented"),
+        )
+    };
+    assert_says(
+        &lab.sh(&format!(
+            "helm template {CHART} --values {}",
+            file("values")
+        )),
+        &["/mnt/nvme/modelcache"],
+    );
+    lab.sh(&format!(
+        "kubectl create --validate=strict -f {}",
+        file("group")
+    ));
     lab.await_condition("cng documented", "Ready=True/NoNodes");
-    lab.sh(&format!("kubectl create --validate=strict -f {}", file("model")));
+    lab.sh(&format!(
+        "kubectl create --validate=strict -f {}",
+        file("model")
+    ));
     lab.sh(&documented("refresh").replace("kubectl", "kubectl -n team-a"));
 }

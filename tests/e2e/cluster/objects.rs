@@ -11,8 +11,12 @@ fn uid(lab: &Lab, what: &str) -> Value {
 
 #[track_caller]
 fn await_replacement(lab: &Lab, what: &str, old: &Value, group: &str) {
-    eventually(&format!("{what} is replaced"), || ![old, &Value::Null].contains(&&uid(lab, what)));
-    eventually("its daemon runs", || lab.daemon_pod("node2")["status"]["containerStatuses"][0]["ready"] == true);
+    eventually(&format!("{what} is replaced"), || {
+        ![old, &Value::Null].contains(&&uid(lab, what))
+    });
+    eventually("its daemon runs", || {
+        lab.daemon_pod("node2")["status"]["containerStatuses"][0]["ready"] == true
+    });
     lab.await_condition(&format!("cng {group}"), "Ready=True/Running");
 }
 
@@ -40,13 +44,17 @@ fn what_is_deleted_comes_back_or_its_holder_is_named() {
         "volumes": [{ "name": "v", "persistentVolumeClaim": { "claimName": "modelcache-mend" } }],
     });
     let metadata = json!({ "name": "inspector", "namespace": "modelcache" });
-    lab.try_apply(json!({ "apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec })).succeeds();
+    lab.try_apply(json!({ "apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec }))
+        .succeeds();
     let claim = "pvc modelcache-mend -n modelcache";
     let old = uid(&lab, claim);
     lab.sh(&format!(
         "kubectl -n modelcache wait --for condition=Ready pod/inspector --timeout 200s; kubectl delete {claim} --wait=false"
     ));
-    assert_says(&lab.await_condition("cng mend", "Stalled=True/ClaimInUse"), &["delete modelcache/inspector"]);
+    assert_says(
+        &lab.await_condition("cng mend", "Stalled=True/ClaimInUse"),
+        &["delete modelcache/inspector"],
+    );
     lab.sh("kubectl -n modelcache delete pod inspector");
     await_replacement(&lab, claim, &old, "mend");
     assert_eq!(lab.lookup("node2", "mend")["hit"], true);
@@ -66,8 +74,7 @@ fn management_states_and_immutable_fields() {
     manage("Unmanaged");
     lab.await_condition("cng state", "Ready=True/Unmanaged");
     let mut other = lab.get(daemon_set);
-    other["metadata"] =
-        json!({ "name": "modelcache-state", "namespace": "modelcache", "labels": other["metadata"]["labels"] });
+    other["metadata"] = json!({ "name": "modelcache-state", "namespace": "modelcache", "labels": other["metadata"]["labels"] });
     other["spec"]["selector"]["matchLabels"]["old"] = json!("yes");
     other["spec"]["template"]["metadata"]["labels"]["old"] = json!("yes");
     lab.sh(&format!("kubectl delete {daemon_set}"));
@@ -81,22 +88,37 @@ fn management_states_and_immutable_fields() {
     manage("Managed");
     await_replacement(&lab, daemon_set, &old, "state");
     assert!(lab.get(daemon_set)["spec"]["selector"]["matchLabels"]["old"].is_null());
-    lab.patch(daemon_set, json!({ "spec": { "updateStrategy": { "rollingUpdate": { "maxUnavailable": 1 } } } }));
+    lab.patch(
+        daemon_set,
+        json!({ "spec": { "updateStrategy": { "rollingUpdate": { "maxUnavailable": 1 } } } }),
+    );
     eventually("an edit is undone", || {
         lab.get(daemon_set)["spec"]["updateStrategy"]["rollingUpdate"]["maxUnavailable"] == "33%"
     });
 
-    lab.patch("cng state", json!({ "spec": { "storage": { "local": { "path": "/srv/moved" } } } }));
+    lab.patch(
+        "cng state",
+        json!({ "spec": { "storage": { "local": { "path": "/srv/moved" } } } }),
+    );
     lab.await_condition("cng state", "Ready=True/Running");
-    assert_eq!(lab.get("pv modelcache-state")["spec"]["local"]["path"], "/srv/moved");
-    eventually("the model is at the new path", || current("node2", "moved", "state").exists());
+    assert_eq!(
+        lab.get("pv modelcache-state")["spec"]["local"]["path"],
+        "/srv/moved"
+    );
+    eventually("the model is at the new path", || {
+        current("node2", "moved", "state").exists()
+    });
 
     manage("Removed");
     lab.await_condition("cng state", "Ready=True/Removed");
     eventually("nothing of it is left", || {
-        lab.items("pv,pvc,daemonsets,pods,jobs,cachenodes -A -l modelcache.dev/group=state").is_empty()
+        lab.items("pv,pvc,daemonsets,pods,jobs,cachenodes -A -l modelcache.dev/group=state")
+            .is_empty()
     });
-    assert_says(&lab.await_condition("cmodel state", "Stalled=True/GroupRemoved"), &["group state"]);
+    assert_says(
+        &lab.await_condition("cmodel state", "Stalled=True/GroupRemoved"),
+        &["group state"],
+    );
     model.assert_in(current("node2", "moved", "state"));
 }
 
@@ -110,20 +132,32 @@ fn at_rest_nothing_is_written_though_others_add_defaults() {
         json!({ "daemon": { "resources": { "limits": { "cpu": 1.5, "memory": "1024Mi" } } } }),
     );
     lab.cache("rest", MIB + 12, &["rest", "h100"]);
-    lab.try_resource("CachedModel", "failing", json!({ "source": "lab/absent", "nodeGroups": ["h100"] })).succeeds();
+    lab.try_resource(
+        "CachedModel",
+        "failing",
+        json!({ "source": "lab/absent", "nodeGroups": ["h100"] }),
+    )
+    .succeeds();
     lab.await_condition("cmodel rest", "Ready=True/Cached");
     lab.await_condition("cmodel failing", "Stalled=True/SourceNotFound");
 
     let daemon_set = "daemonset modelcache-rest -n modelcache";
-    let theirs =
-        json!({ "spec": { "template": { "spec": { "tolerations": [{ "key": "theirs", "operator": "Exists" }] } } } });
+    let theirs = json!({ "spec": { "template": { "spec": { "tolerations": [{ "key": "theirs", "operator": "Exists" }] } } } });
     lab.patch(daemon_set, theirs);
     lab.sh(&format!("kubectl annotate pv/modelcache-rest cnode/node2 theirs=yes; kubectl rollout status {daemon_set}"));
     lab.await_condition("cng rest", "Ready=True/Running");
     // A group stays Ready through a short restart, and a model is Ready before its claims are bound.
-    eventually("the new daemon has connected", || lab.daemon_log("node2").contains("connected to the control plane"));
-    for (model, claims) in [("rest", json!(["rest.h100", "rest.rest"])), ("failing", json!(["failing.h100"]))] {
-        eventually("its claims are bound", || lab.get(&format!("cmodel {model}"))["status"]["claims"] == claims);
+    eventually("the new daemon has connected", || {
+        lab.daemon_log("node2")
+            .contains("connected to the control plane")
+    });
+    for (model, claims) in [
+        ("rest", json!(["rest.h100", "rest.rest"])),
+        ("failing", json!(["failing.h100"])),
+    ] {
+        eventually("its claims are bound", || {
+            lab.get(&format!("cmodel {model}"))["status"]["claims"] == claims
+        });
     }
     eventually("it has settled", || {
         let before = lab.writes().len();
@@ -133,34 +167,64 @@ fn at_rest_nothing_is_written_though_others_add_defaults() {
     });
 
     let versions = || {
-        let ours =
-            [lab.items("modelcache,pv,pvc,daemonsets -A"), lab.items("configmaps,secrets -n modelcache")].concat();
+        let ours = [
+            lab.items("modelcache,pv,pvc,daemonsets -A"),
+            lab.items("configmaps,secrets -n modelcache"),
+        ]
+        .concat();
         ours.iter()
-            .map(|it| format!("{} {}", it["metadata"]["name"], it["metadata"]["resourceVersion"]))
+            .map(|it| {
+                format!(
+                    "{} {}",
+                    it["metadata"]["name"], it["metadata"]["resourceVersion"]
+                )
+            })
             .collect::<Vec<_>>()
     };
-    let writes = lab.writes().len(); let before = versions();
+    let writes = lab.writes().len();
+    let before = versions();
     // Longer than the daemons' reports of free space and the polls of the CA take to come round.
     lab.await_renewals(13);
     assert_eq!(lab.writes()[writes..], [""; 0]);
     assert_eq!(versions(), before);
-    assert_eq!(lab.get(daemon_set)["spec"]["template"]["spec"]["tolerations"][0]["key"], "theirs");
+    assert_eq!(
+        lab.get(daemon_set)["spec"]["template"]["spec"]["tolerations"][0]["key"],
+        "theirs"
+    );
 }
 
 #[test]
 fn progress_shows_and_is_written_every_few_seconds_at_most() {
     let lab = turn();
-    lab.sandbox.origin.inject(Fault::Trickle(100_000).on(WEIGHTS));
+    lab.sandbox
+        .origin
+        .inject(Fault::Trickle(100_000).on(WEIGHTS));
     lab.cache("slow", 2 * MIB - 1, &["h100"]);
     lab.await_condition("cmodel slow", "Ready=False/Fetching");
-    let started = Instant::now(); let writes = lab.writes().len();
-    let percent = |row: String| row.split_once("Fetching, slowest ")?.1.split_once('%')?.0.parse::<u32>().ok();
-    eventually("progress shows", || percent(lab.sh("kubectl get cmodel slow")).is_some_and(|percent| percent > 0));
+    let started = Instant::now();
+    let writes = lab.writes().len();
+    let percent = |row: String| {
+        row.split_once("Fetching, slowest ")?
+            .1
+            .split_once('%')?
+            .0
+            .parse::<u32>()
+            .ok()
+    };
+    eventually("progress shows", || {
+        percent(lab.sh("kubectl get cmodel slow")).is_some_and(|percent| percent > 0)
+    });
     lab.await_condition("cmodel slow", "Ready=True/Cached");
-    let written =
-        lab.writes()[writes..].iter().filter(|write| write.contains("cachedmodels/slow/status")).count() as u64;
+    let written = lab.writes()[writes..]
+        .iter()
+        .filter(|write| write.contains("cachedmodels/slow/status"))
+        .count() as u64;
     // Three more for the claim, the seal and Ready, which do not wait.
-    assert!((3..=started.elapsed().as_secs() / 3 + 4).contains(&written), "{written} in {:?}", started.elapsed());
+    assert!(
+        (3..=started.elapsed().as_secs() / 3 + 4).contains(&written),
+        "{written} in {:?}",
+        started.elapsed()
+    );
 }
 
 #[test]

@@ -37,7 +37,10 @@ impl Pod {
     /// At /model. It does not ask for read-only.
     pub fn claiming(self, claim: &str, sub_path: &str) -> Self {
         let volume = json!({ "name": "model", "persistentVolumeClaim": { "claimName": claim } });
-        self.mounting(volume, json!({ "name": "model", "mountPath": "/model", "subPath": sub_path }))
+        self.mounting(
+            volume,
+            json!({ "name": "model", "mountPath": "/model", "subPath": sub_path }),
+        )
     }
 
     /// Sets `readOnly` on the volume that was added last.
@@ -54,8 +57,14 @@ impl Pod {
     }
 
     pub fn mounting(mut self, volume: Value, mount: Value) -> Self {
-        self.0["spec"]["volumes"].as_array_mut().unwrap().push(volume);
-        self.0["spec"]["containers"][0]["volumeMounts"].as_array_mut().unwrap().push(mount);
+        self.0["spec"]["volumes"]
+            .as_array_mut()
+            .unwrap()
+            .push(volume);
+        self.0["spec"]["containers"][0]["volumeMounts"]
+            .as_array_mut()
+            .unwrap()
+            .push(mount);
         self
     }
 
@@ -67,7 +76,10 @@ impl Pod {
     /// Its first act is to list and hash what it was given.
     pub fn reporting(mut self, folder: &str) -> Self {
         let script = &mut self.0["spec"]["containers"][0]["command"][2];
-        *script = json!(format!("cd {folder}; find . -type f | xargs sha256sum; {}", text(script)));
+        *script = json!(format!(
+            "cd {folder}; find . -type f | xargs sha256sum; {}",
+            text(script)
+        ));
         self
     }
 
@@ -83,14 +95,22 @@ impl Pod {
             let name = format!("tools-{index}");
             let mut spec = json!({ "accessModes": ["ReadOnlyMany"], "storageClassName": "tools" });
             let mut volume = spec.clone();
-            volume["capacity"] = json!({ "storage": "1" }); volume["hostPath"] = json!({ "path": folder });
-            spec["volumeName"] = json!(name); spec["resources"] = json!({ "requests": { "storage": "1" } });
-            for (kind, spec) in [("PersistentVolume", volume), ("PersistentVolumeClaim", spec)] {
+            volume["capacity"] = json!({ "storage": "1" });
+            volume["hostPath"] = json!({ "path": folder });
+            spec["volumeName"] = json!(name);
+            spec["resources"] = json!({ "requests": { "storage": "1" } });
+            for (kind, spec) in [
+                ("PersistentVolume", volume),
+                ("PersistentVolumeClaim", spec),
+            ] {
                 lab.try_apply(json!({ "apiVersion": "v1", "kind": kind, "metadata": { "name": name }, "spec": spec }))
                     .succeeds();
             }
             let volume = json!({ "name": name, "persistentVolumeClaim": { "claimName": name, "readOnly": true } });
-            self = self.mounting(volume, json!({ "name": name, "mountPath": folder, "readOnly": true }));
+            self = self.mounting(
+                volume,
+                json!({ "name": name, "mountPath": folder, "readOnly": true }),
+            );
         }
         let path = format!("/bin:{bin}:{}", lab.sandbox.variables["PATH"]);
         self.0["spec"]["containers"][0]["env"] =
@@ -113,7 +133,11 @@ impl Lab {
             json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": name, "labels": labels } }),
         )
         .succeeds();
-        eventually("it has its account", || !self.get(&format!("serviceaccount default -n {name}")).is_null());
+        eventually("it has its account", || {
+            !self
+                .get(&format!("serviceaccount default -n {name}"))
+                .is_null()
+        });
     }
 
     /// Returns what kubectl warned of.
@@ -125,7 +149,9 @@ impl Lab {
     /// A dry run, which prints the pod as it would be stored.
     pub fn try_out(&self, pod: Pod) -> Ran {
         let file = self.sandbox.write("pod.json", pod.0.to_string());
-        self.try_sh(&format!("kubectl create --dry-run=server -o json -f {file}"))
+        self.try_sh(&format!(
+            "kubectl create --dry-run=server -o json -f {file}"
+        ))
     }
 
     pub fn pod(&self, id: &str) -> Value {
@@ -134,8 +160,11 @@ impl Lab {
 
     #[track_caller]
     pub fn await_running(&self, id: &str) -> Value {
-        let is_running = |pod: &Value| pod["status"]["containerStatuses"][0]["state"]["running"].is_object();
-        eventually_some(&format!("{id} runs"), || Some(self.pod(id)).filter(is_running))
+        let is_running =
+            |pod: &Value| pod["status"]["containerStatuses"][0]["state"]["running"].is_object();
+        eventually_some(&format!("{id} runs"), || {
+            Some(self.pod(id)).filter(is_running)
+        })
     }
 
     pub fn exec(&self, id: &str, script: &str) -> Ran {
@@ -147,7 +176,8 @@ impl Lab {
     }
 
     pub fn log(&self, id: &str, container: &str) -> String {
-        self.try_sh(&format!("kubectl logs -c {container} {}", named(id))).stdout
+        self.try_sh(&format!("kubectl logs -c {container} {}", named(id)))
+            .stdout
     }
 
     /// Waits until the pod runs.
@@ -155,14 +185,18 @@ impl Lab {
     pub fn assert_reads(&self, id: &str, folder: &str, model: &Model) {
         self.await_running(id);
         assert_says(
-            &self.exec(id, &format!("sha256sum {folder}/{WEIGHTS}")).succeeds().stdout,
+            &self
+                .exec(id, &format!("sha256sum {folder}/{WEIGHTS}"))
+                .succeeds()
+                .stdout,
             &[model.weights.sha256()],
         );
     }
 
     #[track_caller]
     pub fn restart_container(&self, id: &str) {
-        let restarts = || self.await_running(id)["status"]["containerStatuses"][0]["restartCount"].as_u64();
+        let restarts =
+            || self.await_running(id)["status"]["containerStatuses"][0]["restartCount"].as_u64();
         let before = restarts();
         self.exec(id, "touch /tmp/stop");
         eventually("it has restarted", || restarts() > before);

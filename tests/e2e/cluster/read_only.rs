@@ -22,9 +22,13 @@ fn writing(name: &str, claim: &str) -> Pod {
 fn writing_in_init_container(name: &str, claim: &str) -> Pod {
     let mut pod = writing(name, claim);
     let mut sidecar = pod.0["spec"]["containers"][0].clone();
-    sidecar["name"] = json!("side"); sidecar["restartPolicy"] = json!("Always");
+    sidecar["name"] = json!("side");
+    sidecar["restartPolicy"] = json!("Always");
     pod.0["spec"]["initContainers"] = json!([sidecar]);
-    pod.0["spec"]["containers"][0]["volumeMounts"].as_array_mut().unwrap().pop();
+    pod.0["spec"]["containers"][0]["volumeMounts"]
+        .as_array_mut()
+        .unwrap()
+        .pop();
     pod
 }
 
@@ -37,16 +41,26 @@ fn read_only_by_mount(name: &str, claim: &str) -> Pod {
 
 fn add_ephemeral_container(lab: &Lab, pod: &str, name: &str) -> Ran {
     let mut container = Pod::new(pod).0["spec"]["containers"][0].clone();
-    container["name"] = json!(name); container["volumeMounts"] = json!([{ "name": "model", "mountPath": "/whole" }]);
-    container["command"] = json!(["sh", "-c", format!("chmod u+w /whole/current/{WEIGHTS}; echo tried")]);
+    container["name"] = json!(name);
+    container["volumeMounts"] = json!([{ "name": "model", "mountPath": "/whole" }]);
+    container["command"] = json!([
+        "sh",
+        "-c",
+        format!("chmod u+w /whole/current/{WEIGHTS}; echo tried")
+    ]);
     let patch = json!({ "spec": { "ephemeralContainers": [container] } });
-    lab.try_sh(&format!("kubectl patch pod {pod} --subresource ephemeralcontainers --patch '{patch}'"))
+    lab.try_sh(&format!(
+        "kubectl patch pod {pod} --subresource ephemeralcontainers --patch '{patch}'"
+    ))
 }
 
 #[test]
 fn the_webhook_makes_every_mount_read_only_and_without_it_the_api_server_refuses_the_pod() {
     let lab = turn();
-    assert_says(&lab.create(writing("early", "guarded.h100")), &["mounted read-only"]);
+    assert_says(
+        &lab.create(writing("early", "guarded.h100")),
+        &["mounted read-only"],
+    );
     let model = lab.cache("guarded", MIB + 90, &["h100"]);
     lab.create(writing_in_init_container("init", "guarded.h100"));
     lab.create(read_only_by_mount("debugged", "guarded.h100"));
@@ -54,16 +68,26 @@ fn the_webhook_makes_every_mount_read_only_and_without_it_the_api_server_refuses
     assert_cannot_write(&lab, "init", "side");
     assert_cannot_write(&lab, "debugged", "app");
     add_ephemeral_container(&lab, "debugged", "first").succeeds();
-    eventually("it has tried", || lab.log("debugged", "first").contains("tried"));
+    eventually("it has tried", || {
+        lab.log("debugged", "first").contains("tried")
+    });
     assert_says(&lab.log("debugged", "first"), &["Read-only file system"]);
 
     // An ephemeral volume has no readOnly. It uses the claim <pod>-<volume> if a tenant makes the pod its owner.
     lab.group("a-model", &[], json!({}));
-    let spec = json!({ "accessModes": ["ReadOnlyMany"], "resources": { "requests": { "storage": "1" } } });
-    let ephemeral = json!({ "name": "model", "ephemeral": { "volumeClaimTemplate": { "spec": spec } } });
-    let by_ephemeral =
-        || Pod::new("guarded.a").mounting(ephemeral.clone(), json!({ "name": "model", "mountPath": "/m" }));
-    eventually("the policy knows the group", || lab.try_out(by_ephemeral()).stderr.contains(REFUSAL[0]));
+    let spec =
+        json!({ "accessModes": ["ReadOnlyMany"], "resources": { "requests": { "storage": "1" } } });
+    let ephemeral =
+        json!({ "name": "model", "ephemeral": { "volumeClaimTemplate": { "spec": spec } } });
+    let by_ephemeral = || {
+        Pod::new("guarded.a").mounting(
+            ephemeral.clone(),
+            json!({ "name": "model", "mountPath": "/m" }),
+        )
+    };
+    eventually("the policy knows the group", || {
+        lab.try_out(by_ephemeral()).stderr.contains(REFUSAL[0])
+    });
 
     lab.scale(0);
     lab.patch(
@@ -96,8 +120,14 @@ fn the_webhook_makes_every_mount_read_only_and_without_it_the_api_server_refuses
         assert_cannot_write(&lab, pod, "app");
     }
     lab.scale(2);
-    let admitted = lab.try_out(writing("unrelated", "data.v2")).succeeds().json();
-    assert_eq!(admitted["spec"]["volumes"][1]["persistentVolumeClaim"], json!({ "claimName": "data.v2" }));
+    let admitted = lab
+        .try_out(writing("unrelated", "data.v2"))
+        .succeeds()
+        .json();
+    assert_eq!(
+        admitted["spec"]["volumes"][1]["persistentVolumeClaim"],
+        json!({ "claimName": "data.v2" })
+    );
 }
 
 #[test]
@@ -107,22 +137,37 @@ fn a_pod_that_came_before_its_group_holds_back_its_own_claim_alone() {
     let spec = json!({ "accessModes": ["ReadWriteOnce"], "storageClassName": "theirs" });
     let mut volume = spec.clone();
     let mut claim = spec;
-    volume["capacity"] = json!({ "storage": "1" }); volume["hostPath"] = json!({ "path": "/srv/theirs" });
+    volume["capacity"] = json!({ "storage": "1" });
+    volume["hostPath"] = json!({ "path": "/srv/theirs" });
     claim["resources"] = json!({ "requests": { "storage": "1" } });
     let labels = json!({ "app.kubernetes.io/managed-by": "modelcache", "app.kubernetes.io/component": "model", "modelcache.dev/group": "later" });
     for (kind, metadata, spec) in [
         ("PersistentVolume", json!({ "name": "theirs" }), volume),
-        ("PersistentVolumeClaim", json!({ "name": "awaited.later", "labels": labels }), claim),
+        (
+            "PersistentVolumeClaim",
+            json!({ "name": "awaited.later", "labels": labels }),
+            claim,
+        ),
     ] {
-        lab.try_apply(json!({ "apiVersion": "v1", "kind": kind, "metadata": metadata, "spec": spec })).succeeds();
+        lab.try_apply(
+            json!({ "apiVersion": "v1", "kind": kind, "metadata": metadata, "spec": spec }),
+        )
+        .succeeds();
     }
-    eventually("it is bound", || lab.get("pvc awaited.later")["status"]["phase"] == "Bound");
+    eventually("it is bound", || {
+        lab.get("pvc awaited.later")["status"]["phase"] == "Bound"
+    });
     lab.create(writing("squatter", "awaited.later").on("no-node"));
     lab.group("later", &["node2"], json!({}));
     let model = lab.cache("awaited", MIB + 91, &["later"]);
     lab.cache("other", MIB + 92, &["later"]);
-    assert_says(&lab.await_condition("cmodel awaited", "Degraded=True/WritableMount"), &["delete default/squatter"]);
-    eventually("the other has its claim", || lab.get("cmodel other")["status"]["claims"] == json!(["other.later"]));
+    assert_says(
+        &lab.await_condition("cmodel awaited", "Degraded=True/WritableMount"),
+        &["delete default/squatter"],
+    );
+    eventually("the other has its claim", || {
+        lab.get("cmodel other")["status"]["claims"] == json!(["other.later"])
+    });
     assert!(lab.get("pv modelcache.default.awaited.later").is_null());
     lab.sh("kubectl delete pvc/awaited.later pv/theirs");
     lab.await_renewals(2);

@@ -18,10 +18,17 @@ fn pods_keep_their_revision_through_rollouts_restarts_and_the_models_deletion() 
     lab.assert_reads("following", "/model", &old);
 
     // Git names the commit before the model has it, and the first rollout fails.
-    let new = lab.sandbox.model("lab/rolling", MIB + 71); let configs = lab.sandbox.origin.bytes_sent_of("config.json");
-    assert_says(&lab.create(Pod::new("ahead").labelled(&format!("rolling@{}", new.commit))), &["the pod will wait"]);
-    let refresh =
-        |value: &str| lab.sh(&format!("kubectl annotate --overwrite cmodel rolling modelcache.dev/refresh={value}"));
+    let new = lab.sandbox.model("lab/rolling", MIB + 71);
+    let configs = lab.sandbox.origin.bytes_sent_of("config.json");
+    assert_says(
+        &lab.create(Pod::new("ahead").labelled(&format!("rolling@{}", new.commit))),
+        &["the pod will wait"],
+    );
+    let refresh = |value: &str| {
+        lab.sh(&format!(
+            "kubectl annotate --overwrite cmodel rolling modelcache.dev/refresh={value}"
+        ))
+    };
     lab.sandbox.origin.inject(Fault::FlipBit(7).on(WEIGHTS));
     refresh("1");
     lab.await_condition("cmodel rolling", "Stalled=True/DigestMismatch");
@@ -32,18 +39,27 @@ fn pods_keep_their_revision_through_rollouts_restarts_and_the_models_deletion() 
     eventually("it moves", || lab.revision("cmodel rolling") != first);
     assert_eq!(lab.sandbox.origin.bytes_sent_of("config.json"), configs);
     lab.create(Pod::new("later").labelled("rolling"));
-    ["ahead", "later"].iter().for_each(|pod| lab.assert_reads(pod, MOUNT, &new));
+    ["ahead", "later"]
+        .iter()
+        .for_each(|pod| lab.assert_reads(pod, MOUNT, &new));
     lab.assert_reads("following", "/model", &old);
 
     lab.sandbox.origin.set_down(true);
     lab.label("node3", "roll");
     lab.await_nodes("cmodel rolling", 2, 2);
-    lab.create(Pod::new("behind").labelled(&format!("rolling@{}", &old.commit[..8])).on("node3"));
+    lab.create(
+        Pod::new("behind")
+            .labelled(&format!("rolling@{}", &old.commit[..8]))
+            .on("node3"),
+    );
     lab.assert_reads("behind", MOUNT, &old);
     lab.sandbox.origin.set_down(false);
 
     lab.sh("kubectl delete pod meanwhile later; kubectl delete cmodel rolling");
-    lab.sh(&format!("kubectl -n modelcache delete pod {}", text(&lab.daemon_pod("node2")["metadata"]["name"])));
+    lab.sh(&format!(
+        "kubectl -n modelcache delete pod {}",
+        text(&lab.daemon_pod("node2")["metadata"]["name"])
+    ));
     let shelf = |node: &str| {
         files_in(&on_disk(node, "/srv/roll/models/default/rolling"))
             .into_iter()
@@ -54,7 +70,9 @@ fn pods_keep_their_revision_through_rollouts_restarts_and_the_models_deletion() 
     lab.sh("kubectl delete pod behind");
     eventually("and the rest once its pod has gone", || shelf("node3") == 0);
     assert_eq!(shelf("node2"), 2);
-    ["pinned", "ahead"].iter().for_each(|pod| lab.restart_container(pod));
+    ["pinned", "ahead"]
+        .iter()
+        .for_each(|pod| lab.restart_container(pod));
     lab.assert_reads("pinned", MOUNT, &old);
     lab.assert_reads("ahead", MOUNT, &new);
     lab.assert_reads("following", "/model", &old);
@@ -67,7 +85,9 @@ fn pods_keep_their_revision_through_rollouts_restarts_and_the_models_deletion() 
     lab.assert_reads("again", MOUNT, &old);
     assert_eq!(lab.sandbox.origin.bytes_sent(), sent);
     lab.sh("kubectl delete pods --all; kubectl delete cmodel rolling");
-    eventually("its claim and volume go", || !lab.sh("kubectl get pv,pvc -o name").contains("rolling"));
+    eventually("its claim and volume go", || {
+        !lab.sh("kubectl get pv,pvc -o name").contains("rolling")
+    });
 }
 
 #[test]
@@ -76,10 +96,18 @@ fn a_deleted_claim_names_the_pods_that_hold_it_and_then_comes_back() {
     let model = lab.cache("held", MIB + 72, &["h100"]);
     lab.create(Pod::new("holder").claiming("held.h100", "current"));
     lab.await_running("holder");
-    lab.patch("pod holder", json!({ "spec": { "activeDeadlineSeconds": 1 } }));
-    eventually("it has ended, and still holds the claim", || lab.pod("holder")["status"]["phase"] == "Failed");
+    lab.patch(
+        "pod holder",
+        json!({ "spec": { "activeDeadlineSeconds": 1 } }),
+    );
+    eventually("it has ended, and still holds the claim", || {
+        lab.pod("holder")["status"]["phase"] == "Failed"
+    });
     lab.sh("kubectl delete pvc held.h100 --wait=false");
-    assert_says(&lab.await_condition("cmodel held", "Degraded=True/ClaimInUse"), &["delete default/holder"]);
+    assert_says(
+        &lab.await_condition("cmodel held", "Degraded=True/ClaimInUse"),
+        &["delete default/holder"],
+    );
     lab.create(Pod::new("next").labelled("held"));
     lab.sh("kubectl delete pod holder");
     lab.assert_reads("next", "/mnt/models/held", &model);
@@ -93,9 +121,15 @@ fn a_rollout_that_does_not_parse_stalls_its_model_and_is_left_alone() {
     lab.await_condition("cmodel frozen", "Ready=True/Cached");
     lab.sandbox.model("lab/frozen", MIB + 74);
     let stored = || text(&lab.get("cmodel frozen")["status"]["rollout"]).to_owned();
-    let manifests = || lab.items("configmaps -n modelcache -l modelcache.dev/pin").len();
+    let manifests = || {
+        lab.items("configmaps -n modelcache -l modelcache.dev/pin")
+            .len()
+    };
     let store = |rollout: Option<&str>| {
-        lab.patch("cmodel frozen --subresource status", json!({ "status": { "rollout": rollout } }))
+        lab.patch(
+            "cmodel frozen --subresource status",
+            json!({ "status": { "rollout": rollout } }),
+        )
     };
     let whole = stored();
     let requests = lab.sandbox.origin.requests().len();
@@ -105,17 +139,23 @@ fn a_rollout_that_does_not_parse_stalls_its_model_and_is_left_alone() {
     lab.scale(0);
     store(Some(&of_later_release));
     lab.scale(2);
-    assert_says(&lab.await_condition("cmodel frozen", "Stalled=True/RolloutUnreadable"), &["status.rollout", "Signed"]);
+    assert_says(
+        &lab.await_condition("cmodel frozen", "Stalled=True/RolloutUnreadable"),
+        &["status.rollout", "Signed"],
+    );
     lab.create(Pod::new("meanwhile").claiming("frozen.h100", "current"));
     lab.assert_reads("meanwhile", "/model", &model);
     lab.sh("kubectl delete pod meanwhile");
-    eventually("the daemon is back, and has collected", || lab.plugin("gc").code == Some(0));
+    eventually("the daemon is back, and has collected", || {
+        lab.plugin("gc").code == Some(0)
+    });
     assert_eq!(lab.lookup("node1", "frozen")["commit"], model.commit);
     assert_eq!((stored(), manifests()), (of_later_release, 2));
 
     store(None);
     eventually("a missing one stalls it too", || {
-        lab.await_condition("cmodel frozen", "Stalled=True/RolloutUnreadable").contains("missing")
+        lab.await_condition("cmodel frozen", "Stalled=True/RolloutUnreadable")
+            .contains("missing")
     });
     store(Some(&whole));
     lab.await_condition("cmodel frozen", "Ready=True/Cached");

@@ -23,16 +23,25 @@ impl Running<'_> {
         let lab = self.lab;
         let repo = format!("lab/{name}");
         let model = lab.sandbox.model(&repo, 3 * MIB + 100 + self.models.len());
-        lab.sandbox.origin.restrict(&repo, Access::Private { token: "upgrader".into() });
+        lab.sandbox.origin.restrict(
+            &repo,
+            Access::Private {
+                token: "upgrader".into(),
+            },
+        );
         let spec = json!({ "source": repo, "nodeGroups": ["h100", "pinned"], "secretRef": { "name": "upgrader" } });
         lab.try_resource("CachedModel", name, spec).succeeds();
         lab.await_nodes(&format!("cmodel {name}"), 2, 2);
         let mut pod = Pod::new(name).labelled(name);
-        pod.0["metadata"]["annotations"]["modelcache.dev/group"] = json!(["h100", "pinned"][self.models.len() % 2]);
-        eventually("the webhook answers", || lab.try_apply(pod.0.clone()).code == Some(0));
+        pod.0["metadata"]["annotations"]["modelcache.dev/group"] =
+            json!(["h100", "pinned"][self.models.len() % 2]);
+        eventually("the webhook answers", || {
+            lab.try_apply(pod.0.clone()).code == Some(0)
+        });
         lab.await_running(name);
         lab.sandbox.model(&repo, 99);
-        self.models.push((name.into(), lab.revision(&format!("cmodel {name}")), model));
+        self.models
+            .push((name.into(), lab.revision(&format!("cmodel {name}")), model));
     }
 
     /// Makes a change, after which the daemons of node1 and node2 have these images.
@@ -41,22 +50,34 @@ impl Running<'_> {
         let requests = self.lab.sandbox.origin.requests().len();
         change();
         lab.await_replicas(2);
-        eventually("one of them leads", || lab.items(REPLICAS).iter().any(|it| it["metadata"]["name"] == lab.leader()));
+        eventually("one of them leads", || {
+            lab.items(REPLICAS)
+                .iter()
+                .any(|it| it["metadata"]["name"] == lab.leader())
+        });
         for (node, image) in ["node1", "node2"].into_iter().zip(images) {
             eventually("the daemon has its image", || {
                 let pod = lab.daemon_pod(node);
-                pod["spec"]["containers"][0]["image"] == image && pod["status"]["containerStatuses"][0]["ready"] == true
+                pod["spec"]["containers"][0]["image"] == image
+                    && pod["status"]["containerStatuses"][0]["ready"] == true
             });
         }
         eventually("both daemons answer it", || {
-            lab.plugin("verify").stdout.lines().filter(|it| it.contains("Whole") && it.contains("mixed-")).count()
+            lab.plugin("verify")
+                .stdout
+                .lines()
+                .filter(|it| it.contains("Whole") && it.contains("mixed-"))
+                .count()
                 == 2 * self.models.len()
         });
         for (name, revision, model) in &self.models {
             lab.await_nodes(&format!("cmodel {name}"), 2, 2);
             assert_eq!(&lab.revision(&format!("cmodel {name}")), revision);
             lab.assert_reads(name, &format!("/mnt/models/{name}"), model);
-            assert_eq!(lab.pod(name)["status"]["containerStatuses"][0]["restartCount"], 0);
+            assert_eq!(
+                lab.pod(name)["status"]["containerStatuses"][0]["restartCount"],
+                0
+            );
         }
         assert_eq!(lab.sandbox.origin.requests().len(), requests);
     }
@@ -80,23 +101,45 @@ fn an_upgrade_and_a_rollback_fetch_nothing_change_no_revision_and_disturb_no_pod
     ));
     // This group keeps its daemon's image when the release changes.
     lab.group("pinned", &["node2"], json!({ "daemon": { "image": OLD } }));
-    let mut running = Running { lab: &lab, models: Vec::new() };
+    let mut running = Running {
+        lab: &lab,
+        models: Vec::new(),
+    };
     running.add("mixed-old");
-    lab.create(Pod::new("writer").with_owners_user().claiming("mixed-old.h100", "current"));
+    lab.create(
+        Pod::new("writer")
+            .with_owners_user()
+            .claiming("mixed-old.h100", "current"),
+    );
     lab.await_running("writer");
-    lab.exec("writer", "touch /model/new && rm /model/new").succeeds();
+    lab.exec("writer", "touch /model/new && rm /model/new")
+        .succeeds();
 
     running.step([NEW, OLD], || drop(lab.helm_install("")));
     running.add("mixed-new");
     assert_writer_is_reported(&lab);
 
-    running.step([NEW, NEW], || lab.patch("cng pinned", json!({ "spec": { "daemon": { "image": NEW } } })));
-    running.step([OLD, NEW], || drop(lab.sh("helm rollback modelcache 1 -n modelcache --wait --timeout 200s")));
+    running.step([NEW, NEW], || {
+        lab.patch(
+            "cng pinned",
+            json!({ "spec": { "daemon": { "image": NEW } } }),
+        )
+    });
+    running.step([OLD, NEW], || {
+        drop(lab.sh("helm rollback modelcache 1 -n modelcache --wait --timeout 200s"))
+    });
     running.add("mixed-back");
 
     // The released control plane passes this name on.
-    lab.create(Pod::new("odd").claiming("mixed-old.pinned", "first-x_y").read_only());
-    eventually("the new daemon skips it", || lab.daemon_log("node2").contains("skipping the link \"first-x_y\""));
+    lab.create(
+        Pod::new("odd")
+            .claiming("mixed-old.pinned", "first-x_y")
+            .read_only(),
+    );
+    eventually("the new daemon skips it", || {
+        lab.daemon_log("node2")
+            .contains("skipping the link \"first-x_y\"")
+    });
     lab.cache("after-odd", MIB + 99, &["pinned"]);
     lab.await_condition("cmodel after-odd", "Ready=True/Cached");
 }
@@ -104,11 +147,20 @@ fn an_upgrade_and_a_rollback_fetch_nothing_change_no_revision_and_disturb_no_pod
 #[track_caller]
 fn assert_writer_is_reported(lab: &Lab) {
     for what in ["cmodel mixed-old", "cng h100"] {
-        assert_says(&lab.await_condition(what, "Degraded=True/WritableMount"), &["delete default/writer"]);
+        assert_says(
+            &lab.await_condition(what, "Degraded=True/WritableMount"),
+            &["delete default/writer"],
+        );
     }
-    eventually("it has an event", || lab.sh("kubectl events --for pod/writer").contains("WritableMount"));
+    eventually("it has an event", || {
+        lab.sh("kubectl events --for pod/writer")
+            .contains("WritableMount")
+    });
     assert_says(&lab.leaders_metrics(), &["modelcache_writable_mounts 1"]);
-    assert_says(&lab.plugin("doctor").fails(1, &[]).stdout, &["delete default/writer"]);
+    assert_says(
+        &lab.plugin("doctor").fails(1, &[]).stdout,
+        &["delete default/writer"],
+    );
     lab.sh("kubectl delete pod writer");
     lab.await_condition("cng h100", "Degraded=False/AsExpected");
 }

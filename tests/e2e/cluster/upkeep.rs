@@ -6,12 +6,19 @@ use crate::harness::*;
 #[test]
 fn a_deleted_models_files_are_evicted_when_room_is_needed_but_never_under_a_pod() {
     let lab = turn();
-    lab.group("tight", &["node2"], json!({ "storage": { "limit": "7Mi" } }));
+    lab.group(
+        "tight",
+        &["node2"],
+        json!({ "storage": { "limit": "7Mi" } }),
+    );
     let used = lab.cache("used", 3 * MIB + 70, &["tight"]);
     lab.cache("idle", 3 * MIB + 71, &["tight"]);
     lab.create(Pod::new("reader").labelled("used"));
     lab.await_running("reader");
-    assert_says(&lab.plugin("wait idle").succeeds().stdout, &["default/idle is ready"]);
+    assert_says(
+        &lab.plugin("wait idle").succeeds().stdout,
+        &["default/idle is ready"],
+    );
     lab.sh("kubectl delete cmodel used idle");
     let usage = |name| {
         let listed = lab.plugin("ls --node node2").succeeds().stdout;
@@ -21,21 +28,35 @@ fn a_deleted_models_files_are_evicted_when_room_is_needed_but_never_under_a_pod(
             .and_then(|line| Some(line.split_whitespace().nth(7)?.to_owned()))
             .unwrap_or_default()
     };
-    eventually("one is orphaned, and one in use", || [usage("idle"), usage("used")] == ["Orphaned", "InUse"]);
+    eventually("one is orphaned, and one in use", || {
+        [usage("idle"), usage("used")] == ["Orphaned", "InUse"]
+    });
 
     lab.cache("next", 3 * MIB + 72, &["tight"]);
     lab.await_condition("cmodel next", "Ready=True/Cached");
     assert_eq!(usage("idle"), "");
     lab.cache("last", 3 * MIB + 73, &["tight"]);
     lab.create(Pod::new("waiting").labelled("last"));
-    assert_says(&lab.await_condition("cmodel last", "Stalled=True/NoSpace"), &["3.0 MiB is needed"]);
+    assert_says(
+        &lab.await_condition("cmodel last", "Stalled=True/NoSpace"),
+        &["3.0 MiB is needed"],
+    );
     eventually("why names the cause", || {
-        lab.plugin("why pod/waiting").fails(1, &[]).stdout.contains("NoSpace: 3.0 MiB is needed")
+        lab.plugin("why pod/waiting")
+            .fails(1, &[])
+            .stdout
+            .contains("NoSpace: 3.0 MiB is needed")
     });
-    assert_says(&lab.plugin("gc --node node2").succeeds().stdout, &["freed 0 B"]);
+    assert_says(
+        &lab.plugin("gc --node node2").succeeds().stdout,
+        &["freed 0 B"],
+    );
     lab.assert_reads("reader", "/mnt/models/used", &used);
 
-    lab.patch("cng tight", json!({ "spec": { "storage": { "limit": "10Mi" } } }));
+    lab.patch(
+        "cng tight",
+        json!({ "spec": { "storage": { "limit": "10Mi" } } }),
+    );
     lab.await_running("waiting");
     let explained = || lab.plugin("why pod/waiting -o json").json()["models"][0].clone();
     eventually("why tells of the fetch", || {
@@ -43,54 +64,93 @@ fn a_deleted_models_files_are_evicted_when_room_is_needed_but_never_under_a_pod(
     });
     assert!(explained()["waitedSeconds"].as_u64() > Some(0));
     lab.sh("kubectl delete pod reader");
-    eventually("it may go", || lab.plugin("gc --node node2").stdout.contains("freed 3.0 MiB"));
+    eventually("it may go", || {
+        lab.plugin("gc --node node2")
+            .stdout
+            .contains("freed 3.0 MiB")
+    });
 }
 
 #[test]
 fn a_damaged_copy_is_kept_from_new_pods_and_repaired_under_running_ones() {
     let lab = turn();
-    lab.group("rot", &["node2"], json!({ "storage": { "scrub": { "every": "1s" } } }));
+    lab.group(
+        "rot",
+        &["node2"],
+        json!({ "storage": { "scrub": { "every": "1s" } } }),
+    );
     let model = lab.cache("rot", 5 * MIB + 74, &["rot"]);
     lab.await_condition("cmodel rot", "Ready=True/Cached");
     let revision = lab.revision("cmodel rot");
     lab.create(Pod::new("running").labelled("rot"));
     lab.await_running("running");
-    eventually("why finds a hit", || lab.plugin("why running").stdout.contains("Hit"));
+    eventually("why finds a hit", || {
+        lab.plugin("why running").stdout.contains("Hit")
+    });
 
-    let hold = lab.sandbox.origin.hold(WEIGHTS, 0); let sent = lab.sandbox.origin.bytes_sent();
+    let hold = lab.sandbox.origin.hold(WEIGHTS, 0);
+    let sent = lab.sandbox.origin.bytes_sent();
     flip_bit(&current("node2", "rot", "rot").join(WEIGHTS), 5 << 20);
     eventually("the repair has begun", || hold.waiting() > 0);
-    lab.create(Pod::new("by-label").labelled("rot").reporting("/mnt/models/rot"));
+    lab.create(
+        Pod::new("by-label")
+            .labelled("rot")
+            .reporting("/mnt/models/rot"),
+    );
     for (name, sub_path) in [("by-link", "current"), ("by-revision", &revision)] {
-        lab.create(Pod::new(name).claiming("rot.rot", sub_path).reporting("/model"));
+        lab.create(
+            Pod::new(name)
+                .claiming("rot.rot", sub_path)
+                .reporting("/model"),
+        );
         eventually("it is held up", || {
             lab.pod(name)["status"]["containerStatuses"][0]["state"]["waiting"]["reason"]
                 == "CreateContainerConfigError"
         });
     }
-    eventually("it waits", || lab.log("by-label", "modelcache-wait").contains("waiting for"));
-    lab.exec("running", "test -s /mnt/models/rot/config.json").succeeds();
+    eventually("it waits", || {
+        lab.log("by-label", "modelcache-wait")
+            .contains("waiting for")
+    });
+    lab.exec("running", "test -s /mnt/models/rot/config.json")
+        .succeeds();
 
     drop(hold);
     for name in ["by-label", "by-link", "by-revision"] {
-        eventually("it starts on the right bytes", || lab.log(name, "app").contains(model.weights.sha256()));
+        eventually("it starts on the right bytes", || {
+            lab.log(name, "app").contains(model.weights.sha256())
+        });
     }
     lab.assert_reads("running", "/mnt/models/rot", &model);
     assert!(lab.sandbox.origin.bytes_sent() - sent < 4 << 20);
-    assert_says(&lab.plugin("verify rot").succeeds().stdout, &["node2", "Whole"]);
+    assert_says(
+        &lab.plugin("verify rot").succeeds().stdout,
+        &["node2", "Whole"],
+    );
 }
 
 #[test]
 fn doctor_checks_the_whole_install_and_a_cache_on_the_root_disk_is_reported() {
     let lab = turn();
-    lab.lab(&["on", "node2", "sh", "-c", "mkdir -p /srv/mounted && mount -t tmpfs -o size=2g tmpfs /srv/mounted"]);
+    lab.lab(&[
+        "on",
+        "node2",
+        "sh",
+        "-c",
+        "mkdir -p /srv/mounted && mount -t tmpfs -o size=2g tmpfs /srv/mounted",
+    ]);
     lab.group("mounted", &["node2"], json!({}));
     lab.cache("checked", MIB + 75, &["mounted", "h100"]);
     lab.await_nodes("cmodel checked", 2, 2);
-    assert_says(&lab.await_condition("cng h100", "OnRootDisk=True/SharedWithKubelet"), &["node1", "mount that"]);
+    assert_says(
+        &lab.await_condition("cng h100", "OnRootDisk=True/SharedWithKubelet"),
+        &["node1", "mount that"],
+    );
     lab.await_condition("cnode node2", "OnRootDisk=False/AsExpected");
-    let printed =
-        eventually_some("all is well", || Some(lab.plugin("doctor")).filter(|ran| ran.code == Some(0))).stdout;
+    let printed = eventually_some("all is well", || {
+        Some(lab.plugin("doctor")).filter(|ran| ran.code == Some(0))
+    })
+    .stdout;
     assert_says(
         &printed,
         &[
@@ -108,17 +168,32 @@ fn doctor_checks_the_whole_install_and_a_cache_on_the_root_disk_is_reported() {
     lab.sh("kubectl create serviceaccount helper; kubectl create clusterrolebinding helper --clusterrole modelcache-view --serviceaccount default:helper
             cp $KUBECONFIG helper.conf; kubectl --kubeconfig helper.conf config set-credentials helper --token $(kubectl create token helper)
             kubectl --kubeconfig helper.conf config set-context --current --user helper");
-    let ran = lab.grpcurl("node1", &lab.service("modelcache"), "helper", "v1.ControlPlane/CollectGarbage", json!({}));
+    let ran = lab.grpcurl(
+        "node1",
+        &lab.service("modelcache"),
+        "helper",
+        "v1.ControlPlane/CollectGarbage",
+        json!({}),
+    );
     assert_says(&ran.stderr, &["may not maintain cachenodes"]);
-    lab.plugin("ls --kubeconfig helper.conf").fails(1, &["refuses"]);
+    lab.plugin("ls --kubeconfig helper.conf")
+        .fails(1, &["refuses"]);
     lab.sh("kubectl -n modelcache create rolebinding helper --role modelcache-plugin --serviceaccount default:helper");
-    assert_says(&lab.plugin("ls --kubeconfig helper.conf").succeeds().stdout, &["checked", "TOTAL"]);
+    assert_says(
+        &lab.plugin("ls --kubeconfig helper.conf").succeeds().stdout,
+        &["checked", "TOTAL"],
+    );
 
     let service = |port: u16| {
         lab.sh(&format!(r#"kubectl patch mutatingwebhookconfiguration modelcache --type json --field-manager helm -p '[{{"op": "replace", "path": "/webhooks/0/clientConfig/service/port", "value": {port}}}]'"#))
     };
     service(1);
-    let broken = eventually_some("the webhook fails", || Some(lab.plugin("doctor")).filter(|ran| ran.code == Some(1)));
+    let broken = eventually_some("the webhook fails", || {
+        Some(lab.plugin("doctor")).filter(|ran| ran.code == Some(1))
+    });
     service(7071);
-    assert_says(&broken.stdout, &["failed calling webhook", "can reach its port 7071"]);
+    assert_says(
+        &broken.stdout,
+        &["failed calling webhook", "can reach its port 7071"],
+    );
 }

@@ -6,9 +6,14 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 
 use super::{Content, Process, Ran, Sandbox, Value, Wire, eventually, json, servers::own_loopback};
 
-pub const MINIO_KEYS: [(&str, &str); 2] =
-    [("AWS_ACCESS_KEY_ID", "tester"), ("AWS_SECRET_ACCESS_KEY", "minio-password")];
-const UPLOAD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/e2e/harness/upload.py");
+pub const MINIO_KEYS: [(&str, &str); 2] = [
+    ("AWS_ACCESS_KEY_ID", "tester"),
+    ("AWS_SECRET_ACCESS_KEY", "minio-password"),
+];
+const UPLOAD: &str = concat!(
+    env!("CARGO_MANIFEST_DIR"),
+    "/../tests/e2e/harness/upload.py"
+);
 
 /// Where servers and their clients run.
 #[derive(Clone)]
@@ -30,30 +35,66 @@ pub struct Backend<'a> {
 
 impl Sandbox {
     pub fn site(&self) -> Site<'_> {
-        Site { sandbox: self, host: own_loopback(), entry: Vec::new() }
+        Site {
+            sandbox: self,
+            host: own_loopback(),
+            entry: Vec::new(),
+        }
     }
 }
 
 impl<'a> Site<'a> {
     pub fn spawn(&self, variables: &[(&str, &str)], command: &[&str]) -> Process {
         let command = [&self.entry, command].concat();
-        self.sandbox.spawn_with(variables, command[0], &command[1..])
+        self.sandbox
+            .spawn_with(variables, command[0], &command[1..])
     }
 
-    fn start(&self, kind: &'static str, url: String, variables: &[(&str, &str)], command: &[&str]) -> Backend<'a> {
+    fn start(
+        &self,
+        kind: &'static str,
+        url: String,
+        variables: &[(&str, &str)],
+        command: &[&str],
+    ) -> Backend<'a> {
         let mut process = self.spawn(variables, command);
         eventually(&format!("{kind} answers"), || {
-            assert!(!process.has_ended(), "{kind} has ended: {}", process.stdout());
+            assert!(
+                !process.has_ended(),
+                "{kind} has ended: {}",
+                process.stdout()
+            );
             let probe = format!("{url}/minio/health/cluster");
-            let status =
-                self.spawn(&[], &["curl", "-sk", "-o", "/dev/null", "-w", "%{http_code}", &probe]).finish().stdout;
+            let status = self
+                .spawn(
+                    &[],
+                    &[
+                        "curl",
+                        "-sk",
+                        "-o",
+                        "/dev/null",
+                        "-w",
+                        "%{http_code}",
+                        &probe,
+                    ],
+                )
+                .finish()
+                .stdout;
             !["000", "503"].contains(&status.as_str())
         });
-        Backend { site: self.clone(), kind, process, url, variables: Vec::new() }
+        Backend {
+            site: self.clone(),
+            kind,
+            process,
+            url,
+            variables: Vec::new(),
+        }
     }
 
     fn folder(&self, name: &str) -> String {
-        let folder = self.sandbox.path(&format!("{name}-{:08x}", fastrand::u32(..)));
+        let folder = self
+            .sandbox
+            .path(&format!("{name}-{:08x}", fastrand::u32(..)));
         fs::create_dir(&folder).unwrap();
         folder
     }
@@ -64,21 +105,38 @@ impl<'a> Site<'a> {
 
     /// Also gives the file of its CA, which is named "Example Corp Root".
     pub fn minio_with_tls(&self, settings: &[(&str, &str)]) -> (Backend<'a>, String) {
-        let mut params = CertificateParams::default(); let key = KeyPair::generate().unwrap(); let folder = self.folder("certificates");
-        params.distinguished_name.push(DnType::CommonName, "Example Corp Root");
+        let mut params = CertificateParams::default();
+        let key = KeyPair::generate().unwrap();
+        let folder = self.folder("certificates");
+        params
+            .distinguished_name
+            .push(DnType::CommonName, "Example Corp Root");
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         let authority = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
-        let own = CertificateParams::new([self.host.clone()]).unwrap().signed_by(&key, &authority).unwrap();
-        for (name, pem) in
-            [("public.crt", own.pem()), ("private.key", key.serialize_pem()), ("ca.pem", authority.pem())]
-        {
+        let own = CertificateParams::new([self.host.clone()])
+            .unwrap()
+            .signed_by(&key, &authority)
+            .unwrap();
+        for (name, pem) in [
+            ("public.crt", own.pem()),
+            ("private.key", key.serialize_pem()),
+            ("ca.pem", authority.pem()),
+        ] {
             fs::write(format!("{folder}/{name}"), pem).unwrap();
         }
-        (self.start_minio("https", &folder, settings), format!("{folder}/ca.pem"))
+        (
+            self.start_minio("https", &folder, settings),
+            format!("{folder}/ca.pem"),
+        )
     }
 
     /// `certificates` is a folder with `public.crt` and `private.key`.
-    pub fn start_minio(&self, scheme: &str, certificates: &str, settings: &[(&str, &str)]) -> Backend<'a> {
+    pub fn start_minio(
+        &self,
+        scheme: &str,
+        certificates: &str,
+        settings: &[(&str, &str)],
+    ) -> Backend<'a> {
         let address = format!("{}:{}", self.host, fastrand::u16(20_000..30_000));
         let usual = [
             ("MINIO_ROOT_USER", MINIO_KEYS[0].1),
@@ -86,16 +144,32 @@ impl<'a> Site<'a> {
             ("MINIO_UPDATE", "off"),
             ("MINIO_BROWSER", "off"),
         ];
-        let command = ["minio", "server", "--address", &address, "--certs-dir", certificates, &self.folder("minio")];
-        let mut it = self.start("s3", format!("{scheme}://{address}"), &[&usual, settings].concat(), &command);
+        let command = [
+            "minio",
+            "server",
+            "--address",
+            &address,
+            "--certs-dir",
+            certificates,
+            &self.folder("minio"),
+        ];
+        let mut it = self.start(
+            "s3",
+            format!("{scheme}://{address}"),
+            &[&usual, settings].concat(),
+            &command,
+        );
         it.variables = MINIO_KEYS.map(|(name, value)| (name, value.into())).into();
         it.variables.push(("AWS_ENDPOINT_URL", it.url.clone()));
-        it.variables.extend((scheme == "https").then(|| ("AWS_CA_BUNDLE", format!("{certificates}/ca.pem"))));
+        it.variables.extend(
+            (scheme == "https").then(|| ("AWS_CA_BUNDLE", format!("{certificates}/ca.pem"))),
+        );
         it
     }
 
     pub fn azurite(&self) -> Backend<'a> {
-        let url = format!("http://{}:10000", self.host); let key = "YXp1cml0ZS1wYXNzd29yZA==";
+        let url = format!("http://{}:10000", self.host);
+        let key = "YXp1cml0ZS1wYXNzd29yZA==";
         let command = [
             "azurite-blob",
             "--blobHost",
@@ -105,42 +179,77 @@ impl<'a> Site<'a> {
             "--skipApiVersionCheck",
             "--silent",
         ];
-        let mut it = self.start("azure", url.clone(), &[("AZURITE_ACCOUNTS", &format!("tester:{key}"))], &command);
-        let connection =
-            format!("DefaultEndpointsProtocol=http;AccountName=tester;AccountKey={key};BlobEndpoint={url}/tester;");
+        let mut it = self.start(
+            "azure",
+            url.clone(),
+            &[("AZURITE_ACCOUNTS", &format!("tester:{key}"))],
+            &command,
+        );
+        let connection = format!(
+            "DefaultEndpointsProtocol=http;AccountName=tester;AccountKey={key};BlobEndpoint={url}/tester;"
+        );
         it.variables = vec![("AZURE_STORAGE_CONNECTION_STRING", connection)];
         it
     }
 
     pub fn gcs_emulator(&self) -> Backend<'a> {
-        let command =
-            ["gcp-storage-emulator", "start", "--host", &self.host, "--port", "9023", "--in-memory", "--quiet"];
+        let command = [
+            "gcp-storage-emulator",
+            "start",
+            "--host",
+            &self.host,
+            "--port",
+            "9023",
+            "--in-memory",
+            "--quiet",
+        ];
         let mut it = self.start("gcs", format!("http://{}:9023", self.host), &[], &command);
         it.variables = vec![("STORAGE_EMULATOR_HOST", it.url.clone())];
         it
     }
 
     pub fn registry(&self, auth: Value) -> Backend<'a> {
-        let address = format!("{}:5000", self.host); let folder = self.folder("registry");
+        let address = format!("{}:5000", self.host);
+        let folder = self.folder("registry");
         let config = json!({ "version": "0.1", "storage": { "filesystem": { "rootdirectory": folder } }, "http": { "addr": address }, "auth": auth });
         let file = self.sandbox.write("registry.yaml", config.to_string());
-        let mut it = self.start("registry", format!("http://{address}"), &[], &["docker-registry", "serve", &file]);
+        let mut it = self.start(
+            "registry",
+            format!("http://{address}"),
+            &[],
+            &["docker-registry", "serve", &file],
+        );
         it.variables = vec![("OCI_PLAIN_HTTP", "true".into())];
         it
     }
 
     /// Its URL has its password. It logs each request to stdout.
     pub fn proxy(&self) -> Backend<'a> {
-        let config =
-            format!("Port 8888\nListen {}\nMaxClients 200\nLogLevel Connect\nBasicAuth me proxy-password\n", self.host);
-        let command = ["tinyproxy", "-d", "-c", &self.sandbox.write("tinyproxy.conf", config)];
-        self.start("proxy", format!("http://me:proxy-password@{}:8888", self.host), &[], &command)
+        let config = format!(
+            "Port 8888\nListen {}\nMaxClients 200\nLogLevel Connect\nBasicAuth me proxy-password\n",
+            self.host
+        );
+        let command = [
+            "tinyproxy",
+            "-d",
+            "-c",
+            &self.sandbox.write("tinyproxy.conf", config),
+        ];
+        self.start(
+            "proxy",
+            format!("http://me:proxy-password@{}:8888", self.host),
+            &[],
+            &command,
+        )
     }
 }
 
 impl Backend<'_> {
     pub fn access(&self) -> Vec<(&str, &str)> {
-        self.variables.iter().map(|(name, value)| (*name, value.as_str())).collect()
+        self.variables
+            .iter()
+            .map(|(name, value)| (*name, value.as_str()))
+            .collect()
     }
 
     pub fn host(&self) -> &str {
@@ -151,19 +260,26 @@ impl Backend<'_> {
     pub fn uri(&self, key: &str) -> String {
         match self.kind {
             "registry" => format!("{}/{key}", self.url.replace("http:", "oci:")),
-            kind => format!("{}://models/{key}", kind.replace("gcs", "gs").replace("azure", "az")),
+            kind => format!(
+                "{}://models/{key}",
+                kind.replace("gcs", "gs").replace("azure", "az")
+            ),
         }
     }
 
     pub fn pull(&self, key: &str, more: &[&str]) -> Ran {
-        self.site.sandbox.pull_with(&self.access(), &[&[self.uri(key).as_str()], more].concat())
+        self.site
+            .sandbox
+            .pull_with(&self.access(), &[&[self.uri(key).as_str()], more].concat())
     }
 
     /// Leads its clients through a wire from now on.
     pub fn through_wire(&mut self) -> Wire {
         let address = self.url.trim_start_matches("http://");
         let wire = Wire::to(address);
-        self.variables.iter_mut().for_each(|(_, value)| *value = value.replace(address, &wire.address));
+        self.variables
+            .iter_mut()
+            .for_each(|(_, value)| *value = value.replace(address, &wire.address));
         wire
     }
 
@@ -175,8 +291,10 @@ impl Backend<'_> {
     pub fn upload_as(&self, how: Option<&str>, objects: &[(&str, &Content)]) {
         let sandbox = self.site.sandbox;
         let file = |it: &Content| sandbox.write(it.sha256(), it.read(0, it.size() as usize));
-        let job: serde_json::Map<_, _> =
-            objects.iter().map(|(key, it)| (key.to_string(), json!({ "file": file(it), "how": how }))).collect();
+        let job: serde_json::Map<_, _> = objects
+            .iter()
+            .map(|(key, it)| (key.to_string(), json!({ "file": file(it), "how": how })))
+            .collect();
         let command = [
             "kserve-python",
             UPLOAD,
@@ -186,9 +304,14 @@ impl Backend<'_> {
             &sandbox.write("job.json", json!(job).to_string()),
         ];
         self.site
-            .spawn(&[&self.access()[..], &[("AWS_EC2_METADATA_DISABLED", "true")]].concat(), &command)
+            .spawn(
+                &[&self.access()[..], &[("AWS_EC2_METADATA_DISABLED", "true")]].concat(),
+                &command,
+            )
             .finish()
             .succeeds();
-        objects.iter().for_each(|(_, it)| drop(fs::remove_file(sandbox.path(it.sha256()))));
+        objects
+            .iter()
+            .for_each(|(_, it)| drop(fs::remove_file(sandbox.path(it.sha256()))));
     }
 }

@@ -20,16 +20,27 @@ pub struct Reply {
 
 impl Reply {
     pub fn new(status: u16, body: impl Into<Vec<u8>>) -> Self {
-        Self { status, headers: Vec::new(), body: body.into() }.with("etag", "\"1\"")
+        Self {
+            status,
+            headers: Vec::new(),
+            body: body.into(),
+        }
+        .with("etag", "\"1\"")
     }
 
     /// The range of `content` that the request asks for, or all of it.
     pub fn file(request: &str, content: &[u8]) -> Self {
-        let range = request.lines().find_map(|line| line.strip_prefix("range: bytes=")?.split_once('-'));
-        let Some((first, last)) = range else { return Self::new(200, content) };
+        let range = request
+            .lines()
+            .find_map(|line| line.strip_prefix("range: bytes=")?.split_once('-'));
+        let Some((first, last)) = range else {
+            return Self::new(200, content);
+        };
         let last = last.parse::<usize>().unwrap().min(content.len() - 1);
-        Self::new(206, &content[first.parse().unwrap()..=last])
-            .with("content-range", format!("bytes {first}-{last}/{}", content.len()))
+        Self::new(206, &content[first.parse().unwrap()..=last]).with(
+            "content-range",
+            format!("bytes {first}-{last}/{}", content.len()),
+        )
     }
 
     pub fn with(mut self, name: &str, value: impl ToString) -> Self {
@@ -51,21 +62,39 @@ impl Mock {
     pub fn serve(mut answer: impl FnMut(&str) -> Reply + Send + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let seen = Arc::<Mutex<Vec<String>>>::default();
-        let mock = Self { url: format!("http://{}", listener.local_addr().unwrap()), seen: seen.clone() };
+        let mock = Self {
+            url: format!("http://{}", listener.local_addr().unwrap()),
+            seen: seen.clone(),
+        };
         std::thread::spawn(move || {
             for mut stream in listener.incoming().flatten() {
                 let mut reader = BufReader::new(stream.try_clone().unwrap());
                 let mut request = String::new();
                 while reader.read_line(&mut request).is_ok_and(|count| count > 2) {}
-                let length = request.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
-                let _ = reader.take(length.unwrap_or(0)).read_to_string(&mut request);
-                let Reply { status, headers, body } = answer(&request);
-                let headers: String = headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
+                let length = request
+                    .lines()
+                    .find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+                let _ = reader
+                    .take(length.unwrap_or(0))
+                    .read_to_string(&mut request);
+                let Reply {
+                    status,
+                    headers,
+                    body,
+                } = answer(&request);
+                let headers: String = headers
+                    .iter()
+                    .map(|(name, value)| format!("{name}: {value}\r\n"))
+                    .collect();
                 let head = format!(
                     "HTTP/1.1 {status} -\r\nconnection: close\r\n{headers}content-length: {}\r\n\r\n",
                     body.len()
                 );
-                let body = if request.starts_with("HEAD") { &[][..] } else { &body };
+                let body = if request.starts_with("HEAD") {
+                    &[][..]
+                } else {
+                    &body
+                };
                 seen.lock().unwrap().push(request);
                 // A client that stops reading must not hold up the next.
                 let message = [head.as_bytes(), body].concat();

@@ -49,9 +49,23 @@ impl Model {
     #[track_caller]
     pub fn assert_in(&self, folder: impl AsRef<Path>) {
         let folder = folder.as_ref();
-        assert_eq!(files_in(folder), ["config.json", "empty", "model.safetensors", "sub/config.json"]);
-        assert!(self.weights.is_in(&folder.join("model.safetensors")), "the weights differ");
-        assert!(self.config.is_in(&folder.join("config.json")) && self.config.is_in(&folder.join("sub/config.json")));
+        assert_eq!(
+            files_in(folder),
+            [
+                "config.json",
+                "empty",
+                "model.safetensors",
+                "sub/config.json"
+            ]
+        );
+        assert!(
+            self.weights.is_in(&folder.join("model.safetensors")),
+            "the weights differ"
+        );
+        assert!(
+            self.config.is_in(&folder.join("config.json"))
+                && self.config.is_in(&folder.join("sub/config.json"))
+        );
     }
 }
 
@@ -67,7 +81,11 @@ impl Sandbox {
             ("HOME", folder.path().display().to_string()),
             ("HF_ENDPOINT", origin.endpoint()),
         ];
-        Self { origin, variables: variables.map(|(name, value)| (name.into(), value)).into(), folder }
+        Self {
+            origin,
+            variables: variables.map(|(name, value)| (name.into(), value)).into(),
+            folder,
+        }
     }
 
     pub fn set(&mut self, name: &str, value: &str) {
@@ -76,7 +94,13 @@ impl Sandbox {
 
     /// Points at another sandbox's origin, with its variables and these.
     pub fn with_variables(mut self, other: &Self, more: &[(&str, &str)]) -> Self {
-        self.variables.extend(other.variables.clone().into_iter().filter(|(name, _)| name != "HOME"));
+        self.variables.extend(
+            other
+                .variables
+                .clone()
+                .into_iter()
+                .filter(|(name, _)| name != "HOME"),
+        );
         more.iter().for_each(|(name, value)| self.set(name, value));
         self
     }
@@ -109,8 +133,14 @@ impl Sandbox {
     }
 
     /// The usual model, in a repository that also has `others`.
-    pub fn model_beside(&self, repo: &str, weight_bytes: usize, others: &[(&str, &Content)]) -> Model {
-        let weights = Content::noise(weight_bytes as u64, weight_bytes); let config = Content::new(r#"{"layers": 2}"#);
+    pub fn model_beside(
+        &self,
+        repo: &str,
+        weight_bytes: usize,
+        others: &[(&str, &Content)],
+    ) -> Model {
+        let weights = Content::noise(weight_bytes as u64, weight_bytes);
+        let config = Content::new(r#"{"layers": 2}"#);
         let empty = Content::new("");
         let files = [
             ("config.json", &config),
@@ -119,12 +149,20 @@ impl Sandbox {
             ("sub/config.json", &config),
         ];
         let commit = self.origin.push(repo, "main", &[&files, others].concat());
-        Model { commit, weights, config }
+        Model {
+            commit,
+            weights,
+            config,
+        }
     }
 
     pub fn command(&self, program: &str, args: &[&str]) -> Command {
         let mut command = Command::new(program);
-        command.args(args).env_clear().envs(&self.variables).current_dir(self.folder.path());
+        command
+            .args(args)
+            .env_clear()
+            .envs(&self.variables)
+            .current_dir(self.folder.path());
         command
     }
 
@@ -150,13 +188,21 @@ impl Sandbox {
     /// Into a cache folder of its own, so that nothing is found there.
     pub fn pull_with(&self, variables: &[(&str, &str)], args: &[&str]) -> Ran {
         let cache = self.path(&format!("cache-{:08x}", fastrand::u32(..)));
-        self.spawn_with(variables, BINARY, &[&["pull", "--cache-dir", &cache], args].concat()).finish()
+        self.spawn_with(
+            variables,
+            BINARY,
+            &[&["pull", "--cache-dir", &cache], args].concat(),
+        )
+        .finish()
     }
 
     /// Runs a script in the sandbox's folder, and gives what it printed.
     #[track_caller]
     pub fn shell(&self, script: &str) -> String {
-        self.spawn_program("bash", &["-euc", script]).finish().succeeds().stdout
+        self.spawn_program("bash", &["-euc", script])
+            .finish()
+            .succeeds()
+            .stdout
     }
 
     pub fn try_pull(&self, uri: &str) -> Ran {
@@ -189,7 +235,11 @@ pub fn files_in(folder: &Path) -> Vec<String> {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         let name = entry.file_name().into_string().unwrap();
         if entry.file_type().unwrap().is_dir() {
-            found.extend(files_in(&entry.path()).iter().map(|inner| format!("{name}/{inner}")));
+            found.extend(
+                files_in(&entry.path())
+                    .iter()
+                    .map(|inner| format!("{name}/{inner}")),
+            );
         } else {
             found.push(name);
         }
@@ -201,8 +251,12 @@ pub fn files_in(folder: &Path) -> Vec<String> {
 /// Each file of a folder as `name=content`.
 pub fn contents_of(folder: impl AsRef<Path>) -> Vec<String> {
     let folder = folder.as_ref();
-    let read =
-        |name: &String| format!("{name}={}", String::from_utf8_lossy(&fs::read(folder.join(name)).unwrap()).trim_end());
+    let read = |name: &String| {
+        format!(
+            "{name}={}",
+            String::from_utf8_lossy(&fs::read(folder.join(name)).unwrap()).trim_end()
+        )
+    };
     files_in(folder).iter().map(read).collect()
 }
 
@@ -217,7 +271,8 @@ pub fn at_once<T: Send>(cases: impl IntoIterator<Item = T>, run: impl Fn(T) + Sy
 
 #[track_caller]
 pub fn eventually_some<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
-    let started = Instant::now(); let mut pause = Duration::from_millis(2);
+    let started = Instant::now();
+    let mut pause = Duration::from_millis(2);
     loop {
         let looked_at = Instant::now();
         if let Some(found) = look() {
@@ -225,7 +280,11 @@ pub fn eventually_some<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T 
         }
         assert!(started.elapsed() < DEADLINE, "gave up waiting until {what}");
         // A look that runs kubectl must leave the cores to what it waits for.
-        std::thread::sleep(pause.max(looked_at.elapsed() * 2).min(Duration::from_secs(1)));
+        std::thread::sleep(
+            pause
+                .max(looked_at.elapsed() * 2)
+                .min(Duration::from_secs(1)),
+        );
         pause = (pause * 3 / 2).min(Duration::from_millis(200));
     }
 }

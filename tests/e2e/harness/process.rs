@@ -32,10 +32,24 @@ pub struct Ran {
 impl Process {
     pub fn spawn(mut command: Command) -> Self {
         let [stdout, stderr] = [(); 2].map(|()| NamedTempFile::new().unwrap());
-        command.stdin(Stdio::null()).stdout(stdout.reopen().unwrap()).stderr(stderr.reopen().unwrap());
-        let label = format!("{:?} {:?}", command.get_program(), command.get_args().collect::<Vec<_>>());
-        let child = command.spawn().unwrap_or_else(|error| panic!("cannot start {label}: {error}; use tests/run"));
-        Self { child, label, stdout, stderr }
+        command
+            .stdin(Stdio::null())
+            .stdout(stdout.reopen().unwrap())
+            .stderr(stderr.reopen().unwrap());
+        let label = format!(
+            "{:?} {:?}",
+            command.get_program(),
+            command.get_args().collect::<Vec<_>>()
+        );
+        let child = command
+            .spawn()
+            .unwrap_or_else(|error| panic!("cannot start {label}: {error}; use tests/run"));
+        Self {
+            child,
+            label,
+            stdout,
+            stderr,
+        }
     }
 
     pub fn id(&self) -> u32 {
@@ -59,16 +73,28 @@ impl Process {
     pub fn logged(&mut self, marker: &str) -> String {
         eventually_some(&format!("the log says {marker:?}"), || {
             let has_ended = self.has_ended();
-            let rest = self.stderr().split_once(marker).and_then(|(_, rest)| Some(rest.split_once('\n')?.0.to_owned()));
-            assert!(rest.is_some() || !has_ended, "it ended without saying {marker:?}");
+            let rest = self
+                .stderr()
+                .split_once(marker)
+                .and_then(|(_, rest)| Some(rest.split_once('\n')?.0.to_owned()));
+            assert!(
+                rest.is_some() || !has_ended,
+                "it ended without saying {marker:?}"
+            );
             rest
         })
     }
 
     #[track_caller]
     pub fn finish(&mut self) -> Ran {
-        let status = eventually_some(&format!("{} ends", self.label), || self.child.try_wait().unwrap());
-        Ran { code: status.code(), stdout: self.stdout(), stderr: self.stderr() }
+        let status = eventually_some(&format!("{} ends", self.label), || {
+            self.child.try_wait().unwrap()
+        });
+        Ran {
+            code: status.code(),
+            stdout: self.stdout(),
+            stderr: self.stderr(),
+        }
     }
 
     pub fn signal(&mut self, signal: Signal) {
@@ -129,5 +155,8 @@ impl Ran {
 
 /// The whole messages in what a stream has printed so far.
 pub fn messages(printed: &str) -> Vec<Value> {
-    serde_json::Deserializer::from_str(printed).into_iter().map_while(Result::ok).collect()
+    serde_json::Deserializer::from_str(printed)
+        .into_iter()
+        .map_while(Result::ok)
+        .collect()
 }

@@ -14,7 +14,8 @@ pub const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 pub fn tar(entries: &[(EntryType, &str, &[u8])]) -> Vec<u8> {
     let mut archive = tar::Builder::new(Vec::new());
     for (kind, name, content) in entries {
-        let mut header = tar::Header::new_gnu(); let body = if *kind == Regular { *content } else { &[] };
+        let mut header = tar::Header::new_gnu();
+        let body = if *kind == Regular { *content } else { &[] };
         header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
         if *kind != Regular {
             header.set_link_name_literal(content).unwrap();
@@ -37,7 +38,10 @@ pub struct Registry<'a>(pub &'a Sandbox, pub Backend<'a>);
 
 impl Registry<'_> {
     pub fn oras(&self, args: &[&str]) {
-        self.0.spawn_program("oras", &[args, &["--plain-http"]].concat()).finish().succeeds();
+        self.0
+            .spawn_program("oras", &[args, &["--plain-http"]].concat())
+            .finish()
+            .succeeds();
     }
 
     pub fn name(&self, reference: &str) -> String {
@@ -45,7 +49,12 @@ impl Registry<'_> {
     }
 
     pub fn put(&self, what: &str, reference: &str, media_type: &str, bytes: &[u8]) -> Value {
-        self.oras(&[what, "push", &self.name(reference), &self.0.write("pushed", bytes)]);
+        self.oras(&[
+            what,
+            "push",
+            &self.name(reference),
+            &self.0.write("pushed", bytes),
+        ]);
         json!({ "mediaType": media_type, "size": bytes.len(), "digest": format!("sha256:{}", Content::new(bytes).sha256()) })
     }
 
@@ -55,10 +64,19 @@ impl Registry<'_> {
             self.layer(
                 media_type,
                 bytes,
-                if path.is_empty() { json!({}) } else { json!({ "org.cncf.model.filepath": path }) },
+                if path.is_empty() {
+                    json!({})
+                } else {
+                    json!({ "org.cncf.model.filepath": path })
+                },
             )
         };
-        self.push_manifest(tag, config, json!({}), json!({ "layers": layers.iter().map(layer).collect::<Vec<_>>() }))
+        self.push_manifest(
+            tag,
+            config,
+            json!({}),
+            json!({ "layers": layers.iter().map(layer).collect::<Vec<_>>() }),
+        )
     }
 
     /// A layer of the repository `team/m`.
@@ -69,18 +87,32 @@ impl Registry<'_> {
     }
 
     /// `manifest` gets its config and its media type here.
-    pub fn push_manifest(&self, tag: &str, config_type: &str, config: Value, mut manifest: Value) -> Value {
+    pub fn push_manifest(
+        &self,
+        tag: &str,
+        config_type: &str,
+        config: Value,
+        mut manifest: Value,
+    ) -> Value {
         manifest["schemaVersion"] = json!(2);
         manifest["mediaType"] = json!(MANIFEST);
         manifest["config"] = self.put("blob", "team/m", config_type, config.to_string().as_bytes());
-        self.put("manifest", &format!("team/m:{tag}"), MANIFEST, manifest.to_string().as_bytes())
+        self.put(
+            "manifest",
+            &format!("team/m:{tag}"),
+            MANIFEST,
+            manifest.to_string().as_bytes(),
+        )
     }
 
     pub fn push_image(&self, tag: &str, layers: &[Vec<u8>]) -> Value {
         self.push(
             tag,
             IMAGE,
-            &layers.iter().map(|it| ("application/vnd.oci.image.layer.v1.tar+gzip", "", gzip(it))).collect::<Vec<_>>(),
+            &layers
+                .iter()
+                .map(|it| ("application/vnd.oci.image.layer.v1.tar+gzip", "", gzip(it)))
+                .collect::<Vec<_>>(),
         )
     }
 }

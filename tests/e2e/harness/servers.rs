@@ -10,8 +10,17 @@ pub struct Server<'a> {
 }
 
 pub fn own_loopback() -> String {
-    let own = format!("127.{}.{}.{}", fastrand::u8(1..255), fastrand::u8(..), fastrand::u8(1..255));
-    if cfg!(target_os = "linux") { own } else { "127.0.0.1".into() }
+    let own = format!(
+        "127.{}.{}.{}",
+        fastrand::u8(1..255),
+        fastrand::u8(..),
+        fastrand::u8(1..255)
+    );
+    if cfg!(target_os = "linux") {
+        own
+    } else {
+        "127.0.0.1".into()
+    }
 }
 
 impl Sandbox {
@@ -24,8 +33,18 @@ impl Sandbox {
         let listen = format!("{}:0", own_loopback());
         let mut process = self.spawn_program(program, &[args, &["--listen", &listen]].concat());
         // A log in JSON goes on after the address.
-        let address = process.logged("listening on ").split('"').next().unwrap().into();
-        Server { sandbox: self, args: args.iter().map(|arg| arg.to_string()).collect(), process, address }
+        let address = process
+            .logged("listening on ")
+            .split('"')
+            .next()
+            .unwrap()
+            .into();
+        Server {
+            sandbox: self,
+            args: args.iter().map(|arg| arg.to_string()).collect(),
+            process,
+            address,
+        }
     }
 
     pub fn control_plane(&self) -> Server<'_> {
@@ -43,8 +62,21 @@ impl Sandbox {
 
     pub fn daemon_at(&self, url: &str, node: &str, more: &[&str]) -> Server<'_> {
         let cache = self.path(node);
-        let mut daemon =
-            self.server(&[&["daemon", "--control-plane", url, "--node", node, "--cache-dir", &cache], more].concat());
+        let mut daemon = self.server(
+            &[
+                &[
+                    "daemon",
+                    "--control-plane",
+                    url,
+                    "--node",
+                    node,
+                    "--cache-dir",
+                    &cache,
+                ],
+                more,
+            ]
+            .concat(),
+        );
         daemon.process.logged("connected to");
         daemon
     }
@@ -57,19 +89,37 @@ impl Server<'_> {
     }
 
     pub fn start_again_as(&mut self, program: &str) {
-        let args: Vec<_> = self.args.iter().map(String::as_str).chain(["--listen", &self.address]).collect();
+        let args: Vec<_> = self
+            .args
+            .iter()
+            .map(String::as_str)
+            .chain(["--listen", &self.address])
+            .collect();
         self.process = self.sandbox.spawn_program(program, &args);
         self.process.logged("listening on ");
     }
 
     pub fn grpcurl(&self, args: &[&str]) -> Ran {
-        self.sandbox.spawn_program("grpcurl", &[&["-plaintext", &self.address], args].concat()).finish()
+        self.sandbox
+            .spawn_program("grpcurl", &[&["-plaintext", &self.address], args].concat())
+            .finish()
     }
 
     /// `method` is like `NodeCache/Lookup`.
     pub fn begin(&self, method: &str, request: Value) -> Process {
-        let request = request.to_string(); let method = format!("modelcache.v1.{method}");
-        self.sandbox.spawn_program("grpcurl", &["-plaintext", "-emit-defaults", "-d", &request, &self.address, &method])
+        let request = request.to_string();
+        let method = format!("modelcache.v1.{method}");
+        self.sandbox.spawn_program(
+            "grpcurl",
+            &[
+                "-plaintext",
+                "-emit-defaults",
+                "-d",
+                &request,
+                &self.address,
+                &method,
+            ],
+        )
     }
 
     #[track_caller]
@@ -104,7 +154,11 @@ impl Server<'_> {
 
     #[track_caller]
     pub fn assign_spec(&self, name: &str, spec: Value) -> Value {
-        self.call("ControlPlane/AssignModel", json!({ "name": name, "spec": spec }))["model"].clone()
+        self.call(
+            "ControlPlane/AssignModel",
+            json!({ "name": name, "spec": spec }),
+        )["model"]
+            .clone()
     }
 
     #[track_caller]
@@ -121,13 +175,20 @@ impl Server<'_> {
     /// `name` is a whole series, with its labels.
     #[track_caller]
     pub fn metric(&self, name: &str) -> u64 {
-        self.page("/metrics").lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok()).unwrap()
+        self.page("/metrics")
+            .lines()
+            .find_map(|line| line.strip_prefix(name)?.trim().parse().ok())
+            .unwrap()
     }
 
     #[track_caller]
     pub fn page(&self, path: &str) -> String {
         let url = format!("http://{}{path}", self.address);
-        self.sandbox.spawn_program("curl", &["-sf", &url]).finish().succeeds().stdout
+        self.sandbox
+            .spawn_program("curl", &["-sf", &url])
+            .finish()
+            .succeeds()
+            .stdout
     }
 
     /// Until then, a restarted control plane may show a status that it stored earlier.
@@ -140,7 +201,14 @@ impl Server<'_> {
     }
 
     pub fn wait(&self, name: &str, nodes: usize) -> Ran {
-        self.sandbox.run(&["wait", name, "--control-plane", &self.address, "--nodes", &nodes.to_string()])
+        self.sandbox.run(&[
+            "wait",
+            name,
+            "--control-plane",
+            &self.address,
+            "--nodes",
+            &nodes.to_string(),
+        ])
     }
 
     #[track_caller]
@@ -160,7 +228,11 @@ impl Server<'_> {
     #[track_caller]
     pub fn miss(&self, question: Value) -> String {
         let answer = self.lookup(question);
-        assert_eq!((&answer["hit"], text(&answer["path"])), (&json!(false), ""), "{answer}");
+        assert_eq!(
+            (&answer["hit"], text(&answer["path"])),
+            (&json!(false), ""),
+            "{answer}"
+        );
         text(&answer["reason"]).into()
     }
 
@@ -168,7 +240,9 @@ impl Server<'_> {
     pub fn ensure(&self, question: Value) -> String {
         // Ensure gives a name two seconds to arrive, which a busy disk can exceed.
         if question["name"].is_string() {
-            eventually("the daemon knows it", || self.lookup(question.clone())["reason"] != "NotAssigned");
+            eventually("the daemon knows it", || {
+                self.lookup(question.clone())["reason"] != "NotAssigned"
+            });
         }
         self.begin("NodeCache/Ensure", question).ensured()
     }
@@ -191,7 +265,21 @@ impl Process {
 
 /// The message of the condition that reads like `Ready=True/Cached`, if the object has it.
 pub fn condition(object: &Value, wanted: &str) -> Option<String> {
-    let reads =
-        |it: &&Value| format!("{}={}/{}", text(&it["type"]), text(&it["status"]), text(&it["reason"])) == wanted;
-    Some(text(&object["status"]["conditions"].as_array()?.iter().find(reads)?["message"]).into())
+    let reads = |it: &&Value| {
+        format!(
+            "{}={}/{}",
+            text(&it["type"]),
+            text(&it["status"]),
+            text(&it["reason"])
+        ) == wanted
+    };
+    Some(
+        text(
+            &object["status"]["conditions"]
+                .as_array()?
+                .iter()
+                .find(reads)?["message"],
+        )
+        .into(),
+    )
 }

@@ -43,16 +43,33 @@ impl Wire {
     }
 
     pub fn on(listener: TcpListener) -> Self {
-        let wire = Self { address: listener.local_addr().unwrap().to_string(), state: Arc::default() };
+        let wire = Self {
+            address: listener.local_addr().unwrap().to_string(),
+            state: Arc::default(),
+        };
         let accepting = wire.clone();
-        std::thread::spawn(move || listener.incoming().flatten().for_each(|near| accepting.connect(near)));
+        std::thread::spawn(move || {
+            listener
+                .incoming()
+                .flatten()
+                .for_each(|near| accepting.connect(near))
+        });
         wire
     }
 
     fn connect(&self, near: TcpStream) {
         let mut state = self.state.lock().unwrap();
-        let Some(far) = state.target.as_ref().and_then(|it| TcpStream::connect(it).ok()) else { return };
-        for (towards, from, to) in [(Towards::Target, &near, &far), (Towards::Caller, &far, &near)] {
+        let Some(far) = state
+            .target
+            .as_ref()
+            .and_then(|it| TcpStream::connect(it).ok())
+        else {
+            return;
+        };
+        for (towards, from, to) in [
+            (Towards::Target, &near, &far),
+            (Towards::Caller, &far, &near),
+        ] {
             let wire = self.clone();
             let from = from.try_clone().unwrap();
             let to = to.try_clone().unwrap();
@@ -65,8 +82,11 @@ impl Wire {
     fn pass_on(&self, towards: Towards, mut from: TcpStream, mut to: TcpStream) {
         let mut buffer = vec![0; 1 << 16];
         while let Ok(count @ 1..) = from.read(&mut buffer) {
-            let is_sent = |text: &mut &str| String::from_utf8_lossy(&buffer[..count]).contains(*text);
-            if towards == Towards::Target && self.state.lock().unwrap().cut_at.take_if(is_sent).is_some() {
+            let is_sent =
+                |text: &mut &str| String::from_utf8_lossy(&buffer[..count]).contains(*text);
+            if towards == Towards::Target
+                && self.state.lock().unwrap().cut_at.take_if(is_sent).is_some()
+            {
                 self.lead_to(None);
                 break;
             }
@@ -83,7 +103,10 @@ impl Wire {
     pub fn lead_to(&self, target: Option<&str>) {
         let mut state = self.state.lock().unwrap();
         state.target = target.map(Into::into);
-        state.open.extract_if(.., |_| target.is_none()).for_each(|stream| drop(stream.shutdown(Shutdown::Both)));
+        state
+            .open
+            .extract_if(.., |_| target.is_none())
+            .for_each(|stream| drop(stream.shutdown(Shutdown::Both)));
     }
 
     /// The wire loses its target when a caller first sends `text`, which does not arrive.
@@ -110,7 +133,10 @@ impl Wire {
     /// From now on, a bit flips in the first `text` of whatever callers receive at once.
     pub fn flip_bits_in(&self, text: &'static str) {
         self.state.lock().unwrap().tap = Some(Box::new(move |_, bytes| {
-            if let Some(at) = bytes.windows(text.len()).position(|it| it == text.as_bytes()) {
+            if let Some(at) = bytes
+                .windows(text.len())
+                .position(|it| it == text.as_bytes())
+            {
                 bytes[at] ^= 1;
             }
         }));
@@ -124,7 +150,10 @@ impl Wire {
     pub fn garble(&self, only: Towards, text: &str) {
         let text = text.as_bytes().to_vec();
         self.state.lock().unwrap().tap = Some(Box::new(move |towards, bytes| {
-            while let Some(at) = bytes.windows(text.len()).position(|it| towards == only && it == text) {
+            while let Some(at) = bytes
+                .windows(text.len())
+                .position(|it| towards == only && it == text)
+            {
                 bytes[at + 1] = b'/';
             }
         }));

@@ -41,7 +41,13 @@ impl Fault {
 
     /// Applies to each GET whose path contains `path_part`, other than one that is redirected.
     pub fn on(self, path_part: &str) -> Rule {
-        Rule { fault: self, path_part: path_part.into(), spared: None, skip: 0, times: usize::MAX }
+        Rule {
+            fault: self,
+            path_part: path_part.into(),
+            spared: None,
+            skip: 0,
+            times: usize::MAX,
+        }
     }
 }
 
@@ -57,18 +63,28 @@ impl Rule {
 
     /// Lets requests with this `Authorization` header pass.
     pub fn unless_authorized(self, header: &str) -> Self {
-        Self { spared: Some(header.into()), ..self }
+        Self {
+            spared: Some(header.into()),
+            ..self
+        }
     }
 
     /// Counts the request, and says whether the fault strikes it.
-    pub(crate) fn strikes(&mut self, path: &str, range: &Range<u64>, authorization: Option<&String>) -> bool {
+    pub(crate) fn strikes(
+        &mut self,
+        path: &str,
+        range: &Range<u64>,
+        authorization: Option<&String>,
+    ) -> bool {
         if self.spared.is_some() && self.spared.as_ref() == authorization {
             return false;
         }
         let is_touched = match &self.fault {
             Fault::FlipBit(offset) => range.contains(offset),
             Fault::HoldAt(held, latch) => {
-                range.start < held.end && held.start < range.end && !latch.state.lock().unwrap().is_open
+                range.start < held.end
+                    && held.start < range.end
+                    && !latch.state.lock().unwrap().is_open
             }
             _ => true,
         };
@@ -76,7 +92,11 @@ impl Rule {
             return false;
         }
         let strikes = self.skip == 0;
-        *(if strikes { &mut self.times } else { &mut self.skip }) -= 1;
+        *(if strikes {
+            &mut self.times
+        } else {
+            &mut self.skip
+        }) -= 1;
         strikes
     }
 }

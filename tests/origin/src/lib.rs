@@ -132,23 +132,37 @@ struct State {
 
 impl Shared {
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+        self.state
+            .lock()
+            .unwrap_or_else(|poisoned| poisoned.into_inner())
     }
 
     fn url(&self, address: SocketAddr) -> String {
-        format!("{}://{address}", if self.tls.is_some() { "https" } else { "http" })
+        format!(
+            "{}://{address}",
+            if self.tls.is_some() { "https" } else { "http" }
+        )
     }
 }
 
 impl TestOrigin {
     pub fn start() -> Self {
-        Self::on(["127.0.0.1:0"; 2].map(|address| TcpListener::bind(address).unwrap()), None)
+        Self::on(
+            ["127.0.0.1:0"; 2].map(|address| TcpListener::bind(address).unwrap()),
+            None,
+        )
     }
 
     /// The first listener is the Hub and the file server, and the second the CDN.
     pub fn on([hub, cdn]: [TcpListener; 2], tls: Option<Arc<rustls::ServerConfig>>) -> Self {
-        let state = Mutex::default(); let address = |listener: &TcpListener| listener.local_addr().unwrap();
-        let shared = Arc::new(Shared { state, hub: address(&hub), cdn: address(&cdn), tls });
+        let state = Mutex::default();
+        let address = |listener: &TcpListener| listener.local_addr().unwrap();
+        let shared = Arc::new(Shared {
+            state,
+            hub: address(&hub),
+            cdn: address(&cdn),
+            tls,
+        });
         server::accept(hub, shared.clone(), false);
         server::accept(cdn, shared.clone(), true);
         Self { shared }
@@ -156,7 +170,11 @@ impl TestOrigin {
 
     /// The value for `HF_ENDPOINT`.
     pub fn endpoint(&self) -> String {
-        format!("{}{}", self.shared.url(self.shared.hub), self.shared.state().manner.prefix)
+        format!(
+            "{}{}",
+            self.shared.url(self.shared.hub),
+            self.shared.state().manner.prefix
+        )
     }
 
     pub fn behave(&self, change: impl FnOnce(&mut Manner)) {
@@ -165,11 +183,21 @@ impl TestOrigin {
 
     /// Moves `branch` to a new commit with exactly these files, and returns the commit.
     pub fn push(&self, repo: &str, branch: &str, files: &[(&str, &Content)]) -> String {
-        self.shared.state().repos.entry(repo.into()).or_default().push(branch, files)
+        self.shared
+            .state()
+            .repos
+            .entry(repo.into())
+            .or_default()
+            .push(branch, files)
     }
 
     pub fn restrict(&self, repo: &str, access: Access) {
-        self.shared.state().repos.entry(repo.into()).or_default().access = Some(access);
+        self.shared
+            .state()
+            .repos
+            .entry(repo.into())
+            .or_default()
+            .access = Some(access);
     }
 
     /// Serves or replaces a plain file, and returns its URL.
@@ -177,7 +205,11 @@ impl TestOrigin {
         let mut state = self.shared.state();
         let version = state.files.get(name).map_or(1, |(_, version)| version + 1);
         state.files.insert(name.into(), (content.clone(), version));
-        format!("{}/files/{}", self.shared.url(self.shared.hub), hub::escape(name))
+        format!(
+            "{}/files/{}",
+            self.shared.url(self.shared.hub),
+            hub::escape(name)
+        )
     }
 
     /// The first rule that fits a request applies.
@@ -233,7 +265,10 @@ impl Drop for TestOrigin {
     fn drop(&mut self) {
         self.shared.state().is_closed = true;
         // Wakes the two threads that accept. An address in another network namespace is not ours to call.
-        for address in [self.shared.hub, self.shared.cdn].into_iter().filter(|address| address.ip().is_loopback()) {
+        for address in [self.shared.hub, self.shared.cdn]
+            .into_iter()
+            .filter(|address| address.ip().is_loopback())
+        {
             let _ = TcpStream::connect(address);
         }
     }

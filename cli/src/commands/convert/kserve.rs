@@ -28,7 +28,9 @@ fn our_name(theirs: &str) -> Name {
 }
 
 pub fn convert(given: &Value) -> Converted {
-    let kind = text(&given["kind"]); let name = text(&given["metadata"]["name"]); let namespace = text(&given["metadata"]["namespace"]);
+    let kind = text(&given["kind"]);
+    let name = text(&given["metadata"]["name"]);
+    let namespace = text(&given["metadata"]["namespace"]);
     let mut it = Reader { spec: given["spec"].as_object().cloned().unwrap_or_default(), notes: Vec::new() };
     let ours = match kind.as_str() {
         _ if name.is_empty() => Err("it has no name".into()),
@@ -114,7 +116,8 @@ impl Reader {
 
     fn model(&mut self) -> Result<Value, String> {
         // Early releases of KServe had one group.
-        let source = text(&self.take("sourceModelUri")); let groups = [self.take("nodeGroups"), self.take("nodeGroup")];
+        let source = text(&self.take("sourceModelUri"));
+        let groups = [self.take("nodeGroups"), self.take("nodeGroup")];
         let groups =
             groups.iter().flat_map(|it| it.as_array().map_or(std::slice::from_ref(it), Vec::as_slice)).map(text);
         let groups: Vec<_> = groups.filter(|name| !name.is_empty()).map(|name| our_name(&name)).collect();

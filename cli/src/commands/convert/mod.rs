@@ -5,7 +5,7 @@ mod uri;
 
 use std::io::Read;
 
-use modelcache_manifest::{Problem, Result, decoded_text};
+use modelcache_manifest::{Error, Result, decoded_text};
 use serde_json::{Value, json};
 
 use crate::{
@@ -16,9 +16,10 @@ use crate::{
 const MAX_INPUT_BYTES: u64 = 16 << 20;
 
 pub fn run(args: Convert, output: Output) -> Result<()> {
-    let mut objects = Vec::new(); let mut notes = Vec::new();
+    let mut objects = Vec::new();
+    let mut notes = Vec::new();
     for file in &args.files {
-        for given in read(file).map_err(|problem| problem.about(if file == "-" { "standard input" } else { file }))? {
+        for given in read(file).map_err(|error| error.about(if file == "-" { "standard input" } else { file }))? {
             let converted = kserve::convert(&given);
             objects.extend(converted.object);
             notes.extend(converted.notes);
@@ -31,7 +32,7 @@ pub fn run(args: Convert, output: Output) -> Result<()> {
     });
     notes.iter().for_each(|note| tracing::warn!("{note}"));
     if objects.is_empty() {
-        return Err(Problem::invalid(
+        return Err(Error::invalid(
             "nothing was converted; give LocalModelNodeGroup, LocalModelCache or LocalModelNamespaceCache manifests",
         ));
     }
@@ -48,9 +49,9 @@ fn read(file: &str) -> Result<Vec<Value>> {
     let mut content = Vec::new();
     source
         .and_then(|it| it.take(MAX_INPUT_BYTES + 1).read_to_end(&mut content))
-        .map_err(|error| Problem::invalid(format!("it cannot be read: {error}; check the path")))?;
+        .map_err(|error| Error::invalid(format!("it cannot be read: {error}; check the path")))?;
     if content.len() as u64 > MAX_INPUT_BYTES {
-        return Err(Problem::invalid("it is larger than 16 MiB, which is the limit; split it"));
+        return Err(Error::invalid("it is larger than 16 MiB, which is the limit; split it"));
     }
     let text = decoded_text(&content)?;
     let documents: Vec<Value> = serde_json::Deserializer::from_str(&text)
@@ -59,7 +60,7 @@ fn read(file: &str) -> Result<Vec<Value>> {
         .or_else(|_| serde_saphyr::from_multiple_with_options(&text, roomy()))
         .map_err(|error| {
             // The lines that it goes on to quote may be a Secret's.
-            Problem::invalid(format!(
+            Error::invalid(format!(
                 "it is neither YAML nor JSON: {}; mend that line",
                 error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ")
             ))

@@ -16,7 +16,7 @@ pub fn read(uri: &str) -> Reading {
     let source = image.map_or_else(|| uri.to_owned(), |image| format!("oci://{image}"));
     let note = match source.parse() {
         Ok(ours) => difference(uri, &ours).map(String::from),
-        Err(problem) => Some(format!("its source needs mending, or a CacheWriter: {problem}")),
+        Err(error) => Some(format!("its source needs mending, or a CacheWriter: {error}")),
     };
     Reading { source, unpack: note.as_deref() == Some(UNPACKS), note }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
-use modelcache_manifest::{ModelKey, Name, Problem, Reason};
+use modelcache_manifest::{Error, ModelKey, Name, Reason};
 
 use super::{
     Step,
@@ -42,7 +42,7 @@ pub struct Plan {
     pub steps: Vec<Step>,
     /// The claims that are ready in each of their namespaces.
     pub bound: Vec<String>,
-    pub problem: Option<Problem>,
+    pub error: Option<Error>,
     /// Where a claim waits to be among those that are checked.
     pub unchecked: BTreeSet<Scope>,
 }
@@ -90,7 +90,7 @@ impl<'a> Claims<'a> {
                 "pods of namespaces that it is not for still have its folder mounted; delete {}",
                 some_of(intruders)
             );
-            plan.problem.get_or_insert(Problem::new(Reason::ClaimInUse, message));
+            plan.error.get_or_insert(Error::new(Reason::ClaimInUse, message));
         }
         plan
     }
@@ -111,7 +111,8 @@ impl<'a> Claims<'a> {
         namespace: &'b Name,
     ) -> Storage<'b> {
         let root = root_of(group, self.cluster);
-        let namespace = namespace.as_str(); let claim = key.claim_name(name);
+        let namespace = namespace.as_str();
+        let claim = key.claim_name(name);
         let volume = names::of_reader_volume(namespace, &claim);
         Storage {
             group,
@@ -127,7 +128,8 @@ impl<'a> Claims<'a> {
     /// Returns whether pods can use it.
     fn keep_up(&mut self, storage: &Storage, plan: &mut Plan) -> bool {
         self.wanted.insert(storage.volume.clone());
-        let volume = named(&self.cluster.volumes, &storage.volume); let claim = self.claims.get(&storage.volume).copied();
+        let volume = named(&self.cluster.volumes, &storage.volume);
+        let claim = self.claims.get(&storage.volume).copied();
         // A volume's path cannot change, and it goes only after its claim.
         let is_outdated = volume.is_some_and(|it| is_deleted(it) || path_of(it) != Some(&storage.path));
         if !is_outdated && !claim.is_some_and(|it| is_deleted(it) || phase(it) == Some("Lost")) {
@@ -135,10 +137,10 @@ impl<'a> Claims<'a> {
             if !is_bound && !self.may_open(storage, plan) {
                 return false;
             }
-            if let Some(problem) =
+            if let Some(error) =
                 read_only::writable_mounts(self.usage.writers.get(&storage.volume).into_iter().flatten())
             {
-                plan.problem = Some(problem);
+                plan.error = Some(error);
             }
             plan.steps.extend(drift::apply(storage.volume(), volume));
             plan.steps.extend(drift::apply(storage.claim(), claim));
@@ -157,7 +159,7 @@ impl<'a> Claims<'a> {
                 storage.claim,
                 some_of(pods)
             );
-            plan.problem.get_or_insert(Problem::new(Reason::ClaimInUse, message));
+            plan.error.get_or_insert(Error::new(Reason::ClaimInUse, message));
         }
         false
     }
@@ -171,14 +173,14 @@ impl<'a> Claims<'a> {
                 storage.claim,
                 some_of(pods.iter().map(|pod| pod.id()).collect::<BTreeSet<_>>())
             );
-            plan.problem.get_or_insert(Problem::new(Reason::WritableMount, message));
+            plan.error.get_or_insert(Error::new(Reason::WritableMount, message));
             return false;
         }
         let scope = Scope { namespace: storage.namespace.into(), group: storage.group.name_any() };
         if self.checked.contains(&scope) {
             return true;
         }
-        plan.problem = plan.problem.take().or_else(|| read_only::lack_of_storage_class(self.cluster));
+        plan.error = plan.error.take().or_else(|| read_only::lack_of_storage_class(self.cluster));
         plan.unchecked.insert(scope);
         false
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{PodSecurityContext, SeccompProfile};
-use modelcache_manifest::{Amount, Problem, Rate, Result, quoted};
+use modelcache_manifest::{Amount, Error, Rate, Result, quoted};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -27,7 +27,7 @@ pub struct DaemonDefaults {
     /// The ConfigMap with further CAs, as a source of a projected volume.
     pub extra_cas: Option<Value>,
     #[serde(skip)]
-    flaw: Option<Problem>,
+    flaw: Option<Error>,
 }
 
 impl DaemonDefaults {
@@ -35,7 +35,7 @@ impl DaemonDefaults {
     pub fn parse(json: &str) -> Self {
         serde_json::from_str(json).unwrap_or_else(|error| {
             let flaw =
-                Problem::invalid(format!("the chart's daemon values are malformed ({error}); mend them, and upgrade"));
+                Error::invalid(format!("the chart's daemon values are malformed ({error}); mend them, and upgrade"));
             Self { flaw: Some(flaw), ..Self::default() }
         })
     }
@@ -128,8 +128,8 @@ fn usual_context() -> PodSecurityContext {
     }
 }
 
-fn parsed<T: std::str::FromStr<Err = Problem>>(field: &str, given: &Option<Scalar>) -> Result<Option<T>> {
-    Scalar::text(given).map(|text| text.parse().map_err(|problem: Problem| problem.about(field))).transpose()
+fn parsed<T: std::str::FromStr<Err = Error>>(field: &str, given: &Option<Scalar>) -> Result<Option<T>> {
+    Scalar::text(given).map(|text| text.parse().map_err(|error: Error| error.about(field))).transpose()
 }
 
 fn period(text: &str) -> Result<Duration> {
@@ -137,8 +137,8 @@ fn period(text: &str) -> Result<Duration> {
     parsed.ok_or_else(|| malformed("storage.scrub.every", text, "24h or 7d, up to a year"))
 }
 
-fn malformed(field: &str, value: &str, example: &str) -> Problem {
-    Problem::invalid(format!("{field}: {} is not valid; write it like {example}", quoted(value)))
+fn malformed(field: &str, value: &str, example: &str) -> Error {
+    Error::invalid(format!("{field}: {} is not valid; write it like {example}", quoted(value)))
 }
 
 /// The value of a Kubernetes quantity that is not negative.

@@ -16,7 +16,8 @@ pub fn apply<K: Resource<DynamicType = ()> + Serialize>(wanted: Value, live: Opt
     if live.is_some_and(|live| is_deleted(live) || covers(&json!(live), &object)) {
         return None;
     }
-    object["apiVersion"] = json!(K::api_version(&())); object["kind"] = json!(K::kind(&()));
+    object["apiVersion"] = json!(K::api_version(&()));
+    object["kind"] = json!(K::kind(&()));
     let text = |field: &str| object["metadata"][field].as_str().map(String::from);
     Some(Step {
         target: Target { resource: ApiResource::erase::<K>(&()), namespace: text("namespace"), name: text("name")? },

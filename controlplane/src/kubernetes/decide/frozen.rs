@@ -27,7 +27,7 @@ pub fn runs(object: AnyModel, cluster: &Snapshot) -> Vec<String> {
 pub fn status_step(object: AnyModel, model: &Model, unreadable: &Unreadable, world: &World) -> Option<Step> {
     let stored = object.status?;
     let before = Status { conditions: read_conditions(&stored.conditions), ..Status::default() };
-    let after = status::unresolved(model, &before, Some(&unreadable.problem), world.now.into()).conditions;
+    let after = status::unresolved(model, &before, Some(&unreadable.error), world.now.into()).conditions;
     let conditions = write_conditions(&after, model.generation);
     if conditions == stored.conditions {
         return None;
@@ -37,7 +37,7 @@ pub fn status_step(object: AnyModel, model: &Model, unreadable: &Unreadable, wor
         "status": {
             "observedGeneration": model.generation,
             "conditions": conditions,
-            "display": { "summary": unreadable.problem.reason },
+            "display": { "summary": unreadable.error.reason },
         },
     });
     let resource = if model.key.is_of_cluster() {

@@ -19,7 +19,8 @@ const UNNAMED_PIN_KEPT_FOR: Duration = Duration::from_secs(600);
 
 /// `runs` are the ids of the writers' runs that still need their objects. The models' claims have their own plan.
 pub fn steps(world: &World, runs: &HashSet<String>) -> Vec<Step> {
-    let cluster = world.cluster; let mut steps = manifests(world);
+    let cluster = world.cluster;
+    let mut steps = manifests(world);
     let wanted: HashSet<_> = runs.iter().flat_map(|id| [id.clone(), names::of_job_volume(id)]).collect();
     steps.extend(ownerless(&cluster.jobs, &wanted, world));
     let spent = cluster.job_claims.iter().map(|it| &**it).filter(|it| !wanted.contains(&it.name_any()));

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use modelcache_manifest::{CopyState, Problem, human};
+use modelcache_manifest::{Error, ReplicaState, human};
 
 use super::{
     Change, Step, World, is_deleted, is_running,
@@ -106,7 +106,8 @@ fn health(seat: &Seat, world: &World) -> Health {
     if let Some(trouble) = seat.pod.filter(|pod| !is_deleted(*pod)).and_then(pod_trouble) {
         return Health::Failing(Why::new("DaemonFailing", trouble));
     }
-    let namespace = &world.settings.namespace; let storage = &seat.group.spec.storage.local;
+    let namespace = &world.settings.namespace;
+    let storage = &seat.group.spec.storage.local;
     let hint = match seat.pod {
         Some(pod) if is_up => format!("the pod {namespace}/{} has not connected; its log says why", pod.name_any()),
         Some(pod) if !storage.prepare => {
@@ -141,7 +142,8 @@ fn on_root_disk(nodes: &str) -> Why {
 }
 
 pub fn node_status(seat: &Seat, world: &World) -> Option<Step> {
-    let record = record(seat, world)?; let daemon = world.daemons.get(&seat.node.name_any())?;
+    let record = record(seat, world)?;
+    let daemon = world.daemons.get(&seat.node.name_any())?;
     let before = record.status.clone().unwrap_or_default();
     let mut copies: Vec<_> = daemon.copies.values().flatten().collect();
     copies.sort_by_key(|copy| (&copy.key, copy.pin));
@@ -151,7 +153,7 @@ pub fn node_status(seat: &Seat, world: &World) -> Option<Step> {
         Health::Connected => (true, Why::new("Connected", "the daemon is connected")),
         Health::Starting(why) | Health::Failing(why) => (false, why),
     };
-    let failure = copies.iter().find_map(|copy| Some(Why::from(&copy.state.problem()?.clone().about(&copy.key))));
+    let failure = copies.iter().find_map(|copy| Some(Why::from(&copy.state.error()?.clone().about(&copy.key))));
     let summary = failure.as_ref().filter(|_| ready.0).unwrap_or(&ready.1).0.clone();
     let earlier = read_conditions(&before.conditions);
     let fell_back = copies.iter().any(|copy| copy.is_fallback).then(|| fallback("this node"));
@@ -164,7 +166,8 @@ pub fn node_status(seat: &Seat, world: &World) -> Option<Step> {
     let conditions = conditions.map(|(kind, (holds, why))| condition(&earlier, world.now.into(), kind, holds, why));
 
     // Free space moves all the time on a shared disk, and that must not mean writes.
-    let total = daemon.capacity.total_bytes as i64; let free = daemon.capacity.free_bytes as i64;
+    let total = daemon.capacity.total_bytes as i64;
+    let free = daemon.capacity.free_bytes as i64;
     let is_much_the_same =
         |old: &i64| models == before.models && before.total_bytes == Some(total) && (old - free).abs() <= total / 20;
     let cached = daemon.capacity.cached_bytes as i64;
@@ -172,7 +175,7 @@ pub fn node_status(seat: &Seat, world: &World) -> Option<Step> {
         && (before.cached_bytes == Some(cached) || models.iter().any(|it| it.state != "Ready"));
     let (free, cached) = if is_settled { (before.free_bytes, before.cached_bytes) } else { (Some(free), Some(cached)) };
     let [free, cached] = [free, cached].map(|bytes| bytes.filter(|_| total > 0));
-    let whole = copies.iter().filter(|copy| copy.state == CopyState::Ready).count();
+    let whole = copies.iter().filter(|copy| copy.state == ReplicaState::Ready).count();
     let status = CacheNodeStatus {
         observed_generation: record.metadata.generation,
         total_bytes: (total > 0).then_some(total),
@@ -222,7 +225,7 @@ fn untolerated(group: &CacheNodeGroup, world: &World) -> Option<String> {
 }
 
 /// `refusal` is why the API server has turned down one of the plan's steps.
-pub fn group_status(group: &CacheNodeGroup, plan: &Plan, refusal: Option<&Problem>, world: &World) -> Option<Step> {
+pub fn group_status(group: &CacheNodeGroup, plan: &Plan, refusal: Option<&Error>, world: &World) -> Option<Step> {
     let seats: Vec<_> = world
         .fleet
         .of(group)
@@ -235,10 +238,12 @@ pub fn group_status(group: &CacheNodeGroup, plan: &Plan, refusal: Option<&Proble
     let starting = seats
         .iter()
         .find_map(|(node, it)| if let Health::Starting(why) = it { Some(on_node(node, why)) } else { None });
-    let ready = seats.iter().filter(|(_, it)| matches!(it, Health::Connected)).count(); let desired = seats.len();
+    let ready = seats.iter().filter(|(_, it)| matches!(it, Health::Connected)).count();
+    let desired = seats.len();
 
     let held = (!plan.holders.is_empty()).then(|| {
-        let claim = names::of_group(&group.name_any()); let pods = some_of(&plan.holders);
+        let claim = names::of_group(&group.name_any());
+        let pods = some_of(&plan.holders);
         Why::new("ClaimInUse", format!("the volume and claim {claim} wait for the pods that hold them; delete {pods}"))
     });
     let stalled = plan.flaw.as_ref().or(refusal).map(Why::from).or(held);

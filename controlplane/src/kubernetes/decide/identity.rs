@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
-use modelcache_manifest::{Cloud, Problem, Reason, Result, Source};
+use modelcache_manifest::{Cloud, Error, Reason, Result, Source};
 use modelcache_origin::{Credentials, names::*};
 use serde_json::json;
 
@@ -43,7 +43,7 @@ pub fn of_account(
     let has = |names: &[&str]| names.iter().any(|name| credentials.expose().contains_key(*name));
     let token = |key, audience: &str| Some(Token { key, audience: audience.into() });
     let lacks = |what: &str| {
-        Err(Problem::new(
+        Err(Error::new(
             Reason::IdentityUnusable,
             format!("it has no identity for this source; {what}, or list a Secret on it"),
         ))
@@ -65,7 +65,8 @@ pub fn of_account(
         ),
         Some(Cloud::Azure) if has(&[AZURE_CLIENT_ID]) => token(AZURE_FEDERATED_TOKEN, "api://AzureADTokenExchange"),
         Some(Cloud::Gcs) if !said(GOOGLE_AUDIENCE).is_empty() => {
-            let audience = said(GOOGLE_AUDIENCE); let account = said("iam.gke.io/gcp-service-account");
+            let audience = said(GOOGLE_AUDIENCE);
+            let account = said("iam.gke.io/gcp-service-account");
             let impersonation = format!(
                 "https://iamcredentials.googleapis.com/v1/projects/-/serviceAccounts/{account}:generateAccessToken"
             );

@@ -6,7 +6,7 @@ use k8s_openapi::api::{
     batch::v1::Job,
     core::v1::{ContainerState, Pod},
 };
-use modelcache_manifest::{Problem, Reason, quoted};
+use modelcache_manifest::{Error, Reason, quoted};
 
 use super::{
     World, is_deleted,
@@ -25,8 +25,9 @@ fn container_of(pod: &Pod) -> Option<&ContainerState> {
 /// `secrets` are the values that the Job was given. If those are no longer known, its log is not shown.
 pub fn state(job: &Job, start_deadline: Duration, secrets: Option<&[String]>, world: &World) -> State {
     let pod = pods_of(world, job).next();
-    let container = pod.and_then(container_of); let status = pod.and_then(|it| it.status.as_ref());
-    let failed = |message: String| State::Failed(Problem::new(Reason::WriterFailed, message));
+    let container = pod.and_then(container_of);
+    let status = pod.and_then(|it| it.status.as_ref());
+    let failed = |message: String| State::Failed(Error::new(Reason::WriterFailed, message));
     let deadline = job.spec.as_ref().and_then(|it| it.active_deadline_seconds).unwrap_or(i64::MAX).unsigned_abs();
     let end = end_of(job);
     // A writer that is told to stop may exit with 0, half done.
@@ -34,7 +35,7 @@ pub fn state(job: &Job, start_deadline: Duration, secrets: Option<&[String]>, wo
     match container.and_then(|it| it.terminated.as_ref()) {
         _ if end.is_some_and(|it| it.type_ == "Complete") && !is_interrupted => State::Succeeded,
         Some(ended) if ended.exit_code == 0 && end.is_none() && !is_interrupted => State::Running,
-        _ if world.age(job).as_secs() >= deadline => State::Failed(Problem::new(
+        _ if world.age(job).as_secs() >= deadline => State::Failed(Error::new(
             Reason::WriterTimedOut,
             format!("the writer did not end within {deadline} s; raise its activeDeadlineSeconds"),
         )),
@@ -53,7 +54,7 @@ pub fn state(job: &Job, start_deadline: Duration, secrets: Option<&[String]>, wo
         _ if world.age(job) < start_deadline => State::Starting(hindrance(job, pod, world)),
         _ => State::Failed(hindrance(job, pod, world).unwrap_or_else(|| {
             let remedy = "see the events of the init namespace, or raise its startDeadlineSeconds";
-            Problem::new(
+            Error::new(
                 Reason::WriterNotStarted,
                 format!("the writer did not start within {start_deadline:?}; {remedy}"),
             )
@@ -61,17 +62,17 @@ pub fn state(job: &Job, start_deadline: Duration, secrets: Option<&[String]>, wo
     }
 }
 
-fn hindrance(job: &Job, pod: Option<&Pod>, world: &World) -> Option<Problem> {
+fn hindrance(job: &Job, pod: Option<&Pod>, world: &World) -> Option<Error> {
     let Some(pod) = pod else {
         let refusal = world.cluster.job_refusals.iter().find(|it| it.involved_object.uid == job.metadata.uid)?;
         let message = format!("Kubernetes refuses the writer's pod: {}", refusal.message.as_deref()?);
-        return Some(Problem::new(Reason::WriterRefused, message));
+        return Some(Error::new(Reason::WriterRefused, message));
     };
     let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
     if let Some(it) = conditions.find(|it| it.reason.as_deref() == Some("Unschedulable")) {
         let message =
             format!("the writer's pod fits nowhere; lower its requests, or make room: {}", it.message.as_deref()?);
-        return (world.age(pod) >= SCHEDULING_TIME).then(|| Problem::new(Reason::WriterUnschedulable, message));
+        return (world.age(pod) >= SCHEDULING_TIME).then(|| Error::new(Reason::WriterUnschedulable, message));
     }
     let waiting = container_of(pod)?.waiting.as_ref()?;
     match waiting.reason.as_deref()? {
@@ -79,11 +80,11 @@ fn hindrance(job: &Job, pod: Option<&Pod>, world: &World) -> Option<Problem> {
         reason if reason.contains("Image") => {
             let image = pod.spec.as_ref()?.containers.first()?.image.as_deref()?;
             let message = format!("cannot get the writer's image {image}; check its name and pull secrets");
-            Some(Problem::new(Reason::WriterImageUnavailable, message))
+            Some(Error::new(Reason::WriterImageUnavailable, message))
         }
         reason => {
             let message = format!("the writer waits with {reason}: {}", waiting.message.as_deref()?);
-            Some(Problem::new(Reason::WriterNotStarted, message))
+            Some(Error::new(Reason::WriterNotStarted, message))
         }
     }
 }

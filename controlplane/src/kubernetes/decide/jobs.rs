@@ -52,13 +52,15 @@ pub fn storage<'a>(
     path: String,
     world: &World<'a>,
 ) -> Storage<'a> {
-    let namespace = world.settings.init_namespace.as_str(); let volume = names::of_job_volume(&claim);
+    let namespace = world.settings.init_namespace.as_str();
+    let volume = names::of_job_volume(&claim);
     Storage { group, namespace, volume, claim, path, component, model: None }
 }
 
 /// Adds the steps that make it, and returns whether a pod can use it.
 pub fn provide(storage: &Storage, world: &World, steps: &mut Vec<Step>) -> bool {
-    let volume = named(&world.cluster.volumes, &storage.volume); let claim = named(&world.cluster.job_claims, &storage.claim);
+    let volume = named(&world.cluster.volumes, &storage.volume);
+    let claim = named(&world.cluster.job_claims, &storage.claim);
     let is_bound = claim.and_then(phase) == Some("Bound");
     steps.extend(drift::apply(storage.volume(), volume));
     steps.extend(drift::apply(storage.claim(), claim));
@@ -69,7 +71,8 @@ pub fn provide(storage: &Storage, world: &World, steps: &mut Vec<Step>) -> bool 
 impl Blueprint<'_> {
     /// `spec` goes over what every Job has. A mesh's sidecar would keep the Job from ending, so each is told to stay out.
     pub fn job_pod(&self, component: &str, mut container: Value, mut spec: Value) -> Value {
-        container["name"] = json!(component); container["terminationMessagePolicy"] = json!("FallbackToLogsOnError");
+        container["name"] = json!(component);
+        container["terminationMessagePolicy"] = json!("FallbackToLogsOnError");
         let shared = json!({
             "restartPolicy": "Never",
             "automountServiceAccountToken": false,

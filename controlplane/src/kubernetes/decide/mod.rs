@@ -25,7 +25,7 @@ use std::time::Duration;
 
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use kube::{Resource, ResourceExt, api::ApiResource, runtime::events::Event};
-use modelcache_manifest::{Problem, Reason};
+use modelcache_manifest::{Error, Reason};
 use serde_json::Value;
 
 use self::{membership::Fleet, usage::Usage};
@@ -52,13 +52,13 @@ impl World<'_> {
     }
 
     /// Says so if it is gone or going, with the remedy.
-    pub fn lack_of_init_namespace(&self) -> Option<Problem> {
+    pub fn lack_of_init_namespace(&self) -> Option<Error> {
         let name = &self.settings.init_namespace;
         let remedy = "run `helm upgrade --reuse-values` to put it back, once it is gone";
         let message = format!("the namespace {name}, where Jobs run, has been deleted; {remedy}");
         named(&self.cluster.namespaces, name)
             .is_none_or(is_deleted)
-            .then(|| Problem::new(Reason::InitNamespaceMissing, message))
+            .then(|| Error::new(Reason::InitNamespaceMissing, message))
     }
 
     pub fn age(&self, object: &impl ResourceExt) -> Duration {

@@ -121,7 +121,9 @@ impl Blueprint<'_> {
     }
 
     fn storage(&self) -> Storage<'_> {
-        let group = self.group; let namespace = self.settings.namespace.as_str(); let path = self.path().into();
+        let group = self.group;
+        let namespace = self.settings.namespace.as_str();
+        let path = self.path().into();
         Storage { group, namespace, volume: self.name(), claim: self.name(), path, component: "cache", model: None }
     }
 

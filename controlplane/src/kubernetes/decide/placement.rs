@@ -6,7 +6,7 @@ use kube::{
     ResourceExt,
     core::{PartialObjectMeta, Selector, SelectorExt},
 };
-use modelcache_manifest::{Name, Problem, Reason, Result};
+use modelcache_manifest::{Error, Name, Reason, Result};
 
 use super::{
     is_deleted,
@@ -31,7 +31,8 @@ pub struct Surroundings<'a> {
 
 /// A group that cannot be used does not keep the model from the others.
 pub fn placement(object: AnyModel, model: &Model, world: &Surroundings) -> Placement {
-    let cluster = world.cluster; let mut placement = Placement::default();
+    let cluster = world.cluster;
+    let mut placement = Placement::default();
     let own = named(&cluster.namespaces, model.key.namespace.as_str());
     let place = |name: &Name| {
         let group = usable(name, cluster)?;
@@ -55,15 +56,15 @@ pub fn placement(object: AnyModel, model: &Model, world: &Surroundings) -> Place
             "the group {name} is not open to namespace {}; an admin can change its allowedNamespaces",
             model.key.namespace
         );
-        Err(Problem::new(Reason::NamespaceNotAllowed, message))
+        Err(Error::new(Reason::NamespaceNotAllowed, message))
     };
     match model.spec.groups() {
-        Err(problem) => placement.obstacle = Some(problem),
+        Err(error) => placement.obstacle = Some(error),
         Ok(groups) => {
             for group in groups {
                 match place(&group) {
                     Ok(namespaces) => placement.groups.extend([(group, namespaces)]),
-                    Err(problem) => placement.obstacle = placement.obstacle.or(Some(problem)),
+                    Err(error) => placement.obstacle = placement.obstacle.or(Some(error)),
                 }
             }
         }
@@ -104,14 +105,11 @@ fn usable<'a>(name: &Name, cluster: &'a Snapshot) -> Result<&'a CacheNodeGroup> 
             none if none.is_empty() => none,
             some => format!(", or name one of {some}"),
         };
-        return Err(Problem::new(
-            Reason::UnknownGroup,
-            format!("there is no CacheNodeGroup {name}; create it{others}"),
-        ));
+        return Err(Error::new(Reason::UnknownGroup, format!("there is no CacheNodeGroup {name}; create it{others}")));
     };
     if !is_active(group) {
         let message = format!("the group {name} is removed; set its managementState to Managed, or name another");
-        return Err(Problem::new(Reason::GroupRemoved, message));
+        return Err(Error::new(Reason::GroupRemoved, message));
     }
     Ok(group)
 }

@@ -35,7 +35,8 @@ fn may_be_restarting(seat: &Seat, world: &World) -> bool {
 }
 
 pub fn steps(blueprint: &Blueprint, world: &World) -> Vec<Step> {
-    let group = blueprint.group; let mut steps = Vec::new();
+    let group = blueprint.group;
+    let mut steps = Vec::new();
     let mut unclaimed: HashMap<_, _> = jobs_of(world, group, "prepare").map(|job| (job.name_any(), job)).collect();
     for seat in world.fleet.of(group).filter(|seat| seat.is_live && group.spec.storage.local.prepare) {
         if unclaimed.is_empty() && has_daemon(seat, world) {

@@ -13,7 +13,7 @@ use std::{
 };
 
 use kube::ResourceExt;
-use modelcache_manifest::{Problem, Reason};
+use modelcache_manifest::{Error, Reason};
 use serde_json::json;
 
 use super::{Change, Step, World, usage::model_of};
@@ -52,12 +52,12 @@ pub fn list_groups(cluster: &Snapshot) -> Option<Step> {
     Some(Step::on(class, Change::Merge(json!({ "metadata": { "annotations": { READ_ONLY_GROUPS: list } } }))))
 }
 
-pub fn lack_of_storage_class(cluster: &Snapshot) -> Option<Problem> {
+pub fn lack_of_storage_class(cluster: &Snapshot) -> Option<Error> {
     let message = format!(
         "the StorageClass {STORAGE_CLASS} has been deleted, so pods may be able to write to models, and no claim is \
          made; run `helm upgrade --reuse-values` to put it back"
     );
-    cluster.storage_classes.is_empty().then(|| Problem::new(Reason::StorageClassMissing, message))
+    cluster.storage_classes.is_empty().then(|| Error::new(Reason::StorageClassMissing, message))
 }
 
 /// Whether the watch has shown each of `pods` that could write to a claim.
@@ -74,17 +74,17 @@ pub fn writers<'a>(world: &World<'a>) -> Vec<(&'a str, &'a Arc<Reader>)> {
 }
 
 /// `None` if there are no such pods.
-pub fn writable_mounts<'a>(pods: impl IntoIterator<Item = &'a Arc<Reader>>) -> Option<Problem> {
+pub fn writable_mounts<'a>(pods: impl IntoIterator<Item = &'a Arc<Reader>>) -> Option<Error> {
     let pods: BTreeSet<_> = pods.into_iter().map(|pod| pod.id()).collect();
     let message = format!(
         "pods mount a model's claim without readOnly, and can change its files; delete {}, and then run \
          `kubectl modelcache verify`",
         some_of(&pods)
     );
-    (!pods.is_empty()).then(|| Problem::new(Reason::WritableMount, message))
+    (!pods.is_empty()).then(|| Error::new(Reason::WritableMount, message))
 }
 
-pub fn trouble_of_group(group: &str, world: &World) -> Option<Problem> {
+pub fn trouble_of_group(group: &str, world: &World) -> Option<Error> {
     let writers = writers(world).into_iter().filter(|(volume, _)| names::group_in(volume) == group);
     writable_mounts(writers.map(|(_, pod)| pod)).or_else(|| lack_of_storage_class(world.cluster))
 }

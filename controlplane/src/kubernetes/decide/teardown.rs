@@ -64,7 +64,8 @@ fn wait_for<T: ToString>(names: impl IntoIterator<Item = T>, reason: &str, what:
 }
 
 fn go_on(group: &CacheNodeGroup, manner: Manner, world: &World, plan: &mut Plan) -> Result<(), Why> {
-    let cluster = world.cluster; let name = names::of_group(&group.name_any());
+    let cluster = world.cluster;
+    let name = names::of_group(&group.name_any());
     let on_live_node = |pod: &&k8s_openapi::api::core::v1::Pod| node_of(pod).is_some_and(|node| world.is_live(node));
 
     // No new pod can use a deleted claim, while running ones keep their mounts.
@@ -118,11 +119,12 @@ fn go_on(group: &CacheNodeGroup, manner: Manner, world: &World, plan: &mut Plan)
 
 /// Gives the nodes that keep their files, each with the cause.
 fn purge(group: &CacheNodeGroup, world: &World, steps: &mut Vec<Step>) -> Result<Vec<String>, Why> {
-    let root = root_of(group, world.cluster); let claim = format!("{PURGE}.{}", group.name_any());
+    let root = root_of(group, world.cluster);
+    let claim = format!("{PURGE}.{}", group.name_any());
     let daemon = daemon::settings(&group.spec, &world.settings.daemon);
     let daemon = match world.lack_of_init_namespace().map_or(daemon, Err) {
         Ok(daemon) => daemon,
-        Err(problem) => return Ok(vec![format!("every node ({problem})")]),
+        Err(error) => return Ok(vec![format!("every node ({error})")]),
     };
     let blueprint = Blueprint { group, daemon, settings: world.settings };
     let is_bound = jobs::provide(&jobs::storage(group, PURGE, claim.clone(), root.into(), world), world, steps);
@@ -131,9 +133,11 @@ fn purge(group: &CacheNodeGroup, world: &World, steps: &mut Vec<Step>) -> Result
         // Not even that could be made.
         None => group.status.iter().flat_map(|it| &it.conditions).any(|it| it.reason == "KubernetesRefused"),
     };
-    let mut kept = Vec::new(); let mut pending = Vec::new();
+    let mut kept = Vec::new();
+    let mut pending = Vec::new();
     for node in nodes_of(group, world.cluster) {
-        let node_name = node.name_any(); let template = blueprint.purge_pod(&node.name_any(), &claim);
+        let node_name = node.name_any();
+        let template = blueprint.purge_pod(&node.name_any(), &claim);
         let name = blueprint.name_of_chore(PURGE, node, &template);
         let has_pods = world.usage.by_group.values().flatten().any(|(_, node)| node.as_str() == node_name);
         let successor = world.fleet.seats.get(&node_name).filter(|seat| root_of(seat.group, world.cluster) == root);

@@ -10,7 +10,7 @@ use k8s_openapi::{
     },
 };
 use kube::ResourceExt;
-use modelcache_manifest::CopyState;
+use modelcache_manifest::ReplicaState;
 use serde_json::{Map, Value, json};
 
 use super::{Change, Step, World, drift, is_deleted, objects::metadata};
@@ -41,7 +41,7 @@ pub fn spare_node_records(world: &World) -> Vec<Step> {
 
 pub fn warm_labels(node: &Node, world: &World) -> Option<Step> {
     let copies = world.daemons.get(&node.name_any()).into_iter().flat_map(|daemon| daemon.copies.values().flatten());
-    let whole = copies.filter(|copy| copy.state == CopyState::Ready);
+    let whole = copies.filter(|copy| copy.state == ReplicaState::Ready);
     let wanted: BTreeSet<_> = whole.map(|copy| warm_label(&copy.pin.revision())).collect();
     let present: BTreeSet<_> = node.labels().keys().filter(|key| key.starts_with(WARM)).cloned().collect();
     let change = |key: &String| (key.clone(), if wanted.contains(key) { json!("true") } else { Value::Null });

@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::{ResourceExt, core::Selector};
-use modelcache_manifest::Problem;
+use modelcache_manifest::Error;
 
 use super::{
     Step, World,
@@ -25,7 +25,7 @@ use crate::kubernetes::{
 pub struct Plan {
     pub steps: Vec<Step>,
     /// The spec is malformed, so everything is left as it is.
-    pub flaw: Option<Problem>,
+    pub flaw: Option<Error>,
     /// Pods that keep a deleted claim or volume from coming back, or from going.
     pub holders: Vec<String>,
     /// Volume, claim or DaemonSet is still to be made.
@@ -47,7 +47,7 @@ pub fn plan(group: &CacheNodeGroup, world: &World) -> Plan {
         ManagementState::Managed => {
             let selector = group.spec.allowed_namespaces.clone().map(Selector::try_from).transpose();
             let selector =
-                selector.map_err(|error| Problem::invalid(format!("allowedNamespaces: {error}; mend that selector")));
+                selector.map_err(|error| Error::invalid(format!("allowedNamespaces: {error}; mend that selector")));
             match selector.and_then(|_| daemon::settings(&group.spec, &world.settings.daemon)) {
                 Ok(daemon) => keep_up(&Blueprint { group, daemon, settings: world.settings }, world),
                 Err(flaw) => Plan { flaw: Some(flaw), ..Plan::default() },
@@ -71,7 +71,8 @@ pub fn holders<'a>(claim: &str, world: &World<'a>) -> Vec<&'a Pod> {
 /// The holders that will not go by our hand: other people's pods, and any on a dead node.
 pub fn stubborn(holders: &[&Pod], world: &World) -> Vec<String> {
     let describe = |pod: &&Pod| {
-        let name = format!("{}/{}", pod.namespace()?, pod.name_any()); let node = node_of(pod)?;
+        let name = format!("{}/{}", pod.namespace()?, pod.name_any());
+        let node = node_of(pod)?;
         match world.is_live(node) {
             true => daemon_group(pod).is_none().then_some(name),
             false => Some(format!("{name} (on {node}, which is down)")),
@@ -81,8 +82,11 @@ pub fn stubborn(holders: &[&Pod], world: &World) -> Vec<String> {
 }
 
 fn keep_up(blueprint: &Blueprint, world: &World) -> Plan {
-    let cluster = world.cluster; let name = names::of_group(&blueprint.group.name_any());
-    let volume = named(&cluster.volumes, &name); let claim = named(&cluster.claims, &name); let daemon_set = named(&cluster.daemon_sets, &name);
+    let cluster = world.cluster;
+    let name = names::of_group(&blueprint.group.name_any());
+    let volume = named(&cluster.volumes, &name);
+    let claim = named(&cluster.claims, &name);
+    let daemon_set = named(&cluster.daemon_sets, &name);
     let mut plan = Plan::default();
     plan.steps.extend(drift::apply(blueprint.volume(), volume));
     plan.steps.extend(drift::apply(blueprint.claim(), claim));
@@ -103,7 +107,8 @@ fn keep_up(blueprint: &Blueprint, world: &World) -> Plan {
         claim.filter(|claim| is_deleted(*claim) || phase(claim) == Some("Lost") || volume.is_some_and(is_deleted))
     {
         let holders = holders(&name, world);
-        plan.holders = stubborn(&holders, world); plan.is_unfinished = true;
+        plan.holders = stubborn(&holders, world);
+        plan.is_unfinished = true;
         match (plan.holders.is_empty(), is_deleted(claim)) {
             (true, true) => plan.steps.extend(holders.into_iter().filter_map(Step::delete)),
             (true, false) => plan.steps.extend(Step::delete(claim)),

@@ -14,7 +14,7 @@ use kube::{
     api::ApiResource,
     core::{Selector, SelectorExt},
 };
-use modelcache_manifest::{Amount, Digest, Problem, Reason, Result, WRITER_FOLDER};
+use modelcache_manifest::{Amount, Digest, Error, Reason, Result, WRITER_FOLDER};
 use serde_json::{Value, json};
 
 use super::{
@@ -57,22 +57,23 @@ pub struct Case<'a> {
 
 impl Case<'_> {
     fn writer<'a>(&self, world: &World<'a>) -> Result<&'a CacheWriter> {
-        let name = self.model.spec.writer.as_deref().unwrap_or_default(); let namespace = &self.model.key.namespace;
+        let name = self.model.spec.writer.as_deref().unwrap_or_default();
+        let namespace = &self.model.key.namespace;
         let unknown =
-            || Problem::new(Reason::UnknownWriter, format!("there is no CacheWriter {name}; an admin can create it"));
+            || Error::new(Reason::UnknownWriter, format!("there is no CacheWriter {name}; an admin can create it"));
         let writer = named(&world.cluster.writers, name).ok_or_else(unknown)?;
         let selector = Selector::try_from(writer.spec.allowed_namespaces.clone()).map_err(|error| {
-            Problem::invalid(format!("the writer's allowedNamespaces: {error}; an admin can mend it"))
+            Error::invalid(format!("the writer's allowedNamespaces: {error}; an admin can mend it"))
         })?;
         let own = named(&world.cluster.namespaces, namespace.as_str());
         if !self.model.key.is_of_cluster() && !own.is_some_and(|it| selector.matches(it.labels())) {
             let message = format!(
                 "the writer {name} is not open to namespace {namespace}; an admin can change its allowedNamespaces"
             );
-            return Err(Problem::new(Reason::NamespaceNotAllowed, message));
+            return Err(Error::new(Reason::NamespaceNotAllowed, message));
         }
         if self.model.spec.service_account.is_some() {
-            return Err(Problem::invalid("a writer runs as its own ServiceAccount; drop serviceAccountName"));
+            return Err(Error::invalid("a writer runs as its own ServiceAccount; drop serviceAccountName"));
         }
         if writer.spec.container.image.is_none() {
             self.model.spec.source.parse::<modelcache_manifest::Source>()?;
@@ -86,15 +87,16 @@ impl Case<'_> {
     }
 
     /// `refusal` is why the API server has turned down one of [`Self::steps`].
-    pub fn facts(&self, refusal: Option<&Problem>, world: &World) -> Writer {
+    pub fn facts(&self, refusal: Option<&Error>, world: &World) -> Writer {
         let writer = self.writer(world);
         let usual = CacheWriterSpec::default();
         let spec = writer.as_ref().map_or(&usual, |it| &it.spec);
         let most_bytes = Scalar::text(&spec.max_size).map(|text| match text.parse() {
             Ok(Amount::Bytes(bytes)) => Ok(bytes),
-            _ => Err(Problem::invalid("the writer's maxSize is no size; an admin can write it like 200Gi")),
+            _ => Err(Error::invalid("the writer's maxSize is no size; an admin can write it like 200Gi")),
         });
-        let most_bytes = most_bytes.transpose(); let secret = self.secret.map(Result::as_ref).transpose();
+        let most_bytes = most_bytes.transpose();
+        let secret = self.secret.map(Result::as_ref).transpose();
         let version = secret.ok().flatten().and_then(ResourceExt::resource_version).unwrap_or_default();
         let start_deadline = Duration::from_secs(spec.start_deadline_seconds.unwrap_or(600).unsigned_abs().into());
         let groups =
@@ -108,7 +110,7 @@ impl Case<'_> {
                 values.extend(self.model.spec.source.split_once('?').map(|(_, query)| query.into()));
                 Some(job_state::state(job, start_deadline, (terms == Some(run.terms)).then_some(&values[..]), world))
             }
-            None => refusal.map(|it| JobState::Refused(Problem::new(Reason::WriterRefused, &it.message))),
+            None => refusal.map(|it| JobState::Refused(Error::new(Reason::WriterRefused, &it.message))),
         };
         let cordoned =
             world.cluster.nodes.iter().filter(|it| it.spec.as_ref().is_some_and(|it| it.unschedulable == Some(true)));
@@ -132,14 +134,17 @@ impl Case<'_> {
     pub fn steps(&self, world: &World) -> Option<Vec<Step>> {
         let run =
             self.run.filter(|it| it.stage == Stage::Opened && named(&world.cluster.jobs, it.id.as_str()).is_none())?;
-        let writer = self.writer(world).ok()?; let group = world.fleet.seats.get(run.node.as_str())?.group;
+        let writer = self.writer(world).ok()?;
+        let group = world.fleet.seats.get(run.node.as_str())?.group;
         self.secret?.as_ref().ok()?;
         let daemon = daemon::settings(&group.spec, &world.settings.daemon).ok()?;
-        let blueprint = Blueprint { group, daemon, settings: world.settings }; let id = run.id.as_str();
+        let blueprint = Blueprint { group, daemon, settings: world.settings };
+        let id = run.id.as_str();
         let mut metadata = metadata(group, COMPONENT, Some(&world.settings.init_namespace), id);
         metadata["annotations"][MODEL] = json!(self.model.key.to_string());
 
-        let path = format!("{}/writing/{id}", root_of(group, world.cluster)); let mut steps = Vec::new();
+        let path = format!("{}/writing/{id}", root_of(group, world.cluster));
+        let mut steps = Vec::new();
         let is_bound = jobs::provide(&jobs::storage(group, COMPONENT, id.into(), path, world), world, &mut steps);
         let keys = self.keys(&writer.spec);
         let mut data = keys.clone();
@@ -185,7 +190,8 @@ impl Case<'_> {
                 volumes.push(json!({ "name": name, "secret": { "secretName": run.id, "items": items } }));
             }
         }
-        container["volumeMounts"] = json!(mounts); container["securityContext"] = blueprint.restricted(false);
+        container["volumeMounts"] = json!(mounts);
+        container["securityContext"] = blueprint.restricted(false);
         let term = json!({ "matchFields": [{ "key": "metadata.name", "operator": "In", "values": [run.node] }] });
         let account = Some(&writer.service_account_name).filter(|name| !name.is_empty());
         let spec = json!({
@@ -207,11 +213,15 @@ impl Case<'_> {
         keys: &BTreeMap<String, ByteString>,
         blueprint: &Blueprint,
     ) -> Value {
-        let mut container = json!(writer.container); let spec = &self.model.spec; let settings = blueprint.settings;
-        let mut args = writer.container.args.clone(); let mut of_tenant = Vec::new();
+        let mut container = json!(writer.container);
+        let spec = &self.model.spec;
+        let settings = blueprint.settings;
+        let mut args = writer.container.args.clone();
+        let mut of_tenant = Vec::new();
         let mut env = vec![json!({ "name": "HOME", "value": "/tmp" })];
         if writer.container.image.is_none() {
-            container["image"] = json!(blueprint.daemon.image); container["imagePullPolicy"] = json!(blueprint.daemon.image_pull_policy);
+            container["image"] = json!(blueprint.daemon.image);
+            container["imagePullPolicy"] = json!(blueprint.daemon.image_pull_policy);
             args.insert(0, "write".into());
             of_tenant.extend(spec.include.iter().map(|glob| format!("--include={glob}")));
             of_tenant.extend(spec.exclude.iter().map(|glob| format!("--exclude={glob}")));

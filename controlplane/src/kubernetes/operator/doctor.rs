@@ -9,7 +9,7 @@ use kube::{
     Api, ResourceExt,
     api::{ListParams, PostParams},
 };
-use modelcache_manifest::{Problem, Reason, Result};
+use modelcache_manifest::{Error, Reason, Result};
 use modelcache_proto::v1::Check;
 use serde_json::json;
 
@@ -62,8 +62,8 @@ impl Cluster {
             Some(format!("the group {} is not ready, with {}: {}", group.name_any(), ready.reason, ready.message))
         };
         match groups.iter().find_map(trouble) {
-            Some(message) => Err(Problem::invalid(message)),
-            None if groups.is_empty() => Err(Problem::invalid("there is no CacheNodeGroup; create one")),
+            Some(message) => Err(Error::invalid(message)),
+            None if groups.is_empty() => Err(Error::invalid("there is no CacheNodeGroup; create one")),
             None => Ok(format!("all are ready: {}", some_of(groups.iter().map(ResourceExt::name_any)))),
         }
     }
@@ -82,10 +82,10 @@ impl Cluster {
             api::call("read the init namespace", Api::<Namespace>::all(self.client.clone()).get_opt(&name)).await?;
         match found.filter(|it| !is_deleted(it)).as_ref().map(|it| label(it, "pod-security.kubernetes.io/enforce")) {
             Some(Some("privileged")) => Ok(format!("{name} exists, and admits the prepare Job")),
-            Some(_) => Err(Problem::invalid(format!(
+            Some(_) => Err(Error::invalid(format!(
                 "{name} may refuse the prepare Job; label it pod-security.kubernetes.io/enforce=privileged"
             ))),
-            None => Err(Problem::invalid(format!(
+            None => Err(Error::invalid(format!(
                 "{name} has been deleted; run `helm upgrade --reuse-values` to put it back"
             ))),
         }
@@ -103,7 +103,7 @@ impl Cluster {
             none if none.is_empty() => {
                 Ok(format!("all {} claims of models are bound and read-only", volumes.items.len()))
             }
-            some => Err(Problem::invalid(format!(
+            some => Err(Error::invalid(format!(
                 "the volumes {some} are not bound and read-only; see their models' conditions"
             ))),
         }
@@ -114,7 +114,7 @@ impl Cluster {
         const NAME: &str = "read-only";
         let (groups, namespace) = match tokio::try_join!(self.list_groups(), self.init_namespace_name()) {
             Ok(found) => found,
-            Err(problem) => return Check::new(NAME, Err::<&str, _>(problem)),
+            Err(error) => return Check::new(NAME, Err::<&str, _>(error)),
         };
         let reasons = [Reason::WritableMount, Reason::StorageClassMissing].map(Reason::as_str);
         let mut conditions = groups.iter().flat_map(|group| &group.status).flat_map(|status| &status.conditions);

@@ -14,7 +14,7 @@ use kube::{
     api::{ListParams, PostParams},
     config::{KubeConfigOptions, Kubeconfig},
 };
-use modelcache_manifest::{Problem, Reason, Result, causes};
+use modelcache_manifest::{Error, Reason, Result, causes};
 use modelcache_transport::{Authorities, Remote, Token, Trust};
 
 pub use self::why::Explanation;
@@ -40,7 +40,7 @@ impl Cluster {
         let unusable = |error: &(dyn std::error::Error + 'static)| {
             // A parser goes on to quote the file, which has keys in it.
             let cause = causes(error).lines().next().unwrap_or_default().to_owned();
-            Problem::invalid(format!("no cluster was found ({cause}); check --kubeconfig and --context"))
+            Error::invalid(format!("no cluster was found ({cause}); check --kubeconfig and --context"))
         };
         let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };
         let mut config = match kubeconfig.map(Kubeconfig::read_from).transpose().map_err(|it| unusable(&it))? {
@@ -59,13 +59,15 @@ impl Cluster {
 
     /// Through the API server. A kubeconfig may have only a certificate, so we ask for a token of the chart's account.
     pub async fn control_plane(&self) -> Result<Remote> {
-        let maps = self.at_home::<ConfigMap>(); let accounts = self.at_home::<ServiceAccount>();
+        let maps = self.at_home::<ConfigMap>();
+        let accounts = self.at_home::<ServiceAccount>();
         let bundle = api::call("read modelcache's CA", maps.get_opt(CA)).await?.and_then(|it| it.data?.remove(CA_KEY));
         let message =
             format!("modelcache does not run in namespace {}; give its own as --install-namespace", self.home);
-        let bundle = bundle.ok_or_else(|| Problem::new(Reason::ControlPlaneUnavailable, message))?;
+        let bundle = bundle.ok_or_else(|| Error::new(Reason::ControlPlaneUnavailable, message))?;
         let spec = TokenRequestSpec { expiration_seconds: Some(TOKEN_SECONDS), ..TokenRequestSpec::default() };
-        let request = TokenRequest { spec, ..TokenRequest::default() }; let params = PostParams::default();
+        let request = TokenRequest { spec, ..TokenRequest::default() };
+        let params = PostParams::default();
         let action = format!("give a token of {OPERATOR_ACCOUNT}, for which you need the Role modelcache-plugin");
         let token = api::call(action, accounts.create_token_request(OPERATOR_ACCOUNT, &params, &request)).await?;
         let trust = Trust {
@@ -79,7 +81,8 @@ impl Cluster {
     }
 
     async fn dial(self) -> io::Result<impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin + Send + use<>> {
-        let pods = self.at_home::<Pod>(); let replicas = ListParams::default().labels(&format!("{COMPONENT}=control-plane"));
+        let pods = self.at_home::<Pod>();
+        let replicas = ListParams::default().labels(&format!("{COMPONENT}=control-plane"));
         let is_ready = |pod: &Pod| {
             let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
             !is_deleted(pod) && conditions.any(|it| it.type_ == "Ready" && it.status == "True")

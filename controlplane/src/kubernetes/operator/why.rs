@@ -2,7 +2,7 @@
 
 use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
 use kube::{Api, ResourceExt};
-use modelcache_manifest::{CURRENT, Problem, Reason, Result, human};
+use modelcache_manifest::{CURRENT, Error, Reason, Result, human};
 use serde::Serialize;
 
 use super::Cluster;
@@ -44,7 +44,7 @@ impl Cluster {
     pub async fn explain(&self, namespace: &str, name: &str) -> Result<Vec<Explanation>> {
         let client = || self.client.clone();
         let missing = || {
-            Problem::new(
+            Error::new(
                 Reason::ModelNotFound,
                 format!("there is no pod {namespace}/{name}; check its name and --namespace"),
             )
@@ -71,14 +71,16 @@ impl Cluster {
             };
             let names: std::collections::BTreeSet<_> =
                 reader.names_mounted(volume).map(|it| it.unwrap_or(CURRENT)).collect();
-            let model = (namespace, name, status.as_ref()); let node = node.as_ref(); let now = Timestamp::now();
+            let model = (namespace, name, status.as_ref());
+            let node = node.as_ref();
+            let now = Timestamp::now();
             explained
                 .extend(names.into_iter().map(|mounted_as| Case { pod: &pod, model, mounted_as, node, now }.explain()));
         }
         let remedy =
             "give it the label modelcache.dev/inject=true and the annotation modelcache.dev/models, and make it anew";
         let none =
-            || Problem::new(Reason::ModelNotFound, format!("the pod {} mounts no model; {remedy}", pod.name_any()));
+            || Error::new(Reason::ModelNotFound, format!("the pod {} mounts no model; {remedy}", pod.name_any()));
         Some(explained).filter(|it| !it.is_empty()).ok_or_else(none)
     }
 }
@@ -116,7 +118,8 @@ impl Case<'_> {
         let scheduling = conditions.find(|it| it.type_ == "PodScheduled");
         let scheduled_at = scheduling.filter(|it| it.status == "True").and_then(|it| it.last_transition_time.clone());
         let since = scheduled_at.or(self.pod.creation_timestamp()).map_or(self.now, |at| at.0);
-        let started_at = self.started_at(); let until = |at: Timestamp| at.duration_since(since).as_secs();
+        let started_at = self.started_at();
+        let until = |at: Timestamp| at.duration_since(since).as_secs();
         let ready_at = copy.and_then(|it| it.ready_since.as_ref()?.parse::<Timestamp>().ok());
         let said = |kind| self.model.2?.condition(kind).map(|it| format!("{}: {}", it.reason, it.message));
         let cause = match (copy, ready_at) {

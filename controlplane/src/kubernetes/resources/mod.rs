@@ -109,7 +109,8 @@ pub fn read_conditions(conditions: &[ResourceCondition]) -> Vec<Condition> {
 }
 
 pub fn definitions() -> [CustomResourceDefinition; 5] {
-    let (model, mut cluster_model) = (model::CachedModel::crd(), model::ClusterCachedModel::crd());
+    let model = model::CachedModel::crd();
+    let mut cluster_model = model::ClusterCachedModel::crd();
     cluster_model.spec.versions[0]
         .additional_printer_columns
         .clone_from(&model.spec.versions[0].additional_printer_columns);

@@ -6,7 +6,7 @@ use kube::{
     api::ObjectMeta,
     core::{Selector, SelectorExt},
 };
-use modelcache_manifest::{ModelKey, Problem, Result, human};
+use modelcache_manifest::{Error, ModelKey, Result, human};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -182,7 +182,8 @@ impl From<Spec> for CachedModelSpec {
     fn from(
         Spec { source, node_groups, include, exclude, sha256, secret, service_account, copies, writer, unpack }: Spec,
     ) -> Self {
-        let secret_ref = secret.map(|name| SecretRef { name }); let copies = copies.map(|it| i64::from(it).min(i32::MAX.into()));
+        let secret_ref = secret.map(|name| SecretRef { name });
+        let copies = copies.map(|it| i64::from(it).min(i32::MAX.into()));
         Self {
             source,
             node_groups,
@@ -206,7 +207,8 @@ impl CachedModel {
 
 impl ClusterCachedModel {
     pub fn any(&self) -> AnyModel<'_> {
-        let spec = &self.spec.model; let namespace_selector = Some(&self.spec.namespace_selector);
+        let spec = &self.spec.model;
+        let namespace_selector = Some(&self.spec.namespace_selector);
         AnyModel { metadata: &self.metadata, spec, status: self.status.as_ref(), namespace_selector }
     }
 }
@@ -226,7 +228,8 @@ impl AnyModel<'_> {
             copies,
         } = self.spec.clone();
         let ObjectMeta { namespace, name, uid, generation, annotations, .. } = self.metadata;
-        let name = name.as_deref().unwrap_or_default(); let secret = secret_ref.map(|it| it.name);
+        let name = name.as_deref().unwrap_or_default();
+        let secret = secret_ref.map(|it| it.name);
         Ok(Model {
             key: match namespace {
                 Some(namespace) => ModelKey::parse(namespace, name)?,
@@ -254,7 +257,7 @@ impl AnyModel<'_> {
     pub fn selector(self) -> Result<impl Fn(&BTreeMap<String, String>) -> bool> {
         let selector = self.namespace_selector.cloned().map(Selector::try_from).transpose();
         let selector =
-            selector.map_err(|error| Problem::invalid(format!("namespaceSelector: {error}; mend that selector")))?;
+            selector.map_err(|error| Error::invalid(format!("namespaceSelector: {error}; mend that selector")))?;
         Ok(move |labels: &BTreeMap<String, String>| selector.as_ref().is_some_and(|selector| selector.matches(labels)))
     }
 

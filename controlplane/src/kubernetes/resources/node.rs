@@ -1,7 +1,7 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use kube::CustomResource;
-use modelcache_manifest::{Capacity, CopyReport, CopyState, ModelKey, NodeReport, Problem, Reason};
+use modelcache_manifest::{Capacity, Error, ModelKey, NodeReport, Reason, ReplicaReport, ReplicaState};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -94,8 +94,8 @@ pub struct NodeModel {
     pub message: Option<String>,
 }
 
-impl From<&CopyReport> for NodeModel {
-    fn from(copy: &CopyReport) -> Self {
+impl From<&ReplicaReport> for NodeModel {
+    fn from(copy: &ReplicaReport) -> Self {
         Self {
             namespace: copy.key.namespace.to_string(),
             name: copy.key.name.to_string(),
@@ -103,13 +103,13 @@ impl From<&CopyReport> for NodeModel {
             pin: copy.pin.to_string(),
             state: copy.state.as_str().into(),
             size_bytes: copy.bytes_total as i64,
-            origin_bytes: (copy.state == CopyState::Ready).then_some(copy.traffic.origin_bytes as i64),
-            peer_bytes: (copy.state == CopyState::Ready).then_some(copy.traffic.peer_bytes as i64),
+            origin_bytes: (copy.state == ReplicaState::Ready).then_some(copy.traffic.origin_bytes as i64),
+            peer_bytes: (copy.state == ReplicaState::Ready).then_some(copy.traffic.peer_bytes as i64),
             ready_since: copy.ready_since.map(|it| {
                 humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(it.min(LAST_SECOND))).to_string()
             }),
-            reason: copy.state.problem().map(|problem| problem.reason.to_string()),
-            message: copy.state.problem().map(|problem| problem.message.clone()),
+            reason: copy.state.error().map(|error| error.reason.to_string()),
+            message: copy.state.error().map(|error| error.message.clone()),
         }
     }
 }
@@ -119,19 +119,20 @@ impl CacheNodeStatus {
     pub fn remembered(&self) -> NodeReport {
         let copy = |it: &NodeModel| {
             let state = match (it.state.as_str(), &it.reason) {
-                (_, Some(reason)) => CopyState::Failed(Problem::new(Reason::named(reason), it.message.clone()?)),
-                ("Ready", _) => CopyState::Ready,
-                ("Fetching", _) => CopyState::Fetching,
-                _ => CopyState::Queued,
+                (_, Some(reason)) => ReplicaState::Failed(Error::new(Reason::named(reason), it.message.clone()?)),
+                ("Ready", _) => ReplicaState::Ready,
+                ("Fetching", _) => ReplicaState::Fetching,
+                _ => ReplicaState::Queued,
             };
-            let key = ModelKey::parse(&it.namespace, &it.name).ok()?; let bytes_total = it.size_bytes as u64;
-            let bytes_done = if state == CopyState::Ready { bytes_total } else { 0 };
-            let copy = CopyReport::new(key, it.pin.parse().ok()?, state, bytes_done, bytes_total);
+            let key = ModelKey::parse(&it.namespace, &it.name).ok()?;
+            let bytes_total = it.size_bytes as u64;
+            let bytes_done = if state == ReplicaState::Ready { bytes_total } else { 0 };
+            let copy = ReplicaReport::new(key, it.pin.parse().ok()?, state, bytes_done, bytes_total);
             let since = it
                 .ready_since
                 .as_ref()
                 .and_then(|it| humantime::parse_rfc3339(it).ok()?.duration_since(UNIX_EPOCH).ok());
-            Some(CopyReport {
+            Some(ReplicaReport {
                 traffic: traffic(it.origin_bytes, it.peer_bytes),
                 ready_since: since.map(|it| it.as_secs()),
                 ..copy

@@ -1,6 +1,6 @@
 //! Which group and which revisions a pod gets. No I/O.
 
-use modelcache_manifest::{Name, Problem, Result, Source, is_commit};
+use modelcache_manifest::{Error, Name, Result, Source, is_commit};
 use serde_json::Value;
 
 use super::{
@@ -37,7 +37,8 @@ impl Offered {
 
     /// The name in the model's folder that will always lead to the revision that is asked for.
     fn sub_path(&self, wish: &Wish, warnings: &mut Vec<String>) -> Result<String> {
-        let rollout = &self.status.rollout; let name = &wish.name;
+        let rollout = &self.status.rollout;
+        let name = &wish.name;
         let Some(version) = &wish.version else {
             // A revision that has never arrived anywhere may yet be replaced, as when its source is mended.
             let serving = rollout.first.and(rollout.serving.as_ref());
@@ -53,7 +54,7 @@ impl Offered {
         }
         if !is_commit(version) && version.len() != 12 {
             let remedy = "to wait for one that is still to come, give the whole commit or revision";
-            return Err(Problem::invalid(format!("{name} has no commit or revision {version}; {remedy}")));
+            return Err(Error::invalid(format!("{name} has no commit or revision {version}; {remedy}")));
         }
         warnings.push(format!("the pod will wait until the source of {name} resolves to {version}"));
         Ok(version.clone())
@@ -68,7 +69,7 @@ pub fn group(wishes: &Wishes, offered: &[Offered]) -> Result<Name> {
     let possible: Vec<_> = each.iter().take(1).flatten().filter(is_possible).collect();
     let describe = |it: &Offered| format!("{} is on {}", it.model.key.name, it.model.spec.node_groups.join(" and "));
     let facts = offered.iter().map(describe).collect::<Vec<_>>().join(", ");
-    Err(Problem::invalid(match (&possible[..], &wishes.group) {
+    Err(Error::invalid(match (&possible[..], &wishes.group) {
         ([only], _) => return Ok((*only).clone()),
         ([], Some(group)) => {
             format!("the pod asks for the group {group}, but {facts}; mend {GROUP} or the models' nodeGroups")
@@ -80,7 +81,8 @@ pub fn group(wishes: &Wishes, offered: &[Offered]) -> Result<Name> {
 
 /// Also gives warnings.
 pub fn mounts(wishes: &Wishes, offered: &[Offered], group: &Name, pod: &Value) -> Result<(Vec<Mount>, Vec<String>)> {
-    let mut mounts = Vec::new(); let mut warnings = Vec::new();
+    let mut mounts = Vec::new();
+    let mut warnings = Vec::new();
     for (wish, it) in wishes.models.iter().zip(offered) {
         let sub_path = match pod::pinned(&pod["spec"], wish) {
             Some(pinned) if wish.version.is_none() => pinned.into(),

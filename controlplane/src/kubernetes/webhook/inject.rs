@@ -3,7 +3,7 @@
 
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, ResourceExt};
-use modelcache_manifest::{Name, Problem, Reason, Result};
+use modelcache_manifest::{Error, Name, Reason, Result};
 use serde_json::json;
 
 use super::{
@@ -21,12 +21,12 @@ use crate::kubernetes::{
     },
 };
 
-fn no_model(namespace: &str, name: &Name) -> Problem {
+fn no_model(namespace: &str, name: &Name) -> Error {
     let message = format!(
         "namespace {namespace} has no model {name}; see `kubectl get cachedmodels --namespace {namespace}`, and create \
          it or mend the pod's annotation"
     );
-    Problem::new(Reason::ModelNotFound, message)
+    Error::new(Reason::ModelNotFound, message)
 }
 
 impl Webhook {

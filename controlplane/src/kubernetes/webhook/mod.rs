@@ -24,7 +24,7 @@ use axum::{
 use base64::{Engine, prelude::BASE64_STANDARD};
 use k8s_openapi::api::core::v1::PodSpec;
 use kube::Client;
-use modelcache_manifest::{Name, Problem, Result};
+use modelcache_manifest::{Error, Name, Result};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
@@ -80,12 +80,12 @@ pub fn routes(client: Client, settings: Settings) -> Router {
 
 /// Editing JSON of another shape would panic.
 fn check_shape(pod: &Value) -> Result<()> {
-    PodSpec::deserialize(&pod["spec"]).map(drop).map_err(|_| Problem::invalid("the object is no pod"))
+    PodSpec::deserialize(&pod["spec"]).map(drop).map_err(|_| Error::invalid("the object is no pod"))
 }
 
 impl Webhook {
     async fn review(&self, body: &[u8], task: Task) -> Result<Json<Value>, (StatusCode, String)> {
-        let weight = limits::weight(body).map_err(|problem| (StatusCode::PAYLOAD_TOO_LARGE, problem.message))?;
+        let weight = limits::weight(body).map_err(|error| (StatusCode::PAYLOAD_TOO_LARGE, error.message))?;
         let _share = self.capacity.acquire_many(weight).await;
         let Review { request } = serde_json::from_slice(body)
             .map_err(|error| (StatusCode::BAD_REQUEST, format!("this is no review: {error}")))?;
@@ -112,9 +112,9 @@ fn response(uid: &str, outcome: Result<Admission>) -> Value {
             let patch = BASE64_STANDARD.encode(Value::from(patch).to_string());
             json!({ "allowed": true, "patchType": "JSONPatch", "patch": patch, "warnings": warnings })
         }
-        Err(problem) => {
-            let code = if problem.reason.is_transient() { 503 } else { 400 };
-            json!({ "allowed": false, "status": { "code": code, "message": problem.message } })
+        Err(error) => {
+            let code = if error.reason.is_transient() { 503 } else { 400 };
+            json!({ "allowed": false, "status": { "code": code, "message": error.message } })
         }
     };
     response["uid"] = json!(uid);

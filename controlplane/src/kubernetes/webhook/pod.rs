@@ -1,6 +1,6 @@
 //! What is added to a pod's spec. It is edited as JSON, so fields of newer Kubernetes pass through. No I/O.
 
-use modelcache_manifest::{Digest, Name, Problem, Result, quoted};
+use modelcache_manifest::{Digest, Error, Name, Result, quoted};
 use serde_json::{Value, json};
 
 use super::{
@@ -37,7 +37,8 @@ fn ensure<'a>(place: &'a mut Value, key: &str, item: Value) -> &'a mut Value {
 /// What an earlier pass gave this model, as in a pod that is restored from a backup.
 pub fn pinned<'a>(spec: &'a Value, wish: &Wish) -> Option<&'a str> {
     let waiter = items(&spec["initContainers"]).iter().find(|it| it["name"] == WAIT_CONTAINER)?;
-    let before = format!("{CLAIMS}/{}/", wish.name); let after = format!(":{}", wish.path);
+    let before = format!("{CLAIMS}/{}/", wish.name);
+    let after = format!(":{}", wish.path);
     items(&waiter["args"]).iter().find_map(|arg| arg.as_str()?.strip_prefix(&before)?.strip_suffix(&after))
 }
 
@@ -57,7 +58,7 @@ fn add_mount(container: &mut Value, mount: Value) -> Result<()> {
     let present = ensure(&mut container["volumeMounts"], "mountPath", mount.clone());
     if present["name"] != mount["name"] {
         let remedy = "mount the model elsewhere, like name:/path, or leave that container out";
-        return Err(Problem::invalid(format!(
+        return Err(Error::invalid(format!(
             "the container {name} has the volume {} at {} already; {remedy}",
             present["name"], mount["mountPath"]
         )));
@@ -138,10 +139,10 @@ pub fn inject(spec: &Value, wishes: &Wishes, mounts: &[Mount], image: &str) -> R
         .collect();
     if (items(&spec["initContainers"]).len() + items(&spec["containers"]).len()) * mounts.len() > MAX_MOUNTS {
         let message = format!("the pod's containers times its models are more than {MAX_MOUNTS}; split the pod");
-        return Err(Problem::invalid(message));
+        return Err(Error::invalid(message));
     }
     if let Some(unknown) = wishes.containers.iter().find(|name| !names.contains(&name.as_str())) {
-        return Err(Problem::invalid(format!(
+        return Err(Error::invalid(format!(
             "{CONTAINERS}: the pod has no container {}; name some of {}",
             quoted(unknown),
             names.join(", ")

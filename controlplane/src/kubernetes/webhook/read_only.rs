@@ -29,7 +29,7 @@ impl Webhook {
             match self.is_of_a_model(request, &claim).await {
                 Ok(true) => drop(ours.insert(claim)),
                 Ok(false) => {}
-                Err(problem) => tracing::warn!("a pod's claim is not made read-only: {problem}"),
+                Err(error) => tracing::warn!("a pod's claim is not made read-only: {error}"),
             }
         }
         let warning =

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use modelcache_manifest::{Name, Problem, RelPath, Result, quoted};
+use modelcache_manifest::{Error, Name, RelPath, Result, quoted};
 use serde_json::Value;
 
 pub const MODELS: &str = "modelcache.dev/models";
@@ -29,61 +29,110 @@ pub struct Wish {
 
 /// People write lists with commas, spaces or lines, and some as in YAML or JSON.
 fn items(text: &str) -> impl Iterator<Item = &str> {
-    let items =
-        text.split(|c: char| c == ',' || c.is_whitespace()).map(|item| item.trim_matches(['[', ']', '"', '\'']));
+    let items = text
+        .split(|c: char| c == ',' || c.is_whitespace())
+        .map(|item| item.trim_matches(['[', ']', '"', '\'']));
     items.filter(|item| !["", "-"].contains(item))
 }
 
 /// The kubelet would expand a `$(…)` in the init container's arguments.
 fn folder(text: &str) -> Result<String> {
-    let inner = text.trim_end_matches('/').strip_prefix('/').filter(|inner| !inner.contains([':', '$']));
-    let refusal =
-        || Problem::invalid(format!("{} is no place to mount; write an absolute path like /mnt/models", quoted(text)));
-    Ok(format!("/{}", inner.and_then(|inner| inner.parse::<RelPath>().ok()).ok_or_else(refusal)?))
+    let inner = text
+        .trim_end_matches('/')
+        .strip_prefix('/')
+        .filter(|inner| !inner.contains([':', '$']));
+    let refusal = || {
+        Error::invalid(format!(
+            "{} is no place to mount; write an absolute path like /mnt/models",
+            quoted(text)
+        ))
+    };
+    Ok(format!(
+        "/{}",
+        inner
+            .and_then(|inner| inner.parse::<RelPath>().ok())
+            .ok_or_else(refusal)?
+    ))
 }
 
 impl Wish {
     fn parse(text: &str, parent: &str) -> Result<Self> {
-        if text.contains("://") || text.split(':').next().is_some_and(|name| name.contains('/')) {
-            return Err(Problem::invalid("it names a source; give the name of that source's CachedModel"));
-        }
-        let (model, path) = text.split_once(':').map_or((text, None), |(model, path)| (model, Some(path)));
-        let (name, version) =
-            model.split_once('@').map_or((model, None), |(name, it)| (name, Some(it.to_ascii_lowercase())));
-        let name: Name = name.parse()?;
-        if let Some(version) = version
-            .as_ref()
-            .filter(|it| !(7..=64).contains(&it.len()) || !it.bytes().all(|byte| byte.is_ascii_hexdigit()))
+        if text.contains("://")
+            || text
+                .split(':')
+                .next()
+                .is_some_and(|name| name.contains('/'))
         {
-            let remedy = "give 7 or more hex digits of one; a branch or tag belongs in the model's source";
-            return Err(Problem::invalid(format!("{} is no commit or revision; {remedy}", quoted(version))));
+            return Err(Error::invalid(
+                "it names a source; give the name of that source's CachedModel",
+            ));
         }
-        Ok(Self { path: path.map_or_else(|| Ok(format!("{parent}/{name}")), folder)?, name, version })
+        let (model, path) = text
+            .split_once(':')
+            .map_or((text, None), |(model, path)| (model, Some(path)));
+        let (name, version) = model.split_once('@').map_or((model, None), |(name, it)| {
+            (name, Some(it.to_ascii_lowercase()))
+        });
+        let name: Name = name.parse()?;
+        if let Some(version) = version.as_ref().filter(|it| {
+            !(7..=64).contains(&it.len()) || !it.bytes().all(|byte| byte.is_ascii_hexdigit())
+        }) {
+            let remedy =
+                "give 7 or more hex digits of one; a branch or tag belongs in the model's source";
+            return Err(Error::invalid(format!(
+                "{} is no commit or revision; {remedy}",
+                quoted(version)
+            )));
+        }
+        Ok(Self {
+            path: path.map_or_else(|| Ok(format!("{parent}/{name}")), folder)?,
+            name,
+            version,
+        })
     }
 }
 
 impl Wishes {
     pub fn parse(annotations: &Value) -> Result<Self> {
-        let text = |name: &str| annotations[name].as_str().map(str::trim).filter(|text| !text.is_empty());
-        let about = |name: &'static str| move |problem: Problem| problem.about(name);
-        let parent = folder(text(MOUNT_PATH).unwrap_or("/mnt/models")).map_err(about(MOUNT_PATH))?;
-        let models =
-            items(text(MODELS).unwrap_or_default()).take(MAX_MODELS + 1).map(|item| Wish::parse(item, &parent));
-        let models = models.collect::<Result<Vec<_>>>().and_then(apart).map_err(about(MODELS))?;
+        let text = |name: &str| {
+            annotations[name]
+                .as_str()
+                .map(str::trim)
+                .filter(|text| !text.is_empty())
+        };
+        let about = |name: &'static str| move |error: Error| error.about(name);
+        let parent =
+            folder(text(MOUNT_PATH).unwrap_or("/mnt/models")).map_err(about(MOUNT_PATH))?;
+        let models = items(text(MODELS).unwrap_or_default())
+            .take(MAX_MODELS + 1)
+            .map(|item| Wish::parse(item, &parent));
+        let models = models
+            .collect::<Result<Vec<_>>>()
+            .and_then(apart)
+            .map_err(about(MODELS))?;
         let has_hub_cache = match text(HUB_CACHE).map(str::to_ascii_lowercase).as_deref() {
             None | Some("true") => true,
             Some("false") => false,
-            Some(_) => return Err(Problem::invalid(format!("{HUB_CACHE}: write \"true\" or \"false\""))),
+            Some(_) => {
+                return Err(Error::invalid(format!(
+                    "{HUB_CACHE}: write \"true\" or \"false\""
+                )));
+            }
         };
         let containers = items(text(CONTAINERS).unwrap_or_default()).take(MAX_CONTAINERS + 1);
         let containers: Vec<_> = containers.map(String::from).collect();
         if containers.len() > MAX_CONTAINERS {
-            return Err(Problem::invalid(format!("{CONTAINERS}: name at most {MAX_CONTAINERS}")));
+            return Err(Error::invalid(format!(
+                "{CONTAINERS}: name at most {MAX_CONTAINERS}"
+            )));
         }
         let group = crate::kubernetes::names::GROUP;
         Ok(Self {
             models,
-            group: text(group).map(str::parse).transpose().map_err(about(group))?,
+            group: text(group)
+                .map(str::parse)
+                .transpose()
+                .map_err(about(group))?,
             containers,
             has_hub_cache,
         })
@@ -93,16 +142,21 @@ impl Wishes {
 /// A mount is read-only, so no other can go inside it.
 fn apart(models: Vec<Wish>) -> Result<Vec<Wish>> {
     if !(1..=MAX_MODELS).contains(&models.len()) {
-        return Err(Problem::invalid(format!("name 1 to {MAX_MODELS} models in this annotation, like \"qwen3,lora\"")));
+        return Err(Error::invalid(format!(
+            "name 1 to {MAX_MODELS} models in this annotation, like \"qwen3,lora\""
+        )));
     }
     for (index, wish) in models.iter().enumerate() {
         let is_inside = |a: &Wish, b: &Wish| Path::new(&a.path).starts_with(&b.path);
-        if let Some(other) = models[..index].iter().find(|other| is_inside(wish, other) || is_inside(other, wish)) {
+        if let Some(other) = models[..index]
+            .iter()
+            .find(|other| is_inside(wish, other) || is_inside(other, wish))
+        {
             let message = format!(
                 "{} at {} and {} at {} overlap; give each its own path, like {0}:/models/a",
                 other.name, other.path, wish.name, wish.path
             );
-            return Err(Problem::invalid(message));
+            return Err(Error::invalid(message));
         }
     }
     Ok(models)

@@ -26,7 +26,9 @@ pub fn needs(file: &mut BufReader<impl Read + Seek>) -> io::Result<Needs> {
     }
     let mut header = Header { file, position: 4 };
     if !(2..=3).contains(&header.number(4)?) {
-        return Err(malformed("it is not a little-endian GGUF of version 2 or 3"));
+        return Err(malformed(
+            "it is not a little-endian GGUF of version 2 or 3",
+        ));
     }
     let tensors = header.number(8)?;
     let mut shards = 0;
@@ -42,7 +44,11 @@ pub fn needs(file: &mut BufReader<impl Read + Seek>) -> io::Result<Needs> {
     for _ in 0..tensors {
         data_bytes = data_bytes.max(header.least_end_of_tensor()?);
     }
-    Ok(Needs { own_bytes: header.position.saturating_add(data_bytes), shards, ..Needs::default() })
+    Ok(Needs {
+        own_bytes: header.position.saturating_add(data_bytes),
+        shards,
+        ..Needs::default()
+    })
 }
 
 fn scalar_bytes(kind: u64) -> Option<u64> {
@@ -58,7 +64,11 @@ fn scalar_bytes(kind: u64) -> Option<u64> {
 impl<F: Read + Seek> Header<'_, F> {
     fn advance(&mut self, bytes: u64) -> io::Result<()> {
         self.position = self.position.saturating_add(bytes);
-        if self.position > MAX_HEADER_BYTES { Err(malformed("its header is larger than 256 MiB")) } else { Ok(()) }
+        if self.position > MAX_HEADER_BYTES {
+            Err(malformed("its header is larger than 256 MiB"))
+        } else {
+            Ok(())
+        }
     }
 
     fn number(&mut self, width: u64) -> io::Result<u64> {
@@ -98,7 +108,10 @@ impl<F: Read + Seek> Header<'_, F> {
                     None => (0..count).try_for_each(|_| self.skip_value(kind, depth + 1)),
                 }
             }
-            _ => self.skip(scalar_bytes(kind).ok_or_else(|| malformed("its header has a value of an unknown type"))?),
+            _ => self.skip(
+                scalar_bytes(kind)
+                    .ok_or_else(|| malformed("its header has a value of an unknown type"))?,
+            ),
         }
     }
 
@@ -114,6 +127,8 @@ impl<F: Read + Seek> Header<'_, F> {
             1 | 30 => 16,
             _ => 1,
         };
-        Ok(self.number(8)?.saturating_add(weights.saturating_mul(bits) / 8))
+        Ok(self
+            .number(8)?
+            .saturating_add(weights.saturating_mul(bits) / 8))
     }
 }

@@ -64,7 +64,13 @@ impl Format {
             "gguf" => Self::Gguf,
             "onnx" => Self::Onnx,
             "safetensors" => Self::Safetensors,
-            "json" if name.split_once(".index.").is_some_and(|(weights, _)| is_weights(weights)) => Self::ShardIndex,
+            "json"
+                if name
+                    .split_once(".index.")
+                    .is_some_and(|(weights, _)| is_weights(weights)) =>
+            {
+                Self::ShardIndex
+            }
             "json" if name == "model_index.json" => Self::Pipeline,
             "json" if name == "modules.json" => Self::Modules,
             _ => Self::Other,
@@ -90,7 +96,10 @@ fn malformed(what: &str) -> io::Error {
 
 /// Whether the file is small and tells much, so that reading it from the origin is worth it for a preview.
 pub fn is_worth_previewing(path: &str, size: u64) -> bool {
-    let is_json = matches!(Format::of(path), Format::ShardIndex | Format::Pipeline | Format::Modules);
+    let is_json = matches!(
+        Format::of(path),
+        Format::ShardIndex | Format::Pipeline | Format::Modules
+    );
     (is_json && size <= json::MAX_BYTES) || (is_weights(path) && POINTER_BYTES.contains(&size))
 }
 
@@ -100,7 +109,10 @@ pub fn check_names(files: &Sizes) -> Vec<Warning> {
 }
 
 /// `open` gives a file's content, or `None` to leave that file out.
-pub fn check<F: Read + Seek>(files: &Sizes, open: impl Fn(&str) -> Option<io::Result<F>>) -> Vec<Warning> {
+pub fn check<F: Read + Seek>(
+    files: &Sizes,
+    open: impl Fn(&str) -> Option<io::Result<F>>,
+) -> Vec<Warning> {
     // macOS adds a file of attributes for each file that it packs.
     let files: &Sizes = &files
         .iter()
@@ -126,21 +138,30 @@ pub fn not_checked(path: &str, cause: &str) -> Warning {
     Warning::new(WarningReason::NotChecked, message)
 }
 
-fn check_file(files: &Sizes, path: &str, mut file: BufReader<impl Read + Seek>) -> io::Result<Option<Warning>> {
+fn check_file(
+    files: &Sizes,
+    path: &str,
+    mut file: BufReader<impl Read + Seek>,
+) -> io::Result<Option<Warning>> {
     let size = files[path];
     let mut start = Vec::new();
     file.by_ref().take(START_BYTES).read_to_end(&mut start)?;
     file.rewind()?;
     if POINTER_BYTES.contains(&size) && start.starts_with(POINTER_START) {
         let remedy = "run `git lfs pull` in the clone, and upload it again";
-        let message = format!("{} is a Git LFS pointer, and not the file itself; {remedy}", quoted(path));
+        let message = format!(
+            "{} is a Git LFS pointer, and not the file itself; {remedy}",
+            quoted(path)
+        );
         return Ok(Some(Warning::new(WarningReason::LfsPointer, message)));
     }
     if let Some(flaw) = flaw_at_start(path, &start) {
         return Ok(Some(broken(path, flaw)));
     }
     match Format::of(path).needs(&mut file, size) {
-        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(Some(broken(path, "is cut off"))),
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+            Ok(Some(broken(path, "is cut off")))
+        }
         needs => Ok(needs?.unmet(files, path)),
     }
 }
@@ -148,8 +169,13 @@ fn check_file(files: &Sizes, path: &str, mut file: BufReader<impl Read + Seek>) 
 /// What a failed download leaves in place of weights.
 fn flaw_at_start(path: &str, start: &[u8]) -> Option<&'static str> {
     let text = start.trim_ascii_start().to_ascii_lowercase();
-    let is_text = text.iter().all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace());
-    let has_header = matches!(Format::of(path), Format::Gguf | Format::Onnx | Format::Safetensors);
+    let is_text = text
+        .iter()
+        .all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace());
+    let has_header = matches!(
+        Format::of(path),
+        Format::Gguf | Format::Onnx | Format::Safetensors
+    );
     Some(match &text[..] {
         _ if !is_weights(path) => return None,
         _ if start.is_empty() => "is empty",
@@ -161,12 +187,18 @@ fn flaw_at_start(path: &str, start: &[u8]) -> Option<&'static str> {
 }
 
 fn broken(path: &str, flaw: &str) -> Warning {
-    Warning::new(WarningReason::BrokenFile, format!("{} {flaw}; replace it at the origin", quoted(path)))
+    Warning::new(
+        WarningReason::BrokenFile,
+        format!("{} {flaw}; replace it at the origin", quoted(path)),
+    )
 }
 
 fn missing(what: String) -> Warning {
     let remedy = "select all of it, or add what the origin lacks";
-    Warning::new(WarningReason::MissingFiles, format!("{what}, so it may not load; {remedy}"))
+    Warning::new(
+        WarningReason::MissingFiles,
+        format!("{what}, so it may not load; {remedy}"),
+    )
 }
 
 /// `name` as seen from `folder`, which is empty or ends in a slash. A name that leaves the model stays as it is.
@@ -183,34 +215,70 @@ fn beside(folder: &str, name: &str) -> String {
 }
 
 fn starting_with<'a>(files: &'a Sizes<'a>, start: &'a str) -> impl Iterator<Item = &'a str> {
-    files.range(start..).map(|(path, _)| *path).take_while(move |path| path.starts_with(start))
+    files
+        .range(start..)
+        .map(|(path, _)| *path)
+        .take_while(move |path| path.starts_with(start))
 }
 
 impl Needs {
     fn unmet(&self, files: &Sizes, path: &str) -> Option<Warning> {
         let folder = split_folder(path).0;
-        let needed: Vec<_> = self.files.iter().map(|(name, least)| (beside(folder, name), *least)).collect();
-        let absent_files = needed.iter().map(|(name, _)| name.clone()).filter(|name| !files.contains_key(&**name));
+        let needed: Vec<_> = self
+            .files
+            .iter()
+            .map(|(name, least)| (beside(folder, name), *least))
+            .collect();
+        let absent_files = needed
+            .iter()
+            .map(|(name, _)| name.clone())
+            .filter(|name| !files.contains_key(&**name));
         let folders = self.folders.iter().map(|name| beside(folder, name) + "/");
         let absent_folders = folders.filter(|name| starting_with(files, name).next().is_none());
-        let model_folders = self.model_folders.iter().map(|name| beside(folder, name) + "/");
+        let model_folders = self
+            .model_folders
+            .iter()
+            .map(|name| beside(folder, name) + "/");
         let lacks_weights = |name: &String| {
-            files.contains_key(&*format!("{name}config.json")) && !starting_with(files, name).any(is_weights)
+            files.contains_key(&*format!("{name}config.json"))
+                && !starting_with(files, name).any(is_weights)
         };
-        let absent_weights = model_folders.filter(lacks_weights).map(|name| format!("the weights in {name}"));
-        let absent: Vec<_> = absent_files.chain(absent_folders).chain(absent_weights).collect();
+        let absent_weights = model_folders
+            .filter(lacks_weights)
+            .map(|name| format!("the weights in {name}"));
+        let absent: Vec<_> = absent_files
+            .chain(absent_folders)
+            .chain(absent_weights)
+            .collect();
         if !absent.is_empty() {
             let is_unused = absent.len() == needed.len() && is_superseded_index(files, path);
-            let what = format!("the model lacks {}, which {} refers to", some_quoted(&absent), quoted(path));
+            let what = format!(
+                "the model lacks {}, which {} refers to",
+                some_quoted(&absent),
+                quoted(path)
+            );
             return (!is_unused).then(|| missing(what));
         }
         if self.shards > 1 && shard_set(path).is_none() {
-            let what = format!("{} is one of {} shards, and is not named as one", quoted(path), self.shards);
+            let what = format!(
+                "{} is one of {} shards, and is not named as one",
+                quoted(path),
+                self.shards
+            );
             return Some(missing(what));
         }
-        let mut sizes = needed.iter().map(|(name, least)| (name.as_str(), *least)).chain([(path, self.own_bytes)]);
+        let mut sizes = needed
+            .iter()
+            .map(|(name, least)| (name.as_str(), *least))
+            .chain([(path, self.own_bytes)]);
         let (short, least) = sizes.find(|(name, least)| files[name] < *least)?;
-        Some(broken(short, &format!("is cut off: it has {} bytes, and needs at least {least}", files[short])))
+        Some(broken(
+            short,
+            &format!(
+                "is cut off: it has {} bytes, and needs at least {least}",
+                files[short]
+            ),
+        ))
     }
 }
 
@@ -218,7 +286,10 @@ impl Needs {
 /// safetensors does, since it is preferred.
 fn is_superseded_index(files: &Sizes, path: &str) -> bool {
     let (folder, name) = split_folder(path);
-    let Some((weights, _)) = name.split_once(".index.").filter(|_| !name.contains(".safetensors.")) else {
+    let Some((weights, _)) = name
+        .split_once(".index.")
+        .filter(|_| !name.contains(".safetensors."))
+    else {
         return false;
     };
     let own_ending = &weights[weights.rfind('.').unwrap_or(0)..];

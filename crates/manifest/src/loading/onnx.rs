@@ -31,7 +31,9 @@ impl Message {
             (Self::Graph, 1) | (Self::Function, 7) => Self::Node,
             (Self::Node, 5) => Self::Attribute,
             (Self::Graph, 15) | (Self::Attribute, 22 | 23) => Self::SparseTensor,
-            (Self::Graph, 5) | (Self::Attribute, 5 | 10) | (Self::SparseTensor, 1 | 2) => Self::Tensor,
+            (Self::Graph, 5) | (Self::Attribute, 5 | 10) | (Self::SparseTensor, 1 | 2) => {
+                Self::Tensor
+            }
             _ => return None,
         })
     }
@@ -56,7 +58,12 @@ struct Reader<'a, F> {
 pub fn needs(file: &mut BufReader<impl Read + Seek>, size: u64) -> io::Result<Needs> {
     // The format has no magic number, but every writer starts with the version of the IR.
     let is_onnx = matches!(file.fill_buf()?, [0x08, 1..=32, ..]);
-    let mut reader = Reader { file, position: 0, size, needs: Needs::default() };
+    let mut reader = Reader {
+        file,
+        position: 0,
+        size,
+        needs: Needs::default(),
+    };
     match reader.message(Message::Model, size, 0) {
         Ok(()) => Ok(reader.needs),
         Err(error) if is_onnx => Err(error),
@@ -97,8 +104,12 @@ impl<F: Read + Seek> Reader<'_, F> {
                 _ => return Err(malformed("it is no protobuf")),
             };
             match self.position.saturating_add(length) {
-                field_end if field_end > self.size => return Err(io::ErrorKind::UnexpectedEof.into()),
-                field_end if field_end > end => return Err(malformed("a field is longer than its message")),
+                field_end if field_end > self.size => {
+                    return Err(io::ErrorKind::UnexpectedEof.into());
+                }
+                field_end if field_end > end => {
+                    return Err(malformed("a field is longer than its message"));
+                }
                 field_end if tag & 7 == 2 => return Ok(Some((tag >> 3, field_end))),
                 field_end => self.skip_to(field_end)?,
             }
@@ -108,13 +119,17 @@ impl<F: Read + Seek> Reader<'_, F> {
 
     fn message(&mut self, kind: Message, end: u64, depth: u32) -> io::Result<()> {
         if depth > MAX_NESTING || self.needs.files.len() > MAX_EXTERNAL_FILES {
-            return Err(malformed("it is nested too deeply, or refers to too many files"));
+            return Err(malformed(
+                "it is nested too deeply, or refers to too many files",
+            ));
         }
         let mut external = ExternalData::default();
         while let Some((field, field_end)) = self.next_field(end)? {
             match kind.child(field) {
                 Some(child) => self.message(child, field_end, depth + 1)?,
-                None if kind == Message::Tensor && field == EXTERNAL_DATA => self.entry(field_end, &mut external)?,
+                None if kind == Message::Tensor && field == EXTERNAL_DATA => {
+                    self.entry(field_end, &mut external)?
+                }
                 None => self.skip_to(field_end)?,
             }
         }
@@ -134,7 +149,10 @@ impl<F: Read + Seek> Reader<'_, F> {
         let mut value = String::new();
         while let Some((field, field_end)) = self.next_field(end)? {
             let text = if field == 1 { &mut key } else { &mut value };
-            self.file.by_ref().take(field_end - self.position).read_to_string(text)?;
+            self.file
+                .by_ref()
+                .take(field_end - self.position)
+                .read_to_string(text)?;
             self.position = field_end;
         }
         match key.as_str() {

@@ -34,6 +34,14 @@ pub fn needs(file: &mut impl Read) -> io::Result<Needs> {
         Err(error) if error.is_eof() => return Err(io::ErrorKind::UnexpectedEof.into()),
         entries => entries.map_err(|error| malformed(&error.to_string()))?,
     };
-    let data_bytes = entries.values().flatten().map(|entry| entry.data_offsets[1]).max().unwrap_or(0);
-    Ok(Needs { own_bytes: data_bytes.saturating_add(8 + header_bytes), ..Needs::default() })
+    let data_bytes = entries
+        .values()
+        .flatten()
+        .map(|entry| entry.data_offsets[1])
+        .max()
+        .unwrap_or(0);
+    Ok(Needs {
+        own_bytes: data_bytes.saturating_add(8 + header_bytes),
+        ..Needs::default()
+    })
 }

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use modelcache_manifest::{Bucket, Cloud, Problem, Reason, Result};
+use modelcache_manifest::{Bucket, Cloud, Error, Reason, Result};
 use object_store::{
     aws::{AwsAuthorizer, AwsCredential},
     azure::{AzureAuthorizer, AzureCredential},
@@ -53,15 +53,34 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(http: Arc<Http>, bucket: &Bucket, url: &Url, region: &str, credentials: &Credentials) -> Self {
-        let bucket = bucket.clone(); let url = url.clone(); let credentials = credentials.clone();
-        Self { bucket, url, region: region.into(), http, credentials, grant: Mutex::default() }
+    pub fn new(
+        http: Arc<Http>,
+        bucket: &Bucket,
+        url: &Url,
+        region: &str,
+        credentials: &Credentials,
+    ) -> Self {
+        let bucket = bucket.clone();
+        let url = url.clone();
+        let credentials = credentials.clone();
+        Self {
+            bucket,
+            url,
+            region: region.into(),
+            http,
+            credentials,
+            grant: Mutex::default(),
+        }
     }
 
     /// A pin may name another endpoint than the credentials now do, and that one gets no key.
     async fn obtain(&self, credentials: &Credentials) -> Result<Grant> {
         let (key, lifetime) = match self.bucket.cloud {
-            _ if locate(&self.bucket, &self.region, credentials).ok().as_ref() != Some(&self.url) => {
+            _ if locate(&self.bucket, &self.region, credentials)
+                .ok()
+                .as_ref()
+                != Some(&self.url) =>
+            {
                 (Key::Anonymous, None)
             }
             Cloud::S3 => s3::key(&self.http, &self.region, credentials).await?,
@@ -72,13 +91,21 @@ impl Session {
         Ok(Grant {
             key,
             got_at,
-            renew_at: lifetime.map(|time| got_at + (time.min(Duration::from_secs(86_400)) * 3 / 4).max(FRESH)),
+            renew_at: lifetime
+                .map(|time| got_at + (time.min(Duration::from_secs(86_400)) * 3 / 4).max(FRESH)),
         })
     }
 
     /// With the control plane away, the credentials that we have may still do.
     async fn renew(&self) -> Result<Grant> {
-        self.obtain(self.credentials.renewed().await.as_ref().unwrap_or(&self.credentials)).await
+        self.obtain(
+            self.credentials
+                .renewed()
+                .await
+                .as_ref()
+                .unwrap_or(&self.credentials),
+        )
+        .await
     }
 
     async fn key(&self) -> Result<Key> {
@@ -90,8 +117,8 @@ impl Session {
         if grant.renew_at.is_some_and(|at| Instant::now() >= at) {
             match self.renew().await {
                 Ok(fresh) => *grant = fresh,
-                Err(problem) => {
-                    tracing::warn!("going on with a key that will soon run out: {problem}");
+                Err(error) => {
+                    tracing::warn!("going on with a key that will soon run out: {error}");
                     grant.renew_at = Some(Instant::now() + 5 * FRESH);
                 }
             }
@@ -103,36 +130,50 @@ impl Session {
 /// object_store panics if a SAS takes a URL past 64 KiB.
 fn check_room_for_sas(url: &Url, key: &AzureCredential) -> Result<()> {
     const MAX_SIGNED_BYTES: usize = 20 << 10;
-    let AzureCredential::SASToken(pairs) = key else { return Ok(()) };
-    let sas_bytes: usize = pairs.iter().map(|(name, value)| name.len() + value.len() + 2).sum();
+    let AzureCredential::SASToken(pairs) = key else {
+        return Ok(());
+    };
+    let sas_bytes: usize = pairs
+        .iter()
+        .map(|(name, value)| name.len() + value.len() + 2)
+        .sum();
     if url.as_str().len() + sas_bytes <= MAX_SIGNED_BYTES {
         return Ok(());
     }
-    Err(Problem::invalid("a URL with its SAS is longer than 20 KiB; check the SAS token, and the endpoint"))
+    Err(Error::invalid(
+        "a URL with its SAS is longer than 20 KiB; check the SAS token, and the endpoint",
+    ))
 }
 
 #[async_trait::async_trait]
 impl Signer for Session {
     async fn sign(&self, request: &mut reqwest::Request) -> Result<()> {
-        let failed = || Problem::new(Reason::Internal, "a request to the bucket cannot be signed");
+        let failed = || Error::new(Reason::Internal, "a request to the bucket cannot be signed");
         let mut signed = HttpRequest::new(HttpRequestBody::empty());
-        *signed.method_mut() = request.method().clone(); *signed.headers_mut() = request.headers().clone();
+        *signed.method_mut() = request.method().clone();
+        *signed.headers_mut() = request.headers().clone();
         *signed.uri_mut() = request.url().as_str().parse().map_err(|_| failed())?;
         match self.key().await? {
             // Without a version, Azure sends ETags in another form.
-            Key::Anonymous if self.bucket.cloud == Cloud::Azure => {
-                drop(signed.headers_mut().insert("x-ms-version", secret_header("2023-11-03")?))
-            }
+            Key::Anonymous if self.bucket.cloud == Cloud::Azure => drop(
+                signed
+                    .headers_mut()
+                    .insert("x-ms-version", secret_header("2023-11-03")?),
+            ),
             Key::Anonymous => {}
-            Key::Bearer(token) => {
-                drop(signed.headers_mut().insert(AUTHORIZATION, secret_header(&format!("Bearer {token}"))?))
-            }
-            Key::Aws(key) => {
-                AwsAuthorizer::new(&key, "s3", &self.region).try_authorize(&mut signed, None).map_err(|_| failed())?
-            }
+            Key::Bearer(token) => drop(
+                signed
+                    .headers_mut()
+                    .insert(AUTHORIZATION, secret_header(&format!("Bearer {token}"))?),
+            ),
+            Key::Aws(key) => AwsAuthorizer::new(&key, "s3", &self.region)
+                .try_authorize(&mut signed, None)
+                .map_err(|_| failed())?,
             Key::Azure(key, account) => {
                 check_room_for_sas(request.url(), &key)?;
-                AzureAuthorizer::new(&key, &account).try_authorize(&mut signed).map_err(|_| failed())?
+                AzureAuthorizer::new(&key, &account)
+                    .try_authorize(&mut signed)
+                    .map_err(|_| failed())?
             }
         }
         *request.url_mut() = signed.uri().to_string().parse().map_err(|_| failed())?;

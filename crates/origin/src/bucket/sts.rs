@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::SystemTime};
 
-use modelcache_manifest::{Problem, Reason, Result};
+use modelcache_manifest::{Error, Reason, Result};
 use object_store::{
     aws::{AwsAuthorizer, AwsCredential},
     client::HttpRequest,
@@ -54,7 +54,9 @@ struct Keys {
 
 impl<'a> TokenService<'a> {
     pub fn new(http: &'a Http, region: &'a str, credentials: &Credentials) -> Result<Self> {
-        let url = credentials.endpoint(AWS_ENDPOINT_URL_STS, "https")?.map_or_else(|| s3::aws("sts", region), Ok)?;
+        let url = credentials
+            .endpoint(AWS_ENDPOINT_URL_STS, "https")?
+            .map_or_else(|| s3::aws("sts", region), Ok)?;
         Ok(Self { http, url, region })
     }
 
@@ -66,31 +68,51 @@ impl<'a> TokenService<'a> {
             ("RoleArn", role),
             ("WebIdentityToken", token),
         ];
-        self.exchange(exchange::form(self.url.clone(), &fields)).await
+        self.exchange(exchange::form(self.url.clone(), &fields))
+            .await
     }
 
     pub async fn assume_role(&self, key: Arc<AwsCredential>, role: &Role) -> Result<Granted> {
         let mut fields = vec![
             ("Action", "AssumeRole"),
             VERSION,
-            ("RoleSessionName", role.session_name.as_deref().unwrap_or(SESSION_NAME)),
+            (
+                "RoleSessionName",
+                role.session_name.as_deref().unwrap_or(SESSION_NAME),
+            ),
             ("RoleArn", &role.arn),
         ];
         fields.extend(role.external_id.as_deref().map(|id| ("ExternalId", id)));
-        let signer = FormSigner { key, region: self.region.into() };
-        self.exchange(exchange::form(self.url.clone(), &fields).signed_by(Arc::new(signer))).await
+        let signer = FormSigner {
+            key,
+            region: self.region.into(),
+        };
+        self.exchange(exchange::form(self.url.clone(), &fields).signed_by(Arc::new(signer)))
+            .await
     }
 
     async fn exchange(&self, call: Call) -> Result<Granted> {
         let answer = from_xml::<Answer>(&self.http.fetch(&call, exchange::refusal).await?.1[..]);
-        let fits_a_header =
-            |keys: &Keys| keys.access_key_id.bytes().chain(keys.session_token.bytes()).all(|it| it.is_ascii_graphic());
-        let keys =
-            answer.ok().map(|it| it.outcome.keys).filter(fits_a_header).ok_or_else(|| exchange::unreadable(&call))?;
-        let lifetime =
-            humantime::parse_rfc3339(&keys.expiration).ok().and_then(|end| end.duration_since(SystemTime::now()).ok());
+        let fits_a_header = |keys: &Keys| {
+            keys.access_key_id
+                .bytes()
+                .chain(keys.session_token.bytes())
+                .all(|it| it.is_ascii_graphic())
+        };
+        let keys = answer
+            .ok()
+            .map(|it| it.outcome.keys)
+            .filter(fits_a_header)
+            .ok_or_else(|| exchange::unreadable(&call))?;
+        let lifetime = humantime::parse_rfc3339(&keys.expiration)
+            .ok()
+            .and_then(|end| end.duration_since(SystemTime::now()).ok());
         let token = Some(keys.session_token).filter(|token| !token.is_empty());
-        let key = AwsCredential { key_id: keys.access_key_id, secret_key: keys.secret_access_key, token };
+        let key = AwsCredential {
+            key_id: keys.access_key_id,
+            secret_key: keys.secret_access_key,
+            token,
+        };
         Ok((Key::Aws(Arc::new(key)), lifetime.or(ASSUMED_LIFETIME)))
     }
 }
@@ -103,13 +125,23 @@ struct FormSigner {
 #[async_trait::async_trait]
 impl Signer for FormSigner {
     async fn sign(&self, request: &mut reqwest::Request) -> Result<()> {
-        let failed = || Problem::new(Reason::Internal, "a request to the token service cannot be signed");
-        let form = request.body().and_then(|body| body.as_bytes()).unwrap_or_default();
+        let failed = || {
+            Error::new(
+                Reason::Internal,
+                "a request to the token service cannot be signed",
+            )
+        };
+        let form = request
+            .body()
+            .and_then(|body| body.as_bytes())
+            .unwrap_or_default();
         let mut signed = HttpRequest::new(form.to_vec().into());
         *signed.method_mut() = request.method().clone();
         *signed.headers_mut() = request.headers().clone();
         *signed.uri_mut() = request.url().as_str().parse().map_err(|_| failed())?;
-        AwsAuthorizer::new(&self.key, "sts", &self.region).try_authorize(&mut signed, None).map_err(|_| failed())?;
+        AwsAuthorizer::new(&self.key, "sts", &self.region)
+            .try_authorize(&mut signed, None)
+            .map_err(|_| failed())?;
         *request.headers_mut() = signed.into_parts().0.headers;
         Ok(())
     }

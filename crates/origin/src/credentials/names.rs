@@ -39,7 +39,11 @@ names!(
 );
 names!(COMMON: CA = "ca.crt", INSTANCE_IDENTITY = "MODELCACHE_INSTANCE_IDENTITY");
 
-pub const IDENTITY_TOKENS: [&str; 3] = [AWS_WEB_IDENTITY_TOKEN, GOOGLE_SUBJECT_TOKEN, AZURE_FEDERATED_TOKEN];
+pub const IDENTITY_TOKENS: [&str; 3] = [
+    AWS_WEB_IDENTITY_TOKEN,
+    GOOGLE_SUBJECT_TOKEN,
+    AZURE_FEDERATED_TOKEN,
+];
 /// No message repeats these.
 pub const SECRETS: [&str; 7] = [
     HF_TOKEN,
@@ -69,7 +73,10 @@ pub const ALIASES: &[(&str, &str)] = &[
     ("serving.kserve.io/s3-useanoncredential", S3_ANONYMOUS),
     ("serving.kserve.io/s3-usehttps", S3_USE_HTTPS),
     ("S3_USER_VIRTUAL_BUCKET", S3_USE_VIRTUAL_BUCKET),
-    ("serving.kserve.io/s3-usevirtualbucket", S3_USE_VIRTUAL_BUCKET),
+    (
+        "serving.kserve.io/s3-usevirtualbucket",
+        S3_USE_VIRTUAL_BUCKET,
+    ),
     ("gcloud-application-credentials.json", GOOGLE_CREDENTIALS),
     ("AZURE_STORAGE_KEY", AZURE_STORAGE_ACCESS_KEY),
     ("AZURE_STORAGE_ACCOUNT_KEY", AZURE_STORAGE_ACCESS_KEY),
@@ -80,5 +87,8 @@ pub const ALIASES: &[(&str, &str)] = &[
 ];
 
 pub fn all() -> impl Iterator<Item = &'static str> {
-    [HUB, WEB, OCI, S3, GCS, AZURE, COMMON].into_iter().flatten().copied()
+    [HUB, WEB, OCI, S3, GCS, AZURE, COMMON]
+        .into_iter()
+        .flatten()
+        .copied()
 }

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use configparser::ini::{Ini, IniDefault};
-use modelcache_manifest::{Problem, Result, decoded_text, quoted};
+use modelcache_manifest::{Error, Result, decoded_text, quoted};
 use serde::{Deserialize, Serialize};
 
 pub const MAX_ROLES: usize = 8;
@@ -52,18 +52,30 @@ impl File {
         dialect.multiline = true;
         dialect.enable_inline_comments = false;
         dialect.default_section = "DEFAULT".into();
-        let text = decoded_text(content)?.replace("\r\n", "\n").replace('\r', "\n");
+        let text = decoded_text(content)?
+            .replace("\r\n", "\n")
+            .replace('\r', "\n");
         let sections = Ini::new_from_defaults(dialect).read(text);
-        let sections =
-            sections.map_err(|error| Problem::invalid(format!("it is malformed at {error}; mend that line")))?;
-        let section = |(name, values): (String, _)| (shlex::split(&name).unwrap_or(vec![name]), Settings::new(values));
+        let sections = sections.map_err(|error| {
+            Error::invalid(format!("it is malformed at {error}; mend that line"))
+        })?;
+        let section = |(name, values): (String, _)| {
+            (
+                shlex::split(&name).unwrap_or(vec![name]),
+                Settings::new(values),
+            )
+        };
         Ok(Self(sections.into_iter().map(section).collect()))
     }
 
     /// The first of these sections that exists, with what `[DEFAULT]` gives to all.
     fn section(&self, names: &[&[&str]]) -> Settings {
-        let named =
-            |name: &[&str]| self.0.iter().find(|(words, _)| words.join(" ") == name.join(" ")).map(|it| it.1.clone());
+        let named = |name: &[&str]| {
+            self.0
+                .iter()
+                .find(|(words, _)| words.join(" ") == name.join(" "))
+                .map(|it| it.1.clone())
+        };
         match names.iter().find_map(|name| named(name)) {
             Some(own) => named(&["DEFAULT"]).unwrap_or_default().and(own),
             None => Settings::default(),
@@ -78,9 +90,19 @@ impl Settings {
             let value = value.unwrap_or_default();
             let (first, indented) = value.split_once('\n').unwrap_or((&value, ""));
             // Lines below a name with no value are its block.
-            let block = if first.is_empty() { format!("{name}.") } else { String::new() };
-            for (inner, value) in indented.lines().filter_map(|line| line.split_once(['=', ':'])) {
-                settings.insert(format!("{block}{}", inner.trim()).to_ascii_lowercase(), value.trim().to_owned());
+            let block = if first.is_empty() {
+                format!("{name}.")
+            } else {
+                String::new()
+            };
+            for (inner, value) in indented
+                .lines()
+                .filter_map(|line| line.split_once(['=', ':']))
+            {
+                settings.insert(
+                    format!("{block}{}", inner.trim()).to_ascii_lowercase(),
+                    value.trim().to_owned(),
+                );
             }
             settings.insert(name.to_ascii_lowercase(), first.to_owned());
         }
@@ -99,21 +121,39 @@ impl Settings {
 
     /// For a value that cannot have spaces.
     pub fn word(&self, name: &str) -> Option<&str> {
-        Some(self.get(name)?.split_whitespace().next()?.trim_matches(['"', '\'']))
+        Some(
+            self.get(name)?
+                .split_whitespace()
+                .next()?
+                .trim_matches(['"', '\'']),
+        )
     }
 
     /// Those that `wanted` takes, under the names of their variables.
     fn entries(&self, wanted: impl Fn(&str) -> bool) -> Vec<Entry> {
         let entry = |name: &String| {
-            Some((format!("AWS_{}", name.trim_start_matches("aws_").to_ascii_uppercase()), self.word(name)?.into()))
+            Some((
+                format!(
+                    "AWS_{}",
+                    name.trim_start_matches("aws_").to_ascii_uppercase()
+                ),
+                self.word(name)?.into(),
+            ))
         };
-        self.0.keys().filter(|name| wanted(name)).filter_map(entry).collect()
+        self.0
+            .keys()
+            .filter(|name| wanted(name))
+            .filter_map(entry)
+            .collect()
     }
 
     fn keys(&self) -> Option<Login> {
         let is_key = |name: &str| name.contains("access_key") || name.ends_with("_token");
         let entries = self.entries(is_key);
-        entries.iter().any(|(name, _)| name == "AWS_ACCESS_KEY_ID").then_some(Login::Keys(entries))
+        entries
+            .iter()
+            .any(|(name, _)| name == "AWS_ACCESS_KEY_ID")
+            .then_some(Login::Keys(entries))
     }
 }
 
@@ -133,7 +173,9 @@ impl Profiles {
     /// The region, the endpoints, and where the bucket's name goes. A later entry wins.
     pub fn places(&self, name: &str) -> Vec<Entry> {
         let profile = self.settings(name);
-        let services = self.config.section(&[&["services", profile.word("services").unwrap_or_default()]]);
+        let services = self
+            .config
+            .section(&[&["services", profile.word("services").unwrap_or_default()]]);
         let in_host = match profile.word("s3.addressing_style") {
             Some("virtual") => Some("true"),
             Some("path") => Some("false"),
@@ -146,8 +188,13 @@ impl Profiles {
             ("AWS_ENDPOINT_URL_STS", services.word("sts.endpoint_url")),
             ("S3_USE_VIRTUAL_BUCKET", in_host),
         ];
-        let mut entries = profile.entries(|name| name.contains("region") || name.contains("endpoint"));
-        entries.extend(nested.into_iter().filter_map(|(name, value)| Some((name.into(), value?.into()))));
+        let mut entries =
+            profile.entries(|name| name.contains("region") || name.contains("endpoint"));
+        entries.extend(
+            nested
+                .into_iter()
+                .filter_map(|(name, value)| Some((name.into(), value?.into()))),
+        );
         entries
     }
 
@@ -161,13 +208,20 @@ impl Profiles {
             let has_source = source.is_some() || profile.get("credential_source").is_some();
             // A source that has keys ends the chain, so a profile may be its own.
             let ends_chain = !roles.is_empty() && profile.keys().is_some();
-            let Some(arn) = profile.word("role_arn").filter(|_| has_source && !ends_chain) else {
+            let Some(arn) = profile
+                .word("role_arn")
+                .filter(|_| has_source && !ends_chain)
+            else {
                 return Ok((roles, self.own_login(&current)));
             };
             let text = |name| profile.get(name).map(String::from);
             roles.insert(
                 0,
-                Role { arn: arn.into(), external_id: text("external_id"), session_name: text("role_session_name") },
+                Role {
+                    arn: arn.into(),
+                    external_id: text("external_id"),
+                    session_name: text("role_session_name"),
+                },
             );
             match source {
                 Some(source) => current = source,
@@ -175,17 +229,38 @@ impl Profiles {
             }
         }
         let flaw = format!("leads in a circle, or through more than {MAX_ROLES} roles");
-        Err(Problem::invalid(format!("the source_profile of the AWS profile {} {flaw}; mend it", quoted(name))))
+        Err(Error::invalid(format!(
+            "the source_profile of the AWS profile {} {flaw}; mend it",
+            quoted(name)
+        )))
     }
 
     fn own_login(&self, name: &str) -> Login {
         let profile = self.settings(name);
-        if let Some((role, token_file)) = profile.word("role_arn").zip(profile.get("web_identity_token_file")) {
-            return Login::WebIdentity { role: role.into(), token_file: token_file.into() };
+        if let Some((role, token_file)) = profile
+            .word("role_arn")
+            .zip(profile.get("web_identity_token_file"))
+        {
+            return Login::WebIdentity {
+                role: role.into(),
+                token_file: token_file.into(),
+            };
         }
-        let process = || profile.get("credential_process").map(|command| Login::Process(command.into()));
-        let login = self.in_credentials(name).keys().or_else(process).or_else(|| self.in_config(name).keys());
-        login.unwrap_or(if profile.get("sso_role_name").is_some() { Login::Sso } else { Login::None })
+        let process = || {
+            profile
+                .get("credential_process")
+                .map(|command| Login::Process(command.into()))
+        };
+        let login = self
+            .in_credentials(name)
+            .keys()
+            .or_else(process)
+            .or_else(|| self.in_config(name).keys());
+        login.unwrap_or(if profile.get("sso_role_name").is_some() {
+            Login::Sso
+        } else {
+            Login::None
+        })
     }
 }
 
@@ -194,8 +269,12 @@ mod tests {
     use super::*;
 
     fn profiles(config: &str, credentials: &str) -> Profiles {
-        let [config, credentials] = [config, credentials].map(|text| File::parse(text.as_bytes()).unwrap());
-        Profiles { config, credentials }
+        let [config, credentials] =
+            [config, credentials].map(|text| File::parse(text.as_bytes()).unwrap());
+        Profiles {
+            config,
+            credentials,
+        }
     }
 
     fn keys(id: &str) -> Login {
@@ -216,7 +295,12 @@ mod tests {
             [profile loop]\nrole_arn=L\nsource_profile=loop";
         let profiles = profiles(config, "[b]\naws_access_key_id=id");
         let arns = |name| {
-            profiles.login(name).map(|(roles, login)| (roles.into_iter().map(|it| it.arn).collect::<String>(), login))
+            profiles.login(name).map(|(roles, login)| {
+                (
+                    roles.into_iter().map(|it| it.arn).collect::<String>(),
+                    login,
+                )
+            })
         };
         assert_eq!(arns("a").unwrap(), ("A".into(), keys("id")));
         assert_eq!(arns("b").unwrap(), ("B".into(), keys("id")));

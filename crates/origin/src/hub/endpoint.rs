@@ -1,7 +1,7 @@
 //! Which Hub is meant, and who gets its token.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use modelcache_manifest::{Problem, Result};
+use modelcache_manifest::{Error, Result};
 use percent_encoding::percent_decode_str;
 use reqwest::header::HeaderValue;
 use url::Url;
@@ -24,8 +24,14 @@ impl Credentials {
 
     fn endpoint_as_given(&self) -> Result<Url> {
         let text = self.get(ENDPOINT).unwrap_or(DEFAULT_ENDPOINT);
-        let url = Url::parse(text.trim_end_matches('/')).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        url.ok_or_else(|| Problem::invalid(format!("{ENDPOINT} is not a URL; write it like {DEFAULT_ENDPOINT}")))
+        let url = Url::parse(text.trim_end_matches('/'))
+            .ok()
+            .filter(|url| matches!(url.scheme(), "http" | "https"));
+        url.ok_or_else(|| {
+            Error::invalid_credentials(format!(
+                "{ENDPOINT} is not a URL; write it like {DEFAULT_ENDPOINT}"
+            ))
+        })
     }
 
     /// The token, if it is meant for `endpoint`. A pin may name another endpoint than the credentials now do.
@@ -33,13 +39,22 @@ impl Credentials {
         let given = self.endpoint_as_given()?;
         let value = match self.word(TOKEN)? {
             _ if !given.username().is_empty() || given.password().is_some() => {
-                let pair = format!("{}:{}", given.username(), given.password().unwrap_or_default());
-                format!("Basic {}", BASE64_STANDARD.encode(percent_decode_str(&pair).collect::<Vec<_>>()))
+                let pair = format!(
+                    "{}:{}",
+                    given.username(),
+                    given.password().unwrap_or_default()
+                );
+                format!(
+                    "Basic {}",
+                    BASE64_STANDARD.encode(percent_decode_str(&pair).collect::<Vec<_>>())
+                )
             }
             Some(token) => format!("Bearer {token}"),
             None => return Ok(None),
         };
-        (given.origin() == endpoint.origin()).then(|| secret_header(&value)).transpose()
+        (given.origin() == endpoint.origin())
+            .then(|| secret_header(&value))
+            .transpose()
     }
 }
 
@@ -49,9 +64,15 @@ mod tests {
 
     #[test]
     fn a_token_goes_only_to_the_endpoint_that_stands_beside_it() {
-        let credentials =
-            Credentials::new([(TOKEN.into(), "t\r\n".into()), (ENDPOINT.into(), "https://a/hub/".into())]);
-        let header = |endpoint: &str| credentials.hub_authorization(&endpoint.parse().unwrap()).unwrap();
+        let credentials = Credentials::new([
+            (TOKEN.into(), "t\r\n".into()),
+            (ENDPOINT.into(), "https://a/hub/".into()),
+        ]);
+        let header = |endpoint: &str| {
+            credentials
+                .hub_authorization(&endpoint.parse().unwrap())
+                .unwrap()
+        };
         assert_eq!(header("https://a/hub").unwrap(), "Bearer t");
         assert_eq!(header("https://b/hub"), None);
         assert_eq!(header("http://a/hub"), None);
@@ -62,6 +83,9 @@ mod tests {
         let credentials = Credentials::new([(ENDPOINT.into(), "https://me:p%40ss@a/hub".into())]);
         let endpoint = credentials.hub_endpoint().unwrap();
         assert_eq!(endpoint.as_str(), "https://a/hub");
-        assert_eq!(credentials.hub_authorization(&endpoint).unwrap().unwrap(), "Basic bWU6cEBzcw==");
+        assert_eq!(
+            credentials.hub_authorization(&endpoint).unwrap().unwrap(),
+            "Basic bWU6cEBzcw=="
+        );
     }
 }

@@ -1,6 +1,6 @@
 //! Turns the pages of a repository's tree into the files of a pin. No I/O.
 
-use modelcache_manifest::{Check, HubSource, PinnedFile, Problem, Reason, Result, is_commit};
+use modelcache_manifest::{Check, Error, HubSource, PinnedFile, Reason, Result, is_commit};
 use serde::Deserialize;
 use url::Url;
 
@@ -25,17 +25,22 @@ struct Lfs {
 pub fn add(listing: &mut Listing<PinnedFile>, source: &HubSource, page: &[Entry]) -> Result<()> {
     listing.count(page.len())?;
     let mut files = page.iter().filter(|entry| entry.r#type == "file");
-    files.try_for_each(|entry| listing.add(&entry.path, source.covers(&entry.path), || entry.pinned()))
+    files.try_for_each(|entry| {
+        listing.add(&entry.path, source.covers(&entry.path), || entry.pinned())
+    })
 }
 
 pub fn check(listing: &Listing<PinnedFile>, source: &HubSource) -> Result<()> {
     if listing.listed.is_empty() {
-        return Err(Problem::new(
+        return Err(Error::new(
             Reason::NoFilesSelected,
             "the repository has no files at this revision; name another",
         ));
     }
-    let missing = source.subpath.as_ref().filter(|_| !listing.listed.keys().any(|listed| source.covers(listed)));
+    let missing = source
+        .subpath
+        .as_ref()
+        .filter(|_| !listing.listed.keys().any(|listed| source.covers(listed)));
     listing.check_choice(missing.map(|path| format!("the path {path}")))
 }
 
@@ -53,7 +58,9 @@ pub fn next_page(endpoint: &Url, current: &Url, link: &str) -> Option<Url> {
 impl Entry {
     fn pinned(&self) -> Result<PinnedFile> {
         let path = self.path.parse()?;
-        let (oid, size) = self.lfs.as_ref().map_or((&self.oid, self.size), |lfs| (&lfs.oid, lfs.size.or(self.size)));
+        let (oid, size) = self.lfs.as_ref().map_or((&self.oid, self.size), |lfs| {
+            (&lfs.oid, lfs.size.or(self.size))
+        });
         if oid.starts_with('*') {
             return Err(super::refusal::gated());
         }
@@ -63,9 +70,11 @@ impl Entry {
         };
         match check.filter(|_| size.is_some()) {
             Some(check) => Ok(PinnedFile::new(path, size, check)),
-            None => Err(Problem::new(
+            None => Err(Error::new(
                 Reason::OriginMisbehaved,
-                format!("the origin lists {path} without a size or a digest, so it cannot be verified; exclude it"),
+                format!(
+                    "the origin lists {path} without a size or a digest, so it cannot be verified; exclude it"
+                ),
             )),
         }
     }

@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use modelcache_manifest::{
-    Archive, Archives, Check, PinnedFile, Problem, Reason, RelPath, Request, Result, Warning, WarningReason, quoted,
-    weights,
+    Archive, Archives, Check, Error, PinnedFile, Reason, RelPath, Request, Result, Warning,
+    WarningReason, quoted, weights,
 };
 
 use super::layers::{Content, Layer};
@@ -22,12 +22,19 @@ pub struct Choice<'a> {
 impl Layer {
     fn pinned(&self, path: RelPath) -> PinnedFile {
         let file = PinnedFile::new(path, Some(self.size), Check::Sha256(self.digest));
-        PinnedFile { repository: self.repository.clone(), ..file }
+        PinnedFile {
+            repository: self.repository.clone(),
+            ..file
+        }
     }
 }
 
 /// `remote_paths` are those of content that has no layer, and that we do not fetch.
-pub fn choose<'a>(layers: &[Layer], remote_paths: &[String], request: &'a Request) -> Result<Choice<'a>> {
+pub fn choose<'a>(
+    layers: &[Layer],
+    remote_paths: &[String],
+    request: &'a Request,
+) -> Result<Choice<'a>> {
     let selection = &request.selection;
     let mut listing = Listing::new(request);
     let mut warnings = Vec::new();
@@ -46,7 +53,11 @@ pub fn choose<'a>(layers: &[Layer], remote_paths: &[String], request: &'a Reques
             Content::File(_) | Content::Empty => continue,
             Content::Unnamed(media_type) => {
                 listing.add(&stand_in, true, || Ok(layer.pinned(stand_in.parse()?)))?;
-                warnings.extend(selection.selects(&stand_in).then(|| unnamed(&stand_in, media_type)));
+                warnings.extend(
+                    selection
+                        .selects(&stand_in)
+                        .then(|| unnamed(&stand_in, media_type)),
+                );
                 continue;
             }
             // It may hold anything, so `include` cannot rule it out.
@@ -55,15 +66,21 @@ pub fn choose<'a>(layers: &[Layer], remote_paths: &[String], request: &'a Reques
                 continue;
             }
             Content::Unsupported(flaw) => {
-                let message = format!("layer {index} {flaw}; pack it anew, or exclude {}", quoted(&stand_in));
-                return Err(Problem::new(Reason::UnsafeArchive, message));
+                let message = format!(
+                    "layer {index} {flaw}; pack it anew, or exclude {}",
+                    quoted(&stand_in)
+                );
+                return Err(Error::new(Reason::UnsafeArchive, message));
             }
             Content::Compressed(path) => {
                 listing.listed.insert(path.clone(), selection.selects(path));
                 if !selection.selects(path) {
                     continue;
                 }
-                Archive { file: Some(path.parse()?), ..archive }
+                Archive {
+                    file: Some(path.parse()?),
+                    ..archive
+                }
             }
             Content::Tar(tar) => {
                 if let Some(path) = tar.path.as_ref().filter(|_| tar.is_one_file) {
@@ -75,30 +92,44 @@ pub fn choose<'a>(layers: &[Layer], remote_paths: &[String], request: &'a Reques
                 // Release 0.1.0 let a filter drop a link to a folder, with all that is in it.
                 is_revised |= tar.was_misread || (!tar.is_one_file && !selection.is_everything());
                 let root = tar.is_of_image.then(|| MODELCAR_ROOT.parse()).transpose()?;
-                Archive { root, folder: tar.folder.as_deref().map(str::parse).transpose()?, ..archive }
+                Archive {
+                    root,
+                    folder: tar.folder.as_deref().map(str::parse).transpose()?,
+                    ..archive
+                }
             }
         };
         is_revised |= archive.folder.is_some() || archive.file.is_some();
         listing.chosen.push(layer.pinned(archive.path.clone()));
         archives.push(archive);
     }
-    for path in remote_paths.iter().map(|path| path.trim_start_matches("./").trim_end_matches('/')) {
+    for path in remote_paths
+        .iter()
+        .map(|path| path.trim_start_matches("./").trim_end_matches('/'))
+    {
         if selection.selects(path) {
             let message = format!(
                 "the kit keeps the dataset {} elsewhere, which is not supported; exclude that path",
                 quoted(path)
             );
-            return Err(Problem::new(Reason::UnsafeArchive, message));
+            return Err(Error::new(Reason::UnsafeArchive, message));
         }
         listing.listed.insert(path.into(), false);
     }
     if listing.chosen.is_empty() && listing.listed.is_empty() {
-        return Err(Problem::new(Reason::NoFilesSelected, "the artifact has no layers; check its name and tag"));
+        return Err(Error::new(
+            Reason::NoFilesSelected,
+            "the artifact has no layers; check its name and tag",
+        ));
     }
     listing.check_choice(None)?;
     if archives.is_empty() {
         warnings.extend(listing.warnings());
-        return Ok(Choice { listing, archives: None, warnings });
+        return Ok(Choice {
+            listing,
+            archives: None,
+            warnings,
+        });
     }
     let archives = Archives {
         layers: archives,
@@ -108,7 +139,11 @@ pub fn choose<'a>(layers: &[Layer], remote_paths: &[String], request: &'a Reques
         is_strict: true,
         is_revised,
     };
-    Ok(Choice { listing, archives: Some(archives), warnings })
+    Ok(Choice {
+        listing,
+        archives: Some(archives),
+        warnings,
+    })
 }
 
 fn unnamed(stand_in: &str, media_type: &str) -> Warning {

@@ -7,7 +7,7 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use modelcache_manifest::{ImageSource, Problem, Result};
+use modelcache_manifest::{Error, ImageSource, Result};
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use serde::Deserialize;
 use tokio::sync::Mutex;
@@ -43,7 +43,9 @@ impl Entry {
             // `echo user:password | base64` adds a newline.
             (encoded, _) => BASE64_STANDARD
                 .decode(encoded)
-                .map_or(encoded.into(), |pair| BASE64_STANDARD.encode(pair.trim_ascii_end())),
+                .map_or(encoded.into(), |pair| {
+                    BASE64_STANDARD.encode(pair.trim_ascii_end())
+                }),
         };
         secret_header(&format!("Basic {pair}")).map(Some)
     }
@@ -57,31 +59,46 @@ fn entry_for(config: &str, registry: &str, repository: &str) -> Result<Entry> {
         auths: BTreeMap<String, serde_json::Map<String, serde_json::Value>>,
     }
     let malformed = |error: serde_json::Error| {
-        Problem::invalid(format!(
+        Error::invalid_credentials(format!(
             "the Docker config is malformed at line {}; log in again to write it anew",
             error.line()
         ))
     };
     let fitting = |(key, fields): (String, serde_json::Map<_, _>)| {
         // Go reads these names in any case.
-        let given = fields.into_iter().filter(|(_, value)| value.as_str().is_some_and(|it| !it.is_empty()));
-        let given: serde_json::Map<_, _> = given.map(|(name, value)| (name.to_ascii_lowercase(), value)).collect();
+        let given = fields
+            .into_iter()
+            .filter(|(_, value)| value.as_str().is_some_and(|it| !it.is_empty()));
+        let given: serde_json::Map<_, _> = given
+            .map(|(name, value)| (name.to_ascii_lowercase(), value))
+            .collect();
         let entry: Entry = serde_json::from_value(given.into()).ok()?;
         let key = key.rsplit("://").next()?.trim_end_matches('/');
         let (host, path) = key
             .split_once('/')
             .filter(|(_, path)| !["v1", "v2"].contains(path))
             .unwrap_or((key.split('/').next()?, ""));
-        let is_below =
-            host.strip_prefix("*.").is_some_and(|domain| registry.split_once('.').is_some_and(|it| it.1 == domain));
-        let has_login = [&entry.auth, &entry.username, &entry.identitytoken].iter().any(|it| !it.is_empty());
+        let is_below = host
+            .strip_prefix("*.")
+            .is_some_and(|domain| registry.split_once('.').is_some_and(|it| it.1 == domain));
+        let has_login = [&entry.auth, &entry.username, &entry.identitytoken]
+            .iter()
+            .any(|it| !it.is_empty());
         let fits = has_login
-            && (is_below || ImageSource::registry_named(host) == ImageSource::registry_named(registry))
+            && (is_below
+                || ImageSource::registry_named(host) == ImageSource::registry_named(registry))
             && (path.is_empty() || format!("{repository}/").starts_with(&format!("{path}/")));
         fits.then_some(((path.len(), !is_below), entry))
     };
-    let entries = serde_json::from_str::<Config>(config).map_err(malformed)?.auths.into_iter().filter_map(fitting);
-    Ok(entries.max_by_key(|(length, _)| *length).map(|(_, entry)| entry).unwrap_or_default())
+    let entries = serde_json::from_str::<Config>(config)
+        .map_err(malformed)?
+        .auths
+        .into_iter()
+        .filter_map(fitting);
+    Ok(entries
+        .max_by_key(|(length, _)| *length)
+        .map(|(_, entry)| entry)
+        .unwrap_or_default())
 }
 
 pub struct Login {
@@ -99,12 +116,26 @@ struct Grant {
 
 impl Login {
     pub fn new(http: Arc<Http>, url: &Url, credentials: &Credentials) -> Self {
-        Self { http, url: url.clone(), credentials: credentials.clone(), grant: Mutex::default() }
+        Self {
+            http,
+            url: url.clone(),
+            credentials: credentials.clone(),
+            grant: Mutex::default(),
+        }
     }
 
-    async fn answer(&self, challenge: &str, credentials: &Credentials) -> Result<Option<HeaderValue>> {
-        let registry = &self.url[Position::BeforeHost..Position::AfterPort]; let repository = self.url.path().trim_start_matches("/v2/");
-        let entry = entry_for(credentials.get(DOCKER_CONFIG_JSON).unwrap_or("{}"), registry, repository)?;
+    async fn answer(
+        &self,
+        challenge: &str,
+        credentials: &Credentials,
+    ) -> Result<Option<HeaderValue>> {
+        let registry = &self.url[Position::BeforeHost..Position::AfterPort];
+        let repository = self.url.path().trim_start_matches("/v2/");
+        let entry = entry_for(
+            credentials.get(DOCKER_CONFIG_JSON).unwrap_or("{}"),
+            registry,
+            repository,
+        )?;
         if !challenge.to_ascii_lowercase().starts_with("bearer ") {
             return entry.basic();
         }
@@ -120,17 +151,24 @@ impl Login {
             .collect();
         let call = if entry.identitytoken.is_empty() {
             realm.query_pairs_mut().extend_pairs(wanted);
-            Call::get(realm)
-                .signed_by(Arc::new(HeaderMap::from_iter(entry.basic()?.map(|basic| (AUTHORIZATION, basic)))))
+            Call::get(realm).signed_by(Arc::new(HeaderMap::from_iter(
+                entry.basic()?.map(|basic| (AUTHORIZATION, basic)),
+            )))
         } else {
-            let refresh =
-                [("grant_type", "refresh_token"), ("client_id", "modelcache"), ("refresh_token", &entry.identitytoken)];
+            let refresh = [
+                ("grant_type", "refresh_token"),
+                ("client_id", "modelcache"),
+                ("refresh_token", &entry.identitytoken),
+            ];
             exchange::form(realm, &[&wanted[..], &refresh].concat())
         };
         let answer: serde_json::Value =
-            serde_json::from_slice(&self.http.fetch(&call, super::repository::refusal).await?.1).unwrap_or_default();
-        let token =
-            answer["token"].as_str().or(answer["access_token"].as_str()).ok_or_else(|| exchange::unreadable(&call))?;
+            serde_json::from_slice(&self.http.fetch(&call, super::repository::refusal).await?.1)
+                .unwrap_or_default();
+        let token = answer["token"]
+            .as_str()
+            .or(answer["access_token"].as_str())
+            .ok_or_else(|| exchange::unreadable(&call))?;
         secret_header(&format!("Bearer {token}")).map(Some)
     }
 }
@@ -138,9 +176,13 @@ impl Login {
 #[async_trait::async_trait]
 impl Signer for Login {
     async fn sign(&self, request: &mut reqwest::Request) -> Result<()> {
-        request
-            .headers_mut()
-            .extend(self.grant.lock().await.as_ref().map(|grant| (AUTHORIZATION, grant.header.clone())));
+        request.headers_mut().extend(
+            self.grant
+                .lock()
+                .await
+                .as_ref()
+                .map(|grant| (AUTHORIZATION, grant.header.clone())),
+        );
         Ok(())
     }
 
@@ -155,11 +197,19 @@ impl Signer for Login {
             (None, _) => return Ok(false),
         };
         let credentials = match &*grant {
-            Some(_) => self.credentials.renewed().await.unwrap_or_else(|_| self.credentials.clone()),
+            Some(_) => self
+                .credentials
+                .renewed()
+                .await
+                .unwrap_or_else(|_| self.credentials.clone()),
             None => self.credentials.clone(),
         };
         let header = self.answer(&challenge, &credentials).await?;
-        *grant = header.map(|header| Grant { header, challenge, got_at: Instant::now() });
+        *grant = header.map(|header| Grant {
+            header,
+            challenge,
+            got_at: Instant::now(),
+        });
         Ok(grant.is_some())
     }
 }
@@ -174,17 +224,43 @@ mod tests {
             "quay.io/team": {"username": "team"}, "http://reg:5000": {"username": "port"}}, "credsStore": "desktop"}"#;
         let user = |registry, repository| entry_for(config, registry, repository).unwrap().username;
         assert_eq!(
-            [user("registry-1.docker.io", "a/b"), user("quay.io", "team/m"), user("quay.io", "teams/m")],
+            [
+                user("registry-1.docker.io", "a/b"),
+                user("quay.io", "team/m"),
+                user("quay.io", "teams/m")
+            ],
             ["hub", "team", "any"]
         );
-        assert_eq!([user("reg:5000", "m"), user("reg", "m"), user("quay.io.evil.com", "m")], ["port", "", ""]);
+        assert_eq!(
+            [
+                user("reg:5000", "m"),
+                user("reg", "m"),
+                user("quay.io.evil.com", "m")
+            ],
+            ["port", "", ""]
+        );
     }
 
     #[test]
     fn an_empty_entry_never_hides_a_login_and_a_wildcard_covers_one_level() {
-        let user =
-            |auths: &str| entry_for(&format!(r#"{{"auths": {{{auths}}}}}"#), "r.example.test", "m").unwrap().username;
-        assert_eq!(user(r#""http://r.example.test": {"Username": "me", "auth": null}, "r.example.test": {}"#), "me");
-        assert_eq!(user(r#""*.example.test": {"username": "me"}, "*.test": {"username": "other"}"#), "me");
+        let user = |auths: &str| {
+            entry_for(
+                &format!(r#"{{"auths": {{{auths}}}}}"#),
+                "r.example.test",
+                "m",
+            )
+            .unwrap()
+            .username
+        };
+        assert_eq!(
+            user(
+                r#""http://r.example.test": {"Username": "me", "auth": null}, "r.example.test": {}"#
+            ),
+            "me"
+        );
+        assert_eq!(
+            user(r#""*.example.test": {"username": "me"}, "*.test": {"username": "other"}"#),
+            "me"
+        );
     }
 }

@@ -2,12 +2,14 @@
 
 use std::collections::HashMap;
 
-use modelcache_manifest::{Digest, Problem, Result};
+use modelcache_manifest::{Digest, Error, Result};
 use serde::Deserialize;
 
 pub const TITLE: &str = "org.opencontainers.image.title";
-const IMAGE_CONFIGS: [&str; 2] =
-    ["application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json"];
+const IMAGE_CONFIGS: [&str; 2] = [
+    "application/vnd.oci.image.config.v1+json",
+    "application/vnd.docker.container.image.v1+json",
+];
 const DIGESTS_SHOWN: usize = 4;
 
 #[derive(Deserialize)]
@@ -56,17 +58,23 @@ impl Descriptor {
 
     /// ModelPack's annotations have had two prefixes.
     pub fn model_annotation(&self, name: &str) -> Option<&str> {
-        ["cncf", "cnai"].iter().find_map(|owner| self.annotation(&format!("org.{owner}.model.{name}")))
+        ["cncf", "cnai"]
+            .iter()
+            .find_map(|owner| self.annotation(&format!("org.{owner}.model.{name}")))
     }
 
     /// What the packer saw of the file: its `name`, its `typeflag`, and more.
     pub fn file_metadata(&self) -> serde_json::Value {
-        let json = self.model_annotation("file.metadata+json").or(self.model_annotation("file.metadata"));
+        let json = self
+            .model_annotation("file.metadata+json")
+            .or(self.model_annotation("file.metadata"));
         serde_json::from_str(json.unwrap_or_default()).unwrap_or_default()
     }
 
     pub fn is_tar(&self) -> bool {
-        [".tar", ".tar+gzip", ".tar+zstd", ".tar.gzip"].iter().any(|end| self.media_type().ends_with(end))
+        [".tar", ".tar+gzip", ".tar+zstd", ".tar.gzip"]
+            .iter()
+            .any(|end| self.media_type().ends_with(end))
     }
 }
 
@@ -87,15 +95,33 @@ impl Manifest {
     /// Weights are the same on every platform, and every node must choose alike. `None` if this is no index.
     pub fn chosen_from_index(&self) -> Result<Option<Digest>> {
         let rank = |it: &&Descriptor| {
-            (it.platform.os == "unknown", it.platform.os != "linux", it.platform.architecture != "amd64")
+            (
+                it.platform.os == "unknown",
+                it.platform.os != "linux",
+                it.platform.architecture != "amd64",
+            )
         };
-        let Some(chosen) = self.manifests.iter().min_by_key(rank) else { return Ok(None) };
-        let peers: Vec<_> = self.manifests.iter().filter(|it| it.platform.os.is_empty()).collect();
-        if chosen.platform.os.is_empty() && peers.iter().any(|other| other.digest != chosen.digest) {
-            let digests: Vec<_> = peers.iter().take(DIGESTS_SHOWN).map(|it| format!("@sha256:{}", it.digest)).collect();
-            let message =
-                format!("it is an index of {} artifacts; name one, as with {}", peers.len(), digests.join(" or "));
-            return Err(Problem::invalid(message));
+        let Some(chosen) = self.manifests.iter().min_by_key(rank) else {
+            return Ok(None);
+        };
+        let peers: Vec<_> = self
+            .manifests
+            .iter()
+            .filter(|it| it.platform.os.is_empty())
+            .collect();
+        if chosen.platform.os.is_empty() && peers.iter().any(|other| other.digest != chosen.digest)
+        {
+            let digests: Vec<_> = peers
+                .iter()
+                .take(DIGESTS_SHOWN)
+                .map(|it| format!("@sha256:{}", it.digest))
+                .collect();
+            let message = format!(
+                "it is an index of {} artifacts; name one, as with {}",
+                peers.len(),
+                digests.join(" or ")
+            );
+            return Err(Error::invalid(message));
         }
         Ok(Some(chosen.digest))
     }

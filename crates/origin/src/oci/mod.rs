@@ -12,7 +12,8 @@ use std::{io::Read, sync::Arc};
 
 use futures::future::try_join_all;
 use modelcache_manifest::{
-    Check, Digest, ImageSource, Origin, Pin, Problem, Reason, Request, Result, Selection, Warning, WarningReason,
+    Check, Digest, Error, ImageSource, Origin, Pin, Reason, Request, Result, Selection, Warning,
+    WarningReason,
 };
 use tar::EntryType;
 
@@ -49,36 +50,70 @@ pub async fn resolve(
     let repositories = Repositories::new(http.clone(), credentials);
     let repository = repositories.of(source)?;
     let mut artifact = read(&repository, source, &request.selection).await?;
-    artifact.layers.extend(inherited(&repositories, artifact.parent.take(), &request.selection).await?);
-    let Choice { listing, archives, mut warnings } = choice::choose(&artifact.layers, &artifact.remote_paths, request)?;
+    artifact
+        .layers
+        .extend(inherited(&repositories, artifact.parent.take(), &request.selection).await?);
+    let Choice {
+        listing,
+        archives,
+        mut warnings,
+    } = choice::choose(&artifact.layers, &artifact.remote_paths, request)?;
 
     // An index inside an archive is checked when that is unpacked.
-    let plain = |path: &str| artifact.layers.iter().find(|it| matches!(&it.content, Content::File(own) if own == path));
+    let plain = |path: &str| {
+        artifact
+            .layers
+            .iter()
+            .find(|it| matches!(&it.content, Content::File(own) if own == path))
+    };
     let call_for = |path: &str| {
-        plain(path).map(|it| repositories.at(it.repository.as_ref().unwrap_or(&repository.url)).blob_call(it.digest))
+        plain(path).map(|it| {
+            repositories
+                .at(it.repository.as_ref().unwrap_or(&repository.url))
+                .blob_call(it.digest)
+        })
     };
     check_shards(&listing.listed, &http, call_for, refusal).await?;
-    if let Some(asked) =
-        request.sha256.filter(|asked| archives.is_some() || listing.chosen[0].check != Check::Sha256(*asked))
+    if let Some(asked) = request
+        .sha256
+        .filter(|asked| archives.is_some() || listing.chosen[0].check != Check::Sha256(*asked))
     {
-        let message =
-            format!("no layer is a plain file with SHA-256 {asked}; to pin an image, write @sha256:… after its name");
-        return Err(Problem::new(Reason::DigestMismatch, message));
+        let message = format!(
+            "no layer is a plain file with SHA-256 {asked}; to pin an image, write @sha256:… after its name"
+        );
+        return Err(Error::new(Reason::DigestMismatch, message));
     }
     if artifact.has_tensor_layers {
         let message = "each tensor is a file of its own, which only Ollama loads; for another server, use another form of the model";
         warnings.push(Warning::new(WarningReason::NotChecked, message));
     }
-    let origin = Origin::Image { url: repository.url, digest: artifact.digest.to_string(), archives };
-    Ok(Resolved { request: request.clone(), pin: Pin::new(origin, listing.chosen)?, warnings })
+    let origin = Origin::Image {
+        url: repository.url,
+        digest: artifact.digest.to_string(),
+        archives,
+    };
+    Ok(Resolved {
+        request: request.clone(),
+        pin: Pin::new(origin, listing.chosen)?,
+        warnings,
+    })
 }
 
-async fn read(repository: &Repository, source: &ImageSource, selection: &Selection) -> Result<Artifact> {
+async fn read(
+    repository: &Repository,
+    source: &ImageSource,
+    selection: &Selection,
+) -> Result<Artifact> {
     let (digest, manifest) = repository.manifest(&source.reference).await?;
     let config = config(repository, &manifest).await?;
     let mut layers = layers::read(&manifest, &config);
     if config.kitfile.is_none() {
-        try_join_all(layers.iter_mut().map(|layer| peek(repository, layer, selection))).await?;
+        try_join_all(
+            layers
+                .iter_mut()
+                .map(|layer| peek(repository, layer, selection)),
+        )
+        .await?;
     }
     let kitfile = config.kitfile.unwrap_or_default();
     Ok(Artifact {
@@ -91,16 +126,24 @@ async fn read(repository: &Repository, source: &ImageSource, selection: &Selecti
 }
 
 async fn config(repository: &Repository, manifest: &Manifest) -> Result<Config> {
-    let content = match manifest.config.as_ref().filter(|_| layers::needs_config(manifest)) {
+    let content = match manifest
+        .config
+        .as_ref()
+        .filter(|_| layers::needs_config(manifest))
+    {
         Some(config) => repository.blob(config.digest).await?,
         None => Vec::new(),
     };
     let kitfile = match manifest.annotations.get(kitfile::ANNOTATION) {
         _ if manifest.config_type() == kitfile::CONFIG_TYPE => Some(Kitfile::parse(&content)?),
-        annotation => annotation.map(|json| Kitfile::parse(json.as_bytes())).transpose()?,
+        annotation => annotation
+            .map(|json| Kitfile::parse(json.as_bytes()))
+            .transpose()?,
     };
     let json: serde_json::Value = serde_json::from_slice(&content).unwrap_or_default();
-    let lists_layers = json["rootfs"]["diff_ids"].as_array().is_some_and(|ids| ids.len() == manifest.layers().len());
+    let lists_layers = json["rootfs"]["diff_ids"]
+        .as_array()
+        .is_some_and(|ids| ids.len() == manifest.layers().len());
     Ok(Config {
         is_image: manifest.has_image_config() && (lists_layers || layers::is_of_olot(manifest)),
         kitfile,
@@ -116,24 +159,41 @@ async fn inherited(
 ) -> Result<Vec<Layer>> {
     let mut layers = Vec::new();
     for _ in 0..=MAX_PARENTS {
-        let Some(source) = parent else { return Ok(layers) };
+        let Some(source) = parent else {
+            return Ok(layers);
+        };
         let repository = repositories.of(&source)?;
         let artifact = read(&repository, &source, selection).await;
-        let artifact = artifact.map_err(|problem| problem.about(format!("its model is in {source}")))?;
-        let inherited = artifact.layers.into_iter().filter(|layer| layer.is_inherited);
-        layers.extend(inherited.map(|layer| Layer { repository: Some(repository.url.clone()), ..layer }));
+        let artifact =
+            artifact.map_err(|error| error.about(format!("its model is in {source}")))?;
+        let inherited = artifact
+            .layers
+            .into_iter()
+            .filter(|layer| layer.is_inherited);
+        layers.extend(inherited.map(|layer| Layer {
+            repository: Some(repository.url.clone()),
+            ..layer
+        }));
         parent = artifact.parent;
     }
-    let message = format!("its model leads in a circle, or through more than {MAX_PARENTS} kits; pack it anew");
-    Err(Problem::new(Reason::UnsafeArchive, message))
+    let message = format!(
+        "its model leads in a circle, or through more than {MAX_PARENTS} kits; pack it anew"
+    );
+    Err(Error::new(Reason::UnsafeArchive, message))
 }
 
 /// Settles what only the start of a tar shows.
 async fn peek(repository: &Repository, layer: &mut Layer, selection: &Selection) -> Result<()> {
-    let Content::Tar(tar) = &mut layer.content else { return Ok(()) };
+    let Content::Tar(tar) = &mut layer.content else {
+        return Ok(());
+    };
     let first_entry = async || match layer.size {
-        0 => Ok::<_, Problem>(None),
-        size => Ok(first_entry(&repository.start_of_blob(layer.digest, PEEK_BYTES.min(size)).await?)),
+        0 => Ok::<_, Error>(None),
+        size => Ok(first_entry(
+            &repository
+                .start_of_blob(layer.digest, PEEK_BYTES.min(size))
+                .await?,
+        )),
     };
     if let Some(title) = tar.title_if_file.take() {
         if first_entry().await? != Some((title.clone(), EntryType::Directory)) {
@@ -142,7 +202,10 @@ async fn peek(repository: &Repository, layer: &mut Layer, selection: &Selection)
         return Ok(());
     }
     // The first releases of modctl put a file into its tar under its base name.
-    let path = tar.path.as_ref().filter(|path| !tar.is_one_file || selection.selects(path));
+    let path = tar
+        .path
+        .as_ref()
+        .filter(|path| !tar.is_one_file || selection.selects(path));
     if let Some((folder, base)) = path.and_then(|path| path.rsplit_once('/'))
         && first_entry().await? == Some((base.into(), EntryType::Regular))
     {
@@ -159,6 +222,10 @@ fn first_entry(start: &[u8]) -> Option<(String, EntryType)> {
     };
     let mut archive = tar::Archive::new(plain.take(PEEK_BYTES));
     let entry = archive.entries().ok()?.next()?.ok()?;
-    let name = str::from_utf8(&entry.path_bytes()).ok()?.trim_start_matches("./").trim_end_matches('/').into();
+    let name = str::from_utf8(&entry.path_bytes())
+        .ok()?
+        .trim_start_matches("./")
+        .trim_end_matches('/')
+        .into();
     Some((name, entry.header().entry_type()))
 }

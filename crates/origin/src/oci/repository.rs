@@ -5,7 +5,9 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use modelcache_manifest::{Check, Digest, ImageSource, PinnedFile, Problem, Reason, Reference, Result};
+use modelcache_manifest::{
+    Check, Digest, Error, ImageSource, PinnedFile, Reason, Reference, Result,
+};
 use reqwest::header::{ACCEPT, HeaderValue};
 use url::Url;
 
@@ -37,17 +39,30 @@ pub struct Repository {
 }
 
 fn locate(source: &ImageSource, credentials: &Credentials) -> Result<Url> {
-    let registry = if source.registry == "docker.io" { "registry-1.docker.io" } else { &source.registry };
+    let registry = if source.registry == "docker.io" {
+        "registry-1.docker.io"
+    } else {
+        &source.registry
+    };
     // As Docker and ORAS have it.
-    let is_local = ["localhost", "127.0.0.1"].contains(&registry.split(':').next().unwrap_or_default());
-    let scheme = if credentials.flag(OCI_PLAIN_HTTP)?.unwrap_or(is_local) { "http" } else { "https" };
+    let is_local =
+        ["localhost", "127.0.0.1"].contains(&registry.split(':').next().unwrap_or_default());
+    let scheme = if credentials.flag(OCI_PLAIN_HTTP)?.unwrap_or(is_local) {
+        "http"
+    } else {
+        "https"
+    };
     Url::parse(&format!("{scheme}://{registry}/v2/{}", source.repository))
-        .map_err(|_| Problem::invalid("the registry's name is malformed"))
+        .map_err(|_| Error::invalid("the registry's name is malformed"))
 }
 
 impl Repositories {
     pub fn new(http: Arc<Http>, credentials: &Credentials) -> Self {
-        Self { http, credentials: credentials.clone(), logins: Mutex::default() }
+        Self {
+            http,
+            credentials: credentials.clone(),
+            logins: Mutex::default(),
+        }
     }
 
     pub fn of(&self, source: &ImageSource) -> Result<Repository> {
@@ -56,8 +71,18 @@ impl Repositories {
 
     pub fn at(&self, url: &Url) -> Repository {
         let log_in = || Arc::new(Login::new(self.http.clone(), url, &self.credentials));
-        let login = self.logins.lock().unwrap().entry(url.clone()).or_insert_with(log_in).clone();
-        Repository { http: self.http.clone(), url: url.clone(), login }
+        let login = self
+            .logins
+            .lock()
+            .unwrap()
+            .entry(url.clone())
+            .or_insert_with(log_in)
+            .clone();
+        Repository {
+            http: self.http.clone(),
+            url: url.clone(),
+            login,
+        }
     }
 }
 
@@ -80,22 +105,33 @@ impl Repository {
 
     /// Not verified, so it may only guide how the blob is read.
     pub async fn start_of_blob(&self, digest: Digest, bytes: u64) -> Result<Vec<u8>> {
-        Ok(self.http.fetch_start(&self.blob_call(digest).range(&(0..bytes)), refusal, bytes).await?.1)
+        Ok(self
+            .http
+            .fetch_start(&self.blob_call(digest).range(&(0..bytes)), refusal, bytes)
+            .await?
+            .1)
     }
 
     pub fn file(&self, file: &PinnedFile) -> Result<Arc<dyn FileSource>> {
         let Check::Sha256(digest) = file.check else {
-            return Err(Problem::new(Reason::Internal, "a layer has no digest"));
+            return Err(Error::new(Reason::Internal, "a layer has no digest"));
         };
-        Ok(Arc::new(HttpFile::new(&self.http, self.blob_call(digest), file, refusal)))
+        Ok(Arc::new(HttpFile::new(
+            &self.http,
+            self.blob_call(digest),
+            file,
+            refusal,
+        )))
     }
 
     /// Follows an index to its manifest. The digest is that of what the reference itself names.
     pub async fn manifest(&self, reference: &Reference) -> Result<(Digest, Manifest)> {
-        let mut reference = reference.clone(); let mut first = None;
+        let mut reference = reference.clone();
+        let mut first = None;
         for _ in 0..=MAX_NESTED_INDEXES {
             let mut call = self.call("manifests", &reference);
-            call.headers.insert(ACCEPT, HeaderValue::from_static(MANIFEST_TYPES));
+            call.headers
+                .insert(ACCEPT, HeaderValue::from_static(MANIFEST_TYPES));
             let content = self.http.fetch(&call, refusal).await?.1;
             let digest = Digest::of(&content);
             if let Reference::Digest(asked) = reference {
@@ -109,7 +145,10 @@ impl Repository {
                 None => return Ok((named, manifest)),
             }
         }
-        Err(misbehaved(&self.url, "gives indexes that only lead to further indexes"))
+        Err(misbehaved(
+            &self.url,
+            "gives indexes that only lead to further indexes",
+        ))
     }
 }
 
@@ -119,13 +158,13 @@ fn check_digest(what: &str, expected: Digest, content: &[u8]) -> Result<()> {
         return Ok(());
     }
     let remedy = "check the registry, and any proxy between";
-    Err(Problem::new(
+    Err(Error::new(
         Reason::DigestMismatch,
         format!("the {what} should have sha256:{expected}, but has sha256:{actual}; {remedy}"),
     ))
 }
 
-pub fn refusal(reply: &Reply) -> Problem {
+pub fn refusal(reply: &Reply) -> Error {
     let host = host(&reply.url);
     let answer = reply.answer();
     match reply.response.status().as_u16() {
@@ -137,11 +176,18 @@ pub fn refusal(reply: &Reply) -> Problem {
                      not a credential helper"
                 }
             };
-            Problem::new(Reason::AccessDenied, format!("{host} refuses access ({answer}); {remedy}"))
+            Error::new(
+                Reason::AccessDenied,
+                format!("{host} refuses access ({answer}); {remedy}"),
+            )
         }
         404 => {
-            let remedy = if reply.said.code == "BLOB_UNKNOWN" { "push the artifact again" } else { "check the name" };
-            Problem::new(
+            let remedy = if reply.said.code == "BLOB_UNKNOWN" {
+                "push the artifact again"
+            } else {
+                "check the name"
+            };
+            Error::new(
                 Reason::SourceNotFound,
                 format!("{host} has no such repository, tag or layer ({answer}); {remedy}"),
             )

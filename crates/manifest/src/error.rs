@@ -4,27 +4,49 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-pub type Result<T, E = Problem> = std::result::Result<T, E>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
-pub struct Problem {
+pub struct Error {
     pub reason: Reason,
     pub message: String,
+    /// The remedy may lie in the origin's credentials or endpoint, so a status should say where those come from.
+    #[serde(skip)]
+    pub concerns_credentials: bool,
 }
 
-impl Problem {
+impl Error {
     pub fn new(reason: Reason, message: impl Into<String>) -> Self {
-        Self { reason, message: message.into() }
+        Self {
+            reason,
+            message: message.into(),
+            concerns_credentials: reason == Reason::AccessDenied,
+        }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(Reason::InvalidSpec, message)
     }
 
+    /// For a key, an endpoint or a region that is missing or malformed.
+    pub fn invalid_credentials(message: impl Into<String>) -> Self {
+        Self::invalid(message).concerning_credentials()
+    }
+
+    pub fn concerning_credentials(self) -> Self {
+        Self {
+            concerns_credentials: true,
+            ..self
+        }
+    }
+
     /// Puts the object of the failure in front of the message.
     pub fn about(self, object: impl fmt::Display) -> Self {
-        Self::new(self.reason, format!("{object}: {}", self.message))
+        Self {
+            message: format!("{object}: {}", self.message),
+            ..self
+        }
     }
 }
 
@@ -98,7 +120,10 @@ reasons![
 impl Reason {
     /// Whether trying again is likely to help with nobody's intervention.
     pub fn is_transient(self) -> bool {
-        matches!(self, Self::OriginUnavailable | Self::RateLimited | Self::ControlPlaneUnavailable)
+        matches!(
+            self,
+            Self::OriginUnavailable | Self::RateLimited | Self::ControlPlaneUnavailable
+        )
     }
 }
 
@@ -118,6 +143,20 @@ pub fn causes(error: &(dyn std::error::Error + 'static)) -> String {
         }
     }
     text
+}
+
+/// The first error of type `T` among `error` and its causes.
+pub fn find_cause<'a, T: std::error::Error + 'static>(
+    error: &'a (dyn std::error::Error + 'static),
+) -> Option<&'a T> {
+    if let Some(found) = error.downcast_ref() {
+        return Some(found);
+    }
+    // The `source` of an `io::Error` skips the error that it wraps.
+    match error.downcast_ref::<std::io::Error>() {
+        Some(wrapper) => find_cause(wrapper.get_ref()?),
+        None => find_cause(error.source()?),
+    }
 }
 
 /// Quotes foreign text for a message: escaped, so it cannot forge a log line, and bounded.

@@ -17,7 +17,7 @@ const CALM: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const MAX_DOUBLINGS: u32 = 4;
 
-pub struct Gate {
+pub struct HostLimiter {
     slots: Arc<Semaphore>,
     state: Mutex<State>,
 }
@@ -31,11 +31,11 @@ struct State {
 
 /// The right to one request in flight.
 pub struct Slot {
-    gate: Arc<Gate>,
+    limiter: Arc<HostLimiter>,
     permit: OwnedSemaphorePermit,
 }
 
-impl Default for Gate {
+impl Default for HostLimiter {
     fn default() -> Self {
         let now = Instant::now();
         Self {
@@ -50,12 +50,22 @@ impl Default for Gate {
     }
 }
 
-impl Gate {
+impl HostLimiter {
     pub async fn enter(self: Arc<Self>) -> Slot {
         loop {
-            let permit = self.slots.clone().acquire_owned().await.expect("the semaphore is never closed");
+            let permit = self
+                .slots
+                .clone()
+                .acquire_owned()
+                .await
+                .expect("the semaphore is never closed");
             match self.admit(Instant::now()) {
-                Ok(()) => return Slot { gate: self, permit },
+                Ok(()) => {
+                    return Slot {
+                        limiter: self,
+                        permit,
+                    };
+                }
                 Err(paused_until) => {
                     drop(permit);
                     tokio::time::sleep_until(paused_until).await;
@@ -71,7 +81,11 @@ impl Gate {
     }
 
     pub fn paused_for(&self) -> Duration {
-        self.state.lock().unwrap().paused_until.saturating_duration_since(Instant::now())
+        self.state
+            .lock()
+            .unwrap()
+            .paused_until
+            .saturating_duration_since(Instant::now())
     }
 
     fn admit(&self, now: Instant) -> Result<(), Instant> {
@@ -93,9 +107,10 @@ impl Slot {
     /// Pauses the host, and gives this slot up. The limit so settles at what the host accepts.
     /// Returns the pause, unless the host was paused already.
     pub fn refused(self, requested: Option<Duration>) -> Option<Duration> {
-        let mut state = self.gate.state.lock().unwrap();
+        let mut state = self.limiter.state.lock().unwrap();
         let is_news = state.paused_until <= Instant::now();
-        let pause = requested.unwrap_or(FIRST_PAUSE * (1 << state.pauses_in_a_row.min(MAX_DOUBLINGS)));
+        let pause =
+            requested.unwrap_or(FIRST_PAUSE * (1 << state.pauses_in_a_row.min(MAX_DOUBLINGS)));
         state.pauses_in_a_row += u32::from(is_news);
         state.paused_until = state.paused_until.max(Instant::now() + pause);
         state.limit_since = state.paused_until;
@@ -107,7 +122,7 @@ impl Slot {
     }
 
     pub fn accepted(&self) {
-        self.gate.state.lock().unwrap().pauses_in_a_row = 0;
+        self.limiter.state.lock().unwrap().pauses_in_a_row = 0;
     }
 }
 
@@ -117,15 +132,15 @@ mod tests {
 
     #[tokio::test]
     async fn refusals_narrow_the_gate_to_one_and_calm_widens_it_again() {
-        let gate = Arc::new(Gate::default());
+        let limiter = Arc::new(HostLimiter::default());
         for _ in 0..2 * MAX_CONNECTIONS {
-            gate.clone().enter().await.refused(Some(Duration::ZERO));
+            limiter.clone().enter().await.refused(Some(Duration::ZERO));
         }
-        assert_eq!(gate.slots.available_permits(), 1);
+        assert_eq!(limiter.slots.available_permits(), 1);
 
         let widths = (1..=7).map(|calms| {
-            gate.admit(Instant::now() + CALM * calms).unwrap();
-            gate.slots.available_permits()
+            limiter.admit(Instant::now() + CALM * calms).unwrap();
+            limiter.slots.available_permits()
         });
         assert_eq!(widths.collect::<Vec<_>>(), [2, 4, 8, 16, 32, 64, 64]);
     }
