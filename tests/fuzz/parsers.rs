@@ -13,7 +13,7 @@ mod headers;
 mod profile;
 #[path = "../../daemon/src/node/tokens.rs"]
 mod tokens;
-#[path = "../../daemon/src/unpack/tree.rs"]
+#[path = "../../crates/store/src/model/unpack/tree.rs"]
 mod tree;
 #[path = "../../controlplane/src/kubernetes/webhook/wishes.rs"]
 mod wishes;

@@ -29,6 +29,12 @@ impl Error {
         Self::new(Reason::InvalidSpec, message)
     }
 
+    /// The error of a download that its caller has cancelled.
+    pub fn stopped() -> Self {
+        let message = "the download was stopped; it goes on from here when it is asked for again";
+        Self::new(Reason::Internal, message)
+    }
+
     /// For a key, an endpoint or a region that is missing or malformed.
     pub fn invalid_credentials(message: impl Into<String>) -> Self {
         Self::invalid(message).concerning_credentials()

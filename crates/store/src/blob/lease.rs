@@ -1,0 +1,113 @@
+//! Leases keep blobs and partial files from eviction while no model's folder links to them.
+//!
+//! They live in memory, so they bind only the process that took them. That is enough for a daemon,
+//! which evicts by itself. An offline `gc` refuses to run beside any other process.
+
+use std::{
+    collections::{HashMap, HashSet, hash_map::Entry},
+    sync::{Arc, Mutex},
+};
+
+use modelcache_manifest::{Digest, FetchKey, Result};
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Resource {
+    /// The key's partial file and provenance.
+    Key(FetchKey),
+    Blob(Digest),
+}
+
+/// How many leases hold each resource.
+#[derive(Default)]
+pub struct Leases(Mutex<HashMap<Resource, usize>>);
+
+/// What was leased at one moment.
+#[derive(Clone, Debug, Default)]
+pub struct Leased {
+    pub keys: HashSet<FetchKey>,
+    pub blobs: HashSet<Digest>,
+}
+
+/// Holds any number of blobs and fetch keys, until it is dropped.
+pub struct Lease {
+    leases: Arc<Leases>,
+    held: Mutex<HashSet<Resource>>,
+}
+
+impl Leases {
+    pub fn snapshot(&self) -> Leased {
+        let mut leased = Leased::default();
+        for resource in self.0.lock().unwrap().keys() {
+            match *resource {
+                Resource::Key(key) => leased.keys.insert(key),
+                Resource::Blob(sha256) => leased.blobs.insert(sha256),
+            };
+        }
+        leased
+    }
+
+    pub fn has_key(&self, key: FetchKey) -> bool {
+        self.0.lock().unwrap().contains_key(&Resource::Key(key))
+    }
+
+    /// Calls `remove` unless the blob is leased, and returns whether it did. Nobody can lease the
+    /// blob meanwhile.
+    pub fn unless_blob_is_leased(
+        &self,
+        sha256: Digest,
+        remove: impl FnOnce() -> Result<()>,
+    ) -> Result<bool> {
+        let counts = self.0.lock().unwrap();
+        if counts.contains_key(&Resource::Blob(sha256)) {
+            return Ok(false);
+        }
+        remove()?;
+        Ok(true)
+    }
+}
+
+impl Lease {
+    pub(super) fn new(leases: Arc<Leases>) -> Self {
+        Self { leases, held: Mutex::default() }
+    }
+
+    /// Holds the key's partial file, which need not exist yet.
+    pub fn hold_key(&self, key: FetchKey) {
+        self.hold(Resource::Key(key));
+    }
+
+    pub(super) fn hold_blob(&self, sha256: Digest) {
+        self.hold(Resource::Blob(sha256));
+    }
+
+    /// Takes over all that `other` holds.
+    pub fn merge(&self, mut other: Self) {
+        for resource in other.held.get_mut().unwrap().iter() {
+            self.hold(*resource);
+        }
+    }
+
+    fn hold(&self, resource: Resource) {
+        let mut held = self.held.lock().unwrap();
+        if held.insert(resource) {
+            *self.leases.0.lock().unwrap().entry(resource).or_default() += 1;
+        }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut counts = self.leases.0.lock().unwrap();
+        for resource in self.held.get_mut().unwrap().drain() {
+            if let Entry::Occupied(mut count) = counts.entry(resource) {
+                *count.get_mut() -= 1;
+                if *count.get() == 0 {
+                    count.remove();
+                }
+            }
+        }
+        if counts.is_empty() {
+            counts.shrink_to_fit();
+        }
+    }
+}

@@ -1,0 +1,299 @@
+//! Blobs: complete files, named by their SHA-256. Nothing here knows of models.
+//!
+//! A file that is still to be downloaded has no digest yet, so it goes by its *fetch key*. The
+//! holder of the key's [`FetchLock`] writes it as a [`Partial`], and commits that as a [`Blob`].
+//! The commit records a [`Provenance`], which leads from the key to the blob from then on. A
+//! [`Lease`] keeps a partial file or a blob from eviction until a model's folder links to it.
+
+mod fetch_lock;
+mod lease;
+mod partial;
+mod pieces;
+pub(crate) mod stamp;
+#[cfg(test)]
+mod tests;
+mod usage;
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    os::unix::fs::MetadataExt,
+    path::Path,
+    time::Duration,
+};
+
+use modelcache_manifest::{Checksum, Digest, Error, FetchKey, RelPath, Result};
+
+pub use self::{
+    fetch_lock::{FetchLock, Provenance},
+    lease::{Lease, Leased},
+    partial::Partial,
+    pieces::{Effort, Piece, PieceFiles, SalvageSource},
+};
+pub(crate) use self::{lease::Leases, pieces::hash_with_table, usage::BlobUsage};
+use crate::{
+    Store,
+    fs::{self, IoContext},
+    hash::{Checksummer, FileHasher, PIECE_BYTES},
+    layout,
+};
+
+/// An import tries a fetch lock this often while someone else holds it.
+const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Blob {
+    pub sha256: Digest,
+    pub size: u64,
+}
+
+/// What is known of a file's content, beyond its fetch key.
+#[derive(Clone, Debug, Default)]
+pub struct Expected {
+    /// The digest that another node has sealed.
+    pub sha256: Option<Digest>,
+    /// The origin's checksum. It is ignored beside `sha256`, whose bytes have passed it already.
+    pub checksum: Option<Checksum>,
+}
+
+/// Describes bytes that are on this node already, such as an entry of an archive.
+pub struct Import<'a> {
+    pub key: FetchKey,
+    pub size: Option<u64>,
+    /// The origin and the path to record as the provenance.
+    pub origin: &'a str,
+    pub path: &'a RelPath,
+    /// Describes a failure to read the bytes.
+    pub read_error: &'a dyn Fn(io::Error) -> Error,
+}
+
+/// The blobs of one store.
+#[derive(Clone, Copy)]
+pub struct Blobs<'a> {
+    store: &'a Store,
+}
+
+impl<'a> Blobs<'a> {
+    pub(crate) fn new(store: &'a Store) -> Self {
+        Self { store }
+    }
+
+    /// Starts a lease that holds nothing yet.
+    pub fn lease(&self) -> Lease {
+        Lease::new(self.store.leases.clone())
+    }
+
+    /// All that this process's leases hold now.
+    pub fn leased(&self) -> Leased {
+        self.store.leases.snapshot()
+    }
+
+    /// Returns `None` while another thread or process holds the lock.
+    pub fn try_lock(&self, key: FetchKey) -> Result<Option<FetchLock>> {
+        FetchLock::try_new(self.store, key)
+    }
+
+    /// What the key was last downloaded as. The blob itself may be gone.
+    pub fn provenance(&self, key: FetchKey) -> Option<Provenance> {
+        // An empty or torn record is one that is still being written, or never was.
+        let content = std::fs::read(self.store.layout.provenance(key)).ok()?;
+        serde_json::from_slice(&content).ok()
+    }
+
+    /// Whether the key leads to an intact blob. Nothing keeps that blob from eviction.
+    pub fn contains(&self, key: FetchKey) -> bool {
+        self.provenance(key).is_some_and(|provenance| self.is_intact(provenance.blob()))
+    }
+
+    /// Finds the intact blob that the key leads to, if it is as expected, and adds it to the lease.
+    pub fn find(&self, key: FetchKey, expected: &Expected, lease: &Lease) -> Option<Blob> {
+        let provenance = self.provenance(key)?;
+        let blob = provenance.blob();
+
+        // The blob is leased before it is checked, so that no eviction can come between the two.
+        let candidate = self.lease();
+        candidate.hold_blob(blob.sha256);
+        if !self.is_intact(blob) || !self.is_as_expected(&provenance, expected) {
+            return None;
+        }
+        lease.merge(candidate);
+        Some(blob)
+    }
+
+    fn is_intact(&self, blob: Blob) -> bool {
+        stamp::is_intact(&self.store.layout.blob(blob.sha256), blob)
+    }
+
+    fn is_as_expected(&self, provenance: &Provenance, expected: &Expected) -> bool {
+        if let Some(sha256) = expected.sha256 {
+            return sha256 == provenance.sha256;
+        }
+        let Some(stated) = &expected.checksum else { return true };
+        if let Some(sha256) = stated.sha256() {
+            return sha256 == provenance.sha256;
+        }
+        if provenance.checksum.as_ref() == Some(stated) {
+            return true;
+        }
+
+        // The blob was stored without this checksum, so it is read to compute it.
+        let Ok(file) = self.open(provenance.sha256) else { return false };
+        Checksummer::like(stated).read_all(file).is_ok_and(|computed| computed == *stated)
+    }
+
+    pub fn open(&self, sha256: Digest) -> Result<File> {
+        let path = self.store.layout.blob(sha256);
+        File::open(&path).context("open", &path)
+    }
+
+    pub fn pieces(&self, sha256: Digest) -> PieceFiles {
+        PieceFiles { data: self.store.layout.blob(sha256), table: self.store.layout.table(sha256) }
+    }
+
+    /// Stores `content`, unless its key leads to a blob already. The blob is added to the lease.
+    pub fn import(&self, import: Import, mut content: impl Read, lease: &Lease) -> Result<Blob> {
+        lease.hold_key(import.key);
+        let lock = loop {
+            match self.try_lock(import.key)? {
+                Some(lock) => break lock,
+                None => std::thread::sleep(LOCK_POLL_INTERVAL),
+            }
+        };
+        if let Some(blob) = self.find(import.key, &Expected::default(), lease) {
+            return Ok(blob);
+        }
+
+        let mut partial = Partial::open(lock, import.size, false)?;
+        let mut hasher = FileHasher::default();
+        let capacity = import.size.unwrap_or(u64::MAX).min(PIECE_BYTES as u64);
+        let mut piece = Vec::with_capacity(capacity as usize);
+        loop {
+            piece.clear();
+            let read = content.by_ref().take(PIECE_BYTES as u64).read_to_end(&mut piece);
+            if read.map_err(import.read_error)? == 0 {
+                break;
+            }
+            partial.write(partial.length(), &piece, hasher.add(&piece))?;
+        }
+        if import.size.is_some_and(|size| size != partial.length()) {
+            let cause = io::Error::other("a file in it has another size than it says");
+            return Err((import.read_error)(cause));
+        }
+
+        let blob = Blob { sha256: hasher.finish().sha256, size: partial.length() };
+        let provenance = Provenance::now(blob, import.origin.into(), import.path.clone());
+        partial.commit(&provenance, lease)?;
+        Ok(blob)
+    }
+
+    /// Stores a file on the same disk by a hard link. The caller has computed its digest and table.
+    pub(crate) fn link(&self, file: &Path, blob: Blob, table: &[u8], lease: &Lease) -> Result<()> {
+        let layout = &self.store.layout;
+        lease.hold_blob(blob.sha256);
+        if self.is_intact(blob) {
+            return Ok(());
+        }
+        if !table.is_empty() {
+            fs::replace(&layout.table(blob.sha256), table, &layout.scratch())?;
+        }
+        stamp::apply_and_sync(file).context("sync", file)?;
+
+        let scratch = layout.scratch();
+        std::fs::hard_link(file, &scratch).context("write", &layout.blob(blob.sha256))?;
+        self.rename_into_place(&scratch, blob.sha256)
+    }
+
+    /// Gives a verified and synced file its name as a blob.
+    fn rename_into_place(&self, file: &Path, sha256: Digest) -> Result<()> {
+        let path = self.store.layout.blob(sha256);
+        self.store.usage.track(&path, || std::fs::rename(file, &path).context("write", &path))
+    }
+
+    /// Reads all of a blob, and returns whether it is right. A corrupt one is quarantined.
+    pub fn scrub(&self, sha256: Digest) -> Result<bool> {
+        let path = self.store.layout.blob(sha256);
+        let Ok(file) = File::open(&path) else { return Ok(false) };
+        if self.verify(&file, sha256, Effort::ONE_THREAD) {
+            return Ok(true);
+        }
+        let inode = file.metadata().ok().map(|found| found.ino());
+        self.quarantine(&path, sha256, inode)?;
+        Ok(false)
+    }
+
+    /// Reads all of `file`, whatever its date, and compares it with the digest. If the file is
+    /// right and its piece table is wrong, the table is rewritten.
+    pub(crate) fn verify(&self, file: &File, sha256: Digest, effort: Effort) -> bool {
+        let table_path = self.store.layout.table(sha256);
+        let table = std::fs::read(&table_path).unwrap_or_default();
+        if pieces::matches_table(file, sha256, &table, effort) {
+            return true;
+        }
+
+        let (found, table) = hash_with_table(file, effort);
+        if found.sha256 != sha256 {
+            return false;
+        }
+        let rewrite = || {
+            let _activity = self.store.begin()?;
+            fs::replace(&table_path, &table, &self.store.layout.scratch())
+        };
+        if let Err(error) = rewrite() {
+            tracing::warn!("a damaged piece table stays: {error}");
+        }
+        true
+    }
+
+    /// Marks the file at `path` as corrupt, and removes the blob if it is the same file. Only the
+    /// file with this inode is touched, since a repair may have replaced it meanwhile.
+    pub(crate) fn quarantine(&self, path: &Path, sha256: Digest, inode: Option<u64>) -> Result<()> {
+        let has_inode =
+            |path: &Path| path.symlink_metadata().is_ok_and(|found| Some(found.ino()) == inode);
+        if has_inode(path) {
+            stamp::mark_corrupt(path)?;
+        }
+        let blob = self.store.layout.blob(sha256);
+        if has_inode(&blob) {
+            self.store.usage.track(&blob, || fs::remove(&blob))?;
+        }
+        Ok(())
+    }
+
+    /// Removes a blob and its table. Returns false, and removes nothing, if the blob is leased.
+    pub(crate) fn remove(&self, sha256: Digest) -> Result<bool> {
+        let path = self.store.layout.blob(sha256);
+        // A large file's blocks are freed when it is closed, so that happens outside the locks.
+        let _open = File::open(&path);
+        self.store.usage.track(&path, || {
+            self.store.leases.unless_blob_is_leased(sha256, || {
+                fs::remove(&self.store.layout.table(sha256))?;
+                fs::remove(&path)
+            })
+        })
+    }
+
+    /// Removes a partial file, unless it is leased or being downloaded.
+    pub(crate) fn remove_partial(&self, key: FetchKey) -> Result<()> {
+        if !self.store.leases.has_key(key) && let Some(_lock) = self.try_lock(key)? {
+            fs::remove(&self.store.layout.partial_table(key))?;
+            fs::remove(&self.store.layout.partial(key))?;
+        }
+        Ok(())
+    }
+
+    /// Removes the provenance of each key that is not leased, and has neither blob nor partial file.
+    pub(crate) fn remove_stale_provenance(&self) -> Result<()> {
+        let layout = &self.store.layout;
+        for key in layout::names_in(&layout.provenances())? {
+            let has_blob =
+                || self.provenance(key).is_some_and(|found| layout.blob(found.sha256).exists());
+            let is_stale =
+                || !self.store.leases.has_key(key) && !layout.partial(key).exists() && !has_blob();
+            // The second check is under the lock, since a download may have ended meanwhile.
+            if is_stale() && let Some(_lock) = self.try_lock(key)? && is_stale() {
+                fs::remove(&layout.provenance(key))?;
+            }
+        }
+        Ok(())
+    }
+}
