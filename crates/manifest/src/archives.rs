@@ -1,4 +1,6 @@
-//! The files of a pin that are unpacked, and not published as they are. They are stored, so fields may only be added.
+//! The files of a pin that are unpacked instead of being published as they are.
+//!
+//! These types are stored, so fields may only be added.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,9 +9,9 @@ use crate::{Digest, RelPath, Selection};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Archives {
-    /// The lowest first.
+    /// The archives in the order of unpacking, so the lowest layer comes first.
     pub layers: Vec<Archive>,
-    /// What is in them is not known before, so the filters apply as they are unpacked.
+    /// The filters. They apply during unpacking, because an archive's entries are not known before.
     pub selection: Selection,
     /// The patterns that match nothing outside the archives.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -17,24 +19,27 @@ pub struct Archives {
     /// One of the weight files outside the archives that `exclude` has dropped.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub excluded_weights: Option<String>,
-    /// False in the pins of release 0.1.0, where a layer may overwrite another. Their revisions must still unpack.
+    /// Whether unpacking applies the checks that release 0.1.0 lacks. It is false in that release's
+    /// pins, where a layer may overwrite another, because their revisions must still unpack.
     #[serde(default)]
     pub is_strict: bool,
-    /// Release 0.1.0 would make other files of the same layers, so the revision needs another name.
+    /// Whether release 0.1.0 would unpack the same layers into different files. If so, the revision
+    /// gets a different name.
     #[serde(default)]
     pub is_revised: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Archive {
-    /// The pinned file.
+    /// The path of the archive in the pin.
     pub path: RelPath,
-    /// Set for a container image, of which only this folder is the model.
+    /// The only folder of a container image that belongs to the model. It is `None` for any other
+    /// archive.
     pub root: Option<RelPath>,
-    /// The model's folder that the entries' names start from.
+    /// The folder of the model that the entries are unpacked into.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub folder: Option<RelPath>,
-    /// Set if it is no archive, but this one file in compressed form.
+    /// The path of the decompressed file, if this is a single compressed file and not an archive.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub file: Option<RelPath>,
 }
@@ -51,7 +56,7 @@ impl Archive {
 }
 
 impl Archives {
-    /// For a source that is one tar or zip.
+    /// Describes a source that is a single tar or zip file.
     pub fn of_one(path: RelPath, selection: &Selection) -> Self {
         Self {
             layers: vec![Archive::new(path)],
@@ -63,7 +68,7 @@ impl Archives {
         }
     }
 
-    /// What they add to the name of a revision. Part of the stored format.
+    /// Returns the fields that the archives add to a pin's id. They are part of the stored format.
     pub(crate) fn id_fields(&self) -> Vec<String> {
         let lists = [self.selection.include(), self.selection.exclude()];
         let mut fields: Vec<_> = lists
@@ -71,12 +76,12 @@ impl Archives {
             .map(|patterns| Digest::of_fields(patterns).to_string())
             .collect();
         if self.is_revised {
-            let places = self
+            let paths = self
                 .layers
                 .iter()
-                .flat_map(|layer| [&layer.root, &layer.folder, &layer.file]);
-            let places = places.map(|place| place.as_ref().map_or("", RelPath::as_str));
-            fields.push(Digest::of_fields(places).to_string());
+                .flat_map(|layer| [&layer.root, &layer.folder, &layer.file])
+                .map(|path| path.as_ref().map_or("", RelPath::as_str));
+            fields.push(Digest::of_fields(paths).to_string());
         }
         fields
     }

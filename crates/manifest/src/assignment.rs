@@ -1,126 +1,141 @@
-//! What the control plane wants on a node. Nothing here is secret, so daemons keep it on disk.
+//! The desired state of a node: the models that the control plane assigns to it.
+//!
+//! Nothing here is secret, so daemons may keep it on disk.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Identity, ModelKey, Name, Pin, PinId, Request, SealId, Verification};
+use crate::{Error, Identity, ModelKey, Name, Pin, PinId, Request, SealId, Source, Verification};
 
-/// The link in a model's folder to the revision that new readers get.
+/// The name of the link, in a model's folder, to the revision that new pods get.
 pub const CURRENT: &str = "current";
-/// Where a writer's container has its staging folder.
+/// The path of the staging folder inside a writer's container.
 pub const WRITER_FOLDER: &str = "/mnt/models";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Desired {
-    /// Grows with each new leader, so that a daemon can tell a deposed one.
+    /// A number that grows with each new leader, so that a daemon can recognise a former one.
     pub epoch: u64,
     pub models: Vec<Assignment>,
 }
 
+/// One model, as it is assigned to one node.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Assignment {
     pub key: ModelKey,
     /// What the spec asks for now, which may not be resolved yet.
     pub identity: Identity,
-    /// The first is current; any other is being rolled out.
+    /// The first revision is the current one. Any other is being rolled out.
     pub revisions: Vec<Revision>,
-    /// Replaced revisions that some pod still names.
+    /// The replaced revisions that some pod still names.
     pub earlier: Vec<Revision>,
     /// The names of all replaced revisions that a pod may yet ask for.
     pub history: Vec<String>,
     /// The other names by which pods mount a revision.
     pub links: BTreeMap<String, PinId>,
-    /// A revision with no entry is served if it is on the node, and not fetched.
+    /// The revisions to fetch. A revision with no entry is served if the node has it, but is not
+    /// fetched.
     pub needs: BTreeMap<PinId, Need>,
-    /// Who may use a model of the whole cluster.
+    /// The namespaces that may use the model, if it is cluster-wide.
     pub namespaces: BTreeSet<Name>,
-    /// Tells the namespace from an earlier one of the same name. Empty where nothing does.
+    /// An id that tells the model's namespace from an earlier one of the same name. It is empty
+    /// where there is no such id.
     pub tenant: String,
     /// Why the spec is not resolved.
     #[serde(rename = "problem")]
     pub error: Option<Error>,
-    /// Changes with the spec or its credentials, which makes a failed fetch worth trying again at once.
+    /// A value that changes with the spec or its credentials. After a change, a failed fetch is
+    /// worth retrying at once.
     pub retry_token: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub writing: Option<Writing>,
-    /// The model's revisions are not known, and `error` says why. `history` has their names, as far as those are.
+    /// Whether the model's revisions are unknown. If so, `error` says why, and `history` has those
+    /// of their names that are known.
     #[serde(skip)]
     pub is_frozen: bool,
 }
 
-/// A revision that no node has, and that a writer is to make. Nodes wait for it.
+/// A revision that no node has yet, and that a writer is to produce. Nodes wait for it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Writing {
     pub pin: PinId,
-    /// Present on the one node where the writer runs.
+    /// The writer's staging folder. It is present only for the one node where the writer runs.
     pub staging: Option<Staging>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Staging {
-    /// Names one attempt, and its folder.
+    /// The name of one attempt of the writer, and of its folder.
     pub run: Name,
+    /// The limit on the size of the writer's output.
     pub most_bytes: Option<u64>,
-    /// The writer has ended well.
+    /// Whether the writer has finished successfully.
     pub is_written: bool,
 }
 
+/// Why a node should fetch a revision.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Need {
+    /// Nothing waits for the revision yet.
     Prefetch,
-    /// A pod or a caller on the node waits for it.
+    /// A pod or a caller on the node waits for the revision.
     Awaited,
 }
 
 /// What some pods mount of one model.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Mounts {
-    /// Revisions and links, `current` among them.
+    /// The names of the mounted revisions and links, which may include `current`.
     pub names: BTreeSet<String>,
-    /// When the oldest pod on `current` was made, in seconds since 1970.
+    /// When the oldest pod that mounts `current` was created, in seconds since 1970.
     pub current_since: Option<u64>,
 }
 
-/// What the pods of one node mount, of deleted models too.
+/// What the pods of one node mount, including models that have been deleted.
 pub type InUse = BTreeMap<ModelKey, Mounts>;
 
 impl Desired {
-    /// Adds or replaces the models of `changes`, and keeps all in the order of their keys. A frozen model keeps the
-    /// revisions that it has in `previous`.
+    /// Adds or replaces the models of `changes`, and keeps the list sorted by key. A frozen model
+    /// keeps the revisions that it has in `previous`.
     pub fn update(&mut self, changes: Self, previous: &Self) {
         self.epoch = changes.epoch;
         for model in changes.models {
             let before = previous
-                .place_of(&model.key)
+                .index_of(&model.key)
                 .ok()
-                .map(|place| &previous.models[place]);
-            let model = model.after(before);
-            match self.place_of(&model.key) {
-                Ok(place) => self.models[place] = model,
-                Err(place) => self.models.insert(place, model),
+                .map(|index| &previous.models[index]);
+            let model = model.inherit_if_frozen(before);
+            match self.index_of(&model.key) {
+                Ok(index) => self.models[index] = model,
+                Err(index) => self.models.insert(index, model),
             }
         }
     }
 
-    fn place_of(&self, key: &ModelKey) -> Result<usize, usize> {
-        self.models.binary_search_by(|it| it.key.cmp(key))
+    /// Returns the index of a model, or as an error the index at which to insert it.
+    fn index_of(&self, key: &ModelKey) -> Result<usize, usize> {
+        self.models.binary_search_by(|model| model.key.cmp(key))
     }
 }
 
 impl Assignment {
-    /// A frozen assignment takes the revisions of the one before it, so that they go on serving.
-    fn after(mut self, previous: Option<&Self>) -> Self {
-        if !std::mem::take(&mut self.is_frozen) {
+    /// Gives a frozen assignment the revisions of the previous one, so that they are still served.
+    /// The result is never frozen.
+    fn inherit_if_frozen(mut self, previous: Option<&Self>) -> Self {
+        if !self.is_frozen {
             return self;
         }
+        self.is_frozen = false;
         let Some(previous) = previous.filter(|previous| self.is_same_model_as(previous)) else {
             return self;
         };
-        let still_needed = previous
-            .all_revisions()
-            .filter_map(|it| Some((it.pin, *previous.needs.get(&it.pin)?)));
-        self.needs.extend(still_needed);
+
+        for revision in previous.all_revisions() {
+            if let Some(need) = previous.needs.get(&revision.pin) {
+                self.needs.insert(revision.pin, *need);
+            }
+        }
         let history: BTreeSet<_> = self
             .history
             .iter()
@@ -137,13 +152,15 @@ impl Assignment {
         }
     }
 
-    /// A name may have gone to another model, or another tenant, while the node was disconnected.
+    /// Whether both assignments are of the same model. An equal key does not show that, because the
+    /// name may have passed to another model or tenant while the node was disconnected.
     fn is_same_model_as(&self, previous: &Self) -> bool {
-        let shares_a_revision = previous
+        let has_common_revision = previous
             .revisions
             .iter()
-            .any(|it| self.history.contains(&it.pin.revision()));
-        self.tenant == previous.tenant && (shares_a_revision || self.identity == previous.identity)
+            .any(|revision| self.history.contains(&revision.pin.revision()));
+        self.tenant == previous.tenant
+            && (has_common_revision || self.identity == previous.identity)
     }
 
     pub fn all_revisions(&self) -> impl Iterator<Item = &Revision> {
@@ -155,7 +172,8 @@ impl Assignment {
     }
 }
 
-/// A small reference to a pin and its seal, which can be too large to send along.
+/// A summary of a revision. It refers to the pin and the seal by id, because they can be too large
+/// to send along.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Revision {
     pub pin: PinId,
@@ -171,14 +189,16 @@ pub struct Revision {
 }
 
 impl Revision {
-    /// What resolves to this very revision, as far as that can be said without a URL's secrets.
+    /// Returns a request that resolves to this same revision, as far as that is possible without a
+    /// URL's secrets.
     pub fn request(&self) -> crate::Result<Request> {
-        let source: crate::Source = self.identity.source.parse()?;
+        let source: Source = self.identity.source.parse()?;
         let source = self
             .commit
             .as_ref()
             .and_then(|commit| source.at_commit(commit))
             .unwrap_or(source);
+
         let Identity {
             selection,
             sha256,
@@ -195,7 +215,8 @@ impl Revision {
         })
     }
 
-    /// Release 0.1.0 left out or misread the layers of some packers. Only resolving the source again can tell.
+    /// Whether this is an OCI revision that release 0.1.0 pinned. That release left out or misread
+    /// the layers of some packing tools, and only resolving the source again can tell.
     pub fn may_be_misread(&self) -> bool {
         self.identity.source.starts_with("oci://")
             && self.commit.is_some()
@@ -257,14 +278,13 @@ mod tests {
         previous.needs.insert(pin, Need::Prefetch);
         previous.namespaces.insert("revoked".parse().unwrap());
 
-        let kept = assignment("o/m").after(Some(&previous));
-        assert_eq!(
-            (&kept.revisions, &kept.needs),
-            (&previous.revisions, &previous.needs)
-        );
+        let kept = assignment("o/m").inherit_if_frozen(Some(&previous));
+        assert_eq!(kept.revisions, previous.revisions);
+        assert_eq!(kept.needs, previous.needs);
         assert!(kept.namespaces.is_empty());
 
-        let keeps = |next: Assignment| !next.after(Some(&previous)).revisions.is_empty();
+        let keeps =
+            |next: Assignment| !next.inherit_if_frozen(Some(&previous)).revisions.is_empty();
         assert!(keeps(Assignment {
             history: vec![pin.revision()],
             ..assignment("o/edited")

@@ -1,4 +1,4 @@
-//! Objects in S3, Google Cloud Storage and Azure Blob Storage.
+//! Sources in S3, Google Cloud Storage and Azure Blob Storage.
 
 use std::fmt;
 
@@ -9,6 +9,7 @@ use url::Url;
 use crate::{Error, RelPath, Result, source::decode};
 
 const AZURE_SUFFIX: &str = ".blob.core.windows.net";
+/// The characters that are escaped in the path of an Azure URL.
 const RESERVED: &AsciiSet = &CONTROLS.add(b'%').add(b' ').add(b'?').add(b'#').add(b'\\');
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,46 +31,54 @@ pub struct Bucket {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BucketSource {
     pub bucket: Bucket,
-    /// A folder or one object. `None` is the whole bucket.
+    /// The key of a folder or of one object. `None` means the entire bucket.
     pub key: Option<RelPath>,
 }
 
 impl BucketSource {
-    /// The key is taken as it stands, as the clouds' own tools take it: `%`, `+` and `?` mean themselves.
+    /// Parses a `location` of the form `bucket[/key]`.
+    ///
+    /// The key is taken literally, as the clouds' own tools take it, so `%`, `+` and `?` have no
+    /// special meaning.
     pub(crate) fn new(cloud: Cloud, account: Option<&str>, location: &str) -> Result<Self> {
         let (name, key) = location.split_once('/').unwrap_or((location, ""));
-        let is_name = name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '$')
-            && name.len() <= 255
-            && name
-                .bytes()
-                .all(|byte| byte.is_ascii_alphanumeric() || b"-_.$".contains(&byte));
-        if !is_name {
-            // The text is not repeated: it may hold a key.
-            let remedy = "write it like s3://bucket/folder, and give keys and endpoints as variables or in a Secret";
+        if !is_bucket_name(name) {
+            // The message does not quote the input, because it may hold an access key.
+            let remedy = "write it like s3://bucket/folder, \
+                and give keys and endpoints as variables or in a Secret";
             return Err(Error::invalid(format!(
                 "the bucket's name is malformed; {remedy}"
             )));
         }
-        let key = key.trim_end_matches(|c: char| c == '/' || c.is_whitespace());
         let bucket = Bucket {
             cloud,
             name: name.into(),
             account: account.map(String::from),
         };
-        Ok(Self {
-            bucket,
-            key: (!key.is_empty()).then(|| key.parse()).transpose()?,
-        })
+
+        let key = key.trim_end_matches(|c: char| c == '/' || c.is_whitespace());
+        let key = if key.is_empty() {
+            None
+        } else {
+            Some(key.parse()?)
+        };
+        Ok(Self { bucket, key })
     }
 
-    /// `None` for any other URL, and for one with a signature, which is a plain link to one file.
+    /// Parses a URL of the form `https://account.blob.core.windows.net/container[/key]`.
+    ///
+    /// Returns `None` for any other URL. That includes a URL with a signature, which is a download
+    /// link to one file.
     pub(crate) fn from_azure_url(url: &Url) -> Option<Result<Self>> {
-        let account = url
-            .host_str()?
-            .strip_suffix(AZURE_SUFFIX)
-            .filter(|it| !it.is_empty() && !it.contains('.'))?;
+        let account = url.host_str()?.strip_suffix(AZURE_SUFFIX)?;
+        let is_account = !account.is_empty() && !account.contains('.');
         let is_plain = url.scheme() == "https" && url.query().is_none() && url.port().is_none();
-        is_plain.then(|| Self::new(Cloud::Azure, Some(account), &decode(&url.path()[1..])?))
+        if !is_account || !is_plain {
+            return None;
+        }
+
+        let location = decode(&url.path()[1..]);
+        Some(location.and_then(|location| Self::new(Cloud::Azure, Some(account), &location)))
     }
 
     pub fn key(&self) -> &str {
@@ -77,21 +86,26 @@ impl BucketSource {
     }
 }
 
+fn is_bucket_name(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '$')
+        && name.len() <= 255
+        && name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.$".contains(&byte))
+}
+
 impl fmt::Display for BucketSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let location = format!("{}/{}", self.bucket.name, self.key());
         let location = location.trim_end_matches('/');
-        match (self.bucket.cloud, &self.bucket.account) {
-            (_, Some(account)) => {
-                write!(
-                    f,
-                    "https://{account}{AZURE_SUFFIX}/{}",
-                    utf8_percent_encode(location, RESERVED)
-                )
-            }
-            (Cloud::S3, _) => write!(f, "s3://{location}"),
-            (Cloud::Gcs, _) => write!(f, "gs://{location}"),
-            (Cloud::Azure, _) => write!(f, "az://{location}"),
+        if let Some(account) = &self.bucket.account {
+            let path = utf8_percent_encode(location, RESERVED);
+            return write!(f, "https://{account}{AZURE_SUFFIX}/{path}");
+        }
+        match self.bucket.cloud {
+            Cloud::S3 => write!(f, "s3://{location}"),
+            Cloud::Gcs => write!(f, "gs://{location}"),
+            Cloud::Azure => write!(f, "az://{location}"),
         }
     }
 }

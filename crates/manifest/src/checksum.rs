@@ -1,4 +1,4 @@
-//! What an origin states about a file's content, beside the version that the pin goes by.
+//! Checksums that an origin states for a file, in addition to the version that the pin records.
 
 use std::fmt;
 
@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::Digest;
 
-/// In the order of preference: SHA-256 costs nothing more, and a CRC next to nothing.
+/// A checksum algorithm. The variants are in order of preference: SHA-256 is computed in any case,
+/// and a CRC costs almost nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Algorithm {
@@ -19,33 +20,34 @@ pub enum Algorithm {
     Md5,
 }
 
-/// It finds damage. It never lets one fetch stand for another, and it is no part of a revision's name.
+/// A checksum that serves only to detect corruption. It is no part of a fetch key or of a
+/// revision's name, so it never lets one fetch replace another.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Checksum {
     pub algorithm: Algorithm,
-    /// In hex.
+    /// The checksum in hex.
     pub value: String,
-    /// Set for S3's checksum of a multipart upload, which is taken over the checksums of parts of this size.
+    /// The part size of an S3 multipart upload. If it is set, `value` is computed over the
+    /// checksums of the parts.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub part_bytes: Option<std::num::NonZeroU64>,
 }
 
 impl Algorithm {
-    /// Reads the spellings of S3, GCS, Artifactory, and RFCs 3230 and 9530.
+    /// Parses an algorithm's name as S3, GCS, Artifactory, and RFCs 3230 and 9530 spell it.
     pub fn named(name: &str) -> Option<Self> {
-        Some(
-            match name.trim().to_ascii_lowercase().replace('-', "").as_str() {
-                "sha256" => Self::Sha256,
-                "crc64nvme" => Self::Crc64Nvme,
-                "crc32c" => Self::Crc32c,
-                "crc32" => Self::Crc32,
-                "sha512" => Self::Sha512,
-                "sha1" | "sha" => Self::Sha1,
-                "md5" => Self::Md5,
-                _ => return None,
-            },
-        )
+        let name = name.trim().to_ascii_lowercase().replace('-', "");
+        match name.as_str() {
+            "sha256" => Some(Self::Sha256),
+            "crc64nvme" => Some(Self::Crc64Nvme),
+            "crc32c" => Some(Self::Crc32c),
+            "crc32" => Some(Self::Crc32),
+            "sha512" => Some(Self::Sha512),
+            "sha1" | "sha" => Some(Self::Sha1),
+            "md5" => Some(Self::Md5),
+            _ => None,
+        }
     }
 
     pub fn output_bytes(self) -> usize {
@@ -75,32 +77,33 @@ impl fmt::Display for Algorithm {
 }
 
 impl Checksum {
-    /// `None` if the value has another length than the algorithm gives.
+    /// Returns `None` if `value` has the wrong length for the algorithm.
     pub fn new(algorithm: Algorithm, value: &[u8]) -> Option<Self> {
-        let checksum = Self {
+        if value.len() != algorithm.output_bytes() {
+            return None;
+        }
+        Some(Self {
             algorithm,
             value: hex::encode(value),
             part_bytes: None,
-        };
-        (value.len() == algorithm.output_bytes()).then_some(checksum)
+        })
     }
 
-    /// The file's own SHA-256, if that is what it states.
+    /// Returns the SHA-256 of the entire file, if this checksum is that.
     pub fn sha256(&self) -> Option<Digest> {
-        let is_of_file = self.algorithm == Algorithm::Sha256 && self.part_bytes.is_none();
-        self.value.parse().ok().filter(|_| is_of_file)
+        if self.algorithm != Algorithm::Sha256 || self.part_bytes.is_some() {
+            return None;
+        }
+        self.value.parse().ok()
     }
 
-    /// As status shows it.
+    /// Names the kind of checksum, as a model's status shows it.
     pub fn kind(&self) -> String {
-        format!(
-            "{}{}",
-            self.algorithm,
-            if self.part_bytes.is_some() {
-                " of parts"
-            } else {
-                ""
-            }
-        )
+        let suffix = if self.part_bytes.is_some() {
+            " of parts"
+        } else {
+            ""
+        };
+        format!("{}{suffix}", self.algorithm)
     }
 }

@@ -1,3 +1,5 @@
+//! SHA-256 digests, and the ids that are computed as digests.
+
 use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
@@ -17,7 +19,8 @@ impl Digest {
         Self(Sha256::digest(bytes).into())
     }
 
-    /// Hashes each field behind its length, so that no two lists collide by shifting a boundary.
+    /// Hashes a list of fields. Each field is prefixed with its length, so that two lists cannot
+    /// collide by shifting a boundary.
     pub fn of_fields<F: AsRef<[u8]>>(fields: impl IntoIterator<Item = F>) -> Self {
         let mut hasher = Sha256::new();
         for field in fields {
@@ -27,6 +30,7 @@ impl Digest {
         Self(hasher.finalize().into())
     }
 
+    /// Returns the first `digits` hex digits. An odd number is rounded down.
     pub fn prefix(&self, digits: usize) -> String {
         hex::encode(&self.0[..digits / 2])
     }
@@ -37,15 +41,14 @@ impl FromStr for Digest {
 
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim();
+        let digits = text.strip_prefix("sha256:").unwrap_or(text);
         let mut bytes = [0; 32];
-        hex::decode_to_slice(text.strip_prefix("sha256:").unwrap_or(text), &mut bytes).map_err(
-            |_| {
-                Error::invalid(format!(
-                    "{} is not a SHA-256 digest; give the 64 hex digits from sha256sum",
-                    quoted(text)
-                ))
-            },
-        )?;
+        if hex::decode_to_slice(digits, &mut bytes).is_err() {
+            return Err(Error::invalid(format!(
+                "{} is not a SHA-256 digest; give the 64 hex digits from sha256sum",
+                quoted(text)
+            )));
+        }
         Ok(Self(bytes))
     }
 }
@@ -62,7 +65,8 @@ impl fmt::Debug for Digest {
     }
 }
 
-/// Defines a name that is computed as a digest. It has a type of its own, so it cannot pass for a content digest.
+/// Defines an id that is computed as a digest. Each id has its own type, so that it cannot be
+/// mistaken for the digest of a file's content.
 macro_rules! digest_name {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
@@ -97,12 +101,13 @@ digest_name! {
 }
 
 digest_name! {
-    /// Names a file before it is downloaded: its origin, and what the origin says of it. See [`crate::Pin::fetch_key`].
+    /// Names a file before it is downloaded, by its origin and by what that origin says about it.
+    /// See [`crate::Pin::fetch_key`].
     FetchKey
 }
 
 impl PinId {
-    /// The short public name of the revision.
+    /// Returns the short name of the revision, which users see.
     pub fn revision(&self) -> String {
         self.0.prefix(12)
     }

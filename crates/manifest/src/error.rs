@@ -1,4 +1,5 @@
-//! The one error type: a stable reason for programs, and a message with the cause and the remedy for people.
+//! The error type of all of modelcache. An error has a stable reason for programs, and a message
+//! for people that gives the cause and the remedy.
 
 use std::fmt;
 
@@ -11,7 +12,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     pub reason: Reason,
     pub message: String,
-    /// The remedy may lie in the origin's credentials or endpoint, so a status should say where those come from.
+    /// Whether the remedy may lie in the origin's credentials or endpoint. If so, a model's status
+    /// should say where those come from.
     #[serde(skip)]
     pub concerns_credentials: bool,
 }
@@ -35,7 +37,7 @@ impl Error {
         Self::new(Reason::Internal, message)
     }
 
-    /// For a key, an endpoint or a region that is missing or malformed.
+    /// Reports a key, an endpoint or a region that is missing or malformed.
     pub fn invalid_credentials(message: impl Into<String>) -> Self {
         Self::invalid(message).concerning_credentials()
     }
@@ -47,7 +49,7 @@ impl Error {
         }
     }
 
-    /// Puts the object of the failure in front of the message.
+    /// Prefixes the message with the object that the failure is about.
     pub fn about(self, object: impl fmt::Display) -> Self {
         Self {
             message: format!("{object}: {}", self.message),
@@ -56,22 +58,34 @@ impl Error {
     }
 }
 
+/// Defines [`Reason`] with the given variants, and its conversions to and from their names.
 macro_rules! reasons {
     ($($name:ident),* $(,)?) => {
-        /// These names are public: they appear in conditions, lookups and JSON output.
+        /// The kind of an [`Error`]. The variants' names are public API, because they appear in
+        /// conditions, lookups and JSON output.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-        pub enum Reason { $($name,)* #[serde(other)] Internal }
+        pub enum Reason {
+            $($name,)*
+            #[serde(other)]
+            Internal,
+        }
 
         impl Reason {
             pub const ALL: &[Self] = &[$(Self::$name,)* Self::Internal];
 
             pub fn as_str(self) -> &'static str {
-                match self { $(Self::$name => stringify!($name),)* Self::Internal => "Internal" }
+                match self {
+                    $(Self::$name => stringify!($name),)*
+                    Self::Internal => "Internal",
+                }
             }
 
-            /// A reason that only a newer release knows reads as `Internal`.
+            /// Parses a reason's name. A name that only a newer release knows becomes `Internal`.
             pub fn named(name: &str) -> Self {
-                match name { $(stringify!($name) => Self::$name,)* _ => Self::Internal }
+                match name {
+                    $(stringify!($name) => Self::$name,)*
+                    _ => Self::Internal,
+                }
             }
         }
     };
@@ -124,7 +138,7 @@ reasons![
 ];
 
 impl Reason {
-    /// Whether trying again is likely to help with nobody's intervention.
+    /// Whether a retry is likely to succeed without anyone's intervention.
     pub fn is_transient(self) -> bool {
         matches!(
             self,
@@ -139,7 +153,8 @@ impl fmt::Display for Reason {
     }
 }
 
-/// An error and its causes on one line, without the repeats that wrapping libraries produce.
+/// Formats an error and its causes on one line. A cause is left out if the text has it already,
+/// because some libraries repeat the errors that they wrap.
 pub fn causes(error: &(dyn std::error::Error + 'static)) -> String {
     let mut text = error.to_string();
     for cause in std::iter::successors(error.source(), |cause| cause.source()) {
@@ -151,23 +166,26 @@ pub fn causes(error: &(dyn std::error::Error + 'static)) -> String {
     text
 }
 
-/// The first error of type `T` among `error` and its causes.
+/// Returns the first error of type `T` among `error` and its causes.
 pub fn find_cause<'a, T: std::error::Error + 'static>(
     error: &'a (dyn std::error::Error + 'static),
 ) -> Option<&'a T> {
     if let Some(found) = error.downcast_ref() {
         return Some(found);
     }
-    // The `source` of an `io::Error` skips the error that it wraps.
+    // An `io::Error` is unwrapped by hand, because its `source` skips the error that it wraps.
     match error.downcast_ref::<std::io::Error>() {
         Some(wrapper) => find_cause(wrapper.get_ref()?),
         None => find_cause(error.source()?),
     }
 }
 
-/// Quotes foreign text for a message: escaped, so it cannot forge a log line, and bounded.
+/// Quotes untrusted text for a message. The text is escaped, so that it cannot forge a log line,
+/// and long text is truncated.
 pub fn quoted(text: &str) -> String {
-    const SHOWN: usize = 200;
-    let head: String = text.chars().take(SHOWN).collect();
-    format!("{head:?}{}", if head.len() < text.len() { "…" } else { "" })
+    const MAX_CHARS: usize = 200;
+
+    let head: String = text.chars().take(MAX_CHARS).collect();
+    let ellipsis = if head.len() < text.len() { "…" } else { "" };
+    format!("{head:?}{ellipsis}")
 }

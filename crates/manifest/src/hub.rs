@@ -1,4 +1,4 @@
-//! Repositories of a Hugging Face Hub.
+//! Sources on a Hugging Face Hub: `hf://` URIs, and URLs of the Hub's website.
 
 use std::fmt;
 
@@ -12,7 +12,8 @@ use crate::{
 
 const DEFAULT_BRANCH: &str = "main";
 const MAX_REVISION_BYTES: usize = 255;
-/// What would change the meaning of a canonical `hf://` URI if it stood there unescaped.
+/// The characters that are escaped in a canonical `hf://` URI, because they would change its
+/// meaning.
 const RESERVED: &AsciiSet = &CONTROLS
     .add(b'%')
     .add(b'@')
@@ -26,21 +27,15 @@ pub struct HubSource {
     pub repo: String,
     /// A branch, tag or commit.
     pub revision: String,
-    /// One file or folder of the repository, instead of all of it.
+    /// One file or folder of the repository. `None` means the entire repository.
     pub subpath: Option<RelPath>,
 }
 
 impl HubSource {
+    /// `repo` and `subpath` are given as segments. `revision` and `subpath` are percent-encoded.
     fn new(repo: &[&str], revision: &str, subpath: &[&str]) -> Result<Self> {
-        let is_name = |part: &&str| {
-            (1..=96).contains(&part.len())
-                && !part.starts_with('.')
-                && part
-                    .bytes()
-                    .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
-        };
         let name = repo.join("/");
-        if repo.is_empty() || !repo.iter().all(is_name) {
+        if repo.is_empty() || !repo.iter().all(|part| is_valid_repo_part(part)) {
             return Err(Error::invalid(format!(
                 "{} is not a repository name; {FORMS}",
                 quoted(&name)
@@ -54,66 +49,58 @@ impl HubSource {
                 "{name} lacks its owner; write hf://owner/{name}/path"
             )));
         }
-        let revision = decode(revision)?;
-        if revision.len() > MAX_REVISION_BYTES
-            || revision
-                .split('/')
-                .any(|part| matches!(part, "" | "." | ".."))
-            || revision
-                .chars()
-                .any(|c| c.is_control() || c.is_whitespace())
-        {
-            return Err(Error::invalid(format!(
-                "{} is not a revision; give a branch, a tag or a commit, or leave it out for {DEFAULT_BRANCH}",
-                quoted(&revision)
-            )));
-        }
+
+        let revision = parse_revision(revision)?;
+        let subpath = if subpath.is_empty() {
+            None
+        } else {
+            Some(decode(&subpath.join("/"))?.parse()?)
+        };
         Ok(Self {
             repo: name.trim_end_matches(".git").into(),
-            revision: if is_commit(&revision) {
-                revision.to_ascii_lowercase()
-            } else {
-                revision
-            },
-            subpath: if subpath.is_empty() {
-                None
-            } else {
-                Some(decode(&subpath.join("/"))?.parse()?)
-            },
+            revision,
+            subpath,
         })
     }
 
-    /// `[models/]owner/model[/path][@revision]`, the Hub's `owner/model@revision/path`, or KServe's `:revision`.
+    /// Parses `[models/]owner/model[/path][@revision]`, the Hub's `owner/model@revision/path`, or
+    /// KServe's `owner/model:revision`.
     pub(crate) fn from_short(text: &str) -> Result<Self> {
         let text = text.trim_end_matches('/');
         let (location, revision) = text
             .split_once(['@', ':'])
             .unwrap_or((text, DEFAULT_BRANCH));
+        let revision = revision.trim();
+
         let parts: Vec<_> = location.trim().trim_end_matches('/').split('/').collect();
         let parts = without_repo_type(&parts)?;
         let (repo, subpath) = parts.split_at(parts.len().min(2));
-        match split_off_path(revision.trim()) {
+
+        match split_off_path(revision) {
             Some((revision, path)) if subpath.is_empty() => Self::new(repo, revision, &[path]),
-            _ => Self::new(repo, revision.trim(), subpath),
+            _ => Self::new(repo, revision, subpath),
         }
     }
 
-    /// What huggingface_hub reads in the same text, where that differs. It counts if our revision does not exist.
+    /// Returns the source that huggingface_hub would parse from the same text, if that differs. It
+    /// is the fallback for when this source's revision does not exist.
     ///
-    /// To us, `@v1/onnx` names a branch. To it, that is the folder `onnx` at `v1`. To it, `logo@2x.png` is a file.
+    /// To modelcache, `@v1/onnx` names a branch, while to huggingface_hub it is the folder `onnx`
+    /// at `v1`. Likewise, huggingface_hub takes `logo@2x.png` for the name of a file.
     pub fn other_reading(&self) -> Option<Self> {
+        let is_unambiguous = self.revision == DEFAULT_BRANCH
+            || self.revision.starts_with("refs/")
+            || is_commit(&self.revision);
+        if is_unambiguous {
+            return None;
+        }
+
         let (revision, subpath) = match &self.subpath {
-            _ if self.revision == DEFAULT_BRANCH
-                || self.revision.starts_with("refs/")
-                || is_commit(&self.revision) =>
-            {
-                return None;
-            }
             Some(subpath) => (DEFAULT_BRANCH, format!("{subpath}@{}", self.revision)),
-            None => self
-                .revision
-                .split_once('/')
-                .map(|(revision, path)| (revision, path.into()))?,
+            None => {
+                let (revision, path) = self.revision.split_once('/')?;
+                (revision, path.to_owned())
+            }
         };
         Some(Self {
             repo: self.repo.clone(),
@@ -122,7 +109,7 @@ impl HubSource {
         })
     }
 
-    /// A page or download link of the Hub's website.
+    /// Parses the URL of a page, or a download link, of the Hub's website.
     pub(crate) fn from_page(url: &Url) -> Result<Self> {
         let parts: Vec<_> = url
             .path()
@@ -130,14 +117,11 @@ impl HubSource {
             .filter(|part| !part.is_empty())
             .collect();
         let parts = without_repo_type(&parts)?;
-        let is_view = |part: &&str| {
-            matches!(
-                *part,
-                "tree" | "blob" | "blame" | "resolve" | "raw" | "commit" | "commits"
-            )
-        };
-        let has_no_owner = parts.len() > 2 && is_view(&parts[1]) && !is_view(&parts[2]);
-        let (repo, rest) = parts.split_at(if has_no_owner { 1 } else { parts.len().min(2) });
+
+        let has_no_owner = parts.len() > 2 && is_view(parts[1]) && !is_view(parts[2]);
+        let repo_length = if has_no_owner { 1 } else { parts.len().min(2) };
+        let (repo, rest) = parts.split_at(repo_length);
+
         match rest {
             [view, "refs", kind, name, subpath @ ..] if is_view(view) => {
                 Self::new(repo, &format!("refs/{kind}/{name}"), subpath)
@@ -151,7 +135,7 @@ impl HubSource {
         }
     }
 
-    /// Whether `path` is the subpath or lies under it.
+    /// Whether `path` is the subpath or lies under it. A source with no subpath covers every path.
     pub fn covers(&self, path: &str) -> bool {
         self.subpath.as_ref().is_none_or(|subpath| {
             path.strip_prefix(subpath.as_str())
@@ -160,11 +144,53 @@ impl HubSource {
     }
 }
 
+/// Whether `text` is a full git commit id, in SHA-1 or SHA-256.
 pub fn is_commit(text: &str) -> bool {
     matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-/// The parts of a location without the Hub's optional `models/`.
+fn is_valid_repo_part(part: &str) -> bool {
+    (1..=96).contains(&part.len())
+        && !part.starts_with('.')
+        && part
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+}
+
+/// Decodes and validates a revision. A commit id is turned to lower case.
+fn parse_revision(encoded: &str) -> Result<String> {
+    let revision = decode(encoded)?;
+    let has_bad_part = revision
+        .split('/')
+        .any(|part| matches!(part, "" | "." | ".."));
+    let has_bad_character = revision
+        .chars()
+        .any(|c| c.is_control() || c.is_whitespace());
+    if revision.len() > MAX_REVISION_BYTES || has_bad_part || has_bad_character {
+        return Err(Error::invalid(format!(
+            "{} is not a revision; \
+             give a branch, a tag or a commit, or leave it out for {DEFAULT_BRANCH}",
+            quoted(&revision)
+        )));
+    }
+
+    if is_commit(&revision) {
+        Ok(revision.to_ascii_lowercase())
+    } else {
+        Ok(revision)
+    }
+}
+
+/// Whether a segment of a page's path names a view of a repository, which a revision follows.
+fn is_view(part: &str) -> bool {
+    matches!(
+        part,
+        "tree" | "blob" | "blame" | "resolve" | "raw" | "commit" | "commits"
+    )
+}
+
+/// Strips the Hub's optional `models/` from the segments of a location, and refuses `kernels/` and
+/// `buckets/`.
 fn without_repo_type<'a>(parts: &'a [&'a str]) -> Result<&'a [&'a str]> {
     match parts {
         ["models", _, _, ..] => Ok(&parts[1..]),
@@ -177,41 +203,44 @@ fn not_a_model(kind: &str) -> Error {
     Error::invalid(format!("{kind} are not supported; name a model: {FORMS}"))
 }
 
-/// Splits `revision/path`, unless all of the text could be the name of a branch.
+/// Splits `revision/path`. Returns `None` if the entire text could be the name of a branch.
 fn split_off_path(text: &str) -> Option<(&str, &str)> {
-    if let ["refs", "pr" | "convert", _, path] = text.splitn(4, '/').collect::<Vec<_>>()[..] {
-        return Some((&text[..text.len() - path.len() - 1], path));
+    let parts: Vec<_> = text.splitn(4, '/').collect();
+    if let ["refs", "pr" | "convert", _, path] = parts[..] {
+        let revision = &text[..text.len() - path.len() - 1];
+        return Some((revision, path));
     }
-    text.split_once('/').filter(|(first, path)| {
-        let is_escaped = first.to_ascii_uppercase().contains("%2F");
-        let is_no_ref = text.len() > MAX_REVISION_BYTES || path.contains(char::is_whitespace);
-        *first == DEFAULT_BRANCH || is_commit(first) || is_escaped || is_no_ref
-    })
+
+    let (first, path) = text.split_once('/')?;
+    let has_escaped_slash = first.to_ascii_uppercase().contains("%2F");
+    let cannot_be_branch = text.len() > MAX_REVISION_BYTES || path.contains(char::is_whitespace);
+    if first == DEFAULT_BRANCH || is_commit(first) || has_escaped_slash || cannot_be_branch {
+        Some((first, path))
+    } else {
+        None
+    }
 }
 
 impl fmt::Display for HubSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut location = self.repo.clone();
         let mut revision = utf8_percent_encode(&self.revision, RESERVED).to_string();
-        match &self.subpath {
-            Some(subpath) => {
-                location += &format!("/{}", utf8_percent_encode(subpath.as_str(), RESERVED))
-            }
-            None if split_off_path(&revision).is_some() => revision = revision.replace('/', "%2F"),
-            None => {}
+        if let Some(subpath) = &self.subpath {
+            location += &format!("/{}", utf8_percent_encode(subpath.as_str(), RESERVED));
+        } else if split_off_path(&revision).is_some() {
+            // The slashes are escaped, or the text would parse back as a revision and a path.
+            revision = revision.replace('/', "%2F");
         }
-        // An owner may be named like a type of repository.
+
+        // `models/` is spelled out if the owner is named like a type of repository.
         let parts: Vec<_> = location.split('/').collect();
-        let needs_type = without_repo_type(&parts) != Ok(&parts[..]);
-        write!(
-            f,
-            "hf://{}{location}",
-            if needs_type { "models/" } else { "" }
-        )?;
-        if revision == DEFAULT_BRANCH {
-            Ok(())
-        } else {
-            write!(f, "@{revision}")
+        let needs_repo_type = without_repo_type(&parts) != Ok(&parts[..]);
+        let repo_type = if needs_repo_type { "models/" } else { "" };
+
+        write!(f, "hf://{repo_type}{location}")?;
+        if revision != DEFAULT_BRANCH {
+            write!(f, "@{revision}")?;
         }
+        Ok(())
     }
 }

@@ -1,6 +1,28 @@
-//! What a model is: its source, file selection, pin and seal, and what the two halves tell each other about it.
+//! The domain types that the daemon and the control plane share: what a model is, and what they
+//! tell each other about it.
 //!
-//! No I/O happens here. This crate is internal to modelcache and has no stable API.
+//! A model passes through three forms:
+//!
+//! - A [`Request`] is what a user asks for: a [`Source`] and a [`Selection`] of its files.
+//! - A [`Pin`] is what the origin listed when the request was resolved. Its hash names the
+//!   revision.
+//! - A [`Seal`] holds the SHA-256 of every file, and is made from the first complete download.
+//!
+//! The crate holds no state, starts no task and opens no file or socket, so a crash loses nothing
+//! here. Other crates store its types as JSON, so the serialized names, and everything that is
+//! hashed into an id or a key, are stored formats that must not change.
+//!
+//! The modules, by subject:
+//!
+//! - Sources: `source`, with `hub`, `bucket`, `image`, `foreign` and `signed_url`.
+//! - Requests: `request` and `selection`.
+//! - Revisions: `pin`, `seal`, `archives`, `checksum` and `digest`.
+//! - Checks of a model's files: [`weights`], [`loading`] and `warning`.
+//! - Messages between the control plane and daemons: `assignment`, `report` and `route`.
+//! - What pods see in a model's folder: [`link`] and [`notice`].
+//! - Validated values and errors: `name`, `path`, `size`, `text` and `error`.
+//!
+//! This crate is internal to modelcache and has no stable API.
 
 mod archives;
 mod assignment;
@@ -53,11 +75,12 @@ pub use source::{Source, redact};
 pub use text::{decoded_text, pem_text, plain_text};
 pub use warning::{Warning, WarningReason, some_quoted};
 
-/// Gives a validated string type its conversions, so that deserialising checks it too.
+/// Converts a validated type from and to `String`, so that deserialising validates it too.
 macro_rules! text_type {
     ($type:ty) => {
         impl TryFrom<String> for $type {
             type Error = $crate::Error;
+
             fn try_from(text: String) -> $crate::Result<Self> {
                 text.parse()
             }
@@ -72,9 +95,11 @@ macro_rules! text_type {
 }
 pub(crate) use text_type;
 
+/// Returns a proptest configuration with a fixed seed, so that every run tries the same cases.
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};
+
     Config {
         rng_seed: RngSeed::Fixed(7070),
         failure_persistence: None,

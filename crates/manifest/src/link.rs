@@ -1,28 +1,33 @@
-//! The names in a model's folder that pods mount. A tenant chooses them through `subPath`, and they become paths.
+//! Validates the names that pods mount in a model's folder. A tenant chooses them through
+//! `subPath`, and they become paths on the node.
 
 use crate::CURRENT;
 
-/// Starts the name that a pod mounts if it was admitted before any revision had arrived. Pods keep it, so it must not
-/// change.
+/// The prefix of the link that a pod mounts if it was admitted before any revision had arrived. It
+/// must not change, because existing pods keep that name.
 pub const FIRST_PREFIX: &str = "first-";
 const MAX_FILE_NAME_BYTES: usize = 255;
 
-fn is_hex(text: &str) -> bool {
+fn is_lower_case_hex(text: &str) -> bool {
     text.bytes()
         .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
+/// Whether `name` is [`FIRST_PREFIX`] followed by eight hex digits.
 pub fn is_first(name: &str) -> bool {
     name.strip_prefix(FIRST_PREFIX)
-        .is_some_and(|id| id.len() == 8 && is_hex(id))
+        .is_some_and(|id| id.len() == 8 && is_lower_case_hex(id))
 }
 
-/// Whether a pod can ask for a revision by this name: `current`, a first link, a revision, or a commit or its start.
+/// Whether a pod can ask for a revision by this name: `current`, a `first-` link, a revision, or a
+/// commit or a prefix of one.
 pub fn is_mountable(name: &str) -> bool {
-    name == CURRENT || is_first(name) || ((12..=64).contains(&name.len()) && is_hex(name))
+    let is_revision_or_commit = (12..=64).contains(&name.len()) && is_lower_case_hex(name);
+    name == CURRENT || is_first(name) || is_revision_or_commit
 }
 
-/// Whether it is one plain file name. Release 0.1.0 made links of any such name, and pods may still mount those.
+/// Whether `name` is one plain file name. This is wider than [`is_mountable`], because release
+/// 0.1.0 made links of any such name, and pods may still mount those.
 pub fn is_safe(name: &str) -> bool {
     (1..=MAX_FILE_NAME_BYTES).contains(&name.len())
         && name

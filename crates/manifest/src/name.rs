@@ -1,4 +1,5 @@
-//! Names of models, namespaces, groups and nodes. They become folders and resource names, so they follow DNS.
+//! Names of models, namespaces, groups and nodes. They follow the rules of DNS, because they become
+//! the names of folders and of Kubernetes resources.
 
 use std::{fmt, str::FromStr, sync::Arc};
 
@@ -18,18 +19,26 @@ pub struct NodeName(Arc<str>);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ModelKey {
-    #[serde(deserialize_with = "stored_namespace")]
+    #[serde(deserialize_with = "deserialize_namespace")]
     pub namespace: Name,
     pub name: Name,
 }
 
-/// Stands for the namespace of a model of the whole cluster. No real one can have this name.
+const MAX_LABEL_BYTES: usize = 63;
+const MAX_SUBDOMAIN_BYTES: usize = 253;
+
+/// The placeholder namespace of cluster-wide models. No real namespace can have this name.
 const CLUSTER: &str = "_cluster";
 
-fn stored_namespace<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Name, D::Error> {
-    Name::namespace(&String::deserialize(from)?).map_err(serde::de::Error::custom)
+/// Deserialises a namespace, which unlike other names may be [`CLUSTER`].
+fn deserialize_namespace<'de, D: serde::Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Name, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    Name::namespace(&text).map_err(serde::de::Error::custom)
 }
 
+/// Whether `text` has the form of a DNS label. Its length is not checked.
 fn has_label_form(text: &str) -> bool {
     !text.is_empty()
         && !text.starts_with('-')
@@ -44,7 +53,7 @@ impl FromStr for Name {
 
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim();
-        if text.len() <= 63 && has_label_form(text) {
+        if text.len() <= MAX_LABEL_BYTES && has_label_form(text) {
             return Ok(Self(text.into()));
         }
         Err(Error::invalid(format!(
@@ -59,33 +68,34 @@ impl FromStr for NodeName {
 
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim();
-        if text.len() <= 253 && text.split('.').all(has_label_form) {
+        if text.len() <= MAX_SUBDOMAIN_BYTES && text.split('.').all(has_label_form) {
             return Ok(Self(text.into()));
         }
         Err(Error::invalid(format!(
-            "{} is not a valid node name; use 1 to 253 lower-case letters, digits, and inner hyphens or dots",
+            "{} is not a valid node name; \
+             use 1 to 253 lower-case letters, digits, and inner hyphens or dots",
             quoted(text)
         )))
     }
 }
 
 impl Name {
-    /// A name that reads like `text`, cut to fit, and told apart from similar ones by `suffix`, which must be a label.
+    /// Builds a name that reads like `text`, truncated to fit. It ends in `suffix`, which tells it
+    /// from similar names and must itself be a DNS label.
     pub fn slug(text: &str, suffix: &str) -> Self {
         let words: Vec<_> = text
             .split(|c: char| !c.is_ascii_alphanumeric())
             .filter(|word| !word.is_empty())
             .collect();
         let mut stem = words.join("-").to_ascii_lowercase();
-        stem.truncate(62 - suffix.len());
-        Self(
-            format!("{}-{suffix}", stem.trim_end_matches('-'))
-                .trim_start_matches('-')
-                .into(),
-        )
+        // One byte is left for the hyphen before the suffix.
+        stem.truncate(MAX_LABEL_BYTES - 1 - suffix.len());
+
+        let name = format!("{}-{suffix}", stem.trim_end_matches('-'));
+        Self(name.trim_start_matches('-').into())
     }
 
-    /// An empty namespace means `default`.
+    /// Parses the name of a namespace. Empty text means `default`.
     pub fn namespace(text: &str) -> Result<Self> {
         match text.trim() {
             "" => Ok(Self("default".into())),
@@ -105,6 +115,7 @@ impl ModelKey {
         })
     }
 
+    /// Returns the key of a cluster-wide model.
     pub fn of_cluster(name: Name) -> Self {
         Self {
             namespace: Name(CLUSTER.into()),
@@ -116,7 +127,7 @@ impl ModelKey {
         self.namespace.as_str() == CLUSTER
     }
 
-    /// The claim through which pods of a group mount the model.
+    /// Returns the name of the claim through which the pods of a group mount the model.
     pub fn claim_name(&self, group: &Name) -> String {
         format!("{}.{group}", self.name)
     }
@@ -128,6 +139,7 @@ impl fmt::Display for ModelKey {
     }
 }
 
+/// Implements the string conversions, `as_str` and `Display` for a type of name.
 macro_rules! name_type {
     ($type:ty) => {
         crate::text_type!($type);

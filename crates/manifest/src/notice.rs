@@ -1,18 +1,22 @@
-//! What a daemon leaves in a model's folder for pods that wait, so that they need no network. Images of earlier
-//! releases read it, so fields may only be added.
+//! The files that a daemon leaves in a model's folder, so that waiting pods need no network.
+//!
+//! Container images of earlier releases read them, so fields may only be added.
 
 use serde::{Deserialize, Serialize};
 
-/// Plain lines that say what is under way or wrong. It is absent when nothing is.
+/// The name of the text file that says what is in progress or has failed. The file is absent when
+/// there is nothing to report.
 pub const PROGRESS: &str = "progress.txt";
 
-/// Stands beside a revision's folder while new pods may use it.
+/// The content of a JSON file that lies beside a revision's folder while new pods may use that
+/// revision.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Notice {
     pub source: String,
     pub commit: Option<String>,
 }
 
+/// Returns the name of the file that holds a revision's [`Notice`].
 pub fn file_name(revision: &str) -> String {
     format!("{revision}.json")
 }

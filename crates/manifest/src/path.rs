@@ -1,3 +1,5 @@
+//! Validated paths of the files inside a model.
+
 use std::{collections::HashSet, fmt, path::Path, str::FromStr};
 
 use serde::{Deserialize, Serialize};
@@ -20,12 +22,13 @@ impl RelPath {
         &self.0
     }
 
-    /// The folders above the file, outermost first.
+    /// Returns the paths of the folders above the file, outermost first.
     pub fn folders(&self) -> impl Iterator<Item = &str> {
         self.0.match_indices('/').map(|(end, _)| &self.0[..end])
     }
 
-    /// Refuses paths that cannot share a folder: one listed twice, or one that is both a file and a folder.
+    /// Refuses paths that cannot exist side by side: a path that is listed twice, or one that is
+    /// both a file and a folder.
     pub fn check_apart<'a>(paths: impl Iterator<Item = &'a RelPath> + Clone) -> Result<()> {
         let clash = |what: String| {
             Error::new(
@@ -33,13 +36,14 @@ impl RelPath {
                 format!("{what}; exclude it, or mend the source"),
             )
         };
+
         let mut files = HashSet::new();
-        if let Some(twice) = paths.clone().find(|path| !files.insert(path.as_str())) {
-            return Err(clash(format!(
-                "the origin lists {} twice",
-                quoted(&twice.0)
-            )));
+        for path in paths.clone() {
+            if !files.insert(path.as_str()) {
+                return Err(clash(format!("the origin lists {} twice", quoted(&path.0))));
+            }
         }
+
         for path in paths {
             if let Some(folder) = path.folders().find(|folder| files.contains(folder)) {
                 return Err(clash(format!(
@@ -53,41 +57,40 @@ impl RelPath {
     }
 }
 
-fn flaw(text: &str) -> Option<String> {
+/// Explains why `text` is not a safe path. Returns `None` if it is safe.
+fn why_unsafe(text: &str) -> Option<String> {
     let any_part = |test: fn(&str) -> bool| text.split('/').any(test);
-    Some(if text.starts_with('/') {
-        "it starts with \"/\"".into()
+    if text.starts_with('/') {
+        Some("it starts with \"/\"".into())
     } else if any_part(|part| part == "..") {
-        "it contains \"..\"".into()
+        Some("it contains \"..\"".into())
     } else if any_part(|part| part.is_empty() || part == ".") {
-        "it has an empty or \".\" part".into()
+        Some("it has an empty or \".\" part".into())
     } else if text.chars().any(char::is_control) {
-        "it contains a control character".into()
+        Some("it contains a control character".into())
     } else if text.len() > MAX_PATH_BYTES || any_part(|part| part.len() > MAX_NAME_BYTES) {
-        format!(
+        Some(format!(
             "it is longer than {MAX_PATH_BYTES} bytes, or has a part longer than {MAX_NAME_BYTES}"
-        )
+        ))
     } else if text.split('/').count() > MAX_DEPTH {
-        format!("it is more than {MAX_DEPTH} levels deep")
+        Some(format!("it is more than {MAX_DEPTH} levels deep"))
     } else {
-        return None;
-    })
+        None
+    }
 }
 
 impl FromStr for RelPath {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        match flaw(text) {
-            None => Ok(Self(text.into())),
-            Some(flaw) => Err(Error::new(
-                Reason::UnsafePath,
-                format!(
-                    "the file name {} is not safe: {flaw}; exclude it, or mend the source",
-                    quoted(text)
-                ),
-            )),
+        if let Some(cause) = why_unsafe(text) {
+            let message = format!(
+                "the file name {} is not safe: {cause}; exclude it, or mend the source",
+                quoted(text)
+            );
+            return Err(Error::new(Reason::UnsafePath, message));
         }
+        Ok(Self(text.into()))
     }
 }
 
@@ -123,20 +126,27 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn a_path_is_accepted_exactly_when_the_system_reads_it_as_plain_names(text in r"[./a\\ é\x00\n]{0,8}") {
+        fn a_path_is_accepted_exactly_when_the_system_reads_it_as_plain_names(
+            text in r"[./a\\ é\x00\n]{0,8}"
+        ) {
             let plain: Option<Vec<_>> = Path::new(&text)
                 .components()
                 .map(|part| if let Component::Normal(name) = part { name.to_str() } else { None })
                 .collect();
-            let safe = !text.is_empty() && !text.contains(['\0', '\n']) && plain.is_some_and(|p| p.join("/") == text);
+            let safe = !text.is_empty()
+                && !text.contains(['\0', '\n'])
+                && plain.is_some_and(|names| names.join("/") == text);
             prop_assert_eq!(text.parse::<RelPath>().is_ok(), safe);
         }
 
         #[test]
-        fn clashes_are_found_in_any_order(texts in prop::collection::vec("[ab](-|/[ab]){0,2}", 0..6)) {
+        fn clashes_are_found_in_any_order(
+            texts in prop::collection::vec("[ab](-|/[ab]){0,2}", 0..6)
+        ) {
             let paths: Vec<RelPath> = texts.iter().map(|text| text.parse().unwrap()).collect();
-            let clash = (0..texts.len())
-                .any(|i| (0..texts.len()).any(|j| i != j && Path::new(&texts[i]).starts_with(&texts[j])));
+            let clash = (0..texts.len()).any(|i| {
+                (0..texts.len()).any(|j| i != j && Path::new(&texts[i]).starts_with(&texts[j]))
+            });
             prop_assert_eq!(RelPath::check_apart(paths.iter()).is_err(), clash);
         }
     }

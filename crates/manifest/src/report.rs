@@ -1,4 +1,4 @@
-//! What a node holds, as it tells the control plane.
+//! The report that a node sends to the control plane: its disk space, and its replicas.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -17,11 +17,12 @@ pub struct Capacity {
     pub total_bytes: u64,
     pub free_bytes: u64,
     pub cached_bytes: u64,
-    /// The cache shares a filesystem with the system, which usually means that a mount is missing.
+    /// Whether the cache shares a filesystem with the operating system, which usually means that a
+    /// mount is missing.
     pub is_on_root_disk: bool,
 }
 
-/// One revision of one model on one node.
+/// The state of a replica, which is one revision of one model on one node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ReplicaReport {
     pub key: ModelKey,
@@ -30,31 +31,35 @@ pub struct ReplicaReport {
     pub bytes_done: u64,
     pub bytes_total: u64,
     pub traffic: Traffic,
-    /// It reads the origin, or lately did, for want of a usable peer.
+    /// Whether the node reads the origin, or did so recently, because it has no usable peer.
     pub is_fallback: bool,
-    /// Present while files are being fetched, even if the state still shows an earlier failure.
+    /// The progress of the fetch. It is present while files are being fetched, even if `state`
+    /// still shows an earlier failure.
     pub fetch: Option<FetchReport>,
-    /// The writer's run whose folder is open, or that the failure is about.
+    /// The writer's run whose staging folder is open, or that the failure is about.
     pub run: Option<Name>,
-    /// When it was published here, in seconds since 1970.
+    /// When the replica was published on this node, in seconds since 1970.
     pub ready_since: Option<u64>,
-    /// What the files of a ready copy show. `None` until they are checked, which release 0.1.0 never does.
+    /// The warnings about a ready replica's files. It is `None` until they are checked, which
+    /// release 0.1.0 never does.
     pub warnings: Option<Vec<Warning>>,
 }
 
-/// Where a copy's bytes came from.
+/// Where a replica's bytes came from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Traffic {
     pub origin_bytes: u64,
     pub peer_bytes: u64,
 }
 
-/// What the control plane routes by.
+/// The progress of a fetch, from which the control plane computes routes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct FetchReport {
+    /// How many bytes of each share the node has.
     pub shares_done: Vec<u64>,
-    /// Peers that it cannot reach, or that gave it wrong bytes.
+    /// The peers that the node cannot reach, or that sent it wrong bytes.
     pub unusable: BTreeSet<NodeName>,
+    /// The peers that send too slowly.
     pub slow: BTreeSet<NodeName>,
 }
 
@@ -87,7 +92,7 @@ pub enum ReplicaState {
     Queued,
     Fetching,
     Ready,
-    /// The node keeps trying, with growing pauses.
+    /// The last attempt failed. The node keeps retrying, with backoff.
     Failed(Error),
 }
 
@@ -114,24 +119,33 @@ impl NodeReport {
     pub fn copy(&self, key: &ModelKey, pin: PinId) -> Option<&ReplicaReport> {
         self.copies
             .iter()
-            .find(|copy| copy.pin == pin && copy.key == *key)
+            .find(|replica| replica.pin == pin && replica.key == *key)
     }
 
-    /// Only the copies that are new or have changed. `None` if one has gone, which that could not tell.
+    /// Returns a report with only the replicas that are new or have changed since `earlier`.
+    ///
+    /// Returns `None` if a replica has been removed, because a partial report cannot express that.
     pub fn changes_since(&self, earlier: &Self) -> Option<Self> {
-        let mut earlier: HashMap<_, _> = earlier
+        let mut unmatched: HashMap<_, _> = earlier
             .copies
             .iter()
-            .map(|copy| ((&copy.key, copy.pin), copy))
+            .map(|replica| ((&replica.key, replica.pin), replica))
             .collect();
-        let changed = self
-            .copies
-            .iter()
-            .filter(|copy| earlier.remove(&(&copy.key, copy.pin)) != Some(copy));
-        let copies = changed.cloned().collect();
-        earlier.is_empty().then_some(Self {
+
+        let mut changed = Vec::new();
+        for replica in &self.copies {
+            let before = unmatched.remove(&(&replica.key, replica.pin));
+            if before != Some(replica) {
+                changed.push(replica.clone());
+            }
+        }
+
+        if !unmatched.is_empty() {
+            return None;
+        }
+        Some(Self {
             capacity: self.capacity,
-            copies,
+            copies: changed,
         })
     }
 }

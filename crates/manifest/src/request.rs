@@ -1,4 +1,4 @@
-//! What a user asks for, and whether a cached copy is that.
+//! What a user asks for, and whether a cached revision matches it.
 
 use std::fmt;
 
@@ -12,15 +12,17 @@ pub struct Request {
     pub selection: Selection,
     /// The digest of the one selected file.
     pub sha256: Option<Digest>,
-    /// The source is one tar or zip, and the selection is of the files in it.
+    /// Whether the source is one tar or zip to unpack. The selection then applies to the files in
+    /// it.
     pub unpack: bool,
-    /// Most likely a variable was not set. The pattern is ignored, so it is no part of the identity.
+    /// Whether a pattern was empty, most likely because a variable was not set. Such a pattern is
+    /// ignored, so this is no part of the identity.
     pub has_empty_pattern: bool,
     /// See [`Identity::written_as`].
     pub written_as: Option<String>,
 }
 
-/// A request without its secrets: safe to show, send and store.
+/// A request without its secrets, which is safe to show, send and store.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     pub source: String,
@@ -35,10 +37,11 @@ pub struct Identity {
     pub written_as: Option<String>,
 }
 
+/// How well a cached revision matches a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Match {
     Exact,
-    /// The same source, with other files chosen from it.
+    /// The source is the same, but other files are selected from it.
     OtherSelection,
     No,
 }
@@ -60,20 +63,24 @@ impl Request {
         exclude: &[String],
         sha256: &str,
     ) -> Result<Self> {
+        let selection = Selection::new(include, exclude)?;
+        let sha256 = if sha256.trim().is_empty() {
+            None
+        } else {
+            Some(sha256.parse()?)
+        };
+        let has_empty_pattern = include
+            .iter()
+            .chain(exclude)
+            .any(|pattern| pattern.trim().is_empty());
+
         Ok(Self {
             source,
-            selection: Selection::new(include, exclude)?,
-            sha256: if sha256.trim().is_empty() {
-                None
-            } else {
-                Some(sha256.parse()?)
-            },
+            selection,
+            sha256,
             unpack: false,
             written_as: None,
-            has_empty_pattern: include
-                .iter()
-                .chain(exclude)
-                .any(|pattern| pattern.trim().is_empty()),
+            has_empty_pattern,
         })
     }
 
@@ -81,19 +88,24 @@ impl Request {
         Self { unpack, ..self }
     }
 
-    /// For a spec. An empty pattern is passed on, so that its warning reaches the model's status.
+    /// Returns the include patterns to put in a spec. An empty pattern is passed on, so that the
+    /// warning about it reaches the model's status.
     pub fn include(&self) -> Vec<String> {
-        self.selection
-            .include()
-            .into_iter()
-            .chain(self.has_empty_pattern.then(String::new))
-            .collect()
+        let mut patterns = self.selection.include();
+        if self.has_empty_pattern {
+            patterns.push(String::new());
+        }
+        patterns
     }
 
+    /// Warns if a pattern was empty.
     pub fn warning(&self) -> Option<Warning> {
-        let message = "a pattern of include or exclude is empty, and is ignored; remove it, or set its variable";
-        self.has_empty_pattern
-            .then(|| Warning::new(WarningReason::UnmatchedPattern, message))
+        if !self.has_empty_pattern {
+            return None;
+        }
+        let message = "a pattern of include or exclude is empty, and is ignored; \
+            remove it, or set its variable";
+        Some(Warning::new(WarningReason::UnmatchedPattern, message))
     }
 
     pub fn identity(&self) -> Identity {
@@ -106,36 +118,39 @@ impl Request {
         }
     }
 
-    /// The name of a model that was asked for by its source alone. Stored folders carry it, so it must not change.
+    /// Returns the name for a model that was requested by its source alone. Folders on disk carry
+    /// this name, so the way it is computed must not change.
     pub fn default_name(&self) -> Name {
-        let list = |patterns: Vec<String>| Digest::of_fields(patterns).to_string();
-        let fields = [
+        let hash_list = |patterns: Vec<String>| Digest::of_fields(patterns).to_string();
+        let mut fields = vec![
             self.source.to_string(),
-            list(self.selection.include()),
-            list(self.selection.exclude()),
+            hash_list(self.selection.include()),
+            hash_list(self.selection.exclude()),
             self.sha256.map(String::from).unwrap_or_default(),
         ];
-        let fingerprint = Digest::of_fields(
-            fields
-                .into_iter()
-                .chain(self.unpack.then(|| "unpack".into())),
-        );
+        if self.unpack {
+            fields.push("unpack".into());
+        }
+
+        let fingerprint = Digest::of_fields(fields);
         Name::slug(self.source.short_name(), &fingerprint.prefix(10))
     }
 
-    /// Whether the request means the same bytes for ever.
+    /// Whether the request always resolves to the same bytes.
     pub fn is_immutable(&self) -> bool {
         self.sha256.is_some() || self.source.names_a_commit()
     }
 
-    /// Compares with a copy that was made for `held` and resolved to `commit`.
+    /// Compares this request with a revision that was requested as `held` and resolved to `commit`.
     pub fn matches(&self, held: &Identity, commit: Option<&str>) -> Match {
-        let at_commit = || held.source.parse::<Source>().ok()?.at_commit(commit?);
+        let held_at_commit = || held.source.parse::<Source>().ok()?.at_commit(commit?);
         let source = self.source.to_string();
-        let same_source = source == held.source
+        let is_same_source = source == held.source
             || held.written_as.as_ref() == Some(&source)
-            || (self.source.names_a_commit() && at_commit().as_ref() == Some(&self.source));
-        if !same_source || self.sha256.is_some_and(|asked| Some(asked) != held.sha256) {
+            || (self.source.names_a_commit() && held_at_commit().as_ref() == Some(&self.source));
+        let asks_for_other_digest = self.sha256.is_some_and(|asked| Some(asked) != held.sha256);
+
+        if !is_same_source || asks_for_other_digest {
             Match::No
         } else if self.selection == held.selection && self.unpack == held.unpack {
             Match::Exact
@@ -146,7 +161,7 @@ impl Request {
 }
 
 impl Identity {
-    /// Stands in for a request that does not parse.
+    /// Returns a placeholder for a request that does not parse.
     pub fn malformed() -> Self {
         Self {
             source: "a malformed source".into(),
@@ -200,7 +215,7 @@ mod tests {
     }
 
     #[test]
-    fn a_digest_in_the_question_must_be_the_one_that_was_checked() {
+    fn a_digest_in_the_request_must_be_the_one_that_was_checked() {
         let with = |sha256: &str| Request::parse("https://h/f", &[], &[], sha256).unwrap();
         let held = with(&"a".repeat(64)).identity();
         assert_eq!(with("").matches(&held, None), Match::Exact);

@@ -1,4 +1,7 @@
-//! Where a node gets a revision from. Files are routed in *shares*, so that a route stays small whatever their number.
+//! Routes, which tell a node where to fetch a revision from.
+//!
+//! A revision's files are grouped into *shares*, and a route has one entry per share, so that it
+//! stays small however many files there are.
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
@@ -8,46 +11,52 @@ pub const MAX_SHARES: usize = 16;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Route {
-    /// One for each share, or none for a node that only serves.
+    /// The source of each share. It is empty for a node that only serves the revision.
     pub supplies: Vec<Supply>,
-    /// The nodes that may read this revision from this one.
+    /// The nodes that may read this revision from this node.
     pub readers: BTreeSet<NodeName>,
 }
 
+/// Where a node fetches one share from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Supply {
-    /// This node is the share's one origin reader.
+    /// The node reads the origin, as the one node that is chosen to do so for this share.
     Origin,
-    /// The origin, though another node has the share, since this one can use no peer.
+    /// The node reads the origin although another node has the share, because it can use no peer.
     Fallback,
-    /// The parent, then spares for when it fails while the control plane is away.
+    /// The node reads from the first peer, its parent. The others are spares, in case the parent
+    /// fails while the control plane is unreachable.
     Peers(Vec<Peer>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Peer {
     pub node: NodeName,
-    /// A URL with no path.
+    /// The peer's URL, which has no path.
     pub address: String,
 }
 
 impl NodeName {
-    /// The name in this node's certificate. A node's own may be too long to go under a domain.
+    /// Returns the DNS name in this node's certificate. It is built from a hash, because the node's
+    /// own name may be too long to fit under a domain.
     pub fn certified(&self) -> String {
         format!("n{}.node.modelcache", Digest::of(self.as_str()).prefix(32))
     }
 }
 
 impl Pin {
-    /// The share of each file. Nodes of neighbouring releases must deal them alike.
+    /// Returns the share of each file, in the order of [`Self::files`].
+    ///
+    /// Files are assigned round-robin, largest first. This must not change, because nodes of
+    /// neighbouring releases have to agree on it.
     pub fn shares(&self) -> Vec<usize> {
         let mut largest_first: Vec<_> = (0..self.files().len()).collect();
         largest_first.sort_by_key(|index| Reverse(self.files()[*index].size));
+
         let mut shares = vec![0; largest_first.len()];
-        largest_first
-            .into_iter()
-            .enumerate()
-            .for_each(|(rank, index)| shares[index] = rank % MAX_SHARES);
+        for (rank, index) in largest_first.into_iter().enumerate() {
+            shares[index] = rank % MAX_SHARES;
+        }
         shares
     }
 }

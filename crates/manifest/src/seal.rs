@@ -1,12 +1,16 @@
-//! The seal: every file's SHA-256. It is committed once, and no node publishes other bytes for that revision.
+//! The seal: the SHA-256 of every file of a revision.
+//!
+//! A seal is committed once, and after that no node publishes other bytes for the revision.
+
+use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, Error, Pin, Reason, RelPath, Result, SealId};
+use crate::{Digest, Error, Pin, PinnedFile, Reason, RelPath, Result, SealId};
 
-/// The files are in the pin's order.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Seal {
+    /// The files, in the same order as in the pin.
     pub files: Vec<SealedFile>,
 }
 
@@ -18,7 +22,8 @@ pub struct SealedFile {
 }
 
 impl Seal {
-    /// Part of the stored format: the same seal must hash alike in every release.
+    /// Returns the seal's id. It is part of the stored format, so the same seal must give the same
+    /// id in every release.
     pub fn id(&self) -> SealId {
         let lines = self
             .files
@@ -33,22 +38,22 @@ impl Seal {
             .fold(0, |sum, file| sum.saturating_add(file.size))
     }
 
-    /// Refuses a seal that contradicts what the origin said.
+    /// Refuses a seal that contradicts the origin's listing in `pin`.
     pub fn check_against(&self, pin: &Pin) -> Result<()> {
-        let written = pin
-            .is_of_writer()
-            .then(|| pin.clone().with_files_of(self))
-            .transpose()?;
-        let pin = written.as_ref().unwrap_or(pin);
+        // A writer's pin lists no files, so it takes those of the seal, which also validates them.
+        let pin = if pin.is_of_writer() {
+            Cow::Owned(pin.clone().with_files_of(self)?)
+        } else {
+            Cow::Borrowed(pin)
+        };
+
+        let mut pairs = self.files.iter().zip(pin.files());
         let agrees = self.files.len() == pin.files().len()
-            && self.files.iter().zip(pin.files()).all(|(sealed, pinned)| {
-                sealed.path == pinned.path
-                    && pinned.size.is_none_or(|size| size == sealed.size)
-                    && pinned.sha256().is_none_or(|digest| digest == sealed.sha256)
-            });
+            && pairs.all(|(sealed, pinned)| sealed.agrees_with(pinned));
         if agrees {
             return Ok(());
         }
+
         let message = format!(
             "the seal of revision {} contradicts the origin's listing",
             pin.id().revision()
@@ -57,10 +62,18 @@ impl Seal {
     }
 }
 
+impl SealedFile {
+    fn agrees_with(&self, pinned: &PinnedFile) -> bool {
+        self.path == pinned.path
+            && pinned.size.is_none_or(|size| size == self.size)
+            && pinned.sha256().is_none_or(|digest| digest == self.sha256)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Check, Origin, PinnedFile};
+    use crate::{Check, Origin};
 
     #[test]
     fn a_seal_cannot_change_a_name_a_size_or_a_digest() {
@@ -69,13 +82,10 @@ mod tests {
             Some(1),
             Check::Sha256(Digest::of("x")),
         );
-        let pin = Pin::new(
-            Origin::Http {
-                url: "https://h/f".parse().unwrap(),
-            },
-            vec![file],
-        )
-        .unwrap();
+        let origin = Origin::Http {
+            url: "https://h/f".parse().unwrap(),
+        };
+        let pin = Pin::new(origin, vec![file]).unwrap();
         let fits = |path: &str, size, content| {
             let file = SealedFile {
                 path: path.parse().unwrap(),
@@ -84,8 +94,11 @@ mod tests {
             };
             Seal { files: vec![file] }.check_against(&pin).is_ok()
         };
+
         assert!(fits("f", 1, "x"));
-        assert!(!fits("g", 1, "x") && !fits("f", 2, "x") && !fits("f", 1, "y"));
+        assert!(!fits("g", 1, "x"));
+        assert!(!fits("f", 2, "x"));
+        assert!(!fits("f", 1, "y"));
         assert!(Seal { files: vec![] }.check_against(&pin).is_err());
     }
 }

@@ -1,4 +1,6 @@
-//! Which files of a source are wanted. Patterns mean what they mean to `hf download`, which is Python's `fnmatch`.
+//! Selects the files of a source by include and exclude patterns.
+//!
+//! A pattern means the same as it does to `hf download`, which uses Python's `fnmatch`.
 
 use std::fmt;
 
@@ -10,7 +12,8 @@ use crate::{Error, Result, Warning, WarningReason, quoted, some_quoted};
 const MAX_PATTERNS: usize = 256;
 const MAX_PATTERN_BYTES: usize = 1024;
 
-/// Patterns are sorted and distinct, so equal selections compare equal.
+/// The include and exclude patterns of a model. Each list is sorted and has no duplicates, so equal
+/// selections compare equal.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Lists", into = "Lists")]
 pub struct Selection {
@@ -18,6 +21,7 @@ pub struct Selection {
     exclude: Vec<Pattern>,
 }
 
+/// The serialized form of a [`Selection`].
 #[derive(Serialize, Deserialize)]
 struct Lists {
     include: Vec<String>,
@@ -33,15 +37,16 @@ impl Selection {
     }
 
     pub fn selects(&self, path: &str) -> bool {
-        (self.include.is_empty() || self.include.iter().any(|it| matches(it, path)))
-            && !self.excludes(path)
+        let is_included =
+            self.include.is_empty() || self.include.iter().any(|pattern| matches(pattern, path));
+        is_included && !self.excludes(path)
     }
 
     pub fn excludes(&self, path: &str) -> bool {
         self.exclude.iter().any(|pattern| matches(pattern, path))
     }
 
-    /// The patterns that match none of these paths.
+    /// Returns the patterns that match none of these paths.
     pub fn unmatched<'a>(&self, paths: impl Iterator<Item = &'a str> + Clone) -> Vec<String> {
         let is_unmatched = |pattern: &&Pattern| !paths.clone().any(|path| matches(pattern, path));
         self.include
@@ -52,19 +57,20 @@ impl Selection {
             .collect()
     }
 
+    /// Warns about patterns that match no file. The remedy is chosen for the first of them.
     pub fn warning_about(unmatched: &[String]) -> Option<Warning> {
-        let remedy = match unmatched.first()? {
-            pattern if pattern.contains([',', '{', '|']) => {
-                "give each alternative as a pattern of its own".into()
-            }
-            pattern if !pattern.contains('*') => {
-                format!(
-                    "a pattern must match a whole path, as {} would",
-                    quoted(&format!("*{pattern}*"))
-                )
-            }
-            _ => "mend or remove it".into(),
+        let first = unmatched.first()?;
+        let remedy: String = if first.contains([',', '{', '|']) {
+            "give each alternative as a pattern of its own".into()
+        } else if !first.contains('*') {
+            format!(
+                "a pattern must match a whole path, as {} would",
+                quoted(&format!("*{first}*"))
+            )
+        } else {
+            "mend or remove it".into()
         };
+
         let message = format!(
             "no file matches the pattern {}; {remedy}",
             some_quoted(unmatched)
@@ -85,7 +91,8 @@ impl Selection {
     }
 }
 
-/// In paths as in patterns, huggingface_hub reads a backslash as a slash.
+/// Matches a path, with each backslash in it read as a slash. huggingface_hub does that in both
+/// paths and patterns.
 fn matches(pattern: &Pattern, path: &str) -> bool {
     if path.contains('\\') {
         pattern.matches(&path.replace('\\', "/"))
@@ -94,60 +101,72 @@ fn matches(pattern: &Pattern, path: &str) -> bool {
     }
 }
 
-/// To fnmatch, a `[` that nothing closes is a plain character.
+/// Escapes each `[` that is never closed, because `fnmatch` takes that for a plain character.
 fn escape_open_brackets(mut rest: &str) -> String {
     let mut escaped = String::new();
     while let Some((before, after)) = rest.split_once('[') {
         escaped += before;
-        // A set has at least one member, and that may be `]`.
-        let members = after.strip_prefix('!').unwrap_or(after);
-        let end = members.char_indices().skip(1).find(|(_, c)| *c == ']');
-        rest = end.map_or(after, |(end, _)| &members[end + 1..]);
         escaped += "[";
-        escaped += if end.is_some() {
-            &after[..after.len() - rest.len()]
+
+        // The search for `]` skips the first member, because a set has at least one member and that
+        // may itself be `]`.
+        let members = after.strip_prefix('!').unwrap_or(after);
+        let closing = members.char_indices().skip(1).find(|(_, c)| *c == ']');
+        if let Some((end, _)) = closing {
+            rest = &members[end + 1..];
+            escaped += &after[..after.len() - rest.len()];
         } else {
-            "[]"
-        };
+            rest = after;
+            escaped += "[]";
+        }
     }
     escaped + rest
 }
 
+/// Compiles a list of patterns. Drops blank ones and duplicates, and sorts the rest.
 fn compile(texts: &[String]) -> Result<Vec<Pattern>> {
     let too_large = || {
         Error::invalid(format!(
-            "include and exclude each take up to {MAX_PATTERNS} patterns of {MAX_PATTERN_BYTES} bytes; use wider ones"
+            "include and exclude each take up to {MAX_PATTERNS} patterns \
+             of {MAX_PATTERN_BYTES} bytes; use wider ones"
         ))
     };
     if texts.len() > MAX_PATTERNS || texts.iter().any(|text| text.len() > MAX_PATTERN_BYTES) {
         return Err(too_large());
     }
-    let texts = texts
+
+    let mut patterns = texts
         .iter()
         .map(|text| text.trim())
-        .filter(|text| !text.is_empty());
-    let mut patterns = texts.map(pattern).collect::<Result<Vec<_>>>()?;
-    // A pattern may have grown, as a folder's has by a `*`. That form is what is stored and sent, so it must parse again.
+        .filter(|text| !text.is_empty())
+        .map(compile_pattern)
+        .collect::<Result<Vec<_>>>()?;
+
+    // The length is checked again, because compiling can lengthen a pattern: a folder's gains a
+    // `*`. The compiled form is what is stored and sent, so it must parse again.
     if patterns
         .iter()
         .any(|pattern| pattern.as_str().len() > MAX_PATTERN_BYTES)
     {
         return Err(too_large());
     }
+
     patterns.sort_by(|a, b| a.as_str().cmp(b.as_str()));
     patterns.dedup();
     Ok(patterns)
 }
 
-fn pattern(text: &str) -> Result<Pattern> {
+/// Translates an `fnmatch` pattern into a glob that means the same.
+fn compile_pattern(text: &str) -> Result<Pattern> {
     let mut glob = text.replace('\\', "/");
     if glob.ends_with('/') {
         glob.push('*');
     }
-    // To fnmatch, `**` is `*`, and both cross folders.
+    // `**` becomes `*`, because in `fnmatch` they are the same and both match across folders.
     while glob.contains("**") {
         glob = glob.replace("**", "*");
     }
+
     Pattern::new(&escape_open_brackets(&glob)).map_err(|error| {
         Error::invalid(format!(
             "the pattern {} is malformed: {}; write [[] for a plain [",
@@ -197,14 +216,8 @@ mod tests {
     use super::*;
 
     fn including(patterns: &[&str]) -> Selection {
-        Selection::new(
-            &patterns
-                .iter()
-                .map(|text| text.to_string())
-                .collect::<Vec<_>>(),
-            &[],
-        )
-        .unwrap()
+        let patterns: Vec<_> = patterns.iter().map(|text| text.to_string()).collect();
+        Selection::new(&patterns, &[]).unwrap()
     }
 
     #[test]
@@ -241,7 +254,9 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn what_is_accepted_parses_again_in_its_stored_form(text in r"(a{1018})?[a*/\\\[\]! ]{0,7}") {
+        fn what_is_accepted_parses_again_in_its_stored_form(
+            text in r"(a{1018})?[a*/\\\[\]! ]{0,7}"
+        ) {
             if let Ok(selection) = Selection::new(&[text], &[]) {
                 prop_assert_eq!(Selection::new(&selection.include(), &[]), Ok(selection));
             }

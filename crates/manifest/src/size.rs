@@ -1,10 +1,12 @@
+//! Sizes and rates, as people write and read them.
+
 use std::{fmt, str::FromStr};
 
 use bytesize::ByteSize;
 
 use crate::{Error, Result, error::quoted};
 
-/// A share of a disk: a size, or a percentage of the whole.
+/// An amount of disk space: a size, or a percentage of the disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Amount {
     Bytes(u64),
@@ -12,6 +14,7 @@ pub enum Amount {
 }
 
 impl Amount {
+    /// Returns the amount in bytes, on a disk of `disk_bytes`.
     pub fn of(self, disk_bytes: u64) -> u64 {
         match self {
             Self::Bytes(bytes) => bytes,
@@ -25,25 +28,29 @@ impl FromStr for Amount {
 
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim();
-        match text.strip_suffix('%') {
-            Some(percent) => percent
-                .trim()
-                .parse()
-                .ok()
-                .filter(|percent| *percent <= 100)
-                .map(Self::Percent),
-            None if text.starts_with(|c: char| c.is_ascii_digit()) => {
-                text.parse().ok().map(|size: ByteSize| Self::Bytes(size.0))
-            }
-            None => None,
-        }
-        .ok_or_else(|| {
+        parse_amount(text).ok_or_else(|| {
             Error::invalid(format!(
                 "{} is not a size; write it like 500Gi, 2TB or 80%",
                 quoted(text)
             ))
         })
     }
+}
+
+fn parse_amount(text: &str) -> Option<Amount> {
+    if let Some(percent) = text.strip_suffix('%') {
+        let percent: u8 = percent.trim().parse().ok()?;
+        if percent > 100 {
+            return None;
+        }
+        return Some(Amount::Percent(percent));
+    }
+
+    if !text.starts_with(|c: char| c.is_ascii_digit()) {
+        return None;
+    }
+    let size: ByteSize = text.parse().ok()?;
+    Some(Amount::Bytes(size.0))
 }
 
 impl fmt::Display for Amount {
@@ -55,14 +62,15 @@ impl fmt::Display for Amount {
     }
 }
 
-/// Bytes a second.
+/// A rate in bytes per second.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rate(pub u64);
 
 impl FromStr for Rate {
     type Err = Error;
 
-    /// Below 1 MB/s, a peer that serves several others would look dead to each.
+    /// Refuses a rate below 1 MB/s, because a slower peer that serves several others would look
+    /// dead to each of them.
     fn from_str(text: &str) -> Result<Self> {
         match text.trim().trim_end_matches("/s").parse() {
             Ok(Amount::Bytes(bytes @ 1_000_000..)) => Ok(Self(bytes)),
@@ -74,7 +82,7 @@ impl FromStr for Rate {
     }
 }
 
-/// A size for people, such as `1.5 GiB`.
+/// Formats a size for people, such as `1.5 GiB`.
 pub fn human(bytes: u64) -> String {
     ByteSize(bytes).display().iec().to_string()
 }

@@ -1,4 +1,4 @@
-//! Source URIs, read in the forms that people type and paste, and kept in one canonical form.
+//! Parses source URIs in the forms that people type and paste, and prints one canonical form.
 
 use std::{fmt, str::FromStr};
 
@@ -11,10 +11,13 @@ use crate::{
 };
 
 const MAX_URI_BYTES: usize = 8192;
+/// The remedy that ends an error about a malformed source.
 pub(crate) const FORMS: &str =
     "write hf://owner/model[@revision], https://host/file, or an s3://, gs://, az:// or oci:// URI";
 
-/// `Display` and `Debug` never show a URL's password or query, which may be a signature.
+/// Where a model comes from.
+///
+/// `Display` and `Debug` never show a URL's password, nor its query, which may hold a signature.
 #[derive(Clone, PartialEq, Eq)]
 pub enum Source {
     Hub(HubSource),
@@ -25,7 +28,8 @@ pub enum Source {
 }
 
 impl Source {
-    /// For a writer, which may understand what we do not.
+    /// Parses a source of any scheme, because a writer may understand URIs that modelcache does
+    /// not.
     pub fn of_any_scheme(text: &str) -> Result<Self> {
         match text.parse() {
             Err(_) if text.len() <= MAX_URI_BYTES => {
@@ -35,7 +39,7 @@ impl Source {
         }
     }
 
-    /// The URI with its secrets. It parses back to `self`.
+    /// Returns the URI including its secrets. It parses back to `self`.
     pub fn expose(&self) -> String {
         match self {
             Self::Http(url) => url.to_string(),
@@ -44,7 +48,8 @@ impl Source {
         }
     }
 
-    /// A source as we show it can be looked up, but it lacks what a fetch needs.
+    /// Refuses a URL whose query is the fingerprint that `Display` shows. Such a source can be
+    /// looked up, but it lacks the query that a fetch needs.
     pub fn check_unhidden(&self) -> Result<()> {
         match self {
             Self::Http(url) if url.query().is_some_and(is_fingerprint) => Err(Error::invalid(
@@ -54,7 +59,8 @@ impl Source {
         }
     }
 
-    /// The same source, held to one commit or manifest. `None` if it has no such thing.
+    /// Returns the same source, fixed to one Hub commit or one OCI manifest. Returns `None` for a
+    /// source that has neither.
     pub fn at_commit(&self, commit: &str) -> Option<Self> {
         match self {
             Self::Hub(hub) => Some(Self::Hub(HubSource {
@@ -69,18 +75,16 @@ impl Source {
         }
     }
 
+    /// Whether the source is fixed to one Hub commit or one OCI manifest.
     pub fn names_a_commit(&self) -> bool {
-        matches!(self, Self::Hub(hub) if is_commit(&hub.revision))
-            || matches!(
-                self,
-                Self::Image(ImageSource {
-                    reference: Reference::Digest(_),
-                    ..
-                })
-            )
+        match self {
+            Self::Hub(hub) => is_commit(&hub.revision),
+            Self::Image(image) => matches!(image.reference, Reference::Digest(_)),
+            Self::Http(_) | Self::Bucket(_) | Self::Foreign(_) => false,
+        }
     }
 
-    /// The last part of the repository's name or of the URL's path.
+    /// Returns the last segment of the repository's name or of the URL's path.
     pub fn short_name(&self) -> &str {
         let path = match self {
             Self::Hub(hub) => &hub.repo,
@@ -90,41 +94,43 @@ impl Source {
                 .as_ref()
                 .map_or(&*source.bucket.name, RelPath::as_str),
             Self::Image(image) => &image.repository,
-            Self::Foreign(source) => source
-                .without_query()
-                .rsplit('@')
-                .next()
-                .unwrap_or_default(),
+            Self::Foreign(source) => after_last(source.without_query(), '@'),
         };
-        path.rsplit('/').next().unwrap_or(path)
+        after_last(path, '/')
     }
 
-    /// The last part of a URL's path, as the name of a file.
+    /// Returns the last segment of a URL's path as a file name.
     pub fn file_name(url: &Url) -> Result<RelPath> {
-        let name = decode(
-            url.path()
-                .trim_end_matches('/')
-                .rsplit('/')
-                .next()
-                .unwrap_or_default(),
-        )?;
-        // Some servers take a whole path as one escaped segment.
-        match name.rsplit('/').next().unwrap_or_default() {
-            "" => Err(Error::invalid(format!(
+        let path = url.path().trim_end_matches('/');
+        let segment = decode(after_last(path, '/'))?;
+
+        // The decoded segment is split again, because some servers take an entire path as one
+        // escaped segment.
+        let name = after_last(&segment, '/');
+        if name.is_empty() {
+            return Err(Error::invalid(format!(
                 "{} names no file; give the URL of one file",
                 redact(url)
-            ))),
-            name => name.parse(),
+            )));
         }
+        name.parse()
     }
 }
 
-pub(crate) fn is_fingerprint(query: &str) -> bool {
-    query
-        .strip_prefix("hidden-")
-        .is_some_and(|digits| digits.len() == 16 && digits.bytes().all(|it| it.is_ascii_hexdigit()))
+/// Returns what follows the last `separator`, or all of `text` if it has none.
+fn after_last(text: &str, separator: char) -> &str {
+    text.rsplit(separator).next().unwrap_or(text)
 }
 
+/// Whether `query` is the fingerprint that `Display` shows in place of a real query.
+pub(crate) fn is_fingerprint(query: &str) -> bool {
+    let Some(digits) = query.strip_prefix("hidden-") else {
+        return false;
+    };
+    digits.len() == 16 && digits.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// Decodes percent escapes.
 pub(crate) fn decode(text: &str) -> Result<String> {
     let decoded = percent_decode_str(text).decode_utf8();
     decoded
@@ -137,7 +143,7 @@ fn is_hub_site(host: &str) -> bool {
 }
 
 fn parse_url(text: &str) -> Result<Source> {
-    // The text is not repeated: it may hold a signature.
+    // The message does not quote the input, because it may hold a signature.
     let mut url = Url::parse(text)
         .map_err(|error| Error::invalid(format!("the URL is malformed: {error}; {FORMS}")))?;
     if url.host_str().is_some_and(is_hub_site) {
@@ -146,8 +152,10 @@ fn parse_url(text: &str) -> Result<Source> {
     if let Some(source) = BucketSource::from_azure_url(&url) {
         return source.map(Source::Bucket);
     }
+
     url.set_fragment(None);
-    // With a query, the server may still name the file.
+    // The path must name a file. It may be empty only if there is a query, because the server may
+    // then still name the file.
     if url.query().is_none() || !url.path().trim_matches('/').is_empty() {
         Source::file_name(&url)?;
     }
@@ -156,10 +164,30 @@ fn parse_url(text: &str) -> Result<Source> {
     Ok(Source::Http(url))
 }
 
+/// Parses `owner/model`, or a Hub URL that lacks its `https://`.
+fn parse_without_scheme(text: &str) -> Result<Source> {
+    match text.split_once('/') {
+        Some((host, _)) if is_hub_site(host) => parse_url(&format!("https://{text}")),
+        Some((owner, _)) if !owner.is_empty() && !owner.contains(['.', '~', ':']) => {
+            HubSource::from_short(text).map(Source::Hub)
+        }
+        _ => {
+            // The message leaves out the user and the query, because they may be secret.
+            let without_query = text.split('?').next().unwrap_or_default();
+            let shown = after_last(without_query, '@');
+            Err(Error::invalid(format!(
+                "{} is not a source; {FORMS}",
+                quoted(shown)
+            )))
+        }
+    }
+}
+
 impl FromStr for Source {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
+        // Pasted text may carry a byte-order mark or a zero-width space.
         let text =
             text.trim_matches(|c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}'));
         if text.len() > MAX_URI_BYTES {
@@ -167,26 +195,9 @@ impl FromStr for Source {
                 "the source is longer than {MAX_URI_BYTES} bytes; {FORMS}"
             )));
         }
+
         let Some((scheme, rest)) = text.split_once("://") else {
-            return match text.split_once('/') {
-                Some((host, _)) if is_hub_site(host) => parse_url(&format!("https://{text}")),
-                Some((owner, _)) if !owner.is_empty() && !owner.contains(['.', '~', ':']) => {
-                    HubSource::from_short(text).map(Self::Hub)
-                }
-                _ => {
-                    let shown = text
-                        .split('?')
-                        .next()
-                        .unwrap_or_default()
-                        .rsplit('@')
-                        .next()
-                        .unwrap_or_default();
-                    Err(Error::invalid(format!(
-                        "{} is not a source; {FORMS}",
-                        quoted(shown)
-                    )))
-                }
-            };
+            return parse_without_scheme(text);
         };
         match scheme.to_ascii_lowercase().as_str() {
             "hf" if rest.split('/').next().is_some_and(is_hub_site) => {
@@ -206,7 +217,7 @@ impl FromStr for Source {
     }
 }
 
-/// A URL without its user, password and query.
+/// Returns a URL without its user, password and query.
 pub fn redact(url: &Url) -> String {
     format!("{}{}", url.origin().ascii_serialization(), url.path())
 }
@@ -218,7 +229,7 @@ impl fmt::Display for Source {
             Self::Bucket(source) => source.fmt(f),
             Self::Image(source) => source.fmt(f),
             Self::Foreign(source) => source.fmt(f),
-            // The query may tell two files apart, so its fingerprint stays.
+            // A fingerprint replaces the query, because the query may tell two files apart.
             Self::Http(url) => match url.query() {
                 Some(query) if is_fingerprint(query) => write!(f, "{}?{query}", redact(url)),
                 Some(query) => write!(f, "{}?hidden-{}", redact(url), Digest::of(query).prefix(16)),

@@ -1,6 +1,10 @@
+//! Decodes text files that people write, such as tokens, PEM and YAML.
+
 use crate::{Error, Result};
 
-/// The text of a file that a person made: UTF-8, or whatever its byte-order mark says. The caller names the file.
+/// Decodes a file as UTF-8, or as the encoding that its byte-order mark names.
+///
+/// The error does not name the file, so the caller must add that.
 pub fn decoded_text(bytes: &[u8]) -> Result<String> {
     let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     if is_malformed {
@@ -12,14 +16,17 @@ pub fn decoded_text(bytes: &[u8]) -> Result<String> {
     Ok(text.into())
 }
 
-/// The same without indentation, blank lines and other line ends, as for a token.
+/// Decodes a file such as a token. Trims each line, drops blank lines, and joins the rest with
+/// `\n`.
 pub fn plain_text(bytes: &[u8]) -> Result<String> {
     decoded_text(bytes).map(|text| trimmed_lines(&text))
 }
 
-/// The same for PEM. Its blocks are ASCII, and the comments between them may be in any encoding.
+/// Like [`plain_text`], but replaces malformed bytes. PEM blocks are ASCII, while the comments
+/// between them may be in any encoding.
 pub fn pem_text(bytes: &[u8]) -> String {
-    trimmed_lines(&encoding_rs::UTF_8.decode(bytes).0)
+    let (text, _, _) = encoding_rs::UTF_8.decode(bytes);
+    trimmed_lines(&text)
 }
 
 fn trimmed_lines(text: &str) -> String {
@@ -37,12 +44,12 @@ mod tests {
     #[test]
     fn every_way_of_saving_gives_the_same_text() {
         let saved = "\u{feff}  one \r\n\r\n\ttwo\r";
-        let wide =
+        let utf16 =
             |unit: fn(u16) -> [u8; 2]| saved.encode_utf16().flat_map(unit).collect::<Vec<_>>();
         for bytes in [
             saved.into(),
-            wide(u16::to_le_bytes),
-            wide(u16::to_be_bytes),
+            utf16(u16::to_le_bytes),
+            utf16(u16::to_be_bytes),
             b"one\ntwo".into(),
         ] {
             assert_eq!(plain_text(&bytes).unwrap(), "one\ntwo");
@@ -51,17 +58,10 @@ mod tests {
 
     #[test]
     fn bad_bytes_are_never_replaced() {
-        assert!(
-            decoded_text(b"p\xe4ssword")
-                .unwrap_err()
-                .message
-                .contains("not valid UTF-8")
-        );
-        assert!(
-            decoded_text(b"\xff\xfea\0b")
-                .unwrap_err()
-                .message
-                .contains("not valid UTF-16LE")
-        );
+        let error = decoded_text(b"p\xe4ssword").unwrap_err();
+        assert!(error.message.contains("not valid UTF-8"));
+
+        let error = decoded_text(b"\xff\xfea\0b").unwrap_err();
+        assert!(error.message.contains("not valid UTF-16LE"));
     }
 }

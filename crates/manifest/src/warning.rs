@@ -1,4 +1,4 @@
-//! What is said about a model that is published all the same.
+//! Warnings about a model. A warning never keeps the model from being published.
 
 use std::fmt;
 
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::quoted;
 
 const NAMES_SHOWN: usize = 3;
-const MAX_WARNINGS_FOR_A_REASON: usize = 4;
+const MAX_WARNINGS_PER_REASON: usize = 4;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Warning {
@@ -15,7 +15,8 @@ pub struct Warning {
     pub message: String,
 }
 
-/// The gravest comes first. These names are public: they are the reasons of the condition `Warning`.
+/// The kind of a [`Warning`], with the most severe first. The variants' names are public API,
+/// because they are the reasons of the condition `Warning`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum WarningReason {
     LfsPointer,
@@ -24,13 +25,14 @@ pub enum WarningReason {
     NotChecked,
     UnnamedLayer,
     UnmatchedPattern,
-    /// Nothing is wrong, so it raises no condition. A reason that only a newer release knows reads as this.
+    /// Advice raises no condition, because nothing is wrong. A reason that only a newer release
+    /// knows is also parsed as this.
     #[serde(other)]
     Advice,
 }
 
 impl WarningReason {
-    /// Those that raise the condition.
+    /// The reasons that raise the condition `Warning`, which are all but `Advice`.
     pub const ALL: [Self; 6] = [
         Self::LfsPointer,
         Self::MissingFiles,
@@ -62,12 +64,16 @@ impl Warning {
         }
     }
 
-    /// Each once, the gravest first, and few for each reason, since they are stored in a model's status.
+    /// Removes duplicates, keeps only a few warnings for each reason, and puts the most severe
+    /// first. The list must stay short, because it is stored in a model's status.
     pub fn condense(warnings: impl IntoIterator<Item = Self>) -> Vec<Self> {
         let mut kept: Vec<Self> = Vec::new();
         for warning in warnings {
-            let alike = kept.iter().filter(|it| it.reason == warning.reason).count();
-            if alike < MAX_WARNINGS_FOR_A_REASON && !kept.contains(&warning) {
+            let with_same_reason = kept
+                .iter()
+                .filter(|other| other.reason == warning.reason)
+                .count();
+            if with_same_reason < MAX_WARNINGS_PER_REASON && !kept.contains(&warning) {
                 kept.push(warning);
             }
         }
@@ -82,7 +88,7 @@ impl fmt::Display for Warning {
     }
 }
 
-/// The first few names, quoted, and how many more there are.
+/// Quotes the first few names, and says how many more there are.
 pub fn some_quoted<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
     let mut names = names.into_iter();
     let shown: Vec<_> = names

@@ -1,4 +1,5 @@
-//! Whether a selection of files makes sense as model weights: no missing shard, no needless second format.
+//! Checks that a selection of files makes sense as model weights: no shard is dropped, and no
+//! second format is fetched needlessly.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,59 +12,61 @@ const INDEX_SUFFIX: &str = ".safetensors.index.json";
 /// Every path that the origin lists, and whether it is selected.
 pub type Listed = BTreeMap<String, bool>;
 
+/// Splits a path into its folder, which is empty or ends in a slash, and its file name.
 pub(crate) fn split_folder(path: &str) -> (&str, &str) {
     path.split_at(path.rfind('/').map_or(0, |slash| slash + 1))
 }
 
-fn dropped_shard(shard: &str, of: &str, or_else: &str) -> Error {
+/// `set` names what the shard belongs to. `alternative` is the second remedy in the message.
+fn dropped_shard_error(shard: &str, set: &str, alternative: &str) -> Error {
     let message = format!(
-        "the selection drops {}, a shard of {}, so the model would not load; select every shard, or {or_else}",
+        "the selection drops {}, a shard of {}, so the model would not load; \
+         select every shard, or {alternative}",
         quoted(shard),
-        quoted(of)
+        quoted(set)
     );
     Error::new(Reason::IncompleteShards, message)
 }
 
-/// Refuses a selection that takes part of a numbered set of GGUF or safetensors files. Other formats get a warning.
+/// Refuses a selection that takes only part of a numbered set of GGUF or safetensors files.
+///
+/// An incomplete set of another format only gets a warning, from [`loading`].
 pub fn check_numbered_shards(listed: &Listed) -> Result<()> {
-    let mut sets: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for (path, selected) in listed
-        .iter()
-        .filter(|(path, _)| path.ends_with(".gguf") || path.ends_with(".safetensors"))
-    {
-        if let Some(set) = loading::shard_set(path) {
+    let mut sets: BTreeMap<loading::ShardSet, Vec<(&String, bool)>> = BTreeMap::new();
+    for (path, selected) in listed {
+        let is_checked_format = path.ends_with(".gguf") || path.ends_with(".safetensors");
+        if is_checked_format && let Some(set) = loading::shard_set(path) {
             sets.entry(set).or_default().push((path, *selected));
         }
     }
-    for ((set, _), shards) in sets
-        .iter()
-        .filter(|(_, shards)| shards.iter().any(|(_, selected)| *selected))
-    {
-        if let Some((dropped, _)) = shards.iter().find(|(_, selected)| !selected) {
-            return Err(dropped_shard(dropped, set, "none"));
+
+    for (set, shards) in &sets {
+        let is_any_selected = shards.iter().any(|(_, selected)| *selected);
+        let first_dropped = shards.iter().find(|(_, selected)| !selected);
+        if is_any_selected && let Some((dropped, _)) = first_dropped {
+            return Err(dropped_shard_error(dropped, &set.pattern, "none"));
         }
     }
     Ok(())
 }
 
-/// About the filters, for a listing that has all of a model's names.
+/// Returns the warnings about the filters. `listed` must have every path of the model.
 pub fn filter_warnings(listed: &Listed, selection: &Selection) -> Vec<Warning> {
-    let unmatched =
-        Selection::warning_about(&selection.unmatched(listed.keys().map(String::as_str)));
-    unmatched
+    let unmatched = selection.unmatched(listed.keys().map(String::as_str));
+    Selection::warning_about(&unmatched)
         .into_iter()
         .chain(all_excluded(listed, selection))
         .collect()
 }
 
-/// A weight file that `exclude` drops.
+/// Returns the first weight file that `exclude` drops.
 pub fn some_excluded<'a>(listed: &'a Listed, selection: &Selection) -> Option<&'a String> {
     listed
         .keys()
         .find(|path| loading::is_weights(path) && selection.excludes(path))
 }
 
-/// Warns if `exclude` takes all weights from a model whose configuration stays.
+/// Warns if `exclude` drops all of a model's weights but keeps its configuration.
 pub fn all_excluded(listed: &Listed, selection: &Selection) -> Option<Warning> {
     let selected = || {
         listed
@@ -71,11 +74,12 @@ pub fn all_excluded(listed: &Listed, selection: &Selection) -> Option<Warning> {
             .filter(|(_, selected)| **selected)
             .map(|(path, _)| path)
     };
-    if selected().any(|path| loading::is_weights(path))
-        || !selected().any(|path| split_folder(path).1 == "config.json")
-    {
+    let has_weights = selected().any(|path| loading::is_weights(path));
+    let has_config = selected().any(|path| split_folder(path).1 == "config.json");
+    if has_weights || !has_config {
         return None;
     }
+
     let dropped = some_excluded(listed, selection)?;
     let message = format!(
         "exclude drops all weights, such as {}; keep those of one format",
@@ -84,64 +88,73 @@ pub fn all_excluded(listed: &Listed, selection: &Selection) -> Option<Warning> {
     Some(Warning::new(WarningReason::MissingFiles, message))
 }
 
-/// The safetensors indexes that the selection may have broken. Only their content can tell.
+/// Returns the safetensors indexes whose shards the selection may have dropped. Only an index's
+/// content can tell for sure, so the caller passes that to [`check_index`].
 pub fn indexes_in_doubt(listed: &Listed) -> Vec<&str> {
-    let in_doubt = |index: &str, index_selected: bool| {
-        let folder = split_folder(index).0;
-        let nearby = listed
-            .range(folder.to_owned()..)
-            .take_while(|(path, _)| path.starts_with(folder));
-        let shards = nearby
-            .filter(|(path, _)| path.ends_with(".safetensors"))
-            .map(|(_, selected)| *selected);
-        shards.clone().any(|selected| !selected)
-            && (index_selected || shards.clone().any(|selected| selected))
-    };
-    let indexes = listed
+    listed
         .iter()
-        .filter(|(path, _)| path.ends_with(INDEX_SUFFIX));
-    indexes
-        .filter(|(path, selected)| in_doubt(path, **selected))
+        .filter(|(path, _)| path.ends_with(INDEX_SUFFIX))
+        .filter(|(path, selected)| may_lack_shards(listed, path, **selected))
         .map(|(path, _)| path.as_str())
         .collect()
 }
 
+/// Whether a safetensors file under the index's folder is dropped, while the index or another such
+/// file is selected.
+fn may_lack_shards(listed: &Listed, index: &str, is_index_selected: bool) -> bool {
+    let (folder, _) = split_folder(index);
+    let shards = listed
+        .range(folder.to_owned()..)
+        .take_while(|(path, _)| path.starts_with(folder))
+        .filter(|(path, _)| path.ends_with(".safetensors"));
+    let is_any_dropped = shards.clone().any(|(_, selected)| !*selected);
+    is_any_dropped && (is_index_selected || shards.clone().any(|(_, selected)| *selected))
+}
+
 /// Refuses a selection that takes an index or some of its shards, but not all of its shards.
 pub fn check_index(listed: &Listed, index: &str, content: &[u8]) -> Result<()> {
-    // A file that is no index gets a warning once it is fetched.
+    // An index that does not parse is accepted here. It gets a warning once it is fetched.
     let Ok(shards) = loading::shards_of_index(content) else {
         return Ok(());
     };
-    let folder = split_folder(index).0;
+    let (folder, _) = split_folder(index);
     let shards: BTreeSet<_> = shards
         .iter()
         .map(|shard| format!("{folder}{shard}"))
         .collect();
-    let in_use = listed.get(index) == Some(&true)
+
+    let is_in_use = listed.get(index) == Some(&true)
         || shards.iter().any(|shard| listed.get(shard) == Some(&true));
-    match shards
+    let first_dropped = shards
         .iter()
-        .find(|shard| listed.get(*shard) == Some(&false))
-    {
-        Some(dropped) if in_use => Err(dropped_shard(
+        .find(|shard| listed.get(*shard) == Some(&false));
+    if is_in_use && let Some(dropped) = first_dropped {
+        return Err(dropped_shard_error(
             dropped,
             index,
             "exclude the index and all its shards",
-        )),
-        _ => Ok(()),
+        ));
     }
+    Ok(())
 }
 
-/// The format of a weight file, and a pattern that excludes it.
-fn weight_format(path: &str) -> Option<(&'static str, &'static str)> {
-    let name = split_folder(path).1;
-    Some(match name.rsplit_once('.')?.1 {
-        "safetensors" if name.starts_with("consolidated") => {
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct WeightFormat {
+    name: &'static str,
+    /// A pattern that excludes the files of this format.
+    pattern: &'static str,
+}
+
+fn weight_format(path: &str) -> Option<WeightFormat> {
+    let (_, file_name) = split_folder(path);
+    let (_, extension) = file_name.rsplit_once('.')?;
+    let (name, pattern) = match extension {
+        "safetensors" if file_name.starts_with("consolidated") => {
             ("consolidated safetensors", "*consolidated*")
         }
         "safetensors" => ("safetensors", "*.safetensors*"),
-        "bin" if name.contains("pytorch_model") => ("PyTorch", "*pytorch_model*.bin*"),
-        "bin" if name.starts_with("openvino") => ("OpenVINO", "*openvino*"),
+        "bin" if file_name.contains("pytorch_model") => ("PyTorch", "*pytorch_model*.bin*"),
+        "bin" if file_name.starts_with("openvino") => ("OpenVINO", "*openvino*"),
         "pth" => ("PyTorch checkpoint", "*.pth"),
         "h5" => ("TensorFlow", "*.h5"),
         "msgpack" => ("Flax", "*.msgpack"),
@@ -149,49 +162,64 @@ fn weight_format(path: &str) -> Option<(&'static str, &'static str)> {
         "gguf" => ("GGUF", "*.gguf"),
         "ot" => ("Rust", "*.ot"),
         _ => return None,
-    })
+    };
+    Some(WeightFormat { name, pattern })
 }
 
-/// KServe would unpack it, also where it is all that a folder holds.
+/// Advises `unpack` if the pin's only file is an archive. KServe would unpack it, even where the
+/// source is a folder that holds nothing else.
 pub fn lone_archive(pin: &Pin) -> Option<Warning> {
     let [file] = pin.files() else { return None };
+    if !crate::is_archive_name(file.path.as_str()) {
+        return None;
+    }
+
     let message = format!(
         "{} is delivered as it is; set unpack to get the files in it",
         quoted(file.path.as_str())
     );
-    crate::is_archive_name(file.path.as_str()).then(|| Warning::new(WarningReason::Advice, message))
+    Some(Warning::new(WarningReason::Advice, message))
 }
 
-/// Warns of weights in several formats, of which a server loads only one.
+/// Warns if the weights come in several formats, because an inference server loads only one.
 pub fn duplicate_formats(pin: &Pin) -> Option<Warning> {
-    let mut formats: BTreeMap<_, u64> = BTreeMap::new();
+    let mut bytes_by_format: BTreeMap<WeightFormat, u64> = BTreeMap::new();
     for file in pin.files() {
         if let Some(format) = weight_format(file.path.as_str()) {
-            *formats.entry(format).or_default() += file.size.unwrap_or(0);
+            *bytes_by_format.entry(format).or_default() += file.size.unwrap_or(0);
         }
     }
-    // A format far smaller than the largest is an accessory, such as a saved random state.
-    let largest = *formats.values().max()?;
-    let mut formats: Vec<_> = formats
+
+    // A format that is far smaller than the largest is ignored, because it holds something other
+    // than the weights, such as a saved random state.
+    let largest = *bytes_by_format.values().max()?;
+    let mut formats: Vec<_> = bytes_by_format
         .into_iter()
         .filter(|(_, bytes)| *bytes >= largest / 50)
         .collect();
-    formats.sort_by_key(|((name, _), _)| *name != "safetensors");
-    let spare = formats.get(1..).filter(|spare| !spare.is_empty())?;
-    let named: Vec<_> = formats
+    if formats.len() < 2 {
+        return None;
+    }
+
+    // The advice is to keep the first format, so safetensors is sorted to the front.
+    formats.sort_by_key(|(format, _)| format.name != "safetensors");
+    let redundant = &formats[1..];
+
+    let descriptions: Vec<_> = formats
         .iter()
-        .map(|((name, _), bytes)| format!("{name} ({})", human(*bytes)))
+        .map(|(format, bytes)| format!("{} ({})", format.name, human(*bytes)))
         .collect();
-    let patterns: Vec<_> = spare
+    let flags: Vec<_> = redundant
         .iter()
-        .map(|((_, pattern), _)| format!("--exclude '{pattern}'"))
+        .map(|(format, _)| format!("--exclude '{}'", format.pattern))
         .collect();
+    let redundant_bytes: u64 = redundant.iter().map(|(_, bytes)| bytes).sum();
     let message = format!(
         "the weights come in {} formats: {}; {} would save {}",
         formats.len(),
-        named.join(", "),
-        patterns.join(" "),
-        human(spare.iter().map(|(_, bytes)| bytes).sum())
+        descriptions.join(", "),
+        flags.join(" "),
+        human(redundant_bytes)
     );
     Some(Warning::new(WarningReason::Advice, message))
 }
@@ -220,19 +248,19 @@ mod tests {
     #[test]
     fn an_index_is_read_only_when_a_shard_may_be_missing() {
         let index = "a/model.safetensors.index.json";
-        let doubted = |selected: [bool; 3]| {
-            let files = [
+        let is_read = |selected: [bool; 3]| {
+            let files = listed(&[
                 (index, selected[0]),
                 ("a/x.safetensors", selected[1]),
                 ("a/y.safetensors", selected[2]),
-            ];
-            !indexes_in_doubt(&listed(
-                &[&files[..], &[("b/z.safetensors", false)]].concat(),
-            ))
-            .is_empty()
+                ("b/z.safetensors", false),
+            ]);
+            !indexes_in_doubt(&files).is_empty()
         };
-        assert!(!doubted([true, true, true]) && !doubted([false, false, false]));
-        assert!(doubted([true, false, false]) && doubted([false, true, false]));
+        assert!(!is_read([true, true, true]));
+        assert!(!is_read([false, false, false]));
+        assert!(is_read([true, false, false]));
+        assert!(is_read([false, true, false]));
     }
 
     #[test]

@@ -1,49 +1,65 @@
-//! A GGUF file of version 2 or 3: metadata, a table of tensors, and their data.
+//! Reads the header of a GGUF file of version 2 or 3.
+//!
+//! The file has metadata, then a table of tensors, then the tensors' data.
 
 use std::io::{self, BufReader, Read, Seek};
 
 use super::{Needs, malformed};
 
+// The types of metadata values that have no fixed size.
 const STRING: u64 = 8;
 const ARRAY: u64 = 9;
-/// The format's own limit.
+
+// The types of tensors whose size is computed exactly.
+const F32: u64 = 0;
+const F16: u64 = 1;
+const BF16: u64 = 30;
+
+/// The limit that the format itself sets.
 const MAX_KEY_BYTES: u64 = 65_535;
-/// The largest vocabularies take some 15 MiB.
+/// The limit is far above real headers, in which the largest vocabularies take about 15 MiB.
 const MAX_HEADER_BYTES: u64 = 256 << 20;
 const MAX_NESTING: u32 = 4;
 
-struct Header<'a, F> {
+struct HeaderReader<'a, F> {
     file: &'a mut BufReader<F>,
     position: u64,
 }
 
+/// Returns the minimum size of the file, and the number of shards in its set.
 pub fn needs(file: &mut BufReader<impl Read + Seek>) -> io::Result<Needs> {
     let mut magic = Vec::new();
     file.by_ref().take(4).read_to_end(&mut magic)?;
     if magic != b"GGUF" {
-        // It is of some other format, or encrypted.
+        // The file is of another format, or encrypted.
         return Ok(Needs::default());
     }
-    let mut header = Header { file, position: 4 };
-    if !(2..=3).contains(&header.number(4)?) {
+
+    let mut header = HeaderReader { file, position: 4 };
+    let version = header.read_number(4)?;
+    if !(2..=3).contains(&version) {
         return Err(malformed(
             "it is not a little-endian GGUF of version 2 or 3",
         ));
     }
-    let tensors = header.number(8)?;
+    let tensor_count = header.read_number(8)?;
+    let metadata_count = header.read_number(8)?;
+
     let mut shards = 0;
-    for _ in 0..header.number(8)? {
-        let key = header.key()?;
-        let kind = header.number(4)?;
+    for _ in 0..metadata_count {
+        let key = header.read_key()?;
+        let kind = header.read_number(4)?;
         match scalar_bytes(kind) {
-            Some(width) if key == b"split.count" => shards = header.number(width)?,
+            Some(width) if key == b"split.count" => shards = header.read_number(width)?,
             _ => header.skip_value(kind, 0)?,
         }
     }
+
     let mut data_bytes = 0;
-    for _ in 0..tensors {
-        data_bytes = data_bytes.max(header.least_end_of_tensor()?);
+    for _ in 0..tensor_count {
+        data_bytes = data_bytes.max(header.read_tensor_end()?);
     }
+
     Ok(Needs {
         own_bytes: header.position.saturating_add(data_bytes),
         shards,
@@ -51,6 +67,7 @@ pub fn needs(file: &mut BufReader<impl Read + Seek>) -> io::Result<Needs> {
     })
 }
 
+/// Returns the size of a metadata value of this type, if it is a number or a boolean.
 fn scalar_bytes(kind: u64) -> Option<u64> {
     match kind {
         0 | 1 | 7 => Some(1),
@@ -61,17 +78,18 @@ fn scalar_bytes(kind: u64) -> Option<u64> {
     }
 }
 
-impl<F: Read + Seek> Header<'_, F> {
+impl<F: Read + Seek> HeaderReader<'_, F> {
+    /// Counts bytes that are about to be read or skipped, and refuses a header that is too large.
     fn advance(&mut self, bytes: u64) -> io::Result<()> {
         self.position = self.position.saturating_add(bytes);
         if self.position > MAX_HEADER_BYTES {
-            Err(malformed("its header is larger than 256 MiB"))
-        } else {
-            Ok(())
+            return Err(malformed("its header is larger than 256 MiB"));
         }
+        Ok(())
     }
 
-    fn number(&mut self, width: u64) -> io::Result<u64> {
+    /// Reads a little-endian number of `width` bytes.
+    fn read_number(&mut self, width: u64) -> io::Result<u64> {
         self.advance(width)?;
         let mut bytes = [0; 8];
         self.file.read_exact(&mut bytes[..width as usize])?;
@@ -83,11 +101,13 @@ impl<F: Read + Seek> Header<'_, F> {
         self.file.seek_relative(bytes as i64)
     }
 
-    fn key(&mut self) -> io::Result<Vec<u8>> {
-        let length = self.number(8)?;
+    /// Reads the key of a metadata entry, or the name of a tensor.
+    fn read_key(&mut self) -> io::Result<Vec<u8>> {
+        let length = self.read_number(8)?;
         if length > MAX_KEY_BYTES {
             return Err(malformed("a name in its header is too long"));
         }
+
         self.advance(length)?;
         let mut key = vec![0; length as usize];
         self.file.read_exact(&mut key)?;
@@ -97,38 +117,51 @@ impl<F: Read + Seek> Header<'_, F> {
     fn skip_value(&mut self, kind: u64, depth: u32) -> io::Result<()> {
         match kind {
             STRING => {
-                let length = self.number(8)?;
+                let length = self.read_number(8)?;
                 self.skip(length)
             }
-            ARRAY if depth < MAX_NESTING => {
-                let kind = self.number(4)?;
-                let count = self.number(8)?;
-                match scalar_bytes(kind) {
-                    Some(width) => self.skip(count.saturating_mul(width)),
-                    None => (0..count).try_for_each(|_| self.skip_value(kind, depth + 1)),
-                }
+            ARRAY if depth < MAX_NESTING => self.skip_array(depth),
+            _ => {
+                let width = scalar_bytes(kind)
+                    .ok_or_else(|| malformed("its header has a value of an unknown type"))?;
+                self.skip(width)
             }
-            _ => self.skip(
-                scalar_bytes(kind)
-                    .ok_or_else(|| malformed("its header has a value of an unknown type"))?,
-            ),
         }
     }
 
-    /// Exact for floats. Quantised types keep being added, and none takes less than one bit for a weight.
-    fn least_end_of_tensor(&mut self) -> io::Result<u64> {
-        self.key()?;
-        let mut weights = 1_u64;
-        for _ in 0..self.number(4)? {
-            weights = weights.saturating_mul(self.number(8)?);
+    fn skip_array(&mut self, depth: u32) -> io::Result<()> {
+        let element_kind = self.read_number(4)?;
+        let count = self.read_number(8)?;
+        if let Some(width) = scalar_bytes(element_kind) {
+            return self.skip(count.saturating_mul(width));
         }
-        let bits = match self.number(4)? {
-            0 => 32,
-            1 | 30 => 16,
+
+        for _ in 0..count {
+            self.skip_value(element_kind, depth + 1)?;
+        }
+        Ok(())
+    }
+
+    /// Reads one entry of the table of tensors, and returns a lower bound on the offset at which
+    /// its data ends.
+    ///
+    /// The bound is exact for floats. Any other type counts as one bit per weight, because
+    /// quantised types keep being added and none takes less.
+    fn read_tensor_end(&mut self) -> io::Result<u64> {
+        let _name = self.read_key()?;
+
+        let dimensions = self.read_number(4)?;
+        let mut weights = 1_u64;
+        for _ in 0..dimensions {
+            weights = weights.saturating_mul(self.read_number(8)?);
+        }
+
+        let bits_per_weight = match self.read_number(4)? {
+            F32 => 32,
+            F16 | BF16 => 16,
             _ => 1,
         };
-        Ok(self
-            .number(8)?
-            .saturating_add(weights.saturating_mul(bits) / 8))
+        let offset = self.read_number(8)?;
+        Ok(offset.saturating_add(weights.saturating_mul(bits_per_weight) / 8))
     }
 }

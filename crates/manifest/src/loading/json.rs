@@ -1,4 +1,4 @@
-//! The JSON files that name a model's other files.
+//! Parses the JSON files that name a model's other files.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -13,14 +13,14 @@ use crate::decoded_text;
 
 pub const MAX_BYTES: u64 = 64 << 20;
 
+/// Reads a file to its end, and refuses one that is larger than [`MAX_BYTES`].
 pub fn read(file: impl Read) -> io::Result<Vec<u8>> {
     let mut content = Vec::new();
     file.take(MAX_BYTES + 1).read_to_end(&mut content)?;
     if content.len() as u64 > MAX_BYTES {
-        Err(malformed("it is larger than 64 MiB"))
-    } else {
-        Ok(content)
+        return Err(malformed("it is larger than 64 MiB"));
     }
+    Ok(content)
 }
 
 fn parse<T: DeserializeOwned>(content: &[u8]) -> io::Result<T> {
@@ -28,14 +28,18 @@ fn parse<T: DeserializeOwned>(content: &[u8]) -> io::Result<T> {
     serde_json::from_str(&text).map_err(|error| malformed(&error.to_string()))
 }
 
+/// Returns the names of the shards that an index refers to.
 pub fn shards_of_index(content: &[u8]) -> io::Result<BTreeSet<String>> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
-    Ok(parse::<Index>(content)?.weight_map.into_values().collect())
+
+    let index: Index = parse(content)?;
+    Ok(index.weight_map.into_values().collect())
 }
 
+/// Returns the needs of a shard index: all of its shards, of any size.
 pub fn shard_index(content: &[u8]) -> io::Result<Needs> {
     let files = shards_of_index(content)?
         .into_iter()
@@ -47,7 +51,10 @@ pub fn shard_index(content: &[u8]) -> io::Result<Needs> {
     })
 }
 
-/// A component is a pair of a library and a class, under the name of its folder. An absent one has nulls.
+/// Returns the needs of diffusers' `model_index.json`: a folder for each component.
+///
+/// A component is a pair of a library and a class, under the name of its folder. An absent
+/// component has nulls in their place.
 pub fn pipeline(content: &[u8]) -> io::Result<Needs> {
     let fields: BTreeMap<String, Box<RawValue>> = parse(content)?;
     let is_component = |(name, value): &(String, Box<RawValue>)| {
@@ -65,22 +72,26 @@ pub fn pipeline(content: &[u8]) -> io::Result<Needs> {
     })
 }
 
+/// Returns the needs of sentence-transformers' `modules.json`: a folder for each module.
 pub fn modules(content: &[u8]) -> io::Result<Needs> {
     #[derive(Deserialize)]
     struct Module {
         path: String,
         r#type: String,
     }
-    // Other tools have files of this name.
+
+    // A file that does not parse needs nothing, because other tools use the same file name.
     let modules: Vec<Module> = parse(content).unwrap_or_default();
-    // Normalize has no settings, so its folder is empty, and git keeps none of those.
+
+    // A Normalize module needs no folder. It has no settings, so its folder is empty, and git does
+    // not keep empty folders.
     let has_files = |module: &Module| {
         !["", "."].contains(&&*module.path) && !module.r#type.ends_with(".Normalize")
     };
     let model_folders = modules
         .iter()
-        .filter(|it| it.r#type.ends_with(".Dense"))
-        .map(|it| it.path.clone())
+        .filter(|module| module.r#type.ends_with(".Dense"))
+        .map(|module| module.path.clone())
         .collect();
     let folders = modules
         .into_iter()

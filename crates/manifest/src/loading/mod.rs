@@ -1,6 +1,13 @@
-//! Whether a model can load, as far as its own files tell: what they refer to is there, and they are not cut off.
+//! Checks whether a model can load, as far as its own files show: the files that they refer to
+//! exist, and none is truncated.
 //!
-//! Every finding is a warning. Callers supply the content, so no I/O happens here.
+//! The parser of each format reads a file's header or index, and returns the `Needs` of that file.
+//! This module compares those with the model's paths and sizes. Every finding is a warning, never
+//! an error. The module holds no state and opens no file, because callers supply the content.
+//!
+//! - `names`: what file names alone show, such as a missing shard.
+//! - `json`: shard indexes, and the lists of components of diffusers and sentence-transformers.
+//! - `gguf`, `onnx` and `safetensors`: the headers of weight files.
 
 mod gguf;
 mod json;
@@ -17,13 +24,15 @@ use std::{
 
 pub(crate) use self::{
     json::shards_of_index,
-    names::{is_weights, shard_set},
+    names::{ShardSet, is_weights, shard_set},
 };
 use crate::{Warning, WarningReason, quoted, some_quoted, weights::split_folder};
 
-/// Git LFS takes no larger file for a pointer, and writes none that is smaller.
-const POINTER_BYTES: std::ops::Range<u64> = 100..1024;
-const POINTER_START: &[u8] = b"version https://git-lfs.github.com/spec/";
+/// The possible sizes of a Git LFS pointer. Git LFS writes no smaller pointer, and takes no larger
+/// file for one.
+const LFS_POINTER_BYTES: std::ops::Range<u64> = 100..1024;
+const LFS_POINTER_START: &[u8] = b"version https://git-lfs.github.com/spec/";
+/// How much of a file is read to recognise a pointer or a failed download.
 const START_BYTES: u64 = 64;
 
 /// A model's paths, each with its size.
@@ -31,7 +40,7 @@ pub type Sizes<'a> = BTreeMap<&'a str, u64>;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Format {
-    /// Such as `model.safetensors.index.json`.
+    /// An index of shards, such as `model.safetensors.index.json`.
     ShardIndex,
     /// `model_index.json` of diffusers.
     Pipeline,
@@ -43,34 +52,30 @@ enum Format {
     Other,
 }
 
-/// What one file asks of its model. Names are relative to the file's folder.
+/// What one file requires of the model that it is in. Paths are relative to the file's folder.
 #[derive(Default)]
 struct Needs {
-    /// Each with its least size.
+    /// The files that must exist, each with its minimum size.
     files: BTreeMap<String, u64>,
+    /// The folders that must exist.
     folders: Vec<String>,
-    /// These need weights if they have a `config.json`.
+    /// The folders that must hold weights if they have a `config.json`.
     model_folders: Vec<String>,
-    /// The least size of the file itself.
+    /// The minimum size of the file itself.
     own_bytes: u64,
-    /// The number of files in its set.
+    /// The number of shards in the set that the file belongs to.
     shards: u64,
 }
 
 impl Format {
     fn of(path: &str) -> Self {
-        let name = split_folder(path).1;
-        match name.rsplit_once('.').map_or("", |(_, extension)| extension) {
+        let (_, name) = split_folder(path);
+        let extension = name.rsplit_once('.').map_or("", |(_, extension)| extension);
+        match extension {
             "gguf" => Self::Gguf,
             "onnx" => Self::Onnx,
             "safetensors" => Self::Safetensors,
-            "json"
-                if name
-                    .split_once(".index.")
-                    .is_some_and(|(weights, _)| is_weights(weights)) =>
-            {
-                Self::ShardIndex
-            }
+            "json" if is_shard_index(name) => Self::ShardIndex,
             "json" if name == "model_index.json" => Self::Pipeline,
             "json" if name == "modules.json" => Self::Modules,
             _ => Self::Other,
@@ -90,45 +95,68 @@ impl Format {
     }
 }
 
+fn is_shard_index(name: &str) -> bool {
+    name.split_once(".index.")
+        .is_some_and(|(weights, _)| is_weights(weights))
+}
+
 fn malformed(what: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, what)
 }
 
-/// Whether the file is small and tells much, so that reading it from the origin is worth it for a preview.
+/// Whether a preview should read the file from the origin, because it is small and shows much.
 pub fn is_worth_previewing(path: &str, size: u64) -> bool {
     let is_json = matches!(
         Format::of(path),
         Format::ShardIndex | Format::Pipeline | Format::Modules
     );
-    (is_json && size <= json::MAX_BYTES) || (is_weights(path) && POINTER_BYTES.contains(&size))
+    let may_be_lfs_pointer = is_weights(path) && LFS_POINTER_BYTES.contains(&size);
+    (is_json && size <= json::MAX_BYTES) || may_be_lfs_pointer
 }
 
-/// What the names alone show.
+/// Checks a model by the names of its files alone.
 pub fn check_names(files: &Sizes) -> Vec<Warning> {
     Warning::condense(names::check(files))
 }
 
-/// `open` gives a file's content, or `None` to leave that file out.
+/// Checks a model by the names and the content of its files.
+///
+/// `open` returns a file's content, or `None` to skip that file.
 pub fn check<F: Read + Seek>(
     files: &Sizes,
     open: impl Fn(&str) -> Option<io::Result<F>>,
 ) -> Vec<Warning> {
-    // macOS adds a file of attributes for each file that it packs.
+    // `._*` files are ignored. macOS adds one, with attributes, for each file that it archives.
     let files: &Sizes = &files
         .iter()
         .filter(|(path, _)| !split_folder(path).1.starts_with("._"))
         .map(|(path, size)| (*path, *size))
         .collect();
-    let is_telling = |(path, size): &(&&str, &u64)| {
-        Format::of(path) != Format::Other || is_weights(path) || POINTER_BYTES.contains(size)
-    };
-    let of_content = files.iter().filter(is_telling).filter_map(|(path, _)| {
-        let checked = open(path)?.and_then(|file| check_file(files, path, BufReader::new(file)));
-        checked.unwrap_or_else(|error| Some(not_checked(path, &error.to_string())))
-    });
-    Warning::condense(of_content.chain(names::check(files)))
+
+    let mut warnings = Vec::new();
+    for (&path, &size) in files {
+        if !is_worth_reading(path, size) {
+            continue;
+        }
+        let Some(opened) = open(path) else {
+            continue;
+        };
+        match opened.and_then(|file| check_file(files, path, BufReader::new(file))) {
+            Ok(Some(warning)) => warnings.push(warning),
+            Ok(None) => {}
+            Err(error) => warnings.push(not_checked(path, &error.to_string())),
+        }
+    }
+
+    warnings.extend(names::check(files));
+    Warning::condense(warnings)
 }
 
+fn is_worth_reading(path: &str, size: u64) -> bool {
+    Format::of(path) != Format::Other || is_weights(path) || LFS_POINTER_BYTES.contains(&size)
+}
+
+/// Returns the warning for a file that could not be read or parsed.
 pub fn not_checked(path: &str, cause: &str) -> Warning {
     let message = format!(
         "what {} refers to cannot be checked ({}); make sure that the model loads",
@@ -147,7 +175,8 @@ fn check_file(
     let mut start = Vec::new();
     file.by_ref().take(START_BYTES).read_to_end(&mut start)?;
     file.rewind()?;
-    if POINTER_BYTES.contains(&size) && start.starts_with(POINTER_START) {
+
+    if LFS_POINTER_BYTES.contains(&size) && start.starts_with(LFS_POINTER_START) {
         let remedy = "run `git lfs pull` in the clone, and upload it again";
         let message = format!(
             "{} is a Git LFS pointer, and not the file itself; {remedy}",
@@ -155,41 +184,59 @@ fn check_file(
         );
         return Ok(Some(Warning::new(WarningReason::LfsPointer, message)));
     }
-    if let Some(flaw) = flaw_at_start(path, &start) {
-        return Ok(Some(broken(path, flaw)));
+    if let Some(defect) = sign_of_failed_download(path, &start) {
+        return Ok(Some(broken(path, defect)));
     }
+
     match Format::of(path).needs(&mut file, size) {
+        Ok(needs) => Ok(needs.unmet(files, path)),
         Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
             Ok(Some(broken(path, "is cut off")))
         }
-        needs => Ok(needs?.unmet(files, path)),
+        Err(error) => Err(error),
     }
 }
 
-/// What a failed download leaves in place of weights.
-fn flaw_at_start(path: &str, start: &[u8]) -> Option<&'static str> {
+/// Recognises, from the `start` of a weight file, what a failed download leaves in its place.
+fn sign_of_failed_download(path: &str, start: &[u8]) -> Option<&'static str> {
+    if !is_weights(path) {
+        return None;
+    }
+    if start.is_empty() {
+        return Some("is empty");
+    }
+
     let text = start.trim_ascii_start().to_ascii_lowercase();
-    let is_text = text
-        .iter()
-        .all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace());
+    if text.starts_with(b"<!doctype html") || text.starts_with(b"<html") {
+        return Some("is a web page");
+    }
+
+    // The remaining signs count only for formats whose header is known.
     let has_header = matches!(
         Format::of(path),
         Format::Gguf | Format::Onnx | Format::Safetensors
     );
-    Some(match &text[..] {
-        _ if !is_weights(path) => return None,
-        _ if start.is_empty() => "is empty",
-        _ if text.starts_with(b"<!doctype html") || text.starts_with(b"<html") => "is a web page",
-        [b'<' | b'{', ..] if has_header && is_text => "is text, such as a server's error",
-        _ if has_header && start.iter().all(|byte| *byte == 0) => "starts with zeros",
-        _ => return None,
-    })
+    if !has_header {
+        return None;
+    }
+
+    let starts_like_xml_or_json = text.starts_with(b"<") || text.starts_with(b"{");
+    let is_text = text
+        .iter()
+        .all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace());
+    if starts_like_xml_or_json && is_text {
+        return Some("is text, such as a server's error");
+    }
+    if start.iter().all(|byte| *byte == 0) {
+        return Some("starts with zeros");
+    }
+    None
 }
 
-fn broken(path: &str, flaw: &str) -> Warning {
+fn broken(path: &str, defect: &str) -> Warning {
     Warning::new(
         WarningReason::BrokenFile,
-        format!("{} {flaw}; replace it at the origin", quoted(path)),
+        format!("{} {defect}; replace it at the origin", quoted(path)),
     )
 }
 
@@ -201,13 +248,16 @@ fn missing(what: String) -> Warning {
     )
 }
 
-/// `name` as seen from `folder`, which is empty or ends in a slash. A name that leaves the model stays as it is.
-fn beside(folder: &str, name: &str) -> String {
+/// Resolves `name` against `folder`, which is empty or ends in a slash. A `..` that would leave the
+/// model is kept.
+fn resolve(folder: &str, name: &str) -> String {
     let mut parts: Vec<_> = folder.split_terminator('/').collect();
     for part in name.split('/') {
         match part {
             "." => {}
-            ".." if parts.last().is_some_and(|last| *last != "..") => drop(parts.pop()),
+            ".." if parts.last().is_some_and(|last| *last != "..") => {
+                parts.pop();
+            }
             part => parts.push(part),
         }
     }
@@ -222,83 +272,101 @@ fn starting_with<'a>(files: &'a Sizes<'a>, start: &'a str) -> impl Iterator<Item
 }
 
 impl Needs {
+    /// Returns a warning about the first kind of need that the model's `files` do not meet. `path`
+    /// is the file that has these needs.
     fn unmet(&self, files: &Sizes, path: &str) -> Option<Warning> {
-        let folder = split_folder(path).0;
-        let needed: Vec<_> = self
-            .files
-            .iter()
-            .map(|(name, least)| (beside(folder, name), *least))
-            .collect();
-        let absent_files = needed
-            .iter()
-            .map(|(name, _)| name.clone())
-            .filter(|name| !files.contains_key(&**name));
-        let folders = self.folders.iter().map(|name| beside(folder, name) + "/");
-        let absent_folders = folders.filter(|name| starting_with(files, name).next().is_none());
-        let model_folders = self
-            .model_folders
-            .iter()
-            .map(|name| beside(folder, name) + "/");
-        let lacks_weights = |name: &String| {
-            files.contains_key(&*format!("{name}config.json"))
-                && !starting_with(files, name).any(is_weights)
-        };
-        let absent_weights = model_folders
-            .filter(lacks_weights)
-            .map(|name| format!("the weights in {name}"));
-        let absent: Vec<_> = absent_files
-            .chain(absent_folders)
-            .chain(absent_weights)
-            .collect();
+        let (folder, _) = split_folder(path);
+
+        let absent = self.absent(files, folder);
         if !absent.is_empty() {
-            let is_unused = absent.len() == needed.len() && is_superseded_index(files, path);
-            let what = format!(
+            let is_unused_index =
+                absent.len() == self.files.len() && is_superseded_index(files, path);
+            if is_unused_index {
+                return None;
+            }
+            return Some(missing(format!(
                 "the model lacks {}, which {} refers to",
                 some_quoted(&absent),
                 quoted(path)
-            );
-            return (!is_unused).then(|| missing(what));
+            )));
         }
+
         if self.shards > 1 && shard_set(path).is_none() {
-            let what = format!(
+            return Some(missing(format!(
                 "{} is one of {} shards, and is not named as one",
                 quoted(path),
                 self.shards
-            );
-            return Some(missing(what));
+            )));
         }
-        let mut sizes = needed
-            .iter()
-            .map(|(name, least)| (name.as_str(), *least))
-            .chain([(path, self.own_bytes)]);
-        let (short, least) = sizes.find(|(name, least)| files[name] < *least)?;
-        Some(broken(
-            short,
-            &format!(
-                "is cut off: it has {} bytes, and needs at least {least}",
-                files[short]
-            ),
-        ))
+
+        for (name, min_bytes) in &self.files {
+            if let Some(warning) = check_size(files, &resolve(folder, name), *min_bytes) {
+                return Some(warning);
+            }
+        }
+        check_size(files, path, self.own_bytes)
+    }
+
+    /// Lists the files, the folders and the weights that are needed but absent.
+    fn absent(&self, files: &Sizes, folder: &str) -> Vec<String> {
+        let mut absent = Vec::new();
+
+        for name in self.files.keys() {
+            let path = resolve(folder, name);
+            if !files.contains_key(path.as_str()) {
+                absent.push(path);
+            }
+        }
+
+        for name in &self.folders {
+            let prefix = resolve(folder, name) + "/";
+            let has_files = starting_with(files, &prefix).next().is_some();
+            if !has_files {
+                absent.push(prefix);
+            }
+        }
+
+        for name in &self.model_folders {
+            let prefix = resolve(folder, name) + "/";
+            let has_config = files.contains_key(format!("{prefix}config.json").as_str());
+            if has_config && !starting_with(files, &prefix).any(is_weights) {
+                absent.push(format!("the weights in {prefix}"));
+            }
+        }
+        absent
     }
 }
 
-/// A loader takes the format that is there, so an index that `--exclude '*.bin'` leaves behind does no harm. That of
-/// safetensors does, since it is preferred.
+/// Warns if the file at `path`, which must be in `files`, is smaller than `min_bytes`.
+fn check_size(files: &Sizes, path: &str, min_bytes: u64) -> Option<Warning> {
+    let size = files[path];
+    if size >= min_bytes {
+        return None;
+    }
+    let defect = format!("is cut off: it has {size} bytes, and needs at least {min_bytes}");
+    Some(broken(path, &defect))
+}
+
+/// Whether `path` is a shard index whose folder holds the weights in another format.
+///
+/// A loader takes the format that is present, so an index that `--exclude '*.bin'` leaves behind
+/// does no harm. A safetensors index is never superseded, because loaders prefer that format.
 fn is_superseded_index(files: &Sizes, path: &str) -> bool {
-    let (folder, name) = split_folder(path);
-    let Some((weights, _)) = name
-        .split_once(".index.")
-        .filter(|_| !name.contains(".safetensors."))
-    else {
+    let (folder, index_name) = split_folder(path);
+    if index_name.contains(".safetensors.") {
+        return false;
+    }
+    let Some((weights, _)) = index_name.split_once(".index.") else {
         return false;
     };
-    let own_ending = &weights[weights.rfind('.').unwrap_or(0)..];
+
+    let own_extension = &weights[weights.rfind('.').unwrap_or(0)..];
     let is_alternative = |other: &str| {
-        let (place, name) = split_folder(other);
-        place == folder
+        let (other_folder, name) = split_folder(other);
+        other_folder == folder
             && is_weights(name)
             && (name.ends_with(".safetensors") || name.contains("model"))
-            && !name.ends_with(own_ending)
+            && !name.ends_with(own_extension)
     };
     starting_with(files, folder).any(is_alternative)
 }

@@ -1,11 +1,11 @@
-//! What the names of weight files say about their companions.
+//! Finds missing shards and companion files from the names of a model's files alone.
 
 use std::collections::BTreeMap;
 
 use super::{Sizes, missing, starting_with};
 use crate::{Warning, quoted, weights::split_folder};
 
-const EXTENSIONS: [&str; 10] = [
+const WEIGHT_EXTENSIONS: [&str; 10] = [
     "safetensors",
     "gguf",
     "bin",
@@ -20,57 +20,85 @@ const EXTENSIONS: [&str; 10] = [
 
 pub fn is_weights(path: &str) -> bool {
     path.rsplit_once('.')
-        .is_some_and(|(_, extension)| EXTENSIONS.contains(&extension))
+        .is_some_and(|(_, extension)| WEIGHT_EXTENSIONS.contains(&extension))
 }
 
-/// For `m-00002-of-00003.gguf`: the name of the set, `m-*-of-00003.gguf`, and its size.
-pub fn shard_set(path: &str) -> Option<(String, usize)> {
+/// A numbered set of shards.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct ShardSet {
+    /// The shards' path with `*` in place of the number, such as `m-*-of-00003.gguf`.
+    pub pattern: String,
+    /// How many shards the complete set has.
+    pub count: usize,
+}
+
+/// Returns the set that a shard such as `m-00002-of-00003.gguf` belongs to.
+pub fn shard_set(path: &str) -> Option<ShardSet> {
     let (head, tail) = path.rsplit_once("-of-")?;
     let name = head.trim_end_matches(|c: char| c.is_ascii_digit());
     let count = tail.split('.').next()?.parse().ok()?;
-    let is_shard = name.len() < head.len()
-        && !tail.contains('/')
-        && (is_weights(tail) || name.ends_with(".data-"));
-    is_shard.then(|| (format!("{name}*-of-{tail}"), count))
+
+    let has_number = name.len() < head.len();
+    let is_shard =
+        has_number && !tail.contains('/') && (is_weights(tail) || name.ends_with(".data-"));
+    if !is_shard {
+        return None;
+    }
+    Some(ShardSet {
+        pattern: format!("{name}*-of-{tail}"),
+        count,
+    })
 }
 
-/// The start of the name of a file that this one cannot load without.
-fn companion(path: &str) -> Option<String> {
+/// Returns how the path starts of a file that the one at `path` cannot load without.
+fn companion_prefix(path: &str) -> Option<String> {
     let (stem, extension) = path.rsplit_once('.')?;
-    let name = split_folder(stem).1;
-    match extension {
-        "xml" if name.starts_with("openvino") => Some(format!("{stem}.bin")),
-        // TensorFlow's checkpoints and saved models.
-        "index" if name == "variables" || name.contains("ckpt") => Some(format!("{stem}.data-")),
-        _ if extension.starts_with("data-") && shard_set(path).is_some() => {
-            Some(format!("{stem}.index"))
-        }
-        _ => None,
+    let (_, name) = split_folder(stem);
+
+    if extension == "xml" && name.starts_with("openvino") {
+        return Some(format!("{stem}.bin"));
     }
+
+    // TensorFlow's checkpoints and saved models have an index and data shards, which need each
+    // other.
+    if extension == "index" && (name == "variables" || name.contains("ckpt")) {
+        return Some(format!("{stem}.data-"));
+    }
+    if extension.starts_with("data-") && shard_set(path).is_some() {
+        return Some(format!("{stem}.index"));
+    }
+    None
 }
 
-pub fn check<'a>(files: &'a Sizes) -> impl Iterator<Item = Warning> + 'a {
-    let mut sets: BTreeMap<_, usize> = BTreeMap::new();
+/// Warns of each incomplete set of shards, and then of each missing companion.
+pub fn check(files: &Sizes) -> Vec<Warning> {
+    let mut shards_present: BTreeMap<ShardSet, usize> = BTreeMap::new();
     for set in files.keys().filter_map(|path| shard_set(path)) {
-        *sets.entry(set).or_default() += 1;
+        *shards_present.entry(set).or_default() += 1;
     }
-    let incomplete = sets
-        .into_iter()
-        .filter(|((_, count), present)| present < count);
-    let incomplete = incomplete.map(|((set, count), present)| {
-        missing(format!(
-            "the model has only {present} of the {count} shards of {}",
-            quoted(&set)
-        ))
-    });
-    let alone = files.keys().filter_map(|path| {
-        let companion =
-            companion(path).filter(|start| starting_with(files, start).next().is_none())?;
-        Some(missing(format!(
-            "the model lacks {}, which {} needs",
-            quoted(&companion),
-            quoted(path)
-        )))
-    });
-    incomplete.chain(alone)
+
+    let mut warnings = Vec::new();
+    for (ShardSet { pattern, count }, present) in shards_present {
+        if present < count {
+            warnings.push(missing(format!(
+                "the model has only {present} of the {count} shards of {}",
+                quoted(&pattern)
+            )));
+        }
+    }
+
+    for path in files.keys() {
+        let Some(companion) = companion_prefix(path) else {
+            continue;
+        };
+        let is_present = starting_with(files, &companion).next().is_some();
+        if !is_present {
+            warnings.push(missing(format!(
+                "the model lacks {}, which {} needs",
+                quoted(&companion),
+                quoted(path)
+            )));
+        }
+    }
+    warnings
 }

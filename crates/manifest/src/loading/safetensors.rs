@@ -1,4 +1,7 @@
-//! A safetensors file: the length of a JSON header, that header, and the tensors at the offsets that it gives.
+//! Reads the header of a safetensors file.
+//!
+//! The file has the length of a JSON header, then that header, then the tensors at the offsets that
+//! the header gives.
 
 use std::{
     collections::BTreeMap,
@@ -9,31 +12,37 @@ use serde::Deserialize;
 
 use super::{Needs, malformed};
 
-/// The format's own limit.
+/// The size of the little-endian number that starts the file and gives the header's length.
+const LENGTH_BYTES: u64 = 8;
+/// The limit that the format itself sets.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-/// A tensor, or the metadata, which has no offsets.
+/// An entry of the header: a tensor, or the metadata, which has no offsets.
 #[derive(Deserialize)]
 struct Entry {
     #[serde(default)]
     data_offsets: [u64; 2],
 }
 
+/// Returns the size that the file must have to hold all of its tensors.
 pub fn needs(file: &mut impl Read) -> io::Result<Needs> {
     let mut start = Vec::new();
-    file.by_ref().take(9).read_to_end(&mut start)?;
-    let header_bytes = match start.split_first_chunk() {
-        Some((length, b"{")) if (1..=MAX_HEADER_BYTES).contains(&u64::from_le_bytes(*length)) => {
-            u64::from_le_bytes(*length)
-        }
-        // It is of some other format, or encrypted.
-        _ => return Ok(Needs::default()),
+    file.by_ref()
+        .take(LENGTH_BYTES + 1)
+        .read_to_end(&mut start)?;
+    let Some(header_bytes) = header_length(&start) else {
+        // The file is of another format, or encrypted.
+        return Ok(Needs::default());
     };
+
+    // The opening brace is put back, because it was read along with the length.
     let header = b"{".chain(file.take(header_bytes - 1));
     let entries: BTreeMap<String, Option<Entry>> = match serde_json::from_reader(header) {
+        Ok(entries) => entries,
         Err(error) if error.is_eof() => return Err(io::ErrorKind::UnexpectedEof.into()),
-        entries => entries.map_err(|error| malformed(&error.to_string()))?,
+        Err(error) => return Err(malformed(&error.to_string())),
     };
+
     let data_bytes = entries
         .values()
         .flatten()
@@ -41,7 +50,16 @@ pub fn needs(file: &mut impl Read) -> io::Result<Needs> {
         .max()
         .unwrap_or(0);
     Ok(Needs {
-        own_bytes: data_bytes.saturating_add(8 + header_bytes),
+        own_bytes: data_bytes.saturating_add(LENGTH_BYTES + header_bytes),
         ..Needs::default()
     })
+}
+
+/// Returns the header's length, if `start` is a valid length followed by the header's opening
+/// brace.
+fn header_length(start: &[u8]) -> Option<u64> {
+    let (length, rest) = start.split_first_chunk::<8>()?;
+    let length = u64::from_le_bytes(*length);
+    let is_valid = rest == b"{" && (1..=MAX_HEADER_BYTES).contains(&length);
+    is_valid.then_some(length)
 }

@@ -1,3 +1,5 @@
+//! Tests of the loading checks, on models that are held in memory.
+
 use std::io::Cursor;
 
 use proptest::prelude::*;
@@ -72,9 +74,9 @@ fn an_index_that_cannot_be_read_is_named() {
             [NotChecked]
         );
     }
-    let marked = [b"\xef\xbb\xbf", INDEX].concat();
+    let with_byte_order_mark = [b"\xef\xbb\xbf", INDEX].concat();
     assert_eq!(
-        reasons(&[("model.safetensors.index.json", &marked)]),
+        reasons(&[("model.safetensors.index.json", &with_byte_order_mark)]),
         [MissingFiles]
     );
 }
@@ -129,7 +131,7 @@ fn a_pipeline_needs_the_folders_of_its_components() {
 }
 
 #[test]
-fn what_stands_in_for_weights_is_named() {
+fn pointers_and_failed_downloads_in_place_of_weights_are_named() {
     let pointer = format!(
         "version https://git-lfs.github.com/spec/v1\noid sha256:{}\nsize 9\n",
         "a".repeat(64)
@@ -157,23 +159,25 @@ fn what_stands_in_for_weights_is_named() {
 #[test]
 fn a_model_full_of_faults_gets_few_warnings() {
     let names: Vec<_> = (0..100).map(|index| format!("{index}.gguf")).collect();
-    assert_eq!(
-        reasons(
-            &names
-                .iter()
-                .map(|name| (name.as_str(), &b""[..]))
-                .collect::<Vec<_>>()
-        ),
-        [BrokenFile; 4]
-    );
+    let empty_files: Vec<_> = names.iter().map(|name| (name.as_str(), &b""[..])).collect();
+    assert_eq!(reasons(&empty_files), [BrokenFile; 4]);
 }
 
 proptest! {
     #![proptest_config(crate::seeded())]
 
     #[test]
-    fn a_garbled_header_gives_at_most_one_warning(rest in prop::collection::vec(prop::sample::select(vec![0_u8, 0, 0, 1, 8, 9, 0x3a, 0x2a, 0xff]), 0..200)) {
-        for (name, start) in [("m.gguf", &b"GGUF\x03\0\0\0"[..]), ("m.onnx", b"\x08\x07"), ("m.safetensors", b"\x40\0\0\0\0\0\0\0{")] {
+    fn a_garbled_header_gives_at_most_one_warning(
+        rest in prop::collection::vec(
+            prop::sample::select(vec![0_u8, 0, 0, 1, 8, 9, 0x3a, 0x2a, 0xff]),
+            0..200
+        )
+    ) {
+        for (name, start) in [
+            ("m.gguf", &b"GGUF\x03\0\0\0"[..]),
+            ("m.onnx", b"\x08\x07"),
+            ("m.safetensors", b"\x40\0\0\0\0\0\0\0{"),
+        ] {
             prop_assert!(warnings(&[(name, &[start, &rest].concat())]).len() <= 1);
         }
     }

@@ -1,0 +1,252 @@
+//! The pin: what the origin listed when a source was resolved. Its hash names the revision before
+//! anything is downloaded.
+//!
+//! A pin is a plain value that other crates store as JSON. It is validated when it is built, and
+//! again when it is deserialised. The module holds no state.
+//!
+//! - `origin`: where the files are fetched from.
+//! - `file`: one pinned file, and how a download of it is checked.
+//! - `id`: the hashes that give the pin's id and its files' fetch keys.
+
+mod file;
+mod id;
+mod origin;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::BTreeMap, fmt};
+
+use serde::{Deserialize, Serialize};
+use url::Url;
+
+pub use self::{
+    file::{Check, PinnedFile},
+    origin::Origin,
+};
+use crate::{Archives, Error, Reason, RelPath, Result, Seal, Selection, redact};
+
+pub const MAX_FILES: usize = 100_000;
+/// The limit is far above any real file, and low enough that no sum of sizes overflows.
+const MAX_FILE_BYTES: u64 = 64 << 40;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Unchecked")]
+pub struct Pin {
+    origin: Origin,
+    files: Vec<PinnedFile>,
+    /// How to unpack the pin's only file, if that is an archive of the model.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    unpack: Option<Archives>,
+}
+
+/// A [`Pin`] as it is deserialised, before it is validated.
+#[derive(Deserialize)]
+struct Unchecked {
+    origin: Origin,
+    files: Vec<PinnedFile>,
+    unpack: Option<Archives>,
+}
+
+/// Where the digests come from that a revision's files are checked against.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Verification {
+    /// The origin or the user gave a digest for every file.
+    Verified,
+    /// The digests are those that the first node to download the files recorded.
+    Recorded,
+}
+
+impl Pin {
+    /// Sorts the files by path. Refuses too many files, a file that is too large, and paths that
+    /// clash.
+    pub fn new(origin: Origin, mut files: Vec<PinnedFile>) -> Result<Self> {
+        Self::check_count(files.len())?;
+        if let Some(file) = files.iter().find(|file| file.size > Some(MAX_FILE_BYTES)) {
+            let message = format!(
+                "the origin says that {} is larger than 64 TiB; exclude it",
+                file.path
+            );
+            return Err(Error::new(Reason::OriginMisbehaved, message));
+        }
+
+        files.sort_by(|a, b| a.path.cmp(&b.path));
+        RelPath::check_apart(files.iter().map(|file| &file.path))?;
+        Ok(Self {
+            origin,
+            files,
+            unpack: None,
+        })
+    }
+
+    /// Marks the pin's only file as an archive that holds the model.
+    pub fn unpacking(self, selection: &Selection) -> Result<Self> {
+        if self.archives().is_some() {
+            return Err(Error::invalid(
+                "its layers are unpacked in any case; drop unpack",
+            ));
+        }
+        let [archive] = &self.files[..] else {
+            let count = self.files.len();
+            return Err(Error::invalid(format!(
+                "unpack is for one tar or zip, but it has {count} files; name one"
+            )));
+        };
+
+        Ok(Self {
+            unpack: Some(Archives::of_one(archive.path.clone(), selection)),
+            ..self
+        })
+    }
+
+    pub fn is_of_writer(&self) -> bool {
+        matches!(self.origin, Origin::Writer { .. })
+    }
+
+    /// Fills a writer's pin with the files of its seal, which leaves the pin's id the same. Any
+    /// other pin has its files already, and is returned unchanged.
+    pub fn with_files_of(self, seal: &Seal) -> Result<Self> {
+        if !self.is_of_writer() {
+            return Ok(self);
+        }
+
+        let files = seal
+            .files
+            .iter()
+            .map(|file| {
+                PinnedFile::new(
+                    file.path.clone(),
+                    Some(file.size),
+                    Check::Sha256(file.sha256),
+                )
+            })
+            .collect();
+        Self::new(self.origin, files)
+    }
+
+    /// Returns the URL of an HTTP origin if it has a password or a query, either of which may grant
+    /// access.
+    pub fn secret_url(&self) -> Option<&Url> {
+        let Origin::Http { url } = &self.origin else {
+            return None;
+        };
+        let has_secret = url.as_str() != redact(url);
+        has_secret.then_some(url)
+    }
+
+    /// Returns the pin without its [`Self::secret_url`]. The id and the fetch key stay the same.
+    pub fn redacted(&self) -> Self {
+        let (Some(url), [file]) = (self.secret_url(), self.files()) else {
+            return self.clone();
+        };
+        let origin = Origin::RedactedHttp {
+            url: redact(url),
+            pin: self.id(),
+            fetch_key: self.fetch_key(file),
+        };
+        Self {
+            origin,
+            ..self.clone()
+        }
+    }
+
+    /// Undoes [`Self::redacted`]. Returns `None` unless `url` is the URL that was left out.
+    pub fn with_secret_url(&self, url: &str) -> Option<Self> {
+        let restored = Self {
+            origin: Origin::Http {
+                url: url.parse().ok()?,
+            },
+            ..self.clone()
+        };
+        (restored.id() == self.id()).then_some(restored)
+    }
+
+    /// Refuses more than [`MAX_FILES`] files.
+    pub fn check_count(files: usize) -> Result<()> {
+        if files <= MAX_FILES {
+            return Ok(());
+        }
+        let message = "more than 100,000 files are selected, which is the limit; \
+            narrow them with include or exclude";
+        Err(Error::new(Reason::TooManyFiles, message))
+    }
+
+    pub fn origin(&self) -> &Origin {
+        &self.origin
+    }
+
+    /// Returns the files, sorted by path.
+    pub fn files(&self) -> &[PinnedFile] {
+        &self.files
+    }
+
+    /// Returns the Hub's commit, or the digest of the OCI manifest.
+    pub fn commit(&self) -> Option<&str> {
+        match &self.origin {
+            Origin::Hub { commit, .. } | Origin::Image { digest: commit, .. } => Some(commit),
+            Origin::Http { .. }
+            | Origin::RedactedHttp { .. }
+            | Origin::Bucket { .. }
+            | Origin::Writer { .. } => None,
+        }
+    }
+
+    pub fn archives(&self) -> Option<&Archives> {
+        match &self.origin {
+            Origin::Image {
+                archives: Some(layers),
+                ..
+            } => Some(layers),
+            _ => self.unpack.as_ref(),
+        }
+    }
+
+    /// Returns the total size. A file of unknown size counts as empty.
+    pub fn bytes(&self) -> u64 {
+        self.files.iter().filter_map(|file| file.size).sum()
+    }
+
+    pub fn verification(&self) -> Verification {
+        if !self.is_of_writer() && self.files.iter().all(PinnedFile::has_digest) {
+            Verification::Verified
+        } else {
+            Verification::Recorded
+        }
+    }
+
+    /// Counts the files that are checked against each kind of checksum. The result is empty for a
+    /// writer's pin, whose files are checked against nothing.
+    pub fn checksums(&self) -> BTreeMap<String, u32> {
+        let mut counts = BTreeMap::new();
+        if self.is_of_writer() {
+            return counts;
+        }
+
+        for file in &self.files {
+            let kind = match (&file.check, &file.checksum) {
+                (Check::GitBlob(_), _) => "git blob id".into(),
+                (Check::Sha256(_) | Check::EtagAndSha256(..), _) => "SHA-256".into(),
+                (_, Some(checksum)) => checksum.kind(),
+                (_, None) => "none".into(),
+            };
+            *counts.entry(kind).or_default() += 1;
+        }
+        counts
+    }
+}
+
+impl TryFrom<Unchecked> for Pin {
+    type Error = Error;
+
+    fn try_from(pin: Unchecked) -> Result<Self> {
+        Ok(Self {
+            unpack: pin.unpack,
+            ..Self::new(pin.origin, pin.files)?
+        })
+    }
+}
+
+impl fmt::Display for Verification {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
