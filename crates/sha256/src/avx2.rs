@@ -1,35 +1,53 @@
-//! FIPS 180-4, section 6.2.2. A block's message schedule does not depend on the state, so eight are made at once, in loops
-//! that the compiler turns into vector instructions.
+//! SHA-256's compression function for processors with AVX2, after FIPS 180-4, section 6.2.2.
+//!
+//! A block's message schedule does not depend on the state, so the schedules of eight blocks are
+//! computed at once, in loops that the compiler turns into vector instructions. The rounds then run
+//! on one block after another.
 
+/// How many blocks are in a batch, which is how many words fit in an AVX2 register.
 const LANES: usize = 8;
+
+/// One word for each block of a batch.
 type Words = [u32; LANES];
 
-/// The first 32 bits of the fractions of the cube roots of the first 64 primes.
-const CONSTANTS: [u32; 64] = {
+/// The round constants: the first 32 bits of the fractional parts of the cube roots of the first 64
+/// primes.
+const ROUND_CONSTANTS: [u32; 64] = {
     let mut constants = [0; 64];
     let mut found = 0;
     let mut number = 2_u128;
     while found < 64 {
-        let mut divisor = 2;
-        while number % divisor != 0 {
-            divisor += 1;
-        }
-        if divisor == number {
-            let mut root = 0_u128;
-            let mut bit = 1 << 35;
-            while bit > 0 {
-                if (root | bit).pow(3) <= number << 96 {
-                    root |= bit;
-                }
-                bit >>= 1;
-            }
-            constants[found] = root as u32;
+        if is_prime(number) {
+            constants[found] = cube_root_fraction(number);
             found += 1;
         }
         number += 1;
     }
     constants
 };
+
+/// `number` must be at least 2.
+const fn is_prime(number: u128) -> bool {
+    let mut divisor = 2;
+    while !number.is_multiple_of(divisor) {
+        divisor += 1;
+    }
+    divisor == number
+}
+
+/// Returns the first 32 bits of the fractional part of the cube root of `number`.
+const fn cube_root_fraction(number: u128) -> u32 {
+    // The root is found bit by bit, as a fixed-point number with 32 fractional bits.
+    let mut root = 0_u128;
+    let mut bit = 1_u128 << 35;
+    while bit > 0 {
+        if (root | bit).pow(3) <= number << 96 {
+            root |= bit;
+        }
+        bit >>= 1;
+    }
+    root as u32
+}
 
 #[target_feature(enable = "avx2,bmi1,bmi2")]
 pub fn compress(state: &mut [u32; 8], batches: &[[[u8; 64]; LANES]]) {
@@ -42,7 +60,8 @@ pub fn compress(state: &mut [u32; 8], batches: &[[[u8; 64]; LANES]]) {
     }
 }
 
-/// Gives each round's word plus its constant.
+/// Computes the message schedules of a batch. Writes each round's word plus that round's constant
+/// to `terms`.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "a lane indexes several rounds")]
 fn schedule(blocks: &[[u8; 64]; LANES], terms: &mut [Words; 64]) {
@@ -52,6 +71,7 @@ fn schedule(blocks: &[[u8; 64]; LANES], terms: &mut [Words; 64]) {
             words[round][lane] = u32::from_be_bytes(*bytes);
         }
     }
+
     for round in 16..64 {
         for lane in 0..LANES {
             let early = words[round - 15][lane];
@@ -62,39 +82,34 @@ fn schedule(blocks: &[[u8; 64]; LANES], terms: &mut [Words; 64]) {
                 .wrapping_add(late.rotate_right(17) ^ late.rotate_right(19) ^ (late >> 10));
         }
     }
+
     for round in 0..64 {
         for lane in 0..LANES {
-            terms[round][lane] = words[round][lane].wrapping_add(CONSTANTS[round]);
+            terms[round][lane] = words[round][lane].wrapping_add(ROUND_CONSTANTS[round]);
         }
     }
 }
 
+/// Runs the 64 rounds of the block in `lane`. The variables are named as in FIPS 180-4.
 #[inline(always)]
 fn rounds(state: &mut [u32; 8], terms: &[Words; 64], lane: usize) {
     let mut working = *state;
-    // After eight rounds each word is back in its register, so none is moved.
-    for eight in terms.as_chunks::<8>().0 {
-        for term in eight {
+    // The rounds run in groups of eight. After eight rounds each word is back in its register, so
+    // the compiler need not move any.
+    for group in terms.as_chunks::<8>().0 {
+        for term in group {
             let [a, b, c, d, e, f, g, h] = working;
-            let first = h
+            let t1 = h
                 .wrapping_add(term[lane])
                 .wrapping_add((e & f) ^ (!e & g))
                 .wrapping_add(e.rotate_right(6) ^ e.rotate_right(11) ^ e.rotate_right(25));
-            let second = (a.rotate_right(2) ^ a.rotate_right(13) ^ a.rotate_right(22))
+            let t2 = (a.rotate_right(2) ^ a.rotate_right(13) ^ a.rotate_right(22))
                 .wrapping_add(((a ^ b) & (b ^ c)) ^ b);
-            working = [
-                first.wrapping_add(second),
-                a,
-                b,
-                c,
-                d.wrapping_add(first),
-                e,
-                f,
-                g,
-            ];
+            working = [t1.wrapping_add(t2), a, b, c, d.wrapping_add(t1), e, f, g];
         }
     }
-    for (word, more) in state.iter_mut().zip(working) {
-        *word = word.wrapping_add(more);
+
+    for (word, addend) in state.iter_mut().zip(working) {
+        *word = word.wrapping_add(addend);
     }
 }

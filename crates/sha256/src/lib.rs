@@ -1,7 +1,11 @@
 //! SHA-256's compression function, at the best speed that the processor allows.
 //!
-//! Many GPU hosts have no SHA instructions. The sha2 crate has only portable code for them, and the libraries with faster
-//! code hide the state that a piece table needs. It is a crate of its own so that test builds can optimise it.
+//! Many GPU hosts have no SHA instructions. For those, the sha2 crate has only portable code, and
+//! the libraries with faster code hide the intermediate state that a piece table needs. So this
+//! crate uses its own AVX2 code on such hosts, and sha2 everywhere else.
+//!
+//! The crate holds no state and starts no thread. It is separate from the daemon so that test
+//! builds can optimise it.
 //!
 //! This crate is internal to modelcache and has no stable API.
 
@@ -10,6 +14,7 @@ mod avx2;
 
 use sha2::block_api::compress256;
 
+/// Updates a SHA-256 `state` with complete 64-byte blocks. It adds no padding.
 pub fn compress(state: &mut [u32; 8], blocks: &[[u8; 64]]) {
     #[cfg(target_arch = "x86_64")]
     if !is_x86_feature_detected!("sha") {
@@ -28,8 +33,9 @@ fn compress_without_sha_instructions(state: &mut [u32; 8], mut blocks: &[[u8; 64
         && is_x86_feature_detected!("bmi1")
         && is_x86_feature_detected!("bmi2")
     {
+        // The AVX2 code takes eight blocks at a time, and sha2 takes those that are left over.
         let (batches, rest) = blocks.as_chunks();
-        // SAFETY: the function is safe code that needs just these three features.
+        // SAFETY: the function is safe code that needs only the three features checked above.
         unsafe { avx2::compress(state, batches) };
         blocks = rest;
     }
@@ -46,7 +52,8 @@ mod tests {
         for count in 0..300 {
             let mut blocks = vec![[0; 64]; count];
             random.fill(blocks.as_flattened_mut());
-            let [mut ours, mut expected] = [std::array::from_fn(|_| random.u32(..)); 2];
+            let mut ours: [u32; 8] = std::array::from_fn(|_| random.u32(..));
+            let mut expected = ours;
             compress_without_sha_instructions(&mut ours, &blocks);
             compress256(&mut expected, &blocks);
             assert_eq!(ours, expected, "{count} blocks");

@@ -1,4 +1,14 @@
-//! How the halves and their users reach each other: listeners, channels, TLS and tokens.
+//! How the daemon, the control plane and their clients connect: listeners, channels, TLS and
+//! tokens.
+//!
+//! A [`Listener`] owns one TCP port, serves gRPC and plain HTTP on it, and runs one task for each
+//! connection. A [`Remote`] owns one gRPC channel, which connects on first use and reconnects when
+//! needed. The crate writes nothing to disk, so a crash loses only the open connections.
+//!
+//! - `server`: the listener, and the set of services that it serves.
+//! - `client`: channels to a server.
+//! - [`tls`]: TLS configurations from PEM.
+//! - `token`: bearer tokens, and the middleware that requires one.
 //!
 //! This crate is internal to modelcache and has no stable API.
 
@@ -14,5 +24,6 @@ pub use server::{Listener, Services, metrics_page};
 pub use tls::ClientCertificate;
 pub use token::{Token, bearer};
 
-/// Either end pings this often, and drops a connection that does not answer in the same time again.
+/// How often each end of a connection pings the other, and how long it waits for the answer before
+/// it drops the connection.
 const KEEPALIVE: Duration = Duration::from_secs(10);

@@ -1,4 +1,4 @@
-//! One port for gRPC, its reflection and health, and plain HTTP routes.
+//! Serves gRPC, with its reflection and health services, and plain HTTP routes on one port.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -21,6 +21,7 @@ use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
 };
+use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::service::Routes;
 use tonic_health::ServingStatus;
@@ -28,11 +29,13 @@ use tonic_health::ServingStatus;
 use crate::{ClientCertificate, KEEPALIVE, Token};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long an HTTP/1 connection may wait for its next request. The API server and peers reuse one for 90 s, and a
-/// request that crosses our close fails.
+/// How long an HTTP/1 connection may wait for its next request. It is longer than the 90 s for
+/// which the API server and peers reuse a connection, because a request fails if it is sent just as
+/// the server closes.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
-/// How long calls under way may take to end, at shutdown.
-const GRACE: Duration = Duration::from_secs(2);
+/// How long calls in progress may take to finish at shutdown.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(200);
 
 /// gRPC services and HTTP routes, with the names that health and reflection report.
 #[derive(Clone, Default)]
@@ -43,6 +46,7 @@ pub struct Services {
 }
 
 impl Services {
+    /// Adds a gRPC service.
     pub fn grpc<S>(self, service: S) -> Self
     where
         S: tower::Service<
@@ -56,13 +60,14 @@ impl Services {
         self.named(S::NAME, routing::post_service(service))
     }
 
-    /// Gives every method of the gRPC service `name` to one handler.
+    /// Adds the gRPC service `name`, with one handler for all of its methods.
     pub fn named(mut self, name: &'static str, handler: MethodRouter) -> Self {
         self.routes = self.routes.route(&format!("/{name}/{{*method}}"), handler);
         self.names.push(name);
         self
     }
 
+    /// Adds plain HTTP routes.
     pub fn http(self, routes: Router) -> Self {
         self.and(Self {
             routes,
@@ -70,7 +75,7 @@ impl Services {
         })
     }
 
-    /// Without a handler of its own, `/healthz` says only that the server takes requests.
+    /// Sets the handler of `/healthz`. The default one says only that the server takes requests.
     pub fn healthz(self, handler: MethodRouter) -> Self {
         Self {
             healthz: Some(handler),
@@ -78,6 +83,7 @@ impl Services {
         }
     }
 
+    /// Merges two sets of services.
     pub fn and(self, other: Self) -> Self {
         Self {
             routes: self.routes.merge(other.routes),
@@ -86,6 +92,7 @@ impl Services {
         }
     }
 
+    /// Requires `token`, if there is one, for all the routes that have been added so far.
     pub fn behind(self, token: Option<Token>) -> Self {
         match token {
             Some(token) => Self {
@@ -100,7 +107,8 @@ impl Services {
         self.routes
     }
 
-    /// Health and reflection need no token: they tell nothing that the published API does not.
+    /// Returns the complete router, with health, reflection and `/healthz` added. Those need no
+    /// token, because they reveal nothing that the published API does not.
     async fn with_health_and_reflection(self) -> Router {
         let (reporter, health) = tonic_health::server::health_reporter();
         for name in &self.names {
@@ -108,16 +116,18 @@ impl Services {
                 .set_service_status(name, ServingStatus::Serving)
                 .await;
         }
+
         let reflection = || {
-            let builder = tonic_reflection::server::Builder::configure()
+            let mut builder = tonic_reflection::server::Builder::configure()
                 .register_encoded_file_descriptor_set(modelcache_proto::DESCRIPTORS)
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
                 .with_service_name("grpc.health.v1.Health");
-            self.names
-                .iter()
-                .fold(builder, |builder, name| builder.with_service_name(*name))
+            for name in &self.names {
+                builder = builder.with_service_name(*name);
+            }
+            builder
         };
-        let open = Routes::new(health)
+        let unauthenticated = Routes::new(health)
             .add_service(
                 reflection()
                     .build_v1()
@@ -128,29 +138,28 @@ impl Services {
                     .build_v1alpha()
                     .expect("the descriptors are generated"),
             );
-        let open = open.into_axum_router().reset_fallback();
-        // The kubelet's own gRPC probe speaks no TLS.
-        let open = open.route(
-            "/healthz",
-            self.healthz
-                .unwrap_or_else(|| routing::get(async || "ok\n")),
-        );
+
+        // `/healthz` exists beside gRPC health, because the kubelet's gRPC probe does not speak
+        // TLS.
+        let healthz = self
+            .healthz
+            .unwrap_or_else(|| routing::get(async || "ok\n"));
+        let unauthenticated = unauthenticated
+            .into_axum_router()
+            .reset_fallback()
+            .route("/healthz", healthz);
+
         self.routes
-            .merge(open)
+            .merge(unauthenticated)
             .fallback(unknown_route)
             .layer(middleware::from_fn(refuse_browser_posts))
     }
 }
 
+/// Wraps text in the OpenMetrics format in an HTTP response.
 pub fn metrics_page(text: String) -> Response {
-    (
-        [(
-            "content-type",
-            "application/openmetrics-text; version=1.0.0; charset=utf-8",
-        )],
-        text,
-    )
-        .into_response()
+    let content_type = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    ([("content-type", content_type)], text).into_response()
 }
 
 async fn unknown_route(request: Request) -> Response {
@@ -160,7 +169,8 @@ async fn unknown_route(request: Request) -> Response {
     }
 }
 
-/// Any web page can make a browser post to an open loopback port, but only over HTTP/1, and not as JSON.
+/// Refuses a POST that is neither HTTP/2 nor JSON. Any web page can make a browser post to an open
+/// loopback port, but only over HTTP/1, and not as JSON.
 async fn refuse_browser_posts(request: Request, next: Next) -> Response {
     let is_json = request
         .headers()
@@ -176,9 +186,11 @@ async fn refuse_browser_posts(request: Request, next: Next) -> Response {
     next.run(request).await
 }
 
-/// Gives the TLS settings for each new connection, so that a certificate can be replaced while we listen.
+/// Returns the TLS configuration for each new connection, so that a certificate can be replaced
+/// while the listener runs.
 type TlsSource = Arc<dyn Fn() -> Option<Arc<ServerConfig>> + Send + Sync>;
 
+/// A bound TCP port.
 pub struct Listener {
     socket: TcpListener,
     address: SocketAddr,
@@ -200,7 +212,8 @@ impl Listener {
         })
     }
 
-    /// While `current` has no settings to give, connections are closed.
+    /// Serves TLS, with the configuration that `current` returns for each new connection. While it
+    /// returns `None`, new connections are closed.
     pub fn with_tls(
         self,
         current: impl Fn() -> Option<Arc<ServerConfig>> + Send + Sync + 'static,
@@ -215,13 +228,15 @@ impl Listener {
         self.address
     }
 
+    /// Serves until `shutdown` is cancelled, and then gives open connections a short time to
+    /// finish.
     pub async fn serve(self, services: Services, shutdown: CancellationToken) {
         let routes = services.with_health_and_reflection().await;
         let connections = TaskTracker::new();
         while let Some(accepted) = shutdown.run_until_cancelled(self.socket.accept()).await {
             match accepted {
                 Ok((stream, _)) => {
-                    connections.spawn(greet(
+                    connections.spawn(handle_connection(
                         stream,
                         self.tls.clone(),
                         routes.clone(),
@@ -230,17 +245,19 @@ impl Listener {
                 }
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
-                    tokio::time::sleep(Duration::from_millis(200)).await;
+                    tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
                 }
             }
         }
+
         drop(self.socket);
         connections.close();
-        let _ = tokio::time::timeout(GRACE, connections.wait()).await;
+        let _ = tokio::time::timeout(SHUTDOWN_GRACE, connections.wait()).await;
     }
 }
 
-async fn greet(
+/// Does the TLS handshake, if the listener has TLS, and then serves the connection.
+async fn handle_connection(
     stream: TcpStream,
     tls: Option<TlsSource>,
     routes: Router,
@@ -248,36 +265,37 @@ async fn greet(
 ) {
     let _ = stream.set_nodelay(true);
     let Some(tls) = tls else {
-        return converse(stream, routes, shutdown).await;
+        return serve_http(stream, routes, shutdown).await;
     };
     let Some(config) = tls() else { return };
-    match tokio::time::timeout(
-        HANDSHAKE_TIMEOUT,
-        tokio_rustls::TlsAcceptor::from(config).accept(stream),
-    )
-    .await
-    {
-        Ok(Ok(stream)) => {
-            let proven = stream
-                .get_ref()
-                .1
-                .peer_certificates()
-                .and_then(<[_]>::first)
-                .cloned();
-            let routes = match proven {
-                Some(certificate) => {
-                    routes.layer(axum::Extension(ClientCertificate(Arc::new(certificate))))
-                }
-                None => routes,
-            };
-            converse(stream, routes, shutdown).await;
+
+    let handshake = TlsAcceptor::from(config).accept(stream);
+    let stream = match tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await {
+        Ok(Ok(stream)) => stream,
+        Ok(Err(error)) => {
+            tracing::debug!("a TLS handshake failed: {error}");
+            return;
         }
-        Ok(Err(error)) => tracing::debug!("a TLS handshake failed: {error}"),
-        Err(_) => tracing::debug!("a TLS handshake timed out"),
-    }
+        Err(_) => {
+            tracing::debug!("a TLS handshake timed out");
+            return;
+        }
+    };
+
+    let (_, session) = stream.get_ref();
+    let client_certificate = session.peer_certificates().and_then(<[_]>::first).cloned();
+    let routes = match client_certificate {
+        Some(certificate) => {
+            routes.layer(axum::Extension(ClientCertificate(Arc::new(certificate))))
+        }
+        None => routes,
+    };
+    serve_http(stream, routes, shutdown).await;
 }
 
-pub(crate) async fn converse(
+/// Serves HTTP/1 or HTTP/2 on one connection until it closes. When `shutdown` is cancelled, it
+/// closes the connection gracefully.
+pub(crate) async fn serve_http(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     routes: Router,
     shutdown: CancellationToken,
@@ -292,14 +310,15 @@ pub(crate) async fn converse(
         .timer(TokioTimer::new())
         .keep_alive_interval(KEEPALIVE)
         .keep_alive_timeout(KEEPALIVE);
+
     let mut connection = std::pin::pin!(
         builder.serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes))
     );
-    if shutdown
+    let is_interrupted = shutdown
         .run_until_cancelled(connection.as_mut())
         .await
-        .is_none()
-    {
+        .is_none();
+    if is_interrupted {
         connection.as_mut().graceful_shutdown();
         let _ = connection.await;
     }

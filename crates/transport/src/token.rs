@@ -1,3 +1,5 @@
+//! Bearer tokens: reading one from a file, and requiring it of callers.
+
 use std::{
     fs,
     path::{Path, PathBuf},
@@ -13,7 +15,8 @@ use http::{HeaderMap, Method, StatusCode};
 use modelcache_manifest::{Digest, Error, Result, plain_text};
 use subtle::ConstantTimeEq;
 
-/// A bearer token. One in a file is read at each use, since projected tokens are replaced while we run.
+/// A bearer token. A token in a file is read at each use, because Kubernetes replaces projected
+/// tokens while the process runs.
 #[derive(Clone)]
 pub enum Token {
     File(PathBuf),
@@ -21,6 +24,7 @@ pub enum Token {
 }
 
 impl Token {
+    /// Reads the file once, so that an unusable one is reported at start-up.
     pub fn from_file(path: &Path) -> Result<Self> {
         let token = Self::File(path.into());
         token.read()?;
@@ -38,8 +42,9 @@ impl Token {
                 path.display()
             ))
         };
-        let token = plain_text(&fs::read(path).map_err(|error| unusable(&error))?)
-            .map_err(|error| unusable(&error))?;
+
+        let content = fs::read(path).map_err(|error| unusable(&error))?;
+        let token = plain_text(&content).map_err(|error| unusable(&error))?;
         if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(unusable(
                 &"it must hold one word of ASCII, such as the output of `openssl rand -hex 32`",
@@ -48,34 +53,49 @@ impl Token {
         Ok(token)
     }
 
+    /// Makes `routes` refuse every request that lacks this token.
     pub(crate) fn guard(self, routes: Router) -> Router {
-        routes.layer(middleware::from_fn_with_state(self, require))
+        routes.layer(middleware::from_fn_with_state(self, require_token))
+    }
+
+    /// Whether `headers` carry this token. If the token cannot be read, that is logged and the
+    /// answer is no.
+    fn is_sent_in(&self, headers: &HeaderMap) -> bool {
+        let expected = match self.read() {
+            Ok(expected) => expected,
+            Err(error) => {
+                tracing::error!("{error}");
+                return false;
+            }
+        };
+        let Some(sent) = bearer(headers) else {
+            return false;
+        };
+
+        // Digests are compared in constant time, so that timing reveals neither the token nor its
+        // length.
+        bool::from(Digest::of(sent).0.ct_eq(&Digest::of(expected).0))
     }
 }
 
-/// The token that a caller sent.
+/// Returns the bearer token that a caller sent.
 pub fn bearer(headers: &HeaderMap) -> Option<&str> {
-    let (scheme, token) = headers
-        .get(http::header::AUTHORIZATION)?
-        .to_str()
-        .ok()?
-        .split_once(' ')?;
-    scheme
-        .eq_ignore_ascii_case("bearer")
-        .then_some(token.trim())
+    let authorization = headers.get(http::header::AUTHORIZATION)?.to_str().ok()?;
+    let (scheme, token) = authorization.split_once(' ')?;
+    if !scheme.eq_ignore_ascii_case("bearer") {
+        return None;
+    }
+    Some(token.trim())
 }
 
-async fn require(State(token): State<Token>, request: Request, next: Next) -> Response {
-    let expected = token
-        .read()
-        .inspect_err(|error| tracing::error!("{error}"))
-        .ok();
-    let same = |(sent, expected)| bool::from(Digest::of(sent).0.ct_eq(&Digest::of(expected).0));
-    if bearer(request.headers()).zip(expected).is_some_and(same) {
+async fn require_token(State(token): State<Token>, request: Request, next: Next) -> Response {
+    if token.is_sent_in(request.headers()) {
         return next.run(request).await;
     }
+
     let message =
         "the token is missing or wrong; send the server's token as `authorization: Bearer <token>`";
+    // A POST is taken for a gRPC call, and gets a gRPC status.
     match *request.method() {
         Method::POST => tonic::Status::unauthenticated(message).into_http(),
         _ => (StatusCode::UNAUTHORIZED, message).into_response(),
