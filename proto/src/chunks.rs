@@ -1,4 +1,5 @@
-//! Pins and seals travel as JSON in chunks, since they can exceed any message.
+//! Splits and joins the JSON of pins and seals. They are sent in chunks, because they can exceed
+//! the size limit of a gRPC message.
 
 use std::sync::Arc;
 
@@ -6,16 +7,19 @@ use modelcache_manifest::{Error, Reason, Result};
 use serde::de::DeserializeOwned;
 
 const CHUNK_BYTES: usize = 1 << 20;
-/// Above the most files with the longest names.
+/// The limit is above the size of a manifest that has the most files with the longest names.
 const MAX_BYTES: usize = 256 << 20;
 
-/// Copies one chunk at a time, so a thousand readers can share one manifest.
+/// Splits `content` into chunks. Only one chunk is copied at a time, so a thousand streams can
+/// share one manifest.
 pub fn split(content: Arc<[u8]>) -> impl Iterator<Item = Vec<u8>> {
-    (0..content.len())
-        .step_by(CHUNK_BYTES)
-        .map(move |start| content[start..content.len().min(start + CHUNK_BYTES)].into())
+    (0..content.len()).step_by(CHUNK_BYTES).map(move |start| {
+        let end = content.len().min(start + CHUNK_BYTES);
+        content[start..end].to_vec()
+    })
 }
 
+/// Collects chunks, and parses them as JSON once all have arrived.
 #[derive(Default)]
 pub struct Joiner(Vec<u8>);
 

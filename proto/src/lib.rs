@@ -1,6 +1,15 @@
 //! The `modelcache.v1` gRPC API and its generated client.
 //!
 //! [`v1`] is public, and only grows. Everything else in this crate is internal to modelcache.
+//!
+//! The crate holds no state and starts no task. `build.rs` generates the messages, clients and
+//! servers from the `.proto` files. The modules are:
+//!
+//! - [`v1`]: the public API, with helpers for its messages in `v1_conversions`.
+//! - `fleet`: the internal API between daemons and the control plane. `fleet_conversions` converts
+//!   its messages to and from the domain types.
+//! - `chunks`: splits and joins the JSON of pins and seals.
+//! - `status`: converts errors to and from gRPC statuses.
 
 pub mod v1 {
     tonic::include_proto!("modelcache.v1");
@@ -21,7 +30,7 @@ mod v1_conversions;
 #[doc(hidden)]
 pub use fleet_conversions::Skipped;
 
-/// For reflection.
+/// The encoded descriptors of all the `.proto` files, for gRPC reflection.
 #[doc(hidden)]
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 

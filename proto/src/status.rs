@@ -1,10 +1,10 @@
-//! Problems as gRPC statuses, and back.
+//! Converts errors to gRPC statuses, and back.
 
 use modelcache_manifest::{Error, Reason, causes};
 use tonic::{Code, Status, metadata::MetadataValue};
 
-/// The trailer that carries the reason, which is finer than the code.
-const REASON: &str = "modelcache-reason";
+/// The trailer that carries an error's reason, which is more specific than the gRPC code.
+const REASON_TRAILER: &str = "modelcache-reason";
 
 pub fn code(reason: Reason) -> Code {
     use Reason::*;
@@ -39,22 +39,27 @@ pub fn code(reason: Reason) -> Code {
 
 pub fn from_error(error: Error) -> Status {
     let mut status = Status::new(code(error.reason), error.message);
-    status
-        .metadata_mut()
-        .insert(REASON, MetadataValue::from_static(error.reason.as_str()));
+    status.metadata_mut().insert(
+        REASON_TRAILER,
+        MetadataValue::from_static(error.reason.as_str()),
+    );
     status
 }
 
-/// `server` names who was called, for failures that never reached one of our services.
+/// Converts the status of a failed call into an error.
+///
+/// `server` names the callee. It is used for a status that has no reason trailer, which means that
+/// the call never reached the handler of a modelcache service.
 pub fn to_error(status: &Status, server: &str) -> Error {
-    if let Some(reason) = status
-        .metadata()
-        .get(REASON)
-        .and_then(|value| value.to_str().ok())
-    {
+    let trailer = status.metadata().get(REASON_TRAILER);
+    if let Some(reason) = trailer.and_then(|value| value.to_str().ok()) {
         return Error::new(Reason::named(reason), status.message());
     }
-    let cause = std::error::Error::source(status).map_or_else(|| status.message().into(), causes);
+
+    let cause = match std::error::Error::source(status) {
+        Some(source) => causes(source),
+        None => status.message().to_owned(),
+    };
     let (reason, remedy) = match status.code() {
         Code::Unauthenticated | Code::PermissionDenied => {
             return Error::new(

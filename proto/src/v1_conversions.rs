@@ -1,3 +1,5 @@
+//! Helpers for the messages of the public API, and their conversions to and from the domain types.
+
 use modelcache_manifest::{Identity, ModelKey, ReplicaReport, Request, Result, Revision};
 
 use crate::v1::{
@@ -8,10 +10,8 @@ use crate::v1::{
 impl ModelSpec {
     #[doc(hidden)]
     pub fn request(&self) -> Result<Request> {
-        Ok(
-            Request::parse(&self.source, &self.include, &self.exclude, &self.sha256)?
-                .with_unpack(self.unpack),
-        )
+        let request = Request::parse(&self.source, &self.include, &self.exclude, &self.sha256)?;
+        Ok(request.with_unpack(self.unpack))
     }
 
     #[doc(hidden)]
@@ -29,7 +29,7 @@ impl ModelSpec {
 }
 
 impl Model {
-    /// The condition of this type, such as `Ready`.
+    /// Returns the condition of this type, such as `Ready`.
     pub fn condition(&self, kind: &str) -> Option<&Condition> {
         self.status
             .as_ref()?
@@ -46,13 +46,14 @@ impl Condition {
 }
 
 impl Check {
-    /// `outcome` is what was found, or what is wrong and the remedy.
+    /// Builds a check that has passed or failed. `outcome` holds what was found, or else what is
+    /// wrong and the remedy.
     #[doc(hidden)]
     pub fn new(name: &str, outcome: Result<impl ToString, impl ToString>) -> Self {
-        let (result, message) = outcome.map_or_else(
-            |it| ("Failed", it.to_string()),
-            |it| ("Passed", it.to_string()),
-        );
+        let (result, message) = match outcome {
+            Ok(finding) => ("Passed", finding.to_string()),
+            Err(error) => ("Failed", error.to_string()),
+        };
         Self {
             name: name.into(),
             result: result.into(),
@@ -86,25 +87,26 @@ impl NodeModel {
     }
 
     #[doc(hidden)]
-    pub fn new(revision: &Revision, copy: &ReplicaReport) -> Self {
-        let error = copy.state.error();
+    pub fn new(revision: &Revision, replica: &ReplicaReport) -> Self {
+        let error = replica.state.error();
         Self {
             revision: revision.pin.revision(),
             commit: revision.commit.clone().unwrap_or_default(),
-            state: copy.state.as_str().into(),
+            state: replica.state.as_str().into(),
             reason: error
                 .map(|error| error.reason.to_string())
                 .unwrap_or_default(),
             message: error.map(|error| error.message.clone()).unwrap_or_default(),
-            bytes_done: copy.bytes_done,
-            bytes_total: copy.bytes_total,
-            origin_bytes: copy.traffic.origin_bytes,
-            peer_bytes: copy.traffic.peer_bytes,
-            ..Self::unresolved(&copy.key, &revision.identity)
+            bytes_done: replica.bytes_done,
+            bytes_total: replica.bytes_total,
+            origin_bytes: replica.traffic.origin_bytes,
+            peer_bytes: replica.traffic.peer_bytes,
+            ..Self::unresolved(&replica.key, &revision.identity)
         }
     }
 }
 
+/// Implements `From` between two messages that have exactly the same fields.
 macro_rules! same_fields {
     ($from:ident => $to:ident: $($field:ident),*) => {
         impl From<$from> for $to {
@@ -114,6 +116,8 @@ macro_rules! same_fields {
         }
     };
 }
-same_fields!(EnsureRequest => LookupRequest: source, name, namespace, include, exclude, sha256, unpack);
+same_fields!(EnsureRequest => LookupRequest:
+    source, name, namespace, include, exclude, sha256, unpack);
 same_fields!(LookupResponse => EnsureResponse:
-    hit, reason, revision, path, claim_name, sub_path, message, namespace, name, commit, bytes_done, bytes_total, node);
+    hit, reason, revision, path, claim_name, sub_path, message, namespace, name, commit,
+    bytes_done, bytes_total, node);
