@@ -1,3 +1,5 @@
+//! The bytes of a test file, in memory or on disk, with the digests that a Hub gives for them.
+
 use std::{
     fs::File,
     io::{Read, Write},
@@ -8,7 +10,8 @@ use std::{
 
 use sha2::{Digest, Sha256};
 
-/// Larger files are kept in LFS, and so have a SHA-256 and come from the CDN.
+/// The size limit of a file in Git. Larger files are kept in LFS, so they have a SHA-256 and come
+/// from the CDN.
 const LARGEST_GIT_FILE: u64 = 100_000;
 
 /// The bytes of one file. Clones share them.
@@ -24,26 +27,28 @@ struct Inner {
 
 pub(crate) enum Bytes {
     Memory(Vec<u8>),
-    /// Sent with `sendfile`, so that a benchmark measures the client.
+    /// A file on disk. It is sent with `sendfile`, so that a benchmark measures the client.
     Disk(File),
 }
 
 impl Content {
     pub fn new(bytes: impl Into<Vec<u8>>) -> Self {
         let bytes = bytes.into();
-        Self::describe(
+        Self::from_parts(
             bytes.len() as u64,
             hex::encode(Sha256::digest(&bytes)),
             Bytes::Memory(bytes),
         )
     }
 
+    /// Random bytes, which are the same for the same seed.
     pub fn noise(seed: u64, size: usize) -> Self {
         let mut bytes = vec![0; size];
         fastrand::Rng::with_seed(seed).fill(&mut bytes);
         Self::new(bytes)
     }
 
+    /// Random bytes in a new file at `path`.
     pub fn noise_on_disk(seed: u64, mebibytes: u64, path: &Path) -> Self {
         let mut file = File::options()
             .read(true)
@@ -51,6 +56,7 @@ impl Content {
             .create_new(true)
             .open(path)
             .unwrap();
+
         let mut random = fastrand::Rng::with_seed(seed);
         let mut hasher = Sha256::new();
         let mut block = vec![0; 1 << 20];
@@ -59,28 +65,34 @@ impl Content {
             hasher.update(&block);
             file.write_all(&block).unwrap();
         }
-        Self::describe(
+
+        Self::from_parts(
             mebibytes << 20,
             hex::encode(hasher.finalize()),
             Bytes::Disk(file),
         )
     }
 
-    /// It takes no room.
+    /// Zeros in a new sparse file at `path`, which takes no disk space.
     pub fn zeros_on_disk(mebibytes: u64, path: &Path) -> Self {
         let file = File::create_new(path).unwrap();
+        file.set_len(mebibytes << 20).unwrap();
+
         let mut hasher = Sha256::new();
         let block = vec![0; 1 << 20];
-        file.set_len(mebibytes << 20).unwrap();
-        (0..mebibytes).for_each(|_| hasher.update(&block));
-        Self::describe(
+        for _ in 0..mebibytes {
+            hasher.update(&block);
+        }
+
+        Self::from_parts(
             mebibytes << 20,
             hex::encode(hasher.finalize()),
             Bytes::Disk(file),
         )
     }
 
-    fn describe(size: u64, sha256: String, bytes: Bytes) -> Self {
+    fn from_parts(size: u64, sha256: String, bytes: Bytes) -> Self {
+        // For a file in LFS, the Git blob is its pointer file.
         let pointer = format!(
             "version https://git-lfs.github.com/spec/v1\noid sha256:{sha256}\nsize {size}\n"
         );
@@ -91,6 +103,7 @@ impl Content {
         let git_blob = sha1::Sha1::new_with_prefix(format!("blob {}\0", in_git.len()))
             .chain_update(in_git)
             .finalize();
+
         Self(Arc::new(Inner {
             git_blob: hex::encode(git_blob),
             bytes,
@@ -122,19 +135,25 @@ impl Content {
         }
     }
 
-    /// Compares byte for byte.
+    /// Whether the file at `path` has exactly these bytes.
     pub fn is_in(&self, path: &Path) -> bool {
         let Ok(file) = File::open(path) else {
             return false;
         };
-        let same = |offset: u64| {
+        let has_same_size = file
+            .metadata()
+            .is_ok_and(|metadata| metadata.len() == self.size());
+        if !has_same_size {
+            return false;
+        }
+
+        let block_matches = |offset: u64| {
             let mut found = Vec::with_capacity(1 << 20);
             (&file).take(1 << 20).read_to_end(&mut found).unwrap();
-            found == self.read(offset, (self.size() - offset).min(1 << 20) as usize)
+            let length = (self.size() - offset).min(1 << 20) as usize;
+            found == self.read(offset, length)
         };
-        file.metadata()
-            .is_ok_and(|found| found.len() == self.size())
-            && (0..self.size()).step_by(1 << 20).all(same)
+        (0..self.size()).step_by(1 << 20).all(block_matches)
     }
 
     pub(crate) fn is_lfs(&self) -> bool {

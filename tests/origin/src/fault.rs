@@ -1,8 +1,11 @@
+//! The faults that a test can inject, and the rules that say which requests get them.
+
 use std::{
     ops::Range,
     sync::{Arc, Condvar, Mutex},
 };
 
+/// One way in which a response goes wrong.
 #[derive(Clone)]
 pub enum Fault {
     /// Answers with this status and these headers.
@@ -11,7 +14,7 @@ pub enum Fault {
     Saying(u16, String),
     /// Never answers.
     Silence,
-    /// Adds or replaces a header of the right answer.
+    /// Adds or replaces a header of the normal response.
     Header(&'static str, String),
     /// Closes the connection after this many bytes of a body.
     CutAfter(u64),
@@ -21,16 +24,20 @@ pub enum Fault {
     Trickle(u64),
     /// Flips a bit of the byte at this offset of the file.
     FlipBit(u64),
+    /// Stops a body at these bytes of the file, until the latch opens. See [`Hold`].
     #[doc(hidden)]
     HoldAt(Range<u64>, Arc<Latch>),
 }
 
+/// A fault, and the requests that it applies to.
 #[derive(Clone)]
 pub struct Rule {
     pub(crate) fault: Fault,
     path_part: String,
-    spared: Option<String>,
+    exempt_authorization: Option<String>,
+    /// How many more matching requests pass before the fault applies.
     pub(crate) skip: usize,
+    /// How many more requests get the fault.
     pub(crate) times: usize,
 }
 
@@ -39,12 +46,12 @@ impl Fault {
         Self::Status(status, Vec::new())
     }
 
-    /// Applies to each GET whose path contains `path_part`, other than one that is redirected.
+    /// Makes a rule for each GET whose path contains `path_part`, unless it is redirected.
     pub fn on(self, path_part: &str) -> Rule {
         Rule {
             fault: self,
             path_part: path_part.into(),
-            spared: None,
+            exempt_authorization: None,
             skip: 0,
             times: usize::MAX,
         }
@@ -52,6 +59,7 @@ impl Fault {
 }
 
 impl Rule {
+    /// Applies the fault to this many requests only.
     pub fn times(self, times: usize) -> Self {
         Self { times, ..self }
     }
@@ -64,43 +72,45 @@ impl Rule {
     /// Lets requests with this `Authorization` header pass.
     pub fn unless_authorized(self, header: &str) -> Self {
         Self {
-            spared: Some(header.into()),
+            exempt_authorization: Some(header.into()),
             ..self
         }
     }
 
-    /// Counts the request, and says whether the fault strikes it.
-    pub(crate) fn strikes(
+    /// Counts the request, and returns whether the fault applies to it.
+    pub(crate) fn applies_to(
         &mut self,
         path: &str,
         range: &Range<u64>,
         authorization: Option<&String>,
     ) -> bool {
-        if self.spared.is_some() && self.spared.as_ref() == authorization {
+        let exempt = self.exempt_authorization.as_ref();
+        if exempt.is_some() && exempt == authorization {
             return false;
         }
-        let is_touched = match &self.fault {
+
+        let affects_range = match &self.fault {
             Fault::FlipBit(offset) => range.contains(offset),
             Fault::HoldAt(held, latch) => {
-                range.start < held.end
-                    && held.start < range.end
-                    && !latch.state.lock().unwrap().is_open
+                let overlaps = range.start < held.end && held.start < range.end;
+                overlaps && !latch.state.lock().unwrap().is_open
             }
             _ => true,
         };
-        if !is_touched || !path.contains(&self.path_part) || self.times == 0 {
+        if !affects_range || !path.contains(&self.path_part) || self.times == 0 {
             return false;
         }
-        let strikes = self.skip == 0;
-        *(if strikes {
-            &mut self.times
-        } else {
-            &mut self.skip
-        }) -= 1;
-        strikes
+
+        if self.skip > 0 {
+            self.skip -= 1;
+            return false;
+        }
+        self.times -= 1;
+        true
     }
 }
 
+/// Blocks responses until its [`Hold`] is dropped.
 #[derive(Default)]
 pub struct Latch {
     state: Mutex<LatchState>,
@@ -121,10 +131,10 @@ impl Latch {
     }
 }
 
-/// Stops a download at a known point, so that a test needs no timing.
+/// Stops a download at a known point until it is dropped, so that a test needs no timing.
 ///
-/// It stops every request for those bytes. A client replaces a stalled request within seconds, so to stop only the
-/// first would hold it no longer than that.
+/// It stops every request for those bytes, not only the first, because a client replaces a stalled
+/// request within seconds.
 pub struct Hold(Arc<Latch>);
 
 impl Hold {
@@ -133,7 +143,7 @@ impl Hold {
         (Self(latch.clone()), Fault::HoldAt(held, latch))
     }
 
-    /// How many answers have come up against it.
+    /// How many responses have reached the hold so far.
     pub fn waiting(&self) -> usize {
         self.0.state.lock().unwrap().waiting
     }

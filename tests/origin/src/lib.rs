@@ -1,6 +1,18 @@
-//! A Hugging Face Hub, its CDN and a plain file server, for tests. It counts what it sends, and fails on demand.
+//! A Hugging Face Hub, its CDN and a plain file server, for tests. It counts what it sends, and
+//! fails on demand.
 //!
-//! It shares no code with modelcache, and the real `hf` client works against it. This crate is internal.
+//! It shares no code with modelcache, and the real `hf` client works against it. This crate is
+//! internal.
+//!
+//! A [`TestOrigin`] listens on two ports: one for the Hub and the file server, and one for the CDN.
+//! Each port has a thread that accepts connections, and each connection has a thread of its own.
+//! They share the repositories, files, fault rules and counters under one mutex, which is not held
+//! while a response is sent. That state is in memory, and ends with the test.
+//!
+//! - `server` reads a request, routes it, and picks the fault to apply.
+//! - `hub` answers for the Hub and its CDN, and `web` for the file server.
+//! - `send` writes the response, with its framing, rate limit and fault.
+//! - `content` has the bytes and digests of a file, and `fault` has the faults and their rules.
 
 mod content;
 mod fault;
@@ -20,16 +32,17 @@ use std::{
 pub use content::Content;
 pub use fault::{Fault, Hold, Rule};
 
+/// A running origin. It stops accepting connections when it is dropped.
 pub struct TestOrigin {
     shared: Arc<Shared>,
 }
 
-/// How the origin behaves. The default is a well-mannered Hub.
+/// How the origin behaves. The default is a Hub that works correctly.
 #[derive(Clone, Default)]
-pub struct Manner {
-    /// Entries on one page of a tree, if not 1,000.
+pub struct Behavior {
+    /// The number of entries on one page of a tree listing. The default is 1,000.
     pub page_size: Option<usize>,
-    /// What a mirror puts before every path.
+    /// The prefix that a mirror puts before every path of the Hub.
     pub prefix: String,
     pub ranges: Ranges,
     /// The status with which the file server refuses HEAD.
@@ -37,26 +50,29 @@ pub struct Manner {
     pub framing: Framing,
     pub validator: Validator,
     pub bytes_per_second_per_connection: Option<u64>,
-    /// Before each answer.
+    /// How long the origin waits before each response.
     pub delay: Duration,
-    /// More downloads at once than this get 429.
+    /// The limit on concurrent downloads. Further ones get 429.
     pub most_downloads: Option<usize>,
     /// Answers a bare 404 instead of naming what is missing.
     pub gives_no_error_codes: bool,
-    /// A mirror passes on the links to further pages as this Hub has made them.
+    /// The URL of the Hub behind a mirror. Links to further pages of a listing point there, because
+    /// a mirror passes them on unchanged.
     pub upstream: Option<String>,
-    /// A link serves only the method that it was asked for with, as one to S3 does.
+    /// Makes a signed link valid only for the method that it was requested with, as on S3.
     pub signs_method: bool,
-    /// What the CDN answers to an expired link, if not 403.
+    /// The status with which the CDN refuses an expired signed link. The default is 403.
     pub status_of_expiry: Option<u16>,
-    /// The file server sends these with every file.
+    /// Headers that the file server sends with every file.
     pub headers: Vec<(&'static str, String)>,
 }
 
+/// How the origin answers a request for a byte range.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Ranges {
     #[default]
     Served,
+    /// Sends the range, but with status 200.
     ServedAs200,
     /// Answers with the whole file.
     Ignored,
@@ -64,6 +80,7 @@ pub enum Ranges {
     Refused,
 }
 
+/// How a response marks the end of a file's body.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Framing {
     #[default]
@@ -73,30 +90,30 @@ pub enum Framing {
     Close,
 }
 
+/// The header by which the file server identifies a file's version.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Validator {
     #[default]
     Etag,
     LastModified,
-    /// A date, which the answer to a range leaves out.
+    /// Sends `Last-Modified`, except in a 206 response.
     LastModifiedOfWhole,
     None,
 }
 
+/// Who may read a repository.
 #[derive(Clone)]
 pub enum Access {
-    Private {
-        token: String,
-    },
-    /// Anyone may list it, perhaps with masked hashes.
-    Gated {
-        token: String,
-        masks: bool,
-    },
+    /// Every request needs the token.
+    Private { token: String },
+    /// Downloads need the token, but anyone may list the files. With `masks`, a listing without the
+    /// token has its SHA-256 digests masked.
+    Gated { token: String, masks: bool },
 }
 
+/// A request that the origin received, and the status that it chose for it.
 #[derive(Clone, Debug)]
-pub struct Seen {
+pub struct RecordedRequest {
     pub at: Instant,
     pub on_cdn: bool,
     pub method: String,
@@ -107,6 +124,7 @@ pub struct Seen {
     pub status: u16,
 }
 
+/// What the test and all connection threads share.
 struct Shared {
     state: Mutex<State>,
     hub: SocketAddr,
@@ -116,18 +134,26 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
-    manner: Manner,
+    behavior: Behavior,
     repos: HashMap<String, hub::Repo>,
-    /// Each with the number of its version.
-    files: HashMap<String, (Content, u64)>,
+    /// The file server's files, by name.
+    files: HashMap<String, PlainFile>,
     rules: Vec<Rule>,
-    /// Signed links of an earlier generation have expired.
+    /// The generation of new signed links. Those of an earlier generation have expired.
     link_generation: u64,
+    /// The number of downloads in progress.
     downloads: usize,
     is_down: bool,
     is_closed: bool,
-    seen: Vec<Seen>,
+    requests: Vec<RecordedRequest>,
+    /// The bytes sent of each file, by its name.
     sent: HashMap<String, u64>,
+}
+
+struct PlainFile {
+    content: Content,
+    /// Starts at 1, and increases each time that the file is replaced.
+    version: u64,
 }
 
 impl Shared {
@@ -138,29 +164,26 @@ impl Shared {
     }
 
     fn url(&self, address: SocketAddr) -> String {
-        format!(
-            "{}://{address}",
-            if self.tls.is_some() { "https" } else { "http" }
-        )
+        let scheme = if self.tls.is_some() { "https" } else { "http" };
+        format!("{scheme}://{address}")
     }
 }
 
 impl TestOrigin {
+    /// Starts an origin on two free loopback ports, without TLS.
     pub fn start() -> Self {
-        Self::on(
-            ["127.0.0.1:0"; 2].map(|address| TcpListener::bind(address).unwrap()),
-            None,
-        )
+        let hub = TcpListener::bind("127.0.0.1:0").unwrap();
+        let cdn = TcpListener::bind("127.0.0.1:0").unwrap();
+        Self::on([hub, cdn], None)
     }
 
-    /// The first listener is the Hub and the file server, and the second the CDN.
+    /// Starts an origin on these listeners. The first is for the Hub and the file server, and the
+    /// second for the CDN.
     pub fn on([hub, cdn]: [TcpListener; 2], tls: Option<Arc<rustls::ServerConfig>>) -> Self {
-        let state = Mutex::default();
-        let address = |listener: &TcpListener| listener.local_addr().unwrap();
         let shared = Arc::new(Shared {
-            state,
-            hub: address(&hub),
-            cdn: address(&cdn),
+            state: Mutex::default(),
+            hub: hub.local_addr().unwrap(),
+            cdn: cdn.local_addr().unwrap(),
             tls,
         });
         server::accept(hub, shared.clone(), false);
@@ -173,12 +196,12 @@ impl TestOrigin {
         format!(
             "{}{}",
             self.shared.url(self.shared.hub),
-            self.shared.state().manner.prefix
+            self.shared.state().behavior.prefix
         )
     }
 
-    pub fn behave(&self, change: impl FnOnce(&mut Manner)) {
-        change(&mut self.shared.state().manner);
+    pub fn behave(&self, change: impl FnOnce(&mut Behavior)) {
+        change(&mut self.shared.state().behavior);
     }
 
     /// Moves `branch` to a new commit with exactly these files, and returns the commit.
@@ -203,8 +226,13 @@ impl TestOrigin {
     /// Serves or replaces a plain file, and returns its URL.
     pub fn put(&self, name: &str, content: &Content) -> String {
         let mut state = self.shared.state();
-        let version = state.files.get(name).map_or(1, |(_, version)| version + 1);
-        state.files.insert(name.into(), (content.clone(), version));
+        let version = state.files.get(name).map_or(1, |file| file.version + 1);
+        let file = PlainFile {
+            content: content.clone(),
+            version,
+        };
+        state.files.insert(name.into(), file);
+
         format!(
             "{}/files/{}",
             self.shared.url(self.shared.hub),
@@ -212,17 +240,18 @@ impl TestOrigin {
         )
     }
 
-    /// The first rule that fits a request applies.
+    /// Adds a fault rule. The first rule that matches a request applies.
     pub fn inject(&self, rule: Rule) {
         self.shared.state().rules.push(rule);
     }
 
-    /// Keeps back the bytes of a file from `offset` on, until the result is dropped.
+    /// Holds back the bytes of a file from `offset` on, until the result is dropped.
     pub fn hold(&self, name: &str, offset: u64) -> Hold {
         self.hold_range(name, offset..u64::MAX)
     }
 
-    /// Stops each answer at this byte. Ranges that start after it are sent.
+    /// Stops each response at this byte, until the result is dropped. Ranges that start after the
+    /// byte are sent.
     pub fn hold_byte(&self, name: &str, offset: u64) -> Hold {
         self.hold_range(name, offset..offset + 1)
     }
@@ -233,25 +262,27 @@ impl TestOrigin {
         hold
     }
 
-    /// Later requests meet no fault. Answers that are held stay so.
+    /// Removes all fault rules. Responses that are already held stay held.
     pub fn mend(&self) {
         self.shared.state().rules.clear();
     }
 
+    /// Makes every signed link that has been issued so far expire.
     pub fn expire_links(&self) {
         self.shared.state().link_generation += 1;
     }
 
-    /// While it is down, every request is counted and then cut off.
+    /// Takes the origin down, or brings it back. While it is down, it records each request and then
+    /// closes the connection.
     pub fn set_down(&self, is_down: bool) {
         self.shared.state().is_down = is_down;
     }
 
-    pub fn requests(&self) -> Vec<Seen> {
-        self.shared.state().seen.clone()
+    pub fn requests(&self) -> Vec<RecordedRequest> {
+        self.shared.state().requests.clone()
     }
 
-    /// Bytes of files, without listings and headers.
+    /// The bytes of file content sent so far. Listings and headers do not count.
     pub fn bytes_sent(&self) -> u64 {
         self.shared.state().sent.values().sum()
     }
@@ -264,12 +295,13 @@ impl TestOrigin {
 impl Drop for TestOrigin {
     fn drop(&mut self) {
         self.shared.state().is_closed = true;
-        // Wakes the two threads that accept. An address in another network namespace is not ours to call.
-        for address in [self.shared.hub, self.shared.cdn]
-            .into_iter()
-            .filter(|address| address.ip().is_loopback())
-        {
-            let _ = TcpStream::connect(address);
+
+        // Connect once to wake each accepting thread. An address that is not loopback is skipped,
+        // because it belongs to another network namespace.
+        for address in [self.shared.hub, self.shared.cdn] {
+            if address.ip().is_loopback() {
+                let _ = TcpStream::connect(address);
+            }
         }
     }
 }

@@ -1,4 +1,5 @@
-//! HTTP/1.1, with a thread for each connection.
+//! An HTTP/1.1 server with a thread for each connection. It reads each request, routes it, and
+//! picks the fault to apply.
 
 use std::{
     collections::HashMap,
@@ -12,17 +13,17 @@ use std::{
 
 use percent_encoding::percent_decode_str;
 
-use crate::{Content, Fault, Seen, Shared, hub, send, web};
+use crate::{Content, Fault, RecordedRequest, Shared, State, hub, send, web};
 
 pub struct Request {
     pub method: String,
-    /// Decoded.
+    /// The segments of the path, percent-decoded.
     pub segments: Vec<String>,
     pub query: HashMap<String, String>,
     pub headers: HashMap<String, String>,
 }
 
-pub struct Answer {
+pub struct Response {
     pub status: u16,
     pub headers: Vec<(&'static str, String)>,
     pub body: Body,
@@ -53,8 +54,9 @@ impl Connection {
         }
     }
 
-    /// Only for the middle of an answer, when all that a client may send is its goodbye.
-    pub fn has_left(&self) -> io::Result<bool> {
+    /// Whether the client has closed the connection. Call this only in the middle of a response,
+    /// when anything that a client sends means that it is closing.
+    pub fn is_closed_by_client(&self) -> io::Result<bool> {
         let socket = match self {
             Self::Plain(socket) => socket,
             Self::Tls(stream) => &stream.sock,
@@ -68,7 +70,7 @@ impl Connection {
     }
 }
 
-impl Answer {
+impl Response {
     pub fn status(status: u16) -> Self {
         Self {
             status,
@@ -77,13 +79,14 @@ impl Answer {
         }
     }
 
-    pub fn saying(self, text: &str) -> Self {
+    pub fn with_text(self, text: &str) -> Self {
         Self {
             body: Body::Text(text.into()),
             ..self
         }
     }
 
+    /// Adds or replaces a header.
     pub fn with(mut self, name: &'static str, value: impl ToString) -> Self {
         self.headers
             .retain(|(other, _)| !other.eq_ignore_ascii_case(name));
@@ -92,97 +95,135 @@ impl Answer {
     }
 }
 
+/// Starts a thread that accepts connections until the origin is dropped.
 pub fn accept(listener: TcpListener, shared: Arc<Shared>, on_cdn: bool) {
     thread::spawn(move || {
-        for stream in listener
-            .incoming()
-            .flatten()
-            .take_while(|_| !shared.state().is_closed)
-        {
+        for stream in listener.incoming().flatten() {
+            if shared.state().is_closed {
+                break;
+            }
             let shared = shared.clone();
-            // An error here is a client that has left.
-            thread::spawn(move || converse(stream, &shared, on_cdn));
+            // The result is ignored, because an error only means that the client has gone.
+            thread::spawn(move || serve_connection(stream, &shared, on_cdn));
         }
     });
 }
 
-fn converse(stream: TcpStream, shared: &Shared, on_cdn: bool) -> io::Result<()> {
+fn serve_connection(stream: TcpStream, shared: &Shared, on_cdn: bool) -> io::Result<()> {
     stream.set_nodelay(true)?;
-    let mut connection = match shared.tls.clone().map(rustls::ServerConnection::new) {
-        Some(tls) => {
-            Connection::Tls(rustls::StreamOwned::new(tls.map_err(io::Error::other)?, stream).into())
+    let mut connection = match shared.tls.clone() {
+        Some(config) => {
+            let tls = rustls::ServerConnection::new(config).map_err(io::Error::other)?;
+            Connection::Tls(Box::new(rustls::StreamOwned::new(tls, stream)))
         }
         None => Connection::Plain(stream),
     };
+
     loop {
         let request = read_request(connection.stream())?;
-        let delay = shared.state().manner.delay;
+        let delay = shared.state().behavior.delay;
         thread::sleep(delay);
-        let Some((answer, fault)) = decide(&request, shared, on_cdn) else {
+
+        let Some((response, fault)) = decide(&request, shared, on_cdn) else {
             return Ok(());
         };
-        let is_download = matches!(answer.body, Body::File { .. }) && request.method == "GET";
-        let outcome = send::answer(&mut connection, shared, &request, answer, fault);
-        shared.state().downloads -= usize::from(is_download);
-        if !outcome? {
+        let counts_as_download = is_download(&request, &response);
+        let outcome = send::write_response(&mut connection, shared, &request, response, fault);
+        if counts_as_download {
+            shared.state().downloads -= 1;
+        }
+
+        let is_reusable = outcome?;
+        if !is_reusable {
             return Ok(());
         }
     }
 }
 
-fn decide(request: &Request, shared: &Shared, on_cdn: bool) -> Option<(Answer, Option<Fault>)> {
+fn is_download(request: &Request, response: &Response) -> bool {
+    matches!(response.body, Body::File { .. }) && request.method == "GET"
+}
+
+/// Chooses the response and its fault, and records the request. Returns `None` while the origin is
+/// down.
+fn decide(request: &Request, shared: &Shared, on_cdn: bool) -> Option<(Response, Option<Fault>)> {
     let mut state = shared.state();
     let path = format!("/{}", request.segments.join("/"));
-    let mut answer = match request.segments.first().map(String::as_str) {
-        _ if on_cdn => hub::cdn(&state, request),
-        Some("files") => web::answer(&state, request),
-        _ => hub::answer(&state, shared, request),
-    };
-    let range = if let Body::File { range, .. } = &answer.body {
-        range.clone()
-    } else {
-        0..0
-    };
-    let may_fail = request.method == "GET" && answer.status != 302;
-    let mut rules = state.rules.iter_mut().filter(|_| may_fail);
-    let authorization = request.headers.get("authorization");
-    let fault = rules.find_map(|rule| {
-        rule.strikes(&path, &range, authorization)
-            .then(|| rule.fault.clone())
-    });
+    let mut response = route(&state, shared, request, on_cdn);
+
+    let fault = pick_fault(&mut state, request, &path, &response);
     match &fault {
         Some(Fault::Status(status, headers)) => {
-            answer = Answer {
+            response = Response {
                 headers: headers.clone(),
-                ..Answer::status(*status)
+                ..Response::status(*status)
             }
         }
-        Some(Fault::Saying(status, text)) => answer = Answer::status(*status).saying(text),
-        Some(Fault::Header(name, value)) => answer = answer.with(name, value),
+        Some(Fault::Saying(status, text)) => response = Response::status(*status).with_text(text),
+        Some(Fault::Header(name, value)) => response = response.with(name, value),
+        // The other faults take effect while the response is sent.
         _ => {}
     }
-    if matches!(answer.body, Body::File { .. }) && request.method == "GET" && !state.is_down {
-        if state
-            .manner
-            .most_downloads
-            .is_some_and(|most| state.downloads >= most)
-        {
-            answer = Answer::status(429).with("Retry-After", 0);
+
+    if is_download(request, &response) && !state.is_down {
+        let limit = state.behavior.most_downloads;
+        if limit.is_some_and(|limit| state.downloads >= limit) {
+            response = Response::status(429).with("Retry-After", 0);
         } else {
             state.downloads += 1;
         }
     }
-    state.seen.push(Seen {
+
+    state.requests.push(RecordedRequest {
         at: Instant::now(),
         on_cdn,
         method: request.method.clone(),
         path,
         query: request.query.clone(),
         range: request.headers.get("range").cloned(),
-        authorization: authorization.cloned(),
-        status: answer.status,
+        authorization: request.headers.get("authorization").cloned(),
+        status: response.status,
     });
-    (!state.is_down).then_some((answer, fault))
+
+    if state.is_down {
+        return None;
+    }
+    Some((response, fault))
+}
+
+/// Gets the response of the CDN, the file server or the Hub, before any fault.
+fn route(state: &State, shared: &Shared, request: &Request, on_cdn: bool) -> Response {
+    if on_cdn {
+        return hub::cdn(state, request);
+    }
+    match request.segments.first().map(String::as_str) {
+        Some("files") => web::respond(state, request),
+        _ => hub::respond(state, shared, request),
+    }
+}
+
+/// Returns the fault of the first rule that applies. Only a GET that is not redirected gets one.
+fn pick_fault(
+    state: &mut State,
+    request: &Request,
+    path: &str,
+    response: &Response,
+) -> Option<Fault> {
+    if request.method != "GET" || response.status == 302 {
+        return None;
+    }
+
+    let range = match &response.body {
+        Body::File { range, .. } => range.clone(),
+        Body::Text(_) => 0..0,
+    };
+    let authorization = request.headers.get("authorization");
+    for rule in &mut state.rules {
+        if rule.applies_to(path, &range, authorization) {
+            return Some(rule.fault.clone());
+        }
+    }
+    None
 }
 
 fn read_request(stream: &mut dyn Stream) -> io::Result<Request> {
@@ -194,17 +235,17 @@ fn read_request(stream: &mut dyn Stream) -> io::Result<Request> {
             length => head.extend_from_slice(&block[..length]),
         }
     }
+
     let mut headers = [httparse::EMPTY_HEADER; 64];
     let mut parsed = httparse::Request::new(&mut headers);
     parsed.parse(&head).map_err(io::Error::other)?;
     let target = parsed.path.unwrap_or_default();
     let (path, query) = target.split_once('?').unwrap_or((target, ""));
+
     let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
-    let header = |it: &httparse::Header| {
-        (
-            it.name.to_lowercase(),
-            String::from_utf8_lossy(it.value).into_owned(),
-        )
+    let name_and_value = |header: &httparse::Header| {
+        let value = String::from_utf8_lossy(header.value).into_owned();
+        (header.name.to_lowercase(), value)
     };
     Ok(Request {
         method: parsed.method.unwrap_or_default().into(),
@@ -212,8 +253,8 @@ fn read_request(stream: &mut dyn Stream) -> io::Result<Request> {
         query: query
             .split('&')
             .filter_map(|pair| pair.split_once('='))
-            .map(|(k, v)| (decode(k), decode(v)))
+            .map(|(name, value)| (decode(name), decode(value)))
             .collect(),
-        headers: parsed.headers.iter().map(header).collect(),
+        headers: parsed.headers.iter().map(name_and_value).collect(),
     })
 }

@@ -1,75 +1,87 @@
-//! The plain file server, and the ranges that the Hub serves too.
+//! The plain file server, and the handling of byte ranges, which the Hub and its CDN use too.
 
-use std::time::{Duration, SystemTime};
-
-use crate::{
-    Content, Manner, Ranges, State, Validator,
-    server::{Answer, Body, Request},
+use std::{
+    ops::Range,
+    time::{Duration, SystemTime},
 };
 
-pub fn answer(state: &State, request: &Request) -> Answer {
+use crate::{
+    Behavior, Content, PlainFile, Ranges, State, Validator,
+    server::{Body, Request, Response},
+};
+
+/// Answers a request for `/files/<name>`.
+pub fn respond(state: &State, request: &Request) -> Response {
     let name = request.segments[1..].join("/");
-    let Some((content, version)) = state.files.get(&name) else {
-        return Answer::status(404);
+    let Some(PlainFile { content, version }) = state.files.get(&name) else {
+        return Response::status(404);
     };
-    if let Some(status) = state
-        .manner
-        .refuses_head
-        .filter(|_| request.method == "HEAD")
+    if let Some(status) = state.behavior.refuses_head
+        && request.method == "HEAD"
     {
-        return Answer::status(status);
+        return Response::status(status);
     }
-    let answer = file(&state.manner, request, &name, content);
-    let answer = state
-        .manner
-        .headers
-        .iter()
-        .fold(answer, |answer, (name, value)| answer.with(name, value));
+
+    let mut response = file(&state.behavior, request, &name, content);
+    for (header, value) in &state.behavior.headers {
+        response = response.with(header, value);
+    }
+
+    let is_web_page = content.read(0, content.size().min(5) as usize) == b"<html";
+    if is_web_page {
+        return response.with("Content-Type", "text/html");
+    }
+
     let modified = SystemTime::UNIX_EPOCH + Duration::from_secs(1_700_000_000 + version);
-    match state.manner.validator {
-        _ if content.read(0, content.size().min(5) as usize) == b"<html" => {
-            answer.with("Content-Type", "text/html")
-        }
-        Validator::Etag => answer.with("ETag", format!("\"v{version}\"")),
-        Validator::LastModifiedOfWhole if answer.status == 206 => answer,
+    match state.behavior.validator {
+        Validator::Etag => response.with("ETag", format!("\"v{version}\"")),
+        Validator::LastModifiedOfWhole if response.status == 206 => response,
         Validator::LastModified | Validator::LastModifiedOfWhole => {
-            answer.with("Last-Modified", httpdate::fmt_http_date(modified))
+            response.with("Last-Modified", httpdate::fmt_http_date(modified))
         }
-        Validator::None => answer,
+        Validator::None => response,
     }
 }
 
-pub fn file(manner: &Manner, request: &Request, name: &str, content: &Content) -> Answer {
+/// Answers with a file, or with the range of it that the request asks for.
+pub fn file(behavior: &Behavior, request: &Request, name: &str, content: &Content) -> Response {
     let size = content.size();
-    let asked = request
-        .headers
-        .get("range")
-        .filter(|_| manner.ranges != Ranges::Ignored)
-        .and_then(|range| {
-            let (first, last) = range.strip_prefix("bytes=")?.split_once('-')?;
-            Some(first.parse().ok()?..last.parse().map_or(size, |last: u64| size.min(last + 1)))
-        });
-    let answer = match &asked {
-        None => Answer::status(200),
-        Some(range) if range.is_empty() || manner.ranges == Ranges::Refused => {
-            return Answer::status(416).with("Content-Range", format!("bytes */{size}"));
-        }
-        Some(range) => Answer::status(if manner.ranges == Ranges::ServedAs200 {
-            200
-        } else {
-            206
-        })
-        .with(
-            "Content-Range",
-            format!("bytes {}-{}/{size}", range.start, range.end - 1),
-        ),
+    let requested = if behavior.ranges == Ranges::Ignored {
+        None
+    } else {
+        requested_range(request, size)
     };
-    Answer {
+
+    let response = match &requested {
+        None => Response::status(200),
+        Some(range) if range.is_empty() || behavior.ranges == Ranges::Refused => {
+            return Response::status(416).with("Content-Range", format!("bytes */{size}"));
+        }
+        Some(range) => {
+            let status = if behavior.ranges == Ranges::ServedAs200 {
+                200
+            } else {
+                206
+            };
+            let content_range = format!("bytes {}-{}/{size}", range.start, range.end - 1);
+            Response::status(status).with("Content-Range", content_range)
+        }
+    };
+    Response {
         body: Body::File {
             name: name.into(),
             content: content.clone(),
-            range: asked.unwrap_or(0..size),
+            range: requested.unwrap_or(0..size),
         },
-        ..answer
+        ..response
     }
+}
+
+/// Parses the `Range` header. The range ends at `size` at the latest.
+fn requested_range(request: &Request, size: u64) -> Option<Range<u64>> {
+    let header = request.headers.get("range")?;
+    let (first, last) = header.strip_prefix("bytes=")?.split_once('-')?;
+    let start = first.parse::<u64>().ok()?;
+    let end = last.parse::<u64>().map_or(size, |last| size.min(last + 1));
+    Some(start..end)
 }
