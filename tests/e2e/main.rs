@@ -1,4 +1,10 @@
-//! End-to-end tests: the real binary, real files and sockets, and real clients. Run them with `tests/run`.
+//! End-to-end tests: the real binary, real files and sockets, and real clients. Run them with
+//! `tests/run`, which installs the tools that they need.
+//!
+//! - `harness` starts processes, servers and origins. It holds no tests.
+//! - `cluster` has the tests on a real Kubernetes cluster. They share it, and run one at a time.
+//! - Every other module tests one subject without Kubernetes. These tests run in parallel, each
+//!   with its own temporary folder, origin and processes, which go when the test ends.
 
 mod archives;
 mod aws_config;

@@ -1,3 +1,6 @@
+//! Drives the test cluster that `tests/lab/lab` runs: installs the chart, gives each test its turn,
+//! and runs kubectl, Helm and grpcurl there.
+
 use std::{
     fs::{self, File},
     net::TcpListener,
@@ -12,22 +15,26 @@ use super::pod::Pod;
 use crate::harness::*;
 
 pub const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/lab/lab");
+/// The arguments with which kubectl selects the control plane's pods.
 pub const REPLICAS: &str = "pods -n modelcache -l app.kubernetes.io/component=control-plane";
 const DAEMONS: &str = "pods -n modelcache -l app.kubernetes.io/component=daemon";
 pub const WEIGHTS: &str = "model.safetensors";
 
+/// The cluster, with the chart installed.
 pub struct Lab {
     pub sandbox: Sandbox,
 }
 
-/// One test's turn on the cluster. Its models are in `default`, and what it made is removed afterwards.
+/// One test's exclusive use of the cluster. Its models are in the namespace `default`. What it
+/// created is removed when this is dropped.
 pub struct Turn(MutexGuard<'static, Lab>);
 
 static LAB: LazyLock<Mutex<Lab>> = LazyLock::new(|| Mutex::new(Lab::install()));
 
+/// Waits until no other test uses the cluster. The first call installs the chart.
 pub fn turn() -> Turn {
     let turn = Turn(LAB.lock().unwrap_or_else(|poisoned| poisoned.into_inner()));
-    // The test before may have restarted the control plane or the daemon.
+    // Wait for the control plane and the daemon, because the previous test may have restarted them.
     turn.await_replicas(2);
     turn.await_sole_daemon();
     turn
@@ -44,25 +51,31 @@ impl Deref for Turn {
 impl Drop for Turn {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("{}", self.try_sh(
-                "kubectl get modelcache,pods,jobs,pv,pvc -A -o wide; kubectl get cng,cmodel -A -o json | grep 'message.*[a-z]\"'
-                 kubectl -n modelcache logs -l app.kubernetes.io/name=modelcache --prefix --tail 25",
-            ).stdout);
+            let diagnostics = self.try_sh(
+                "kubectl get modelcache,pods,jobs,pv,pvc -A -o wide; \
+                     kubectl get cng,cmodel -A -o json | grep 'message.*[a-z]\"'
+                 kubectl -n modelcache logs -l app.kubernetes.io/name=modelcache --prefix \
+                     --tail 25",
+            );
+            eprintln!("{}", diagnostics.stdout);
             self.try_sh("kubectl -n modelcache scale deployment modelcache --replicas 2");
         }
+
         self.sandbox.origin.mend();
         self.sandbox.origin.set_down(false);
         self.try_sh(
-            "kubectl delete pods --all-namespaces --field-selector metadata.namespace!=modelcache,metadata.namespace!=modelcache-init
+            "kubectl delete pods --all-namespaces \
+                 --field-selector metadata.namespace!=modelcache,metadata.namespace!=modelcache-init
              kubectl delete cachedmodels,clustercachedmodels,cachewriters --all --all-namespaces
              kubectl delete cachenodegroups --field-selector metadata.name!=h100
              kubectl label nodes --selector 'kubernetes.io/hostname!=node1' modelcache.dev/group-
-             kubectl wait --for delete pv --selector 'modelcache.dev/group,modelcache.dev/group!=h100' --timeout 200s",
+             kubectl wait --for delete pv \
+                 --selector 'modelcache.dev/group,modelcache.dev/group!=h100' --timeout 200s",
         );
     }
 }
 
-fn serves(pod: &Value) -> bool {
+fn is_serving(pod: &Value) -> bool {
     pod["metadata"]["deletionTimestamp"].is_null()
         && pod["status"]["containerStatuses"][0]["ready"] == true
 }
@@ -71,15 +84,17 @@ fn lab_name() -> String {
     std::env::var("LAB_NAME").unwrap_or("modelcache".into())
 }
 
+/// A path in the lab's folder on this machine.
 pub fn in_lab(path: &str) -> String {
     format!("/var/tmp/{}-lab/{path}", lab_name())
 }
 
+/// Opens a host's network namespace.
 pub fn network_of(host: &str) -> File {
     File::open(format!("/run/netns/{}-{host}", lab_name())).expect("no cluster runs; use tests/run")
 }
 
-/// node3's name has 253 characters.
+/// A node's name in Kubernetes. That of node3 has 253 characters, the most that is allowed.
 pub fn node_name(node: &str) -> String {
     if node == "node3" {
         format!("node3{}", format!(".{}", "n".repeat(61)).repeat(4))
@@ -88,11 +103,12 @@ pub fn node_name(node: &str) -> String {
     }
 }
 
-/// A path of a node, from outside.
+/// Where a node's path is found on this machine.
 pub fn on_disk(node: &str, path: &str) -> PathBuf {
     in_lab(&format!("{node}/disk{path}")).into()
 }
 
+/// The `current` link of a model of the namespace `default`, on a node's disk.
 pub fn current(node: &str, group: &str, model: &str) -> PathBuf {
     on_disk(
         node,
@@ -100,6 +116,8 @@ pub fn current(node: &str, group: &str, model: &str) -> PathBuf {
     )
 }
 
+/// Listens on the host `origin`, which the nodes can reach. A new thread binds the socket, because
+/// `setns` moves the thread that calls it.
 pub fn listen_at_origin(port: u16) -> TcpListener {
     let network = network_of("origin");
     let listen = move || {
@@ -109,17 +127,20 @@ pub fn listen_at_origin(port: u16) -> TcpListener {
     std::thread::spawn(listen).join().unwrap()
 }
 
-/// It takes the next port too.
+/// Starts a test origin on the host `origin`. Its CDN uses the next port.
 pub fn origin_at(port: u16) -> TestOrigin {
     TestOrigin::on([port, port + 1].map(listen_at_origin), None)
 }
 
 /// Runs its script as the cluster's admin when it is dropped, so also if the test fails.
-pub struct Undo<'a>(&'a Lab, String);
+pub struct Undo<'a> {
+    lab: &'a Lab,
+    script: String,
+}
 
 impl Drop for Undo<'_> {
     fn drop(&mut self) {
-        let ran = self.0.try_sh(&self.1);
+        let ran = self.lab.try_sh(&self.script);
         if !std::thread::panicking() {
             ran.succeeds();
         }
@@ -137,29 +158,37 @@ impl Lab {
         sandbox.set("PATH", &format!("{binaries}:{}", sandbox.variables["PATH"]));
         sandbox.set("KUBECONFIG", &in_lab("admin.conf"));
         sandbox.set("LAB_NAME", &lab_name());
+
         let values = json!({
             "image": { "repository": "lab.local/modelcache", "tag": "1" },
             "hub": { "endpoint": sandbox.origin.endpoint() },
-            // Off the nodes that the tests kill.
+            // Keep the control plane off the nodes that tests kill.
             "controlPlane": { "nodeSelector": { "kubernetes.io/hostname": "node1" } },
-            "nodeGroups": { "h100": { "storage": { "local": { "path": "/srv/h100" }, "keepFree": "1Gi" } } },
+            "nodeGroups": {
+                "h100": { "storage": { "local": { "path": "/srv/h100" }, "keepFree": "1Gi" } },
+            },
         });
         sandbox.write("values.json", values.to_string());
 
         let lab = Self { sandbox };
         lab.lab(&["image", "lab.local/modelcache:1", BINARY]);
-        lab.sh("kubectl create namespace modelcache --dry-run=client -o yaml | kubectl apply -f -
-                kubectl label namespace modelcache default pod-security.kubernetes.io/{enforce,warn}=restricted
-                kubectl label node node1 modelcache.dev/group=h100");
+        lab.sh(
+            "kubectl create namespace modelcache --dry-run=client -o yaml | kubectl apply -f -
+                kubectl label namespace modelcache default \
+                    pod-security.kubernetes.io/{enforce,warn}=restricted
+                kubectl label node node1 modelcache.dev/group=h100",
+        );
         lab.helm_install("");
         lab
     }
 
-    /// A pod that `restricted` would refuse gets a warning, so there must be none.
+    /// Installs or upgrades the release, and returns what Helm printed. Checks that there is no Pod
+    /// Security warning, which a pod that `restricted` would refuse causes.
     #[track_caller]
     pub fn helm_install(&self, more: &str) -> String {
         let line = format!(
-            "helm upgrade --install modelcache {CHART} -n modelcache -f values.json --wait --timeout 200s {more}"
+            "helm upgrade --install modelcache {CHART} -n modelcache -f values.json --wait \
+             --timeout 200s {more}"
         );
         let ran = self.try_sh(&line).succeeds();
         assert!(!ran.stderr.contains("PodSecurity"), "{}", ran.stderr);
@@ -167,10 +196,15 @@ impl Lab {
         ran.stdout
     }
 
+    /// Runs `script` when the result is dropped.
     pub fn afterwards(&self, script: &str) -> Undo<'_> {
-        Undo(self, script.into())
+        Undo {
+            lab: self,
+            script: script.into(),
+        }
     }
 
+    /// Scales the control plane, and waits for its instances.
     #[track_caller]
     pub fn scale(&self, replicas: usize) {
         self.sh(&format!(
@@ -179,15 +213,16 @@ impl Lab {
         self.await_replicas(replicas);
     }
 
-    /// Waits until exactly this many exist, and they are in service.
+    /// Waits until the control plane has exactly this many instances, and they are in service.
     #[track_caller]
     pub fn await_replicas(&self, count: usize) {
         eventually(&format!("there are {count} replicas, all ready"), || {
-            let replicas = self.items(REPLICAS);
-            replicas.len() == count && replicas.iter().all(serves)
+            let pods = self.items(REPLICAS);
+            pods.len() == count && pods.iter().all(is_serving)
         });
         if count > 0 {
-            // The API server learns of a replica's address a moment after it is ready.
+            // Wait for the webhook too, because the API server learns an instance's address a
+            // moment after it is ready.
             let pod = || Pod::new("probe").labelled("absent");
             eventually("the webhook answers", || {
                 self.try_out(pod()).stderr.contains("has no model absent")
@@ -195,18 +230,22 @@ impl Lab {
         }
     }
 
-    /// Waits until node1 has the only daemon, and both the control plane and the node-local Service have it.
+    /// Waits until node1 has the only daemon, and both the control plane and the node-local Service
+    /// reach it.
     fn await_sole_daemon(&self) {
-        eventually(
-            "node1 has the only daemon",
-            || matches!(&self.items(DAEMONS)[..], [only] if only["spec"]["nodeName"] == "node1" && serves(only)),
-        );
+        eventually("node1 has the only daemon", || {
+            match &self.items(DAEMONS)[..] {
+                [only] => only["spec"]["nodeName"] == "node1" && is_serving(only),
+                _ => false,
+            }
+        });
         eventually("the leader reaches it", || {
             self.plugin("ls --node node1").code == Some(0)
         });
         self.lookup("node1", "absent");
     }
 
+    /// The name of the leader's pod.
     pub fn leader(&self) -> String {
         text(&self.get("lease modelcache -n modelcache")["spec"]["holderIdentity"]).into()
     }
@@ -218,6 +257,7 @@ impl Lab {
         ))
     }
 
+    /// Starts `kubectl modelcache` with these arguments.
     pub fn spawn_plugin(&self, args: &str) -> Process {
         let install = format!("mkdir -p plugins; ln -sf {BINARY} plugins/kubectl-modelcache");
         self.spawn_on(
@@ -240,6 +280,7 @@ impl Lab {
         ]);
     }
 
+    /// Runs a command of `tests/lab/lab`.
     #[track_caller]
     pub fn lab(&self, args: &[&str]) {
         self.sandbox.spawn_program(SCRIPT, args).finish().succeeds();
@@ -252,11 +293,12 @@ impl Lab {
         )
     }
 
-    /// Runs as the cluster's admin, inside its network.
+    /// Runs a script as the cluster's admin, inside its network.
     pub fn try_sh(&self, script: &str) -> Ran {
         self.spawn_on("head", script).finish()
     }
 
+    /// Runs a script that must succeed as the cluster's admin, and returns what it printed.
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
         self.try_sh(&format!("set -e\n{script}"))
@@ -266,11 +308,12 @@ impl Lab {
             .into()
     }
 
-    /// Null if there is no such object. A namespaced one is in `default`, unless `what` says otherwise.
+    /// Gets an object, or null if there is none. A namespaced one is looked for in `default`,
+    /// unless `what` says otherwise.
     #[track_caller]
     pub fn get(&self, what: &str) -> Value {
-        serde_json::from_str(&self.sh(&format!("kubectl get {what} --ignore-not-found -o json")))
-            .unwrap_or_default()
+        let printed = self.sh(&format!("kubectl get {what} --ignore-not-found -o json"));
+        serde_json::from_str(&printed).unwrap_or_default()
     }
 
     #[track_caller]
@@ -282,14 +325,18 @@ impl Lab {
     }
 
     pub fn try_apply(&self, object: Value) -> Ran {
-        self.try_sh(&format!(
-            "kubectl apply -f {}",
-            self.sandbox.write("object.json", object.to_string())
-        ))
+        let file = self.sandbox.write("object.json", object.to_string());
+        self.try_sh(&format!("kubectl apply -f {file}"))
     }
 
+    /// Applies one of modelcache's custom resources.
     pub fn try_resource(&self, kind: &str, name: &str, spec: Value) -> Ran {
-        self.try_apply(json!({ "apiVersion": "modelcache.dev/v1alpha1", "kind": kind, "metadata": { "name": name }, "spec": spec }))
+        self.try_apply(json!({
+            "apiVersion": "modelcache.dev/v1alpha1",
+            "kind": kind,
+            "metadata": { "name": name },
+            "spec": spec,
+        }))
     }
 
     #[track_caller]
@@ -299,12 +346,14 @@ impl Lab {
         ));
     }
 
-    /// Its cache is /srv/<name>. The nodes get its label.
+    /// Creates a CacheNodeGroup with its cache in `/srv/<name>`, and gives `nodes` its label.
     #[track_caller]
     pub fn group(&self, name: &str, nodes: &[&str], mut spec: Value) {
         spec["storage"]["local"]["path"] = json!(format!("/srv/{name}"));
         spec["storage"]["keepFree"] = json!("1Gi");
-        nodes.iter().for_each(|node| self.label(node, name));
+        for node in nodes {
+            self.label(node, name);
+        }
         self.try_resource("CacheNodeGroup", name, spec).succeeds();
     }
 
@@ -316,27 +365,26 @@ impl Lab {
         ));
     }
 
-    /// Pushes `lab/<name>` to the origin, and makes a CachedModel of it. No two tests may use one size.
+    /// Pushes `lab/<name>` to the origin, and creates a CachedModel of it. No two tests may use the
+    /// same size, because the size determines the weights.
     #[track_caller]
     pub fn cache(&self, name: &str, weight_bytes: usize, groups: &[&str]) -> Model {
         let model = self.sandbox.model(&format!("lab/{name}"), weight_bytes);
-        self.try_resource(
-            "CachedModel",
-            name,
-            json!({ "source": format!("hf://lab/{name}"), "nodeGroups": groups }),
-        )
-        .succeeds();
+        let spec = json!({ "source": format!("hf://lab/{name}"), "nodeGroups": groups });
+        self.try_resource("CachedModel", name, spec).succeeds();
         model
     }
 
-    /// Waits until this generation's condition reads like `Ready=True/Cached`, and returns its message.
+    /// Waits until this generation's condition reads like `Ready=True/Cached`, and returns its
+    /// message.
     #[track_caller]
     pub fn await_condition(&self, what: &str, wanted: &str) -> String {
         eventually_some(&format!("{what} has {wanted}"), || {
             let object = self.get(what);
-            condition(&object, wanted).filter(|_| {
-                object["status"]["observedGeneration"] == object["metadata"]["generation"]
-            })
+            if object["status"]["observedGeneration"] != object["metadata"]["generation"] {
+                return None;
+            }
+            condition(&object, wanted)
         })
     }
 
@@ -357,32 +405,33 @@ impl Lab {
         eventually_some("the node has a daemon", || {
             self.items(&what)
                 .into_iter()
-                .find(|it| it["metadata"]["deletionTimestamp"].is_null())
+                .find(|pod| pod["metadata"]["deletionTimestamp"].is_null())
         })
     }
 
-    /// Empty until its container has started.
+    /// The log of a node's daemon. It is empty until the container has started.
     #[track_caller]
     pub fn daemon_log(&self, node: &str) -> String {
-        self.try_sh(&format!(
-            "kubectl -n modelcache logs {}",
-            text(&self.daemon_pod(node)["metadata"]["name"])
-        ))
-        .stdout
+        let pod = self.daemon_pod(node);
+        let name = text(&pod["metadata"]["name"]);
+        self.try_sh(&format!("kubectl -n modelcache logs {name}"))
+            .stdout
     }
 
-    /// The control plane's writes so far, from the API server's audit log. Leases and reviews do not count.
+    /// The control plane's writes so far, from the API server's audit log. Leases and reviews do
+    /// not count.
     pub fn writes(&self) -> Vec<String> {
-        self.audited()
+        self.audited_writes()
             .into_iter()
             .filter(|write| !write.contains("leases") && !write.contains("reviews"))
             .collect()
     }
 
-    /// Time by the leader's own pulse, which is two seconds.
+    /// Waits until the leader has renewed its Lease this many times, which it does every two
+    /// seconds. This measures time by the leader's own progress.
     pub fn await_renewals(&self, count: usize) {
         let renewals = || {
-            self.audited()
+            self.audited_writes()
                 .iter()
                 .filter(|write| write.contains("leases"))
                 .count()
@@ -393,7 +442,8 @@ impl Lab {
         });
     }
 
-    fn audited(&self) -> Vec<String> {
+    /// The verb and URI of each of the control plane's writes, from the audit log.
+    fn audited_writes(&self) -> Vec<String> {
         let log = fs::read_to_string(in_lab("head/audit.log")).unwrap();
         let entries = log
             .lines()
@@ -403,7 +453,8 @@ impl Lab {
             .collect()
     }
 
-    /// `caller` is what `kubectl create token` takes, or empty for no token.
+    /// Calls a method from `host`. `caller` is what `kubectl create token` takes, or empty for no
+    /// token.
     pub fn grpcurl(
         &self,
         host: &str,
@@ -413,23 +464,25 @@ impl Lab {
         request: Value,
     ) -> Ran {
         let ca = self.sandbox.path("ca.crt");
-        self.sh(&format!(r"kubectl -n modelcache get configmap modelcache-ca -o 'jsonpath={{.data.ca\.crt}}' > {ca}"));
-        let token = if caller.is_empty() {
-            String::new()
-        } else {
-            self.sh(&format!("kubectl create token {caller}"))
-        };
+        self.sh(&format!(
+            "kubectl -n modelcache get configmap modelcache-ca \
+             -o 'jsonpath={{.data.ca\\.crt}}' > {ca}"
+        ));
+
         let header = if caller.is_empty() {
-            "x-none: 1".into()
+            "x-none: 1".to_string()
         } else {
+            let token = self.sh(&format!("kubectl create token {caller}"));
             format!("authorization: Bearer {token}")
         };
         let line = format!(
-            "grpcurl -cacert {ca} -authority modelcache -emit-defaults -H '{header}' -d '{request}' {address} modelcache.{method}"
+            "grpcurl -cacert {ca} -authority modelcache -emit-defaults -H '{header}' \
+             -d '{request}' {address} modelcache.{method}"
         );
         self.spawn_on(host, &line).finish()
     }
 
+    /// The address and port of a Service in the namespace `modelcache`.
     pub fn service(&self, name: &str) -> String {
         let spec = self.get(&format!("service -n modelcache {name}"))["spec"].clone();
         format!("{}:{}", text(&spec["clusterIP"]), spec["ports"][0]["port"])
@@ -440,26 +493,20 @@ impl Lab {
         self.lookup_as("default", node, json!({ "name": name }))
     }
 
-    /// Through the node-local Service, as a pod of that namespace on that node.
+    /// Calls Lookup through the node-local Service, as a pod of that namespace on that node would.
     ///
-    /// It waits for an answer. A daemon reports its models some seconds before the Service has it.
+    /// It retries until it gets a response, because a daemon reports its models some seconds before
+    /// the Service routes to it.
     #[track_caller]
-    pub fn lookup_as(&self, namespace: &str, node: &str, question: Value) -> Value {
+    pub fn lookup_as(&self, namespace: &str, node: &str, request: Value) -> Value {
         let address = self.service("modelcache-node");
         let caller = format!("default -n {namespace} --audience modelcache");
-        let ask = || {
-            Some(self.grpcurl(
-                node,
-                &address,
-                &caller,
-                "v1.NodeCache/Lookup",
-                question.clone(),
-            ))
-        };
-        eventually_some("the node's daemon answers", || {
-            ask().filter(|ran| ran.code == Some(0))
-        })
-        .json()
+        let method = "v1.NodeCache/Lookup";
+        let ran = eventually_some("the node's daemon answers", || {
+            let ran = self.grpcurl(node, &address, &caller, method, request.clone());
+            if ran.code == Some(0) { Some(ran) } else { None }
+        });
+        ran.json()
     }
 }
 
@@ -470,15 +517,13 @@ pub fn documented(name: &str) -> String {
         .into_iter()
         .map(|page| format!("docs/{page}"))
         .chain(["README.md".into()]);
-    let pages: String = pages
+    let manual: String = pages
         .map(|page| fs::read_to_string(root.join(page)).unwrap())
         .collect();
-    let block = pages
-        .split_once(&format!("<!-- tested: {name} -->\n```"))
-        .unwrap()
-        .1
-        .split_once('\n')
-        .unwrap()
-        .1;
-    block.split_once("```").unwrap().0.into()
+
+    let marker = format!("<!-- tested: {name} -->\n```");
+    let (_, after_marker) = manual.split_once(&marker).unwrap();
+    let (_language, rest) = after_marker.split_once('\n').unwrap();
+    let (block, _) = rest.split_once("```").unwrap();
+    block.into()
 }

@@ -1,7 +1,14 @@
-//! The chart on a real cluster, in a namespace that enforces `restricted`. `tests/run` starts the cluster.
+//! Tests of the chart on a real cluster, in a namespace that enforces the `restricted` Pod Security
+//! Standard. `tests/run` starts the cluster.
 //!
-//! The tests on one cluster share a release and take turns. Its group `h100` has node1, and node2, node3 and node4 are for groups
-//! of a test's own.
+//! The tests on one cluster share a Helm release, and run one at a time. Each starts with
+//! `lab::turn`, which waits for the cluster, and removes the test's pods, models and groups
+//! afterwards. If the test binary is killed, they stay until the cluster is removed.
+//!
+//! The release's group `h100` has node1. The other nodes (node2, node3 and node4) are for groups
+//! that a test creates itself.
+//!
+//! `lab` drives the cluster, and `pod` builds and inspects pods. The other modules are tests.
 
 mod access;
 mod conditions;

@@ -1,26 +1,39 @@
-//! Inference pods, as the tests make them. All of them pass `restricted`.
+//! Builds, runs and inspects the pods that stand in for inference servers. All of them meet the
+//! `restricted` Pod Security Standard.
+
+use std::collections::BTreeSet;
 
 use super::lab::*;
 use crate::harness::*;
 
+/// A pod's manifest.
 pub struct Pod(pub Value);
 
 impl Pod {
-    /// `id` is a name, or `namespace/name`. It ends when the file /tmp/stop appears, and is then restarted.
+    /// A pod that idles. `id` is a name, or `namespace/name`. Its container exits when the file
+    /// /tmp/stop appears, and is then restarted.
     pub fn new(id: &str) -> Self {
         let (namespace, name) = id.split_once('/').unwrap_or(("default", id));
+        let script = "trap exit TERM; until rm /tmp/stop 2>/dev/null; do sleep 0.1; done";
         Self(json!({
             "apiVersion": "v1",
             "kind": "Pod",
             "metadata": { "name": name, "namespace": namespace },
             "spec": {
                 "terminationGracePeriodSeconds": 1,
-                "securityContext": { "runAsNonRoot": true, "runAsUser": 1234, "seccompProfile": { "type": "RuntimeDefault" } },
+                "securityContext": {
+                    "runAsNonRoot": true,
+                    "runAsUser": 1234,
+                    "seccompProfile": { "type": "RuntimeDefault" },
+                },
                 "containers": [{
                     "name": "app",
                     "image": "lab.local/busybox:1",
-                    "command": ["sh", "-c", "trap exit TERM; until rm /tmp/stop 2>/dev/null; do sleep 0.1; done"],
-                    "securityContext": { "allowPrivilegeEscalation": false, "capabilities": { "drop": ["ALL"] } },
+                    "command": ["sh", "-c", script],
+                    "securityContext": {
+                        "allowPrivilegeEscalation": false,
+                        "capabilities": { "drop": ["ALL"] },
+                    },
                     "volumeMounts": [{ "name": "tmp", "mountPath": "/tmp" }],
                 }],
                 "volumes": [{ "name": "tmp", "emptyDir": {} }],
@@ -28,19 +41,18 @@ impl Pod {
         }))
     }
 
+    /// Asks the webhook to mount these models.
     pub fn labelled(mut self, models: &str) -> Self {
         self.0["metadata"]["labels"]["modelcache.dev/inject"] = json!("true");
         self.0["metadata"]["annotations"]["modelcache.dev/models"] = json!(models);
         self
     }
 
-    /// At /model. It does not ask for read-only.
+    /// Mounts a claim at /model, without asking for read-only.
     pub fn claiming(self, claim: &str, sub_path: &str) -> Self {
         let volume = json!({ "name": "model", "persistentVolumeClaim": { "claimName": claim } });
-        self.mounting(
-            volume,
-            json!({ "name": "model", "mountPath": "/model", "subPath": sub_path }),
-        )
+        let mount = json!({ "name": "model", "mountPath": "/model", "subPath": sub_path });
+        self.mounting(volume, mount)
     }
 
     /// Sets `readOnly` on the volume that was added last.
@@ -50,7 +62,7 @@ impl Pod {
         self
     }
 
-    /// As the daemon's user, who owns the models' files.
+    /// Runs as the daemon's user, who owns the models' files.
     pub fn with_owners_user(mut self) -> Self {
         self.0["spec"]["securityContext"]["runAsUser"] = json!(65532);
         self
@@ -73,7 +85,7 @@ impl Pod {
         self
     }
 
-    /// Its first act is to list and hash what it was given.
+    /// Makes the container first print the SHA-256 of each file in `folder`.
     pub fn reporting(mut self, folder: &str) -> Self {
         let script = &mut self.0["spec"]["containers"][0]["command"][2];
         *script = json!(format!(
@@ -83,35 +95,28 @@ impl Pod {
         self
     }
 
-    /// No image with curl or Python can be pulled here, so it gets the machine's, through read-only volumes.
+    /// Mounts this machine's curl, Python and other tools through read-only volumes, because the
+    /// cluster cannot pull an image that has them.
     pub fn with_tools(mut self, lab: &Lab) -> Self {
-        let folders = lab.sh(
-            r#"tools=$(dirname "$(dirname "$(command -v hf)")"); python=$(dirname "$(readlink -f "$(command -v hf)")")/python
-               printf '%s\n' "$(dirname "$python")" "$tools" "$("$python" -c 'import sys; print(sys.base_prefix)')" /usr /lib /lib64"#,
-        );
-        let (bin, folders) = folders.split_once('\n').unwrap();
-        let folders: std::collections::BTreeSet<_> = folders.lines().collect();
+        // The script prints the folder of hf's Python, and then the folders to mount.
+        let printed = lab.sh(concat!(
+            r#"tools=$(dirname "$(dirname "$(command -v hf)")"); "#,
+            r#"python=$(dirname "$(readlink -f "$(command -v hf)")")/python
+               printf '%s\n' "$(dirname "$python")" "$tools" "#,
+            r#""$("$python" -c 'import sys; print(sys.base_prefix)')" /usr /lib /lib64"#,
+        ));
+        let (bin, folders) = printed.split_once('\n').unwrap();
+        let folders: BTreeSet<_> = folders.lines().collect();
+
         for (index, folder) in folders.iter().enumerate() {
             let name = format!("tools-{index}");
-            let mut spec = json!({ "accessModes": ["ReadOnlyMany"], "storageClassName": "tools" });
-            let mut volume = spec.clone();
-            volume["capacity"] = json!({ "storage": "1" });
-            volume["hostPath"] = json!({ "path": folder });
-            spec["volumeName"] = json!(name);
-            spec["resources"] = json!({ "requests": { "storage": "1" } });
-            for (kind, spec) in [
-                ("PersistentVolume", volume),
-                ("PersistentVolumeClaim", spec),
-            ] {
-                lab.try_apply(json!({ "apiVersion": "v1", "kind": kind, "metadata": { "name": name }, "spec": spec }))
-                    .succeeds();
-            }
-            let volume = json!({ "name": name, "persistentVolumeClaim": { "claimName": name, "readOnly": true } });
-            self = self.mounting(
-                volume,
-                json!({ "name": name, "mountPath": folder, "readOnly": true }),
-            );
+            create_host_path_claim(lab, &name, folder);
+            let claim = json!({ "claimName": name, "readOnly": true });
+            let volume = json!({ "name": name, "persistentVolumeClaim": claim });
+            let mount = json!({ "name": name, "mountPath": folder, "readOnly": true });
+            self = self.mounting(volume, mount);
         }
+
         let path = format!("/bin:{bin}:{}", lab.sandbox.variables["PATH"]);
         self.0["spec"]["containers"][0]["env"] =
             json!([{ "name": "PATH", "value": path }, { "name": "HOME", "value": "/tmp" }]);
@@ -119,20 +124,49 @@ impl Pod {
     }
 }
 
-/// What kubectl takes to name the pod.
-fn named(id: &str) -> String {
+/// Creates a PersistentVolume for a folder of the host, and a claim of the same name for it.
+fn create_host_path_claim(lab: &Lab, name: &str, folder: &str) {
+    let common = json!({ "accessModes": ["ReadOnlyMany"], "storageClassName": "tools" });
+
+    let mut volume = common.clone();
+    volume["capacity"] = json!({ "storage": "1" });
+    volume["hostPath"] = json!({ "path": folder });
+
+    let mut claim = common;
+    claim["volumeName"] = json!(name);
+    claim["resources"] = json!({ "requests": { "storage": "1" } });
+
+    for (kind, spec) in [
+        ("PersistentVolume", volume),
+        ("PersistentVolumeClaim", claim),
+    ] {
+        let object = json!({
+            "apiVersion": "v1",
+            "kind": kind,
+            "metadata": { "name": name },
+            "spec": spec,
+        });
+        lab.try_apply(object).succeeds();
+    }
+}
+
+/// The arguments with which kubectl selects the pod.
+fn kubectl_args(id: &str) -> String {
     let (namespace, name) = id.split_once('/').unwrap_or(("default", id));
     format!("{name} -n {namespace}")
 }
 
 impl Lab {
-    /// It enforces `restricted`, and has the label `team=<name>`.
+    /// Creates a namespace that enforces `restricted` and has the label `team=<name>`.
     pub fn namespace(&self, name: &str) {
         let labels = json!({ "pod-security.kubernetes.io/enforce": "restricted", "team": name });
-        self.try_apply(
-            json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": name, "labels": labels } }),
-        )
-        .succeeds();
+        let namespace = json!({
+            "apiVersion": "v1",
+            "kind": "Namespace",
+            "metadata": { "name": name, "labels": labels },
+        });
+        self.try_apply(namespace).succeeds();
+
         eventually("it has its account", || {
             !self
                 .get(&format!("serviceaccount default -n {name}"))
@@ -140,13 +174,13 @@ impl Lab {
         });
     }
 
-    /// Returns what kubectl warned of.
+    /// Creates a pod, and returns kubectl's warnings.
     #[track_caller]
     pub fn create(&self, pod: Pod) -> String {
         self.try_apply(pod.0).succeeds().stderr
     }
 
-    /// A dry run, which prints the pod as it would be stored.
+    /// Creates a pod in a dry run, which prints it as it would be stored.
     pub fn try_out(&self, pod: Pod) -> Ran {
         let file = self.sandbox.write("pod.json", pod.0.to_string());
         self.try_sh(&format!(
@@ -155,7 +189,7 @@ impl Lab {
     }
 
     pub fn pod(&self, id: &str) -> Value {
-        self.get(&format!("pod {}", named(id)))
+        self.get(&format!("pod {}", kubectl_args(id)))
     }
 
     #[track_caller]
@@ -168,29 +202,22 @@ impl Lab {
     }
 
     pub fn exec(&self, id: &str, script: &str) -> Ran {
-        self.try_sh(&format!(
-            "kubectl exec -i -c app {} -- sh -e < {}",
-            named(id),
-            self.sandbox.write("script", script)
-        ))
+        let pod = kubectl_args(id);
+        let file = self.sandbox.write("script", script);
+        self.try_sh(&format!("kubectl exec -i -c app {pod} -- sh -e < {file}"))
     }
 
     pub fn log(&self, id: &str, container: &str) -> String {
-        self.try_sh(&format!("kubectl logs -c {container} {}", named(id)))
+        self.try_sh(&format!("kubectl logs -c {container} {}", kubectl_args(id)))
             .stdout
     }
 
-    /// Waits until the pod runs.
+    /// Waits until the pod runs, and checks that it reads the model's weights in `folder`.
     #[track_caller]
     pub fn assert_reads(&self, id: &str, folder: &str, model: &Model) {
         self.await_running(id);
-        assert_says(
-            &self
-                .exec(id, &format!("sha256sum {folder}/{WEIGHTS}"))
-                .succeeds()
-                .stdout,
-            &[model.weights.sha256()],
-        );
+        let ran = self.exec(id, &format!("sha256sum {folder}/{WEIGHTS}"));
+        assert_says(&ran.succeeds().stdout, &[model.weights.sha256()]);
     }
 
     #[track_caller]
@@ -202,6 +229,7 @@ impl Lab {
         eventually("it has restarted", || restarts() > before);
     }
 
+    /// The revision in a model's status. `model` is like `cmodel NAME`.
     pub fn revision(&self, model: &str) -> String {
         text(&self.get(model)["status"]["revision"]).into()
     }

@@ -1,4 +1,5 @@
-//! Real object stores, a registry and a proxy. None of them is allowed to call home.
+//! Starts real object stores, a registry and a proxy. None of them is allowed to contact its
+//! vendor.
 
 use std::fs;
 
@@ -20,20 +21,22 @@ const UPLOAD: &str = concat!(
 pub struct Site<'a> {
     pub sandbox: &'a Sandbox,
     pub host: String,
-    /// What a command starts with, to run there.
+    /// The prefix of a command that makes it run there. It is empty for this machine.
     pub entry: Vec<&'static str>,
 }
 
+/// A running object store, registry or proxy.
 pub struct Backend<'a> {
     site: Site<'a>,
     kind: &'static str,
     pub process: Process,
     pub url: String,
-    /// What a client needs to use it.
+    /// The environment variables that a client needs to use it.
     pub variables: Vec<(&'static str, String)>,
 }
 
 impl Sandbox {
+    /// A site on this machine, with a loopback address of its own.
     pub fn site(&self) -> Site<'_> {
         Site {
             sandbox: self,
@@ -50,6 +53,7 @@ impl<'a> Site<'a> {
             .spawn_with(variables, command[0], &command[1..])
     }
 
+    /// Starts a server, and waits until it answers.
     fn start(
         &self,
         kind: &'static str,
@@ -64,24 +68,9 @@ impl<'a> Site<'a> {
                 "{kind} has ended: {}",
                 process.stdout()
             );
-            let probe = format!("{url}/minio/health/cluster");
-            let status = self
-                .spawn(
-                    &[],
-                    &[
-                        "curl",
-                        "-sk",
-                        "-o",
-                        "/dev/null",
-                        "-w",
-                        "%{http_code}",
-                        &probe,
-                    ],
-                )
-                .finish()
-                .stdout;
-            !["000", "503"].contains(&status.as_str())
+            self.is_ready(&url)
         });
+
         Backend {
             site: self.clone(),
             kind,
@@ -91,6 +80,25 @@ impl<'a> Site<'a> {
         }
     }
 
+    /// Whether a server answers MinIO's health check with anything but 503. For the other servers,
+    /// an error status is enough to show that they are up.
+    fn is_ready(&self, url: &str) -> bool {
+        let probe = format!("{url}/minio/health/cluster");
+        let curl = [
+            "curl",
+            "-sk",
+            "-o",
+            "/dev/null",
+            "-w",
+            "%{http_code}",
+            &probe,
+        ];
+        let status = self.spawn(&[], &curl).finish().stdout;
+        // curl prints 000 if it gets no response.
+        status != "000" && status != "503"
+    }
+
+    /// Creates a folder with a random suffix in the sandbox.
     fn folder(&self, name: &str) -> String {
         let folder = self
             .sandbox
@@ -103,34 +111,37 @@ impl<'a> Site<'a> {
         self.start_minio("http", &self.folder("certificates"), settings)
     }
 
-    /// Also gives the file of its CA, which is named "Example Corp Root".
+    /// Starts MinIO with TLS. Also returns the certificate file of its CA, which is named "Example
+    /// Corp Root".
     pub fn minio_with_tls(&self, settings: &[(&str, &str)]) -> (Backend<'a>, String) {
         let mut params = CertificateParams::default();
-        let key = KeyPair::generate().unwrap();
-        let folder = self.folder("certificates");
         params
             .distinguished_name
             .push(DnType::CommonName, "Example Corp Root");
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         let authority = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
-        let own = CertificateParams::new([self.host.clone()])
+
+        let key = KeyPair::generate().unwrap();
+        let certificate = CertificateParams::new([self.host.clone()])
             .unwrap()
             .signed_by(&key, &authority)
             .unwrap();
+
+        let folder = self.folder("certificates");
         for (name, pem) in [
-            ("public.crt", own.pem()),
+            ("public.crt", certificate.pem()),
             ("private.key", key.serialize_pem()),
             ("ca.pem", authority.pem()),
         ] {
             fs::write(format!("{folder}/{name}"), pem).unwrap();
         }
-        (
-            self.start_minio("https", &folder, settings),
-            format!("{folder}/ca.pem"),
-        )
+
+        let minio = self.start_minio("https", &folder, settings);
+        (minio, format!("{folder}/ca.pem"))
     }
 
-    /// `certificates` is a folder with `public.crt` and `private.key`.
+    /// Starts MinIO. `certificates` is a folder, which for HTTPS has `public.crt` and
+    /// `private.key`.
     pub fn start_minio(
         &self,
         scheme: &str,
@@ -138,7 +149,7 @@ impl<'a> Site<'a> {
         settings: &[(&str, &str)],
     ) -> Backend<'a> {
         let address = format!("{}:{}", self.host, fastrand::u16(20_000..30_000));
-        let usual = [
+        let defaults = [
             ("MINIO_ROOT_USER", MINIO_KEYS[0].1),
             ("MINIO_ROOT_PASSWORD", MINIO_KEYS[1].1),
             ("MINIO_UPDATE", "off"),
@@ -153,18 +164,22 @@ impl<'a> Site<'a> {
             certificates,
             &self.folder("minio"),
         ];
-        let mut it = self.start(
+        let mut backend = self.start(
             "s3",
             format!("{scheme}://{address}"),
-            &[&usual, settings].concat(),
+            &[&defaults, settings].concat(),
             &command,
         );
-        it.variables = MINIO_KEYS.map(|(name, value)| (name, value.into())).into();
-        it.variables.push(("AWS_ENDPOINT_URL", it.url.clone()));
-        it.variables.extend(
-            (scheme == "https").then(|| ("AWS_CA_BUNDLE", format!("{certificates}/ca.pem"))),
-        );
-        it
+
+        backend.variables = MINIO_KEYS.map(|(name, value)| (name, value.into())).into();
+        backend
+            .variables
+            .push(("AWS_ENDPOINT_URL", backend.url.clone()));
+        if scheme == "https" {
+            let bundle = format!("{certificates}/ca.pem");
+            backend.variables.push(("AWS_CA_BUNDLE", bundle));
+        }
+        backend
     }
 
     pub fn azurite(&self) -> Backend<'a> {
@@ -179,17 +194,19 @@ impl<'a> Site<'a> {
             "--skipApiVersionCheck",
             "--silent",
         ];
-        let mut it = self.start(
+        let mut backend = self.start(
             "azure",
             url.clone(),
             &[("AZURITE_ACCOUNTS", &format!("tester:{key}"))],
             &command,
         );
+
         let connection = format!(
-            "DefaultEndpointsProtocol=http;AccountName=tester;AccountKey={key};BlobEndpoint={url}/tester;"
+            "DefaultEndpointsProtocol=http;AccountName=tester;AccountKey={key};\
+             BlobEndpoint={url}/tester;"
         );
-        it.variables = vec![("AZURE_STORAGE_CONNECTION_STRING", connection)];
-        it
+        backend.variables = vec![("AZURE_STORAGE_CONNECTION_STRING", connection)];
+        backend
     }
 
     pub fn gcs_emulator(&self) -> Backend<'a> {
@@ -203,27 +220,32 @@ impl<'a> Site<'a> {
             "--in-memory",
             "--quiet",
         ];
-        let mut it = self.start("gcs", format!("http://{}:9023", self.host), &[], &command);
-        it.variables = vec![("STORAGE_EMULATOR_HOST", it.url.clone())];
-        it
+        let mut backend = self.start("gcs", format!("http://{}:9023", self.host), &[], &command);
+        backend.variables = vec![("STORAGE_EMULATOR_HOST", backend.url.clone())];
+        backend
     }
 
     pub fn registry(&self, auth: Value) -> Backend<'a> {
         let address = format!("{}:5000", self.host);
         let folder = self.folder("registry");
-        let config = json!({ "version": "0.1", "storage": { "filesystem": { "rootdirectory": folder } }, "http": { "addr": address }, "auth": auth });
+        let config = json!({
+            "version": "0.1",
+            "storage": { "filesystem": { "rootdirectory": folder } },
+            "http": { "addr": address },
+            "auth": auth,
+        });
         let file = self.sandbox.write("registry.yaml", config.to_string());
-        let mut it = self.start(
+        let mut backend = self.start(
             "registry",
             format!("http://{address}"),
             &[],
             &["docker-registry", "serve", &file],
         );
-        it.variables = vec![("OCI_PLAIN_HTTP", "true".into())];
-        it
+        backend.variables = vec![("OCI_PLAIN_HTTP", "true".into())];
+        backend
     }
 
-    /// Its URL has its password. It logs each request to stdout.
+    /// Starts an HTTP proxy, which logs each request to stdout. Its URL includes its password.
     pub fn proxy(&self) -> Backend<'a> {
         let config = format!(
             "Port 8888\nListen {}\nMaxClients 200\nLogLevel Connect\nBasicAuth me proxy-password\n",
@@ -245,6 +267,7 @@ impl<'a> Site<'a> {
 }
 
 impl Backend<'_> {
+    /// The variables that a client needs, in the form that [`Sandbox::pull_with`] takes.
     pub fn access(&self) -> Vec<(&str, &str)> {
         self.variables
             .iter()
@@ -273,13 +296,13 @@ impl Backend<'_> {
             .pull_with(&self.access(), &[&[self.uri(key).as_str()], more].concat())
     }
 
-    /// Leads its clients through a wire from now on.
+    /// Points the clients' variables at a new relay to this server, and returns the relay.
     pub fn through_wire(&mut self) -> Wire {
         let address = self.url.trim_start_matches("http://");
         let wire = Wire::to(address);
-        self.variables
-            .iter_mut()
-            .for_each(|(_, value)| *value = value.replace(address, &wire.address));
+        for (_, value) in &mut self.variables {
+            *value = value.replace(address, &wire.address);
+        }
         wire
     }
 
@@ -287,14 +310,17 @@ impl Backend<'_> {
         self.upload_as(None, objects);
     }
 
-    /// `how` is for S3, and `upload.py` explains it.
+    /// Uploads objects to the bucket `models`. `how` applies only to S3, and `upload.py` explains
+    /// its values.
     pub fn upload_as(&self, how: Option<&str>, objects: &[(&str, &Content)]) {
         let sandbox = self.site.sandbox;
-        let file = |it: &Content| sandbox.write(it.sha256(), it.read(0, it.size() as usize));
-        let job: serde_json::Map<_, _> = objects
-            .iter()
-            .map(|(key, it)| (key.to_string(), json!({ "file": file(it), "how": how })))
-            .collect();
+        let mut job = serde_json::Map::new();
+        for (key, content) in objects {
+            let bytes = content.read(0, content.size() as usize);
+            let file = sandbox.write(content.sha256(), bytes);
+            job.insert(key.to_string(), json!({ "file": file, "how": how }));
+        }
+
         let command = [
             "kserve-python",
             UPLOAD,
@@ -310,8 +336,9 @@ impl Backend<'_> {
             )
             .finish()
             .succeeds();
-        objects
-            .iter()
-            .for_each(|(_, it)| drop(fs::remove_file(sandbox.path(it.sha256()))));
+
+        for (_, content) in objects {
+            let _ = fs::remove_file(sandbox.path(content.sha256()));
+        }
     }
 }

@@ -1,3 +1,19 @@
+//! What the end-to-end tests and the benchmarks use to run the real binary.
+//!
+//! A test starts from a [`Sandbox`], which owns a temporary folder, a test origin, and the
+//! environment of the processes that it starts. A test waits for a state with [`eventually`], and
+//! does not sleep. Child processes are killed, and the folder is removed, when their owners are
+//! dropped. The threads of a [`Mock`] or a [`Wire`] run until the test binary exits. If that binary
+//! is killed, its child processes and folders stay behind.
+//!
+//! - `process`: child processes and their output.
+//! - `servers`: modelcache's control plane and daemon, and calls to them.
+//! - `backends`: real object stores, a registry and a proxy.
+//! - `registry`: builds images and artifacts, and pushes them to a registry.
+//! - `mock`: an HTTP server whose responses a test writes itself.
+//! - `wire`: a TCP relay that cuts, records or corrupts connections.
+//! - `disk`: a small real file system, and damage to files.
+
 mod backends;
 mod disk;
 mod mock;
@@ -14,24 +30,26 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use modelcache_test_origin::{Access, Content, Fault, Framing, Ranges, TestOrigin, Validator};
+pub use serde_json::{Value, json};
+
 pub use backends::{Backend, MINIO_KEYS, Site};
 pub use disk::{Disk, flip_bit};
 pub use mock::{Mock, Reply, S3_LISTING};
-pub use modelcache_test_origin::{Access, Content, Fault, Framing, Ranges, TestOrigin, Validator};
 pub use process::{Process, Ran};
-pub use serde_json::{Value, json};
 pub use servers::{Server, condition, own_loopback};
 pub use wire::{Towards, Wire};
 
 pub const MIB: usize = 1 << 20;
 pub const BINARY: &str = env!("CARGO_BIN_EXE_modelcache");
-/// The latest release, which `tests/run` builds.
+/// The name of the latest release's binary, which `tests/run` builds.
 pub const RELEASED: &str = "modelcache-released";
 pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../charts/modelcache");
-/// Only a broken product waits this long.
+/// How long a test waits for anything. Only a broken product takes this long.
 pub const DEADLINE: Duration = Duration::from_secs(300);
 
-/// A folder and an origin of one test's own. Its processes see no variable of the machine, so no token or proxy.
+/// One test's own folder and origin. Its processes inherit only `PATH` from this machine, so they
+/// see none of its tokens or proxies.
 pub struct Sandbox {
     pub origin: TestOrigin,
     pub variables: BTreeMap<String, String>,
@@ -46,6 +64,7 @@ pub struct Model {
 }
 
 impl Model {
+    /// Checks that `folder` has exactly this model's files.
     #[track_caller]
     pub fn assert_in(&self, folder: impl AsRef<Path>) {
         let folder = folder.as_ref();
@@ -92,20 +111,21 @@ impl Sandbox {
         self.variables.insert(name.into(), value.into());
     }
 
-    /// Points at another sandbox's origin, with its variables and these.
+    /// Copies another sandbox's variables except `HOME`, so that this one uses the other's origin.
+    /// Then sets `more`.
     pub fn with_variables(mut self, other: &Self, more: &[(&str, &str)]) -> Self {
-        self.variables.extend(
-            other
-                .variables
-                .clone()
-                .into_iter()
-                .filter(|(name, _)| name != "HOME"),
-        );
-        more.iter().for_each(|(name, value)| self.set(name, value));
+        for (name, value) in &other.variables {
+            if name != "HOME" {
+                self.set(name, value);
+            }
+        }
+        for (name, value) in more {
+            self.set(name, value);
+        }
         self
     }
 
-    /// Makes lasting faults fail within seconds.
+    /// Shortens the timeouts, so that a permanent fault fails a download within seconds.
     pub fn impatient(mut self) -> Self {
         self.set("MODELCACHE_STALL_TIMEOUT", "2s");
         self.set("MODELCACHE_RETRY_FOR", "3s");
@@ -116,10 +136,12 @@ impl Sandbox {
         self.folder.path().join(name).display().to_string()
     }
 
+    /// Writes a file in the sandbox's folder, and returns its path.
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> String {
-        fs::create_dir_all(Path::new(&self.path(name)).parent().unwrap()).unwrap();
-        fs::write(self.path(name), content).unwrap();
-        self.path(name)
+        let path = self.path(name);
+        fs::create_dir_all(Path::new(&path).parent().unwrap()).unwrap();
+        fs::write(&path, content).unwrap();
+        path
     }
 
     /// The default cache folder.
@@ -127,12 +149,13 @@ impl Sandbox {
         self.path(".cache/modelcache").into()
     }
 
-    /// Each size gives other weights.
+    /// Pushes the usual model to the branch `main` of `repo`. The size also seeds the weights, so
+    /// each size gives different bytes.
     pub fn model(&self, repo: &str, weight_bytes: usize) -> Model {
         self.model_beside(repo, weight_bytes, &[])
     }
 
-    /// The usual model, in a repository that also has `others`.
+    /// Pushes the usual model together with the files in `others`.
     pub fn model_beside(
         &self,
         repo: &str,
@@ -148,6 +171,7 @@ impl Sandbox {
             ("model.safetensors", &weights),
             ("sub/config.json", &config),
         ];
+
         let commit = self.origin.push(repo, "main", &[&files, others].concat());
         Model {
             commit,
@@ -170,33 +194,31 @@ impl Sandbox {
         Process::spawn(self.command(program, args))
     }
 
+    /// Starts modelcache.
     pub fn spawn(&self, args: &[&str]) -> Process {
         self.spawn_program(BINARY, args)
     }
 
+    /// Runs modelcache, and waits until it exits.
     pub fn run(&self, args: &[&str]) -> Ran {
         self.spawn(args).finish()
     }
 
-    /// With these variables besides the sandbox's own.
+    /// Starts a program with these variables in addition to the sandbox's own.
     pub fn spawn_with(&self, variables: &[(&str, &str)], program: &str, args: &[&str]) -> Process {
         let mut command = self.command(program, args);
         command.envs(variables.iter().copied());
         Process::spawn(command)
     }
 
-    /// Into a cache folder of its own, so that nothing is found there.
+    /// Runs `pull` with a new cache folder, so that nothing is cached yet.
     pub fn pull_with(&self, variables: &[(&str, &str)], args: &[&str]) -> Ran {
         let cache = self.path(&format!("cache-{:08x}", fastrand::u32(..)));
-        self.spawn_with(
-            variables,
-            BINARY,
-            &[&["pull", "--cache-dir", &cache], args].concat(),
-        )
-        .finish()
+        let args = [&["pull", "--cache-dir", &cache], args].concat();
+        self.spawn_with(variables, BINARY, &args).finish()
     }
 
-    /// Runs a script in the sandbox's folder, and gives what it printed.
+    /// Runs a script in the sandbox's folder, and returns what it printed.
     #[track_caller]
     pub fn shell(&self, script: &str) -> String {
         self.spawn_program("bash", &["-euc", script])
@@ -209,6 +231,7 @@ impl Sandbox {
         self.run(&["pull", uri])
     }
 
+    /// Pulls a model into the default cache folder, and returns the model's folder.
     #[track_caller]
     pub fn pull(&self, uri: &str) -> PathBuf {
         self.try_pull(uri).folder()
@@ -220,26 +243,25 @@ impl Sandbox {
     }
 }
 
-/// A path in the folder where `tests/run` has built the latest release: `modelcache`, or something below `source`.
+/// A path in the folder where `tests/run` has built the latest release: `modelcache`, or something
+/// below `source`.
 pub fn of_release(path: &str) -> String {
-    let places = std::env::var("PATH").unwrap();
-    let binary = std::env::split_paths(&places)
+    let search_path = std::env::var("PATH").unwrap();
+    let binary = std::env::split_paths(&search_path)
         .find_map(|folder| folder.join(RELEASED).canonicalize().ok())
         .expect("use tests/run");
     binary.with_file_name(path).display().to_string()
 }
 
-/// Relative and sorted. Links are not followed.
+/// The relative paths of all files below `folder`, sorted. Links are not followed.
 pub fn files_in(folder: &Path) -> Vec<String> {
     let mut found = Vec::new();
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         let name = entry.file_name().into_string().unwrap();
         if entry.file_type().unwrap().is_dir() {
-            found.extend(
-                files_in(&entry.path())
-                    .iter()
-                    .map(|inner| format!("{name}/{inner}")),
-            );
+            for inner in files_in(&entry.path()) {
+                found.push(format!("{name}/{inner}"));
+            }
         } else {
             found.push(name);
         }
@@ -252,10 +274,8 @@ pub fn files_in(folder: &Path) -> Vec<String> {
 pub fn contents_of(folder: impl AsRef<Path>) -> Vec<String> {
     let folder = folder.as_ref();
     let read = |name: &String| {
-        format!(
-            "{name}={}",
-            String::from_utf8_lossy(&fs::read(folder.join(name)).unwrap()).trim_end()
-        )
+        let bytes = fs::read(folder.join(name)).unwrap();
+        format!("{name}={}", String::from_utf8_lossy(&bytes).trim_end())
     };
     files_in(folder).iter().map(read).collect()
 }
@@ -269,31 +289,33 @@ pub fn at_once<T: Send>(cases: impl IntoIterator<Item = T>, run: impl Fn(T) + Sy
     });
 }
 
+/// Polls until `poll` returns a value. Panics after [`DEADLINE`], with `what` in the message.
 #[track_caller]
-pub fn eventually_some<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+pub fn eventually_some<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
     let started = Instant::now();
     let mut pause = Duration::from_millis(2);
     loop {
-        let looked_at = Instant::now();
-        if let Some(found) = look() {
+        let polled_at = Instant::now();
+        if let Some(found) = poll() {
             return found;
         }
         assert!(started.elapsed() < DEADLINE, "gave up waiting until {what}");
-        // A look that runs kubectl must leave the cores to what it waits for.
-        std::thread::sleep(
-            pause
-                .max(looked_at.elapsed() * 2)
-                .min(Duration::from_secs(1)),
-        );
+
+        // Sleep for longer after a slow poll, such as one that runs kubectl, so that the processes
+        // under test get the cores.
+        let delay = pause.max(polled_at.elapsed() * 2);
+        std::thread::sleep(delay.min(Duration::from_secs(1)));
         pause = (pause * 3 / 2).min(Duration::from_millis(200));
     }
 }
 
+/// Polls until the condition holds. Panics after [`DEADLINE`], with `what` in the message.
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     eventually_some(what, || holds().then_some(()));
 }
 
+/// Checks that `text` contains all of `parts`.
 #[track_caller]
 pub fn assert_says(text: &str, parts: &[&str]) {
     for part in parts {
@@ -301,6 +323,7 @@ pub fn assert_says(text: &str, parts: &[&str]) {
     }
 }
 
+/// The string in a JSON value, or an empty one if the value is not a string.
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }

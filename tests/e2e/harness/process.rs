@@ -1,3 +1,5 @@
+//! Child processes, whose output is kept in files so that a test can read it while they run.
+
 use std::{
     fs,
     path::PathBuf,
@@ -13,7 +15,8 @@ use tempfile::NamedTempFile;
 
 use super::{assert_says, eventually_some};
 
-/// Killed when dropped. If the test is failing, its log is shown.
+/// A child process, which is killed when this is dropped. If the test is failing then, its log is
+/// printed.
 pub struct Process {
     child: Child,
     label: String,
@@ -21,9 +24,10 @@ pub struct Process {
     stderr: NamedTempFile,
 }
 
+/// The exit code and the output of a process that has ended.
 #[derive(Debug)]
 pub struct Ran {
-    /// `None` if a signal ended it.
+    /// The exit code, or `None` if a signal ended the process.
     pub code: Option<i32>,
     pub stdout: String,
     pub stderr: String,
@@ -31,11 +35,13 @@ pub struct Ran {
 
 impl Process {
     pub fn spawn(mut command: Command) -> Self {
-        let [stdout, stderr] = [(); 2].map(|()| NamedTempFile::new().unwrap());
+        let stdout = NamedTempFile::new().unwrap();
+        let stderr = NamedTempFile::new().unwrap();
         command
             .stdin(Stdio::null())
             .stdout(stdout.reopen().unwrap())
             .stderr(stderr.reopen().unwrap());
+
         let label = format!(
             "{:?} {:?}",
             command.get_program(),
@@ -68,7 +74,7 @@ impl Process {
         self.child.try_wait().unwrap().is_some()
     }
 
-    /// Waits for a whole line of the log that has `marker`, and returns what follows it there.
+    /// Waits for a complete line of the log that has `marker`, and returns the rest of that line.
     #[track_caller]
     pub fn logged(&mut self, marker: &str) -> String {
         eventually_some(&format!("the log says {marker:?}"), || {
@@ -85,6 +91,7 @@ impl Process {
         })
     }
 
+    /// Waits until the process ends.
     #[track_caller]
     pub fn finish(&mut self) -> Ran {
         let status = eventually_some(&format!("{} ends", self.label), || {
@@ -139,7 +146,7 @@ impl Ran {
         self
     }
 
-    /// The one line that a successful command printed.
+    /// Checks that the command succeeded and printed one line, and returns that line as a path.
     #[track_caller]
     pub fn folder(self) -> PathBuf {
         let ran = self.succeeds();
@@ -153,7 +160,7 @@ impl Ran {
     }
 }
 
-/// The whole messages in what a stream has printed so far.
+/// The complete JSON messages in what a streaming call has printed so far.
 pub fn messages(printed: &str) -> Vec<Value> {
     serde_json::Deserializer::from_str(printed)
         .into_iter()

@@ -1,4 +1,4 @@
-//! Fills a real registry, through ORAS.
+//! Builds layers and manifests, and pushes them to a real OCI registry with ORAS.
 
 use std::io::Write;
 
@@ -10,12 +10,14 @@ pub const IMAGE: &str = "application/vnd.oci.image.config.v1+json";
 pub const MODELPACK: &str = "application/vnd.cncf.model.config.v1+json";
 pub const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 
-/// Each entry has its content, or for a link its target. Names are written unchecked.
+/// Builds a tar archive. Each entry has its type, its name, and its content or, for a link, its
+/// target. Names are written unchecked.
 pub fn tar(entries: &[(EntryType, &str, &[u8])]) -> Vec<u8> {
     let mut archive = tar::Builder::new(Vec::new());
     for (kind, name, content) in entries {
         let mut header = tar::Header::new_gnu();
         let body = if *kind == Regular { *content } else { &[] };
+
         header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
         if *kind != Regular {
             header.set_link_name_literal(content).unwrap();
@@ -34,6 +36,7 @@ pub fn gzip(bytes: &[u8]) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
+/// A running registry, and the sandbox in which ORAS runs.
 pub struct Registry<'a>(pub &'a Sandbox, pub Backend<'a>);
 
 impl Registry<'_> {
@@ -44,49 +47,44 @@ impl Registry<'_> {
             .succeeds();
     }
 
+    /// A reference as ORAS takes it: with the host, and without a scheme.
     pub fn name(&self, reference: &str) -> String {
         self.1.uri(reference).replace("oci://", "")
     }
 
-    pub fn put(&self, what: &str, reference: &str, media_type: &str, bytes: &[u8]) -> Value {
-        self.oras(&[
-            what,
-            "push",
-            &self.name(reference),
-            &self.0.write("pushed", bytes),
-        ]);
-        json!({ "mediaType": media_type, "size": bytes.len(), "digest": format!("sha256:{}", Content::new(bytes).sha256()) })
+    /// Pushes a `blob` or a `manifest`, as `kind` says, and returns its descriptor.
+    pub fn put(&self, kind: &str, reference: &str, media_type: &str, bytes: &[u8]) -> Value {
+        let file = self.0.write("pushed", bytes);
+        self.oras(&[kind, "push", &self.name(reference), &file]);
+
+        let digest = format!("sha256:{}", Content::new(bytes).sha256());
+        json!({ "mediaType": media_type, "size": bytes.len(), "digest": digest })
     }
 
-    /// Each layer has its media type and its ModelPack path, if any.
+    /// Pushes an artifact as `team/m:<tag>`, and returns its descriptor. Each layer has its media
+    /// type, its ModelPack path (empty for none), and its bytes.
     pub fn push(&self, tag: &str, config: &str, layers: &[(&str, &str, Vec<u8>)]) -> Value {
-        let layer = |(media_type, path, bytes): &(&str, &str, Vec<u8>)| {
-            self.layer(
-                media_type,
-                bytes,
-                if path.is_empty() {
-                    json!({})
-                } else {
-                    json!({ "org.cncf.model.filepath": path })
-                },
-            )
-        };
-        self.push_manifest(
-            tag,
-            config,
-            json!({}),
-            json!({ "layers": layers.iter().map(layer).collect::<Vec<_>>() }),
-        )
+        let mut descriptors = Vec::new();
+        for (media_type, path, bytes) in layers {
+            let annotations = if path.is_empty() {
+                json!({})
+            } else {
+                json!({ "org.cncf.model.filepath": path })
+            };
+            descriptors.push(self.layer(media_type, bytes, annotations));
+        }
+        self.push_manifest(tag, config, json!({}), json!({ "layers": descriptors }))
     }
 
-    /// A layer of the repository `team/m`.
+    /// Pushes a layer to the repository `team/m`, and returns its descriptor.
     pub fn layer(&self, media_type: &str, bytes: impl AsRef<[u8]>, annotations: Value) -> Value {
         let mut layer = self.put("blob", "team/m", media_type, bytes.as_ref());
         layer["annotations"] = annotations;
         layer
     }
 
-    /// `manifest` gets its config and its media type here.
+    /// Pushes `config`, completes `manifest` with it and a media type, and pushes that as
+    /// `team/m:<tag>`.
     pub fn push_manifest(
         &self,
         tag: &str,
@@ -105,18 +103,18 @@ impl Registry<'_> {
         )
     }
 
+    /// Pushes a container image with these tar archives as its layers.
     pub fn push_image(&self, tag: &str, layers: &[Vec<u8>]) -> Value {
-        self.push(
-            tag,
-            IMAGE,
-            &layers
-                .iter()
-                .map(|it| ("application/vnd.oci.image.layer.v1.tar+gzip", "", gzip(it)))
-                .collect::<Vec<_>>(),
-        )
+        let media_type = "application/vnd.oci.image.layer.v1.tar+gzip";
+        let layers: Vec<_> = layers
+            .iter()
+            .map(|layer| (media_type, "", gzip(layer)))
+            .collect();
+        self.push(tag, IMAGE, &layers)
     }
 }
 
+/// Starts a registry that needs no login.
 pub fn open_registry(sandbox: &Sandbox) -> Registry<'_> {
     Registry(sandbox, sandbox.site().registry(json!({})))
 }

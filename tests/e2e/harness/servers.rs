@@ -1,7 +1,9 @@
-//! Control planes and daemons, called through a real grpcurl that has no proto files.
+//! Starts control planes and daemons, and calls them through a real grpcurl, which is given no
+//! proto files.
 
 use super::{BINARY, Process, Ran, Sandbox, Value, eventually, eventually_some, json, text};
 
+/// A modelcache server process: a control plane, a daemon, or `serve`.
 pub struct Server<'a> {
     sandbox: &'a Sandbox,
     args: Vec<String>,
@@ -9,15 +11,15 @@ pub struct Server<'a> {
     pub address: String,
 }
 
+/// A random loopback address on Linux, and 127.0.0.1 elsewhere.
 pub fn own_loopback() -> String {
-    let own = format!(
-        "127.{}.{}.{}",
-        fastrand::u8(1..255),
-        fastrand::u8(..),
-        fastrand::u8(1..255)
-    );
     if cfg!(target_os = "linux") {
-        own
+        format!(
+            "127.{}.{}.{}",
+            fastrand::u8(1..255),
+            fastrand::u8(..),
+            fastrand::u8(1..255)
+        )
     } else {
         "127.0.0.1".into()
     }
@@ -28,17 +30,15 @@ impl Sandbox {
         self.server_of(BINARY, args)
     }
 
-    /// Each server has a loopback address of its own, so nothing can take its port while it restarts.
+    /// Starts a server, and waits until it listens. Each has a loopback address of its own, so that
+    /// nothing can take its port while it restarts.
     pub fn server_of(&self, program: &str, args: &[&str]) -> Server<'_> {
         let listen = format!("{}:0", own_loopback());
         let mut process = self.spawn_program(program, &[args, &["--listen", &listen]].concat());
-        // A log in JSON goes on after the address.
-        let address = process
-            .logged("listening on ")
-            .split('"')
-            .next()
-            .unwrap()
-            .into();
+
+        // In a JSON log, a quote and more fields follow the address.
+        let rest_of_line = process.logged("listening on ");
+        let address = rest_of_line.split('"').next().unwrap().into();
         Server {
             sandbox: self,
             args: args.iter().map(|arg| arg.to_string()).collect(),
@@ -51,7 +51,7 @@ impl Sandbox {
         self.server(&["controlplane", "--state-dir", &self.path("state")])
     }
 
-    /// Returns once it is connected. Its cache folder has the node's name.
+    /// Starts a daemon, and waits until it has connected. Its cache folder has the node's name.
     pub fn daemon(&self, control_plane: &Server, node: &str, group: &str) -> Server<'_> {
         self.daemon_with(control_plane, node, &["--group", group])
     }
@@ -62,28 +62,23 @@ impl Sandbox {
 
     pub fn daemon_at(&self, url: &str, node: &str, more: &[&str]) -> Server<'_> {
         let cache = self.path(node);
-        let mut daemon = self.server(
-            &[
-                &[
-                    "daemon",
-                    "--control-plane",
-                    url,
-                    "--node",
-                    node,
-                    "--cache-dir",
-                    &cache,
-                ],
-                more,
-            ]
-            .concat(),
-        );
+        let args = [
+            "daemon",
+            "--control-plane",
+            url,
+            "--node",
+            node,
+            "--cache-dir",
+            &cache,
+        ];
+        let mut daemon = self.server(&[&args[..], more].concat());
         daemon.process.logged("connected to");
         daemon
     }
 }
 
 impl Server<'_> {
-    /// After it has ended, starts it on the same address.
+    /// Starts a server that has ended again, on the same address.
     pub fn start_again(&mut self) {
         self.start_again_as(BINARY);
     }
@@ -105,7 +100,7 @@ impl Server<'_> {
             .finish()
     }
 
-    /// `method` is like `NodeCache/Lookup`.
+    /// Starts a call, and does not wait for its end. `method` is like `NodeCache/Lookup`.
     pub fn begin(&self, method: &str, request: Value) -> Process {
         let request = request.to_string();
         let method = format!("modelcache.v1.{method}");
@@ -154,11 +149,8 @@ impl Server<'_> {
 
     #[track_caller]
     pub fn assign_spec(&self, name: &str, spec: Value) -> Value {
-        self.call(
-            "ControlPlane/AssignModel",
-            json!({ "name": name, "spec": spec }),
-        )["model"]
-            .clone()
+        let request = json!({ "name": name, "spec": spec });
+        self.call("ControlPlane/AssignModel", request)["model"].clone()
     }
 
     #[track_caller]
@@ -166,13 +158,14 @@ impl Server<'_> {
         self.call("ControlPlane/GetModel", json!({ "name": name }))["model"].clone()
     }
 
-    /// Waits until the model's condition reads like `Stalled=True/NoSpace`, and returns its message.
+    /// Waits until the model's condition reads like `Stalled=True/NoSpace`, and returns its
+    /// message.
     #[track_caller]
     pub fn await_condition(&self, name: &str, wanted: &str) -> String {
         eventually_some(wanted, || condition(&self.model(name), wanted))
     }
 
-    /// `name` is a whole series, with its labels.
+    /// The value of a metric. `name` is the full name of a series, with its labels.
     #[track_caller]
     pub fn metric(&self, name: &str) -> u64 {
         self.page("/metrics")
@@ -181,6 +174,7 @@ impl Server<'_> {
             .unwrap()
     }
 
+    /// The body of the response to an HTTP GET.
     #[track_caller]
     pub fn page(&self, path: &str) -> String {
         let url = format!("http://{}{path}", self.address);
@@ -191,7 +185,8 @@ impl Server<'_> {
             .stdout
     }
 
-    /// Until then, a restarted control plane may show a status that it stored earlier.
+    /// Waits until this many daemons are connected. Until then, a restarted control plane may show
+    /// a status that it stored earlier.
     #[track_caller]
     pub fn await_connected(&self, daemons: usize) {
         eventually(&format!("{daemons} daemons are connected"), || {
@@ -200,6 +195,7 @@ impl Server<'_> {
         });
     }
 
+    /// Runs `modelcache wait`, until the model is ready on this many nodes.
     pub fn wait(&self, name: &str, nodes: usize) -> Ran {
         self.sandbox.run(&[
             "wait",
@@ -212,22 +208,22 @@ impl Server<'_> {
     }
 
     #[track_caller]
-    pub fn lookup(&self, question: Value) -> Value {
-        self.call("NodeCache/Lookup", question)
+    pub fn lookup(&self, request: Value) -> Value {
+        self.call("NodeCache/Lookup", request)
     }
 
-    /// The folder of a model that must be a hit now.
+    /// Checks that a lookup is a hit now, and returns the model's folder.
     #[track_caller]
-    pub fn hit(&self, question: Value) -> String {
-        let answer = self.lookup(question);
+    pub fn hit(&self, request: Value) -> String {
+        let answer = self.lookup(request);
         assert_eq!(answer["hit"], true, "{answer}");
         text(&answer["path"]).into()
     }
 
-    /// The reason for what must be a miss now.
+    /// Checks that a lookup is a miss now, and returns the reason.
     #[track_caller]
-    pub fn miss(&self, question: Value) -> String {
-        let answer = self.lookup(question);
+    pub fn miss(&self, request: Value) -> String {
+        let answer = self.lookup(request);
         assert_eq!(
             (&answer["hit"], text(&answer["path"])),
             (&json!(false), ""),
@@ -236,15 +232,17 @@ impl Server<'_> {
         text(&answer["reason"]).into()
     }
 
+    /// Calls Ensure, and returns the model's folder.
     #[track_caller]
-    pub fn ensure(&self, question: Value) -> String {
-        // Ensure gives a name two seconds to arrive, which a busy disk can exceed.
-        if question["name"].is_string() {
+    pub fn ensure(&self, request: Value) -> String {
+        // Wait until the daemon knows the name. Ensure itself waits only two seconds for that,
+        // which a busy disk can exceed.
+        if request["name"].is_string() {
             eventually("the daemon knows it", || {
-                self.lookup(question.clone())["reason"] != "NotAssigned"
+                self.lookup(request.clone())["reason"] != "NotAssigned"
             });
         }
-        self.begin("NodeCache/Ensure", question).ensured()
+        self.begin("NodeCache/Ensure", request).ensured()
     }
 }
 
@@ -253,7 +251,7 @@ impl Process {
         super::process::messages(&self.stdout())
     }
 
-    /// The folder that an Ensure ends with.
+    /// Waits until an Ensure call ends with a hit, and returns the model's folder.
     #[track_caller]
     pub fn ensured(&mut self) -> String {
         self.finish().succeeds();
@@ -265,21 +263,13 @@ impl Process {
 
 /// The message of the condition that reads like `Ready=True/Cached`, if the object has it.
 pub fn condition(object: &Value, wanted: &str) -> Option<String> {
-    let reads = |it: &&Value| {
-        format!(
-            "{}={}/{}",
-            text(&it["type"]),
-            text(&it["status"]),
-            text(&it["reason"])
-        ) == wanted
+    let is_wanted = |condition: &&Value| {
+        let kind = text(&condition["type"]);
+        let status = text(&condition["status"]);
+        let reason = text(&condition["reason"]);
+        format!("{kind}={status}/{reason}") == wanted
     };
-    Some(
-        text(
-            &object["status"]["conditions"]
-                .as_array()?
-                .iter()
-                .find(reads)?["message"],
-        )
-        .into(),
-    )
+    let conditions = object["status"]["conditions"].as_array()?;
+    let found = conditions.iter().find(is_wanted)?;
+    Some(text(&found["message"]).into())
 }

@@ -1,4 +1,4 @@
-//! A TCP relay, through which a test cuts, reads or changes what two processes say to each other.
+//! A TCP relay, through which a test cuts, reads or changes the traffic between two processes.
 
 use std::{
     io::{Read, Write},
@@ -8,26 +8,30 @@ use std::{
 
 use super::own_loopback;
 
+/// The direction in which bytes travel.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Towards {
     Target,
     Caller,
 }
 
-/// Passes connections on to its target, and cuts them while it has none.
+/// Relays connections to its target, and closes them while it has no target.
 #[derive(Clone)]
 pub struct Wire {
     pub address: String,
     state: Arc<Mutex<State>>,
 }
 
+/// Sees, and may change, each block of bytes before it is relayed.
 type Tap = Box<dyn FnMut(Towards, &mut [u8]) + Send>;
 
 #[derive(Default)]
 struct State {
     target: Option<String>,
+    /// The caller's side of each open connection.
     open: Vec<TcpStream>,
     tap: Option<Tap>,
+    /// The text that cuts the wire when a caller sends it.
     cut_at: Option<&'static str>,
 }
 
@@ -49,44 +53,40 @@ impl Wire {
         };
         let accepting = wire.clone();
         std::thread::spawn(move || {
-            listener
-                .incoming()
-                .flatten()
-                .for_each(|near| accepting.connect(near))
+            for caller in listener.incoming().flatten() {
+                accepting.connect(caller);
+            }
         });
         wire
     }
 
-    fn connect(&self, near: TcpStream) {
+    /// Connects a caller to the target, with a thread for each direction.
+    fn connect(&self, caller: TcpStream) {
         let mut state = self.state.lock().unwrap();
-        let Some(far) = state
-            .target
-            .as_ref()
-            .and_then(|it| TcpStream::connect(it).ok())
-        else {
+        let Some(address) = &state.target else {
             return;
         };
-        for (towards, from, to) in [
-            (Towards::Target, &near, &far),
-            (Towards::Caller, &far, &near),
-        ] {
-            let wire = self.clone();
-            let from = from.try_clone().unwrap();
-            let to = to.try_clone().unwrap();
-            std::thread::spawn(move || wire.pass_on(towards, from, to));
-        }
+        let Ok(target) = TcpStream::connect(address) else {
+            return;
+        };
+
+        self.spawn_relay(Towards::Target, &caller, &target);
+        self.spawn_relay(Towards::Caller, &target, &caller);
         state.open.retain(|stream| stream.peer_addr().is_ok());
-        state.open.push(near);
+        state.open.push(caller);
     }
 
-    fn pass_on(&self, towards: Towards, mut from: TcpStream, mut to: TcpStream) {
+    fn spawn_relay(&self, towards: Towards, from: &TcpStream, to: &TcpStream) {
+        let wire = self.clone();
+        let from = from.try_clone().unwrap();
+        let to = to.try_clone().unwrap();
+        std::thread::spawn(move || wire.relay(towards, from, to));
+    }
+
+    fn relay(&self, towards: Towards, mut from: TcpStream, mut to: TcpStream) {
         let mut buffer = vec![0; 1 << 16];
         while let Ok(count @ 1..) = from.read(&mut buffer) {
-            let is_sent =
-                |text: &mut &str| String::from_utf8_lossy(&buffer[..count]).contains(*text);
-            if towards == Towards::Target
-                && self.state.lock().unwrap().cut_at.take_if(is_sent).is_some()
-            {
+            if towards == Towards::Target && self.take_cut(&buffer[..count]) {
                 self.lead_to(None);
                 break;
             }
@@ -100,16 +100,26 @@ impl Wire {
         let _ = to.shutdown(Shutdown::Both);
     }
 
+    /// Whether `bytes` have the text that cuts the wire. The text is then cleared, so it cuts only
+    /// once.
+    fn take_cut(&self, bytes: &[u8]) -> bool {
+        let mut state = self.state.lock().unwrap();
+        let is_sent = |text: &mut &str| String::from_utf8_lossy(bytes).contains(*text);
+        state.cut_at.take_if(is_sent).is_some()
+    }
+
+    /// Sets the target of new connections. `None` also closes those that are open.
     pub fn lead_to(&self, target: Option<&str>) {
         let mut state = self.state.lock().unwrap();
         state.target = target.map(Into::into);
-        state
-            .open
-            .extract_if(.., |_| target.is_none())
-            .for_each(|stream| drop(stream.shutdown(Shutdown::Both)));
+        if target.is_none() {
+            for stream in state.open.drain(..) {
+                let _ = stream.shutdown(Shutdown::Both);
+            }
+        }
     }
 
-    /// The wire loses its target when a caller first sends `text`, which does not arrive.
+    /// Removes the target when a caller first sends `text`. The target does not receive that text.
     pub fn cut_at(&self, text: &'static str) {
         self.state.lock().unwrap().cut_at = Some(text);
     }
@@ -118,7 +128,7 @@ impl Wire {
         self.state.lock().unwrap().target.is_none()
     }
 
-    /// Returns a function that gives all that callers have received since.
+    /// Starts recording, and returns a function that gives all that callers have received since.
     pub fn record(&self) -> impl Fn() -> String + use<> {
         let received = Arc::<Mutex<Vec<u8>>>::default();
         let receiving = received.clone();
@@ -130,30 +140,32 @@ impl Wire {
         move || String::from_utf8_lossy(&received.lock().unwrap()).into()
     }
 
-    /// From now on, a bit flips in the first `text` of whatever callers receive at once.
+    /// From now on, flips a bit in the first `text` of each block that is relayed, in either
+    /// direction.
     pub fn flip_bits_in(&self, text: &'static str) {
         self.state.lock().unwrap().tap = Some(Box::new(move |_, bytes| {
             if let Some(at) = bytes
                 .windows(text.len())
-                .position(|it| it == text.as_bytes())
+                .position(|window| window == text.as_bytes())
             {
                 bytes[at] ^= 1;
             }
         }));
     }
 
+    /// Stops changing or recording the traffic.
     pub fn mend(&self) {
         self.state.lock().unwrap().tap = None;
     }
 
-    /// From now on, `text` arrives with a slash for its second byte.
+    /// From now on, replaces the second byte of each `text` with a slash, in this direction only.
     pub fn garble(&self, only: Towards, text: &str) {
         let text = text.as_bytes().to_vec();
         self.state.lock().unwrap().tap = Some(Box::new(move |towards, bytes| {
-            while let Some(at) = bytes
-                .windows(text.len())
-                .position(|it| towards == only && it == text)
-            {
+            if towards != only {
+                return;
+            }
+            while let Some(at) = bytes.windows(text.len()).position(|window| window == text) {
                 bytes[at + 1] = b'/';
             }
         }));
