@@ -1,4 +1,4 @@
-//! `unpack`, with archives from the usual tools.
+//! The `unpack` option, with archives that the usual tools have made.
 
 use std::fs;
 
@@ -33,7 +33,8 @@ fn an_archive_gives_the_files_that_kserve_gives() {
     let minio = sandbox.site().minio(&[]);
     python(
         &sandbox,
-        "import shutil\nfor kind in 'tar gztar bztar xztar zip'.split(): shutil.make_archive('m', kind, 'm')",
+        "import shutil\n\
+         for kind in 'tar gztar bztar xztar zip'.split(): shutil.make_archive('m', kind, 'm')",
     );
     let names = ["m.tar", "m.tar.gz", "m.tar.bz2", "m.tar.xz", "m.zip"];
     let contents = names.map(|name| Content::new(fs::read(sandbox.path(name)).unwrap()));
@@ -45,7 +46,9 @@ fn an_archive_gives_the_files_that_kserve_gives() {
             .zip(&contents)
             .collect::<Vec<_>>(),
     );
-    let script = "import sys, kserve_storage\nfor name in sys.argv[1:]: kserve_storage.Storage.download(f's3://models/{name}-alone', f'theirs/{name}')";
+    let script = "import sys, kserve_storage\n\
+        for name in sys.argv[1:]: \
+        kserve_storage.Storage.download(f's3://models/{name}-alone', f'theirs/{name}')";
     let variables = [
         &minio.access()[..],
         &[("AWS_EC2_METADATA_DISABLED", "true")],

@@ -1,4 +1,4 @@
-//! What boto3 and curl can read from an S3 store, we read.
+//! modelcache can read from an S3 store whatever boto3 and curl can, with the same configuration.
 
 use crate::harness::*;
 
@@ -11,10 +11,11 @@ fn keys() -> String {
     )
 }
 
-/// Both read the object with these variables and the sandbox's files.
+/// Checks that boto3 and modelcache both read the object, with these variables and the sandbox's
+/// files.
 #[track_caller]
 fn assert_both_read(sandbox: &Sandbox, store: &Backend, variables: &[(&str, &str)]) {
-    // A reading that misses the endpoint would call AWS. It ends at a proxy that is not there.
+    // Set a proxy that does not exist, so that a client that misses the endpoint cannot call AWS.
     let guards = [
         ("AWS_EC2_METADATA_DISABLED", "true"),
         ("HTTPS_PROXY", "http://127.0.0.1:1"),
@@ -55,7 +56,8 @@ fn config_files_are_read_as_boto3_reads_them() {
         ),
         (
             format!(
-                "[profile \"a b\"]\nservices = own\nendpoint_url = {dead}\n{keys}[services own]\ns3 =\n  endpoint_url = {url}\n"
+                "[profile \"a b\"]\nservices = own\nendpoint_url = {dead}\n{keys}[services own]\n\
+                 s3 =\n  endpoint_url = {url}\n"
             ),
             format!("[default]\n{wrong}"),
             &[("AWS_DEFAULT_PROFILE", "a b")],
@@ -74,7 +76,8 @@ fn config_files_are_read_as_boto3_reads_them() {
         ),
         (
             format!(
-                "[default]\nendpoint_url = {url}\nregion = us-east-1\nrole_arn = arn:aws:iam::123456789012:role/reader\nsource_profile = base\n"
+                "[default]\nendpoint_url = {url}\nregion = us-east-1\n\
+                 role_arn = arn:aws:iam::123456789012:role/reader\nsource_profile = base\n"
             ),
             format!("[base]\n{keys}"),
             &[],
@@ -115,7 +118,8 @@ fn a_region_of_any_name_and_the_addressing_style_are_used() {
         ("MINIO_DOMAIN", "minio.test"),
         ("MINIO_SITE_REGION", "RegionOne"),
     ]);
-    let upload = "import boto3; s3 = boto3.client('s3'); s3.create_bucket(Bucket='models'); s3.put_object(Bucket='models', Key='m/w.bin', Body=b'weights')";
+    let upload = "import boto3; s3 = boto3.client('s3'); s3.create_bucket(Bucket='models'); \
+        s3.put_object(Bucket='models', Key='m/w.bin', Body=b'weights')";
     let variables = [&minio.access()[..], &[("AWS_DEFAULT_REGION", "RegionOne")]].concat();
     sandbox
         .spawn_with(&variables, "kserve-python", &["-c", upload])
@@ -131,7 +135,8 @@ fn a_region_of_any_name_and_the_addressing_style_are_used() {
 
     // MinIO stands in for the proxy, so that no name has to resolve.
     let config = format!(
-        "[default]\nregion = RegionOne\nendpoint_url = http://minio.test\ns3 =\n  addressing_style = virtual\n{}",
+        "[default]\nregion = RegionOne\nendpoint_url = http://minio.test\n\
+         s3 =\n  addressing_style = virtual\n{}",
         keys()
     );
     sandbox.write(".aws/config", config);
@@ -229,8 +234,11 @@ fn an_object_comes_as_it_is_stored_whatever_coding_it_claims() {
         );
     }
 
-    // GCS unpacks it on the way, and ignores ranges.
-    let described = r#"{"name": "w", "size": "3", "generation": "1", "contentEncoding": "gzip", "crc32c": "AAAAAQ=="}"#;
+    // GCS decompresses such an object as it sends it, and ignores ranges.
+    let described = concat!(
+        r#"{"name": "w", "size": "3", "generation": "1", "#,
+        r#""contentEncoding": "gzip", "crc32c": "AAAAAQ=="}"#,
+    );
     let gcs = Mock::start(|request| match request {
         _ if request.contains("prefix=") => (200, r#"{"kind": "storage#objects"}"#.into()),
         _ if request.contains("alt=media") => (200, "weights".into()),

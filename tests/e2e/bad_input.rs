@@ -1,10 +1,11 @@
-//! Each mistake gets an error with its cause and remedy, before any weights move, and nothing is lost.
+//! Each mistake gets an error with its cause and remedy, before any weights are transferred, and
+//! nothing is lost.
 
 use std::fs;
 
 use crate::harness::*;
 
-/// Checks `pull` and `plan` alike, and that a model which was cached before is untouched.
+/// Checks that `pull` and `plan` both fail, and that a model that was cached before is untouched.
 #[track_caller]
 fn refused(sandbox: &Sandbox, args: &[&str], code: i32, parts: &[&str]) {
     let kept = sandbox.model("o/kept", MIB);
@@ -199,12 +200,10 @@ fn file_names_that_escape_or_clash() {
 #[test]
 fn more_than_100_000_files() {
     let sandbox = Sandbox::new();
-    let (names, content): (Vec<_>, _) = (
-        (0..=100_000)
-            .map(|index| format!("{}/{index}", index % 10))
-            .collect(),
-        Content::new("x"),
-    );
+    let names: Vec<_> = (0..=100_000)
+        .map(|index| format!("{}/{index}", index % 10))
+        .collect();
+    let content = Content::new("x");
     sandbox.origin.push(
         "o/m",
         "main",
@@ -220,7 +219,8 @@ fn more_than_100_000_files() {
         &["more than 100,000 files", "include or exclude"],
     );
 
-    // The limit itself works, though its pin and seal exceed a gRPC message and its links ext4's limit.
+    // A model with exactly 100,000 files works, though its pin and seal exceed one gRPC message,
+    // and its hard links exceed ext4's limit.
     let serve = sandbox.server(&["serve"]);
     let folder = serve.ensure(json!({ "source": "o/m", "exclude": ["0/0"] }));
     assert_eq!(files_in(folder.as_ref()).len(), 100_000);

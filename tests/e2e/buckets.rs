@@ -1,4 +1,4 @@
-//! MinIO, Azurite and a GCS emulator, filled by the clouds' own SDKs.
+//! Object stores as sources: MinIO, Azurite and a GCS emulator, filled by the clouds' own SDKs.
 
 use crate::harness::*;
 
@@ -71,7 +71,8 @@ fn behaves_as_a_folder(sandbox: &Sandbox, store: &Backend) {
         .fails(1, &["no such bucket"]);
 
     // The object is replaced by another of the same size, just before its last piece is asked for.
-    let [old, new] = [2, 3].map(|seed| Content::noise(seed, 7 * MIB));
+    let old = Content::noise(2, 7 * MIB);
+    let new = Content::noise(3, 7 * MIB);
     store.upload(&[("live/w.bin", &old)]);
     let address = store.url.trim_start_matches("http://");
     let wire = Wire::to(address);
@@ -116,7 +117,8 @@ fn azure_behaves_as_a_folder_under_both_its_names() {
 
     let script = "import os, datetime, azure.storage.blob as blob
 key = os.environ['AZURE_STORAGE_CONNECTION_STRING'].split('AccountKey=')[1].split(';')[0]
-print(blob.generate_container_sas('tester', 'models', key, permission='rl', expiry=datetime.datetime(2099, 1, 1)))";
+print(blob.generate_container_sas('tester', 'models', key, permission='rl', \
+    expiry=datetime.datetime(2099, 1, 1)))";
     let token = sandbox
         .spawn_with(&azurite.access(), "kserve-python", &["-c", script])
         .finish()
@@ -134,7 +136,7 @@ print(blob.generate_container_sas('tester', 'models', key, permission='rl', expi
         )
     };
     pull("AZURE_STORAGE_SAS_TOKEN", &token).succeeds();
-    // Where KServe's docs put it.
+    // KServe's docs put a SAS token in the variable for the access key.
     pull("AZURE_STORAGE_ACCESS_KEY", &token).succeeds();
     pull("AZURE_STORAGE_ACCESS_KEY", &format!("?{token}")).succeeds();
     assert!(
@@ -153,10 +155,8 @@ fn thousands_of_keys_all_arrive_with_the_bucket_in_the_hosts_name() {
         ("MINIO_SITE_REGION", "us-east-1"),
         ("MINIO_DRIVE_SYNC", "off"),
     ]);
-    let (names, content): (Vec<_>, _) = (
-        (0..2500).map(|index| format!("many/{index:04}")).collect(),
-        Content::new("x"),
-    );
+    let names: Vec<_> = (0..2500).map(|index| format!("many/{index:04}")).collect();
+    let content = Content::new("x");
     minio.upload(
         &names
             .iter()
@@ -183,7 +183,8 @@ fn thousands_of_keys_all_arrive_with_the_bucket_in_the_hosts_name() {
 fn a_listing_that_breaks_off_yields_no_model() {
     let page = |more: &str| {
         format!(
-            "<ListBucketResult><IsTruncated>true</IsTruncated>{more}<Contents><Key>m/a</Key><Size>1</Size></Contents></ListBucketResult>"
+            "<ListBucketResult><IsTruncated>true</IsTruncated>{more}<Contents><Key>m/a</Key>\
+             <Size>1</Size></Contents></ListBucketResult>"
         )
     };
     let first = page("<NextContinuationToken>2</NextContinuationToken>");

@@ -8,7 +8,7 @@ fn by_name(name: &str) -> Value {
     json!({ "name": name })
 }
 
-/// Like `a=InUse b=Orphaned`, for the first node.
+/// The usage of each model on the first node, like `a=InUse b=Orphaned`.
 fn usages(sandbox: &Sandbox, place: &[&str]) -> String {
     let listed = sandbox
         .run(&[&["ls", "-o", "json"], place].concat())
@@ -70,8 +70,8 @@ fn the_least_recently_used_goes_first_and_nothing_goes_for_a_model_that_cannot_f
 fn without_pods_only_gc_removes_files_and_a_raised_limit_is_taken_up() {
     let sandbox = Sandbox::new();
     let control_plane = sandbox.control_plane();
-    let [_, second] = [("first", 5), ("second", 6)]
-        .map(|(it, size)| sandbox.model(&format!("o/{it}"), size * MIB));
+    sandbox.model("o/first", 5 * MIB);
+    let second = sandbox.model("o/second", 6 * MIB);
     let mut daemon = sandbox.daemon_with(&control_plane, "n", &["--limit", "8Mi"]);
     control_plane.cache("first", 1);
     control_plane.unassign("first");
@@ -178,8 +178,10 @@ fn gc_of_a_folder_keeps_each_sources_latest_pull_and_waits_for_no_other() {
     let gc =
         |more: &[&str]| sandbox.run(&[&["gc", "--cache-dir", ".cache/modelcache"], more].concat());
     assert_says(&gc(&[]).succeeds().stdout, &["freed 0 B"]);
-    let [(_, old), (model, new)] =
-        [MIB, 2 * MIB].map(|size| (sandbox.model("o/m", size), sandbox.pull("o/m")));
+    sandbox.model("o/m", MIB);
+    let old = sandbox.pull("o/m");
+    let model = sandbox.model("o/m", 2 * MIB);
+    let new = sandbox.pull("o/m");
     let hold = sandbox.origin.hold("model.safetensors", 0);
     let _ = sandbox.model("o/other", 3 * MIB);
     let mut pull = sandbox.spawn(&["pull", "o/other"]);

@@ -1,5 +1,5 @@
-//! Random faults on three nodes, with the design's promises checked after each. CHAOS_SEED and CHAOS_STEPS give other
-//! runs. The seed fixes the faults, and not their timing.
+//! Random faults on three nodes, with the design's guarantees checked after each. Set CHAOS_SEED
+//! and CHAOS_STEPS for other runs. The seed fixes the faults, but not their timing.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,13 +14,13 @@ use crate::harness::*;
 
 const WEIGHTS: &str = "model.safetensors";
 const MODELS: usize = 7;
-/// More would not fit together.
+/// The most models that are assigned at once. More would not fit on a node's disk together.
 const MOST_ASSIGNED: usize = 3;
 
 struct Node<'a> {
     daemon: Server<'a>,
     disk: Disk<'a>,
-    /// To the control plane, and from peers.
+    /// The relays to the control plane and from peers, in that order.
     wires: [Wire; 2],
     readers: BTreeMap<usize, (PathBuf, File)>,
 }
@@ -35,7 +35,8 @@ impl Node<'_> {
         (answer["hit"] == true).then(|| text(&answer["path"]).into())
     }
 
-    /// As a careful reader takes a model: `None` also if it was evicted before the lock.
+    /// Opens and locks a model's folder, as a careful reader does. Returns `None` on a miss, or if
+    /// the folder was evicted before the lock was taken.
     fn open(&self, model: usize) -> Option<(PathBuf, File)> {
         let path = self.hit(model)?;
         let folder = File::open(&path).ok()?;
@@ -53,7 +54,8 @@ impl Node<'_> {
     }
 }
 
-/// A flipped bit is wrong until the next scrub, so that is waited for.
+/// Removes or truncates the weights, or flips a bit of them. After a flip it waits for the scrub,
+/// because the bytes stay wrong until then.
 fn corrupt(node: &Node, index: usize, model: &Model, weights: &Path, how: usize) {
     match how {
         0 => fs::remove_file(weights).unwrap(),

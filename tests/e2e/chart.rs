@@ -1,4 +1,4 @@
-//! The chart, as far as Helm alone can tell.
+//! What can be checked of the chart with Helm alone, without a cluster.
 
 use crate::harness::*;
 
@@ -76,7 +76,8 @@ fn the_openshift_values_name_no_user_or_group() {
 #[test]
 fn a_values_file_with_bare_keys_and_a_numeric_tag_renders_as_meant() {
     let sandbox = Sandbox::new();
-    let values = "image:\n  tag: 20261225\nimagePullSecrets:\nnodeGroups:\nhub:\npriorityClass: {create: false, name: mine}\n";
+    let values = "image:\n  tag: 20261225\nimagePullSecrets:\nnodeGroups:\nhub:\n\
+        priorityClass: {create: false, name: mine}\n";
     let rendered = render(&["--values", &sandbox.write("values.yaml", values)])
         .succeeds()
         .stdout;

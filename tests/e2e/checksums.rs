@@ -249,7 +249,8 @@ fn a_checksum_that_cannot_be_recomputed_refuses_no_good_file() {
 fn a_late_node_gets_the_pinned_version_of_an_object_that_s3_has_replaced() {
     let sandbox = Sandbox::new();
     let minio = sandbox.site().minio(&[]);
-    let [old, new] = [1, 2].map(|seed| Content::noise(seed, 5 * MIB));
+    let old = Content::noise(1, 5 * MIB);
+    let new = Content::noise(2, 5 * MIB);
     minio.upload_as(Some("versioned"), &[("m/w.bin", &old)]);
     let with_keys = Sandbox::new().with_variables(&sandbox, &minio.access());
     let control_plane = with_keys.control_plane();
@@ -260,7 +261,8 @@ fn a_late_node_gets_the_pinned_version_of_an_object_that_s3_has_replaced() {
     assert!(old.is_in(format!("{}/w.bin", node.ensure(json!({ "name": "m" }))).as_ref()));
 }
 
-/// The emulators keep no versions. Here the object is replaced as soon as it has been described.
+/// This test uses mocks, because the emulators keep no versions. Each mock replaces its object as
+/// soon as it has described it.
 #[test]
 fn gcs_and_azure_are_asked_for_the_pinned_version_once_it_is_replaced() {
     let sandbox = Sandbox::new();

@@ -5,7 +5,8 @@ use crate::harness::*;
 #[test]
 fn plan_downloads_nothing_and_foretells_the_revision() {
     let sandbox = Sandbox::new();
-    let [one, other] = [1, 2].map(|seed| Content::noise(seed, 2 * MIB));
+    let one = Content::noise(1, 2 * MIB);
+    let other = Content::noise(2, 2 * MIB);
     let commit = sandbox.origin.push(
         "o/m",
         "main",
@@ -115,11 +116,9 @@ fn lookup_ls_and_wait_report_as_text_and_as_json() {
     let model = sandbox.model("o/m", MIB);
     let serve = sandbox.server(&["serve"]);
     serve.assign("mine", "o/m", "default");
-    let [daemon, control_plane, folder] = [
-        ["--daemon", &serve.address],
-        ["--control-plane", &serve.address],
-        ["--cache-dir", ".cache/modelcache"],
-    ];
+    let daemon = ["--daemon", &serve.address];
+    let control_plane = ["--control-plane", &serve.address];
+    let folder = ["--cache-dir", ".cache/modelcache"];
     let run = |args: &[&str], place: [&str; 2]| sandbox.run(&[args, &place].concat());
 
     assert_eq!(
@@ -250,8 +249,11 @@ fn every_flag_has_a_variable() {
 #[test]
 fn bash_completes_commands_and_flags() {
     let sandbox = Sandbox::new();
-    let script = r#"source <("$0" completions bash); COMP_WORDS=(modelcache pull --cach); COMP_CWORD=2
-        _modelcache modelcache --cach pull; echo "${COMPREPLY[@]}""#;
+    let script = concat!(
+        r#"source <("$0" completions bash); "#,
+        r#"COMP_WORDS=(modelcache pull --cach); COMP_CWORD=2
+        _modelcache modelcache --cach pull; echo "${COMPREPLY[@]}""#,
+    );
     assert_eq!(
         sandbox
             .spawn_program("bash", &["-c", script, BINARY])

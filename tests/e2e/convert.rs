@@ -1,4 +1,4 @@
-//! From KServe's manifests to ours.
+//! `modelcache convert`, which turns KServe's manifests into modelcache's.
 
 use crate::harness::*;
 
@@ -22,7 +22,11 @@ fn each_kind_is_converted_and_what_is_lost_is_named() {
     assert_eq!(items[1]["kind"], "ClusterCachedModel");
     assert_eq!(
         items[1]["spec"],
-        json!({ "source": "hf://meta-llama/Llama-3.1-8B:main", "nodeGroups": ["workers"], "namespaceSelector": {} })
+        json!({
+            "source": "hf://meta-llama/Llama-3.1-8B:main",
+            "nodeGroups": ["workers"],
+            "namespaceSelector": {},
+        })
     );
     assert_eq!(
         items[2]["metadata"],
@@ -134,7 +138,11 @@ fn an_archive_gets_unpack_and_each_uri_that_we_read_differently_gets_a_note() {
         ("oci+native://ghcr.io/o/m:v1", false, ""),
         ("https://files.example.test/w.bin", false, ""),
     ] {
-        let given = json!({ "kind": "LocalModelNamespaceCache", "metadata": { "name": "m" }, "spec": { "sourceModelUri": uri, "nodeGroups": ["g"] } });
+        let given = json!({
+            "kind": "LocalModelNamespaceCache",
+            "metadata": { "name": "m" },
+            "spec": { "sourceModelUri": uri, "nodeGroups": ["g"] },
+        });
         let ran = sandbox
             .run(&[
                 "convert",

@@ -1,4 +1,4 @@
-//! Kills, stops and restarts.
+//! Pulls and servers that are killed, stopped and restarted.
 
 use std::{
     fs::{self, File},
@@ -11,7 +11,7 @@ use crate::harness::*;
 const WEIGHTS: &str = "model.safetensors";
 const MOST_REFETCHED: u64 = 128 << 20;
 
-/// How many pieces of partial files are on disk, by their tables.
+/// How many pieces of partial files are on disk, according to their piece tables.
 pub fn pieces_kept(cache: &Path) -> u64 {
     let tables = files_in(&cache.join("partial"))
         .into_iter()
@@ -34,7 +34,7 @@ pub fn partial_weights(cache: &Path) -> PathBuf {
 fn sigkill_at_the_worst_moment_costs_at_most_128_mib() {
     let sandbox = Sandbox::new();
     let model = sandbox.model("o/m", 400 * MIB);
-    // One piece is missing, and all the memory behind it is full.
+    // The origin never sends one piece, so the pieces after it fill all the buffers.
     sandbox
         .origin
         .inject(Fault::Silence.on(WEIGHTS).after(80).times(1));
@@ -54,7 +54,8 @@ fn sigkill_at_the_worst_moment_costs_at_most_128_mib() {
     assert!((100 << 20..=MOST_REFETCHED).contains(&again), "{again}");
 }
 
-/// strace delivers the kill as the nth call of one kind begins, so each step of the store gets its turn.
+/// strace delivers the kill as the nth system call of one kind begins, so each step of the store is
+/// interrupted once.
 #[cfg(target_os = "linux")]
 #[test]
 fn sigkill_at_every_step_leaves_no_partial_hit() {

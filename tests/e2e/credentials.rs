@@ -1,4 +1,5 @@
-//! Keys, logins on disk, and identities that are traded for keys. Every token service here is the test's own.
+//! Keys, logins on disk, and identities that are exchanged for keys. Every token service here is
+//! the test's own.
 
 use std::time::{Duration, SystemTime};
 
@@ -64,7 +65,8 @@ fn a_web_identity_is_renewed_in_the_middle_of_a_download_and_only_at_the_token_s
         (
             200,
             format!(
-                "<R><AssumeRoleWithWebIdentityResult>{outcome}</AssumeRoleWithWebIdentityResult></R>"
+                "<R><AssumeRoleWithWebIdentityResult>{outcome}\
+                 </AssumeRoleWithWebIdentityResult></R>"
             ),
         )
     });
@@ -116,7 +118,12 @@ fn the_machines_own_identity_is_used_only_when_asked_for() {
     let (minio, _) = filled(&sandbox, 99);
     let machine = Mock::start(|request| match request.split(' ').nth(1).unwrap() {
         path if path.ends_with("/role") => {
-            let keys = json!({ "AccessKeyId": MINIO_KEYS[0].1, "SecretAccessKey": MINIO_KEYS[1].1, "Token": "", "Expiration": from_now(3600) });
+            let keys = json!({
+                "AccessKeyId": MINIO_KEYS[0].1,
+                "SecretAccessKey": MINIO_KEYS[1].1,
+                "Token": "",
+                "Expiration": from_now(3600),
+            });
             (200, keys.to_string())
         }
         _ => (200, "role".into()),
@@ -137,7 +144,8 @@ fn the_machines_own_identity_is_used_only_when_asked_for() {
         .succeeds();
 }
 
-/// Returns all that a service saw which gives tokens and refuses everything else.
+/// Pulls from a mock that grants tokens and refuses everything else, and returns all the requests
+/// that it got.
 fn exchange(
     sandbox: &Sandbox,
     uri: &str,
@@ -179,13 +187,25 @@ fn google_and_entra_identities_become_bearer_tokens() {
             ]
         })
     };
-    let user = google(
-        &|url| json!({ "type": "authorized_user", "client_id": "c", "client_secret": "s", "refresh_token": "r", "token_uri": url }),
-    );
+    let user = google(&|url| {
+        json!({
+            "type": "authorized_user",
+            "client_id": "c",
+            "client_secret": "s",
+            "refresh_token": "r",
+            "token_uri": url,
+        })
+    });
     assert_says(&user, &["refresh_token=r", "authorization: Bearer granted"]);
     let federated = google(&|url| {
         let impersonation = format!("{url}/me:generateAccessToken");
-        json!({ "type": "external_account", "audience": "pool", "token_url": url, "service_account_impersonation_url": impersonation, "credential_source": { "file": token } })
+        json!({
+            "type": "external_account",
+            "audience": "pool",
+            "token_url": url,
+            "service_account_impersonation_url": impersonation,
+            "credential_source": { "file": token },
+        })
     });
     assert_says(
         &federated,
@@ -200,9 +220,14 @@ fn google_and_entra_identities_become_bearer_tokens() {
         .finish()
         .succeeds()
         .stdout;
-    let account = google(
-        &|_| json!({ "type": "service_account", "private_key": key, "private_key_id": "k", "client_email": "me@example.com" }),
-    );
+    let account = google(&|_| {
+        json!({
+            "type": "service_account",
+            "private_key": key,
+            "private_key_id": "k",
+            "client_email": "me@example.com",
+        })
+    });
     assert!(
         account.contains("authorization: Bearer ey") && !account.contains("POST"),
         "{account}"
@@ -262,7 +287,8 @@ fn kserves_headers_go_to_their_own_host_alone() {
     }
 }
 
-/// A tenant writes these, and a panic would end the control plane of all.
+/// These settings must not cause a panic. A tenant writes them, and a panic would end the control
+/// plane for everyone.
 #[test]
 fn outlandish_settings_are_errors() {
     let sandbox = Sandbox::new();

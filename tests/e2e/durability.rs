@@ -1,4 +1,5 @@
-//! The daemon's steps on disk, as strace sees and interrupts them, and a folder of the first format.
+//! The daemon's steps on disk, as strace sees and interrupts them, and a cache folder of the first
+//! format.
 
 use std::{fs, path::Path};
 
@@ -14,7 +15,8 @@ const STEPS: [&str; 7] = [
     "mkdir,?mkdirat",
 ];
 
-/// A node whose folder `template` has the model `old`, which is no longer assigned, and `kept`, which shares a file.
+/// Prepares the cache folder `template`. It has the model `old`, which is no longer assigned, and
+/// `kept`, which shares a file with it.
 fn prepared(sandbox: &Sandbox) -> (Server<'_>, [Model; 2]) {
     let models = [("o/old", 3), ("o/kept", 1)].map(|(it, size)| sandbox.model(it, size * MIB));
     let control_plane = sandbox.control_plane();
@@ -23,7 +25,8 @@ fn prepared(sandbox: &Sandbox) -> (Server<'_>, [Model; 2]) {
         .iter()
         .for_each(|name| control_plane.cache(name, 1));
     control_plane.unassign("old");
-    // strace counts calls for each thread, so other writes would hide the first steps of the one under test.
+    // Wait until the daemon has saved the change. strace counts calls for each thread, so other
+    // writes would hide the first steps of the operation under test.
     eventually("it has saved that", || {
         daemon.lookup(json!({ "name": "old" }))["reason"] == "NotAssigned"
     });
@@ -31,7 +34,8 @@ fn prepared(sandbox: &Sandbox) -> (Server<'_>, [Model; 2]) {
     (control_plane, models)
 }
 
-/// On a new copy of the template. With -D, the process is the daemon itself.
+/// Starts a daemon under strace, on a new copy of the template. With -D, the returned process is
+/// the daemon itself.
 fn traced(
     sandbox: &Sandbox,
     control_plane: &Server,
@@ -56,7 +60,8 @@ fn traced(
     sandbox.spawn_program("strace", &[&["-D", "-f"], strace, &daemon, more].concat())
 }
 
-/// Kills it as the nth call of each kind begins, until it gets to say `done`. Returns how often that was.
+/// Kills the daemon as the nth system call of each kind begins, for each n until it runs long
+/// enough for `is_done` to hold. Returns the number of kills.
 fn kill_at_each_step(
     sandbox: &Sandbox,
     control_plane: &Server,
@@ -89,7 +94,7 @@ fn kill_at_each_step(
 #[track_caller]
 fn assert_whole_or_absent(sandbox: &Sandbox, name: &str, model: &Model) {
     let shelf = fs::read_dir(sandbox.path(&format!("n/models/default/{name}")));
-    // The link to a withdrawn folder leads nowhere.
+    // The link to a withdrawn folder dangles, and is skipped.
     let entries = shelf
         .into_iter()
         .flatten()
@@ -181,7 +186,8 @@ fn a_folder_that_was_withdrawn_when_the_daemon_died_is_put_back() {
     old.assert_in(current);
 }
 
-/// A kill keeps what the kernel has cached, and a power cut does not. So each step must follow the sync that it relies on.
+/// Each step must follow the sync that it relies on. A kill cannot show that, because it keeps what
+/// the kernel has cached, which a power cut loses.
 #[test]
 fn each_name_is_given_after_its_content_is_synced_and_taken_away_before_its_content_is() {
     let sandbox = Sandbox::new();
@@ -220,7 +226,8 @@ fn each_name_is_given_after_its_content_is_synced_and_taken_away_before_its_cont
             .unwrap()
             .to_owned()
     };
-    // After the last call that fits the first step, the others come in this order.
+    // Checks that the other steps come in this order after the last call that matches the first
+    // step.
     let assert_order = |steps: &[&[&str]]| {
         let mut rest = lines[lines.iter().rposition(|it| has(it, steps[0])).unwrap()..].iter();
         steps.iter().for_each(|step| {
@@ -231,13 +238,12 @@ fn each_name_is_given_after_its_content_is_synced_and_taken_away_before_its_cont
         });
     };
     let revision = text(&control_plane.model("new")["status"]["revision"]).to_owned();
-    let [blob, record, folder] = [
-        format!("/blobs/{}\"", new.weights.sha256()),
-        format!("/records/default/new/{revision}.json"),
-        format!("/models/default/new/{revision}\""),
-    ];
-    let [partial, scratch, staged] =
-        [&blob, &record, &folder].map(|name| source_of(&["rename", name]));
+    let blob = format!("/blobs/{}\"", new.weights.sha256());
+    let record = format!("/records/default/new/{revision}.json");
+    let folder = format!("/models/default/new/{revision}\"");
+    let partial = source_of(&["rename", &blob]);
+    let scratch = source_of(&["rename", &record]);
+    let staged = source_of(&["rename", &folder]);
     let published = &["rename", &folder][..];
     let open = |path: &str| format!("<{path}>");
     assert_order(&[
@@ -275,7 +281,7 @@ fn each_name_is_given_after_its_content_is_synced_and_taken_away_before_its_cont
     ]);
 }
 
-/// The archive is never made anew. A later format adds its own beside it.
+/// The archive must never be regenerated. A later format adds an archive of its own beside it.
 #[test]
 fn a_folder_of_format_1_opens_whole() {
     let sandbox = Sandbox::new();

@@ -160,7 +160,8 @@ fn an_origin_that_allows_few_connections_is_not_hammered() {
     let sandbox = Sandbox::new();
     let model = sandbox.model("o/m", 80 * MIB);
     sandbox.origin.behave(|it| {
-        (it.most_downloads, it.bytes_per_second_per_connection) = (Some(3), Some(40_000_000))
+        it.most_downloads = Some(3);
+        it.bytes_per_second_per_connection = Some(40_000_000);
     });
     model.assert_in(sandbox.pull("o/m"));
     let refused = sandbox

@@ -13,8 +13,9 @@ fn a_model_is_ready_only_when_its_whole_group_has_it() {
     let sandbox = Sandbox::new();
     let model = sandbox.model("o/m", 3 * MIB);
     let control_plane = sandbox.control_plane();
-    let [a, b, other] = [("a", "g"), ("b", "g"), ("c", "h")]
-        .map(|(node, group)| sandbox.daemon(&control_plane, node, group));
+    let a = sandbox.daemon(&control_plane, "a", "g");
+    let b = sandbox.daemon(&control_plane, "b", "g");
+    let other = sandbox.daemon(&control_plane, "c", "h");
     let hold = sandbox.origin.hold(WEIGHTS, 2 * MIB as u64);
     let assigned = control_plane.assign("m", "o/m", "g");
     assert_says(
@@ -202,7 +203,7 @@ fn a_node_that_loses_the_race_to_seal_takes_the_winners_bytes() {
     let content = Content::noise(1, 4 * MIB);
     let url = sandbox.origin.put("w.bin", &content);
     let control_plane = sandbox.control_plane();
-    // Nobody can reach it, so the other node reads the origin too.
+    // No peer can reach this node, so the other node reads the origin too.
     let mut loser = sandbox.daemon_with(
         &control_plane,
         "a",
@@ -279,8 +280,8 @@ fn a_node_that_returns_empty_inherits_nothing_and_one_that_stays_away_is_forgott
         "3s",
     ]);
     let unreachable = ["--group", "g", "--advertise", "127.0.0.1:1"];
-    let [_a, mut b] =
-        ["a", "b"].map(|node| sandbox.daemon_with(&control_plane, node, &unreachable));
+    let _a = sandbox.daemon_with(&control_plane, "a", &unreachable);
+    let mut b = sandbox.daemon_with(&control_plane, "b", &unreachable);
     control_plane.assign("m", "o/m", "g");
     control_plane.wait("m", 2).succeeds();
     let nodes = || control_plane.model("m")["status"]["nodes"].clone();
@@ -365,11 +366,12 @@ fn ensure_tries_again_at_once_and_takes_a_new_password() {
     let url = sandbox.origin.put("w.bin", &Content::noise(1, 99));
     let with =
         |password: &str| json!({ "source": url.replace("://", &format!("://me:{password}@")) });
+    // The header is that of the login me:new.
     sandbox.origin.inject(
         Fault::status(401)
             .on("w.bin")
             .unless_authorized("Basic bWU6bmV3"),
-    ); // me:new
+    );
     serve.refuses("NodeCache/Ensure", with("old"), &["PermissionDenied"]);
     assert!(Content::noise(1, 99).is_in(&Path::new(&serve.ensure(with("new"))).join("w.bin")));
 }

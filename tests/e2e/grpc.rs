@@ -14,11 +14,9 @@ fn reflection_and_health_cover_what_each_server_offers() {
     let control_plane = sandbox.control_plane();
     let daemon = sandbox.daemon(&control_plane, "a", "g");
     let serve = sandbox.server(&["serve"]);
-    let [fleet, admin, node] = [
-        "modelcache.internal.v1.Fleet",
-        "modelcache.v1.ControlPlane",
-        "modelcache.v1.NodeCache",
-    ];
+    let fleet = "modelcache.internal.v1.Fleet";
+    let admin = "modelcache.v1.ControlPlane";
+    let node = "modelcache.v1.NodeCache";
     for (server, offered) in [
         (&control_plane, &[fleet, admin][..]),
         (&daemon, &[node]),
@@ -77,7 +75,11 @@ fn a_watch_follows_a_model_from_assignment_to_removal() {
     eventually("it lists what exists", || {
         has_seen("Added", "before", "Ready=True/ScaledToZero")
     });
-    let elsewhere = json!({ "namespace": "team", "name": "hidden", "spec": { "source": "o/m", "nodeGroups": ["default"] } });
+    let elsewhere = json!({
+        "namespace": "team",
+        "name": "hidden",
+        "spec": { "source": "o/m", "nodeGroups": ["default"] },
+    });
     serve.call("ControlPlane/AssignModel", elsewhere);
     serve.assign("before", "o/m", "default");
     eventually("it shows the change", || {
@@ -125,7 +127,10 @@ fn malformed_calls_are_refused_and_change_nothing() {
             "scheme",
         ),
         (
-            json!({ "name": "m", "spec": { "source": "o/m", "nodeGroups": ["g"], "secretRef": { "name": "s" } } }),
+            json!({
+                "name": "m",
+                "spec": { "source": "o/m", "nodeGroups": ["g"], "secretRef": { "name": "s" } },
+            }),
             "HF_TOKEN",
         ),
     ] {
@@ -193,7 +198,8 @@ fn curl_gets_lookups_as_json() {
     );
 }
 
-/// The API server reuses a connection to a webhook for 90 s. If we closed it first, a pod at that moment would be refused.
+/// The API server reuses a connection to a webhook for 90 s. If the control plane closed it first,
+/// a pod that was created at that moment would be refused.
 #[test]
 fn an_idle_connection_is_closed_only_after_its_client_would_have_closed_it() {
     let sandbox = Sandbox::new();

@@ -1,4 +1,4 @@
-//! The Hub's links, URIs, filters and tokens, beside its own client.
+//! The Hub's download links, URIs, filters and tokens, compared with its own client, `hf`.
 
 use std::path::Path;
 
@@ -105,7 +105,7 @@ fn a_link_that_is_bound_to_its_method_or_its_range_is_replaced_once() {
     model.assert_in(sandbox.pull("o/m"));
     assert_eq!(resolves_of(&sandbox, WEIGHTS), 2);
 
-    // As a plain URL, it is probed, and then asked for with a range.
+    // Given as a plain URL, the file is first probed, and then requested with a range.
     let url = format!("{}/o/m/resolve/main/{WEIGHTS}", sandbox.origin.endpoint());
     let report = sandbox
         .pull_with(&[], &[&url, "--output", "json"])

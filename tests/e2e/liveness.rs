@@ -1,10 +1,11 @@
-//! A daemon answers, says that it cannot, or ends.
+//! A daemon either answers, reports that it is unhealthy, or exits.
 
 use std::path::Path;
 
 use crate::harness::*;
 
-/// Attaches to all threads of a running server. They go on untraced once the result is dropped.
+/// Attaches strace to all threads of a running server. They continue untraced once the result is
+/// dropped.
 fn strace(sandbox: &Sandbox, server: &Server, path: &Path, inject: &str) -> Process {
     let id = server.process.id().to_string();
     let inject = format!("inject={inject}");
@@ -113,7 +114,8 @@ fn the_health_check_fails_for_as_long_as_lookups_hang() {
     assert_eq!(daemon.page("/healthz"), "ok\n");
 }
 
-/// The standard library panics if it cannot close a folder, and the daemon lists this one in a task of its own.
+/// A failing `close` causes the panic. The standard library panics if it cannot close a folder, and
+/// the daemon lists this folder in a task of its own.
 #[test]
 fn a_panic_in_a_task_ends_the_process() {
     let sandbox = Sandbox::new();

@@ -1,4 +1,5 @@
-//! A model that cannot load is published with a warning, and one that can with none.
+//! A model that cannot be loaded is published with a warning, and one that can be loaded gets no
+//! warning.
 
 use std::{collections::BTreeMap, fs};
 
@@ -27,7 +28,8 @@ fn push(sandbox: &Sandbox, files: impl IntoIterator<Item = (impl AsRef<str>, imp
     );
 }
 
-/// Without the advice about formats. Each is also in the log, once.
+/// Runs a command, and returns its warnings, except for the advice about formats. Checks that the
+/// log has as many warnings as the report.
 fn warnings(sandbox: &Sandbox, command: &str, filters: &[&str]) -> Vec<String> {
     let ran = sandbox
         .run(&[&[command, "o/m", "--output", "json"], filters].concat())

@@ -78,9 +78,10 @@ fn a_disk_that_fills_mid_download_publishes_nothing_and_resumes_later() {
 fn a_file_of_unknown_size_stops_short_of_filling_the_disk() {
     let sandbox = Sandbox::new();
     let url = sandbox.origin.put("w.bin", &Content::noise(1, 20 * MIB));
-    sandbox
-        .origin
-        .behave(|it| (it.framing, it.ranges) = (Framing::Chunked, Ranges::Ignored));
+    sandbox.origin.behave(|it| {
+        it.framing = Framing::Chunked;
+        it.ranges = Ranges::Ignored;
+    });
     let disk = Disk::new(&sandbox, "16m");
     sandbox
         .run(&[
@@ -232,8 +233,9 @@ fn a_name_that_resolves_to_a_local_address_is_denied_with_a_proxy_and_without() 
 #[test]
 fn a_model_that_does_not_fit_waits_blocks_nobody_and_goes_on_by_eviction() {
     let sandbox = Sandbox::new();
-    let [_, second, small] = [("first", 9), ("second", 8), ("small", 1)]
-        .map(|(it, size)| sandbox.model(&format!("o/{it}"), size * MIB));
+    sandbox.model("o/first", 9 * MIB);
+    let second = sandbox.model("o/second", 8 * MIB);
+    let small = sandbox.model("o/small", MIB);
     let disk = Disk::new(&sandbox, "18m");
     let control_plane = sandbox.control_plane();
     let args = [
@@ -259,7 +261,8 @@ fn a_model_that_does_not_fit_waits_blocks_nobody_and_goes_on_by_eviction() {
     control_plane.await_condition("second", "Ready=True/Cached");
     assert_eq!(daemon.metric("modelcache_evictions_total"), 1);
 
-    // Something else fills the disk. What is not assigned makes way, and what is assigned is served.
+    // Something else fills the disk. Unassigned models are evicted, and assigned ones are still
+    // served.
     let unassigned = daemon.hit(json!({ "name": "second" }));
     control_plane.unassign("second");
     eventually("the daemon has heard", || {

@@ -6,7 +6,7 @@ use crate::harness::*;
 
 struct Private {
     sandbox: Sandbox,
-    /// Has the token, for the control plane.
+    /// The control plane's sandbox, which alone has the token.
     lender: Sandbox,
     model: Model,
     signed_url: String,
@@ -33,7 +33,8 @@ impl Private {
         }
     }
 
-    /// Returns the daemon once it has both models, with all that the control plane has told it.
+    /// Starts a daemon, and waits until it has both models. Returns it with all that the control
+    /// plane has sent it.
     fn fill(&self, control_plane: &Server, node: &str, more: &[&str]) -> (Server<'_>, String) {
         let wire = Wire::to(&control_plane.address);
         let heard = wire.record();
@@ -73,7 +74,10 @@ fn a_follower_is_told_no_secret_even_if_it_asks() {
     let desired = std::fs::read_to_string(private.sandbox.path("follower/desired.json")).unwrap();
     let revision = control_plane.model("m")["status"]["revision"].clone();
     let pin = &desired[desired.find(text(&revision)).unwrap()..][..64];
-    let request = json!({ "node": "follower", "revision": { "namespace": "default", "name": "m", "pin": pin } });
+    let request = json!({
+        "node": "follower",
+        "revision": { "namespace": "default", "name": "m", "pin": pin },
+    });
     let method = "modelcache.internal.v1.Fleet/GetAccess";
     let args = [
         "-plaintext",
@@ -123,7 +127,7 @@ fn a_follower_that_loses_its_peer_and_the_control_plane_says_so_and_goes_on_late
     control_plane.process.kill();
     reader.process.kill();
     drop(hold);
-    // A lookup shows this message only until the next attempt fails.
+    // Read the message from the log, because a lookup shows it only until the next attempt fails.
     follower
         .process
         .logged("the origin's credentials are needed");

@@ -1,5 +1,5 @@
-//! What model packers write. olot, ORAS and Ollama are the real ones. The artifacts of Docker, KitOps and modctl are
-//! built here, as their source code builds them.
+//! The artifacts that model packers write. olot, ORAS and Ollama are the real tools. The artifacts
+//! of Docker, KitOps and modctl are built here, as their source code builds them.
 
 use tar::EntryType::{Directory, Regular};
 
@@ -29,13 +29,26 @@ fn each_format_of_olot_gives_the_files_that_it_was_given() {
     let registry = open_registry(&sandbox);
     let base = tar(&[(Regular, "bin/sh", b"shell")]);
     let config = json!({
-        "os": "linux", "architecture": "amd64", "config": {}, "history": [{}],
-        "rootfs": { "type": "layers", "diff_ids": [format!("sha256:{}", Content::new(base.clone()).sha256())] },
+        "os": "linux",
+        "architecture": "amd64",
+        "config": {},
+        "history": [{}],
+        "rootfs": {
+            "type": "layers",
+            "diff_ids": [format!("sha256:{}", Content::new(base.clone()).sha256())],
+        },
     });
-    let layers = json!({ "layers": [registry.layer("application/vnd.oci.image.layer.v1.tar", base, json!({}))], "annotations": { "a": "b" } });
+    let layers = json!({
+        "layers": [registry.layer("application/vnd.oci.image.layer.v1.tar", base, json!({}))],
+        "annotations": { "a": "b" },
+    });
     let mut image = registry.push_manifest("amd64", IMAGE, config, layers);
     image["platform"] = json!({ "os": "linux", "architecture": "amd64" });
-    let index = json!({ "schemaVersion": 2, "mediaType": "application/vnd.oci.image.index.v1+json", "manifests": [image] });
+    let index = json!({
+        "schemaVersion": 2,
+        "mediaType": "application/vnd.oci.image.index.v1+json",
+        "manifests": [image],
+    });
     registry.put("manifest", "team/m:base", "", index.to_string().as_bytes());
     let oras = |args: &[&str]| sandbox.spawn_program("oras", args).finish().succeeds();
     let pack = |version: &str, tag: &str, script: &str| {
@@ -50,7 +63,8 @@ fn each_format_of_olot_gives_the_files_that_it_was_given() {
             sandbox.shell(&format!("chmod -R u+w {tag}"));
         }
         let script = format!(
-            "import os\nfrom pathlib import Path as P\nlayout = P('{tag}')\nos.makedirs(layout, exist_ok=True)\n{script}"
+            "import os\nfrom pathlib import Path as P\nlayout = P('{tag}')\n\
+             os.makedirs(layout, exist_ok=True)\n{script}"
         );
         sandbox
             .spawn_program(&format!("olot-{version}-python"), &["-c", &script])
@@ -72,8 +86,9 @@ fn each_format_of_olot_gives_the_files_that_it_was_given() {
         "tok/soft=t",
         "w.bin=w",
     ];
-    let on_top = "from olot.basics import oci_layers_on_top\noci_layers_on_top(layout, [P('m/w.bin'), P('m/tok')";
-    // No annotations, titles alone, and olot's own.
+    let on_top = "from olot.basics import oci_layers_on_top\n\
+        oci_layers_on_top(layout, [P('m/w.bin'), P('m/tok')";
+    // These versions write no annotations, titles alone, and olot's own annotations, in that order.
     for version in ["0.1.4", "0.1.13", "1.2.1"] {
         pack(version, version, &format!("{on_top}], P('m/README.md'))"));
         assert_eq!(pulled(&registry, version, &[]), files, "{version}");
@@ -98,7 +113,8 @@ fn each_format_of_olot_gives_the_files_that_it_was_given() {
         pack(
             version,
             &tag,
-            "from olot.oci_artifact import create_simple_oci_artifact as create\ncreate(P('m'), layout)",
+            "from olot.oci_artifact import create_simple_oci_artifact as create\n\
+             create(P('m'), layout)",
         );
         assert_eq!(pulled(&registry, &tag, &[]), files, "{version}");
     }
@@ -141,7 +157,8 @@ fn oras_keeps_a_users_tar_and_unpacks_the_folders_of_both_its_clients() {
     let registry = open_registry(&sandbox);
     let folder = ["tok/a.json=t", "tok/hard=t", "tok/soft=t", "w.bin=w"];
     let script = format!(
-        "import oras.client as c; c.OrasClient(insecure=True).push(target='{}', files=['m/w.bin', 'm/tok'])",
+        "import oras.client as c; \
+         c.OrasClient(insecure=True).push(target='{}', files=['m/w.bin', 'm/tok'])",
         registry.name("team/m:python")
     );
     sandbox
@@ -150,7 +167,7 @@ fn oras_keeps_a_users_tar_and_unpacks_the_folders_of_both_its_clients() {
         .succeeds();
     assert_eq!(pulled(&registry, "python", &[]), folder);
 
-    // Up to 0.7 it gave an image's type to an empty config.
+    // Up to version 0.7, ORAS gave an empty config the media type of an image's config.
     sandbox.shell(
         "echo {} >empty; tar -cf own.tar m/w.bin; mkdir model.onnx; echo t >model.onnx/a.json",
     );
@@ -199,24 +216,29 @@ fn every_layer_that_ollama_pushes_becomes_a_file() {
     let sandbox = Sandbox::new();
     let registry = open_registry(&sandbox);
     let script = "import gguf, numpy
-for name, architecture, kind in [('model', 'llama', 'model'), ('adapter', 'llama', 'adapter'), ('mmproj', 'clip', 'projector')]:
+for name, architecture, kind in [('model', 'llama', 'model'), ('adapter', 'llama', 'adapter'), \
+    ('mmproj', 'clip', 'projector')]:
     writer = gguf.GGUFWriter(f'{name}.gguf', architecture)
     writer.add_type(kind)
     writer.add_tensor('token_embd.weight', numpy.ones(8, numpy.float32))
-    writer.write_header_to_file(); writer.write_kv_data_to_file(); writer.write_tensors_to_file(); writer.close()";
+    writer.write_header_to_file(); writer.write_kv_data_to_file(); writer.write_tensors_to_file(); \
+        writer.close()";
     sandbox
         .spawn_program("weights-python", &["-c", script])
         .finish()
         .succeeds();
-    let [model, adapter, projector] =
-        ["model.gguf", "adapter.gguf", "mmproj.gguf"].map(|name| sandbox.path(name));
-    let settings = "TEMPLATE \"{{ .Prompt }}\"\nSYSTEM brief\nPARAMETER seed 1\nLICENSE one\nLICENSE two\nMESSAGE user hi";
+    let model = sandbox.path("model.gguf");
+    let adapter = sandbox.path("adapter.gguf");
+    let projector = sandbox.path("mmproj.gguf");
+    let settings = "TEMPLATE \"{{ .Prompt }}\"\nSYSTEM brief\nPARAMETER seed 1\nLICENSE one\n\
+        LICENSE two\nMESSAGE user hi";
     sandbox.write(
         "Modelfile",
         format!("FROM {model}\nFROM {projector}\nADAPTER {adapter}\n{settings}\n"),
     );
     let host = format!("{}:11434", registry.1.host());
-    // It has no reason to call ollama.com. If it did, it would end at a proxy that is not there.
+    // Ollama has no reason to call ollama.com. If it did, it would fail at a proxy that does not
+    // exist.
     let variables = [
         ("OLLAMA_HOST", host.as_str()),
         ("OLLAMA_NO_CLOUD", "1"),
@@ -343,7 +365,9 @@ fn dockers_layers_get_the_names_that_docker_gives_them() {
         ]),
         ["LICENSE-1=a", "LICENSE-2=b", "q4.gguf=w", "vae/c.json=c"]
     );
-    let relabelled = json!({ "layers": [registry.layer("application/vnd.cncf.model.weight.v1.raw", "w", json!({}))] });
+    let relabelled = json!({
+        "layers": [registry.layer("application/vnd.cncf.model.weight.v1.raw", "w", json!({}))],
+    });
     registry.push_manifest(
         "cncf",
         MODELPACK,
@@ -367,8 +391,13 @@ fn a_kit_has_its_files_where_its_kitfile_says() {
     let sandbox = Sandbox::new();
     let registry = open_registry(&sandbox);
     let files = ["a/config.json=a", "b/config.json=b", "weights/w.bin=w"];
-    // Before 0.5, names start from the folder above each path.
-    let kitfile = json!({ "model": { "path": "./weights/w.bin", "parts": [{ "path": "a/config.json" }, { "path": "b/config.json" }] } });
+    // Before KitOps 0.5, the names in a layer are relative to the folder above its path.
+    let kitfile = json!({
+        "model": {
+            "path": "./weights/w.bin",
+            "parts": [{ "path": "a/config.json" }, { "path": "b/config.json" }],
+        },
+    });
     let layers = [
         ("model", "w.bin", "w"),
         ("modelpart", "config.json", "a"),
@@ -410,7 +439,8 @@ fn a_kit_has_its_files_where_its_kitfile_says() {
 #[test]
 fn a_kit_brings_the_model_of_its_parent_from_another_registry() {
     let sandbox = Sandbox::new();
-    let [registry, other] = [(); 2].map(|()| open_registry(&sandbox));
+    let registry = open_registry(&sandbox);
+    let other = open_registry(&sandbox);
     let layers = [
         kit_layer(&other, "model", "w.bin", "w"),
         kit_layer(&other, "code", "train.py", "not inherited"),

@@ -33,7 +33,7 @@ fn await_pieces(sandbox: &Sandbox, count: usize, pieces: u64) {
     });
 }
 
-/// The node that reads the weights from the origin.
+/// The index of the node that reads the weights from the origin.
 fn reader(nodes: &[Server]) -> usize {
     (0..nodes.len())
         .max_by_key(|index| nodes[*index].metric(FROM_ORIGIN))
@@ -84,8 +84,8 @@ fn cold_nodes_cost_one_copy_and_a_late_one_needs_no_origin() {
         assert_origin_sent_at_most(&sandbox, 1.05, size);
 
         let status = control_plane.model("m")["status"].clone();
-        let [from_origin, from_peers] =
-            ["originBytes", "peerBytes"].map(|it| text(&status[it]).parse::<u64>().unwrap());
+        let from_origin = text(&status["originBytes"]).parse::<u64>().unwrap();
+        let from_peers = text(&status["peerBytes"]).parse::<u64>().unwrap();
         assert_eq!(from_origin, sandbox.origin.bytes_sent());
         assert!(from_origin + from_peers >= count as u64 * size);
         assert_eq!(
@@ -124,7 +124,7 @@ fn when_the_origin_reader_is_killed_or_cut_off_a_follower_goes_on() {
         let model = sandbox.model("o/m", 60 * MIB);
         let control_plane = sandbox.control_plane();
         let mut nodes = daemons(&sandbox, &control_plane, 4);
-        // The reader is as far ahead of its followers as it may be.
+        // Hold the origin reader as far ahead of its followers as it may get.
         let hold = sandbox.origin.hold_byte(WEIGHTS, 21 * MIB as u64);
         control_plane.assign("m", "o/m", "g");
         await_pieces(&sandbox, 4, 10);
@@ -150,7 +150,8 @@ fn a_reader_that_was_cut_off_does_not_read_what_its_follower_has_read_meanwhile(
     control_plane.assign("m", "o/m", "g");
     await_pieces(&sandbox, 2, 10);
     let mut victim = nodes.remove(reader(&nodes));
-    // So the origin is back for it before the control plane is.
+    // Kill the control plane, so that the stopped reader gets the origin back before it gets the
+    // control plane back.
     control_plane.process.kill();
     victim.process.signal(Signal::SIGSTOP);
     sandbox.origin.mend();
@@ -188,7 +189,8 @@ fn with_the_control_plane_away_transfers_finish_even_past_a_dead_parent() {
     assert_origin_sent_at_most(&sandbox, 1.05, model.weights.size());
 }
 
-/// As a disk would: with the date unchanged, so no lookup notices.
+/// Corrupts a file as a failing disk would. The modification time stays the same, so no lookup
+/// notices.
 fn rot(path: &Path, offset: usize) {
     let date = path.metadata().unwrap().modified().unwrap();
     fs::set_permissions(path, fs::Permissions::from_mode(0o644)).unwrap();
@@ -264,7 +266,8 @@ fn an_origin_with_wrong_bytes_gets_nothing_published_anywhere() {
         (0..3).all(|index| files_in(sandbox.path(&format!("n{index}/models")).as_ref()).is_empty())
     );
 
-    // Followers that hold the start of a wrong reading drop it when their parent reads again.
+    // Followers that have the start of a corrupt download discard it when their parent reads the
+    // origin again.
     sandbox.origin.mend();
     sandbox
         .origin
@@ -289,9 +292,10 @@ fn sources_without_digests_are_shared_too() {
         (Validator::None, Framing::Chunked),
     ] {
         let sandbox = Sandbox::new();
-        sandbox
-            .origin
-            .behave(|it| (it.validator, it.framing) = (validator, framing));
+        sandbox.origin.behave(|it| {
+            it.validator = validator;
+            it.framing = framing;
+        });
         let url = sandbox.origin.put("w.bin", &content);
         let control_plane = sandbox.control_plane();
         let nodes = daemons(&sandbox, &control_plane, 4);
@@ -381,7 +385,8 @@ fn a_parent_with_more_readers_than_slots_is_not_taken_for_dead() {
     assert_origin_sent_at_most(&sandbox, 1.0, 72 * MIB as u64);
 }
 
-/// Else two nodes could each follow the other for one of two models, and wait for ever.
+/// If the follower did not make way, two nodes could each follow the other for one of two models,
+/// and wait for ever.
 #[test]
 fn a_follower_that_gets_nothing_makes_way_for_another_model_with_the_same_file() {
     let mut sandbox = Sandbox::new();
@@ -441,7 +446,7 @@ fn bandwidth_limits_hold() {
         let started = Instant::now();
         nodes.push(sandbox.daemon_with(&control_plane, node, &["--group", "g", flag, "4Mi"]));
         model.assert_in(nodes.last().unwrap().ensure(by_name()));
-        // The first piece goes at once.
+        // The bound allows for the first piece, which is sent without delay.
         assert!(started.elapsed() >= Duration::from_millis(2500), "{flag}");
     }
     assert_eq!(nodes[1].metric(FROM_ORIGIN), 0);

@@ -1,11 +1,12 @@
-//! A real model from huggingface.co. Only the tests that have `real_hub` in their names leave this machine.
+//! A real model from huggingface.co. Only the tests that have `real_hub` in their names leave this
+//! machine.
 
 use std::{fs, path::Path};
 
 use crate::harness::*;
 
 pub const MODEL: &str = "sentence-transformers/all-MiniLM-L6-v2";
-/// The same weights in other formats.
+/// The patterns of files that have the same weights in other formats.
 pub const SPARE: [&str; 5] = ["onnx/*", "openvino/*", "*.bin", "*.h5", "*.ot"];
 
 pub fn sandbox_at_real_hub() -> Sandbox {
@@ -26,7 +27,7 @@ pub fn sandbox_at_real_hub() -> Sandbox {
     sandbox
 }
 
-/// Returns the folder, which also has the client's own `.cache`.
+/// Downloads the model with `hf`, and returns the folder, which also has the client's own `.cache`.
 pub fn download_with_hf(sandbox: &Sandbox, commit: &str) -> String {
     let folder = sandbox.path("reference");
     let mut download = vec![
@@ -46,8 +47,9 @@ pub fn download_with_hf(sandbox: &Sandbox, commit: &str) -> String {
 fn a_real_model_reaches_its_group_and_equals_what_hf_downloads() {
     let sandbox = sandbox_at_real_hub();
     let control_plane = sandbox.control_plane();
-    let [a, b, other] = [("a", "gpu"), ("b", "gpu"), ("c", "cpu")]
-        .map(|(node, group)| sandbox.daemon(&control_plane, node, group));
+    let a = sandbox.daemon(&control_plane, "a", "gpu");
+    let b = sandbox.daemon(&control_plane, "b", "gpu");
+    let other = sandbox.daemon(&control_plane, "c", "cpu");
 
     control_plane.assign_spec(
         "minilm",

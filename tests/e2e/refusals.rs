@@ -1,4 +1,5 @@
-//! Passing trouble passes, in each service's own form. Lasting trouble is named in the origin's own words.
+//! A pull survives transient errors, in each service's own form. A permanent error is reported in
+//! the origin's own words.
 
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
@@ -22,7 +23,8 @@ fn pull_from_s3(store: &Mock, more: &[(&str, &str)]) -> (Sandbox, Ran) {
     (sandbox, ran)
 }
 
-/// Longer than a failing origin is waited for, in a resolve or in an impatient download.
+/// How long the origin throttles. It is longer than a failing origin is retried, in a resolve or in
+/// a download with short timeouts.
 const THROTTLED_FOR: Duration = Duration::from_secs(5);
 
 #[test]
@@ -189,7 +191,11 @@ fn a_bucket_that_fails_every_head_is_read_by_get() {
 #[test]
 fn a_registrys_token_is_renewed_though_its_expiry_comes_with_no_challenge() {
     let weights = Content::new("weights");
-    let layer = json!({ "digest": format!("sha256:{}", weights.sha256()), "size": 7, "annotations": { "org.opencontainers.image.title": "w.bin" } });
+    let layer = json!({
+        "digest": format!("sha256:{}", weights.sha256()),
+        "size": 7,
+        "annotations": { "org.opencontainers.image.title": "w.bin" },
+    });
     let mut tokens = 0;
     let realm = Mock::start(move |_| {
         tokens += 1;
@@ -208,7 +214,10 @@ fn a_registrys_token_is_renewed_though_its_expiry_comes_with_no_challenge() {
         }
         _ if request.contains("token-2") => Reply::new(
             403,
-            r#"{"errors": [{"code": "DENIED", "message": "Your authorization token has expired."}]}"#,
+            concat!(
+                r#"{"errors": [{"code": "DENIED", "#,
+                r#""message": "Your authorization token has expired."}]}"#,
+            ),
         ),
         _ => Reply::file(request, b"weights"),
     });
@@ -347,7 +356,8 @@ fn a_real_stores_expired_signature_is_named_and_not_shown() {
     let minio = sandbox.site().minio(&[]);
     minio.upload(&[("w.bin", &Content::new("w"))]);
     let script = "import boto3, botocore.config as c\n\
-        print(boto3.client('s3', config=c.Config(signature_version='s3v4')).generate_presigned_url('get_object', {'Bucket': 'models', 'Key': 'w.bin'}, 1))";
+        print(boto3.client('s3', config=c.Config(signature_version='s3v4'))\
+        .generate_presigned_url('get_object', {'Bucket': 'models', 'Key': 'w.bin'}, 1))";
     let url = sandbox
         .spawn_with(&minio.access(), "kserve-python", &["-c", script])
         .finish()

@@ -8,7 +8,13 @@ use tar::EntryType::{self, Char, Directory, Link, Regular, Symlink};
 use crate::harness::{registry::*, *};
 
 fn log_in(sandbox: &Sandbox, registry: &Registry, password: &str) {
-    let login = json!({ "auths": { registry.name("").trim_end_matches('/'): { "auth": BASE64_STANDARD.encode(format!("me:{password}")) } } });
+    let login = json!({
+        "auths": {
+            registry.name("").trim_end_matches('/'): {
+                "auth": BASE64_STANDARD.encode(format!("me:{password}")),
+            },
+        },
+    });
     fs::create_dir_all(sandbox.path(".docker")).unwrap();
     sandbox.write(".docker/config.json", login.to_string());
 }
@@ -83,7 +89,14 @@ fn a_registry_that_wants_a_token_gets_one_from_its_realm() {
         BASE64_URL_SAFE_NO_PAD.encode(fs::read(sandbox.path("signature")).unwrap())
     );
     let realm = Mock::start(move |_| (200, json!({ "token": token }).to_string()));
-    let auth = json!({ "token": { "realm": realm.url, "service": "registry", "issuer": "realm", "rootcertbundle": sandbox.path("realm.pem") } });
+    let auth = json!({
+        "token": {
+            "realm": realm.url,
+            "service": "registry",
+            "issuer": "realm",
+            "rootcertbundle": sandbox.path("realm.pem"),
+        },
+    });
     let registry = Registry(&sandbox, sandbox.site().registry(auth));
     log_in(&sandbox, &registry, "p");
     registry.push(
@@ -198,7 +211,11 @@ fn a_modelcar_gives_what_a_container_would_see_in_models_on_every_node() {
     let mut attestation = registry.push_image("other", &[tar(&[])]);
     image["platform"] = json!({ "os": "linux", "architecture": "amd64" });
     attestation["platform"] = json!({ "os": "unknown", "architecture": "unknown" });
-    let index = json!({ "schemaVersion": 2, "mediaType": "application/vnd.oci.image.index.v1+json", "manifests": [attestation, image] });
+    let index = json!({
+        "schemaVersion": 2,
+        "mediaType": "application/vnd.oci.image.index.v1+json",
+        "manifests": [attestation, image],
+    });
     registry.put(
         "manifest",
         "team/m:latest",
@@ -374,7 +391,7 @@ fn a_link_to_a_folder_brings_that_folder_under_any_filter() {
         ["config.json={}", "v1/w.bin=w"]
     );
 
-    // Only a folder's own entry says that it replaces the link.
+    // A folder replaces a lower layer's link only if it has an entry of its own.
     let lower = tar(&[(Regular, "data/w.bin", b"w"), (Symlink, "models", b"/data")]);
     let readme = (Regular, "models/README.md", &b"r"[..]);
     registry.push_image(
@@ -475,7 +492,11 @@ fn no_layer_is_dropped_or_overwritten_in_silence() {
 
     let variants =
         ["q4", "q8"].map(|tag| registry.push(tag, MODELPACK, &[(raw, "w.bin", tag.into())]));
-    let index = json!({ "schemaVersion": 2, "mediaType": "application/vnd.oci.image.index.v1+json", "manifests": variants });
+    let index = json!({
+        "schemaVersion": 2,
+        "mediaType": "application/vnd.oci.image.index.v1+json",
+        "manifests": variants,
+    });
     registry.put("manifest", "team/m:both", "", index.to_string().as_bytes());
     registry.1.pull("team/m:both", &[]).fails(
         2,
@@ -550,9 +571,14 @@ fn only_a_mended_reading_is_a_new_revision_and_the_old_one_still_opens() {
     pull(RELEASED, &twice, &[]).succeeds();
     pull(BINARY, &twice, &[]).fails(1, &["two layers have other content"]);
 
-    // A fleet keeps the old reading, on new nodes too, until it is refreshed.
+    // A fleet keeps the old release's interpretation of the layers, on new nodes too, until the
+    // model is refreshed.
     let mut control_plane = sandbox.server_of(RELEASED, &["controlplane", "--state-dir", "state"]);
-    let spec = json!({ "source": registry.1.uri("team/m:linked"), "nodeGroups": ["g"], "include": ["*.bin"] });
+    let spec = json!({
+        "source": registry.1.uri("team/m:linked"),
+        "nodeGroups": ["g"],
+        "include": ["*.bin"],
+    });
     control_plane.assign_spec("m", spec.clone());
     control_plane.await_condition("m", "Resolved=True/Resolved");
     control_plane.process.terminate();

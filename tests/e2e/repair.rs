@@ -1,4 +1,5 @@
-//! Bits that flip, and the tools that find and explain trouble.
+//! Corrupt files, and the tools that find, repair and explain faults: the scrub, `verify` and
+//! `doctor`.
 
 use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf};
 
@@ -85,7 +86,7 @@ fn verify_names_damaged_files_stops_their_hits_and_repairs_them_by_the_piece() {
     assert_eq!(sandbox.origin.bytes_sent() - sent, PIECE + MIB as u64);
     model.assert_in(serve.hit(json!({ "name": "m" })));
 
-    // A damaged table is no damaged file.
+    // A damaged piece table does not make its file count as damaged.
     flip_bit(
         &sandbox.cache().join("pieces").join(model.weights.sha256()),
         40,
@@ -112,8 +113,9 @@ fn verify_of_a_folder_repairs_from_the_pulled_commit() {
     let run = |args: &[&str]| sandbox.run(&[args, &["--cache-dir", ".cache/modelcache"]].concat());
     run(&["verify"]).succeeds();
     flip_bit(&folder.join(WEIGHTS), (8 << 20) - 1);
+    let report = run(&["verify", "-o", "json"]).fails(1, &[]).json();
     assert_eq!(
-        run(&["verify", "-o", "json"]).fails(1, &[]).json()["nodes"][0]["models"][0]["damagedFiles"],
+        report["nodes"][0]["models"][0]["damagedFiles"],
         json!([WEIGHTS])
     );
     run(&["lookup", "o/m"]).fails(1, &["Damaged"]);
@@ -128,7 +130,8 @@ fn doctor_gives_each_failure_its_remedy_and_wait_shows_each_node() {
     let sandbox = Sandbox::new();
     let _ = sandbox.model("o/m", 5 * MIB);
     let control_plane = sandbox.control_plane();
-    let [a, mut b] = ["a", "b"].map(|node| sandbox.daemon(&control_plane, node, "default"));
+    let a = sandbox.daemon(&control_plane, "a", "default");
+    let mut b = sandbox.daemon(&control_plane, "b", "default");
     let hold = sandbox.origin.hold(WEIGHTS, PIECE);
     control_plane.assign("m", "o/m", "default");
     let mut wait = sandbox.spawn(&[

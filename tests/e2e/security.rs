@@ -274,7 +274,8 @@ fn tls_and_the_token_guard_both_halves() {
 fn an_origin_under_a_private_ca_is_trusted_only_when_named() {
     let files = Sandbox::new();
     write_certificates(&files);
-    let [chain, key] = ["cert.pem", "key.pem"].map(|name| fs::read(files.path(name)).unwrap());
+    let chain = fs::read(files.path("cert.pem")).unwrap();
+    let key = fs::read(files.path("key.pem")).unwrap();
     let mut tls = (*modelcache_transport::tls::server_config(&chain, &key).unwrap()).clone();
     tls.alpn_protocols.clear();
     let mut sandbox = Sandbox::with(TestOrigin::on(
@@ -364,6 +365,7 @@ fn a_malformed_key_is_never_quoted_and_the_documented_recipe_works() {
         "--tls-key",
         "flat.pem",
     ]);
-    let expected = "error: the file of --tls-key holds no key; give it as PEM, unencrypted and with its line breaks\n";
+    let expected = "error: the file of --tls-key holds no key; \
+        give it as PEM, unencrypted and with its line breaks\n";
     assert_eq!(ran.fails(2, &[]).stderr, expected);
 }

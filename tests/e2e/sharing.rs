@@ -105,7 +105,8 @@ fn a_pull_takes_over_from_one_that_is_killed() {
 fn two_models_and_two_revisions_share_a_file() {
     let sandbox = Sandbox::new();
     let weights = Content::noise(1, 3 * MIB);
-    let [old, new] = ["old", "new"].map(Content::new);
+    let old = Content::new("old");
+    let new = Content::new("new");
     sandbox
         .origin
         .push("o/m", "main", &[("w", &weights), ("notes", &old)]);

@@ -1,4 +1,5 @@
-//! What cannot be read, in a message or in the stored state, stops no other model and changes no weights.
+//! An item that cannot be parsed, in a message or in the stored state, stops no other model and
+//! changes no weights.
 
 use std::fs;
 
@@ -10,8 +11,8 @@ const SKIPPED: &str = "modelcache_skipped_items_total";
 fn each_half_skips_and_reports_one_bad_item_of_a_message() {
     for towards in [Towards::Caller, Towards::Target] {
         let sandbox = Sandbox::new();
-        let [_, good] =
-            [("o/a", MIB), ("o/good", 2 * MIB)].map(|(repo, size)| sandbox.model(repo, size));
+        sandbox.model("o/a", MIB);
+        let good = sandbox.model("o/good", 2 * MIB);
         let control_plane = sandbox.control_plane();
         control_plane.assign("garbled", "o/a", "default");
         control_plane.assign("good", "o/good", "default");
@@ -36,8 +37,8 @@ fn each_half_skips_and_reports_one_bad_item_of_a_message() {
 #[test]
 fn a_daemon_that_cannot_read_an_assignment_keeps_what_it_has_of_that_model() {
     let sandbox = Sandbox::new();
-    let [kept, _] =
-        [("o/kept", MIB), ("o/next", 2 * MIB)].map(|(repo, size)| sandbox.model(repo, size));
+    let kept = sandbox.model("o/kept", MIB);
+    sandbox.model("o/next", 2 * MIB);
     let control_plane = sandbox.control_plane();
     let wire = Wire::to(&control_plane.address);
     let mut daemon = sandbox.daemon_at(&wire.address, "n", &[]);
@@ -83,7 +84,11 @@ fn a_stored_rollout_that_does_not_parse_stalls_its_model_and_is_left_alone() {
         &control_plane.await_condition("m", "Stalled=True/RolloutUnreadable"),
         &["status.json", "Signed"],
     );
-    let refresh = json!({ "name": "m", "refresh": true, "spec": { "source": "o/m", "nodeGroups": ["default"] } });
+    let refresh = json!({
+        "name": "m",
+        "refresh": true,
+        "spec": { "source": "o/m", "nodeGroups": ["default"] },
+    });
     control_plane.refuses(
         "ControlPlane/AssignModel",
         refresh,

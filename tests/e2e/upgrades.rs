@@ -6,7 +6,7 @@ use crate::{crashes::pieces_kept, harness::*};
 
 const TOKEN: &str = "hf_private";
 
-/// The `status.json` of the only model in the sandbox's state folder.
+/// The path of the `status.json` of the only model in the sandbox's state folder.
 pub fn stored_status(sandbox: &Sandbox) -> String {
     let files = files_in(sandbox.path("state").as_ref());
     sandbox.path(&format!(
@@ -93,13 +93,14 @@ impl Fleet<'_> {
     }
 }
 
-/// The two orders pass through every mix of old and new. Each mix also gets new models.
+/// The upgrade and the rollback together pass through every mix of old and new servers. Each mix
+/// also gets new models.
 #[test]
 fn an_upgrade_and_a_rollback_of_a_fleet_fetch_nothing_and_change_no_revision() {
     let sandbox = Sandbox::new();
     let lender = Sandbox::new().with_variables(&sandbox, &[("HF_TOKEN", TOKEN)]);
     let control_plane = lender.server_of(RELEASED, &["controlplane", "--state-dir", "state"]);
-    let [a, b] = ["a", "b"].map(|node| {
+    let start_daemon = |node: &str| {
         let args = [
             "daemon",
             "--control-plane",
@@ -110,7 +111,9 @@ fn an_upgrade_and_a_rollback_of_a_fleet_fetch_nothing_and_change_no_revision() {
             node,
         ];
         sandbox.server_of(RELEASED, &args)
-    });
+    };
+    let a = start_daemon("a");
+    let b = start_daemon("b");
     let mut fleet = Fleet {
         sandbox: &sandbox,
         servers: [control_plane, a, b],
@@ -134,8 +137,8 @@ fn an_upgrade_and_a_rollback_of_a_fleet_fetch_nothing_and_change_no_revision() {
 fn each_release_finds_the_others_pulls_and_goes_on_with_its_downloads() {
     for [first, second] in [[RELEASED, BINARY], [BINARY, RELEASED]] {
         let sandbox = Sandbox::new();
-        let [whole, cut] =
-            [("o/whole", MIB), ("o/cut", 9 * MIB)].map(|(repo, size)| sandbox.model(repo, size));
+        let whole = sandbox.model("o/whole", MIB);
+        let cut = sandbox.model("o/cut", 9 * MIB);
         let pull = |program, repo| sandbox.spawn_program(program, &["pull", repo]);
         let folder = pull(first, "o/whole").finish().folder();
         let hold = sandbox.origin.hold("model.safetensors", 4 * MIB as u64);
@@ -169,7 +172,7 @@ fn each_release_finds_the_others_pulls_and_goes_on_with_its_downloads() {
     }
 }
 
-/// A later release adds to a rollout by new fields alone.
+/// Unknown fields must be accepted, because a later release extends a rollout only by new fields.
 #[test]
 fn both_releases_keep_the_revision_of_a_rollout_that_has_unknown_fields() {
     let sandbox = Sandbox::new();

@@ -28,7 +28,7 @@ fn every_kind_of_web_server_gives_the_right_bytes_through_a_cut() {
                     it.refuses_head = refuses_head;
                 });
                 let has_ranges = matches!(ranges, Ranges::Served | Ranges::ServedAs200);
-                // The probes that resolve the source are not the ones to cut.
+                // Count the probes that resolve the source, so that the cut skips them.
                 sandbox.run(&["plan", &url]).succeeds();
                 let probes = sandbox
                     .origin
@@ -76,9 +76,10 @@ fn an_empty_file_is_empty_and_an_encoded_one_is_refused() {
 fn a_server_with_no_length_that_cuts_anywhere_gets_nothing_published() {
     let sandbox = Sandbox::new();
     let url = sandbox.origin.put("w.bin", &Content::noise(1, MIB));
-    sandbox
-        .origin
-        .behave(|it| (it.framing, it.ranges) = (Framing::Close, Ranges::Ignored));
+    sandbox.origin.behave(|it| {
+        it.framing = Framing::Close;
+        it.ranges = Ranges::Ignored;
+    });
     (1..9).for_each(|cut| {
         sandbox
             .origin
@@ -90,7 +91,8 @@ fn a_server_with_no_length_that_cuts_anywhere_gets_nothing_published() {
     sandbox.assert_nothing_published();
 }
 
-/// Replaces the file with another of the same size, while most of it is still to be asked for.
+/// Pulls a file, and replaces it with another of the same size while most of it has yet to be
+/// requested.
 fn pull_through_a_change(
     validator: Validator,
     more: &[&str],
@@ -110,7 +112,8 @@ fn pull_through_a_change(
 
 #[test]
 fn a_file_that_changes_mid_download_is_never_mixed() {
-    let [old, new] = [1, 2].map(|seed| Content::noise(seed, 112 * MIB));
+    let old = Content::noise(1, 112 * MIB);
+    let new = Content::noise(2, 112 * MIB);
     for (validator, expected) in [
         (Validator::Etag, &new),
         (Validator::LastModified, &new),

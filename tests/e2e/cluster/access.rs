@@ -1,4 +1,4 @@
-//! Who is let in.
+//! Authentication and authorization of admins, daemons and pods, and the rotation of the CA.
 
 use super::lab::*;
 use crate::harness::*;
@@ -12,9 +12,12 @@ fn refused(ran: Ran, parts: &[&str]) {
 #[test]
 fn an_admin_needs_a_token_and_the_rbac_right() {
     let lab = turn();
-    lab.sh("kubectl create serviceaccount nobody; kubectl create serviceaccount viewer; kubectl create serviceaccount editor
+    lab.sh(
+        "kubectl create serviceaccount nobody; kubectl create serviceaccount viewer; \
+            kubectl create serviceaccount editor
             kubectl create rolebinding viewer --clusterrole view --serviceaccount default:viewer
-            kubectl create rolebinding editor --clusterrole edit --serviceaccount default:editor");
+            kubectl create rolebinding editor --clusterrole edit --serviceaccount default:editor",
+    );
     let call = |caller, method: &str, request| {
         lab.grpcurl(
             "node1",
@@ -24,7 +27,13 @@ fn an_admin_needs_a_token_and_the_rbac_right() {
             request,
         )
     };
-    let assign = |namespace| json!({ "namespace": namespace, "name": "m", "spec": { "source": "lab/absent", "nodeGroups": ["h100"] } });
+    let assign = |namespace| {
+        json!({
+            "namespace": namespace,
+            "name": "m",
+            "spec": { "source": "lab/absent", "nodeGroups": ["h100"] },
+        })
+    };
 
     refused(
         call("", "AssignModel", assign("default")),
@@ -136,7 +145,7 @@ fn a_daemon_speaks_for_its_own_node_alone() {
     });
     let revision = json!({ "revision": { "namespace": "default", "name": "theirs", "pin": pin } });
     call(&of_node("node1"), "GetPin", revision.clone()).succeeds();
-    // It has the model, so it no longer reads the origin.
+    // node1 gets no credentials, because it has the model and no longer reads the origin.
     assert_eq!(
         call(&of_node("node1"), "GetAccess", revision.clone())
             .succeeds()
@@ -202,7 +211,7 @@ fn a_pod_needs_its_token_and_sees_its_own_namespace_alone() {
         &["NotFound", "create a CachedModel"],
     );
 
-    // With the CA of the model's own namespace.
+    // Call it over HTTPS too, with the CA that is published in the model's own namespace.
     let ca = lab.sandbox.write(
         "own.crt",
         text(&lab.get("configmap modelcache-ca")["data"]["ca.crt"]),
@@ -230,8 +239,8 @@ fn an_ageing_authority_gets_a_successor_that_takes_over_unnoticed() {
     lab.cache("rotated", MIB + 42, &["h100"]);
     lab.await_condition("cmodel rotated", "Ready=True/Cached");
     let age = |index: usize, days: u64| {
-        let stored = lab
-            .sh(r"kubectl -n modelcache get secret modelcache-ca -o 'jsonpath={.data.authorities\.json}' | base64 -d");
+        let stored = lab.sh("kubectl -n modelcache get secret modelcache-ca \
+            -o 'jsonpath={.data.authorities\\.json}' | base64 -d");
         let mut authorities: Value = serde_json::from_str(&stored).unwrap();
         authorities[index]["created"] =
             json!(authorities[index]["created"].as_u64().unwrap() - days * 86_400);
@@ -262,7 +271,8 @@ fn an_ageing_authority_gets_a_successor_that_takes_over_unnoticed() {
         signs(&first, "modelcache-node") && signs(&first, "modelcache")
     });
 
-    // A month gives every pod's copy of the ConfigMap time to follow. A new pod has it at once.
+    // Replace the daemon's pod, because a new pod has the new ConfigMap at once. In real use, a
+    // month gives every pod's copy of it time to follow.
     lab.sh(&format!(
         "kubectl -n modelcache delete pod {}",
         text(&lab.daemon_pod("node1")["metadata"]["name"])

@@ -1,4 +1,5 @@
-//! Each mistake is a condition that names it, and clears by itself once it is mended.
+//! Each mistake shows as a condition that names it, and that clears by itself once the mistake is
+//! fixed.
 
 use super::lab::*;
 use crate::harness::*;
@@ -22,7 +23,12 @@ fn a_missing_secret_and_a_wrong_token() {
     );
 
     let set_token = |token: &str| {
-        let secret = json!({ "apiVersion": "v1", "kind": "Secret", "metadata": { "name": "hf" }, "stringData": { "HF_TOKEN": token } });
+        let secret = json!({
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": { "name": "hf" },
+            "stringData": { "HF_TOKEN": token },
+        });
         lab.try_apply(secret).succeeds();
     };
     set_token("hf_SECRET_but_wrong");

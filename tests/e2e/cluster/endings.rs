@@ -18,21 +18,28 @@ fn the_collector_takes_what_lost_its_owner_unseen_and_spares_the_init_namespace_
     lab.cache("lost", MIB + 60, &["lost"]);
     lab.sh("kubectl create secret generic copied --from-literal KEY=value");
     lab.writer("endless", "sleep 999", json!({ "secretKeys": ["KEY"] }));
-    let spec = json!({ "source": "made-up://m", "writer": "endless", "nodeGroups": ["lost"], "secretRef": { "name": "copied" } });
+    let spec = json!({
+        "source": "made-up://m",
+        "writer": "endless",
+        "nodeGroups": ["lost"],
+        "secretRef": { "name": "copied" },
+    });
     lab.try_resource("CachedModel", "endless", spec).succeeds();
     lab.await_running_writer();
     eventually("the node is warm", || has_warm_label(&lab, "node2"));
 
     lab.scale(0);
-    let labels = "app.kubernetes.io/managed-by=modelcache app.kubernetes.io/component=writer modelcache.dev/group=absent modelcache.dev/model-uid=absent";
+    let labels = "app.kubernetes.io/managed-by=modelcache app.kubernetes.io/component=writer \
+        modelcache.dev/group=absent modelcache.dev/model-uid=absent";
     lab.sh(&format!(
-        r#"kubectl patch cng lost --type merge --patch '{{"metadata": {{"finalizers": null}}}}'
+        "kubectl patch cng lost --type merge --patch '{{\"metadata\": {{\"finalizers\": null}}}}'
            kubectl delete cng lost --cascade=orphan; kubectl delete cmodel --all
-           kubectl -n modelcache-init create secret generic lookalike; kubectl -n modelcache create configmap lookalike
+           kubectl -n modelcache-init create secret generic lookalike; \
+               kubectl -n modelcache create configmap lookalike
            kubectl -n modelcache-init create job lookalike --image lab.local/busybox:1 -- true
            kubectl -n modelcache-init label secret/lookalike job/lookalike {labels}
            kubectl -n modelcache label configmap/lookalike {labels}
-           kubectl label --overwrite namespace modelcache-init {labels}"#
+           kubectl label --overwrite namespace modelcache-init {labels}"
     ));
     let admits_unchanged = || {
         let admitted = lab
@@ -80,10 +87,14 @@ fn the_collector_takes_what_lost_its_owner_unseen_and_spares_the_init_namespace_
         lab.get("namespace modelcache-init")["status"]["phase"],
         "Active"
     );
-    lab.sh("kubectl -n modelcache-init delete secret/lookalike job/lookalike; kubectl -n modelcache delete configmap lookalike");
+    lab.sh(
+        "kubectl -n modelcache-init delete secret/lookalike job/lookalike; \
+         kubectl -n modelcache delete configmap lookalike",
+    );
 
-    // Without it, even a new leader does all that needs no Job.
-    lab.sh("kubectl delete namespace modelcache-init; kubectl -n modelcache delete pods -l app.kubernetes.io/component=control-plane");
+    // Without the init namespace, even a new leader does everything that needs no Job.
+    lab.sh("kubectl delete namespace modelcache-init; \
+            kubectl -n modelcache delete pods -l app.kubernetes.io/component=control-plane");
     let message = lab.await_condition("cng h100", "Degraded=True/InitNamespaceMissing");
     assert_says(
         &message,
@@ -112,7 +123,11 @@ fn with_a_node_dead_everything_can_be_deleted_and_installing_again_fetches_nothi
     lab.cache_in(
         "gone",
         "m",
-        json!({ "source": "lab/ends", "nodeGroups": ["ends", "h100"], "secretRef": { "name": "hf" } }),
+        json!({
+            "source": "lab/ends",
+            "nodeGroups": ["ends", "h100"],
+            "secretRef": { "name": "hf" },
+        }),
     );
     lab.await_nodes("cmodel m -n gone", 3, 3);
     for pod in [
@@ -125,12 +140,19 @@ fn with_a_node_dead_everything_can_be_deleted_and_installing_again_fetches_nothi
         lab.await_running(&name);
     }
     let mut copied = lab.get("pvc ends.ends");
-    copied["metadata"] = json!({ "name": "copied", "labels": copied["metadata"]["labels"], "annotations": { "modelcache.dev/spec-hash": "1" } });
+    copied["metadata"] = json!({
+        "name": "copied",
+        "labels": copied["metadata"]["labels"],
+        "annotations": { "modelcache.dev/spec-hash": "1" },
+    });
     copied["spec"]["volumeName"] = json!("theirs");
     copied["spec"]["storageClassName"] = json!("theirs");
     lab.try_apply(copied).succeeds();
     lab.lab(&["stop", "node2"]);
-    lab.sh("kubectl -n gone delete secret hf; kubectl delete cng ends --wait=false; kubectl delete namespace gone");
+    lab.sh(
+        "kubectl -n gone delete secret hf; kubectl delete cng ends --wait=false; \
+         kubectl delete namespace gone",
+    );
 
     let waits_for_one = |message: String| message.ends_with("delete default/living");
     eventually("it waits for the living pod alone", || {
@@ -139,9 +161,13 @@ fn with_a_node_dead_everything_can_be_deleted_and_installing_again_fetches_nothi
     assert!(lab.get("pvc ends.ends")["metadata"]["deletionTimestamp"].is_string());
     assert_eq!(lab.lookup("node3", "ends")["hit"], true);
     lab.assert_reads("living", "/mnt/models/ends", &ending);
-    lab.sh("kubectl delete pod living; kubectl wait --for delete cng/ends --timeout 200s; kubectl delete cmodel/ends pvc/copied");
+    lab.sh(
+        "kubectl delete pod living; kubectl wait --for delete cng/ends --timeout 200s; \
+         kubectl delete cmodel/ends pvc/copied",
+    );
 
-    // This group has the dead node, and the release goes first, with no control plane and with a pod that still reads.
+    // Uninstall the release before this group, which has the dead node, is deleted. No control
+    // plane runs then, and a pod still reads a model.
     lab.group("late", &["node2", "node3"], json!({}));
     lab.await_nodes("cng late", 1, 1);
     let requests = lab.sandbox.origin.requests().len();

@@ -1,4 +1,4 @@
-//! Eviction takes no folder from a pod, however late the API server tells of it.
+//! Eviction never removes a folder that a pod uses, however late the API server reports that pod.
 
 use std::{
     collections::HashMap,
@@ -9,14 +9,16 @@ use std::{
 use super::{lab::*, pod::Pod};
 use crate::harness::*;
 
-/// Drops what the API server sends on the connections that `selector` gives, in the words of iptables.
+/// Drops what the API server sends on the connections that `selector` matches, in the syntax of
+/// iptables.
 fn silence<'a>(lab: &'a Lab, selector: &str) -> Undo<'a> {
     let rule = format!("OUTPUT -p tcp --sport 6443 {selector} -j DROP");
     lab.sh(&format!("iptables -I {rule}"));
     lab.afterwards(&format!("iptables -D {rule}"))
 }
 
-/// The port of the leader's watch of pods. It is the connection that carries a large pod which nobody has asked for.
+/// Finds the port of the leader's watch of pods. That is the connection which carries a large new
+/// pod that nobody has asked for.
 fn port_of_watch(lab: &Lab, leader_address: &str) -> String {
     const SIZE: usize = 200_000;
     let sent = || -> HashMap<String, usize> {
@@ -41,7 +43,7 @@ fn port_of_watch(lab: &Lab, leader_address: &str) -> String {
         "kubectl create -f {}",
         lab.sandbox.write("pod.json", pod.0.to_string())
     ));
-    // The watch may have moved to a new connection meanwhile.
+    // Count a new port from zero, because the watch may have moved to a new connection meanwhile.
     let has_grown =
         |(port, bytes): &(String, usize)| *bytes > before.get(port).unwrap_or(&0) + SIZE;
     eventually_some("the watch has carried it", || {
@@ -50,7 +52,8 @@ fn port_of_watch(lab: &Lab, leader_address: &str) -> String {
     .0
 }
 
-/// Starts a collection, which stops once it has read what pods mount. It goes on when the lock is dropped.
+/// Starts a garbage collection, which blocks once it has read what pods mount. It continues when
+/// the returned lock is dropped.
 fn begin_gc(lab: &Lab) -> (Process, File) {
     let lock = File::open(on_disk("node2", "/srv/race/locks/space")).unwrap();
     lock.lock().unwrap();
@@ -117,7 +120,8 @@ fn a_folder_stays_if_a_pod_has_just_mounted_it_or_the_api_server_does_not_answer
     old.assert_in(&folder);
     drop(no_answer);
 
-    // The answer of the collection that takes it can be lost in the change of leader.
+    // Retry, because the change of leader can lose the response of the collection that removes the
+    // folder.
     eventually("it goes at last", || {
         lab.plugin("gc --node node2").code == Some(0) && !folder.exists()
     });

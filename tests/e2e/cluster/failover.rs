@@ -1,4 +1,4 @@
-//! The control plane dies, is upgraded, or is away.
+//! The control plane is killed, upgraded or unavailable.
 
 use super::lab::*;
 use crate::{crashes::pieces_kept, harness::*};
@@ -6,7 +6,8 @@ use crate::{crashes::pieces_kept, harness::*};
 #[test]
 fn every_replica_answers_and_killing_the_leader_mid_download_loses_nothing() {
     let lab = turn();
-    lab.sh("kubectl create serviceaccount reader; kubectl create rolebinding reader --clusterrole view --serviceaccount default:reader");
+    lab.sh("kubectl create serviceaccount reader; \
+            kubectl create rolebinding reader --clusterrole view --serviceaccount default:reader");
     lab.cache("steady", MIB + 30, &["h100"]);
     lab.await_condition("cmodel steady", "Ready=True/Cached");
     eventually("its claim is bound", || {
@@ -39,7 +40,7 @@ fn every_replica_answers_and_killing_the_leader_mid_download_loses_nothing() {
         );
     }
 
-    // SIGKILL, so it cannot hand its Lease over.
+    // Kill the leader with SIGKILL, so that it cannot hand its Lease over.
     let old = lab.leader();
     let steady = lab.get("cmodel steady")["status"].clone();
     lab.signal(
@@ -73,7 +74,8 @@ fn every_replica_answers_and_killing_the_leader_mid_download_loses_nothing() {
             .count(),
         1
     );
-    // The held pieces are asked for again whenever they count as stalled, and so may be sent in vain.
+    // Allow for extra bytes. The held pieces are requested again whenever they count as stalled, so
+    // they may be sent more than once.
     assert!(
         lab.sandbox.origin.bytes_sent_of(WEIGHTS) - sent < model.weights.size() + 16 * MIB as u64
     );
@@ -126,7 +128,7 @@ fn a_restarted_daemon_answers_pods_with_no_control_plane() {
 #[test]
 fn a_certificate_that_the_disk_refused_is_saved_later() {
     let lab = turn();
-    // A file cannot be renamed over a folder.
+    // A folder at this path makes saving fail, because a file cannot be renamed over a folder.
     let path = on_disk("node2", "/srv/refusing/passport.json");
     lab.group("refusing", &["node2"], json!({}));
     eventually("the daemon has its certificate", || path.is_file());
@@ -156,7 +158,7 @@ fn the_kubelet_restarts_a_daemon_that_answers_nothing() {
     eventually("it has started", || {
         lab.daemon_pod("node2")["status"]["containerStatuses"][0]["started"] == true
     });
-    // Its port still accepts connections.
+    // Stop the daemon's process. Its port still accepts connections.
     lab.signal("node2", &lab.daemon_pod("node2"), "STOP");
     eventually("it is restarted", || {
         lab.daemon_pod("node2")["status"]["containerStatuses"][0]["restartCount"] == 1

@@ -1,4 +1,4 @@
-//! From `helm install` to bytes on the nodes, by the lines in the docs.
+//! From `helm install` to files on the nodes, with the commands in the docs.
 
 use std::os::unix::fs::MetadataExt;
 
@@ -186,10 +186,8 @@ fn the_api_server_refuses_what_could_never_work() {
 #[test]
 fn a_manifest_larger_than_a_configmap_is_stored_in_parts_and_goes_with_its_model() {
     let lab = turn();
-    let (names, content): (Vec<_>, _) = (
-        (0..9000).map(|index| format!("{index:0100}")).collect(),
-        Content::new("x"),
-    );
+    let names: Vec<_> = (0..9000).map(|index| format!("{index:0100}")).collect();
+    let content = Content::new("x");
     lab.sandbox.origin.push(
         "lab/many",
         "main",

@@ -40,13 +40,15 @@ fn odd_sub_paths_specs_and_metadata_stop_no_other_model() {
     let deep = format!("{}{{}}{}", r#"{"f:a":"#.repeat(200), "}".repeat(200));
     let entry = |time: &str, fields: &str| {
         format!(
-            r#"{{"manager": "m", "operation": "Update", "apiVersion": "v1", "time": "{time}", "fieldsType": "FieldsV1", "fieldsV1": {fields}}}"#
+            "{{\"manager\": \"m\", \"operation\": \"Update\", \"apiVersion\": \"v1\", \
+             \"time\": \"{time}\", \"fieldsType\": \"FieldsV1\", \"fieldsV1\": {fields}}}"
         )
     };
     let late = entry("9999-12-31T23:59:59Z", r#"{"f:metadata": {"f:name": {}}}"#);
     for (pod, entry) in [("p0", late), ("p1", entry("2026-01-01T00:00:00Z", &deep))] {
         lab.sh(&format!(
-            r#"kubectl -n odd patch pod {pod} --type merge --patch '{{"metadata": {{"managedFields": [{entry}]}}}}'"#
+            "kubectl -n odd patch pod {pod} --type merge \
+             --patch '{{\"metadata\": {{\"managedFields\": [{entry}]}}}}'"
         ));
     }
     assert_says(
@@ -54,7 +56,8 @@ fn odd_sub_paths_specs_and_metadata_stop_no_other_model() {
         &["9999-12-31", "f:a:"],
     );
 
-    // A new leader lists it all, where the old one has only watched it change.
+    // Restart the control plane. A new leader lists all these objects, whereas the old one has only
+    // watched them change.
     lab.sh(&format!("kubectl delete {REPLICAS}"));
     let next = lab.cache("next", MIB + 96, &["h100"]);
     lab.create(

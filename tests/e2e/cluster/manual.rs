@@ -1,11 +1,12 @@
-//! The manual's blocks that no other test runs.
+//! Runs the manual's code blocks that no other test runs.
 
 use nix::sched::{CloneFlags, unshare};
 
 use super::lab::*;
 use crate::harness::*;
 
-/// They use the usual ports, so they get a network of their own, where the test origin is the Hub.
+/// The commands run in a network namespace of their own, because they use the default ports. The
+/// test origin is the Hub there.
 #[test]
 fn the_commands_without_kubernetes_work_as_written() {
     let inside = || {

@@ -40,9 +40,20 @@ fn a_tainted_node_works_with_the_longest_names_and_a_security_context_as_written
     let name = "m".repeat(63);
     assert_eq!(node.len(), 253);
     lab.sh(&format!("kubectl taint node {node} gpu=yes:NoExecute"));
-    let term = json!({ "matchExpressions": [{ "key": "kubernetes.io/hostname", "operator": "In", "values": ["node3"] }] });
-    let daemon = json!({ "podSecurityContext": { "runAsUser": 1234 }, "resources": { "limits": { "memory": "700Mi" } } });
-    let affinity = json!({ "requiredDuringSchedulingIgnoredDuringExecution": { "nodeSelectorTerms": [term] } });
+    let term = json!({
+        "matchExpressions": [{
+            "key": "kubernetes.io/hostname",
+            "operator": "In",
+            "values": ["node3"],
+        }],
+    });
+    let daemon = json!({
+        "podSecurityContext": { "runAsUser": 1234 },
+        "resources": { "limits": { "memory": "700Mi" } },
+    });
+    let affinity = json!({
+        "requiredDuringSchedulingIgnoredDuringExecution": { "nodeSelectorTerms": [term] },
+    });
     lab.group(
         &group,
         &[],
@@ -78,7 +89,10 @@ fn a_tainted_node_works_with_the_longest_names_and_a_security_context_as_written
 
     let pod = lab.daemon_pod("node3")["spec"].clone();
     assert_eq!(pod["securityContext"], json!({ "runAsUser": 1234 }));
-    let resources = json!({ "requests": { "cpu": "100m", "memory": "256Mi" }, "limits": { "cpu": "4", "memory": "700Mi" } });
+    let resources = json!({
+        "requests": { "cpu": "100m", "memory": "256Mi" },
+        "limits": { "cpu": "4", "memory": "700Mi" },
+    });
     assert_eq!(pod["containers"][0]["resources"], resources);
     lab.sh(&format!("kubectl taint node {node} gpu-"));
 }
@@ -106,7 +120,8 @@ fn nodes_that_come_later_get_the_pinned_commit_and_one_that_returns_empty_inheri
         lab.get("cnode node4")["status"]["models"].is_null()
     });
     fs::remove_dir_all(on_disk("node4", "/srv/late")).unwrap();
-    // Its peer's copy turns out damaged, so it has to ask the origin, which can be held.
+    // Damage the peer's replica, so that node4 has to read the origin, where the download can be
+    // held.
     fs::remove_file(current("node2", "late", "late").join(WEIGHTS)).unwrap();
     fs::remove_dir_all(on_disk("node2", "/srv/late/blobs")).unwrap();
     let hold = lab.sandbox.origin.hold(WEIGHTS, 0);
@@ -134,7 +149,8 @@ fn nodes_that_come_later_get_the_pinned_commit_and_one_that_returns_empty_inheri
     );
     assert_eq!(lab.daemon_pod("node2")["metadata"]["uid"], living);
 
-    lab.sh("kubectl delete node node4; kubectl -n modelcache delete pods --field-selector spec.nodeName=node4 --force");
+    lab.sh("kubectl delete node node4; \
+            kubectl -n modelcache delete pods --field-selector spec.nodeName=node4 --force");
     eventually("its record goes", || lab.get("cnode node4").is_null());
     lab.await_condition("cng late", "Ready=True/Running");
     lab.await_nodes("cmodel late", 1, 1);

@@ -49,7 +49,8 @@ fn what_is_deleted_comes_back_or_its_holder_is_named() {
     let claim = "pvc modelcache-mend -n modelcache";
     let old = uid(&lab, claim);
     lab.sh(&format!(
-        "kubectl -n modelcache wait --for condition=Ready pod/inspector --timeout 200s; kubectl delete {claim} --wait=false"
+        "kubectl -n modelcache wait --for condition=Ready pod/inspector --timeout 200s; \
+         kubectl delete {claim} --wait=false"
     ));
     assert_says(
         &lab.await_condition("cng mend", "Stalled=True/ClaimInUse"),
@@ -70,11 +71,16 @@ fn management_states_and_immutable_fields() {
     let manage = |state| lab.patch("cng state", json!({ "spec": { "managementState": state } }));
     let daemon_set = "daemonset modelcache-state -n modelcache";
 
-    // As an older release might have left it: with another selector.
+    // Replace the DaemonSet with one that has another selector, as an older release might have left
+    // it.
     manage("Unmanaged");
     lab.await_condition("cng state", "Ready=True/Unmanaged");
     let mut other = lab.get(daemon_set);
-    other["metadata"] = json!({ "name": "modelcache-state", "namespace": "modelcache", "labels": other["metadata"]["labels"] });
+    other["metadata"] = json!({
+        "name": "modelcache-state",
+        "namespace": "modelcache",
+        "labels": other["metadata"]["labels"],
+    });
     other["spec"]["selector"]["matchLabels"]["old"] = json!("yes");
     other["spec"]["template"]["metadata"]["labels"]["old"] = json!("yes");
     lab.sh(&format!("kubectl delete {daemon_set}"));
@@ -125,7 +131,7 @@ fn management_states_and_immutable_fields() {
 #[test]
 fn at_rest_nothing_is_written_though_others_add_defaults() {
     let lab = turn();
-    // The API server respells these.
+    // The API server rewrites these quantities in their canonical form.
     lab.group(
         "rest",
         &["node2"],
@@ -142,11 +148,19 @@ fn at_rest_nothing_is_written_though_others_add_defaults() {
     lab.await_condition("cmodel failing", "Stalled=True/SourceNotFound");
 
     let daemon_set = "daemonset modelcache-rest -n modelcache";
-    let theirs = json!({ "spec": { "template": { "spec": { "tolerations": [{ "key": "theirs", "operator": "Exists" }] } } } });
+    let theirs = json!({
+        "spec": {
+            "template": { "spec": { "tolerations": [{ "key": "theirs", "operator": "Exists" }] } },
+        },
+    });
     lab.patch(daemon_set, theirs);
-    lab.sh(&format!("kubectl annotate pv/modelcache-rest cnode/node2 theirs=yes; kubectl rollout status {daemon_set}"));
+    lab.sh(&format!(
+        "kubectl annotate pv/modelcache-rest cnode/node2 theirs=yes; \
+         kubectl rollout status {daemon_set}"
+    ));
     lab.await_condition("cng rest", "Ready=True/Running");
-    // A group stays Ready through a short restart, and a model is Ready before its claims are bound.
+    // Wait for the daemon and the claims themselves. A group stays Ready through a short restart,
+    // and a model is Ready before its claims are bound.
     eventually("the new daemon has connected", || {
         lab.daemon_log("node2")
             .contains("connected to the control plane")
@@ -161,7 +175,7 @@ fn at_rest_nothing_is_written_though_others_add_defaults() {
     }
     eventually("it has settled", || {
         let before = lab.writes().len();
-        // Twice the three seconds for which a status can be held back.
+        // Wait for twice the three seconds by which a status write can be delayed.
         lab.await_renewals(4);
         lab.writes().len() == before
     });
@@ -183,7 +197,7 @@ fn at_rest_nothing_is_written_though_others_add_defaults() {
     };
     let writes = lab.writes().len();
     let before = versions();
-    // Longer than the daemons' reports of free space and the polls of the CA take to come round.
+    // Wait for longer than the periods of the daemons' free-space reports and of the CA's polls.
     lab.await_renewals(13);
     assert_eq!(lab.writes()[writes..], [""; 0]);
     assert_eq!(versions(), before);
@@ -219,7 +233,7 @@ fn progress_shows_and_is_written_every_few_seconds_at_most() {
         .iter()
         .filter(|write| write.contains("cachedmodels/slow/status"))
         .count() as u64;
-    // Three more for the claim, the seal and Ready, which do not wait.
+    // Allow three more writes for the claim, the seal and Ready, which are not delayed.
     assert!(
         (3..=started.elapsed().as_secs() / 3 + 4).contains(&written),
         "{written} in {:?}",
@@ -230,10 +244,19 @@ fn progress_shows_and_is_written_every_few_seconds_at_most() {
 #[test]
 fn someone_elses_volume_of_the_same_name_is_never_deleted() {
     let lab = turn();
-    let spec = json!({ "capacity": { "storage": "1Gi" }, "accessModes": ["ReadWriteOnce"], "hostPath": { "path": "/srv/theirs" } });
+    let spec = json!({
+        "capacity": { "storage": "1Gi" },
+        "accessModes": ["ReadWriteOnce"],
+        "hostPath": { "path": "/srv/theirs" },
+    });
     let metadata = json!({ "name": "modelcache-clash" });
-    lab.try_apply(json!({ "apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec }))
-        .succeeds();
+    lab.try_apply(json!({
+        "apiVersion": "v1",
+        "kind": "PersistentVolume",
+        "metadata": metadata,
+        "spec": spec,
+    }))
+    .succeeds();
     let theirs = uid(&lab, "pv modelcache-clash");
     lab.group("clash", &[], json!({}));
     assert_says(

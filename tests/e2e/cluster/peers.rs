@@ -28,10 +28,11 @@ fn groups_share_one_copy_through_a_reader_that_is_cut_off_and_a_late_node_needs_
     lab.sandbox.origin.set_down(false);
     whole.assert_in(current("node3", "seed", "shared"));
     let status = lab.get("cmodel shared")["status"].clone();
-    let [from_origin, from_peers] =
-        ["originBytes", "peerBytes"].map(|it| status[it].as_u64().unwrap() >> 20);
+    let from_origin = status["originBytes"].as_u64().unwrap() >> 20;
+    let from_peers = status["peerBytes"].as_u64().unwrap() >> 20;
     assert!((50..=52).contains(&from_origin), "{status}");
-    // Two copies, and never a third. Pieces under way come again when a parent changes, or moves its file.
+    // Peers send the model twice, and never a third time. Pieces in transit are sent again when a
+    // node's parent changes, or moves its file.
     assert!((100..150).contains(&from_peers), "{status}");
 
     let sent = lab.sandbox.origin.bytes_sent();
@@ -126,7 +127,8 @@ fn a_node_gets_only_the_files_that_it_was_assigned() {
     };
     let status = |certificate: &str, claimed: &str| {
         lab.sh(&format!(
-            "curl -sk -o /dev/null -w '%{{http_code}}' {certificate} -H 'modelcache-node: {}' {url}",
+            "curl -sk -o /dev/null -w '%{{http_code}}' {certificate} \
+             -H 'modelcache-node: {}' {url}",
             node_name(claimed)
         ))
     };

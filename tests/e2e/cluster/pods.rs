@@ -22,7 +22,7 @@ fn a_pod_of_any_user_reads_its_model_and_can_change_nothing() {
     eventually("no progress is posted", || !owners().contains("progress"));
     let before = owners();
 
-    // The second is the daemon's own user, who owns the files.
+    // The second user is the daemon's own, who owns the files.
     for (name, user, sub_path, folder) in [
         ("stranger", 4321, "current", "/model"),
         ("owner", 65532, "", "/model/current"),
@@ -62,15 +62,24 @@ fn the_documented_pods_and_lookups_work_and_need_no_control_plane_or_origin() {
     let from_docs = |block: &str, pod: Pod| {
         let base = lab.sandbox.write("base.json", pod.0.to_string());
         let patch = lab.sandbox.write("patch.yaml", documented(block));
-        Pod(serde_json::from_str(&lab.sh(&format!("kubectl patch --local -f {base} --patch-file {patch} -o json | sed 's/\"image\": \".*\"/\"image\": \"lab.local\\/busybox:1\"/'"))).unwrap())
+        Pod(serde_json::from_str(&lab.sh(&format!(
+            "kubectl patch --local -f {base} --patch-file {patch} -o json \
+             | sed 's/\"image\": \".*\"/\"image\": \"lab.local\\/busybox:1\"/'"
+        )))
+        .unwrap())
     };
     lab.create(from_docs("label", Pod::new("labelled").with_tools(&lab)));
     lab.assert_reads("labelled", "/mnt/models/smollm", &model);
     let found = lab.exec(
         "labelled",
-        r#"cd "$(python -c 'import huggingface_hub as hub; print(hub.snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct"))')"
+        concat!(
+            r#"cd "$(python -c 'import huggingface_hub as hub; "#,
+            r#"print(hub.snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct"))')"
            pwd; sha256sum model.safetensors; ! touch new "$HF_HUB_CACHE/new"
-           cat "$(python -c 'import huggingface_hub as hub; print(hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "sub/config.json"))')""#,
+           cat "$(python -c 'import huggingface_hub as hub; "#,
+            r#"print(hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "#,
+            r#""sub/config.json"))')""#,
+        ),
     );
     assert_says(
         &found.succeeds().stdout,
@@ -175,11 +184,8 @@ fn copies_go_to_few_nodes_which_pods_prefer_and_a_cold_node_fetches_for_its_pod(
     .succeeds();
     lab.await_nodes("cmodel few", 1, 1);
     let is_node2 = lab.get("cmodel few")["status"]["holders"] == json!(["node2"]);
-    let (warm, cold) = if is_node2 {
-        ("node2", "node3")
-    } else {
-        ("node3", "node2")
-    };
+    let warm = if is_node2 { "node2" } else { "node3" };
+    let cold = if is_node2 { "node3" } else { "node2" };
     eventually("the cold node has heard of it", || {
         lab.lookup(cold, "few")["reason"] == "Standby"
     });
@@ -224,9 +230,13 @@ fn the_control_plane_can_touch_only_its_own_labels_and_claims() {
     };
     let patch = |body: Value| {
         lab.try_sh(&format!(
-        "kubectl proxy --as system:serviceaccount:modelcache:modelcache --unix-socket proxy & trap 'kill $!; rm proxy' EXIT; until test -S proxy; do sleep 0.1; done
-         curl -s --unix-socket proxy -X PATCH -H 'content-type: application/merge-patch+json' -d '{body}' 'localhost/api/v1/nodes/node2?dryRun=All'"
-    )).stdout
+            "kubectl proxy --as system:serviceaccount:modelcache:modelcache \
+                 --unix-socket proxy & trap 'kill $!; rm proxy' EXIT; \
+                 until test -S proxy; do sleep 0.1; done
+         curl -s --unix-socket proxy -X PATCH -H 'content-type: application/merge-patch+json' \
+             -d '{body}' 'localhost/api/v1/nodes/node2?dryRun=All'"
+        ))
+        .stdout
     };
     assert_says(
         &patch(json!({ "metadata": { "labels": { "warm.modelcache.dev/x": "true" } } })),
@@ -240,8 +250,17 @@ fn the_control_plane_can_touch_only_its_own_labels_and_claims() {
         assert_says(&patch(body), &["may change only the labels"]);
     }
 
-    let spec = json!({ "accessModes": ["ReadWriteOnce"], "resources": { "requests": { "storage": "1" } } });
-    lab.try_apply(json!({ "apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": { "name": "taken.h100" }, "spec": spec })).succeeds();
+    let spec = json!({
+        "accessModes": ["ReadWriteOnce"],
+        "resources": { "requests": { "storage": "1" } },
+    });
+    lab.try_apply(json!({
+        "apiVersion": "v1",
+        "kind": "PersistentVolumeClaim",
+        "metadata": { "name": "taken.h100" },
+        "spec": spec,
+    }))
+    .succeeds();
     try_as_it("delete pvc taken.h100").fails(1, &["modelcache-local"]);
     lab.cache("taken", MIB + 65, &["h100"]);
     assert_says(

@@ -18,7 +18,7 @@ fn writing(name: &str, claim: &str) -> Pod {
     Pod::new(name).with_owners_user().claiming(claim, "current")
 }
 
-/// Only a sidecar, named `side`, mounts the claim.
+/// A pod in which only a sidecar, named `side`, mounts the claim.
 fn writing_in_init_container(name: &str, claim: &str) -> Pod {
     let mut pod = writing(name, claim);
     let mut sidecar = pod.0["spec"]["containers"][0].clone();
@@ -32,7 +32,7 @@ fn writing_in_init_container(name: &str, claim: &str) -> Pod {
     pod
 }
 
-/// Its volume is writable, and its mount is not. KServe's pods are like this.
+/// A pod whose volume is writable, but whose mount is read-only. KServe's pods are like this.
 fn read_only_by_mount(name: &str, claim: &str) -> Pod {
     let mut pod = writing(name, claim);
     pod.0["spec"]["containers"][0]["volumeMounts"][1]["readOnly"] = json!(true);
@@ -73,7 +73,8 @@ fn the_webhook_makes_every_mount_read_only_and_without_it_the_api_server_refuses
     });
     assert_says(&lab.log("debugged", "first"), &["Read-only file system"]);
 
-    // An ephemeral volume has no readOnly. It uses the claim <pod>-<volume> if a tenant makes the pod its owner.
+    // An ephemeral volume has no readOnly. It uses the claim <pod>-<volume> if a tenant makes the
+    // pod that claim's owner.
     lab.group("a-model", &[], json!({}));
     let spec =
         json!({ "accessModes": ["ReadOnlyMany"], "resources": { "requests": { "storage": "1" } } });
@@ -92,7 +93,9 @@ fn the_webhook_makes_every_mount_read_only_and_without_it_the_api_server_refuses
     lab.scale(0);
     lab.patch(
         "pvc guarded.h100",
-        json!({ "metadata": { "labels": null, "annotations": { "modelcache.dev/spec-hash": null } } }),
+        json!({
+            "metadata": { "labels": null, "annotations": { "modelcache.dev/spec-hash": null } },
+        }),
     );
     let twice = writing("p", "guarded.h100").read_only().mounting(
         json!({ "name": "again", "persistentVolumeClaim": { "claimName": "guarded.h100" } }),
@@ -133,14 +136,19 @@ fn the_webhook_makes_every_mount_read_only_and_without_it_the_api_server_refuses
 #[test]
 fn a_pod_that_came_before_its_group_holds_back_its_own_claim_alone() {
     let lab = turn();
-    // Its tenant makes a claim that looks like ours, and is bound to another volume.
+    // The pod's tenant creates a claim that looks like one of modelcache's, but is bound to another
+    // volume.
     let spec = json!({ "accessModes": ["ReadWriteOnce"], "storageClassName": "theirs" });
     let mut volume = spec.clone();
     let mut claim = spec;
     volume["capacity"] = json!({ "storage": "1" });
     volume["hostPath"] = json!({ "path": "/srv/theirs" });
     claim["resources"] = json!({ "requests": { "storage": "1" } });
-    let labels = json!({ "app.kubernetes.io/managed-by": "modelcache", "app.kubernetes.io/component": "model", "modelcache.dev/group": "later" });
+    let labels = json!({
+        "app.kubernetes.io/managed-by": "modelcache",
+        "app.kubernetes.io/component": "model",
+        "modelcache.dev/group": "later",
+    });
     for (kind, metadata, spec) in [
         ("PersistentVolume", json!({ "name": "theirs" }), volume),
         (

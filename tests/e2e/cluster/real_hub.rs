@@ -7,7 +7,8 @@ use crate::{harness::*, real_hub::*};
 fn a_pod_reads_a_real_model_as_hf_downloads_it() {
     let lab = turn();
     let outside = sandbox_at_real_hub();
-    // The cluster has no route out, so a wire leads from it to a proxy on this machine.
+    // A relay leads from the cluster to a proxy on this machine, because the cluster has no route
+    // out.
     let own_proxy = outside.site().proxy();
     let proxy = outside
         .variables

@@ -17,7 +17,8 @@ fn pods_keep_their_revision_through_rollouts_restarts_and_the_models_deletion() 
     lab.assert_reads("pinned", MOUNT, &old);
     lab.assert_reads("following", "/model", &old);
 
-    // Git names the commit before the model has it, and the first rollout fails.
+    // A pod names the new commit before the model has it, as a manifest in Git can. The first
+    // rollout of that commit fails.
     let new = lab.sandbox.model("lab/rolling", MIB + 71);
     let configs = lab.sandbox.origin.bytes_sent_of("config.json");
     assert_says(
@@ -77,7 +78,8 @@ fn pods_keep_their_revision_through_rollouts_restarts_and_the_models_deletion() 
     lab.assert_reads("ahead", MOUNT, &new);
     lab.assert_reads("following", "/model", &old);
 
-    // It comes back under the running pods, on its old commit, and nothing is transferred.
+    // The model is created again under the running pods, on its old commit, and nothing is
+    // transferred.
     let sent = lab.sandbox.origin.bytes_sent();
     let spec = json!({ "source": format!("lab/rolling@{}", old.commit), "nodeGroups": ["roll"] });
     lab.try_resource("CachedModel", "rolling", spec).succeeds();

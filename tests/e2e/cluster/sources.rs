@@ -37,7 +37,13 @@ fn a_kserve_secret_works_as_it_is_once_its_key_is_mended() {
             .into_iter()
             .filter(|(_, it)| !it.is_null())
             .collect();
-        lab.try_apply(json!({ "apiVersion": "v1", "kind": "Secret", "metadata": { "name": "s3", "annotations": annotations }, "stringData": data })).succeeds();
+        lab.try_apply(json!({
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": { "name": "s3", "annotations": annotations },
+            "stringData": data,
+        }))
+        .succeeds();
     };
     write_secret("hunter2-hunter2", None);
     lab.try_resource(
@@ -58,7 +64,8 @@ fn a_kserve_secret_works_as_it_is_once_its_key_is_mended() {
     write_secret(MINIO_KEYS[1].1, Some("corp"));
     lab.await_condition("cmodel s3", "Ready=True/Cached");
     assert!(content.is_in(&current("node1", "h100", "s3").join("w.bin")));
-    let shown = lab.sh("kubectl get cmodel,cnode,events -o yaml; kubectl -n modelcache logs -l app.kubernetes.io/name=modelcache --tail 999");
+    let shown = lab.sh("kubectl get cmodel,cnode,events -o yaml; \
+        kubectl -n modelcache logs -l app.kubernetes.io/name=modelcache --tail 999");
     assert!(!shown.contains("hunter2") && !shown.contains(MINIO_KEYS[1].1));
 
     let converted = lab.sh(&format!(
@@ -139,10 +146,20 @@ fn a_team_lends_its_own_identity_which_a_real_token_service_checks() {
     lab.sh(&format!(
         "kubectl -n team-a create serviceaccount reader
          kubectl -n team-a annotate serviceaccount reader eks.amazonaws.com/role-arn={role}
-         kubectl -n team-a create secret generic endpoints --from-literal AWS_ENDPOINT_URL={0} --from-literal AWS_ENDPOINT_URL_STS={0}",
+         kubectl -n team-a create secret generic endpoints --from-literal AWS_ENDPOINT_URL={0} \
+             --from-literal AWS_ENDPOINT_URL_STS={0}",
         minio.url
     ));
-    lab.cache_in("team-a", "own", json!({ "source": "s3://models/m", "nodeGroups": ["h100"], "serviceAccountName": "reader", "secretRef": { "name": "endpoints" } }));
+    lab.cache_in(
+        "team-a",
+        "own",
+        json!({
+            "source": "s3://models/m",
+            "nodeGroups": ["h100"],
+            "serviceAccountName": "reader",
+            "secretRef": { "name": "endpoints" },
+        }),
+    );
     assert_says(
         &lab.await_condition("cmodel own -n team-a", "Stalled=True/IdentityUnusable"),
         &["team-a/reader", "a Role"],
@@ -190,8 +207,10 @@ fn the_charts_proxy_ca_and_list_apply_to_origins_and_to_nothing_inside() {
 
     lab.label("node2", "h100");
     lab.helm_install(&format!(
-        "--set proxy.https={0},proxy.http={0} --set-file extraCAs.pem={authority} --set 'origins.allowed={{{1}}}' \
-         --set origins.identityDefaults.azureTenantId=corp,origins.identityDefaults.azureAuthorityHost=https://login.test",
+        "--set proxy.https={0},proxy.http={0} --set-file extraCAs.pem={authority} \
+         --set 'origins.allowed={{{1}}}' \
+         --set origins.identityDefaults.azureTenantId=corp,\
+         origins.identityDefaults.azureAuthorityHost=https://login.test",
         proxy.url, minio.url
     ));
     let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
@@ -209,7 +228,11 @@ fn the_charts_proxy_ca_and_list_apply_to_origins_and_to_nothing_inside() {
         lab.try_resource(
             "CachedModel",
             "behind",
-            json!({ "source": "s3://models/m", "nodeGroups": ["h100"], "secretRef": { "name": "keys" } }),
+            json!({
+                "source": "s3://models/m",
+                "nodeGroups": ["h100"],
+                "secretRef": { "name": "keys" },
+            }),
         )
         .succeeds();
         lab.await_nodes("cmodel behind", 2, 2);
@@ -232,16 +255,24 @@ fn the_charts_proxy_ca_and_list_apply_to_origins_and_to_nothing_inside() {
             &["origins.allowed"],
         );
 
-        // The exchange is only tried with a tenant, and the list then stops it.
+        // The token exchange is tried only if an Azure tenant is set. The list of allowed origins
+        // then stops it.
         lab.namespace("on-azure");
         lab.sh(&format!(
             "kubectl -n on-azure create serviceaccount reader
-             kubectl -n on-azure annotate serviceaccount reader azure.workload.identity/client-id=client
-             kubectl -n on-azure create secret generic blobs --from-literal AZURE_STORAGE_ACCOUNT=a --from-literal AZURE_STORAGE_ENDPOINT={}",
+             kubectl -n on-azure annotate serviceaccount reader \
+                 azure.workload.identity/client-id=client
+             kubectl -n on-azure create secret generic blobs \
+                 --from-literal AZURE_STORAGE_ACCOUNT=a --from-literal AZURE_STORAGE_ENDPOINT={}",
             minio.url
         ));
         lab.sh(&documented("lend").replace("team-a", "on-azure"));
-        let spec = json!({ "source": "az://c/m", "nodeGroups": ["h100"], "serviceAccountName": "reader", "secretRef": { "name": "blobs" } });
+        let spec = json!({
+            "source": "az://c/m",
+            "nodeGroups": ["h100"],
+            "serviceAccountName": "reader",
+            "secretRef": { "name": "blobs" },
+        });
         lab.cache_in("on-azure", "entra", spec);
         assert_says(
             &lab.await_condition("cmodel entra -n on-azure", "Stalled=True/OriginForbidden"),

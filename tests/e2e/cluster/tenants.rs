@@ -1,4 +1,4 @@
-//! What one namespace has, another gets only by its own right.
+//! A namespace gets a model that another has cached only if it has access to that model itself.
 
 use std::os::unix::fs::MetadataExt;
 
@@ -8,7 +8,13 @@ use crate::harness::*;
 impl Lab {
     pub fn cache_in(&self, namespace: &str, name: &str, spec: Value) {
         let metadata = json!({ "name": name, "namespace": namespace });
-        self.try_apply(json!({ "apiVersion": "modelcache.dev/v1alpha1", "kind": "CachedModel", "metadata": metadata, "spec": spec })).succeeds();
+        self.try_apply(json!({
+            "apiVersion": "modelcache.dev/v1alpha1",
+            "kind": "CachedModel",
+            "metadata": metadata,
+            "spec": spec,
+        }))
+        .succeeds();
     }
 }
 
@@ -30,7 +36,11 @@ fn a_private_model_is_shared_on_disk_by_those_with_access_and_is_out_of_others_r
             masks: false,
         },
     );
-    let spec = json!({ "source": "hf://lab/private", "nodeGroups": ["h100"], "secretRef": { "name": "hf" } });
+    let spec = json!({
+        "source": "hf://lab/private",
+        "nodeGroups": ["h100"],
+        "secretRef": { "name": "hf" },
+    });
     for namespace in ["owner", "partner"] {
         lab.namespace(namespace);
         lab.sh(&format!(
@@ -70,7 +80,7 @@ fn a_private_model_is_shared_on_disk_by_those_with_access_and_is_out_of_others_r
     );
     lab.await_condition("cmodel same-uri -n thief", "Stalled=True/AccessDenied");
 
-    // Its own Hub lists the same digests, and has other bytes.
+    // The thief's own Hub lists the same digests, but serves other bytes.
     let own_hub = origin_at(8090);
     own_hub.push("lab/private", "main", &[(WEIGHTS, &model.weights)]);
     own_hub.inject(Fault::FlipBit(7).on(WEIGHTS));
@@ -90,18 +100,25 @@ fn a_private_model_is_shared_on_disk_by_those_with_access_and_is_out_of_others_r
     );
 
     let claim = json!({
-        "accessModes": ["ReadOnlyMany"], "storageClassName": "modelcache-local", "resources": { "requests": { "storage": "1" } },
+        "accessModes": ["ReadOnlyMany"],
+        "storageClassName": "modelcache-local",
+        "resources": { "requests": { "storage": "1" } },
         "volumeName": "modelcache.owner.private.h100",
     });
     let metadata = json!({ "name": "private.h100", "namespace": "thief" });
-    lab.try_apply(json!({ "apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": claim }))
-        .succeeds();
+    lab.try_apply(json!({
+        "apiVersion": "v1",
+        "kind": "PersistentVolumeClaim",
+        "metadata": metadata,
+        "spec": claim,
+    }))
+    .succeeds();
     eventually("it is turned down", || {
         lab.sh("kubectl -n thief events --for pvc/private.h100")
             .contains("already bound")
     });
 
-    // Whoever gets a namespace's name next inherits nothing.
+    // A new namespace with the name of a deleted one inherits nothing.
     lab.sh("kubectl delete namespace partner");
     lab.namespace("partner");
     lab.cache_in("partner", "private", spec);
@@ -137,7 +154,8 @@ fn whoever_calls_the_webhook_learns_no_name_or_source_and_cannot_stop_it() {
             .write("review.json", json!({ "request": request }).to_string());
         let url = format!("https://{}{path}", lab.service("modelcache"));
         let line = format!(
-            "cat {review} | {SCRIPT} on node1 curl -sSk -H 'content-type: application/json' -d @- {url}"
+            "cat {review} | {SCRIPT} on node1 curl -sSk -H 'content-type: application/json' \
+             -d @- {url}"
         );
         lab.sandbox
             .spawn_program("sh", &["-c", &line])
@@ -187,8 +205,15 @@ fn a_cluster_model_has_claims_in_the_namespaces_that_it_selects_now() {
     );
     lab.sh("kubectl -n modelcache create secret generic common --from-literal HF_TOKEN=admins");
     lab.namespace("old");
-    let selector = json!({ "matchExpressions": [{ "key": "team", "operator": "In", "values": ["old", "new"] }] });
-    let spec = json!({ "source": "lab/common", "nodeGroups": ["h100"], "secretRef": { "name": "common" }, "namespaceSelector": selector });
+    let selector = json!({
+        "matchExpressions": [{ "key": "team", "operator": "In", "values": ["old", "new"] }],
+    });
+    let spec = json!({
+        "source": "lab/common",
+        "nodeGroups": ["h100"],
+        "secretRef": { "name": "common" },
+        "namespaceSelector": selector,
+    });
     lab.try_resource("ClusterCachedModel", "common", spec)
         .succeeds();
     lab.await_condition("ccmodel common", "Ready=True/Cached");
@@ -229,7 +254,7 @@ fn a_cluster_model_has_claims_in_the_namespaces_that_it_selects_now() {
     });
     lab.assert_reads("new/p", "/mnt/models/common", &model);
 
-    // A namespace's own model of that name takes its place.
+    // A namespace's own model takes the place of the cluster model of the same name.
     let own = lab.sandbox.model("lab/own", MIB + 82);
     lab.cache_in(
         "old",

@@ -6,19 +6,19 @@ use crate::harness::*;
 const OLD: &str = "lab.local/modelcache:released";
 const NEW: &str = "lab.local/modelcache:1";
 
-/// Leaves nothing of an install but the files on the nodes.
+/// A script that removes all of an install, except for the files on the nodes.
 const UNINSTALL: &str = "kubectl delete pods,cachedmodels --all
     helm uninstall modelcache -n modelcache --wait --timeout 200s
     kubectl wait --for delete namespace/modelcache-init --timeout 200s";
 
 struct Running<'a> {
     lab: &'a Lab,
-    /// Each is read by a pod of its name, and has its revision.
+    /// Each model's name, revision and files. A pod of the same name reads it.
     models: Vec<(String, String, Model)>,
 }
 
 impl Running<'_> {
-    /// A private model, whose branch moves on once a pod has it.
+    /// Adds a private model and a pod that reads it, and then moves the model's branch on.
     fn add(&mut self, name: &str) {
         let lab = self.lab;
         let repo = format!("lab/{name}");
@@ -29,7 +29,11 @@ impl Running<'_> {
                 token: "upgrader".into(),
             },
         );
-        let spec = json!({ "source": repo, "nodeGroups": ["h100", "pinned"], "secretRef": { "name": "upgrader" } });
+        let spec = json!({
+            "source": repo,
+            "nodeGroups": ["h100", "pinned"],
+            "secretRef": { "name": "upgrader" },
+        });
         lab.try_resource("CachedModel", name, spec).succeeds();
         lab.await_nodes(&format!("cmodel {name}"), 2, 2);
         let mut pod = Pod::new(name).labelled(name);
@@ -44,7 +48,8 @@ impl Running<'_> {
             .push((name.into(), lab.revision(&format!("cmodel {name}")), model));
     }
 
-    /// Makes a change, after which the daemons of node1 and node2 have these images.
+    /// Makes a change, and checks that the daemons of node1 and node2 then have these images, and
+    /// that no model or pod is disturbed.
     fn step(&self, images: [&str; 2], change: impl FnOnce()) {
         let lab = self.lab;
         let requests = self.lab.sandbox.origin.requests().len();
@@ -94,9 +99,11 @@ fn an_upgrade_and_a_rollback_fetch_nothing_change_no_revision_and_disturb_no_pod
     ));
     lab.sh(UNINSTALL);
     lab.sh(&format!(
-        "kubectl delete customresourcedefinitions $(kubectl get customresourcedefinitions -o name | grep -o '[a-z]*.modelcache.dev')
+        "kubectl delete customresourcedefinitions $(kubectl get customresourcedefinitions -o name \
+             | grep -o '[a-z]*.modelcache.dev')
          kubectl create secret generic upgrader --from-literal HF_TOKEN=upgrader
-         helm install modelcache {} -n modelcache -f values.json --set image.tag=released --wait --timeout 200s",
+         helm install modelcache {} -n modelcache -f values.json --set image.tag=released --wait \
+             --timeout 200s",
         of_release("source/charts/modelcache")
     ));
     // This group keeps its daemon's image when the release changes.
@@ -130,7 +137,7 @@ fn an_upgrade_and_a_rollback_fetch_nothing_change_no_revision_and_disturb_no_pod
     });
     running.add("mixed-back");
 
-    // The released control plane passes this name on.
+    // The released control plane passes this invalid subPath on to the daemons.
     lab.create(
         Pod::new("odd")
             .claiming("mixed-old.pinned", "first-x_y")

@@ -1,4 +1,4 @@
-//! Eviction and repair under pods, and the kubectl plugin.
+//! Eviction and repair while pods use the models, and the kubectl plugin.
 
 use super::{lab::*, pod::Pod};
 use crate::harness::*;
@@ -164,9 +164,14 @@ fn doctor_checks_the_whole_install_and_a_cache_on_the_root_disk_is_reported() {
         ],
     );
 
-    // Whoever has the plugin's Role can use it, and reading alone allows no maintenance.
-    lab.sh("kubectl create serviceaccount helper; kubectl create clusterrolebinding helper --clusterrole modelcache-view --serviceaccount default:helper
-            cp $KUBECONFIG helper.conf; kubectl --kubeconfig helper.conf config set-credentials helper --token $(kubectl create token helper)
+    // Any account with the plugin's Role can use the plugin, and the right to read allows no
+    // maintenance.
+    lab.sh("kubectl create serviceaccount helper; \
+                kubectl create clusterrolebinding helper --clusterrole modelcache-view \
+                --serviceaccount default:helper
+            cp $KUBECONFIG helper.conf; \
+                kubectl --kubeconfig helper.conf config set-credentials helper \
+                --token $(kubectl create token helper)
             kubectl --kubeconfig helper.conf config set-context --current --user helper");
     let ran = lab.grpcurl(
         "node1",
@@ -178,14 +183,21 @@ fn doctor_checks_the_whole_install_and_a_cache_on_the_root_disk_is_reported() {
     assert_says(&ran.stderr, &["may not maintain cachenodes"]);
     lab.plugin("ls --kubeconfig helper.conf")
         .fails(1, &["refuses"]);
-    lab.sh("kubectl -n modelcache create rolebinding helper --role modelcache-plugin --serviceaccount default:helper");
+    lab.sh(
+        "kubectl -n modelcache create rolebinding helper --role modelcache-plugin \
+         --serviceaccount default:helper",
+    );
     assert_says(
         &lab.plugin("ls --kubeconfig helper.conf").succeeds().stdout,
         &["checked", "TOTAL"],
     );
 
     let service = |port: u16| {
-        lab.sh(&format!(r#"kubectl patch mutatingwebhookconfiguration modelcache --type json --field-manager helm -p '[{{"op": "replace", "path": "/webhooks/0/clientConfig/service/port", "value": {port}}}]'"#))
+        lab.sh(&format!(
+            "kubectl patch mutatingwebhookconfiguration modelcache --type json \
+             --field-manager helm -p '[{{\"op\": \"replace\", \
+             \"path\": \"/webhooks/0/clientConfig/service/port\", \"value\": {port}}}]'"
+        ))
     };
     service(1);
     let broken = eventually_some("the webhook fails", || {

@@ -1,4 +1,4 @@
-//! Writers, as real Jobs.
+//! CacheWriters, run as real Jobs.
 
 use super::{lab::*, pod::Pod};
 use crate::harness::*;
@@ -7,9 +7,13 @@ const RUNS: &str =
     "jobs,pods,secrets,pvc,pv -n modelcache-init -l app.kubernetes.io/component=writer";
 
 impl Lab {
-    /// The script has the source in `$0`, and starts in its folder.
+    /// Creates a CacheWriter that runs `script`. The script has the source in `$0`, and starts in
+    /// its output folder.
     pub fn writer(&self, name: &str, script: &str, mut spec: Value) {
-        let container = json!({ "image": "lab.local/busybox:1", "command": ["sh", "-ec", format!("cd $1; {script}")] });
+        let container = json!({
+            "image": "lab.local/busybox:1",
+            "command": ["sh", "-ec", format!("cd $1; {script}")],
+        });
         for (field, value) in container.as_object().unwrap() {
             spec["container"][field] = spec["container"].get(field).unwrap_or(value).clone();
         }
@@ -18,13 +22,18 @@ impl Lab {
     }
 
     pub fn written(&self, name: &str, writer: &str, group: &str) {
-        let spec = json!({ "source": format!("made-up://{name}"), "writer": writer, "nodeGroups": [group] });
+        let spec = json!({
+            "source": format!("made-up://{name}"),
+            "writer": writer,
+            "nodeGroups": [group],
+        });
         self.try_resource("CachedModel", name, spec).succeeds();
     }
 
     #[track_caller]
     pub fn await_running_writer(&self) -> Value {
-        let what = "pods -n modelcache-init -l app.kubernetes.io/component=writer --field-selector status.phase=Running";
+        let what = "pods -n modelcache-init -l app.kubernetes.io/component=writer \
+            --field-selector status.phase=Running";
         eventually_some("a writer runs", || {
             self.items(what)
                 .into_iter()
@@ -56,9 +65,14 @@ fn one_confined_job_writes_a_made_up_scheme_for_all_nodes_and_a_pod_reads_it() {
         json!({ "tolerations": [{ "key": "gpu", "operator": "Exists" }] }),
     );
     lab.await_nodes("cng w", 2, 2);
-    lab.sh("kubectl create secret generic vendor --from-literal TOKEN=allowed --from-literal OTHER=withheld");
-    let script = r#"echo "$0 $TOKEN ${OTHER:-} $(id -u)" > called; ls /var/run/secrets/* > keys; ls -A .. . > seen
-        head -c 5000000 /dev/urandom > w.bin; ln -s w.bin link; until [ -e /tmp/go ]; do sleep 0.1; done"#;
+    lab.sh(
+        "kubectl create secret generic vendor --from-literal TOKEN=allowed \
+         --from-literal OTHER=withheld",
+    );
+    let script = "echo \"$0 $TOKEN ${OTHER:-} $(id -u)\" > called; \
+            ls /var/run/secrets/* > keys; ls -A .. . > seen
+        head -c 5000000 /dev/urandom > w.bin; ln -s w.bin link; \
+            until [ -e /tmp/go ]; do sleep 0.1; done";
     let container = json!({ "env": [{ "name": "ADMINS", "value": "private" }] });
     lab.writer(
         "vendor",
@@ -67,7 +81,12 @@ fn one_confined_job_writes_a_made_up_scheme_for_all_nodes_and_a_pod_reads_it() {
     );
     let writes = lab.writes().len();
     let source = "made-up://a b/$(ADMINS);x";
-    let spec = json!({ "source": source, "writer": "vendor", "nodeGroups": ["w"], "secretRef": { "name": "vendor" } });
+    let spec = json!({
+        "source": source,
+        "writer": "vendor",
+        "nodeGroups": ["w"],
+        "secretRef": { "name": "vendor" },
+    });
     lab.try_resource("CachedModel", "made", spec).succeeds();
     lab.create(Pod::new("app").labelled("made"));
 
@@ -148,7 +167,8 @@ fn kserves_initializer_and_our_own_image_work_as_writers() {
     let manifests =
         documented("writer").replace("kserve/storage-initializer:v0.21.0", "lab.local/kserve:1");
     lab.sh(&format!(
-        "kubectl -n search create secret generic s3 {literals}; kubectl -n modelcache-init create serviceaccount fetcher
+        "kubectl -n search create secret generic s3 {literals}; \
+             kubectl -n modelcache-init create serviceaccount fetcher
          kubectl apply -f {}",
         lab.sandbox.write("writer.yaml", manifests)
     ));
@@ -253,7 +273,12 @@ fn each_way_of_failing_has_its_reason_and_publishes_nothing() {
     for (name, script, mut spec, ..) in cases.clone() {
         spec["attempts"] = spec.get("attempts").cloned().unwrap_or(json!(1));
         lab.writer(name, script, spec);
-        let spec = json!({ "source": "made-up://m", "writer": name, "nodeGroups": ["h100"], "secretRef": { "name": "loud" } });
+        let spec = json!({
+            "source": "made-up://m",
+            "writer": name,
+            "nodeGroups": ["h100"],
+            "secretRef": { "name": "loud" },
+        });
         lab.try_resource("CachedModel", name, spec).succeeds();
     }
     lab.written("lost", "nobody", "h100");
@@ -289,9 +314,15 @@ fn no_job_starts_before_its_keys_are_copied_and_the_copy_belongs_to_the_runs_cla
     let lab = turn();
     lab.sh("kubectl create secret generic held --from-literal TOKEN=t
             kubectl -n modelcache-init create quota no-secrets --hard secrets=0
-            kubectl -n modelcache-init wait quota/no-secrets --for jsonpath={.status.hard.secrets}=0 --timeout 200s");
+            kubectl -n modelcache-init wait quota/no-secrets \
+                --for jsonpath={.status.hard.secrets}=0 --timeout 200s");
     lab.writer("keyed", "sleep 999", json!({ "secretKeys": ["TOKEN"] }));
-    let spec = json!({ "source": "made-up://m", "writer": "keyed", "nodeGroups": ["h100"], "secretRef": { "name": "held" } });
+    let spec = json!({
+        "source": "made-up://m",
+        "writer": "keyed",
+        "nodeGroups": ["h100"],
+        "secretRef": { "name": "held" },
+    });
     lab.try_resource("CachedModel", "keyed", spec).succeeds();
     assert_says(
         &lab.await_condition("cmodel keyed", "Stalled=True/WriterRefused"),
