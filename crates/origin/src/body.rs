@@ -1,26 +1,28 @@
-//! The bytes of an answer, watched for stalls and for a wrong length.
+//! Streams a response's body, and fails if it stalls or has the wrong length.
 
 use std::time::Duration;
 
 use bytes::Bytes;
 use modelcache_manifest::Result;
 use reqwest::Response;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 use url::Url;
 
 use crate::{
     headers,
     host_limiter::Slot,
-    http::{Reply, broken, misbehaved, unavailable},
+    http::{Reply, misbehaved, transport_error, unavailable},
 };
 
-/// Less than this within the stall timeout is a trickle, which would never end.
-const LEAST_PROGRESS: usize = 32 << 10;
+/// A connection has stalled if it delivers less than this within the stall timeout. At such a rate
+/// a download would never end.
+const MIN_PROGRESS_BYTES: usize = 32 << 10;
 
+/// The bytes of one range of a file, or of the entire file.
 pub struct Body {
     response: Response,
     url: Url,
-    watch: StallWatch,
+    stall_detector: StallDetector,
     remaining: Option<u64>,
     is_range: bool,
     _slot: Option<Slot>,
@@ -28,42 +30,35 @@ pub struct Body {
 
 impl Body {
     pub(crate) fn range(reply: Reply, length: u64, stall_timeout: Duration) -> Self {
-        let Reply {
-            response,
-            url,
-            slot,
-            ..
-        } = reply;
-        let watch = StallWatch::new(stall_timeout);
-        Self {
-            response,
-            url,
-            watch,
-            remaining: Some(length),
-            is_range: true,
-            _slot: slot,
-        }
-    }
-
-    /// Holds no slot: its reader waits for memory, which a reader that waits for a slot may hold.
-    pub(crate) fn whole(reply: Reply, size: Option<u64>, stall_timeout: Duration) -> Self {
-        let watch = StallWatch::new(stall_timeout);
         Self {
             response: reply.response,
             url: reply.url,
-            watch,
+            stall_detector: StallDetector::new(stall_timeout),
+            remaining: Some(length),
+            is_range: true,
+            _slot: reply.slot,
+        }
+    }
+
+    /// The body of an entire file releases its slot, to avoid a deadlock: its reader waits for
+    /// memory, which another reader may hold while it waits for a slot.
+    pub(crate) fn entire_file(reply: Reply, size: Option<u64>, stall_timeout: Duration) -> Self {
+        Self {
+            response: reply.response,
+            url: reply.url,
+            stall_detector: StallDetector::new(stall_timeout),
             remaining: size,
             is_range: false,
             _slot: None,
         }
     }
 
-    /// Whether this is the range that was asked for, rather than the whole file.
+    /// Whether this is the range that was asked for, rather than the entire file.
     pub fn is_range(&self) -> bool {
         self.is_range
     }
 
-    /// Whether a cut connection can be told from the end of the file.
+    /// Whether a dropped connection can be distinguished from the end of the file.
     pub fn has_certain_end(&self) -> bool {
         let headers = self.response.headers();
         self.remaining.is_some()
@@ -72,22 +67,22 @@ impl Body {
                 .is_some_and(|coding| coding.eq_ignore_ascii_case("chunked"))
     }
 
-    /// Never yields more bytes than were asked for, and never ends on fewer.
+    /// Returns the next chunk. Fails if the body is longer or shorter than expected.
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
-        let chunk = self.watch.next(&mut self.response, &self.url).await?;
+        let chunk = self
+            .stall_detector
+            .next_chunk(&mut self.response, &self.url)
+            .await?;
+
         match (&chunk, &mut self.remaining) {
             (Some(chunk), Some(remaining)) if chunk.len() as u64 > *remaining => {
-                return Err(misbehaved(
-                    &self.url,
-                    "sent more bytes than the file's listed size",
-                ));
+                let what = "sent more bytes than the file's listed size";
+                return Err(misbehaved(&self.url, what));
             }
             (Some(chunk), Some(remaining)) => *remaining -= chunk.len() as u64,
             (None, Some(remaining @ 1..)) => {
-                return Err(unavailable(
-                    &self.url,
-                    format!("ended its answer {remaining} bytes early"),
-                ));
+                let what = format!("ended its answer {remaining} bytes early");
+                return Err(unavailable(&self.url, what));
             }
             _ => {}
         }
@@ -95,14 +90,15 @@ impl Body {
     }
 }
 
-/// Counts only the time spent waiting for the origin, so a slow disk is never taken for a stall.
-pub(crate) struct StallWatch {
+/// Fails a response that makes too little progress. Only the time spent waiting for the origin
+/// counts, so a slow disk is never mistaken for a stall.
+pub(crate) struct StallDetector {
     timeout: Duration,
     waited: Duration,
     received: usize,
 }
 
-impl StallWatch {
+impl StallDetector {
     pub fn new(timeout: Duration) -> Self {
         Self {
             timeout,
@@ -111,23 +107,18 @@ impl StallWatch {
         }
     }
 
-    pub async fn next(&mut self, response: &mut Response, url: &Url) -> Result<Option<Bytes>> {
+    pub async fn next_chunk(&mut self, response: &mut Response, url: &Url) -> Result<Option<Bytes>> {
         let started = Instant::now();
-        let Ok(chunk) =
-            tokio::time::timeout(self.timeout.saturating_sub(self.waited), response.chunk()).await
-        else {
-            return Err(unavailable(
-                url,
-                format!(
-                    "stalled: {} bytes came in {:?}",
-                    self.received, self.timeout
-                ),
-            ));
+        let time_left = self.timeout.saturating_sub(self.waited);
+        let Ok(chunk) = timeout(time_left, response.chunk()).await else {
+            let what = format!("stalled: {} bytes came in {:?}", self.received, self.timeout);
+            return Err(unavailable(url, what));
         };
-        let chunk = chunk.map_err(|error| broken(url, error))?;
+        let chunk = chunk.map_err(|error| transport_error(url, error))?;
+
         self.waited += started.elapsed();
         self.received += chunk.as_ref().map_or(0, Bytes::len);
-        if self.received >= LEAST_PROGRESS {
+        if self.received >= MIN_PROGRESS_BYTES {
             *self = Self::new(self.timeout);
         }
         Ok(chunk)

@@ -1,4 +1,4 @@
-//! The checksums that servers state in headers. No I/O.
+//! Parses the checksums that servers state in headers. It does no I/O.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use modelcache_manifest::{Algorithm, Checksum};
@@ -6,8 +6,9 @@ use reqwest::header::HeaderMap;
 
 use crate::headers;
 
-/// The starts of the checksums of no bytes. A header that is about the body has these in an answer to HEAD.
-const OF_NOTHING: [&str; 5] = [
+/// How the checksums of zero bytes begin. A header that describes the response's body, and not the
+/// file, has one of these in a response to HEAD.
+const EMPTY_BODY_PREFIXES: [&str; 5] = [
     "00000000",
     "d41d8cd98f00b204",
     "da39a3ee5e6b4b0d",
@@ -15,20 +16,28 @@ const OF_NOTHING: [&str; 5] = [
     "cf83e1357eefb8bd",
 ];
 
-fn unless_of_nothing(checksum: Option<Checksum>) -> Option<Checksum> {
+/// A checksum from an `x-amz-checksum-*` header.
+pub struct S3Checksum {
+    pub checksum: Checksum,
+    /// The number of parts, if the checksum is computed over the parts' own checksums.
+    pub parts: Option<u64>,
+}
+
+fn unless_of_empty_body(checksum: Option<Checksum>) -> Option<Checksum> {
     checksum.filter(|checksum| {
-        !OF_NOTHING
+        !EMPTY_BODY_PREFIXES
             .iter()
-            .any(|start| checksum.value.starts_with(start))
+            .any(|prefix| checksum.value.starts_with(prefix))
     })
 }
 
-/// Headers that a redirect may carry about the file that it leads to: the Hub's, and Artifactory's.
-pub fn describes_target(name: &str) -> bool {
+/// Whether this header of a redirect describes the file that the redirect leads to. The Hub and
+/// Artifactory send such headers.
+pub fn describes_redirect_target(name: &str) -> bool {
     name == "x-linked-etag" || name.starts_with("x-checksum-")
 }
 
-/// In hex or in base64, which their lengths tell apart.
+/// Parses a checksum in hex or in base64. The decoded length shows which of the two it is.
 pub fn parse(algorithm: &str, value: &str) -> Option<Checksum> {
     let algorithm = Algorithm::named(algorithm)?;
     let value = value.trim().trim_matches([':', '"']);
@@ -38,98 +47,105 @@ pub fn parse(algorithm: &str, value: &str) -> Option<Checksum> {
         .find_map(|bytes| Checksum::new(algorithm, &bytes?))
 }
 
-/// The best checksum of the whole file.
+/// Parses a list such as `md5=…,crc32c=…`, where `separator` is `,` and `equals` is `=`.
+fn parse_list(list: &str, separator: char, equals: char) -> impl Iterator<Item = Option<Checksum>> {
+    list.split(separator)
+        .filter_map(move |item| item.split_once(equals))
+        .map(|(algorithm, value)| parse(algorithm, value))
+}
+
+/// The best checksum of the entire file that the headers state.
 pub fn stated(headers: &HeaderMap) -> Option<Checksum> {
     let is_range = headers.contains_key("content-range");
-    // GCS states the checksum of what it stores, and may send that unpacked.
+    // GCS states the checksum of the stored bytes, even if it decompresses them for the response.
     let is_transcoded = headers::text(headers, "x-goog-stored-content-encoding") == Some("gzip")
         && headers::compression(headers).is_none();
+
     let mut found = Vec::new();
-    for (name, value) in headers
-        .iter()
-        .filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?)))
-    {
-        let list = |separators: &'static [char], equals| {
-            value
-                .split(separators)
-                .filter_map(move |item| item.split_once(equals))
-                .map(|(name, value)| parse(name, value))
-        };
-        match name {
-            "repr-digest" | "digest" => found.extend(list(&[','], '=')),
-            "content-digest" if !is_range => found.extend(list(&[','], '=').map(unless_of_nothing)),
-            "x-goog-hash" if !is_transcoded => found.extend(list(&[','], '=')),
-            "oc-checksum" => found.extend(list(&[' '], ':')),
+    for (name, value) in headers {
+        let Ok(value) = value.to_str() else { continue };
+        match name.as_str() {
+            "repr-digest" | "digest" => found.extend(parse_list(value, ',', '=')),
+            "content-digest" if !is_range => {
+                found.extend(parse_list(value, ',', '=').map(unless_of_empty_body));
+            }
+            "x-goog-hash" if !is_transcoded => found.extend(parse_list(value, ',', '=')),
+            "oc-checksum" => found.extend(parse_list(value, ' ', ':')),
             "content-md5" if !is_range && !is_transcoded => {
-                found.push(unless_of_nothing(parse("md5", value)))
+                found.push(unless_of_empty_body(parse("md5", value)));
             }
             "x-ms-blob-content-md5" => found.push(parse("md5", value)),
             "x-linked-etag" => found.push(parse("sha256", value)),
-            _ if let Some(algorithm) = name.strip_prefix("x-checksum-") => {
-                found.push(parse(algorithm, value))
+            other => {
+                if let Some(algorithm) = other.strip_prefix("x-checksum-") {
+                    found.push(parse(algorithm, value));
+                }
             }
-            _ => {}
         }
     }
-    found.push(
-        of_s3(headers)
-            .filter(|(_, parts)| parts.is_none())
-            .map(|(checksum, _)| checksum),
-    );
+    if let Some(s3) = of_s3(headers)
+        && s3.parts.is_none()
+    {
+        found.push(Some(s3.checksum));
+    }
+
     found
         .into_iter()
         .flatten()
         .min_by_key(|checksum| checksum.algorithm)
 }
 
-/// S3's checksum, with the number of parts if it is taken over the parts' own checksums.
-pub fn of_s3(headers: &HeaderMap) -> Option<(Checksum, Option<u64>)> {
-    let parts_in = |text: &str| {
-        text.trim_matches('"')
-            .rsplit_once('-')?
-            .1
-            .parse::<u64>()
-            .ok()
-    };
-    let uploaded_parts = headers::text(headers, "etag").and_then(parts_in);
-    let read = |(name, value): (&reqwest::header::HeaderName, &reqwest::header::HeaderValue)| {
-        let value = value.to_str().ok()?;
-        let checksum = parse(
-            name.as_str().strip_prefix("x-amz-checksum-")?,
-            value.split('-').next()?,
-        )?;
-        let parts = match (
-            parts_in(value),
-            headers::text(headers, "x-amz-checksum-type"),
-        ) {
-            (Some(parts), _) => Some(parts),
-            (None, Some("COMPOSITE")) => Some(uploaded_parts?),
-            (None, Some("FULL_OBJECT")) => None,
-            // Nothing says which of the two it is. A CRC64NVME is never of parts.
-            _ if uploaded_parts.is_some() && checksum.algorithm != Algorithm::Crc64Nvme => {
+/// The best checksum that S3 states. One of the entire object is preferred to one of its parts.
+pub fn of_s3(headers: &HeaderMap) -> Option<S3Checksum> {
+    // The response to a range request may have the checksum of that part alone.
+    if headers.contains_key("content-range") {
+        return None;
+    }
+
+    headers
+        .iter()
+        .filter_map(|(name, value)| parse_s3_header(name.as_str(), value.to_str().ok()?, headers))
+        .min_by_key(|s3| (s3.parts.is_some(), s3.checksum.algorithm))
+}
+
+fn parse_s3_header(name: &str, value: &str, headers: &HeaderMap) -> Option<S3Checksum> {
+    let algorithm = name.strip_prefix("x-amz-checksum-")?;
+    let checksum = parse(algorithm, value.split('-').next()?)?;
+
+    let uploaded_parts = headers::text(headers, "etag").and_then(part_count);
+    let checksum_type = headers::text(headers, "x-amz-checksum-type");
+    let parts = match (part_count(value), checksum_type) {
+        (Some(parts), _) => Some(parts),
+        (None, Some("COMPOSITE")) => Some(uploaded_parts?),
+        (None, Some("FULL_OBJECT")) => None,
+        (None, _) => {
+            // A multipart upload's checksum is unusable if nothing says which type it has. The
+            // exception is CRC64NVME, which always covers the entire object.
+            if uploaded_parts.is_some() && checksum.algorithm != Algorithm::Crc64Nvme {
                 return None;
             }
-            _ => None,
-        };
-        Some((checksum, parts))
+            None
+        }
     };
-    // The answer to a range may have the checksum of that part.
-    let all = headers
-        .iter()
-        .filter(|_| !headers.contains_key("content-range"))
-        .filter_map(read);
-    all.min_by_key(|(checksum, parts)| (parts.is_some(), checksum.algorithm))
+    Some(S3Checksum { checksum, parts })
+}
+
+/// The number after the last dash, which S3 appends to a multipart upload's ETag or checksum.
+fn part_count(text: &str) -> Option<u64> {
+    let (_, count) = text.trim_matches('"').rsplit_once('-')?;
+    count.parse().ok()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// Those of `123456789`.
+    /// The MD5 of `123456789`, in base64 and in hex.
     const MD5: [&str; 2] = [
         "JfnnlDI7RTiF9RgfG2JNCw==",
         "25f9e794323b453885f5181f1b624d0b",
     ];
+    /// The CRC32C of the same bytes.
     const CRC32C: &str = "4waSgw==";
 
     fn headers(pairs: &[(&'static str, &str)]) -> HeaderMap {

@@ -1,4 +1,5 @@
-//! Where a file's redirects lead. Ranges go straight there, since the Hub counts each redirect against a quota.
+//! Remembers the download link that a file's URL redirects to. Ranges are requested from it
+//! directly, since the Hub counts each redirect against a quota.
 
 use std::{
     sync::Arc,
@@ -12,24 +13,28 @@ use url::Url;
 
 use crate::http::{Call, Http, Reply};
 
-/// A link is replaced no sooner than this, so that a CDN which refuses everything does not use up the quota.
-const LEAST_LIFETIME: Duration = Duration::from_secs(1);
-/// A link that has only failed for this long is replaced, however it failed.
-const FAILURES_BORNE_FOR: Duration = Duration::from_secs(1);
-/// After this long, a link is tried again at a server whose links were of no use.
-const REDIRECTS_BORNE_FOR: Duration = Duration::from_secs(10);
+/// A download link is replaced no sooner than this, so that a CDN which refuses everything does
+/// not use up the quota.
+const MIN_LIFETIME: Duration = Duration::from_secs(1);
+/// A download link that has only failed for this long is replaced, however it failed.
+const MAX_FAILING_TIME: Duration = Duration::from_secs(1);
+/// If only the redirect works at a server, requests use it for this long before a download link is
+/// tried again.
+const REDIRECT_FALLBACK_TIME: Duration = Duration::from_secs(10);
 
-/// How a link is asked for.
+/// How a download link is obtained.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Lookup {
-    /// By the request for a range itself. The link may then serve that range alone.
+    /// From the redirect of the range request itself. It may then be valid for that range alone.
     WithRequest,
-    /// As the Hub's own client does. Some servers then sign the link for HEAD alone.
+    /// With HEAD, as the Hub's own client does. Some servers then sign it for HEAD alone.
     ByHead,
-    /// By a GET with no range. It is the last choice, since a server that stops redirecting sends the whole file.
+    /// With a GET that has no range. This is the last resort, since a server that stops redirecting
+    /// sends the entire file.
     ByGet,
 }
 
+/// The download link of one file, which all of its range requests share.
 pub struct DownloadLink {
     http: Arc<Http>,
     state: Mutex<State>,
@@ -37,14 +42,20 @@ pub struct DownloadLink {
 
 struct State {
     lookup: Lookup,
-    link: Option<SignedLink>,
-    /// When a request last went through the redirect instead of a link, and whether that worked.
-    last_detour: Option<(Instant, bool)>,
+    current: Option<SignedLink>,
+    last_fallback: Option<RedirectFallback>,
+}
+
+/// A request that went through the redirect because the download link refused it.
+#[derive(Clone, Copy)]
+struct RedirectFallback {
+    at: Instant,
+    worked: bool,
 }
 
 enum AfterRefusal {
     TryAnotherLink,
-    /// The server's links may each serve one request, or one range.
+    /// Go through the redirect, since each download link may be valid for one request or range.
     TryRedirect,
     GiveUp,
 }
@@ -52,7 +63,7 @@ enum AfterRefusal {
 struct SignedLink {
     url: Url,
     found_at: Instant,
-    /// Requests that it has answered, apart from the one that it came from.
+    /// How many requests it has answered, apart from the one that it came from.
     served: u32,
     failing_since: Option<Instant>,
 }
@@ -66,20 +77,26 @@ impl SignedLink {
             failing_since: None,
         }
     }
+
+    fn has_failed_too_long(&self) -> bool {
+        self.failing_since
+            .is_some_and(|since| since.elapsed() >= MAX_FAILING_TIME)
+    }
 }
 
-/// Asks for the link without following it. The reply's `url` is the link, unless its status is an error.
+/// Asks for the download link without following it. Pass the reply to [`found_in`].
 pub async fn look_up(http: &Http, call: &Call, method: Method) -> Result<Reply> {
     let mut call = Call {
         method,
-        stops_at_link: true,
+        stops_at_download_link: true,
         ..call.clone()
     };
     call.headers.remove(RANGE);
     http.send(&call).await
 }
 
-pub fn link_in(reply: &Reply) -> Option<Url> {
+/// The download link in a reply from [`look_up`], unless its status is an error.
+pub fn found_in(reply: &Reply) -> Option<Url> {
     let status = reply.response.status();
     (status.is_success() || status.is_redirection()).then(|| reply.url.clone())
 }
@@ -90,70 +107,62 @@ impl DownloadLink {
             http: http.clone(),
             state: Mutex::new(State {
                 lookup,
-                link: known.map(SignedLink::new),
-                last_detour: None,
+                current: known.map(SignedLink::new),
+                last_fallback: None,
             }),
         }
     }
 
+    /// Sends the call to the download link, which is looked up or replaced as needed.
     pub async fn send(&self, call: &Call) -> Result<Reply> {
         let started = Instant::now();
         loop {
-            // The other ranges wait on the lock, and so share one redirect.
+            // The lock is held during a lookup, so that the other ranges wait and share its result.
             let mut state = self.state.lock().await;
-            if state
-                .last_detour
-                .is_some_and(|(at, worked)| worked && at.elapsed() < REDIRECTS_BORNE_FOR)
-            {
+            if state.prefers_redirect() {
                 drop(state);
                 return self.http.send(call).await;
             }
-            state.link.take_if(|link| {
-                link.failing_since
-                    .is_some_and(|since| since.elapsed() >= FAILURES_BORNE_FOR)
-            });
-            if state.link.is_none() {
-                state.link = self.find(call, state.lookup).await?.map(SignedLink::new);
+
+            state.current.take_if(|current| current.has_failed_too_long());
+            if state.current.is_none() {
+                state.current = self.find(call, state.lookup).await?.map(SignedLink::new);
             }
-            let Some(url) = state.link.as_ref().map(|link| link.url.clone()) else {
+            let Some(url) = state.current.as_ref().map(|current| current.url.clone()) else {
                 let reply = self.http.send(call).await?;
-                state.link = reply
-                    .response
-                    .status()
-                    .is_success()
-                    .then(|| SignedLink::new(reply.url.clone()));
+                if reply.response.status().is_success() {
+                    state.current = Some(SignedLink::new(reply.url.clone()));
+                }
                 return Ok(reply);
             };
             drop(state);
 
-            let reply = self
-                .http
-                .send(&Call {
-                    url: url.clone(),
-                    ..call.clone()
-                })
-                .await?;
+            let direct_call = Call {
+                url: url.clone(),
+                ..call.clone()
+            };
+            let mut reply = self.http.send(&direct_call).await?;
             let status = reply.response.status();
             if url == call.url || status == StatusCode::RANGE_NOT_SATISFIABLE {
                 return Ok(reply);
             }
             if status.is_success() {
-                self.try_update(|link| link.served += u32::from(link.url == url));
+                self.try_update(|current| {
+                    if current.url == url {
+                        current.served += 1;
+                    }
+                });
                 return Ok(reply);
             }
-            // Whoever has the lock may be waiting for this slot.
-            let reply = Reply {
-                slot: None,
-                ..reply
-            };
+
+            // Release the slot first, since the task that holds the lock may be waiting for it.
+            reply.slot = None;
             let mut state = self.state.lock().await;
             match state.after_refusal(&url, started) {
                 AfterRefusal::TryAnotherLink => {}
                 AfterRefusal::TryRedirect => {
                     let reply = self.http.send(call).await?;
-                    let worked = reply.response.status().is_success();
-                    state.last_detour = Some((Instant::now(), worked));
-                    state.link.take_if(|_| worked);
+                    state.record_fallback(reply.response.status().is_success());
                     return Ok(reply);
                 }
                 AfterRefusal::GiveUp => return Ok(reply),
@@ -161,15 +170,20 @@ impl DownloadLink {
         }
     }
 
-    /// `None` leaves it to the request itself, whose answer also has the reason of a refusal.
+    /// Looks up a download link with a separate request. `None` means that the call itself should
+    /// follow the redirect. If that is refused, its response also gives the reason.
     async fn find(&self, call: &Call, lookup: Lookup) -> Result<Option<Url>> {
+        if !call.headers.contains_key(RANGE) {
+            return Ok(None);
+        }
         let method = match lookup {
-            Lookup::ByHead if call.headers.contains_key(RANGE) => Method::HEAD,
-            Lookup::ByGet if call.headers.contains_key(RANGE) => Method::GET,
-            _ => return Ok(None),
+            Lookup::WithRequest => return Ok(None),
+            Lookup::ByHead => Method::HEAD,
+            Lookup::ByGet => Method::GET,
         };
+
         match look_up(&self.http, call, method).await {
-            Ok(reply) => Ok(link_in(&reply)),
+            Ok(reply) => Ok(found_in(&reply)),
             // Some servers fail on every HEAD.
             Err(error) if lookup == Lookup::ByHead && error.reason == Reason::OriginUnavailable => {
                 Ok(None)
@@ -178,42 +192,66 @@ impl DownloadLink {
         }
     }
 
-    /// Hears whether an answer was of use. An expired link may also answer with an error page, or not at all.
-    pub fn note(&self, was_of_use: bool) {
-        self.try_update(|link| {
-            link.failing_since = if was_of_use {
-                None
-            } else {
-                link.failing_since.or(Some(Instant::now()))
-            };
+    /// Records whether a response was usable. The status alone does not show that, since an expired
+    /// download link may also answer with an error page, or not at all.
+    pub fn record_outcome(&self, was_usable: bool) {
+        self.try_update(|current| {
+            if was_usable {
+                current.failing_since = None;
+            } else if current.failing_since.is_none() {
+                current.failing_since = Some(Instant::now());
+            }
         });
     }
 
-    /// Never waits, since the caller may hold a slot. While the lock is held for long, the link is being replaced.
+    /// Skips the update if the lock is taken, since the caller may hold a slot and must not wait.
+    /// Little is lost: the lock is held for long only while the download link is being replaced.
     fn try_update(&self, update: impl FnOnce(&mut SignedLink)) {
-        if let Ok(mut state) = self.state.try_lock() {
-            state.link.as_mut().map(update);
+        if let Ok(mut state) = self.state.try_lock()
+            && let Some(current) = state.current.as_mut()
+        {
+            update(current);
         }
     }
 }
 
 impl State {
-    /// `url` has refused a request that began at `started`.
+    fn prefers_redirect(&self) -> bool {
+        self.last_fallback
+            .is_some_and(|fallback| fallback.worked && fallback.at.elapsed() < REDIRECT_FALLBACK_TIME)
+    }
+
+    fn record_fallback(&mut self, worked: bool) {
+        self.last_fallback = Some(RedirectFallback {
+            at: Instant::now(),
+            worked,
+        });
+        if worked {
+            self.current = None;
+        }
+    }
+
+    /// Decides what to do after `url` has refused a request that began at `started`.
     fn after_refusal(&mut self, url: &Url, started: Instant) -> AfterRefusal {
-        let Some(link) = self.link.as_ref().filter(|link| link.url == *url) else {
+        let Some(refused) = self.current.as_ref().filter(|current| current.url == *url) else {
+            // Another request has already discarded it.
             return AfterRefusal::TryAnotherLink;
         };
-        let is_new = link.found_at >= started || link.found_at.elapsed() < LEAST_LIFETIME;
-        let may_detour = self
-            .last_detour
-            .is_none_or(|(at, _)| at.elapsed() >= LEAST_LIFETIME);
-        match self.lookup {
-            Lookup::WithRequest | Lookup::ByHead if link.served == 0 => self.lookup = Lookup::ByGet,
-            _ if link.served <= 1 && is_new && may_detour => return AfterRefusal::TryRedirect,
-            _ if is_new => return AfterRefusal::GiveUp,
-            _ => {}
+        let is_new = refused.found_at >= started || refused.found_at.elapsed() < MIN_LIFETIME;
+        let may_fall_back = self
+            .last_fallback
+            .is_none_or(|fallback| fallback.at.elapsed() >= MIN_LIFETIME);
+
+        if refused.served == 0 && self.lookup != Lookup::ByGet {
+            // It may have been signed for one range, or for HEAD alone.
+            self.lookup = Lookup::ByGet;
+        } else if is_new && refused.served <= 1 && may_fall_back {
+            return AfterRefusal::TryRedirect;
+        } else if is_new {
+            return AfterRefusal::GiveUp;
         }
-        self.link = None;
+
+        self.current = None;
         AfterRefusal::TryAnotherLink
     }
 }

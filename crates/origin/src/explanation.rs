@@ -1,6 +1,6 @@
-//! An origin's own words for an error, without the secrets that it may repeat. No I/O.
+//! Extracts an origin's description of an error, and hides any secret in it. It does no I/O.
 
-use std::fmt;
+use std::{cmp::Reverse, fmt};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use modelcache_manifest::quoted;
@@ -11,19 +11,49 @@ use url::{Url, form_urlencoded};
 
 const HIDDEN: &str = "[hidden]";
 const MAX_CODE_BYTES: usize = 64;
-/// A shorter value is no secret, and hiding it would garble ordinary words.
-const LEAST_SECRET_BYTES: usize = 6;
-/// This many letters and digits in a row are taken for a key or a signature. An AWS key's id has 20.
-const LEAST_KEY_BYTES: usize = 20;
+/// A shorter value is not treated as a secret, since hiding it would garble ordinary words.
+const MIN_SECRET_BYTES: usize = 6;
+/// This many letters and digits in a row count as a key or a signature. An AWS key's id has 20.
+const MIN_KEY_BYTES: usize = 20;
 
+const CODE_HEADERS: &[&str] = &[
+    "x-error-code",
+    "x-ms-error-code",
+    "x-minio-error-code",
+    "x-amz-error-code",
+];
+const MESSAGE_HEADERS: &[&str] = &[
+    "x-error-message",
+    "x-minio-error-desc",
+    "x-amz-error-message",
+];
+const CODE_POINTERS: &[&str] = &[
+    "/errors/0/code",
+    "/error/errors/0/reason",
+    "/error/code",
+    "/error/status",
+    "/code",
+    "/error",
+];
+const MESSAGE_POINTERS: &[&str] = &[
+    "/errors/0/message",
+    "/error/message",
+    "/error_description",
+    "/message",
+    "/detail",
+    "/error",
+];
+
+/// An origin's description of an error. Either field may be empty.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Explanation {
-    /// One word, such as `SlowDown`. It may be empty, as the message may.
+    /// An identifier, such as `SlowDown`.
     pub code: String,
     pub message: String,
 }
 
-/// Only these fields are read. Others, such as S3's `Token-0` and `CanonicalRequest`, repeat the request's secrets.
+/// The fields of an XML error that are safe to read. Others, such as S3's `Token-0` and
+/// `CanonicalRequest`, repeat the request's secrets.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 struct XmlError {
@@ -33,52 +63,41 @@ struct XmlError {
 }
 
 impl Explanation {
+    /// Takes the code and the message from the headers, or else from the body.
     pub fn read(headers: &HeaderMap, body: &[u8], secrets: &[String]) -> Self {
-        let header = |names: &[&str]| {
-            let value = names.iter().find_map(|name| headers.get(*name))?;
-            Some(String::from_utf8_lossy(value.as_bytes()).into_owned())
-        };
-        let text = String::from_utf8_lossy(body);
-        let text = text.trim_start_matches('\u{feff}').trim();
-        let in_body = match text.chars().next() {
-            Some('<') => Self::of_xml(text),
-            Some('{') => Self::of_json(&serde_json::from_str(text).unwrap_or_default()),
-            _ => Self {
-                code: String::new(),
-                message: text.into(),
-            },
-        };
-        let code = header(&[
-            "x-error-code",
-            "x-ms-error-code",
-            "x-minio-error-code",
-            "x-amz-error-code",
-        ]);
-        let code = code.unwrap_or(in_body.code);
-        let message = header(&[
-            "x-error-message",
-            "x-minio-error-desc",
-            "x-amz-error-message",
-        ]);
-        let message = message.unwrap_or(in_body.message);
-        let is_word = code.len() <= MAX_CODE_BYTES
-            && code
-                .bytes()
-                .all(|byte| byte.is_ascii_alphabetic() || b"_.".contains(&byte))
-            && !secrets.contains(&code);
-        // Further lines hold ids, times, and what was signed.
+        let in_body = Self::from_body(body);
+        let code = first_header(headers, CODE_HEADERS).unwrap_or(in_body.code);
+        let message = first_header(headers, MESSAGE_HEADERS).unwrap_or(in_body.message);
+
+        let is_safe_code = is_identifier(&code) && !secrets.contains(&code);
+        // Only the first line is kept, since the others hold ids, times, and what was signed.
         let first_line = message.lines().next().unwrap_or_default().trim();
         Self {
-            code: if is_word { code } else { String::new() },
+            code: if is_safe_code { code } else { String::new() },
             message: without_secrets(first_line, secrets),
         }
     }
 
-    /// S3, Azure, GCS and STS. A web page gives nothing.
-    fn of_xml(text: &str) -> Self {
+    fn from_body(body: &[u8]) -> Self {
+        let text = String::from_utf8_lossy(body);
+        let text = text.trim_start_matches('\u{feff}').trim();
+        match text.chars().next() {
+            Some('<') => Self::from_xml(text),
+            Some('{') => Self::from_json(&serde_json::from_str(text).unwrap_or_default()),
+            _ => Self {
+                code: String::new(),
+                message: text.into(),
+            },
+        }
+    }
+
+    /// Reads the errors of S3, Azure, GCS and STS. An HTML page gives an empty explanation.
+    fn from_xml(text: &str) -> Self {
         let element = text.find("<Error>").map_or("", |start| &text[start..]);
         let error: XmlError = crate::bucket::from_xml(element.as_bytes()).unwrap_or_default();
-        // Azure says only in the detail that a SAS has run out. Other details hold a signature.
+
+        // The detail is used only if it is about expiry, which Azure reports nowhere else for a
+        // SAS. Other details hold a signature.
         let detail = error.authentication_error_detail;
         let is_about_time = detail.contains("time frame") || detail.contains("expir");
         Self {
@@ -87,50 +106,25 @@ impl Explanation {
         }
     }
 
-    /// Registries, GCS, OAuth, the Hub and GitHub.
-    fn of_json(body: &Value) -> Self {
-        let first = |pointers: &[&str]| {
-            pointers
-                .iter()
-                .find_map(|pointer| body.pointer(pointer)?.as_str())
-                .unwrap_or_default()
-                .to_owned()
-        };
-        let code = first(&[
-            "/errors/0/code",
-            "/error/errors/0/reason",
-            "/error/code",
-            "/error/status",
-            "/code",
-            "/error",
-        ]);
-        let message = first(&[
-            "/errors/0/message",
-            "/error/message",
-            "/error_description",
-            "/message",
-            "/detail",
-            "/error",
-        ]);
-        Self {
-            message: if message == code && !code.contains(' ') {
-                String::new()
-            } else {
-                message
-            },
-            code,
+    /// Reads the errors of registries, GCS, OAuth, the Hub and GitHub.
+    fn from_json(body: &Value) -> Self {
+        let code = first_string(body, CODE_POINTERS);
+        let mut message = first_string(body, MESSAGE_POINTERS);
+        if message == code && !code.contains(' ') {
+            message.clear();
         }
+        Self { code, message }
     }
 
-    /// Whether the code or the message has this text, which is given in lower case.
+    /// Whether the code or the message contains `text`, which must be in lower case.
     pub fn mentions(&self, text: &str) -> bool {
         [&self.code, &self.message]
             .iter()
-            .any(|said| said.to_ascii_lowercase().contains(text))
+            .any(|field| field.to_ascii_lowercase().contains(text))
     }
 }
 
-/// It continues a sentence, and is empty if the origin said nothing.
+/// Writes a clause that continues a sentence, or nothing if the origin gave no explanation.
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.code.as_str(), self.message.as_str()) {
@@ -142,65 +136,80 @@ impl fmt::Display for Explanation {
     }
 }
 
-/// All that a request holds which may grant access, in each form that an answer may repeat it in.
+fn first_header(headers: &HeaderMap, names: &[&str]) -> Option<String> {
+    let value = names.iter().find_map(|name| headers.get(*name))?;
+    Some(String::from_utf8_lossy(value.as_bytes()).into_owned())
+}
+
+fn first_string(body: &Value, pointers: &[&str]) -> String {
+    pointers
+        .iter()
+        .find_map(|pointer| body.pointer(pointer)?.as_str())
+        .unwrap_or_default()
+        .to_owned()
+}
+
+fn is_identifier(code: &str) -> bool {
+    code.len() <= MAX_CODE_BYTES
+        && code
+            .bytes()
+            .all(|byte| byte.is_ascii_alphabetic() || b"_.".contains(&byte))
+}
+
+/// Every value in a request that may grant access, in each form that a response may repeat it in.
 pub fn secrets_of(url: &Url, headers: &HeaderMap, body: Option<&str>) -> Vec<String> {
     let mut secrets = Vec::from_iter(url.password().map(String::from));
+
     for form in [url.query(), body].into_iter().flatten() {
-        secrets.extend(
-            form.split('&')
-                .filter_map(|pair| pair.splitn(2, '=').last())
-                .map(String::from),
-        );
+        let encoded_values = form.split('&').filter_map(|pair| pair.splitn(2, '=').last());
+        secrets.extend(encoded_values.map(String::from));
         secrets.extend(form_urlencoded::parse(form.as_bytes()).map(|(_, value)| value.into()));
     }
+
     for (name, value) in headers {
         if value.is_sensitive() || name == "authorization" || name == "x-amz-security-token" {
-            let token = value
-                .to_str()
-                .unwrap_or_default()
-                .rsplit(' ')
-                .next()
-                .unwrap_or_default();
-            let login = BASE64_STANDARD
-                .decode(token)
-                .ok()
-                .and_then(|pair| String::from_utf8(pair).ok());
-            secrets.extend(login.and_then(|login| Some(login.split_once(':')?.1.to_owned())));
+            let text = value.to_str().unwrap_or_default();
+            let token = text.rsplit(' ').next().unwrap_or_default();
+            secrets.extend(basic_auth_password(token));
             secrets.push(token.into());
         }
     }
     secrets
 }
 
+fn basic_auth_password(token: &str) -> Option<String> {
+    let login = String::from_utf8(BASE64_STANDARD.decode(token).ok()?).ok()?;
+    let (_, password) = login.split_once(':')?;
+    Some(password.to_owned())
+}
+
 fn without_secrets(message: &str, secrets: &[String]) -> String {
     let mut secrets: Vec<_> = secrets
         .iter()
-        .filter(|secret| secret.len() >= LEAST_SECRET_BYTES)
+        .filter(|secret| secret.len() >= MIN_SECRET_BYTES)
         .collect();
-    // One may be part of another.
-    secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
-    let message = secrets
-        .into_iter()
-        .fold(message.to_owned(), |text, secret| {
-            text.replace(secret, HIDDEN)
-        });
-    message
-        .split(' ')
-        .map(without_keys)
-        .collect::<Vec<_>>()
-        .join(" ")
+    // The longest is hidden first, since one secret may be part of another.
+    secrets.sort_by_key(|secret| Reverse(secret.len()));
+
+    let mut message = message.to_owned();
+    for secret in secrets {
+        message = message.replace(secret, HIDDEN);
+    }
+
+    let words: Vec<_> = message.split(' ').map(without_keys).collect();
+    words.join(" ")
 }
 
-/// Hides what we did not send, but what looks like a key or like a URL's query.
+/// Hides what looks like a key or a URL's query, even if the request did not contain it.
 fn without_keys(word: &str) -> String {
-    if let Some((before, _)) = word
-        .split_once('?')
-        .filter(|(_, query)| query.contains('='))
+    if let Some((before, query)) = word.split_once('?')
+        && query.contains('=')
     {
         return format!("{before}?{HIDDEN}");
     }
+
     let is_key =
-        |run: &str| run.len() >= LEAST_KEY_BYTES && run.contains(|c: char| c.is_ascii_digit());
+        |run: &str| run.len() >= MIN_KEY_BYTES && run.contains(|c: char| c.is_ascii_digit());
     if word.split(|c: char| !c.is_ascii_alphanumeric()).any(is_key) {
         HIDDEN.into()
     } else {
@@ -212,31 +221,33 @@ fn without_keys(word: &str) -> String {
 mod tests {
     use super::*;
 
-    fn said(body: &str) -> String {
+    fn explained(body: &str) -> String {
         Explanation::read(&HeaderMap::new(), body.as_bytes(), &[]).to_string()
     }
 
     #[test]
     fn each_services_form_is_read() {
         for body in [
-            "<?xml version=\"1.0\"?><Error><Code>Nope</Code><Message>No way</Message><Token-0>t</Token-0></Error>",
+            "<?xml version=\"1.0\"?><Error><Code>Nope</Code>\
+             <Message>No way</Message><Token-0>t</Token-0></Error>",
             "\u{feff}<Error><Code>Nope</Code><Message>No way\nRequestId:1</Message></Error>",
-            "<ErrorResponse xmlns=\"x\"><Error><Code>Nope</Code><Message>No way</Message></Error></ErrorResponse>",
+            "<ErrorResponse xmlns=\"x\"><Error><Code>Nope</Code>\
+             <Message>No way</Message></Error></ErrorResponse>",
             r#"{"errors": [{"code": "Nope", "message": "No way", "detail": {}}]}"#,
             r#"{"error": {"code": 403, "message": "No way", "errors": [{"reason": "Nope"}]}}"#,
             r#"{"error": "Nope", "error_description": "No way"}"#,
         ] {
-            assert_eq!(said(body), ", saying Nope \"No way\"", "{body}");
+            assert_eq!(explained(body), ", saying Nope \"No way\"", "{body}");
         }
         for body in [
             r#"{"error": "No way"}"#,
             r#"{"message": "No way"}"#,
             "No way\r\n",
         ] {
-            assert_eq!(said(body), ", saying \"No way\"", "{body}");
+            assert_eq!(explained(body), ", saying \"No way\"", "{body}");
         }
-        assert_eq!(said("<html><body>Forbidden</body></html>"), "");
-        assert_eq!(said("a\u{1b}[2J"), ", saying \"a\\u{1b}[2J\"");
+        assert_eq!(explained("<html><body>Forbidden</body></html>"), "");
+        assert_eq!(explained("a\u{1b}[2J"), ", saying \"a\\u{1b}[2J\"");
     }
 
     #[test]
@@ -246,7 +257,8 @@ mod tests {
         let headers =
             HeaderMap::from_iter([(reqwest::header::AUTHORIZATION, login.parse().unwrap())]);
         let secrets = secrets_of(&url, &headers, Some("assertion=of-the-pod"));
-        let echo = "sign+ature sign%2Bature passphrase of-the-pod AKIAIOSFODNN7EXAMPLE https://x/y?a=b for Llama-3.1-8B";
+        let echo = "sign+ature sign%2Bature passphrase of-the-pod AKIAIOSFODNN7EXAMPLE \
+                    https://x/y?a=b for Llama-3.1-8B";
         assert_eq!(
             Explanation::read(&HeaderMap::new(), echo.as_bytes(), &secrets).message,
             "[hidden] [hidden] [hidden] [hidden] [hidden] https://x/y?[hidden] for Llama-3.1-8B"

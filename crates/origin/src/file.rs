@@ -1,4 +1,5 @@
-//! Reads one pinned file over HTTP, and makes sure that each answer is the asked range of the pinned content.
+//! Reads one pinned file over HTTP, and checks that each response is the requested range of the
+//! pinned content.
 
 use std::{
     ops::Range,
@@ -17,11 +18,12 @@ use crate::{
     Body, FileSource,
     download_link::{DownloadLink, Lookup},
     headers,
-    http::{Call, Http, Refusal, Reply, host, misbehaved, unavailable},
+    http::{Call, Http, RefusalMapper, Reply, host, misbehaved, unavailable},
     web,
 };
 
-/// An answer that would end or restart a download is believed only if it comes again after each of these.
+/// A response that would end or restart a download counts only if a retry after each of these
+/// pauses gets such a response too.
 const PAUSES_BEFORE_GIVING_UP: [Duration; 3] = [
     Duration::from_millis(100),
     Duration::from_millis(300),
@@ -33,13 +35,14 @@ pub struct HttpFile {
     call: Call,
     size: Option<u64>,
     check: Check,
-    refusal: Refusal,
-    link: DownloadLink,
+    map_refusal: RefusalMapper,
+    download_link: DownloadLink,
     is_on_hub: bool,
-    /// What the server sends is the file, even if it calls that compressed.
+    /// Whether the bytes are taken as the file even if the server labels them as compressed.
     allows_compression: bool,
-    /// Some answer did not say which version it was of, as a range need not.
-    is_unvouched: AtomicBool,
+    /// Set when a response does not name the file's version, which a range response need not do.
+    /// `confirm` then asks the origin for the version.
+    needs_confirmation: AtomicBool,
 }
 
 enum Opened {
@@ -48,34 +51,33 @@ enum Opened {
 }
 
 impl HttpFile {
-    pub fn new(http: &Arc<Http>, call: Call, file: &PinnedFile, refusal: Refusal) -> Self {
+    pub fn new(http: &Arc<Http>, call: Call, file: &PinnedFile, map_refusal: RefusalMapper) -> Self {
+        let is_named_gzip = call.url.path().ends_with("gz") || file.path.as_str().ends_with("gz");
         Self {
             http: http.clone(),
+            call,
             size: file.size,
             check: file.check.clone(),
-            refusal,
-            link: DownloadLink::new(http, Lookup::WithRequest, None),
+            map_refusal,
+            download_link: DownloadLink::new(http, Lookup::WithRequest, None),
             is_on_hub: false,
-            // A digest would catch a change by itself.
-            allows_compression: file.check.is_digest()
-                || [call.url.path(), file.path.as_str()]
-                    .iter()
-                    .any(|it| it.ends_with("gz")),
-            is_unvouched: AtomicBool::new(false),
-            call,
+            // With a digest, unwanted compression is caught when the file is verified.
+            allows_compression: file.check.is_digest() || is_named_gzip,
+            needs_confirmation: AtomicBool::new(false),
         }
     }
 
-    /// Its link is never asked for with a range. `known` is one that was given a moment ago.
-    pub fn on_hub(self, known: Option<Url>) -> Self {
+    /// Marks the file as one on the Hub, whose download link is looked up without a range.
+    /// `known_download_link` is one that the Hub gave a moment ago.
+    pub fn on_hub(self, known_download_link: Option<Url>) -> Self {
         Self {
-            link: DownloadLink::new(&self.http, Lookup::ByHead, known),
+            download_link: DownloadLink::new(&self.http, Lookup::ByHead, known_download_link),
             is_on_hub: true,
             ..self
         }
     }
 
-    /// For stores that always send the bytes that they were given.
+    /// Accepts any `Content-Encoding`. It suits stores that always send the bytes as uploaded.
     pub fn allowing_compression(self) -> Self {
         Self {
             allows_compression: true,
@@ -83,30 +85,36 @@ impl HttpFile {
         }
     }
 
+    fn is_entire_file(&self, range: &Range<u64>) -> bool {
+        range.start == 0 && Some(range.end) == self.size
+    }
+
     async fn try_open(&self, range: Option<&Range<u64>>) -> Result<Opened> {
-        let is_all = range.is_some_and(|range| range.start == 0 && Some(range.end) == self.size);
         let call = match range {
-            Some(range) if !(is_all && self.is_on_hub) => self.call.clone().range(range),
-            _ => self.call.clone(),
+            Some(range) if self.is_on_hub && self.is_entire_file(range) => self.call.clone(),
+            Some(range) => self.call.clone().range(range),
+            None => self.call.clone(),
         };
         let outcome = self
-            .link
+            .download_link
             .send(&call)
             .await
-            .and_then(|reply| self.accept(reply, range, is_all));
-        if !outcome
+            .and_then(|reply| self.check_reply(reply, range));
+
+        // Throttling says nothing about the download link.
+        let is_throttled = outcome
             .as_ref()
-            .is_err_and(|error| error.reason == Reason::RateLimited)
-        {
-            self.link.note(outcome.is_ok());
+            .is_err_and(|error| error.reason == Reason::RateLimited);
+        if !is_throttled {
+            self.download_link.record_outcome(outcome.is_ok());
         }
         outcome
     }
 
-    fn accept(&self, reply: Reply, range: Option<&Range<u64>>, is_all: bool) -> Result<Opened> {
+    /// Checks that the reply has the pinned content, and opens its body.
+    fn check_reply(&self, reply: Reply, range: Option<&Range<u64>>) -> Result<Opened> {
         let status = reply.response.status();
-        let headers = reply.response.headers();
-        let is_denial = matches!(status.as_u16(), 401 | 403) || reply.said.mentions("expired");
+        let is_denial = matches!(status.as_u16(), 401 | 403) || reply.explanation.mentions("expired");
         if is_denial && reply.url.origin() != self.call.url.origin() {
             let what = format!(
                 "refuses the link that {} has just given ({})",
@@ -119,37 +127,47 @@ impl HttpFile {
             return Ok(Opened::RangeRefused(status));
         }
         if !matches!(status, StatusCode::OK | StatusCode::PARTIAL_CONTENT) {
-            return Err((self.refusal)(&reply));
+            return Err((self.map_refusal)(&reply));
         }
-        let sent = headers::content_range(headers);
-        let size = sent
-            .as_ref()
-            .map_or(headers::content_length(headers), |(_, total)| *total);
+
+        let headers = reply.response.headers();
+        let size = match headers::content_range(headers) {
+            Some((_, total)) => total,
+            None => headers::content_length(headers),
+        };
         self.check_unchanged(&reply.url, headers, size)?;
         self.check_uncompressed(&reply.url, headers)?;
+
+        let body = self.open_body(reply, range)?;
+        Ok(Opened::Body(Box::new(body)))
+    }
+
+    /// Opens the body as the requested range or as the entire file, and fails if it is neither.
+    fn open_body(&self, reply: Reply, range: Option<&Range<u64>>) -> Result<Body> {
+        let is_ok = reply.response.status() == StatusCode::OK;
+        let content_range = headers::content_range(reply.response.headers());
         let stall_timeout = self.http.stall_timeout();
-        // Some servers give a range the status 200. Some send less than was asked for, and are then asked for the rest.
-        let body = match (range, sent) {
+
+        match (range, content_range) {
+            // Some servers send a range with the status 200. Some send less than was asked for, and
+            // the caller then asks for the rest.
             (Some(asked), Some((sent, _)))
                 if sent.start == asked.start && sent.end <= asked.end && !sent.is_empty() =>
             {
-                Body::range(reply, sent.end - sent.start, stall_timeout)
+                Ok(Body::range(reply, sent.end - sent.start, stall_timeout))
             }
-            (Some(asked), None) if status == StatusCode::OK && is_all => {
-                Body::range(reply, asked.end, stall_timeout)
+            (Some(asked), None) if is_ok && self.is_entire_file(asked) => {
+                Ok(Body::range(reply, asked.end, stall_timeout))
             }
-            (_, None) if status == StatusCode::OK => Body::whole(reply, self.size, stall_timeout),
+            (_, None) if is_ok => Ok(Body::entire_file(reply, self.size, stall_timeout)),
             (_, Some((sent, total))) if sent.start == 0 && Some(sent.end) == total => {
-                Body::whole(reply, total, stall_timeout)
+                Ok(Body::entire_file(reply, total, stall_timeout))
             }
             _ => {
-                return Err(misbehaved(
-                    &reply.url,
-                    "sent another range than the one asked for",
-                ));
+                let what = "sent another range than the one asked for";
+                Err(misbehaved(&reply.url, what))
             }
-        };
-        Ok(Opened::Body(body.into()))
+        }
     }
 
     /// The header that names the pinned version, with its value.
@@ -166,88 +184,87 @@ impl HttpFile {
             match headers::text(headers, name) {
                 Some(now) if now.trim_start_matches("W/") == pinned => {}
                 Some(now) => {
-                    return Err(changed(format!(
-                        "its {name} was {} and is now {}",
-                        quoted(pinned),
-                        quoted(now)
-                    )));
+                    let how = format!("its {name} was {} and is now {}", quoted(pinned), quoted(now));
+                    return Err(source_changed(how));
                 }
-                None => self.is_unvouched.store(true, Relaxed),
+                None => self.needs_confirmation.store(true, Relaxed),
             }
         }
-        match self.size.zip(size).filter(|(pinned, now)| pinned != now) {
-            None => Ok(()),
-            // Nothing says that the file has changed, so this is more likely an error page. What we have is kept.
-            Some((pinned, now)) if self.check.allows_joining() => Err(unavailable(
-                url,
-                format!("offers {now} bytes for a file that had {pinned}"),
-            )),
-            Some((pinned, now)) => Err(changed(format!("it had {pinned} bytes and now has {now}"))),
+
+        if let Some(pinned) = self.size
+            && let Some(now) = size
+            && pinned != now
+        {
+            if self.check.allows_joining() {
+                // Nothing else says that the file has changed, so this is more likely an error
+                // page. A transient error keeps the bytes that were fetched so far.
+                let what = format!("offers {now} bytes for a file that had {pinned}");
+                return Err(unavailable(url, what));
+            }
+            let how = format!("it had {pinned} bytes and now has {now}");
+            return Err(source_changed(how));
         }
+        Ok(())
     }
 
     fn check_uncompressed(&self, url: &Url, headers: &HeaderMap) -> Result<()> {
-        let Some(coding) = headers::compression(headers).filter(|_| !self.allows_compression)
-        else {
+        if self.allows_compression {
+            return Ok(());
+        }
+        let Some(coding) = headers::compression(headers) else {
             return Ok(());
         };
+
         let remedy = "store it plain, or give the sha256 of what it sends";
-        Err(Error::new(
-            Reason::OriginMisbehaved,
-            format!(
-                "{} sends the file as {}; {remedy}",
-                host(url),
-                quoted(coding)
-            ),
-        ))
+        let message = format!("{} sends the file as {}; {remedy}", host(url), quoted(coding));
+        Err(Error::new(Reason::OriginMisbehaved, message))
     }
 }
 
-pub fn changed(how: String) -> Error {
+pub fn source_changed(how: String) -> Error {
     let remedy = "refresh the model to take the new content, or use a source that does not change";
-    Error::new(
-        Reason::SourceChanged,
-        format!("the file changed at the origin: {how}; {remedy}"),
-    )
+    let message = format!("the file changed at the origin: {how}; {remedy}");
+    Error::new(Reason::SourceChanged, message)
 }
 
 #[async_trait::async_trait]
 impl FileSource for HttpFile {
     async fn open(&self, range: Option<Range<u64>>) -> Result<Body> {
-        let has_begun = range.as_ref().is_some_and(|range| range.start > 0);
+        let is_mid_file = range.as_ref().is_some_and(|range| range.start > 0);
         let mut pauses = PAUSES_BEFORE_GIVING_UP.into_iter();
         loop {
             let outcome = self.try_open(range.as_ref()).await;
-            let is_setback = match &outcome {
-                Ok(Opened::Body(body)) => has_begun && !body.is_range(),
-                Ok(Opened::RangeRefused(status)) => has_begun || *status == StatusCode::BAD_REQUEST,
-                // The caller has its own patience for the others.
+            let should_retry = match &outcome {
+                Ok(Opened::Body(body)) => is_mid_file && !body.is_range(),
+                Ok(Opened::RangeRefused(status)) => is_mid_file || *status == StatusCode::BAD_REQUEST,
+                // The caller retries transient errors under its own policy.
                 Err(error) => !error.reason.is_transient(),
             };
-            match pauses.next().filter(|_| is_setback) {
-                Some(pause) => {
-                    drop(outcome);
-                    tokio::time::sleep(pause).await;
-                }
-                None => match outcome? {
-                    Opened::Body(body) => return Ok(*body),
-                    Opened::RangeRefused(_) => return self.open(None).await,
-                },
+            if should_retry && let Some(pause) = pauses.next() {
+                // Release the connection and its slot before the pause.
+                drop(outcome);
+                tokio::time::sleep(pause).await;
+                continue;
+            }
+
+            match outcome? {
+                Opened::Body(body) => return Ok(*body),
+                Opened::RangeRefused(_) => return self.open(None).await,
             }
         }
     }
 
     async fn confirm(&self) -> Result<()> {
-        if !self.is_unvouched.load(Relaxed) {
+        if !self.needs_confirmation.load(Relaxed) {
             return Ok(());
         }
-        let (headers, size) = web::probe(&self.http, &self.call, self.refusal).await?;
-        if let Some((name, _)) = self
-            .validator()
-            .filter(|(name, _)| !headers.contains_key(*name))
+
+        let probe = web::probe(&self.http, &self.call, self.map_refusal).await?;
+        if let Some((name, _)) = self.validator()
+            && !probe.headers.contains_key(name)
         {
-            return Err(changed(format!("it has no {name} any more")));
+            return Err(source_changed(format!("it has no {name} any more")));
         }
-        self.check_unchanged(&self.call.url, &headers, size)
+        self.check_unchanged(&self.call.url, &probe.headers, probe.size)
     }
 }

@@ -1,11 +1,16 @@
-//! Readers for the response headers that matter to us.
+//! Parses the response headers that this crate uses. It does no I/O.
 
 use std::{
     ops::Range,
     time::{Duration, SystemTime},
 };
 
+use percent_encoding::percent_decode_str;
 use reqwest::header::HeaderMap;
+
+/// The content codings that change the bytes. `aws-chunked` is not one of them: stores keep that
+/// header from the upload, but send plain bytes.
+const COMPRESSIONS: [&str; 6] = ["gzip", "x-gzip", "deflate", "br", "zstd", "compress"];
 
 pub fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok().map(str::trim)
@@ -19,93 +24,106 @@ pub fn content_length(headers: &HeaderMap) -> Option<u64> {
     text(headers, "content-length")?.parse().ok()
 }
 
-/// The range that was sent, and the size of the whole if it is known.
+/// The range that was sent, and the file's size if it is known.
 pub fn content_range(headers: &HeaderMap) -> Option<(Range<u64>, Option<u64>)> {
     let (range, total) = text(headers, "content-range")?
         .strip_prefix("bytes ")?
         .split_once('/')?;
     let (first, last) = range.split_once('-')?;
-    Some((
-        first.parse().ok()?..last.parse::<u64>().ok()?.checked_add(1)?,
-        total.parse().ok(),
-    ))
+
+    let start = first.parse::<u64>().ok()?;
+    let end = last.parse::<u64>().ok()?.checked_add(1)?;
+    Some((start..end, total.parse().ok()))
 }
 
-/// In GitHub's form.
+/// Whether GitHub's rate limit header says that no requests are left.
 pub fn is_quota_spent(headers: &HeaderMap) -> bool {
     text(headers, "x-ratelimit-remaining") == Some("0")
 }
 
-/// How long the origin asks us to stay away: in the Hub's form, the standard one, S3's or GitHub's.
+/// How long the origin asks us to wait before the next request.
 pub fn requested_pause(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
-    let seconds = |text: &str| Duration::try_from_secs_f64(text.parse().ok()?).ok();
-    // Against the origin's own clock, since ours may differ.
-    let until = |time: SystemTime| {
-        time.duration_since(date(headers, "date").unwrap_or(now))
-            .ok()
-    };
-    // The Hub sends its quotas with every answer. Only one that is spent is the cause.
-    let hub = || {
-        let is_spent = |quota: &&str| quota.split(';').any(|part| part.trim() == "r=0");
-        let quota = text(headers, "ratelimit")?.split(',').find(is_spent)?;
-        quota
-            .split(';')
-            .find_map(|part| seconds(part.trim().strip_prefix("t=")?))
-    };
-    let standard =
-        || seconds(text(headers, "retry-after")?).or_else(|| until(date(headers, "retry-after")?));
-    let s3 = || Some(seconds(text(headers, "x-amz-retry-after")?)? / 1000);
-    let github = || {
-        let reset =
-            seconds(text(headers, "x-ratelimit-reset").filter(|_| is_quota_spent(headers))?)?;
-        until(SystemTime::UNIX_EPOCH.checked_add(reset)?)
-    };
-    hub().or_else(standard).or_else(s3).or_else(github)
+    // Times are compared with the origin's own clock, since ours may differ.
+    let origin_now = date(headers, "date").unwrap_or(now);
+    hub_pause(headers)
+        .or_else(|| standard_pause(headers, origin_now))
+        .or_else(|| s3_pause(headers))
+        .or_else(|| github_pause(headers, origin_now))
 }
 
-/// The codings that change the bytes. `aws-chunked` is none: stores keep that header from the upload, on plain bytes.
+/// The Hub lists its quotas in every response, so only a quota that is spent gives the pause.
+fn hub_pause(headers: &HeaderMap) -> Option<Duration> {
+    let spent_quota = text(headers, "ratelimit")?
+        .split(',')
+        .find(|quota| quota.split(';').any(|part| part.trim() == "r=0"))?;
+    spent_quota
+        .split(';')
+        .find_map(|part| parse_seconds(part.trim().strip_prefix("t=")?))
+}
+
+/// `Retry-After` holds either a number of seconds or a date.
+fn standard_pause(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
+    parse_seconds(text(headers, "retry-after")?)
+        .or_else(|| date(headers, "retry-after")?.duration_since(now).ok())
+}
+
+/// S3 gives the pause in milliseconds.
+fn s3_pause(headers: &HeaderMap) -> Option<Duration> {
+    Some(parse_seconds(text(headers, "x-amz-retry-after")?)? / 1000)
+}
+
+/// GitHub gives the Unix time at which the quota is reset.
+fn github_pause(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
+    if !is_quota_spent(headers) {
+        return None;
+    }
+    let since_epoch = parse_seconds(text(headers, "x-ratelimit-reset")?)?;
+    let reset_at = SystemTime::UNIX_EPOCH.checked_add(since_epoch)?;
+    reset_at.duration_since(now).ok()
+}
+
+fn parse_seconds(text: &str) -> Option<Duration> {
+    Duration::try_from_secs_f64(text.parse().ok()?).ok()
+}
+
+/// The first coding in `Content-Encoding` that is a compression.
 pub fn compression(headers: &HeaderMap) -> Option<&str> {
-    let is_compression = |coding: &&str| {
-        ["gzip", "x-gzip", "deflate", "br", "zstd", "compress"]
-            .iter()
-            .any(|it| coding.eq_ignore_ascii_case(it))
-    };
-    let values = headers
+    headers
         .get_all("content-encoding")
         .iter()
-        .filter_map(|value| value.to_str().ok());
-    values
+        .filter_map(|value| value.to_str().ok())
         .flat_map(|value| value.split(','))
         .map(str::trim)
-        .find(is_compression)
+        .find(|coding| COMPRESSIONS.iter().any(|known| coding.eq_ignore_ascii_case(known)))
 }
 
 /// The name in `Content-Disposition` (RFC 6266), without any folder.
 pub fn file_name(headers: &HeaderMap) -> Option<String> {
-    // Many servers put UTF-8 into the plain form.
+    // The header is read as UTF-8, since many servers put that into the plain `filename`.
     let value = std::str::from_utf8(headers.get("content-disposition")?.as_bytes()).ok()?;
-    let parameters = parameters(value);
-    let named = |name: &str| {
+    let parameters = split_parameters(value);
+    let value_of = |wanted: &str| {
         parameters
             .iter()
-            .find(|it| it.0.trim().eq_ignore_ascii_case(name))
-            .map(|it| it.1.trim())
+            .find(|(name, _)| name.trim().eq_ignore_ascii_case(wanted))
+            .map(|(_, value)| value.trim())
     };
-    let extended = named("filename*").and_then(|value| {
+
+    // The extended form is `charset'language'name`.
+    let extended = value_of("filename*").and_then(|value| {
         let escaped = value.splitn(3, '\'').nth(2)?;
-        percent_encoding::percent_decode_str(escaped)
-            .decode_utf8()
-            .ok()
+        percent_decode_str(escaped).decode_utf8().ok()
     });
-    let name = extended.as_deref().or(named("filename"))?;
-    name.rsplit(['/', '\\'])
+    let path = extended.as_deref().or(value_of("filename"))?;
+
+    path.rsplit(['/', '\\'])
         .next()
         .filter(|name| !name.is_empty())
         .map(String::from)
 }
 
-/// Pairs of `name=value` between semicolons. A value may be quoted.
-fn parameters(text: &str) -> Vec<(String, String)> {
+/// Parses `name=value` pairs that are separated by semicolons. A value may be quoted.
+fn split_parameters(text: &str) -> Vec<(String, String)> {
     let mut parts = vec![String::new()];
     let mut is_quoted = false;
     let mut chars = text.chars().peekable();
@@ -115,11 +133,13 @@ fn parameters(text: &str) -> Vec<(String, String)> {
             '"' => is_quoted = !is_quoted,
             ';' if !is_quoted => parts.push(String::new()),
             '\\' if is_quoted => {
-                parts[last].push(chars.next_if(|next| "\"\\".contains(*next)).unwrap_or(c))
+                let escaped = chars.next_if(|next| "\"\\".contains(*next));
+                parts[last].push(escaped.unwrap_or(c));
             }
             _ => parts[last].push(c),
         }
     }
+
     parts
         .iter()
         .filter_map(|part| part.split_once('='))
@@ -127,27 +147,26 @@ fn parameters(text: &str) -> Vec<(String, String)> {
         .collect()
 }
 
+/// The URL that the `Link` header gives for the next page of a listing.
 pub fn next_page(headers: &HeaderMap) -> Option<&str> {
-    let links = headers
+    let is_next = |option: &str| matches!(option.trim(), "rel=\"next\"" | "rel=next");
+    headers
         .get_all("link")
         .iter()
-        .filter_map(|value| value.to_str().ok());
-    links
+        .filter_map(|value| value.to_str().ok())
         .flat_map(|value| value.split('<'))
-        .filter_map(|link| link.split_once('>'))
-        .find_map(|(target, options)| {
-            let is_next = |option: &str| matches!(option.trim(), "rel=\"next\"" | "rel=next");
-            options.split([';', ',']).any(is_next).then_some(target)
-        })
+        .filter_map(|entry| entry.split_once('>'))
+        .find(|(_, options)| options.split([';', ',']).any(is_next))
+        .map(|(target, _)| target)
 }
 
-/// Of a challenge in WWW-Authenticate.
+/// The value of one parameter of a `WWW-Authenticate` challenge.
 pub fn parameter<'a>(challenge: &'a str, name: &str) -> Option<&'a str> {
-    let rest = challenge.split_once(&format!("{name}="))?.1;
-    rest.strip_prefix('"')
-        .map_or(rest.split([',', ' ']).next(), |quoted| {
-            quoted.split('"').next()
-        })
+    let (_, rest) = challenge.split_once(&format!("{name}="))?;
+    match rest.strip_prefix('"') {
+        Some(quoted) => quoted.split('"').next(),
+        None => rest.split([',', ' ']).next(),
+    }
 }
 
 #[cfg(test)]
@@ -193,9 +212,9 @@ mod tests {
     }
 
     #[test]
-    fn the_next_link_is_found_among_others() {
-        let links = headers(&[("link", "</p?c=a,b>; rel=\"prev\", </p?c=c,d>; rel=\"next\"")]);
-        assert_eq!(next_page(&links), Some("/p?c=c,d"));
+    fn the_next_page_is_found_among_others() {
+        let pages = headers(&[("link", "</p?c=a,b>; rel=\"prev\", </p?c=c,d>; rel=\"next\"")]);
+        assert_eq!(next_page(&pages), Some("/p?c=c,d"));
         assert_eq!(next_page(&headers(&[("link", "</p>; rel=\"prev\"")])), None);
     }
 

@@ -1,4 +1,4 @@
-//! Bounds the requests to one host, and makes all of them respect a refusal that one of them got.
+//! Limits the concurrent requests to one host, and pauses all of them when one is throttled.
 
 use std::{
     sync::{Arc, Mutex},
@@ -11,9 +11,10 @@ use tokio::{
 };
 
 const MAX_CONNECTIONS: usize = 64;
-/// After this long without a refusal, the limit doubles.
-const CALM: Duration = Duration::from_secs(10);
-/// For a host that does not say how long to wait. The pause doubles while it refuses everything.
+/// After this long without throttling, the limit doubles.
+const RECOVERY_INTERVAL: Duration = Duration::from_secs(10);
+/// The pause for a host that does not say how long to wait. It doubles while the host throttles
+/// every request.
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const MAX_DOUBLINGS: u32 = 4;
 
@@ -29,7 +30,7 @@ struct State {
     pauses_in_a_row: u32,
 }
 
-/// The right to one request in flight.
+/// A permit for one request in flight.
 pub struct Slot {
     limiter: Arc<HostLimiter>,
     permit: OwnedSemaphorePermit,
@@ -51,7 +52,8 @@ impl Default for HostLimiter {
 }
 
 impl HostLimiter {
-    pub async fn enter(self: Arc<Self>) -> Slot {
+    /// Waits until a slot is free and the host is not paused.
+    pub async fn acquire(self: Arc<Self>) -> Slot {
         loop {
             let permit = self
                 .slots
@@ -74,29 +76,29 @@ impl HostLimiter {
         }
     }
 
-    /// For a refusal that another node got.
+    /// Pauses the host without lowering the limit. It is used when another node was throttled.
     pub fn pause(&self, time: Duration) {
         let mut state = self.state.lock().unwrap();
         state.paused_until = state.paused_until.max(Instant::now() + time);
     }
 
     pub fn paused_for(&self) -> Duration {
-        self.state
-            .lock()
-            .unwrap()
-            .paused_until
-            .saturating_duration_since(Instant::now())
+        let state = self.state.lock().unwrap();
+        state.paused_until.saturating_duration_since(Instant::now())
     }
 
+    /// Fails with the end of the pause if the host is paused. Otherwise raises the limit if that is
+    /// due.
     fn admit(&self, now: Instant) -> Result<(), Instant> {
         let mut state = self.state.lock().unwrap();
         if now < state.paused_until {
             return Err(state.paused_until);
         }
-        if now >= state.limit_since + CALM {
-            let more = state.limit.min(MAX_CONNECTIONS - state.limit);
-            self.slots.add_permits(more);
-            state.limit += more;
+
+        if now >= state.limit_since + RECOVERY_INTERVAL {
+            let added = state.limit.min(MAX_CONNECTIONS - state.limit);
+            self.slots.add_permits(added);
+            state.limit += added;
             state.limit_since = now;
         }
         Ok(())
@@ -104,24 +106,28 @@ impl HostLimiter {
 }
 
 impl Slot {
-    /// Pauses the host, and gives this slot up. The limit so settles at what the host accepts.
-    /// Returns the pause, unless the host was paused already.
-    pub fn refused(self, requested: Option<Duration>) -> Option<Duration> {
+    /// Pauses the host and lowers its limit by one, so that the limit settles at what the host
+    /// accepts. Returns the pause, unless the host was paused already.
+    pub fn record_throttled(self, requested: Option<Duration>) -> Option<Duration> {
         let mut state = self.limiter.state.lock().unwrap();
-        let is_news = state.paused_until <= Instant::now();
-        let pause =
-            requested.unwrap_or(FIRST_PAUSE * (1 << state.pauses_in_a_row.min(MAX_DOUBLINGS)));
-        state.pauses_in_a_row += u32::from(is_news);
+        let is_new_pause = state.paused_until <= Instant::now();
+        let doublings = state.pauses_in_a_row.min(MAX_DOUBLINGS);
+        let pause = requested.unwrap_or(FIRST_PAUSE * (1 << doublings));
+
+        if is_new_pause {
+            state.pauses_in_a_row += 1;
+        }
         state.paused_until = state.paused_until.max(Instant::now() + pause);
+
         state.limit_since = state.paused_until;
         if state.limit > 1 {
             state.limit -= 1;
             self.permit.forget();
         }
-        is_news.then_some(pause)
+        is_new_pause.then_some(pause)
     }
 
-    pub fn accepted(&self) {
+    pub fn record_accepted(&self) {
         self.limiter.state.lock().unwrap().pauses_in_a_row = 0;
     }
 }
@@ -131,17 +137,20 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn refusals_narrow_the_gate_to_one_and_calm_widens_it_again() {
+    async fn throttling_lowers_the_limit_to_one_and_time_raises_it_again() {
         let limiter = Arc::new(HostLimiter::default());
         for _ in 0..2 * MAX_CONNECTIONS {
-            limiter.clone().enter().await.refused(Some(Duration::ZERO));
+            let slot = limiter.clone().acquire().await;
+slot.record_throttled(Some(Duration::ZERO));
         }
         assert_eq!(limiter.slots.available_permits(), 1);
 
-        let widths = (1..=7).map(|calms| {
-            limiter.admit(Instant::now() + CALM * calms).unwrap();
-            limiter.slots.available_permits()
-        });
-        assert_eq!(widths.collect::<Vec<_>>(), [2, 4, 8, 16, 32, 64, 64]);
+        let mut limits = Vec::new();
+        for intervals in 1..=7_u32 {
+            let later = Instant::now() + RECOVERY_INTERVAL * intervals;
+            limiter.admit(later).unwrap();
+            limits.push(limiter.slots.available_permits());
+        }
+        assert_eq!(limits, [2, 4, 8, 16, 32, 64, 64]);
     }
 }

@@ -1,20 +1,25 @@
-//! One HTTP exchange: redirects, who gets the token, and which failures are worth another try.
+//! Sends one HTTP request: follows its redirects, signs it for the right host only, and turns
+//! failures into errors that say whether a retry can help.
 
 use std::{
+    iter::successors,
+    ops::Range,
     sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
 
+use hyper_util::client::proxy::matcher::Matcher;
 use modelcache_manifest::{Error, Reason, Result, human};
 use reqwest::{
     Method, Response, StatusCode,
     header::{self, HeaderMap, HeaderValue},
 };
+use tokio::time::timeout;
 use url::Url;
 
 use crate::{
     RETRY_RESOLVE_FOR, RetryPolicy,
-    body::StallWatch,
+    body::StallDetector,
     checksums,
     explanation::{Explanation, secrets_of},
     headers,
@@ -30,42 +35,51 @@ const MAX_REDIRECTS: usize = 10;
 const MAX_ANSWER_BYTES: u64 = 64 << 20;
 const MAX_ERROR_BYTES: u64 = 64 << 10;
 const ERROR_BODY_TIMEOUT: Duration = Duration::from_secs(2);
-/// A shorter pause is over before other nodes would hear of it.
-const LEAST_TOLD_PAUSE: Duration = Duration::from_secs(1);
+/// A shorter pause is not reported, since it would be over before other nodes learned of it.
+const MIN_REPORTED_PAUSE: Duration = Duration::from_secs(1);
 
-/// Says what an answer that is no success means, for one kind of origin.
-pub type Refusal = fn(&Reply) -> Error;
+/// Turns an unsuccessful reply into an error with a remedy. Each kind of origin has its own.
+pub type RefusalMapper = fn(&Reply) -> Error;
 
-/// The network, with the CAs that one model trusts.
+/// The HTTP client of one model, which trusts that model's CAs.
 pub struct Http {
     pub client: reqwest::Client,
     pub network: Arc<Network>,
-    /// The keys among its credentials, which no message may repeat.
+    /// The secret values among the model's credentials, which no message may repeat.
     pub secrets: Vec<String>,
 }
 
+/// A request that is not signed yet, and can be sent more than once.
 #[derive(Clone)]
 pub struct Call {
     pub method: Method,
     pub url: Url,
     pub headers: HeaderMap,
-    /// It may hold a secret, so it follows no redirect.
+    /// A call with a body follows no redirect, since the body may hold a secret.
     pub body: Option<String>,
-    /// Signs for this origin and for no other, wherever redirects lead.
+    /// The signer, and the only origin that it signs for, wherever redirects lead.
     pub signer: Option<(url::Origin, Arc<dyn Signer>)>,
-    /// Ends at a redirect to a download link, and does not follow it.
-    pub stops_at_link: bool,
-    /// It goes to a bucket that is known to answer. A 503 to HEAD has no body, and is then taken for throttling.
+    /// Whether a redirect to a download link is returned instead of followed.
+    pub stops_at_download_link: bool,
+    /// Whether the call goes to a bucket that is known to be up. A 503 to HEAD, which has no body
+    /// to explain it, then counts as throttling.
     pub is_to_bucket: bool,
 }
 
+/// A response whose body is still unread, unless its status is an error.
 pub struct Reply {
     pub response: Response,
-    /// Where the redirects ended, or the link that they stopped at.
+    /// Where the redirects ended, or the download link that they stopped at.
     pub url: Url,
     pub slot: Option<Slot>,
-    /// Empty unless the status is an error.
-    pub said: Explanation,
+    /// The origin's description of the error. It is empty for any other status.
+    pub explanation: Explanation,
+}
+
+/// A successful response that was read into memory.
+pub struct Fetched {
+    pub headers: HeaderMap,
+    pub content: Vec<u8>,
 }
 
 impl Call {
@@ -76,7 +90,7 @@ impl Call {
             headers: HeaderMap::new(),
             body: None,
             signer: None,
-            stops_at_link: false,
+            stops_at_download_link: false,
             is_to_bucket: false,
         }
     }
@@ -95,7 +109,7 @@ impl Call {
             .map(|(_, signer)| &**signer)
     }
 
-    pub fn range(mut self, range: &std::ops::Range<u64>) -> Self {
+    pub fn range(mut self, range: &Range<u64>) -> Self {
         let value = format!("bytes={}-{}", range.start, range.end - 1);
         self.headers.insert(
             header::RANGE,
@@ -110,137 +124,119 @@ impl Http {
         self.network.stall_timeout
     }
 
-    /// The whole of a listing or another small answer, with retries.
-    pub async fn fetch(&self, call: &Call, refusal: Refusal) -> Result<(HeaderMap, Vec<u8>)> {
-        let (headers, content) = self
-            .fetch_start(call, refusal, MAX_ANSWER_BYTES + 1)
-            .await?;
-        if content.len() as u64 > MAX_ANSWER_BYTES {
-            return Err(misbehaved(
-                &call.url,
-                format!("sent an answer of more than {}", human(MAX_ANSWER_BYTES)),
-            ));
+    /// Reads a listing or another small response into memory, with retries.
+    pub async fn fetch(&self, call: &Call, map_refusal: RefusalMapper) -> Result<Fetched> {
+        let fetched = self.fetch_start(call, map_refusal, MAX_ANSWER_BYTES + 1).await?;
+        if fetched.content.len() as u64 > MAX_ANSWER_BYTES {
+            let what = format!("sent an answer of more than {}", human(MAX_ANSWER_BYTES));
+            return Err(misbehaved(&call.url, what));
         }
-        Ok((headers, content))
+        Ok(fetched)
     }
 
-    /// Stops reading once it has `limit` bytes.
+    /// Reads a response until it ends or `limit` bytes have arrived, with retries.
     pub async fn fetch_start(
         &self,
         call: &Call,
-        refusal: Refusal,
+        map_refusal: RefusalMapper,
         limit: u64,
-    ) -> Result<(HeaderMap, Vec<u8>)> {
+    ) -> Result<Fetched> {
         let attempt = || async {
             let mut reply = self.send(call).await?;
             match reply.response.status() {
                 StatusCode::OK => {}
                 StatusCode::PARTIAL_CONTENT if call.headers.contains_key(header::RANGE) => {}
-                _ => return Err(refusal(&reply)),
+                _ => return Err(map_refusal(&reply)),
             }
-            Ok((
-                reply.response.headers().clone(),
-                reply.read(limit, self.stall_timeout()).await?,
-            ))
+
+            let headers = reply.response.headers().clone();
+            let content = reply.read(limit, self.stall_timeout()).await?;
+            Ok(Fetched { headers, content })
         };
         RetryPolicy::new(RETRY_RESOLVE_FOR).retry(attempt).await
     }
 
-    /// Follows redirects. Overload and server errors come back as problems; any other status is the caller's to read.
+    /// Sends the call and follows redirects. Throttling, transient server errors and a proxy's
+    /// refusal are returned as errors. The caller must check for any other status.
     pub async fn send(&self, call: &Call) -> Result<Reply> {
         let mut url = call.url.clone();
-        let mut has_reconsidered = false;
-        let mut about_target = HeaderMap::new();
+        let mut has_refreshed = false;
+        let mut checksum_headers = HeaderMap::new();
+
         for _ in 0..=MAX_REDIRECTS {
-            let (reply, sent_at) = self.send_to(url.clone(), call).await?;
-            let mut reply = reply.unless_overloaded(self, call)?;
+            let (reply, signed_at) = self.send_once(url.clone(), call).await?;
+            let mut reply = reply.check_overload(self, call)?;
             let headers = reply.response.headers();
+
             match (reply.response.status().as_u16(), call.signer_for(&url)) {
                 // S3 answers 301 with no location for a bucket of another region.
                 (301, _) if !headers.contains_key(header::LOCATION) => return Ok(reply),
                 (301..=303 | 307 | 308, _) if call.body.is_none() => {
                     let target = redirect_target(&url, headers)?;
                     let is_signed = target.origin() != url.origin() && target.query().is_some();
-                    if call.stops_at_link && (is_signed || headers.contains_key("x-linked-etag")) {
+                    let is_download_link = is_signed || headers.contains_key("x-linked-etag");
+                    if call.stops_at_download_link && is_download_link {
                         return Ok(Reply {
                             url: target,
                             ..reply
                         });
                     }
-                    let described = headers
-                        .iter()
-                        .filter(|(name, _)| checksums::describes_target(name.as_str()));
-                    about_target
-                        .extend(described.map(|(name, value)| (name.clone(), value.clone())));
+
+                    for (name, value) in headers {
+                        if checksums::describes_redirect_target(name.as_str()) {
+                            checksum_headers.append(name.clone(), value.clone());
+                        }
+                    }
                     url = target;
                 }
                 (407, _) => {
                     let proxy = proxy_for(&url).unwrap_or_default();
-                    return Err(Error::new(
-                        Reason::AccessDenied,
-                        format!("the proxy {proxy} refuses us; check its password"),
-                    ));
+                    let message = format!("the proxy {proxy} refuses us; check its password");
+                    return Err(Error::new(Reason::AccessDenied, message));
                 }
-                // Servers have many ways to say that a token has run out.
-                (400..=404 | 410 | 419 | 498, Some(signer)) if !has_reconsidered => {
-                    has_reconsidered = true;
-                    // A new key may have to come through the same gate.
+                // Servers use many statuses to say that a token has expired.
+                (400..=404 | 410 | 419 | 498, Some(signer)) if !has_refreshed => {
+                    has_refreshed = true;
+                    // Release the slot, since the request for a new key may go to the same host.
                     reply.slot = None;
-                    if !signer.reconsider(reply.response.headers(), sent_at).await? {
+                    if !signer.refresh(reply.response.headers(), signed_at).await? {
                         return Ok(reply);
                     }
                 }
                 _ => {
-                    reply.response.headers_mut().extend(about_target);
+                    reply.response.headers_mut().extend(checksum_headers);
                     return Ok(reply);
                 }
             }
         }
-        Err(misbehaved(
-            &call.url,
-            format!("redirects more than {MAX_REDIRECTS} times"),
-        ))
+
+        let what = format!("redirects more than {MAX_REDIRECTS} times");
+        Err(misbehaved(&call.url, what))
     }
 
-    /// Also says when it was signed.
-    async fn send_to(&self, url: Url, call: &Call) -> Result<(Reply, Instant)> {
-        self.network.permit(&url).await?;
-        let mut request = self
-            .client
-            .request(call.method.clone(), url.clone())
-            .headers(call.headers.clone());
-        if let Some(body) = &call.body {
-            request = request.body(body.clone());
-        }
-        let mut request = request.build().map_err(|error| broken(&url, error))?;
-        if let Some(signer) = call.signer_for(&url) {
-            signer.sign(&mut request).await?;
-        }
-        // Outside the signature, since proxies rewrite it.
-        request.headers_mut().insert(
-            header::ACCEPT_ENCODING,
-            HeaderValue::from_static("identity"),
-        );
+    /// Sends the call to `url`, without following a redirect. Returns the reply, and the time when
+    /// the request was signed.
+    async fn send_once(&self, url: Url, call: &Call) -> Result<(Reply, Instant)> {
+        self.network.check_egress(&url).await?;
+
+        let request = self.signed_request(&url, call).await?;
         let signed_at = Instant::now();
         let signed_url = request.url().clone();
         let signed_headers = request.headers().clone();
-        let slot = Some(self.network.limiter(host(&url)).enter().await);
-        let response =
-            match tokio::time::timeout(self.stall_timeout(), self.client.execute(request)).await {
-                Ok(outcome) => outcome.map_err(|error| broken(&url, error))?,
-                Err(_) => {
-                    return Err(unavailable(
-                        &url,
-                        format!("did not answer within {:?}", self.stall_timeout()),
-                    ));
-                }
-            };
+
+        let slot = self.network.limiter(host(&url)).acquire().await;
+        let Ok(outcome) = timeout(self.stall_timeout(), self.client.execute(request)).await else {
+            let what = format!("did not answer within {:?}", self.stall_timeout());
+            return Err(unavailable(&url, what));
+        };
+        let response = outcome.map_err(|error| transport_error(&url, error))?;
         let mut reply = Reply {
             response,
             url,
-            slot,
-            said: Explanation::default(),
+            slot: Some(slot),
+            explanation: Explanation::default(),
         };
+
         if reply.response.status().as_u16() >= 400 {
             let body = reply
                 .read(MAX_ERROR_BYTES, ERROR_BODY_TIMEOUT)
@@ -248,72 +244,101 @@ impl Http {
                 .unwrap_or_default();
             let mut secrets = secrets_of(&signed_url, &signed_headers, call.body.as_deref());
             secrets.extend_from_slice(&self.secrets);
-            reply.said = Explanation::read(reply.response.headers(), &body, &secrets);
+            reply.explanation = Explanation::read(reply.response.headers(), &body, &secrets);
         }
         Ok((reply, signed_at))
+    }
+
+    async fn signed_request(&self, url: &Url, call: &Call) -> Result<reqwest::Request> {
+        let mut builder = self
+            .client
+            .request(call.method.clone(), url.clone())
+            .headers(call.headers.clone());
+        if let Some(body) = &call.body {
+            builder = builder.body(body.clone());
+        }
+        let mut request = builder.build().map_err(|error| transport_error(url, error))?;
+
+        if let Some(signer) = call.signer_for(url) {
+            signer.sign(&mut request).await?;
+        }
+        // This header is added after signing, since proxies rewrite it.
+        request.headers_mut().insert(
+            header::ACCEPT_ENCODING,
+            HeaderValue::from_static("identity"),
+        );
+        Ok(request)
     }
 }
 
 impl Reply {
-    /// The status, and the origin's own words for it.
+    /// The status and the origin's explanation, for use in a message.
     pub fn answer(&self) -> String {
-        format!("{}{}", self.response.status(), self.said)
+        format!("{}{}", self.response.status(), self.explanation)
     }
 
-    /// An error that has no better remedy than a look at the address.
+    /// The error for a status that has no better remedy than to check the address.
     pub fn unexpected(&self) -> Error {
         misbehaved(&self.url, format!("answered {}", self.answer()))
     }
 
-    /// How servers turn down a range: for an empty file, a shorter one, or always.
+    /// Whether the status is one that servers use to refuse a range: because the file is empty or
+    /// too short, or because they serve no ranges.
     pub fn refuses_range(&self) -> bool {
         matches!(self.response.status().as_u16(), 400 | 416 | 501)
     }
 
-    fn unless_overloaded(self, http: &Http, call: &Call) -> Result<Self> {
+    /// Turns throttling and transient server errors into errors, and returns any other reply.
+    fn check_overload(self, http: &Http, call: &Call) -> Result<Self> {
         let status = self.response.status();
         let is_busy_bucket = call.is_to_bucket
             && call.method == Method::HEAD
             && status == StatusCode::SERVICE_UNAVAILABLE;
-        if is_busy_bucket || overload::is_throttling(status, self.response.headers(), &self.said) {
-            return Err(self.slow_down(http));
+        if is_busy_bucket || overload::is_throttling(status, self.response.headers(), &self.explanation) {
+            return Err(self.pause_host(http));
         }
-        if overload::may_pass(status, &self.said) {
-            return Err(unavailable(
-                &self.url,
-                format!("answered {}", self.answer()),
-            ));
+        if overload::is_transient(status, &self.explanation) {
+            let what = format!("answered {}", self.answer());
+            return Err(unavailable(&self.url, what));
         }
-        self.slot.as_ref().inspect(|slot| slot.accepted());
+
+        if let Some(slot) = &self.slot {
+            slot.record_accepted();
+        }
         Ok(self)
     }
 
-    fn slow_down(self, http: &Http) -> Error {
+    /// Pauses the host that throttled this request, reports a long pause, and returns the error.
+    fn pause_host(self, http: &Http) -> Error {
         let host = host(&self.url);
         let answer = self.answer();
-        let requested = headers::requested_pause(self.response.headers(), SystemTime::now());
-        let pause = self
-            .slot
-            .and_then(|slot| slot.refused(requested.map(|pause| pause.min(RETRY_THROTTLED_FOR))));
-        if let Some(pause) = pause.filter(|pause| *pause >= LEAST_TOLD_PAUSE) {
-            let _ = http.network.refusals.send((host.clone(), pause));
+        let requested = headers::requested_pause(self.response.headers(), SystemTime::now())
+            .map(|pause| pause.min(RETRY_THROTTLED_FOR));
+
+        let new_pause = self.slot.and_then(|slot| slot.record_throttled(requested));
+        if let Some(pause) = new_pause
+            && pause >= MIN_REPORTED_PAUSE
+        {
+            let _ = http.network.throttling_events.send((host.clone(), pause));
             tracing::warn!(
                 "{host} limits our rate ({answer}); waiting {} s",
                 pause.as_secs()
             );
         }
+
         let message = format!(
-            "{host} keeps limiting our rate ({answer}); wait, or use credentials with a higher limit"
+            "{host} keeps limiting our rate ({answer}); \
+             wait, or use credentials with a higher limit"
         );
         Error::new(Reason::RateLimited, message).concerning_credentials()
     }
 
-    /// Stops once it has `limit` bytes.
+    /// Reads the body until it ends or `limit` bytes have arrived.
     async fn read(&mut self, limit: u64, stall_timeout: Duration) -> Result<Vec<u8>> {
-        let mut watch = StallWatch::new(stall_timeout);
+        let mut detector = StallDetector::new(stall_timeout);
         let mut content = Vec::new();
         while (content.len() as u64) < limit
-            && let Some(chunk) = watch.next(&mut self.response, &self.url).await?
+            && let Some(chunk) = detector.next_chunk(&mut self.response, &self.url).await?
         {
             content.extend_from_slice(&chunk);
         }
@@ -321,69 +346,57 @@ impl Reply {
     }
 }
 
+/// The URL that a redirect leads to. It must use HTTPS, or HTTP if `from` does.
 fn redirect_target(from: &Url, headers: &HeaderMap) -> Result<Url> {
     let location = headers
         .get(header::LOCATION)
         .map(|value| String::from_utf8_lossy(value.as_bytes()));
-    match location.and_then(|location| from.join(&location).ok()) {
-        Some(to)
-            if to.scheme() == "https" || (to.scheme() == "http" && from.scheme() == "http") =>
-        {
-            Ok(to)
-        }
-        Some(to) => Err(misbehaved(
-            from,
-            format!(
-                "redirects from {} to {}, which is unsafe",
-                from.scheme(),
-                to.scheme()
-            ),
-        )),
-        None => Err(misbehaved(from, "redirects without a valid Location")),
+    let Some(to) = location.and_then(|location| from.join(&location).ok()) else {
+        return Err(misbehaved(from, "redirects without a valid Location"));
+    };
+
+    let is_safe = to.scheme() == "https" || (to.scheme() == "http" && from.scheme() == "http");
+    if !is_safe {
+        let what = format!("redirects from {} to {}, which is unsafe", from.scheme(), to.scheme());
+        return Err(misbehaved(from, what));
     }
+    Ok(to)
 }
 
-/// Messages name only this much of a URL, since the rest may be a signature.
+/// The scheme, host and port. Messages show only these, since the rest may hold a signature.
 pub fn host(url: &Url) -> String {
     url.origin().ascii_serialization()
 }
 
+/// A transient error. `what` continues a sentence that starts with the host.
 pub fn unavailable(url: &Url, what: impl std::fmt::Display) -> Error {
-    Error::new(
-        Reason::OriginUnavailable,
-        format!("{} {what}; check the origin and the way to it", host(url)),
-    )
+    let message = format!("{} {what}; check the origin and the way to it", host(url));
+    Error::new(Reason::OriginUnavailable, message)
 }
 
+/// An error that is not transient. `what` continues a sentence that starts with the host.
 pub fn misbehaved(url: &Url, what: impl std::fmt::Display) -> Error {
-    Error::new(
-        Reason::OriginMisbehaved,
-        format!(
-            "{} {what}; check the address, and any proxy between",
-            host(url)
-        ),
-    )
+    let message = format!("{} {what}; check the address, and any proxy between", host(url));
+    Error::new(Reason::OriginMisbehaved, message)
 }
 
-/// Without its password.
+/// The address of the proxy that requests to `url` go through, without its password.
 fn proxy_for(url: &Url) -> Option<String> {
-    let proxy = hyper_util::client::proxy::matcher::Matcher::from_env()
-        .intercept(&host(url).parse().ok()?)?;
+    let proxy = Matcher::from_env().intercept(&host(url).parse().ok()?)?;
     Some(proxy.uri().authority()?.to_string())
 }
 
-pub fn broken(url: &Url, error: reqwest::Error) -> Error {
-    let connecting = error.is_connect();
+/// Converts a failure to connect, to send or to receive.
+pub fn transport_error(url: &Url, error: reqwest::Error) -> Error {
+    let was_connecting = error.is_connect();
     let error = error.without_url();
-    let innermost = std::iter::successors(Some(&error as &dyn std::error::Error), |cause| {
-        cause.source()
-    })
-    .last();
-    let cause = innermost.map(ToString::to_string).unwrap_or_default();
+    let innermost = successors(Some(&error as &dyn std::error::Error), |cause| cause.source()).last();
+
+    // The DNS resolver refuses a local address with one of our own errors.
     if let Some(forbidden) = innermost.and_then(|cause| cause.downcast_ref::<Error>()) {
         return forbidden.clone();
     }
-    if let Some(untrusted) = UntrustedCertificate::behind(&error) {
+    if let Some(untrusted) = UntrustedCertificate::find_in(&error) {
         let message = format!(
             "{} is not trusted ({untrusted}); {}",
             host(url),
@@ -391,10 +404,12 @@ pub fn broken(url: &Url, error: reqwest::Error) -> Error {
         );
         return Error::new(Reason::UntrustedCertificate, message);
     }
-    let way = proxy_for(url)
+
+    let cause = innermost.map(ToString::to_string).unwrap_or_default();
+    let proxy_hint = proxy_for(url)
         .map(|proxy| format!(" through the proxy {proxy}, whose address or password may be wrong"));
-    let what = if connecting {
-        format!("cannot be reached{}", way.unwrap_or_default())
+    let what = if was_connecting {
+        format!("cannot be reached{}", proxy_hint.unwrap_or_default())
     } else {
         "broke the connection".into()
     };

@@ -1,6 +1,56 @@
-//! Where a model comes from: resolving a source to a pin, and reading ranges of its files.
+//! Resolves a model's source to a pin, and reads ranges of the pinned files from their origin.
 //!
 //! This crate is internal to modelcache and has no stable API.
+//!
+//! # Design
+//!
+//! [`Origins`] is the entry point. [`Origins::resolve`] lists a source and returns its pin, and
+//! [`Origins::files`] opens each pinned file as a [`FileSource`].
+//!
+//! The crate writes nothing to disk, so a crash loses only what is in memory: connections, each
+//! host's limit and pause, tokens, and download links. It runs no background work of its own.
+//! Callers decide how many ranges to read at once, and a limiter bounds the requests to each host.
+//!
+//! | Subject | Modules |
+//! |---|---|
+//! | Kinds of source | `hub`, `web`, `bucket`, `oci` |
+//! | Resolving | `listing`, `preview` |
+//! | Reading a file | `file`, `download_link`, `body` |
+//! | Sending a request | `http`, `network`, `egress`, `host_limiter`, `retry`, `roots` |
+//! | Authentication | `credentials`, `signer` |
+//! | Parsing a response | `headers`, `checksums`, `explanation`, `overload` |
+//!
+//! # Where a request is retried
+//!
+//! From the innermost layer outwards:
+//!
+//! 1. `Http::send` repeats a refused request once, if its signer can refresh the credentials.
+//! 2. `DownloadLink::send` replaces a refused download link, or goes through the redirect instead.
+//! 3. `HttpFile::open` repeats a request up to three times if the response would end or restart a
+//!    download. If the range is still refused, it asks for the entire file.
+//! 4. `bucket::object::VersionedObject` asks for the pinned version if the latest one has changed
+//!    or is gone.
+//! 5. [`RetryPolicy`] retries transient errors until a time limit. Listings, probes, token requests
+//!    and previews get 3 seconds, or 10 minutes while the origin throttles them. A [`FileSource`]
+//!    leaves the transient errors of a download to its caller, which has its own policy.
+//!
+//! Beyond these, the control plane repeats a failed resolve and the daemon a failed fetch, both
+//! with [`backoff`]. Requests to a cloud's metadata service bypass these layers, and object_store
+//! retries them twice.
+//!
+//! # Adding a kind of source
+//!
+//! - `crates/manifest/src`: a module for the source's type, exported from `lib.rs`; `source.rs`,
+//!   for the `Source` variant, its scheme and `FORMS`; and `pin.rs`, for the `Origin` variant, its
+//!   pin id and its fetch keys.
+//! - This crate: a module that resolves the source and opens its files; `Origins::list` and
+//!   `Origins::files` in this file; `credentials/mod.rs`, for `Service`; `credentials/names.rs`,
+//!   for its variables; and `credentials/local.rs`, for its login files.
+//! - `cli/src/commands/convert/uri.rs`, which matches on every `Source`.
+//! - `controlplane/src/kubernetes/decide/identity.rs`, if it supports a workload identity.
+//! - The texts that list the schemes: `cli/src/args/mod.rs`, `proto/modelcache/v1/model.proto`, and
+//!   `controlplane/src/kubernetes/resources/model.rs`, from which the chart's CRDs are generated.
+//! - `docs/sources.md` and `docs/credentials.md`.
 
 mod body;
 mod bucket;
@@ -36,9 +86,9 @@ pub use credentials::{Credentials, Service, names};
 pub use egress::{EgressPolicy, HostPattern};
 pub use retry::{RetryPolicy, backoff};
 
-use crate::{bucket::Objects, file::HttpFile, hub::Hub, network::Network, oci::Repositories};
+use crate::{bucket::BucketClient, file::HttpFile, hub::Hub, network::Network, oci::Repositories};
 
-/// Someone waits for a resolve, so a dead origin is reported soon.
+/// How long a request of a resolve is retried. It is short, since someone waits for the result.
 const RETRY_RESOLVE_FOR: Duration = Duration::from_secs(3);
 
 /// The connections of one process to every origin. Clones share them, and their limits.
@@ -50,38 +100,42 @@ pub struct Origins {
 /// Opens the files of one pin, which share one login.
 pub type Files = Box<dyn Fn(&PinnedFile) -> Result<Arc<dyn FileSource>> + Send + Sync>;
 
+/// The result of resolving a request.
 pub struct Resolved {
-    /// As it was read, which only the origin can decide for some `hf://` URIs.
+    /// The request as it was interpreted. Some `hf://` URIs are ambiguous until the origin answers.
     pub request: Request,
     pub pin: Pin,
-    /// What the listing shows. The files' content is checked once they are fetched.
+    /// Warnings about the listing. The files' content is checked once they are fetched.
     pub warnings: Vec<Warning>,
 }
 
-/// One pinned file, wherever it lives.
+/// One pinned file, at any kind of origin.
 #[async_trait::async_trait]
 pub trait FileSource: Send + Sync {
-    /// Starts to read a range, or the whole file. A source that cannot serve ranges answers with the whole file.
+    /// Starts to read a range, or the entire file. A source that cannot serve ranges answers with
+    /// the entire file.
     async fn open(&self, range: Option<Range<u64>>) -> Result<Body>;
 
-    /// Called after the last byte. Fails if the bytes may be of more than one version of the file.
+    /// Fails if the bytes may come from more than one version of the file. Call it after the last
+    /// byte.
     async fn confirm(&self) -> Result<()>;
 }
 
 impl Origins {
-    /// A connection that brings next to nothing for `stall_timeout` is dropped.
+    /// A connection that delivers almost nothing for `stall_timeout` is dropped.
     pub fn new(stall_timeout: Duration, egress: EgressPolicy) -> Self {
         Self {
             network: Arc::new(Network::new(stall_timeout, egress)),
         }
     }
 
-    /// Tells of each origin that throttles this process, and how long it asks us to stay away.
+    /// Reports each origin that throttles this process, with the length of the pause.
     pub fn refusals(&self) -> tokio::sync::broadcast::Receiver<(String, Duration)> {
-        self.network.refusals.subscribe()
+        self.network.throttling_events.subscribe()
     }
 
-    /// Stays away from an origin that has refused another process. That is not told as a refusal, so it cannot echo.
+    /// Pauses requests to an origin that has throttled another process. [`Self::refusals`] does not
+    /// report this pause, so processes cannot pass it back and forth.
     pub fn pause(&self, origin: String, time: Duration) {
         self.network
             .limiter(origin)
@@ -98,60 +152,56 @@ impl Origins {
             .collect()
     }
 
+    /// Lists the source at its origin, and pins the files that the request selects.
     pub async fn resolve(&self, request: &Request, credentials: &Credentials) -> Result<Resolved> {
         request.source.check_unhidden()?;
-        let resolving = async {
-            let mut resolved = if request.unpack {
-                // The filters are for what is in the archive.
-                let whole = Request {
-                    selection: Selection::default(),
-                    ..request.clone()
-                };
-                let Resolved {
-                    request: read,
-                    pin,
-                    warnings,
-                } = self.list(&whole, credentials).await?;
-                let pin = pin.unpacking(&request.selection)?;
-                Resolved {
-                    request: Request {
-                        selection: request.selection.clone(),
-                        ..read
-                    },
-                    pin,
-                    warnings,
-                }
-            } else {
-                self.list(request, credentials).await?
-            };
-            if resolved.pin.archives().is_none() {
-                resolved
-                    .warnings
-                    .extend(loading::check_names(&preview::sizes(&resolved.pin)));
-                resolved
-                    .warnings
-                    .extend(weights::lone_archive(&resolved.pin));
-            }
-            resolved
-                .warnings
-                .extend(weights::duplicate_formats(&resolved.pin));
-            Ok(Resolved {
-                warnings: Warning::condense(resolved.warnings),
-                ..resolved
-            })
+
+        let outcome = if request.unpack {
+            self.list_archive(request, credentials).await
+        } else {
+            self.list(request, credentials).await
         };
-        resolving
-            .await
-            .map_err(|error: Error| error.about(&request.source))
+        let mut resolved = outcome.map_err(|error| error.about(&request.source))?;
+
+        let pin = &resolved.pin;
+        let warnings = &mut resolved.warnings;
+        if pin.archives().is_none() {
+            warnings.extend(loading::check_names(&preview::sizes(pin)));
+            warnings.extend(weights::lone_archive(pin));
+        }
+        warnings.extend(weights::duplicate_formats(pin));
+
+        Ok(Resolved {
+            warnings: Warning::condense(resolved.warnings),
+            ..resolved
+        })
+    }
+
+    /// Lists the source without the request's filters, since they apply to the archive's content.
+    async fn list_archive(&self, request: &Request, credentials: &Credentials) -> Result<Resolved> {
+        let unfiltered = Request {
+            selection: Selection::default(),
+            ..request.clone()
+        };
+        let archive = self.list(&unfiltered, credentials).await?;
+
+        let pin = archive.pin.unpacking(&request.selection)?;
+        Ok(Resolved {
+            request: Request {
+                selection: request.selection.clone(),
+                ..archive.request
+            },
+            pin,
+            warnings: archive.warnings,
+        })
     }
 
     async fn list(&self, request: &Request, credentials: &Credentials) -> Result<Resolved> {
         let http = self.network.http(credentials)?;
         match &request.source {
             Source::Hub(source) => {
-                Hub::new(&http, credentials.hub_endpoint()?, credentials)?
-                    .resolve(source, request)
-                    .await
+                let hub = Hub::new(&http, credentials.hub_endpoint()?, credentials)?;
+                hub.resolve(source, request).await
             }
             Source::Http(url) => web::resolve(&http, url, request, credentials).await,
             Source::Bucket(source) => bucket::resolve(http, source, request, credentials).await,
@@ -160,11 +210,13 @@ impl Origins {
         }
     }
 
-    /// What the model's small files, such as its indexes, show without a download of its weights.
+    /// Checks the model's small files, such as its indexes, without downloading its weights.
     pub async fn preview(&self, pin: &Pin, credentials: &Credentials) -> Result<Vec<Warning>> {
-        Ok(preview::check(pin, &self.files(pin, credentials)?).await)
+        let files = self.files(pin, credentials)?;
+        Ok(preview::check(pin, &files).await)
     }
 
+    /// Returns a function that opens the pin's files. No request is sent until one is read.
     pub fn files(&self, pin: &Pin, credentials: &Credentials) -> Result<Files> {
         let http = self.network.http(credentials)?;
         Ok(match pin.origin().clone() {
@@ -179,16 +231,13 @@ impl Origins {
             Origin::Http { url } => {
                 let call = web::call(&url, credentials)?;
                 Box::new(move |file| {
-                    Ok(Arc::new(HttpFile::new(
-                        &http,
-                        call.clone(),
-                        file,
-                        web::refusal,
-                    )))
+                    let source = HttpFile::new(&http, call.clone(), file, web::refusal);
+                    Ok(Arc::new(source))
                 })
             }
             Origin::RedactedHttp { .. } => {
-                let message = "the control plane has not given this node the source's URL; check that it runs";
+                let message = "the control plane has not given this node the source's URL; \
+                               check that it runs";
                 return Err(Error::new(Reason::ControlPlaneUnavailable, message));
             }
             Origin::Bucket {
@@ -197,19 +246,19 @@ impl Origins {
                 region,
                 folder,
             } => {
-                let objects = Objects::new(http, &bucket, &url, &region, credentials);
-                Box::new(move |file| Ok(objects.file(format!("{folder}{}", file.path), file)))
+                let client = BucketClient::new(http, &bucket, &url, &region, credentials);
+                Box::new(move |file| Ok(client.file(format!("{folder}{}", file.path), file)))
             }
             Origin::Writer { .. } => {
-                let message = "a writer made it, and no peer that has it is in reach; see the other nodes' conditions";
+                let message = "a writer made it, and no peer that has it is in reach; \
+                               see the other nodes' conditions";
                 return Err(Error::new(Reason::OriginUnavailable, message));
             }
             Origin::Image { url, .. } => {
                 let repositories = Repositories::new(http, credentials);
                 Box::new(move |file| {
-                    repositories
-                        .at(file.repository.as_ref().unwrap_or(&url))
-                        .file(file)
+                    let repository_url = file.repository.as_ref().unwrap_or(&url);
+                    repositories.at(repository_url).file(file)
                 })
             }
         })

@@ -1,4 +1,5 @@
-//! What all requests of a process share: connections, the limits for each host, and the guard.
+//! The state that all requests of a process share: connections, each host's limiter, the egress
+//! policy, and recent download links.
 
 use std::{
     collections::HashMap,
@@ -7,19 +8,20 @@ use std::{
 };
 
 use modelcache_manifest::{Digest, Error, Reason, Result, causes};
-use tokio::sync::broadcast;
+use tokio::{sync::broadcast, time::timeout};
 use url::Url;
 
 use crate::{
     Credentials, EgressPolicy,
     credentials::names::CA,
-    egress::{PublicNames, public_addresses},
+    egress::{NonLocalResolver, resolve_non_local},
     host_limiter::HostLimiter,
     http::Http,
     roots,
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 const PROXY_VARIABLES: [&str; 6] = [
     "HTTPS_PROXY",
     "HTTP_PROXY",
@@ -29,21 +31,25 @@ const PROXY_VARIABLES: [&str; 6] = [
     "all_proxy",
 ];
 const MAX_CLIENTS: usize = 64;
-const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
-const LOOKUP_STANDS: Duration = Duration::from_secs(60);
-const LINK_KEPT_FOR: Duration = Duration::from_secs(60);
+const DNS_CHECK_TIMEOUT: Duration = Duration::from_secs(2);
+const DNS_CHECK_TTL: Duration = Duration::from_secs(60);
+const DOWNLOAD_LINK_TTL: Duration = Duration::from_secs(60);
 
 pub struct Network {
-    pub refusals: broadcast::Sender<(String, Duration)>,
+    /// Announces each host that throttles this process, with the length of the pause.
+    pub throttling_events: broadcast::Sender<(String, Duration)>,
     pub limiters: Mutex<HashMap<String, Arc<HostLimiter>>>,
     pub stall_timeout: Duration,
     egress: EgressPolicy,
     has_proxy: bool,
-    /// One for each set of further CAs, so that no model uses a connection that only another would trust.
+    /// One client for each set of extra CAs, so that no model uses a connection that only another
+    /// model would trust.
     clients: Mutex<HashMap<Option<Digest>, reqwest::Client>>,
-    looked_up: Mutex<HashMap<String, Instant>>,
-    /// From checks of access, for the downloads that follow. The key covers the file and the credentials.
-    links: Mutex<HashMap<Digest, (Url, Instant)>>,
+    /// When each name last passed the DNS check in `check_egress`.
+    checked_names: Mutex<HashMap<String, Instant>>,
+    /// Download links from access checks, kept for the downloads that follow. The key is a hash of
+    /// the file's URL and the credentials.
+    download_links: Mutex<HashMap<Digest, (Url, Instant)>>,
 }
 
 impl Network {
@@ -52,50 +58,51 @@ impl Network {
             .iter()
             .any(|name| std::env::var_os(name).is_some_and(|value| !value.is_empty()));
         Self {
-            refusals: broadcast::Sender::new(64),
+            throttling_events: broadcast::Sender::new(64),
             limiters: Mutex::default(),
             stall_timeout,
             egress,
             has_proxy,
             clients: Mutex::default(),
-            looked_up: Mutex::default(),
-            links: Mutex::default(),
+            checked_names: Mutex::default(),
+            download_links: Mutex::default(),
         }
     }
 
-    pub fn keep_link(&self, key: Digest, link: Url) {
-        let mut links = self.links.lock().unwrap();
-        links.retain(|_, (_, at)| at.elapsed() < LINK_KEPT_FOR);
-        links.insert(key, (link, Instant::now()));
+    pub fn keep_download_link(&self, key: Digest, url: Url) {
+        let mut download_links = self.download_links.lock().unwrap();
+        download_links.retain(|_, (_, kept_at)| kept_at.elapsed() < DOWNLOAD_LINK_TTL);
+        download_links.insert(key, (url, Instant::now()));
     }
 
-    pub fn take_link(&self, key: Digest) -> Option<Url> {
-        let (link, at) = self.links.lock().unwrap().remove(&key)?;
-        (at.elapsed() < LINK_KEPT_FOR).then_some(link)
+    pub fn take_download_link(&self, key: Digest) -> Option<Url> {
+        let (url, kept_at) = self.download_links.lock().unwrap().remove(&key)?;
+        (kept_at.elapsed() < DOWNLOAD_LINK_TTL).then_some(url)
     }
 
     pub fn limiter(&self, host: String) -> Arc<HostLimiter> {
-        self.limiters
-            .lock()
-            .unwrap()
-            .entry(host)
-            .or_default()
-            .clone()
+        let mut limiters = self.limiters.lock().unwrap();
+        limiters.entry(host).or_default().clone()
     }
 
+    /// Returns a client that also trusts the CAs in the credentials.
     pub fn http(self: &Arc<Self>, credentials: &Credentials) -> Result<Arc<Http>> {
-        let roots = credentials.get(CA);
+        let extra_roots = credentials.get(CA);
+        let key = extra_roots.map(Digest::of);
+
         let mut clients = self.clients.lock().unwrap();
         if clients.len() >= MAX_CLIENTS {
             clients.clear();
         }
-        let client = match clients.get(&roots.map(Digest::of)) {
+        let client = match clients.get(&key) {
             Some(client) => client.clone(),
-            None => clients
-                .entry(roots.map(Digest::of))
-                .or_insert(self.client(roots)?)
-                .clone(),
+            None => {
+                let client = self.build_client(extra_roots)?;
+                clients.insert(key, client.clone());
+                client
+            }
         };
+
         Ok(Arc::new(Http {
             client,
             network: self.clone(),
@@ -103,68 +110,75 @@ impl Network {
         }))
     }
 
-    fn client(&self, more_roots: Option<&str>) -> Result<reqwest::Client> {
-        // Else the user's name would be taken for the proxy's, and be looked up.
-        let is_misread = |url: String| {
-            url.rsplit_once('@')
-                .is_some_and(|(login, _)| login.replacen("://", "", 1).contains(['#', '/', '?']))
-        };
-        if let Some(name) = PROXY_VARIABLES
-            .iter()
-            .find(|name| std::env::var(name).is_ok_and(is_misread))
-        {
-            return Err(Error::invalid(format!(
-                "the password in {name} has #, / or ?; write them as %23, %2F and %3F"
-            )));
-        }
-        let builder = reqwest::Client::builder()
-            .tls_backend_preconfigured(roots::client_config(more_roots)?)
+    fn build_client(&self, extra_roots: Option<&str>) -> Result<reqwest::Client> {
+        check_proxy_passwords()?;
+
+        let mut builder = reqwest::Client::builder()
+            .tls_backend_preconfigured(roots::client_config(extra_roots)?)
             // HTTP/2 would put every range on one connection.
             .http1_only()
             .redirect(reqwest::redirect::Policy::none())
             .user_agent(concat!("modelcache/", env!("CARGO_PKG_VERSION")))
             .connect_timeout(CONNECT_TIMEOUT)
-            .pool_idle_timeout(Duration::from_secs(20));
-        let client = if self.egress.denies_local {
-            builder.dns_resolver(PublicNames)
-        } else {
-            builder
+            .pool_idle_timeout(IDLE_TIMEOUT);
+        if self.egress.denies_local {
+            builder = builder.dns_resolver(NonLocalResolver);
         }
-        .build();
-        client.map_err(|error| {
-            Error::new(
-                Reason::Internal,
-                format!("HTTP cannot be set up: {}", causes(&error)),
-            )
+
+        builder.build().map_err(|error| {
+            let message = format!("HTTP cannot be set up: {}", causes(&error));
+            Error::new(Reason::Internal, message)
         })
     }
 
-    /// A proxy resolves names by itself, so they are looked up here too. One that only the proxy knows has to pass.
-    pub async fn permit(&self, url: &Url) -> Result<()> {
+    /// Checks a URL against the egress policy.
+    ///
+    /// A proxy resolves names by itself, which bypasses `NonLocalResolver`, so with a proxy the name
+    /// is also looked up here. A name that does not resolve passes, since the proxy may know it.
+    pub async fn check_egress(&self, url: &Url) -> Result<()> {
         self.egress.check(url)?;
-        let Some(name) = url
-            .domain()
-            .filter(|_| self.egress.denies_local && self.has_proxy)
-        else {
+
+        let Some(name) = url.domain() else {
             return Ok(());
         };
-        if self
-            .looked_up
-            .lock()
-            .unwrap()
-            .get(name)
-            .is_some_and(|at| at.elapsed() < LOOKUP_STANDS)
-        {
+        let needs_dns_check = self.egress.denies_local && self.has_proxy;
+        if !needs_dns_check || self.was_checked_recently(name) {
             return Ok(());
         }
-        if let Ok(Err(error)) = tokio::time::timeout(LOOKUP_TIMEOUT, public_addresses(name)).await
+
+        if let Ok(Err(error)) = timeout(DNS_CHECK_TIMEOUT, resolve_non_local(name)).await
             && let Some(forbidden) = error.downcast_ref::<Error>()
         {
             return Err(forbidden.clone());
         }
-        let mut looked_up = self.looked_up.lock().unwrap();
-        looked_up.retain(|_, at| at.elapsed() < LOOKUP_STANDS);
-        looked_up.insert(name.into(), Instant::now());
+
+        let mut checked_names = self.checked_names.lock().unwrap();
+        checked_names.retain(|_, checked_at| checked_at.elapsed() < DNS_CHECK_TTL);
+        checked_names.insert(name.into(), Instant::now());
         Ok(())
     }
+
+    fn was_checked_recently(&self, name: &str) -> bool {
+        let checked_names = self.checked_names.lock().unwrap();
+        checked_names
+            .get(name)
+            .is_some_and(|checked_at| checked_at.elapsed() < DNS_CHECK_TTL)
+    }
+}
+
+/// Refuses a proxy URL whose password has an unescaped `#`, `/` or `?`. The user name would be
+/// parsed as the proxy's host, and be looked up in DNS.
+fn check_proxy_passwords() -> Result<()> {
+    let is_misread = |url: String| {
+        url.rsplit_once('@')
+            .is_some_and(|(login, _)| login.replacen("://", "", 1).contains(['#', '/', '?']))
+    };
+    for name in PROXY_VARIABLES {
+        if std::env::var(name).is_ok_and(is_misread) {
+            return Err(Error::invalid(format!(
+                "the password in {name} has #, / or ?; write them as %23, %2F and %3F"
+            )));
+        }
+    }
+    Ok(())
 }

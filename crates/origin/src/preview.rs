@@ -1,4 +1,4 @@
-//! Checks a model by its small files, as they are at the origin.
+//! Checks a model before it is fetched, by reading only its small files from the origin.
 
 use std::{
     collections::HashMap,
@@ -6,13 +6,14 @@ use std::{
 };
 
 use futures::{StreamExt, stream};
-use modelcache_manifest::{Pin, PinnedFile, Result, Warning, loading};
+use modelcache_manifest::{Pin, PinnedFile, Result, Warning, WarningReason, loading};
 
 use crate::{Files, RETRY_RESOLVE_FOR, RetryPolicy};
 
 const MAX_FILES: usize = 64;
 const FILES_AT_ONCE: usize = 8;
 
+/// The size of each pinned file. An unknown size is given as `u64::MAX`.
 pub fn sizes(pin: &Pin) -> loading::Sizes<'_> {
     pin.files()
         .iter()
@@ -24,30 +25,27 @@ pub async fn check(pin: &Pin, files: &Files) -> Vec<Warning> {
     if pin.archives().is_some() {
         let message = "what its archives hold is not known before a pull, and is checked then";
         return vec![Warning::new(
-            modelcache_manifest::WarningReason::NotChecked,
+            WarningReason::NotChecked,
             message,
         )];
     }
+
     let sizes = sizes(pin);
-    let telling = pin
+    let small_files = pin
         .files()
         .iter()
         .filter(|file| loading::is_worth_previewing(file.path.as_str(), sizes[file.path.as_str()]));
-    let reading = stream::iter(telling.take(MAX_FILES))
+    let reads = stream::iter(small_files.take(MAX_FILES))
         .map(async |file| (file.path.as_str(), read(files, file).await));
-    let contents: HashMap<_, _> = reading.buffer_unordered(FILES_AT_ONCE).collect().await;
-    loading::check(&sizes, |path| {
-        Some(
-            contents
-                .get(path)?
-                .as_ref()
-                .map(Cursor::new)
-                .map_err(|error| io::Error::other(error.clone())),
-        )
+    let contents: HashMap<_, _> = reads.buffer_unordered(FILES_AT_ONCE).collect().await;
+
+    loading::check(&sizes, |path| match contents.get(path)? {
+        Ok(content) => Some(Ok(Cursor::new(content))),
+        Err(error) => Some(Err(io::Error::other(error.clone()))),
     })
 }
 
-/// The body never has more than the pinned size.
+/// Reads a file into memory. It needs no limit, since a body never exceeds the pinned size.
 async fn read(files: &Files, file: &PinnedFile) -> Result<Vec<u8>> {
     let source = files(file)?;
     let attempt = || async {

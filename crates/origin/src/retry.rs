@@ -1,5 +1,5 @@
-//! When to try again, and when to give up. The measure is time without progress, never a count of failures: a long
-//! download over a bad link may fail a thousand times and still end well.
+//! Decides when to retry and when to give up. The limit is on time without progress, not on the
+//! number of failures: a long download over a bad network may fail a thousand times and succeed.
 
 use std::{
     sync::Mutex,
@@ -8,23 +8,26 @@ use std::{
 
 use modelcache_manifest::{Error, Reason, Result};
 
-/// Longer than the Hub's five-minute window of rate limits.
+/// How long a throttled request is retried. It exceeds the Hub's five-minute rate limit window.
 pub(crate) const RETRY_THROTTLED_FOR: Duration = Duration::from_secs(600);
 
-/// Shared by all the requests for one thing.
+/// Retries transient errors until `limit` has passed without progress. All the requests for one
+/// thing, such as the ranges of a file, share one policy.
 pub struct RetryPolicy {
     limit: Duration,
     clocks: Mutex<FailureClocks>,
 }
 
-/// The two have a clock each, so that one failure after minutes of throttling is not taken for minutes of failures.
+/// Failures and throttling are timed separately, so that one failure after minutes of throttling
+/// does not count as minutes of failures.
 #[derive(Default)]
 struct FailureClocks {
     failing_since: Option<Instant>,
     throttled_since: Option<Instant>,
 }
 
-/// Doubles from `first` up to `longest`, less a random part that keeps a fleet from retrying in step.
+/// The pause before a retry, which doubles from `first` up to `longest`. Up to half of it is taken
+/// off at random, so that nodes do not retry in step.
 pub fn backoff(first: Duration, longest: Duration, failures: u32) -> Duration {
     first
         .saturating_mul(1 << failures.min(20))
@@ -40,38 +43,38 @@ impl RetryPolicy {
         }
     }
 
+    /// Records progress, which restarts the time limits.
     pub fn progressed(&self) {
         *self.clocks.lock().unwrap() = FailureClocks::default();
     }
 
-    fn is_spent_after(&self, reason: Reason) -> bool {
+    /// Records a failure, and returns whether its time limit has passed.
+    fn is_exhausted_after(&self, reason: Reason) -> bool {
         let mut clocks = self.clocks.lock().unwrap();
         if reason == Reason::RateLimited {
             clocks.failing_since = None;
-            return clocks
-                .throttled_since
-                .get_or_insert_with(Instant::now)
-                .elapsed()
-                >= RETRY_THROTTLED_FOR;
+            let since = clocks.throttled_since.get_or_insert_with(Instant::now);
+            since.elapsed() >= RETRY_THROTTLED_FOR
+        } else {
+            let since = clocks.failing_since.get_or_insert_with(Instant::now);
+            since.elapsed() >= self.limit
         }
-        clocks
-            .failing_since
-            .get_or_insert_with(Instant::now)
-            .elapsed()
-            >= self.limit
     }
 
-    /// Waits for the next attempt, or returns the problem if there should be none. `failures` counts earlier ones.
+    /// Waits until the next attempt is due, or returns `error` if there should be none. `failures`
+    /// is the number of earlier failures.
     pub async fn after(&self, error: Error, failures: u32) -> Result<()> {
-        if !error.reason.is_transient() || self.is_spent_after(error.reason) {
+        if !error.reason.is_transient() || self.is_exhausted_after(error.reason) {
             return Err(error);
         }
+
         tracing::debug!(%error, "trying again");
         let longest = (self.limit / 4).clamp(Duration::from_millis(100), Duration::from_secs(10));
         tokio::time::sleep(backoff(Duration::from_millis(50), longest, failures)).await;
         Ok(())
     }
 
+    /// Calls `attempt` until it succeeds or the policy gives up.
     pub async fn retry<T, F: Future<Output = Result<T>>>(
         &self,
         mut attempt: impl FnMut() -> F,

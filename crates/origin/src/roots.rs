@@ -1,4 +1,4 @@
-//! Whom an origin's certificate must come from.
+//! Loads the trusted root certificates, and verifies an origin's certificate against them.
 
 use std::{
     path::Path,
@@ -25,33 +25,37 @@ const SYSTEM_BUNDLES: [&str; 3] = [
     "/etc/ssl/cert.pem",
 ];
 
-fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
+fn parse_certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
     const BEGIN: &str = "-----BEGIN CERTIFICATE";
-    // One by one, so that a damaged one, or two files joined with no line between, cost no other.
+
+    // Each certificate is parsed alone, so that a damaged one, or two files that were joined with
+    // no newline between them, do not affect the others.
     let text = pem_text(pem);
-    let parse = |rest: &str| {
-        let parsed = CertificateDer::from_pem_slice(format!("{BEGIN}{rest}\n").as_bytes());
-        parsed
-            .inspect_err(|_| {
-                tracing::warn!("a CA bundle has a damaged certificate, which is left out")
-            })
-            .ok()
-    };
-    let mut found: Vec<_> = text.split(BEGIN).skip(1).filter_map(parse).collect();
-    found.retain(|certificate| RootCertStore::empty().add(certificate.clone()).is_ok());
+    let mut found = Vec::new();
+    for block in text.split(BEGIN).skip(1) {
+        let single = format!("{BEGIN}{block}\n");
+        let Ok(certificate) = CertificateDer::from_pem_slice(single.as_bytes()) else {
+            tracing::warn!("a CA bundle has a damaged certificate, which is left out");
+            continue;
+        };
+        let is_usable_as_root = RootCertStore::empty().add(certificate.clone()).is_ok();
+        if is_usable_as_root {
+            found.push(certificate);
+        }
+    }
+
     if found.is_empty() {
-        return Err(Error::new(
-            Reason::UntrustedCertificate,
-            "it has no PEM certificate; give the CA's",
-        ));
+        let message = "it has no PEM certificate; give the CA's";
+        return Err(Error::new(Reason::UntrustedCertificate, message));
     }
     Ok(found)
 }
 
-/// The system's roots and those of `SSL_CERT_FILE`. Elsewhere the variable replaces the system's, which cuts a company
-/// that adds its own CA off from the Hub.
+/// The system's roots, plus those in `SSL_CERT_FILE`. In other programs that variable replaces the
+/// system's roots, so a company that sets it to its own CA can no longer reach the Hub.
 static ROOTS: LazyLock<Vec<CertificateDer<'static>>> = LazyLock::new(|| {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
+
     let bundle = SYSTEM_BUNDLES
         .iter()
         .map(Path::new)
@@ -60,68 +64,66 @@ static ROOTS: LazyLock<Vec<CertificateDer<'static>>> = LazyLock::new(|| {
     if bundle.is_none() || variable("SSL_CERT_DIR").is_some() {
         roots.extend(rustls_native_certs::load_native_certs().certs);
     }
-    // The other two are what Python's clients and curl read.
+
+    // Python's clients read the second of these variables, and curl reads the third.
     for name in ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"] {
         let Some(file) = variable(name) else { continue };
         let content = std::fs::read(&file)
             .map_err(|error| Error::invalid(format!("it is unreadable: {error}")));
-        match content.and_then(|content| certificates(&content)) {
-            Ok(more) => roots.extend(more),
+        match content.and_then(|content| parse_certificates(&content)) {
+            Ok(extra) => roots.extend(extra),
             Err(error) => tracing::warn!("{name} adds no CA: {}", error.about(file.display())),
         }
     }
     roots
 });
 
+/// A TLS configuration that trusts [`ROOTS`], and the PEM certificates in `extra_roots`.
 #[allow(
     deprecated,
     reason = "rustls marks ring so for its lack of post-quantum key exchange"
 )]
-pub fn client_config(more_roots: Option<&str>) -> Result<ClientConfig> {
+pub fn client_config(extra_roots: Option<&str>) -> Result<ClientConfig> {
     let mut trusted = ROOTS.clone();
-    if let Some(pem) = more_roots {
-        trusted.extend(
-            certificates(pem.as_bytes()).map_err(|error| error.about("ca.crt or the CA bundle"))?,
-        );
+    if let Some(pem) = extra_roots {
+        let extra = parse_certificates(pem.as_bytes())
+            .map_err(|error| error.about("ca.crt or the CA bundle"))?;
+        trusted.extend(extra);
     }
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(trusted.iter().cloned());
+
     let builder = ClientConfig::builder();
-    // With no roots at all, plain HTTP still works.
-    Ok(
-        match WebPkiServerVerifier::builder(Arc::new(roots.clone())).build() {
-            Ok(usual) => builder
-                .dangerous()
-                .with_custom_certificate_verifier(Arc::new(Verifier { usual, trusted })),
-            Err(_) => builder.with_root_certificates(roots),
-        }
-        .with_no_client_auth(),
-    )
+    let builder = match WebPkiServerVerifier::builder(Arc::new(roots.clone())).build() {
+        Ok(webpki) => builder
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(Verifier { webpki, trusted })),
+        // The verifier cannot be built without any root, but plain HTTP should still work.
+        Err(_) => builder.with_root_certificates(roots),
+    };
+    Ok(builder.with_no_client_auth())
 }
 
-/// Checks as the usual verifier does, and as curl also accepts a server whose own certificate is among the trusted.
+/// Verifies as rustls does. Like curl, it also accepts a server whose own certificate is trusted.
 #[derive(Debug)]
 struct Verifier {
-    usual: Arc<WebPkiServerVerifier>,
+    webpki: Arc<WebPkiServerVerifier>,
     trusted: Vec<CertificateDer<'static>>,
 }
 
-/// The issuer's common name, or else its organisation. It often shows a company's proxy.
+/// The issuer's common name, or else its organisation. It often reveals a company's proxy.
 fn issuer(certificate: &CertificateDer) -> Option<String> {
     let (_, parsed) = parse_x509_certificate(certificate).ok()?;
     let issuer = parsed.issuer();
-    Some(
-        issuer
-            .iter_common_name()
-            .chain(issuer.iter_organization())
-            .next()?
-            .as_str()
-            .ok()?
-            .into(),
-    )
+    let name = issuer
+        .iter_common_name()
+        .chain(issuer.iter_organization())
+        .next()?;
+    Some(name.as_str().ok()?.into())
 }
 
-/// For a certificate that needs no issuer. `openssl req -x509` marks it as a CA's, and gives it only a common name.
+/// Checks a certificate that is itself trusted, and so needs no issuer. It may be marked as a CA's
+/// and have only a common name, since that is what `openssl req -x509` produces.
 fn check_dates_and_name(
     certificate: &CertificateDer,
     name: &ServerName,
@@ -129,6 +131,7 @@ fn check_dates_and_name(
 ) -> Result<(), rustls::Error> {
     let (_, parsed) =
         parse_x509_certificate(certificate).map_err(|_| CertificateError::BadEncoding)?;
+
     let now = now.as_secs() as i64;
     if now < parsed.validity().not_before.timestamp() {
         return Err(CertificateError::NotValidYet.into());
@@ -136,12 +139,13 @@ fn check_dates_and_name(
     if now > parsed.validity().not_after.timestamp() {
         return Err(CertificateError::Expired.into());
     }
+
     let mut common_names = parsed
         .subject()
         .iter_common_name()
-        .filter_map(|it| it.as_str().ok());
+        .filter_map(|attribute| attribute.as_str().ok());
     if parsed.subject_alternative_name() == Ok(None)
-        && common_names.any(|it| it.eq_ignore_ascii_case(&name.to_str()))
+        && common_names.any(|common_name| common_name.eq_ignore_ascii_case(&name.to_str()))
     {
         return Ok(());
     }
@@ -157,8 +161,8 @@ pub struct UntrustedCertificate {
 }
 
 impl UntrustedCertificate {
-    /// The refusal that made a request fail, if one did.
-    pub fn behind(failure: &reqwest::Error) -> Option<&Self> {
+    /// Finds the refused certificate among the causes of a failed request.
+    pub fn find_in(failure: &reqwest::Error) -> Option<&Self> {
         match find_cause(failure)? {
             rustls::Error::Other(OtherError(cause)) => cause.downcast_ref(),
             _ => None,
@@ -189,24 +193,20 @@ impl UntrustedCertificate {
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
-        own: &CertificateDer,
+        end_entity: &CertificateDer,
         intermediates: &[CertificateDer],
         name: &ServerName,
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        let outcome = match self
-            .usual
-            .verify_server_cert(own, intermediates, name, ocsp, now)
-        {
-            Err(_) if self.trusted.iter().any(|trusted| trusted == own) => {
-                check_dates_and_name(own, name, now).map(|()| ServerCertVerified::assertion())
-            }
-            outcome => outcome,
-        };
+        let mut outcome = self.webpki.verify_server_cert(end_entity, intermediates, name, ocsp, now);
+        if outcome.is_err() && self.trusted.iter().any(|trusted| trusted == end_entity) {
+            outcome = check_dates_and_name(end_entity, name, now).map(|()| ServerCertVerified::assertion());
+        }
+
         outcome.map_err(|error| {
-            let issuer = issuer(intermediates.last().unwrap_or(own))
-                .map_or("no name".into(), |it| quoted(&it));
+            let top_of_chain = intermediates.last().unwrap_or(end_entity);
+            let issuer = issuer(top_of_chain).map_or("no name".into(), |issuer| quoted(&issuer));
             rustls::Error::Other(OtherError(Arc::new(UntrustedCertificate { error, issuer })))
         })
     }
@@ -214,22 +214,22 @@ impl ServerCertVerifier for Verifier {
     fn verify_tls12_signature(
         &self,
         message: &[u8],
-        own: &CertificateDer,
-        signed: &DigitallySignedStruct,
+        end_entity: &CertificateDer,
+        signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.usual.verify_tls12_signature(message, own, signed)
+        self.webpki.verify_tls12_signature(message, end_entity, signature)
     }
 
     fn verify_tls13_signature(
         &self,
         message: &[u8],
-        own: &CertificateDer,
-        signed: &DigitallySignedStruct,
+        end_entity: &CertificateDer,
+        signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.usual.verify_tls13_signature(message, own, signed)
+        self.webpki.verify_tls13_signature(message, end_entity, signature)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.usual.supported_verify_schemes()
+        self.webpki.supported_verify_schemes()
     }
 }

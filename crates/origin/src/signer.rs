@@ -1,4 +1,4 @@
-//! What adds credentials to a request.
+//! The trait that adds credentials to a request, and its implementations for plain headers.
 
 use std::time::Instant;
 
@@ -12,8 +12,9 @@ use crate::Credentials;
 pub trait Signer: Send + Sync {
     async fn sign(&self, request: &mut reqwest::Request) -> Result<()>;
 
-    /// Hears that a request was refused, and returns whether another would be signed differently.
-    async fn reconsider(&self, _refusal: &HeaderMap, _sent_at: Instant) -> Result<bool> {
+    /// Tries to get newer credentials after a request was refused. Returns whether a retry would be
+    /// signed differently.
+    async fn refresh(&self, _response_headers: &HeaderMap, _signed_at: Instant) -> Result<bool> {
         Ok(false)
     }
 }
@@ -26,58 +27,76 @@ impl Signer for HeaderMap {
     }
 }
 
+/// Makes a header value that is marked as sensitive, so that messages hide it.
 pub fn secret_header(value: &str) -> Result<HeaderValue> {
-    let stray = |_| {
-        Error::new(
-            Reason::AccessDenied,
-            "a token has characters that no header can; check the credentials",
-        )
+    let Ok(mut header) = HeaderValue::from_str(value) else {
+        let message = "a token has characters that no header can; check the credentials";
+        return Err(Error::new(Reason::AccessDenied, message));
     };
-    let mut header = HeaderValue::from_str(value).map_err(stray)?;
     header.set_sensitive(true);
     Ok(header)
 }
 
-/// Headers that the credentials give as they are. After a refusal, the credentials are read again.
-pub struct RenewedHeaders<F> {
+/// Adds headers that `derive` takes directly from the credentials. After a refusal, the credentials
+/// are read again.
+pub struct HeaderSigner<F> {
     credentials: Credentials,
     derive: F,
-    /// With the time when they last changed.
-    current: Mutex<(HeaderMap, Instant)>,
+    current: Mutex<CurrentHeaders>,
 }
 
-impl<F: Fn(&Credentials) -> Result<HeaderMap>> RenewedHeaders<F> {
+struct CurrentHeaders {
+    headers: HeaderMap,
+    changed_at: Instant,
+}
+
+impl CurrentHeaders {
+    fn new(headers: HeaderMap) -> Self {
+        Self {
+            headers,
+            changed_at: Instant::now(),
+        }
+    }
+}
+
+impl<F: Fn(&Credentials) -> Result<HeaderMap>> HeaderSigner<F> {
     pub fn new(credentials: &Credentials, derive: F) -> Result<Self> {
-        let current = Mutex::new((derive(credentials)?, Instant::now()));
+        let headers = derive(credentials)?;
         Ok(Self {
             credentials: credentials.clone(),
             derive,
-            current,
+            current: Mutex::new(CurrentHeaders::new(headers)),
         })
     }
 }
 
 #[async_trait::async_trait]
-impl<F: Fn(&Credentials) -> Result<HeaderMap> + Send + Sync> Signer for RenewedHeaders<F> {
+impl<F: Fn(&Credentials) -> Result<HeaderMap> + Send + Sync> Signer for HeaderSigner<F> {
     async fn sign(&self, request: &mut reqwest::Request) -> Result<()> {
-        self.current.lock().await.0.sign(request).await
+        self.current.lock().await.headers.sign(request).await
     }
 
-    async fn reconsider(&self, _: &HeaderMap, sent_at: Instant) -> Result<bool> {
+    async fn refresh(&self, _: &HeaderMap, signed_at: Instant) -> Result<bool> {
         let mut current = self.current.lock().await;
-        if current.1 > sent_at {
+        if current.changed_at > signed_at {
             return Ok(true);
         }
-        // With the control plane away, the origin's refusal is the better error.
+
         let renewed = self
             .credentials
             .renewed()
             .await
             .and_then(|credentials| (self.derive)(&credentials));
-        let Some(renewed) = renewed.ok().filter(|renewed| *renewed != current.0) else {
+        // A failure to renew, such as an unreachable control plane, is ignored. The origin's
+        // refusal is the more useful error.
+        let Ok(headers) = renewed else {
             return Ok(false);
         };
-        *current = (renewed, Instant::now());
+        if headers == current.headers {
+            return Ok(false);
+        }
+
+        *current = CurrentHeaders::new(headers);
         Ok(true)
     }
 }

@@ -10,41 +10,56 @@ use modelcache_manifest::{
     Check, Error, Origin, Pin, PinnedFile, Reason, RelPath, Request, Result, Selection, Source,
     Warning, WarningReason, quoted,
 };
-use reqwest::{Method, StatusCode, header::HeaderMap};
+use reqwest::{
+    Method, StatusCode,
+    header::{HeaderMap, HeaderName},
+};
 use url::Url;
 
 use crate::{
     Credentials, RETRY_RESOLVE_FOR, Resolved, RetryPolicy, checksums,
     credentials::names::{HEADERS, HEADERS_HOST},
     headers,
-    http::{Call, Http, Refusal, Reply, host},
-    signer::{RenewedHeaders, secret_header},
+    http::{Call, Http, RefusalMapper, Reply, host},
+    signer::{HeaderSigner, secret_header},
 };
 
-/// A `HeaderMap` panics at some 25,000.
+/// The limit on configured headers. Without one, a `HeaderMap` would panic at about 25,000.
 const MAX_HEADERS: usize = 100;
 
-/// Programs that serve files, and are not files themselves.
-const SCRIPTS: [&str; 8] = ["php", "asp", "aspx", "ashx", "jsp", "cgi", "do", "action"];
+/// Extensions of programs that serve files. A URL that ends in one does not name the file.
+const SCRIPT_EXTENSIONS: [&str; 8] = ["php", "asp", "aspx", "ashx", "jsp", "cgi", "do", "action"];
 
+/// What a server says about a file without sending it.
+pub struct Probe {
+    pub headers: HeaderMap,
+    /// The file's size, if the server gives it.
+    pub size: Option<u64>,
+}
+
+/// The call that reads `url`, with the headers that the credentials give for its host.
 pub fn call(url: &Url, credentials: &Credentials) -> Result<Call> {
     let recipient = url.clone();
-    let signer = RenewedHeaders::new(credentials, move |credentials: &Credentials| {
-        given_headers(&recipient, credentials)
+    let signer = HeaderSigner::new(credentials, move |credentials: &Credentials| {
+        configured_headers(&recipient, credentials)
     })?;
     Ok(Call::get(url.clone()).signed_by(Arc::new(signer)))
 }
 
-/// KServe's Secret for a web server has a host, and a JSON object of headers for it.
-fn given_headers(url: &Url, credentials: &Credentials) -> Result<HeaderMap> {
-    let is_meant = credentials
-        .endpoint(HEADERS_HOST, "https")?
-        .is_some_and(|it| {
-            it.host() == url.host() && it.port().is_none_or(|port| url.port() == Some(port))
-        });
-    let Some(json) = credentials.get(HEADERS).filter(|_| is_meant) else {
+/// Reads KServe's form of Secret for a web server: a host, and a JSON object of headers for it.
+fn configured_headers(url: &Url, credentials: &Credentials) -> Result<HeaderMap> {
+    let Some(recipient) = credentials.endpoint(HEADERS_HOST, "https")? else {
         return Ok(HeaderMap::new());
     };
+    let is_recipient = recipient.host() == url.host()
+        && recipient.port().is_none_or(|port| url.port() == Some(port));
+    match credentials.get(HEADERS) {
+        Some(json) if is_recipient => parse_headers(json),
+        _ => Ok(HeaderMap::new()),
+    }
+}
+
+fn parse_headers(json: &str) -> Result<HeaderMap> {
     let malformed = || {
         Error::invalid(format!(
             r#"the key {HEADERS} is malformed; write it like {{"Authorization": "Bearer …"}}"#
@@ -56,31 +71,39 @@ fn given_headers(url: &Url, credentials: &Credentials) -> Result<HeaderMap> {
             "the key {HEADERS} has more than {MAX_HEADERS} headers; give fewer"
         )));
     }
-    let header = |(name, value): (&String, &String)| {
-        Ok((
-            name.parse().map_err(|_| malformed())?,
-            secret_header(value.trim())?,
-        ))
-    };
-    given.iter().map(header).collect()
+
+    let mut headers = HeaderMap::new();
+    for (name, value) in &given {
+        let name = name.parse::<HeaderName>().map_err(|_| malformed())?;
+        headers.append(name, secret_header(value.trim())?);
+    }
+    Ok(headers)
 }
 
-/// The name in the URL, unless that has no extension of a file and the server gives a name that can be used.
+/// The file's name is the one in the URL. If that has no file extension, a usable name in
+/// `Content-Disposition` is preferred.
 fn file_name(url: &Url, headers: &HeaderMap, selection: &Selection) -> Result<RelPath> {
     let in_url = Source::file_name(url);
-    let extension = in_url
-        .as_ref()
-        .ok()
-        .and_then(|name| Some(name.as_str().rsplit_once('.')?.1.to_ascii_lowercase()));
-    let is_of_file = |it: String| {
-        it.contains(|c: char| c.is_ascii_alphabetic()) && !SCRIPTS.contains(&it.as_str())
-    };
-    let given = headers::file_name(headers)
+    if in_url.as_ref().is_ok_and(has_file_extension) {
+        return in_url;
+    }
+
+    let in_headers = headers::file_name(headers)
         .filter(|name| selection.selects(name))
-        .and_then(|name| name.parse().ok());
-    given
-        .filter(|_| !extension.is_some_and(is_of_file))
-        .map_or(in_url, Ok)
+        .and_then(|name| name.parse::<RelPath>().ok());
+    match in_headers {
+        Some(name) => Ok(name),
+        None => in_url,
+    }
+}
+
+fn has_file_extension(name: &RelPath) -> bool {
+    let Some((_, extension)) = name.as_str().rsplit_once('.') else {
+        return false;
+    };
+    let extension = extension.to_ascii_lowercase();
+    extension.contains(|c: char| c.is_ascii_alphabetic())
+        && !SCRIPT_EXTENSIONS.contains(&extension.as_str())
 }
 
 pub async fn resolve(
@@ -90,62 +113,46 @@ pub async fn resolve(
     credentials: &Credentials,
 ) -> Result<Resolved> {
     let call = call(url, credentials)?;
-    let describe = async || {
-        RetryPolicy::new(RETRY_RESOLVE_FOR)
-            .retry(|| probe(http, &call, refusal))
-            .await
-    };
-    let (headers, size) = describe().await?;
+    let Probe { headers, size } = probe_with_retries(http, &call, refusal).await?;
     let path = file_name(url, &headers, &request.selection)?;
-    if !request.selection.selects(path.as_str()) {
-        let message = format!(
-            "{} leaves out the one file, {}; drop it",
-            request.selection,
-            quoted(path.as_str())
-        );
-        return Err(Error::new(Reason::NoFilesSelected, message));
-    }
-    let is_page =
-        headers::text(&headers, "content-type").is_some_and(|kind| kind.starts_with("text/html"));
-    if is_page && request.sha256.is_none() && !path.as_str().contains(".htm") {
-        let remedy = "give the file's direct download link, or its sha256 if the link is right";
-        return Err(Error::invalid(format!(
-            "this is a web page, such as a login or a listing, not a file; {remedy}"
-        )));
-    }
+    check_is_wanted(&path, &headers, request)?;
+
     let validator = validator(&headers, SystemTime::now());
-    let version = if let Check::Etag(etag) = &validator {
-        Some(etag.clone())
-    } else {
-        None
+    let version = match &validator {
+        Check::Etag(etag) => Some(etag.clone()),
+        _ => None,
     };
+
     let mut checksum = checksums::stated(&headers);
-    // A file with no version may be made anew for each request, with another checksum each time.
-    if checksum.is_some()
-        && !validator.allows_joining()
-        && checksums::stated(&describe().await?.0) != checksum
-    {
+    // A file with no version may be generated for each request, with another checksum each time. So
+    // its checksum is used only if a second probe gives the same.
+    if checksum.is_some() && !validator.allows_joining() {
+        let second = probe_with_retries(http, &call, refusal).await?;
+        if checksums::stated(&second.headers) != checksum {
+            checksum = None;
+        }
+    }
+
+    let stated_sha256 = checksum.as_ref().and_then(|checksum| checksum.sha256());
+    let check = match (request.sha256, validator, stated_sha256) {
+        (Some(asked), _, _) => Check::Sha256(asked),
+        (None, Check::Reading(_), Some(stated)) => Check::Sha256(stated),
+        (None, validator, _) => validator,
+    };
+    if check.is_digest() {
         checksum = None;
     }
-    let check = match (request.sha256, validator) {
-        (Some(asked), _) => Check::Sha256(asked),
-        (None, Check::Reading(_))
-            if let Some(stated) = checksum.as_ref().and_then(|it| it.sha256()) =>
-        {
-            Check::Sha256(stated)
-        }
-        (None, validator) => validator,
-    };
-    let mut warnings = Vec::from_iter(Selection::warning_about(
-        &request.selection.unmatched([path.as_str()].into_iter()),
-    ));
+
+    let unmatched = request.selection.unmatched([path.as_str()].into_iter());
+    let mut warnings = Vec::from_iter(Selection::warning_about(&unmatched));
     if !check.allows_joining() {
         let message =
             "the server gives no ETag or date, so the file is read in one go; a sha256 lifts that";
         warnings.push(Warning::new(WarningReason::Advice, message));
     }
+
     let file = PinnedFile {
-        checksum: checksum.filter(|_| !check.is_digest()),
+        checksum,
         version,
         ..PinnedFile::new(path, size, check)
     };
@@ -156,85 +163,138 @@ pub async fn resolve(
     })
 }
 
-/// The file's headers, and its size if the server tells it.
-pub async fn probe(http: &Http, call: &Call, refusal: Refusal) -> Result<(HeaderMap, Option<u64>)> {
-    match http
-        .send(&Call {
-            method: Method::HEAD,
-            ..call.clone()
-        })
+/// Fails if the filters leave the file out, or if it is a web page that was not asked for.
+fn check_is_wanted(path: &RelPath, headers: &HeaderMap, request: &Request) -> Result<()> {
+    if !request.selection.selects(path.as_str()) {
+        let message = format!(
+            "{} leaves out the one file, {}; drop it",
+            request.selection,
+            quoted(path.as_str())
+        );
+        return Err(Error::new(Reason::NoFilesSelected, message));
+    }
+
+    let is_page =
+        headers::text(headers, "content-type").is_some_and(|kind| kind.starts_with("text/html"));
+    if is_page && request.sha256.is_none() && !path.as_str().contains(".htm") {
+        let remedy = "give the file's direct download link, or its sha256 if the link is right";
+        return Err(Error::invalid(format!(
+            "this is a web page, such as a login or a listing, not a file; {remedy}"
+        )));
+    }
+    Ok(())
+}
+
+pub async fn probe_with_retries(http: &Http, call: &Call, map_refusal: RefusalMapper) -> Result<Probe> {
+    RetryPolicy::new(RETRY_RESOLVE_FOR)
+        .retry(|| probe(http, call, map_refusal))
         .await
-        .map(|reply| reply.response)
-    {
-        Ok(head)
-            if head.status() == StatusCode::OK
-                && headers::content_length(head.headers()) > Some(0) =>
-        {
-            return Ok((
-                head.headers().clone(),
-                headers::content_length(head.headers()),
-            ));
-        }
-        // A bucket states its checksum only in answer to HEAD, so that is tried again.
+}
+
+/// Asks for a file's headers with HEAD, and falls back to GET. A signed link is valid for GET
+/// alone, and some servers give a size only in response to a range.
+pub async fn probe(http: &Http, call: &Call, map_refusal: RefusalMapper) -> Result<Probe> {
+    match probe_by_head(http, call).await? {
+        Some(probe) => Ok(probe),
+        None => probe_by_get(http, call, map_refusal).await,
+    }
+}
+
+/// Returns `None` if GET should be tried instead.
+async fn probe_by_head(http: &Http, call: &Call) -> Result<Option<Probe>> {
+    let head = Call {
+        method: Method::HEAD,
+        ..call.clone()
+    };
+    let reply = match http.send(&head).await {
+        Ok(reply) => reply,
+        // These errors are returned so that the caller retries HEAD. A bucket states its checksum
+        // only in response to HEAD.
         Err(error) if error.reason == Reason::RateLimited || call.is_to_bucket => {
             return Err(error);
         }
-        // A signed URL is valid for GET alone, and some servers tell a size only in answer to a range.
-        _ => {}
+        Err(_) => return Ok(None),
+    };
+
+    let headers = reply.response.headers();
+    let size = headers::content_length(headers);
+    if reply.response.status() != StatusCode::OK || size.unwrap_or(0) == 0 {
+        return Ok(None);
     }
-    let mut reply = http.send(&call.clone().range(&(0..1))).await?;
-    // Some servers answer for an empty file with a range that ends before it starts.
-    let is_odd = reply.response.status() == StatusCode::PARTIAL_CONTENT
+    Ok(Some(Probe {
+        headers: headers.clone(),
+        size,
+    }))
+}
+
+async fn probe_by_get(http: &Http, call: &Call, map_refusal: RefusalMapper) -> Result<Probe> {
+    let first_byte = call.clone().range(&(0..1));
+    let mut reply = http.send(&first_byte).await?;
+
+    // For an empty file, some servers send a range that ends before it starts.
+    let has_invalid_range = reply.response.status() == StatusCode::PARTIAL_CONTENT
         && headers::content_range(reply.response.headers()).is_none();
-    if reply.refuses_range() || is_odd {
+    if reply.refuses_range() || has_invalid_range {
+        // Release the slot, which the next request may need.
         drop(reply);
         reply = http.send(call).await?;
     }
+
     let headers = reply.response.headers();
     let size = match (reply.response.status(), headers::content_range(headers)) {
         (StatusCode::OK | StatusCode::PARTIAL_CONTENT, Some((_, total))) => total,
         (StatusCode::OK, None) => headers::content_length(headers),
-        _ => return Err(refusal(&reply)),
+        _ => return Err(map_refusal(&reply)),
     };
-    Ok((headers.clone(), size))
+    Ok(Probe {
+        headers: headers.clone(),
+        size,
+    })
 }
 
-/// The best that the server offers to recognise this content by.
+/// The best way to recognise this content again: a strong ETag, or else its date. With neither, the
+/// result is a random value that stands for one reading of the file.
 pub fn validator(headers: &HeaderMap, now: SystemTime) -> Check {
-    if let Some(etag) =
-        headers::text(headers, "etag").filter(|etag| !etag.is_empty() && !etag.starts_with("W/"))
+    if let Some(etag) = headers::text(headers, "etag")
+        && !etag.is_empty()
+        && !etag.starts_with("W/")
     {
         return Check::Etag(etag.into());
     }
-    // A file could change again within the second of its date, and keep that date.
+
+    // A date is used only once it is a second old. Until then the file could change again and keep
+    // the same date.
     let now = headers::date(headers, "date").unwrap_or(now);
-    let is_settled = headers::date(headers, "last-modified")
+    let is_old_enough = headers::date(headers, "last-modified")
         .is_some_and(|date| date + Duration::from_secs(1) <= now);
     match headers::text(headers, "last-modified") {
-        Some(date) if is_settled => Check::LastModified(date.into()),
+        Some(date) if is_old_enough => Check::LastModified(date.into()),
         _ => Check::Reading(format!("{:032x}", fastrand::u128(..))),
     }
 }
 
+/// Turns a web server's unsuccessful reply into an error with a remedy.
 pub fn refusal(reply: &Reply) -> Error {
     let host = host(&reply.url);
     let answer = reply.answer();
     let denied = |remedy: &str| {
-        Error::new(
-            Reason::AccessDenied,
-            format!("{host} refuses access ({answer}); {remedy}"),
-        )
+        let message = format!("{host} refuses access ({answer}); {remedy}");
+        Error::new(Reason::AccessDenied, message)
     };
+
+    if reply.explanation.mentions("expir") {
+        return denied("the URL or token has expired: give a new one");
+    }
+    if reply.explanation.code == "SignatureDoesNotMatch" {
+        return denied("copy the whole URL again, and quote it in a shell");
+    }
     match reply.response.status().as_u16() {
-        _ if reply.said.mentions("expir") => denied("the URL or token has expired: give a new one"),
-        _ if reply.said.code == "SignatureDoesNotMatch" => {
-            denied("copy the whole URL again, and quote it in a shell")
-        }
         401 | 403 if reply.url.query().is_some() => {
             denied("if the URL is signed, it may have expired: give a new one")
         }
         401 | 403 => denied(
-            "give a signed URL, a user and password in the URL, or credentials as https-host and headers",
+            "give a signed URL, a user and password in the URL, \
+             or credentials as https-host and headers",
         ),
         404 | 410 => Error::new(
             Reason::SourceNotFound,

@@ -1,4 +1,6 @@
-use std::sync::Arc;
+//! Azure Blob Storage: a container's address, its listing format, and its credentials.
+
+use std::{sync::Arc, time::Duration};
 
 use modelcache_manifest::{Bucket, Error, Name, Result};
 use object_store::azure::{AzureAccessKey, AzureCredential, MicrosoftAzureBuilder, split_sas};
@@ -7,92 +9,97 @@ use serde::Deserialize;
 use url::Url;
 
 use super::{
-    Page, below, escape,
-    exchange::{self, ASSUMED_LIFETIME, ToMetadata},
-    from_xml,
-    session::{Granted, Key},
+    Page, escape,
+    exchange::{self, ASSUMED_LIFETIME, MetadataConnector, Token},
+    from_xml, join_url,
+    session::{IssuedKey, Key},
 };
 use crate::{Credentials, credentials::names::*, http::Http, signer::secret_header};
 
-/// The account, with the credentials that are meant for it. A connection string is taken apart.
-fn account(bucket: &Bucket, credentials: &Credentials) -> Result<(Name, Credentials)> {
-    let parts = credentials
-        .get(AZURE_STORAGE_CONNECTION_STRING)
-        .into_iter()
-        .flat_map(|text| text.split(';'));
-    let parts: Vec<_> = parts.filter_map(|part| part.split_once('=')).collect();
-    let said = |name| {
+/// A storage account, with the credentials that are meant for it.
+struct Account {
+    name: Name,
+    /// This is empty if the given credentials name another account.
+    credentials: Credentials,
+}
+
+impl Account {
+    /// The account that the source names, or else the one that the credentials name.
+    fn of(bucket: &Bucket, credentials: &Credentials) -> Result<Self> {
+        let connection_string = credentials.get(AZURE_STORAGE_CONNECTION_STRING).unwrap_or_default();
+        let credentials = parse_connection_string(connection_string).and(credentials.clone());
+
+        let endpoint = credentials.endpoint(AZURE_STORAGE_ENDPOINT, "https")?;
+        let in_endpoint = endpoint
+            .as_ref()
+            .and_then(|url| Some(url.domain()?.split_once(".blob.")?.0));
+        let in_credentials = credentials.get(AZURE_STORAGE_ACCOUNT_NAME).or(in_endpoint);
+        let Some(name) = bucket.account.as_deref().or(in_credentials) else {
+            return Err(Error::invalid_credentials(format!(
+                "no storage account is named; set {AZURE_STORAGE_ACCOUNT_NAME}, \
+                 or write https://ACCOUNT.blob.core.windows.net/…"
+            )));
+        };
+        let name: Name = name.parse()?;
+
+        let is_same_account = in_credentials.is_none_or(|other| other == name.as_str());
+        let credentials = if is_same_account { credentials } else { Credentials::default() };
+        Ok(Self { name, credentials })
+    }
+
+    fn issued(&self, key: Arc<AzureCredential>, lifetime: Option<Duration>) -> IssuedKey {
+        let account = self.name.to_string();
+        IssuedKey {
+            key: Key::Azure { key, account },
+            lifetime,
+        }
+    }
+}
+
+/// Splits a connection string into the separate variables that it stands for.
+fn parse_connection_string(text: &str) -> Credentials {
+    let parts: Vec<_> = text.split(';').filter_map(|part| part.split_once('=')).collect();
+    let value_of = |wanted: &str| {
         parts
             .iter()
-            .find(|it| it.0.trim().eq_ignore_ascii_case(name))
-            .map(|it| it.1.trim())
+            .find(|(name, _)| name.trim().eq_ignore_ascii_case(wanted))
+            .map(|(_, value)| value.trim())
     };
-    let scheme = said("DefaultEndpointsProtocol").unwrap_or("https");
-    let in_own_cloud = said("AccountName").zip(said("EndpointSuffix"));
-    let in_own_cloud = in_own_cloud.map(|(name, suffix)| {
-        (
-            AZURE_STORAGE_ENDPOINT.into(),
-            format!("{scheme}://{name}.blob.{suffix}"),
-        )
-    });
-    let part = |(name, value): (&str, &str)| {
-        let name = match name.trim().to_ascii_lowercase().as_str() {
+
+    let mut entries: Vec<(String, String)> = Vec::new();
+    // The suffix names the account's cloud. A `BlobEndpoint` is added later, and so overrides it.
+    if let Some(name) = value_of("AccountName")
+        && let Some(suffix) = value_of("EndpointSuffix")
+    {
+        let scheme = value_of("DefaultEndpointsProtocol").unwrap_or("https");
+        let endpoint = format!("{scheme}://{name}.blob.{suffix}");
+        entries.push((AZURE_STORAGE_ENDPOINT.into(), endpoint));
+    }
+
+    for &(name, value) in &parts {
+        let variable = match name.trim().to_ascii_lowercase().as_str() {
             "accountname" => AZURE_STORAGE_ACCOUNT_NAME,
             "accountkey" => AZURE_STORAGE_ACCESS_KEY,
             "blobendpoint" => AZURE_STORAGE_ENDPOINT,
             "sharedaccesssignature" => AZURE_STORAGE_SAS_TOKEN,
-            _ => return None,
+            _ => continue,
         };
-        Some((name.into(), value.into()))
-    };
-    let credentials = Credentials::new(
-        in_own_cloud
-            .into_iter()
-            .chain(parts.iter().copied().filter_map(part)),
-    )
-    .and(credentials.clone());
-    let endpoint = credentials.endpoint(AZURE_STORAGE_ENDPOINT, "https")?;
-    let in_endpoint = endpoint
-        .as_ref()
-        .and_then(|url| Some(url.domain()?.split_once(".blob.")?.0));
-    let own = credentials.get(AZURE_STORAGE_ACCOUNT_NAME).or(in_endpoint);
-    let missing = || {
-        Error::invalid_credentials(format!(
-            "no storage account is named; set {AZURE_STORAGE_ACCOUNT_NAME}, or write https://ACCOUNT.blob.core.windows.net/…"
-        ))
-    };
-    let name: Name = bucket
-        .account
-        .as_deref()
-        .or(own)
-        .ok_or_else(missing)?
-        .parse()?;
-    let is_meant = own.is_none_or(|own| own == name.as_str());
-    Ok((
-        name,
-        if is_meant {
-            credentials
-        } else {
-            Credentials::default()
-        },
-    ))
+        entries.push((variable.into(), value.into()));
+    }
+    Credentials::new(entries)
 }
 
 pub fn locate(bucket: &Bucket, credentials: &Credentials) -> Result<Url> {
-    let (account, credentials) = account(bucket, credentials)?;
-    let usual = || {
-        Url::parse(&format!("https://{account}.blob.core.windows.net"))
-            .map_err(|_| Error::invalid(format!("{account} is no storage account's name")))
+    let Account { name, credentials } = Account::of(bucket, credentials)?;
+    let endpoint = match credentials.endpoint(AZURE_STORAGE_ENDPOINT, "https")? {
+        Some(endpoint) => endpoint,
+        None => Url::parse(&format!("https://{name}.blob.core.windows.net"))
+            .map_err(|_| Error::invalid(format!("{name} is no storage account's name")))?,
     };
-    Ok(below(
-        &credentials
-            .endpoint(AZURE_STORAGE_ENDPOINT, "https")?
-            .map_or_else(usual, Ok)?,
-        &format!("/{}", bucket.name),
-    ))
+    Ok(join_url(&endpoint, &format!("/{}", bucket.name)))
 }
 
-pub fn page(content: &[u8]) -> Option<Page> {
+pub fn parse_page(content: &[u8]) -> Option<Page> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct Listed {
@@ -122,122 +129,129 @@ pub fn page(content: &[u8]) -> Option<Page> {
         #[serde(rename = "Content-Length")]
         size: u64,
     }
+
     let listed: Listed = from_xml(content).ok()?;
-    let object = |Blob { name, properties }| {
-        Some((
-            if name.is_encoded {
-                percent_decode_str(&name.text).decode_utf8().ok()?.into()
-            } else {
-                name.text
-            },
-            properties.size,
-        ))
-    };
-    let objects = listed
-        .blobs
-        .all
-        .into_iter()
-        .map(object)
-        .collect::<Option<_>>()?;
+    let mut objects = Vec::new();
+    for Blob { name, properties } in listed.blobs.all {
+        let key = if name.is_encoded {
+            percent_decode_str(&name.text).decode_utf8().ok()?.into_owned()
+        } else {
+            name.text
+        };
+        objects.push((key, properties.size));
+    }
+
     Some(Page {
         objects,
-        next: listed.next_marker.filter(|marker| !marker.is_empty()),
+        next_token: listed.next_marker.filter(|marker| !marker.is_empty()),
     })
 }
 
-pub async fn key(http: &Http, bucket: &Bucket, credentials: &Credentials) -> Result<Granted> {
-    let (account, credentials) = account(bucket, credentials)?;
-    let granted = |key, lifetime| Ok((Key::Azure(key, account.to_string()), lifetime));
-    let malformed = |name| {
-        move |_| {
-            Error::invalid(format!(
-                "{name} is malformed; copy it again from the storage account"
-            ))
-        }
-    };
-    let sas = |name| {
-        let token = credentials.word(name)?.unwrap_or_default();
-        granted(
-            Arc::new(AzureCredential::SASToken(
-                split_sas(token).map_err(|_| ()).map_err(malformed(name))?,
-            )),
-            None,
-        )
-    };
-    match credentials.get(AZURE_STORAGE_ACCESS_KEY) {
-        // KServe's docs put a SAS here. A key is base64, which has `=` only at its end.
-        Some(key) if key.split(['?', '&']).any(|pair| pair.starts_with("sig=")) => {
-            return sas(AZURE_STORAGE_ACCESS_KEY);
-        }
-        Some(key) => {
-            let key = AzureAccessKey::try_new(key)
-                .map_err(|_| ())
-                .map_err(malformed(AZURE_STORAGE_ACCESS_KEY))?;
-            return granted(Arc::new(AzureCredential::AccessKey(key)), None);
-        }
-        None if credentials.get(AZURE_STORAGE_SAS_TOKEN).is_some() => {
-            return sas(AZURE_STORAGE_SAS_TOKEN);
-        }
-        None => {}
+/// Uses the first that is given of an account key, a SAS, an Entra identity, and the machine's own
+/// identity. With none of them, requests are anonymous.
+pub async fn obtain_key(http: &Http, bucket: &Bucket, credentials: &Credentials) -> Result<IssuedKey> {
+    let account = Account::of(bucket, credentials)?;
+    let credentials = &account.credentials;
+
+    if let Some(key) = static_key(credentials)? {
+        return Ok(account.issued(Arc::new(key), None));
     }
-    let proof = match (
-        credentials.get(AZURE_CLIENT_SECRET),
-        credentials.get(AZURE_FEDERATED_TOKEN),
-    ) {
-        (Some(secret), _) => vec![("client_secret", secret)],
-        (_, Some(token)) => vec![
-            (
-                "client_assertion_type",
-                "urn:ietf:params:oauth:client-assertion-type:jwt-bearer",
-            ),
-            ("client_assertion", token),
-        ],
-        _ if credentials.flag(INSTANCE_IDENTITY)? != Some(true) => {
-            return Ok((Key::Anonymous, None));
+    if let Some(proof) = entra_proof(credentials) {
+        let token = entra_token(http, credentials, &proof).await?;
+        let key = AzureCredential::BearerToken(token.value);
+        return Ok(account.issued(Arc::new(key), token.lifetime));
+    }
+    if credentials.flag(INSTANCE_IDENTITY)? == Some(true) {
+        let key = instance_key(&account).await.map_err(exchange::no_instance_identity)?;
+        return Ok(account.issued(key, ASSUMED_LIFETIME));
+    }
+    Ok(IssuedKey::permanent(Key::Anonymous))
+}
+
+/// The account key or the SAS, if the credentials have one.
+fn static_key(credentials: &Credentials) -> Result<Option<AzureCredential>> {
+    if let Some(key) = credentials.get(AZURE_STORAGE_ACCESS_KEY) {
+        // KServe's docs put a SAS in this variable. A real key is base64, which has `=` only at its
+        // end.
+        let is_sas = key.split(['?', '&']).any(|pair| pair.starts_with("sig="));
+        if is_sas {
+            return parse_sas(credentials, AZURE_STORAGE_ACCESS_KEY).map(Some);
         }
-        _ => {
-            let builder = MicrosoftAzureBuilder::new()
-                .with_account(account.as_str())
-                .with_container_name("unused");
-            let builder = credentials
-                .get(AZURE_CLIENT_ID)
-                .into_iter()
-                .fold(builder, MicrosoftAzureBuilder::with_client_id);
-            let builder = builder
-                .with_http_connector(ToMetadata)
-                .with_retry(exchange::few_retries());
-            let key = async { builder.build()?.credentials().get_credential().await };
-            return granted(
-                key.await.map_err(exchange::no_instance_identity)?,
-                ASSUMED_LIFETIME,
-            );
-        }
-    };
+        let key = AzureAccessKey::try_new(key).map_err(|_| malformed(AZURE_STORAGE_ACCESS_KEY))?;
+        return Ok(Some(AzureCredential::AccessKey(key)));
+    }
+    if credentials.get(AZURE_STORAGE_SAS_TOKEN).is_some() {
+        return parse_sas(credentials, AZURE_STORAGE_SAS_TOKEN).map(Some);
+    }
+    Ok(None)
+}
+
+fn parse_sas(credentials: &Credentials, variable: &str) -> Result<AzureCredential> {
+    let token = credentials.header_value(variable)?.unwrap_or_default();
+    let pairs = split_sas(token).map_err(|_| malformed(variable))?;
+    Ok(AzureCredential::SASToken(pairs))
+}
+
+fn malformed(variable: &str) -> Error {
+    Error::invalid(format!(
+        "{variable} is malformed; copy it again from the storage account"
+    ))
+}
+
+/// The form fields that prove an Entra identity: a client secret, or else a federated token.
+fn entra_proof(credentials: &Credentials) -> Option<Vec<(&str, &str)>> {
+    if let Some(secret) = credentials.get(AZURE_CLIENT_SECRET) {
+        return Some(vec![("client_secret", secret)]);
+    }
+    let token = credentials.get(AZURE_FEDERATED_TOKEN)?;
+    Some(vec![
+        (
+            "client_assertion_type",
+            "urn:ietf:params:oauth:client-assertion-type:jwt-bearer",
+        ),
+        ("client_assertion", token),
+    ])
+}
+
+async fn entra_token(http: &Http, credentials: &Credentials, proof: &[(&str, &str)]) -> Result<Token> {
     let incomplete = || {
         Error::invalid_credentials(format!(
             "an Entra identity needs {AZURE_CLIENT_ID} and {AZURE_TENANT_ID}; give both"
         ))
     };
-    let (client, tenant) = credentials
-        .get(AZURE_CLIENT_ID)
-        .zip(credentials.get(AZURE_TENANT_ID))
-        .ok_or_else(incomplete)?;
-    let usual = || Url::parse("https://login.microsoftonline.com").expect("a fixed URL");
+    let client = credentials.get(AZURE_CLIENT_ID).ok_or_else(incomplete)?;
+    let tenant = credentials.get(AZURE_TENANT_ID).ok_or_else(incomplete)?;
+
     let authority = credentials
         .endpoint(AZURE_AUTHORITY_HOST, "https")?
-        .unwrap_or_else(usual);
-    let fields = [
+        .unwrap_or_else(|| Url::parse("https://login.microsoftonline.com").expect("a fixed URL"));
+    let path = format!("/{}/oauth2/v2.0/token", escape(tenant));
+    let mut fields = vec![
         ("grant_type", "client_credentials"),
         ("client_id", client),
         ("scope", "https://storage.azure.com/.default"),
     ];
-    let url = below(
-        &authority,
-        &format!("/{}/oauth2/v2.0/token", escape(tenant)),
-    );
-    let (token, lifetime) = exchange::oauth(http, url, &[&fields, &proof[..]].concat()).await?;
-    secret_header(&token)?;
-    granted(Arc::new(AzureCredential::BearerToken(token)), lifetime)
+    fields.extend_from_slice(proof);
+
+    let token = exchange::oauth(http, join_url(&authority, &path), &fields).await?;
+    // Check that the token can go into a header.
+    secret_header(&token.value)?;
+    Ok(token)
+}
+
+/// Asks the metadata service for the key of the machine's managed identity.
+async fn instance_key(account: &Account) -> object_store::Result<Arc<AzureCredential>> {
+    let mut builder = MicrosoftAzureBuilder::new()
+        .with_account(account.name.as_str())
+        .with_container_name("unused")
+        .with_http_connector(MetadataConnector)
+        .with_retry(exchange::few_retries());
+    if let Some(client) = account.credentials.get(AZURE_CLIENT_ID) {
+        builder = builder.with_client_id(client);
+    }
+
+    let store = builder.build()?;
+    store.credentials().get_credential().await
 }
 
 #[cfg(test)]
@@ -249,7 +263,8 @@ mod tests {
         let modelcache_manifest::Source::Bucket(source) = "az://c/m".parse().unwrap() else {
             panic!()
         };
-        let text = "DefaultEndpointsProtocol=https;AccountName=a;AccountKey=aw==;EndpointSuffix=core.example.test";
+        let text = "DefaultEndpointsProtocol=https;AccountName=a;AccountKey=aw==;\
+                    EndpointSuffix=core.example.test";
         let credentials = Credentials::default().with(AZURE_STORAGE_CONNECTION_STRING, text);
         assert_eq!(
             locate(&source.bucket, &credentials).unwrap().as_str(),

@@ -1,4 +1,4 @@
-//! Getting a key from a cloud's token service, or from the machine that we run on.
+//! Gets a key from a cloud's token service, or from this machine's metadata service.
 
 use std::time::Duration;
 
@@ -11,21 +11,30 @@ use object_store::{
 };
 use reqwest::{
     Method,
-    header::{CONTENT_TYPE, HeaderValue},
+    header::{CONTENT_TYPE, HeaderMap, HeaderValue},
 };
 use serde::{Deserialize, de::DeserializeOwned};
 use url::Url;
 
-use super::session::{Granted, Key};
-use crate::http::{Call, Http, Reply, host, misbehaved};
+use crate::{
+    http::{Call, Http, Reply, host, misbehaved},
+    roots,
+};
 
-/// object_store does not say when its keys run out. They last longer than this.
+/// The lifetime of a key whose expiry is unknown. object_store does not say when its keys expire,
+/// but they last longer than this.
 pub const ASSUMED_LIFETIME: Option<Duration> = Some(Duration::from_secs(300));
+const METADATA_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub fn post(url: Url, kind: &'static str, body: String) -> Call {
-    let headers = [(CONTENT_TYPE, HeaderValue::from_static(kind))]
-        .into_iter()
-        .collect();
+/// An OAuth access token.
+pub struct Token {
+    pub value: String,
+    pub lifetime: Option<Duration>,
+}
+
+pub fn post(url: Url, content_type: &'static str, body: String) -> Call {
+    let mut headers = HeaderMap::new();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     Call {
         method: Method::POST,
         headers,
@@ -34,17 +43,19 @@ pub fn post(url: Url, kind: &'static str, body: String) -> Call {
     }
 }
 
-pub fn form(url: Url, fields: &[(&str, &str)]) -> Call {
+pub fn post_form(url: Url, fields: &[(&str, &str)]) -> Call {
     let body = url::form_urlencoded::Serializer::new(String::new())
         .extend_pairs(fields)
         .finish();
     post(url, "application/x-www-form-urlencoded", body)
 }
 
+/// Turns a token service's unsuccessful reply into an error with a remedy.
 pub fn refusal(reply: &Reply) -> Error {
-    let remedy = match &reply.said {
-        said if said.mentions("expired") => "the credentials have expired: give new ones",
-        _ => "check the credentials, and that the cloud's role trusts this identity",
+    let remedy = if reply.explanation.mentions("expired") {
+        "the credentials have expired: give new ones"
+    } else {
+        "check the credentials, and that the cloud's role trusts this identity"
     };
     let message = format!(
         "{} gives no key for this identity ({}); {remedy}",
@@ -54,47 +65,36 @@ pub fn refusal(reply: &Reply) -> Error {
     Error::new(Reason::AccessDenied, message)
 }
 
-/// What could not be read is not shown, since it may hold a key.
-pub async fn json<T: DeserializeOwned>(http: &Http, call: &Call) -> Result<T> {
-    serde_json::from_slice(&http.fetch(call, refusal).await?.1).map_err(|_| unreadable(call))
+pub async fn fetch_json<T: DeserializeOwned>(http: &Http, call: &Call) -> Result<T> {
+    let content = http.fetch(call, refusal).await?.content;
+    serde_json::from_slice(&content).map_err(|_| unreadable(call))
 }
 
+/// The error for a response that cannot be parsed. It omits the response, which may hold a key.
 pub fn unreadable(call: &Call) -> Error {
     misbehaved(&call.url, "does not answer as a token service does")
 }
 
-/// The token, and how long it lasts.
-pub async fn oauth(
-    http: &Http,
-    url: Url,
-    fields: &[(&str, &str)],
-) -> Result<(String, Option<Duration>)> {
+/// Posts `fields` to an OAuth token endpoint.
+pub async fn oauth(http: &Http, url: Url, fields: &[(&str, &str)]) -> Result<Token> {
     #[derive(Deserialize)]
     struct Answer {
         access_token: String,
         expires_in: Option<u64>,
     }
-    let Answer {
-        access_token,
-        expires_in,
-    } = json(http, &form(url, fields)).await?;
-    Ok((
-        access_token,
-        expires_in.map(Duration::from_secs).or(ASSUMED_LIFETIME),
-    ))
-}
 
-pub(super) fn bearer((token, lifetime): (String, Option<Duration>)) -> Granted {
-    (Key::Bearer(token), lifetime)
+    let answer: Answer = fetch_json(http, &post_form(url, fields)).await?;
+    Ok(Token {
+        value: answer.access_token,
+        lifetime: answer.expires_in.map(Duration::from_secs).or(ASSUMED_LIFETIME),
+    })
 }
 
 pub fn no_instance_identity(error: object_store::Error) -> Error {
-    Error::new(
-        Reason::AccessDenied,
-        format!(
-            "this machine's own identity gives no key ({error}); attach one, or give credentials"
-        ),
-    )
+    let message = format!(
+        "this machine's own identity gives no key ({error}); attach one, or give credentials"
+    );
+    Error::new(Reason::AccessDenied, message)
 }
 
 pub fn few_retries() -> RetryConfig {
@@ -104,37 +104,39 @@ pub fn few_retries() -> RetryConfig {
     }
 }
 
-/// The one way to a metadata service: past the proxy and the guard. No source or Secret has a say in where it leads.
+/// The only client that calls a metadata service. It bypasses the proxy and the egress policy,
+/// which is safe because no source or Secret can influence the address.
 #[derive(Debug)]
-pub struct ToMetadata;
+pub struct MetadataConnector;
 
-impl HttpConnector for ToMetadata {
+impl HttpConnector for MetadataConnector {
     fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
         Ok(HttpClient::new(Self))
     }
 }
 
 #[async_trait::async_trait]
-impl HttpService for ToMetadata {
+impl HttpService for MetadataConnector {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
-        let exchange = async {
-            let builder = reqwest::Client::builder()
-                .tls_backend_preconfigured(crate::roots::client_config(None)?);
-            let client = builder.no_proxy().timeout(Duration::from_secs(3)).build()?;
-            let response = client
-                .execute(
-                    request
-                        .map(|body| body.as_bytes().cloned().unwrap_or_default())
-                        .try_into()?,
-                )
-                .await?;
-            let status = response.status();
-            let mut answer = HttpResponse::new(response.bytes().await?.into());
-            *answer.status_mut() = status;
-            Ok(answer)
-        };
-        exchange
+        send_directly(request)
             .await
             .map_err(|error| HttpError::new_boxed(HttpErrorKind::Connect, error))
     }
+}
+
+async fn send_directly(
+    request: HttpRequest,
+) -> Result<HttpResponse, Box<dyn std::error::Error + Send + Sync>> {
+    let client = reqwest::Client::builder()
+        .tls_backend_preconfigured(roots::client_config(None)?)
+        .no_proxy()
+        .timeout(METADATA_TIMEOUT)
+        .build()?;
+    let request = request.map(|body| body.as_bytes().cloned().unwrap_or_default());
+    let response = client.execute(request.try_into()?).await?;
+
+    let status = response.status();
+    let mut converted = HttpResponse::new(response.bytes().await?.into());
+    *converted.status_mut() = status;
+    Ok(converted)
 }

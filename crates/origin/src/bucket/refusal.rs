@@ -1,38 +1,64 @@
-//! What the errors of S3, GCS and Azure mean, and their remedies.
+//! Turns the unsuccessful replies of S3, GCS and Azure into errors with remedies.
 
 use modelcache_manifest::{Error, Reason, quoted};
 
 use crate::{
     explanation::Explanation,
-    file::changed,
+    file::source_changed,
     headers,
     http::{Reply, host, misbehaved},
 };
+
+const GIVE_CREDENTIALS: &str = "give credentials that are current, and may list and read there";
 
 pub fn refusal(reply: &Reply) -> Error {
     let host = host(&reply.url);
     let answer = reply.answer();
     match reply.response.status().as_u16() {
-        // An expired session is a 400, and Azure answers 409 to a caller with no key.
-        status @ (400 | 401 | 403 | 409) => Error::new(
-            Reason::AccessDenied,
-            format!("{host} refuses access ({answer}); {}", remedy(status, &reply.said)),
-        ),
-        404 => Error::new(
-            Reason::SourceNotFound,
-            format!("{host} has no such bucket or object ({answer}); check the name, the endpoint and the credentials"),
-        ).concerning_credentials(),
-        412 => changed("it has another generation now".into()),
+        // An expired session gets a 400, and Azure answers 409 to a caller with no key.
+        status @ (400 | 401 | 403 | 409) => {
+            let remedy = remedy(status, &reply.explanation);
+            let message = format!("{host} refuses access ({answer}); {remedy}");
+            Error::new(Reason::AccessDenied, message)
+        }
+        404 => {
+            let message = format!(
+                "{host} has no such bucket or object ({answer}); \
+                 check the name, the endpoint and the credentials"
+            );
+            Error::new(Reason::SourceNotFound, message).concerning_credentials()
+        }
+        412 => source_changed("it has another generation now".into()),
         301 => {
             let region = headers::text(reply.response.headers(), "x-amz-bucket-region").unwrap_or("another");
-            misbehaved(&reply.url, format!("says that the bucket is in the region {}", quoted(region)))
+            let what = format!("says that the bucket is in the region {}", quoted(region));
+            misbehaved(&reply.url, what)
         }
         _ => reply.unexpected(),
     }
 }
 
-fn remedy(status: u16, said: &Explanation) -> &'static str {
-    match said.code.as_str() {
+fn remedy(status: u16, explanation: &Explanation) -> &'static str {
+    if let Some(remedy) = remedy_for_code(&explanation.code) {
+        return remedy;
+    }
+
+    let may_concern_credentials = matches!(explanation.code.as_str(), "" | "InvalidToken" | "InvalidAuthenticationInfo");
+    if explanation.mentions("expir") || explanation.mentions("time frame") {
+        "the credentials have expired: give new ones"
+    } else if explanation.mentions("kms") {
+        "let the identity decrypt with the object's KMS key, and keep that key enabled"
+    } else if explanation.mentions("requester pays") {
+        "copy the model to another bucket, since requester pays is not supported"
+    } else if status == 400 && !may_concern_credentials {
+        "check the endpoint, the region and the path"
+    } else {
+        GIVE_CREDENTIALS
+    }
+}
+
+fn remedy_for_code(code: &str) -> Option<&'static str> {
+    let remedy = match code {
         "RequestTimeTooSkewed" => "set this machine's clock right",
         "InvalidObjectState" | "BlobArchived" | "BlobBeingRehydrated" => {
             "restore the object from the archive tier, or exclude it"
@@ -56,19 +82,7 @@ fn remedy(status: u16, said: &Explanation) -> &'static str {
         "AccountIsDisabled" | "AllAccessDisabled" | "accountDisabled" => {
             "ask its owner to enable the account"
         }
-        _ if said.mentions("expir") || said.mentions("time frame") => {
-            "the credentials have expired: give new ones"
-        }
-        _ if said.mentions("kms") => {
-            "let the identity decrypt with the object's KMS key, and keep that key enabled"
-        }
-        _ if said.mentions("requester pays") => {
-            "copy the model to another bucket, since requester pays is not supported"
-        }
-        "" | "InvalidToken" | "InvalidAuthenticationInfo" => GIVE_CREDENTIALS,
-        _ if status == 400 => "check the endpoint, the region and the path",
-        _ => GIVE_CREDENTIALS,
-    }
+        _ => return None,
+    };
+    Some(remedy)
 }
-
-const GIVE_CREDENTIALS: &str = "give credentials that are current, and may list and read there";

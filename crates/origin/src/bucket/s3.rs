@@ -1,3 +1,6 @@
+//! S3 and compatible stores: a bucket's address and region, its listing format, and its
+//! credentials.
+
 use std::sync::Arc;
 
 use modelcache_manifest::{Error, Name, Reason, Result, quoted};
@@ -8,10 +11,10 @@ use serde::Deserialize;
 use url::Url;
 
 use super::{
-    Page, below,
-    exchange::{self, ASSUMED_LIFETIME, ToMetadata},
-    from_xml,
-    session::{Granted, Key},
+    Page,
+    exchange::{self, ASSUMED_LIFETIME, MetadataConnector},
+    from_xml, join_url,
+    session::{IssuedKey, Key},
     sts::TokenService,
 };
 use crate::{
@@ -23,32 +26,37 @@ use crate::{
 
 const MAX_REGION_BYTES: usize = 255;
 
-fn no_region(region: &str) -> Error {
+fn invalid_region(region: &str) -> Error {
     Error::invalid_credentials(format!(
         "{} is no region; set {AWS_REGION} to one like us-east-1",
         quoted(region)
     ))
 }
 
-/// Other stores name their regions freely. A name only has to fit into a signature's scope.
+/// Accepts any name that fits into a signature's scope, since other stores than AWS name their
+/// regions freely.
 fn is_region(text: &str) -> bool {
     (1..=MAX_REGION_BYTES).contains(&text.len())
         && text
             .bytes()
-            .all(|it| it.is_ascii_graphic() && !b"/,".contains(&it))
+            .all(|byte| byte.is_ascii_graphic() && !b"/,".contains(&byte))
 }
 
-pub fn aws(service: &str, region: &str) -> Result<Url> {
+/// AWS's own endpoint for a service in a region.
+pub fn aws_endpoint(service: &str, region: &str) -> Result<Url> {
+    let is_dns_label = region
+        .bytes()
+        .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+    if !is_dns_label {
+        return Err(invalid_region(region));
+    }
+
     let domain = if region.starts_with("cn-") {
         "amazonaws.com.cn"
     } else {
         "amazonaws.com"
     };
-    let is_label = region
-        .bytes()
-        .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
-    let url = Url::parse(&format!("https://{service}.{region}.{domain}")).ok();
-    url.filter(|_| is_label).ok_or_else(|| no_region(region))
+    Url::parse(&format!("https://{service}.{region}.{domain}")).map_err(|_| invalid_region(region))
 }
 
 pub fn locate(bucket: &str, region: &str, credentials: &Credentials) -> Result<Url> {
@@ -57,57 +65,66 @@ pub fn locate(bucket: &str, region: &str, credentials: &Credentials) -> Result<U
     } else {
         "https"
     };
-    let own = credentials.endpoint(AWS_ENDPOINT_URL_S3, scheme)?;
+    let custom_endpoint = credentials.endpoint(AWS_ENDPOINT_URL_S3, scheme)?;
     // AWS's certificates cover one label, so a name with dots goes in the path.
-    let is_virtual = credentials
+    let is_virtual_hosted = credentials
         .flag(S3_USE_VIRTUAL_BUCKET)?
-        .unwrap_or(own.is_none() && bucket.parse::<Name>().is_ok());
-    let mut url = own.map_or_else(|| aws("s3", region), Ok)?;
-    if !is_virtual {
-        return Ok(below(&url, &format!("/{bucket}")));
+        .unwrap_or(custom_endpoint.is_none() && bucket.parse::<Name>().is_ok());
+
+    let mut url = match custom_endpoint {
+        Some(endpoint) => endpoint,
+        None => aws_endpoint("s3", region)?,
+    };
+    if !is_virtual_hosted {
+        return Ok(join_url(&url, &format!("/{bucket}")));
     }
-    let unfit = || {
+
+    let invalid_host = || {
         Error::invalid_credentials(format!(
             "the bucket cannot be part of the endpoint's name; set {S3_USE_VIRTUAL_BUCKET} to false"
         ))
     };
-    let host = format!("{bucket}.{}", url.domain().ok_or_else(unfit)?);
-    url.set_host(Some(&host)).map_err(|_| unfit())?;
+    let host = format!("{bucket}.{}", url.domain().ok_or_else(invalid_host)?);
+    url.set_host(Some(&host)).map_err(|_| invalid_host())?;
     Ok(url)
 }
 
-/// S3 tells anyone where a bucket is, and refuses a signature for any other region.
-pub async fn region(http: &Http, bucket: &str, credentials: &Credentials) -> Result<String> {
+/// Asks for the bucket's region, which S3 tells anyone. It refuses a signature for any other.
+pub async fn find_region(http: &Http, bucket: &str, credentials: &Credentials) -> Result<String> {
     let given = credentials.get(AWS_REGION);
     let guess = given.unwrap_or("us-east-1");
     if !is_region(guess) {
-        return Err(no_region(guess));
+        return Err(invalid_region(guess));
     }
     let is_aws = credentials.get(AWS_ENDPOINT_URL_S3).is_none();
     if given.is_some() && !is_aws {
         return Ok(guess.into());
     }
+
     let call = Call {
         method: Method::HEAD,
         is_to_bucket: is_aws,
         ..Call::get(locate(bucket, guess, credentials)?)
     };
-    let reply = match RetryPolicy::new(RETRY_RESOLVE_FOR)
+    let outcome = RetryPolicy::new(RETRY_RESOLVE_FOR)
         .retry(|| http.send(&call))
-        .await
-    {
-        // An answer to HEAD has no body. The listing's will tell throttling from an outage.
+        .await;
+    let reply = match outcome {
+        Ok(reply) => reply,
+        // Go on with the guess. A response to HEAD has no body, so only the listing's response can
+        // tell throttling from an outage.
         Err(error) if error.reason == Reason::OriginUnavailable && !is_aws => {
             return Ok(guess.into());
         }
-        reply => reply?,
+        Err(error) => return Err(error),
     };
-    let told =
-        headers::text(reply.response.headers(), "x-amz-bucket-region").filter(|it| is_region(it));
-    Ok(told.unwrap_or(guess).into())
+
+    let stated = headers::text(reply.response.headers(), "x-amz-bucket-region")
+        .filter(|region| is_region(region));
+    Ok(stated.unwrap_or(guess).into())
 }
 
-pub fn page(content: &[u8]) -> Option<Page> {
+pub fn parse_page(content: &[u8]) -> Option<Page> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct Listed {
@@ -123,86 +140,95 @@ pub fn page(content: &[u8]) -> Option<Page> {
         key: String,
         size: u64,
     }
+
     let listed: Listed = from_xml(content).ok()?;
-    let object = |Object { key, size }| match listed.encoding_type.as_deref() {
-        Some("url") => Some((
-            percent_decode_str(&key.replace('+', " "))
-                .decode_utf8()
-                .ok()?
-                .into(),
-            size,
-        )),
-        _ => Some((key, size)),
-    };
-    let next = if listed.is_truncated {
-        Some(listed.next_continuation_token.filter(|it| !it.is_empty())?)
+    let is_url_encoded = listed.encoding_type.as_deref() == Some("url");
+    let mut objects = Vec::new();
+    for Object { mut key, size } in listed.contents {
+        if is_url_encoded {
+            let escaped = key.replace('+', " ");
+            key = percent_decode_str(&escaped).decode_utf8().ok()?.into_owned();
+        }
+        objects.push((key, size));
+    }
+
+    let next_token = if listed.is_truncated {
+        Some(listed.next_continuation_token.filter(|token| !token.is_empty())?)
     } else {
         None
     };
-    Some(Page {
-        objects: listed
-            .contents
-            .into_iter()
-            .map(object)
-            .collect::<Option<_>>()?,
-        next,
-    })
+    Some(Page { objects, next_token })
 }
 
-pub async fn key(http: &Http, region: &str, credentials: &Credentials) -> Result<Granted> {
-    let mut granted = first_key(http, region, credentials).await?;
+/// Gets the first key, and then assumes each configured role with the key of the one before.
+pub async fn obtain_key(http: &Http, region: &str, credentials: &Credentials) -> Result<IssuedKey> {
+    let mut issued = first_key(http, region, credentials).await?;
     for role in credentials.roles_to_assume()? {
-        let Key::Aws(key) = granted.0 else {
+        let Key::Aws(key) = issued.key else {
             return Err(Error::invalid(
                 "a role is to be assumed, but no keys are given to assume it with; give them",
             ));
         };
-        granted = TokenService::new(http, region, credentials)?
+        issued = TokenService::new(http, region, credentials)?
             .assume_role(key, &role)
             .await?;
     }
-    Ok(granted)
+    Ok(issued)
 }
 
-/// With nothing given it is anonymous: the machine's own identity is never tried unasked.
-async fn first_key(http: &Http, region: &str, credentials: &Credentials) -> Result<Granted> {
-    let pair = |a, b| match (credentials.word(a)?, credentials.word(b)?) {
-        (Some(_), None) | (None, Some(_)) => Err(Error::invalid(format!(
-            "{a} and {b} go together; give both"
-        ))),
-        (a, b) => Ok(a.zip(b)),
-    };
+/// Uses the first that is given of a key pair, a web identity, and the machine's own identity. With
+/// none of them, requests are anonymous: the machine's identity is used only if that is asked for.
+async fn first_key(http: &Http, region: &str, credentials: &Credentials) -> Result<IssuedKey> {
     if credentials.flag(S3_ANONYMOUS)? == Some(true) {
-        return Ok((Key::Anonymous, None));
+        return Ok(IssuedKey::permanent(Key::Anonymous));
     }
-    if let Some((id, secret)) = pair(AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY)? {
-        let token = credentials.word(AWS_SESSION_TOKEN)?.map(String::from);
-        return Ok((
-            Key::Aws(Arc::new(AwsCredential {
-                key_id: id.into(),
-                secret_key: secret.into(),
-                token,
-            })),
-            None,
-        ));
+
+    if let Some((id, secret)) = both_or_neither(credentials, AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY)? {
+        let key = AwsCredential {
+            key_id: id.into(),
+            secret_key: secret.into(),
+            token: credentials.header_value(AWS_SESSION_TOKEN)?.map(String::from),
+        };
+        return Ok(IssuedKey::permanent(Key::Aws(Arc::new(key))));
     }
-    if let Some((role, token)) = pair(AWS_ROLE_ARN, AWS_WEB_IDENTITY_TOKEN)? {
+
+    if let Some((role, token)) = both_or_neither(credentials, AWS_ROLE_ARN, AWS_WEB_IDENTITY_TOKEN)? {
         return TokenService::new(http, region, credentials)?
             .assume_role_with_web_identity(role, token)
             .await;
     }
+
     if credentials.flag(INSTANCE_IDENTITY)? == Some(true) {
-        of_instance().await
-    } else {
-        Ok((Key::Anonymous, None))
+        let key = instance_key().await.map_err(exchange::no_instance_identity)?;
+        return Ok(IssuedKey {
+            key: Key::Aws(key),
+            lifetime: ASSUMED_LIFETIME,
+        });
     }
+    Ok(IssuedKey::permanent(Key::Anonymous))
 }
 
-/// An EC2 instance's role, or a container's on ECS or EKS.
-async fn of_instance() -> Result<Granted> {
+/// The values of two variables that must be given together.
+fn both_or_neither<'a>(
+    credentials: &'a Credentials,
+    first: &str,
+    second: &str,
+) -> Result<Option<(&'a str, &'a str)>> {
+    let first_value = credentials.header_value(first)?;
+    let second_value = credentials.header_value(second)?;
+    if first_value.is_some() != second_value.is_some() {
+        return Err(Error::invalid(format!(
+            "{first} and {second} go together; give both"
+        )));
+    }
+    Ok(first_value.zip(second_value))
+}
+
+/// Asks for the key of an EC2 instance's role, or of a container's role on ECS or EKS.
+async fn instance_key() -> object_store::Result<Arc<AwsCredential>> {
     let mut builder = AmazonS3Builder::new()
         .with_bucket_name("unused")
-        .with_http_connector(ToMetadata)
+        .with_http_connector(MetadataConnector)
         .with_retry(exchange::few_retries());
     for (variable, key) in [
         (
@@ -226,11 +252,9 @@ async fn of_instance() -> Result<Granted> {
             builder = builder.with_config(key, value.trim_end_matches('/'));
         }
     }
-    let key = async { builder.build()?.credentials().get_credential().await };
-    Ok((
-        Key::Aws(key.await.map_err(exchange::no_instance_identity)?),
-        ASSUMED_LIFETIME,
-    ))
+
+    let store = builder.build()?;
+    store.credentials().get_credential().await
 }
 
 #[cfg(test)]
@@ -239,24 +263,23 @@ mod tests {
 
     #[test]
     fn aws_gets_the_bucket_in_its_host_and_any_other_endpoint_in_its_path() {
-        let at = |bucket, settings: &[(&str, &str)]| {
-            let credentials = settings
-                .iter()
-                .fold(Credentials::default(), |all, (name, value)| {
-                    all.with(name, value)
-                });
+        let url_of = |bucket, settings: &[(&str, &str)]| {
+            let mut credentials = Credentials::default();
+            for (name, value) in settings {
+                credentials = credentials.with(name, value);
+            }
             locate(bucket, "eu-west-1", &credentials)
                 .unwrap()
                 .to_string()
         };
-        assert_eq!(at("b", &[]), "https://b.s3.eu-west-1.amazonaws.com/");
-        assert_eq!(at("a.b", &[]), "https://s3.eu-west-1.amazonaws.com/a.b");
+        assert_eq!(url_of("b", &[]), "https://b.s3.eu-west-1.amazonaws.com/");
+        assert_eq!(url_of("a.b", &[]), "https://s3.eu-west-1.amazonaws.com/a.b");
         assert_eq!(
-            at("b", &[("S3_ENDPOINT", "minio:9000/"), (S3_USE_HTTPS, "0")]),
+            url_of("b", &[("S3_ENDPOINT", "minio:9000/"), (S3_USE_HTTPS, "0")]),
             "http://minio:9000/b"
         );
         assert_eq!(
-            at(
+            url_of(
                 "b",
                 &[
                     ("AWS_ENDPOINT_URL", "https://r2.dev"),

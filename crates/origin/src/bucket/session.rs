@@ -1,4 +1,4 @@
-//! Signs a bucket's requests, with a key that is renewed before it runs out and after it is refused.
+//! Signs a bucket's requests, with a key that is renewed before it expires and after it is refused.
 
 use std::{
     sync::Arc,
@@ -22,34 +22,53 @@ use crate::{
     signer::{Signer, secret_header},
 };
 
-/// A key that is refused this soon after we got it is wrong, and not just old.
-const FRESH: Duration = Duration::from_secs(2);
+/// A key is not renewed before it is this old. One that is refused sooner is wrong, not expired.
+const MIN_KEY_AGE: Duration = Duration::from_secs(2);
+/// A longer lifetime is treated as this one.
+const MAX_LIFETIME: Duration = Duration::from_secs(86_400);
+/// How long to wait after a failed renewal before the next attempt.
+const RENEWAL_RETRY_PAUSE: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub enum Key {
     Anonymous,
     Bearer(String),
     Aws(Arc<AwsCredential>),
-    /// With the account's name.
-    Azure(Arc<AzureCredential>, String),
+    Azure {
+        key: Arc<AzureCredential>,
+        account: String,
+    },
 }
 
-/// With how long it lasts, unless that is for ever.
-pub type Granted = (Key, Option<Duration>);
+pub struct IssuedKey {
+    pub key: Key,
+    /// How long the key lasts, or `None` if it is not known to expire.
+    pub lifetime: Option<Duration>,
+}
 
-struct Grant {
+impl IssuedKey {
+    pub fn permanent(key: Key) -> Self {
+        Self {
+            key,
+            lifetime: None,
+        }
+    }
+}
+
+struct CachedKey {
     key: Key,
-    got_at: Instant,
+    obtained_at: Instant,
     renew_at: Option<Instant>,
 }
 
+/// The signer for one bucket. It obtains its key when the first request is signed.
 pub struct Session {
     pub bucket: Bucket,
     pub url: Url,
     region: String,
     http: Arc<Http>,
     credentials: Credentials,
-    grant: Mutex<Option<Grant>>,
+    cache: Mutex<Option<CachedKey>>,
 }
 
 impl Session {
@@ -60,76 +79,73 @@ impl Session {
         region: &str,
         credentials: &Credentials,
     ) -> Self {
-        let bucket = bucket.clone();
-        let url = url.clone();
-        let credentials = credentials.clone();
         Self {
-            bucket,
-            url,
+            bucket: bucket.clone(),
+            url: url.clone(),
             region: region.into(),
             http,
-            credentials,
-            grant: Mutex::default(),
+            credentials: credentials.clone(),
+            cache: Mutex::default(),
         }
     }
 
-    /// A pin may name another endpoint than the credentials now do, and that one gets no key.
-    async fn obtain(&self, credentials: &Credentials) -> Result<Grant> {
-        let (key, lifetime) = match self.bucket.cloud {
-            _ if locate(&self.bucket, &self.region, credentials)
-                .ok()
-                .as_ref()
-                != Some(&self.url) =>
-            {
-                (Key::Anonymous, None)
+    async fn obtain(&self, credentials: &Credentials) -> Result<CachedKey> {
+        // A pin may name another endpoint than the credentials now do. That endpoint gets no key.
+        let is_same_endpoint = locate(&self.bucket, &self.region, credentials).is_ok_and(|url| url == self.url);
+        let issued = if is_same_endpoint {
+            match self.bucket.cloud {
+                Cloud::S3 => s3::obtain_key(&self.http, &self.region, credentials).await?,
+                Cloud::Gcs => gcs::obtain_key(&self.http, credentials).await?,
+                Cloud::Azure => azure::obtain_key(&self.http, &self.bucket, credentials).await?,
             }
-            Cloud::S3 => s3::key(&self.http, &self.region, credentials).await?,
-            Cloud::Gcs => gcs::key(&self.http, credentials).await?,
-            Cloud::Azure => azure::key(&self.http, &self.bucket, credentials).await?,
+        } else {
+            IssuedKey::permanent(Key::Anonymous)
         };
-        let got_at = Instant::now();
-        Ok(Grant {
-            key,
-            got_at,
-            renew_at: lifetime
-                .map(|time| got_at + (time.min(Duration::from_secs(86_400)) * 3 / 4).max(FRESH)),
+
+        let obtained_at = Instant::now();
+        let renew_at = issued.lifetime.map(|lifetime| {
+            let usable_for = lifetime.min(MAX_LIFETIME) * 3 / 4;
+            obtained_at + usable_for.max(MIN_KEY_AGE)
+        });
+        Ok(CachedKey {
+            key: issued.key,
+            obtained_at,
+            renew_at,
         })
     }
 
-    /// With the control plane away, the credentials that we have may still do.
-    async fn renew(&self) -> Result<Grant> {
-        self.obtain(
-            self.credentials
-                .renewed()
-                .await
-                .as_ref()
-                .unwrap_or(&self.credentials),
-        )
-        .await
+    /// Obtains a key with renewed credentials. If they cannot be renewed, as when the control plane
+    /// is unreachable, the original ones are used, since they may still work.
+    async fn renew(&self) -> Result<CachedKey> {
+        let renewed = self.credentials.renewed().await;
+        let credentials = renewed.as_ref().unwrap_or(&self.credentials);
+        self.obtain(credentials).await
     }
 
-    async fn key(&self) -> Result<Key> {
-        let mut slot = self.grant.lock().await;
-        let grant = match &mut *slot {
-            Some(grant) => grant,
-            None => slot.insert(self.obtain(&self.credentials).await?),
+    async fn current_key(&self) -> Result<Key> {
+        let mut cache = self.cache.lock().await;
+        let cached = match &mut *cache {
+            Some(cached) => cached,
+            None => cache.insert(self.obtain(&self.credentials).await?),
         };
-        if grant.renew_at.is_some_and(|at| Instant::now() >= at) {
+
+        if cached.renew_at.is_some_and(|at| Instant::now() >= at) {
             match self.renew().await {
-                Ok(fresh) => *grant = fresh,
+                Ok(renewed) => *cached = renewed,
                 Err(error) => {
                     tracing::warn!("going on with a key that will soon run out: {error}");
-                    grant.renew_at = Some(Instant::now() + 5 * FRESH);
+                    cached.renew_at = Some(Instant::now() + RENEWAL_RETRY_PAUSE);
                 }
             }
         }
-        Ok(grant.key.clone())
+        Ok(cached.key.clone())
     }
 }
 
-/// object_store panics if a SAS takes a URL past 64 KiB.
+/// Refuses a URL that is too long with its SAS, since object_store panics beyond 64 KiB.
 fn check_room_for_sas(url: &Url, key: &AzureCredential) -> Result<()> {
     const MAX_SIGNED_BYTES: usize = 20 << 10;
+
     let AzureCredential::SASToken(pairs) = key else {
         return Ok(());
     };
@@ -149,45 +165,55 @@ fn check_room_for_sas(url: &Url, key: &AzureCredential) -> Result<()> {
 impl Signer for Session {
     async fn sign(&self, request: &mut reqwest::Request) -> Result<()> {
         let failed = || Error::new(Reason::Internal, "a request to the bucket cannot be signed");
+
+        // object_store signs only its own type of request, so a copy is signed and copied back.
         let mut signed = HttpRequest::new(HttpRequestBody::empty());
         *signed.method_mut() = request.method().clone();
         *signed.headers_mut() = request.headers().clone();
         *signed.uri_mut() = request.url().as_str().parse().map_err(|_| failed())?;
-        match self.key().await? {
-            // Without a version, Azure sends ETags in another form.
-            Key::Anonymous if self.bucket.cloud == Cloud::Azure => drop(
-                signed
-                    .headers_mut()
-                    .insert("x-ms-version", secret_header("2023-11-03")?),
-            ),
+
+        match self.current_key().await? {
+            // Without an API version, Azure sends ETags in another form.
+            Key::Anonymous if self.bucket.cloud == Cloud::Azure => {
+                let version = secret_header("2023-11-03")?;
+                signed.headers_mut().insert("x-ms-version", version);
+            }
             Key::Anonymous => {}
-            Key::Bearer(token) => drop(
-                signed
-                    .headers_mut()
-                    .insert(AUTHORIZATION, secret_header(&format!("Bearer {token}"))?),
-            ),
-            Key::Aws(key) => AwsAuthorizer::new(&key, "s3", &self.region)
-                .try_authorize(&mut signed, None)
-                .map_err(|_| failed())?,
-            Key::Azure(key, account) => {
+            Key::Bearer(token) => {
+                let authorization = secret_header(&format!("Bearer {token}"))?;
+                signed.headers_mut().insert(AUTHORIZATION, authorization);
+            }
+            Key::Aws(key) => {
+                AwsAuthorizer::new(&key, "s3", &self.region)
+                    .try_authorize(&mut signed, None)
+                    .map_err(|_| failed())?;
+            }
+            Key::Azure { key, account } => {
                 check_room_for_sas(request.url(), &key)?;
                 AzureAuthorizer::new(&key, &account)
                     .try_authorize(&mut signed)
-                    .map_err(|_| failed())?
+                    .map_err(|_| failed())?;
             }
         }
+
         *request.url_mut() = signed.uri().to_string().parse().map_err(|_| failed())?;
         *request.headers_mut() = signed.into_parts().0.headers;
         Ok(())
     }
 
-    async fn reconsider(&self, _: &HeaderMap, sent_at: Instant) -> Result<bool> {
-        let mut slot = self.grant.lock().await;
-        match slot.as_ref().map(|grant| grant.got_at) {
-            Some(got_at) if got_at > sent_at => return Ok(true),
-            Some(got_at) if got_at.elapsed() < FRESH => return Ok(false),
-            _ => *slot = Some(self.renew().await?),
+    async fn refresh(&self, _: &HeaderMap, signed_at: Instant) -> Result<bool> {
+        let mut cache = self.cache.lock().await;
+        if let Some(obtained_at) = cache.as_ref().map(|cached| cached.obtained_at) {
+            if obtained_at > signed_at {
+                // Another request has renewed the key in the meantime.
+                return Ok(true);
+            }
+            if obtained_at.elapsed() < MIN_KEY_AGE {
+                return Ok(false);
+            }
         }
+
+        *cache = Some(self.renew().await?);
         Ok(true)
     }
 }

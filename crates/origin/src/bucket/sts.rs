@@ -1,4 +1,4 @@
-//! AWS's token service, which trades an identity's token, or one key, for the key of a role.
+//! Calls AWS's token service, which exchanges an identity token or a key for the key of a role.
 
 use std::{sync::Arc, time::SystemTime};
 
@@ -13,7 +13,7 @@ use url::Url;
 use super::{
     exchange::{self, ASSUMED_LIFETIME},
     from_xml, s3,
-    session::{Granted, Key},
+    session::{IssuedKey, Key},
 };
 use crate::{
     Credentials,
@@ -34,11 +34,11 @@ pub struct TokenService<'a> {
 #[derive(Deserialize)]
 struct Answer {
     #[serde(rename = "AssumeRoleWithWebIdentityResult", alias = "AssumeRoleResult")]
-    outcome: Outcome,
+    result: AssumedRole,
 }
 
 #[derive(Deserialize)]
-struct Outcome {
+struct AssumedRole {
     #[serde(rename = "Credentials")]
     keys: Keys,
 }
@@ -52,15 +52,26 @@ struct Keys {
     expiration: String,
 }
 
+impl Keys {
+    /// Whether the values that requests carry in headers are valid there.
+    fn fit_in_headers(&self) -> bool {
+        self.access_key_id
+            .bytes()
+            .chain(self.session_token.bytes())
+            .all(|byte| byte.is_ascii_graphic())
+    }
+}
+
 impl<'a> TokenService<'a> {
     pub fn new(http: &'a Http, region: &'a str, credentials: &Credentials) -> Result<Self> {
-        let url = credentials
-            .endpoint(AWS_ENDPOINT_URL_STS, "https")?
-            .map_or_else(|| s3::aws("sts", region), Ok)?;
+        let url = match credentials.endpoint(AWS_ENDPOINT_URL_STS, "https")? {
+            Some(endpoint) => endpoint,
+            None => s3::aws_endpoint("sts", region)?,
+        };
         Ok(Self { http, url, region })
     }
 
-    pub async fn assume_role_with_web_identity(&self, role: &str, token: &str) -> Result<Granted> {
+    pub async fn assume_role_with_web_identity(&self, role: &str, token: &str) -> Result<IssuedKey> {
         let fields = [
             ("Action", "AssumeRoleWithWebIdentity"),
             VERSION,
@@ -68,55 +79,51 @@ impl<'a> TokenService<'a> {
             ("RoleArn", role),
             ("WebIdentityToken", token),
         ];
-        self.exchange(exchange::form(self.url.clone(), &fields))
-            .await
+        let call = exchange::post_form(self.url.clone(), &fields);
+        self.request_key(call).await
     }
 
-    pub async fn assume_role(&self, key: Arc<AwsCredential>, role: &Role) -> Result<Granted> {
+    pub async fn assume_role(&self, key: Arc<AwsCredential>, role: &Role) -> Result<IssuedKey> {
+        let session_name = role.session_name.as_deref().unwrap_or(SESSION_NAME);
         let mut fields = vec![
             ("Action", "AssumeRole"),
             VERSION,
-            (
-                "RoleSessionName",
-                role.session_name.as_deref().unwrap_or(SESSION_NAME),
-            ),
+            ("RoleSessionName", session_name),
             ("RoleArn", &role.arn),
         ];
-        fields.extend(role.external_id.as_deref().map(|id| ("ExternalId", id)));
+        if let Some(id) = role.external_id.as_deref() {
+ fields.push(("ExternalId", id));
+}
+
         let signer = FormSigner {
             key,
             region: self.region.into(),
         };
-        self.exchange(exchange::form(self.url.clone(), &fields).signed_by(Arc::new(signer)))
-            .await
+        let call = exchange::post_form(self.url.clone(), &fields).signed_by(Arc::new(signer));
+        self.request_key(call).await
     }
 
-    async fn exchange(&self, call: Call) -> Result<Granted> {
-        let answer = from_xml::<Answer>(&self.http.fetch(&call, exchange::refusal).await?.1[..]);
-        let fits_a_header = |keys: &Keys| {
-            keys.access_key_id
-                .bytes()
-                .chain(keys.session_token.bytes())
-                .all(|it| it.is_ascii_graphic())
+    async fn request_key(&self, call: Call) -> Result<IssuedKey> {
+        let content = self.http.fetch(&call, exchange::refusal).await?.content;
+        let keys = match from_xml::<Answer>(&content) {
+            Ok(answer) if answer.result.keys.fit_in_headers() => answer.result.keys,
+            _ => return Err(exchange::unreadable(&call)),
         };
-        let keys = answer
-            .ok()
-            .map(|it| it.outcome.keys)
-            .filter(fits_a_header)
-            .ok_or_else(|| exchange::unreadable(&call))?;
+
         let lifetime = humantime::parse_rfc3339(&keys.expiration)
             .ok()
-            .and_then(|end| end.duration_since(SystemTime::now()).ok());
+            .and_then(|expires_at| expires_at.duration_since(SystemTime::now()).ok());
         let token = Some(keys.session_token).filter(|token| !token.is_empty());
         let key = AwsCredential {
             key_id: keys.access_key_id,
             secret_key: keys.secret_access_key,
             token,
         };
-        Ok((Key::Aws(Arc::new(key)), lifetime.or(ASSUMED_LIFETIME)))
+        Ok(IssuedKey { key: Key::Aws(Arc::new(key)), lifetime: lifetime.or(ASSUMED_LIFETIME) })
     }
 }
 
+/// Signs a request to the token service, including the form in its body.
 struct FormSigner {
     key: Arc<AwsCredential>,
     region: String,
@@ -131,6 +138,7 @@ impl Signer for FormSigner {
                 "a request to the token service cannot be signed",
             )
         };
+
         let form = request
             .body()
             .and_then(|body| body.as_bytes())
@@ -139,6 +147,7 @@ impl Signer for FormSigner {
         *signed.method_mut() = request.method().clone();
         *signed.headers_mut() = request.headers().clone();
         *signed.uri_mut() = request.url().as_str().parse().map_err(|_| failed())?;
+
         AwsAuthorizer::new(&self.key, "sts", &self.region)
             .try_authorize(&mut signed, None)
             .map_err(|_| failed())?;

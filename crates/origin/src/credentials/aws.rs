@@ -1,4 +1,4 @@
-//! What `~/.aws` adds to the variables.
+//! Loads the credentials and settings that the files in `~/.aws` add to the variables.
 
 use std::{process::Stdio, time::Duration};
 
@@ -7,77 +7,93 @@ use serde::Deserialize;
 
 use super::{
     Credentials,
-    local::{expanded, from_file, in_home, path, read, variable},
+    local::{expand_path, from_file, in_home, path_variable, read_file, variable},
     names::*,
-    profile::{File, Login, Profiles, Settings},
+    profile::{File, Login, Profiles, RoleChain, Settings},
 };
 
 const PROCESS_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Takes the endpoints out of `variables` if the files or a variable say so.
-pub async fn files(variables: &mut Credentials) -> Result<Credentials> {
-    // Keys from two places must not mix.
-    let has_login = [AWS_ACCESS_KEY_ID, AWS_ROLE_ARN]
-        .iter()
-        .any(|name| variables.get(name).is_some())
+/// Loads the chosen profile. If it or a variable says to ignore configured endpoints, they are also
+/// removed from `variables`.
+pub async fn load_files(variables: &mut Credentials) -> Result<Credentials> {
+    // If the variables have a login, the profile's is not used, so that their keys never mix.
+    let variables_have_login = variables.get(AWS_ACCESS_KEY_ID).is_some()
+        || variables.get(AWS_ROLE_ARN).is_some()
         || variables.flag(S3_ANONYMOUS)? == Some(true);
-    let file = |name, usual| match read(path(name), in_home(usual), File::parse) {
-        Err(error) if has_login => {
-            tracing::warn!("going on without {error}");
-            Ok(File::default())
-        }
-        outcome => outcome.map(Option::unwrap_or_default),
-    };
-    let profiles = Profiles {
-        config: file("AWS_CONFIG_FILE", ".aws/config")?,
-        credentials: file("AWS_SHARED_CREDENTIALS_FILE", ".aws/credentials")?,
-    };
+    let profiles = read_profiles(variables_have_login)?;
+
     let chosen = variable("AWS_PROFILE").or_else(|| variable("AWS_DEFAULT_PROFILE"));
     let name = chosen.as_deref().unwrap_or("default");
     let profile = profiles.settings(name);
 
     let mut found = Credentials::new(profiles.places(name));
-    if path("AWS_CA_BUNDLE").is_none() {
-        found = found.and(from_file(CA, profile.get("ca_bundle").map(expanded), None)?);
+    if path_variable("AWS_CA_BUNDLE").is_none() {
+        let ca_file = profile.get("ca_bundle").map(expand_path);
+        found = found.and(from_file(CA, ca_file, None)?);
     }
-    found = found.and(from_file(
-        AWS_WEB_IDENTITY_TOKEN,
-        path("AWS_WEB_IDENTITY_TOKEN_FILE"),
-        None,
-    )?);
-    if !has_login {
-        let (roles, login) = profiles.login(name)?;
+    let token_file = path_variable("AWS_WEB_IDENTITY_TOKEN_FILE");
+    found = found.and(from_file(AWS_WEB_IDENTITY_TOKEN, token_file, None)?);
+
+    if !variables_have_login {
+        let RoleChain { roles, login } = profiles.login(name)?;
         if chosen.is_some() && roles.is_empty() && login == Login::None {
             tracing::warn!("the AWS profile {} is missing or has no keys", quoted(name));
         }
-        found = found.and(keys(login, name).await?);
+        found = found.and(load_login(login, name).await?);
         if !roles.is_empty() {
-            found = found.with(
-                ROLES_TO_ASSUME,
-                &serde_json::to_string(&roles).expect("roles are plain data"),
-            );
-            found = with_general_token_service(found, &profile);
+            let json = serde_json::to_string(&roles).expect("roles are plain data");
+            found = found.with(ROLES_TO_ASSUME, &json);
+            found = with_default_sts_endpoint(found, &profile);
         }
     }
-    let switch = variable("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS");
-    if switch
-        .as_deref()
-        .or(profile.word("ignore_configured_endpoint_urls"))
-        .is_some_and(|it| it.eq_ignore_ascii_case("true"))
-    {
-        for credentials in [&mut found, variables] {
-            credentials.values.retain(|name, _| {
-                ![AWS_ENDPOINT_URL_S3, AWS_ENDPOINT_URL_STS].contains(&name.as_str())
-            });
-        }
+
+    if ignores_configured_endpoints(&profile) {
+        remove_endpoints(&mut found);
+        remove_endpoints(variables);
     }
     Ok(found)
 }
 
-/// A role is assumed at the endpoint for all services. An identity's token never goes there.
-fn with_general_token_service(found: Credentials, profile: &Settings) -> Credentials {
-    let general = variable("AWS_ENDPOINT_URL").or(profile.word("endpoint_url").map(String::from));
-    match general.filter(|_| found.get(AWS_WEB_IDENTITY_TOKEN).is_none()) {
+/// Reads the config and credentials files. With `skips_malformed`, a malformed one counts as empty.
+fn read_profiles(skips_malformed: bool) -> Result<Profiles> {
+    let read = |name: &str, default: &str| -> Result<File> {
+        match read_file(path_variable(name), in_home(default), File::parse) {
+            Ok(file) => Ok(file.unwrap_or_default()),
+            Err(error) if skips_malformed => {
+                tracing::warn!("going on without {error}");
+                Ok(File::default())
+            }
+            Err(error) => Err(error),
+        }
+    };
+    Ok(Profiles {
+        config: read("AWS_CONFIG_FILE", ".aws/config")?,
+        credentials: read("AWS_SHARED_CREDENTIALS_FILE", ".aws/credentials")?,
+    })
+}
+
+fn ignores_configured_endpoints(profile: &Settings) -> bool {
+    variable("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS")
+        .as_deref()
+        .or(profile.first_word("ignore_configured_endpoint_urls"))
+        .is_some_and(|value| value.eq_ignore_ascii_case("true"))
+}
+
+fn remove_endpoints(credentials: &mut Credentials) {
+    credentials.values.remove(AWS_ENDPOINT_URL_S3);
+    credentials.values.remove(AWS_ENDPOINT_URL_STS);
+}
+
+/// Makes the endpoint for all services the default for assuming roles. This is skipped with a web
+/// identity, whose token must never go there.
+fn with_default_sts_endpoint(found: Credentials, profile: &Settings) -> Credentials {
+    if found.get(AWS_WEB_IDENTITY_TOKEN).is_some() {
+        return found;
+    }
+
+    let in_profile = profile.first_word("endpoint_url").map(String::from);
+    match variable("AWS_ENDPOINT_URL").or(in_profile) {
         Some(endpoint) => Credentials::default()
             .with(AWS_ENDPOINT_URL_STS, &endpoint)
             .and(found),
@@ -85,39 +101,39 @@ fn with_general_token_service(found: Credentials, profile: &Settings) -> Credent
     }
 }
 
-async fn keys(login: Login, profile: &str) -> Result<Credentials> {
-    Ok(match login {
-        Login::Keys(entries) => Credentials::new(entries),
+async fn load_login(login: Login, profile: &str) -> Result<Credentials> {
+    match login {
+        Login::Keys(entries) => Ok(Credentials::new(entries)),
         Login::WebIdentity { role, token_file } => {
-            from_file(AWS_WEB_IDENTITY_TOKEN, Some(expanded(&token_file)), None)?
-                .with(AWS_ROLE_ARN, &role)
+            let token = from_file(AWS_WEB_IDENTITY_TOKEN, Some(expand_path(&token_file)), None)?;
+            Ok(token.with(AWS_ROLE_ARN, &role))
         }
         Login::Process(command) => {
             let subject = format!(
                 "the credential_process of the AWS profile {}",
                 quoted(profile)
             );
-            run(&command).await.map_err(|why| {
-                Error::new(
-                    Reason::AccessDenied,
-                    format!("{subject} {why}; run it by hand to see why"),
-                )
-            })?
+            run_credential_process(&command).await.map_err(|why| {
+                let message = format!("{subject} {why}; run it by hand to see why");
+                Error::new(Reason::AccessDenied, message)
+            })
         }
         Login::Sso => {
-            let remedy = "take its keys from `aws configure export-credentials`, or name that as a credential_process";
+            let remedy = "take its keys from `aws configure export-credentials`, \
+                          or name that as a credential_process";
             tracing::warn!(
                 "the AWS profile {} uses SSO, which is not read; {remedy}",
                 quoted(profile)
             );
-            Credentials::default()
+            Ok(Credentials::default())
         }
-        Login::None => Credentials::default(),
-    })
+        Login::None => Ok(Credentials::default()),
+    }
 }
 
-/// The error never has the program's output, which may hold a key.
-async fn run(command: &str) -> Result<Credentials, String> {
+/// Runs a `credential_process`, and parses the keys that it prints. An error never includes the
+/// program's output, which may hold a key.
+async fn run_credential_process(command: &str) -> Result<Credentials, String> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct Output {
@@ -125,6 +141,7 @@ async fn run(command: &str) -> Result<Credentials, String> {
         secret_access_key: String,
         session_token: Option<String>,
     }
+
     let words = shlex::split(command).unwrap_or_default();
     let (program, arguments) = words.split_first().ok_or("is no command line")?;
     let running = tokio::process::Command::new(program)
@@ -132,15 +149,16 @@ async fn run(command: &str) -> Result<Credentials, String> {
         .stdin(Stdio::inherit())
         .kill_on_drop(true)
         .output();
-    let ended = tokio::time::timeout(PROCESS_TIMEOUT, running)
+    let finished = tokio::time::timeout(PROCESS_TIMEOUT, running)
         .await
         .map_err(|_| "did not end within a minute")?;
-    let ended = ended.map_err(|error| format!("cannot be started ({error})"))?;
-    if !ended.status.success() {
-        return Err(format!("failed ({})", ended.status));
+    let finished = finished.map_err(|error| format!("cannot be started ({error})"))?;
+    if !finished.status.success() {
+        return Err(format!("failed ({})", finished.status));
     }
+
     let output: Output =
-        serde_json::from_slice(&ended.stdout).map_err(|_| "printed no keys as JSON")?;
+        serde_json::from_slice(&finished.stdout).map_err(|_| "printed no keys as JSON")?;
     Ok(Credentials::default()
         .with(AWS_ACCESS_KEY_ID, &output.access_key_id)
         .with(AWS_SECRET_ACCESS_KEY, &output.secret_access_key)

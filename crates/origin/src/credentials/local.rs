@@ -1,9 +1,10 @@
-//! The credentials of this process: its variables, and the files where other tools keep their logins.
+//! Loads the credentials of this process: its variables, and the files where other tools keep their
+//! logins.
 
 use std::{
     env, fs,
     io::ErrorKind,
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
 use futures::FutureExt;
@@ -11,40 +12,43 @@ use modelcache_manifest::{Cloud, Result, pem_text, plain_text};
 
 use super::{Credentials, Service, aws, names::*};
 
+/// An environment variable's value, unless it is unset or empty.
 pub fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-/// With `~` and `$NAME` expanded, as boto3 and huggingface_hub read paths.
-pub fn expanded(path: &str) -> PathBuf {
+/// Expands `~` and `$NAME` in a path, as boto3 and huggingface_hub do.
+pub fn expand_path(path: &str) -> PathBuf {
     shellexpand::full_with_context_no_errors(path, || variable("HOME"), variable)
         .into_owned()
         .into()
 }
 
-pub fn path(name: &str) -> Option<PathBuf> {
+/// The path in an environment variable, expanded if it is valid UTF-8.
+pub fn path_variable(name: &str) -> Option<PathBuf> {
     let given = env::var_os(name).filter(|value| !value.is_empty())?;
-    Some(
-        given
-            .to_str()
-            .map_or_else(|| PathBuf::from(&given), expanded),
-    )
+    match given.to_str() {
+        Some(text) => Some(expand_path(text)),
+        None => Some(PathBuf::from(&given)),
+    }
 }
 
 pub fn in_home(name: &str) -> Option<PathBuf> {
-    Some(path("HOME")?.join(name))
+    Some(path_variable("HOME")?.join(name))
 }
 
-/// A file that a variable names is expected to exist, and one in its usual place is not.
-pub fn read<T>(
-    named: Option<PathBuf>,
-    usual: Option<PathBuf>,
+/// Parses the file at `configured`, or else the one at `default`. An unreadable file is skipped
+/// with a warning, except that the default one may be missing without one.
+pub fn read_file<T>(
+    configured: Option<PathBuf>,
+    default: Option<PathBuf>,
     parse: impl Fn(&[u8]) -> Result<T>,
 ) -> Result<Option<T>> {
-    let is_expected = named.is_some();
-    let Some(path) = named.or(usual) else {
+    let is_expected = configured.is_some();
+    let Some(path) = configured.or(default) else {
         return Ok(None);
     };
+
     match fs::read(&path) {
         Ok(content) => parse(&content)
             .map(Some)
@@ -58,11 +62,11 @@ pub fn read<T>(
     }
 }
 
-/// A file's text, as the value of `name`.
+/// Reads a file's text as the value of the credential `name`.
 pub fn from_file(
     name: &str,
-    named: Option<PathBuf>,
-    usual: Option<PathBuf>,
+    configured: Option<PathBuf>,
+    default: Option<PathBuf>,
 ) -> Result<Credentials> {
     let parse = |content: &[u8]| {
         if name == CA {
@@ -71,78 +75,80 @@ pub fn from_file(
             plain_text(content)
         }
     };
-    Ok(Credentials::new(
-        read(named, usual, parse)?.map(|text| (name.into(), text)),
-    ))
+    let text = read_file(configured, default, parse)?;
+    Ok(Credentials::new(text.map(|text| (name.into(), text))))
 }
 
 fn hub_token_file() -> Option<PathBuf> {
-    let cache = || path("XDG_CACHE_HOME").or_else(|| in_home(".cache"));
-    path("HF_TOKEN_PATH").or_else(|| {
-        Some(
-            path("HF_HOME")
-                .or_else(|| Some(cache()?.join("huggingface")))?
-                .join("token"),
-        )
-    })
+    if let Some(file) = path_variable("HF_TOKEN_PATH") {
+        return Some(file);
+    }
+    let hub_home = path_variable("HF_HOME").or_else(|| {
+        let cache = path_variable("XDG_CACHE_HOME").or_else(|| in_home(".cache"))?;
+        Some(cache.join("huggingface"))
+    })?;
+    Some(hub_home.join("token"))
 }
 
+fn is_hub_token_disabled() -> bool {
+    variable("HF_HUB_DISABLE_IMPLICIT_TOKEN")
+        .is_some_and(|value| ["1", "on", "yes", "true"].contains(&value.to_ascii_lowercase().as_str()))
+}
+
+fn docker_config() -> Result<Credentials> {
+    let configured = path_variable("REGISTRY_AUTH_FILE");
+    let folder = path_variable("DOCKER_CONFIG").or_else(|| in_home(".docker"));
+    let default = folder.map(|folder| folder.join("config.json"));
+    from_file(DOCKER_CONFIG_JSON, configured, default)
+}
+
+/// Reads Google's JSON login, and the token file that it may name.
 fn google_files() -> Result<Credentials> {
-    let usual = in_home(".config/gcloud/application_default_credentials.json");
-    let login = from_file(
-        GOOGLE_CREDENTIALS,
-        path("GOOGLE_APPLICATION_CREDENTIALS"),
-        usual,
-    )?;
-    let config: serde_json::Value =
-        serde_json::from_str(login.get(GOOGLE_CREDENTIALS).unwrap_or_default()).unwrap_or_default();
-    let token_file = config["credential_source"]["file"]
-        .as_str()
-        .map(|file| Path::new(file).into());
-    Ok(login.and(from_file(GOOGLE_SUBJECT_TOKEN, token_file, None)?))
+    let configured = path_variable("GOOGLE_APPLICATION_CREDENTIALS");
+    let default = in_home(".config/gcloud/application_default_credentials.json");
+    let login = from_file(GOOGLE_CREDENTIALS, configured, default)?;
+
+    let json = login.get(GOOGLE_CREDENTIALS).unwrap_or_default();
+    let config: serde_json::Value = serde_json::from_str(json).unwrap_or_default();
+    let token_file = config["credential_source"]["file"].as_str().map(PathBuf::from);
+    let token = from_file(GOOGLE_SUBJECT_TOKEN, token_file, None)?;
+    Ok(login.and(token))
+}
+
+fn all_variables() -> Credentials {
+    let entries = env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    Credentials::new(entries)
 }
 
 async fn load(service: Service) -> Result<Credentials> {
-    let variables = env::vars_os()
-        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
-    let mut variables = Credentials::new(variables);
-    let is_true =
-        |value: String| ["1", "on", "yes", "true"].contains(&value.to_ascii_lowercase().as_str());
+    let mut variables = all_variables();
     let files = match service {
-        Service::Hub if variable("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_true) => {
+        Service::Hub if is_hub_token_disabled() => {
             variables.values.remove(HF_TOKEN);
             Credentials::default()
         }
         Service::Hub => from_file(HF_TOKEN, None, hub_token_file())?,
-        Service::Registry => {
-            let folder = path("DOCKER_CONFIG").or_else(|| in_home(".docker"));
-            from_file(
-                DOCKER_CONFIG_JSON,
-                path("REGISTRY_AUTH_FILE"),
-                folder.map(|it| it.join("config.json")),
-            )?
-        }
-        Service::Bucket(Cloud::S3) => aws::files(&mut variables).await?,
+        Service::Registry => docker_config()?,
+        Service::Bucket(Cloud::S3) => aws::load_files(&mut variables).await?,
         Service::Bucket(Cloud::Gcs) => google_files()?,
-        Service::Bucket(Cloud::Azure) => from_file(
-            AZURE_FEDERATED_TOKEN,
-            path("AZURE_FEDERATED_TOKEN_FILE"),
-            None,
-        )?,
+        Service::Bucket(Cloud::Azure) => {
+            let token_file = path_variable("AZURE_FEDERATED_TOKEN_FILE");
+            from_file(AZURE_FEDERATED_TOKEN, token_file, None)?
+        }
         Service::Web | Service::Writer => Credentials::default(),
     };
-    Ok(files
-        .and(from_file(CA, path("AWS_CA_BUNDLE"), None)?)
-        .and(variables)
-        .for_service(service))
+    let ca_bundle = from_file(CA, path_variable("AWS_CA_BUNDLE"), None)?;
+
+    Ok(files.and(ca_bundle).and(variables).for_service(service))
 }
 
 impl Credentials {
-    /// A variable wins over a file. Only that service's files are read, and they are read again when a key runs out.
+    /// Loads this process's credentials for one service. A variable wins over a file. Only that
+    /// service's files are read, and they are read again when a key expires.
     pub async fn from_env(service: impl Into<Service>) -> Result<Self> {
         let service = service.into();
-        Ok(load(service)
-            .await?
-            .renewed_by(move || load(service).boxed()))
+        let credentials = load(service).await?;
+        Ok(credentials.renewed_by(move || load(service).boxed()))
     }
 }

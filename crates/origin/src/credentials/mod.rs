@@ -1,4 +1,13 @@
-//! Endpoints and the keys that they receive, under the names of the usual variables.
+//! Credentials: an origin's endpoint and the keys for it, under the names of the usual variables.
+//!
+//! A [`Credentials`] value is an in-memory map that comes from a tenant's Secret or from this
+//! process's environment. It may carry a function that loads it again, which signers call when a
+//! key expires or is refused. Nothing is shared between clones except that function, and nothing
+//! is written to disk.
+//!
+//! - `names`: every name that is read, and its aliases.
+//! - `local`: this process's variables, and other tools' login files.
+//! - `aws`, `profile`: reading and parsing the files in `~/.aws`.
 
 mod aws;
 mod local;
@@ -16,7 +25,7 @@ pub(crate) use self::profile::Role;
 
 type Renew = Arc<dyn Fn() -> BoxFuture<'static, Result<Credentials>> + Send + Sync>;
 
-/// A kind of origin, as far as credentials go.
+/// A kind of origin, which determines the credentials that are read.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Service {
     Hub,
@@ -51,7 +60,7 @@ impl From<&Origin> for Service {
 }
 
 impl Service {
-    /// The names that it reads. The most usual come first.
+    /// The names that this service reads, with the most common first.
     pub fn names(self) -> &'static [&'static str] {
         match self {
             Self::Hub => names::HUB,
@@ -65,7 +74,7 @@ impl Service {
     }
 }
 
-/// `Debug` shows no value.
+/// A map from the names in [`names`] to their values. `Debug` shows only the names.
 #[derive(Clone, Default)]
 pub struct Credentials {
     values: BTreeMap<String, String>,
@@ -73,65 +82,52 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    /// Keeps the names that some origin reads. Values are trimmed: files and Secrets often end in a newline.
+    /// Resolves aliases, and drops empty values and names that no origin reads. Values are trimmed,
+    /// since files and Secrets often end in a newline.
     pub fn new(entries: impl IntoIterator<Item = (String, String)>) -> Self {
-        let trim = |value: &str| {
-            value
-                .trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
-                .to_owned()
-        };
-        let given: BTreeMap<_, _> = entries
-            .into_iter()
-            .map(|(name, value)| (name, trim(&value)))
-            .collect();
-        let value = |name: &'static str| {
-            let aliases = ALIASES
-                .iter()
-                .filter(|(_, meant)| *meant == name)
-                .map(|(alias, _)| *alias);
-            let value = [name]
-                .into_iter()
-                .chain(aliases)
-                .filter_map(|name| given.get(name))
-                .find(|it| !it.is_empty())?;
-            Some((name.to_owned(), value.clone()))
-        };
-        Self {
-            values: names::all().filter_map(value).collect(),
-            renew: None,
+        let given: BTreeMap<String, String> = entries.into_iter().collect();
+
+        let mut values = BTreeMap::new();
+        for name in names::all() {
+            let value = spellings(name)
+                .filter_map(|spelling| given.get(spelling))
+                .map(|value| value.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}'))
+                .find(|value| !value.is_empty());
+            if let Some(value) = value {
+                values.insert(name.to_owned(), value.to_owned());
+            }
         }
+        Self { values, renew: None }
     }
 
-    /// From a tenant's Secret, with KServe's annotations. It cannot opt in to the node's own identity.
+    /// Reads a tenant's Secret, and KServe's annotations on it. A tenant cannot opt in to the
+    /// node's own identity.
     pub fn of_tenant(
         data: BTreeMap<String, Vec<u8>>,
         annotations: &BTreeMap<String, String>,
     ) -> Result<Self> {
-        let is_read = |name: &str| {
-            names::all().any(|it| it == name) || ALIASES.iter().any(|(alias, _)| *alias == name)
-        };
-        let decode = |(name, value): (String, Vec<u8>)| {
+        let mut entries = Vec::new();
+        for (name, content) in data {
+            if !is_known(&name) || name == INSTANCE_IDENTITY {
+                continue;
+            }
             let text = if name == CA {
-                Ok(pem_text(&value))
+                pem_text(&content)
             } else {
-                decoded_text(&value)
+                decoded_text(&content).map_err(|error| error.about(format!("the key {name}")))?
             };
-            let text = text.map_err(|error| error.about(format!("the key {name}")))?;
-            Ok((name, text))
-        };
-        let data = data
-            .into_iter()
-            .filter(|(name, _)| is_read(name) && name != INSTANCE_IDENTITY)
-            .map(decode);
-        let data: Vec<_> = data.collect::<Result<_>>()?;
-        let settings = annotations
-            .clone()
-            .into_iter()
-            .filter(|(name, _)| name.starts_with(names::KSERVE));
-        Ok(Self::new(data.into_iter().chain(settings)))
+            entries.push((name, text));
+        }
+
+        for (name, value) in annotations {
+            if name.starts_with(names::KSERVE) {
+                entries.push((name.clone(), value.clone()));
+            }
+        }
+        Ok(Self::new(entries))
     }
 
-    /// Where both have a name, `other` counts.
+    /// Merges two sets of credentials. Where both have a name, `other` wins.
     pub fn and(mut self, other: Self) -> Self {
         self.values.extend(other.values);
         self
@@ -141,7 +137,7 @@ impl Credentials {
         self.and(Self::new([(name.into(), value.into())]))
     }
 
-    /// Without what that kind of source has no use for.
+    /// Drops the values that this kind of source does not use.
     pub fn for_service(mut self, service: impl Into<Service>) -> Self {
         let wanted = service.into().names();
         self.values.retain(|name, _| {
@@ -150,7 +146,8 @@ impl Credentials {
         self
     }
 
-    /// `renew` is called when a key runs out or is refused, which can be in the middle of a download.
+    /// Sets the function that loads the credentials again. It is called when a key expires or is
+    /// refused, which can happen in the middle of a download.
     pub fn renewed_by(
         self,
         renew: impl Fn() -> BoxFuture<'static, Result<Self>> + Send + Sync + 'static,
@@ -161,6 +158,7 @@ impl Credentials {
         }
     }
 
+    /// Loads the credentials again, or returns a clone if there is no way to do that.
     pub async fn renewed(&self) -> Result<Self> {
         match &self.renew {
             Some(renew) => renew().await,
@@ -168,17 +166,18 @@ impl Credentials {
         }
     }
 
+    /// All names and values, including the secret ones.
     pub fn expose(&self) -> &BTreeMap<String, String> {
         &self.values
     }
 
-    /// Changes when any value does, except for identity tokens, which always do.
+    /// A hash of the names and values. It leaves out identity tokens, since they change constantly.
     pub fn fingerprint(&self) -> Digest {
-        let lasting = self
+        let stable = self
             .values
             .iter()
             .filter(|(name, _)| !names::IDENTITY_TOKENS.contains(&name.as_str()));
-        Digest::of_fields(lasting.flat_map(|(name, value)| [name, value]))
+        Digest::of_fields(stable.flat_map(|(name, value)| [name, value]))
     }
 
     pub(crate) fn secrets(&self) -> Vec<String> {
@@ -188,25 +187,23 @@ impl Credentials {
             .collect()
     }
 
-    /// Each is assumed with the key of the one before.
+    /// The AWS roles to assume. Each is assumed with the key of the one before.
     pub(crate) fn roles_to_assume(&self) -> Result<Vec<Role>> {
-        let roles =
-            serde_json::from_str::<Vec<Role>>(self.get(ROLES_TO_ASSUME).unwrap_or("[]")).ok();
-        roles
-            .filter(|roles| roles.len() <= profile::MAX_ROLES)
-            .ok_or_else(|| {
-                Error::invalid_credentials(format!(
-                    r#"{ROLES_TO_ASSUME} is malformed; list up to 8 roles, like [{{"arn": "…"}}]"#
-                ))
-            })
+        let json = self.get(ROLES_TO_ASSUME).unwrap_or("[]");
+        match serde_json::from_str::<Vec<Role>>(json) {
+            Ok(roles) if roles.len() <= profile::MAX_ROLES => Ok(roles),
+            _ => Err(Error::invalid_credentials(format!(
+                r#"{ROLES_TO_ASSUME} is malformed; list up to 8 roles, like [{{"arn": "…"}}]"#
+            ))),
+        }
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<&str> {
         self.values.get(name).map(String::as_str)
     }
 
-    /// A value that goes into a header.
-    pub(crate) fn word(&self, name: &str) -> Result<Option<&str>> {
+    /// Reads a value that goes into a header, and so must be printable ASCII without spaces.
+    pub(crate) fn header_value(&self, name: &str) -> Result<Option<&str>> {
         match self.get(name) {
             Some(value) if !value.bytes().all(|byte| byte.is_ascii_graphic()) => {
                 Err(Error::invalid_credentials(format!(
@@ -218,38 +215,55 @@ impl Credentials {
     }
 
     pub(crate) fn flag(&self, name: &str) -> Result<Option<bool>> {
-        let parse = |text: &str| match text.to_ascii_lowercase().as_str() {
-            "1" | "true" | "yes" | "on" => Ok(true),
-            "0" | "false" | "no" | "off" => Ok(false),
+        let Some(text) = self.get(name) else {
+            return Ok(None);
+        };
+        match text.to_ascii_lowercase().as_str() {
+            "1" | "true" | "yes" | "on" => Ok(Some(true)),
+            "0" | "false" | "no" | "off" => Ok(Some(false)),
             _ => Err(Error::invalid_credentials(format!(
                 "{name} is neither true nor false; write one of them"
             ))),
-        };
-        self.get(name).map(parse).transpose()
+        }
     }
 
-    /// A bare host gets `scheme`. The result has no password, query or final slash.
-    pub(crate) fn endpoint(&self, name: &str, scheme: &str) -> Result<Option<Url>> {
-        let parse = |text: &str| {
-            let text = if text.contains("://") {
-                text.into()
-            } else {
-                format!("{scheme}://{text}")
-            };
-            let is_plain = |url: &Url| {
-                matches!(url.scheme(), "http" | "https")
-                    && url.password().is_none()
-                    && url.query().is_none()
-            };
-            let url = Url::parse(text.trim_end_matches('/')).ok().filter(is_plain);
-            url.ok_or_else(|| {
-                Error::invalid_credentials(format!(
-                    "{name} is not an endpoint; write it like https://host:9000"
-                ))
-            })
+    /// Reads a value as an endpoint's URL. A bare host gets `default_scheme`, a final slash is
+    /// dropped, and a password or a query is refused.
+    pub(crate) fn endpoint(&self, name: &str, default_scheme: &str) -> Result<Option<Url>> {
+        let Some(text) = self.get(name) else {
+            return Ok(None);
         };
-        self.get(name).map(parse).transpose()
+        let text = if text.contains("://") {
+            text.to_owned()
+        } else {
+            format!("{default_scheme}://{text}")
+        };
+
+        if let Ok(url) = Url::parse(text.trim_end_matches('/'))
+            && matches!(url.scheme(), "http" | "https")
+            && url.password().is_none()
+            && url.query().is_none()
+        {
+            return Ok(Some(url));
+        }
+        Err(Error::invalid_credentials(format!(
+            "{name} is not an endpoint; write it like https://host:9000"
+        )))
     }
+}
+
+/// A name and its aliases, in order of precedence.
+fn spellings(name: &'static str) -> impl Iterator<Item = &'static str> {
+    let aliases = ALIASES
+        .iter()
+        .filter(move |(_, canonical)| *canonical == name)
+        .map(|(alias, _)| *alias);
+    [name].into_iter().chain(aliases)
+}
+
+/// Whether some origin reads this name or alias.
+fn is_known(name: &str) -> bool {
+    names::all().any(|known| known == name) || ALIASES.iter().any(|(alias, _)| *alias == name)
 }
 
 impl fmt::Debug for Credentials {

@@ -1,5 +1,8 @@
-//! The names of variables and of a Secret's keys. They are public, and docs/credentials.md lists them.
+//! The names of environment variables and of a Secret's keys. They are a public interface, which
+//! docs/credentials.md lists.
 
+/// Declares a constant for each name, and a list of them all. A constant's value is its own name,
+/// unless a literal is given. tests/e2e/compatibility.rs reads the invocations as text.
 macro_rules! names {
     ($list:ident: $($constant:ident $(= $name:literal)?),* $(,)?) => {
         $(pub const $constant: &str = [$($name,)? stringify!($constant)][0];)*
@@ -24,7 +27,12 @@ names!(
     S3_USE_HTTPS,
     S3_USE_VIRTUAL_BUCKET,
 );
-names!(GCS: GOOGLE_CREDENTIALS, GOOGLE_OAUTH_ACCESS_TOKEN, STORAGE_EMULATOR_HOST, GOOGLE_SUBJECT_TOKEN);
+names!(
+    GCS: GOOGLE_CREDENTIALS,
+    GOOGLE_OAUTH_ACCESS_TOKEN,
+    STORAGE_EMULATOR_HOST,
+    GOOGLE_SUBJECT_TOKEN,
+);
 names!(
     AZURE: AZURE_STORAGE_ACCESS_KEY,
     AZURE_STORAGE_CONNECTION_STRING,
@@ -39,12 +47,13 @@ names!(
 );
 names!(COMMON: CA = "ca.crt", INSTANCE_IDENTITY = "MODELCACHE_INSTANCE_IDENTITY");
 
+/// The short-lived tokens that prove a workload identity.
 pub const IDENTITY_TOKENS: [&str; 3] = [
     AWS_WEB_IDENTITY_TOKEN,
     GOOGLE_SUBJECT_TOKEN,
     AZURE_FEDERATED_TOKEN,
 ];
-/// No message repeats these.
+/// The names whose values are hidden in messages.
 pub const SECRETS: [&str; 7] = [
     HF_TOKEN,
     AWS_ACCESS_KEY_ID,
@@ -54,9 +63,10 @@ pub const SECRETS: [&str; 7] = [
     AZURE_STORAGE_ACCESS_KEY,
     AZURE_CLIENT_SECRET,
 ];
+/// The prefix of KServe's annotations on a Secret.
 pub const KSERVE: &str = "serving.kserve.io/";
 
-/// Other spellings, of which an earlier one wins.
+/// Each alias, and the name that it stands for. The name itself wins, and then the earlier alias.
 pub const ALIASES: &[(&str, &str)] = &[
     ("HUGGING_FACE_HUB_TOKEN", HF_TOKEN),
     ("AWS_SECURITY_TOKEN", AWS_SESSION_TOKEN),
@@ -64,7 +74,7 @@ pub const ALIASES: &[(&str, &str)] = &[
     ("awsSecretAccessKey", AWS_SECRET_ACCESS_KEY),
     ("AWS_DEFAULT_REGION", AWS_REGION),
     ("serving.kserve.io/s3-region", AWS_REGION),
-    // Never for the token exchange, though the AWS tools would send that there too.
+    // This sets only S3's endpoint, although the AWS tools also send the token exchange there.
     ("AWS_ENDPOINT_URL", AWS_ENDPOINT_URL_S3),
     ("AWS_S3_ENDPOINT", AWS_ENDPOINT_URL_S3),
     ("S3_ENDPOINT", AWS_ENDPOINT_URL_S3),

@@ -1,7 +1,8 @@
-//! The profiles of AWS's config and credentials files, as botocore puts them together. No I/O.
+//! Parses AWS's config and credentials files, and merges their profiles as botocore does. It does
+//! no I/O.
 //!
-//! Some things that botocore fails on are read as they were meant: quotes or a comment after a key, uneven indentation,
-//! and a section that is named as in the other file.
+//! Some mistakes that botocore fails on are accepted: quotes around a key, a comment after it,
+//! uneven indentation, and a section that is named in the style of the other file.
 
 use std::collections::BTreeMap;
 
@@ -14,11 +15,11 @@ pub const MAX_ROLES: usize = 8;
 /// A credential's name, and its value.
 type Entry = (String, String);
 
-/// By the words of each section's name.
+/// The sections of one file, keyed by the words of each section's name.
 #[derive(Default)]
 pub struct File(BTreeMap<Vec<String>, Settings>);
 
-/// A nested one is named like `s3.addressing_style`.
+/// The settings of one section. A nested setting has a name like `s3.addressing_style`.
 #[derive(Clone, Default)]
 pub struct Settings(BTreeMap<String, String>);
 
@@ -33,6 +34,15 @@ pub struct Role {
     pub arn: String,
     pub external_id: Option<String>,
     pub session_name: Option<String>,
+}
+
+/// How a profile gets its key.
+#[derive(Debug)]
+pub struct RoleChain {
+    /// The roles to assume, in order.
+    pub roles: Vec<Role>,
+    /// The login that assumes the first role, or that is used directly if there is none.
+    pub login: Login,
 }
 
 /// Where the first key comes from.
@@ -52,6 +62,7 @@ impl File {
         dialect.multiline = true;
         dialect.enable_inline_comments = false;
         dialect.default_section = "DEFAULT".into();
+
         let text = decoded_text(content)?
             .replace("\r\n", "\n")
             .replace('\r', "\n");
@@ -59,25 +70,25 @@ impl File {
         let sections = sections.map_err(|error| {
             Error::invalid(format!("it is malformed at {error}; mend that line"))
         })?;
-        let section = |(name, values): (String, _)| {
-            (
-                shlex::split(&name).unwrap_or(vec![name]),
-                Settings::new(values),
-            )
-        };
-        Ok(Self(sections.into_iter().map(section).collect()))
+
+        let mut file = Self::default();
+        for (name, values) in sections {
+            let words = shlex::split(&name).unwrap_or(vec![name]);
+            file.0.insert(words, Settings::new(values));
+        }
+        Ok(file)
     }
 
-    /// The first of these sections that exists, with what `[DEFAULT]` gives to all.
+    /// The first of these sections that exists, on top of the settings in `[DEFAULT]`.
     fn section(&self, names: &[&[&str]]) -> Settings {
         let named = |name: &[&str]| {
             self.0
                 .iter()
                 .find(|(words, _)| words.join(" ") == name.join(" "))
-                .map(|it| it.1.clone())
+                .map(|(_, settings)| settings.clone())
         };
         match names.iter().find_map(|name| named(name)) {
-            Some(own) => named(&["DEFAULT"]).unwrap_or_default().and(own),
+            Some(section) => named(&["DEFAULT"]).unwrap_or_default().and(section),
             None => Settings::default(),
         }
     }
@@ -88,24 +99,24 @@ impl Settings {
         let mut settings = BTreeMap::new();
         for (name, value) in values {
             let value = value.unwrap_or_default();
-            let (first, indented) = value.split_once('\n').unwrap_or((&value, ""));
-            // Lines below a name with no value are its block.
-            let block = if first.is_empty() {
+            let (first_line, indented) = value.split_once('\n').unwrap_or((&value, ""));
+
+            // Indented lines are nested under a name that has no value. Below any other name they
+            // are ordinary settings.
+            let prefix = if first_line.is_empty() {
                 format!("{name}.")
             } else {
                 String::new()
             };
-            for (inner, value) in indented
-                .lines()
-                .filter_map(|line| line.split_once(['=', ':']))
-            {
-                settings.insert(
-                    format!("{block}{}", inner.trim()).to_ascii_lowercase(),
-                    value.trim().to_owned(),
-                );
+            for line in indented.lines() {
+                if let Some((inner_name, inner_value)) = line.split_once(['=', ':']) {
+                    let full_name = format!("{prefix}{}", inner_name.trim()).to_ascii_lowercase();
+                    settings.insert(full_name, inner_value.trim().to_owned());
+                }
             }
-            settings.insert(name.to_ascii_lowercase(), first.to_owned());
+            settings.insert(name.to_ascii_lowercase(), first_line.to_owned());
         }
+
         settings.retain(|_, value| !value.is_empty());
         Self(settings)
     }
@@ -119,41 +130,32 @@ impl Settings {
         self.0.get(name).map(String::as_str)
     }
 
-    /// For a value that cannot have spaces.
-    pub fn word(&self, name: &str) -> Option<&str> {
-        Some(
-            self.get(name)?
-                .split_whitespace()
-                .next()?
-                .trim_matches(['"', '\'']),
-        )
+    /// Reads a value that cannot have spaces, without its quotes or a comment after it.
+    pub fn first_word(&self, name: &str) -> Option<&str> {
+        let word = self.get(name)?.split_whitespace().next()?;
+        Some(word.trim_matches(['"', '\'']))
     }
 
-    /// Those that `wanted` takes, under the names of their variables.
-    fn entries(&self, wanted: impl Fn(&str) -> bool) -> Vec<Entry> {
-        let entry = |name: &String| {
-            Some((
-                format!(
-                    "AWS_{}",
-                    name.trim_start_matches("aws_").to_ascii_uppercase()
-                ),
-                self.word(name)?.into(),
-            ))
-        };
-        self.0
-            .keys()
-            .filter(|name| wanted(name))
-            .filter_map(entry)
-            .collect()
+    /// The settings that `is_wanted` accepts, under the names of the equivalent variables.
+    fn entries(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<Entry> {
+        let mut entries = Vec::new();
+        for name in self.0.keys() {
+            if is_wanted(name)
+                && let Some(value) = self.first_word(name)
+            {
+                let suffix = name.trim_start_matches("aws_").to_ascii_uppercase();
+                entries.push((format!("AWS_{suffix}"), value.to_owned()));
+            }
+        }
+        entries
     }
 
+    /// The login with this section's own keys, if it has any.
     fn keys(&self) -> Option<Login> {
         let is_key = |name: &str| name.contains("access_key") || name.ends_with("_token");
         let entries = self.entries(is_key);
-        entries
-            .iter()
-            .any(|(name, _)| name == "AWS_ACCESS_KEY_ID")
-            .then_some(Login::Keys(entries))
+        let has_key_id = entries.iter().any(|(name, _)| name == "AWS_ACCESS_KEY_ID");
+        has_key_id.then_some(Login::Keys(entries))
     }
 }
 
@@ -166,101 +168,98 @@ impl Profiles {
         self.credentials.section(&[&[name], &["profile", name]])
     }
 
+    /// A profile's settings from both files. The credentials file wins.
     pub fn settings(&self, name: &str) -> Settings {
         self.in_config(name).and(self.in_credentials(name))
     }
 
-    /// The region, the endpoints, and where the bucket's name goes. A later entry wins.
+    /// A profile's region, endpoints and addressing style. A later entry wins.
     pub fn places(&self, name: &str) -> Vec<Entry> {
         let profile = self.settings(name);
-        let services = self
-            .config
-            .section(&[&["services", profile.word("services").unwrap_or_default()]]);
-        let in_host = match profile.word("s3.addressing_style") {
+        let services_name = profile.first_word("services").unwrap_or_default();
+        let services = self.config.section(&[&["services", services_name]]);
+        let is_virtual_hosted = match profile.first_word("s3.addressing_style") {
             Some("virtual") => Some("true"),
             Some("path") => Some("false"),
             _ => None,
         };
         let nested = [
             // The AWS CLI's endpoint plugin reads this one.
-            ("AWS_S3_ENDPOINT", profile.word("s3.endpoint_url")),
-            ("AWS_ENDPOINT_URL_S3", services.word("s3.endpoint_url")),
-            ("AWS_ENDPOINT_URL_STS", services.word("sts.endpoint_url")),
-            ("S3_USE_VIRTUAL_BUCKET", in_host),
+            ("AWS_S3_ENDPOINT", profile.first_word("s3.endpoint_url")),
+            ("AWS_ENDPOINT_URL_S3", services.first_word("s3.endpoint_url")),
+            ("AWS_ENDPOINT_URL_STS", services.first_word("sts.endpoint_url")),
+            ("S3_USE_VIRTUAL_BUCKET", is_virtual_hosted),
         ];
+
         let mut entries =
             profile.entries(|name| name.contains("region") || name.contains("endpoint"));
-        entries.extend(
-            nested
-                .into_iter()
-                .filter_map(|(name, value)| Some((name.into(), value?.into()))),
-        );
+        for (variable, value) in nested {
+            if let Some(value) = value {
+                entries.push((variable.to_owned(), value.to_owned()));
+            }
+        }
         entries
     }
 
-    /// The roles to assume, in their order, and the login that assumes the first.
-    pub fn login(&self, name: &str) -> Result<(Vec<Role>, Login)> {
+    /// Follows `source_profile` from this profile until one has a login of its own.
+    pub fn login(&self, name: &str) -> Result<RoleChain> {
         let mut roles = Vec::new();
         let mut current = name.to_owned();
         while roles.len() <= MAX_ROLES {
             let profile = self.settings(&current);
             let source = profile.get("source_profile").map(String::from);
             let has_source = source.is_some() || profile.get("credential_source").is_some();
-            // A source that has keys ends the chain, so a profile may be its own.
+            // A source that has keys ends the chain, so a profile may be its own source.
             let ends_chain = !roles.is_empty() && profile.keys().is_some();
-            let Some(arn) = profile
-                .word("role_arn")
-                .filter(|_| has_source && !ends_chain)
-            else {
-                return Ok((roles, self.own_login(&current)));
+
+            let arn = match profile.first_word("role_arn") {
+                Some(arn) if has_source && !ends_chain => arn,
+                _ => {
+                    let login = self.own_login(&current);
+                    return Ok(RoleChain { roles, login });
+                }
             };
-            let text = |name| profile.get(name).map(String::from);
-            roles.insert(
-                0,
-                Role {
-                    arn: arn.into(),
-                    external_id: text("external_id"),
-                    session_name: text("role_session_name"),
-                },
-            );
-            match source {
-                Some(source) => current = source,
-                None => return Ok((roles, Login::None)),
-            }
+            let role = Role {
+                arn: arn.into(),
+                external_id: profile.get("external_id").map(String::from),
+                session_name: profile.get("role_session_name").map(String::from),
+            };
+            roles.insert(0, role);
+
+            let Some(source) = source else {
+                let login = Login::None;
+                return Ok(RoleChain { roles, login });
+            };
+            current = source;
         }
-        let flaw = format!("leads in a circle, or through more than {MAX_ROLES} roles");
+
+        let problem = format!("leads in a circle, or through more than {MAX_ROLES} roles");
         Err(Error::invalid(format!(
-            "the source_profile of the AWS profile {} {flaw}; mend it",
+            "the source_profile of the AWS profile {} {problem}; mend it",
             quoted(name)
         )))
     }
 
     fn own_login(&self, name: &str) -> Login {
         let profile = self.settings(name);
-        if let Some((role, token_file)) = profile
-            .word("role_arn")
-            .zip(profile.get("web_identity_token_file"))
+        if let Some(role) = profile.first_word("role_arn")
+            && let Some(token_file) = profile.get("web_identity_token_file")
         {
-            return Login::WebIdentity {
+            Login::WebIdentity {
                 role: role.into(),
                 token_file: token_file.into(),
-            };
-        }
-        let process = || {
-            profile
-                .get("credential_process")
-                .map(|command| Login::Process(command.into()))
-        };
-        let login = self
-            .in_credentials(name)
-            .keys()
-            .or_else(process)
-            .or_else(|| self.in_config(name).keys());
-        login.unwrap_or(if profile.get("sso_role_name").is_some() {
+            }
+        } else if let Some(keys) = self.in_credentials(name).keys() {
+            keys
+        } else if let Some(command) = profile.get("credential_process") {
+            Login::Process(command.into())
+        } else if let Some(keys) = self.in_config(name).keys() {
+            keys
+        } else if profile.get("sso_role_name").is_some() {
             Login::Sso
         } else {
             Login::None
-        })
+        }
     }
 }
 
@@ -269,11 +268,9 @@ mod tests {
     use super::*;
 
     fn profiles(config: &str, credentials: &str) -> Profiles {
-        let [config, credentials] =
-            [config, credentials].map(|text| File::parse(text.as_bytes()).unwrap());
         Profiles {
-            config,
-            credentials,
+            config: File::parse(config.as_bytes()).unwrap(),
+            credentials: File::parse(credentials.as_bytes()).unwrap(),
         }
     }
 
@@ -283,23 +280,23 @@ mod tests {
 
     #[test]
     fn a_profile_is_read_as_people_write_it() {
-        let text = "[default]\rregion=a\r[ profile \"work\" ] # mine\r# aws_access_key_id = old\rAWS_Access_Key_ID = \"id\" ; new\r region: b";
+        let text = "[default]\rregion=a\r[ profile \"work\" ] # mine\r\
+                    # aws_access_key_id = old\rAWS_Access_Key_ID = \"id\" ; new\r region: b";
         let profiles = profiles(text, "");
-        assert_eq!(profiles.login("work").unwrap().1, keys("id"));
+        assert_eq!(profiles.login("work").unwrap().login, keys("id"));
         assert_eq!(profiles.places("work"), [("AWS_REGION".into(), "b".into())]);
     }
 
     #[test]
     fn roles_are_assumed_from_the_source_outwards() {
-        let config = "[profile a]\nrole_arn=A\nsource_profile=b\n[profile b]\nrole_arn=B\nsource_profile=b\n\
+        let config = "[profile a]\nrole_arn=A\nsource_profile=b\n\
+            [profile b]\nrole_arn=B\nsource_profile=b\n\
             [profile loop]\nrole_arn=L\nsource_profile=loop";
         let profiles = profiles(config, "[b]\naws_access_key_id=id");
         let arns = |name| {
-            profiles.login(name).map(|(roles, login)| {
-                (
-                    roles.into_iter().map(|it| it.arn).collect::<String>(),
-                    login,
-                )
+            profiles.login(name).map(|chain| {
+                let arns: String = chain.roles.into_iter().map(|role| role.arn).collect();
+                (arns, chain.login)
             })
         };
         assert_eq!(arns("a").unwrap(), ("A".into(), keys("id")));

@@ -1,4 +1,4 @@
-//! Which Hub is meant, and who gets its token.
+//! Reads the Hub's endpoint from the credentials, and gives the token to that endpoint only.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use modelcache_manifest::{Error, Result};
@@ -15,47 +15,48 @@ use crate::{
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 
 impl Credentials {
-    /// Without its user and password, which are no part of a model's identity.
+    /// The Hub's endpoint without its user and password, which are not part of a model's identity.
     pub(crate) fn hub_endpoint(&self) -> Result<Url> {
         let mut url = self.endpoint_as_given()?;
-        let _ = (url.set_username(""), url.set_password(None));
+        let _ = url.set_username("");
+        let _ = url.set_password(None);
         Ok(url)
     }
 
     fn endpoint_as_given(&self) -> Result<Url> {
         let text = self.get(ENDPOINT).unwrap_or(DEFAULT_ENDPOINT);
-        let url = Url::parse(text.trim_end_matches('/'))
-            .ok()
-            .filter(|url| matches!(url.scheme(), "http" | "https"));
-        url.ok_or_else(|| {
-            Error::invalid_credentials(format!(
+        match Url::parse(text.trim_end_matches('/')) {
+            Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(url),
+            _ => Err(Error::invalid_credentials(format!(
                 "{ENDPOINT} is not a URL; write it like {DEFAULT_ENDPOINT}"
-            ))
-        })
+            ))),
+        }
     }
 
-    /// The token, if it is meant for `endpoint`. A pin may name another endpoint than the credentials now do.
+    /// The `Authorization` header, if the credentials are meant for `endpoint`. A pin may name
+    /// another endpoint than the credentials now do.
     pub(crate) fn hub_authorization(&self, endpoint: &Url) -> Result<Option<HeaderValue>> {
         let given = self.endpoint_as_given()?;
-        let value = match self.word(TOKEN)? {
-            _ if !given.username().is_empty() || given.password().is_some() => {
-                let pair = format!(
-                    "{}:{}",
-                    given.username(),
-                    given.password().unwrap_or_default()
-                );
-                format!(
-                    "Basic {}",
-                    BASE64_STANDARD.encode(percent_decode_str(&pair).collect::<Vec<_>>())
-                )
-            }
-            Some(token) => format!("Bearer {token}"),
-            None => return Ok(None),
+        let token = self.header_value(TOKEN)?;
+        if given.origin() != endpoint.origin() {
+            return Ok(None);
+        }
+
+        let value = if !given.username().is_empty() || given.password().is_some() {
+            basic_authorization(&given)
+        } else if let Some(token) = token {
+            format!("Bearer {token}")
+        } else {
+            return Ok(None);
         };
-        (given.origin() == endpoint.origin())
-            .then(|| secret_header(&value))
-            .transpose()
+        secret_header(&value).map(Some)
     }
+}
+
+fn basic_authorization(url: &Url) -> String {
+    let escaped = format!("{}:{}", url.username(), url.password().unwrap_or_default());
+    let login: Vec<u8> = percent_decode_str(&escaped).collect();
+    format!("Basic {}", BASE64_STANDARD.encode(login))
 }
 
 #[cfg(test)]
@@ -63,7 +64,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_token_goes_only_to_the_endpoint_that_stands_beside_it() {
+    fn a_token_goes_only_to_the_endpoint_in_the_same_credentials() {
         let credentials = Credentials::new([
             (TOKEN.into(), "t\r\n".into()),
             (ENDPOINT.into(), "https://a/hub/".into()),

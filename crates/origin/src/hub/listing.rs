@@ -1,11 +1,12 @@
-//! Turns the pages of a repository's tree into the files of a pin. No I/O.
+//! Turns the pages of a repository's tree into the files of a pin. It does no I/O.
 
-use modelcache_manifest::{Check, Error, HubSource, PinnedFile, Reason, Result, is_commit};
+use modelcache_manifest::{Check, Error, HubSource, PinnedFile, Reason, RelPath, Result, is_commit};
 use serde::Deserialize;
 use url::Url;
 
 use crate::listing::Listing;
 
+/// A file or a folder in the tree.
 #[derive(Deserialize)]
 pub struct Entry {
     r#type: String,
@@ -22,60 +23,72 @@ struct Lfs {
     size: Option<u64>,
 }
 
-pub fn add(listing: &mut Listing<PinnedFile>, source: &HubSource, page: &[Entry]) -> Result<()> {
-    listing.count(page.len())?;
-    let mut files = page.iter().filter(|entry| entry.r#type == "file");
-    files.try_for_each(|entry| {
-        listing.add(&entry.path, source.covers(&entry.path), || entry.pinned())
-    })
+pub fn add_page(listing: &mut Listing<PinnedFile>, source: &HubSource, page: &[Entry]) -> Result<()> {
+    listing.count_entries(page.len())?;
+    for entry in page.iter().filter(|entry| entry.r#type == "file") {
+        listing.add(&entry.path, source.covers(&entry.path), || entry.pinned())?;
+    }
+    Ok(())
 }
 
-pub fn check(listing: &Listing<PinnedFile>, source: &HubSource) -> Result<()> {
+/// Checks the selection. If it is empty, the error says whether the repository, the source's path
+/// or the filter is the cause.
+pub fn check_selection(listing: &Listing<PinnedFile>, source: &HubSource) -> Result<()> {
     if listing.listed.is_empty() {
-        return Err(Error::new(
-            Reason::NoFilesSelected,
-            "the repository has no files at this revision; name another",
-        ));
+        let message = "the repository has no files at this revision; name another";
+        return Err(Error::new(Reason::NoFilesSelected, message));
     }
-    let missing = source
-        .subpath
-        .as_ref()
-        .filter(|_| !listing.listed.keys().any(|listed| source.covers(listed)));
-    listing.check_choice(missing.map(|path| format!("the path {path}")))
+
+    if let Some(path) = &source.subpath
+        && !listing.listed.keys().any(|listed| source.covers(listed))
+    {
+        return listing.check_selection(Some(format!("the path {path}")));
+    }
+    listing.check_selection(None)
 }
 
-/// A mirror may pass on the Hub's own link. Its query then goes to the mirror, which alone may get the token.
-pub fn next_page(endpoint: &Url, current: &Url, link: &str) -> Option<Url> {
-    let link = current.join(link).ok()?;
-    if link.origin() == endpoint.origin() && link.path().starts_with(endpoint.path()) {
-        return Some(link);
+/// The URL of the next page, given the `target` of the `Link` header. A mirror may pass on a URL of
+/// the Hub itself. Only its query is then used, since the token may go to the mirror alone.
+pub fn next_page_url(endpoint: &Url, current: &Url, target: &str) -> Option<Url> {
+    let target = current.join(target).ok()?;
+    if target.origin() == endpoint.origin() && target.path().starts_with(endpoint.path()) {
+        return Some(target);
     }
+
     let mut next = current.clone();
-    next.set_query(Some(link.query()?));
+    next.set_query(Some(target.query()?));
     Some(next)
 }
 
 impl Entry {
     fn pinned(&self) -> Result<PinnedFile> {
-        let path = self.path.parse()?;
-        let (oid, size) = self.lfs.as_ref().map_or((&self.oid, self.size), |lfs| {
-            (&lfs.oid, lfs.size.or(self.size))
-        });
+        let path: RelPath = self.path.parse()?;
+        let lfs = self.lfs.as_ref();
+        let oid = lfs.map_or(&self.oid, |lfs| &lfs.oid);
+        let size = lfs.and_then(|lfs| lfs.size).or(self.size);
+
+        // The Hub masks the digests of a gated repository with asterisks.
         if oid.starts_with('*') {
             return Err(super::refusal::gated());
         }
-        let check = match self.lfs {
-            Some(_) => oid.parse().ok().map(Check::Sha256),
-            None => is_commit(oid).then(|| Check::GitBlob(oid.to_ascii_lowercase())),
+
+        let check = if lfs.is_some() {
+            oid.parse().ok().map(Check::Sha256)
+        } else if is_commit(oid) {
+            Some(Check::GitBlob(oid.to_ascii_lowercase()))
+        } else {
+            None
         };
-        match check.filter(|_| size.is_some()) {
-            Some(check) => Ok(PinnedFile::new(path, size, check)),
-            None => Err(Error::new(
-                Reason::OriginMisbehaved,
-                format!(
-                    "the origin lists {path} without a size or a digest, so it cannot be verified; exclude it"
-                ),
-            )),
+        if let Some(check) = check
+            && size.is_some()
+        {
+            return Ok(PinnedFile::new(path, size, check));
         }
+
+        let message = format!(
+            "the origin lists {path} without a size or a digest, so it cannot be verified; \
+             exclude it"
+        );
+        Err(Error::new(Reason::OriginMisbehaved, message))
     }
 }

@@ -1,4 +1,11 @@
 //! The client side of the Hugging Face Hub's protocol.
+//!
+//! A resolve turns the revision into a commit, lists the commit's tree page by page, and then
+//! checks that a file can be read. Its requests go one at a time. The module has no state of its
+//! own: the download link from the access check is kept in `Network`.
+//!
+//! `endpoint` decides which Hub is called and whether it gets the token, `listing` parses the tree,
+//! and `refusal` explains the Hub's errors.
 
 mod endpoint;
 mod listing;
@@ -17,14 +24,14 @@ use reqwest::{
 use serde::{Deserialize, de::DeserializeOwned};
 use url::Url;
 
-use self::refusal::{file_refusal, no_revision, refusal};
+use self::refusal::{file_refusal, refusal, revision_not_found};
 use crate::{
     Credentials, RETRY_RESOLVE_FOR, Resolved, RetryPolicy, download_link,
     file::HttpFile,
     headers,
-    http::{Call, Http, host, misbehaved},
+    http::{Call, Fetched, Http, host, misbehaved},
     listing::{Listing, check_shards},
-    signer::{RenewedHeaders, Signer},
+    signer::{HeaderSigner, Signer},
 };
 
 const MAX_PAGES: usize = 50_000;
@@ -32,56 +39,59 @@ const MAX_PAGES: usize = 50_000;
 pub struct Hub {
     http: Arc<Http>,
     endpoint: Url,
-    authorization: Arc<dyn Signer>,
-    fingerprint: Digest,
+    signer: Arc<dyn Signer>,
+    credentials_fingerprint: Digest,
 }
 
 impl Hub {
     pub fn new(http: &Arc<Http>, endpoint: Url, credentials: &Credentials) -> Result<Self> {
         let recipient = endpoint.clone();
-        let authorization = RenewedHeaders::new(credentials, move |credentials: &Credentials| {
-            Ok(credentials
-                .hub_authorization(&recipient)?
-                .map(|value| (AUTHORIZATION, value))
-                .into_iter()
-                .collect())
+        let signer = HeaderSigner::new(credentials, move |credentials: &Credentials| {
+            let mut headers = HeaderMap::new();
+            if let Some(value) = credentials.hub_authorization(&recipient)? {
+                headers.insert(AUTHORIZATION, value);
+            }
+            Ok(headers)
         })?;
-        let fingerprint = credentials.fingerprint();
         Ok(Self {
             http: http.clone(),
             endpoint,
-            authorization: Arc::new(authorization),
-            fingerprint,
+            signer: Arc::new(signer),
+            credentials_fingerprint: credentials.fingerprint(),
         })
     }
 
     pub fn file(&self, repo: &str, commit: &str, file: &PinnedFile) -> HttpFile {
         let call = self.file_call(repo, commit, file.path.as_str());
-        let link = self.http.network.take_link(self.link_key(&call));
-        HttpFile::new(&self.http, call, file, file_refusal).on_hub(link)
+        let key = self.download_link_key(&call);
+        let known_download_link = self.http.network.take_download_link(key);
+        HttpFile::new(&self.http, call, file, file_refusal).on_hub(known_download_link)
     }
 
-    fn link_key(&self, call: &Call) -> Digest {
-        Digest::of_fields([call.url.as_str(), &self.fingerprint.to_string()])
+    fn download_link_key(&self, call: &Call) -> Digest {
+        Digest::of_fields([call.url.as_str(), &self.credentials_fingerprint.to_string()])
     }
 
+    /// Resolves the source. If its revision does not exist and its URI is ambiguous, the URI's
+    /// other reading is tried.
     pub async fn resolve(&self, source: &HubSource, request: &Request) -> Result<Resolved> {
         let error = match self.resolve_as(source, request).await {
-            Err(error) if error.reason == Reason::RevisionNotFound => no_revision(&source.revision),
+            Err(error) if error.reason == Reason::RevisionNotFound => revision_not_found(&source.revision),
             outcome => return outcome,
         };
         let Some(other) = source.other_reading() else {
             return Err(error);
         };
-        let written_as = Some(request.source.to_string());
+
         let request = Request {
             source: Source::Hub(other.clone()),
-            written_as,
+            written_as: Some(request.source.to_string()),
             ..request.clone()
         };
         match self.resolve_as(&other, &request).await {
             Err(second) if second.reason == Reason::RevisionNotFound => Err(error),
-            // A mistyped revision is likelier than a mistyped file with an @ in its name.
+            // The first error is reported, since a mistyped revision is likelier than a mistyped
+            // file with an @ in its name.
             Err(second) if second.reason == Reason::NoFilesSelected && source.subpath.is_some() => {
                 Err(error)
             }
@@ -91,37 +101,30 @@ impl Hub {
 
     async fn resolve_as(&self, source: &HubSource, request: &Request) -> Result<Resolved> {
         let repo = &source.repo;
-        let commit = self.commit(source).await?;
+        let commit = self.resolve_commit(source).await?;
         let listing = self.list(source, &commit, request).await?;
-        listing::check(&listing, source)?;
+        listing::check_selection(&listing, source)?;
+
         let warnings = listing.warnings();
         let origin = Origin::Hub {
             endpoint: self.endpoint.clone(),
             repo: repo.clone(),
             commit: commit.clone(),
         };
-        let pin = Pin::new(origin, listing.chosen)?;
+        let pin = Pin::new(origin, listing.selected)?;
 
-        check_shards(
-            &listing.listed,
-            &self.http,
-            |path| Some(self.file_call(repo, &commit, path)),
-            refusal,
-        )
-        .await?;
+        let call_for = |path: &str| Some(self.file_call(repo, &commit, path));
+        check_shards(&listing.listed, &self.http, call_for, refusal).await?;
         if let (Some(asked), [file]) = (request.sha256, pin.files()) {
-            self.check_digest(
-                self.file_call(repo, &commit, file.path.as_str()),
-                file,
-                asked,
-            )
-            .await?;
+            let call = self.file_call(repo, &commit, file.path.as_str());
+            self.check_digest(call, file, asked).await?;
         }
-        // A gated repository may list its files, so only a file proves access.
+        // A gated repository may list its files, so only a request for a file proves access.
         if let Some(largest) = pin.files().iter().max_by_key(|file| file.size) {
-            self.check_access(self.file_call(repo, &commit, largest.path.as_str()))
-                .await?;
+            let call = self.file_call(repo, &commit, largest.path.as_str());
+            self.check_access(call).await?;
         }
+
         Ok(Resolved {
             request: request.clone(),
             pin,
@@ -129,38 +132,45 @@ impl Hub {
         })
     }
 
-    async fn commit(&self, source: &HubSource) -> Result<String> {
+    /// The commit that the source's revision names, in lower case.
+    async fn resolve_commit(&self, source: &HubSource) -> Result<String> {
+        let repo = &source.repo;
+        let revision = &source.revision;
+        let commit = match self.fetch_commit(repo, revision).await {
+            Ok(commit) => commit,
+            Err(error) => {
+                // Mirrors answer a bare 404 for a missing repository and a missing revision alike.
+                // If `main` exists, it is the revision that is missing.
+                let lacks_revision = error.reason == Reason::SourceNotFound
+                    && revision != "main"
+                    && self.fetch_commit(repo, "main").await.is_ok();
+                if lacks_revision {
+                    return Err(revision_not_found(revision));
+                }
+                return Err(error);
+            }
+        };
+
+        if !is_commit(&commit) {
+            let what = format!("gave {} as a commit", quoted(&commit));
+            return Err(misbehaved(&self.endpoint, what));
+        }
+        if is_commit(revision) && !commit.eq_ignore_ascii_case(revision) {
+            let what = format!("answered with another commit, {commit}");
+            return Err(misbehaved(&self.endpoint, what));
+        }
+        Ok(commit.to_ascii_lowercase())
+    }
+
+    async fn fetch_commit(&self, repo: &str, revision: &str) -> Result<String> {
         #[derive(Deserialize)]
         struct Info {
             sha: String,
         }
-        let ask = async |revision| {
-            self.json::<Info>(&self.api_call(&source.repo, "revision", revision))
-                .await
-        };
-        match ask(&source.revision).await {
-            Ok((_, Info { sha })) if !is_commit(&sha) => Err(misbehaved(
-                &self.endpoint,
-                format!("gave {} as a commit", quoted(&sha)),
-            )),
-            Ok((_, Info { sha }))
-                if is_commit(&source.revision) && !sha.eq_ignore_ascii_case(&source.revision) =>
-            {
-                Err(misbehaved(
-                    &self.endpoint,
-                    format!("answered with another commit, {sha}"),
-                ))
-            }
-            Ok((_, Info { sha })) => Ok(sha.to_ascii_lowercase()),
-            // Mirrors answer a bare 404 for a repository and for a revision alike.
-            Err(Error {
-                reason: Reason::SourceNotFound,
-                ..
-            }) if source.revision != "main" && ask("main").await.is_ok() => {
-                Err(no_revision(&source.revision))
-            }
-            Err(error) => Err(error),
-        }
+
+        let call = self.api_call(repo, "revision", revision);
+        let (_, info) = self.fetch_json::<Info>(&call).await?;
+        Ok(info.sha)
     }
 
     async fn list<'a>(
@@ -171,39 +181,39 @@ impl Hub {
     ) -> Result<Listing<'a, PinnedFile>> {
         let mut call = self.api_call(&source.repo, "tree", commit);
         call.url.set_query(Some("recursive=true"));
+
         let mut listing = Listing::new(request);
         let mut visited = HashSet::new();
         loop {
-            let (headers, entries) = self.json::<Vec<_>>(&call).await?;
-            listing::add(&mut listing, source, &entries)?;
-            let Some(link) = headers::next_page(&headers) else {
+            let (headers, entries) = self.fetch_json::<Vec<listing::Entry>>(&call).await?;
+            listing::add_page(&mut listing, source, &entries)?;
+
+            let Some(next_page) = headers::next_page(&headers) else {
                 return Ok(listing);
             };
-            let unusable = || {
-                misbehaved(
-                    &self.endpoint,
-                    "continues its listing at a link that names no page",
-                )
+            let Some(url) = listing::next_page_url(&self.endpoint, &call.url, next_page) else {
+                let what = "continues its listing at a link that names no page";
+                return Err(misbehaved(&self.endpoint, what));
             };
-            call.url = listing::next_page(&self.endpoint, &call.url, link).ok_or_else(unusable)?;
-            if !visited.insert(call.url.clone()) || visited.len() > MAX_PAGES {
-                return Err(misbehaved(
-                    &self.endpoint,
-                    "gives a listing that never ends",
-                ));
+            if !visited.insert(url.clone()) || visited.len() > MAX_PAGES {
+                let what = "gives a listing that never ends";
+                return Err(misbehaved(&self.endpoint, what));
             }
+            call.url = url;
         }
     }
 
-    /// The user's digest never enters the pin: that would let a known digest stand in for access to the content.
+    /// Compares the user's digest with the origin's. The user's never enters the pin, since knowing
+    /// a digest would then be enough to get the content.
     async fn check_digest(&self, call: Call, file: &PinnedFile, asked: Digest) -> Result<()> {
         let actual = match file.check {
             Check::Sha256(listed) => listed,
-            _ => Digest::of(self.http.fetch(&call, refusal).await?.1),
+            _ => Digest::of(self.http.fetch(&call, refusal).await?.content),
         };
         if actual == asked {
             return Ok(());
         }
+
         let message = format!(
             "{} should have SHA-256 {asked}, but the origin's has {actual}; check both",
             file.path
@@ -211,61 +221,60 @@ impl Hub {
         Err(Error::new(Reason::DigestMismatch, message))
     }
 
+    /// Checks that the credentials can read a file, and keeps its download link for the download.
     async fn check_access(&self, call: Call) -> Result<()> {
-        let ask = || download_link::look_up(&self.http, &call, Method::HEAD);
-        let reply = RetryPolicy::new(RETRY_RESOLVE_FOR).retry(ask).await?;
-        if let Some(link) = download_link::link_in(&reply) {
-            self.http.network.keep_link(self.link_key(&call), link);
+        let attempt = || download_link::look_up(&self.http, &call, Method::HEAD);
+        let reply = RetryPolicy::new(RETRY_RESOLVE_FOR).retry(attempt).await?;
+        if let Some(url) = download_link::found_in(&reply) {
+            let key = self.download_link_key(&call);
+            self.http.network.keep_download_link(key, url);
         }
-        // A CDN may refuse HEAD on a link that was signed for GET. The Hub has let us in by then.
-        let is_hubs_answer = reply.url.origin() == self.endpoint.origin();
+
+        // Only the Hub's own refusal counts. A CDN may refuse HEAD on a download link that was
+        // signed for GET, but by then the Hub has granted access.
+        let is_from_hub = reply.url.origin() == self.endpoint.origin();
         match reply.response.status() {
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN if is_hubs_answer => {
-                Err(refusal(&reply))
-            }
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN if is_from_hub => Err(refusal(&reply)),
             _ => Ok(()),
         }
     }
 
-    async fn json<T: DeserializeOwned>(&self, call: &Call) -> Result<(HeaderMap, T)> {
-        let (headers, content) = self.http.fetch(call, refusal).await?;
+    async fn fetch_json<T: DeserializeOwned>(&self, call: &Call) -> Result<(HeaderMap, T)> {
+        let Fetched { headers, content } = self.http.fetch(call, refusal).await?;
         let value = serde_json::from_slice(&content).map_err(|error| {
             let what = format!(
                 "does not answer as a Hub does ({})",
                 quoted(&error.to_string())
             );
-            Error::new(
-                Reason::OriginMisbehaved,
-                format!("{} {what}; check HF_ENDPOINT", host(&self.endpoint)),
-            )
-            .concerning_credentials()
+            let message = format!("{} {what}; check HF_ENDPOINT", host(&self.endpoint));
+            Error::new(Reason::OriginMisbehaved, message).concerning_credentials()
         })?;
         Ok((headers, value))
     }
 
     fn api_call(&self, repo: &str, view: &str, revision: &str) -> Call {
-        self.call(
-            ["api", "models"]
-                .into_iter()
-                .chain(repo.split('/'))
-                .chain([view, revision]),
-        )
+        let segments = ["api", "models"]
+            .into_iter()
+            .chain(repo.split('/'))
+            .chain([view, revision]);
+        self.call(segments)
     }
 
     fn file_call(&self, repo: &str, commit: &str, path: &str) -> Call {
-        self.call(
-            repo.split('/')
-                .chain(["resolve", commit])
-                .chain(path.split('/')),
-        )
+        let segments = repo
+            .split('/')
+            .chain(["resolve", commit])
+            .chain(path.split('/'));
+        self.call(segments)
     }
 
-    /// Each segment is escaped, so no name can change the shape of the URL.
+    /// A GET of a path below the endpoint. Each segment is escaped, so that no name can change the
+    /// structure of the URL.
     fn call<'a>(&self, segments: impl Iterator<Item = &'a str>) -> Call {
         let mut url = self.endpoint.clone();
         if let Ok(mut path) = url.path_segments_mut() {
             path.pop_if_empty().extend(segments);
         }
-        Call::get(url).signed_by(self.authorization.clone())
+        Call::get(url).signed_by(self.signer.clone())
     }
 }
