@@ -8,14 +8,6 @@ use std::{
 
 use indicatif::MultiProgress;
 use serde::Serialize;
-use tracing::{Event, Level, Subscriber};
-use tracing_subscriber::{
-    filter::Targets,
-    fmt::{FmtContext, FormatEvent, FormatFields, format::Writer},
-    layer::SubscriberExt,
-    registry::LookupSpan,
-    util::SubscriberInitExt,
-};
 
 use crate::args::Output;
 
@@ -49,49 +41,3 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
     }
 }
 
-/// Servers get timestamps. A command that someone watches gets `warning: …`.
-pub fn start_logging(level: Level, format: Output, is_server: bool) {
-    // Libraries stay quiet: their debug lines may show a signed URL.
-    let ours = Targets::new().with_target("modelcache", level);
-    let lines = tracing_subscriber::fmt::layer().with_writer(|| Stderr).with_target(false);
-    let registry = tracing_subscriber::registry().with(ours);
-    match (format, is_server) {
-        (Output::Json, _) => {
-            registry.with(lines.json().flatten_event(true).with_current_span(false).with_span_list(false)).init()
-        }
-        (Output::Text, true) => registry.with(lines).init(),
-        (Output::Text, false) => registry.with(lines.event_format(Plain)).init(),
-    }
-}
-
-struct Stderr;
-
-impl Write for Stderr {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let _ = BARS.suspend(|| io::stderr().write_all(bytes));
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-struct Plain;
-
-impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N> for Plain {
-    fn format_event(
-        &self,
-        context: &FmtContext<'_, S, N>,
-        mut line: Writer<'_>,
-        event: &Event<'_>,
-    ) -> std::fmt::Result {
-        match *event.metadata().level() {
-            Level::ERROR => line.write_str("error: ")?,
-            Level::WARN => line.write_str("warning: ")?,
-            _ => {}
-        }
-        context.format_fields(line.by_ref(), event)?;
-        writeln!(line)
-    }
-}

@@ -3,13 +3,14 @@
 mod args;
 mod commands;
 mod console;
+mod logging;
 mod meter;
 mod wiring;
 
 use std::{process::ExitCode, time::Duration};
 
 use modelcache_controlplane::kubernetes;
-use modelcache_daemon::store::{Budget, Store};
+use modelcache_store::{Store, space::Budget};
 use modelcache_manifest::{Error, Reason, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
@@ -26,7 +27,7 @@ fn main() -> ExitCode {
     let cli = args::parse();
     let output = cli.output;
     let is_server = matches!(cli.command, Command::Serve(_) | Command::Controlplane(_) | Command::Daemon(_));
-    console::start_logging(cli.log, cli.log_format, is_server);
+    logging::start(cli.log, cli.log_format, is_server);
     let logs_json = cli.log_format == Output::Json;
     exit_on_panic(logs_json);
     raise_open_file_limit();

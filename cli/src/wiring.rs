@@ -3,10 +3,9 @@
 use std::{env, net::SocketAddr, path::PathBuf};
 
 use modelcache_controlplane::kubernetes;
-use modelcache_daemon::{
-    Bandwidth, Scrubbing, Transfers,
-    store::{Budget, Store},
-};
+use modelcache_daemon::ScrubSettings;
+use modelcache_store::{Store, space::Budget};
+use modelcache_transfer::Limits;
 use modelcache_manifest::{Error, Name, NodeName, Rate, Request, Result, pem_text};
 use modelcache_origin::{Credentials, EgressPolicy, Origins, names};
 use modelcache_proto::v1::LookupRequest;
@@ -99,15 +98,20 @@ impl Cache {
         )
     }
 
-    pub fn transfers(&self, store: Store, origins: Origins, peer_bandwidth: Option<Rate>) -> Transfers {
-        let [origin, peers] = [self.origin_bandwidth, peer_bandwidth].map(|rate| rate.map(|rate| rate.0));
-        Transfers::new(store, origins, self.retry_for, Bandwidth { origin, peers })
+    pub fn open(&self, store: Store, origins: Origins, peer_bandwidth: Option<Rate>) -> Result<modelcache_daemon::Cache> {
+        let limits = Limits {
+            retry_for: self.retry_for,
+            origin_bandwidth: self.origin_bandwidth.map(|rate| rate.0),
+            peer_bandwidth: peer_bandwidth.map(|rate| rate.0),
+            ..Limits::default()
+        };
+        modelcache_daemon::Cache::new(store, origins, limits)
     }
 }
 
 impl Upkeep {
-    pub fn scrubbing(&self) -> Scrubbing {
-        Scrubbing { every: self.scrub_every, bytes_per_second: self.scrub_rate.0 }
+    pub fn scrub(&self) -> ScrubSettings {
+        ScrubSettings { interval: self.scrub_every, bytes_per_second: self.scrub_rate.0 }
     }
 }
 

@@ -1,62 +1,71 @@
-//! The node half: the store, the transfer path, and the node's services. It never calls Kubernetes.
+//! The daemon: it keeps one node's cache in line with the control plane's assignments, and answers
+//! for what is there. It never calls Kubernetes. [`Pull`] and [`offline`] work on a cache folder
+//! without a daemon.
 //!
 //! This crate is internal to modelcache and has no stable API.
+//!
+//! # Parts
+//!
+//! Each part owns its state, and is given the parts that it calls. `node.rs` wires them.
+//!
+//! | Module | Owns |
+//! | --- | --- |
+//! | `cache` | The store, the fetcher and the origins. It fetches and publishes one revision |
+//! | `replicas` | The assignments, and each replica's state. It downloads, and retries |
+//! | `gc` | Eviction, which `gc/plan.rs` decides, and the namespaces' quota |
+//! | `control` | The connection to the control plane, and what admins ask through it |
+//! | `api` | The gRPC, HTTP and peer routes. It has no state of its own |
+//! | `auth` | The node's certificate, and the checks on callers |
+//! | `workloads` | What is known of those who read the model folders |
+//! | `scrub` | Finding files that were damaged on the disk |
+//!
+//! In a cluster, callers and readers are pods. `node.rs` chooses the implementations of `Auth` and
+//! `Workloads` for that, and no other module knows whether it runs in a cluster.
+//!
+//! # What runs concurrently
+//!
+//! - One task for each replica (`replicas/reconcile.rs`), and one for each file that it downloads.
+//! - One task for the stream to the control plane. Only it changes the assignments and routes.
+//! - Periodic tasks: inspection, scrub, the budget, unpublishing, progress files, and saving state.
+//! - One task for each request of a caller, a peer or an admin.
+//!
+//! # Lock order
+//!
+//! Whoever holds several of these takes them in this order:
+//!
+//! 1. A download slot (`replicas/download.rs`), or the scrubber's lock for verifying.
+//! 2. The quota's lock for admitting (`gc/quota.rs`), or a state file's lock (`state_file.rs`).
+//! 3. `Replicas::lock_folders`, or a slot for checking the disk (`replicas/reconcile.rs`).
+//! 4. The store's file locks, in the order that its crate's documentation gives.
+//! 5. A replica's state.
+//! 6. Any other std mutex or watch channel. Each is held for a few statements, without an await.
+//!
+//! An eviction holds 3 and 4 while it asks the control plane what pods mount, for at most 20 s.
+//!
+//! # What a crash can lose
+//!
+//! A crash loses the routes, what pods mount, the leases and each replica's count of failures. The
+//! assignments and the certificate are saved, and a replica's state is rebuilt from the disk. So a
+//! restarted daemon gives hits with no control plane. It evicts nothing until it has reconnected.
 
-mod checksum;
-mod eviction;
-mod hashing;
+mod api;
+mod auth;
+mod cache;
+mod control;
+mod gc;
 mod metrics;
 mod node;
 pub mod offline;
-mod peers;
 mod pull;
-mod question;
-pub mod store;
-mod transfer;
-mod unpack;
+mod replicas;
+mod scrub;
+mod state_file;
+mod tasks;
+mod workloads;
 
-pub use node::{Node, NodeSettings, Scrubbing};
-pub use pull::{Pull, Pulled};
-use tokio::task::JoinError;
-pub use transfer::{Bandwidth, Progress, Transfers};
-
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    joined(tokio::task::spawn_blocking(work)).await
-}
-
-/// Passes a panic on. A task is cancelled only when the runtime ends, and then so is its waiter.
-async fn joined<T>(task: impl Future<Output = Result<T, JoinError>>) -> T {
-    match task.await.map_err(JoinError::try_into_panic) {
-        Ok(value) => value,
-        Err(Ok(panic)) => std::panic::resume_unwind(panic),
-        Err(Err(_)) => std::future::pending().await,
-    }
-}
-
-/// glibc keeps what a download has freed, and that would count against an idle daemon's pod.
-fn return_free_memory() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    #[allow(unsafe_code, reason = "nix has no wrapper for malloc_trim")]
-    // SAFETY: the call takes no pointer, and locks each arena itself.
-    unsafe {
-        nix::libc::malloc_trim(0);
-    }
-}
-
-#[cfg(test)]
-mod testing {
-    use proptest::test_runner::{Config, RngSeed};
-
-    pub fn seeded(cases: u32) -> Config {
-        Config { cases, rng_seed: RngSeed::Fixed(7070), failure_persistence: None, ..Config::default() }
-    }
-
-    /// Repeats a block of odd length, which is quick and still differs from piece to piece.
-    pub fn noise(seed: u64, length: usize) -> Vec<u8> {
-        let mut block = [0; 4099];
-        fastrand::Rng::with_seed(seed).fill(&mut block);
-        let mut content = block.repeat(length.div_ceil(block.len()));
-        content.truncate(length);
-        content
-    }
-}
+pub use self::{
+    cache::Cache,
+    node::{Mode, Node, NodeSettings},
+    pull::{Pull, Pulled},
+    scrub::ScrubSettings,
+};

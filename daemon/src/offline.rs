@@ -1,73 +1,81 @@
 //! Answers from a cache folder alone, for when no daemon runs. Every call blocks.
 
-use modelcache_manifest::{Error, Match, Reason, Result};
+use modelcache_manifest::{Error, InUse, Match, Reason, Result};
 use modelcache_proto::v1::{
     CollectGarbageResponse, ListResponse, LookupRequest, LookupResponse, NodeModel, VerifiedModel, VerifyRequest,
 };
-
-use crate::{
-    eviction::Holds,
-    question::{Question, Subject, miss},
-    store::{Flaw, Record, Shelf, Store},
+use modelcache_store::{
+    ModelId, StateFile, Store,
+    blob::Effort,
+    model::{Eviction, Record},
 };
 
-/// With no namespace given, any will do: whoever can run this can read the whole folder.
-fn records(store: &Store, namespace: &str) -> Result<Vec<(Shelf, Record)>> {
-    let mut records = store.records()?;
-    records.retain(|(shelf, _)| namespace.is_empty() || shelf.namespace() == namespace);
+pub use crate::cache::checks::check_store as diagnose;
+use crate::{
+    api::{
+        answer,
+        query::{Query, Subject},
+    },
+    gc::{plan::GcRoots, remove, report},
+    scrub::{is_selected, verification_threads, verified_model},
+};
+
+/// The result of verifying one revision, with what is needed to repair it.
+pub struct Verified {
+    pub result: VerifiedModel,
+    pub model: ModelId,
+    pub record: Record,
+}
+
+/// An empty namespace stands for all, since whoever can run this can read the whole folder.
+fn records(store: &Store, namespace: &str) -> Result<Vec<(ModelId, Record)>> {
+    let mut records = store.models().records()?;
+    records.retain(|(model, _)| namespace.is_empty() || model.namespace() == namespace);
     Ok(records)
 }
 
-pub fn lookup(store: &Store, asked: &LookupRequest) -> Result<LookupResponse> {
-    let question = Question::parse(asked)?;
-    let records = records(store, asked.namespace.trim())?;
-    let is_meant = |(shelf, record): &&(Shelf, Record)| {
-        let is_current = || store.current(shelf) == Some(record.name());
-        match &question.subject {
-            Subject::Name(name) => name == shelf.name() && is_current(),
-            Subject::Source(request) => {
-                request.matches(&record.revision.identity, record.revision.commit.as_deref()) == Match::Exact
-                    && (request.is_immutable() || is_current())
-            }
+pub fn lookup(store: &Store, request: &LookupRequest) -> Result<LookupResponse> {
+    let query = Query::parse(request, str::parse)?;
+    let records = records(store, request.namespace.trim())?;
+
+    let mut is_damaged = false;
+    for (model, record) in &records {
+        if !answers(&query, store, model, record) {
+            continue;
         }
-    };
-    let meant: Vec<_> = records.iter().filter(is_meant).collect();
-    if let Some((shelf, record)) = meant.iter().find(|(shelf, record)| store.is_whole(shelf, record)) {
-        return Ok(hit(store, shelf, record));
+        if store.revision(model, record).is_intact() {
+            return Ok(answer::hit(store, model, record));
+        }
+        is_damaged = true;
     }
-    if !meant.is_empty() {
-        return Ok(miss("Damaged", format!("a file of {question} is missing or changed; pull it again")));
+    if is_damaged {
+        return Ok(answer::miss("Damaged", format!("a file of {query} is missing or changed; pull it again")));
     }
-    let held = records.iter().map(|(_, record)| (&record.revision.identity, record.revision.commit.as_deref()));
-    let absent = || miss("NotCached", format!("{question} is not in {}; pull it first", store.root().display()));
-    Ok(question.other_selection(held).unwrap_or_else(absent))
+
+    let revisions = records.iter().map(|(_, record)| &record.revision);
+    if let Some(miss) = query.miss_for_other_selection(revisions) {
+        return Ok(miss);
+    }
+    Ok(answer::miss("NotCached", format!("{query} is not in {}; pull it first", store.root().display())))
+}
+
+fn answers(query: &Query, store: &Store, model: &ModelId, record: &Record) -> bool {
+    let is_current = || store.model(model).current() == Some(record.name());
+    match &query.subject {
+        Subject::Name(name) => name == model.name() && is_current(),
+        Subject::Source(request) => {
+            let revision = &record.revision;
+            request.matches(&revision.identity, revision.commit.as_deref()) == Match::Exact
+                && (request.is_immutable() || is_current())
+        }
+    }
 }
 
 pub fn list(store: &Store, namespace: &str) -> Result<ListResponse> {
-    let describe = |(shelf, record): (Shelf, Record)| {
-        let is_whole = store.is_whole(&shelf, &record);
-        let identity = &record.revision.identity;
-        let LookupResponse { namespace, name, revision, commit, path, bytes_total, .. } = hit(store, &shelf, &record);
-        let model = NodeModel {
-            source: identity.source.clone(),
-            include: identity.selection.include(),
-            exclude: identity.selection.exclude(),
-            namespace,
-            name,
-            revision,
-            commit,
-            bytes_total,
-            ..NodeModel::default()
-        };
-        if is_whole {
-            return NodeModel { state: "Ready".into(), bytes_done: bytes_total, path, ..model };
-        }
-        let message = "a file is missing or changed; pull it again".into();
-        NodeModel { state: "Failed".into(), reason: "Damaged".into(), message, ..model }
-    };
-    let mut models = records(store, namespace)?.into_iter().map(describe).collect();
-    let capacity = store.capacity().unwrap_or_default();
-    holds(store).account_for(&mut models, &store.inventory()?, namespace);
+    let records = records(store, namespace)?;
+    let mut models = records.iter().map(|(model, record)| describe(store, model, record)).collect();
+    report::add_usage(&mut models, &roots(store), &store.models().inventory()?, namespace);
+    let capacity = store.space().capacity().unwrap_or_default();
     Ok(ListResponse {
         models,
         cached_bytes: capacity.cached_bytes,
@@ -76,73 +84,81 @@ pub fn list(store: &Store, namespace: &str) -> Result<ListResponse> {
     })
 }
 
-fn holds(store: &Store) -> Holds {
-    Holds::new(store.desired().unwrap_or_default(), Some(Default::default()))
+fn describe(store: &Store, model: &ModelId, record: &Record) -> NodeModel {
+    let revision = &record.revision;
+    let mut entry = NodeModel {
+        namespace: model.namespace().into(),
+        name: model.name().to_string(),
+        source: revision.identity.source.clone(),
+        include: revision.identity.selection.include(),
+        exclude: revision.identity.selection.exclude(),
+        revision: record.name(),
+        commit: revision.commit.clone().unwrap_or_default(),
+        bytes_total: revision.bytes,
+        ..NodeModel::default()
+    };
+    let folder = store.revision(model, record);
+    if folder.is_intact() {
+        entry.state = "Ready".into();
+        entry.bytes_done = revision.bytes;
+        entry.path = folder.path().display().to_string();
+    } else {
+        entry.state = "Failed".into();
+        entry.reason = "Damaged".into();
+        entry.message = "a file is missing or changed; pull it again".into();
+    }
+    entry
 }
 
-/// `everything` also takes what `pull` last gave for each source.
-pub fn collect_garbage(store: &Store, is_dry_run: bool, everything: bool) -> Result<CollectGarbageResponse> {
-    if store.passport::<serde_json::Value>().is_some() {
-        let message = "pods may be using this folder, and only the control plane knows; run `kubectl modelcache gc`";
+/// Keeps the assignments that a daemon has last saved in this folder.
+fn roots(store: &Store) -> GcRoots {
+    let desired = store.read_state(StateFile::Assignments).unwrap_or_default();
+    GcRoots::new(std::sync::Arc::new(desired), Some(InUse::new()))
+}
+
+pub struct GcOptions {
+    pub is_dry_run: bool,
+    /// Whether to remove the latest pull of each source too.
+    pub drops_pulled: bool,
+}
+
+pub fn collect_garbage(store: &Store, options: GcOptions) -> Result<CollectGarbageResponse> {
+    // Only a daemon in a cluster has credentials.
+    if store.read_state::<serde_json::Value>(StateFile::Credentials).is_some() {
+        let message = "pods may be using this folder, and only the control plane knows; run \
+                       `kubectl modelcache gc`";
         return Err(Error::new(Reason::CacheUnusable, message));
     }
-    if !store.has_format()? {
+    if !store.exists()? {
         return Ok(Default::default());
     }
-    let locks = (!is_dry_run).then(|| store.lock_out_others()).transpose()?;
-    let holds = Holds { drops_pulled: everything, ..holds(store) };
-    let inventory = store.inventory()?;
-    let mut plan = holds.plan(&inventory, u64::MAX);
-    if let Some((_daemon, eviction)) = locks {
+
+    let eviction = if options.is_dry_run { None } else { Some(Eviction::begin_offline(store)?) };
+    let roots = GcRoots { drops_pulled: options.drops_pulled, ..roots(store) };
+    let inventory = store.models().inventory()?;
+    let mut plan = roots.plan(&inventory, u64::MAX);
+    if let Some(eviction) = eviction {
         let withdrawn = eviction.withdraw(plan.folders());
-        eviction.carry_out(&mut plan, withdrawn, &inventory, &holds)?;
+        remove::carry_out(&eviction, &mut plan, withdrawn, &inventory)?;
     }
-    Ok(holds.report(&plan, &inventory))
+    Ok(report::of_plan(&plan, &roots, &inventory))
 }
 
-pub(crate) fn all_cores() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from).min(16)
-}
-
-pub(crate) fn is_asked(asked: &VerifyRequest, shelf: &Shelf) -> bool {
-    ["", shelf.namespace()].contains(&asked.namespace.as_str())
-        && ["", shelf.name().as_str()].contains(&asked.name.as_str())
-}
-
-pub(crate) fn verdict(shelf: &Shelf, record: &Record, flaws: &[Flaw]) -> VerifiedModel {
-    VerifiedModel {
-        namespace: shelf.namespace().into(),
-        name: shelf.name().to_string(),
-        revision: record.name(),
-        bytes: record.files().iter().map(|file| file.size).sum(),
-        damaged_files: flaws.iter().map(|flaw| flaw.path.to_string()).collect(),
-        ..VerifiedModel::default()
+/// Reads every file of the selected revisions. A damaged revision is a miss from then on.
+pub fn verify(store: &Store, request: &VerifyRequest) -> Result<Vec<Verified>> {
+    let effort = Effort { threads: verification_threads(), on_read: &|_| () };
+    let mut verified = Vec::new();
+    for (model, record) in store.models().records()? {
+        if !is_selected(request, &model) {
+            continue;
+        }
+        let revision = store.revision(&model, &record);
+        let corrupt = revision.find_corrupt_files(effort);
+        let mut result = verified_model(&model, &record, &corrupt);
+        if let Err(error) = corrupt.iter().try_for_each(|file| revision.quarantine(file)) {
+            result.message = error.message;
+        }
+        verified.push(Verified { result, model, record });
     }
-}
-
-/// What is damaged is a miss from then on.
-pub fn verify(store: &Store, asked: &VerifyRequest) -> Result<Vec<(VerifiedModel, Shelf, Record)>> {
-    let check = |(shelf, record): (Shelf, Record)| {
-        let flaws = store.find_flaws(&shelf, &record, (all_cores(), &|_| ()));
-        let failure = flaws.iter().try_for_each(|flaw| store.condemn(&shelf, &record, flaw)).err();
-        let message = failure.map(|error| error.message).unwrap_or_default();
-        (VerifiedModel { message, ..verdict(&shelf, &record, &flaws) }, shelf, record)
-    };
-    Ok(store.records()?.into_iter().filter(|(shelf, _)| is_asked(asked, shelf)).map(check).collect())
-}
-
-/// The answer for a revision that was found whole.
-pub fn hit(store: &Store, shelf: &Shelf, record: &Record) -> LookupResponse {
-    LookupResponse {
-        hit: true,
-        revision: record.name(),
-        path: store.folder(shelf, record).display().to_string(),
-        sub_path: record.name(),
-        namespace: shelf.namespace().into(),
-        name: shelf.name().to_string(),
-        commit: record.revision.commit.clone().unwrap_or_default(),
-        bytes_done: record.revision.bytes,
-        bytes_total: record.revision.bytes,
-        ..LookupResponse::default()
-    }
+    Ok(verified)
 }

@@ -1,155 +1,222 @@
 //! Fetches one source into a cache folder, with no daemon and no control plane.
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use modelcache_manifest::{Error, Match, Pin, Reason, Request, Result, Revision, Seal, Warning};
-use modelcache_origin::{Credentials, Resolved};
+use async_trait::async_trait;
+use modelcache_manifest::{Error, Match, Pin, PinnedFile, Reason, Request, Result, Revision, Seal, Warning};
+use modelcache_origin::{Credentials, FileSource, Files, Resolved};
+use modelcache_store::{ModelId, Store, model::Record};
+use modelcache_transfer::{OriginSource, Progress};
 use tokio_util::sync::CancellationToken;
+use tracing::{Instrument, error_span};
 
-use crate::{
-    blocking,
-    store::{Record, Shelf, Store},
-    transfer::{Fetched, Order, Progress, Transfers},
-};
+use crate::cache::{Cache, fetch::RevisionFetch};
 
-/// How often a source that changes during the download is taken up anew.
-const MAX_CHANGES: u32 = 2;
+/// How often a pull starts again because its source has changed during the download.
+const MAX_SOURCE_CHANGES: u32 = 2;
 
-/// With an earlier copy to fall back on, the origin gets no longer than this to say whether there is a newer one.
-const WAIT_WITH_A_COPY: Duration = Duration::from_secs(10);
+/// How long the origin gets to resolve the source, if an earlier pull can be used instead.
+const RESOLVE_TIMEOUT_WITH_FALLBACK: Duration = Duration::from_secs(10);
 
-pub struct Pulled {
-    pub folder: PathBuf,
-    pub record: Record,
-    /// They have been logged.
-    pub warnings: Vec<Warning>,
-}
-
-#[derive(Clone, Copy)]
 pub struct Pull<'a> {
-    pub transfers: &'a Transfers,
+    pub cache: &'a Cache,
     pub request: &'a Request,
     pub credentials: &'a Credentials,
     pub progress: &'a Progress,
     pub stop: &'a CancellationToken,
 }
 
+pub struct Pulled {
+    pub folder: PathBuf,
+    pub record: Record,
+    /// These have been logged already.
+    pub warnings: Vec<Warning>,
+}
+
+/// An intact revision, and the model whose folder it is in.
+struct Found {
+    model: ModelId,
+    record: Record,
+    /// The warnings of resolving the source, if that was done.
+    warnings: Vec<Warning>,
+}
+
 impl Pull<'_> {
     pub async fn run(&self) -> Result<Pulled> {
-        self.request.warning().inspect(|warning| tracing::warn!("{warning}"));
-        let pulled = self.find_or_fetch().await?;
-        let (mut pulled, of_files) = blocking(move || {
-            let of_files = pulled.record.warnings(&pulled.folder);
-            (pulled, of_files)
-        })
-        .await;
-        for warning in of_files {
-            if !pulled.warnings.contains(&warning) {
-                tracing::warn!("{warning}");
-                pulled.warnings.push(warning);
-            }
+        self.pull_and_check().instrument(error_span!("pull", model = %self.model())).await
+    }
+
+    async fn pull_and_check(&self) -> Result<Pulled> {
+        if let Some(warning) = self.request.warning() {
+            tracing::warn!("{warning}");
         }
+        let found = self.find_or_fetch().await?;
+        let mut pulled = self.cache.with_store(|store| check_files(store, found)).await;
         pulled.warnings.extend(self.request.warning());
         Ok(pulled)
     }
 
-    async fn find_or_fetch(&self) -> Result<Pulled> {
+    /// Fetches the damaged pieces of a revision whose source the request names.
+    pub async fn repair(&self, model: &ModelId, record: &Record) -> Result<()> {
+        let pin = self.resolve(Duration::MAX).await?.pin;
+        if pin.id() != record.revision.pin {
+            return Err(Error::new(Reason::SourceChanged, "its source has other files by now; pull it again"));
+        }
+        let download = self.download(model, &pin, record.revision.clone(), Some(&record.seal), &record.warnings);
+        download.instrument(error_span!("repair", %model)).await?;
+        Ok(())
+    }
+
+    fn model(&self) -> ModelId {
+        ModelId::Pulled(self.request.default_name())
+    }
+
+    async fn find_or_fetch(&self) -> Result<Found> {
         let is_immutable = self.request.is_immutable();
-        let mut earlier = match self.last_pulled().await {
-            Some(pulled) if is_immutable && !pulled.record.revision.may_be_misread() => return Ok(pulled),
-            earlier => earlier,
-        };
-        let mut changes = 0;
-        loop {
-            let resolved = match (self.resolve(earlier.is_some()).await, earlier.take()) {
-                (Err(error), Some(pulled)) if error.reason.is_transient() || is_immutable => {
+        let request = self.request.clone();
+        let earlier = self.cache.with_store(move |store| last_pulled(store, &request)).await;
+
+        let mut resolved = match earlier {
+            None => self.resolve(Duration::MAX).await?,
+            Some(found) if is_immutable && !found.record.revision.may_be_misread() => return Ok(found),
+            Some(found) => match self.resolve(RESOLVE_TIMEOUT_WITH_FALLBACK).await {
+                Err(error) if error.reason.is_transient() || is_immutable => {
                     tracing::warn!("using the copy that was pulled before, which may be out of date: {error}");
-                    return Ok(pulled);
+                    return Ok(found);
                 }
-                (outcome, _) => outcome?,
-            };
-            resolved.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-            match self.fetch(&resolved).await.map_err(|error| error.about(&self.request.source)) {
-                Err(error) if error.reason == Reason::SourceChanged && changes < MAX_CHANGES => {
-                    tracing::warn!("{} changed during the download; starting again", self.request.source);
-                    changes += 1;
+                outcome => outcome?,
+            },
+        };
+
+        let source = &self.request.source;
+        let mut source_changes = 0;
+        loop {
+            for warning in &resolved.warnings {
+                tracing::warn!("{warning}");
+            }
+            match self.fetch(resolved).await {
+                Err(error) if error.reason == Reason::SourceChanged && source_changes < MAX_SOURCE_CHANGES => {
+                    tracing::warn!("{source} changed during the download; starting again");
+                    source_changes += 1;
+                    resolved = self.resolve(Duration::MAX).await?;
                 }
-                outcome => return Ok(Pulled { warnings: resolved.warnings, ..outcome? }),
+                outcome => return outcome.map_err(|error| error.about(source)),
             }
         }
     }
 
-    fn shelf(&self) -> (Store, Shelf) {
-        (self.transfers.store.clone(), Shelf::Pulled(self.request.default_name()))
+    async fn resolve(&self, timeout: Duration) -> Result<Resolved> {
+        let resolving = tokio::time::timeout(timeout, self.cache.origins.resolve(self.request, self.credentials));
+        match self.stop.run_until_cancelled(resolving).await {
+            Some(Ok(outcome)) => outcome,
+            Some(Err(_)) => {
+                Err(Error::new(Reason::OriginUnavailable, "the origin is slow to answer, or limits our rate"))
+            }
+            None => Err(Error::stopped()),
+        }
     }
 
-    async fn resolve(&self, has_copy: bool) -> Result<Resolved> {
-        let resolving = self.transfers.origins.resolve(self.request, self.credentials);
-        let resolving = tokio::time::timeout(if has_copy { WAIT_WITH_A_COPY } else { Duration::MAX }, resolving);
-        let late = |_| Err(Error::new(Reason::OriginUnavailable, "the origin is slow to answer, or limits our rate"));
-        self.stop.run_until_cancelled(resolving).await.ok_or_else(crate::transfer::stopped)?.unwrap_or_else(late)
-    }
-
-    /// A commit may also have been pulled under the name of a branch.
-    async fn last_pulled(&self) -> Option<Pulled> {
-        let (store, shelf) = self.shelf();
-        let request = self.request.clone();
-        blocking(move || {
-            let fits = |it: &Revision| request.matches(&it.identity, it.commit.as_deref()) == Match::Exact;
-            let own = store.current(&shelf).and_then(|current| whole(&store, &shelf, &current));
-            own.filter(|pulled| fits(&pulled.record.revision)).or_else(|| {
-                let others = request.is_immutable().then(|| store.records().ok())??.into_iter();
-                let mut pulled =
-                    others.filter(|(shelf, record)| matches!(shelf, Shelf::Pulled(_)) && fits(&record.revision));
-                pulled.find_map(|(shelf, record)| whole(&store, &shelf, &record.name()))
-            })
-        })
-        .await
-    }
-
-    async fn fetch(&self, Resolved { request, pin, warnings }: &Resolved) -> Result<Pulled> {
-        let (store, shelf) = self.shelf();
+    /// Makes the resolved revision the model's current one, and downloads it if need be.
+    async fn fetch(&self, resolved: Resolved) -> Result<Found> {
+        let Resolved { request, pin, warnings } = resolved;
         let id = pin.id();
-        let found = blocking(move || whole(&store, &shelf, &id.revision())).await;
-        let pulled = match found.filter(|pulled| pulled.record.revision.pin == id) {
-            // One that may be misread has its layers stored still. They are unpacked again, by today's rules.
-            Some(pulled) if !pulled.record.revision.may_be_misread() => pulled,
-            _ => self.download(pin, self.shelf().1, Revision::new(request, pin), None, warnings).await?,
+        let model = self.model();
+        let found = self.cache.with_store(move |store| find_intact(store, model, &id.revision())).await;
+        let record = match found.map(|found| found.record) {
+            Some(record) if record.revision.pin == id && !record.revision.may_be_misread() => record,
+            // A revision that may be misread still has its layers stored. They are unpacked again.
+            _ => self.download(&self.model(), &pin, Revision::new(&request, &pin), None, &warnings).await?,
         };
-        let (store, shelf) = self.shelf();
-        blocking(move || store.set_current(&shelf, &id.revision())).await?;
-        Ok(pulled)
+
+        let model = self.model();
+        self.cache.with_store(move |store| store.model(&model).set_current(&id.revision())).await?;
+        Ok(Found { model: self.model(), record, warnings })
     }
 
     async fn download(
         &self,
+        model: &ModelId,
         pin: &Pin,
-        shelf: Shelf,
         revision: Revision,
         seal: Option<&Seal>,
         warnings: &[Warning],
-    ) -> Result<Pulled> {
-        let Self { credentials, progress, stop, .. } = *self;
-        let store = self.transfers.store.clone();
-        let remains = &store.remains(&shelf, &pin.id().revision());
-        let origin_files = &self.transfers.origins.files(pin, credentials);
-        let order = Order { pin, seal, origin_files, supplier: None, remains, progress, stop };
-        let fetched = Fetched { warnings: warnings.into(), ..self.transfers.fetch(order.clone()).await? };
-        let record = self.transfers.publish(fetched, (shelf.clone(), revision), order).await?;
-        Ok(Pulled { folder: store.folder(&shelf, &record), record, warnings: Vec::new() })
-    }
-
-    /// Fetches the damaged pieces of a revision whose source the request names.
-    pub async fn repair(&self, shelf: Shelf, record: &Record) -> Result<()> {
-        let pin = self.resolve(false).await?.pin;
-        if pin.id() != record.revision.pin {
-            return Err(Error::new(Reason::SourceChanged, "its source has other files by now; pull it again"));
-        }
-        self.download(&pin, shelf, record.revision.clone(), Some(&record.seal), &record.warnings).await.map(drop)
+    ) -> Result<Record> {
+        let origin =
+            DirectOrigin { address: pin.origin().to_string(), files: self.cache.origins.files(pin, self.credentials) };
+        let fetch = RevisionFetch {
+            cache: self.cache,
+            model,
+            pin: Arc::new(pin.clone()),
+            origin: Arc::new(origin),
+            peers: None,
+            progress: self.progress,
+            lease: Arc::new(self.cache.store().blobs().lease()),
+            stop: self.stop,
+        };
+        let fetched = fetch.fetch_files(seal).await?;
+        fetch.publish(fetched, revision, warnings.into()).await
     }
 }
 
-fn whole(store: &Store, shelf: &Shelf, revision: &str) -> Option<Pulled> {
-    let record = store.record(shelf, revision).filter(|record| store.is_whole(shelf, record))?;
-    Some(Pulled { folder: store.folder(shelf, &record), record, warnings: Vec::new() })
+/// An origin that is read with the user's own credentials.
+struct DirectOrigin {
+    address: String,
+    /// An error here matters only if some file must be read from the origin.
+    files: Result<Files>,
+}
+
+#[async_trait]
+impl OriginSource for DirectOrigin {
+    fn address(&self) -> String {
+        self.address.clone()
+    }
+
+    async fn open(&self, file: &PinnedFile) -> Result<Arc<dyn FileSource>> {
+        let open = self.files.as_ref().map_err(Clone::clone)?;
+        open(file)
+    }
+}
+
+fn find_intact(store: &Store, model: ModelId, revision: &str) -> Option<Found> {
+    let record = store.model(&model).record(revision)?;
+    if !store.revision(&model, &record).is_intact() {
+        return None;
+    }
+    Some(Found { model, record, warnings: Vec::new() })
+}
+
+/// Finds what the last pull of this request gave.
+fn last_pulled(store: &Store, request: &Request) -> Option<Found> {
+    let fits = |record: &Record| {
+        request.matches(&record.revision.identity, record.revision.commit.as_deref()) == Match::Exact
+    };
+    let model = ModelId::Pulled(request.default_name());
+    if let Some(current) = store.model(&model).current()
+        && let Some(found) = find_intact(store, model, &current)
+        && fits(&found.record)
+    {
+        return Some(found);
+    }
+    if !request.is_immutable() {
+        return None;
+    }
+
+    // A commit may also have been pulled under the name of a branch.
+    let records = store.models().records().ok()?.into_iter();
+    records
+        .filter(|(model, record)| matches!(model, ModelId::Pulled(_)) && fits(record))
+        .find_map(|(model, record)| find_intact(store, model, &record.name()))
+}
+
+/// Adds the warnings that the files themselves show, and logs the new ones.
+fn check_files(store: &Store, found: Found) -> Pulled {
+    let Found { model, record, mut warnings } = found;
+    let revision = store.revision(&model, &record);
+    for warning in revision.warnings() {
+        if !warnings.contains(&warning) {
+            tracing::warn!("{warning}");
+            warnings.push(warning);
+        }
+    }
+    Pulled { folder: revision.path(), record, warnings }
 }

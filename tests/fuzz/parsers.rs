@@ -11,7 +11,7 @@ mod checksums;
 mod headers;
 #[path = "../../crates/origin/src/credentials/profile.rs"]
 mod profile;
-#[path = "../../daemon/src/node/tokens.rs"]
+#[path = "../../daemon/src/auth/jwt.rs"]
 mod tokens;
 #[path = "../../crates/store/src/model/unpack/tree.rs"]
 mod tree;

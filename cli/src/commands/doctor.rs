@@ -1,5 +1,6 @@
 use std::process::ExitCode;
 
+use modelcache_daemon::offline;
 use modelcache_manifest::Result;
 use modelcache_proto::v1::{Check, DiagnoseRequest, DiagnoseResponse};
 use serde_json::json;
@@ -20,7 +21,7 @@ pub async fn run(scope: Scope, output: Output) -> Result<ExitCode> {
     let mut general = if is_of_cluster { scope.kube.connect().await?.diagnose().await } else { Vec::new() };
     let of_nodes = async {
         match scope.target().await? {
-            Target::Folder(store) => Ok(vec![DiagnoseResponse { checks: store.diagnose(false), ..Default::default() }]),
+            Target::Folder(store) => Ok(vec![DiagnoseResponse { checks: offline::diagnose(&store), ..Default::default() }]),
             Target::ControlPlane(remote) => {
                 let asked = DiagnoseRequest { node: scope.node() };
                 gather(&remote, control_plane(&remote).diagnose(asked), |it| (&it.node, &it.error)).await

@@ -1,6 +1,6 @@
 use std::process::ExitCode;
 
-use modelcache_daemon::offline;
+use modelcache_daemon::offline::{self, GcOptions};
 use modelcache_manifest::{Error, Result, human};
 use modelcache_proto::v1::CollectGarbageRequest;
 use serde_json::json;
@@ -17,7 +17,7 @@ use crate::{
 
 pub async fn run(Gc { dry_run, pulled, scope }: Gc, output: Output) -> Result<ExitCode> {
     let nodes = match scope.target().await? {
-        Target::Folder(store) => vec![offline::collect_garbage(&store, dry_run, pulled)?],
+        Target::Folder(store) => vec![offline::collect_garbage(&store, GcOptions { is_dry_run: dry_run, drops_pulled: pulled })?],
         Target::ControlPlane(_) if pulled => {
             return Err(Error::invalid("--pulled is for a cache folder; give --cache-dir"));
         }

@@ -1,6 +1,7 @@
 use std::time::{Duration, Instant};
 
-use modelcache_daemon::{Progress, Pull, Pulled};
+use modelcache_daemon::{Pull, Pulled};
+use modelcache_transfer::Progress;
 use modelcache_manifest::{Result, human};
 use modelcache_origin::Credentials;
 use serde_json::json;
@@ -14,12 +15,12 @@ use crate::{
 
 pub async fn run(args: args::Pull, output: Output, stop: CancellationToken) -> Result<()> {
     let request = args.filter.request(&args.uri)?;
-    let transfers = args.cache.transfers(args.cache.store()?, args.cache.origins.connect(), None);
+    let cache = args.cache.open(args.cache.store()?, args.cache.origins.connect(), None)?;
     let credentials = Credentials::from_env(&request.source).await?;
     let progress = Progress::default();
     let started = Instant::now();
     let pull =
-        Pull { transfers: &transfers, request: &request, credentials: &credentials, progress: &progress, stop: &stop };
+        Pull { cache: &cache, request: &request, credentials: &credentials, progress: &progress, stop: &stop };
     let showing = async {
         let mut meter = Meter::new(request.source.short_name());
         loop {

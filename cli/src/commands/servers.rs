@@ -3,10 +3,8 @@
 use std::{net::SocketAddr, time::Duration};
 
 use modelcache_controlplane::{kubernetes, standalone};
-use modelcache_daemon::{
-    Node, NodeSettings,
-    store::{DaemonLock, Store},
-};
+use modelcache_daemon::{Mode, Node, NodeSettings};
+use modelcache_store::{DaemonLock, Store};
 use modelcache_manifest::{NodeName, Request, Result};
 use modelcache_proto::v1::{EnsureRequest, EnsureResponse};
 use modelcache_transport::{Listener, Remote, Trust};
@@ -68,7 +66,7 @@ pub async fn daemon(mut args: Daemon, stop: CancellationToken) -> Result<()> {
     let is_in_cluster = args.in_cluster;
     let listener =
         if is_in_cluster { bind_in_pod(args.listen).await? } else { args.identity.listen(args.listen, access).await? };
-    let transfers = args.cache.transfers(store, args.cache.origins.connect(), args.peers.peer_bandwidth);
+    let cache = args.cache.open(store, args.cache.origins.connect(), args.peers.peer_bandwidth)?;
     let address = args.peers.address(listener.address(), is_in_cluster || args.identity.tls_cert.is_some())?;
     let settings = NodeSettings {
         name,
@@ -77,16 +75,14 @@ pub async fn daemon(mut args: Daemon, stop: CancellationToken) -> Result<()> {
         address,
         zone: args.peers.zone,
         trust: args.client.trust()?,
-        is_in_cluster,
-        evicts: args.upkeep.evict,
-        scrubbing: args.upkeep.scrubbing(),
+        mode: if is_in_cluster { Mode::Cluster } else { Mode::Standalone { evicts: args.upkeep.evict } },
+        scrub: args.upkeep.scrub(),
     };
-    let node = Node::start(settings, transfers, lock, stop.clone()).await;
+    let node = Node::start(settings, cache, lock, stop.clone()).await;
     tracing::info!("the daemon is listening on {}", listener.address());
     let services = node.services();
-    let certified = node.clone();
     let (listener, services) = if is_in_cluster {
-        (listener.with_tls(move || certified.tls()), services)
+        (listener.with_tls(node.server_tls()), services)
     } else {
         (listener, services.behind(token))
     };
@@ -122,12 +118,11 @@ pub async fn serve(args: Serve, output: Output, stop: CancellationToken) -> Resu
         address: args.peers.address(address, args.identity.tls_cert.is_some())?,
         zone: args.peers.zone.clone(),
         trust: Trust { token: token.clone(), ..Trust::default() },
-        is_in_cluster: false,
-        evicts: args.upkeep.evict,
-        scrubbing: args.upkeep.scrubbing(),
+        mode: Mode::Standalone { evicts: args.upkeep.evict },
+        scrub: args.upkeep.scrub(),
     };
-    let node =
-        Node::start(settings, args.cache.transfers(store, origins, args.peers.peer_bandwidth), lock, running.clone())
+    let cache = args.cache.open(store, origins, args.peers.peer_bandwidth)?;
+    let node = Node::start(settings, cache, lock, running.clone())
             .await;
     tracing::info!("the control plane and the daemon are listening on {address}");
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use modelcache_daemon::store::{Budget, Store};
+use modelcache_store::{Store, space::Budget};
 use modelcache_manifest::{Reason, Result};
 use modelcache_proto::v1::ListNodesRequest;
 use modelcache_transport::Remote;

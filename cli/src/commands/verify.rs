@@ -1,6 +1,8 @@
-use std::{process::ExitCode, time::Duration};
+use std::process::ExitCode;
 
-use modelcache_daemon::{Bandwidth, Progress, Pull, Transfers, offline, store::Store};
+use modelcache_daemon::{Cache, Pull, offline::{self, Verified}};
+use modelcache_store::Store;
+use modelcache_transfer::{Limits, Progress};
 use modelcache_manifest::{Error, Reason, Result, human};
 use modelcache_origin::Credentials;
 use modelcache_proto::v1::{VerifiedModel, VerifyRequest, VerifyResponse};
@@ -16,7 +18,6 @@ use crate::{
     console,
 };
 
-const RETRY_FOR: Duration = Duration::from_secs(60);
 
 pub async fn run(Verify { model, namespace, repair, scope, origins }: Verify, output: Output) -> Result<ExitCode> {
     let name = model.clone().map(String::from).unwrap_or_default();
@@ -42,15 +43,15 @@ pub async fn run(Verify { model, namespace, repair, scope, origins }: Verify, ou
 
 async fn in_folder(store: Store, asked: &VerifyRequest, origins: &OriginRules) -> Result<Vec<VerifiedModel>> {
     let mut results = Vec::new();
-    for (mut result, shelf, record) in offline::verify(&store, asked)? {
+    for Verified { mut result, model, record } in offline::verify(&store, asked)? {
         if asked.repair && !result.damaged_files.is_empty() {
-            let transfers = &Transfers::new(store.clone(), origins.connect(), RETRY_FOR, Bandwidth::default());
+            let cache = &Cache::new(store.clone(), origins.connect(), Limits::default())?;
             let repairing = async {
                 let request = &record.revision.request()?;
                 let credentials = &Credentials::from_env(&request.source).await?;
                 let pull =
-                    Pull { transfers, request, credentials, progress: &Progress::default(), stop: &Default::default() };
-                pull.repair(shelf, &record).await
+                    Pull { cache, request, credentials, progress: &Progress::default(), stop: &Default::default() };
+                pull.repair(&model, &record).await
             };
             let failure = repairing.await.err();
             result.repaired = failure.is_none();

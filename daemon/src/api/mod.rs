@@ -1,0 +1,24 @@
+//! What the daemon serves. These modules own no state: they read the replicas and the disk.
+//!
+//! | Route | Module |
+//! | --- | --- |
+//! | `modelcache.v1.NodeCache` | [`grpc`] |
+//! | `/v1/lookup`, `/v1/ensure` | [`http`] |
+//! | `/peer/v1/…` | [`peers`] |
+//! | `/healthz` | [`health`] |
+//! | `/metrics` | [`metrics`] |
+//!
+//! The first two share a [`handler`], which checks the caller and then uses [`lookup`], [`ensure`]
+//! or [`list`]. A lookup needs neither the origin nor the control plane.
+
+pub mod answer;
+pub mod ensure;
+pub mod grpc;
+pub mod handler;
+pub mod health;
+pub mod http;
+pub mod list;
+pub mod lookup;
+pub mod metrics;
+pub mod peers;
+pub mod query;

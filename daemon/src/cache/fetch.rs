@@ -1,0 +1,267 @@
+//! Fetches one revision: a `Fetcher::get` for each distinct file, and then one publish.
+
+use std::{
+    cmp::Reverse,
+    collections::HashMap,
+    sync::{Arc, Mutex},
+};
+
+use futures::{FutureExt, StreamExt, stream};
+use modelcache_manifest::{Digest, Error, FetchKey, MAX_SHARES, Pin, PinnedFile, Result, Revision, Seal, SealedFile, Warning};
+use modelcache_store::{
+    Activity, ModelId, Store,
+    blob::{Blob, Expected, Lease, SalvageSource},
+    model::{Record, unpack},
+    space::Reservation,
+};
+use modelcache_transfer::{Batch, BlobRequest, OriginSource, Progress};
+use tokio_util::sync::CancellationToken;
+
+use super::{Cache, sharing::PeerSharing};
+
+pub struct RevisionFetch<'a> {
+    pub cache: &'a Cache,
+    pub model: &'a ModelId,
+    pub pin: Arc<Pin>,
+    pub origin: Arc<dyn OriginSource>,
+    /// Without it, every file comes from the origin.
+    pub peers: Option<&'a PeerSharing>,
+    pub progress: &'a Progress,
+    /// Gets every file that is found or fetched. It outlasts a failed attempt, so that an eviction
+    /// that makes room for the next one spares those files.
+    pub lease: Arc<Lease>,
+    /// Ends the fetch early. What has arrived is kept.
+    pub stop: &'a CancellationToken,
+}
+
+/// A revision whose files are all stored.
+pub struct Fetched {
+    pub seal: Seal,
+    activity: Activity,
+}
+
+/// One blob, which serves all paths of the pin that have the same fetch key.
+#[derive(Clone, Copy)]
+struct DistinctFile {
+    key: FetchKey,
+    /// The index of its first path in the pin.
+    index: usize,
+    share: usize,
+    paths: u64,
+    sealed: Option<Digest>,
+}
+
+/// What the store had at the start of an attempt.
+struct Prepared {
+    activity: Activity,
+    stored: HashMap<FetchKey, Blob>,
+    /// What is left of a damaged copy, by the files' indexes.
+    salvage: Vec<SalvageSource>,
+}
+
+impl RevisionFetch<'_> {
+    /// Gets every file into the store, verified. `seal` is the content that it must have, if known.
+    pub async fn fetch_files(&self, seal: Option<&Seal>) -> Result<Fetched> {
+        let files = distinct_files(&self.pin, seal);
+        let Prepared { activity, mut stored, salvage } = self.prepare(files.clone()).await?;
+        self.announce_start(&files, &stored);
+
+        let missing: Vec<_> = files.into_iter().filter(|file| !stored.contains_key(&file.key)).collect();
+        let keys: Vec<_> = missing.iter().map(|file| file.key).collect();
+        let outcome = self.download_all(missing, &salvage).await;
+        // Space is released after a success too, since another process may have stored a file
+        // between the check and the reservation.
+        let released = self.cache.with_store(move |store| store.space().release(keys)).await;
+        stored.extend(outcome?);
+        released?;
+
+        let seal_file = |file: &PinnedFile| {
+            let blob = stored[&self.pin.fetch_key(file)];
+            SealedFile { path: file.path.clone(), size: blob.size, sha256: blob.sha256 }
+        };
+        let files = self.pin.files().iter().map(seal_file).collect();
+        Ok(Fetched { seal: Seal { files }, activity })
+    }
+
+    /// Unpacks the files if they are archives, and makes the revision visible.
+    pub async fn publish(&self, fetched: Fetched, revision: Revision, warnings: Vec<Warning>) -> Result<Record> {
+        let Fetched { seal, activity } = fetched;
+        let mut record = Record::new(revision, &self.pin, seal, self.progress.traffic());
+        record.warnings = warnings;
+
+        let model = self.model.clone();
+        let pin = self.pin.clone();
+        let lease = self.lease.clone();
+        let stop = self.stop.clone();
+        let publish = move |store: &Store| {
+            if let Some(archives) = pin.archives() {
+                let unpacked = unpack(store, &pin, archives, &record.seal, &lease, &stop)?;
+                record.unpacked = Some(unpacked.files);
+                record.warnings = Warning::condense(record.warnings.into_iter().chain(unpacked.warnings));
+            }
+            store.revision(&model, &record).publish(&activity)?;
+            Ok(record)
+        };
+        self.cache.with_store(publish).await
+    }
+
+    /// Leases the files that are stored already, and reserves space for the others.
+    async fn prepare(&self, files: Vec<DistinctFile>) -> Result<Prepared> {
+        let model = self.model.clone();
+        let pin = self.pin.clone();
+        let lease = self.lease.clone();
+        let prepare = move |store: &Store| {
+            let activity = store.begin()?;
+            let mut stored = HashMap::new();
+            let mut missing = Vec::new();
+            for file in files {
+                let pinned = &pin.files()[file.index];
+                let expected = Expected { sha256: file.sealed, checksum: pinned.checksum.clone() };
+                lease.hold_key(file.key);
+                if let Some(blob) = store.blobs().find(file.key, &expected, &lease) {
+                    stored.insert(file.key, blob);
+                } else {
+                    missing.push(Reservation { key: file.key, size: pinned.size.unwrap_or(0) });
+                }
+            }
+            if let Err(error) = store.space().reserve(&missing) {
+                let _ = store.space().release(missing.iter().map(|file| file.key));
+                return Err(error);
+            }
+
+            let salvage = match store.model(&model).record(&pin.id().revision()) {
+                Some(record) => store.revision(&model, &record).salvage_sources(),
+                None => Vec::new(),
+            };
+            Ok(Prepared { activity, stored, salvage })
+        };
+        self.cache.with_store(prepare).await
+    }
+
+    /// Counts the bytes that need no download as done, and offers the stored files to peers.
+    fn announce_start(&self, files: &[DistinctFile], stored: &HashMap<FetchKey, Blob>) {
+        let mut done_by_share = vec![0; self.pin.files().len().min(MAX_SHARES)];
+        for file in files {
+            let mut paths_done = file.paths - 1;
+            if let Some(blob) = stored.get(&file.key) {
+                paths_done += 1;
+                self.offer_stored(file, *blob);
+            }
+            done_by_share[file.share] += paths_done * self.pinned(file).size.unwrap_or(0);
+        }
+        self.progress.start(self.pin.bytes(), &done_by_share);
+        if let Some(peers) = self.peers {
+            peers.request_route();
+        }
+    }
+
+    /// The first failure stops the other downloads. Those are awaited, so that all their bytes are
+    /// on disk when this returns.
+    async fn download_all(
+        &self,
+        mut files: Vec<DistinctFile>,
+        salvage: &[SalvageSource],
+    ) -> Result<HashMap<FetchKey, Blob>> {
+        // The largest go first, since a file is hashed serially and the last to end sets the time.
+        // All nodes use this order, so none waits for a file that its parent has queued for later.
+        files.sort_by_key(|file| (Reverse(self.pinned(file).size), &self.pinned(file).path));
+        let limits = self.cache.fetcher.limits();
+        let is_large = |file: &DistinctFile| self.pinned(file).size > Some(limits.small_file_bytes);
+        let (large, small): (Vec<_>, Vec<_>) = files.into_iter().partition(is_large);
+
+        let attempt = Attempt {
+            fetch: self,
+            batch: self.cache.fetcher.batch(self.pin.bytes(), self.progress.clone()),
+            salvage,
+            stop: self.stop.child_token(),
+            outcome: Mutex::new(Ok(HashMap::new())),
+        };
+        let run = |files, at_once| stream::iter(files).for_each_concurrent(at_once, |file| attempt.run(file)).boxed();
+        tokio::join!(run(large, limits.large_files_at_once), run(small, limits.small_files_at_once));
+        attempt.outcome.into_inner().unwrap()
+    }
+
+    fn pinned(&self, file: &DistinctFile) -> &PinnedFile {
+        &self.pin.files()[file.index]
+    }
+
+    fn offer_stored(&self, file: &DistinctFile, blob: Blob) {
+        if let Some(peers) = self.peers {
+            peers.offer(file.index, self.cache.fetcher.reader(blob));
+        }
+    }
+}
+
+/// One attempt at the files that are not stored.
+struct Attempt<'a> {
+    fetch: &'a RevisionFetch<'a>,
+    batch: Arc<Batch>,
+    salvage: &'a [SalvageSource],
+    stop: CancellationToken,
+    /// The blobs so far, or the first error.
+    outcome: Mutex<Result<HashMap<FetchKey, Blob>>>,
+}
+
+impl Attempt<'_> {
+    async fn run(&self, file: DistinctFile) {
+        let result = self.download(&file).await;
+        let mut outcome = self.outcome.lock().unwrap();
+        let Ok(blobs) = &mut *outcome else { return };
+        match result {
+            Ok(blob) => {
+                blobs.insert(file.key, blob);
+            }
+            Err(error) => {
+                *outcome = Err(error.about(&self.fetch.pinned(&file).path));
+                self.stop.cancel();
+            }
+        }
+    }
+
+    async fn download(&self, file: &DistinctFile) -> Result<Blob> {
+        if self.stop.is_cancelled() {
+            return Err(Error::stopped());
+        }
+        let fetch = self.fetch;
+        let handle = fetch.cache.fetcher.get(BlobRequest {
+            key: file.key,
+            file: fetch.pinned(file).clone(),
+            sealed: file.sealed,
+            origin: fetch.origin.clone(),
+            peers: fetch.peers.map(|peers| peers.source(file.index)),
+            salvage: self.salvage.get(file.index).cloned(),
+            batch: self.batch.clone(),
+            share: file.share,
+            stop: self.stop.clone(),
+        });
+        if let Some(peers) = fetch.peers {
+            peers.offer(file.index, handle.reader());
+        }
+
+        let (blob, lease) = handle.done().await?;
+        fetch.lease.merge(lease);
+        fetch.offer_stored(file, blob);
+        Ok(blob)
+    }
+}
+
+fn distinct_files(pin: &Pin, seal: Option<&Seal>) -> Vec<DistinctFile> {
+    let shares = pin.shares();
+    let mut files = HashMap::new();
+    for (index, pinned) in pin.files().iter().enumerate() {
+        let key = pin.fetch_key(pinned);
+        let sealed = seal.and_then(|seal| seal.files.get(index)).map(|file| file.sha256);
+        let first = DistinctFile { key, index, share: shares[index], paths: 0, sealed };
+        files.entry(key).or_insert(first).paths += 1;
+    }
+    files.into_values().collect()
+}
+
+/// The space that each distinct file takes. The seal has the sizes that the origin did not state.
+pub fn space_needed(pin: &Pin, seal: Option<&Seal>) -> Vec<Reservation> {
+    let reservation = |file: DistinctFile| {
+        let sealed_size = seal.and_then(|seal| seal.files.get(file.index)).map(|sealed| sealed.size);
+        Reservation { key: file.key, size: pin.files()[file.index].size.or(sealed_size).unwrap_or(0) }
+    };
+    distinct_files(pin, seal).into_iter().map(reservation).collect()
+}

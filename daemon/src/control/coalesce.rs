@@ -1,0 +1,59 @@
+//! Merges the messages that have queued up, since applying assignments costs a write to the disk.
+
+use modelcache_proto::fleet::{ConnectResponse, Directions, Errand};
+
+#[derive(Default)]
+pub struct Coalesced {
+    /// A model may be in it twice. The later entry counts.
+    pub assignments: Option<ConnectResponse>,
+    pub directions: Option<Directions>,
+    pub admin_ops: Vec<Errand>,
+}
+
+pub fn coalesce(messages: Vec<ConnectResponse>) -> Coalesced {
+    let mut merged = Coalesced::default();
+    for mut message in messages {
+        if message.directions.is_some() {
+            merged.directions = message.directions;
+        } else if let Some(admin_op) = message.errand {
+            merged.admin_ops.push(admin_op);
+        } else {
+            if message.is_partial
+                && let Some(mut earlier) = merged.assignments
+            {
+                earlier.models.append(&mut message.models);
+                message.models = earlier.models;
+                message.is_partial = earlier.is_partial;
+            }
+            merged.assignments = Some(message);
+        }
+    }
+    merged
+}
+
+#[cfg(test)]
+mod tests {
+    use modelcache_proto::fleet::Assignment;
+
+    use super::*;
+
+    fn whole(names: &[&str]) -> ConnectResponse {
+        let models = names.iter().map(|name| Assignment { name: (*name).into(), ..Default::default() }).collect();
+        ConnectResponse { models, ..Default::default() }
+    }
+
+    fn partial(names: &[&str]) -> ConnectResponse {
+        ConnectResponse { is_partial: true, ..whole(names) }
+    }
+
+    #[test]
+    fn changes_add_up_and_a_whole_state_replaces_all_before_it() {
+        let admin_op = ConnectResponse { errand: Some(Errand::default()), ..Default::default() };
+        let merged = coalesce(vec![partial(&["a"]), admin_op.clone(), partial(&["b", "a"]), admin_op]);
+        assert_eq!(merged.assignments, Some(partial(&["a", "b", "a"])));
+        assert_eq!(merged.admin_ops.len(), 2);
+
+        let merged = coalesce(vec![partial(&["a"]), whole(&["b"]), partial(&["c"])]);
+        assert_eq!(merged.assignments, Some(whole(&["b", "c"])));
+    }
+}

@@ -1,0 +1,325 @@
+//! Decides an eviction: what a node must keep, and which of the rest goes first. No I/O.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::SystemTime,
+};
+
+use modelcache_manifest::{Desired, Digest, FetchKey, InUse};
+use modelcache_store::{
+    ModelId,
+    blob::Leased,
+    model::{Inventory, Published, StoredRevision},
+};
+
+use super::mounts::is_in_use;
+
+/// Why a stored revision stays, or that it need not.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Usage {
+    InUse,
+    Assigned,
+    /// It is of an assigned model, but this node was not chosen to hold it.
+    Spare,
+    Orphaned,
+}
+
+impl Usage {
+    /// These names are public.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::InUse => "InUse",
+            Self::Assigned => "Assigned",
+            Self::Spare => "Spare",
+            Self::Orphaned => "Orphaned",
+        }
+    }
+}
+
+/// Everything that keeps files from eviction.
+pub struct GcRoots {
+    pub desired: Arc<Desired>,
+    /// What pods mount. If that is unknown, every folder counts as mounted.
+    pub in_use: Option<InUse>,
+    /// What downloads are using.
+    pub leased: Leased,
+    /// Unless this is set, the latest pull of each source counts as assigned.
+    pub drops_pulled: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub revisions: Vec<StoredRevision>,
+    pub blobs: Vec<Digest>,
+    pub partials: Vec<FetchKey>,
+    pub bytes: u64,
+    /// The part of `bytes` that belongs to no revision.
+    pub unreferenced_bytes: u64,
+}
+
+enum Candidate<'a> {
+    Revision(&'a StoredRevision),
+    /// A blob that belongs to no revision.
+    Blob(Digest),
+    Partial(FetchKey),
+}
+
+impl GcRoots {
+    /// Makes roots with no leases.
+    pub fn new(desired: Arc<Desired>, in_use: Option<InUse>) -> Self {
+        Self { desired, in_use, leased: Leased::default(), drops_pulled: false }
+    }
+
+    pub fn usage(&self, stored: &StoredRevision) -> Usage {
+        let may_be_mounted = |published| self.in_use.as_ref().is_none_or(|in_use| is_in_use(published, in_use));
+        if stored.is_locked || stored.published.as_ref().is_some_and(may_be_mounted) {
+            return Usage::InUse;
+        }
+
+        let is_current = stored.published.as_ref().is_some_and(Published::is_current);
+        let key = match &stored.model {
+            ModelId::Assigned(key) => key,
+            ModelId::Pulled(_) if is_current && !self.drops_pulled => return Usage::Assigned,
+            ModelId::Pulled(_) => return Usage::Orphaned,
+        };
+        let Some(model) = self.desired.models.iter().find(|model| model.key == *key) else { return Usage::Orphaned };
+
+        // The current folder of an unresolved model stays, since it may well be that model's.
+        let is_unresolved = model.revisions.is_empty();
+        if (is_unresolved && is_current) || model.needs.keys().any(|pin| pin.revision() == stored.name) {
+            Usage::Assigned
+        } else if model.all_revisions().any(|revision| revision.pin.revision() == stored.name) {
+            Usage::Spare
+        } else {
+            Usage::Orphaned
+        }
+    }
+
+    pub fn keeps(&self, stored: &StoredRevision) -> bool {
+        matches!(self.usage(stored), Usage::InUse | Usage::Assigned)
+    }
+
+    /// Takes the least recently used first, until `bytes` are free or nothing more may go. With
+    /// `u64::MAX` it takes all that may go, even revisions whose removal frees nothing.
+    pub fn plan(&self, inventory: &Inventory, bytes: u64) -> Plan {
+        let (kept, evictable): (Vec<_>, Vec<_>) = inventory.revisions.iter().partition(|stored| self.keeps(stored));
+        let kept_blobs: HashSet<_> = kept.iter().flat_map(|stored| &stored.blobs).chain(&self.leased.blobs).collect();
+        let mut references = HashMap::<Digest, usize>::new();
+        for blob in inventory.revisions.iter().flat_map(|stored| &stored.blobs) {
+            *references.entry(*blob).or_default() += 1;
+        }
+
+        let mut candidates = self.unreferenced_files(inventory, &references);
+        for stored in evictable {
+            if bytes == u64::MAX || stored.blobs.iter().any(|blob| !kept_blobs.contains(blob)) {
+                candidates.push((stored.last_used, Candidate::Revision(stored)));
+            }
+        }
+        candidates.sort_by_key(|(last_used, _)| *last_used);
+
+        let mut plan = Plan::default();
+        for (_, candidate) in candidates {
+            if plan.bytes >= bytes {
+                break;
+            }
+            match candidate {
+                Candidate::Blob(blob) => {
+                    plan.blobs.push(blob);
+                    plan.add_unreferenced(inventory.blobs[&blob].bytes);
+                }
+                Candidate::Partial(key) => {
+                    plan.partials.push(key);
+                    plan.add_unreferenced(inventory.partials[&key].bytes);
+                }
+                Candidate::Revision(stored) => {
+                    plan.revisions.push(stored.clone());
+                    for blob in stored.blobs.iter().filter(|blob| !kept_blobs.contains(blob)) {
+                        let count = references.entry(*blob).or_default();
+                        *count -= 1;
+                        if *count == 0 {
+                            plan.blobs.push(*blob);
+                            plan.bytes += inventory.bytes_of([blob]);
+                        }
+                    }
+                }
+            }
+        }
+        plan
+    }
+
+    /// The blobs and partial files that belong to no revision and no lease, with their dates.
+    fn unreferenced_files<'a>(
+        &self,
+        inventory: &Inventory,
+        references: &HashMap<Digest, usize>,
+    ) -> Vec<(SystemTime, Candidate<'a>)> {
+        let mut candidates = Vec::new();
+        for (blob, file) in &inventory.blobs {
+            if !references.contains_key(blob) && !self.leased.blobs.contains(blob) {
+                candidates.push((file.changed_at, Candidate::Blob(*blob)));
+            }
+        }
+        for (key, file) in &inventory.partials {
+            if !self.leased.keys.contains(key) {
+                candidates.push((file.changed_at, Candidate::Partial(*key)));
+            }
+        }
+        candidates
+    }
+}
+
+impl Plan {
+    fn add_unreferenced(&mut self, bytes: u64) {
+        self.bytes += bytes;
+        self.unreferenced_bytes += bytes;
+    }
+
+    /// The folders that the plan removes.
+    pub fn folders(&self) -> impl Iterator<Item = &Published> {
+        self.revisions.iter().filter_map(|stored| stored.published.as_ref())
+    }
+
+    /// Takes a revision out of the plan, with its blobs.
+    pub fn keep_revision(&mut self, stored: &StoredRevision, inventory: &Inventory) {
+        self.revisions.retain(|other| other.model != stored.model || other.name != stored.name);
+        self.keep_blobs(&stored.blobs, inventory);
+    }
+
+    /// Takes blobs out of the plan.
+    pub fn keep_blobs(&mut self, blobs: &[Digest], inventory: &Inventory) {
+        let blobs: HashSet<_> = blobs.iter().collect();
+        let kept: Vec<_> = self.blobs.extract_if(.., |blob| blobs.contains(blob)).collect();
+        self.bytes -= inventory.bytes_of(&kept);
+        self.unreferenced_bytes = self.unreferenced_bytes.min(self.bytes);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{collections::BTreeSet, time::Duration};
+
+    use modelcache_manifest::ModelKey;
+    use modelcache_store::model::FileInfo;
+    use proptest::{
+        prelude::*,
+        test_runner::{Config, RngSeed},
+    };
+
+    use super::*;
+
+    fn at(seconds: u64) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_secs(seconds)
+    }
+
+    fn no_roots() -> GcRoots {
+        GcRoots::new(Arc::default(), Some(InUse::new()))
+    }
+
+    /// Makes a revision for each name, with a blob of ten bytes for each letter. Earlier revisions
+    /// were used earlier, and one with a `-` is in use.
+    fn cache(names: &[&str]) -> Inventory {
+        let mut inventory = Inventory::default();
+        for (index, name) in names.iter().enumerate().rev() {
+            let blobs: BTreeSet<_> = name.matches(char::is_alphabetic).map(Digest::of).collect();
+            for blob in &blobs {
+                inventory.blobs.insert(*blob, FileInfo { bytes: 10, changed_at: at(0) });
+            }
+            inventory.revisions.push(StoredRevision {
+                model: ModelId::Assigned(ModelKey::parse("", &format!("m{index}")).unwrap()),
+                name: name.to_string(),
+                revision: None,
+                published: None,
+                blobs: blobs.into_iter().collect(),
+                last_used: at(index as u64),
+                is_locked: name.contains('-'),
+            });
+        }
+        inventory
+    }
+
+    #[test]
+    fn the_oldest_goes_first_and_a_shared_file_is_free_only_with_its_last_user() {
+        let table: [(&[&str], u64, &str, u64); 4] = [
+            (&["a-", "b", "c", "d"], 15, "b c", 20),
+            (&["ab", "bc", "d"], 20, "ab bc", 30),
+            (&["a", "b", "a-"], 99, "b", 10),
+            (&["a", "b", "a-"], u64::MAX, "a b", 10),
+        ];
+        for (names, wanted_bytes, evicted, freed_bytes) in table {
+            let plan = no_roots().plan(&cache(names), wanted_bytes);
+            let planned: Vec<_> = plan.revisions.iter().map(|stored| stored.name.as_str()).collect();
+            assert_eq!(planned.join(" "), evicted);
+            assert_eq!(plan.bytes, freed_bytes);
+        }
+    }
+
+    #[test]
+    fn no_folder_goes_while_it_is_unknown_what_pods_mount() {
+        let mut inventory = cache(&["a"]);
+        let stored = &mut inventory.revisions[0];
+        stored.published = Some(Published {
+            model: stored.model.clone(),
+            revision: stored.name.clone(),
+            folder: Default::default(),
+            links: Vec::new(),
+            last_current: at(0),
+        });
+        assert_eq!(no_roots().plan(&inventory, u64::MAX).bytes, 10);
+        assert_eq!(GcRoots::new(Arc::default(), None).plan(&inventory, u64::MAX).bytes, 0);
+    }
+
+    #[test]
+    fn a_download_keeps_what_it_has_leased() {
+        let key = |name| FetchKey(Digest::of(name));
+        let mut inventory = cache(&["ab"]);
+        for name in ["abandoned", "arriving"] {
+            let file = FileInfo { bytes: 1, changed_at: at(5) };
+            inventory.blobs.insert(Digest::of(name), file);
+            inventory.partials.insert(key(name), file);
+        }
+        let leased = Leased { keys: [key("arriving")].into(), blobs: ["a", "arriving"].map(Digest::of).into() };
+
+        let plan = GcRoots { leased, ..no_roots() }.plan(&inventory, u64::MAX);
+        assert_eq!(plan.blobs, ["b", "abandoned"].map(Digest::of));
+        assert_eq!(plan.partials, [key("abandoned")]);
+        assert_eq!(plan.unreferenced_bytes, 2);
+    }
+
+    #[test]
+    fn a_revision_that_stays_after_all_keeps_the_blobs_that_it_shares() {
+        let inventory = cache(&["ab", "bc"]);
+        let mut plan = no_roots().plan(&inventory, u64::MAX);
+        plan.keep_revision(&plan.revisions[0].clone(), &inventory);
+        assert_eq!(plan.revisions[0].name, "bc");
+        assert_eq!(plan.blobs, [Digest::of("c")]);
+        assert_eq!(plan.bytes, 10);
+    }
+
+    proptest! {
+        #![proptest_config(Config {
+            cases: 500,
+            rng_seed: RngSeed::Fixed(7070),
+            failure_persistence: None,
+            ..Config::default()
+        })]
+
+        #[test]
+        fn no_revision_that_stays_loses_a_file(
+            names in prop::collection::vec("[a-f]{0,3}-?", 0..8),
+            bytes in 0..70u64,
+        ) {
+            let inventory = cache(&names.iter().map(String::as_str).collect::<Vec<_>>());
+            let plan = no_roots().plan(&inventory, bytes);
+            for stored in &inventory.revisions {
+                if plan.revisions.iter().any(|evicted| evicted.model == stored.model) {
+                    prop_assert!(!stored.is_locked);
+                } else {
+                    prop_assert!(stored.blobs.iter().all(|blob| !plan.blobs.contains(blob)));
+                }
+            }
+            prop_assert_eq!(plan.bytes, 10 * plan.blobs.len() as u64);
+            prop_assert!(plan.bytes >= bytes.min(no_roots().plan(&inventory, u64::MAX).bytes));
+        }
+    }
+}

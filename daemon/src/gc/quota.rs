@@ -1,0 +1,215 @@
+//! Keeps each namespace within its limit.
+//!
+//! What counts is the namespace's revisions that cannot be evicted, and what its downloads and
+//! writers are about to store. A blob counts once, however many of those have it.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use modelcache_manifest::{Amount, Digest, Error, FetchKey, Name, Reason, Result, human};
+use modelcache_store::{Store, space::Reservation};
+
+use super::{plan::GcRoots, run::Evictor};
+use crate::{cache::Cache, replicas::id::ReplicaId};
+
+pub struct Quota {
+    cache: Cache,
+    evictor: Arc<Evictor>,
+    pending: Mutex<HashMap<ReplicaId, Pending>>,
+    /// Lets one charge be checked at a time, so that two cannot both count on the last room.
+    admitting: tokio::sync::Mutex<()>,
+}
+
+/// What one replica is about to store.
+#[derive(Clone, Default)]
+struct Pending {
+    files: Vec<Reservation>,
+    /// A writer's output, whose digests are not known yet.
+    written_bytes: u64,
+}
+
+/// One replica's pending bytes. They count against its namespace until this is dropped.
+pub struct Charge<'a> {
+    quota: &'a Quota,
+    replica: ReplicaId,
+    was_refused: AtomicBool,
+}
+
+impl Quota {
+    pub fn new(cache: Cache, evictor: Arc<Evictor>) -> Self {
+        Self { cache, evictor, pending: Mutex::default(), admitting: tokio::sync::Mutex::default() }
+    }
+
+    pub fn open_charge(&self, replica: &ReplicaId) -> Charge<'_> {
+        Charge { quota: self, replica: replica.clone(), was_refused: AtomicBool::new(false) }
+    }
+
+    async fn admit(&self, replica: &ReplicaId, own: Pending) -> Result<()> {
+        let Some(limit) = self.cache.store().space().budget().per_namespace else { return Ok(()) };
+        let _admitting = self.admitting.lock().await;
+        let admission = Admission {
+            namespace: replica.model.namespace.clone(),
+            limit,
+            roots: self.evictor.last_known_roots(),
+            others: self.pending_beside(replica),
+            own: own.clone(),
+        };
+        self.cache.with_store(move |store| admission.check(store)).await?;
+        self.pending.lock().unwrap().insert(replica.clone(), own);
+        Ok(())
+    }
+
+    /// What the other replicas of the same namespace are about to store.
+    fn pending_beside(&self, replica: &ReplicaId) -> Vec<Pending> {
+        let pending = self.pending.lock().unwrap();
+        let others = pending.iter().filter(|(id, _)| *id != replica && id.model.namespace == replica.model.namespace);
+        others.map(|(_, pending)| pending.clone()).collect()
+    }
+}
+
+impl Charge<'_> {
+    /// Fails if the files would take the namespace beyond its limit.
+    pub async fn set_files(&self, files: Vec<Reservation>) -> Result<()> {
+        self.set(Pending { files, written_bytes: 0 }).await
+    }
+
+    /// Fails if a writer's output would take the namespace beyond its limit.
+    pub async fn set_written_bytes(&self, written_bytes: u64) -> Result<()> {
+        self.set(Pending { files: Vec::new(), written_bytes }).await
+    }
+
+    async fn set(&self, pending: Pending) -> Result<()> {
+        let outcome = self.quota.admit(&self.replica, pending).await;
+        if outcome.is_err() {
+            self.was_refused.store(true, Relaxed);
+        }
+        outcome
+    }
+
+    pub fn was_refused(&self) -> bool {
+        self.was_refused.load(Relaxed)
+    }
+}
+
+impl Drop for Charge<'_> {
+    fn drop(&mut self) {
+        self.quota.pending.lock().unwrap().remove(&self.replica);
+    }
+}
+
+/// All that one check needs, apart from the store.
+struct Admission {
+    namespace: Name,
+    limit: Amount,
+    roots: GcRoots,
+    others: Vec<Pending>,
+    own: Pending,
+}
+
+impl Admission {
+    /// It blocks.
+    fn check(&self, store: &Store) -> Result<()> {
+        let inventory = store.models().inventory()?;
+        let limit = self.limit.of(store.space().capacity()?.total_bytes);
+        let known_digest = |key| store.blobs().provenance(key).map(|provenance| provenance.sha256);
+
+        let mut tally = Tally::default();
+        for stored in &inventory.revisions {
+            if stored.model.namespace() == self.namespace.as_str() && self.roots.keeps(stored) {
+                for blob in &stored.blobs {
+                    tally.files.insert(Content::Blob(*blob), inventory.bytes_of([blob]));
+                }
+            }
+        }
+        for pending in &self.others {
+            tally.add(pending, known_digest);
+        }
+        let used = tally.bytes();
+        tally.add(&self.own, known_digest);
+        check_room(&self.namespace, limit, used, tally.bytes().saturating_sub(used))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Content {
+    Blob(Digest),
+    /// A file that has never been downloaded, so that its digest is unknown.
+    New(FetchKey),
+}
+
+/// Adds up bytes, and counts the same content once.
+#[derive(Default)]
+struct Tally {
+    files: HashMap<Content, u64>,
+    written_bytes: u64,
+}
+
+impl Tally {
+    fn add(&mut self, pending: &Pending, known_digest: impl Fn(FetchKey) -> Option<Digest>) {
+        self.written_bytes += pending.written_bytes;
+        for file in &pending.files {
+            let content = known_digest(file.key).map_or(Content::New(file.key), Content::Blob);
+            self.files.insert(content, file.size);
+        }
+    }
+
+    fn bytes(&self) -> u64 {
+        self.written_bytes + self.files.values().sum::<u64>()
+    }
+}
+
+fn check_room(namespace: &Name, limit: u64, used: u64, needed: u64) -> Result<()> {
+    let room = limit.saturating_sub(used);
+    if needed <= room {
+        return Ok(());
+    }
+    let message = format!(
+        "{} is needed, but the limit of namespace {namespace} leaves {}, with {} taken; remove one \
+         of its models, or have an admin raise perNamespaceLimit",
+        human(needed),
+        human(room),
+        human(used)
+    );
+    Err(Error::new(Reason::NoSpace, message))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn key(name: &str) -> FetchKey {
+        FetchKey(Digest::of(name))
+    }
+
+    fn files(names: &[&str]) -> Pending {
+        let files = names.iter().map(|name| Reservation { key: key(name), size: 10 }).collect();
+        Pending { files, written_bytes: 0 }
+    }
+
+    #[test]
+    fn content_that_is_stored_or_on_its_way_counts_once() {
+        let blob = Digest::of("content");
+        let known_digest = |fetch_key| (fetch_key == key("stored")).then_some(blob);
+        let mut tally = Tally::default();
+        tally.files.insert(Content::Blob(blob), 10);
+        tally.add(&files(&["stored", "shared"]), known_digest);
+        assert_eq!(tally.bytes(), 20);
+        tally.add(&files(&["shared", "new"]), known_digest);
+        assert_eq!(tally.bytes(), 30);
+        tally.add(&Pending { files: Vec::new(), written_bytes: 5 }, known_digest);
+        assert_eq!(tally.bytes(), 35);
+    }
+
+    #[test]
+    fn a_namespace_beyond_its_limit_may_still_reuse_what_it_has() {
+        let namespace = "team".parse().unwrap();
+        assert_eq!(check_room(&namespace, 100, 60, 40), Ok(()));
+        assert_eq!(check_room(&namespace, 100, 60, 41).unwrap_err().reason, Reason::NoSpace);
+        assert_eq!(check_room(&namespace, 100, 500, 0), Ok(()));
+    }
+}

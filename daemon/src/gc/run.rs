@@ -1,0 +1,202 @@
+//! Runs evictions: to make room for a download, to stay within the budget, or for an admin.
+
+use std::{sync::Arc, time::Duration};
+
+use modelcache_manifest::{Error, InUse, Reason, Result, human};
+use modelcache_proto::v1::CollectGarbageResponse;
+use modelcache_store::{
+    ModelId, Store,
+    model::{Eviction, Inventory},
+    space::Reservation,
+};
+use modelcache_transfer::task::join;
+use tokio::sync::Notify;
+
+use super::{
+    plan::{GcRoots, Plan},
+    remove, report,
+};
+use crate::{
+    cache::Cache,
+    replicas::{id::ReplicaId, set::Replicas},
+    tasks::Tasks,
+    workloads::Workloads,
+};
+
+const BUDGET_CHECK_INTERVAL: Duration = Duration::from_secs(2);
+/// The interval while the cache is beyond its budget, and nothing more may go.
+const BUDGET_CHECK_INTERVAL_WHEN_STUCK: Duration = Duration::from_secs(15);
+
+/// How much an eviction is to free.
+#[derive(Clone)]
+enum Goal {
+    /// Room for these files, and at least `min_bytes`. If that cannot be had, nothing goes.
+    Room { files: Vec<Reservation>, min_bytes: u64 },
+    /// As much of the excess over the budget as may go.
+    Budget,
+    Everything { is_dry_run: bool },
+}
+
+impl Goal {
+    fn plan(&self, store: &Store, roots: &GcRoots, inventory: &Inventory) -> Result<Plan> {
+        match self {
+            Self::Room { files, min_bytes } => {
+                let bytes = store.space().shortfall(files)?.max(*min_bytes);
+                let plan = roots.plan(inventory, bytes);
+                Ok(if plan.bytes < bytes { Plan::default() } else { plan })
+            }
+            Self::Budget => Ok(roots.plan(inventory, store.space().excess()?)),
+            Self::Everything { .. } => Ok(roots.plan(inventory, u64::MAX)),
+        }
+    }
+}
+
+pub struct Evictor {
+    cache: Cache,
+    replicas: Arc<Replicas>,
+    workloads: Arc<dyn Workloads>,
+    tasks: Tasks,
+    evicted: Notify,
+}
+
+impl Evictor {
+    pub fn new(cache: Cache, replicas: Arc<Replicas>, workloads: Arc<dyn Workloads>, tasks: Tasks) -> Self {
+        Self { cache, replicas, workloads, tasks, evicted: Notify::new() }
+    }
+
+    pub fn may_evict(&self) -> bool {
+        self.workloads.may_evict()
+    }
+
+    /// The roots as last heard. That is good enough for listings and for the quota.
+    pub fn last_known_roots(&self) -> GcRoots {
+        self.roots(self.workloads.last_known_mounts())
+    }
+
+    fn roots(&self, in_use: Option<InUse>) -> GcRoots {
+        let desired = self.replicas.view().desired.clone();
+        GcRoots { leased: self.cache.store().blobs().leased(), ..GcRoots::new(desired, in_use) }
+    }
+
+    /// Ends after the next eviction. It is meant for one waiter.
+    pub async fn until_evicted(&self) {
+        self.evicted.notified().await;
+    }
+
+    /// Evicts for a download that lacked room, and returns whether that should be tried again.
+    pub async fn make_room(self: &Arc<Self>, files: &[Reservation], is_first_try: bool) -> bool {
+        if !self.may_evict() {
+            return false;
+        }
+        // After the first try, something must go even if the files seem to fit. An archive, or a
+        // file of unknown size, needs more room than could be known.
+        let min_bytes = if is_first_try { 0 } else { 1 };
+        let has_freed = self.try_evict(Goal::Room { files: files.into(), min_bytes }).await;
+        has_freed || is_first_try
+    }
+
+    /// Returns how far the cache is still beyond its budget.
+    pub async fn trim_to_budget(self: &Arc<Self>) -> Result<u64> {
+        let measure_excess = || self.cache.with_store(|store| store.space().excess());
+        while measure_excess().await? > 0 {
+            if !self.may_evict() || !self.try_evict(Goal::Budget).await {
+                // It is measured again, since another task may have evicted meanwhile.
+                return measure_excess().await;
+            }
+        }
+        Ok(0)
+    }
+
+    pub async fn trim_periodically(self: Arc<Self>) {
+        loop {
+            let is_stuck = self.may_evict() && self.trim_to_budget().await != Ok(0);
+            let interval = if is_stuck { BUDGET_CHECK_INTERVAL_WHEN_STUCK } else { BUDGET_CHECK_INTERVAL };
+            tokio::time::sleep(interval).await;
+        }
+    }
+
+    /// Evicts all that may go, for an admin.
+    pub async fn collect_garbage(self: &Arc<Self>, is_dry_run: bool) -> Result<CollectGarbageResponse> {
+        self.evict(Goal::Everything { is_dry_run }).await
+    }
+
+    /// Returns whether anything was freed.
+    async fn try_evict(self: &Arc<Self>, goal: Goal) -> bool {
+        match self.evict(goal).await {
+            Ok(report) => report.freed_bytes > 0,
+            Err(error) => {
+                tracing::warn!("cannot evict: {error}");
+                false
+            }
+        }
+    }
+
+    /// Runs on a task of its own, so that it finishes even if its caller is cancelled.
+    async fn evict(self: &Arc<Self>, goal: Goal) -> Result<CollectGarbageResponse> {
+        let evictor = self.clone();
+        let evict = async move {
+            let in_use = evictor.mounts_for(&goal).await?;
+            let _folders = evictor.replicas.lock_folders().await;
+            let worker = evictor.clone();
+            evictor.cache.with_store(move |store| worker.evict_now(store, &goal, in_use)).await
+        };
+        join(self.tasks.spawn(evict)).await
+    }
+
+    /// Returns what pods mount. If the goal would take a folder, that is read afresh, so that a
+    /// folder that a new pod has mounted is not hidden even for a moment.
+    async fn mounts_for(&self, goal: &Goal) -> Result<InUse> {
+        let Some(last_known) = self.workloads.last_known_mounts() else {
+            let message = "the daemon does not know what pods mount; try again";
+            return Err(Error::new(Reason::ControlPlaneUnavailable, message));
+        };
+        let roots = self.roots(Some(last_known.clone()));
+        let goal = goal.clone();
+        let plan = self.cache.with_store(move |store| goal.plan(store, &roots, &store.models().inventory()?)).await?;
+        if plan.folders().next().is_none() {
+            return Ok(last_known);
+        }
+        self.workloads.read_mounts().await
+    }
+
+    /// It blocks.
+    fn evict_now(&self, store: &Store, goal: &Goal, in_use: InUse) -> Result<CollectGarbageResponse> {
+        let eviction = Eviction::begin(store)?;
+        // The leases are read after the inventory, so that they cover every new blob in it.
+        let inventory = store.models().inventory()?;
+        let roots = self.roots(Some(in_use));
+        let mut plan = goal.plan(store, &roots, &inventory)?;
+        match goal {
+            Goal::Everything { is_dry_run: true } => return Ok(report::of_plan(&plan, &roots, &inventory)),
+            Goal::Room { .. } | Goal::Budget if plan.bytes == 0 => return Ok(Default::default()),
+            _ => {}
+        }
+
+        let withdrawn = remove::withdraw_unused(&eviction, plan.folders(), self.workloads.as_ref())?;
+        let outcome = remove::carry_out(&eviction, &mut plan, withdrawn, &inventory);
+        // Replicas are invalidated after a failure too, since some may be gone.
+        self.invalidate_replicas(&plan);
+        outcome?;
+
+        for stored in &plan.revisions {
+            let size = human(inventory.bytes_of(&stored.blobs));
+            tracing::info!(model = %stored.model, revision = %stored.name, "evicted {size}");
+        }
+        self.cache.metrics.evictions.inc_by(plan.revisions.len() as u64);
+        self.cache.metrics.evicted_bytes.inc_by(plan.bytes);
+        self.evicted.notify_one();
+        Ok(report::of_plan(&plan, &roots, &inventory))
+    }
+
+    fn invalidate_replicas(&self, plan: &Plan) {
+        let view = self.replicas.view();
+        for stored in &plan.revisions {
+            if let ModelId::Assigned(key) = &stored.model
+                && let Some(revision) = &stored.revision
+                && let Some(replica) = view.find(&ReplicaId::new(key, revision.pin))
+            {
+                replica.invalidate();
+            }
+        }
+    }
+}

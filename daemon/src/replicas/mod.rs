@@ -1,0 +1,23 @@
+//! The replicas of this node. A *replica* is one revision of one model on one node.
+//!
+//! [`set::Replicas`] owns the assignments, and a [`replica::Replica`] for each revision in them. A
+//! replica's life is the enum in [`state`], and only its `step` function changes that.
+//!
+//! Each replica has one task, [`reconcile`], which makes it ready and retries until it is. The task
+//! tries the disk first, then waits for a writer ([`writer_run`]), and otherwise downloads
+//! ([`download`]). Other tasks may invalidate a replica or wake its task, and do nothing else to it.
+//!
+//! No state here survives a crash. At the next start, a replica is ready if its folder is intact.
+
+pub mod download;
+pub mod id;
+mod model_dir;
+pub mod origin_access;
+pub mod progress_file;
+pub mod reconcile;
+pub mod replica;
+mod seal;
+pub mod set;
+pub mod state;
+pub mod view;
+pub mod writer_run;

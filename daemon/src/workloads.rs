@@ -1,0 +1,123 @@
+//! Those who read the model folders: pods in a cluster, or else the host's processes.
+//!
+//! They differ in what the daemon knows of them, and in how they learn that a revision is ready.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use modelcache_manifest::{Capacity, Error, InUse, ModelKey, Name, Result, Revision};
+use modelcache_proto::v1::Check;
+use modelcache_store::model::ModelDir;
+use tokio_util::sync::CancellationToken;
+
+use crate::control::{client::ControlClient, status::ControlStatus};
+
+#[async_trait]
+pub trait Workloads: Send + Sync {
+    /// Whether the daemon may evict now, without an admin having asked it to.
+    fn may_evict(&self) -> bool;
+
+    /// What they mount, as last heard. It is `None` if that is unknown.
+    fn last_known_mounts(&self) -> Option<InUse>;
+
+    /// What they mount now. The answer covers all that existed when the call began.
+    async fn read_mounts(&self) -> Result<InUse>;
+
+    /// Lets them start on a published revision. It blocks.
+    fn announce(&self, model: ModelDir, revision: &Revision) -> Result<()>;
+
+    /// Keeps new ones off a revision that is about to be repaired. It blocks.
+    fn hide_damaged(&self, model: ModelDir, revision: &str) -> Result<()>;
+
+    /// The claim through which they mount a model. It is empty if there is none.
+    fn claim_name(&self, model: &ModelKey) -> String;
+
+    /// A warning for `doctor`, if the cache's disk is a bad choice for them.
+    fn check_disk(&self, capacity: &Capacity) -> Option<Check>;
+}
+
+pub struct Pods {
+    pub group: Name,
+    pub control: ControlClient,
+    pub status: Arc<ControlStatus>,
+    pub shutdown: CancellationToken,
+}
+
+#[async_trait]
+impl Workloads for Pods {
+    /// Evict only while connected, since the control plane alone knows what pods mount.
+    fn may_evict(&self) -> bool {
+        self.status.knows_mounts()
+    }
+
+    fn last_known_mounts(&self) -> Option<InUse> {
+        self.status.mounts()
+    }
+
+    async fn read_mounts(&self) -> Result<InUse> {
+        let answer = self.shutdown.run_until_cancelled(self.control.in_use()).await.ok_or_else(Error::stopped)?;
+        answer.map_err(|error| error.about("no folder is removed while it is unknown what pods mount"))
+    }
+
+    fn announce(&self, model: ModelDir, revision: &Revision) -> Result<()> {
+        model.post_notice(revision)
+    }
+
+    fn hide_damaged(&self, model: ModelDir, revision: &str) -> Result<()> {
+        model.hide_damaged(revision)
+    }
+
+    fn claim_name(&self, model: &ModelKey) -> String {
+        model.claim_name(&self.group)
+    }
+
+    fn check_disk(&self, capacity: &Capacity) -> Option<Check> {
+        if !capacity.is_on_root_disk {
+            return None;
+        }
+        let message = "the cache is on the kubelet's disk; if a disk of its own is meant, mount \
+                       that and restart the daemon";
+        Some(Check::warning("disk", message))
+    }
+}
+
+/// Processes find a revision by a lookup, and open it by its path. The daemon does not know of
+/// them, unless they lock the revision's folder.
+pub struct HostProcesses {
+    /// Whether the user has allowed eviction, although what is in use is unknown.
+    pub allows_eviction: bool,
+    pub status: Arc<ControlStatus>,
+}
+
+#[async_trait]
+impl Workloads for HostProcesses {
+    /// Evict only while connected, since the saved assignments may be out of date.
+    fn may_evict(&self) -> bool {
+        self.allows_eviction && self.status.is_connected()
+    }
+
+    fn last_known_mounts(&self) -> Option<InUse> {
+        Some(InUse::new())
+    }
+
+    async fn read_mounts(&self) -> Result<InUse> {
+        Ok(InUse::new())
+    }
+
+    fn announce(&self, _: ModelDir, _: &Revision) -> Result<()> {
+        Ok(())
+    }
+
+    /// The folder keeps its name, since a running process may still open files by that path.
+    fn hide_damaged(&self, _: ModelDir, _: &str) -> Result<()> {
+        Ok(())
+    }
+
+    fn claim_name(&self, _: &ModelKey) -> String {
+        String::new()
+    }
+
+    fn check_disk(&self, _: &Capacity) -> Option<Check> {
+        None
+    }
+}
