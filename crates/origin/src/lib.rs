@@ -41,8 +41,8 @@
 //! # Adding a kind of source
 //!
 //! - `crates/manifest/src`: a module for the source's type, exported from `lib.rs`; `source.rs`,
-//!   for the `Source` variant, its scheme and `FORMS`; and `pin.rs`, for the `Origin` variant, its
-//!   pin id and its fetch keys.
+//!   for the `Source` variant, its scheme and `FORMS`; `pin/origin.rs`, for the `Origin` variant;
+//!   and `pin/id.rs`, for its pin id and its fetch keys.
 //! - This crate: a module that resolves the source and opens its files; `Origins::list` and
 //!   `Origins::files` in this file; `credentials/mod.rs`, for `Service`; `credentials/names.rs`,
 //!   for its variables; and `credentials/local.rs`, for its login files.

@@ -1,4 +1,5 @@
-//! Names for the layers that Docker and Ollama know by their media types alone. No I/O.
+//! Gives file names to the layers that Docker and Ollama identify only by their media types. This
+//! module does no I/O.
 
 use super::manifest::Descriptor;
 
@@ -13,50 +14,78 @@ pub fn is_tensor(layer: &Descriptor) -> bool {
     layer.media_type().strip_prefix(OLLAMA) == Some("tensor")
 }
 
-/// Docker's are the names that it unpacks to. Ollama has none, so its small files are named as on the Hub.
-/// `format` is that of the weights, as a ModelPack's config gives it.
-pub fn of(layer: &Descriptor, format: &str) -> Option<String> {
+/// Returns the default name of a layer, if its media type has one. `weights_format` comes from a
+/// ModelPack's config.
+pub fn of(layer: &Descriptor, weights_format: &str) -> Option<String> {
     let media_type = layer.media_type();
-    let name = match (
-        media_type.strip_prefix(DOCKER),
-        media_type.strip_prefix(OLLAMA),
-    ) {
-        (Some("gguf.v3" | "model.file.v1+gguf"), _) | (_, Some("model")) => "model.gguf",
-        (Some("safetensors"), _) => "model.safetensors",
-        (Some("dduf"), _) => "model.dduf",
-        (Some("mmproj" | "gguf.v3.mmproj"), _) => "model.mmproj",
-        (Some("chat.template.jinja"), _) => "template.jinja",
-        (Some("gguf.v3.lora"), _) | (_, Some("adapter")) => "adapter.gguf",
-        (Some("license"), _) | (_, Some("license")) => "LICENSE",
-        (_, Some("projector")) => "mmproj.gguf",
-        (_, Some("draft")) => "draft.gguf",
-        (_, Some(kind @ ("template" | "prompt" | "system" | "params" | "messages" | "embed"))) => {
-            kind
-        }
-        (_, Some("json")) => layer.name.as_deref()?,
-        (_, Some("tensor")) => {
-            return Some(format!("tensors/{}.safetensors", layer.name.as_deref()?));
-        }
-        // Docker's models, relabelled as ModelPacks.
-        _ => match (media_type.rsplit_once(".model.weight.v1.")?.1, format) {
-            ("gguf", _) | ("raw", "gguf") => "model.gguf",
-            ("safetensors", _) | ("raw", "safetensors") => "model.safetensors",
-            _ => return None,
-        },
+    if let Some(kind) = media_type.strip_prefix(DOCKER)
+        && let Some(name) = docker_name(kind)
+    {
+        return Some(name.into());
+    }
+    if let Some(kind) = media_type.strip_prefix(OLLAMA)
+        && let Some(name) = ollama_name(kind, layer)
+    {
+        return Some(name);
+    }
+    model_pack_name(media_type, weights_format).map(String::from)
+}
+
+/// Returns the name that Docker itself unpacks a layer to.
+fn docker_name(kind: &str) -> Option<&'static str> {
+    match kind {
+        "gguf.v3" | "model.file.v1+gguf" => Some("model.gguf"),
+        "safetensors" => Some("model.safetensors"),
+        "dduf" => Some("model.dduf"),
+        "mmproj" | "gguf.v3.mmproj" => Some("model.mmproj"),
+        "chat.template.jinja" => Some("template.jinja"),
+        "gguf.v3.lora" => Some("adapter.gguf"),
+        "license" => Some("LICENSE"),
+        _ => None,
+    }
+}
+
+/// Ollama has no file names of its own, so its small files get the names that they have on the Hub.
+fn ollama_name(kind: &str, layer: &Descriptor) -> Option<String> {
+    let name = match kind {
+        "model" => "model.gguf",
+        "adapter" => "adapter.gguf",
+        "license" => "LICENSE",
+        "projector" => "mmproj.gguf",
+        "draft" => "draft.gguf",
+        "template" | "prompt" | "system" | "params" | "messages" | "embed" => kind,
+        "json" => layer.name.as_deref()?,
+        "tensor" => return Some(format!("tensors/{}.safetensors", layer.name.as_deref()?)),
+        _ => return None,
     };
     Some(name.into())
 }
 
-/// For the layer with this `number`, from 1, among `count` that would have one name.
+/// Names the weights of a Docker model that was relabelled as a ModelPack.
+fn model_pack_name(media_type: &str, weights_format: &str) -> Option<&'static str> {
+    let (_, kind) = media_type.rsplit_once(".model.weight.v1.")?;
+    match (kind, weights_format) {
+        ("gguf", _) | ("raw", "gguf") => Some("model.gguf"),
+        ("safetensors", _) | ("raw", "safetensors") => Some("model.safetensors"),
+        _ => None,
+    }
+}
+
+/// Returns a unique name for one of `count` layers that would all be called `name`. `number` is the
+/// layer's position among them, and starts at 1.
 pub fn numbered(name: &str, layer: &Descriptor, number: usize, count: usize) -> String {
-    let is_shard = ["model.gguf", "model.safetensors"].contains(&name)
-        && !layer.media_type().starts_with(OLLAMA);
-    match name.rsplit_once('.') {
-        _ if count == 1 => name.into(),
-        Some((stem, extension)) if is_shard => {
-            format!("{stem}-{number:05}-of-{count:05}.{extension}")
-        }
-        Some((stem, extension)) => format!("{stem}-{number}.{extension}"),
-        None => format!("{name}-{number}"),
+    if count == 1 {
+        return name.into();
+    }
+    let Some((stem, extension)) = name.rsplit_once('.') else {
+        return format!("{name}-{number}");
+    };
+
+    let is_weights = ["model.gguf", "model.safetensors"].contains(&name);
+    let is_shard = is_weights && !layer.media_type().starts_with(OLLAMA);
+    if is_shard {
+        format!("{stem}-{number:05}-of-{count:05}.{extension}")
+    } else {
+        format!("{stem}-{number}.{extension}")
     }
 }

@@ -1,4 +1,8 @@
-//! What each layer of a manifest holds, as its packer meant it. No I/O.
+//! Works out what each layer of a manifest holds, by the rules of the tool that packed it. This
+//! module does no I/O.
+//!
+//! The media type is not enough for that. ORAS, for example, calls every layer a tar. So the rules
+//! also use the annotations, and in some cases the config. docs/archives.md lists the tools.
 
 use std::collections::HashMap;
 
@@ -11,74 +15,151 @@ use super::{
     manifest::{Descriptor, Manifest, TITLE},
 };
 
-const EMPTY: &str = "application/vnd.oci.empty.v1+json";
-const GZIP_LAYER: &str = "application/vnd.oci.image.layer.v1.tar+gzip";
-/// Tar's flag for a folder, which ModelPack's metadata gives as a number.
+const EMPTY_TYPE: &str = "application/vnd.oci.empty.v1+json";
+const GZIP_LAYER_TYPE: &str = "application/vnd.oci.image.layer.v1.tar+gzip";
+/// Tar's type flag for a folder. ModelPack's metadata gives it as a number.
 const FOLDER_FLAG: u8 = b'5';
+/// A path with one of these extensions is assumed to be a file and not a folder.
+const FILE_EXTENSIONS: [&str; 11] = [
+    "safetensors",
+    "gguf",
+    "bin",
+    "pt",
+    "pth",
+    "onnx",
+    "h5",
+    "msgpack",
+    "json",
+    "md",
+    "txt",
+];
 
-/// What only the manifest's config tells.
+/// The facts that are known only from the manifest's config.
 #[derive(Default)]
 pub struct Config {
-    /// Every tar layer is part of one filesystem, even if it has a title.
+    /// Whether this is a container image. Every tar layer is then part of one filesystem, even if
+    /// it has a title.
     pub is_image: bool,
     pub kitfile: Option<Kitfile>,
-    /// Of a ModelPack's weights.
-    pub format: String,
+    /// The format of a ModelPack's weights, such as `gguf`.
+    pub weights_format: String,
 }
 
 pub struct Layer {
     pub digest: Digest,
     pub size: u64,
     pub content: Content,
-    /// Set if it is in another repository than the source's.
+    /// The layer's repository, if the layer comes from a parent kit and not from the source.
     pub repository: Option<Url>,
-    pub is_inherited: bool,
+    /// Whether a kit that has this artifact as its parent takes the layer.
+    pub is_inheritable: bool,
 }
 
+/// What a layer holds.
 pub enum Content {
+    /// A plain file with this path.
     File(String),
-    /// A file that nothing names, with its media type.
-    Unnamed(String),
-    /// One file, in gzip or zstd.
+    /// A plain file that has no name.
+    Unnamed { media_type: String },
+    /// One file with this path, compressed with gzip or zstd.
     Compressed(String),
+    /// A tar, which must be unpacked.
     Tar(Tar),
-    /// With what is wrong.
-    Unsupported(String),
+    /// A layer that cannot be used. `problem` continues a sentence that starts with the layer.
+    Unsupported { problem: String },
+    /// OCI's placeholder for no content.
     Empty,
 }
 
 #[derive(Default)]
 pub struct Tar {
-    /// It is a container image's, so only `/models` counts.
-    pub is_of_image: bool,
-    /// The folder that its names start from.
+    /// Whether the tar is a layer of a container image. Only `/models` then belongs to the model.
+    pub is_image_layer: bool,
+    /// The folder that the names of the tar's entries are relative to.
     pub folder: Option<String>,
-    /// The path that a ModelPack annotates it with.
+    /// The path in the layer's ModelPack annotation.
     pub path: Option<String>,
-    /// It is taken to hold just the file at `path`, so a filter can leave it unread.
+    /// Whether the tar is assumed to hold only the file at `path`. A filter can then skip the
+    /// download.
     pub is_one_file: bool,
-    /// ORAS for Python marks a folder by its type alone. Unless the tar starts with this folder, it is a file of this name.
+    /// The layer's title, if the layer may be a plain file. ORAS for Python marks a folder only by
+    /// its media type. So the layer is a file of this name, unless its first entry is a folder of
+    /// this name.
     pub title_if_file: Option<String>,
-    /// Release 0.1.0 looked for its files in another folder.
+    /// Whether release 0.1.0 looked for the tar's files in a different folder.
     pub was_misread: bool,
 }
 
-/// Whether the layers can be read only with the config.
-pub fn needs_config(manifest: &Manifest) -> bool {
-    let is_titled_tar = |it: &Descriptor| {
-        it.is_tar() && it.annotation(TITLE).is_some() && !has_olot_annotations(it)
-    };
-    let is_bare_weights = |it: &Descriptor| {
-        it.media_type().ends_with(".model.weight.v1.raw") && given_path(it).is_none()
-    };
-    manifest.config_type() == kitfile::CONFIG_TYPE
-        || (manifest.has_image_config()
-            && !is_of_olot(manifest)
-            && manifest.layers().iter().any(is_titled_tar))
-        || manifest.layers().iter().any(is_bare_weights)
+impl Layer {
+    fn new(descriptor: &Descriptor, content: Content) -> Self {
+        Self {
+            digest: descriptor.digest,
+            size: descriptor.size,
+            content,
+            repository: None,
+            is_inheritable: kitfile::is_inheritable(descriptor),
+        }
+    }
+
+    /// Whether the layer is a plain file with this path.
+    pub fn is_file(&self, path: &str) -> bool {
+        matches!(&self.content, Content::File(own_path) if own_path == path)
+    }
 }
 
-pub fn is_of_olot(manifest: &Manifest) -> bool {
+/// Describes each layer, in the manifest's order.
+pub fn classify(manifest: &Manifest, config: &Config) -> Vec<Layer> {
+    let descriptors = manifest.layers();
+    let names = generated_names(descriptors, config);
+
+    let mut seen_by_kind = HashMap::<_, usize>::new();
+    let mut layers = Vec::new();
+    for (descriptor, name) in descriptors.iter().zip(names) {
+        let mut content = match name {
+            Some(name) => Content::File(name),
+            None => content_of(descriptor, manifest, config),
+        };
+
+        let seen_of_kind = seen_by_kind.entry(kitfile::kind(descriptor)).or_default();
+        if let Some(kitfile) = &config.kitfile
+            && let Content::Tar(tar) = &mut content
+            && tar.path.is_none()
+        {
+            tar.folder = kitfile.folder_of(descriptor, *seen_of_kind);
+        }
+        *seen_of_kind += 1;
+
+        layers.push(Layer::new(descriptor, content));
+    }
+
+    // If the config has a title, ORAS writes the config as a file too.
+    if let Some(descriptor) = &manifest.config
+        && let Some(title) = descriptor.annotation(TITLE)
+    {
+        layers.push(Layer::new(descriptor, Content::File(normalize_path(title))));
+    }
+    layers
+}
+
+/// Whether the config must be fetched to interpret the layers.
+pub fn needs_config(manifest: &Manifest) -> bool {
+    let is_titled_tar = |layer: &Descriptor| {
+        layer.is_tar() && layer.annotation(TITLE).is_some() && !has_olot_annotations(layer)
+    };
+    let is_unnamed_weights = |layer: &Descriptor| {
+        layer.media_type().ends_with(".model.weight.v1.raw") && annotated_path(layer).is_none()
+    };
+
+    let is_kit = manifest.config_type() == kitfile::CONFIG_TYPE;
+    let may_be_image_or_oras = manifest.has_image_config()
+        && !is_from_olot(manifest)
+        && manifest.layers().iter().any(is_titled_tar);
+    let needs_weights_format = manifest.layers().iter().any(is_unnamed_weights);
+    is_kit || may_be_image_or_oras || needs_weights_format
+}
+
+/// Whether the manifest was written by olot, a tool that adds a model's layers to an image.
+pub fn is_from_olot(manifest: &Manifest) -> bool {
     manifest
         .annotations
         .get("io.opendatahub.author")
@@ -92,187 +173,163 @@ fn has_olot_annotations(layer: &Descriptor) -> bool {
         .any(|name| name.starts_with("olot."))
 }
 
-/// modctl names a file outside its work folder with `../`, which Docker drops too.
-fn tidy(path: &str) -> String {
+/// Returns one entry for each layer: its default name, numbered if several layers share that name.
+/// The entry is `None` if the layer gets no name in this way.
+fn generated_names(layers: &[Descriptor], config: &Config) -> Vec<Option<String>> {
+    let shared_names: Vec<_> = layers
+        .iter()
+        .map(|layer| shared_name(layer, config))
+        .collect();
+    let mut counts = HashMap::<&String, usize>::new();
+    for name in shared_names.iter().flatten() {
+        *counts.entry(name).or_default() += 1;
+    }
+
+    let mut last_numbers = HashMap::<&String, usize>::new();
+    let mut names = Vec::new();
+    for (layer, name) in layers.iter().zip(&shared_names) {
+        let Some(name) = name else {
+            names.push(None);
+            continue;
+        };
+
+        // Several raw GGUF layers get no name, since they may be either shards, or a model and its
+        // projector.
+        let count = counts[name];
+        let is_raw_gguf = config.weights_format == "gguf" && layer.media_type().ends_with(".raw");
+        if is_raw_gguf && count > 1 {
+            names.push(None);
+            continue;
+        }
+
+        let number = last_numbers.entry(name).or_default();
+        *number += 1;
+        names.push(Some(default_names::numbered(name, layer, *number, count)));
+    }
+    names
+}
+
+/// Returns the layer's name, if it is a name that other layers may have too.
+fn shared_name(layer: &Descriptor, config: &Config) -> Option<String> {
+    match annotated_path(layer) {
+        // Docker annotates licences with their base names, which may be equal.
+        Some(path) if default_names::is_license(layer) => Some(path),
+        Some(_) => None,
+        None => default_names::of(layer, &config.weights_format),
+    }
+}
+
+/// Describes a layer that has no generated name.
+fn content_of(layer: &Descriptor, manifest: &Manifest, config: &Config) -> Content {
+    if layer.is_tar()
+        && let Some(tar) = as_tar(layer, manifest, config)
+    {
+        return Content::Tar(tar);
+    }
+
+    let media_type = layer.media_type();
+    let is_unsupported_tar = media_type.contains(".tar+") && !may_be_from_oras(layer);
+    if media_type.ends_with("+encrypted") || is_unsupported_tar {
+        let problem = format!("has the type {media_type:?}, which is not supported");
+        return Content::Unsupported { problem };
+    }
+
+    let is_compressed = media_type.ends_with(".raw+gzip") || media_type.ends_with(".raw+zstd");
+    match annotated_path(layer) {
+        Some(path) if is_compressed => Content::Compressed(path),
+        Some(path) => Content::File(path),
+        None if media_type == EMPTY_TYPE => Content::Empty,
+        None if media_type.contains(".weight.v1.") => {
+            let problem = "holds weights that have no name, \
+                           in the annotation org.cncf.model.filepath";
+            Content::Unsupported {
+                problem: problem.into(),
+            }
+        }
+        None => Content::Unnamed {
+            media_type: media_type.into(),
+        },
+    }
+}
+
+/// Describes a layer that has a tar's media type. Returns `None` if the layer is really a plain
+/// file, since ORAS gives that media type to every layer.
+fn as_tar(layer: &Descriptor, manifest: &Manifest, config: &Config) -> Option<Tar> {
+    let image_layer = Tar {
+        is_image_layer: manifest.has_image_config(),
+        ..Tar::default()
+    };
+
+    if has_olot_annotations(layer) {
+        // olot's simple artifacts have an image's config, but no `/models` folder.
+        let is_simple_artifact = layer.annotation(TITLE).is_none()
+            && layer.annotation("olot.layer.content.inlayerpath").is_none();
+        if is_simple_artifact {
+            return Some(Tar {
+                was_misread: true,
+                ..Tar::default()
+            });
+        }
+        return Some(image_layer);
+    }
+
+    let is_from_oras = may_be_from_oras(layer) && kitfile::kind(layer).is_none();
+    if !is_from_oras && let Some(path) = layer.model_annotation("filepath") {
+        return Some(model_pack_tar(layer, normalize_path(path)));
+    }
+
+    let Some(title) = layer.annotation(TITLE) else {
+        return Some(image_layer);
+    };
+    let is_marked_as_folder = layer.annotation("io.deis.oras.content.unpack") == Some("true");
+    if !is_from_oras || is_marked_as_folder {
+        return Some(Tar::default());
+    }
+    if config.is_image {
+        return Some(image_layer);
+    }
+    if layer.media_type() == GZIP_LAYER_TYPE {
+        return Some(Tar {
+            title_if_file: Some(normalize_path(title)),
+            ..Tar::default()
+        });
+    }
+    None
+}
+
+/// Describes a ModelPack's tar, which holds the file or the folder at `path`.
+fn model_pack_tar(layer: &Descriptor, path: String) -> Tar {
+    let extension = path.rsplit_once('.').map_or("", |(_, extension)| extension);
+    let is_one_file =
+        FILE_EXTENSIONS.contains(&extension) && layer.file_metadata()["typeflag"] != FOLDER_FLAG;
+    Tar {
+        path: Some(path),
+        is_one_file,
+        ..Tar::default()
+    }
+}
+
+/// Whether the layer has a title, as every layer of ORAS does, and is not a ModelPack's layer.
+fn may_be_from_oras(layer: &Descriptor) -> bool {
+    layer.annotation(TITLE).is_some() && !layer.media_type().contains(".model.")
+}
+
+/// Returns the path that the layer's annotations give it.
+fn annotated_path(layer: &Descriptor) -> Option<String> {
+    if let Some(path) = layer
+        .model_annotation("filepath")
+        .or(layer.annotation(TITLE))
+    {
+        return Some(normalize_path(path));
+    }
+    layer.file_metadata()["name"].as_str().map(normalize_path)
+}
+
+/// Removes leading `./` and `../`, and trailing slashes. modctl puts `../` before a file that is
+/// outside its working folder, and Docker removes that prefix too.
+fn normalize_path(path: &str) -> String {
     path.trim_start_matches("./")
         .trim_start_matches("../")
         .trim_end_matches('/')
         .into()
-}
-
-fn given_path(layer: &Descriptor) -> Option<String> {
-    let annotated = layer
-        .model_annotation("filepath")
-        .or(layer.annotation(TITLE))
-        .map(tidy);
-    annotated.or_else(|| layer.file_metadata()["name"].as_str().map(tidy))
-}
-
-fn names_one_file(path: &str) -> bool {
-    let extension = path.rsplit_once('.').map_or("", |(_, extension)| extension);
-    [
-        "safetensors",
-        "gguf",
-        "bin",
-        "pt",
-        "pth",
-        "onnx",
-        "h5",
-        "msgpack",
-        "json",
-        "md",
-        "txt",
-    ]
-    .contains(&extension)
-}
-
-/// `None` for a plain file that ORAS has called a tar layer, as it calls all.
-fn as_tar(layer: &Descriptor, manifest: &Manifest, config: &Config) -> Option<Tar> {
-    let media_type = layer.media_type();
-    let of_image = Tar {
-        is_of_image: manifest.has_image_config(),
-        ..Tar::default()
-    };
-    if has_olot_annotations(layer) {
-        // Its simple artifacts have an image's config, and no `/models`.
-        let is_simple = layer.annotation(TITLE).is_none()
-            && layer.annotation("olot.layer.content.inlayerpath").is_none();
-        return Some(if is_simple {
-            Tar {
-                was_misread: true,
-                ..Tar::default()
-            }
-        } else {
-            of_image
-        });
-    }
-    let is_of_oras = layer.annotation(TITLE).is_some()
-        && !media_type.contains(".model.")
-        && kitfile::kind(layer).is_none();
-    if let Some(path) = layer
-        .model_annotation("filepath")
-        .filter(|_| !is_of_oras)
-        .map(tidy)
-    {
-        let is_one_file = names_one_file(&path) && layer.file_metadata()["typeflag"] != FOLDER_FLAG;
-        return Some(Tar {
-            path: Some(path),
-            is_one_file,
-            ..Tar::default()
-        });
-    }
-    let Some(title) = layer.annotation(TITLE) else {
-        return Some(of_image);
-    };
-    if !is_of_oras || layer.annotation("io.deis.oras.content.unpack") == Some("true") {
-        return Some(Tar::default());
-    }
-    if config.is_image {
-        return Some(of_image);
-    }
-    (media_type == GZIP_LAYER).then(|| Tar {
-        title_if_file: Some(tidy(title)),
-        ..Tar::default()
-    })
-}
-
-/// Without a default name, which depends on the other layers.
-fn content(layer: &Descriptor, manifest: &Manifest, config: &Config) -> Content {
-    let media_type = layer.media_type();
-    if let Some(tar) = layer
-        .is_tar()
-        .then(|| as_tar(layer, manifest, config))
-        .flatten()
-    {
-        return Content::Tar(tar);
-    }
-    let is_of_oras = layer.annotation(TITLE).is_some() && !media_type.contains(".model.");
-    if media_type.ends_with("+encrypted") || (media_type.contains(".tar+") && !is_of_oras) {
-        return Content::Unsupported(format!(
-            "has the type {media_type:?}, which is not supported"
-        ));
-    }
-    match given_path(layer) {
-        Some(path) if media_type.ends_with(".raw+gzip") || media_type.ends_with(".raw+zstd") => {
-            Content::Compressed(path)
-        }
-        Some(path) => Content::File(path),
-        None if media_type == EMPTY => Content::Empty,
-        None if media_type.contains(".weight.v1.") => Content::Unsupported(
-            "holds weights that have no name, in the annotation org.cncf.model.filepath".into(),
-        ),
-        None => Content::Unnamed(media_type.into()),
-    }
-}
-
-/// The name that a layer may have to share with others.
-fn shared_name(layer: &Descriptor, config: &Config) -> Option<String> {
-    match given_path(layer) {
-        // Docker annotates licences with their base names, which may be the same.
-        Some(path) => default_names::is_license(layer).then_some(path),
-        None => default_names::of(layer, &config.format),
-    }
-}
-
-/// In the manifest's order.
-pub fn read(manifest: &Manifest, config: &Config) -> Vec<Layer> {
-    let names: Vec<_> = manifest
-        .layers()
-        .iter()
-        .map(|layer| shared_name(layer, config))
-        .collect();
-    let mut counts = HashMap::<_, usize>::new();
-    names
-        .iter()
-        .flatten()
-        .for_each(|name| *counts.entry(name).or_default() += 1);
-
-    let mut seen_by_name = HashMap::<_, usize>::new();
-    let mut seen_by_kind = HashMap::<_, usize>::new();
-    let mut layers = Vec::new();
-    for (descriptor, name) in manifest.layers().iter().zip(&names) {
-        let mut content = content(descriptor, manifest, config);
-        // Several raw layers in GGUF may be shards, or a model and its projector.
-        let is_unclear = |name: &String| {
-            counts[name] > 1 && config.format == "gguf" && descriptor.media_type().ends_with(".raw")
-        };
-        if let Some(name) = name.as_ref().filter(|name| !is_unclear(name)) {
-            let number = seen_by_name.entry(name).or_default();
-            *number += 1;
-            content = Content::File(default_names::numbered(
-                name,
-                descriptor,
-                *number,
-                counts[name],
-            ));
-        }
-        let number = seen_by_kind.entry(kitfile::kind(descriptor)).or_default();
-        if let (Content::Tar(tar), Some(kitfile)) = (&mut content, &config.kitfile) {
-            tar.folder = kitfile
-                .folder_of(descriptor, *number)
-                .filter(|_| tar.path.is_none());
-        }
-        *number += 1;
-        layers.push(Layer::new(descriptor, content));
-    }
-    // ORAS writes a config that has a title as a file.
-    let titled = manifest
-        .config
-        .iter()
-        .filter_map(|config| Some((config, config.annotation(TITLE)?)));
-    layers.extend(titled.map(|(config, title)| Layer::new(config, Content::File(tidy(title)))));
-    layers
-}
-
-impl Layer {
-    fn new(descriptor: &Descriptor, content: Content) -> Self {
-        let is_inherited = kitfile::is_inherited(descriptor);
-        Self {
-            digest: descriptor.digest,
-            size: descriptor.size,
-            content,
-            repository: None,
-            is_inherited,
-        }
-    }
 }

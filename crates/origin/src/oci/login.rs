@@ -1,4 +1,8 @@
-//! Answers a registry's challenge, with a login from a Docker config.
+//! Authenticates the requests to one repository, with a login from a Docker config.
+//!
+//! Requests carry no credentials until the registry refuses one. Its `WWW-Authenticate` challenge
+//! then says whether to send the login itself, or to exchange the login for a bearer token.
+//! Concurrent requests share the result, and only one of them logs in at a time.
 
 use std::{
     collections::BTreeMap,
@@ -10,108 +14,154 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use modelcache_manifest::{Error, ImageSource, Result};
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use serde::Deserialize;
+use serde_json::{Map, Value};
 use tokio::sync::Mutex;
 use url::{Position, Url};
 
+use super::repository::refusal;
 use crate::{
     Credentials,
     bucket::exchange,
     credentials::names::DOCKER_CONFIG_JSON,
     headers,
-    headers::parameter,
     http::{Call, Http, misbehaved},
     signer::{Signer, secret_header},
 };
 
-/// A refusal this soon after a login, with no challenge, is not about the token's age.
-const FRESH: Duration = Duration::from_secs(1);
+/// If a token younger than this is refused without a challenge, the cause is not its expiry.
+const MIN_AGE_TO_EXPIRE: Duration = Duration::from_secs(1);
 
+/// The part of a Docker config that holds logins.
+#[derive(Deserialize)]
+struct Config {
+    #[serde(default)]
+    auths: BTreeMap<String, Map<String, Value>>,
+}
+
+/// One entry of `auths` in a Docker config. A missing field is empty.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-struct Entry {
+struct AuthEntry {
+    /// `user:password`, in Base64.
     auth: String,
     username: String,
     password: String,
+    /// An OAuth refresh token.
     identitytoken: String,
 }
 
-impl Entry {
-    fn basic(&self) -> Result<Option<HeaderValue>> {
-        let pair = match (self.auth.trim(), self.username.as_str()) {
-            ("", "") => return Ok(None),
-            ("", user) => BASE64_STANDARD.encode(format!("{user}:{}", self.password)),
-            // `echo user:password | base64` adds a newline.
-            (encoded, _) => BASE64_STANDARD
-                .decode(encoded)
-                .map_or(encoded.into(), |pair| {
-                    BASE64_STANDARD.encode(pair.trim_ascii_end())
-                }),
+impl AuthEntry {
+    /// Reads the fields that hold text. Their names may have any case, as Go's JSON parser allows.
+    fn from_fields(fields: Map<String, Value>) -> Option<Self> {
+        let text_fields: Map<String, Value> = fields
+            .into_iter()
+            .filter(|(_, value)| value.as_str().is_some_and(|text| !text.is_empty()))
+            .map(|(name, value)| (name.to_ascii_lowercase(), value))
+            .collect();
+        serde_json::from_value(Value::Object(text_fields)).ok()
+    }
+
+    fn has_login(&self) -> bool {
+        !self.auth.is_empty() || !self.username.is_empty() || !self.identitytoken.is_empty()
+    }
+
+    /// Returns the `Authorization` header for basic authentication, if the entry names a user.
+    fn basic_header(&self) -> Result<Option<HeaderValue>> {
+        let auth = self.auth.trim();
+        let pair = if !auth.is_empty() {
+            // The pair is encoded again, because `echo user:password | base64` adds a newline.
+            match BASE64_STANDARD.decode(auth) {
+                Ok(decoded) => BASE64_STANDARD.encode(decoded.trim_ascii_end()),
+                Err(_) => auth.to_owned(),
+            }
+        } else if !self.username.is_empty() {
+            BASE64_STANDARD.encode(format!("{}:{}", self.username, self.password))
+        } else {
+            return Ok(None);
         };
         secret_header(&format!("Basic {pair}")).map(Some)
     }
 }
 
-/// The entry for the registry, or for the longest part of the repository's path.
-fn entry_for(config: &str, registry: &str, repository: &str) -> Result<Entry> {
-    #[derive(Deserialize)]
-    struct Config {
-        #[serde(default)]
-        auths: BTreeMap<String, serde_json::Map<String, serde_json::Value>>,
+/// How closely a key of `auths` matches a repository. The fields are compared in this order, and
+/// the greatest value wins.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Specificity {
+    path_length: usize,
+    is_exact_host: bool,
+}
+
+/// Returns how closely a key of `auths` matches the repository, or `None` if it does not match.
+fn match_key(key: &str, registry: &str, repository: &str) -> Option<Specificity> {
+    let address = key.rsplit("://").next()?.trim_end_matches('/');
+    let (host, path) = match address.split_once('/') {
+        // These paths are versions of the registry's API, not repositories.
+        Some((host, "v1" | "v2")) => (host, ""),
+        Some((host, path)) => (host, path),
+        None => (address, ""),
+    };
+
+    let registry_domain = registry.split_once('.').map(|(_, domain)| domain);
+    let is_wildcard_match = host
+        .strip_prefix("*.")
+        .is_some_and(|domain| registry_domain == Some(domain));
+    let is_same_host = ImageSource::registry_named(host) == ImageSource::registry_named(registry);
+    if !is_wildcard_match && !is_same_host {
+        return None;
     }
-    let malformed = |error: serde_json::Error| {
+
+    let is_below_path = format!("{repository}/").starts_with(&format!("{path}/"));
+    if !path.is_empty() && !is_below_path {
+        return None;
+    }
+    Some(Specificity {
+        path_length: path.len(),
+        is_exact_host: !is_wildcard_match,
+    })
+}
+
+/// Returns the registry's entry whose key covers the longest part of the repository's path. The
+/// entry is empty if the config has no login for the repository.
+fn entry_for(config: &str, registry: &str, repository: &str) -> Result<AuthEntry> {
+    let config: Config = serde_json::from_str(config).map_err(|error| {
         Error::invalid_credentials(format!(
             "the Docker config is malformed at line {}; log in again to write it anew",
             error.line()
         ))
-    };
-    let fitting = |(key, fields): (String, serde_json::Map<_, _>)| {
-        // Go reads these names in any case.
-        let given = fields
-            .into_iter()
-            .filter(|(_, value)| value.as_str().is_some_and(|it| !it.is_empty()));
-        let given: serde_json::Map<_, _> = given
-            .map(|(name, value)| (name.to_ascii_lowercase(), value))
-            .collect();
-        let entry: Entry = serde_json::from_value(given.into()).ok()?;
-        let key = key.rsplit("://").next()?.trim_end_matches('/');
-        let (host, path) = key
-            .split_once('/')
-            .filter(|(_, path)| !["v1", "v2"].contains(path))
-            .unwrap_or((key.split('/').next()?, ""));
-        let is_below = host
-            .strip_prefix("*.")
-            .is_some_and(|domain| registry.split_once('.').is_some_and(|it| it.1 == domain));
-        let has_login = [&entry.auth, &entry.username, &entry.identitytoken]
-            .iter()
-            .any(|it| !it.is_empty());
-        let fits = has_login
-            && (is_below
-                || ImageSource::registry_named(host) == ImageSource::registry_named(registry))
-            && (path.is_empty() || format!("{repository}/").starts_with(&format!("{path}/")));
-        fits.then_some(((path.len(), !is_below), entry))
-    };
-    let entries = serde_json::from_str::<Config>(config)
-        .map_err(malformed)?
-        .auths
+    })?;
+
+    let mut candidates = Vec::new();
+    for (key, fields) in config.auths {
+        if let Some(specificity) = match_key(&key, registry, repository)
+            && let Some(entry) = AuthEntry::from_fields(fields)
+            && entry.has_login()
+        {
+            candidates.push((specificity, entry));
+        }
+    }
+
+    let best = candidates
         .into_iter()
-        .filter_map(fitting);
-    Ok(entries
-        .max_by_key(|(length, _)| *length)
-        .map(|(_, entry)| entry)
-        .unwrap_or_default())
+        .max_by_key(|(specificity, _)| *specificity);
+    Ok(best.map(|(_, entry)| entry).unwrap_or_default())
 }
 
+/// Signs the requests to one repository.
 pub struct Login {
     http: Arc<Http>,
+    /// The repository's URL in the registry's API.
     url: Url,
     credentials: Credentials,
     grant: Mutex<Option<Grant>>,
 }
 
+/// The result of the latest login.
 struct Grant {
+    /// The value of the `Authorization` header.
     header: HeaderValue,
+    /// The challenge that the header answers.
     challenge: String,
-    got_at: Instant,
+    obtained_at: Instant,
 }
 
 impl Login {
@@ -124,91 +174,109 @@ impl Login {
         }
     }
 
-    async fn answer(
+    fn repository_name(&self) -> &str {
+        self.url.path().trim_start_matches("/v2/")
+    }
+
+    /// Returns the `Authorization` header that answers a challenge. It is `None` if the challenge
+    /// needs a user and a password, and the Docker config has none.
+    async fn answer_challenge(
         &self,
         challenge: &str,
         credentials: &Credentials,
     ) -> Result<Option<HeaderValue>> {
+        let config = credentials.get(DOCKER_CONFIG_JSON).unwrap_or("{}");
         let registry = &self.url[Position::BeforeHost..Position::AfterPort];
-        let repository = self.url.path().trim_start_matches("/v2/");
-        let entry = entry_for(
-            credentials.get(DOCKER_CONFIG_JSON).unwrap_or("{}"),
-            registry,
-            repository,
-        )?;
-        if !challenge.to_ascii_lowercase().starts_with("bearer ") {
-            return entry.basic();
+        let entry = entry_for(config, registry, self.repository_name())?;
+
+        let is_bearer = challenge.to_ascii_lowercase().starts_with("bearer ");
+        if !is_bearer {
+            return entry.basic_header();
         }
-        let realm = parameter(challenge, "realm").and_then(|realm| Url::parse(realm).ok());
-        let mut realm = realm
-            .filter(|it| ["https", self.url.scheme()].contains(&it.scheme()))
-            .ok_or_else(|| misbehaved(&self.url, "names no safe place to log in"))?;
-        let scope = format!("repository:{repository}:pull");
-        let wanted: Vec<_> = parameter(challenge, "service")
-            .map(|it| ("service", it))
-            .into_iter()
-            .chain([("scope", scope.as_str())])
-            .collect();
-        let call = if entry.identitytoken.is_empty() {
-            realm.query_pairs_mut().extend_pairs(wanted);
-            Call::get(realm).signed_by(Arc::new(HeaderMap::from_iter(
-                entry.basic()?.map(|basic| (AUTHORIZATION, basic)),
-            )))
-        } else {
-            let refresh = [
-                ("grant_type", "refresh_token"),
-                ("client_id", "modelcache"),
-                ("refresh_token", &entry.identitytoken),
-            ];
-            exchange::form(realm, &[&wanted[..], &refresh].concat())
-        };
-        let answer: serde_json::Value =
-            serde_json::from_slice(&self.http.fetch(&call, super::repository::refusal).await?.1)
-                .unwrap_or_default();
+
+        let call = self.token_call(challenge, &entry)?;
+        let content = self.http.fetch(&call, refusal).await?.content;
+        let answer: Value = serde_json::from_slice(&content).unwrap_or_default();
         let token = answer["token"]
             .as_str()
             .or(answer["access_token"].as_str())
             .ok_or_else(|| exchange::unreadable(&call))?;
         secret_header(&format!("Bearer {token}")).map(Some)
     }
+
+    /// Builds the request for a token that may pull from the repository.
+    fn token_call(&self, challenge: &str, entry: &AuthEntry) -> Result<Call> {
+        // The token service may use plain HTTP only if the registry does.
+        let mut realm = headers::parameter(challenge, "realm")
+            .and_then(|realm| Url::parse(realm).ok())
+            .filter(|realm| ["https", self.url.scheme()].contains(&realm.scheme()))
+            .ok_or_else(|| misbehaved(&self.url, "names no safe place to log in"))?;
+
+        let scope = format!("repository:{}:pull", self.repository_name());
+        let mut fields = Vec::new();
+        if let Some(service) = headers::parameter(challenge, "service") {
+            fields.push(("service", service));
+        }
+        fields.push(("scope", scope.as_str()));
+
+        if !entry.identitytoken.is_empty() {
+            fields.extend([
+                ("grant_type", "refresh_token"),
+                ("client_id", "modelcache"),
+                ("refresh_token", entry.identitytoken.as_str()),
+            ]);
+            return Ok(exchange::post_form(realm, &fields));
+        }
+
+        realm.query_pairs_mut().extend_pairs(fields);
+        let mut login_headers = HeaderMap::new();
+        if let Some(basic) = entry.basic_header()? {
+            login_headers.insert(AUTHORIZATION, basic);
+        }
+        Ok(Call::get(realm).signed_by(Arc::new(login_headers)))
+    }
 }
 
 #[async_trait::async_trait]
 impl Signer for Login {
     async fn sign(&self, request: &mut reqwest::Request) -> Result<()> {
-        request.headers_mut().extend(
-            self.grant
-                .lock()
-                .await
-                .as_ref()
-                .map(|grant| (AUTHORIZATION, grant.header.clone())),
-        );
+        let grant = self.grant.lock().await;
+        if let Some(grant) = grant.as_ref() {
+            request
+                .headers_mut()
+                .insert(AUTHORIZATION, grant.header.clone());
+        }
         Ok(())
     }
 
-    /// A registry's token lasts for minutes, so this happens many times in a large download.
-    async fn reconsider(&self, refusal: &HeaderMap, sent_at: Instant) -> Result<bool> {
+    /// Logs in. A large download does this many times, since a registry's token lasts only minutes.
+    async fn refresh(&self, response_headers: &HeaderMap, signed_at: Instant) -> Result<bool> {
         let mut grant = self.grant.lock().await;
-        let challenge = match (headers::text(refusal, "www-authenticate"), &*grant) {
-            (_, Some(grant)) if grant.got_at > sent_at => return Ok(true),
+        let challenge = match (headers::text(response_headers, "www-authenticate"), &*grant) {
+            // Another request has logged in since this one was signed.
+            (_, Some(grant)) if grant.obtained_at > signed_at => return Ok(true),
             (Some(challenge), _) => challenge.to_owned(),
-            // ECR answers an expired token with 403, and no challenge.
-            (None, Some(grant)) if grant.got_at.elapsed() >= FRESH => grant.challenge.clone(),
+            // ECR answers an expired token with a 403 that has no challenge.
+            (None, Some(grant)) if grant.obtained_at.elapsed() >= MIN_AGE_TO_EXPIRE => {
+                grant.challenge.clone()
+            }
             (None, _) => return Ok(false),
         };
-        let credentials = match &*grant {
-            Some(_) => self
-                .credentials
-                .renewed()
-                .await
-                .unwrap_or_else(|_| self.credentials.clone()),
-            None => self.credentials.clone(),
-        };
-        let header = self.answer(&challenge, &credentials).await?;
+
+        // The Docker config may have changed since the last login. If it cannot be loaded again,
+        // the original one is used.
+        let mut credentials = self.credentials.clone();
+        if grant.is_some()
+            && let Ok(renewed) = self.credentials.renewed().await
+        {
+            credentials = renewed;
+        }
+
+        let header = self.answer_challenge(&challenge, &credentials).await?;
         *grant = header.map(|header| Grant {
             header,
             challenge,
-            got_at: Instant::now(),
+            obtained_at: Instant::now(),
         });
         Ok(grant.is_some())
     }
@@ -220,47 +288,37 @@ mod tests {
 
     #[test]
     fn a_login_goes_to_its_own_registry_and_the_longest_path_wins() {
-        let config = r#"{"auths": {"https://index.docker.io/v1/": {"username": "hub"}, "quay.io": {"username": "any"},
-            "quay.io/team": {"username": "team"}, "http://reg:5000": {"username": "port"}}, "credsStore": "desktop"}"#;
+        let config = r#"{
+            "auths": {
+                "https://index.docker.io/v1/": {"username": "hub"},
+                "quay.io": {"username": "any"},
+                "quay.io/team": {"username": "team"},
+                "http://reg:5000": {"username": "port"}
+            },
+            "credsStore": "desktop"
+        }"#;
         let user = |registry, repository| entry_for(config, registry, repository).unwrap().username;
-        assert_eq!(
-            [
-                user("registry-1.docker.io", "a/b"),
-                user("quay.io", "team/m"),
-                user("quay.io", "teams/m")
-            ],
-            ["hub", "team", "any"]
-        );
-        assert_eq!(
-            [
-                user("reg:5000", "m"),
-                user("reg", "m"),
-                user("quay.io.evil.com", "m")
-            ],
-            ["port", "", ""]
-        );
+
+        assert_eq!(user("registry-1.docker.io", "a/b"), "hub");
+        assert_eq!(user("quay.io", "team/m"), "team");
+        assert_eq!(user("quay.io", "teams/m"), "any");
+        assert_eq!(user("reg:5000", "m"), "port");
+        assert_eq!(user("reg", "m"), "");
+        assert_eq!(user("quay.io.evil.com", "m"), "");
     }
 
     #[test]
     fn an_empty_entry_never_hides_a_login_and_a_wildcard_covers_one_level() {
         let user = |auths: &str| {
-            entry_for(
-                &format!(r#"{{"auths": {{{auths}}}}}"#),
-                "r.example.test",
-                "m",
-            )
-            .unwrap()
-            .username
+            let config = format!(r#"{{"auths": {{{auths}}}}}"#);
+            entry_for(&config, "r.example.test", "m").unwrap().username
         };
-        assert_eq!(
-            user(
-                r#""http://r.example.test": {"Username": "me", "auth": null}, "r.example.test": {}"#
-            ),
-            "me"
-        );
-        assert_eq!(
-            user(r#""*.example.test": {"username": "me"}, "*.test": {"username": "other"}"#),
-            "me"
-        );
+
+        let with_empty_entry =
+            r#""http://r.example.test": {"Username": "me", "auth": null}, "r.example.test": {}"#;
+        assert_eq!(user(with_empty_entry), "me");
+
+        let wildcards = r#""*.example.test": {"username": "me"}, "*.test": {"username": "other"}"#;
+        assert_eq!(user(wildcards), "me");
     }
 }

@@ -1,21 +1,23 @@
-//! The JSON of an OCI manifest, or of an index of them. No I/O.
+//! Parses the JSON of an OCI manifest, or of an index of manifests. This module does no I/O.
 
 use std::collections::HashMap;
 
 use modelcache_manifest::{Digest, Error, Result};
 use serde::Deserialize;
 
+/// The annotation that gives a layer's file name.
 pub const TITLE: &str = "org.opencontainers.image.title";
-const IMAGE_CONFIGS: [&str; 2] = [
+const IMAGE_CONFIG_TYPES: [&str; 2] = [
     "application/vnd.oci.image.config.v1+json",
     "application/vnd.docker.container.image.v1+json",
 ];
 const DIGESTS_SHOWN: usize = 4;
 
+/// A manifest, which has `layers`, or an index, which has `manifests`.
 #[derive(Deserialize)]
 pub struct Manifest {
     pub config: Option<Descriptor>,
-    /// The artifact manifests of ORAS 0.16 to 1.0 have the other name.
+    /// The artifact manifests of ORAS 0.16 to 1.0 call this field `blobs`.
     #[serde(alias = "blobs")]
     layers: Option<Vec<Descriptor>>,
     #[serde(default)]
@@ -24,6 +26,7 @@ pub struct Manifest {
     pub annotations: HashMap<String, String>,
 }
 
+/// A reference to a layer, a config or a manifest.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Descriptor {
@@ -33,7 +36,7 @@ pub struct Descriptor {
     pub size: u64,
     #[serde(default)]
     pub annotations: HashMap<String, String>,
-    /// Ollama's own field.
+    /// The name of the layer's content. Only Ollama sets this field.
     pub name: Option<String>,
     #[serde(default)]
     platform: Platform,
@@ -46,8 +49,19 @@ struct Platform {
     architecture: String,
 }
 
+impl Platform {
+    /// A sort key that puts `linux/amd64` first, and the OS `unknown` last.
+    fn rank(&self) -> (bool, bool, bool) {
+        (
+            self.os == "unknown",
+            self.os != "linux",
+            self.architecture != "amd64",
+        )
+    }
+}
+
 impl Descriptor {
-    /// Without parameters.
+    /// Returns the media type without its parameters.
     pub fn media_type(&self) -> &str {
         self.media_type.split(';').next().unwrap_or_default().trim()
     }
@@ -56,14 +70,15 @@ impl Descriptor {
         self.annotations.get(name).map(String::as_str)
     }
 
-    /// ModelPack's annotations have had two prefixes.
+    /// Returns a ModelPack annotation. Two prefixes are tried, since the format has used both.
     pub fn model_annotation(&self, name: &str) -> Option<&str> {
         ["cncf", "cnai"]
             .iter()
             .find_map(|owner| self.annotation(&format!("org.{owner}.model.{name}")))
     }
 
-    /// What the packer saw of the file: its `name`, its `typeflag`, and more.
+    /// Returns the metadata that a ModelPack records of the packed file, such as its `name` and its
+    /// `typeflag`. It is null if the annotation is missing or malformed.
     pub fn file_metadata(&self) -> serde_json::Value {
         let json = self
             .model_annotation("file.metadata+json")
@@ -74,7 +89,7 @@ impl Descriptor {
     pub fn is_tar(&self) -> bool {
         [".tar", ".tar+gzip", ".tar+zstd", ".tar.gzip"]
             .iter()
-            .any(|end| self.media_type().ends_with(end))
+            .any(|suffix| self.media_type().ends_with(suffix))
     }
 }
 
@@ -87,42 +102,48 @@ impl Manifest {
         self.config.as_ref().map_or("", Descriptor::media_type)
     }
 
-    /// Ollama and early ORAS use these types too.
+    /// Whether the config has the media type of a container image's config. That does not prove
+    /// that this is an image, since Ollama and early ORAS use these types too.
     pub fn has_image_config(&self) -> bool {
-        IMAGE_CONFIGS.contains(&self.config_type())
+        IMAGE_CONFIG_TYPES.contains(&self.config_type())
     }
 
-    /// Weights are the same on every platform, and every node must choose alike. `None` if this is no index.
-    pub fn chosen_from_index(&self) -> Result<Option<Digest>> {
-        let rank = |it: &&Descriptor| {
-            (
-                it.platform.os == "unknown",
-                it.platform.os != "linux",
-                it.platform.architecture != "amd64",
-            )
-        };
-        let Some(chosen) = self.manifests.iter().min_by_key(rank) else {
-            return Ok(None);
-        };
-        let peers: Vec<_> = self
+    /// Chooses one manifest of an index, or returns `None` if this is not an index.
+    ///
+    /// The choice ignores this node's platform, because weights are the same on every platform and
+    /// every node must make the same choice.
+    pub fn choose_from_index(&self) -> Result<Option<Digest>> {
+        let Some(chosen) = self
             .manifests
             .iter()
-            .filter(|it| it.platform.os.is_empty())
-            .collect();
-        if chosen.platform.os.is_empty() && peers.iter().any(|other| other.digest != chosen.digest)
-        {
-            let digests: Vec<_> = peers
-                .iter()
-                .take(DIGESTS_SHOWN)
-                .map(|it| format!("@sha256:{}", it.digest))
-                .collect();
-            let message = format!(
-                "it is an index of {} artifacts; name one, as with {}",
-                peers.len(),
-                digests.join(" or ")
-            );
-            return Err(Error::invalid(message));
+            .min_by_key(|entry| entry.platform.rank())
+        else {
+            return Ok(None);
+        };
+        if !chosen.platform.os.is_empty() {
+            return Ok(Some(chosen.digest));
         }
-        Ok(Some(chosen.digest))
+
+        // Entries without a platform are separate artifacts, so the user must choose among them.
+        let artifacts: Vec<_> = self
+            .manifests
+            .iter()
+            .filter(|entry| entry.platform.os.is_empty())
+            .collect();
+        if artifacts.iter().all(|entry| entry.digest == chosen.digest) {
+            return Ok(Some(chosen.digest));
+        }
+
+        let examples: Vec<_> = artifacts
+            .iter()
+            .take(DIGESTS_SHOWN)
+            .map(|entry| format!("@sha256:{}", entry.digest))
+            .collect();
+        let message = format!(
+            "it is an index of {} artifacts; name one, as with {}",
+            artifacts.len(),
+            examples.join(" or ")
+        );
+        Err(Error::invalid(message))
     }
 }

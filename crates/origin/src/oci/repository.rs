@@ -1,4 +1,4 @@
-//! The calls to one repository of a registry.
+//! Fetches manifests and blobs from the repositories of a registry.
 
 use std::{
     collections::HashMap,
@@ -19,41 +19,19 @@ use crate::{
     http::{Call, Http, Reply, host, misbehaved},
 };
 
-const MANIFEST_TYPES: &str = "application/vnd.oci.image.manifest.v1+json, application/vnd.oci.image.index.v1+json, \
-    application/vnd.docker.distribution.manifest.v2+json, application/vnd.docker.distribution.manifest.list.v2+json, \
+const MANIFEST_TYPES: &str = "application/vnd.oci.image.manifest.v1+json, \
+    application/vnd.oci.image.index.v1+json, \
+    application/vnd.docker.distribution.manifest.v2+json, \
+    application/vnd.docker.distribution.manifest.list.v2+json, \
     application/vnd.oci.artifact.manifest.v1+json";
 const MAX_NESTED_INDEXES: usize = 3;
 
-/// An artifact may refer to layers in other repositories. Each has a login of its own.
+/// The repositories of one model, each with its own login. There can be several, since an artifact
+/// may refer to layers in other repositories.
 pub struct Repositories {
     http: Arc<Http>,
     credentials: Credentials,
     logins: Mutex<HashMap<Url, Arc<Login>>>,
-}
-
-pub struct Repository {
-    http: Arc<Http>,
-    /// Ends in `/v2/<repository>`.
-    pub url: Url,
-    login: Arc<Login>,
-}
-
-fn locate(source: &ImageSource, credentials: &Credentials) -> Result<Url> {
-    let registry = if source.registry == "docker.io" {
-        "registry-1.docker.io"
-    } else {
-        &source.registry
-    };
-    // As Docker and ORAS have it.
-    let is_local =
-        ["localhost", "127.0.0.1"].contains(&registry.split(':').next().unwrap_or_default());
-    let scheme = if credentials.flag(OCI_PLAIN_HTTP)?.unwrap_or(is_local) {
-        "http"
-    } else {
-        "https"
-    };
-    Url::parse(&format!("{scheme}://{registry}/v2/{}", source.repository))
-        .map_err(|_| Error::invalid("the registry's name is malformed"))
 }
 
 impl Repositories {
@@ -65,28 +43,52 @@ impl Repositories {
         }
     }
 
+    /// Returns the repository that a source names.
     pub fn of(&self, source: &ImageSource) -> Result<Repository> {
-        Ok(self.at(&locate(source, &self.credentials)?))
+        let url = repository_url(source, &self.credentials)?;
+        Ok(self.at(&url))
     }
 
+    /// Returns the repository at `url`. All calls with the same URL share one login.
     pub fn at(&self, url: &Url) -> Repository {
-        let log_in = || Arc::new(Login::new(self.http.clone(), url, &self.credentials));
-        let login = self
-            .logins
-            .lock()
-            .unwrap()
+        let mut logins = self.logins.lock().unwrap();
+        let login = logins
             .entry(url.clone())
-            .or_insert_with(log_in)
-            .clone();
+            .or_insert_with(|| Arc::new(Login::new(self.http.clone(), url, &self.credentials)));
         Repository {
             http: self.http.clone(),
             url: url.clone(),
-            login,
+            login: Arc::clone(login),
         }
     }
 }
 
+fn repository_url(source: &ImageSource, credentials: &Credentials) -> Result<Url> {
+    let registry = if source.registry == "docker.io" {
+        "registry-1.docker.io"
+    } else {
+        &source.registry
+    };
+
+    // A registry on this machine uses plain HTTP by default, as it does for Docker and ORAS.
+    let host_name = registry.split(':').next().unwrap_or_default();
+    let is_local = ["localhost", "127.0.0.1"].contains(&host_name);
+    let is_plain_http = credentials.flag(OCI_PLAIN_HTTP)?.unwrap_or(is_local);
+    let scheme = if is_plain_http { "http" } else { "https" };
+
+    Url::parse(&format!("{scheme}://{registry}/v2/{}", source.repository))
+        .map_err(|_| Error::invalid("the registry's name is malformed"))
+}
+
+pub struct Repository {
+    http: Arc<Http>,
+    /// The repository's URL in the registry's API. It ends in `/v2/<repository>`.
+    pub url: Url,
+    login: Arc<Login>,
+}
+
 impl Repository {
+    /// `kind` is `blobs` or `manifests`.
     fn call(&self, kind: &str, reference: &Reference) -> Call {
         let mut url = self.url.clone();
         url.set_path(&format!("{}/{kind}/{reference}", self.url.path()));
@@ -97,58 +99,62 @@ impl Repository {
         self.call("blobs", &Reference::Digest(digest))
     }
 
-    /// A small one, such as a config.
-    pub async fn blob(&self, digest: Digest) -> Result<Vec<u8>> {
-        let content = self.http.fetch(&self.blob_call(digest), refusal).await?.1;
-        check_digest("config", digest, &content).map(|()| content)
+    /// Reads a manifest's config into memory, and verifies it.
+    pub async fn config_blob(&self, digest: Digest) -> Result<Vec<u8>> {
+        let call = self.blob_call(digest);
+        let content = self.http.fetch(&call, refusal).await?.content;
+        check_digest("config", digest, &content)?;
+        Ok(content)
     }
 
-    /// Not verified, so it may only guide how the blob is read.
+    /// Reads the first `bytes` of a blob. They cannot be verified, so use them only to decide how
+    /// to read the blob.
     pub async fn start_of_blob(&self, digest: Digest, bytes: u64) -> Result<Vec<u8>> {
-        Ok(self
-            .http
-            .fetch_start(&self.blob_call(digest).range(&(0..bytes)), refusal, bytes)
-            .await?
-            .1)
+        let call = self.blob_call(digest).range(&(0..bytes));
+        let fetched = self.http.fetch_start(&call, refusal, bytes).await?;
+        Ok(fetched.content)
     }
 
+    /// Opens a pinned layer.
     pub fn file(&self, file: &PinnedFile) -> Result<Arc<dyn FileSource>> {
         let Check::Sha256(digest) = file.check else {
             return Err(Error::new(Reason::Internal, "a layer has no digest"));
         };
-        Ok(Arc::new(HttpFile::new(
-            &self.http,
-            self.blob_call(digest),
-            file,
-            refusal,
-        )))
+        let source = HttpFile::new(&self.http, self.blob_call(digest), file, refusal);
+        Ok(Arc::new(source))
     }
 
-    /// Follows an index to its manifest. The digest is that of what the reference itself names.
+    /// Fetches a manifest, following any indexes that lead to it. The returned digest belongs to
+    /// the document that `reference` names, which may be an index.
     pub async fn manifest(&self, reference: &Reference) -> Result<(Digest, Manifest)> {
-        let mut reference = reference.clone();
-        let mut first = None;
-        for _ in 0..=MAX_NESTED_INDEXES {
-            let mut call = self.call("manifests", &reference);
-            call.headers
-                .insert(ACCEPT, HeaderValue::from_static(MANIFEST_TYPES));
-            let content = self.http.fetch(&call, refusal).await?.1;
-            let digest = Digest::of(&content);
-            if let Reference::Digest(asked) = reference {
-                check_digest("manifest", asked, &content)?;
+        let (digest, mut manifest) = self.fetch_manifest_or_index(reference).await?;
+
+        let mut indexes_followed = 0;
+        while let Some(entry) = manifest.choose_from_index()? {
+            if indexes_followed == MAX_NESTED_INDEXES {
+                let what = "gives indexes that only lead to further indexes";
+                return Err(misbehaved(&self.url, what));
             }
-            let manifest: Manifest = serde_json::from_slice(&content)
-                .map_err(|_| misbehaved(&self.url, "gives no OCI manifest with SHA-256 digests"))?;
-            let named = *first.get_or_insert(digest);
-            match manifest.chosen_from_index()? {
-                Some(inner) => reference = Reference::Digest(inner),
-                None => return Ok((named, manifest)),
-            }
+            indexes_followed += 1;
+
+            let entry = Reference::Digest(entry);
+            (_, manifest) = self.fetch_manifest_or_index(&entry).await?;
         }
-        Err(misbehaved(
-            &self.url,
-            "gives indexes that only lead to further indexes",
-        ))
+        Ok((digest, manifest))
+    }
+
+    async fn fetch_manifest_or_index(&self, reference: &Reference) -> Result<(Digest, Manifest)> {
+        let mut call = self.call("manifests", reference);
+        call.headers
+            .insert(ACCEPT, HeaderValue::from_static(MANIFEST_TYPES));
+        let content = self.http.fetch(&call, refusal).await?.content;
+
+        if let Reference::Digest(expected) = reference {
+            check_digest("manifest", *expected, &content)?;
+        }
+        let manifest: Manifest = serde_json::from_slice(&content)
+            .map_err(|_| misbehaved(&self.url, "gives no OCI manifest with SHA-256 digests"))?;
+        Ok((Digest::of(&content), manifest))
     }
 }
 
@@ -157,40 +163,38 @@ fn check_digest(what: &str, expected: Digest, content: &[u8]) -> Result<()> {
     if actual == expected {
         return Ok(());
     }
+
     let remedy = "check the registry, and any proxy between";
-    Err(Error::new(
-        Reason::DigestMismatch,
-        format!("the {what} should have sha256:{expected}, but has sha256:{actual}; {remedy}"),
-    ))
+    let message =
+        format!("the {what} should have sha256:{expected}, but has sha256:{actual}; {remedy}");
+    Err(Error::new(Reason::DigestMismatch, message))
 }
 
+/// Turns a registry's unsuccessful reply into an error with a remedy.
 pub fn refusal(reply: &Reply) -> Error {
     let host = host(&reply.url);
     let answer = reply.answer();
+
     match reply.response.status().as_u16() {
         401 | 403 => {
-            let remedy = match reply.said.mentions("expired") {
-                true => "the login in the Docker config has expired: log in again",
-                false => {
-                    "the repository is missing or private: check its name, and give a Docker config with a login for it, \
-                     not a credential helper"
-                }
+            let remedy = if reply.explanation.mentions("expired") {
+                "the login in the Docker config has expired: log in again"
+            } else {
+                "the repository is missing or private: check its name, \
+                 and give a Docker config with a login for it, not a credential helper"
             };
-            Error::new(
-                Reason::AccessDenied,
-                format!("{host} refuses access ({answer}); {remedy}"),
-            )
+            let message = format!("{host} refuses access ({answer}); {remedy}");
+            Error::new(Reason::AccessDenied, message)
         }
         404 => {
-            let remedy = if reply.said.code == "BLOB_UNKNOWN" {
+            let remedy = if reply.explanation.code == "BLOB_UNKNOWN" {
                 "push the artifact again"
             } else {
                 "check the name"
             };
-            Error::new(
-                Reason::SourceNotFound,
-                format!("{host} has no such repository, tag or layer ({answer}); {remedy}"),
-            )
+            let message =
+                format!("{host} has no such repository, tag or layer ({answer}); {remedy}");
+            Error::new(Reason::SourceNotFound, message)
         }
         _ => reply.unexpected(),
     }
