@@ -1,8 +1,11 @@
-//! An input's first line names its target. No input may panic, and what is accepted must keep its promises.
+//! Fuzzes modelcache's own parsers. The first line of an input names the target to run.
+//!
+//! No input may cause a panic. If a parser accepts an input, the result must satisfy that parser's
+//! invariants: for example, a path must stay inside its folder.
 #![no_main]
 #![allow(
     dead_code,
-    reason = "private modules are taken in whole, to spare building their crates"
+    reason = "private modules are included whole, so that their crates need not be built"
 )]
 
 #[path = "../../crates/origin/src/checksums.rs"]
@@ -31,87 +34,89 @@ use std::{
 use modelcache_manifest::*;
 use modelcache_proto::fleet;
 use prost::Message;
+use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let (target, bytes) = input.split_at(
-        input
-            .iter()
-            .position(|byte| *byte == b'\n')
-            .map_or(0, |end| end + 1),
-    );
+    let newline = input.iter().position(|byte| *byte == b'\n');
+    let (target, bytes) = input.split_at(newline.map_or(0, |index| index + 1));
     let text = &*String::from_utf8_lossy(bytes);
+
     match target.trim_ascii_end() {
-        b"source" => source(text),
-        b"words" => words(text, bytes),
-        b"files" => files(text),
-        b"weights" => weight_files(bytes),
-        b"manifest" => manifest(bytes),
-        b"fleet" => messages(bytes),
-        b"header" => header(bytes),
-        b"layers" => layers(text),
-        b"pod" => pod(text),
-        b"login" => login(text),
+        b"source" => fuzz_source(text),
+        b"words" => fuzz_simple_values(text, bytes),
+        b"files" => fuzz_selection(text),
+        b"weights" => fuzz_model_files(bytes),
+        b"manifest" => fuzz_pin_and_seal(bytes),
+        b"fleet" => fuzz_fleet_messages(bytes),
+        b"header" => fuzz_header(bytes),
+        b"layers" => fuzz_layers(text),
+        b"pod" => fuzz_pod_annotations(text),
+        b"login" => fuzz_credentials(text),
         _ => {}
     }
 });
 
+/// Asserts that the path cannot lead out of a folder that it is joined to.
 fn assert_stays_inside(path: impl AsRef<Path>) {
-    assert!(
-        path.as_ref()
-            .components()
-            .all(|part| matches!(part, Component::Normal(_)))
-    );
+    let mut components = path.as_ref().components();
+    assert!(components.all(|part| matches!(part, Component::Normal(_))));
 }
 
-fn source(text: &str) {
-    if let Ok(source) = Source::of_any_scheme(text) {
-        assert_eq!(
-            Source::of_any_scheme(&source.expose()).as_ref(),
-            Ok(&source)
-        );
-        let name = Request::of(source, &[], &[], "").unwrap().default_name();
-        assert_eq!(name.as_str().parse(), Ok(name));
-    }
-}
-
-fn words(text: &str, bytes: &[u8]) {
-    let _ = (
-        text.parse::<Digest>(),
-        text.parse::<Rate>(),
-        plain_text(bytes),
-        quoted(text),
-    );
-    let _ = text.parse::<RelPath>().map(assert_stays_inside);
-    let _ = text
-        .parse::<NodeName>()
-        .map(|name| assert_stays_inside(name.as_str()));
-    let _ = text
-        .parse::<Amount>()
-        .map(|amount| assert_eq!(amount.to_string().parse(), Ok(amount)));
-}
-
-/// A glob, an index, and then the names of files.
-fn files(text: &str) {
-    let mut lines = text.lines();
-    let glob = lines.next().unwrap_or_default();
-    let index = lines.next().unwrap_or_default();
-    let Ok(selection) = Selection::new(&[], &[glob.into()]) else {
+/// A source and its default name must both parse again after they are printed.
+fn fuzz_source(text: &str) {
+    let Ok(source) = Source::of_any_scheme(text) else {
         return;
     };
     assert_eq!(
-        Selection::new(&selection.include(), &selection.exclude()).as_ref(),
-        Ok(&selection)
+        Source::of_any_scheme(&source.expose()).as_ref(),
+        Ok(&source)
     );
-    let listed = lines
+
+    let name = Request::of(source, &[], &[], "").unwrap().default_name();
+    assert_eq!(name.as_str().parse(), Ok(name));
+}
+
+fn fuzz_simple_values(text: &str, bytes: &[u8]) {
+    let _ = text.parse::<Digest>();
+    let _ = text.parse::<Rate>();
+    let _ = plain_text(bytes);
+    let _ = quoted(text);
+
+    if let Ok(path) = text.parse::<RelPath>() {
+        assert_stays_inside(path);
+    }
+    if let Ok(name) = text.parse::<NodeName>() {
+        assert_stays_inside(name.as_str());
+    }
+    if let Ok(amount) = text.parse::<Amount>() {
+        assert_eq!(amount.to_string().parse(), Ok(amount));
+    }
+}
+
+/// The first line is a glob to exclude, and the second is a safetensors index. Each further line is
+/// a file's name.
+fn fuzz_selection(text: &str) {
+    let mut lines = text.lines();
+    let glob = lines.next().unwrap_or_default();
+    let index = lines.next().unwrap_or_default();
+
+    let Ok(selection) = Selection::new(&[], &[glob.into()]) else {
+        return;
+    };
+    let rebuilt = Selection::new(&selection.include(), &selection.exclude());
+    assert_eq!(rebuilt.as_ref(), Ok(&selection));
+
+    let listed: weights::Listed = lines
         .map(|name| (name.into(), selection.selects(name)))
         .collect();
     let _ = weights::check_numbered_shards(&listed);
-    weights::indexes_in_doubt(&listed)
-        .iter()
-        .for_each(|name| drop(weights::check_index(&listed, name, index.as_bytes())));
+    for name in weights::indexes_in_doubt(&listed) {
+        let _ = weights::check_index(&listed, name, index.as_bytes());
+    }
 }
 
-fn weight_files(bytes: &[u8]) {
+/// The input is the content of each kind of file that the loading checks read.
+fn fuzz_model_files(bytes: &[u8]) {
     let names = [
         "m.gguf",
         "m.onnx",
@@ -124,41 +129,47 @@ fn weight_files(bytes: &[u8]) {
     loading::check(&sizes, |_| Some(Ok(std::io::Cursor::new(bytes))));
 }
 
-fn manifest(bytes: &[u8]) {
-    if let Ok((pin, seal)) = serde_json::from_slice::<(Pin, Seal)>(bytes) {
-        let _ = (
-            pin.id(),
-            pin.bytes(),
-            pin.shares(),
-            seal.id(),
-            seal.check_against(&pin),
-        );
-        pin.files()
-            .iter()
-            .for_each(|file| assert_stays_inside(&file.path));
-    }
-}
-
-fn messages(bytes: &[u8]) {
-    let _ = fleet::ConnectRequest::decode(bytes).map(|it| it.report(&mut Default::default()));
-    if let Ok(desired) =
-        fleet::ConnectResponse::decode(bytes).map(|it| it.desired(&mut Default::default()))
-    {
-        desired
-            .models
-            .iter()
-            .flat_map(|model| model.links.keys().cloned().chain([model.key.to_string()]))
-            .for_each(assert_stays_inside);
-    }
-}
-
-fn header(bytes: &[u8]) {
-    let Ok(value) = reqwest::header::HeaderValue::from_bytes(bytes.trim_ascii()) else {
+fn fuzz_pin_and_seal(bytes: &[u8]) {
+    let Ok((pin, seal)) = serde_json::from_slice::<(Pin, Seal)>(bytes) else {
         return;
     };
-    let _ = value
-        .to_str()
-        .map(|challenge| headers::parameter(challenge, "realm"));
+
+    let _ = pin.id();
+    let _ = pin.bytes();
+    let _ = pin.shares();
+    let _ = seal.id();
+    let _ = seal.check_against(&pin);
+    for file in pin.files() {
+        assert_stays_inside(&file.path);
+    }
+}
+
+/// The input is decoded as a message in each direction between a daemon and the control plane.
+fn fuzz_fleet_messages(bytes: &[u8]) {
+    if let Ok(request) = fleet::ConnectRequest::decode(bytes) {
+        let _ = request.report(&mut Default::default());
+    }
+
+    if let Ok(response) = fleet::ConnectResponse::decode(bytes) {
+        let desired = response.desired(&mut Default::default());
+        for model in &desired.models {
+            for link in model.links.keys() {
+                assert_stays_inside(link);
+            }
+            assert_stays_inside(model.key.to_string());
+        }
+    }
+}
+
+/// The input is tried as the value of each of several response headers.
+fn fuzz_header(bytes: &[u8]) {
+    let Ok(value) = HeaderValue::from_bytes(bytes.trim_ascii()) else {
+        return;
+    };
+    if let Ok(challenge) = value.to_str() {
+        let _ = headers::parameter(challenge, "realm");
+    }
+
     for name in [
         "content-range",
         "content-length",
@@ -169,64 +180,75 @@ fn header(bytes: &[u8]) {
         "digest",
         "x-amz-checksum-crc32",
     ] {
-        let all = [(name.parse().unwrap(), value.clone())]
-            .into_iter()
-            .collect();
-        let _ = (
-            headers::content_length(&all),
-            headers::requested_pause(&all, UNIX_EPOCH),
-            headers::next_page(&all),
-        );
-        checksums::stated(&all);
-        headers::file_name(&all).inspect(|name| assert!(!name.contains('/')));
-        headers::content_range(&all).inspect(|(range, _)| assert!(range.start <= range.end));
+        let mut response_headers = HeaderMap::new();
+        response_headers.insert(HeaderName::from_static(name), value.clone());
+
+        let _ = headers::content_length(&response_headers);
+        let _ = headers::requested_pause(&response_headers, UNIX_EPOCH);
+        let _ = headers::next_page(&response_headers);
+        let _ = checksums::stated(&response_headers);
+        if let Some(file_name) = headers::file_name(&response_headers) {
+            assert!(!file_name.contains('/'));
+        }
+        if let Some((range, _)) = headers::content_range(&response_headers) {
+            assert!(range.start <= range.end);
+        }
     }
 }
 
-/// Each line is a file, or a link as `name>target`.
-fn layers(text: &str) {
+/// Each line is a file's name, or a link as `name>target`. Every three lines form a layer.
+fn fuzz_layers(text: &str) {
     let mut tree = tree::Tree::default();
-    for (index, line) in text.lines().enumerate() {
-        let (name, target) = line
-            .split_once('>')
-            .map_or((line, None), |(name, target)| (name, Some(target)));
-        let Some(path) = tree::join("", name).inspect(|path| assert_stays_inside(path)) else {
+    for (number, line) in text.lines().enumerate() {
+        let layer = number / 3;
+        let (name, node) = match line.split_once('>') {
+            Some((name, target)) => (name, tree::Node::Link(target.into())),
+            None => (line, tree::Node::File(tree::EntryId { layer, number })),
+        };
+
+        let Some(path) = tree::join("", name) else {
             continue;
         };
-        let node = target.map_or(tree::Node::File((index / 3, index)), |it| {
-            tree::Node::Link(it.into())
-        });
-        tree.put(index / 3, path, node).unwrap();
+        assert_stays_inside(&path);
+        tree.insert(layer, path, node).unwrap();
     }
-    tree.files(|_| "", &|_| true)
-        .into_iter()
-        .flatten()
-        .for_each(|(name, _)| assert_stays_inside(name));
+
+    if let Ok(files) = tree.files(|_| "", &|_| true) {
+        for file in files {
+            assert_stays_inside(file.name);
+        }
+    }
 }
 
-fn pod(text: &str) {
+/// The first line is a pod's list of models, and the rest is its mount path.
+fn fuzz_pod_annotations(text: &str) {
     let (models, path) = text.split_once('\n').unwrap_or((text, ""));
     let annotations =
         serde_json::json!({ wishes::MODELS: models, "modelcache.dev/mount-path": path });
-    for wish in wishes::Wishes::parse(&annotations)
-        .into_iter()
-        .flat_map(|it| it.models)
-    {
-        assert_stays_inside(wish.path.strip_prefix('/').unwrap());
-        assert!(!wish.path.contains(['$', ':']));
+    let Ok(parsed) = wishes::Wishes::parse(&annotations) else {
+        return;
+    };
+
+    for model in parsed.models {
+        assert_stays_inside(model.path.strip_prefix('/').unwrap());
+        assert!(!model.path.contains(['$', ':']));
     }
 }
 
-/// An AWS profile; or a key set, and then a token, which no fuzzer can sign.
-fn login(text: &str) {
+/// The input is tried as an AWS config file, and as a key set with a token on the next line. The
+/// token must always be refused, since the fuzzer cannot produce a valid signature.
+fn fuzz_credentials(text: &str) {
     if let Ok(config) = profile::File::parse(text.as_bytes()) {
         let profiles = profile::Profiles {
             config,
             credentials: Default::default(),
         };
-        let _ = (profiles.places("default"), profiles.login("default"));
+        let _ = profiles.places("default");
+        let _ = profiles.login("default");
     }
+
     let (keys, token) = text.split_once('\n').unwrap_or_default();
-    let _ = serde_json::from_str::<tokens::TokenKeys>(keys)
-        .map(|keys| assert!(keys.namespace(token, UNIX_EPOCH).is_err()));
+    if let Ok(keys) = serde_json::from_str::<tokens::TokenKeys>(keys) {
+        assert!(keys.namespace(token, UNIX_EPOCH).is_err());
+    }
 }

@@ -1,4 +1,7 @@
-//! Reads the entries of a tar or a zip, within bounds. It blocks.
+//! Reads the entries of a tar, a zip or a single compressed file. Every call blocks.
+//!
+//! An archive is untrusted input, so there are limits on the bytes that it unpacks to and on the
+//! memory that its headers take.
 
 use std::{
     cell::Cell,
@@ -10,13 +13,13 @@ use modelcache_manifest::{Error, Result, human};
 use tar::EntryType;
 use tokio_util::sync::CancellationToken;
 
-/// A long name is read into memory.
+/// The limit on one tar entry's headers, since a long name is read into memory.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
-/// So is a zip's whole directory.
+/// The limit on a zip's central directory, since all of it is read into memory.
 const MAX_DIRECTORY_BYTES: u64 = 32 << 20;
 const TAR_BLOCK_BYTES: u64 = 512;
 const MAX_LINK_BYTES: u64 = 4096;
-/// Twice what `xz -9` needs.
+/// The memory that the xz decoder may use. It is twice what the output of `xz -9` needs.
 const MAX_XZ_MEMORY_KIB: u32 = 130 << 10;
 
 pub struct Entry<'a> {
@@ -26,36 +29,63 @@ pub struct Entry<'a> {
 }
 
 pub enum Kind {
-    /// With its size, if that is stated.
-    File(Option<u64>),
+    /// `size` is `None` if the format does not state it.
+    File {
+        size: Option<u64>,
+    },
     Folder,
-    Symlink(Vec<u8>),
-    HardLink(Vec<u8>),
-    /// With what it is.
-    Other(&'static str),
+    Symlink {
+        target: Vec<u8>,
+    },
+    HardLink {
+        target: Vec<u8>,
+    },
+    /// Any other entry, with a description for messages.
+    Unsupported(&'static str),
 }
 
 pub struct Reader<'a> {
     /// The most bytes that the archive may unpack to.
     pub limit: u64,
-    /// No digest vouches for the archive, and no runtime defines its end. So its own end and checksum must hold.
+    /// Whether a tar's end marker and its compression's checksum must be valid. Set it if no digest
+    /// proves that the archive is complete, and no container runtime defines where it ends.
     pub checks_end: bool,
     pub stop: &'a CancellationToken,
-    pub damaged: &'a dyn Fn(io::Error) -> Error,
+    /// Describes a failure to read the archive.
+    pub read_error: &'a dyn Fn(io::Error) -> Error,
 }
 
+/// The function that is called for each entry.
 type Visit<'a> = &'a mut dyn FnMut(Entry) -> Result<()>;
 
-/// How many bytes may still be read, and what is wrong if more are.
+/// How many bytes may still be read.
 #[derive(Clone, Copy)]
 struct Allowance {
     bytes: u64,
-    flaw: &'static str,
+    /// The error message for reading more.
+    message: &'static str,
 }
 
-const FOR_HEADER: Allowance = Allowance { bytes: MAX_HEADER_BYTES, flaw: "a header is too long" };
-const TOO_LARGE: &str = "it unpacks to more than the limit for its size";
+impl Allowance {
+    const TAR_HEADER: Self = Self {
+        bytes: MAX_HEADER_BYTES,
+        message: "a header is too long",
+    };
+    const ZIP_DIRECTORY: Self = Self {
+        bytes: MAX_DIRECTORY_BYTES,
+        message: "its directory is missing, or larger than 32 MiB",
+    };
 
+    fn for_content(bytes: u64) -> Self {
+        Self {
+            bytes,
+            message: "it unpacks to more than the limit for its size",
+        }
+    }
+}
+
+/// A reader that fails once its allowance is spent, or once `stop` is cancelled. The allowance is
+/// in a `Cell`, so that it can be changed while the tar or zip parser owns the reader.
 struct Metered<'a, R> {
     inner: R,
     allowance: &'a Cell<Allowance>,
@@ -65,9 +95,13 @@ struct Metered<'a, R> {
 impl<R: Read> Read for Metered<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.inner.read(buffer)?;
-        let Allowance { bytes, flaw } = self.allowance.get();
-        let bytes = bytes.checked_sub(count as u64).filter(|_| !self.stop.is_cancelled());
-        self.allowance.set(Allowance { bytes: bytes.ok_or_else(|| io::Error::other(flaw))?, flaw });
+
+        let mut allowance = self.allowance.get();
+        if count as u64 > allowance.bytes || self.stop.is_cancelled() {
+            return Err(io::Error::other(allowance.message));
+        }
+        allowance.bytes -= count as u64;
+        self.allowance.set(allowance);
         Ok(count)
     }
 }
@@ -78,15 +112,20 @@ impl<R: Seek> Seek for Metered<'_, R> {
     }
 }
 
-/// By its first bytes, since tools do not all label their layers rightly.
+/// Decompresses gzip, zstd, xz or bzip2, and leaves any other content as it is. The format is
+/// detected from the first bytes, since some tools give their layers the wrong media type.
 fn decompressed(mut file: BufReader<File>) -> io::Result<Box<dyn Read>> {
     Ok(match file.fill_buf()? {
         [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
         [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::with_buffer(file)?),
-        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => {
-            Box::new(lzma_rust2::XzReader::new_mem_limit(file, true, MAX_XZ_MEMORY_KIB))
+        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Box::new(lzma_rust2::XzReader::new_mem_limit(
+            file,
+            true,
+            MAX_XZ_MEMORY_KIB,
+        )),
+        [b'B', b'Z', b'h', _, b'1', b'A', b'Y', b'&', ..] => {
+            Box::new(bzip2::bufread::MultiBzDecoder::new(file))
         }
-        [b'B', b'Z', b'h', _, b'1', b'A', b'Y', b'&', ..] => Box::new(bzip2::bufread::MultiBzDecoder::new(file)),
         _ => Box::new(file),
     })
 }
@@ -96,131 +135,204 @@ fn buffered(file: File) -> BufReader<File> {
 }
 
 impl Reader<'_> {
-    fn metered<'a, R>(&'a self, inner: R, allowance: &'a Cell<Allowance>) -> Metered<'a, R> {
-        Metered { inner, allowance, stop: self.stop }
+    /// Visits a single compressed file, as one entry that is called `name`.
+    pub fn read_compressed_file(&self, file: File, name: &str, visit: Visit) -> Result<()> {
+        let allowance = Cell::new(Allowance::for_content(self.limit));
+        let content = decompressed(buffered(file)).map_err(self.read_error)?;
+        let mut content = self.metered(content, &allowance);
+        visit(Entry {
+            name: name.into(),
+            kind: Kind::File { size: None },
+            content: &mut content,
+        })
     }
 
-    fn check_size(&self, unpacked_bytes: u64) -> io::Result<()> {
-        if unpacked_bytes <= self.limit {
-            return Ok(());
-        }
-        Err(io::Error::other(format!("it unpacks to more than {}, which is the limit for its size", human(self.limit))))
-    }
-
-    /// For one compressed file that has this name.
-    pub fn file(&self, file: File, name: &str, visit: Visit) -> Result<()> {
-        let allowance = Cell::new(Allowance { bytes: self.limit, flaw: TOO_LARGE });
-        let content = &mut self.metered(decompressed(buffered(file)).map_err(self.damaged)?, &allowance);
-        visit(Entry { name: name.into(), kind: Kind::File(None), content })
-    }
-
-    pub fn archive(&self, file: File, visit: Visit) -> Result<()> {
+    /// Visits each entry of a zip, or of a tar that may be compressed.
+    pub fn read_archive(&self, file: File, visit: Visit) -> Result<()> {
         let mut file = buffered(file);
-        match file.fill_buf().map_err(self.damaged)? {
-            [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => self.zip(file, visit),
-            _ => self.tar(decompressed(file).map_err(self.damaged)?, visit),
+        let start = file.fill_buf().map_err(self.read_error)?;
+        let is_zip = matches!(start, [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..]);
+        if is_zip {
+            return self.read_zip(file, visit);
         }
+
+        let content = decompressed(file).map_err(self.read_error)?;
+        self.read_tar(content, visit)
     }
 
-    fn tar(&self, content: Box<dyn Read>, visit: Visit) -> Result<()> {
-        let allowance = Cell::new(FOR_HEADER);
+    fn read_tar(&self, content: Box<dyn Read>, visit: Visit) -> Result<()> {
+        let allowance = Cell::new(Allowance::TAR_HEADER);
         let mut archive = tar::Archive::new(self.metered(content, &allowance));
-        for entry in archive.entries().map_err(self.damaged)? {
-            let mut entry = entry.map_err(self.damaged)?;
-            self.check_size(entry.raw_file_position().saturating_add(entry.size())).map_err(self.damaged)?;
-            allowance.set(Allowance { bytes: entry.size().saturating_add(MAX_HEADER_BYTES), flaw: TOO_LARGE });
-            if let Some((name, kind)) = describe(&mut entry).map_err(self.damaged)? {
-                visit(Entry { name, kind, content: &mut entry })?;
+
+        for entry in archive.entries().map_err(self.read_error)? {
+            let mut entry = entry.map_err(self.read_error)?;
+            let size = entry.size();
+            self.check_size(entry.raw_file_position().saturating_add(size))?;
+
+            allowance.set(Allowance::for_content(
+                size.saturating_add(MAX_HEADER_BYTES),
+            ));
+            if let Some(TarHeader { name, kind }) =
+                tar_header(&mut entry).map_err(self.read_error)?
+            {
+                visit(Entry {
+                    name,
+                    kind,
+                    content: &mut entry,
+                })?;
             }
-            io::copy(&mut entry, &mut io::sink()).map_err(self.damaged)?;
-            allowance.set(FOR_HEADER);
+            // Unread content is skipped here, so that it does not count against the next header.
+            io::copy(&mut entry, &mut io::sink()).map_err(self.read_error)?;
+            allowance.set(Allowance::TAR_HEADER);
         }
         if !self.checks_end {
             return Ok(());
         }
-        // What was read since the last entry is its padding, and the end marker if there is one.
-        let has_end_marker = MAX_HEADER_BYTES - allowance.get().bytes >= TAR_BLOCK_BYTES;
-        allowance.set(Allowance { bytes: self.limit, flaw: TOO_LARGE });
-        check_end(archive.into_inner(), has_end_marker).map_err(self.damaged)
+
+        // The bytes since the last entry are its padding, and the end marker if there is one.
+        let bytes_since_last_entry = MAX_HEADER_BYTES - allowance.get().bytes;
+        let has_end_marker = bytes_since_last_entry >= TAR_BLOCK_BYTES;
+        allowance.set(Allowance::for_content(self.limit));
+        check_tar_end(archive.into_inner(), has_end_marker).map_err(self.read_error)
     }
 
-    fn zip(&self, file: BufReader<File>, visit: Visit) -> Result<()> {
-        let damaged = |error: zip::result::ZipError| (self.damaged)(error.into());
-        let allowance = Cell::new(Allowance {
-            bytes: MAX_DIRECTORY_BYTES,
-            flaw: "its directory is missing, or larger than 32 MiB",
-        });
-        let mut archive = zip::ZipArchive::new(self.metered(file, &allowance)).map_err(damaged)?;
-        // Entries may overlap, so what is read has a limit too.
-        allowance.set(Allowance { bytes: self.limit, flaw: TOO_LARGE });
+    fn read_zip(&self, file: BufReader<File>, visit: Visit) -> Result<()> {
+        let zip_error = |error: zip::result::ZipError| (self.read_error)(error.into());
+        let allowance = Cell::new(Allowance::ZIP_DIRECTORY);
+        let mut archive =
+            zip::ZipArchive::new(self.metered(file, &allowance)).map_err(zip_error)?;
+
+        // The compressed bytes that are read have a limit too, since a zip's entries may overlap.
+        allowance.set(Allowance::for_content(self.limit));
         let mut unpacked_bytes = 0_u64;
         for index in 0..archive.len() {
-            let entry = archive.by_index(index).map_err(damaged)?;
+            let entry = archive.by_index(index).map_err(zip_error)?;
             let size = entry.size();
             unpacked_bytes = unpacked_bytes.saturating_add(size);
-            self.check_size(unpacked_bytes).map_err(self.damaged)?;
-            // Many tools write UTF-8 without marking it, and PowerShell writes backslashes.
-            let name = str::from_utf8(entry.name_raw()).map_or_else(|_| entry.name(), |name| Ok(name.into()));
-            let name = name.map_err(damaged)?.replace('\\', "/");
+            self.check_size(unpacked_bytes)?;
+
+            // UTF-8 is tried first, because many tools write it without marking it.
+            let name = match str::from_utf8(entry.name_raw()) {
+                Ok(name) => name.to_owned(),
+                Err(_) => entry.name().map_err(zip_error)?.to_string(),
+            };
+            // PowerShell separates folders with backslashes.
+            let name = name.replace('\\', "/");
             let is_symlink = entry.is_symlink();
-            // The CRC is checked by the read that finds the end.
+
+            // One extra byte is allowed, because the read that finds the end checks the CRC.
             let mut content = entry.take(size + 1);
             let kind = if name.ends_with('/') {
                 Kind::Folder
             } else if is_symlink {
                 let mut target = Vec::new();
-                content.by_ref().take(MAX_LINK_BYTES).read_to_end(&mut target).map_err(self.damaged)?;
-                Kind::Symlink(target)
+                content
+                    .by_ref()
+                    .take(MAX_LINK_BYTES)
+                    .read_to_end(&mut target)
+                    .map_err(self.read_error)?;
+                Kind::Symlink { target }
             } else {
-                Kind::File(Some(size))
+                Kind::File { size: Some(size) }
             };
-            visit(Entry { name: name.into(), kind, content: &mut content })?;
+            visit(Entry {
+                name: name.into(),
+                kind,
+                content: &mut content,
+            })?;
         }
         Ok(())
     }
+
+    fn metered<'a, R>(&'a self, inner: R, allowance: &'a Cell<Allowance>) -> Metered<'a, R> {
+        Metered {
+            inner,
+            allowance,
+            stop: self.stop,
+        }
+    }
+
+    fn check_size(&self, unpacked_bytes: u64) -> Result<()> {
+        if unpacked_bytes <= self.limit {
+            return Ok(());
+        }
+        let message = format!(
+            "it unpacks to more than {}, which is the limit for its size",
+            human(self.limit)
+        );
+        Err((self.read_error)(io::Error::other(message)))
+    }
 }
 
-/// Reads what follows a tar's last entry, since the compression's checksum comes last.
-fn check_end(mut rest: impl Read, has_end_marker: bool) -> io::Result<()> {
+/// Checks that a tar is complete, and that only zeros follow its last entry. It reads to the very
+/// end, since the compression's checksum comes last.
+fn check_tar_end(mut rest: impl Read, has_end_marker: bool) -> io::Result<()> {
     let mut buffer = vec![0; 64 << 10];
     loop {
         match rest.read(&mut buffer) {
             Ok(0) => break,
             Ok(count) if buffer[..count].iter().all(|byte| *byte == 0) => {}
             Ok(_) => return Err(io::Error::other("more data follows its end")),
-            // A whole gzip or bzip2 stream may be followed by padding, which is no further stream's header.
-            Err(error) if ["invalid gzip header", "header missing"].iter().any(|it| error.to_string().contains(it)) => {
-                break;
-            }
+            Err(error) if is_padding_after_stream(&error) => break,
             Err(error) => return Err(error),
         }
     }
-    if has_end_marker { Ok(()) } else { Err(io::Error::other("it is cut off")) }
+
+    if !has_end_marker {
+        return Err(io::Error::other("it is cut off"));
+    }
+    Ok(())
 }
 
-/// `None` for a header that is no entry.
-fn describe(entry: &mut tar::Entry<impl Read>) -> io::Result<Option<(Vec<u8>, Kind)>> {
+/// Padding may follow a complete gzip or bzip2 stream. The decoder then reports that the header of
+/// a further stream is invalid.
+fn is_padding_after_stream(error: &io::Error) -> bool {
+    let message = error.to_string();
+    message.contains("invalid gzip header") || message.contains("header missing")
+}
+
+struct TarHeader {
+    name: Vec<u8>,
+    kind: Kind,
+}
+
+/// Reads a tar entry's name and kind. Returns `None` for a global header, which describes no file.
+fn tar_header(entry: &mut tar::Entry<impl Read>) -> io::Result<Option<TarHeader>> {
     let entry_type = entry.header().entry_type();
     if entry_type == EntryType::XGlobalHeader {
         return Ok(None);
     }
+
+    // In the PAX format, extensions mark a sparse file and hold its real name.
     let mut name = entry.path_bytes().into_owned();
     let mut is_sparse = entry_type == EntryType::GNUSparse;
-    for extension in entry.pax_extensions()?.into_iter().flatten().flatten() {
-        is_sparse |= extension.key_bytes().starts_with(b"GNU.sparse.");
-        if extension.key_bytes() == b"GNU.sparse.name" {
-            name = extension.value_bytes().into();
+    if let Some(extensions) = entry.pax_extensions()? {
+        for extension in extensions.flatten() {
+            let key = extension.key_bytes();
+            if key.starts_with(b"GNU.sparse.") {
+                is_sparse = true;
+            }
+            if key == b"GNU.sparse.name" {
+                name = extension.value_bytes().into();
+            }
         }
     }
+
     let target = entry.link_name_bytes().unwrap_or_default().into_owned();
-    let kind = match entry_type {
-        _ if is_sparse => Kind::Other("a sparse file"),
-        _ if target.len() as u64 > MAX_LINK_BYTES => Kind::Other("a link whose target is too long"),
-        EntryType::Directory => Kind::Folder,
-        EntryType::Regular | EntryType::Continuous => Kind::File(Some(entry.size())),
-        EntryType::Symlink => Kind::Symlink(target),
-        EntryType::Link => Kind::HardLink(target),
-        _ => Kind::Other("a device or a pipe"),
+    let kind = if is_sparse {
+        Kind::Unsupported("a sparse file")
+    } else if target.len() as u64 > MAX_LINK_BYTES {
+        Kind::Unsupported("a link whose target is too long")
+    } else {
+        match entry_type {
+            EntryType::Directory => Kind::Folder,
+            EntryType::Regular | EntryType::Continuous => Kind::File {
+                size: Some(entry.size()),
+            },
+            EntryType::Symlink => Kind::Symlink { target },
+            EntryType::Link => Kind::HardLink { target },
+            _ => Kind::Unsupported("a device or a pipe"),
+        }
     };
-    Ok(Some((name, kind)))
+    Ok(Some(TarHeader { name, kind }))
 }

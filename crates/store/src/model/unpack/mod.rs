@@ -1,48 +1,49 @@
-//! Turns verified archives into stored files. Every node gets the same, since it unpacks the same bytes. It blocks.
+//! Unpacks verified archives into blobs. Every node gets the same files, since every node unpacks
+//! the same bytes.
+//!
+//! Each archive is a *layer*, even if the source is a single tar or zip file. Unpacking takes these
+//! steps:
+//!
+//! 1. `layer` reads each archive with `entries`. It records every entry in a `tree::Tree`, and
+//!    stores the files that the filters select by their own names.
+//! 2. The tree follows the links, and lists the model's files.
+//! 3. A selected link may lead to a file that step 1 skipped. Its archive is then read again.
+//!
+//! The work blocks the calling thread, and nothing runs concurrently. Only blobs are written, and
+//! the caller publishes them. After a crash, the archives are read again, and the entries that are
+//! stored already are found by their fetch keys.
 
 mod entries;
+mod layer;
 mod tree;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
-    io::{self, Read},
+    io::Read,
 };
 
 use modelcache_manifest::{
-    Archives, Digest, Error, FetchKey, Origin, Pin, Reason, RelPath, Result, Seal, SealedFile, Selection, Warning, quoted,
-    weights,
+    Archives, Error, Pin, Reason, RelPath, Result, Seal, SealedFile, Selection, Warning, quoted,
+    weights::{self, Listed},
 };
 use tokio_util::sync::CancellationToken;
 
 use self::{
-    entries::{Entry, Kind, Reader},
-    tree::{Content, DANGLING, Node, Place, Replaced, Tree, WRITTEN_THROUGH, below, join, split},
+    layer::FilesToStore,
+    tree::{EntryId, LINK_WITH_ENTRIES_BELOW, ModelFile, Node, Replaced, Tree, relative_to},
 };
-use crate::{Store, blob::{Import, Lease}};
+use crate::{
+    Store,
+    blob::{Blob, Lease},
+};
 
-/// Weights hardly compress, so an archive that grows more than this is no model.
-const MAX_GROWTH: u64 = 50;
-const FREE_BYTES: u64 = 256 << 20;
+/// The most bytes that are read of a safetensors index.
 const MAX_INDEX_BYTES: u64 = 64 << 20;
 
 pub struct Unpacked {
-    /// What the archives hold, and the pinned files that are no archives.
+    /// The selected files of the archives, and the pinned files that are not archives.
     pub files: Vec<SealedFile>,
     pub warnings: Vec<Warning>,
-}
-
-struct Unpacker<'a> {
-    store: &'a Store,
-    pin: &'a Pin,
-    archives: &'a Archives,
-    seal: &'a Seal,
-    lease: &'a Lease,
-    stop: &'a CancellationToken,
-    stored: HashMap<Place, (u64, Digest)>,
-}
-
-fn refused(what: String) -> Error {
-    Error::new(Reason::UnsafeArchive, format!("{what}; nothing was published; exclude it, or pack the model anew"))
 }
 
 /// Stores the selected files of the pin's archives as blobs, and adds them to the lease.
@@ -55,202 +56,273 @@ pub fn unpack(
     stop: &CancellationToken,
 ) -> Result<Unpacked> {
     let selection = &archives.selection;
-    let mut unpacker = Unpacker { store, pin, archives, seal, lease, stop, stored: HashMap::new() };
-    let tree = unpacker.read_all()?;
-    let follows = |link: &str| if archives.is_revised { !selection.excludes(link) } else { selection.selects(link) };
-    let found = tree.files(|layer| root_of(archives, layer), &follows)?;
+    let mut unpacker = Unpacker {
+        store,
+        pin,
+        archives,
+        seal,
+        lease,
+        stop,
+        stored: HashMap::new(),
+    };
+    let tree = unpacker.read_layers()?;
+    let archived_files = tree.files(|layer| root_of(archives, layer), &|link: &str| {
+        follows_folder_link(archives, link)
+    })?;
+    let plain_files = plain_files(seal, archives);
 
-    let is_plain = |file: &&SealedFile| !archives.layers.iter().any(|layer| layer.path == file.path);
-    let plain: Vec<_> = seal.files.iter().filter(is_plain).collect();
-    let mut listed: weights::Listed = found.iter().map(|(name, _)| (name.clone(), selection.selects(name))).collect();
-    listed.extend(plain.iter().map(|file| (file.path.to_string(), true)));
+    let mut listed = Listed::new();
+    for file in &archived_files {
+        listed.insert(file.name.clone(), selection.selects(&file.name));
+    }
+    for file in &plain_files {
+        listed.insert(file.path.to_string(), true);
+    }
     weights::check_numbered_shards(&listed)?;
 
-    let mut files = unpacker.store_all(choose(found, selection)?)?;
-    files.extend(plain.into_iter().cloned());
-    // A file may be both in an archive and a layer of its own.
+    let selected = select(archived_files, selection)?;
+    let mut files = unpacker.store_selected(selected)?;
+    files.extend(plain_files);
+
+    // The same file may be both in an archive and a layer of its own.
     let mut seen = BTreeSet::new();
     files.retain(|file| seen.insert((file.path.clone(), file.sha256)));
+
     RelPath::check_apart(files.iter().map(|file| &file.path))?;
     check_indexes(store, &listed, &files)?;
     if files.is_empty() {
-        let is_image = archives.layers.iter().any(|layer| layer.root.is_some());
-        let remedy = if is_image {
-            "check the filters, and that the image has its model in /models"
-        } else {
-            "check the filters"
-        };
-        return Err(Error::new(Reason::NoFilesSelected, format!("it holds no file that is selected; {remedy}")));
+        return Err(nothing_selected(archives));
     }
-    let mut unmatched = selection.unmatched(listed.keys().map(String::as_str));
-    unmatched.retain(|pattern| archives.unmatched.contains(pattern));
-    listed.extend(archives.excluded_weights.clone().map(|name| (name, false)));
-    let warnings = Selection::warning_about(&unmatched).into_iter().chain(weights::all_excluded(&listed, selection));
-    Ok(Unpacked { files, warnings: warnings.collect() })
+
+    Ok(Unpacked {
+        files,
+        warnings: filter_warnings(archives, listed),
+    })
 }
 
+/// Returns the folder of a layer that holds the model. It is empty if the entire layer does.
 fn root_of(archives: &Archives, layer: usize) -> &str {
-    archives.layers[layer].root.as_ref().map_or("", RelPath::as_str)
+    archives.layers[layer]
+        .root
+        .as_ref()
+        .map_or("", RelPath::as_str)
 }
 
-/// Sorted by name.
-fn choose(found: Vec<(String, Content)>, selection: &Selection) -> Result<Vec<(RelPath, Place)>> {
-    let mut chosen = Vec::new();
-    for (name, content) in found.into_iter().filter(|(name, _)| selection.selects(name)) {
-        chosen.push((name.parse()?, content.map_err(|what| refused(format!("{} is {what}", quoted(&name))))?));
+/// Whether a link to a folder is followed. Release 0.1.0 required the filters to select the link's
+/// own name, and pins that are not revised keep that rule.
+fn follows_folder_link(archives: &Archives, link: &str) -> bool {
+    if archives.is_revised {
+        !archives.selection.excludes(link)
+    } else {
+        archives.selection.selects(link)
     }
-    Pin::check_count(chosen.len())?;
-    chosen.sort();
-    Ok(chosen)
 }
 
-fn check_indexes(store: &Store, listed: &weights::Listed, files: &[SealedFile]) -> Result<()> {
-    let in_doubt = weights::indexes_in_doubt(listed);
-    for index in files.iter().filter(|file| in_doubt.contains(&file.path.as_str())) {
+/// Returns the sealed files that are not archives.
+fn plain_files(seal: &Seal, archives: &Archives) -> Vec<SealedFile> {
+    seal.files
+        .iter()
+        .filter(|file| !archives.layers.iter().any(|layer| layer.path == file.path))
+        .cloned()
+        .collect()
+}
+
+/// A file of the model, and the archive's entry that holds its bytes.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct SelectedFile {
+    path: RelPath,
+    entry: EntryId,
+}
+
+/// Returns the selected files, sorted by path. Fails if a selected name is not a usable file.
+fn select(files: Vec<ModelFile>, selection: &Selection) -> Result<Vec<SelectedFile>> {
+    let mut selected = Vec::new();
+    for ModelFile { name, content } in files {
+        if !selection.selects(&name) {
+            continue;
+        }
+        let path: RelPath = name.parse()?;
+        let entry =
+            content.map_err(|what| unsafe_archive(format!("{} is {what}", quoted(&name))))?;
+        selected.push(SelectedFile { path, entry });
+    }
+
+    Pin::check_count(selected.len())?;
+    selected.sort();
+    Ok(selected)
+}
+
+/// Fails if a safetensors index names a shard that the filters have dropped.
+fn check_indexes(store: &Store, listed: &Listed, files: &[SealedFile]) -> Result<()> {
+    let indexes = weights::indexes_in_doubt(listed);
+    for file in files {
+        if !indexes.contains(&file.path.as_str()) {
+            continue;
+        }
+        let blob = store.blobs().open(file.sha256)?;
         let mut content = Vec::new();
-        let _ = store.blobs().open(index.sha256)?.take(MAX_INDEX_BYTES).read_to_end(&mut content);
-        weights::check_index(listed, index.path.as_str(), &content)?;
+        let _ = blob.take(MAX_INDEX_BYTES).read_to_end(&mut content);
+        weights::check_index(listed, file.path.as_str(), &content)?;
     }
     Ok(())
 }
 
+/// Warns about patterns that match nothing, and about filters that drop all the weights. Both
+/// checks cover the files inside and outside the archives.
+fn filter_warnings(archives: &Archives, mut listed: Listed) -> Vec<Warning> {
+    let selection = &archives.selection;
+    let mut warnings = Vec::new();
+
+    let mut unmatched = selection.unmatched(listed.keys().map(String::as_str));
+    unmatched.retain(|pattern| archives.unmatched.contains(pattern));
+    warnings.extend(Selection::warning_about(&unmatched));
+
+    if let Some(name) = &archives.excluded_weights {
+        listed.insert(name.clone(), false);
+    }
+    warnings.extend(weights::all_excluded(&listed, selection));
+    warnings
+}
+
+fn unsafe_archive(what: String) -> Error {
+    let message = format!("{what}; nothing was published; exclude it, or pack the model anew");
+    Error::new(Reason::UnsafeArchive, message)
+}
+
+fn nothing_selected(archives: &Archives) -> Error {
+    let is_image = archives.layers.iter().any(|layer| layer.root.is_some());
+    let remedy = if is_image {
+        "check the filters, and that the image has its model in /models"
+    } else {
+        "check the filters"
+    };
+    let message = format!("it holds no file that is selected; {remedy}");
+    Error::new(Reason::NoFilesSelected, message)
+}
+
+/// The state of one call of [`unpack`].
+struct Unpacker<'a> {
+    store: &'a Store,
+    pin: &'a Pin,
+    archives: &'a Archives,
+    seal: &'a Seal,
+    lease: &'a Lease,
+    stop: &'a CancellationToken,
+    /// The blob of each entry that is stored so far.
+    stored: HashMap<EntryId, Blob>,
+}
+
 impl Unpacker<'_> {
+    /// Whether the entry at `path` belongs to the model, and the filters select it by that name.
     fn is_selected(&self, layer: usize, path: &str) -> bool {
-        below(root_of(self.archives, layer), path)
+        let root = root_of(self.archives, layer);
+        relative_to(root, path)
             .is_some_and(|name| !name.is_empty() && self.archives.selection.selects(name))
     }
 
-    /// Stores the files that are selected by their own names.
-    fn read_all(&mut self) -> Result<Tree> {
+    /// Reads every layer into a tree, and stores the files that are selected by their own names.
+    fn read_layers(&mut self) -> Result<Tree> {
+        let archives = self.archives;
         let mut tree = Tree::default();
-        for layer in 0..self.archives.layers.len() {
-            let replaced = self.read(layer, &mut tree, None)?;
-            match &self.archives.layers[layer].root {
-                _ if !self.archives.is_strict => {}
-                // Only an image's format says that a later layer wins.
-                None => replaced.iter().try_for_each(|earlier| self.check_same(earlier, &tree))?,
-                Some(root) => self.check_links_stand(root.as_str(), &replaced, &tree)?,
+        for (index, archive) in archives.layers.iter().enumerate() {
+            let outcome = layer::read(self, index, &mut tree, FilesToStore::Selected)?;
+            self.stored.extend(outcome.stored);
+            if !archives.is_strict {
+                continue;
+            }
+
+            // Only the format of container images defines that a later layer wins. In any other
+            // artifact, layers that have the same path must agree on its content.
+            match &archive.root {
+                Some(root) => {
+                    self.check_nothing_below_links(root.as_str(), &outcome.replaced, &tree)?
+                }
+                None => {
+                    for earlier in &outcome.replaced {
+                        self.check_same_content(earlier, &tree)?;
+                    }
+                }
             }
         }
         Ok(tree)
     }
 
-    /// Refuses an image that has entries below a link of the model, with no entry for a folder in its place.
-    fn check_links_stand(&self, root: &str, replaced: &[Replaced], tree: &Tree) -> Result<()> {
-        let links = replaced.iter().filter(|it| matches!(it.node, Node::Link(_))).map(|it| it.path.as_str());
-        let root_link = matches!(tree.get(root), Some(Node::Link(_))).then_some(root);
-        let is_wanted = |link: &&str| {
-            below(root, link).is_some_and(|name| name.is_empty() || !self.archives.selection.excludes(name))
-        };
-        match links.chain(root_link).filter(is_wanted).find(|link| tree.has_entries_below(link)) {
-            Some(link) => Err(refused(format!("{} is {WRITTEN_THROUGH}", quoted(link)))),
-            None => Ok(()),
+    /// Refuses an image that has entries below one of the model's links, unless a folder's entry
+    /// has replaced that link.
+    fn check_nothing_below_links(
+        &self,
+        root: &str,
+        replaced: &[Replaced],
+        tree: &Tree,
+    ) -> Result<()> {
+        let mut links: Vec<&str> = replaced
+            .iter()
+            .filter(|earlier| earlier.node.is_link())
+            .map(|earlier| earlier.path.as_str())
+            .collect();
+        if tree.get(root).is_some_and(Node::is_link) {
+            links.push(root);
         }
+
+        for link in links {
+            let is_in_model = relative_to(root, link)
+                .is_some_and(|name| name.is_empty() || !self.archives.selection.excludes(name));
+            if is_in_model && tree.has_entries_below(link) {
+                let what = format!("{} is {LINK_WITH_ENTRIES_BELOW}", quoted(link));
+                return Err(unsafe_archive(what));
+            }
+        }
+        Ok(())
     }
 
-    fn check_same(&self, earlier: &Replaced, tree: &Tree) -> Result<()> {
+    /// Fails if a later layer has replaced a selected entry with different content.
+    fn check_same_content(&self, earlier: &Replaced, tree: &Tree) -> Result<()> {
         let is_same = match (&earlier.node, tree.get(&earlier.path)) {
-            (Node::File(a), Some(Node::File(b))) => self.stored.get(a).is_some_and(|it| Some(it) == self.stored.get(b)),
-            (earlier, later) => Some(earlier) == later,
+            (Node::File(old), Some(Node::File(new))) => {
+                let old_blob = self.stored.get(old);
+                old_blob.is_some() && old_blob == self.stored.get(new)
+            }
+            (old, new) => Some(old) == new,
         };
         if is_same || !self.is_selected(earlier.layer, &earlier.path) {
             return Ok(());
         }
-        Err(refused(format!("two layers have other content at {}", quoted(&earlier.path))))
+
+        let what = format!("two layers have other content at {}", quoted(&earlier.path));
+        Err(unsafe_archive(what))
     }
 
-    /// A link may lead to a file that was not selected by its own name. Its archive is read once more.
-    fn store_all(&mut self, chosen: Vec<(RelPath, Place)>) -> Result<Vec<SealedFile>> {
-        let mut lacking = BTreeMap::<_, BTreeSet<_>>::new();
-        for (_, (layer, number)) in chosen.iter().filter(|(_, place)| !self.stored.contains_key(place)) {
-            lacking.entry(*layer).or_default().insert(*number);
-        }
-        for (layer, numbers) in lacking {
-            self.read(layer, &mut Tree::default(), Some(&numbers))?;
-        }
-        let sealed = |(path, place)| {
-            let (size, sha256) = self.stored[&place];
-            SealedFile { path, size, sha256 }
-        };
-        Ok(chosen.into_iter().map(sealed).collect())
-    }
-
-    /// Notes every entry in `tree`. It stores the files with these `numbers`, or else the selected ones.
-    fn read(&mut self, layer: usize, tree: &mut Tree, numbers: Option<&BTreeSet<usize>>) -> Result<Vec<Replaced>> {
-        let archive = &self.archives.layers[layer];
-        let index = self.pin.files().iter().position(|file| file.path == archive.path).unwrap_or_default();
-        let sealed = &self.seal.files[index];
-        let is_layer = matches!(self.pin.origin(), Origin::Image { archives: Some(_), .. });
-        let about = if is_layer {
-            format!("the layer sha256:{}", sealed.sha256.prefix(12))
-        } else {
-            quoted(archive.path.as_str())
-        };
-        let stop = self.stop;
-        let damaged = |error: io::Error| match stop.is_cancelled() {
-            true => Error::stopped(),
-            false => refused(format!("{about} cannot be unpacked ({})", quoted(&error.to_string()))),
-        };
-        let limit =
-            sealed.size.saturating_mul(MAX_GROWTH).saturating_add(FREE_BYTES / self.archives.layers.len() as u64);
-        let blob = self.store.blobs().open(sealed.sha256)?;
-        let origin = self.pin.origin().to_string();
-        let folder = archive.folder.as_ref().map_or("", RelPath::as_str);
-
-        let mut replaced = Vec::new();
-        let mut count = 0;
-        let mut visit = |Entry { name, kind, content }: Entry| {
-            let number = count;
-            count += 1;
-            let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-            let path = join(folder, &text(&name))
-                .ok_or_else(|| refused(format!("{about} has the path {}", quoted(&text(&name)))))?;
-            let (parent, base) = split(&path);
-            if let Some(hidden) = base.strip_prefix(".wh.").filter(|_| archive.root.is_some()) {
-                let hidden = if hidden == ".wh..opq" { Some(parent.into()) } else { join(parent, hidden) };
-                hidden.inspect(|hidden| drop(tree.hide(layer, hidden)));
-                return Ok(());
+    /// Stores the selected files that have no blob yet, and returns the digests of all of them.
+    ///
+    /// A blob is missing if a link leads to a file that was not selected by its own name. That
+    /// file's archive is read a second time.
+    fn store_selected(&mut self, selected: Vec<SelectedFile>) -> Result<Vec<SealedFile>> {
+        let mut missing_by_layer = BTreeMap::<usize, BTreeSet<usize>>::new();
+        for SelectedFile { entry, .. } in &selected {
+            if !self.stored.contains_key(entry) {
+                missing_by_layer
+                    .entry(entry.layer)
+                    .or_default()
+                    .insert(entry.number);
             }
-            let node = match kind {
-                Kind::Folder => {
-                    let link = tree.put_folder(layer, &path);
-                    replaced.extend(link.filter(|_| archive.root.is_none()));
-                    return Ok(());
-                }
-                _ if self.archives.is_strict && str::from_utf8(&name).is_err() => {
-                    Node::Other("a file whose name is not UTF-8")
-                }
-                Kind::File(size) => {
-                    if numbers.map_or_else(|| self.is_selected(layer, &path), |numbers| numbers.contains(&number)) {
-                        let key = Digest::of_fields([format!("{} {number} {size:?}", sealed.sha256)]);
-                        let import = Import { key: FetchKey(key), size, origin: &origin, path: &archive.path, read_error: &damaged };
-let stored = self.store.blobs().import(import, content, self.lease)?;
-                        self.stored.insert((layer, number), (stored.size, stored.sha256));
-                    }
-                    Node::File((layer, number))
-                }
-                Kind::Symlink(target) => Node::Link(text(&target)),
-                // A hard link keeps the content that its target has now, whatever becomes of that name.
-                Kind::HardLink(target) => {
-                    match join(folder, &text(&target)).and_then(|it| Some((tree.get(&it)?, it))) {
-                        // Release 0.1.0 read its target from the first folder, and the kernel does from the second.
-                        Some((Node::Link(to), first)) if !to.starts_with('/') && split(&first).0 != parent => {
-                            Node::Other("a hard link to a relative link in another folder")
-                        }
-                        Some((node, _)) => node.clone(),
-                        None => Node::Other(DANGLING),
-                    }
-                }
-                Kind::Other(what) => Node::Other(what),
-            };
-            replaced.extend(tree.put(layer, path, node)?);
-            Ok(())
-        };
-        let reader = Reader { limit, checks_end: !is_layer, stop, damaged: &damaged };
-        match &archive.file {
-            Some(name) => reader.file(blob, name.as_str(), &mut visit)?,
-            None => reader.archive(blob, &mut visit)?,
         }
-        Ok(replaced)
+
+        for (index, numbers) in missing_by_layer {
+            let mut unused_tree = Tree::default();
+            let outcome = layer::read(
+                self,
+                index,
+                &mut unused_tree,
+                FilesToStore::Numbers(&numbers),
+            )?;
+            self.stored.extend(outcome.stored);
+        }
+
+        let mut files = Vec::new();
+        for SelectedFile { path, entry } in selected {
+            let Blob { size, sha256 } = self.stored[&entry];
+            files.push(SealedFile { path, size, sha256 });
+        }
+        Ok(files)
     }
 }

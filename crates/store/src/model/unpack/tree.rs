@@ -1,308 +1,405 @@
-//! What a stack of archives holds. Nothing in an archive is ever created under its own name, so no path or link can
-//! lead anywhere on the node. No I/O.
+//! Models in memory the filesystem that a stack of archives would unpack to. This module does no
+//! I/O.
+//!
+//! No entry of an archive is ever created on disk under its own name, and links are followed only
+//! within the [`Tree`]. So no path or link in an archive can reach anything on the node.
+//!
+//! tests/fuzz/parsers.rs includes this file by its path, so it cannot use the rest of the crate.
 
 use std::collections::{BTreeMap, HashSet};
 
 use modelcache_manifest::{Error, Reason, Result};
 
 const MAX_ENTRIES: usize = 1_000_000;
+/// The limit on the length of all paths and link targets together.
 const MAX_NAME_BYTES: usize = 64 << 20;
-/// As on Linux.
+/// The most links that one path may lead through. Linux has the same limit.
 const MAX_LINK_HOPS: usize = 40;
-/// Twice what a model's path may have.
+/// The most components of a path that are examined. It is twice what a model's path may have.
 const MAX_DEPTH: usize = 64;
-/// Links to folders multiply, so the lookups for all of them together have a limit.
+/// The limit on the path components that are looked up for all links together. It is needed because
+/// links to folders multiply the number of paths.
 const MAX_LOOKUPS: usize = 10 * MAX_ENTRIES;
 
-pub const DANGLING: &str = "a link to no file of the archive";
-/// Runtimes differ in whether such entries go through the link, or replace it.
-pub const WRITTEN_THROUGH: &str = "a link that other entries lie below";
+pub const DANGLING_LINK: &str = "a link to no file of the archive";
+/// Such a link is refused because container runtimes disagree about it. Some write the entries
+/// through the link, and others replace the link.
+pub const LINK_WITH_ENTRIES_BELOW: &str = "a link that other entries lie below";
 
-/// A layer's index, and an entry's within it.
-pub type Place = (usize, usize);
-/// Where a file's bytes are, or what the entry is instead of a file.
-pub type Content = std::result::Result<Place, &'static str>;
+/// Identifies one entry of one archive.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct EntryId {
+    /// The archive's position in the stack. The lowest layer is 0.
+    pub layer: usize,
+    /// The entry's position in the archive.
+    pub number: usize,
+}
 
+/// The entry that holds a file's bytes, or a description of what is there instead of a file.
+pub type Content = std::result::Result<EntryId, &'static str>;
+
+/// A name in the model, and what it leads to once links are followed.
+pub struct ModelFile {
+    /// The path relative to the model's root.
+    pub name: String,
+    pub content: Content,
+}
+
+/// What is at a path. Folders have no nodes: a folder exists if some path lies below it.
 #[derive(Clone, PartialEq)]
 pub enum Node {
-    File(Place),
-    /// With its target as it is written.
+    File(EntryId),
+    /// A symlink, with its target as the archive gives it.
     Link(String),
-    /// With what it is.
-    Other(&'static str),
+    /// Any other entry, with a description for messages.
+    Unsupported(&'static str),
 }
 
-#[derive(Default)]
-pub struct Tree {
-    /// Each with its layer.
-    nodes: BTreeMap<String, (usize, Node)>,
-    size: Size,
-    /// The folders that a layer has emptied of lower entries, so that none is searched twice.
-    emptied: HashSet<(usize, String)>,
+impl Node {
+    pub fn is_link(&self) -> bool {
+        matches!(self, Self::Link(_))
+    }
 }
 
-/// What a later layer has taken the place of.
+/// A node, and the layer that added it.
+struct LayerNode {
+    layer: usize,
+    node: Node,
+}
+
+/// A node that a higher layer has replaced.
 pub struct Replaced {
     pub path: String,
+    /// The layer that had added the node.
     pub layer: usize,
     pub node: Node,
 }
 
+/// Counts entries and the bytes of their names against the limits.
 #[derive(Default)]
-struct Size {
+struct SizeCounter {
     entries: usize,
     name_bytes: usize,
 }
 
-fn too_large() -> Error {
-    let message = "the archives have more than 1,000,000 entries or 64 MiB of names, with what their links lead to, \
-        which is the limit; pack fewer";
-    Error::new(Reason::TooManyFiles, message)
-}
-
-impl Size {
-    fn add(&mut self, name_bytes: usize) -> Result<()> {
+impl SizeCounter {
+    fn add_entry(&mut self, name_bytes: usize) -> Result<()> {
         self.entries += 1;
         self.name_bytes += name_bytes;
         if self.entries > MAX_ENTRIES || self.name_bytes > MAX_NAME_BYTES {
-            Err(too_large())
-        } else {
-            Ok(())
+            return Err(too_large());
         }
+        Ok(())
     }
 }
 
-/// `name` below `folder`, without empty and `.` parts. `None` if it has `..`.
-pub fn join(folder: &str, name: &str) -> Option<String> {
-    let parts: Vec<_> = folder
-        .split('/')
-        .chain(name.split('/'))
-        .filter(|part| !["", "."].contains(part))
-        .collect();
-    (!parts.contains(&"..")).then(|| parts.join("/"))
+fn too_large() -> Error {
+    let message = "the archives have more than 1,000,000 entries or 64 MiB of names, \
+                   with what their links lead to, which is the limit; pack fewer";
+    Error::new(Reason::TooManyFiles, message)
 }
 
+/// Returns the components of a path, without empty ones and `.`.
+fn components(path: &str) -> impl Iterator<Item = &str> {
+    path.split('/').filter(|part| !["", "."].contains(part))
+}
+
+/// Joins two paths, and drops empty components and `.`. Returns `None` if either contains `..`.
+pub fn join(folder: &str, name: &str) -> Option<String> {
+    let parts: Vec<_> = components(folder).chain(components(name)).collect();
+    if parts.contains(&"..") {
+        return None;
+    }
+    Some(parts.join("/"))
+}
+
+/// Splits a path into its folder and its base name.
 pub fn split(path: &str) -> (&str, &str) {
     path.rsplit_once('/').unwrap_or(("", path))
 }
 
-/// The rest of `path`, if it is `folder` or lies below it. The empty folder is the root.
-pub fn below<'a>(folder: &str, path: &'a str) -> Option<&'a str> {
-    match path.strip_prefix(folder)? {
-        rest if folder.is_empty() || rest.is_empty() => Some(rest),
-        rest => rest.strip_prefix('/'),
+/// Returns `path` relative to `folder`, if it is that folder or lies below it. An empty `folder` is
+/// the root.
+pub fn relative_to<'a>(folder: &str, path: &'a str) -> Option<&'a str> {
+    let rest = path.strip_prefix(folder)?;
+    if folder.is_empty() || rest.is_empty() {
+        return Some(rest);
     }
+    rest.strip_prefix('/')
+}
+
+/// The merged content of the layers. Add the layers in order, starting with the lowest.
+#[derive(Default)]
+pub struct Tree {
+    nodes: BTreeMap<String, LayerNode>,
+    size: SizeCounter,
+    /// Each folder from which a layer has removed the nodes of lower layers, with that layer. This
+    /// keeps a layer from searching the same folder twice.
+    emptied: HashSet<(usize, String)>,
 }
 
 impl Tree {
-    /// It takes the place of what lower layers have at its path, below it, and where it needs a folder.
-    pub fn put(&mut self, layer: usize, path: String, node: Node) -> Result<Vec<Replaced>> {
-        self.size.add(
-            path.len()
-                + if let Node::Link(target) = &node {
-                    target.len()
-                } else {
-                    0
-                },
-        )?;
-        let mut replaced = self.hide(layer, &path);
-        for (end, _) in path.match_indices('/').take(MAX_DEPTH) {
-            replaced.extend(self.remove_if_lower(layer, &path[..end]));
-        }
-        self.nodes.insert(path, (layer, node));
-        Ok(replaced)
-    }
-
-    /// Takes away what lower layers have at and below `path`.
-    pub fn hide(&mut self, layer: usize, path: &str) -> Vec<Replaced> {
-        let mut paths = vec![path.to_owned()];
-        if self.has_entries_below(path) && self.emptied.insert((layer, path.into())) {
-            paths.extend(
-                self.inside(path)
-                    .filter(|(_, (from, _))| *from < layer)
-                    .map(|(path, _)| path.clone()),
-            );
-        }
-        paths
-            .iter()
-            .filter_map(|path| self.remove_if_lower(layer, path))
-            .collect()
-    }
-
-    /// A folder's own entry takes the place of a lower layer's link.
-    pub fn put_folder(&mut self, layer: usize, path: &str) -> Option<Replaced> {
-        self.get(path)
-            .filter(|node| matches!(node, Node::Link(_)))?;
-        self.remove_if_lower(layer, path)
+    pub fn get(&self, path: &str) -> Option<&Node> {
+        self.nodes.get(path).map(|found| &found.node)
     }
 
     pub fn has_entries_below(&self, path: &str) -> bool {
-        self.inside(path).next().is_some()
+        self.nodes_below(path).next().is_some()
     }
 
-    fn remove_if_lower(&mut self, layer: usize, path: &str) -> Option<Replaced> {
-        self.nodes.get(path).filter(|(from, _)| *from < layer)?;
-        self.nodes
-            .remove_entry(path)
-            .map(|(path, (layer, node))| Replaced { path, layer, node })
+    /// Adds a node, and returns the nodes of lower layers that it replaces. Those are the nodes at
+    /// its path, below its path, and at each of its parent folders.
+    pub fn insert(&mut self, layer: usize, path: String, node: Node) -> Result<Vec<Replaced>> {
+        let target_bytes = match &node {
+            Node::Link(target) => target.len(),
+            _ => 0,
+        };
+        self.size.add_entry(path.len() + target_bytes)?;
+
+        let mut replaced = self.remove_lower(layer, &path);
+        for (slash, _) in path.match_indices('/').take(MAX_DEPTH) {
+            let parent = &path[..slash];
+            replaced.extend(self.remove_one_if_lower(layer, parent));
+        }
+        self.nodes.insert(path, LayerNode { layer, node });
+        Ok(replaced)
     }
 
-    fn inside(&self, folder: &str) -> impl Iterator<Item = (&String, &(usize, Node))> + use<'_> {
-        let start = if folder.is_empty() {
+    /// Applies a folder's own entry, which replaces a lower layer's link at the same path.
+    pub fn insert_folder(&mut self, layer: usize, path: &str) -> Option<Replaced> {
+        if !self.get(path)?.is_link() {
+            return None;
+        }
+        self.remove_one_if_lower(layer, path)
+    }
+
+    /// Removes and returns the nodes that lower layers have at `path` and below it.
+    pub fn remove_lower(&mut self, layer: usize, path: &str) -> Vec<Replaced> {
+        let mut paths = vec![path.to_owned()];
+        if self.has_entries_below(path) {
+            let is_first_search = self.emptied.insert((layer, path.into()));
+            if is_first_search {
+                let lower_paths = self
+                    .nodes_below(path)
+                    .filter(|(_, found)| found.layer < layer)
+                    .map(|(path, _)| path.clone());
+                paths.extend(lower_paths);
+            }
+        }
+
+        let mut removed = Vec::new();
+        for path in &paths {
+            removed.extend(self.remove_one_if_lower(layer, path));
+        }
+        removed
+    }
+
+    fn remove_one_if_lower(&mut self, layer: usize, path: &str) -> Option<Replaced> {
+        if self.nodes.get(path)?.layer >= layer {
+            return None;
+        }
+        let (path, removed) = self.nodes.remove_entry(path)?;
+        Some(Replaced {
+            path,
+            layer: removed.layer,
+            node: removed.node,
+        })
+    }
+
+    fn nodes_below(&self, folder: &str) -> impl Iterator<Item = (&String, &LayerNode)> + use<'_> {
+        let prefix = if folder.is_empty() {
             String::new()
         } else {
             format!("{folder}/")
         };
         self.nodes
-            .range(start.clone()..)
-            .take_while(move |(path, _)| path.starts_with(&start))
+            .range(prefix.clone()..)
+            .take_while(move |(path, _)| path.starts_with(&prefix))
     }
 
-    pub fn get(&self, path: &str) -> Option<&Node> {
-        self.nodes.get(path).map(|(_, node)| node)
-    }
-
-    /// Every file of the model, by its name there. A link counts as the file or the folder that it leads to.
+    /// Lists every file of the model. A link counts as the file or the folder that it leads to.
     ///
-    /// `root_of` gives the folder of a layer that is the model. `follows` says whether a link of this name may bring a
-    /// folder.
+    /// `root_of` returns the folder of a layer that holds the model. `follows_folder_link` is given
+    /// the name of a link to a folder, and returns whether to list that folder's files.
     pub fn files<'a>(
         &self,
         root_of: impl Fn(usize) -> &'a str,
-        follows: &dyn Fn(&str) -> bool,
-    ) -> Result<Vec<(String, Content)>> {
+        follows_folder_link: &dyn Fn(&str) -> bool,
+    ) -> Result<Vec<ModelFile>> {
         let mut walk = Walk {
             tree: self,
-            follows,
+            follows_folder_link,
             files: Vec::new(),
-            links: Vec::new(),
-            size: Size::default(),
+            link_stack: Vec::new(),
+            size: SizeCounter::default(),
             lookups: 0,
         };
-        for (path, (layer, node)) in &self.nodes {
-            if let Some(name) = below(root_of(*layer), path) {
+        for (path, LayerNode { layer, node }) in &self.nodes {
+            if let Some(name) = relative_to(root_of(*layer), path) {
                 walk.visit(name.into(), path, node)?;
             }
         }
-        // The root itself may be a link to a folder, but is never a file of the model.
-        walk.files.retain(|(name, _)| !name.is_empty());
+
+        // The root itself may be a link to a folder, but it is never a file of the model.
+        walk.files.retain(|file| !file.name.is_empty());
         Ok(walk.files)
     }
 }
 
+/// The state of one call of [`Tree::files`].
 struct Walk<'a> {
     tree: &'a Tree,
-    follows: &'a dyn Fn(&str) -> bool,
-    files: Vec<(String, Content)>,
-    /// The paths of the links that have led here.
-    links: Vec<&'a str>,
-    size: Size,
+    follows_folder_link: &'a dyn Fn(&str) -> bool,
+    files: Vec<ModelFile>,
+    /// The paths of the links that have led to the folder that is being visited.
+    link_stack: Vec<&'a str>,
+    size: SizeCounter,
     lookups: usize,
 }
 
+/// What a link leads to.
+enum Destination {
+    File(EntryId),
+    /// A folder, with its path in the tree.
+    Folder(String),
+    /// Nothing that can be used, with a description for messages.
+    Unsupported(&'static str),
+}
+
 impl<'a> Walk<'a> {
+    /// Lists the node at `path` in the tree under `name`, which is its name in the model.
     fn visit(&mut self, name: String, path: &'a str, node: &Node) -> Result<()> {
-        self.size.add(name.len())?;
+        self.size.add_entry(name.len())?;
+
         let content = match node {
-            Node::File(place) => Ok(*place),
-            Node::Other(what) => Err(*what),
-            Node::Link(_) if self.tree.has_entries_below(path) => Err(WRITTEN_THROUGH),
-            Node::Link(target) if self.climbs_out_of_link(path, target) => {
-                Err("a link with .. after another link")
-            }
-            Node::Link(_) => match self
-                .resolve(path)?
-                .map(|target| (self.tree.get(&target), target))
-            {
-                Some((Some(Node::File(place)), _)) => Ok(*place),
-                Some((Some(Node::Other(what)), _)) => Err(*what),
-                Some((None, folder)) if self.tree.has_entries_below(&folder) => {
-                    return self.visit_folder(name, path, &folder);
-                }
-                _ => Err(DANGLING),
+            Node::File(entry) => Ok(*entry),
+            Node::Unsupported(what) => Err(*what),
+            Node::Link(target) => match self.follow_link(path, target)? {
+                Destination::File(entry) => Ok(entry),
+                Destination::Unsupported(what) => Err(what),
+                Destination::Folder(folder) => return self.visit_folder(name, path, &folder),
             },
         };
-        self.files.push((name, content));
+        self.files.push(ModelFile { name, content });
         Ok(())
     }
 
+    fn follow_link(&mut self, path: &'a str, target: &str) -> Result<Destination> {
+        if self.tree.has_entries_below(path) {
+            return Ok(Destination::Unsupported(LINK_WITH_ENTRIES_BELOW));
+        }
+        if self.has_dot_dot_after_link(path, target) {
+            return Ok(Destination::Unsupported(
+                "a link with .. after another link",
+            ));
+        }
+        let Some(real_path) = self.resolve(path)? else {
+            return Ok(Destination::Unsupported(DANGLING_LINK));
+        };
+
+        Ok(match self.tree.get(&real_path) {
+            Some(Node::File(entry)) => Destination::File(*entry),
+            Some(Node::Unsupported(what)) => Destination::Unsupported(what),
+            None if self.tree.has_entries_below(&real_path) => Destination::Folder(real_path),
+            _ => Destination::Unsupported(DANGLING_LINK),
+        })
+    }
+
+    /// Lists the files of `folder` below `name`, which is the name in the model of a link to it.
     fn visit_folder(&mut self, name: String, link: &'a str, folder: &str) -> Result<()> {
-        self.links.push(link);
-        let is_endless = self.links.len() > MAX_LINK_HOPS
-            || self.links.iter().any(|link| below(folder, link).is_some());
-        if is_endless {
-            self.files
-                .push((name, Err("a link to a folder that it is in")));
-        } else if name.is_empty() || (self.follows)(&name) {
+        self.link_stack.push(link);
+        let is_cycle = self.link_stack.len() > MAX_LINK_HOPS
+            || self
+                .link_stack
+                .iter()
+                .any(|link| relative_to(folder, link).is_some());
+
+        if is_cycle {
+            let content = Err("a link to a folder that it is in");
+            self.files.push(ModelFile { name, content });
+        } else if name.is_empty() || (self.follows_folder_link)(&name) {
             let tree = self.tree;
-            for (path, (_, node)) in tree.inside(folder) {
-                let inner =
-                    join(&name, below(folder, path).unwrap_or_default()).unwrap_or_default();
-                self.visit(inner, path, node)?;
+            for (path, found) in tree.nodes_below(folder) {
+                let relative_path = relative_to(folder, path).unwrap_or_default();
+                let inner_name = join(&name, relative_path).unwrap_or_default();
+                self.visit(inner_name, path, &found.node)?;
             }
         } else {
-            self.files.push((name, Err("a link to a folder")));
+            let content = Err("a link to a folder");
+            self.files.push(ModelFile { name, content });
         }
-        self.links.pop();
+
+        self.link_stack.pop();
         Ok(())
     }
 
-    /// Release 0.1.0 took `link/..` for the folder that holds the link, and the kernel does not.
-    fn climbs_out_of_link(&mut self, path: &str, target: &str) -> bool {
-        let mut parts: Vec<_> = if target.starts_with('/') {
+    /// Whether the target of the link at `path` has `..` directly after another link. That is
+    /// ambiguous: release 0.1.0 took `link/..` to be the folder that holds the link, but the kernel
+    /// takes it to be the parent of the link's target.
+    fn has_dot_dot_after_link(&mut self, path: &str, target: &str) -> bool {
+        let (link_folder, _) = split(path);
+        let start = if target.starts_with('/') {
             ""
         } else {
-            split(path).0
-        }
-        .split_terminator('/')
-        .collect();
-        let climbs = target.rfind("..").map_or("", |last| &target[..last + 2]);
-        for part in climbs.split('/').filter(|part| !["", "."].contains(part)) {
+            link_folder
+        };
+        let mut parts: Vec<_> = start.split_terminator('/').collect();
+
+        let up_to_last_dot_dot = target.rfind("..").map_or("", |last| &target[..last + 2]);
+        for part in components(up_to_last_dot_dot) {
             self.lookups += 1;
-            match part {
-                ".." if parts.len() <= MAX_DEPTH
-                    && matches!(self.tree.get(&parts.join("/")), Some(Node::Link(_))) =>
-                {
-                    return true;
-                }
-                ".." => drop(parts.pop()),
-                _ => parts.push(part),
+            if part != ".." {
+                parts.push(part);
+                continue;
             }
+            if parts.len() <= MAX_DEPTH
+                && self.tree.get(&parts.join("/")).is_some_and(Node::is_link)
+            {
+                return true;
+            }
+            parts.pop();
         }
         false
     }
 
-    /// The path without links, as the kernel would find it. `None` if it leaves the root or never ends.
+    /// Resolves every link in `path`, as the kernel would. Returns `None` if the path leaves the
+    /// root, or if it exceeds the limit on links or on depth.
     fn resolve(&mut self, path: &'a str) -> Result<Option<String>> {
-        let mut real = Vec::new();
-        let mut ahead: Vec<_> = path.split('/').rev().collect();
+        let mut resolved: Vec<&str> = Vec::new();
+        // This is a stack, so the next component is the last element.
+        let mut pending: Vec<_> = path.split('/').rev().collect();
         let mut hops = 0;
-        while let Some(part) = ahead.pop() {
+
+        while let Some(part) = pending.pop() {
             self.lookups += 1;
             if self.lookups > MAX_LOOKUPS {
                 return Err(too_large());
             }
-            if hops > MAX_LINK_HOPS
-                || real.len() > MAX_DEPTH
-                || (part == ".." && real.pop().is_none())
-            {
+            if hops > MAX_LINK_HOPS || resolved.len() > MAX_DEPTH {
                 return Ok(None);
             }
-            if ["", ".", ".."].contains(&part) {
-                continue;
+
+            match part {
+                "" | "." => continue,
+                ".." if resolved.is_empty() => return Ok(None),
+                ".." => {
+                    resolved.pop();
+                    continue;
+                }
+                _ => resolved.push(part),
             }
-            real.push(part);
-            if let Some(Node::Link(target)) = self.tree.get(&real.join("/")) {
+
+            if let Some(Node::Link(target)) = self.tree.get(&resolved.join("/")) {
                 hops += 1;
-                real.truncate(if target.starts_with('/') {
-                    0
+                if target.starts_with('/') {
+                    resolved.clear();
                 } else {
-                    real.len() - 1
-                });
-                ahead.extend(target.split('/').rev());
+                    resolved.pop();
+                }
+                pending.extend(target.split('/').rev());
             }
         }
-        Ok(Some(real.join("/")))
+        Ok(Some(resolved.join("/")))
     }
 }
 
@@ -310,29 +407,26 @@ impl<'a> Walk<'a> {
 mod tests {
     use super::*;
 
-    /// Layers are apart by `|`, and a link is `name>target`. Gives each name with its entry's number, or its flaw.
+    /// Lists the model in the folder `m`. In `layers`, `|` separates the layers and `name>target`
+    /// is a link. Each result is a name, with its entry's number or the reason why it is no file.
     fn files(layers: &str) -> Result<Vec<String>> {
         let mut tree = Tree::default();
         for (layer, entries) in layers.split('|').enumerate() {
             for (number, entry) in entries.split_whitespace().enumerate() {
                 let (path, node) = match entry.split_once('>') {
                     Some((path, target)) => (path, Node::Link(target.into())),
-                    None => (entry, Node::File((layer, number))),
+                    None => (entry, Node::File(EntryId { layer, number })),
                 };
-                tree.put(layer, path.into(), node)?;
+                tree.insert(layer, path.into(), node)?;
             }
         }
-        let show = |(name, content): (String, Content)| {
-            format!(
-                "{name}={}",
-                content.map_or_else(String::from, |it| it.1.to_string())
-            )
+
+        let describe = |file: ModelFile| match file.content {
+            Ok(entry) => format!("{}={}", file.name, entry.number),
+            Err(what) => format!("{}={what}", file.name),
         };
-        Ok(tree
-            .files(|_| "m", &|_| true)?
-            .into_iter()
-            .map(show)
-            .collect())
+        let files = tree.files(|_| "m", &|_| true)?;
+        Ok(files.into_iter().map(describe).collect())
     }
 
     #[test]
@@ -354,7 +448,7 @@ mod tests {
     }
 
     #[test]
-    fn links_that_never_end_are_named() {
+    fn links_that_form_a_cycle_or_leave_the_root_are_reported() {
         assert_eq!(
             files("m/w m/all>.").unwrap(),
             ["all=a link to a folder that it is in", "w=0"]
@@ -363,23 +457,24 @@ mod tests {
             files("a/l>../b b/l>../a m/s>/a").unwrap(),
             ["s/l/l=a link to a folder that it is in"]
         );
-        assert_eq!(files("w m/w>../../w").unwrap(), [format!("w={DANGLING}")]);
+        assert_eq!(
+            files("w m/w>../../w").unwrap(),
+            [format!("w={DANGLING_LINK}")]
+        );
     }
 
     #[test]
     fn links_that_multiply_meet_the_limit() {
+        // Each folder has two links to the next one, so every level doubles the number of paths.
+        let long_name = "x".repeat(200);
         let doubling: String = (0..30)
             .map(|level| {
-                format!(
-                    "{level}/{0}a>/{1} {level}/{0}b>/{1} ",
-                    "x".repeat(200),
-                    level + 1
-                )
+                let next = level + 1;
+                format!("{level}/{long_name}a>/{next} {level}/{long_name}b>/{next} ")
             })
             .collect();
-        assert_eq!(
-            files(&format!("{doubling} 30/w m>0")).unwrap_err().reason,
-            Reason::TooManyFiles
-        );
+
+        let error = files(&format!("{doubling} 30/w m>0")).unwrap_err();
+        assert_eq!(error.reason, Reason::TooManyFiles);
     }
 }
