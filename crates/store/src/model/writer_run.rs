@@ -1,7 +1,12 @@
-//! A writer's folder: opening it, and checking and storing what the writer left there.
+//! Manages the folders that writers write into, and checks and stores the files that they leave.
 //!
-//! Files are linked into the store and not moved, so the folder stays complete until its revision
-//! is published.
+//! Each run has a folder and a marker file. The marker holds the boot id of the node at the time
+//! when the folder was created, and the run is *open* while that id is current. A writer may change
+//! its folder while this module reads it.
+//!
+//! Files are hard-linked into the store and not moved, so the folder stays complete until its
+//! revision is published. A crash of the daemon therefore loses nothing. A reboot of the node loses
+//! the run, because its files may not have reached the disk.
 
 use std::{
     collections::HashSet,
@@ -10,7 +15,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use modelcache_manifest::{Error, Identity, Name, Pin, Reason, RelPath, Result, Seal, SealedFile, WRITER_FOLDER, Warning, quoted, weights};
+use modelcache_manifest::{
+    Error, Identity, Name, Pin, Reason, RelPath, Result, Seal, SealedFile, WRITER_FOLDER, Warning,
+    quoted, weights,
+};
 
 use crate::{
     Activity, Store,
@@ -19,97 +27,11 @@ use crate::{
     layout,
 };
 
-/// What the Hub's client keeps beside its downloads. It has dates in it, so two runs would never agree.
-const CLIENT_NOTES: &str = ".cache/huggingface/";
+/// The folder in which the Hub's client keeps metadata about its downloads. It is never part of the
+/// model, because it contains dates and would differ between any two runs.
+const HUB_CLIENT_METADATA: &str = ".cache/huggingface/";
 
-fn unusable(what: String) -> Error {
-    Error::new(Reason::WriterOutputUnusable, format!("{what}; nothing was published; mend the writer"))
-}
-
-/// A writer syncs nothing, so after a power cut its files may be short with no sign of it.
-fn boot_id() -> String {
-    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
-}
-
-/// Visits all that is no folder, and follows no link. `unlocks` undoes what the writer's modes would forbid.
-fn walk(root: &Path, unlocks: bool, mut visit: impl FnMut(&Path, &Metadata) -> Result<()>) -> Result<()> {
-    let mut pending = vec![root.to_owned()];
-    while let Some(path) = pending.pop() {
-        match fs::absent_is_none(path.symlink_metadata()).context("read", &path)? {
-            Some(found) if found.is_dir() => {
-                if unlocks {
-                    let _ = std::fs::set_permissions(&path, Permissions::from_mode(0o755));
-                }
-                // A running writer may have locked it for now.
-                pending.extend(fs::entries(&path).or_else(|it| if unlocks { Err(it) } else { Ok(Vec::new()) })?);
-            }
-            Some(found) => visit(&path, &found)?,
-            None => {}
-        }
-    }
-    Ok(())
-}
-
-/// The length of all that is below `folder`. A file with several names counts once.
-fn bytes_in(folder: &Path, counts: impl Fn(&Metadata) -> bool) -> u64 {
-    let mut seen = HashSet::new();
-    let mut bytes = 0_u64;
-    let _ = walk(folder, false, |_, found| {
-        if counts(found) && (found.nlink() == 1 || seen.insert(found.ino())) {
-            bytes = bytes.saturating_add(found.len());
-        }
-        Ok(())
-    });
-    bytes
-}
-
-/// The plain file that holds the content of `path`, which is inside `root`.
-fn content_of(root: &Path, path: &Path, name: &str) -> Result<PathBuf> {
-    let target = match std::fs::read_link(path) {
-        Ok(target) => target.strip_prefix(WRITER_FOLDER).map_or(path.with_file_name(&target), |it| root.join(it)),
-        Err(_) => path.into(),
-    };
-    let target = target.canonicalize().ok().filter(|target| target.starts_with(root));
-    match target {
-        None => Err(unusable(format!("the writer's {} is a link to nothing, or to outside its folder", quoted(name)))),
-        Some(target) if target.is_file() => Ok(target),
-        Some(_) => Err(unusable(format!("the writer's {} is a special file, or a link to a folder", quoted(name)))),
-    }
-}
-
-struct Listing {
-    /// The selected ones, sorted, each with where its content is.
-    files: Vec<(RelPath, PathBuf)>,
-    warnings: Vec<Warning>,
-}
-
-fn list(root: &Path, identity: &Identity) -> Result<Listing> {
-    let mut files = Vec::new();
-    let mut listed = weights::Listed::new();
-    walk(root, true, |path, _| {
-        let name = path.strip_prefix(root).unwrap_or(path);
-        let name =
-            name.to_str().ok_or_else(|| unusable(format!("the writer's {name:?} has a name that is not UTF-8")))?;
-        let is_selected = identity.selection.selects(name) && !name.starts_with(CLIENT_NOTES);
-        listed.insert(name.into(), is_selected);
-        if is_selected {
-            files.push((name.parse()?, content_of(root, path, name)?));
-        }
-        Pin::check_count(files.len())
-    })?;
-    weights::check_numbered_shards(&listed)?;
-    files.sort();
-    match listed.len() {
-        0 => Err(unusable(format!("the writer left no file in {WRITER_FOLDER}"))),
-        count if files.is_empty() => Err(Error::new(
-            Reason::NoFilesSelected,
-            format!("the filter ({}) matches none of the writer's {count} files; change it", identity.selection),
-        )),
-        _ => Ok(Listing { files, warnings: weights::filter_warnings(&listed, &identity.selection) }),
-    }
-}
-
-/// What a writer has left, now stored as blobs.
+/// The files of a run, after they are stored as blobs.
 pub struct WriterOutput {
     pub seal: Seal,
     pub warnings: Vec<Warning>,
@@ -129,17 +51,20 @@ impl<'a> WriterRuns<'a> {
     }
 
     fn is_open(&self, run: &Name) -> bool {
-        std::fs::read_to_string(self.store.layout.run_marker(run)).is_ok_and(|boot| boot == boot_id())
+        let marker = self.store.layout.run_marker(run);
+        std::fs::read_to_string(marker).is_ok_and(|recorded| recorded == boot_id())
     }
 
-    /// Creates the run's folder, unless it is open already.
+    /// Creates the run's folder, unless the run is open already.
     pub fn open(&self, run: &Name) -> Result<()> {
         if self.is_open(run) {
             return Ok(());
         }
+
         let _activity = self.store.begin()?;
         self.close(run)?;
         fs::create_folder(&self.store.layout.run(run))?;
+
         let marker = self.store.layout.run_marker(run);
         std::fs::write(&marker, boot_id()).context("write", &marker)
     }
@@ -148,64 +73,73 @@ impl<'a> WriterRuns<'a> {
         bytes_in(&self.store.layout.run(run), |_| true)
     }
 
-    /// The bytes in all runs' folders, without the files that are blobs too.
+    /// Returns the bytes in all runs' folders, without the files that are also blobs.
     pub(crate) fn unstored_bytes(&self) -> u64 {
-        bytes_in(&self.store.layout.runs(), |file| !stamp::is_stamped(file) || file.nlink() == 1)
+        let is_unstored = |file: &Metadata| !stamp::is_stamped(file) || file.nlink() == 1;
+        bytes_in(&self.store.layout.runs(), is_unstored)
     }
 
-    /// Frees the space of a run that has failed, while its writer may still have the files open.
+    /// Frees the space of a failed run by truncating its files. Removing them would not be enough,
+    /// since the writer may still have them open.
     pub fn truncate(&self, run: &Name) {
         let _ = fs::remove(&self.store.layout.run_marker(run));
-        let flags = nix::libc::O_NOFOLLOW | nix::libc::O_NONBLOCK;
-        let _ = walk(&self.store.layout.run(run), true, |path, listed| {
-            // The writer may have put a link in the file's place since it was listed. A stamped
-            // file may be a blob by now.
-            if let Ok(file) = File::options().write(true).custom_flags(flags).open(path)
-                && let Ok(opened) = file.metadata()
-                && opened.ino() == listed.ino()
-                && opened.is_file()
-                && !stamp::is_stamped(&opened)
-            {
-                let _ = file.set_len(0);
-            }
+
+        let folder = self.store.layout.run(run);
+        let _ = walk(&folder, LockedFolders::Unlock, |path, metadata| {
+            let _ = truncate_file(path, metadata);
             Ok(())
         });
     }
 
-    /// Removes the run's folder. The marker goes first, so that a folder that is half removed never
-    /// passes for a writer's output.
+    /// Removes the run's folder. The marker is removed first, so that a partly removed folder is
+    /// never mistaken for a writer's output.
     pub fn close(&self, run: &Name) -> Result<()> {
-        let folder = self.store.layout.run(run);
         fs::remove(&self.store.layout.run_marker(run))?;
-        walk(&folder, true, |_, _| Ok(()))?;
+
+        // The walk only resets the permissions, which could otherwise prevent the removal.
+        let folder = self.store.layout.run(run);
+        walk(&folder, LockedFolders::Unlock, |_, _| Ok(()))?;
         fs::remove(&folder)
     }
 
-    /// Returns the runs that it has closed.
+    /// Closes every run that is not in `kept`, and returns their names.
     pub fn close_all_except(&self, kept: &[Name]) -> Result<Vec<Name>> {
         let mut runs: Vec<Name> = layout::names_in(&self.store.layout.runs())?;
         runs.retain(|run| !kept.contains(run));
         runs.sort();
         runs.dedup();
+
         for run in &runs {
             self.close(run)?;
         }
         Ok(runs)
     }
 
-    /// Checks, hashes and stores what the writer has left.
-    pub fn ingest(&self, _: &Activity, run: &Name, pin: &Pin, identity: &Identity) -> Result<WriterOutput> {
+    /// Checks, hashes and stores the files that the writer has left.
+    pub fn ingest(
+        &self,
+        _: &Activity,
+        run: &Name,
+        pin: &Pin,
+        identity: &Identity,
+    ) -> Result<WriterOutput> {
         if !self.is_open(run) {
             let message = "the node restarted or lost its disk after the writer began, so its \
                 files cannot be trusted";
             return Err(Error::new(Reason::WriterFailed, message));
         }
+
         let folder = self.store.layout.run(run);
         let root = folder.canonicalize().context("find", &folder)?;
-        let Listing { files, warnings } = list(&root, identity)?;
-        let files: Vec<_> = files.into_iter().map(|(path, content)| hash(path, content)).collect::<Result<_>>()?;
+        let Listing { files, warnings } = list_output(&root, identity)?;
+        let files: Vec<HashedFile> = files
+            .into_iter()
+            .map(protect_and_hash)
+            .collect::<Result<_>>()?;
 
-        let seal = Seal { files: files.iter().map(|file| file.sealed.clone()).collect() };
+        let seal = Seal {
+            files: files.iter().map(|file| file.sealed.clone()).collect(),
+        };
         if let Some(expected) = identity.sha256
             && seal.files.iter().any(|file| file.sha256 != expected)
         {
@@ -216,34 +150,233 @@ impl<'a> WriterRuns<'a> {
         }
 
         let pin = pin.clone().with_files_of(&seal)?;
+        let lease = self.store_as_blobs(&files, &pin)?;
+        Ok(WriterOutput {
+            seal,
+            warnings,
+            lease,
+        })
+    }
+
+    /// Stores each file as a blob, and records it under its fetch key. `files` must be in the same
+    /// order as the pin's files.
+    fn store_as_blobs(&self, files: &[HashedFile], pin: &Pin) -> Result<Lease> {
         let blobs = self.store.blobs();
         let lease = blobs.lease();
         for (file, pinned) in files.iter().zip(pin.files()) {
             let blob = Blob::from(&file.sealed);
-            blobs.link(&file.content, blob, &file.table, &lease)?;
+            blobs.link(&file.real_path, blob, &file.piece_table, &lease)?;
+
             if let Some(lock) = blobs.try_lock(pin.fetch_key(pinned))? {
-                lock.record(&Provenance::now(blob, pin.origin().to_string(), pinned.path.clone()))?;
+                let provenance =
+                    Provenance::now(blob, pin.origin().to_string(), pinned.path.clone());
+                lock.record(&provenance)?;
             }
         }
-        Ok(WriterOutput { seal, warnings, lease })
+        Ok(lease)
     }
+}
+
+/// Returns an id that changes whenever the node restarts. A writer does not sync its files, so a
+/// power cut can truncate them and leave no other sign.
+fn boot_id() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+}
+
+fn unusable(what: String) -> Error {
+    let message = format!("{what}; nothing was published; mend the writer");
+    Error::new(Reason::WriterOutputUnusable, message)
+}
+
+/// How [`walk`] treats folders whose permissions forbid access.
+#[derive(Clone, Copy)]
+enum LockedFolders {
+    /// Resets the permissions of every folder before listing it.
+    Unlock,
+    /// Skips a folder that cannot be listed, since a running writer may have locked it for a while.
+    Skip,
+}
+
+/// Visits everything below `root` that is not a folder. Links are not followed.
+fn walk(
+    root: &Path,
+    locked_folders: LockedFolders,
+    mut visit: impl FnMut(&Path, &Metadata) -> Result<()>,
+) -> Result<()> {
+    let mut pending = vec![root.to_owned()];
+    while let Some(path) = pending.pop() {
+        let Some(metadata) = fs::absent_is_none(path.symlink_metadata()).context("read", &path)?
+        else {
+            continue;
+        };
+        if !metadata.is_dir() {
+            visit(&path, &metadata)?;
+            continue;
+        }
+
+        let entries = match locked_folders {
+            LockedFolders::Unlock => {
+                let _ = std::fs::set_permissions(&path, Permissions::from_mode(0o755));
+                fs::entries(&path)?
+            }
+            LockedFolders::Skip => fs::entries(&path).unwrap_or_default(),
+        };
+        pending.extend(entries);
+    }
+    Ok(())
+}
+
+/// Returns the total length of the files below `folder` that `is_counted` accepts. A file with
+/// several hard links counts once.
+fn bytes_in(folder: &Path, is_counted: impl Fn(&Metadata) -> bool) -> u64 {
+    let mut seen_inodes = HashSet::new();
+    let mut bytes = 0_u64;
+    let _ = walk(folder, LockedFolders::Skip, |_, file| {
+        if !is_counted(file) {
+            return Ok(());
+        }
+        let is_first_name = file.nlink() == 1 || seen_inodes.insert(file.ino());
+        if is_first_name {
+            bytes = bytes.saturating_add(file.len());
+        }
+        Ok(())
+    });
+    bytes
+}
+
+/// Empties the file at `path`, if it is still the regular file that `listed` describes.
+fn truncate_file(path: &Path, listed: &Metadata) -> std::io::Result<()> {
+    // The writer may have replaced the file with a link since it was listed.
+    let flags = nix::libc::O_NOFOLLOW | nix::libc::O_NONBLOCK;
+    let file = File::options().write(true).custom_flags(flags).open(path)?;
+    let opened = file.metadata()?;
+    let is_listed_file = opened.ino() == listed.ino() && opened.is_file();
+
+    // A stamped file is left alone, since it may be a blob by now.
+    if is_listed_file && !stamp::is_stamped(&opened) {
+        file.set_len(0)?;
+    }
+    Ok(())
+}
+
+struct Listing {
+    /// The selected files, sorted by path.
+    files: Vec<ListedFile>,
+    warnings: Vec<Warning>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct ListedFile {
+    /// The path in the model.
+    path: RelPath,
+    /// The regular file that holds the content, with all links resolved.
+    real_path: PathBuf,
+}
+
+/// Lists the files in a run's folder, and applies the filters to them.
+fn list_output(root: &Path, identity: &Identity) -> Result<Listing> {
+    let selection = &identity.selection;
+    let mut files = Vec::new();
+    let mut listed = weights::Listed::new();
+    walk(root, LockedFolders::Unlock, |path, _| {
+        let relative = path.strip_prefix(root).unwrap_or(path);
+        let Some(name) = relative.to_str() else {
+            return Err(unusable(format!(
+                "the writer's {relative:?} has a name that is not UTF-8"
+            )));
+        };
+
+        let is_selected = selection.selects(name) && !name.starts_with(HUB_CLIENT_METADATA);
+        listed.insert(name.into(), is_selected);
+        if is_selected {
+            files.push(ListedFile {
+                path: name.parse()?,
+                real_path: resolve_file(root, path, name)?,
+            });
+        }
+        Pin::check_count(files.len())
+    })?;
+
+    weights::check_numbered_shards(&listed)?;
+    if listed.is_empty() {
+        return Err(unusable(format!(
+            "the writer left no file in {WRITER_FOLDER}"
+        )));
+    }
+    if files.is_empty() {
+        let count = listed.len();
+        let message = format!(
+            "the filter ({selection}) matches none of the writer's {count} files; change it"
+        );
+        return Err(Error::new(Reason::NoFilesSelected, message));
+    }
+
+    files.sort();
+    Ok(Listing {
+        files,
+        warnings: weights::filter_warnings(&listed, selection),
+    })
+}
+
+/// Returns the regular file that holds the content of `path`. Fails unless that file is inside
+/// `root`. Messages refer to the file as `name`.
+fn resolve_file(root: &Path, path: &Path, name: &str) -> Result<PathBuf> {
+    let target = match std::fs::read_link(path) {
+        Ok(link_target) => match link_target.strip_prefix(WRITER_FOLDER) {
+            // In the writer's container, `root` is mounted at `WRITER_FOLDER`.
+            Ok(relative) => root.join(relative),
+            Err(_) => path.with_file_name(&link_target),
+        },
+        Err(_) => path.to_owned(),
+    };
+
+    let name = quoted(name);
+    let real_path = match target.canonicalize() {
+        Ok(real_path) if real_path.starts_with(root) => real_path,
+        _ => {
+            let what =
+                format!("the writer's {name} is a link to nothing, or to outside its folder");
+            return Err(unusable(what));
+        }
+    };
+    if !real_path.is_file() {
+        let what = format!("the writer's {name} is a special file, or a link to a folder");
+        return Err(unusable(what));
+    }
+    Ok(real_path)
 }
 
 struct HashedFile {
     sealed: SealedFile,
-    content: PathBuf,
-    table: Vec<u8>,
+    real_path: PathBuf,
+    piece_table: Vec<u8>,
 }
 
-fn hash(path: RelPath, content: PathBuf) -> Result<HashedFile> {
-    std::fs::set_permissions(&content, Permissions::from_mode(0o444)).context("protect", &content)?;
-    let file = File::open(&content).context("open", &content)?;
-    let (hashed, table) = hash_with_table(&file, Effort::ONE_THREAD);
-    if file.metadata().context("read", &content)?.len() != hashed.size {
-        return Err(unusable(format!("the writer's {path} cannot be read to its end")));
+/// Makes a file read-only, and then hashes it.
+fn protect_and_hash(listed: ListedFile) -> Result<HashedFile> {
+    let ListedFile { path, real_path } = listed;
+    std::fs::set_permissions(&real_path, Permissions::from_mode(0o444))
+        .context("protect", &real_path)?;
+
+    let file = File::open(&real_path).context("open", &real_path)?;
+    let (hashed, piece_table) = hash_with_table(&file, Effort::ONE_THREAD);
+    let length = file.metadata().context("read", &real_path)?.len();
+    if length != hashed.size {
+        return Err(unusable(format!(
+            "the writer's {path} cannot be read to its end"
+        )));
     }
-    let sealed = SealedFile { path, size: hashed.size, sha256: hashed.sha256 };
-    Ok(HashedFile { sealed, content, table })
+
+    let sealed = SealedFile {
+        path,
+        size: hashed.size,
+        sha256: hashed.sha256,
+    };
+    Ok(HashedFile {
+        sealed,
+        real_path,
+        piece_table,
+    })
 }
 
 #[cfg(test)]
@@ -255,50 +388,98 @@ mod tests {
     use super::*;
     use crate::space::Budget;
 
-    fn take(write: impl FnOnce(&Path)) -> Result<Vec<(String, Digest)>> {
+    /// Lets `write` fill a run's folder, and ingests that folder with `*.log` excluded. Returns the
+    /// path and the digest of each sealed file.
+    fn ingest(write: impl FnOnce(&Path)) -> Result<Vec<(String, Digest)>> {
         let folder = tempfile::tempdir().unwrap();
-        let run = "run".parse().unwrap();
         let store = Store::open(folder.path(), Budget::UNLIMITED).unwrap();
+        let run: Name = "run".parse().unwrap();
         store.writer_runs().open(&run).unwrap();
         write(&store.layout.run(&run));
-        let pin = Pin::new(Origin::Writer { name: run.clone(), id: "1".into() }, Vec::new()).unwrap();
-        let identity = Request::parse("o/m", &[], &["*.log".into()], "").unwrap().identity();
-        let seal = store.writer_runs().ingest(&store.begin().unwrap(), &run, &pin, &identity);
-        assert_eq!(fs::entries(&store.layout.blobs()).unwrap().is_empty(), seal.is_err());
+
+        let origin = Origin::Writer {
+            name: run.clone(),
+            id: "1".into(),
+        };
+        let pin = Pin::new(origin, Vec::new()).unwrap();
+        let identity = Request::parse("o/m", &[], &["*.log".into()], "")
+            .unwrap()
+            .identity();
+        let outcome = store
+            .writer_runs()
+            .ingest(&store.begin().unwrap(), &run, &pin, &identity);
+        let blobs = fs::entries(&store.layout.blobs()).unwrap();
+        assert_eq!(blobs.is_empty(), outcome.is_err());
+
         store.writer_runs().close_all_except(&[]).unwrap();
-        assert_eq!(fs::entries(&store.layout.runs()).unwrap(), Vec::<std::path::PathBuf>::new());
-        Ok(seal?.seal.files.iter().map(|file| (file.path.to_string(), file.sha256)).collect())
+        assert_eq!(
+            fs::entries(&store.layout.runs()).unwrap(),
+            Vec::<PathBuf>::new()
+        );
+
+        let files = outcome?.seal.files;
+        Ok(files
+            .iter()
+            .map(|file| (file.path.to_string(), file.sha256))
+            .collect())
+    }
+
+    /// Returns the error message for a folder with one valid file, and a second entry that `create`
+    /// makes at the given path.
+    fn error_beside_a_valid_file(create: impl FnOnce(&Path)) -> String {
+        let outcome = ingest(|root| {
+            std::fs::write(root.join("a"), "x").unwrap();
+            create(&root.join("b"));
+        });
+        outcome.unwrap_err().message
     }
 
     #[test]
     fn links_inside_the_folder_become_files_and_filters_apply() {
-        let taken = take(|root| {
-            std::fs::create_dir_all(root.join(CLIENT_NOTES)).unwrap();
-            ["w", "run.log", ".cache/huggingface/notes"].iter().for_each(|it| std::fs::write(root.join(it), "x").unwrap());
+        let files = ingest(|root| {
+            std::fs::create_dir_all(root.join(HUB_CLIENT_METADATA)).unwrap();
+            for name in ["w", "run.log", ".cache/huggingface/notes"] {
+                std::fs::write(root.join(name), "x").unwrap();
+            }
             symlink("../w", root.join(".cache/relative")).unwrap();
             symlink("/mnt/models/w", root.join("absolute")).unwrap();
             std::fs::set_permissions(root.join(".cache"), Permissions::from_mode(0o000)).unwrap();
         });
-        assert_eq!(taken.unwrap(), [".cache/relative", "absolute", "w"].map(|name| (name.to_owned(), Digest::of("x"))));
+
+        let expected =
+            [".cache/relative", "absolute", "w"].map(|name| (name.to_owned(), Digest::of("x")));
+        assert_eq!(files.unwrap(), expected);
     }
 
     #[test]
-    fn what_is_no_model_is_refused_and_nothing_of_it_is_stored() {
-        let beside_a_file = |write: &dyn Fn(PathBuf)| {
-            let taken = take(|root| {
-                std::fs::write(root.join("a"), "x").unwrap();
-                write(root.join("b"));
-            });
-            taken.unwrap_err().message
-        };
-        for target in ["/etc/passwd", "../../format", "/mnt/models/../../format", "absent", "b"] {
-            assert!(beside_a_file(&|path| symlink(target, path).unwrap()).contains("outside its folder"), "{target}");
+    fn unusable_output_is_refused_and_none_of_it_is_stored() {
+        for target in [
+            "/etc/passwd",
+            "../../format",
+            "/mnt/models/../../format",
+            "absent",
+            "b",
+        ] {
+            let message = error_beside_a_valid_file(|path| symlink(target, path).unwrap());
+            assert!(message.contains("outside its folder"), "{target}");
         }
-        let fifo = |path: PathBuf| nix::unistd::mkfifo(&path, nix::sys::stat::Mode::S_IRWXU).unwrap();
-        assert!(beside_a_file(&fifo).contains("special file"));
-        assert!(beside_a_file(&|path| symlink(".", path).unwrap()).contains("link to a folder"));
-        let reboot = |path: PathBuf| std::fs::write(path.parent().unwrap().with_extension("open"), "other").unwrap();
-        assert!(beside_a_file(&reboot).contains("restarted"));
-        assert!(take(|_| ()).unwrap_err().message.contains("no file"));
+
+        let message = error_beside_a_valid_file(|path| {
+            nix::unistd::mkfifo(path, nix::sys::stat::Mode::S_IRWXU).unwrap();
+        });
+        assert!(message.contains("special file"));
+
+        let message = error_beside_a_valid_file(|path| symlink(".", path).unwrap());
+        assert!(message.contains("link to a folder"));
+
+        // A different boot id in the marker simulates a reboot.
+        let message = error_beside_a_valid_file(|path| {
+            let marker = path.parent().unwrap().with_extension("open");
+            std::fs::write(marker, "other").unwrap();
+        });
+        assert!(message.contains("restarted"));
+
+        let message = ingest(|_| ()).unwrap_err().message;
+        assert!(message.contains("no file"));
     }
 }
