@@ -1,31 +1,208 @@
-//! Many cold nodes behind one narrow link to the origin.
+//! Measures how long many cold nodes take to download one model, when they share a slow network
+//! connection to the origin.
 
-use std::{net::TcpListener, path::Path, process::Command, time::Instant};
+use std::{
+    net::TcpListener,
+    path::Path,
+    process::{Command, Stdio},
+    time::Instant,
+};
 
 use nix::sched::{CloneFlags, unshare};
 
-use crate::{harness::*, median, verdict, version};
+use crate::{
+    download::{ModelFile, REPO, has_files, push_model},
+    harness::*,
+    median,
+    report::{Report, Table, Target},
+    version,
+};
 
 const NODES: usize = 8;
-const FILES: u64 = 4;
+const FILES: usize = 4;
 const FILE_BYTES: usize = 128 * MIB;
+const ROUNDS: usize = 3;
+/// The target for the time of [`NODES`] nodes, divided by the time of one node.
+const MAX_RATIO: f64 = 1.25;
 
-fn sh(script: &str) {
-    assert!(
-        Command::new("sh")
-            .args(["-ec", script])
-            .status()
-            .unwrap()
-            .success(),
-        "{script}; use tests/bench/run"
-    );
+/// A model on an origin whose bandwidth is limited.
+struct SlowOrigin {
+    /// The sandbox that owns the origin.
+    hub: Sandbox,
+    files: Vec<ModelFile>,
 }
 
-/// The listeners keep their network alive.
-fn shaped_listeners() -> [TcpListener; 2] {
-    let inside = || {
+/// A finished download of the model to one or more nodes.
+struct Download {
+    seconds: f64,
+    /// The model's folder on each node.
+    folders: Vec<String>,
+}
+
+/// The cost of one download.
+struct Run {
+    seconds: f64,
+    /// The bytes that the origin sent, divided by the size of the model.
+    copies_from_origin: f64,
+}
+
+/// One tool's row of the table.
+struct Figures {
+    one_node_seconds: f64,
+    all_nodes_seconds: f64,
+    /// The highest [`Run::copies_from_origin`] of the downloads to all nodes.
+    copies_from_origin: f64,
+}
+
+impl Figures {
+    fn ratio(&self) -> f64 {
+        self.all_nodes_seconds / self.one_node_seconds
+    }
+
+    fn cells(&self, tool: &str) -> Vec<String> {
+        vec![
+            tool.to_owned(),
+            format!("{:.1} s", self.one_node_seconds),
+            format!("{:.1} s", self.all_nodes_seconds),
+            format!("{:.2}", self.ratio()),
+            format!("{:.2}", self.copies_from_origin),
+        ]
+    }
+}
+
+pub fn measure() -> Report {
+    let origin = SlowOrigin::start();
+    let ours = measure_modelcache(&origin);
+    let hf = measure_hf(&origin);
+
+    let mut table = Table::new(&[
+        "512 MiB in four files",
+        "One node",
+        "Eight nodes",
+        "Ratio",
+        "Copies from the origin",
+    ]);
+    // The target is for the ratio, so it is shown right after that column.
+    table.show_targets_before(4);
+
+    let target = Target {
+        description: format!("at most {MAX_RATIO}"),
+        is_met: ours.ratio() <= MAX_RATIO,
+    };
+    table.add_row(ours.cells("modelcache"), Some(target));
+    table.add_row(hf.cells("`hf download`"), None);
+    Report {
+        table: Some(table),
+        note: format!("With hf {}.", version("hf", &["version"])),
+    }
+}
+
+fn measure_modelcache(origin: &SlowOrigin) -> Figures {
+    let mut one_node = Vec::new();
+    let mut all_nodes = Vec::new();
+    for _ in 0..ROUNDS {
+        one_node.push(origin.run(download_with_modelcache, 1));
+        all_nodes.push(origin.run(download_with_modelcache, NODES));
+    }
+
+    let copies = all_nodes.iter().map(|run| run.copies_from_origin);
+    Figures {
+        one_node_seconds: median(one_node.iter().map(|run| run.seconds)),
+        all_nodes_seconds: median(all_nodes.iter().map(|run| run.seconds)),
+        copies_from_origin: copies.fold(0.0, f64::max),
+    }
+}
+
+fn measure_hf(origin: &SlowOrigin) -> Figures {
+    let one_node = origin.run(download_with_hf, 1);
+    let all_nodes = origin.run(download_with_hf, NODES);
+    Figures {
+        one_node_seconds: one_node.seconds,
+        all_nodes_seconds: all_nodes.seconds,
+        copies_from_origin: all_nodes.copies_from_origin,
+    }
+}
+
+impl SlowOrigin {
+    fn start() -> Self {
+        let files: Vec<ModelFile> = (0..FILES)
+            .map(|index| ModelFile {
+                name: format!("part-{index}.safetensors"),
+                content: Content::noise(index as u64, FILE_BYTES),
+            })
+            .collect();
+        let hub = Sandbox::with(TestOrigin::on(rate_limited_listeners(), None));
+        push_model(&hub.origin, &files);
+        Self { hub, files }
+    }
+
+    /// Downloads the model to this many nodes in a new sandbox, and checks each node's files.
+    fn run(&self, download_to: fn(&Sandbox, usize) -> Download, nodes: usize) -> Run {
+        let sandbox = Sandbox::new().with_variables(&self.hub, &[]);
+        let sent_before = self.hub.origin.bytes_sent();
+
+        let download = download_to(&sandbox, nodes);
+        for folder in &download.folders {
+            assert!(has_files(Path::new(folder), &self.files), "wrong bytes");
+        }
+
+        let sent = self.hub.origin.bytes_sent() - sent_before;
+        Run {
+            seconds: download.seconds,
+            copies_from_origin: sent as f64 / (FILES * FILE_BYTES) as f64,
+        }
+    }
+}
+
+/// Starts a daemon for each node. The time runs from the assignment until all nodes are ready.
+fn download_with_modelcache(sandbox: &Sandbox, nodes: usize) -> Download {
+    let control_plane = sandbox.control_plane();
+    let daemons: Vec<_> = (0..nodes)
+        .map(|index| sandbox.daemon(&control_plane, &format!("n{index}"), "g"))
+        .collect();
+
+    let started = Instant::now();
+    control_plane.assign("m", REPO, "g");
+    control_plane.wait("m", nodes).succeeds();
+    let seconds = started.elapsed().as_secs_f64();
+
+    let folders = daemons
+        .iter()
+        .map(|daemon| daemon.hit(json!({ "name": "m" })))
+        .collect();
+    Download { seconds, folders }
+}
+
+/// Runs one `hf download` for each node, all at once. The time runs until the last one ends.
+fn download_with_hf(sandbox: &Sandbox, nodes: usize) -> Download {
+    let started = Instant::now();
+    let folders: Vec<String> = (0..nodes)
+        .map(|index| sandbox.path(&index.to_string()))
+        .collect();
+
+    let children: Vec<_> = folders
+        .iter()
+        .map(|folder| {
+            let args = ["download", REPO, "--local-dir", folder.as_str(), "--quiet"];
+            let mut command = sandbox.command("hf", &args);
+            command.stdout(Stdio::null()).spawn().unwrap()
+        })
+        .collect();
+    for mut child in children {
+        assert!(child.wait().unwrap().success());
+    }
+
+    let seconds = started.elapsed().as_secs_f64();
+    Download { seconds, folders }
+}
+
+/// Binds the origin's two listeners in a new network namespace, whose outgoing traffic is limited
+/// to 400 Mbit/s. The namespace exists for as long as the listeners do.
+fn rate_limited_listeners() -> [TcpListener; 2] {
+    // This runs on a new thread, because `unshare` moves the thread that calls it.
+    let listen_in_new_namespace = || {
         unshare(CloneFlags::CLONE_NEWNET).unwrap();
-        sh(&format!(
+        run_script(&format!(
             "ip link add name inner type veth peer name outer netns {}
              ip addr add 10.76.0.2/24 dev inner; ip link set inner up
              tc qdisc add dev inner root tbf rate 400mbit burst 256k latency 50ms",
@@ -33,110 +210,13 @@ fn shaped_listeners() -> [TcpListener; 2] {
         ));
         ["10.76.0.2:80", "10.76.0.2:81"].map(|address| TcpListener::bind(address).unwrap())
     };
-    let listeners = std::thread::spawn(inside).join().unwrap();
-    sh("ip addr add 10.76.0.1/24 dev outer; ip link set outer up");
+    let listeners = std::thread::spawn(listen_in_new_namespace).join().unwrap();
+
+    run_script("ip addr add 10.76.0.1/24 dev outer; ip link set outer up");
     listeners
 }
 
-struct Fleet {
-    hub: Sandbox,
-    files: Vec<(String, Content)>,
-}
-
-impl Fleet {
-    /// `fetch` gives the folders. Returns the seconds that it reports, and the copies that the origin sent.
-    fn run(&self, fetch: impl FnOnce(&Sandbox) -> (f64, Vec<String>)) -> (f64, f64) {
-        let sandbox = Sandbox::new().with_variables(&self.hub, &[]);
-        let sent = self.hub.origin.bytes_sent();
-        let (seconds, folders) = fetch(&sandbox);
-        let is_whole = |folder| {
-            self.files
-                .iter()
-                .all(|(name, it)| it.is_in(&Path::new(folder).join(name)))
-        };
-        assert!(folders.iter().all(is_whole), "wrong bytes");
-        (
-            seconds,
-            (self.hub.origin.bytes_sent() - sent) as f64 / (FILES as usize * FILE_BYTES) as f64,
-        )
-    }
-
-    fn ours(&self, count: usize) -> (f64, f64) {
-        self.run(|sandbox| {
-            let control_plane = sandbox.control_plane();
-            let nodes: Vec<_> = (0..count)
-                .map(|it| sandbox.daemon(&control_plane, &format!("n{it}"), "g"))
-                .collect();
-            let started = Instant::now();
-            control_plane.assign("m", "bench/model", "g");
-            control_plane.wait("m", count).succeeds();
-            (
-                started.elapsed().as_secs_f64(),
-                nodes
-                    .iter()
-                    .map(|node| node.hit(json!({ "name": "m" })))
-                    .collect(),
-            )
-        })
-    }
-
-    fn hf(&self, count: usize) -> (f64, f64) {
-        self.run(|sandbox| {
-            let (started, folders): (_, Vec<_>) = (
-                Instant::now(),
-                (0..count).map(|it| sandbox.path(&it.to_string())).collect(),
-            );
-            let start = |folder: &String| {
-                let mut command = sandbox.command(
-                    "hf",
-                    &["download", "bench/model", "--local-dir", folder, "--quiet"],
-                );
-                command.stdout(std::process::Stdio::null()).spawn().unwrap()
-            };
-            let copies: Vec<_> = folders.iter().map(start).collect();
-            assert!(
-                copies
-                    .into_iter()
-                    .all(|mut copy| copy.wait().unwrap().success())
-            );
-            (started.elapsed().as_secs_f64(), folders)
-        })
-    }
-}
-
-pub fn measure() -> String {
-    let files: Vec<_> = (0..FILES)
-        .map(|it| {
-            (
-                format!("part-{it}.safetensors"),
-                Content::noise(it, FILE_BYTES),
-            )
-        })
-        .collect();
-    let hub = Sandbox::with(TestOrigin::on(shaped_listeners(), None));
-    hub.origin.push(
-        "bench/model",
-        "main",
-        &files
-            .iter()
-            .map(|(name, it)| (name.as_str(), it))
-            .collect::<Vec<_>>(),
-    );
-    let fleet = Fleet { hub, files };
-
-    let rounds: Vec<_> = (0..3).map(|_| [fleet.ours(1), fleet.ours(NODES)]).collect();
-    let [one, many] = [0, 1].map(|side| median(rounds.iter().map(|round| round[side].0)));
-    let copies = rounds.iter().map(|round| round[1].1).fold(0.0, f64::max);
-    let (hf_one, _) = fleet.hf(1);
-    let (hf_many, hf_copies) = fleet.hf(NODES);
-    let ratio = many / one;
-    let hf_ratio = hf_many / hf_one;
-    format!(
-        "| 512 MiB in four files | One node | Eight nodes | Ratio | Target | | Copies from the origin |\n\
-         |---|---|---|---|---|---|---|\n\
-         | modelcache | {one:.1} s | {many:.1} s | {ratio:.2} | at most 1.25 | {} | {copies:.2} |\n\
-         | `hf download` | {hf_one:.1} s | {hf_many:.1} s | {hf_ratio:.2} | | | {hf_copies:.2} |\n\nWith hf {}.",
-        verdict(ratio <= 1.25),
-        version("hf", &["version"])
-    )
+fn run_script(script: &str) {
+    let status = Command::new("sh").args(["-ec", script]).status().unwrap();
+    assert!(status.success(), "{script}; use tests/bench/run");
 }

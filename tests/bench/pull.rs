@@ -1,8 +1,8 @@
-//! `modelcache pull` beside other downloaders.
+//! Compares `modelcache pull` with other downloaders. This module has the parts `pull`, `minio`,
+//! `checksums` and `shapes`.
 
 use std::{
-    fs,
-    path::{Path, PathBuf},
+    path::Path,
     process::Command,
     time::{Duration, Instant},
 };
@@ -10,444 +10,324 @@ use std::{
 use crc_fast::CrcAlgorithm;
 
 use crate::{
-    harness::{BINARY, Content, Sandbox, TestOrigin},
+    download::{ModelFile, REPO, Tool, Workload},
+    harness::{BINARY, Content, Sandbox},
     median,
-    table::Table,
+    report::{Report, Table, Times},
     version,
 };
 
-const TOTAL_MIB: u64 = 2048;
-const CAP: u64 = 40_000_000;
-const KSERVE: &str =
-    "import sys, kserve_storage; kserve_storage.Storage.download(sys.argv[1], '.')";
-/// With the settings that huggingface_hub gave it.
-const HF_TRANSFER: &str = "import sys, hf_transfer\nfor url in sys.argv[1:]: hf_transfer.download(url, url.split('/')[-1], 100, 10 << 20, 3, 5)";
-const MOST_MEMORY_MIB: f64 = 192.0;
+/// The origin's limit on each connection, in the rows that say "capped".
+const CAPPED_BYTES_PER_SECOND: u64 = 40_000_000;
+/// The target for the peak memory of a pull.
+const MEMORY_LIMIT_MIB: f64 = 192.0;
+/// A folder that is on a disk, and not on tmpfs.
 const DISK: &str = "/var/tmp";
 
-#[derive(Clone, Copy, PartialEq)]
-enum Tool {
-    Modelcache,
-    Curl,
-    Hf,
-    S5cmd,
-    Kserve,
-    HfTransfer,
-    Aria2,
-    Dd,
+/// The part `pull`: downloads from the test origin, with and without a cap on each connection.
+pub fn measure() -> Report {
+    let mut table = Table::comparison("2 GiB");
+    compare_from_hub(&mut table, "one file", 1);
+    compare_from_hub(&mut table, "four files", 4);
+
+    let note = format!(
+        "With curl {}, hf_transfer {}, hf {}, kserve-storage {} and aria2c {}.",
+        version("curl", &["-V"]),
+        python_package_version("hf-transfer-python", "hf_transfer"),
+        version("hf", &["version"]),
+        python_package_version("kserve-python", "kserve-storage"),
+        version("aria2c", &["--version"])
+    );
+    Report {
+        table: Some(table),
+        note,
+    }
 }
 
-struct Bench {
-    origin: TestOrigin,
-    files: Vec<(String, Content)>,
-    scratch: PathBuf,
-    output: PathBuf,
-    source: String,
-    variables: Vec<(&'static str, String)>,
+fn compare_from_hub(table: &mut Table, work: &str, file_count: u64) {
+    let scratch = scratch_folder();
+    let workload = Workload::new(scratch.path(), file_count);
+
+    let tools = [
+        Tool::Modelcache,
+        Tool::Curl,
+        Tool::HfTransfer,
+        Tool::Hf,
+        Tool::Kserve,
+        Tool::Aria2,
+    ];
+    let [ours, curl, hf_transfer, hf, kserve, aria2] = workload.compare(tools, 5);
+    let against = |other: f64| Times {
+        ours: ours.seconds,
+        other,
+    };
+    table.add_time_ratio(work, "curl", against(curl.seconds), 1.1);
+    table.add_speed_ratio(work, "hf_transfer", against(hf_transfer.seconds), 1.0);
+    table.add_speed_ratio(work, "hf", against(hf.seconds), 3.0);
+    table.add_speed_ratio(work, "kserve-storage", against(kserve.seconds), 3.0);
+    table.add_speed_ratio(work, "aria2c", against(aria2.seconds), 2.5);
+
+    workload.origin.behave(|behavior| {
+        behavior.bytes_per_second_per_connection = Some(CAPPED_BYTES_PER_SECOND);
+    });
+    let [ours_capped, hf_capped] = workload.compare([Tool::Modelcache, Tool::Hf], 3);
+    let capped_times = Times {
+        ours: ours_capped.seconds,
+        other: hf_capped.seconds,
+    };
+    table.add_speed_ratio(&format!("{work}, capped"), "hf", capped_times, 20.0);
+
+    let peak_mib = ours.peak_memory_mib.max(ours_capped.peak_memory_mib);
+    table.add_figure(work, "peak memory", peak_mib, "MiB", MEMORY_LIMIT_MIB);
 }
 
-struct Figures {
-    seconds: f64,
-    memory_mib: f64,
-    log: String,
+/// The part `minio`: downloads from an S3 bucket.
+pub fn measure_from_minio() -> Report {
+    let mut table = Table::comparison("2 GiB from MinIO");
+    compare_from_minio(&mut table, "one file", 1);
+    compare_from_minio(&mut table, "four files", 4);
+
+    // The version of s5cmd is written out here, because this build of s5cmd does not report it.
+    let note = format!(
+        "With s5cmd 2.3 and kserve-storage {}.",
+        python_package_version("kserve-python", "kserve-storage")
+    );
+    Report {
+        table: Some(table),
+        note,
+    }
 }
 
-impl Bench {
-    fn new(scratch: &Path, count: u64) -> Self {
-        let file = |index| {
-            let name = format!("part-{index}.safetensors");
-            (
-                name.clone(),
-                Content::noise_on_disk(index, TOTAL_MIB / count, &scratch.join(name)),
-            )
-        };
-        Self::of(scratch, (0..count).map(file).collect())
+fn compare_from_minio(table: &mut Table, work: &str, file_count: u64) {
+    let scratch = scratch_folder();
+    let sandbox = Sandbox::new();
+    let mut workload = Workload::new(scratch.path(), file_count);
+
+    let minio = sandbox.site().minio(&[("MINIO_API_ODIRECT", "off")]);
+    for file in &workload.files {
+        let key = format!("m/{}", file.name);
+        minio.upload_as(Some("sha256"), &[(key.as_str(), &file.content)]);
     }
 
-    fn of(scratch: &Path, files: Vec<(String, Content)>) -> Self {
-        let origin = TestOrigin::start();
-        let source = "hf://bench/model".into();
-        origin.push(
-            "bench/model",
-            "main",
-            &files
-                .iter()
-                .map(|(name, it)| (name.as_str(), it))
-                .collect::<Vec<_>>(),
-        );
+    let mut variables = minio.variables.clone();
+    variables.push(("S3_ENDPOINT_URL", minio.url.clone()));
+    variables.push(("AWS_REGION", "us-east-1".into()));
+    workload.variables = variables;
+    workload.source = minio.uri("m");
+
+    let [ours, s5cmd, kserve] = workload.compare([Tool::Modelcache, Tool::S5cmd, Tool::Kserve], 5);
+    let against = |other: f64| Times {
+        ours: ours.seconds,
+        other,
+    };
+    table.add_time_ratio(work, "s5cmd", against(s5cmd.seconds), 1.2);
+    table.add_speed_ratio(work, "kserve-storage", against(kserve.seconds), 2.0);
+}
+
+/// Pulls of one file, for which the origin states one kind of checksum, or none.
+struct ChecksumCase {
+    /// The header that states the checksum. This is empty if the origin states none.
+    headers: Vec<(&'static str, String)>,
+    /// The time of each pull so far.
+    seconds: Vec<f64>,
+}
+
+impl ChecksumCase {
+    fn without_checksum() -> Self {
         Self {
-            origin,
-            files,
-            scratch: scratch.into(),
-            output: scratch.join("output"),
-            source,
-            variables: Vec::new(),
+            headers: Vec::new(),
+            seconds: Vec::new(),
         }
     }
 
-    /// From an empty folder, in a fresh process. The files are compared afterwards.
-    fn run(&self, tool: Tool) -> Figures {
-        fs::create_dir(&self.output).unwrap();
-        // Else this run would pay for the removal of the last one's files.
-        nix::unistd::sync();
-        warm_up_memory(&self.scratch.join("warm"));
-        let mut command = Command::new("time");
-        command
-            .env_clear()
-            .env("PATH", std::env::var("PATH").unwrap())
-            .env("HOME", &self.output);
-        command
-            .env("HF_ENDPOINT", self.origin.endpoint())
-            .current_dir(&self.output)
-            .args(["-f", "%M", "-o", "peak"]);
-        command
-            .envs(self.variables.clone())
-            .env("AWS_EC2_METADATA_DISABLED", "true");
-        let url = |(name, _): &(String, _)| {
-            format!("{}/bench/model/resolve/main/{name}", self.origin.endpoint())
-        };
-        match tool {
-            Tool::Modelcache => command.args([BINARY, "pull", &self.source]),
-            Tool::Curl => command
-                .args(["curl", "-fsSL", "--parallel", "--remote-name-all"])
-                .args(self.files.iter().map(url)),
-            Tool::Hf => command.args([
-                "hf",
-                "download",
-                "bench/model",
-                "--local-dir",
-                ".",
-                "--quiet",
-            ]),
-            Tool::S5cmd => command.args([
-                "s5cmd",
-                "--log",
-                "error",
-                "cp",
-                &format!("{}/*", self.source),
-                "./",
-            ]),
-            Tool::Kserve => command.args(["kserve-python", "-c", KSERVE, &self.source]),
-            Tool::HfTransfer => command
-                .args(["hf-transfer-python", "-c", HF_TRANSFER])
-                .args(self.files.iter().map(url)),
-            Tool::Aria2 => {
-                let entry = |it: &(String, Content)| {
-                    format!(
-                        "{}\n out={}\n checksum=sha-256={}\n",
-                        url(it),
-                        it.0,
-                        it.1.sha256()
-                    )
-                };
-                fs::write(
-                    self.output.join("list"),
-                    self.files.iter().map(entry).collect::<String>(),
-                )
-                .unwrap();
-                command.args([
-                    "aria2c",
-                    "-q",
-                    "-x16",
-                    "-s16",
-                    "--file-allocation=none",
-                    "--input-file=list",
-                ])
-            }
-            Tool::Dd => {
-                let name = &self.files[0].0;
-                command.args([
-                    "dd",
-                    "bs=4M",
-                    "conv=fsync",
-                    &format!("if={}/{name}", self.scratch.display()),
-                    &format!("of={name}"),
-                ])
-            }
-        };
-        let started = Instant::now();
-        let ran = command.output().expect("GNU time is installed");
-        let seconds = started.elapsed().as_secs_f64();
-        assert!(
-            ran.status.success(),
-            "{command:?}: {}",
-            String::from_utf8_lossy(&ran.stderr)
-        );
-
-        let printed = String::from_utf8(ran.stdout).unwrap();
-        let folder = if tool == Tool::Modelcache {
-            printed.trim().into()
-        } else {
-            self.output.clone()
-        };
-        assert!(
-            self.files
-                .iter()
-                .all(|(name, content)| content.is_in(&folder.join(name))),
-            "{command:?} gave wrong bytes"
-        );
-        let kib: f64 = fs::read_to_string(self.output.join("peak"))
-            .unwrap()
-            .trim()
-            .parse()
-            .unwrap();
-        fs::remove_dir_all(&self.output).unwrap();
-        Figures {
-            seconds,
-            memory_mib: kib / 1024.0,
-            log: String::from_utf8_lossy(&ran.stderr).into(),
+    fn with_checksum(header: &'static str, checksum: String) -> Self {
+        Self {
+            headers: vec![(header, checksum)],
+            seconds: Vec::new(),
         }
     }
 
-    /// The tools take turns, so that a slow minute hits all alike. Gives the median time and the highest memory.
-    fn compare<const N: usize>(&self, tools: [Tool; N], rounds: usize) -> [Figures; N] {
-        let rounds: Vec<_> = (0..rounds)
-            .map(|_| tools.map(|tool| self.run(tool)))
-            .collect();
-        std::array::from_fn(|tool| {
-            let memory_mib = rounds
-                .iter()
-                .map(|round| round[tool].memory_mib)
-                .fold(0.0, f64::max);
-            Figures {
-                seconds: median(rounds.iter().map(|round| round[tool].seconds)),
-                memory_mib,
-                log: String::new(),
-            }
+    /// Times one pull, and checks that modelcache used the checksum if the origin stated one.
+    fn pull(&mut self, workload: &Workload) {
+        workload
+            .origin
+            .behave(|behavior| behavior.headers.clone_from(&self.headers));
+        let run = workload.run(Tool::Modelcache);
+
+        let was_checked = run.stderr.contains("files checked");
+        assert_eq!(was_checked, !self.headers.is_empty(), "{}", run.stderr);
+        self.seconds.push(run.seconds);
+    }
+
+    /// Returns the median times of this case and of `other`.
+    fn against(&self, other: &Self) -> Times {
+        Times {
+            ours: median(self.seconds.iter().copied()),
+            other: median(other.seconds.iter().copied()),
+        }
+    }
+}
+
+/// The part `checksums`: pulls the same URL with and without a header that states its checksum.
+pub fn measure_checksums() -> Report {
+    let scratch = scratch_folder();
+    let mut workload = Workload::new(scratch.path(), 1);
+    let file = &workload.files[0];
+    let path = scratch.path().join(&file.name).display().to_string();
+    workload.source = workload.origin.put(&file.name, &file.content);
+
+    let mut md5 = ChecksumCase::with_checksum("x-checksum-md5", md5_hex(&path));
+    let mut crc64 = ChecksumCase::with_checksum(
+        "x-amz-checksum-crc64nvme",
+        crc_hex(&path, CrcAlgorithm::Crc64Nvme, 16),
+    );
+    let mut crc32 = ChecksumCase::with_checksum(
+        "x-amz-checksum-crc32",
+        crc_hex(&path, CrcAlgorithm::Crc32IsoHdlc, 8),
+    );
+    let mut crc32c = ChecksumCase::with_checksum(
+        "x-amz-checksum-crc32c",
+        crc_hex(&path, CrcAlgorithm::Crc32Iscsi, 8),
+    );
+    let mut plain = ChecksumCase::without_checksum();
+
+    for _ in 0..15 {
+        for case in [&mut plain, &mut crc64, &mut crc32, &mut crc32c, &mut md5] {
+            case.pull(&workload);
+        }
+    }
+
+    let mut table = Table::comparison("2 GiB");
+    table.add_time_ratio("with CRC64NVME", "no checksum", crc64.against(&plain), 1.05);
+    table.add_time_ratio("with CRC32", "no checksum", crc32.against(&plain), 1.05);
+    table.add_time_ratio("with CRC32C", "no checksum", crc32c.against(&plain), 1.05);
+
+    let md5_times = md5.against(&plain);
+    let md5_ratio = md5_times.ours / md5_times.other;
+    Report {
+        table: Some(table),
+        note: format!("With MD5, it takes {md5_ratio:.2} times as long."),
+    }
+}
+
+/// Returns a file's CRC, as this many hex digits.
+fn crc_hex(path: &str, algorithm: CrcAlgorithm, digits: usize) -> String {
+    let crc = crc_fast::checksum_file(algorithm, path, None).unwrap();
+    format!("{crc:0digits$x}")
+}
+
+fn md5_hex(path: &str) -> String {
+    let output = Command::new("md5sum").arg(path).output().unwrap();
+    let printed = String::from_utf8(output.stdout).unwrap();
+    printed[..32].to_owned()
+}
+
+/// The part `shapes`: a pull to a disk, `verify`, one very large file, and many small files.
+pub fn measure_other_shapes() -> Report {
+    let mut table = Table::comparison("Work");
+    let scratch = scratch_folder();
+    let disk = tempfile::tempdir_in(DISK).unwrap();
+
+    let mut workload = Workload::new(scratch.path(), 1);
+    workload.output = disk.path().join("output");
+    let [ours, dd] = workload.compare([Tool::Modelcache, Tool::Dd], 5);
+    let times = Times {
+        ours: ours.seconds,
+        other: dd.seconds,
+    };
+    table.add_time_ratio("2 GiB to the disk", "`dd conv=fsync`", times, 1.15);
+
+    let times = time_verify_and_openssl(&workload);
+    table.add_speed_ratio("`verify` of 2 GiB", "`openssl dgst -sha256`", times, 1.7);
+
+    let peak_mib = peak_memory_for_large_file(scratch.path(), disk.path());
+    table.add_figure(
+        "20 GiB to the disk",
+        "peak memory",
+        peak_mib,
+        "MiB",
+        MEMORY_LIMIT_MIB,
+    );
+
+    let times = time_small_files(scratch.path());
+    table.add_speed_ratio("5,000 files of 4 KiB", "hf", times, 3.0);
+
+    Report {
+        table: Some(table),
+        note: format!("With OpenSSL {}.", version("openssl", &["version"])),
+    }
+}
+
+/// Pulls a model of one file, and then times `modelcache verify` and OpenSSL on that file.
+fn time_verify_and_openssl(workload: &Workload) -> Times {
+    let mut sandbox = Sandbox::new();
+    sandbox.set("HF_ENDPOINT", &workload.origin.endpoint());
+    let folder = sandbox.pull(REPO);
+    let path = folder.join(&workload.files[0].name).display().to_string();
+
+    let mut verify_seconds = Vec::new();
+    let mut openssl_seconds = Vec::new();
+    for _ in 0..5 {
+        let verify_args = ["verify", "--cache-dir", ".cache/modelcache"];
+        verify_seconds.push(time_program(&sandbox, BINARY, &verify_args));
+        openssl_seconds.push(time_program(
+            &sandbox,
+            "openssl",
+            &["dgst", "-sha256", &path],
+        ));
+    }
+    Times {
+        ours: median(verify_seconds),
+        other: median(openssl_seconds),
+    }
+}
+
+/// Runs a program that must succeed, and returns the seconds that it took.
+fn time_program(sandbox: &Sandbox, program: &str, args: &[&str]) -> f64 {
+    let started = Instant::now();
+    let ran = sandbox.command(program, args).output().unwrap();
+    assert!(ran.status.success());
+    started.elapsed().as_secs_f64()
+}
+
+/// Pulls one file of 20 GiB to the disk, and returns modelcache's peak memory in MiB.
+fn peak_memory_for_large_file(scratch: &Path, disk: &Path) -> f64 {
+    let file = ModelFile {
+        name: "large".into(),
+        content: Content::zeros_on_disk(20 * 1024, &disk.join("large")),
+    };
+    let mut workload = Workload::with_files(scratch, vec![file]);
+    workload.output = disk.join("output");
+    workload.run(Tool::Modelcache).peak_memory_mib
+}
+
+/// Times modelcache and `hf` on 5,000 small files, from an origin that delays each response.
+fn time_small_files(scratch: &Path) -> Times {
+    let files = (0..5000)
+        .map(|index| ModelFile {
+            name: format!("{index}.bin"),
+            content: Content::noise(index, 4096),
         })
+        .collect();
+    let workload = Workload::with_files(scratch, files);
+    workload
+        .origin
+        .behave(|behavior| behavior.delay = Duration::from_millis(20));
+
+    let [ours, hf] = workload.compare([Tool::Modelcache, Tool::Hf], 3);
+    Times {
+        ours: ours.seconds,
+        other: hf.seconds,
     }
 }
 
-/// A virtual machine hands idle memory back to its host, and touching it again can double any tool's time at random.
-fn warm_up_memory(scratch: &Path) {
-    let mut file = fs::File::create(scratch).unwrap();
-    let block = vec![1; 1 << 20];
-    (0..TOTAL_MIB + 512).for_each(|_| std::io::Write::write_all(&mut file, &block).unwrap());
-    fs::remove_file(scratch).unwrap();
-}
-
-fn scratch() -> tempfile::TempDir {
+/// Creates a temporary folder on tmpfs.
+fn scratch_folder() -> tempfile::TempDir {
     tempfile::tempdir_in("/dev/shm").expect("/dev/shm has room for 7 GiB")
 }
 
-fn version_in_python(python: &str, package: &str) -> String {
-    version(
-        python,
-        &[
-            "-c",
-            &format!("import importlib.metadata as it; print(it.version('{package}'))"),
-        ],
-    )
-}
-
-pub fn measure() -> String {
-    let mut table = Table::new("2 GiB");
-    for (work, count) in [("one file", 1), ("four files", 4)] {
-        let scratch = scratch();
-        let bench = Bench::new(scratch.path(), count);
-        let [ours, curl, hf_transfer, hf, kserve, aria2] = bench.compare(
-            [
-                Tool::Modelcache,
-                Tool::Curl,
-                Tool::HfTransfer,
-                Tool::Hf,
-                Tool::Kserve,
-                Tool::Aria2,
-            ],
-            5,
-        );
-        table.at_most(work, "curl", [ours.seconds, curl.seconds], 1.1);
-        for (name, peer, least) in [
-            ("hf_transfer", hf_transfer, 1.0),
-            ("hf", hf, 3.0),
-            ("kserve-storage", kserve, 3.0),
-            ("aria2c", aria2, 2.5),
-        ] {
-            table.faster(work, name, [ours.seconds, peer.seconds], least);
-        }
-        bench
-            .origin
-            .behave(|manner| manner.bytes_per_second_per_connection = Some(CAP));
-        let [capped, hf] = bench.compare([Tool::Modelcache, Tool::Hf], 3);
-        table.faster(
-            &format!("{work}, capped"),
-            "hf",
-            [capped.seconds, hf.seconds],
-            20.0,
-        );
-        table.under(
-            work,
-            "peak memory",
-            (ours.memory_mib.max(capped.memory_mib), "MiB"),
-            MOST_MEMORY_MIB,
-        );
-    }
-    format!(
-        "{table}\nWith curl {}, hf_transfer {}, hf {}, kserve-storage {} and aria2c {}.",
-        version("curl", &["-V"]),
-        version_in_python("hf-transfer-python", "hf_transfer"),
-        version("hf", &["version"]),
-        version_in_python("kserve-python", "kserve-storage"),
-        version("aria2c", &["--version"])
-    )
-}
-
-pub fn measure_other_shapes() -> String {
-    let mut table = Table::new("Work");
-    let scratch = scratch();
-    let disk = tempfile::tempdir_in(DISK).unwrap();
-    let bench = Bench {
-        output: disk.path().join("output"),
-        ..Bench::new(scratch.path(), 1)
-    };
-    let [ours, dd] = bench.compare([Tool::Modelcache, Tool::Dd], 5);
-    table.at_most(
-        "2 GiB to the disk",
-        "`dd conv=fsync`",
-        [ours.seconds, dd.seconds],
-        1.15,
-    );
-
-    let mut sandbox = Sandbox::new();
-    sandbox.set("HF_ENDPOINT", &bench.origin.endpoint());
-    let file = sandbox
-        .pull("bench/model")
-        .join(&bench.files[0].0)
-        .display()
-        .to_string();
-    let time = |program, args: &[&str]| {
-        let started = Instant::now();
-        let ran = sandbox.command(program, args).output().unwrap();
-        assert!(ran.status.success());
-        started.elapsed().as_secs_f64()
-    };
-    let round = |_| {
-        [
-            time(BINARY, &["verify", "--cache-dir", ".cache/modelcache"]),
-            time("openssl", &["dgst", "-sha256", &file]),
-        ]
-    };
-    let rounds: Vec<_> = (0..5).map(round).collect();
-    table.faster(
-        "`verify` of 2 GiB",
-        "`openssl dgst -sha256`",
-        [0, 1].map(|side| median(rounds.iter().map(|it| it[side]))),
-        1.7,
-    );
-    drop(sandbox);
-
-    let large = vec![(
-        "large".into(),
-        Content::zeros_on_disk(20 << 10, &disk.path().join("large")),
-    )];
-    let large = Bench {
-        output: disk.path().join("output"),
-        ..Bench::of(scratch.path(), large)
-    };
-    table.under(
-        "20 GiB to the disk",
-        "peak memory",
-        (large.run(Tool::Modelcache).memory_mib, "MiB"),
-        MOST_MEMORY_MIB,
-    );
-
-    let small = Bench::of(
-        scratch.path(),
-        (0..5000)
-            .map(|index| (format!("{index}.bin"), Content::noise(index, 4096)))
-            .collect(),
-    );
-    small
-        .origin
-        .behave(|manner| manner.delay = Duration::from_millis(20));
-    let [ours, hf] = small.compare([Tool::Modelcache, Tool::Hf], 3);
-    table.faster(
-        "5,000 files of 4 KiB",
-        "hf",
-        [ours.seconds, hf.seconds],
-        3.0,
-    );
-    format!(
-        "{table}\nWith OpenSSL {}.",
-        version("openssl", &["version"])
-    )
-}
-
-/// The same URL, with and without a header that states its checksum.
-pub fn measure_checksums() -> String {
-    let mut table = Table::new("2 GiB");
-    let scratch = scratch();
-    let mut bench = Bench::new(scratch.path(), 1);
-    let (name, content) = &bench.files[0];
-    bench.source = bench.origin.put(name, content);
-    let file = scratch.path().join(name).display().to_string();
-    let crc = |algorithm, digits: usize| {
-        format!(
-            "{:0digits$x}",
-            crc_fast::checksum_file(algorithm, &file, None).unwrap()
-        )
-    };
-    let md5 =
-        String::from_utf8(Command::new("md5sum").arg(&file).output().unwrap().stdout).unwrap();
-    let stated = [
-        vec![],
-        vec![("x-amz-checksum-crc64nvme", crc(CrcAlgorithm::Crc64Nvme, 16))],
-        vec![("x-amz-checksum-crc32", crc(CrcAlgorithm::Crc32IsoHdlc, 8))],
-        vec![("x-amz-checksum-crc32c", crc(CrcAlgorithm::Crc32Iscsi, 8))],
-        vec![("x-checksum-md5", md5[..32].to_owned())],
-    ];
-    let run = |headers: &Vec<_>| {
-        bench
-            .origin
-            .behave(|manner| manner.headers.clone_from(headers));
-        let figures = bench.run(Tool::Modelcache);
-        assert_eq!(
-            figures.log.contains("files checked"),
-            !headers.is_empty(),
-            "{}",
-            figures.log
-        );
-        figures.seconds
-    };
-    let rounds: Vec<_> = (0..15).map(|_| stated.each_ref().map(run)).collect();
-    let time = |index: usize| median(rounds.iter().map(|round| round[index]));
-    for (index, name) in [(1, "with CRC64NVME"), (2, "with CRC32"), (3, "with CRC32C")] {
-        table.at_most(name, "no checksum", [time(index), time(0)], 1.05);
-    }
-    format!(
-        "{table}\nWith MD5, which has no target, it takes {:.2} times as long.",
-        time(4) / time(0)
-    )
-}
-
-pub fn measure_from_minio() -> String {
-    let mut table = Table::new("2 GiB from MinIO");
-    for (work, count) in [("one file", 1), ("four files", 4)] {
-        let scratch = scratch();
-        let sandbox = Sandbox::new();
-        let mut bench = Bench::new(scratch.path(), count);
-        let minio = sandbox.site().minio(&[("MINIO_API_ODIRECT", "off")]);
-        for (name, content) in &bench.files {
-            minio.upload_as(Some("sha256"), &[(&format!("m/{name}"), content)]);
-        }
-        bench.source = minio.uri("m");
-        bench.variables = [
-            minio.variables.clone(),
-            vec![
-                ("S3_ENDPOINT_URL", minio.url.clone()),
-                ("AWS_REGION", "us-east-1".into()),
-            ],
-        ]
-        .concat();
-        let [ours, s5cmd, kserve] = bench
-            .compare([Tool::Modelcache, Tool::S5cmd, Tool::Kserve], 5)
-            .map(|it| it.seconds);
-        table.at_most(work, "s5cmd", [ours, s5cmd], 1.2);
-        table.faster(work, "kserve-storage", [ours, kserve], 2.0);
-    }
-    // This build of s5cmd does not know its own version.
-    format!(
-        "{table}\nWith s5cmd 2.3 and kserve-storage {}.",
-        version_in_python("kserve-python", "kserve-storage")
-    )
+/// Returns the version of a package that is installed for the interpreter `python`.
+fn python_package_version(python: &str, package: &str) -> String {
+    let script = format!("from importlib.metadata import version; print(version('{package}'))");
+    version(python, &["-c", &script])
 }

@@ -1,4 +1,7 @@
-//! A daemon that speaks the whole protocol with the control plane, and moves no file.
+//! A simulated daemon, which uses the whole protocol with the control plane but transfers no files.
+//!
+//! Each daemon has one task that keeps it connected, and one task for each replica that is not
+//! ready yet. All of its state is in memory, and its tasks run until their runtime is dropped.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -8,196 +11,233 @@ use std::{
 
 use futures::TryStreamExt;
 use modelcache_manifest::{
-    Capacity, Desired, FetchReport, ModelKey, NodeReport, Pin, PinId, ReplicaReport, ReplicaState,
-    Revision, Seal, SealedFile,
+    Capacity, Desired, FetchReport, ModelKey, NodeReport, Pin, PinId, PinnedFile, ReplicaReport,
+    ReplicaState, Revision, Seal, SealedFile,
 };
 use modelcache_proto::fleet::{self, ConnectRequest, RevisionRef, fleet_client::FleetClient};
 use modelcache_transport::{Channel, Remote};
 use tokio::sync::{Semaphore, mpsc, watch};
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-type Id = (ModelKey, PinId);
+/// Identifies one revision of one model.
+type ReplicaId = (ModelKey, PinId);
 
-/// As in the real daemon.
+/// The same limit as in the real daemon.
 const MODELS_AT_ONCE: usize = 4;
-const WAIT_FOR_ROUTE: Duration = Duration::from_secs(20);
-const REPORT_EVERY: Duration = Duration::from_millis(500);
+/// How long a fetch waits for its route.
+const ROUTE_TIMEOUT: Duration = Duration::from_secs(20);
+const MIN_REPORT_INTERVAL: Duration = Duration::from_millis(500);
 
-pub struct Simulated {
-    name: String,
-    remote: Remote,
-    copies: watch::Sender<BTreeMap<Id, ReplicaReport>>,
-    routed: watch::Sender<HashSet<Id>>,
-    slots: Semaphore,
-    pub is_connected: watch::Sender<bool>,
+pub struct SimulatedDaemon {
+    node_name: String,
+    control_plane: Remote,
+    replicas: watch::Sender<BTreeMap<ReplicaId, ReplicaReport>>,
+    /// The replicas that have a route in the control plane's latest directions.
+    routed: watch::Sender<HashSet<ReplicaId>>,
+    /// Limits how many replicas are fetched at once.
+    fetch_slots: Semaphore,
+    connected: watch::Sender<bool>,
 }
 
-impl Simulated {
-    pub fn start(name: String, remote: Remote) -> Arc<Self> {
-        let (copies, routed, is_connected) = Default::default();
+impl SimulatedDaemon {
+    pub fn start(node_name: String, control_plane: Remote) -> Arc<Self> {
         let daemon = Arc::new(Self {
-            name,
-            remote,
-            copies,
-            routed,
-            slots: Semaphore::new(MODELS_AT_ONCE),
-            is_connected,
+            node_name,
+            control_plane,
+            replicas: Default::default(),
+            routed: Default::default(),
+            fetch_slots: Semaphore::new(MODELS_AT_ONCE),
+            connected: Default::default(),
         });
-        let running = daemon.clone();
-        tokio::spawn(async move {
-            loop {
-                let _ = running.converse().await;
-                running.is_connected.send_replace(false);
-                tokio::time::sleep(Duration::from_millis(fastrand::u64(1500..3000))).await;
-            }
-        });
+        tokio::spawn(daemon.clone().stay_connected());
         daemon
     }
 
-    fn client(&self) -> FleetClient<Channel> {
-        FleetClient::new(self.remote.channel())
+    /// Whether a stream to the control plane is open, and a message has arrived on it.
+    pub fn is_connected(&self) -> bool {
+        *self.connected.borrow()
     }
 
-    async fn converse(self: &Arc<Self>) -> Result<(), Status> {
-        let (reports, outgoing) = mpsc::channel(1);
-        let address = format!("https://{}:7070", self.name);
+    fn client(&self) -> FleetClient<Channel> {
+        FleetClient::new(self.control_plane.channel())
+    }
+
+    /// Opens a stream to the control plane, and after a random delay another whenever one ends.
+    async fn stay_connected(self: Arc<Self>) {
+        loop {
+            let _ = self.run_stream().await;
+            self.connected.send_replace(false);
+
+            let delay = Duration::from_millis(fastrand::u64(1500..3000));
+            tokio::time::sleep(delay).await;
+        }
+    }
+
+    /// Sends reports and receives messages on one stream, until the stream ends.
+    async fn run_stream(self: &Arc<Self>) -> Result<(), Status> {
+        let (sender, receiver) = mpsc::channel(1);
+        tokio::select! {
+            result = self.receive_messages(receiver) => result,
+            () = self.send_reports(sender) => unreachable!("reports are sent in an endless loop"),
+        }
+    }
+
+    /// Sends a report at once, and then whenever a replica has changed. This never returns.
+    async fn send_reports(&self, requests: mpsc::Sender<ConnectRequest>) {
+        // Only the first request of a stream has the hello.
         let mut hello = Some(fleet::Hello {
-            node: self.name.clone(),
+            node: self.node_name.clone(),
             group: "g".into(),
             instance: "1".into(),
-            address,
+            address: format!("https://{}:7070", self.node_name),
             zone: String::new(),
             defers_access: true,
         });
-        let reporting = async {
-            let mut copies = self.copies.subscribe();
-            let capacity = Capacity {
-                total_bytes: 1 << 40,
-                free_bytes: 1 << 39,
-                ..Default::default()
+        let capacity = Capacity {
+            total_bytes: 1 << 40,
+            free_bytes: 1 << 39,
+            ..Default::default()
+        };
+        let mut replicas = self.replicas.subscribe();
+        let mut previous_report = None;
+
+        loop {
+            let report = NodeReport {
+                capacity,
+                copies: replicas.borrow_and_update().values().cloned().collect(),
             };
-            let mut sent = None;
-            loop {
-                let report = NodeReport {
-                    capacity,
-                    copies: copies.borrow_and_update().values().cloned().collect(),
-                };
-                let _ = reports
-                    .send(ConnectRequest {
-                        hello: hello.take(),
-                        ..ConnectRequest::after(sent.as_ref(), &report)
-                    })
-                    .await;
-                sent = Some(report);
-                tokio::time::sleep(REPORT_EVERY).await;
-                let _ = copies.changed().await;
-            }
-        };
-        let listening = async {
-            let mut incoming = self
-                .client()
-                .connect(tokio_stream::wrappers::ReceiverStream::new(outgoing))
-                .await?
-                .into_inner();
-            while let Some(message) = incoming.message().await? {
-                match message.directions {
-                    Some(directions) => drop(
-                        self.routed.send_replace(
-                            directions
-                                .routes
-                                .into_iter()
-                                .map(|it| it.parse().unwrap().0)
-                                .collect(),
-                        ),
-                    ),
-                    None => self.adopt(message.desired(&mut Default::default())),
-                }
-                self.is_connected.send_replace(true);
-            }
-            Ok(())
-        };
-        tokio::select! { ended = listening => ended, never = reporting => never }
+            let request = ConnectRequest {
+                hello: hello.take(),
+                ..ConnectRequest::after(previous_report.as_ref(), &report)
+            };
+            let _ = requests.send(request).await;
+            previous_report = Some(report);
+
+            tokio::time::sleep(MIN_REPORT_INTERVAL).await;
+            let _ = replicas.changed().await;
+        }
     }
 
-    fn adopt(self: &Arc<Self>, desired: Desired) {
-        for (key, revision) in desired
-            .models
-            .iter()
-            .flat_map(|model| model.revisions.iter().map(|it| (&model.key, it)))
-        {
-            if !self
-                .copies
-                .borrow()
-                .contains_key(&(key.clone(), revision.pin))
-            {
-                self.set(key, revision, ReplicaState::Queued);
-                let daemon = self.clone();
-                let key = key.clone();
-                let revision = revision.clone();
-                tokio::spawn(async move {
-                    let _slot = daemon.slots.acquire().await;
-                    while daemon.fetch(&key, &revision).await.is_err() {
-                        tokio::time::sleep(Duration::from_secs(1)).await;
-                    }
-                });
+    /// Opens a stream that sends `requests`, and applies each of the control plane's messages.
+    async fn receive_messages(
+        self: &Arc<Self>,
+        requests: mpsc::Receiver<ConnectRequest>,
+    ) -> Result<(), Status> {
+        let response = self.client().connect(ReceiverStream::new(requests)).await?;
+        let mut messages = response.into_inner();
+
+        while let Some(message) = messages.message().await? {
+            match message.directions {
+                Some(directions) => self.apply_directions(directions),
+                None => self.apply_desired(message.desired(&mut Default::default())),
+            }
+            self.connected.send_replace(true);
+        }
+        Ok(())
+    }
+
+    /// Records which replicas have a route. Where a route leads does not matter, because nothing is
+    /// transferred.
+    fn apply_directions(&self, directions: fleet::Directions) {
+        let mut routed = HashSet::new();
+        for route in directions.routes {
+            let (replica_id, _) = route.parse().unwrap();
+            routed.insert(replica_id);
+        }
+        self.routed.send_replace(routed);
+    }
+
+    /// Starts to fetch each assigned revision that the daemon does not know yet.
+    fn apply_desired(self: &Arc<Self>, desired: Desired) {
+        for model in &desired.models {
+            for revision in &model.revisions {
+                let replica_id = (model.key.clone(), revision.pin);
+                let is_known = self.replicas.borrow().contains_key(&replica_id);
+                if !is_known {
+                    self.spawn_fetch(model.key.clone(), revision.clone());
+                }
             }
         }
     }
 
-    fn set(&self, key: &ModelKey, revision: &Revision, state: ReplicaState) {
-        let fetch = (state == ReplicaState::Fetching).then(|| FetchReport {
-            shares_done: vec![0],
-            ..Default::default()
+    /// Queues a replica, and starts a task that retries its fetch until it succeeds.
+    fn spawn_fetch(self: &Arc<Self>, key: ModelKey, revision: Revision) {
+        self.set_state(&key, &revision, ReplicaState::Queued);
+
+        let daemon = self.clone();
+        tokio::spawn(async move {
+            let _slot = daemon.fetch_slots.acquire().await;
+            while daemon.fetch(&key, &revision).await.is_err() {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
         });
-        let done = if state == ReplicaState::Ready {
+    }
+
+    /// Takes the steps of a real fetch, except for the download itself.
+    async fn fetch(&self, key: &ModelKey, revision: &Revision) -> Result<(), Status> {
+        let mut client = self.client();
+
+        // Get the pin, which arrives in chunks of JSON.
+        let request = fleet::GetPinRequest {
+            revision: Some(RevisionRef::new(key, revision.pin)),
+            node: String::new(),
+        };
+        let parts = client.get_pin(request).await?.into_inner();
+        let pin_json = parts.map_ok(|part| part.chunk).try_concat().await?;
+        let pin: Pin = serde_json::from_slice(&pin_json).unwrap();
+
+        // Wait for a route, but go on without one after the timeout.
+        self.set_state(key, revision, ReplicaState::Fetching);
+        let replica_id = (key.clone(), revision.pin);
+        let mut routed = self.routed.subscribe();
+        let route_arrives = routed.wait_for(|routed| routed.contains(&replica_id));
+        let _ = tokio::time::timeout(ROUTE_TIMEOUT, route_arrives).await;
+
+        // Commit a seal that repeats the sizes and digests of the pin.
+        let seal = Seal {
+            files: pin.files().iter().map(sealed_file).collect(),
+        };
+        let request = fleet::CommitSealRequest {
+            revision: Some(RevisionRef::new(key, revision.pin)),
+            chunk: serde_json::to_vec(&seal).unwrap(),
+        };
+        client.commit_seal(tokio_stream::once(request)).await?;
+
+        self.set_state(key, revision, ReplicaState::Ready);
+        Ok(())
+    }
+
+    /// Records a replica's state, which the next report sends to the control plane.
+    fn set_state(&self, key: &ModelKey, revision: &Revision, state: ReplicaState) {
+        let fetch = if state == ReplicaState::Fetching {
+            Some(FetchReport {
+                shares_done: vec![0],
+                ..Default::default()
+            })
+        } else {
+            None
+        };
+        let bytes_done = if state == ReplicaState::Ready {
             revision.bytes
         } else {
             0
         };
-        let copy = ReplicaReport {
+        let report = ReplicaReport {
             fetch,
-            ..ReplicaReport::new(key.clone(), revision.pin, state, done, revision.bytes)
+            ..ReplicaReport::new(key.clone(), revision.pin, state, bytes_done, revision.bytes)
         };
-        self.copies
-            .send_modify(|copies| drop(copies.insert((key.clone(), revision.pin), copy)));
-    }
 
-    async fn fetch(&self, key: &ModelKey, revision: &Revision) -> Result<(), Status> {
-        let mut client = self.client();
-        let reference = || Some(RevisionRef::new(key, revision.pin));
-        let parts = client
-            .get_pin(fleet::GetPinRequest {
-                revision: reference(),
-                node: String::new(),
-            })
-            .await?
-            .into_inner();
-        let pin: Pin =
-            serde_json::from_slice(&parts.map_ok(|it| it.chunk).try_concat().await?).unwrap();
-        self.set(key, revision, ReplicaState::Fetching);
-        let mut routed = self.routed.subscribe();
-        let id = (key.clone(), revision.pin);
-        let _ = tokio::time::timeout(
-            WAIT_FOR_ROUTE,
-            routed.wait_for(|routed| routed.contains(&id)),
-        )
-        .await;
-        let file = |it: &modelcache_manifest::PinnedFile| SealedFile {
-            path: it.path.clone(),
-            size: it.size.unwrap(),
-            sha256: it.check.sha256().unwrap(),
-        };
-        let chunk = serde_json::to_vec(&Seal {
-            files: pin.files().iter().map(file).collect(),
-        })
-        .unwrap();
-        client
-            .commit_seal(tokio_stream::once(fleet::CommitSealRequest {
-                revision: reference(),
-                chunk,
-            }))
-            .await?;
-        self.set(key, revision, ReplicaState::Ready);
-        Ok(())
+        self.replicas.send_modify(|replicas| {
+            replicas.insert((key.clone(), revision.pin), report);
+        });
+    }
+}
+
+fn sealed_file(file: &PinnedFile) -> SealedFile {
+    SealedFile {
+        path: file.path.clone(),
+        size: file.size.unwrap(),
+        sha256: file.check.sha256().unwrap(),
     }
 }
