@@ -25,7 +25,9 @@ pub fn note(line: impl Display) {
 impl Output {
     pub fn report(self, value: &impl Serialize, as_text: impl FnOnce()) {
         match self {
-            Self::Json => print(serde_json::to_string_pretty(value).expect("reports are plain data")),
+            Self::Json => {
+                print(serde_json::to_string_pretty(value).expect("reports are plain data"))
+            }
             Self::Text => as_text(),
         }
     }
@@ -33,11 +35,18 @@ impl Output {
 
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
     let rows: Vec<_> = [header.map(String::from)].into_iter().chain(rows).collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|at| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0));
+    let widths: [usize; N] = std::array::from_fn(|at| {
+        rows.iter()
+            .map(|row| row[at].chars().count())
+            .max()
+            .unwrap_or(0)
+    });
     for row in &rows {
-        let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        let cells: Vec<_> = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}"))
+            .collect();
         print(cells.join("  ").trim_end());
     }
 }
-

@@ -23,13 +23,20 @@ use crate::{args::Output, console::BARS};
 /// A server's lines get timestamps. Those of a command that someone watches get `warning: …`.
 pub fn start(level: Level, format: Output, is_server: bool) {
     // Libraries log nothing, since their debug lines may show a signed URL.
-    let registry = tracing_subscriber::registry().with(Targets::new().with_target("modelcache", level));
-    let lines = tracing_subscriber::fmt::layer().with_writer(|| Stderr).with_target(false);
+    let registry =
+        tracing_subscriber::registry().with(Targets::new().with_target("modelcache", level));
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(|| Stderr)
+        .with_target(false);
     match format {
-        Output::Json => registry.with(lines.json().event_format(FlatJson::new())).init(),
+        Output::Json => registry
+            .with(lines.json().event_format(FlatJson::new()))
+            .init(),
         Output::Text if is_server => registry.with(lines).init(),
         Output::Text => {
-            let plain = Plain { shows_spans: level >= Level::DEBUG };
+            let plain = Plain {
+                shows_spans: level >= Level::DEBUG,
+            };
             registry.with(lines.event_format(plain)).init();
         }
     }
@@ -56,7 +63,16 @@ where
     N: for<'a> FormatFields<'a> + 'static,
 {
     let spans = context.event_scope().into_iter().flatten();
-    spans.filter_map(|span| Some(span.extensions().get::<FormattedFields<N>>()?.fields.clone())).collect()
+    spans
+        .filter_map(|span| {
+            Some(
+                span.extensions()
+                    .get::<FormattedFields<N>>()?
+                    .fields
+                    .clone(),
+            )
+        })
+        .collect()
 }
 
 /// One JSON object a line. A span's fields stand at the top level, beside the event's own.
@@ -64,14 +80,23 @@ struct FlatJson(Format<format::Json>);
 
 impl FlatJson {
     fn new() -> Self {
-        let json = Format::default().json().with_target(false).flatten_event(true);
+        let json = Format::default()
+            .json()
+            .with_target(false)
+            .flatten_event(true);
         Self(json.with_current_span(false).with_span_list(false))
     }
 }
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for FlatJson {
-    fn format_event(&self, context: &FmtContext<'_, S, JsonFields>, mut line: Writer<'_>, event: &Event<'_>) -> fmt::Result {
-        let parse = |json: &str| serde_json::from_str::<Map<String, Value>>(json).map_err(|_| fmt::Error);
+    fn format_event(
+        &self,
+        context: &FmtContext<'_, S, JsonFields>,
+        mut line: Writer<'_>,
+        event: &Event<'_>,
+    ) -> fmt::Result {
+        let parse =
+            |json: &str| serde_json::from_str::<Map<String, Value>>(json).map_err(|_| fmt::Error);
         let mut own = String::new();
         self.0.format_event(context, Writer::new(&mut own), event)?;
 
@@ -95,7 +120,12 @@ where
     S: Subscriber + for<'a> LookupSpan<'a>,
     N: for<'a> FormatFields<'a> + 'static,
 {
-    fn format_event(&self, context: &FmtContext<'_, S, N>, mut line: Writer<'_>, event: &Event<'_>) -> fmt::Result {
+    fn format_event(
+        &self,
+        context: &FmtContext<'_, S, N>,
+        mut line: Writer<'_>,
+        event: &Event<'_>,
+    ) -> fmt::Result {
         match *event.metadata().level() {
             Level::ERROR => line.write_str("error: ")?,
             Level::WARN => line.write_str("warning: ")?,

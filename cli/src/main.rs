@@ -10,8 +10,8 @@ mod wiring;
 use std::{process::ExitCode, time::Duration};
 
 use modelcache_controlplane::kubernetes;
-use modelcache_store::{Store, space::Budget};
 use modelcache_manifest::{Error, Reason, Result};
+use modelcache_store::{Store, space::Budget};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -26,16 +26,21 @@ const PANIC_STATUS: i32 = 101;
 fn main() -> ExitCode {
     let cli = args::parse();
     let output = cli.output;
-    let is_server = matches!(cli.command, Command::Serve(_) | Command::Controlplane(_) | Command::Daemon(_));
+    let is_server = matches!(
+        cli.command,
+        Command::Serve(_) | Command::Controlplane(_) | Command::Daemon(_)
+    );
     logging::start(cli.log, cli.log_format, is_server);
     let logs_json = cli.log_format == Output::Json;
     exit_on_panic(logs_json);
     raise_open_file_limit();
-    let outcome = tokio::runtime::Runtime::new().map_err(cannot_start).and_then(|runtime| {
-        let outcome = runtime.block_on(run(cli));
-        runtime.shutdown_background();
-        outcome
-    });
+    let outcome = tokio::runtime::Runtime::new()
+        .map_err(cannot_start)
+        .and_then(|runtime| {
+            let outcome = runtime.block_on(run(cli));
+            runtime.shutdown_background();
+            outcome
+        });
     outcome.unwrap_or_else(|error| {
         if output == Output::Json {
             output.report(&serde_json::json!({ "error": error }), || ());
@@ -45,16 +50,26 @@ fn main() -> ExitCode {
         } else {
             console::note(format!("error: {error}"));
         }
-        ExitCode::from(if error.reason == Reason::InvalidSpec { 2 } else { 1 })
+        ExitCode::from(if error.reason == Reason::InvalidSpec {
+            2
+        } else {
+            1
+        })
     })
 }
 
-async fn run(Cli { command, output, .. }: Cli) -> Result<ExitCode> {
+async fn run(
+    Cli {
+        command, output, ..
+    }: Cli,
+) -> Result<ExitCode> {
     match command {
         Command::Pull(args) => commands::pull::run(args, output, stop_on_signal()?).await?,
         Command::Plan(args) => commands::plan::run(args, output).await?,
         Command::Serve(args) => commands::servers::serve(args, output, stop_on_signal()?).await?,
-        Command::Controlplane(args) => commands::servers::controlplane(args, stop_on_signal()?).await?,
+        Command::Controlplane(args) => {
+            commands::servers::controlplane(args, stop_on_signal()?).await?
+        }
         Command::Daemon(args) => commands::servers::daemon(args, stop_on_signal()?).await?,
         Command::Lookup(args) => return commands::lookup::run(args, output).await,
         Command::Ls(args) => return commands::ls::run(args, output).await,
@@ -67,7 +82,10 @@ async fn run(Cli { command, output, .. }: Cli) -> Result<ExitCode> {
         Command::Prepare(args) => commands::prepare::run(args)?,
         Command::Purge { folder } => Store::open(&folder, Budget::UNLIMITED)?.purge()?,
         Command::Write(args) => commands::write::run(args, stop_on_signal()?).await?,
-        Command::Uninstall(args) => kubernetes::uninstall(args.settings()?).await?.iter().for_each(console::print),
+        Command::Uninstall(args) => kubernetes::uninstall(args.settings()?)
+            .await?
+            .iter()
+            .for_each(console::print),
         Command::AwaitMounts(args) => commands::await_mounts::run(args, stop_on_signal()?).await?,
         Command::ApplyCrds => kubernetes::apply_definitions().await?,
         Command::Completions { shell } => {
@@ -115,5 +133,8 @@ fn raise_open_file_limit() {
 }
 
 fn cannot_start(error: std::io::Error) -> Error {
-    Error::new(Reason::Internal, format!("cannot start: {error}; check this process's limits"))
+    Error::new(
+        Reason::Internal,
+        format!("cannot start: {error}; check this process's limits"),
+    )
 }

@@ -23,7 +23,12 @@ pub struct Meter {
 
 impl Meter {
     pub fn new(label: &str) -> Self {
-        Self { label: label.into(), bar: None, next_line: Instant::now() + FIRST_LINE_AFTER, samples: VecDeque::new() }
+        Self {
+            label: label.into(),
+            bar: None,
+            next_line: Instant::now() + FIRST_LINE_AFTER,
+            samples: VecDeque::new(),
+        }
     }
 
     /// The rate comes from `moved`, which may leave out what was on disk already. A `total` of zero is unknown.
@@ -35,10 +40,22 @@ impl Meter {
         self.samples.retain(|(at, _)| now - *at < RATE_WINDOW);
         self.samples.push_back((now, moved));
         let (since, before) = self.samples[0];
-        let text = describe(done, total, moved.saturating_sub(before) as f64 / (now - since).as_secs_f64().max(0.001));
+        let text = describe(
+            done,
+            total,
+            moved.saturating_sub(before) as f64 / (now - since).as_secs_f64().max(0.001),
+        );
         if !BARS.is_hidden() {
-            let style = || ProgressStyle::with_template("{prefix} {wide_bar} {msg}").expect("a valid template");
-            let new = || BARS.add(ProgressBar::new(total).with_style(style()).with_prefix(self.label.clone()));
+            let style = || {
+                ProgressStyle::with_template("{prefix} {wide_bar} {msg}").expect("a valid template")
+            };
+            let new = || {
+                BARS.add(
+                    ProgressBar::new(total)
+                        .with_style(style())
+                        .with_prefix(self.label.clone()),
+                )
+            };
             let bar = self.bar.get_or_insert_with(new);
             bar.set_length(total);
             bar.set_position(done);
@@ -65,6 +82,8 @@ fn describe(done: u64, total: u64, bytes_per_second: f64) -> String {
         return format!("{}, {rate}", human(done));
     }
     let left = Duration::try_from_secs_f64(total.saturating_sub(done) as f64 / bytes_per_second);
-    let left = left.map(|left| format!(", {:#} left", HumanDuration(left))).unwrap_or_default();
+    let left = left
+        .map(|left| format!(", {:#} left", HumanDuration(left)))
+        .unwrap_or_default();
     format!("{} of {}, {rate}{left}", human(done), human(total))
 }

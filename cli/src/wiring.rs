@@ -4,53 +4,94 @@ use std::{env, net::SocketAddr, path::PathBuf};
 
 use modelcache_controlplane::kubernetes;
 use modelcache_daemon::ScrubSettings;
-use modelcache_store::{Store, space::Budget};
-use modelcache_transfer::Limits;
 use modelcache_manifest::{Error, Name, NodeName, Rate, Request, Result, pem_text};
 use modelcache_origin::{Credentials, EgressPolicy, Origins, names};
 use modelcache_proto::v1::LookupRequest;
+use modelcache_store::{Store, space::Budget};
+use modelcache_transfer::Limits;
 use modelcache_transport::{Authorities, Listener, Remote, Token, Trust, tls};
 
-use crate::args::{Access, Cache, Client, Cluster, Filter, Identity, Kube, OriginRules, Peers, Subject, Upkeep};
+use crate::args::{
+    Access, Cache, Client, Cluster, Filter, Identity, Kube, OriginRules, Peers, Subject, Upkeep,
+};
 
 pub fn cache_dir(given: Option<&PathBuf>) -> Result<PathBuf> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let usual =
-        || Some(variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")))?.join("modelcache"));
-    given.cloned().or_else(usual).ok_or_else(|| Error::invalid("there is no home folder; give --cache-dir"))
+    let variable = |name| {
+        env::var_os(name)
+            .filter(|value| !value.is_empty())
+            .map(PathBuf::from)
+    };
+    let usual = || {
+        Some(
+            variable("XDG_CACHE_HOME")
+                .or_else(|| Some(env::home_dir()?.join(".cache")))?
+                .join("modelcache"),
+        )
+    };
+    given
+        .cloned()
+        .or_else(usual)
+        .ok_or_else(|| Error::invalid("there is no home folder; give --cache-dir"))
 }
 
 pub fn node_name(given: Option<NodeName>) -> NodeName {
-    let host = || nix::unistd::gethostname().ok()?.to_str()?.to_lowercase().parse().ok();
-    given.or_else(host).unwrap_or_else(|| "local".parse().expect("a valid name"))
+    let host = || {
+        nix::unistd::gethostname()
+            .ok()?
+            .to_str()?
+            .to_lowercase()
+            .parse()
+            .ok()
+    };
+    given
+        .or_else(host)
+        .unwrap_or_else(|| "local".parse().expect("a valid name"))
 }
 
 pub fn outside_kubernetes() -> Error {
-    Error::invalid("give --state-dir to run without Kubernetes; in Kubernetes, install with the Helm chart")
+    Error::invalid(
+        "give --state-dir to run without Kubernetes; in Kubernetes, install with the Helm chart",
+    )
 }
 
 impl Cluster {
     pub fn settings(&self) -> Result<kubernetes::Settings> {
         let public = || std::fs::read("/etc/ssl/certs/ca-certificates.crt").unwrap_or_default();
         let extra = env::var_os("SSL_CERT_FILE").and_then(|path| std::fs::read(path).ok());
-        let defaults = [names::AWS_REGION, names::AZURE_TENANT_ID, names::AZURE_AUTHORITY_HOST];
-        let defaults = defaults.into_iter().filter_map(|name| Some((name.into(), env::var(name).ok()?)));
+        let defaults = [
+            names::AWS_REGION,
+            names::AZURE_TENANT_ID,
+            names::AZURE_AUTHORITY_HOST,
+        ];
+        let defaults = defaults
+            .into_iter()
+            .filter_map(|name| Some((name.into(), env::var(name).ok()?)));
         Ok(kubernetes::Settings {
-            namespace: self.pod_namespace.clone().ok_or_else(outside_kubernetes)?.into(),
+            namespace: self
+                .pod_namespace
+                .clone()
+                .ok_or_else(outside_kubernetes)?
+                .into(),
             init_namespace: self.init_namespace.to_string(),
             daemon: kubernetes::DaemonDefaults::parse(&self.daemon_defaults),
             instance_identity_for: self.instance_identity_for.clone(),
             hub_endpoint: env::var("HF_ENDPOINT").ok(),
             identity_defaults: Credentials::new(defaults),
             purges_on_delete: self.purge_on_delete,
-            ca_bundle: extra.map(|extra| [public(), b"\n".into(), pem_text(&extra).into()].concat()),
+            ca_bundle: extra
+                .map(|extra| [public(), b"\n".into(), pem_text(&extra).into()].concat()),
         })
     }
 }
 
 impl Filter {
     pub fn request(&self, uri: &str) -> Result<Request> {
-        let request = Request::parse(uri, &self.include, &self.exclude, self.sha256.as_deref().unwrap_or_default())?;
+        let request = Request::parse(
+            uri,
+            &self.include,
+            &self.exclude,
+            self.sha256.as_deref().unwrap_or_default(),
+        )?;
         Ok(request.with_unpack(self.unpack))
     }
 
@@ -75,9 +116,16 @@ impl Subject {
         let namespace = self.namespace.clone().unwrap_or_default();
         if self.model.contains('/') {
             self.filter.request(&self.model)?;
-            return Ok(LookupRequest { namespace, ..self.filter.question(&self.model) });
+            return Ok(LookupRequest {
+                namespace,
+                ..self.filter.question(&self.model)
+            });
         }
-        Ok(LookupRequest { namespace, name: self.model.parse::<Name>()?.to_string(), ..self.filter.question("") })
+        Ok(LookupRequest {
+            namespace,
+            name: self.model.parse::<Name>()?.to_string(),
+            ..self.filter.question("")
+        })
     }
 }
 
@@ -85,7 +133,10 @@ impl OriginRules {
     pub fn connect(&self) -> Origins {
         Origins::new(
             self.stall_timeout,
-            EgressPolicy { denies_local: self.deny_local_origins, allowed: self.allowed_origins.clone() },
+            EgressPolicy {
+                denies_local: self.deny_local_origins,
+                allowed: self.allowed_origins.clone(),
+            },
         )
     }
 }
@@ -94,11 +145,20 @@ impl Cache {
     pub fn store(&self) -> Result<Store> {
         Store::open(
             &cache_dir(self.cache_dir.as_ref())?,
-            Budget { limit: self.limit, keep_free: self.keep_free, per_namespace: self.per_namespace_limit },
+            Budget {
+                limit: self.limit,
+                keep_free: self.keep_free,
+                per_namespace: self.per_namespace_limit,
+            },
         )
     }
 
-    pub fn open(&self, store: Store, origins: Origins, peer_bandwidth: Option<Rate>) -> Result<modelcache_daemon::Cache> {
+    pub fn open(
+        &self,
+        store: Store,
+        origins: Origins,
+        peer_bandwidth: Option<Rate>,
+    ) -> Result<modelcache_daemon::Cache> {
         let limits = Limits {
             retry_for: self.retry_for,
             origin_bandwidth: self.origin_bandwidth.map(|rate| rate.0),
@@ -111,7 +171,10 @@ impl Cache {
 
 impl Upkeep {
     pub fn scrub(&self) -> ScrubSettings {
-        ScrubSettings { interval: self.scrub_every, bytes_per_second: self.scrub_rate.0 }
+        ScrubSettings {
+            interval: self.scrub_every,
+            bytes_per_second: self.scrub_rate.0,
+        }
     }
 }
 
@@ -133,7 +196,9 @@ impl Kube {
 impl Peers {
     pub fn address(&self, listening: SocketAddr, has_tls: bool) -> Result<String> {
         let place = match self.advertise.as_deref().map(str::trim) {
-            None if listening.ip().is_unspecified() => format!("{}:{}", node_name(None), listening.port()),
+            None if listening.ip().is_unspecified() => {
+                format!("{}:{}", node_name(None), listening.port())
+            }
             None => listening.to_string(),
             Some(text) => match text.parse() {
                 Ok(ip) => SocketAddr::new(ip, listening.port()).to_string(),
@@ -149,7 +214,10 @@ impl Peers {
                 "--advertise is malformed; write a host or an IP address, with an optional :port",
             ));
         }
-        Ok(format!("{}://{place}", if has_tls { "https" } else { "http" }))
+        Ok(format!(
+            "{}://{place}",
+            if has_tls { "https" } else { "http" }
+        ))
     }
 }
 
@@ -172,7 +240,9 @@ impl Identity {
             return Listener::bind(address).await;
         };
         let config = tls::server_config(&tls::read(chain)?, &tls::read(key)?)?;
-        Ok(Listener::bind(address).await?.with_tls(move || Some(config.clone())))
+        Ok(Listener::bind(address)
+            .await?
+            .with_tls(move || Some(config.clone())))
     }
 }
 

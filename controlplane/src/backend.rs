@@ -38,7 +38,12 @@ pub trait Storage: Send + Sync {
     async fn save_status(&self, model: &Model, previous: &Status, status: &Status) -> Result<()>;
 
     /// Writes once: returns what was there first, which may be `content`.
-    async fn create_manifest(&self, model: &Model, manifest: Manifest, content: Vec<u8>) -> Result<Vec<u8>>;
+    async fn create_manifest(
+        &self,
+        model: &Model,
+        manifest: Manifest,
+        content: Vec<u8>,
+    ) -> Result<Vec<u8>>;
 
     async fn read_manifest(&self, model: &Model, manifest: Manifest) -> Result<Vec<u8>>;
 
@@ -68,7 +73,11 @@ pub enum Action<'a> {
 /// Who may call, and where a change of a model goes.
 #[async_trait::async_trait]
 pub trait Authority: Send + Sync {
-    async fn authorize(&self, caller: &MetadataMap, action: Action<'_>) -> Result<(), tonic::Status>;
+    async fn authorize(
+        &self,
+        caller: &MetadataMap,
+        action: Action<'_>,
+    ) -> Result<(), tonic::Status>;
 
     /// The node that a daemon may speak for, or `None` if it may speak for any.
     async fn identify(&self, caller: &MetadataMap) -> Result<Option<NodeName>, tonic::Status>;
@@ -90,11 +99,18 @@ pub trait Authority: Send + Sync {
     }
 
     /// Returns the model as stored.
-    async fn assign(&self, engine: &Arc<Engine>, key: &ModelKey, spec: Spec, refresh: bool) -> Result<Model>;
+    async fn assign(
+        &self,
+        engine: &Arc<Engine>,
+        key: &ModelKey,
+        spec: Spec,
+        refresh: bool,
+    ) -> Result<Model>;
 
     /// Returns whether it existed.
     async fn unassign(&self, engine: &Engine, key: &ModelKey) -> Result<bool>;
 
     /// Adds the spec's groups to the model that has its source, on a daemon's word.
-    async fn request(self: Arc<Self>, engine: Arc<Engine>, key: ModelKey, spec: Spec) -> Result<()>;
+    async fn request(self: Arc<Self>, engine: Arc<Engine>, key: ModelKey, spec: Spec)
+    -> Result<()>;
 }

@@ -3,8 +3,8 @@
 use std::{collections::BTreeSet, fmt::Display};
 
 use modelcache_manifest::{
-    CURRENT, Digest, Error, ModelKey, Name, NodeName, PinId, Reason, Request, Result, Revision, Source, Traffic,
-    Warning, WarningReason, link,
+    CURRENT, Digest, Error, ModelKey, Name, NodeName, PinId, Reason, Request, Result, Revision,
+    Source, Traffic, Warning, WarningReason, link,
 };
 use serde::{Deserialize, Serialize};
 
@@ -143,19 +143,29 @@ impl Unreadable {
              or delete the model and create it again to resolve its source anew",
             modelcache_manifest::quoted(cause)
         );
-        Self { error: Error::new(Reason::RolloutUnreadable, message), revisions }
+        Self {
+            error: Error::new(Reason::RolloutUnreadable, message),
+            revisions,
+        }
     }
 }
 
 impl Spec {
     pub fn request(&self) -> Result<Request> {
-        let source = if self.writer.is_some() { Source::of_any_scheme(&self.source) } else { self.source.parse() };
+        let source = if self.writer.is_some() {
+            Source::of_any_scheme(&self.source)
+        } else {
+            self.source.parse()
+        };
         if self.unpack && self.writer.is_some() {
             return Err(Error::invalid(
                 "unpack does not apply to a writer's output; drop it, and let the writer unpack",
             ));
         }
-        Ok(Request::of(source?, &self.include, &self.exclude, &self.sha256)?.with_unpack(self.unpack))
+        Ok(
+            Request::of(source?, &self.include, &self.exclude, &self.sha256)?
+                .with_unpack(self.unpack),
+        )
     }
 
     pub fn groups(&self) -> Result<BTreeSet<Name>> {
@@ -164,7 +174,10 @@ impl Spec {
                 "nodeGroups must name 1 to {MAX_GROUPS} groups, such as [\"default\"]"
             )));
         }
-        self.node_groups.iter().map(|group| group.parse().map_err(|it: Error| it.about("nodeGroups"))).collect()
+        self.node_groups
+            .iter()
+            .map(|group| group.parse().map_err(|it: Error| it.about("nodeGroups")))
+            .collect()
     }
 
     /// Checked, and in the one form that every spelling of it shares.
@@ -173,7 +186,11 @@ impl Spec {
         request.source.check_unhidden()?;
         Ok(Self {
             // A writer may read another spelling than ours.
-            source: if self.writer.is_some() { self.source.trim().into() } else { request.source.expose() },
+            source: if self.writer.is_some() {
+                self.source.trim().into()
+            } else {
+                request.source.expose()
+            },
             node_groups: self.groups()?.iter().map(Name::to_string).collect(),
             include: request.include(),
             exclude: request.selection.exclude(),
@@ -193,7 +210,11 @@ impl Model {
     pub fn resolution_key(&self) -> Option<Digest> {
         let request = self.spec.request().ok()?;
         let list = |patterns: Vec<String>| Digest::of_fields(patterns).to_string();
-        let writer = self.spec.writer.iter().flat_map(|name| [name.clone(), self.spec.source.trim().into()]);
+        let writer = self
+            .spec
+            .writer
+            .iter()
+            .flat_map(|name| [name.clone(), self.spec.source.trim().into()]);
         let fields = [
             request.source.expose(),
             list(request.selection.include()),
@@ -201,7 +222,12 @@ impl Model {
             request.sha256.map(String::from).unwrap_or_default(),
             self.refresh.clone(),
         ];
-        Some(Digest::of_fields(fields.into_iter().chain(writer).chain(request.unpack.then(|| "unpack".into()))))
+        Some(Digest::of_fields(
+            fields
+                .into_iter()
+                .chain(writer)
+                .chain(request.unpack.then(|| "unpack".into())),
+        ))
     }
 }
 
@@ -225,23 +251,35 @@ impl Rollout {
 
     /// The revision that a pod gets for this `subPath`.
     pub fn mounted_as(&self, name: &str) -> Option<&Revision> {
-        let has_commit = |it: &&Revision| it.commit.as_ref().is_some_and(|commit| commit.starts_with(name));
+        let has_commit = |it: &&Revision| {
+            it.commit
+                .as_ref()
+                .is_some_and(|commit| commit.starts_with(name))
+        };
         match name {
             _ if !link::is_mountable(name) => None,
             CURRENT => self.serving.as_ref(),
             // Also that of an earlier model of this name, which a pod may still be waiting for.
-            _ if link::is_first(name) => self.first.map_or(self.serving.as_ref(), |first| self.revision(first)),
+            _ if link::is_first(name) => self
+                .first
+                .map_or(self.serving.as_ref(), |first| self.revision(first)),
             // Other filters make another revision of one commit. The oldest that is remembered has the name.
             _ => self
                 .all_revisions()
                 .find(|it| it.pin.revision() == name)
-                .or_else(|| self.earlier.iter().rfind(has_commit).or_else(|| self.revisions().find(has_commit))),
+                .or_else(|| {
+                    self.earlier
+                        .iter()
+                        .rfind(has_commit)
+                        .or_else(|| self.revisions().find(has_commit))
+                }),
         }
     }
 
     /// The revision that the model's writer is for.
     pub fn written_for(&self, model: &Model) -> Option<&Revision> {
-        self.target().filter(|_| model.spec.writer.is_some() && self.answers(model))
+        self.target()
+            .filter(|_| model.spec.writer.is_some() && self.answers(model))
     }
 
     /// All that is to be said about the spec and the newest revision, the gravest first.
@@ -251,8 +289,15 @@ impl Rollout {
             let message = "an earlier release resolved it, which could leave out layers; refresh the model";
             Warning::new(WarningReason::NotChecked, message)
         });
-        let advice = self.warnings.iter().map(|message| Warning::new(WarningReason::Advice, message));
-        let found = self.file_warnings.iter().chain(&self.listing_warnings).cloned();
+        let advice = self
+            .warnings
+            .iter()
+            .map(|message| Warning::new(WarningReason::Advice, message));
+        let found = self
+            .file_warnings
+            .iter()
+            .chain(&self.listing_warnings)
+            .cloned();
         Warning::condense(found.chain(of_spec).chain(of_release).chain(advice))
     }
 
@@ -263,13 +308,22 @@ impl Rollout {
 
 impl Status {
     pub fn condition(&self, kind: &str) -> Option<&Condition> {
-        self.conditions.iter().find(|condition| condition.kind == kind)
+        self.conditions
+            .iter()
+            .find(|condition| condition.kind == kind)
     }
 
     /// Whether it differs from `other` in more than counts, progress and wording.
     pub fn is_news_after(&self, other: &Self) -> bool {
-        let gist = |status: &Self| status.conditions.iter().map(|it| (it.holds, it.reason.clone())).collect::<Vec<_>>();
-        (&self.rollout, &self.holders, &self.claims) != (&other.rollout, &other.holders, &other.claims)
+        let gist = |status: &Self| {
+            status
+                .conditions
+                .iter()
+                .map(|it| (it.holds, it.reason.clone()))
+                .collect::<Vec<_>>()
+        };
+        (&self.rollout, &self.holders, &self.claims)
+            != (&other.rollout, &other.holders, &other.claims)
             || self.observed_generation != other.observed_generation
             || gist(self) != gist(other)
     }
@@ -283,14 +337,25 @@ mod tests {
 
     /// The error for an unknown variant lists the known ones.
     fn variants<T: serde::de::DeserializeOwned>() -> Vec<String> {
-        let error = serde_json::from_str::<T>(r#""?""#).err().unwrap().to_string();
-        error.split('`').skip(3).step_by(2).map(String::from).collect()
+        let error = serde_json::from_str::<T>(r#""?""#)
+            .err()
+            .unwrap()
+            .to_string();
+        error
+            .split('`')
+            .skip(3)
+            .step_by(2)
+            .map(String::from)
+            .collect()
     }
 
     /// These lists are those of release 0.1.0, and never grow. See [`Rollout`].
     #[test]
     fn a_rollout_has_no_variant_that_the_first_release_cannot_read() {
-        assert_eq!(variants::<Stage>(), ["Opening", "Opened", "Started", "Written", "Failed"]);
+        assert_eq!(
+            variants::<Stage>(),
+            ["Opening", "Opened", "Started", "Written", "Failed"]
+        );
         assert_eq!(variants::<Verification>(), ["Verified", "Recorded"]);
     }
 }

@@ -62,10 +62,22 @@ impl Default for Metrics {
 
         let time_to_ready: Labelled<Histogram> =
             Family::new_with_constructor(|| Histogram::new(exponential_buckets(1.0, 2.0, 15)));
-        registry.register("time_to_ready_seconds", "From lacking a revision to having it", time_to_ready.clone());
+        registry.register(
+            "time_to_ready_seconds",
+            "From lacking a revision to having it",
+            time_to_ready.clone(),
+        );
 
-        let received = register(registry, "received_bytes", "Bytes of files that this node has received");
-        let failed_checks = register(registry, "failed_checks", "Files that were found missing, changed or wrong");
+        let received = register(
+            registry,
+            "received_bytes",
+            "Bytes of files that this node has received",
+        );
+        let failed_checks = register(
+            registry,
+            "failed_checks",
+            "Files that were found missing, changed or wrong",
+        );
         // Each series starts at zero, since an alert cannot see one rise from nothing.
         for found_by in ["inspection", "lookup", "peer", "scrub"] {
             series(&failed_checks, "found_by", found_by);
@@ -75,26 +87,78 @@ impl Default for Metrics {
             origin_bytes: series(&received, "source", "origin"),
             peer_bytes: series(&received, "source", "peer"),
             wrong_files: series(&failed_checks, "found_by", "download"),
-            sent_bytes: register(registry, "peer_sent_bytes", "Bytes of files that this node has sent to peers"),
-            wrong_pieces: register(registry, "peer_wrong_pieces", "Times that a peer's bytes failed their check"),
-            origin_fallbacks: register(registry, "origin_fallbacks", "Downloads that read the origin for want of a usable peer"),
+            sent_bytes: register(
+                registry,
+                "peer_sent_bytes",
+                "Bytes of files that this node has sent to peers",
+            ),
+            wrong_pieces: register(
+                registry,
+                "peer_wrong_pieces",
+                "Times that a peer's bytes failed their check",
+            ),
+            origin_fallbacks: register(
+                registry,
+                "origin_fallbacks",
+                "Downloads that read the origin for want of a usable peer",
+            ),
         };
         Self {
             transfer,
             failed_checks,
             time_to_ready,
-            collected_folders: register(registry, "collected_staging_folders", "Folders of writers that no Job had any more"),
-            evictions: register(registry, "evictions", "Revisions that were removed from the disk"),
-            evicted_bytes: register(registry, "evicted_bytes", "Bytes that were removed from the disk"),
-            scrubbed_bytes: register(registry, "scrubbed_bytes", "Bytes that were read again to check them"),
-            skipped_items: register(registry, "skipped_items", "Malformed parts of messages from the other half"),
+            collected_folders: register(
+                registry,
+                "collected_staging_folders",
+                "Folders of writers that no Job had any more",
+            ),
+            evictions: register(
+                registry,
+                "evictions",
+                "Revisions that were removed from the disk",
+            ),
+            evicted_bytes: register(
+                registry,
+                "evicted_bytes",
+                "Bytes that were removed from the disk",
+            ),
+            scrubbed_bytes: register(
+                registry,
+                "scrubbed_bytes",
+                "Bytes that were read again to check them",
+            ),
+            skipped_items: register(
+                registry,
+                "skipped_items",
+                "Malformed parts of messages from the other half",
+            ),
             hits: register(registry, "hits", "Lookups that were hits"),
             misses: register(registry, "misses", "Lookups that were misses"),
-            failures: register(registry, "fetch_failures", "Attempts to get a revision that failed"),
-            space: register(registry, "space_bytes", "The cache's size, content, room, and excess over its budget"),
-            replicas: register(registry, "copies", "Revisions that this node holds or should hold"),
-            connected: register(registry, "connected", "Whether the daemon is connected to the control plane"),
-            on_root_disk: register(registry, "on_root_disk", "Whether the cache shares the system's disk"),
+            failures: register(
+                registry,
+                "fetch_failures",
+                "Attempts to get a revision that failed",
+            ),
+            space: register(
+                registry,
+                "space_bytes",
+                "The cache's size, content, room, and excess over its budget",
+            ),
+            replicas: register(
+                registry,
+                "copies",
+                "Revisions that this node holds or should hold",
+            ),
+            connected: register(
+                registry,
+                "connected",
+                "Whether the daemon is connected to the control plane",
+            ),
+            on_root_disk: register(
+                registry,
+                "on_root_disk",
+                "Whether the cache shares the system's disk",
+            ),
             registry: owned_registry,
         }
     }
@@ -105,7 +169,9 @@ impl Metrics {
         if answer.hit {
             self.hits.inc();
         } else {
-            self.misses.get_or_create(&[("reason", answer.reason.clone())]).inc();
+            self.misses
+                .get_or_create(&[("reason", answer.reason.clone())])
+                .inc();
         }
     }
 
@@ -118,7 +184,9 @@ impl Metrics {
     }
 
     pub fn observe_time_to_ready(&self, was_awaited: bool, time: Duration) {
-        self.time_to_ready.get_or_create(&[("awaited", was_awaited.to_string())]).observe(time.as_secs_f64());
+        self.time_to_ready
+            .get_or_create(&[("awaited", was_awaited.to_string())])
+            .observe(time.as_secs_f64());
     }
 
     /// Sets the gauges, and returns all metrics in the text format.
@@ -131,17 +199,26 @@ impl Metrics {
             ("excess", gauges.excess_bytes),
         ];
         for (kind, bytes) in space {
-            self.space.get_or_create(&[("kind", kind.into())]).set(bytes as i64);
+            self.space
+                .get_or_create(&[("kind", kind.into())])
+                .set(bytes as i64);
         }
         for state in ["Queued", "Fetching", "Ready", "Failed"] {
-            let count = gauges.replicas.iter().filter(|replica| replica.state.as_str() == state).count();
-            self.replicas.get_or_create(&[("state", state.into())]).set(count as i64);
+            let count = gauges
+                .replicas
+                .iter()
+                .filter(|replica| replica.state.as_str() == state)
+                .count();
+            self.replicas
+                .get_or_create(&[("state", state.into())])
+                .set(count as i64);
         }
         self.connected.set(gauges.is_connected.into());
         self.on_root_disk.set(capacity.is_on_root_disk.into());
 
         let mut text = String::new();
-        prometheus_client::encoding::text::encode(&mut text, &self.registry).expect("writing to a String cannot fail");
+        prometheus_client::encoding::text::encode(&mut text, &self.registry)
+            .expect("writing to a String cannot fail");
         text
     }
 }

@@ -8,15 +8,21 @@ use modelcache_transport::{Remote, Services, Trust, tls};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    api::{self, ensure::Ensurer, handler::Handler, list::Lister, lookup::Lookups, peers::PeerCatalog, query::SourceParser},
+    api::{
+        self, ensure::Ensurer, handler::Handler, list::Lister, lookup::Lookups, peers::PeerCatalog,
+        query::SourceParser,
+    },
     auth::{Auth, cluster::ClusterAuth, standalone::StandaloneAuth},
     cache::Cache,
     control::{
-        admin_ops::AdminOps, client::ControlClient, diagnose::Doctor, reporter::Reporter, status::ControlStatus,
-        stream::ControlStream,
+        admin_ops::AdminOps, client::ControlClient, diagnose::Doctor, reporter::Reporter,
+        status::ControlStatus, stream::ControlStream,
     },
     gc::{quota::Quota, run::Evictor, unpublish::Unpublisher},
-    replicas::{download::Downloader, progress_file, reconcile::Reconciler, set::Replicas, writer_run::WriterHost},
+    replicas::{
+        download::Downloader, progress_file, reconcile::Reconciler, set::Replicas,
+        writer_run::WriterHost,
+    },
     scrub::{ScrubSettings, Scrubber},
     state_file::SavedState,
     tasks::Tasks,
@@ -71,9 +77,15 @@ impl ModeParts {
         let status = base.status.clone();
         match settings.mode {
             Mode::Cluster => {
-                let saved = SavedState::start(base.cache.store().clone(), StateFile::Credentials, &base.tasks);
+                let saved = SavedState::start(
+                    base.cache.store().clone(),
+                    StateFile::Credentials,
+                    &base.tasks,
+                );
                 Self {
-                    auth: Arc::new(ClusterAuth::load(name, trust, base.control.clone(), saved).await),
+                    auth: Arc::new(
+                        ClusterAuth::load(name, trust, base.control.clone(), saved).await,
+                    ),
                     workloads: Arc::new(Pods {
                         group: settings.group.clone(),
                         control: base.control.clone(),
@@ -88,7 +100,10 @@ impl ModeParts {
             }
             Mode::Standalone { evicts } => Self {
                 auth: Arc::new(StandaloneAuth { name, trust }),
-                workloads: Arc::new(HostProcesses { allows_eviction: evicts, status }),
+                workloads: Arc::new(HostProcesses {
+                    allows_eviction: evicts,
+                    status,
+                }),
                 parse_source: str::parse,
                 trims_to_budget: evicts,
                 has_pods: false,
@@ -107,9 +122,16 @@ pub struct Node {
 
 impl Node {
     /// Returns once the daemon can answer for what it held before. That needs no control plane.
-    pub async fn start(settings: NodeSettings, cache: Cache, lock: DaemonLock, shutdown: CancellationToken) -> Self {
+    pub async fn start(
+        settings: NodeSettings,
+        cache: Cache,
+        lock: DaemonLock,
+        shutdown: CancellationToken,
+    ) -> Self {
         if let Err(error) = cache.with_store(Withdrawn::restore_all).await {
-            tracing::error!("a folder stays withdrawn after an eviction that was cut short: {error}");
+            tracing::error!(
+                "a folder stays withdrawn after an eviction that was cut short: {error}"
+            );
         }
 
         let base = Base {
@@ -120,9 +142,20 @@ impl Node {
             cache,
         };
         let mode = ModeParts::choose(&settings, &base).await;
-        let Base { cache, control, status, replicas, tasks } = &base;
+        let Base {
+            cache,
+            control,
+            status,
+            replicas,
+            tasks,
+        } = &base;
 
-        let evictor = Arc::new(Evictor::new(cache.clone(), replicas.clone(), mode.workloads.clone(), tasks.clone()));
+        let evictor = Arc::new(Evictor::new(
+            cache.clone(),
+            replicas.clone(),
+            mode.workloads.clone(),
+            tasks.clone(),
+        ));
         let scrubber = Arc::new(Scrubber::new(cache.clone(), replicas.clone()));
         let reconciler = wire_reconciler(&base, &mode, &evictor);
         let lookups = Arc::new(Lookups {
@@ -152,7 +185,11 @@ impl Node {
             replicas: replicas.clone(),
             reconciler,
             assignments,
-            reporter: Reporter { cache: cache.clone(), replicas: replicas.clone(), evictor: evictor.clone() },
+            reporter: Reporter {
+                cache: cache.clone(),
+                replicas: replicas.clone(),
+                evictor: evictor.clone(),
+            },
             admin_ops: Arc::new(AdminOps {
                 control: control.clone(),
                 lister: lister.clone(),
@@ -197,8 +234,18 @@ impl Node {
             lookups,
             lister,
         };
-        let peers = PeerCatalog { cache: cache.clone(), auth: mode.auth.clone(), replicas: replicas.clone(), scrubber };
-        Self { services: wire_services(&base, handler, peers), auth: mode.auth, tasks: base.tasks, _lock: lock }
+        let peers = PeerCatalog {
+            cache: cache.clone(),
+            auth: mode.auth.clone(),
+            replicas: replicas.clone(),
+            scrubber,
+        };
+        Self {
+            services: wire_services(&base, handler, peers),
+            auth: mode.auth,
+            tasks: base.tasks,
+            _lock: lock,
+        }
     }
 
     pub fn services(&self) -> Services {
@@ -257,7 +304,11 @@ fn start_pod_tasks(base: &Base, mode: &ModeParts) {
         workloads: mode.workloads.clone(),
     };
     base.tasks.spawn_until_shutdown(Arc::new(unpublisher).run());
-    base.tasks.spawn_until_shutdown(progress_file::post_continuously(base.cache.clone(), base.replicas.clone()));
+    base.tasks
+        .spawn_until_shutdown(progress_file::post_continuously(
+            base.cache.clone(),
+            base.replicas.clone(),
+        ));
 }
 
 fn wire_services(base: &Base, handler: Handler, peers: PeerCatalog) -> Services {
@@ -265,7 +316,14 @@ fn wire_services(base: &Base, handler: Handler, peers: PeerCatalog) -> Services 
     Services::default()
         .grpc(api::grpc::server(handler.clone()))
         .http(api::http::routes(handler))
-        .http(api::metrics::routes(base.cache.clone(), base.replicas.clone(), base.status.clone()))
+        .http(api::metrics::routes(
+            base.cache.clone(),
+            base.replicas.clone(),
+            base.status.clone(),
+        ))
         .http(api::peers::routes(peers))
-        .healthz(api::health::handler(base.cache.clone(), base.replicas.clone()))
+        .healthz(api::health::handler(
+            base.cache.clone(),
+            base.replicas.clone(),
+        ))
 }

@@ -2,7 +2,8 @@
 
 use modelcache_manifest::{Error, InUse, Match, Reason, Result};
 use modelcache_proto::v1::{
-    CollectGarbageResponse, ListResponse, LookupRequest, LookupResponse, NodeModel, VerifiedModel, VerifyRequest,
+    CollectGarbageResponse, ListResponse, LookupRequest, LookupResponse, NodeModel, VerifiedModel,
+    VerifyRequest,
 };
 use modelcache_store::{
     ModelId, StateFile, Store,
@@ -49,14 +50,23 @@ pub fn lookup(store: &Store, request: &LookupRequest) -> Result<LookupResponse> 
         is_damaged = true;
     }
     if is_damaged {
-        return Ok(answer::miss("Damaged", format!("a file of {query} is missing or changed; pull it again")));
+        return Ok(answer::miss(
+            "Damaged",
+            format!("a file of {query} is missing or changed; pull it again"),
+        ));
     }
 
     let revisions = records.iter().map(|(_, record)| &record.revision);
     if let Some(miss) = query.miss_for_other_selection(revisions) {
         return Ok(miss);
     }
-    Ok(answer::miss("NotCached", format!("{query} is not in {}; pull it first", store.root().display())))
+    Ok(answer::miss(
+        "NotCached",
+        format!(
+            "{query} is not in {}; pull it first",
+            store.root().display()
+        ),
+    ))
 }
 
 fn answers(query: &Query, store: &Store, model: &ModelId, record: &Record) -> bool {
@@ -73,8 +83,16 @@ fn answers(query: &Query, store: &Store, model: &ModelId, record: &Record) -> bo
 
 pub fn list(store: &Store, namespace: &str) -> Result<ListResponse> {
     let records = records(store, namespace)?;
-    let mut models = records.iter().map(|(model, record)| describe(store, model, record)).collect();
-    report::add_usage(&mut models, &roots(store), &store.models().inventory()?, namespace);
+    let mut models = records
+        .iter()
+        .map(|(model, record)| describe(store, model, record))
+        .collect();
+    report::add_usage(
+        &mut models,
+        &roots(store),
+        &store.models().inventory()?,
+        namespace,
+    );
     let capacity = store.space().capacity().unwrap_or_default();
     Ok(ListResponse {
         models,
@@ -124,7 +142,10 @@ pub struct GcOptions {
 
 pub fn collect_garbage(store: &Store, options: GcOptions) -> Result<CollectGarbageResponse> {
     // Only a daemon in a cluster has credentials.
-    if store.read_state::<serde_json::Value>(StateFile::Credentials).is_some() {
+    if store
+        .read_state::<serde_json::Value>(StateFile::Credentials)
+        .is_some()
+    {
         let message = "pods may be using this folder, and only the control plane knows; run \
                        `kubectl modelcache gc`";
         return Err(Error::new(Reason::CacheUnusable, message));
@@ -133,8 +154,15 @@ pub fn collect_garbage(store: &Store, options: GcOptions) -> Result<CollectGarba
         return Ok(Default::default());
     }
 
-    let eviction = if options.is_dry_run { None } else { Some(Eviction::begin_offline(store)?) };
-    let roots = GcRoots { drops_pulled: options.drops_pulled, ..roots(store) };
+    let eviction = if options.is_dry_run {
+        None
+    } else {
+        Some(Eviction::begin_offline(store)?)
+    };
+    let roots = GcRoots {
+        drops_pulled: options.drops_pulled,
+        ..roots(store)
+    };
     let inventory = store.models().inventory()?;
     let mut plan = roots.plan(&inventory, u64::MAX);
     if let Some(eviction) = eviction {
@@ -146,7 +174,10 @@ pub fn collect_garbage(store: &Store, options: GcOptions) -> Result<CollectGarba
 
 /// Reads every file of the selected revisions. A damaged revision is a miss from then on.
 pub fn verify(store: &Store, request: &VerifyRequest) -> Result<Vec<Verified>> {
-    let effort = Effort { threads: verification_threads(), on_read: &|_| () };
+    let effort = Effort {
+        threads: verification_threads(),
+        on_read: &|_| (),
+    };
     let mut verified = Vec::new();
     for (model, record) in store.models().records()? {
         if !is_selected(request, &model) {
@@ -155,10 +186,17 @@ pub fn verify(store: &Store, request: &VerifyRequest) -> Result<Vec<Verified>> {
         let revision = store.revision(&model, &record);
         let corrupt = revision.find_corrupt_files(effort);
         let mut result = verified_model(&model, &record, &corrupt);
-        if let Err(error) = corrupt.iter().try_for_each(|file| revision.quarantine(file)) {
+        if let Err(error) = corrupt
+            .iter()
+            .try_for_each(|file| revision.quarantine(file))
+        {
             result.message = error.message;
         }
-        verified.push(Verified { result, model, record });
+        verified.push(Verified {
+            result,
+            model,
+            record,
+        });
     }
     Ok(verified)
 }

@@ -3,7 +3,9 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use modelcache_manifest::{Error, Match, Pin, PinnedFile, Reason, Request, Result, Revision, Seal, Warning};
+use modelcache_manifest::{
+    Error, Match, Pin, PinnedFile, Reason, Request, Result, Revision, Seal, Warning,
+};
 use modelcache_origin::{Credentials, FileSource, Files, Resolved};
 use modelcache_store::{ModelId, Store, model::Record};
 use modelcache_transfer::{OriginSource, Progress};
@@ -43,7 +45,9 @@ struct Found {
 
 impl Pull<'_> {
     pub async fn run(&self) -> Result<Pulled> {
-        self.pull_and_check().instrument(error_span!("pull", model = %self.model())).await
+        self.pull_and_check()
+            .instrument(error_span!("pull", model = %self.model()))
+            .await
     }
 
     async fn pull_and_check(&self) -> Result<Pulled> {
@@ -51,7 +55,10 @@ impl Pull<'_> {
             tracing::warn!("{warning}");
         }
         let found = self.find_or_fetch().await?;
-        let mut pulled = self.cache.with_store(|store| check_files(store, found)).await;
+        let mut pulled = self
+            .cache
+            .with_store(|store| check_files(store, found))
+            .await;
         pulled.warnings.extend(self.request.warning());
         Ok(pulled)
     }
@@ -60,9 +67,18 @@ impl Pull<'_> {
     pub async fn repair(&self, model: &ModelId, record: &Record) -> Result<()> {
         let pin = self.resolve(Duration::MAX).await?.pin;
         if pin.id() != record.revision.pin {
-            return Err(Error::new(Reason::SourceChanged, "its source has other files by now; pull it again"));
+            return Err(Error::new(
+                Reason::SourceChanged,
+                "its source has other files by now; pull it again",
+            ));
         }
-        let download = self.download(model, &pin, record.revision.clone(), Some(&record.seal), &record.warnings);
+        let download = self.download(
+            model,
+            &pin,
+            record.revision.clone(),
+            Some(&record.seal),
+            &record.warnings,
+        );
         download.instrument(error_span!("repair", %model)).await?;
         Ok(())
     }
@@ -74,14 +90,21 @@ impl Pull<'_> {
     async fn find_or_fetch(&self) -> Result<Found> {
         let is_immutable = self.request.is_immutable();
         let request = self.request.clone();
-        let earlier = self.cache.with_store(move |store| last_pulled(store, &request)).await;
+        let earlier = self
+            .cache
+            .with_store(move |store| last_pulled(store, &request))
+            .await;
 
         let mut resolved = match earlier {
             None => self.resolve(Duration::MAX).await?,
-            Some(found) if is_immutable && !found.record.revision.may_be_misread() => return Ok(found),
+            Some(found) if is_immutable && !found.record.revision.may_be_misread() => {
+                return Ok(found);
+            }
             Some(found) => match self.resolve(RESOLVE_TIMEOUT_WITH_FALLBACK).await {
                 Err(error) if error.reason.is_transient() || is_immutable => {
-                    tracing::warn!("using the copy that was pulled before, which may be out of date: {error}");
+                    tracing::warn!(
+                        "using the copy that was pulled before, which may be out of date: {error}"
+                    );
                     return Ok(found);
                 }
                 outcome => outcome?,
@@ -95,7 +118,10 @@ impl Pull<'_> {
                 tracing::warn!("{warning}");
             }
             match self.fetch(resolved).await {
-                Err(error) if error.reason == Reason::SourceChanged && source_changes < MAX_SOURCE_CHANGES => {
+                Err(error)
+                    if error.reason == Reason::SourceChanged
+                        && source_changes < MAX_SOURCE_CHANGES =>
+                {
                     tracing::warn!("{source} changed during the download; starting again");
                     source_changes += 1;
                     resolved = self.resolve(Duration::MAX).await?;
@@ -106,31 +132,59 @@ impl Pull<'_> {
     }
 
     async fn resolve(&self, timeout: Duration) -> Result<Resolved> {
-        let resolving = tokio::time::timeout(timeout, self.cache.origins.resolve(self.request, self.credentials));
+        let resolving = tokio::time::timeout(
+            timeout,
+            self.cache.origins.resolve(self.request, self.credentials),
+        );
         match self.stop.run_until_cancelled(resolving).await {
             Some(Ok(outcome)) => outcome,
-            Some(Err(_)) => {
-                Err(Error::new(Reason::OriginUnavailable, "the origin is slow to answer, or limits our rate"))
-            }
+            Some(Err(_)) => Err(Error::new(
+                Reason::OriginUnavailable,
+                "the origin is slow to answer, or limits our rate",
+            )),
             None => Err(Error::stopped()),
         }
     }
 
     /// Makes the resolved revision the model's current one, and downloads it if need be.
     async fn fetch(&self, resolved: Resolved) -> Result<Found> {
-        let Resolved { request, pin, warnings } = resolved;
+        let Resolved {
+            request,
+            pin,
+            warnings,
+        } = resolved;
         let id = pin.id();
         let model = self.model();
-        let found = self.cache.with_store(move |store| find_intact(store, model, &id.revision())).await;
+        let found = self
+            .cache
+            .with_store(move |store| find_intact(store, model, &id.revision()))
+            .await;
         let record = match found.map(|found| found.record) {
-            Some(record) if record.revision.pin == id && !record.revision.may_be_misread() => record,
+            Some(record) if record.revision.pin == id && !record.revision.may_be_misread() => {
+                record
+            }
             // A revision that may be misread still has its layers stored. They are unpacked again.
-            _ => self.download(&self.model(), &pin, Revision::new(&request, &pin), None, &warnings).await?,
+            _ => {
+                self.download(
+                    &self.model(),
+                    &pin,
+                    Revision::new(&request, &pin),
+                    None,
+                    &warnings,
+                )
+                .await?
+            }
         };
 
         let model = self.model();
-        self.cache.with_store(move |store| store.model(&model).set_current(&id.revision())).await?;
-        Ok(Found { model: self.model(), record, warnings })
+        self.cache
+            .with_store(move |store| store.model(&model).set_current(&id.revision()))
+            .await?;
+        Ok(Found {
+            model: self.model(),
+            record,
+            warnings,
+        })
     }
 
     async fn download(
@@ -141,8 +195,10 @@ impl Pull<'_> {
         seal: Option<&Seal>,
         warnings: &[Warning],
     ) -> Result<Record> {
-        let origin =
-            DirectOrigin { address: pin.origin().to_string(), files: self.cache.origins.files(pin, self.credentials) };
+        let origin = DirectOrigin {
+            address: pin.origin().to_string(),
+            files: self.cache.origins.files(pin, self.credentials),
+        };
         let fetch = RevisionFetch {
             cache: self.cache,
             model,
@@ -182,13 +238,18 @@ fn find_intact(store: &Store, model: ModelId, revision: &str) -> Option<Found> {
     if !store.revision(&model, &record).is_intact() {
         return None;
     }
-    Some(Found { model, record, warnings: Vec::new() })
+    Some(Found {
+        model,
+        record,
+        warnings: Vec::new(),
+    })
 }
 
 /// Finds what the last pull of this request gave.
 fn last_pulled(store: &Store, request: &Request) -> Option<Found> {
     let fits = |record: &Record| {
-        request.matches(&record.revision.identity, record.revision.commit.as_deref()) == Match::Exact
+        request.matches(&record.revision.identity, record.revision.commit.as_deref())
+            == Match::Exact
     };
     let model = ModelId::Pulled(request.default_name());
     if let Some(current) = store.model(&model).current()
@@ -210,7 +271,11 @@ fn last_pulled(store: &Store, request: &Request) -> Option<Found> {
 
 /// Adds the warnings that the files themselves show, and logs the new ones.
 fn check_files(store: &Store, found: Found) -> Pulled {
-    let Found { model, record, mut warnings } = found;
+    let Found {
+        model,
+        record,
+        mut warnings,
+    } = found;
     let revision = store.revision(&model, &record);
     for warning in revision.warnings() {
         if !warnings.contains(&warning) {
@@ -218,5 +283,9 @@ fn check_files(store: &Store, found: Found) -> Pulled {
             warnings.push(warning);
         }
     }
-    Pulled { folder: revision.path(), record, warnings }
+    Pulled {
+        folder: revision.path(),
+        record,
+        warnings,
+    }
 }

@@ -57,7 +57,12 @@ struct Scrubbed {
 
 impl Scrubber {
     pub fn new(cache: Cache, replicas: Arc<Replicas>) -> Self {
-        Self { cache, replicas, verifying: tokio::sync::Mutex::default(), suspects: Mutex::default() }
+        Self {
+            cache,
+            replicas,
+            verifying: tokio::sync::Mutex::default(),
+            suspects: Mutex::default(),
+        }
     }
 
     pub async fn inspect_periodically(self: Arc<Self>) {
@@ -65,7 +70,10 @@ impl Scrubber {
             tokio::time::sleep(INSPECTION_INTERVAL).await;
             for (replica, record) in self.replicas.view().ready() {
                 let model = replica.id.model_id();
-                let integrity = self.cache.with_store(move |store| store.revision(&model, &record).inspect()).await;
+                let integrity = self
+                    .cache
+                    .with_store(move |store| store.revision(&model, &record).inspect())
+                    .await;
                 if integrity != Integrity::Intact {
                     self.replicas.report_changed_file(&replica, "inspection");
                 }
@@ -81,7 +89,8 @@ impl Scrubber {
             recent.retain(|_, scrubbed_at| scrubbed_at.elapsed() < settings.interval);
             for replica in self.due_for_scrub(settings.interval).await {
                 if !recent.contains_key(&replica.id) {
-                    self.scrub(&replica, Speed::Limited(settings.bytes_per_second)).await;
+                    self.scrub(&replica, Speed::Limited(settings.bytes_per_second))
+                        .await;
                     recent.insert(replica.id.clone(), Instant::now());
                 }
             }
@@ -94,7 +103,9 @@ impl Scrubber {
         let find_due = move |store: &Store| {
             let mut due = Vec::new();
             for (replica, record) in ready {
-                let scrubbed_at = store.revision(&replica.id.model_id(), &record).scrubbed_at();
+                let scrubbed_at = store
+                    .revision(&replica.id.model_id(), &record)
+                    .scrubbed_at();
                 if scrubbed_at + interval <= SystemTime::now() {
                     due.push((scrubbed_at, replica));
                 }
@@ -122,19 +133,29 @@ impl Scrubber {
                 Speed::Full => verification_threads(),
             };
             let revision = store.revision(&model, &record);
-            let corrupt = revision.find_corrupt_files(Effort { threads, on_read: &on_read });
+            let corrupt = revision.find_corrupt_files(Effort {
+                threads,
+                on_read: &on_read,
+            });
             if corrupt.is_empty() {
                 revision.note_scrub();
             }
             Scrubbed { record, corrupt }
         };
-        let scrubbed = self.cache.with_store(read).instrument(replica.id.span()).await;
+        let scrubbed = self
+            .cache
+            .with_store(read)
+            .instrument(replica.id.span())
+            .await;
 
         // The replica may have been evicted, or be under repair, by now.
         if replica.record().is_none() || replica.stop.is_cancelled() {
             return None;
         }
-        replica.id.span().in_scope(|| self.flag_corrupt(&scrubbed.corrupt));
+        replica
+            .id
+            .span()
+            .in_scope(|| self.flag_corrupt(&scrubbed.corrupt));
         Some(scrubbed)
     }
 
@@ -145,7 +166,11 @@ impl Scrubber {
             tracing::error!(file = %file.path, "{} is wrong on this disk; repairing it", file.path);
             self.cache.metrics.count_failed_check("scrub");
             for (replica, record) in view.ready() {
-                if record.files().iter().any(|other| other.sha256 == file.sha256) {
+                if record
+                    .files()
+                    .iter()
+                    .any(|other| other.sha256 == file.sha256)
+                {
                     replica.flag_corrupt(record, file.clone());
                 }
             }
@@ -166,12 +191,20 @@ impl Scrubber {
         let span = replica.id.span();
         let scrubber = self.clone();
         let check = async move {
-            let outcome = scrubber.cache.with_store(move |store| store.blobs().scrub(sha256)).await;
+            let outcome = scrubber
+                .cache
+                .with_store(move |store| store.blobs().scrub(sha256))
+                .await;
             if outcome == Ok(true) {
                 tracing::info!("a peer doubted the file {sha256}, which is right here");
             } else {
-                let detail = outcome.err().map(|error| format!("; {error}")).unwrap_or_default();
-                tracing::error!("the file {sha256} is wrong on this disk; fetching it again{detail}");
+                let detail = outcome
+                    .err()
+                    .map(|error| format!("; {error}"))
+                    .unwrap_or_default();
+                tracing::error!(
+                    "the file {sha256} is wrong on this disk; fetching it again{detail}"
+                );
                 scrubber.cache.metrics.count_failed_check("peer");
                 replica.invalidate();
             }
@@ -220,7 +253,11 @@ impl Scrubber {
         let known_damage = move |store: &Store| {
             let record = store.model(&model).record(&revision)?;
             let corrupt = store.revision(&model, &record).known_corrupt_files();
-            if corrupt.is_empty() { None } else { Some(verified_model(&model, &record, &corrupt)) }
+            if corrupt.is_empty() {
+                None
+            } else {
+                Some(verified_model(&model, &record, &corrupt))
+            }
         };
         self.cache.with_store(known_damage).await
     }
@@ -240,9 +277,16 @@ impl Scrubber {
                 return Err(error.message);
             }
             if self.replicas.view().writing(&replica.id).is_some() {
-                return Err("no node has it whole, so its writer runs again; see the model's status".into());
+                return Err(
+                    "no node has it whole, so its writer runs again; see the model's status".into(),
+                );
             }
-            if replica.stop.run_until_cancelled(changes.changed()).await.is_none() {
+            if replica
+                .stop
+                .run_until_cancelled(changes.changed())
+                .await
+                .is_none()
+            {
                 return Err("it is no longer assigned to this node".into());
             }
         }
@@ -251,7 +295,9 @@ impl Scrubber {
 }
 
 pub fn verification_threads() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from).min(16)
+    std::thread::available_parallelism()
+        .map_or(1, usize::from)
+        .min(16)
 }
 
 /// An empty namespace or name in the request selects all.

@@ -23,7 +23,11 @@ pub struct SavedState<T> {
 
 impl<T: Serialize + DeserializeOwned + Send + Sync + 'static> SavedState<T> {
     pub fn start(store: Store, file: StateFile, tasks: &Tasks) -> Arc<Self> {
-        let state = Arc::new(Self { store, file, unsaved: Mutex::default() });
+        let state = Arc::new(Self {
+            store,
+            file,
+            unsaved: Mutex::default(),
+        });
         tasks.spawn_until_shutdown(state.clone().retry_periodically());
         state
     }
@@ -52,7 +56,9 @@ impl<T: Serialize + DeserializeOwned + Send + Sync + 'static> SavedState<T> {
     }
 
     async fn write(&self, unsaved: &mut Option<Arc<T>>) -> Result<()> {
-        let Some(value) = unsaved.clone() else { return Ok(()) };
+        let Some(value) = unsaved.clone() else {
+            return Ok(());
+        };
         let store = self.store.clone();
         let file = self.file;
         blocking(move || store.write_state(file, value.as_ref())).await?;

@@ -11,17 +11,24 @@ pub struct Tasks {
 
 impl Tasks {
     pub fn new(shutdown: CancellationToken) -> Self {
-        Self { tracker: TaskTracker::new(), shutdown }
+        Self {
+            tracker: TaskTracker::new(),
+            shutdown,
+        }
     }
 
     /// Spawns a task that a shutdown waits for.
-    pub fn spawn<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> JoinHandle<T> {
+    pub fn spawn<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> JoinHandle<T> {
         self.tracker.spawn(work)
     }
 
     /// Spawns a task that a shutdown cancels.
     pub fn spawn_until_shutdown(&self, work: impl Future<Output = ()> + Send + 'static) {
-        self.tracker.spawn(self.shutdown.clone().run_until_cancelled_owned(work));
+        self.tracker
+            .spawn(self.shutdown.clone().run_until_cancelled_owned(work));
     }
 
     /// Waits for the shutdown, and then for every task.

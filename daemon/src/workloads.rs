@@ -55,8 +55,14 @@ impl Workloads for Pods {
     }
 
     async fn read_mounts(&self) -> Result<InUse> {
-        let answer = self.shutdown.run_until_cancelled(self.control.in_use()).await.ok_or_else(Error::stopped)?;
-        answer.map_err(|error| error.about("no folder is removed while it is unknown what pods mount"))
+        let answer = self
+            .shutdown
+            .run_until_cancelled(self.control.in_use())
+            .await
+            .ok_or_else(Error::stopped)?;
+        answer.map_err(|error| {
+            error.about("no folder is removed while it is unknown what pods mount")
+        })
     }
 
     fn announce(&self, model: ModelDir, revision: &Revision) -> Result<()> {

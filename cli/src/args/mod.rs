@@ -9,7 +9,10 @@ use std::{
     time::Duration,
 };
 
-use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, builder::BoolishValueParser};
+use clap::{
+    Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum,
+    builder::BoolishValueParser,
+};
 use modelcache_manifest::{Name, NodeName};
 
 pub use self::{admin::*, shared::*};
@@ -31,13 +34,33 @@ pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
     /// The form of a report
-    #[arg(short, long, global = true, value_enum, default_value_t, help_heading = "Output")]
+    #[arg(
+        short,
+        long,
+        global = true,
+        value_enum,
+        default_value_t,
+        help_heading = "Output"
+    )]
     pub output: Output,
     /// How much to log: error, warn, info or debug
-    #[arg(long, global = true, default_value = "info", value_name = "LEVEL", help_heading = "Output")]
+    #[arg(
+        long,
+        global = true,
+        default_value = "info",
+        value_name = "LEVEL",
+        help_heading = "Output"
+    )]
     pub log: tracing::Level,
     /// The form of log lines
-    #[arg(long, global = true, value_enum, default_value_t, value_name = "FORM", help_heading = "Output")]
+    #[arg(
+        long,
+        global = true,
+        value_enum,
+        default_value_t,
+        value_name = "FORM",
+        help_heading = "Output"
+    )]
     pub log_format: Output,
 }
 
@@ -277,7 +300,9 @@ fn with_variables(command: clap::Command) -> clap::Command {
 
 /// kubectl runs a plugin by the name of its file.
 pub fn is_plugin() -> bool {
-    std::env::args_os().next().is_some_and(|path| std::path::Path::new(&path).ends_with("kubectl-modelcache"))
+    std::env::args_os()
+        .next()
+        .is_some_and(|path| std::path::Path::new(&path).ends_with("kubectl-modelcache"))
 }
 
 pub fn command() -> clap::Command {

@@ -131,7 +131,8 @@ pub fn address(text: &str) -> Result<SocketAddr, &'static str> {
         Some(("localhost", port)) => format!("127.0.0.1:{port}"),
         _ => text.trim().into(),
     };
-    full.parse().map_err(|_| "write an IP address and a port, like 127.0.0.1:7070")
+    full.parse()
+        .map_err(|_| "write an IP address and a port, like 127.0.0.1:7070")
 }
 
 /// A shell leaves the tilde in `--cache-dir=~/x` alone.
@@ -146,7 +147,11 @@ pub fn path(text: &str) -> Result<PathBuf, &'static str> {
 /// A bare number is seconds.
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
     const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
-    let parsed = text.trim().parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text.trim()));
+    let parsed = text
+        .trim()
+        .parse()
+        .map(Duration::from_secs)
+        .or_else(|_| humantime::parse_duration(text.trim()));
     parsed
         .ok()
         .filter(|it| !it.is_zero() && *it <= LONGEST)

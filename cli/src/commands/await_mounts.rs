@@ -21,10 +21,18 @@ const LOG_EVERY: Duration = Duration::from_secs(5);
 
 pub async fn run(args: AwaitMounts, stop: CancellationToken) -> Result<()> {
     for mount in &args.mounts {
-        let malformed = || Error::invalid(format!("{} is malformed; write FOLDER/REVISION:PATH", quoted(mount)));
+        let malformed = || {
+            Error::invalid(format!(
+                "{} is malformed; write FOLDER/REVISION:PATH",
+                quoted(mount)
+            ))
+        };
         let (wanted, mounted_at) = mount.split_once(':').ok_or_else(malformed)?;
         let stopped = || Error::new(Reason::TimedOut, "stopped before the models were here");
-        let notice = stop.run_until_cancelled(arrival(Path::new(wanted))).await.ok_or_else(stopped)?;
+        let notice = stop
+            .run_until_cancelled(arrival(Path::new(wanted)))
+            .await
+            .ok_or_else(stopped)?;
         if let (Some(cache), Ok(Source::Hub(source)), Some(commit)) =
             (&args.hub_cache, notice.source.parse(), &notice.commit)
         {
@@ -43,7 +51,9 @@ pub async fn run(args: AwaitMounts, stop: CancellationToken) -> Result<()> {
 fn notice_of(wanted: &Path) -> Option<(String, Notice)> {
     let folder = wanted.canonicalize().ok()?;
     let revision = folder.file_name()?.to_str()?;
-    let notice = serde_json::from_slice(&fs::read(folder.with_file_name(notice::file_name(revision))).ok()?).ok()?;
+    let notice =
+        serde_json::from_slice(&fs::read(folder.with_file_name(notice::file_name(revision))).ok()?)
+            .ok()?;
     Some((revision.into(), notice))
 }
 
@@ -54,15 +64,21 @@ async fn arrival(wanted: &Path) -> Notice {
     let mut logged = None::<(String, Instant)>;
     loop {
         if let Some((revision, notice)) = notice_of(wanted) {
-            tracing::info!("{model} is here, revision {revision}, after {:.1?}", started.elapsed());
+            tracing::info!(
+                "{model} is here, revision {revision}, after {:.1?}",
+                started.elapsed()
+            );
             return notice;
         }
         let progress = fs::read_to_string(wanted.with_file_name(PROGRESS)).unwrap_or_default();
-        let is_due =
-            |(text, at): &(String, Instant)| *text != progress && (text.is_empty() || at.elapsed() >= LOG_EVERY);
+        let is_due = |(text, at): &(String, Instant)| {
+            *text != progress && (text.is_empty() || at.elapsed() >= LOG_EVERY)
+        };
         if logged.as_ref().is_none_or(is_due) {
             let why = match progress.trim() {
-                "" => "this node is not fetching it yet; if that lasts, see the model's status".into(),
+                "" => {
+                    "this node is not fetching it yet; if that lasts, see the model's status".into()
+                }
                 lines => lines.replace('\n', "; "),
             };
             tracing::info!("waiting for {model} ({}): {why}", name(wanted));
@@ -74,16 +90,32 @@ async fn arrival(wanted: &Path) -> Notice {
 
 /// `main` leads to it whatever its branch, so that code which names no revision works. Of two models from one
 /// repository, the first has each name.
-fn add_to_hub_cache(cache: &Path, source: &HubSource, commit: &str, mounted_at: &str) -> io::Result<()> {
+fn add_to_hub_cache(
+    cache: &Path,
+    source: &HubSource,
+    commit: &str,
+    mounted_at: &str,
+) -> io::Result<()> {
     let repository = cache.join(format!("models--{}", source.repo.replace('/', "--")));
-    let create =
-        |path: &Path, make: &dyn Fn(&Path) -> io::Result<()>| match fs::create_dir_all(path.parent().unwrap_or(path))
-            .and_then(|()| make(path))
-        {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-            outcome => outcome,
-        };
-    create(&repository.join("snapshots").join(commit), &|path| std::os::unix::fs::symlink(mounted_at, path))?;
-    let point = |path: &Path| if path.exists() { Ok(()) } else { fs::write(path, commit) };
-    ["main", &source.revision].iter().try_for_each(|name| create(&repository.join("refs").join(name), &point))
+    let create = |path: &Path, make: &dyn Fn(&Path) -> io::Result<()>| match fs::create_dir_all(
+        path.parent().unwrap_or(path),
+    )
+    .and_then(|()| make(path))
+    {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+        outcome => outcome,
+    };
+    create(&repository.join("snapshots").join(commit), &|path| {
+        std::os::unix::fs::symlink(mounted_at, path)
+    })?;
+    let point = |path: &Path| {
+        if path.exists() {
+            Ok(())
+        } else {
+            fs::write(path, commit)
+        }
+    };
+    ["main", &source.revision]
+        .iter()
+        .try_for_each(|name| create(&repository.join("refs").join(name), &point))
 }

@@ -16,9 +16,15 @@ pub async fn run(args: Lookup, output: Output) -> Result<ExitCode> {
     let found = if args.daemon.is_none() && args.cache_dir.is_some() {
         of_folder()?
     } else {
-        let daemon = args.client.daemon(args.daemon.as_deref().unwrap_or(NODE_ADDRESS))?;
+        let daemon = args
+            .client
+            .daemon(args.daemon.as_deref().unwrap_or(NODE_ADDRESS))?;
         match answer(&daemon, node_cache(&daemon).lookup(question.clone())).await {
-            Err(error) if error.reason == Reason::ControlPlaneUnavailable && args.daemon.is_none() => of_folder()?,
+            Err(error)
+                if error.reason == Reason::ControlPlaneUnavailable && args.daemon.is_none() =>
+            {
+                of_folder()?
+            }
             outcome => outcome?,
         }
     };

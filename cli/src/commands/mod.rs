@@ -28,7 +28,11 @@ use tonic::{Response, Status};
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 
 fn exit(is_well: bool) -> ExitCode {
-    if is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    if is_well {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    }
 }
 
 fn node_cache(remote: &Remote) -> NodeCacheClient<Channel> {
@@ -39,10 +43,17 @@ fn control_plane(remote: &Remote) -> ControlPlaneClient<Channel> {
     ControlPlaneClient::new(remote.channel()).max_decoding_message_size(MAX_MESSAGE_BYTES)
 }
 
-async fn answer<T>(remote: &Remote, call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T> {
+async fn answer<T>(
+    remote: &Remote,
+    call: impl Future<Output = Result<Response<T>, Status>>,
+) -> Result<T> {
     let timed_out = |_| Err(Status::deadline_exceeded("the call timed out"));
-    let outcome = tokio::time::timeout(CALL_TIMEOUT, call).await.unwrap_or_else(timed_out);
-    outcome.map(Response::into_inner).map_err(|status| remote.error(status))
+    let outcome = tokio::time::timeout(CALL_TIMEOUT, call)
+        .await
+        .unwrap_or_else(timed_out);
+    outcome
+        .map(Response::into_inner)
+        .map_err(|status| remote.error(status))
 }
 
 /// The fields that the reports of `plan` and `pull` share.
@@ -60,13 +71,24 @@ fn summary(revision: &Revision, warnings: &[Warning]) -> Value {
 
 /// Such as `2 by CRC32C, 1 by none`.
 fn checksums(revision: &Revision) -> String {
-    revision.checksums.iter().map(|(kind, files)| format!("{files} by {kind}")).collect::<Vec<_>>().join(", ")
+    revision
+        .checksums
+        .iter()
+        .map(|(kind, files)| format!("{files} by {kind}"))
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 /// Says which checksums stand in where there is no digest.
 fn verification(revision: &Revision) -> String {
-    if revision.verification == Verification::Verified || revision.checksums.keys().all(|kind| kind == "none") {
+    if revision.verification == Verification::Verified
+        || revision.checksums.keys().all(|kind| kind == "none")
+    {
         return revision.verification.to_string();
     }
-    format!("{} (files checked: {})", revision.verification, checksums(revision))
+    format!(
+        "{} (files checked: {})",
+        revision.verification,
+        checksums(revision)
+    )
 }

@@ -21,6 +21,9 @@ pub fn run(Prepare { folder, uid, gid }: Prepare) -> Result<()> {
     };
     prepare().map_err(|error| {
         let remedy = "choose a storage.local.path on a writable disk";
-        Error::new(Reason::CacheUnusable, format!("cannot set the cache folder's owner and mode: {error}; {remedy}"))
+        Error::new(
+            Reason::CacheUnusable,
+            format!("cannot set the cache folder's owner and mode: {error}; {remedy}"),
+        )
     })
 }

@@ -1,9 +1,9 @@
 use std::time::{Duration, Instant};
 
 use modelcache_daemon::{Pull, Pulled};
-use modelcache_transfer::Progress;
 use modelcache_manifest::{Result, human};
 use modelcache_origin::Credentials;
+use modelcache_transfer::Progress;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
@@ -15,21 +15,35 @@ use crate::{
 
 pub async fn run(args: args::Pull, output: Output, stop: CancellationToken) -> Result<()> {
     let request = args.filter.request(&args.uri)?;
-    let cache = args.cache.open(args.cache.store()?, args.cache.origins.connect(), None)?;
+    let cache = args
+        .cache
+        .open(args.cache.store()?, args.cache.origins.connect(), None)?;
     let credentials = Credentials::from_env(&request.source).await?;
     let progress = Progress::default();
     let started = Instant::now();
-    let pull =
-        Pull { cache: &cache, request: &request, credentials: &credentials, progress: &progress, stop: &stop };
+    let pull = Pull {
+        cache: &cache,
+        request: &request,
+        credentials: &credentials,
+        progress: &progress,
+        stop: &stop,
+    };
     let showing = async {
         let mut meter = Meter::new(request.source.short_name());
         loop {
             tokio::time::sleep(Duration::from_millis(100)).await;
-            meter.show(progress.done(), progress.total(), progress.traffic().origin_bytes);
+            meter.show(
+                progress.done(),
+                progress.total(),
+                progress.traffic().origin_bytes,
+            );
         }
     };
-    let Pulled { folder, record, warnings } =
-        tokio::select! { pulled = pull.run() => pulled?, never = showing => never };
+    let Pulled {
+        folder,
+        record,
+        warnings,
+    } = tokio::select! { pulled = pull.run() => pulled?, never = showing => never };
 
     let revision = &record.revision;
     let fetched = human(progress.traffic().origin_bytes);

@@ -4,9 +4,9 @@ use std::{net::SocketAddr, time::Duration};
 
 use modelcache_controlplane::{kubernetes, standalone};
 use modelcache_daemon::{Mode, Node, NodeSettings};
-use modelcache_store::{DaemonLock, Store};
 use modelcache_manifest::{NodeName, Request, Result};
 use modelcache_proto::v1::{EnsureRequest, EnsureResponse};
+use modelcache_store::{DaemonLock, Store};
 use modelcache_transport::{Listener, Remote, Trust};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -19,7 +19,9 @@ use crate::{
 };
 
 pub async fn controlplane(args: Controlplane, stop: CancellationToken) -> Result<()> {
-    let Some(state_dir) = args.state_dir.clone() else { return in_kubernetes(args, stop).await };
+    let Some(state_dir) = args.state_dir.clone() else {
+        return in_kubernetes(args, stop).await;
+    };
     let token = args.access.token()?;
     let listener = args.identity.listen(args.listen, &args.access).await?;
     let settings = standalone::Settings {
@@ -48,7 +50,8 @@ async fn in_kubernetes(mut args: Controlplane, stop: CancellationToken) -> Resul
 /// A pod's network may be IPv4, IPv6 or both, and its kernel may have no IPv6 at all.
 async fn bind_in_pod(address: SocketAddr) -> Result<Listener> {
     if address.ip().is_unspecified()
-        && let Ok(both) = Listener::bind((std::net::Ipv6Addr::UNSPECIFIED, address.port()).into()).await
+        && let Ok(both) =
+            Listener::bind((std::net::Ipv6Addr::UNSPECIFIED, address.port()).into()).await
     {
         return Ok(both);
     }
@@ -64,10 +67,20 @@ pub async fn daemon(mut args: Daemon, stop: CancellationToken) -> Result<()> {
     let control_plane = args.client.control_plane(&args.control_plane)?;
     let lock = lock(&store, &name)?;
     let is_in_cluster = args.in_cluster;
-    let listener =
-        if is_in_cluster { bind_in_pod(args.listen).await? } else { args.identity.listen(args.listen, access).await? };
-    let cache = args.cache.open(store, args.cache.origins.connect(), args.peers.peer_bandwidth)?;
-    let address = args.peers.address(listener.address(), is_in_cluster || args.identity.tls_cert.is_some())?;
+    let listener = if is_in_cluster {
+        bind_in_pod(args.listen).await?
+    } else {
+        args.identity.listen(args.listen, access).await?
+    };
+    let cache = args.cache.open(
+        store,
+        args.cache.origins.connect(),
+        args.peers.peer_bandwidth,
+    )?;
+    let address = args.peers.address(
+        listener.address(),
+        is_in_cluster || args.identity.tls_cert.is_some(),
+    )?;
     let settings = NodeSettings {
         name,
         group: args.group,
@@ -75,7 +88,13 @@ pub async fn daemon(mut args: Daemon, stop: CancellationToken) -> Result<()> {
         address,
         zone: args.peers.zone,
         trust: args.client.trust()?,
-        mode: if is_in_cluster { Mode::Cluster } else { Mode::Standalone { evicts: args.upkeep.evict } },
+        mode: if is_in_cluster {
+            Mode::Cluster
+        } else {
+            Mode::Standalone {
+                evicts: args.upkeep.evict,
+            }
+        },
         scrub: args.upkeep.scrub(),
     };
     let node = Node::start(settings, cache, lock, stop.clone()).await;
@@ -91,7 +110,11 @@ pub async fn daemon(mut args: Daemon, stop: CancellationToken) -> Result<()> {
 }
 
 pub async fn serve(args: Serve, output: Output, stop: CancellationToken) -> Result<()> {
-    let requests = args.uris.iter().map(|uri| args.filter.request(uri)).collect::<Result<Vec<_>>>()?;
+    let requests = args
+        .uris
+        .iter()
+        .map(|uri| args.filter.request(uri))
+        .collect::<Result<Vec<_>>>()?;
     let name = wiring::node_name(args.node.clone());
     let store = args.cache.store()?;
     let origins = args.cache.origins.connect();
@@ -115,24 +138,33 @@ pub async fn serve(args: Serve, output: Output, stop: CancellationToken) -> Resu
         name,
         group: args.group.clone(),
         control_plane,
-        address: args.peers.address(address, args.identity.tls_cert.is_some())?,
+        address: args
+            .peers
+            .address(address, args.identity.tls_cert.is_some())?,
         zone: args.peers.zone.clone(),
-        trust: Trust { token: token.clone(), ..Trust::default() },
-        mode: Mode::Standalone { evicts: args.upkeep.evict },
+        trust: Trust {
+            token: token.clone(),
+            ..Trust::default()
+        },
+        mode: Mode::Standalone {
+            evicts: args.upkeep.evict,
+        },
         scrub: args.upkeep.scrub(),
     };
     let cache = args.cache.open(store, origins, args.peers.peer_bandwidth)?;
-    let node = Node::start(settings, cache, lock, running.clone())
-            .await;
+    let node = Node::start(settings, cache, lock, running.clone()).await;
     tracing::info!("the control plane and the daemon are listening on {address}");
 
     let daemon = Remote::in_process("the daemon", node.services());
     let fetching = async {
-        let outcome = stop.run_until_cancelled(fetch_all(&daemon, requests, output)).await;
+        let outcome = stop
+            .run_until_cancelled(fetch_all(&daemon, requests, output))
+            .await;
         match outcome.filter(|_| !stop.is_cancelled()).transpose() {
-            Ok(Some(names)) => {
-                console::note(format!("Try this in another terminal:\n  {}", example(&args, address, &names)))
-            }
+            Ok(Some(names)) => console::note(format!(
+                "Try this in another terminal:\n  {}",
+                example(&args, address, &names)
+            )),
             Ok(None) => {}
             Err(error) => {
                 running.cancel();
@@ -181,7 +213,11 @@ async fn ensure(daemon: &Remote, request: &Request) -> Result<EnsureResponse> {
     let mut answers = super::answer(daemon, super::node_cache(daemon).ensure(asked)).await?;
     let mut meter = Meter::new(request.source.short_name());
     let mut last = EnsureResponse::default();
-    while let Some(answer) = answers.message().await.map_err(|status| daemon.error(status))? {
+    while let Some(answer) = answers
+        .message()
+        .await
+        .map_err(|status| daemon.error(status))?
+    {
         meter.show(answer.bytes_done, answer.bytes_total, answer.bytes_done);
         last = answer;
     }
@@ -192,10 +228,20 @@ fn example(args: &Serve, mut address: SocketAddr, names: &[String]) -> String {
     if address.ip().is_unspecified() {
         address.set_ip(std::net::Ipv4Addr::LOCALHOST.into());
     }
-    let transport = if args.identity.tls_cert.is_some() { "-cacert ca.pem" } else { "-plaintext" };
-    let token = args.access.token_file.as_ref().map(|file| format!(" -H \"authorization: Bearer $(cat {file:?})\""));
+    let transport = if args.identity.tls_cert.is_some() {
+        "-cacert ca.pem"
+    } else {
+        "-plaintext"
+    };
+    let token = args
+        .access
+        .token_file
+        .as_ref()
+        .map(|file| format!(" -H \"authorization: Bearer $(cat {file:?})\""));
     let call = match names.first() {
-        Some(name) => format!("-d '{{\"name\": \"{name}\"}}' {address} modelcache.v1.NodeCache/Lookup"),
+        Some(name) => {
+            format!("-d '{{\"name\": \"{name}\"}}' {address} modelcache.v1.NodeCache/Lookup")
+        }
         None => format!(
             "-d '{{\"source\": \"sentence-transformers/all-MiniLM-L6-v2\"}}' {address} modelcache.v1.NodeCache/Ensure"
         ),

@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use modelcache_store::{Store, space::Budget};
 use modelcache_manifest::{Reason, Result};
 use modelcache_proto::v1::ListNodesRequest;
+use modelcache_store::{Store, space::Budget};
 use modelcache_transport::Remote;
 use tonic::{Response, Status, Streaming};
 
@@ -35,16 +35,33 @@ impl Scope {
     pub(super) async fn target(&self) -> Result<Target> {
         match (&self.cache_dir, &self.control_plane) {
             (Some(given), _) => return folder(Some(given)).map(Target::Folder),
-            (_, Some(address)) => return self.client.control_plane(address).map(Target::ControlPlane),
+            (_, Some(address)) => {
+                return self.client.control_plane(address).map(Target::ControlPlane);
+            }
             _ if self.kube.is_meant() => {
-                return self.kube.connect().await?.control_plane().await.map(Target::ControlPlane);
+                return self
+                    .kube
+                    .connect()
+                    .await?
+                    .control_plane()
+                    .await
+                    .map(Target::ControlPlane);
             }
             _ => {}
         }
         for address in [CONTROL_PLANE_ADDRESS, NODE_ADDRESS] {
             let remote = self.client.control_plane(address)?;
-            match answer(&remote, control_plane(&remote).list_nodes(ListNodesRequest::default())).await {
-                Err(error) if matches!(error.reason, Reason::ControlPlaneUnavailable | Reason::InvalidSpec) => {}
+            match answer(
+                &remote,
+                control_plane(&remote).list_nodes(ListNodesRequest::default()),
+            )
+            .await
+            {
+                Err(error)
+                    if matches!(
+                        error.reason,
+                        Reason::ControlPlaneUnavailable | Reason::InvalidSpec
+                    ) => {}
                 _ => return Ok(Target::ControlPlane(remote)),
             }
         }
@@ -60,7 +77,11 @@ pub async fn gather<T>(
 ) -> Result<Vec<T>> {
     let mut stream = answer(remote, call).await?;
     let mut answers = Vec::new();
-    while let Some(answer) = stream.message().await.map_err(|status| remote.error(status))? {
+    while let Some(answer) = stream
+        .message()
+        .await
+        .map_err(|status| remote.error(status))?
+    {
         if let (node, error) = of(&answer)
             && !error.is_empty()
         {

@@ -7,7 +7,8 @@ use std::{
 
 use modelcache_manifest::{Error, Identity, Match, Name, Reason, Request, Result, Selection};
 use modelcache_proto::v1::{
-    GetModelRequest, ListModelsRequest, ListNodesRequest, LookupRequest, LookupResponse, Model, Node,
+    GetModelRequest, ListModelsRequest, ListNodesRequest, LookupRequest, LookupResponse, Model,
+    Node,
 };
 use modelcache_transport::Remote;
 
@@ -38,7 +39,8 @@ pub async fn run(args: Wait, output: Output) -> Result<()> {
     let mut question = args.subject.question()?;
     if let Some(address) = &args.daemon {
         let daemon = args.client.daemon(address)?;
-        let look = async || on_node(answer(&daemon, node_cache(&daemon).lookup(question.clone())).await?);
+        let look =
+            async || on_node(answer(&daemon, node_cache(&daemon).lookup(question.clone())).await?);
         let hit = poll(&args, look).await?;
         output.report(&hit, || console::print(&hit.path));
         return Ok(());
@@ -47,22 +49,45 @@ pub async fn run(args: Wait, output: Output) -> Result<()> {
         Some(address) => (args.client.control_plane(address)?, None),
         None if args.kube.is_meant() => {
             let cluster = args.kube.connect().await?;
-            question.namespace = args.subject.namespace.clone().unwrap_or_else(|| cluster.namespace().into());
+            question.namespace = args
+                .subject
+                .namespace
+                .clone()
+                .unwrap_or_else(|| cluster.namespace().into());
             (cluster.control_plane().await?, None)
         }
-        None => (args.client.control_plane(CONTROL_PLANE_ADDRESS)?, Some(args.client.control_plane(NODE_ADDRESS)?)),
+        None => (
+            args.client.control_plane(CONTROL_PLANE_ADDRESS)?,
+            Some(args.client.control_plane(NODE_ADDRESS)?),
+        ),
     };
     let look = async || {
         let (model, remote) = match (find(&remote, &question).await, &of_serve) {
             (Err(first), Some(other)) if first.reason == Reason::ControlPlaneUnavailable => {
                 let found = find(other, &question).await;
-                (found.map_err(|second| if second.reason == Reason::ModelNotFound { second } else { first })?, other)
+                (
+                    found.map_err(|second| {
+                        if second.reason == Reason::ModelNotFound {
+                            second
+                        } else {
+                            first
+                        }
+                    })?,
+                    other,
+                )
             }
             (found, _) => (found?, &remote),
         };
-        let asked =
-            ListNodesRequest { namespace: model.namespace.clone(), name: model.name.clone(), group: String::new() };
-        let target = model.status.as_ref().map(|it| it.target_revision.clone()).unwrap_or_default();
+        let asked = ListNodesRequest {
+            namespace: model.namespace.clone(),
+            name: model.name.clone(),
+            group: String::new(),
+        };
+        let target = model
+            .status
+            .as_ref()
+            .map(|it| it.target_revision.clone())
+            .unwrap_or_default();
         let mut standing = everywhere(model, args.nodes)?;
         // Who may not list nodes sees the slowest one's progress.
         if let Standing::Pending { progress, .. } = &mut standing
@@ -73,9 +98,21 @@ pub async fn run(args: Wait, output: Output) -> Result<()> {
         Ok(standing)
     };
     let model = poll(&args, look).await?;
-    model.status.iter().flat_map(|status| &status.warnings).for_each(|warning| tracing::warn!("{warning}"));
-    let ready = model.condition("Ready").map(|ready| ready.message.as_str()).unwrap_or_default();
-    output.report(&model, || console::print(format!("{}/{} is ready: {ready}", model.namespace, model.name)));
+    model
+        .status
+        .iter()
+        .flat_map(|status| &status.warnings)
+        .for_each(|warning| tracing::warn!("{warning}"));
+    let ready = model
+        .condition("Ready")
+        .map(|ready| ready.message.as_str())
+        .unwrap_or_default();
+    output.report(&model, || {
+        console::print(format!(
+            "{}/{} is ready: {ready}",
+            model.namespace, model.name
+        ))
+    });
     Ok(())
 }
 
@@ -95,8 +132,15 @@ async fn poll<T>(args: &Wait, look: impl AsyncFn() -> Result<Standing<T>>) -> Re
                     last_word = why;
                     meters.retain(|shown, _| progress.iter().any(|(node, ..)| node == shown));
                     for (node, done, total) in progress {
-                        let label = if node.is_empty() { model.rsplit('/').next().unwrap_or_default() } else { &node };
-                        meters.entry(node.clone()).or_insert_with(|| Meter::new(label)).show(done, total, done);
+                        let label = if node.is_empty() {
+                            model.rsplit('/').next().unwrap_or_default()
+                        } else {
+                            &node
+                        };
+                        meters
+                            .entry(node.clone())
+                            .or_insert_with(|| Meter::new(label))
+                            .show(done, total, done);
                     }
                 }
                 Err(error) => {
@@ -115,18 +159,37 @@ async fn poll<T>(args: &Wait, look: impl AsyncFn() -> Result<Standing<T>>) -> Re
         }
     };
     let limit = args.timeout.unwrap_or(Duration::MAX);
-    tokio::time::timeout(limit, polling).await.unwrap_or_else(|_| {
-        Err(Error::new(Reason::TimedOut, format!("not ready after {}: {last_word}", humantime::format_duration(limit))))
-    })
+    tokio::time::timeout(limit, polling)
+        .await
+        .unwrap_or_else(|_| {
+            Err(Error::new(
+                Reason::TimedOut,
+                format!(
+                    "not ready after {}: {last_word}",
+                    humantime::format_duration(limit)
+                ),
+            ))
+        })
 }
 
 async fn find(remote: &Remote, question: &LookupRequest) -> Result<Model> {
     let namespace = Name::namespace(&question.namespace)?.to_string();
     if question.source.is_empty() {
-        let request = GetModelRequest { namespace, name: question.name.clone() };
-        return Ok(answer(remote, control_plane(remote).get_model(request)).await?.model.unwrap_or_default());
+        let request = GetModelRequest {
+            namespace,
+            name: question.name.clone(),
+        };
+        return Ok(answer(remote, control_plane(remote).get_model(request))
+            .await?
+            .model
+            .unwrap_or_default());
     }
-    let request = Request::parse(&question.source, &question.include, &question.exclude, &question.sha256)?;
+    let request = Request::parse(
+        &question.source,
+        &question.include,
+        &question.exclude,
+        &question.sha256,
+    )?;
     let request = request.with_unpack(question.unpack);
     let is_meant = |model: &Model| {
         let spec = model.spec.clone().unwrap_or_default();
@@ -142,8 +205,17 @@ async fn find(remote: &Remote, question: &LookupRequest) -> Result<Model> {
             request.matches(&held, Some(&status.commit)) == Match::Exact
         })
     };
-    let listed = answer(remote, control_plane(remote).list_models(ListModelsRequest { namespace })).await?;
-    let missing = || Error::new(Reason::ModelNotFound, format!("no model has {}; assign it first", request.identity()));
+    let listed = answer(
+        remote,
+        control_plane(remote).list_models(ListModelsRequest { namespace }),
+    )
+    .await?;
+    let missing = || {
+        Error::new(
+            Reason::ModelNotFound,
+            format!("no model has {}; assign it first", request.identity()),
+        )
+    };
     listed.models.into_iter().find(is_meant).ok_or_else(missing)
 }
 
@@ -160,7 +232,10 @@ fn everywhere(model: Model, least_nodes: u32) -> Result<Standing<Model>> {
     let status = model.status.clone().unwrap_or_default();
     let nodes = status.nodes.unwrap_or_default();
     let ready = model.condition("Ready").cloned().unwrap_or_default();
-    if ready.is_true() && nodes.ready == nodes.desired && (nodes.ready >= least_nodes || ready.reason == "OnDemand") {
+    if ready.is_true()
+        && nodes.ready == nodes.desired
+        && (nodes.ready >= least_nodes || ready.reason == "OnDemand")
+    {
         return Ok(Standing::Done(model));
     }
     let mut why = match nodes.desired < least_nodes && ready.is_true() {
@@ -170,21 +245,32 @@ fn everywhere(model: Model, least_nodes: u32) -> Result<Standing<Model>> {
         ),
         false => ready.message,
     };
-    for trouble in
-        ["Stalled", "Degraded"].into_iter().filter_map(|kind| model.condition(kind)).filter(|it| it.is_true())
+    for trouble in ["Stalled", "Degraded"]
+        .into_iter()
+        .filter_map(|kind| model.condition(kind))
+        .filter(|it| it.is_true())
     {
         // A writer that has attempts left is Degraded, and still Reconciling.
-        if !model.condition("Reconciling").is_some_and(|it| it.is_true() && it.reason == trouble.reason) {
+        if !model
+            .condition("Reconciling")
+            .is_some_and(|it| it.is_true() && it.reason == trouble.reason)
+        {
             unless_lasting(&trouble.reason, &trouble.message)?;
         }
         why.clone_from(&trouble.message);
     }
-    Ok(Standing::Pending { why, progress: vec![(String::new(), status.slowest_bytes_done, status.size_bytes)] })
+    Ok(Standing::Pending {
+        why,
+        progress: vec![(String::new(), status.slowest_bytes_done, status.size_bytes)],
+    })
 }
 
 fn slowest(nodes: Vec<Node>, revision: &str) -> Vec<(String, u64, u64)> {
     let progress = |node: Node| {
-        let copy = node.models.iter().find(|it| it.revision == revision && it.state != "Ready")?;
+        let copy = node
+            .models
+            .iter()
+            .find(|it| it.revision == revision && it.state != "Ready")?;
         Some((node.name, copy.bytes_done, copy.bytes_total))
     };
     let mut all: Vec<_> = nodes.into_iter().filter_map(progress).collect();
@@ -196,9 +282,14 @@ fn slowest(nodes: Vec<Node>, revision: &str) -> Vec<(String, u64, u64)> {
 fn on_node(found: LookupResponse) -> Result<Standing<LookupResponse>> {
     match found.reason.as_str() {
         _ if found.hit => return Ok(Standing::Done(found)),
-        "NotAssigned" | "OtherSelection" => return Err(Error::new(Reason::ModelNotFound, found.message)),
+        "NotAssigned" | "OtherSelection" => {
+            return Err(Error::new(Reason::ModelNotFound, found.message));
+        }
         "Resolving" | "Standby" | "Queued" | "Fetching" | "Damaged" => {}
         failure => unless_lasting(failure, &found.message)?,
     }
-    Ok(Standing::Pending { why: found.message, progress: vec![(String::new(), found.bytes_done, found.bytes_total)] })
+    Ok(Standing::Pending {
+        why: found.message,
+        progress: vec![(String::new(), found.bytes_done, found.bytes_total)],
+    })
 }

@@ -67,7 +67,8 @@ impl Member {
     }
 
     pub fn has(&self, pin: PinId) -> bool {
-        self.copy(pin).is_some_and(|copy| copy.state == ReplicaState::Ready)
+        self.copy(pin)
+            .is_some_and(|copy| copy.state == ReplicaState::Ready)
     }
 
     pub fn failure(&self, pin: PinId) -> Option<&Error> {

@@ -11,7 +11,9 @@ use super::Member;
 
 /// Whether the node's own disk has let it down.
 pub fn has_failed(member: &Member, target: &Revision) -> bool {
-    member.failure(target.pin).is_some_and(|error| matches!(error.reason, Reason::NoSpace | Reason::CacheUnusable))
+    member
+        .failure(target.pin)
+        .is_some_and(|error| matches!(error.reason, Reason::NoSpace | Reason::CacheUnusable))
 }
 
 /// Says nothing of a holder, which may have most of the files from the last revision.
@@ -40,8 +42,16 @@ pub fn holders(
         let is_fit = !member.is_lost
             && !has_failed(member, target)
             && (previous.contains(&member.name) || has_room(member, target));
-        let standing = (is_fit, previous.contains(&member.name), member.has(target.pin), member.is_connected);
-        groups.entry(&member.group).or_default().push((member, standing, draw(key, member)));
+        let standing = (
+            is_fit,
+            previous.contains(&member.name),
+            member.has(target.pin),
+            member.is_connected,
+        );
+        groups
+            .entry(&member.group)
+            .or_default()
+            .push((member, standing, draw(key, member)));
     }
     let mut chosen = BTreeSet::new();
     for mut candidates in groups.into_values() {
@@ -51,7 +61,8 @@ pub fn holders(
                 let (member, standing, draw) = candidates[*index];
                 (standing, Reverse(in_zone.get(member.zone.as_str())), draw)
             };
-            let (best, ..) = candidates.swap_remove((0..candidates.len()).max_by_key(merit).unwrap_or(0));
+            let (best, ..) =
+                candidates.swap_remove((0..candidates.len()).max_by_key(merit).unwrap_or(0));
             *in_zone.entry(&best.zone).or_default() += 1;
             chosen.insert(best.name.clone());
         }

@@ -31,7 +31,11 @@ fn pin(name: &str) -> PinId {
 }
 
 fn sealed(name: &str) -> Sealed {
-    Sealed { id: SealId(Digest::of(name)), bytes: 9, files: 1 }
+    Sealed {
+        id: SealId(Digest::of(name)),
+        bytes: 9,
+        files: 1,
+    }
 }
 
 fn failed(reason: Reason) -> ReplicaState {
@@ -40,9 +44,19 @@ fn failed(reason: Reason) -> ReplicaState {
 
 impl Story {
     fn new() -> Self {
-        let spec = Spec { source: "o/m".into(), node_groups: vec!["g".into()], ..Spec::default() };
+        let spec = Spec {
+            source: "o/m".into(),
+            node_groups: vec!["g".into()],
+            ..Spec::default()
+        };
         let key = ModelKey::parse("", "m").unwrap();
-        let model = Model { key, uid: "u".into(), generation: 1, spec, refresh: String::new() };
+        let model = Model {
+            key,
+            uid: "u".into(),
+            generation: 1,
+            spec,
+            refresh: String::new(),
+        };
         let now = SystemTime::UNIX_EPOCH;
         Self {
             model,
@@ -73,7 +87,11 @@ impl Story {
             verification,
             checksums: Default::default(),
         };
-        let resolution = Resolution { key: self.model.resolution_key().unwrap(), revision, warnings: vec![] };
+        let resolution = Resolution {
+            key: self.model.resolution_key().unwrap(),
+            revision,
+            warnings: vec![],
+        };
         self.status.rollout = take_up(&self.status.rollout, resolution);
     }
 
@@ -110,7 +128,12 @@ impl Story {
         self.status = decide(Facts {
             model: &self.model,
             previous: &self.status,
-            rollout: advance(self.status.rollout.clone(), &self.seals, &members, &self.placement),
+            rollout: advance(
+                self.status.rollout.clone(),
+                &self.seals,
+                &members,
+                &self.placement,
+            ),
             holders: BTreeSet::new(),
             error: self.error.as_ref(),
             placement: &self.placement,
@@ -118,23 +141,46 @@ impl Story {
             members: &members,
             now: self.now,
         });
-        let holding = self.status.conditions.iter().filter(|it| it.holds && it.kind != "Resolved");
-        holding.map(|it| format!("{}:{}", it.kind, it.reason)).collect::<Vec<_>>().join(" ")
+        let holding = self
+            .status
+            .conditions
+            .iter()
+            .filter(|it| it.holds && it.kind != "Resolved");
+        holding
+            .map(|it| format!("{}:{}", it.kind, it.reason))
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     fn pins(&self) -> Vec<PinId> {
-        self.status.rollout.revisions().map(|revision| revision.pin).collect()
+        self.status
+            .rollout
+            .revisions()
+            .map(|revision| revision.pin)
+            .collect()
     }
 }
 
 #[test]
 fn ready_waits_for_every_node_and_then_outlasts_joins_and_failures() {
     let mut story = Story::resolved();
-    assert_eq!(story.observe("v1", &[Ready, Fetching]), "Reconciling:Fetching");
+    assert_eq!(
+        story.observe("v1", &[Ready, Fetching]),
+        "Reconciling:Fetching"
+    );
     assert_eq!(story.observe("v1", &[Ready, Ready]), "Ready:Cached");
-    assert_eq!(story.observe("v1", &[Ready, Ready, Fetching]), "Ready:Filling");
-    assert_eq!(story.observe("v1", &[Ready, Ready, failed(Reason::NoSpace)]), "Ready:Filling Degraded:NoSpace");
-    assert_eq!(story.status.condition("Ready").unwrap().since, "1970-01-01T00:00:02Z");
+    assert_eq!(
+        story.observe("v1", &[Ready, Ready, Fetching]),
+        "Ready:Filling"
+    );
+    assert_eq!(
+        story.observe("v1", &[Ready, Ready, failed(Reason::NoSpace)]),
+        "Ready:Filling Degraded:NoSpace"
+    );
+    assert_eq!(
+        story.status.condition("Ready").unwrap().since,
+        "1970-01-01T00:00:02Z"
+    );
 }
 
 #[test]
@@ -151,8 +197,14 @@ fn only_what_needs_a_person_stalls() {
     let passing = failed(Reason::OriginUnavailable);
     let lasting = failed(Reason::DigestMismatch);
     let passing_alone = story.observe("v1", std::slice::from_ref(&passing));
-    assert_eq!(passing_alone, "Reconciling:OriginUnavailable Degraded:OriginUnavailable");
-    assert_eq!(story.observe("v1", &[passing, lasting]), "Stalled:DigestMismatch Degraded:DigestMismatch");
+    assert_eq!(
+        passing_alone,
+        "Reconciling:OriginUnavailable Degraded:OriginUnavailable"
+    );
+    assert_eq!(
+        story.observe("v1", &[passing, lasting]),
+        "Stalled:DigestMismatch Degraded:DigestMismatch"
+    );
     assert_eq!(story.observe("v1", &[Ready, Ready]), "Ready:Cached");
 }
 
@@ -167,7 +219,10 @@ fn an_obstacle_keeps_a_model_from_looking_ready() {
 fn a_message_stays_short_on_a_thousand_nodes() {
     let mut story = Story::resolved();
     story.observe("v1", &vec![failed(Reason::NoSpace); 1000]);
-    assert_eq!(story.status.condition("Degraded").unwrap().message, "on n0, n1, n2 and 997 more: it broke");
+    assert_eq!(
+        story.status.condition("Degraded").unwrap().message,
+        "on n0, n1, n2 and 997 more: it broke"
+    );
 }
 
 #[test]
@@ -178,12 +233,18 @@ fn the_old_revision_serves_until_every_node_has_the_new() {
 
     story.edit("o/typo");
     story.error = Some(Error::new(Reason::SourceNotFound, "no such repository"));
-    assert_eq!(story.observe("v1", &[Ready, Ready]), "Stalled:SourceNotFound");
+    assert_eq!(
+        story.observe("v1", &[Ready, Ready]),
+        "Stalled:SourceNotFound"
+    );
     assert_eq!(story.pins(), [pin("v1")]);
 
     story.edit("o/m@v2");
     story.resolve("v2");
-    assert_eq!(story.observe("v2", &[Ready, Fetching]), "Reconciling:Fetching");
+    assert_eq!(
+        story.observe("v2", &[Ready, Fetching]),
+        "Reconciling:Fetching"
+    );
     assert_eq!(story.pins(), [pin("v1"), pin("v2")]);
     assert_eq!(story.observe("v2", &[Ready, Ready]), "Ready:Cached");
     assert_eq!(story.pins(), [pin("v2")]);
@@ -193,12 +254,18 @@ fn the_old_revision_serves_until_every_node_has_the_new() {
 fn a_revision_that_never_arrived_is_replaced_at_once() {
     let mut story = Story::resolved();
     let changed = [failed(Reason::SourceChanged)];
-    assert!(is_outdated(&story.status.rollout, &story.members("v1", &changed)));
+    assert!(is_outdated(
+        &story.status.rollout,
+        &story.members("v1", &changed)
+    ));
     story.resolve("v2");
     story.seals.insert(pin("v2"), sealed("seal"));
     story.observe("v1", &changed);
     assert_eq!(story.pins(), [pin("v2")]);
-    assert!(!is_outdated(&story.status.rollout, &story.members("v2", &changed)));
+    assert!(!is_outdated(
+        &story.status.rollout,
+        &story.members("v2", &changed)
+    ));
 }
 
 #[test]
@@ -209,10 +276,18 @@ fn only_source_filters_and_refresh_make_a_model_resolve_again() {
         change(&mut model);
         story.status.rollout.answers(&model)
     };
-    assert!(still_answers(|model| model.spec.source = " hf://o/m@main ".into()));
-    assert!(still_answers(|model| model.spec.node_groups.push("h".into())));
+    assert!(still_answers(
+        |model| model.spec.source = " hf://o/m@main ".into()
+    ));
+    assert!(still_answers(|model| model
+        .spec
+        .node_groups
+        .push("h".into())));
     assert!(still_answers(|model| model.spec.secret = Some("s".into())));
-    assert!(!still_answers(|model| model.spec.exclude.push("*.md".into())));
+    assert!(!still_answers(|model| model
+        .spec
+        .exclude
+        .push("*.md".into())));
     assert!(!still_answers(|model| model.refresh = "1".into()));
 }
 
@@ -228,7 +303,10 @@ fn nodes_that_are_out_of_sight_make_nothing_ready_and_promote_nothing() {
     story.resolve("v2");
     assert_eq!(story.observe("v2", &[]), "Reconciling:NoUsableNode");
     assert_eq!(story.pins(), [pin("v1"), pin("v2")]);
-    story.placement = Placement { obstacle: Some(Error::invalid("no such group")), ..Placement::default() };
+    story.placement = Placement {
+        obstacle: Some(Error::invalid("no such group")),
+        ..Placement::default()
+    };
     story.observe("v2", &[]);
     assert_eq!(story.pins(), [pin("v1"), pin("v2")]);
 }
@@ -242,11 +320,19 @@ impl Story {
 
     fn land(&mut self, node: &str, name: &str) {
         self.placement.pods.anywhere.insert(name.into());
-        self.placement.pods.by_node.entry(node.parse().unwrap()).or_default().insert(name.into());
+        self.placement
+            .pods
+            .by_node
+            .entry(node.parse().unwrap())
+            .or_default()
+            .insert(name.into());
     }
 
     fn mounted_as(&self, name: &str) -> Option<PinId> {
-        self.status.rollout.mounted_as(name).map(|revision| revision.pin)
+        self.status
+            .rollout
+            .mounted_as(name)
+            .map(|revision| revision.pin)
     }
 }
 
@@ -255,12 +341,30 @@ fn ten_replaced_revisions_are_remembered_and_any_that_a_pod_names() {
     let mut story = Story::new();
     story.land("n0", &commit("v1"));
     (0..20).for_each(|version| story.roll_out(&format!("v{version}")));
-    let is_known = |version: &u32| story.mounted_as(&pin(&format!("v{version}")).revision()).is_some();
-    assert_eq!((0..20).filter(is_known).collect::<Vec<_>>(), [1, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19]);
+    let is_known = |version: &u32| {
+        story
+            .mounted_as(&pin(&format!("v{version}")).revision())
+            .is_some()
+    };
+    assert_eq!(
+        (0..20).filter(is_known).collect::<Vec<_>>(),
+        [1, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19]
+    );
 
     story.resolve("v12");
-    assert_eq!(story.status.rollout.next.as_ref().unwrap().seal, Some(SealId(Digest::of("v12"))));
-    assert_eq!(story.status.rollout.all_revisions().filter(|it| it.pin == pin("v12")).count(), 1);
+    assert_eq!(
+        story.status.rollout.next.as_ref().unwrap().seal,
+        Some(SealId(Digest::of("v12")))
+    );
+    assert_eq!(
+        story
+            .status
+            .rollout
+            .all_revisions()
+            .filter(|it| it.pin == pin("v12"))
+            .count(),
+        1
+    );
 }
 
 #[test]
@@ -280,19 +384,48 @@ fn a_pod_that_came_before_any_revision_gets_the_first_that_arrives_and_keeps_it(
 fn with_copies_a_node_fetches_for_its_pods_and_else_only_if_chosen() {
     let mut story = Story::new();
     story.model.spec.copies = Some(1);
-    ["v1", "v2"].into_iter().for_each(|version| story.roll_out(version));
+    ["v1", "v2"]
+        .into_iter()
+        .for_each(|version| story.roll_out(version));
     story.resolve("v3");
     story.land("following", "current");
     story.land("pinned", &commit("v1"));
-    story.placement.groups.insert("g".parse().unwrap(), BTreeSet::new());
-    let Story { model, placement, status: Status { rollout, .. }, .. } = &story;
-    let demand = Demand { model, rollout, placement, holders: &["chosen".parse().unwrap()].into() };
+    story
+        .placement
+        .groups
+        .insert("g".parse().unwrap(), BTreeSet::new());
+    let Story {
+        model,
+        placement,
+        status: Status { rollout, .. },
+        ..
+    } = &story;
+    let demand = Demand {
+        model,
+        rollout,
+        placement,
+        holders: &["chosen".parse().unwrap()].into(),
+    };
     let shared = common(model, rollout, placement, None, 0);
-    let needs = |node: &str| demand.for_node(&shared, &node.parse().unwrap(), &"g".parse().unwrap()).unwrap().needs;
-    assert_eq!(needs("chosen"), [(pin("v2"), Need::Prefetch), (pin("v3"), Need::Prefetch)].into());
-    assert_eq!(needs("following"), [(pin("v2"), Need::Awaited), (pin("v3"), Need::Prefetch)].into());
+    let needs = |node: &str| {
+        demand
+            .for_node(&shared, &node.parse().unwrap(), &"g".parse().unwrap())
+            .unwrap()
+            .needs
+    };
+    assert_eq!(
+        needs("chosen"),
+        [(pin("v2"), Need::Prefetch), (pin("v3"), Need::Prefetch)].into()
+    );
+    assert_eq!(
+        needs("following"),
+        [(pin("v2"), Need::Awaited), (pin("v3"), Need::Prefetch)].into()
+    );
     assert_eq!(needs("pinned"), [(pin("v1"), Need::Awaited)].into());
-    assert_eq!((needs("other"), shared.links.clone()), ([].into(), [(commit("v1"), pin("v1"))].into()));
+    assert_eq!(
+        (needs("other"), shared.links.clone()),
+        ([].into(), [(commit("v1"), pin("v1"))].into())
+    );
 }
 
 #[test]
@@ -316,21 +449,38 @@ fn copies_are_spread_over_zones_avoid_full_disks_and_stay_put() {
     for name in (0..100).map(|index| format!("m{index}")) {
         let chosen = choose(&name, 3, &nodes, &BTreeSet::new());
         let held = || nodes.iter().filter(|node| chosen.contains(&node.name));
-        assert_eq!(held().map(|node| &node.zone).collect::<BTreeSet<_>>().len(), 3);
+        assert_eq!(
+            held().map(|node| &node.zone).collect::<BTreeSet<_>>().len(),
+            3
+        );
         assert!(held().all(|node| node.free_bytes > Some(8)));
-        on_the_emptiest += held().filter(|node| node.free_bytes == Some(1 << 40)).count();
+        on_the_emptiest += held()
+            .filter(|node| node.free_bytes == Some(1 << 40))
+            .count();
     }
     assert!(on_the_emptiest > 290, "{on_the_emptiest}");
 
     let before = choose("m", 2, &nodes[..2], &BTreeSet::new());
     assert_eq!(choose("m", 2, &nodes, &before), before);
-    assert!(choose("m", 5, &nodes, &before).is_superset(&before) && choose("m", 1, &nodes, &before).is_subset(&before));
-    assert_eq!((choose("m", 0, &nodes, &before).len(), choose("m", 99, &nodes, &before).len()), (0, 12));
+    assert!(
+        choose("m", 5, &nodes, &before).is_superset(&before)
+            && choose("m", 1, &nodes, &before).is_subset(&before)
+    );
+    assert_eq!(
+        (
+            choose("m", 0, &nodes, &before).len(),
+            choose("m", 99, &nodes, &before).len()
+        ),
+        (0, 12)
+    );
     // Its own copy has filled the disk.
     nodes[0].is_connected = false;
     nodes[0].free_bytes = Some(0);
     assert_eq!(choose("m", 2, &nodes, &before), before);
     nodes[0].is_lost = true;
     let after = choose("m", 2, &nodes, &before);
-    assert_eq!(after.intersection(&before).collect::<Vec<_>>(), [&nodes[1].name]);
+    assert_eq!(
+        after.intersection(&before).collect::<Vec<_>>(),
+        [&nodes[1].name]
+    );
 }

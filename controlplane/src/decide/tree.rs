@@ -61,7 +61,12 @@ pub fn plan(nodes: &[Vertex], lag: u64) -> Vec<Edge> {
             followers[parent].push(index);
         }
     }
-    let foremost = nodes.iter().filter(|node| !node.is_whole).map(|node| node.bytes_done).max().unwrap_or(0);
+    let foremost = nodes
+        .iter()
+        .filter(|node| !node.is_whole)
+        .map(|node| node.bytes_done)
+        .max()
+        .unwrap_or(0);
     let mut it = Planner {
         nodes,
         lag,
@@ -72,10 +77,18 @@ pub fn plan(nodes: &[Vertex], lag: u64) -> Vec<Edge> {
         followers,
     };
 
-    (0..count).filter(|index| nodes[*index].is_whole).for_each(|index| it.attach(index, Edge::None));
+    (0..count)
+        .filter(|index| nodes[*index].is_whole)
+        .for_each(|index| it.attach(index, Edge::None));
     if it.edges.iter().all(Option::is_none) {
         let merit = |index: &usize| {
-            let Vertex { previous, bytes_done, origin_load, luck, .. } = nodes[*index];
+            let Vertex {
+                previous,
+                bytes_done,
+                origin_load,
+                luck,
+                ..
+            } = nodes[*index];
             // Of equals, the one whose parent has gone is really ahead, since the others read through it.
             (
                 previous == Some(Edge::Origin),
@@ -85,14 +98,22 @@ pub fn plan(nodes: &[Vertex], lag: u64) -> Vec<Edge> {
                 luck,
             )
         };
-        (0..count).max_by_key(merit).into_iter().for_each(|reader| it.attach(reader, Edge::Origin));
+        (0..count)
+            .max_by_key(merit)
+            .into_iter()
+            .for_each(|reader| it.attach(reader, Edge::Origin));
     }
 
     // The heads of what is left come first, and bring their followers along.
     let mut waiting: Vec<_> = (0..count).collect();
-    let is_follower =
-        |index: usize| matches!(nodes[index].previous, Some(Edge::Parent(p)) if !nodes[index].unusable.contains(&p));
-    waiting.sort_by_key(|index| (is_follower(*index), Reverse(nodes[*index].bytes_done), nodes[*index].luck));
+    let is_follower = |index: usize| matches!(nodes[index].previous, Some(Edge::Parent(p)) if !nodes[index].unusable.contains(&p));
+    waiting.sort_by_key(|index| {
+        (
+            is_follower(*index),
+            Reverse(nodes[*index].bytes_done),
+            nodes[*index].luck,
+        )
+    });
     for &index in &waiting {
         if it.edges[index].is_none() {
             let edge = it.best_parent(index).map_or(Edge::Fallback, Edge::Parent);
@@ -116,20 +137,29 @@ impl Planner<'_> {
                 self.depths[index] = self.depths[parent] + 1;
                 self.children[parent] += 1;
             }
-            pending.extend(self.followers[index].iter().map(|follower| (*follower, Edge::Parent(index))));
+            pending.extend(
+                self.followers[index]
+                    .iter()
+                    .map(|follower| (*follower, Edge::Parent(index))),
+            );
         }
     }
 
     /// A whole node is no measure of speed, so the foremost of those that still fetch stands in for it.
     fn is_far_behind(&self, index: usize, other: usize) -> bool {
-        let pace = if self.nodes[other].is_whole { self.foremost } else { self.nodes[other].bytes_done };
+        let pace = if self.nodes[other].is_whole {
+            self.foremost
+        } else {
+            self.nodes[other].bytes_done
+        };
         !self.nodes[index].is_whole && self.nodes[index].bytes_done.saturating_add(self.lag) < pace
     }
 
     fn candidates(&self, index: usize) -> impl Iterator<Item = usize> {
         let unusable = &self.nodes[index].unusable;
-        (0..self.nodes.len())
-            .filter(move |other| *other != index && self.edges[*other].is_some() && !unusable.contains(other))
+        (0..self.nodes.len()).filter(move |other| {
+            *other != index && self.edges[*other].is_some() && !unusable.contains(other)
+        })
     }
 
     fn cost(&self, index: usize, parent: usize) -> impl Ord + use<> {
@@ -147,7 +177,9 @@ impl Planner<'_> {
 
     fn best_parent(&self, index: usize) -> Option<usize> {
         let is_cut_off = self.nodes[index].unusable.len() >= MAX_UNUSABLE;
-        self.candidates(index).filter(|_| !is_cut_off).min_by_key(|parent| self.cost(index, *parent))
+        self.candidates(index)
+            .filter(|_| !is_cut_off)
+            .min_by_key(|parent| self.cost(index, *parent))
     }
 
     fn reads_through(&self, mut index: usize, ancestor: usize) -> bool {
@@ -159,7 +191,9 @@ impl Planner<'_> {
 
     /// Moves a node off a parent that sends slowly, or that gets its own bytes slowly.
     fn improve(&mut self, index: usize) {
-        let Some(Edge::Parent(parent)) = self.edges[index] else { return };
+        let Some(Edge::Parent(parent)) = self.edges[index] else {
+            return;
+        };
         let sends_slowly = self.nodes[index].slow.contains(&parent);
         let lags = matches!(self.edges[parent], Some(Edge::Parent(above)) if self.is_far_behind(parent, above));
         if !sends_slowly && !lags {
@@ -173,7 +207,11 @@ impl Planner<'_> {
                 && (sends_slowly || (self.is_far_behind(parent, *other) && !leaves_zone(*other)))
                 && !self.reads_through(*other, index)
         };
-        if let Some(better) = self.candidates(index).filter(is_better).min_by_key(|other| self.cost(index, *other)) {
+        if let Some(better) = self
+            .candidates(index)
+            .filter(is_better)
+            .min_by_key(|other| self.cost(index, *other))
+        {
             self.children[parent] -= 1;
             self.children[better] += 1;
             self.edges[index] = Some(Edge::Parent(better));
@@ -193,22 +231,48 @@ mod tests {
     const LAG: u64 = 100;
 
     fn cold(count: usize) -> Vec<Vertex<'static>> {
-        (0..count as u64).map(|luck| Vertex { luck, ..Vertex::default() }).collect()
+        (0..count as u64)
+            .map(|luck| Vertex {
+                luck,
+                ..Vertex::default()
+            })
+            .collect()
     }
 
     /// The hops from each node to its source. It panics on a cycle.
     fn depths(edges: &[Edge]) -> Vec<usize> {
-        let up = |index: &usize| if let Edge::Parent(parent) = edges[*index] { Some(parent) } else { None };
-        let depth = |index| std::iter::successors(up(&index), up).take(edges.len() + 1).count();
-        (0..edges.len()).map(depth).inspect(|depth| assert!(*depth < edges.len(), "a cycle in {edges:?}")).collect()
+        let up = |index: &usize| {
+            if let Edge::Parent(parent) = edges[*index] {
+                Some(parent)
+            } else {
+                None
+            }
+        };
+        let depth = |index| {
+            std::iter::successors(up(&index), up)
+                .take(edges.len() + 1)
+                .count()
+        };
+        (0..edges.len())
+            .map(depth)
+            .inspect(|depth| assert!(*depth < edges.len(), "a cycle in {edges:?}"))
+            .collect()
     }
 
     fn remember(nodes: &mut [Vertex], edges: &[Edge]) {
-        nodes.iter_mut().zip(edges).for_each(|(node, edge)| node.previous = Some(*edge));
+        nodes
+            .iter_mut()
+            .zip(edges)
+            .for_each(|(node, edge)| node.previous = Some(*edge));
     }
 
     fn healthy() -> impl Strategy<Value = Vec<Vertex<'static>>> {
-        let node = (prop::sample::select(vec!["a", "b", "c"]), prop::bool::weighted(0.05), 0..LAG, any::<u64>());
+        let node = (
+            prop::sample::select(vec!["a", "b", "c"]),
+            prop::bool::weighted(0.05),
+            0..LAG,
+            any::<u64>(),
+        );
         let vertex = |(zone, is_whole, bytes_done, luck)| Vertex {
             zone,
             is_whole,
@@ -222,9 +286,15 @@ mod tests {
     /// With any complaints, and any earlier plan, cycles included.
     fn troubled() -> impl Strategy<Value = Vec<Vertex<'static>>> {
         let peers = || prop::collection::vec(0..12usize, 0..3);
-        let edge =
-            prop_oneof![1 => Just(Edge::Origin), 1 => Just(Edge::Fallback), 6 => (0..12usize).prop_map(Edge::Parent)];
-        let node = (prop::bool::weighted(0.05), 0..5 * LAG, peers(), peers(), any::<u64>(), prop::option::of(edge));
+        let edge = prop_oneof![1 => Just(Edge::Origin), 1 => Just(Edge::Fallback), 6 => (0..12usize).prop_map(Edge::Parent)];
+        let node = (
+            prop::bool::weighted(0.05),
+            0..5 * LAG,
+            peers(),
+            peers(),
+            any::<u64>(),
+            prop::option::of(edge),
+        );
         let vertex = |(is_whole, bytes_done, unusable, slow, luck, previous)| Vertex {
             is_whole,
             bytes_done,
@@ -304,10 +374,16 @@ mod tests {
     #[test]
     fn a_slow_parent_is_left_for_another_but_never_for_the_origin() {
         let mut nodes = cold(3);
-        remember(&mut nodes, &[Edge::Origin, Edge::Parent(0), Edge::Parent(1)]);
+        remember(
+            &mut nodes,
+            &[Edge::Origin, Edge::Parent(0), Edge::Parent(1)],
+        );
         nodes[1].slow = vec![0];
         nodes[2].slow = vec![1];
-        assert_eq!(plan(&nodes, LAG), [Edge::Origin, Edge::Parent(0), Edge::Parent(0)]);
+        assert_eq!(
+            plan(&nodes, LAG),
+            [Edge::Origin, Edge::Parent(0), Edge::Parent(0)]
+        );
 
         nodes[2].slow.clear();
         nodes[1].slow.clear();

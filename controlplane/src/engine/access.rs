@@ -23,11 +23,21 @@ impl Engine {
     fn reads_origin(&self, node: &NodeName, entry: &Entry, pin: PinId) -> bool {
         let routes = entry.routes.lock().unwrap().clone();
         let route = routes.get(&pin).and_then(|routes| routes.get(node));
-        if route.is_some_and(|it| it.supplies.iter().any(|supply| !matches!(supply, Supply::Peers(_)))) {
+        if route.is_some_and(|it| {
+            it.supplies
+                .iter()
+                .any(|supply| !matches!(supply, Supply::Peers(_)))
+        }) {
             return true;
         }
-        let Some(node) = self.node(node) else { return false };
-        let mut copies = node.copies.get(&entry.shown().model.key).into_iter().flatten();
+        let Some(node) = self.node(node) else {
+            return false;
+        };
+        let mut copies = node
+            .copies
+            .get(&entry.shown().model.key)
+            .into_iter()
+            .flatten();
         copies.any(|copy| copy.pin == pin && copy.fetch.is_some() && copy.is_fallback)
     }
 }

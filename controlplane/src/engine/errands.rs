@@ -20,9 +20,16 @@ struct Open {
 impl Engine {
     /// It takes as long as the daemon does, and fails when that disconnects.
     pub async fn send_on_errand(&self, node: &NodeName, task: Task) -> Result<Outcome> {
-        let away =
-            || Error::new(Reason::ControlPlaneUnavailable, "its daemon is not connected; see the node's conditions");
-        let to_daemon = self.node(node).and_then(|node| node.errands).ok_or_else(away)?;
+        let away = || {
+            Error::new(
+                Reason::ControlPlaneUnavailable,
+                "its daemon is not connected; see the node's conditions",
+            )
+        };
+        let to_daemon = self
+            .node(node)
+            .and_then(|node| node.errands)
+            .ok_or_else(away)?;
         // Only the daemon that is asked learns the id, so no other can answer.
         let id = format!("{:032x}", fastrand::u128(..));
         let (sender, outcome) = oneshot::channel();
@@ -31,10 +38,20 @@ impl Engine {
             open.retain(|_, it| !it.sender.is_closed());
             open.insert(
                 id.clone(),
-                Open { node: node.clone(), is_diagnosis: matches!(task, Task::Diagnose(_)), sender },
+                Open {
+                    node: node.clone(),
+                    is_diagnosis: matches!(task, Task::Diagnose(_)),
+                    sender,
+                },
             );
         }
-        to_daemon.send(Errand { id, task: Some(task) }).await.map_err(|_| away())?;
+        to_daemon
+            .send(Errand {
+                id,
+                task: Some(task),
+            })
+            .await
+            .map_err(|_| away())?;
         tokio::select! {
             Ok(outcome) = outcome => if let Outcome::Problem(error) = outcome { Err(error.into()) } else { Ok(outcome) },
             () = to_daemon.closed() => Err(away()),
@@ -43,7 +60,12 @@ impl Engine {
 
     /// An admin has asked the node to try its origins, among other things.
     pub(super) fn is_diagnosing(&self, node: &NodeName) -> bool {
-        self.errands.0.lock().unwrap().values().any(|it| it.is_diagnosis && it.node == *node && !it.sender.is_closed())
+        self.errands
+            .0
+            .lock()
+            .unwrap()
+            .values()
+            .any(|it| it.is_diagnosis && it.node == *node && !it.sender.is_closed())
     }
 
     pub fn finish_errand(&self, id: &str, outcome: Outcome) {

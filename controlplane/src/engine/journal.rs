@@ -30,8 +30,17 @@ impl Journal {
 
     /// Moves the bookmark to the end. `None` means that only the whole state will do.
     pub fn changes(&self, bookmark: &mut Bookmark) -> Option<Vec<ModelKey>> {
-        let read = bookmark.0.replace(self.latest).filter(|read| *read >= self.last_withdrawal)?;
-        Some(self.changed_at.iter().filter(|(_, at)| **at > read).map(|(key, _)| key.clone()).collect())
+        let read = bookmark
+            .0
+            .replace(self.latest)
+            .filter(|read| *read >= self.last_withdrawal)?;
+        Some(
+            self.changed_at
+                .iter()
+                .filter(|(_, at)| **at > read)
+                .map(|(key, _)| key.clone())
+                .collect(),
+        )
     }
 }
 
@@ -45,7 +54,10 @@ mod tests {
         let mut journal = Journal::default();
         let [mut quick, mut slow] = <[Bookmark; 2]>::default();
         journal.note_change(&a);
-        assert_eq!([journal.changes(&mut quick), journal.changes(&mut slow)], [None, None]);
+        assert_eq!(
+            [journal.changes(&mut quick), journal.changes(&mut slow)],
+            [None, None]
+        );
 
         journal.note_change(&b);
         assert_eq!(journal.changes(&mut quick), Some(vec![b.clone()]));
@@ -55,6 +67,9 @@ mod tests {
 
         journal.note_withdrawal(&a);
         journal.note_change(&b);
-        assert_eq!([journal.changes(&mut quick), journal.changes(&mut quick)], [None, Some(vec![])]);
+        assert_eq!(
+            [journal.changes(&mut quick), journal.changes(&mut quick)],
+            [None, Some(vec![])]
+        );
     }
 }

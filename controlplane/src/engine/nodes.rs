@@ -6,7 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use modelcache_manifest::{Capacity, Error, ModelKey, Name, NodeName, NodeReport, ReplicaReport, Result};
+use modelcache_manifest::{
+    Capacity, Error, ModelKey, Name, NodeName, NodeReport, ReplicaReport, Result,
+};
 use modelcache_proto::fleet::Errand;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -78,12 +80,19 @@ impl Node {
 
     fn take(&mut self, report: NodeReport) -> Vec<ModelKey> {
         let mut copies: HashMap<_, Vec<_>> = HashMap::new();
-        report
-            .copies
-            .into_iter()
-            .for_each(|copy| copies.entry(copy.key.clone()).or_insert_with(|| Vec::with_capacity(1)).push(copy));
+        report.copies.into_iter().for_each(|copy| {
+            copies
+                .entry(copy.key.clone())
+                .or_insert_with(|| Vec::with_capacity(1))
+                .push(copy)
+        });
         let differs = |key: &&ModelKey| copies.get(key) != self.copies.get(key);
-        let altered = copies.keys().chain(self.copies.keys()).filter(differs).cloned().collect();
+        let altered = copies
+            .keys()
+            .chain(self.copies.keys())
+            .filter(differs)
+            .cloned()
+            .collect();
         self.capacity = report.capacity;
         self.copies = Arc::new(copies);
         altered
@@ -93,8 +102,9 @@ impl Node {
         self.capacity = changes.capacity;
         let altered = changes.copies.iter().map(|copy| copy.key.clone()).collect();
         for copy in changes.copies {
-            let copies =
-                Arc::make_mut(&mut self.copies).entry(copy.key.clone()).or_insert_with(|| Vec::with_capacity(1));
+            let copies = Arc::make_mut(&mut self.copies)
+                .entry(copy.key.clone())
+                .or_insert_with(|| Vec::with_capacity(1));
             match copies.iter_mut().find(|it| it.pin == copy.pin) {
                 Some(known) => *known = copy,
                 None => copies.push(copy),
@@ -106,17 +116,27 @@ impl Node {
 
 impl Engine {
     /// `remembered` stands in until the daemon reports, and counts only for a node that is new to the engine.
-    pub fn put_node(&self, name: NodeName, membership: Membership, remembered: impl FnOnce() -> NodeReport) {
+    pub fn put_node(
+        &self,
+        name: NodeName,
+        membership: Membership,
+        remembered: impl FnOnce() -> NodeReport,
+    ) {
         let mut nodes = self.nodes.lock().unwrap();
         match nodes.get_mut(&name) {
             Some(node) if node.membership == membership => return,
-            Some(node) if (&node.membership.uid, &node.membership.group) == (&membership.uid, &membership.group) => {
+            Some(node)
+                if (&node.membership.uid, &node.membership.group)
+                    == (&membership.uid, &membership.group) =>
+            {
                 node.membership = membership;
             }
             _ => {
                 let mut node = Node::new(membership);
                 node.take(remembered());
-                nodes.insert(name, node).inspect(|replaced| replaced.hang_up.cancel());
+                nodes
+                    .insert(name, node)
+                    .inspect(|replaced| replaced.hang_up.cancel());
             }
         }
         drop(nodes);
@@ -125,7 +145,12 @@ impl Engine {
 
     /// Returns whether any node went.
     pub fn retain_nodes(&self, mut keep: impl FnMut(&NodeName, &Node) -> bool) -> bool {
-        let gone: Vec<_> = self.nodes.lock().unwrap().extract_if(.., |name, node| !keep(name, node)).collect();
+        let gone: Vec<_> = self
+            .nodes
+            .lock()
+            .unwrap()
+            .extract_if(.., |name, node| !keep(name, node))
+            .collect();
         gone.iter().for_each(|(_, node)| node.hang_up.cancel());
         if !gone.is_empty() {
             self.announce_nodes();
@@ -136,9 +161,14 @@ impl Engine {
     /// What a node has said counts no longer once its daemon has been silent this long.
     pub fn forget_copies_after(&self, silence: Duration) {
         let mut nodes = self.nodes.lock().unwrap();
-        let silent =
-            nodes.values_mut().filter(|node| node.silent_since.is_some_and(|since| since.elapsed() >= silence));
-        let forgotten = silent.filter(|node| !node.copies.is_empty()).map(|node| node.copies = Arc::default()).count();
+        let silent = nodes.values_mut().filter(|node| {
+            node.silent_since
+                .is_some_and(|since| since.elapsed() >= silence)
+        });
+        let forgotten = silent
+            .filter(|node| !node.copies.is_empty())
+            .map(|node| node.copies = Arc::default())
+            .count();
         drop(nodes);
         if forgotten > 0 {
             self.announce_nodes();
@@ -146,14 +176,25 @@ impl Engine {
     }
 
     fn announce_nodes(&self) {
-        self.models.lock().unwrap().values().for_each(|entry| entry.wake.notify_one());
+        self.models
+            .lock()
+            .unwrap()
+            .values()
+            .for_each(|entry| entry.wake.notify_one());
         self.nodes_changed.send_replace(());
     }
 
     /// How long streams, models and the shell rest between two rounds of work. A round costs more with every node, and
     /// there are more changes, so without it the load would grow with the square.
     pub fn rest(&self) -> Duration {
-        Duration::from_millis(self.nodes.lock().unwrap().len().saturating_sub(16).min(2000) as u64)
+        Duration::from_millis(
+            self.nodes
+                .lock()
+                .unwrap()
+                .len()
+                .saturating_sub(16)
+                .min(2000) as u64,
+        )
     }
 
     pub fn node(&self, name: &NodeName) -> Option<Node> {
@@ -162,24 +203,39 @@ impl Engine {
 
     /// Sorted by name.
     pub fn nodes(&self) -> Vec<(NodeName, Node)> {
-        self.nodes.lock().unwrap().iter().map(|(name, node)| (name.clone(), node.clone())).collect()
+        self.nodes
+            .lock()
+            .unwrap()
+            .iter()
+            .map(|(name, node)| (name.clone(), node.clone()))
+            .collect()
     }
 
     pub(super) fn members(&self, key: &ModelKey, placement: &Placement) -> Vec<Member> {
         let nodes = self.nodes.lock().unwrap();
-        let placed =
-            nodes.iter().filter(|(_, it)| it.membership.is_live && placement.groups.contains_key(&it.membership.group));
+        let placed = nodes.iter().filter(|(_, it)| {
+            it.membership.is_live && placement.groups.contains_key(&it.membership.group)
+        });
         let member = |(name, node): (&NodeName, &Node)| Member {
             name: name.clone(),
             group: node.membership.group.clone(),
             is_wanted: true,
-            is_lost: node.silent_since.is_some_and(|since| since.elapsed() >= LOST_AFTER),
+            is_lost: node
+                .silent_since
+                .is_some_and(|since| since.elapsed() >= LOST_AFTER),
             free_bytes: (node.capacity.total_bytes > 0).then_some(node.capacity.free_bytes),
             is_connected: node.silent_since.is_none(),
             is_expected: node.greeting.instance.is_empty()
-                && node.silent_since.is_some_and(|at| at.elapsed() < EXPECTED_FOR),
+                && node
+                    .silent_since
+                    .is_some_and(|at| at.elapsed() < EXPECTED_FOR),
             address: node.greeting.address.clone(),
-            zone: if node.membership.zone.is_empty() { &node.greeting.zone } else { &node.membership.zone }.clone(),
+            zone: if node.membership.zone.is_empty() {
+                &node.greeting.zone
+            } else {
+                &node.membership.zone
+            }
+            .clone(),
             copies: node.copies.get(key).cloned().unwrap_or_default(),
         };
         placed.map(member).collect()
@@ -196,7 +252,9 @@ impl Engine {
         let hang_up = self.shutdown.child_token();
         {
             let mut nodes = self.nodes.lock().unwrap();
-            let node = nodes.get_mut(name).ok_or_else(|| Error::invalid(format!("node {name} is in no group")))?;
+            let node = nodes
+                .get_mut(name)
+                .ok_or_else(|| Error::invalid(format!("node {name} is in no group")))?;
             if node.silent_since.is_none() && node.greeting.instance != greeting.instance {
                 return Err(name_taken(name));
             }
@@ -207,31 +265,55 @@ impl Engine {
             node.take(report);
         }
         self.announce_nodes();
-        Ok(Session { engine: self.clone(), node: name.clone(), hang_up })
+        Ok(Session {
+            engine: self.clone(),
+            node: name.clone(),
+            hang_up,
+        })
     }
 }
 
 pub fn name_taken(name: &NodeName) -> Error {
-    Error::invalid(format!("another daemon is connected as node {name}; give each daemon its own --node"))
+    Error::invalid(format!(
+        "another daemon is connected as node {name}; give each daemon its own --node"
+    ))
 }
 
 impl Session {
     /// Does nothing once the stream has been replaced.
     fn with_node<T>(&self, change: impl FnOnce(&mut Node) -> T) -> Option<T> {
-        self.engine.nodes.lock().unwrap().get_mut(&self.node).filter(|_| !self.hang_up.is_cancelled()).map(change)
+        self.engine
+            .nodes
+            .lock()
+            .unwrap()
+            .get_mut(&self.node)
+            .filter(|_| !self.hang_up.is_cancelled())
+            .map(change)
     }
 
     pub fn report(&self, report: NodeReport, is_partial: bool) {
-        let take = if is_partial { Node::take_changes } else { Node::take };
-        let altered = self.with_node(|node| take(node, report)).unwrap_or_default();
-        altered.iter().filter_map(|key| self.engine.entry(key).ok()).for_each(|entry| entry.wake.notify_one());
+        let take = if is_partial {
+            Node::take_changes
+        } else {
+            Node::take
+        };
+        let altered = self
+            .with_node(|node| take(node, report))
+            .unwrap_or_default();
+        altered
+            .iter()
+            .filter_map(|key| self.engine.entry(key).ok())
+            .for_each(|entry| entry.wake.notify_one());
         self.engine.nodes_changed.send_replace(());
     }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
-        if self.with_node(|node| node.silent_since = Some(Instant::now())).is_some() {
+        if self
+            .with_node(|node| node.silent_since = Some(Instant::now()))
+            .is_some()
+        {
             tracing::info!(node = %self.node, "the daemon has disconnected");
             self.engine.announce_nodes();
         }

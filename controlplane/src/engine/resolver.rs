@@ -24,8 +24,15 @@ impl Resolver {
         let subject = Some((model.clone(), retries));
         if self.subject != subject {
             // An old failure stays in view during a retry, but says nothing about another spec.
-            let is_retry = self.subject.as_ref().is_some_and(|(earlier, _)| earlier == model);
-            *self = Self { subject, error: self.error.take().filter(|_| is_retry), ..Self::default() };
+            let is_retry = self
+                .subject
+                .as_ref()
+                .is_some_and(|(earlier, _)| earlier == model);
+            *self = Self {
+                subject,
+                error: self.error.take().filter(|_| is_retry),
+                ..Self::default()
+            };
         }
         if !is_needed {
             // The count stays, so a source that changes after every resolve is asked less and less often.
@@ -48,15 +55,26 @@ impl Resolver {
     }
 
     fn pause(&self) -> Duration {
-        let needs_a_person = self.error.as_ref().is_some_and(|error| !error.reason.is_transient());
+        let needs_a_person = self
+            .error
+            .as_ref()
+            .is_some_and(|error| !error.reason.is_transient());
         let (first, longest) = if needs_a_person { (5, 300) } else { (1, 60) };
-        let pause = |earlier| backoff(Duration::from_secs(first), Duration::from_secs(longest), earlier);
+        let pause = |earlier| {
+            backoff(
+                Duration::from_secs(first),
+                Duration::from_secs(longest),
+                earlier,
+            )
+        };
         self.attempts.checked_sub(1).map_or(Duration::ZERO, pause)
     }
 
     /// Waits for the attempt to end. Nothing is lost if the wait is dropped.
     pub async fn outcome(&mut self) -> Option<Resolution> {
-        let Some(attempt) = &mut self.attempt else { return std::future::pending().await };
+        let Some(attempt) = &mut self.attempt else {
+            return std::future::pending().await;
+        };
         let outcome = attempt.await;
         self.attempt = None;
         self.attempts += 1;
@@ -68,13 +86,32 @@ impl Resolver {
 async fn resolve(engine: &Engine, model: &Model) -> Result<Resolution> {
     let request = model.spec.request()?;
     let resolved = match &model.spec.writer {
-        None => engine.origins.resolve(&request, &engine.storage.credentials(model).await?).await?,
+        None => {
+            engine
+                .origins
+                .resolve(&request, &engine.storage.credentials(model).await?)
+                .await?
+        }
         Some(name) => {
-            let origin = Origin::Writer { name: name.parse()?, id: format!("{:032x}", fastrand::u128(..)) };
-            Resolved { request, pin: Pin::new(origin, Vec::new())?, warnings: Vec::new() }
+            let origin = Origin::Writer {
+                name: name.parse()?,
+                id: format!("{:032x}", fastrand::u128(..)),
+            };
+            Resolved {
+                request,
+                pin: Pin::new(origin, Vec::new())?,
+                warnings: Vec::new(),
+            }
         }
     };
-    let revision = Revision::new(&resolved.request, &engine.store_pin(model, resolved.pin).await?);
+    let revision = Revision::new(
+        &resolved.request,
+        &engine.store_pin(model, resolved.pin).await?,
+    );
     let key = model.resolution_key().expect("the request has parsed");
-    Ok(Resolution { key, revision, warnings: resolved.warnings })
+    Ok(Resolution {
+        key,
+        revision,
+        warnings: resolved.warnings,
+    })
 }

@@ -27,19 +27,39 @@ pub struct Router {
 
 impl Router {
     /// Returns whether some node is still waiting for its route.
-    pub fn update(&mut self, engine: &Engine, entry: &Entry, rollout: &Rollout, members: &[Member]) -> bool {
-        let is_fetched =
-            |pin| members.iter().any(|it| it.is_connected && it.copy(pin).is_some_and(|copy| copy.fetch.is_some()));
+    pub fn update(
+        &mut self,
+        engine: &Engine,
+        entry: &Entry,
+        rollout: &Rollout,
+        members: &[Member],
+    ) -> bool {
+        let is_fetched = |pin| {
+            members
+                .iter()
+                .any(|it| it.is_connected && it.copy(pin).is_some_and(|copy| copy.fetch.is_some()))
+        };
         self.first_asked.retain(|pin, _| is_fetched(*pin));
         let earlier = entry.routes.lock().unwrap().clone();
         let none = Routes::new();
         let mut now = HashMap::new();
         let mut is_waiting = false;
-        for revision in rollout.all_revisions().filter(|revision| is_fetched(revision.pin)) {
-            let is_early = self.first_asked.entry(revision.pin).or_insert_with(Instant::now).elapsed() < GATHERING_TIME;
+        for revision in rollout
+            .all_revisions()
+            .filter(|revision| is_fetched(revision.pin))
+        {
+            let is_early = self
+                .first_asked
+                .entry(revision.pin)
+                .or_insert_with(Instant::now)
+                .elapsed()
+                < GATHERING_TIME;
             match earlier.get(&revision.pin) {
                 None if is_gathering(revision, members, is_early) => is_waiting = true,
-                previous => now.extend([(revision.pin, routes(revision, members, previous.unwrap_or(&none)))]),
+                previous => now.extend([(
+                    revision.pin,
+                    routes(revision, members, previous.unwrap_or(&none)),
+                )]),
             }
         }
         if now != *earlier {
@@ -55,8 +75,11 @@ impl Engine {
         let mut found = Vec::new();
         for (key, entry) in self.models.lock().unwrap().iter() {
             let routes = entry.routes.lock().unwrap();
-            found
-                .extend(routes.iter().filter_map(|(pin, routes)| Some((key.clone(), *pin, routes.get(node)?.clone()))));
+            found.extend(
+                routes.iter().filter_map(|(pin, routes)| {
+                    Some((key.clone(), *pin, routes.get(node)?.clone()))
+                }),
+            );
         }
         found
     }

@@ -74,30 +74,72 @@ impl Steward {
     /// Returns how long it may rest if nothing happens.
     async fn step(&mut self) -> Duration {
         let inputs = self.entry.inputs.lock().unwrap().clone();
-        let Inputs { model, placement, .. } = &inputs;
+        let Inputs {
+            model, placement, ..
+        } = &inputs;
         let mut members = self.engine.members(&model.key, placement);
-        let resolution = self.resolution.clone().filter(|it| Some(it.key) == model.resolution_key());
-        let rollout = resolution.map_or(self.stored.rollout.clone(), |it| rollout::take_up(&self.stored.rollout, it));
-        rollout.target().inspect(|target| self.shun_failed_disks(&mut members, target));
-        let choose = |(copies, target)| spread::holders(&model.key, copies, target, &members, &self.stored.holders);
-        let holders = model.spec.copies.zip(rollout.target()).map(choose).unwrap_or_default();
-        let demand = Demand { model, rollout: &rollout, holders: &holders, placement };
-        members.iter_mut().for_each(|member| member.is_wanted = demand.wants(&member.name));
-        let is_gathering = self.router.update(&self.engine, &self.entry, &self.stored.rollout, &members);
-        let mut rollout = rollout::advance(rollout, &inputs.seals, &members, placement);
-        rollout.run = rollout.written_for(model).zip(placement.writer.as_ref()).and_then(|subject| {
-            let id = Name::slug(&format!("write-{}", model.key.name), &format!("{:08x}", fastrand::u32(..)));
-            let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-            writing::advance(rollout.run.as_ref(), subject, &members, (now, id))
+        let resolution = self
+            .resolution
+            .clone()
+            .filter(|it| Some(it.key) == model.resolution_key());
+        let rollout = resolution.map_or(self.stored.rollout.clone(), |it| {
+            rollout::take_up(&self.stored.rollout, it)
         });
-        let needs_resolving = !rollout.answers(&inputs.model) || rollout::is_outdated(&rollout, &members);
-        self.resolver.steer(&self.engine, &inputs.model, inputs.retries, needs_resolving);
+        rollout
+            .target()
+            .inspect(|target| self.shun_failed_disks(&mut members, target));
+        let choose = |(copies, target)| {
+            spread::holders(&model.key, copies, target, &members, &self.stored.holders)
+        };
+        let holders = model
+            .spec
+            .copies
+            .zip(rollout.target())
+            .map(choose)
+            .unwrap_or_default();
+        let demand = Demand {
+            model,
+            rollout: &rollout,
+            holders: &holders,
+            placement,
+        };
+        members
+            .iter_mut()
+            .for_each(|member| member.is_wanted = demand.wants(&member.name));
+        let is_gathering =
+            self.router
+                .update(&self.engine, &self.entry, &self.stored.rollout, &members);
+        let mut rollout = rollout::advance(rollout, &inputs.seals, &members, placement);
+        rollout.run = rollout
+            .written_for(model)
+            .zip(placement.writer.as_ref())
+            .and_then(|subject| {
+                let id = Name::slug(
+                    &format!("write-{}", model.key.name),
+                    &format!("{:08x}", fastrand::u32(..)),
+                );
+                let now = SystemTime::UNIX_EPOCH
+                    .elapsed()
+                    .unwrap_or_default()
+                    .as_secs();
+                writing::advance(rollout.run.as_ref(), subject, &members, (now, id))
+            });
+        let needs_resolving =
+            !rollout.answers(&inputs.model) || rollout::is_outdated(&rollout, &members);
+        self.resolver
+            .steer(&self.engine, &inputs.model, inputs.retries, needs_resolving);
 
         let error = self.resolver.error.clone();
         let status = self.status(&inputs, &members, (rollout, holders), error.as_ref());
-        let is_due = status.is_news_after(&self.stored) || self.stored_at.elapsed() >= PROGRESS_EVERY;
+        let is_due =
+            status.is_news_after(&self.stored) || self.stored_at.elapsed() >= PROGRESS_EVERY;
         if status != self.stored && is_due {
-            if let Err(error) = self.engine.storage.save_status(&inputs.model, &self.stored, &status).await {
+            if let Err(error) = self
+                .engine
+                .storage
+                .save_status(&inputs.model, &self.stored, &status)
+                .await
+            {
                 tracing::error!(model = %inputs.model.key, "{error}");
                 let stored = (self.stored.rollout.clone(), self.stored.holders.clone());
                 let status = self.status(&inputs, &members, stored, Some(&error));
@@ -116,23 +158,37 @@ impl Steward {
             self.entry.attempted.send_replace(inputs.retries);
         }
 
-        let failures = members.iter().flat_map(|member| &member.copies).filter_map(|copy| copy.state.error());
-        let is_troubled = error.iter().chain(failures).any(|it| it.reason != Reason::NoSpace);
+        let failures = members
+            .iter()
+            .flat_map(|member| &member.copies)
+            .filter_map(|copy| copy.state.error());
+        let is_troubled = error
+            .iter()
+            .chain(failures)
+            .any(|it| it.reason != Reason::NoSpace);
         self.watch_credentials(&inputs, is_troubled).await;
         match (status != self.stored, is_troubled) {
             _ if is_gathering => 5 * BREATH,
             (true, _) => PROGRESS_EVERY.saturating_sub(self.stored_at.elapsed()),
             (_, true) => CREDENTIALS_EVERY,
             // A silent holder is replaced after a time, of which nothing else would tell.
-            _ if members.iter().any(|it| !it.is_connected && status.holders.contains(&it.name)) => PROGRESS_EVERY,
-            _ if placement.writer.is_some() && status.ready_nodes < status.desired_nodes => PROGRESS_EVERY,
+            _ if members
+                .iter()
+                .any(|it| !it.is_connected && status.holders.contains(&it.name)) =>
+            {
+                PROGRESS_EVERY
+            }
+            _ if placement.writer.is_some() && status.ready_nodes < status.desired_nodes => {
+                PROGRESS_EVERY
+            }
             _ => Duration::MAX,
         }
     }
 
     /// A node forgets its failure once it is let off, and would then look fit again.
     fn shun_failed_disks(&mut self, members: &mut [Member], target: &Revision) {
-        self.shunned.retain(|_, since| since.elapsed() < SHUNNED_FOR);
+        self.shunned
+            .retain(|_, since| since.elapsed() < SHUNNED_FOR);
         for member in members {
             if spread::has_failed(member, target) {
                 self.shunned.insert(member.name.clone(), Instant::now());
@@ -148,7 +204,9 @@ impl Steward {
         (rollout, holders): (Rollout, BTreeSet<NodeName>),
         error: Option<&Error>,
     ) -> Status {
-        let Inputs { model, placement, .. } = inputs;
+        let Inputs {
+            model, placement, ..
+        } = inputs;
         let credentials_hint = self.engine.storage.credentials_hint(model);
         decide(Facts {
             credentials_hint,
@@ -165,14 +223,33 @@ impl Steward {
 
     fn show(&self, inputs: &Inputs, status: Status, error: Option<&Error>) {
         let error = error.filter(|_| !status.rollout.answers(&inputs.model));
-        let assignment = assignment::common(&inputs.model, &status.rollout, &inputs.placement, error, inputs.retries);
-        let shown =
-            Arc::new(Shown { model: inputs.model.clone(), placement: inputs.placement.clone(), status, assignment });
+        let assignment = assignment::common(
+            &inputs.model,
+            &status.rollout,
+            &inputs.placement,
+            error,
+            inputs.retries,
+        );
+        let shown = Arc::new(Shown {
+            model: inputs.model.clone(),
+            placement: inputs.placement.clone(),
+            status,
+            assignment,
+        });
         let earlier = std::mem::replace(&mut *self.entry.shown.lock().unwrap(), shown.clone());
-        if earlier.placement.groups.keys().any(|group| !shown.placement.groups.contains_key(group)) {
-            self.engine.assignments_changed.send_modify(|journal| journal.note_withdrawal(&shown.model.key));
+        if earlier
+            .placement
+            .groups
+            .keys()
+            .any(|group| !shown.placement.groups.contains_key(group))
+        {
+            self.engine
+                .assignments_changed
+                .send_modify(|journal| journal.note_withdrawal(&shown.model.key));
         } else if (&earlier.assignment, earlier.demand()) != (&shown.assignment, shown.demand()) {
-            self.engine.assignments_changed.send_modify(|journal| journal.note_change(&shown.model.key));
+            self.engine
+                .assignments_changed
+                .send_modify(|journal| journal.note_change(&shown.model.key));
         }
         if earlier != shown {
             self.engine.statuses_changed.send_replace(());
@@ -183,7 +260,9 @@ impl Steward {
         let model = &self.entry.shown().model.key;
         let is_new = |kind| {
             let reason = |status: &Status| status.condition(kind).map(|it| it.reason.clone());
-            self.stored.condition(kind).filter(|_| reason(earlier) != reason(&self.stored))
+            self.stored
+                .condition(kind)
+                .filter(|_| reason(earlier) != reason(&self.stored))
         };
         match (is_new("Ready"), is_new("Degraded").filter(|it| it.holds)) {
             (_, Some(it)) => tracing::warn!(%model, reason = %it.reason, "{}", it.message),
@@ -193,17 +272,35 @@ impl Steward {
         if let Some(it) = is_new("Warning").filter(|it| it.holds) {
             tracing::warn!(%model, reason = %it.reason, "{}", it.message);
         }
-        for gone in earlier.rollout.all_revisions().filter(|it| self.stored.rollout.revision(it.pin).is_none()) {
+        for gone in earlier
+            .rollout
+            .all_revisions()
+            .filter(|it| self.stored.rollout.revision(it.pin).is_none())
+        {
             self.engine.forget_manifests(&self.entry, gone.pin).await;
         }
     }
 
     async fn watch_credentials(&mut self, inputs: &Inputs, is_troubled: bool) {
-        if !is_troubled || self.credentials.is_some_and(|(_, read_at)| read_at.elapsed() < CREDENTIALS_EVERY) {
+        if !is_troubled
+            || self
+                .credentials
+                .is_some_and(|(_, read_at)| read_at.elapsed() < CREDENTIALS_EVERY)
+        {
             return;
         }
-        let now = self.engine.storage.credentials(&inputs.model).await.ok().map(|it| it.fingerprint());
-        if self.credentials.replace((now, Instant::now())).is_some_and(|(earlier, _)| earlier != now) {
+        let now = self
+            .engine
+            .storage
+            .credentials(&inputs.model)
+            .await
+            .ok()
+            .map(|it| it.fingerprint());
+        if self
+            .credentials
+            .replace((now, Instant::now()))
+            .is_some_and(|(earlier, _)| earlier != now)
+        {
             self.entry.retry_now();
         }
     }

@@ -36,11 +36,19 @@ fn unusable(why: String) -> Error {
 
 impl Vault {
     pub fn new(client: Client, settings: Settings) -> Self {
-        Self { client, settings, tokens: Mutex::default() }
+        Self {
+            client,
+            settings,
+            tokens: Mutex::default(),
+        }
     }
 
     pub fn namespace_of<'a>(&'a self, model: &'a Model) -> &'a str {
-        if model.key.is_of_cluster() { &self.settings.namespace } else { model.key.namespace.as_str() }
+        if model.key.is_of_cluster() {
+            &self.settings.namespace
+        } else {
+            model.key.namespace.as_str()
+        }
     }
 
     pub async fn credentials(&self, model: &Model) -> Result<Credentials> {
@@ -51,10 +59,24 @@ impl Vault {
         let namespace = self.namespace_of(model);
         let mut own = Credentials::default();
         if let Some(name) = &model.spec.secret {
-            let missing = || unusable(format!("there is no Secret {namespace}/{name}; create it, or mend secretRef"));
-            own = self.secret(namespace, name).await?.ok_or_else(missing)?.for_service(&source);
+            let missing = || {
+                unusable(format!(
+                    "there is no Secret {namespace}/{name}; create it, or mend secretRef"
+                ))
+            };
+            own = self
+                .secret(namespace, name)
+                .await?
+                .ok_or_else(missing)?
+                .for_service(&source);
             if own.expose().is_empty() {
-                let some = Service::from(&source).names().iter().take(3).copied().collect::<Vec<_>>().join(", ");
+                let some = Service::from(&source)
+                    .names()
+                    .iter()
+                    .take(3)
+                    .copied()
+                    .collect::<Vec<_>>()
+                    .join(", ");
                 return Err(unusable(format!(
                     "the Secret {namespace}/{name} has no key that this source reads; add some of {some}"
                 )));
@@ -63,27 +85,52 @@ impl Vault {
         if let Some(name) = &model.spec.service_account {
             own = self.with_account(own, namespace, name, &source).await?;
         }
-        let usual =
-            Credentials::default().with(names::HF_ENDPOINT, self.settings.hub_endpoint.as_deref().unwrap_or_default());
+        let usual = Credentials::default().with(
+            names::HF_ENDPOINT,
+            self.settings.hub_endpoint.as_deref().unwrap_or_default(),
+        );
         let may = identity::may_use_instance(model, &self.settings.instance_identity_for);
-        Ok(usual.with(names::INSTANCE_IDENTITY, if may { "true" } else { "" }).and(own).for_service(&source))
+        Ok(usual
+            .with(names::INSTANCE_IDENTITY, if may { "true" } else { "" })
+            .and(own)
+            .for_service(&source))
     }
 
     pub fn hint(&self, model: &Model) -> String {
-        match (self.namespace_of(model), &model.spec.secret, &model.spec.service_account) {
-            (namespace, Some(name), _) => format!("the credentials are from the Secret {namespace}/{name}"),
-            (namespace, _, Some(name)) => format!("the credentials are from the ServiceAccount {namespace}/{name}"),
+        match (
+            self.namespace_of(model),
+            &model.spec.secret,
+            &model.spec.service_account,
+        ) {
+            (namespace, Some(name), _) => {
+                format!("the credentials are from the Secret {namespace}/{name}")
+            }
+            (namespace, _, Some(name)) => {
+                format!("the credentials are from the ServiceAccount {namespace}/{name}")
+            }
             _ => "put credentials in a Secret, and name that in secretRef".into(),
         }
     }
 
     async fn secret(&self, namespace: &str, name: &str) -> Result<Option<Credentials>> {
         let secrets = Api::<Secret>::namespaced(self.client.clone(), namespace);
-        let Some(secret) = api::call("read the Secret", secrets.get_opt(name)).await? else { return Ok(None) };
-        let data = secret.data.clone().into_iter().flatten().map(|(key, value)| (key, value.0)).collect();
+        let Some(secret) = api::call("read the Secret", secrets.get_opt(name)).await? else {
+            return Ok(None);
+        };
+        let data = secret
+            .data
+            .clone()
+            .into_iter()
+            .flatten()
+            .map(|(key, value)| (key, value.0))
+            .collect();
         let credentials = Credentials::of_tenant(data, secret.annotations())
             .map_err(|error| unusable(format!("the Secret {namespace}/{name}: {error}")))?;
-        let Some(bundle) = secret.annotations().get(CA_ANNOTATION).map(|name| name.trim()) else {
+        let Some(bundle) = secret
+            .annotations()
+            .get(CA_ANNOTATION)
+            .map(|name| name.trim())
+        else {
             return Ok(Some(credentials));
         };
         let missing = || {
@@ -92,13 +139,17 @@ impl Vault {
             ))
         };
         // It goes into a URL.
-        let bundle = bundle.parse::<modelcache_manifest::NodeName>().map_err(|_| missing())?;
+        let bundle = bundle
+            .parse::<modelcache_manifest::NodeName>()
+            .map_err(|_| missing())?;
         let found = api::call(
             "read the CA bundle",
             Api::<ConfigMap>::namespaced(self.client.clone(), namespace).get_opt(bundle.as_str()),
         )
         .await?;
-        let pem = found.and_then(|it| it.data?.remove("cabundle.crt")).ok_or_else(missing)?;
+        let pem = found
+            .and_then(|it| it.data?.remove("cabundle.crt"))
+            .ok_or_else(missing)?;
         Ok(Some(credentials.with(names::CA, &pem)))
     }
 
@@ -122,20 +173,26 @@ impl Vault {
         };
         let account = api::bounded(accounts.get(name)).await.map_err(refused)?;
         // KServe's users list their Secrets on the account.
-        for listed in account
-            .secrets
-            .iter()
-            .flatten()
-            .filter_map(|it| it.name.as_deref()?.parse::<modelcache_manifest::NodeName>().ok())
-        {
+        for listed in account.secrets.iter().flatten().filter_map(|it| {
+            it.name
+                .as_deref()?
+                .parse::<modelcache_manifest::NodeName>()
+                .ok()
+        }) {
             // Only one, so that no Secret's keys go to another's endpoint.
             if own.expose().is_empty() {
-                own = self.secret(namespace, listed.as_str()).await?.unwrap_or_default().for_service(source);
+                own = self
+                    .secret(namespace, listed.as_str())
+                    .await?
+                    .unwrap_or_default()
+                    .for_service(source);
             }
         }
         let (credentials, token) = identity::of_account(account.annotations(), own, source)
             .map_err(|error| error.about(format!("the ServiceAccount {namespace}/{name}")))?;
-        let Some(identity::Token { key, audience }) = token else { return Ok(credentials) };
+        let Some(identity::Token { key, audience }) = token else {
+            return Ok(credentials);
+        };
 
         let id = (account.uid().unwrap_or_default(), audience.clone());
         let recent = {
@@ -143,7 +200,9 @@ impl Vault {
             tokens.retain(|_, (_, at)| at.elapsed() < TOKEN_REUSED_FOR);
             tokens.get(&id).cloned()
         };
-        let with_token = |token: &str| identity::with_token(credentials, key, token, &self.settings.identity_defaults);
+        let with_token = |token: &str| {
+            identity::with_token(credentials, key, token, &self.settings.identity_defaults)
+        };
         if let Some((token, _)) = recent {
             return Ok(with_token(&token));
         }
@@ -152,7 +211,10 @@ impl Vault {
             expiration_seconds: Some(TOKEN_SECONDS),
             bound_object_ref: None,
         };
-        let request = TokenRequest { spec, ..TokenRequest::default() };
+        let request = TokenRequest {
+            spec,
+            ..TokenRequest::default()
+        };
         let params = PostParams::default();
         let token = api::bounded(accounts.create_token_request(name, &params, &request))
             .await
@@ -160,7 +222,10 @@ impl Vault {
             .status
             .map(|status| status.token)
             .unwrap_or_default();
-        self.tokens.lock().unwrap().insert(id, (token.clone(), Instant::now()));
+        self.tokens
+            .lock()
+            .unwrap()
+            .insert(id, (token.clone(), Instant::now()));
         Ok(with_token(&token))
     }
 }

@@ -20,19 +20,30 @@ const MAX_EVENT_BYTES: usize = 1000;
 /// One event for each change of state. Those that another condition already tells are left out.
 pub fn events(before: &[Condition], after: &[Condition]) -> Vec<Event> {
     let is_new = |it: &&Condition| {
-        !before.iter().any(|old| (&old.kind, old.holds, &old.reason) == (&it.kind, it.holds, &it.reason))
+        !before
+            .iter()
+            .any(|old| (&old.kind, old.holds, &old.reason) == (&it.kind, it.holds, &it.reason))
     };
     let is_trouble = |reason: &str| {
-        after
-            .iter()
-            .any(|it| it.holds && it.reason == reason && !["Ready", "Resolved", "Reconciling"].contains(&&*it.kind))
+        after.iter().any(|it| {
+            it.holds
+                && it.reason == reason
+                && !["Ready", "Resolved", "Reconciling"].contains(&&*it.kind)
+        })
     };
-    let mut told: Vec<_> =
-        after.iter().filter(is_new).filter(|it| it.kind == "Ready" || (it.holds && it.kind != "Reconciling")).collect();
+    let mut told: Vec<_> = after
+        .iter()
+        .filter(is_new)
+        .filter(|it| it.kind == "Ready" || (it.holds && it.kind != "Reconciling"))
+        .collect();
     told.sort_by_key(|it| (it.kind != "Resolved", &it.reason));
     told.dedup_by_key(|it| &it.reason);
     let event = |it: &Condition| Event {
-        type_: if is_trouble(&it.reason) { EventType::Warning } else { EventType::Normal },
+        type_: if is_trouble(&it.reason) {
+            EventType::Warning
+        } else {
+            EventType::Normal
+        },
         reason: it.reason.clone(),
         note: Some(it.message[..it.message.floor_char_boundary(MAX_EVENT_BYTES)].into()),
         action: "Reconcile".into(),
@@ -44,7 +55,10 @@ pub fn events(before: &[Condition], after: &[Condition]) -> Vec<Event> {
 /// kube's recorder would fold a new message into an old event, and names an event after its object, which a node's
 /// name can be too long for.
 pub async fn publish(client: &Client, object: &ObjectReference, events: &[Event]) {
-    let api = Api::namespaced(client.clone(), object.namespace.as_deref().unwrap_or("default"));
+    let api = Api::namespaced(
+        client.clone(),
+        object.namespace.as_deref().unwrap_or("default"),
+    );
     for event in events {
         let now = Timestamp::now();
         let name = format!(
@@ -53,10 +67,20 @@ pub async fn publish(client: &Client, object: &ObjectReference, events: &[Event]
             Digest::of(object.name.as_deref().unwrap_or_default()).prefix(8)
         );
         let record = Record {
-            metadata: ObjectMeta { name: Some(name), ..Default::default() },
+            metadata: ObjectMeta {
+                name: Some(name),
+                ..Default::default()
+            },
             regarding: Some(object.clone()),
             event_time: Some(MicroTime(now)),
-            type_: Some(if event.type_ == EventType::Warning { "Warning" } else { "Normal" }.into()),
+            type_: Some(
+                if event.type_ == EventType::Warning {
+                    "Warning"
+                } else {
+                    "Normal"
+                }
+                .into(),
+            ),
             reason: Some(event.reason.clone()),
             note: event.note.clone(),
             action: Some(event.action.clone()),
@@ -64,7 +88,12 @@ pub async fn publish(client: &Client, object: &ObjectReference, events: &[Event]
             reporting_instance: Some(PRODUCT.into()),
             ..Default::default()
         };
-        if let Err(error) = call("record an event", api.create(&PostParams::default(), &record)).await {
+        if let Err(error) = call(
+            "record an event",
+            api.create(&PostParams::default(), &record),
+        )
+        .await
+        {
             tracing::warn!("{error}");
         }
     }

@@ -31,26 +31,46 @@ pub enum Route {
 }
 
 pub fn services(route: Arc<watch::Sender<Route>>) -> Services {
-    let names = [control_plane_server::SERVICE_NAME, fleet_server::SERVICE_NAME];
+    let names = [
+        control_plane_server::SERVICE_NAME,
+        fleet_server::SERVICE_NAME,
+    ];
     let handler = axum::routing::post(answer).with_state(route);
-    names.into_iter().fold(Services::default(), |services, name| services.named(name, handler.clone()))
+    names
+        .into_iter()
+        .fold(Services::default(), |services, name| {
+            services.named(name, handler.clone())
+        })
 }
 
 async fn answer(State(route): State<Arc<watch::Sender<Route>>>, mut request: Request) -> Response {
     // Two replicas that each take the other for the leader must not pass a call back and forth.
-    let was_forwarded = request.headers_mut().insert(FORWARDED, HeaderValue::from_static("1")).is_some();
-    let is_usable =
-        |route: &Route| matches!(route, Route::Here(_)) || (matches!(route, Route::Leader(_)) && !was_forwarded);
+    let was_forwarded = request
+        .headers_mut()
+        .insert(FORWARDED, HeaderValue::from_static("1"))
+        .is_some();
+    let is_usable = |route: &Route| {
+        matches!(route, Route::Here(_)) || (matches!(route, Route::Leader(_)) && !was_forwarded)
+    };
     let mut routes = route.subscribe();
     let waiting = async { routes.wait_for(is_usable).await.map(|route| route.clone()) };
     match tokio::time::timeout(LEADER_WAIT, waiting).await {
         Ok(Ok(Route::Here(services))) => services.oneshot(request).await.into_response(),
-        Ok(Ok(Route::Leader(leader))) => match leader.channel().oneshot(request.map(tonic::body::Body::new)).await {
+        Ok(Ok(Route::Leader(leader))) => match leader
+            .channel()
+            .oneshot(request.map(tonic::body::Body::new))
+            .await
+        {
             Ok(response) => response.into_response(),
-            Err(error) => {
-                Status::unavailable(format!("{leader} does not answer ({}); try again", causes(&error))).into_http()
-            }
+            Err(error) => Status::unavailable(format!(
+                "{leader} does not answer ({}); try again",
+                causes(&error)
+            ))
+            .into_http(),
         },
-        _ => Status::unavailable("no replica is leading; try again, or read the control plane's log").into_http(),
+        _ => {
+            Status::unavailable("no replica is leading; try again, or read the control plane's log")
+                .into_http()
+        }
     }
 }

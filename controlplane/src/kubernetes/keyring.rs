@@ -37,7 +37,8 @@ pub struct Keyring {
 }
 
 fn service_names(service: &str, namespace: &str) -> Vec<String> {
-    let suffixes = ["", ".svc", ".svc.cluster.local"].map(|suffix| format!("{service}.{namespace}{suffix}"));
+    let suffixes =
+        ["", ".svc", ".svc.cluster.local"].map(|suffix| format!("{service}.{namespace}{suffix}"));
     [PRODUCT.into(), service.into()]
         .into_iter()
         .chain(suffixes)
@@ -48,7 +49,11 @@ fn service_names(service: &str, namespace: &str) -> Vec<String> {
 
 impl Keyring {
     pub fn passport(&self, node: &NodeName) -> Result<GetPassportResponse> {
-        let names = [service_names(NODE_SERVICE, &self.namespace), vec![node.certified()]].concat();
+        let names = [
+            service_names(NODE_SERVICE, &self.namespace),
+            vec![node.certified()],
+        ]
+        .concat();
         let pki::Leaf { certificate, key } = self.signer.issue(&names)?;
         Ok(GetPassportResponse {
             version: self.passport_version.clone(),
@@ -61,7 +66,11 @@ impl Keyring {
 }
 
 /// Secrets are never watched, so it polls. After a failure, the last keyring stands.
-pub async fn keep_fresh(client: Client, namespace: String, keyring: watch::Sender<Option<Arc<Keyring>>>) {
+pub async fn keep_fresh(
+    client: Client,
+    namespace: String,
+    keyring: watch::Sender<Option<Arc<Keyring>>>,
+) {
     loop {
         let current = keyring.borrow().clone();
         let pause = match load(&client, &namespace, current.as_deref()).await {
@@ -79,26 +88,49 @@ pub async fn keep_fresh(client: Client, namespace: String, keyring: watch::Sende
 }
 
 /// `None` if nothing has changed.
-async fn load(client: &Client, namespace: &str, current: Option<&Keyring>) -> Result<Option<Keyring>> {
+async fn load(
+    client: &Client,
+    namespace: &str,
+    current: Option<&Keyring>,
+) -> Result<Option<Keyring>> {
     let authorities = authorities(&Api::namespaced(client.clone(), namespace)).await?;
-    let request = http::Request::get("/openid/v1/jwks").body(Vec::new()).expect("a fixed request");
-    let token_keys = api::call("read the keys that sign tokens", client.request_text(request)).await?;
+    let request = http::Request::get("/openid/v1/jwks")
+        .body(Vec::new())
+        .expect("a fixed request");
+    let token_keys = api::call(
+        "read the keys that sign tokens",
+        client.request_text(request),
+    )
+    .await?;
     let signer = pki::signer(&authorities, SystemTime::now()).clone();
-    let bundle: String = authorities.iter().map(|authority| authority.certificate.as_str()).collect();
-    let passport_version = Digest::of_fields([&signer.certificate, &bundle, &token_keys]).prefix(16);
+    let bundle: String = authorities
+        .iter()
+        .map(|authority| authority.certificate.as_str())
+        .collect();
+    let passport_version =
+        Digest::of_fields([&signer.certificate, &bundle, &token_keys]).prefix(16);
     if current.is_some_and(|it| it.passport_version == passport_version) {
         return Ok(None);
     }
     let leaf = signer.issue(&service_names(PRODUCT, namespace))?;
     let server = tls::server_config(leaf.certificate.as_bytes(), leaf.key.as_bytes())?;
-    Ok(Some(Keyring { bundle, server, passport_version, signer, token_keys, namespace: namespace.into() }))
+    Ok(Some(Keyring {
+        bundle,
+        server,
+        passport_version,
+        signer,
+        token_keys,
+        namespace: namespace.into(),
+    }))
 }
 
 /// Any replica may rotate. The API server lets one win, and the other reads the result.
 async fn authorities(secrets: &Api<Secret>) -> Result<Vec<CertificateAuthority>> {
     loop {
         let found = api::call("read the Secret modelcache-ca", secrets.get_opt(CA)).await?;
-        let content = found.as_ref().and_then(|secret| secret.data.as_ref()?.get(AUTHORITIES));
+        let content = found
+            .as_ref()
+            .and_then(|secret| secret.data.as_ref()?.get(AUTHORITIES));
         let stored: Vec<_> = content
             .map(|it| serde_json::from_slice(&it.0))
             .transpose()
@@ -115,13 +147,25 @@ async fn authorities(secrets: &Api<Secret>) -> Result<Vec<CertificateAuthority>>
         }
         let labels = Some([(MANAGED_BY.into(), PRODUCT.into())].into());
         let new = Secret {
-            metadata: ObjectMeta { name: Some(CA.into()), labels, ..ObjectMeta::default() },
+            metadata: ObjectMeta {
+                name: Some(CA.into()),
+                labels,
+                ..ObjectMeta::default()
+            },
             ..Secret::default()
         };
-        let data = Some([(AUTHORITIES.into(), ByteString(serde_json::to_vec(&rotated).expect("plain data")))].into());
+        let data = Some(
+            [(
+                AUTHORITIES.into(),
+                ByteString(serde_json::to_vec(&rotated).expect("plain data")),
+            )]
+            .into(),
+        );
         let params = PostParams::default();
         let written = match found {
-            Some(secret) => api::bounded(secrets.replace(CA, &params, &Secret { data, ..secret })).await,
+            Some(secret) => {
+                api::bounded(secrets.replace(CA, &params, &Secret { data, ..secret })).await
+            }
             None => api::bounded(secrets.create(&params, &Secret { data, ..new })).await,
         };
         match written {

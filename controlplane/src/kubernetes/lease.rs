@@ -43,7 +43,12 @@ pub struct Term {
 }
 
 fn holder(lease: &Lease) -> Option<&str> {
-    lease.spec.as_ref()?.holder_identity.as_deref().filter(|holder| !holder.is_empty())
+    lease
+        .spec
+        .as_ref()?
+        .holder_identity
+        .as_deref()
+        .filter(|holder| !holder.is_empty())
 }
 
 impl Election {
@@ -58,16 +63,22 @@ impl Election {
                         unchanged = (version, Instant::now());
                     }
                     let is_held = |lease: &&Lease| {
-                        holder(lease).is_some_and(|it| it != self.identity) && unchanged.1.elapsed() < DURATION
+                        holder(lease).is_some_and(|it| it != self.identity)
+                            && unchanged.1.elapsed() < DURATION
                     };
                     let held = lease.as_ref().filter(is_held);
-                    follow(held.and_then(|lease| lease.annotations().get(ADDRESS)).map(String::as_str));
+                    follow(
+                        held.and_then(|lease| lease.annotations().get(ADDRESS))
+                            .map(String::as_str),
+                    );
                     if held.is_none() {
                         let began = Instant::now();
                         match self.take(lease).await {
                             Ok(epoch) => return Term { epoch, began },
                             Err(error) if api::code(&error) == Some(409) => continue,
-                            Err(error) => tracing::warn!("{}", api::describe("take the Lease", &error)),
+                            Err(error) => {
+                                tracing::warn!("{}", api::describe("take the Lease", &error))
+                            }
                         }
                     }
                 }
@@ -78,20 +89,40 @@ impl Election {
     }
 
     async fn take(&self, found: Option<Lease>) -> kube::Result<u64> {
-        let new = || Lease { metadata: ObjectMeta { name: Some(PRODUCT.into()), ..ObjectMeta::default() }, spec: None };
+        let new = || Lease {
+            metadata: ObjectMeta {
+                name: Some(PRODUCT.into()),
+                ..ObjectMeta::default()
+            },
+            spec: None,
+        };
         let exists = found.is_some();
         let mut lease = found.unwrap_or_else(new);
         // The clock keeps the epoch growing even when the Lease was deleted.
-        let clock = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64);
-        let epoch =
-            lease.annotations().get(EPOCH).and_then(|it| it.parse().ok()).map_or(0, |it: u64| it + 1).max(clock);
-        lease.annotations_mut().extend([(EPOCH.into(), epoch.to_string()), (ADDRESS.into(), self.address.clone())]);
+        let clock = SystemTime::UNIX_EPOCH
+            .elapsed()
+            .map_or(0, |since| since.as_millis() as u64);
+        let epoch = lease
+            .annotations()
+            .get(EPOCH)
+            .and_then(|it| it.parse().ok())
+            .map_or(0, |it: u64| it + 1)
+            .max(clock);
+        lease.annotations_mut().extend([
+            (EPOCH.into(), epoch.to_string()),
+            (ADDRESS.into(), self.address.clone()),
+        ]);
         lease.spec = Some(LeaseSpec {
             holder_identity: Some(self.identity.clone()),
             lease_duration_seconds: Some(DURATION.as_secs() as i32),
             acquire_time: Some(MicroTime(Timestamp::now())),
             renew_time: Some(MicroTime(Timestamp::now())),
-            lease_transitions: Some(lease.spec.and_then(|spec| spec.lease_transitions).map_or(0, |count| count + 1)),
+            lease_transitions: Some(
+                lease
+                    .spec
+                    .and_then(|spec| spec.lease_transitions)
+                    .map_or(0, |count| count + 1),
+            ),
             ..LeaseSpec::default()
         });
         let params = PostParams::default();
@@ -113,12 +144,23 @@ impl Election {
         let how = apart(running, STUCK_AFTER, async move || {
             let namespace = election.leases.namespace().unwrap_or_default();
             match api::connect().await {
-                Ok(client) => Self { leases: Api::namespaced(client, namespace), ..election }.renew(began).await.into(),
+                Ok(client) => Self {
+                    leases: Api::namespaced(client, namespace),
+                    ..election
+                }
+                .renew(began)
+                .await
+                .into(),
                 Err(error) => error.message,
             }
         });
-        let how = how.await.unwrap_or_else(|| "this replica was stuck; check its CPU and memory".into());
-        Error::new(Reason::ControlPlaneUnavailable, format!("no longer the leader, so starting again: {how}"))
+        let how = how
+            .await
+            .unwrap_or_else(|| "this replica was stuck; check its CPU and memory".into());
+        Error::new(
+            Reason::ControlPlaneUnavailable,
+            format!("no longer the leader, so starting again: {how}"),
+        )
     }
 
     async fn renew(&self, began: Instant) -> &'static str {
@@ -130,7 +172,9 @@ impl Election {
             match tokio::time::timeout_at(deadline, self.change_if_ours(renew)).await {
                 Ok(Ok(true)) => deadline = started + RENEW_WITHIN,
                 Ok(Ok(false)) => break "the Lease was removed, or is another replica's",
-                Ok(Err(error)) if started < deadline => tracing::warn!("{}", api::describe("renew the Lease", &error)),
+                Ok(Err(error)) if started < deadline => {
+                    tracing::warn!("{}", api::describe("renew the Lease", &error))
+                }
                 _ => break "the Lease could not be renewed in time; check the API server",
             }
         }
@@ -138,14 +182,27 @@ impl Election {
 
     /// Lets another replica lead at once.
     pub async fn resign(&self) {
-        let _ = tokio::time::timeout(RENEW_EVERY, self.change_if_ours(|spec| spec.holder_identity = None)).await;
+        let _ = tokio::time::timeout(
+            RENEW_EVERY,
+            self.change_if_ours(|spec| spec.holder_identity = None),
+        )
+        .await;
     }
 
     async fn change_if_ours(&self, change: impl FnOnce(&mut LeaseSpec)) -> kube::Result<bool> {
-        let ours = self.leases.get_opt(PRODUCT).await?.filter(|lease| holder(lease) == Some(&self.identity));
-        let Some(mut lease) = ours else { return Ok(false) };
+        let ours = self
+            .leases
+            .get_opt(PRODUCT)
+            .await?
+            .filter(|lease| holder(lease) == Some(&self.identity));
+        let Some(mut lease) = ours else {
+            return Ok(false);
+        };
         change(lease.spec.get_or_insert_default());
-        self.leases.replace(PRODUCT, &PostParams::default(), &lease).await.map(|_| true)
+        self.leases
+            .replace(PRODUCT, &PostParams::default(), &lease)
+            .await
+            .map(|_| true)
     }
 }
 
@@ -158,8 +215,13 @@ async fn apart<T: Send + 'static>(
     let (pulse, mut pulses) = watch::channel(());
     let mut working = tokio::task::spawn_blocking(move || {
         let _ending = running.drop_guard();
-        let is_alive = async { while let Ok(Ok(())) = tokio::time::timeout(patience, pulses.changed()).await {} };
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().ok()?;
+        let is_alive = async {
+            while let Ok(Ok(())) = tokio::time::timeout(patience, pulses.changed()).await {}
+        };
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .ok()?;
         let outcome = runtime.block_on(async {
             tokio::select! { outcome = work() => Some(outcome), () = is_alive => None }
         });
@@ -194,18 +256,31 @@ mod tests {
         }));
         assert_eq!((&mut holding).now_or_never(), None);
         let next = || renewals.recv_timeout(STUCK_AFTER);
-        assert_eq!(([next(), next(), next()], running.is_cancelled()), ([Ok(()); 3], false));
+        assert_eq!(
+            ([next(), next(), next()], running.is_cancelled()),
+            ([Ok(()); 3], false)
+        );
         drop(holding);
-        let end = std::iter::repeat_with(next).take(60_000).find_map(Result::err);
+        let end = std::iter::repeat_with(next)
+            .take(60_000)
+            .find_map(Result::err);
         assert_eq!(end, Some(mpsc::RecvTimeoutError::Disconnected));
     }
 
     #[tokio::test]
     async fn a_stuck_leader_is_stopped_from_outside() {
         let running = CancellationToken::new();
-        let mut holding = Box::pin(apart(running.clone(), Duration::from_millis(10), std::future::pending::<()>));
+        let mut holding = Box::pin(apart(
+            running.clone(),
+            Duration::from_millis(10),
+            std::future::pending::<()>,
+        ));
         assert_eq!((&mut holding).now_or_never(), None);
-        assert!(tokio::time::timeout(STUCK_AFTER, running.cancelled()).await.is_ok());
+        assert!(
+            tokio::time::timeout(STUCK_AFTER, running.cancelled())
+                .await
+                .is_ok()
+        );
         assert_eq!(holding.await, None);
     }
 }

@@ -33,8 +33,8 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use self::{
-    access::Access, front::Route, keyring::Keyring, lease::Election, reconcile::Reconciler, storage::ClusterStorage,
-    watches::Watches, writer::Writer,
+    access::Access, front::Route, keyring::Keyring, lease::Election, reconcile::Reconciler,
+    storage::ClusterStorage, watches::Watches, writer::Writer,
 };
 pub use self::{decide::daemon::DaemonDefaults, uninstall::uninstall, upgrade::apply_definitions};
 use crate::{engine::Engine, metrics::Metrics, service};
@@ -90,12 +90,21 @@ pub async fn run(
         election,
         metrics: Arc::default(),
     };
-    let listener = listener.with_tls(move || keyring.borrow().as_ref().map(|keyring| keyring.server.clone()));
+    let listener = listener.with_tls(move || {
+        keyring
+            .borrow()
+            .as_ref()
+            .map(|keyring| keyring.server.clone())
+    });
 
     let webhook = webhook::routes(replica.client.clone(), replica.settings.clone());
     let running = stop.child_token();
     let working = async {
-        let keeping = keyring::keep_fresh(replica.client.clone(), replica.settings.namespace.clone(), fresh_keyring);
+        let keeping = keyring::keep_fresh(
+            replica.client.clone(),
+            replica.settings.namespace.clone(),
+            fresh_keyring,
+        );
         let outcome = tokio::select! {
             lost = replica.follow_then_lead(origins, running.clone()) => Err(lost),
             () = keeping => Ok(()),
@@ -108,7 +117,9 @@ pub async fn run(
     tokio::join!(
         working,
         listener.serve(
-            front::services(replica.route.clone()).http(webhook).http(replica.metrics.routes()),
+            front::services(replica.route.clone())
+                .http(webhook)
+                .http(replica.metrics.routes()),
             running.clone()
         )
     )
@@ -119,13 +130,25 @@ impl Replica {
     async fn follow_then_lead(&self, origins: Origins, running: CancellationToken) -> Error {
         let _ = self.keyring.clone().wait_for(Option::is_some).await;
         let mut followed = None;
-        let term = self.election.win(|leader| self.follow(leader, &mut followed)).await;
+        let term = self
+            .election
+            .win(|leader| self.follow(leader, &mut followed))
+            .await;
         self.route.send_replace(Route::Starting);
         tracing::info!("this replica leads");
 
-        let Self { client, settings, keyring, .. } = self;
+        let Self {
+            client,
+            settings,
+            keyring,
+            ..
+        } = self;
         let vault = credentials::Vault::new(client.clone(), settings.clone());
-        let storage = ClusterStorage { client: client.clone(), namespace: settings.namespace.clone(), vault };
+        let storage = ClusterStorage {
+            client: client.clone(),
+            namespace: settings.namespace.clone(),
+            vault,
+        };
         let engine = Engine::new(term.epoch, Arc::new(storage), origins, running.clone());
         let reconciler = Reconciler {
             settings: settings.clone(),
@@ -145,7 +168,9 @@ impl Replica {
             reconciler.sync().await;
             self.metrics.lead(engine.clone());
             let access = Access::new(client.clone(), settings.namespace.clone(), keyring.clone());
-            self.route.send_replace(Route::Here(service::services(engine, Arc::new(access)).into_routes()));
+            self.route.send_replace(Route::Here(
+                service::services(engine, Arc::new(access)).into_routes(),
+            ));
             reconciler.run().await
         };
         tokio::select! {
@@ -156,7 +181,11 @@ impl Replica {
 
     /// `followed` is the address and the bundle that the present route was made with.
     fn follow(&self, leader: Option<&str>, followed: &mut Option<(String, String)>) {
-        let bundle = self.keyring.borrow().as_ref().map(|keyring| keyring.bundle.clone());
+        let bundle = self
+            .keyring
+            .borrow()
+            .as_ref()
+            .map(|keyring| keyring.bundle.clone());
         let now = leader.map(String::from).zip(bundle);
         if now == *followed {
             return;
@@ -164,10 +193,17 @@ impl Replica {
         let remote = now.as_ref().and_then(|(address, bundle)| {
             tracing::info!("following the leader at {address}");
             let server_name = Some(names::control_plane_host(&self.settings.namespace));
-            let trust = Trust { authorities: Some(Authorities::Pem(bundle.clone())), server_name, ..Trust::default() };
-            Remote::new("the leader", address, trust).inspect_err(|error| tracing::warn!("{error}")).ok()
+            let trust = Trust {
+                authorities: Some(Authorities::Pem(bundle.clone())),
+                server_name,
+                ..Trust::default()
+            };
+            Remote::new("the leader", address, trust)
+                .inspect_err(|error| tracing::warn!("{error}"))
+                .ok()
         });
-        self.route.send_replace(remote.map_or(Route::NoLeader, Route::Leader));
+        self.route
+            .send_replace(remote.map_or(Route::NoLeader, Route::Leader));
         *followed = now;
     }
 }

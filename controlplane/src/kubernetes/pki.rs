@@ -7,7 +7,8 @@ use std::time::{Duration, SystemTime};
 
 use modelcache_manifest::{Error, Reason, Result};
 use rcgen::{
-    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose,
 };
 use serde::{Deserialize, Serialize};
 
@@ -34,7 +35,10 @@ pub struct Leaf {
 
 fn failed(error: rcgen::Error) -> Error {
     let remedy = "delete the Secret modelcache-ca to start with a new authority";
-    Error::new(Reason::Internal, format!("cannot make a certificate: {error}; {remedy}"))
+    Error::new(
+        Reason::Internal,
+        format!("cannot make a certificate: {error}; {remedy}"),
+    )
 }
 
 fn authority_params(name: &str, created: SystemTime) -> CertificateParams {
@@ -50,11 +54,22 @@ fn authority_params(name: &str, created: SystemTime) -> CertificateParams {
 
 impl CertificateAuthority {
     fn new(now: SystemTime) -> Result<Self> {
-        let created = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
+        let created = now
+            .duration_since(SystemTime::UNIX_EPOCH)
+            .unwrap_or_default()
+            .as_secs();
         let name = format!("modelcache authority {:08x}", fastrand::u32(..));
         let key = KeyPair::generate().map_err(failed)?;
-        let certificate = authority_params(&name, now).self_signed(&key).map_err(failed)?.pem();
-        Ok(Self { created, certificate, key: key.serialize_pem(), name })
+        let certificate = authority_params(&name, now)
+            .self_signed(&key)
+            .map_err(failed)?
+            .pem();
+        Ok(Self {
+            created,
+            certificate,
+            key: key.serialize_pem(),
+            name,
+        })
     }
 
     fn created(&self) -> SystemTime {
@@ -69,22 +84,36 @@ impl CertificateAuthority {
     pub fn issue(&self, names: &[String]) -> Result<Leaf> {
         let own = authority_params(&self.name, self.created());
         let mut params = CertificateParams::new(names).map_err(failed)?;
-        params.distinguished_name.push(DnType::CommonName, "modelcache");
+        params
+            .distinguished_name
+            .push(DnType::CommonName, "modelcache");
         params.not_before = own.not_before;
         params.not_after = own.not_after;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+        params.extended_key_usages = vec![
+            ExtendedKeyUsagePurpose::ServerAuth,
+            ExtendedKeyUsagePurpose::ClientAuth,
+        ];
         params.use_authority_key_identifier_extension = true;
         let key = KeyPair::generate().map_err(failed)?;
         let issuer = Issuer::new(own, KeyPair::from_pem(&self.key).map_err(failed)?);
-        Ok(Leaf { certificate: params.signed_by(&key, &issuer).map_err(failed)?.pem(), key: key.serialize_pem() })
+        Ok(Leaf {
+            certificate: params.signed_by(&key, &issuer).map_err(failed)?.pem(),
+            key: key.serialize_pem(),
+        })
     }
 }
 
 /// The authorities that there should be now. There is always one.
-pub fn rotate(mut authorities: Vec<CertificateAuthority>, now: SystemTime) -> Result<Vec<CertificateAuthority>> {
+pub fn rotate(
+    mut authorities: Vec<CertificateAuthority>,
+    now: SystemTime,
+) -> Result<Vec<CertificateAuthority>> {
     authorities.retain(|authority| authority.age(now) < LIFETIME);
-    if authorities.last().is_none_or(|newest| newest.age(now) >= SUCCEEDED_AT) {
+    if authorities
+        .last()
+        .is_none_or(|newest| newest.age(now) >= SUCCEEDED_AT)
+    {
         authorities.push(CertificateAuthority::new(now)?);
     }
     Ok(authorities)
@@ -92,7 +121,10 @@ pub fn rotate(mut authorities: Vec<CertificateAuthority>, now: SystemTime) -> Re
 
 /// `authorities` come from [`rotate`].
 pub fn signer(authorities: &[CertificateAuthority], now: SystemTime) -> &CertificateAuthority {
-    authorities.iter().rfind(|authority| authority.age(now) >= SIGNS_FROM).unwrap_or(&authorities[0])
+    authorities
+        .iter()
+        .rfind(|authority| authority.age(now) >= SIGNS_FROM)
+        .unwrap_or(&authorities[0])
 }
 
 #[cfg(test)]
@@ -113,8 +145,18 @@ mod tests {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(authorities.iter().map(|it| parse(&it.certificate)));
         let now = UnixTime::since_unix_epoch(now.duration_since(SystemTime::UNIX_EPOCH).unwrap());
-        let verifier = WebPkiServerVerifier::builder(Arc::new(roots)).build().unwrap();
-        verifier.verify_server_cert(&parse(&leaf.certificate), &[], &"modelcache".try_into().unwrap(), &[], now).is_ok()
+        let verifier = WebPkiServerVerifier::builder(Arc::new(roots))
+            .build()
+            .unwrap();
+        verifier
+            .verify_server_cert(
+                &parse(&leaf.certificate),
+                &[],
+                &"modelcache".try_into().unwrap(),
+                &[],
+                now,
+            )
+            .is_ok()
     }
 
     #[test]
@@ -123,12 +165,24 @@ mod tests {
         let mut days = Vec::<(Vec<CertificateAuthority>, Leaf)>::new();
         for day in 0..3 * 365_usize {
             let now = start + DAY * day as u32;
-            let authorities = rotate(days.last().map(|(it, _)| it.clone()).unwrap_or_default(), now).unwrap();
-            let leaf = signer(&authorities, now).issue(&["modelcache".into()]).unwrap();
+            let authorities = rotate(
+                days.last().map(|(it, _)| it.clone()).unwrap_or_default(),
+                now,
+            )
+            .unwrap();
+            let leaf = signer(&authorities, now)
+                .issue(&["modelcache".into()])
+                .unwrap();
             assert!(authorities.len() <= 3);
             days.push((authorities, leaf));
-            assert!(trusts(&days[day.saturating_sub(29)].0, &days[day].1, now), "an old bundle, on day {day}");
-            assert!(trusts(&days[day].0, &days[day.saturating_sub(150)].1, now), "an old certificate, on day {day}");
+            assert!(
+                trusts(&days[day.saturating_sub(29)].0, &days[day].1, now),
+                "an old bundle, on day {day}"
+            );
+            assert!(
+                trusts(&days[day].0, &days[day.saturating_sub(150)].1, now),
+                "an old certificate, on day {day}"
+            );
         }
         assert!(!trusts(&days[0].0, &days[400].1, start + DAY * 400));
     }

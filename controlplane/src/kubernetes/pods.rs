@@ -11,11 +11,19 @@ use super::{
 const PAGE: u32 = 500;
 
 pub async fn on_node(client: &Client, node: &NodeName) -> Result<Vec<Reader>> {
-    list(Api::all(client.clone()), ListParams::default().fields(&format!("spec.nodeName={node}"))).await
+    list(
+        Api::all(client.clone()),
+        ListParams::default().fields(&format!("spec.nodeName={node}")),
+    )
+    .await
 }
 
 pub async fn in_namespace(client: &Client, namespace: &str) -> Result<Vec<Reader>> {
-    list(Api::namespaced(client.clone(), namespace), ListParams::default()).await
+    list(
+        Api::namespaced(client.clone(), namespace),
+        ListParams::default(),
+    )
+    .await
 }
 
 /// Those that may mount a model. With no `resourceVersion`, the API server gives all that was stored before the call.
@@ -24,8 +32,12 @@ async fn list(pods: Api<Lean<Reader>>, params: ListParams) -> Result<Vec<Reader>
     let mut found = Vec::new();
     loop {
         let page = api::call("list pods", pods.list(&params)).await?;
-        found
-            .extend(page.items.into_iter().map(|it| it.0).filter(|it| !it.has_ended() && it.claims().next().is_some()));
+        found.extend(
+            page.items
+                .into_iter()
+                .map(|it| it.0)
+                .filter(|it| !it.has_ended() && it.claims().next().is_some()),
+        );
         params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
         if params.continue_token.is_none() {
             return Ok(found);

@@ -49,13 +49,22 @@ fn part_name(head: &str, digest: Digest, index: usize) -> String {
     format!("{head}-{}-{index}", digest.prefix(12))
 }
 
-async fn write_status<K>(models: Api<K>, model: &Model, status: &CachedModelStatus) -> Result<ObjectReference>
+async fn write_status<K>(
+    models: Api<K>,
+    model: &Model,
+    status: &CachedModelStatus,
+) -> Result<ObjectReference>
 where
     K: Resource<DynamicType = ()> + serde::de::DeserializeOwned,
 {
     let name = model.key.name.as_str();
     let patch = Patch::Apply(api::status_patch::<K>(&model.uid, status));
-    Ok(api::call("write the status", models.patch_status(name, &api::applying(), &patch)).await?.object_ref(&()))
+    Ok(api::call(
+        "write the status",
+        models.patch_status(name, &api::applying(), &patch),
+    )
+    .await?
+    .object_ref(&()))
 }
 
 impl ClusterStorage {
@@ -70,7 +79,10 @@ impl Storage for ClusterStorage {
         let client = self.client.clone();
         let written = CachedModelStatus::new(model, status);
         let object = match model.key.is_of_cluster() {
-            true => write_status::<ClusterCachedModel>(Api::all(client.clone()), model, &written).await?,
+            true => {
+                write_status::<ClusterCachedModel>(Api::all(client.clone()), model, &written)
+                    .await?
+            }
             false => {
                 write_status::<CachedModel>(
                     Api::namespaced(client.clone(), model.key.namespace.as_str()),
@@ -85,12 +97,20 @@ impl Storage for ClusterStorage {
         Ok(())
     }
 
-    async fn create_manifest(&self, model: &Model, manifest: Manifest, content: Vec<u8>) -> Result<Vec<u8>> {
+    async fn create_manifest(
+        &self,
+        model: &Model,
+        manifest: Manifest,
+        content: Vec<u8>,
+    ) -> Result<Vec<u8>> {
         let head = head_name(model, manifest);
         let digest = Digest::of(&content);
         let parts = content.chunks(PART_BYTES);
-        let text =
-            |pairs: [(&str, String); 3]| Some(BTreeMap::from(pairs.map(|(name, value)| (name.to_owned(), value))));
+        let text = |pairs: [(&str, String); 3]| {
+            Some(BTreeMap::from(
+                pairs.map(|(name, value)| (name.to_owned(), value)),
+            ))
+        };
         let metadata = ObjectMeta {
             labels: text([
                 (MANAGED_BY, PRODUCT.into()),
@@ -105,15 +125,24 @@ impl Storage for ClusterStorage {
             ..ObjectMeta::default()
         };
         for (index, part) in parts.enumerate().rev() {
-            let name = if index == 0 { head.clone() } else { part_name(&head, digest, index) };
+            let name = if index == 0 {
+                head.clone()
+            } else {
+                part_name(&head, digest, index)
+            };
             let object = ConfigMap {
-                metadata: ObjectMeta { name: Some(name), ..metadata.clone() },
+                metadata: ObjectMeta {
+                    name: Some(name),
+                    ..metadata.clone()
+                },
                 binary_data: Some([(PART.into(), ByteString(part.into()))].into()),
                 immutable: Some(true),
                 data: None,
             };
             match api::bounded(self.config_maps().create(&PostParams::default(), &object)).await {
-                Err(error) if api::code(&error) != Some(409) => return Err(api::describe("store a manifest", &error)),
+                Err(error) if api::code(&error) != Some(409) => {
+                    return Err(api::describe("store a manifest", &error));
+                }
                 Err(_) if index == 0 => return self.read_manifest(model, manifest).await,
                 _ => {}
             }
@@ -125,28 +154,61 @@ impl Storage for ClusterStorage {
         let name = head_name(model, manifest);
         let maps = self.config_maps();
         let lost = || {
-            let message = format!("the ConfigMap {}/{name} is missing or damaged; refresh the model", self.namespace);
+            let message = format!(
+                "the ConfigMap {}/{name} is missing or damaged; refresh the model",
+                self.namespace
+            );
             Error::new(Reason::ManifestLost, message)
         };
         let part_of = |object: ConfigMap| {
-            object.binary_data.and_then(|mut data| data.remove(PART)).map(|it| it.0).ok_or_else(lost)
+            object
+                .binary_data
+                .and_then(|mut data| data.remove(PART))
+                .map(|it| it.0)
+                .ok_or_else(lost)
         };
-        let head = api::call("read a manifest", maps.get_opt(&name)).await?.ok_or_else(lost)?;
-        let parts: usize = head.annotations().get(PARTS).and_then(|it| it.parse().ok()).ok_or_else(lost)?;
-        let digest: Digest = head.annotations().get(DIGEST).and_then(|it| it.parse().ok()).ok_or_else(lost)?;
+        let head = api::call("read a manifest", maps.get_opt(&name))
+            .await?
+            .ok_or_else(lost)?;
+        let parts: usize = head
+            .annotations()
+            .get(PARTS)
+            .and_then(|it| it.parse().ok())
+            .ok_or_else(lost)?;
+        let digest: Digest = head
+            .annotations()
+            .get(DIGEST)
+            .and_then(|it| it.parse().ok())
+            .ok_or_else(lost)?;
         let mut content = part_of(head)?;
         for index in 1..parts {
-            let part = api::call("read a manifest", maps.get_opt(&part_name(&name, digest, index))).await?;
+            let part = api::call(
+                "read a manifest",
+                maps.get_opt(&part_name(&name, digest, index)),
+            )
+            .await?;
             content.extend(part_of(part.ok_or_else(lost)?)?);
         }
-        if Digest::of(&content) == digest { Ok(content) } else { Err(lost()) }
+        if Digest::of(&content) == digest {
+            Ok(content)
+        } else {
+            Err(lost())
+        }
     }
 
     async fn remove_manifests(&self, model: &Model, pin: PinId) -> Result<()> {
-        let selected = ListParams::default().labels(&format!("{MODEL_UID}={},{PIN}={}", model.uid, pin.0.prefix(40)));
-        api::call("remove a manifest", self.config_maps().delete_collection(&DeleteParams::default(), &selected))
-            .await
-            .map(drop)
+        let selected = ListParams::default().labels(&format!(
+            "{MODEL_UID}={},{PIN}={}",
+            model.uid,
+            pin.0.prefix(40)
+        ));
+        api::call(
+            "remove a manifest",
+            self.config_maps()
+                .delete_collection(&DeleteParams::default(), &selected),
+        )
+        .await
+        .map(drop)
     }
 
     async fn credentials(&self, model: &Model) -> Result<Credentials> {

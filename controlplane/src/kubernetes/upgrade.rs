@@ -10,7 +10,11 @@ pub async fn apply_definitions() -> Result<()> {
     let definitions = Api::<CustomResourceDefinition>::all(api::connect().await?);
     for crd in resources::definitions() {
         let name = crd.name_any();
-        api::call(format!("apply {name}"), definitions.patch(&name, &api::applying(), &Patch::Apply(&crd))).await?;
+        api::call(
+            format!("apply {name}"),
+            definitions.patch(&name, &api::applying(), &Patch::Apply(&crd)),
+        )
+        .await?;
         tracing::info!("applied {name}");
     }
     Ok(())

@@ -7,7 +7,10 @@ use k8s_openapi::api::{
     admissionregistration::v1::MutatingWebhookConfiguration,
     apps::v1::DaemonSet,
     batch::v1::Job,
-    core::v1::{ConfigMap, Event as Happening, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod},
+    core::v1::{
+        ConfigMap, Event as Happening, Namespace, Node, PersistentVolume, PersistentVolumeClaim,
+        Pod,
+    },
     storage::v1::StorageClass,
 };
 use kube::{
@@ -71,20 +74,28 @@ impl Watcher {
     {
         let (store, writer) = reflector::store();
         let changed = self.changed.clone();
-        let events = watcher::watcher(api, config).default_backoff().map_ok(unwrapped).modify(slim);
+        let events = watcher::watcher(api, config)
+            .default_backoff()
+            .map_ok(unwrapped)
+            .modify(slim);
         let events = events.try_filter(move |event| {
             std::future::ready(match event {
-                Event::Apply(object) | Event::InitApply(object) | Event::Delete(object) => matters(object),
+                Event::Apply(object) | Event::InitApply(object) | Event::Delete(object) => {
+                    matters(object)
+                }
                 Event::Init | Event::InitDone => true,
             })
         });
-        self.tasks.spawn(events.reflect(writer).for_each(move |event| {
-            match event {
-                Ok(_) => changed.notify_one(),
-                Err(error) => tracing::warn!("the watch of {} is starting again: {error}", K::plural(&())),
-            }
-            std::future::ready(())
-        }));
+        self.tasks
+            .spawn(events.reflect(writer).for_each(move |event| {
+                match event {
+                    Ok(_) => changed.notify_one(),
+                    Err(error) => {
+                        tracing::warn!("the watch of {} is starting again: {error}", K::plural(&()))
+                    }
+                }
+                std::future::ready(())
+            }));
         store
     }
 }
@@ -153,7 +164,10 @@ watched! {
 
 impl Snapshot {
     pub fn all_models(&self) -> impl Iterator<Item = AnyModel<'_>> {
-        self.models.iter().map(|it| it.any()).chain(self.cluster_models.iter().map(|it| it.any()))
+        self.models
+            .iter()
+            .map(|it| it.any())
+            .chain(self.cluster_models.iter().map(|it| it.any()))
     }
 }
 
@@ -164,7 +178,10 @@ fn sorted<K: Resource>(mut objects: Vec<Arc<K>>) -> Vec<Arc<K>> {
 
 /// `objects` is one of a snapshot's lists, with distinct names.
 pub fn named<'a, K: Resource>(objects: &'a [Arc<K>], name: &str) -> Option<&'a K> {
-    objects.binary_search_by(|object| object.meta().name.as_deref().cmp(&Some(name))).ok().map(|index| &*objects[index])
+    objects
+        .binary_search_by(|object| object.meta().name.as_deref().cmp(&Some(name)))
+        .ok()
+        .map(|index| &*objects[index])
 }
 
 pub fn label<'a>(object: &'a impl ResourceExt, name: &str) -> Option<&'a str> {
@@ -173,16 +190,27 @@ pub fn label<'a>(object: &'a impl ResourceExt, name: &str) -> Option<&'a str> {
 
 impl Watches {
     pub fn start(client: &Client, settings: &Settings) -> Self {
-        let mut it = Watcher { changed: Arc::default(), tasks: JoinSet::new() };
+        let mut it = Watcher {
+            changed: Arc::default(),
+            tasks: JoinSet::new(),
+        };
         let own = settings.namespace.as_str();
         let init = settings.init_namespace.as_str();
         let client = || client.clone();
         let all = Config::default;
         let ours = || Config::default().labels(OURS);
         let only = |name: &str| all().fields(&format!("metadata.name={name}"));
-        let slim_node = |node: &mut Node| node.status.iter_mut().for_each(|status| status.images = None);
+        let slim_node = |node: &mut Node| {
+            node.status
+                .iter_mut()
+                .for_each(|status| status.images = None)
+        };
         Self {
-            manifests: it.watch(Api::namespaced(client(), own), all().labels(&format!("{OURS},{MODEL_UID}")), |_| ()),
+            manifests: it.watch(
+                Api::namespaced(client(), own),
+                all().labels(&format!("{OURS},{MODEL_UID}")),
+                |_| (),
+            ),
             models: it.watch(Api::all(client()), all(), |_| ()),
             cluster_models: it.watch(Api::all(client()), all(), |_| ()),
             groups: it.watch(Api::all(client()), all(), |_| ()),
@@ -196,15 +224,27 @@ impl Watches {
             jobs: it.watch(Api::namespaced(client(), init), ours(), |_| ()),
             job_pods: it.watch(Api::namespaced(client(), init), ours(), |_| ()),
             job_claims: it.watch(Api::namespaced(client(), init), ours(), |_| ()),
-            job_refusals: it.watch(Api::namespaced(client(), init), all().fields("reason=FailedCreate"), |_| ()),
+            job_refusals: it.watch(
+                Api::namespaced(client(), init),
+                all().fields("reason=FailedCreate"),
+                |_| (),
+            ),
             writers: it.watch(Api::all(client()), all(), |_| ()),
             bundles: it.watch(Api::all(client()), only(CA), |_| ()),
-            reader_claims: it.watch(Api::all(client()), all().labels(&format!("{OURS},{COMPONENT}=model")), |_| ()),
+            reader_claims: it.watch(
+                Api::all(client()),
+                all().labels(&format!("{OURS},{COMPONENT}=model")),
+                |_| (),
+            ),
             readers: it.watch_some(
                 Api::all(client()),
                 all(),
                 |pod: &mut Reader| {
-                    (pod.metadata.labels, pod.metadata.annotations, pod.metadata.owner_references) = (None, None, None)
+                    (
+                        pod.metadata.labels,
+                        pod.metadata.annotations,
+                        pod.metadata.owner_references,
+                    ) = (None, None, None)
                 },
                 |pod| pod.claims().next().is_some(),
             ),

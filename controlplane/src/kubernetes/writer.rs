@@ -50,7 +50,9 @@ fn key(step: &Step) -> (Target, Discriminant<Change>) {
 /// A status has none, since its times differ from one pass to the next.
 fn body(step: &Step) -> Option<Digest> {
     match &step.change {
-        Change::Apply { object: body, .. } | Change::Merge(body) => Some(Digest::of(body.to_string())),
+        Change::Apply { object: body, .. } | Change::Merge(body) => {
+            Some(Digest::of(body.to_string()))
+        }
         Change::Delete { .. } | Change::Status { .. } | Change::MergeStatus { .. } => None,
     }
 }
@@ -58,7 +60,8 @@ fn body(step: &Step) -> Option<Digest> {
 impl Attempt {
     /// An apply that changed nothing, as when a webhook rewrites the image, would change nothing again.
     fn makes_needless(&self, step: &Step) -> bool {
-        let changed_nothing = self.failure.is_none() && self.seen_version.is_some() && self.body.is_some();
+        let changed_nothing =
+            self.failure.is_none() && self.seen_version.is_some() && self.body.is_some();
         self.seen_version == step.seen_version
             && self.body == body(step)
             && (self.at.elapsed() < SETTLE_TIME || changed_nothing)
@@ -67,14 +70,23 @@ impl Attempt {
 
 impl Writer {
     pub fn new(client: Client, metrics: Arc<Metrics>) -> Self {
-        Self { client, metrics, deleted: 0, recent: HashMap::new() }
+        Self {
+            client,
+            metrics,
+            deleted: 0,
+            recent: HashMap::new(),
+        }
     }
 
     /// As [`Self::write`], but no step is taken unless all before it went through.
     pub async fn write_in_turn(&mut self, steps: &[Step]) -> Option<Error> {
         for step in steps {
             let refusal = self.write(std::slice::from_ref(step)).await;
-            if self.recent.get(&key(step)).is_some_and(|it| it.failure.is_some()) {
+            if self
+                .recent
+                .get(&key(step))
+                .is_some_and(|it| it.failure.is_some())
+            {
                 return refusal;
             }
         }
@@ -83,13 +95,25 @@ impl Writer {
 
     /// Returns the first refusal that needs a person. Any other failure is logged, and the next pass tries again.
     pub async fn write(&mut self, steps: &[Step]) -> Option<Error> {
-        self.recent.retain(|_, attempt| attempt.at.elapsed() < REMEMBERED);
+        self.recent
+            .retain(|_, attempt| attempt.at.elapsed() < REMEMBERED);
         let due: Vec<_> = steps
             .iter()
-            .filter(|step| !self.recent.get(&key(step)).is_some_and(|it| it.makes_needless(step)))
+            .filter(|step| {
+                !self
+                    .recent
+                    .get(&key(step))
+                    .is_some_and(|it| it.makes_needless(step))
+            })
             .collect();
-        let writes: Vec<_> = due.iter().map(|step| perform(&self.client, step).boxed()).collect();
-        let outcomes: Vec<_> = stream::iter(writes).buffered(WRITES_AT_ONCE).collect().await;
+        let writes: Vec<_> = due
+            .iter()
+            .map(|step| perform(&self.client, step).boxed())
+            .collect();
+        let outcomes: Vec<_> = stream::iter(writes)
+            .buffered(WRITES_AT_ONCE)
+            .collect()
+            .await;
         for (step, outcome) in due.into_iter().zip(outcomes) {
             let Target { resource, name, .. } = &step.target;
             if outcome.is_ok() && matches!(step.change, Change::Delete { .. }) {
@@ -98,21 +122,35 @@ impl Writer {
             }
             // Gone or changed since the snapshot: the next one will tell.
             let is_outdated = |error: &kube::Error| {
-                api::code(error) == Some(409) || (api::code(error) == Some(404) && step.seen_version.is_some())
+                api::code(error) == Some(409)
+                    || (api::code(error) == Some(404) && step.seen_version.is_some())
             };
-            let describe = |error| match api::describe(format!("write the {} {name}", resource.kind), &error) {
-                described if api::code(&error) == Some(404) => Error::new(Reason::KubernetesRefused, described.message),
+            let describe = |error| match api::describe(
+                format!("write the {} {name}", resource.kind),
+                &error,
+            ) {
+                described if api::code(&error) == Some(404) => {
+                    Error::new(Reason::KubernetesRefused, described.message)
+                }
                 described => described,
             };
-            let failure = outcome.err().filter(|error| !is_outdated(error)).map(describe);
+            let failure = outcome
+                .err()
+                .filter(|error| !is_outdated(error))
+                .map(describe);
             let attempt = Attempt {
                 seen_version: step.seen_version.clone(),
                 body: body(step),
                 at: Instant::now(),
                 failure: failure.clone(),
             };
-            let earlier = self.recent.insert(key(step), attempt).and_then(|earlier| earlier.failure);
-            failure.filter(|error| Some(error) != earlier.as_ref()).inspect(|error| tracing::warn!("{error}"));
+            let earlier = self
+                .recent
+                .insert(key(step), attempt)
+                .and_then(|earlier| earlier.failure);
+            failure
+                .filter(|error| Some(error) != earlier.as_ref())
+                .inspect(|error| tracing::warn!("{error}"));
         }
         steps
             .iter()
@@ -122,46 +160,82 @@ impl Writer {
 }
 
 async fn perform(client: &Client, Step { target, change, .. }: &Step) -> kube::Result<()> {
-    let Target { resource, namespace, name } = target;
+    let Target {
+        resource,
+        namespace,
+        name,
+    } = target;
     let objects = match namespace {
-        Some(namespace) => Api::<DynamicObject>::namespaced_with(client.clone(), namespace, resource),
+        Some(namespace) => {
+            Api::<DynamicObject>::namespaced_with(client.clone(), namespace, resource)
+        }
         None => Api::all_with(client.clone(), resource),
     };
     let delete = async |uid: &Option<String>, is_forced: bool| {
-        let params = DeleteParams { grace_period_seconds: is_forced.then_some(0), ..DeleteParams::background() };
-        let params = params.preconditions(Preconditions { uid: uid.clone(), resource_version: None });
-        let place = namespace.as_ref().map(|namespace| format!("{namespace}/")).unwrap_or_default();
+        let params = DeleteParams {
+            grace_period_seconds: is_forced.then_some(0),
+            ..DeleteParams::background()
+        };
+        let params = params.preconditions(Preconditions {
+            uid: uid.clone(),
+            resource_version: None,
+        });
+        let place = namespace
+            .as_ref()
+            .map(|namespace| format!("{namespace}/"))
+            .unwrap_or_default();
         api::bounded(objects.delete(name, &params))
             .await
             .map(|_| tracing::info!("deleted the {} {place}{name}", resource.kind))
     };
-    let merging = PatchParams { field_manager: Some(PRODUCT.into()), ..PatchParams::default() };
+    let merging = PatchParams {
+        field_manager: Some(PRODUCT.into()),
+        ..PatchParams::default()
+    };
     let write_status = async |params: &PatchParams, patch: Patch<&Value>, events: &[Event]| {
         let object = api::bounded(objects.patch_status(name, params, &patch)).await?;
         super::events::publish(client, &object.object_ref(resource), events).await;
         Ok(())
     };
     match change {
-        Change::Apply { object, replaces_uid } => {
+        Change::Apply {
+            object,
+            replaces_uid,
+        } => {
             tracing::debug!("applying the {} {name}", resource.kind);
             match api::bounded(objects.patch(name, &api::applying(), &Patch::Apply(object))).await {
                 Err(kube::Error::Api(status))
-                    if replaces_uid.is_some() && status.is_invalid() && is_about_immutables_alone(&status) =>
+                    if replaces_uid.is_some()
+                        && status.is_invalid()
+                        && is_about_immutables_alone(&status) =>
                 {
                     delete(replaces_uid, false).await
                 }
                 outcome => outcome.map(drop),
             }
         }
-        Change::Merge(patch) => api::bounded(objects.patch(name, &merging, &Patch::Merge(patch))).await.map(drop),
+        Change::Merge(patch) => api::bounded(objects.patch(name, &merging, &Patch::Merge(patch)))
+            .await
+            .map(drop),
         Change::Delete { uid, is_forced } => delete(uid, *is_forced).await,
-        Change::Status { patch, events } => write_status(&api::applying(), Patch::Apply(patch), events).await,
-        Change::MergeStatus { patch, events } => write_status(&merging, Patch::Merge(patch), events).await,
+        Change::Status { patch, events } => {
+            write_status(&api::applying(), Patch::Apply(patch), events).await
+        }
+        Change::MergeStatus { patch, events } => {
+            write_status(&merging, Patch::Merge(patch), events).await
+        }
     }
 }
 
 /// With any other fault, the replacement would be refused too, and a working object lost for nothing.
 fn is_about_immutables_alone(status: &kube::core::Status) -> bool {
-    let causes = status.details.as_ref().map(|details| &details.causes[..]).unwrap_or_default();
-    !causes.is_empty() && causes.iter().all(|cause| cause.message.contains("immutable"))
+    let causes = status
+        .details
+        .as_ref()
+        .map(|details| &details.causes[..])
+        .unwrap_or_default();
+    !causes.is_empty()
+        && causes
+            .iter()
+            .all(|cause| cause.message.contains("immutable"))
 }

@@ -23,11 +23,19 @@ pub struct WriterSecrets {
 
 impl WriterSecrets {
     pub fn new(client: Client, own_namespace: String) -> Self {
-        Self { client, own_namespace, known: HashMap::new() }
+        Self {
+            client,
+            own_namespace,
+            known: HashMap::new(),
+        }
     }
 
     fn place(&self, model: &Model) -> (String, Option<String>) {
-        let namespace = if model.key.is_of_cluster() { &self.own_namespace } else { model.key.namespace.as_str() };
+        let namespace = if model.key.is_of_cluster() {
+            &self.own_namespace
+        } else {
+            model.key.namespace.as_str()
+        };
         (namespace.into(), model.spec.secret.clone())
     }
 
@@ -37,9 +45,14 @@ impl WriterSecrets {
 
     pub async fn refresh(&mut self, engine: &Engine) {
         let mut earlier = std::mem::take(&mut self.known);
-        for shown in engine.models().iter().filter(|it| it.model.spec.writer.is_some()) {
+        for shown in engine
+            .models()
+            .iter()
+            .filter(|it| it.model.spec.writer.is_some())
+        {
             let place = self.place(&shown.model);
-            let is_done = shown.assignment.writing.is_none() && shown.status.ready_nodes == shown.status.desired_nodes;
+            let is_done = shown.assignment.writing.is_none()
+                && shown.status.ready_nodes == shown.status.desired_nodes;
             if is_done || self.known.contains_key(&place) {
                 continue;
             }
@@ -56,9 +69,16 @@ impl WriterSecrets {
     }
 
     async fn read(&self, (namespace, name): &(String, Option<String>)) -> Result<Secret> {
-        let Some(name) = name else { return Ok(Secret::default()) };
-        let found = api::call("read the Secret", Api::namespaced(self.client.clone(), namespace).get_opt(name)).await?;
-        let message = format!("there is no Secret {namespace}/{name}; create it, or mend secretRef");
+        let Some(name) = name else {
+            return Ok(Secret::default());
+        };
+        let found = api::call(
+            "read the Secret",
+            Api::namespaced(self.client.clone(), namespace).get_opt(name),
+        )
+        .await?;
+        let message =
+            format!("there is no Secret {namespace}/{name}; create it, or mend secretRef");
         found.ok_or_else(|| Error::new(Reason::SecretUnusable, message))
     }
 }

@@ -28,13 +28,22 @@ fn key(namespace: &str, name: &str) -> Result<ModelKey, Status> {
 }
 
 fn writable_key(namespace: &str, name: &str) -> Result<ModelKey, Status> {
-    let refusal = || from_error(Error::invalid("a ClusterCachedModel is written through Kubernetes; use kubectl"));
-    Some(key(namespace, name)?).filter(|key| !key.is_of_cluster()).ok_or_else(refusal)
+    let refusal = || {
+        from_error(Error::invalid(
+            "a ClusterCachedModel is written through Kubernetes; use kubectl",
+        ))
+    };
+    Some(key(namespace, name)?)
+        .filter(|key| !key.is_of_cluster())
+        .ok_or_else(refusal)
 }
 
 /// Empty means any.
 fn filter(text: &str) -> Result<Option<Name>, Status> {
-    (!text.trim().is_empty()).then(|| text.parse()).transpose().map_err(from_error)
+    (!text.trim().is_empty())
+        .then(|| text.parse())
+        .transpose()
+        .map_err(from_error)
 }
 
 fn passes(filter: &Option<Name>, name: &Name) -> bool {
@@ -49,10 +58,15 @@ impl ControlPlane for Service {
     type CollectGarbageStream = Answers<v1::CollectGarbageResponse>;
     type DiagnoseStream = Answers<v1::DiagnoseResponse>;
 
-    async fn assign_model(&self, request: Request<v1::AssignModelRequest>) -> Answer<v1::AssignModelResponse> {
+    async fn assign_model(
+        &self,
+        request: Request<v1::AssignModelRequest>,
+    ) -> Answer<v1::AssignModelResponse> {
         let (caller, _, asked) = request.into_parts();
         let key = writable_key(&asked.namespace, &asked.name)?;
-        self.authority.authorize(&caller, Action::Assign(&key)).await?;
+        self.authority
+            .authorize(&caller, Action::Assign(&key))
+            .await?;
         let spec = render::spec(asked.spec).canonical().map_err(from_error)?;
         let Self { engine, authority } = self.clone();
         // On a task of its own, so that a caller who leaves cannot stop it half way.
@@ -62,44 +76,89 @@ impl ControlPlane for Service {
             if let Some((_, entry)) = before.filter(|(shown, _)| shown.model == model) {
                 entry.retry_now();
             }
-            let unseen = || Error::new(Reason::ControlPlaneUnavailable, "it is stored, but not seen yet; get it again");
-            engine.settled(&model, RESOLVE_WAIT).await.ok_or_else(unseen)
+            let unseen = || {
+                Error::new(
+                    Reason::ControlPlaneUnavailable,
+                    "it is stored, but not seen yet; get it again",
+                )
+            };
+            engine
+                .settled(&model, RESOLVE_WAIT)
+                .await
+                .ok_or_else(unseen)
         });
-        let shown = assigning.await.map_err(|error| Status::internal(error.to_string()))?.map_err(from_error)?;
-        Ok(Response::new(v1::AssignModelResponse { model: Some(render::model(&shown)) }))
+        let shown = assigning
+            .await
+            .map_err(|error| Status::internal(error.to_string()))?
+            .map_err(from_error)?;
+        Ok(Response::new(v1::AssignModelResponse {
+            model: Some(render::model(&shown)),
+        }))
     }
 
-    async fn unassign_model(&self, request: Request<v1::UnassignModelRequest>) -> Answer<v1::UnassignModelResponse> {
+    async fn unassign_model(
+        &self,
+        request: Request<v1::UnassignModelRequest>,
+    ) -> Answer<v1::UnassignModelResponse> {
         let key = writable_key(&request.get_ref().namespace, &request.get_ref().name)?;
-        self.authority.authorize(request.metadata(), Action::Unassign(&key)).await?;
+        self.authority
+            .authorize(request.metadata(), Action::Unassign(&key))
+            .await?;
         let Self { engine, authority } = self.clone();
         let unassigning = tokio::spawn(async move { authority.unassign(&engine, &key).await });
-        let existed = unassigning.await.map_err(|error| Status::internal(error.to_string()))?.map_err(from_error)?;
+        let existed = unassigning
+            .await
+            .map_err(|error| Status::internal(error.to_string()))?
+            .map_err(from_error)?;
         Ok(Response::new(v1::UnassignModelResponse { existed }))
     }
 
-    async fn get_model(&self, request: Request<v1::GetModelRequest>) -> Answer<v1::GetModelResponse> {
+    async fn get_model(
+        &self,
+        request: Request<v1::GetModelRequest>,
+    ) -> Answer<v1::GetModelResponse> {
         let key = key(&request.get_ref().namespace, &request.get_ref().name)?;
-        self.authority.authorize(request.metadata(), Action::Get(&key)).await?;
+        self.authority
+            .authorize(request.metadata(), Action::Get(&key))
+            .await?;
         let shown = self.engine.entry(&key).map_err(from_error)?.shown();
-        Ok(Response::new(v1::GetModelResponse { model: Some(render::model(&shown)) }))
+        Ok(Response::new(v1::GetModelResponse {
+            model: Some(render::model(&shown)),
+        }))
     }
 
-    async fn list_models(&self, request: Request<v1::ListModelsRequest>) -> Answer<v1::ListModelsResponse> {
+    async fn list_models(
+        &self,
+        request: Request<v1::ListModelsRequest>,
+    ) -> Answer<v1::ListModelsResponse> {
         let namespace = filter(&request.get_ref().namespace)?;
-        self.authority.authorize(request.metadata(), Action::List(namespace.as_ref())).await?;
-        let models = self.engine.models().into_iter().filter(|shown| passes(&namespace, &shown.model.key.namespace));
-        Ok(Response::new(v1::ListModelsResponse { models: models.map(|shown| render::model(&shown)).collect() }))
+        self.authority
+            .authorize(request.metadata(), Action::List(namespace.as_ref()))
+            .await?;
+        let models = self
+            .engine
+            .models()
+            .into_iter()
+            .filter(|shown| passes(&namespace, &shown.model.key.namespace));
+        Ok(Response::new(v1::ListModelsResponse {
+            models: models.map(|shown| render::model(&shown)).collect(),
+        }))
     }
 
-    async fn watch_models(&self, request: Request<v1::WatchModelsRequest>) -> Answer<Self::WatchModelsStream> {
+    async fn watch_models(
+        &self,
+        request: Request<v1::WatchModelsRequest>,
+    ) -> Answer<Self::WatchModelsStream> {
         let namespace = filter(&request.get_ref().namespace)?;
         let name = filter(&request.get_ref().name)?;
-        self.authority.authorize(request.metadata(), Action::Watch(namespace.as_ref())).await?;
+        self.authority
+            .authorize(request.metadata(), Action::Watch(namespace.as_ref()))
+            .await?;
         let (events, stream) = mpsc::channel(1);
         let engine = self.engine.clone();
         tokio::spawn(async move {
-            let wanted = |key: &ModelKey| passes(&namespace, &key.namespace) && passes(&name, &key.name);
+            let wanted =
+                |key: &ModelKey| passes(&namespace, &key.namespace) && passes(&name, &key.name);
             tokio::select! {
                 _ = send_changes(&engine, wanted, &events) => {}
                 () = events.closed() => {}
@@ -111,37 +170,81 @@ impl ControlPlane for Service {
         Ok(Response::new(ReceiverStream::new(stream)))
     }
 
-    async fn list_nodes(&self, request: Request<v1::ListNodesRequest>) -> Answer<v1::ListNodesResponse> {
-        self.authority.authorize(request.metadata(), Action::ListNodes).await?;
-        let v1::ListNodesRequest { group, namespace, name } = request.get_ref();
+    async fn list_nodes(
+        &self,
+        request: Request<v1::ListNodesRequest>,
+    ) -> Answer<v1::ListNodesResponse> {
+        self.authority
+            .authorize(request.metadata(), Action::ListNodes)
+            .await?;
+        let v1::ListNodesRequest {
+            group,
+            namespace,
+            name,
+        } = request.get_ref();
         let group = filter(group)?;
         let only = filter(name)?.map(|_| key(namespace, name)).transpose()?;
-        let models = self.engine.models().into_iter().map(|shown| (shown.model.key.clone(), shown));
-        let models = models.filter(|(key, _)| only.as_ref().is_none_or(|only| only == key)).collect();
-        let nodes = self.engine.nodes().into_iter().filter(|(_, node)| passes(&group, &node.membership.group));
+        let models = self
+            .engine
+            .models()
+            .into_iter()
+            .map(|shown| (shown.model.key.clone(), shown));
+        let models = models
+            .filter(|(key, _)| only.as_ref().is_none_or(|only| only == key))
+            .collect();
+        let nodes = self
+            .engine
+            .nodes()
+            .into_iter()
+            .filter(|(_, node)| passes(&group, &node.membership.group));
         let nodes = nodes.map(|(name, node)| render::node(&name, &node, &models));
         Ok(Response::new(v1::ListNodesResponse {
-            nodes: nodes.filter(|it| only.is_none() || !it.models.is_empty()).collect(),
+            nodes: nodes
+                .filter(|it| only.is_none() || !it.models.is_empty())
+                .collect(),
         }))
     }
 
-    async fn list_storage(&self, request: Request<v1::ListStorageRequest>) -> Answer<Self::ListStorageStream> {
-        self.authority.authorize(request.metadata(), Action::ListNodes).await?;
-        self.ask_nodes(&request.get_ref().node, |_, _| Task::List(request.get_ref().clone()))
+    async fn list_storage(
+        &self,
+        request: Request<v1::ListStorageRequest>,
+    ) -> Answer<Self::ListStorageStream> {
+        self.authority
+            .authorize(request.metadata(), Action::ListNodes)
+            .await?;
+        self.ask_nodes(&request.get_ref().node, |_, _| {
+            Task::List(request.get_ref().clone())
+        })
     }
 
     async fn verify(&self, request: Request<v1::VerifyRequest>) -> Answer<Self::VerifyStream> {
-        self.authority.authorize(request.metadata(), Action::Maintain).await?;
-        self.ask_nodes(&request.get_ref().node, |_, _| Task::Verify(request.get_ref().clone()))
+        self.authority
+            .authorize(request.metadata(), Action::Maintain)
+            .await?;
+        self.ask_nodes(&request.get_ref().node, |_, _| {
+            Task::Verify(request.get_ref().clone())
+        })
     }
 
-    async fn collect_garbage(&self, request: Request<v1::CollectGarbageRequest>) -> Answer<Self::CollectGarbageStream> {
-        self.authority.authorize(request.metadata(), Action::Maintain).await?;
-        self.ask_nodes(&request.get_ref().node, |_, _| Task::Collect(request.get_ref().clone()))
+    async fn collect_garbage(
+        &self,
+        request: Request<v1::CollectGarbageRequest>,
+    ) -> Answer<Self::CollectGarbageStream> {
+        self.authority
+            .authorize(request.metadata(), Action::Maintain)
+            .await?;
+        self.ask_nodes(&request.get_ref().node, |_, _| {
+            Task::Collect(request.get_ref().clone())
+        })
     }
 
-    async fn diagnose(&self, request: Request<v1::DiagnoseRequest>) -> Answer<Self::DiagnoseStream> {
-        self.authority.authorize(request.metadata(), Action::Maintain).await?;
+    async fn diagnose(
+        &self,
+        request: Request<v1::DiagnoseRequest>,
+    ) -> Answer<Self::DiagnoseStream> {
+        self.authority
+            .authorize(request.metadata(), Action::Maintain)
+            .await?;
         self.ask_nodes(&request.get_ref().node, diagnosis)
     }
 }
@@ -154,11 +257,22 @@ async fn send_changes(
     let mut changes = engine.statuses_changed.subscribe();
     let mut sent = BTreeMap::<ModelKey, v1::Model>::new();
     let send = async |kind: &str, model: &v1::Model| {
-        events.send(Ok(v1::WatchModelsResponse { r#type: kind.into(), model: Some(model.clone()) })).await.ok()
+        events
+            .send(Ok(v1::WatchModelsResponse {
+                r#type: kind.into(),
+                model: Some(model.clone()),
+            }))
+            .await
+            .ok()
     };
     loop {
-        let models = engine.models().into_iter().filter(|shown| wanted(&shown.model.key));
-        let now: BTreeMap<_, _> = models.map(|shown| (shown.model.key.clone(), render::model(&shown))).collect();
+        let models = engine
+            .models()
+            .into_iter()
+            .filter(|shown| wanted(&shown.model.key));
+        let now: BTreeMap<_, _> = models
+            .map(|shown| (shown.model.key.clone(), render::model(&shown)))
+            .collect();
         for (key, model) in &now {
             match sent.remove(key) {
                 None => send("Added", model).await?,

@@ -43,10 +43,17 @@ of_node!(Listed: ListStorageResponse, Verified: VerifyResponse, Collected: Colle
 
 /// Each node tries the next few, so that every node is tried by some.
 pub fn diagnosis(index: usize, nodes: &Nodes) -> Task {
-    let others = nodes[index + 1..].iter().chain(&nodes[..index]).filter(|(_, node)| node.silent_since.is_none());
-    let peers =
-        others.map(|(name, node)| fleet::Peer { node: name.to_string(), address: node.greeting.address.clone() });
-    Task::Diagnose(fleet::Diagnosis { peers: peers.take(PEERS_CHECKED).collect() })
+    let others = nodes[index + 1..]
+        .iter()
+        .chain(&nodes[..index])
+        .filter(|(_, node)| node.silent_since.is_none());
+    let peers = others.map(|(name, node)| fleet::Peer {
+        node: name.to_string(),
+        address: node.greeting.address.clone(),
+    });
+    Task::Diagnose(fleet::Diagnosis {
+        peers: peers.take(PEERS_CHECKED).collect(),
+    })
 }
 
 impl Service {
@@ -58,18 +65,31 @@ impl Service {
     ) -> Result<Response<Answers<T>>, Status> {
         let nodes = self.engine.nodes();
         let only = only.trim();
-        let is_asked =
-            |(name, node): &(NodeName, Node)| name.as_str() == only || (only.is_empty() && node.membership.is_live);
+        let is_asked = |(name, node): &(NodeName, Node)| {
+            name.as_str() == only || (only.is_empty() && node.membership.is_live)
+        };
         let asked = (0..nodes.len()).filter(|index| is_asked(&nodes[*index]));
-        let tasks: Vec<_> = asked.map(|index| (nodes[index].0.clone(), task(index, &nodes))).collect();
+        let tasks: Vec<_> = asked
+            .map(|index| (nodes[index].0.clone(), task(index, &nodes)))
+            .collect();
         if tasks.is_empty() && !only.is_empty() {
-            return Err(from_error(Error::invalid(format!("no group has a node {}; list the nodes", quoted(only)))));
+            return Err(from_error(Error::invalid(format!(
+                "no group has a node {}; list the nodes",
+                quoted(only)
+            ))));
         }
         let engine = self.engine.clone();
         let answers = futures::stream::iter(tasks).map(move |(node, task)| {
             let engine = engine.clone();
-            async move { Ok(T::new(node.clone(), engine.send_on_errand(&node, task).await)) }
+            async move {
+                Ok(T::new(
+                    node.clone(),
+                    engine.send_on_errand(&node, task).await,
+                ))
+            }
         });
-        Ok(Response::new(answers.buffer_unordered(NODES_AT_ONCE).boxed()))
+        Ok(Response::new(
+            answers.buffer_unordered(NODES_AT_ONCE).boxed(),
+        ))
     }
 }

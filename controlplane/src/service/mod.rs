@@ -32,14 +32,28 @@ struct Service {
 
 pub fn services(engine: Arc<Engine>, authority: Arc<dyn Authority>) -> Services {
     let service = Service { engine, authority };
-    let fleet = post_service(FleetServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES));
-    let fleet = fleet.layer(middleware::from_fn_with_state(service.authority.clone(), only_daemons));
-    Services::default().grpc(ControlPlaneServer::new(service)).named(fleet_server::SERVICE_NAME, fleet)
+    let fleet = post_service(
+        FleetServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
+    );
+    let fleet = fleet.layer(middleware::from_fn_with_state(
+        service.authority.clone(),
+        only_daemons,
+    ));
+    Services::default()
+        .grpc(ControlPlaneServer::new(service))
+        .named(fleet_server::SERVICE_NAME, fleet)
 }
 
 /// Fleet takes large messages, so a stranger is turned away before any is read.
-async fn only_daemons(State(authority): State<Arc<dyn Authority>>, request: Request, next: Next) -> Response {
-    match authority.identify(&MetadataMap::from_headers(request.headers().clone())).await {
+async fn only_daemons(
+    State(authority): State<Arc<dyn Authority>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    match authority
+        .identify(&MetadataMap::from_headers(request.headers().clone()))
+        .await
+    {
         Ok(_) => next.run(request).await,
         Err(status) => status.into_http(),
     }

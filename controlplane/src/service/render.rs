@@ -39,8 +39,18 @@ pub fn spec(spec: Option<v1::ModelSpec>) -> Spec {
 }
 
 pub fn model(shown: &Shown) -> v1::Model {
-    let Spec { node_groups, include, exclude, sha256, secret, copies, service_account, writer, unpack, .. } =
-        shown.model.spec.clone();
+    let Spec {
+        node_groups,
+        include,
+        exclude,
+        sha256,
+        secret,
+        copies,
+        service_account,
+        writer,
+        unpack,
+        ..
+    } = shown.model.spec.clone();
     let source = shown.assignment.identity.source.clone();
     let secret_ref = secret.map(|name| v1::SecretRef { name });
     v1::Model {
@@ -75,28 +85,51 @@ fn status(status: &Status, spec: &Spec) -> v1::ModelStatus {
     let target = status.rollout.target();
     v1::ModelStatus {
         observed_generation: status.observed_generation,
-        revision: status.rollout.serving.as_ref().map(|it| it.pin.revision()).unwrap_or_default(),
+        revision: status
+            .rollout
+            .serving
+            .as_ref()
+            .map(|it| it.pin.revision())
+            .unwrap_or_default(),
         target_revision: target.map(|it| it.pin.revision()).unwrap_or_default(),
         commit: target.and_then(|it| it.commit.clone()).unwrap_or_default(),
         size_bytes: target.map_or(0, |it| it.bytes),
         files: target.map_or(0, |it| it.files),
-        verification: target.map(|it| it.verification.to_string()).unwrap_or_default(),
-        nodes: Some(v1::NodeCounts { ready: status.ready_nodes, desired: status.desired_nodes }),
+        verification: target
+            .map(|it| it.verification.to_string())
+            .unwrap_or_default(),
+        nodes: Some(v1::NodeCounts {
+            ready: status.ready_nodes,
+            desired: status.desired_nodes,
+        }),
         conditions: conditions.collect(),
         slowest_bytes_done: status.slowest_bytes_done,
         origin_bytes: status.traffic.origin_bytes,
         peer_bytes: status.traffic.peer_bytes,
         claims: status.claims.clone(),
         holders: status.holders.iter().map(ToString::to_string).collect(),
-        warnings: status.rollout.all_warnings(spec).into_iter().map(|it| it.message).collect(),
-        checksums: target.into_iter().flat_map(|it| it.checksums.clone()).collect(),
+        warnings: status
+            .rollout
+            .all_warnings(spec)
+            .into_iter()
+            .map(|it| it.message)
+            .collect(),
+        checksums: target
+            .into_iter()
+            .flat_map(|it| it.checksums.clone())
+            .collect(),
     }
 }
 
 pub fn node(name: &NodeName, node: &Node, models: &BTreeMap<ModelKey, Arc<Shown>>) -> v1::Node {
     let held = models.iter().flat_map(|(key, shown)| {
         let copies = node.copies.get(key).into_iter().flatten();
-        copies.filter_map(|copy| Some(v1::NodeModel::new(shown.status.rollout.revision(copy.pin)?, copy)))
+        copies.filter_map(|copy| {
+            Some(v1::NodeModel::new(
+                shown.status.rollout.revision(copy.pin)?,
+                copy,
+            ))
+        })
     });
     v1::Node {
         name: name.to_string(),

@@ -26,7 +26,8 @@ pub async fn send_changes(
     let mut bookmark = Bookmark::default();
     loop {
         // Else a stream of assignments would keep the routes back.
-        let is_routes_turn = std::mem::take(&mut has_just_assigned) && routes.has_changed().unwrap_or(false);
+        let is_routes_turn =
+            std::mem::take(&mut has_just_assigned) && routes.has_changed().unwrap_or(false);
         // Assignments go first, so that a daemon knows each revision that a route names.
         let (message, last) = tokio::select! {
             biased;
@@ -53,9 +54,21 @@ pub async fn send_changes(
 }
 
 fn directions(engine: &Engine, node: &NodeName) -> fleet::ConnectResponse {
-    let routes = engine.routes_of(node).iter().map(|(key, pin, route)| fleet::Route::new(key, *pin, route)).collect();
-    let pauses = engine.origins.pauses().into_iter().map(Into::into).collect();
-    fleet::ConnectResponse { directions: Some(fleet::Directions { routes, pauses }), ..Default::default() }
+    let routes = engine
+        .routes_of(node)
+        .iter()
+        .map(|(key, pin, route)| fleet::Route::new(key, *pin, route))
+        .collect();
+    let pauses = engine
+        .origins
+        .pauses()
+        .into_iter()
+        .map(Into::into)
+        .collect();
+    fleet::ConnectResponse {
+        directions: Some(fleet::Directions { routes, pauses }),
+        ..Default::default()
+    }
 }
 
 /// Ends when the daemon's side of the stream does.
@@ -70,7 +83,9 @@ pub async fn take_reports(
             let origin = quoted(&pause.origin);
             let time = Duration::from_millis(pause.milliseconds);
             engine.origins.pause(pause.origin, time);
-            tracing::warn!("pausing all nodes' requests to {origin} for {time:?}, as it asked of one (429)");
+            tracing::warn!(
+                "pausing all nodes' requests to {origin} for {time:?}, as it asked of one (429)"
+            );
             engine.routes_changed.send_replace(());
         }
         let is_partial = report.is_partial;

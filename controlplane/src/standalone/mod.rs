@@ -55,19 +55,30 @@ struct Standalone {
 }
 
 /// Loads the state, and returns the services that act on it.
-pub fn start(settings: Settings, origins: Origins, shutdown: CancellationToken) -> Result<Services> {
+pub fn start(
+    settings: Settings,
+    origins: Origins,
+    shutdown: CancellationToken,
+) -> Result<Services> {
     let folder = Arc::new(Folder::open(&settings.state_dir)?);
     let models = folder.models()?;
     let nodes = folder.nodes()?;
     let shell = Arc::new(Standalone {
         settings,
         folder: folder.clone(),
-        models: Mutex::new(models.iter().map(|(model, _)| (model.key.clone(), model.clone())).collect()),
+        models: Mutex::new(
+            models
+                .iter()
+                .map(|(model, _)| (model.key.clone(), model.clone()))
+                .collect(),
+        ),
         saved_nodes: Mutex::new(nodes.clone()),
         requests: Mutex::default(),
     });
     let engine = Engine::new(folder.epoch, shell.clone(), origins, shutdown.clone());
-    nodes.into_iter().for_each(|(node, group)| put_node(&engine, node, group));
+    nodes
+        .into_iter()
+        .for_each(|(node, group)| put_node(&engine, node, group));
     for (model, status) in models {
         let placement = placement(&model);
         match status {
@@ -75,17 +86,28 @@ pub fn start(settings: Settings, origins: Origins, shutdown: CancellationToken) 
             Err(unreadable) => engine.freeze_model(model, placement, &unreadable),
         }
     }
-    tokio::spawn(shutdown.run_until_cancelled_owned(shell.clone().forget_silent_nodes(engine.clone())));
+    tokio::spawn(
+        shutdown.run_until_cancelled_owned(shell.clone().forget_silent_nodes(engine.clone())),
+    );
     let metrics = Arc::new(crate::metrics::Metrics::default());
     metrics.lead(engine.clone());
-    let routes = if shell.settings.serves_metrics { metrics.routes() } else { Default::default() };
+    let routes = if shell.settings.serves_metrics {
+        metrics.routes()
+    } else {
+        Default::default()
+    };
     Ok(service::services(engine, shell).http(routes))
 }
 
 fn put_node(engine: &Engine, node: NodeName, group: Name) {
     engine.put_node(
         node,
-        Membership { group, uid: String::new(), is_live: true, zone: String::new() },
+        Membership {
+            group,
+            uid: String::new(),
+            is_live: true,
+            zone: String::new(),
+        },
         NodeReport::default,
     );
 }
@@ -94,7 +116,11 @@ fn placement(model: &Model) -> Placement {
     let groups = model.spec.groups();
     Placement {
         obstacle: groups.as_ref().err().cloned(),
-        groups: groups.into_iter().flatten().map(|group| (group, Default::default())).collect(),
+        groups: groups
+            .into_iter()
+            .flatten()
+            .map(|group| (group, Default::default()))
+            .collect(),
         ..Placement::default()
     }
 }
@@ -117,7 +143,10 @@ impl Standalone {
         let timeout = self.settings.node_timeout;
         loop {
             tokio::time::sleep((timeout / 10).max(Duration::from_millis(50))).await;
-            if engine.retain_nodes(|_, node| node.silent_since.is_none_or(|since| since.elapsed() < timeout)) {
+            if engine.retain_nodes(|_, node| {
+                node.silent_since
+                    .is_none_or(|since| since.elapsed() < timeout)
+            }) {
                 self.save_nodes(&engine).await;
             }
         }
@@ -125,12 +154,20 @@ impl Standalone {
 
     async fn save_nodes(&self, engine: &Engine) {
         let mut saved = self.saved_nodes.lock().await;
-        let nodes: BTreeMap<_, _> =
-            engine.nodes().into_iter().map(|(name, node)| (name, node.membership.group)).collect();
+        let nodes: BTreeMap<_, _> = engine
+            .nodes()
+            .into_iter()
+            .map(|(name, node)| (name, node.membership.group))
+            .collect();
         if nodes != *saved {
-            match self.with_folder(move |folder| folder.save_nodes(&nodes).map(|()| nodes)).await {
+            match self
+                .with_folder(move |folder| folder.save_nodes(&nodes).map(|()| nodes))
+                .await
+            {
                 Ok(nodes) => *saved = nodes,
-                Err(error) => tracing::warn!("a restart would forget the latest nodes until they connect: {error}"),
+                Err(error) => tracing::warn!(
+                    "a restart would forget the latest nodes until they connect: {error}"
+                ),
             }
         }
     }
@@ -151,22 +188,40 @@ impl Standalone {
         let spec = spec_after(earlier.map(|model| &model.spec))?;
         if spec.secret.is_some() || spec.service_account.is_some() {
             let remedy = "here, give the control plane variables such as HF_TOKEN instead";
-            return Err(Error::invalid(format!("secretRef and serviceAccountName need Kubernetes; {remedy}")));
+            return Err(Error::invalid(format!(
+                "secretRef and serviceAccountName need Kubernetes; {remedy}"
+            )));
         }
         if spec.writer.is_some() {
-            return Err(Error::invalid("a writer needs Kubernetes; here, put its output where a source can name it"));
+            return Err(Error::invalid(
+                "a writer needs Kubernetes; here, put its output where a source can name it",
+            ));
         }
         let model = match earlier {
-            Some(earlier) if earlier.spec == spec && !refresh => return Ok((earlier.clone(), false)),
+            Some(earlier) if earlier.spec == spec && !refresh => {
+                return Ok((earlier.clone(), false));
+            }
             Some(earlier) => Model {
                 generation: earlier.generation + i64::from(earlier.spec != spec),
-                refresh: if refresh { random_id() } else { earlier.refresh.clone() },
+                refresh: if refresh {
+                    random_id()
+                } else {
+                    earlier.refresh.clone()
+                },
                 spec,
                 ..earlier.clone()
             },
-            None => Model { key: key.clone(), uid: random_id(), generation: 1, spec, refresh: String::new() },
+            None => Model {
+                key: key.clone(),
+                uid: random_id(),
+                generation: 1,
+                spec,
+                refresh: String::new(),
+            },
         };
-        let model = self.with_folder(move |folder| folder.save_model(&model).map(|()| model)).await?;
+        let model = self
+            .with_folder(move |folder| folder.save_model(&model).map(|()| model))
+            .await?;
         let is_new = models.insert(key.clone(), model.clone()).is_none();
         engine.put_model(model.clone(), placement(&model), Status::default);
         Ok((model, is_new))
@@ -176,14 +231,20 @@ impl Standalone {
     async fn add_groups(&self, engine: &Arc<Engine>, key: &ModelKey, asked: Spec) -> Result<()> {
         let widened = |earlier: Option<&Spec>| match earlier {
             None => Ok(asked.clone()),
-            Some(earlier) if earlier.request()?.identity() == asked.request()?.identity() => {
-                Spec { node_groups: [&earlier.node_groups[..], &asked.node_groups].concat(), ..asked.clone() }
-                    .canonical()
+            Some(earlier) if earlier.request()?.identity() == asked.request()?.identity() => Spec {
+                node_groups: [&earlier.node_groups[..], &asked.node_groups].concat(),
+                ..asked.clone()
             }
-            Some(_) => Err(Error::invalid(format!("the name {key} is taken by another source; unassign that model"))),
+            .canonical(),
+            Some(_) => Err(Error::invalid(format!(
+                "the name {key} is taken by another source; unassign that model"
+            ))),
         };
         let (model, is_new) = self.change(engine, key, false, widened).await?;
-        let error = engine.settled(&model, REQUEST_WAIT).await.and_then(|shown| shown.assignment.error.clone());
+        let error = engine
+            .settled(&model, REQUEST_WAIT)
+            .await
+            .and_then(|shown| shown.assignment.error.clone());
         if is_new && error.is_some() {
             self.unassign(engine, key).await?;
         }
@@ -196,23 +257,35 @@ impl Storage for Standalone {
     async fn save_status(&self, model: &Model, _: &Status, status: &Status) -> Result<()> {
         let model = model.clone();
         let status = status.clone();
-        self.with_folder(move |folder| folder.save_status(&model, &status)).await
+        self.with_folder(move |folder| folder.save_status(&model, &status))
+            .await
     }
 
-    async fn create_manifest(&self, model: &Model, manifest: Manifest, content: Vec<u8>) -> Result<Vec<u8>> {
+    async fn create_manifest(
+        &self,
+        model: &Model,
+        manifest: Manifest,
+        content: Vec<u8>,
+    ) -> Result<Vec<u8>> {
         let model = model.clone();
-        self.with_folder(move |folder| folder.create_manifest(&model, manifest, content)).await
+        self.with_folder(move |folder| folder.create_manifest(&model, manifest, content))
+            .await
     }
 
     async fn read_manifest(&self, model: &Model, manifest: Manifest) -> Result<Vec<u8>> {
         let model = model.clone();
-        self.with_folder(move |folder| folder.read_manifest(&model, manifest)).await
+        self.with_folder(move |folder| folder.read_manifest(&model, manifest))
+            .await
     }
 
     async fn remove_manifests(&self, model: &Model, pin: PinId) -> Result<()> {
         let model = model.clone();
         let both = [Manifest::Seal(pin), Manifest::Pin(pin)];
-        self.with_folder(move |folder| both.into_iter().try_for_each(|it| folder.remove_manifest(&model, it))).await
+        self.with_folder(move |folder| {
+            both.into_iter()
+                .try_for_each(|it| folder.remove_manifest(&model, it))
+        })
+        .await
     }
 
     async fn credentials(&self, model: &Model) -> Result<Credentials> {
@@ -232,7 +305,10 @@ impl Authority for Standalone {
     }
 
     async fn admit(&self, engine: &Engine, node: &NodeName, group: &Name) -> Result<()> {
-        if engine.node(node).is_some_and(|known| known.silent_since.is_none() && known.membership.group != *group) {
+        if engine
+            .node(node)
+            .is_some_and(|known| known.silent_since.is_none() && known.membership.group != *group)
+        {
             return Err(name_taken(node));
         }
         put_node(engine, node.clone(), group.clone());
@@ -244,21 +320,35 @@ impl Authority for Standalone {
         self.settings.share_credentials
     }
 
-    async fn assign(&self, engine: &Arc<Engine>, key: &ModelKey, spec: Spec, refresh: bool) -> Result<Model> {
+    async fn assign(
+        &self,
+        engine: &Arc<Engine>,
+        key: &ModelKey,
+        spec: Spec,
+        refresh: bool,
+    ) -> Result<Model> {
         Ok(self.change(engine, key, refresh, |_| Ok(spec)).await?.0)
     }
 
     async fn unassign(&self, engine: &Engine, key: &ModelKey) -> Result<bool> {
         let mut models = self.models.lock().await;
-        let Some(model) = models.get(key).cloned() else { return Ok(false) };
-        self.with_folder(move |folder| folder.remove_model(&model)).await?;
+        let Some(model) = models.get(key).cloned() else {
+            return Ok(false);
+        };
+        self.with_folder(move |folder| folder.remove_model(&model))
+            .await?;
         models.remove(key);
         engine.remove_model(key);
         Ok(true)
     }
 
     /// Callers who ask for the same thing share one attempt, which goes on if they leave.
-    async fn request(self: Arc<Self>, engine: Arc<Engine>, key: ModelKey, spec: Spec) -> Result<()> {
+    async fn request(
+        self: Arc<Self>,
+        engine: Arc<Engine>,
+        key: ModelKey,
+        spec: Spec,
+    ) -> Result<()> {
         let id = (key, spec.node_groups.clone());
         let shell = self.clone();
         let start = |id: &(ModelKey, _)| {
@@ -268,9 +358,18 @@ impl Authority for Standalone {
                 shell.requests.lock().await.remove(&id);
                 outcome
             });
-            attempt.map(|it| it.map_err(|error| Error::new(Reason::Internal, error.to_string()))?).boxed().shared()
+            attempt
+                .map(|it| it.map_err(|error| Error::new(Reason::Internal, error.to_string()))?)
+                .boxed()
+                .shared()
         };
-        let pending = self.requests.lock().await.entry(id).or_insert_with_key(start).clone();
+        let pending = self
+            .requests
+            .lock()
+            .await
+            .entry(id)
+            .or_insert_with_key(start)
+            .clone();
         pending.await
     }
 }

@@ -107,11 +107,18 @@ impl StallDetector {
         }
     }
 
-    pub async fn next_chunk(&mut self, response: &mut Response, url: &Url) -> Result<Option<Bytes>> {
+    pub async fn next_chunk(
+        &mut self,
+        response: &mut Response,
+        url: &Url,
+    ) -> Result<Option<Bytes>> {
         let started = Instant::now();
         let time_left = self.timeout.saturating_sub(self.waited);
         let Ok(chunk) = timeout(time_left, response.chunk()).await else {
-            let what = format!("stalled: {} bytes came in {:?}", self.received, self.timeout);
+            let what = format!(
+                "stalled: {} bytes came in {:?}",
+                self.received, self.timeout
+            );
             return Err(unavailable(url, what));
         };
         let chunk = chunk.map_err(|error| transport_error(url, error))?;

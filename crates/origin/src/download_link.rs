@@ -124,7 +124,9 @@ impl DownloadLink {
                 return self.http.send(call).await;
             }
 
-            state.current.take_if(|current| current.has_failed_too_long());
+            state
+                .current
+                .take_if(|current| current.has_failed_too_long());
             if state.current.is_none() {
                 state.current = self.find(call, state.lookup).await?.map(SignedLink::new);
             }
@@ -217,8 +219,9 @@ impl DownloadLink {
 
 impl State {
     fn prefers_redirect(&self) -> bool {
-        self.last_fallback
-            .is_some_and(|fallback| fallback.worked && fallback.at.elapsed() < REDIRECT_FALLBACK_TIME)
+        self.last_fallback.is_some_and(|fallback| {
+            fallback.worked && fallback.at.elapsed() < REDIRECT_FALLBACK_TIME
+        })
     }
 
     fn record_fallback(&mut self, worked: bool) {

@@ -161,7 +161,9 @@ pub fn secrets_of(url: &Url, headers: &HeaderMap, body: Option<&str>) -> Vec<Str
     let mut secrets = Vec::from_iter(url.password().map(String::from));
 
     for form in [url.query(), body].into_iter().flatten() {
-        let encoded_values = form.split('&').filter_map(|pair| pair.splitn(2, '=').last());
+        let encoded_values = form
+            .split('&')
+            .filter_map(|pair| pair.splitn(2, '=').last());
         secrets.extend(encoded_values.map(String::from));
         secrets.extend(form_urlencoded::parse(form.as_bytes()).map(|(_, value)| value.into()));
     }

@@ -51,7 +51,12 @@ enum Opened {
 }
 
 impl HttpFile {
-    pub fn new(http: &Arc<Http>, call: Call, file: &PinnedFile, map_refusal: RefusalMapper) -> Self {
+    pub fn new(
+        http: &Arc<Http>,
+        call: Call,
+        file: &PinnedFile,
+        map_refusal: RefusalMapper,
+    ) -> Self {
         let is_named_gzip = call.url.path().ends_with("gz") || file.path.as_str().ends_with("gz");
         Self {
             http: http.clone(),
@@ -114,7 +119,8 @@ impl HttpFile {
     /// Checks that the reply has the pinned content, and opens its body.
     fn check_reply(&self, reply: Reply, range: Option<&Range<u64>>) -> Result<Opened> {
         let status = reply.response.status();
-        let is_denial = matches!(status.as_u16(), 401 | 403) || reply.explanation.mentions("expired");
+        let is_denial =
+            matches!(status.as_u16(), 401 | 403) || reply.explanation.mentions("expired");
         if is_denial && reply.url.origin() != self.call.url.origin() {
             let what = format!(
                 "refuses the link that {} has just given ({})",
@@ -184,7 +190,11 @@ impl HttpFile {
             match headers::text(headers, name) {
                 Some(now) if now.trim_start_matches("W/") == pinned => {}
                 Some(now) => {
-                    let how = format!("its {name} was {} and is now {}", quoted(pinned), quoted(now));
+                    let how = format!(
+                        "its {name} was {} and is now {}",
+                        quoted(pinned),
+                        quoted(now)
+                    );
                     return Err(source_changed(how));
                 }
                 None => self.needs_confirmation.store(true, Relaxed),
@@ -216,7 +226,11 @@ impl HttpFile {
         };
 
         let remedy = "store it plain, or give the sha256 of what it sends";
-        let message = format!("{} sends the file as {}; {remedy}", host(url), quoted(coding));
+        let message = format!(
+            "{} sends the file as {}; {remedy}",
+            host(url),
+            quoted(coding)
+        );
         Err(Error::new(Reason::OriginMisbehaved, message))
     }
 }
@@ -236,7 +250,9 @@ impl FileSource for HttpFile {
             let outcome = self.try_open(range.as_ref()).await;
             let should_retry = match &outcome {
                 Ok(Opened::Body(body)) => is_mid_file && !body.is_range(),
-                Ok(Opened::RangeRefused(status)) => is_mid_file || *status == StatusCode::BAD_REQUEST,
+                Ok(Opened::RangeRefused(status)) => {
+                    is_mid_file || *status == StatusCode::BAD_REQUEST
+                }
                 // The caller retries transient errors under its own policy.
                 Err(error) => !error.reason.is_transient(),
             };

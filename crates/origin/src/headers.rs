@@ -94,7 +94,11 @@ pub fn compression(headers: &HeaderMap) -> Option<&str> {
         .filter_map(|value| value.to_str().ok())
         .flat_map(|value| value.split(','))
         .map(str::trim)
-        .find(|coding| COMPRESSIONS.iter().any(|known| coding.eq_ignore_ascii_case(known)))
+        .find(|coding| {
+            COMPRESSIONS
+                .iter()
+                .any(|known| coding.eq_ignore_ascii_case(known))
+        })
 }
 
 /// The name in `Content-Disposition` (RFC 6266), without any folder.

@@ -141,7 +141,7 @@ mod tests {
         let limiter = Arc::new(HostLimiter::default());
         for _ in 0..2 * MAX_CONNECTIONS {
             let slot = limiter.clone().acquire().await;
-slot.record_throttled(Some(Duration::ZERO));
+            slot.record_throttled(Some(Duration::ZERO));
         }
         assert_eq!(limiter.slots.available_permits(), 1);
 

@@ -126,7 +126,9 @@ impl Http {
 
     /// Reads a listing or another small response into memory, with retries.
     pub async fn fetch(&self, call: &Call, map_refusal: RefusalMapper) -> Result<Fetched> {
-        let fetched = self.fetch_start(call, map_refusal, MAX_ANSWER_BYTES + 1).await?;
+        let fetched = self
+            .fetch_start(call, map_refusal, MAX_ANSWER_BYTES + 1)
+            .await?;
         if fetched.content.len() as u64 > MAX_ANSWER_BYTES {
             let what = format!("sent an answer of more than {}", human(MAX_ANSWER_BYTES));
             return Err(misbehaved(&call.url, what));
@@ -257,7 +259,9 @@ impl Http {
         if let Some(body) = &call.body {
             builder = builder.body(body.clone());
         }
-        let mut request = builder.build().map_err(|error| transport_error(url, error))?;
+        let mut request = builder
+            .build()
+            .map_err(|error| transport_error(url, error))?;
 
         if let Some(signer) = call.signer_for(url) {
             signer.sign(&mut request).await?;
@@ -294,7 +298,9 @@ impl Reply {
         let is_busy_bucket = call.is_to_bucket
             && call.method == Method::HEAD
             && status == StatusCode::SERVICE_UNAVAILABLE;
-        if is_busy_bucket || overload::is_throttling(status, self.response.headers(), &self.explanation) {
+        if is_busy_bucket
+            || overload::is_throttling(status, self.response.headers(), &self.explanation)
+        {
             return Err(self.pause_host(http));
         }
         if overload::is_transient(status, &self.explanation) {
@@ -357,7 +363,11 @@ fn redirect_target(from: &Url, headers: &HeaderMap) -> Result<Url> {
 
     let is_safe = to.scheme() == "https" || (to.scheme() == "http" && from.scheme() == "http");
     if !is_safe {
-        let what = format!("redirects from {} to {}, which is unsafe", from.scheme(), to.scheme());
+        let what = format!(
+            "redirects from {} to {}, which is unsafe",
+            from.scheme(),
+            to.scheme()
+        );
         return Err(misbehaved(from, what));
     }
     Ok(to)
@@ -376,7 +386,10 @@ pub fn unavailable(url: &Url, what: impl std::fmt::Display) -> Error {
 
 /// An error that is not transient. `what` continues a sentence that starts with the host.
 pub fn misbehaved(url: &Url, what: impl std::fmt::Display) -> Error {
-    let message = format!("{} {what}; check the address, and any proxy between", host(url));
+    let message = format!(
+        "{} {what}; check the address, and any proxy between",
+        host(url)
+    );
     Error::new(Reason::OriginMisbehaved, message)
 }
 
@@ -390,7 +403,10 @@ fn proxy_for(url: &Url) -> Option<String> {
 pub fn transport_error(url: &Url, error: reqwest::Error) -> Error {
     let was_connecting = error.is_connect();
     let error = error.without_url();
-    let innermost = successors(Some(&error as &dyn std::error::Error), |cause| cause.source()).last();
+    let innermost = successors(Some(&error as &dyn std::error::Error), |cause| {
+        cause.source()
+    })
+    .last();
 
     // The DNS resolver refuses a local address with one of our own errors.
     if let Some(forbidden) = innermost.and_then(|cause| cause.downcast_ref::<Error>()) {

@@ -42,7 +42,9 @@ pub fn is_throttling(status: StatusCode, headers: &HeaderMap, explanation: &Expl
         429 => true,
         503 => asks_to_wait,
         // GitHub throttles with 403.
-        403 => asks_to_wait || headers::is_quota_spent(headers) || explanation.mentions("rate limit"),
+        403 => {
+            asks_to_wait || headers::is_quota_spent(headers) || explanation.mentions("rate limit")
+        }
         _ => false,
     }
 }

@@ -24,10 +24,7 @@ pub fn sizes(pin: &Pin) -> loading::Sizes<'_> {
 pub async fn check(pin: &Pin, files: &Files) -> Vec<Warning> {
     if pin.archives().is_some() {
         let message = "what its archives hold is not known before a pull, and is checked then";
-        return vec![Warning::new(
-            WarningReason::NotChecked,
-            message,
-        )];
+        return vec![Warning::new(WarningReason::NotChecked, message)];
     }
 
     let sizes = sizes(pin);

@@ -199,9 +199,12 @@ impl ServerCertVerifier for Verifier {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        let mut outcome = self.webpki.verify_server_cert(end_entity, intermediates, name, ocsp, now);
+        let mut outcome =
+            self.webpki
+                .verify_server_cert(end_entity, intermediates, name, ocsp, now);
         if outcome.is_err() && self.trusted.iter().any(|trusted| trusted == end_entity) {
-            outcome = check_dates_and_name(end_entity, name, now).map(|()| ServerCertVerified::assertion());
+            outcome = check_dates_and_name(end_entity, name, now)
+                .map(|()| ServerCertVerified::assertion());
         }
 
         outcome.map_err(|error| {
@@ -217,7 +220,8 @@ impl ServerCertVerifier for Verifier {
         end_entity: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.webpki.verify_tls12_signature(message, end_entity, signature)
+        self.webpki
+            .verify_tls12_signature(message, end_entity, signature)
     }
 
     fn verify_tls13_signature(
@@ -226,7 +230,8 @@ impl ServerCertVerifier for Verifier {
         end_entity: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.webpki.verify_tls13_signature(message, end_entity, signature)
+        self.webpki
+            .verify_tls13_signature(message, end_entity, signature)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

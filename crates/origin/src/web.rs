@@ -185,7 +185,11 @@ fn check_is_wanted(path: &RelPath, headers: &HeaderMap, request: &Request) -> Re
     Ok(())
 }
 
-pub async fn probe_with_retries(http: &Http, call: &Call, map_refusal: RefusalMapper) -> Result<Probe> {
+pub async fn probe_with_retries(
+    http: &Http,
+    call: &Call,
+    map_refusal: RefusalMapper,
+) -> Result<Probe> {
     RetryPolicy::new(RETRY_RESOLVE_FOR)
         .retry(|| probe(http, call, map_refusal))
         .await

@@ -27,16 +27,26 @@ impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
         self.map_err(|error| {
             let error = error.into();
             let (reason, remedy) = match error.kind() {
-                ErrorKind::StorageFull | ErrorKind::QuotaExceeded => (Reason::NoSpace, "free some space on that disk"),
-                ErrorKind::ReadOnlyFilesystem => {
-                    (Reason::CacheUnusable, "mount the disk writable, or choose another --cache-dir")
+                ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
+                    (Reason::NoSpace, "free some space on that disk")
                 }
-                ErrorKind::PermissionDenied => {
-                    (Reason::CacheUnusable, "let this user write to the cache folder, or choose another --cache-dir")
-                }
-                _ => (Reason::CacheUnusable, "check that path and its disk, or choose another --cache-dir"),
+                ErrorKind::ReadOnlyFilesystem => (
+                    Reason::CacheUnusable,
+                    "mount the disk writable, or choose another --cache-dir",
+                ),
+                ErrorKind::PermissionDenied => (
+                    Reason::CacheUnusable,
+                    "let this user write to the cache folder, or choose another --cache-dir",
+                ),
+                _ => (
+                    Reason::CacheUnusable,
+                    "check that path and its disk, or choose another --cache-dir",
+                ),
             };
-            Error::new(reason, format!("cannot {action} {}: {error}; {remedy}", path.display()))
+            Error::new(
+                reason,
+                format!("cannot {action} {}: {error}; {remedy}", path.display()),
+            )
         })
     }
 }
@@ -50,13 +60,23 @@ pub fn absent_is_none<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 
 /// Opens for reading and writing, and creates the file if need be.
 pub fn open(path: &Path) -> Result<File> {
-    File::options().read(true).write(true).create(true).truncate(false).open(path).context("open", path)
+    File::options()
+        .read(true)
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .open(path)
+        .context("open", path)
 }
 
 /// Removes a file or a folder with its content. A missing one is no error.
 pub fn remove(path: &Path) -> Result<()> {
     let is_folder = path.symlink_metadata().is_ok_and(|found| found.is_dir());
-    let removed = if is_folder { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+    let removed = if is_folder {
+        fs::remove_dir_all(path)
+    } else {
+        fs::remove_file(path)
+    };
     absent_is_none(removed).context("remove", path)?;
     Ok(())
 }
@@ -86,18 +106,34 @@ pub fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Option<T> {
 
 /// Lists a folder. A missing one has no entries.
 pub fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
-    let listing = absent_is_none(fs::read_dir(folder)).context("list", folder)?.into_iter().flatten();
-    listing.map(|entry| entry.map(|entry| entry.path()).context("list", folder)).collect()
+    let listing = absent_is_none(fs::read_dir(folder))
+        .context("list", folder)?
+        .into_iter()
+        .flatten();
+    listing
+        .map(|entry| entry.map(|entry| entry.path()).context("list", folder))
+        .collect()
 }
 
 /// Sets the modification time. It works by path, since a damaged file may not open.
 pub fn set_date(path: &Path, date: SystemTime) -> io::Result<()> {
-    let date = TimeSpec::from_duration(date.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default());
-    Ok(utimensat(AT_FDCWD, path, &date, &date, UtimensatFlags::NoFollowSymlink)?)
+    let date = TimeSpec::from_duration(
+        date.duration_since(SystemTime::UNIX_EPOCH)
+            .unwrap_or_default(),
+    );
+    Ok(utimensat(
+        AT_FDCWD,
+        path,
+        &date,
+        &date,
+        UtimensatFlags::NoFollowSymlink,
+    )?)
 }
 
 pub fn sync_folder(path: &Path) -> Result<()> {
-    File::open(path).and_then(|folder| folder.sync_all()).context("sync", path)
+    File::open(path)
+        .and_then(|folder| folder.sync_all())
+        .context("sync", path)
 }
 
 /// Creates a folder, and returns whether it is new. It is world-readable whatever the umask, since
@@ -106,7 +142,9 @@ pub fn create_folder(path: &Path) -> Result<bool> {
     match fs::create_dir(path) {
         Err(_) if path.is_dir() => Ok(false),
         created => {
-            created.and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o755))).context("create", path)?;
+            created
+                .and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o755)))
+                .context("create", path)?;
             Ok(true)
         }
     }
@@ -117,7 +155,9 @@ pub fn create_folders(path: &Path) -> Result<()> {
     if path.is_dir() {
         return Ok(());
     }
-    let Some(parent) = path.parent() else { return Ok(()) };
+    let Some(parent) = path.parent() else {
+        return Ok(());
+    };
     create_folders(parent)?;
     if create_folder(path)? {
         sync_folder(parent)?;
@@ -163,9 +203,13 @@ pub fn write_back(file: &File, start: std::ops::Range<u64>, wait_until: u64) -> 
         let offset = range.start as _;
         let length = (range.end - range.start) as _;
         // SAFETY: the call takes no pointer, and the descriptor stays open while `file` is borrowed.
-        match Errno::result(unsafe { libc::sync_file_range(file.as_raw_fd(), offset, length, flags) }) {
+        match Errno::result(unsafe {
+            libc::sync_file_range(file.as_raw_fd(), offset, length, flags)
+        }) {
             // A write error is reported once only, so the final fsync would not repeat it.
-            Err(errno @ (Errno::EIO | Errno::ENOSPC | Errno::EDQUOT)) => Err(io::Error::from(errno)),
+            Err(errno @ (Errno::EIO | Errno::ENOSPC | Errno::EDQUOT)) => {
+                Err(io::Error::from(errno))
+            }
             _ => Ok(()),
         }
     };

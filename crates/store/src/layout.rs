@@ -10,8 +10,9 @@ use modelcache_manifest::{Digest, FetchKey, ModelKey, Name, Result};
 
 use crate::fs;
 
-pub const FOLDERS: [&str; 9] =
-    ["blobs", "pieces", "origins", "partial", "staging", "writing", "records", "models", "locks"];
+pub const FOLDERS: [&str; 9] = [
+    "blobs", "pieces", "origins", "partial", "staging", "writing", "records", "models", "locks",
+];
 
 /// The namespace of pulled models. No Kubernetes namespace can have this name.
 const PULLED: &str = "_pulled";
@@ -68,7 +69,10 @@ impl fmt::Display for ModelId {
 /// The entries of a folder whose names, without an extension, parse as `T`.
 pub fn names_in<T: FromStr>(folder: &Path) -> Result<Vec<T>> {
     let paths = fs::entries(folder)?;
-    Ok(paths.iter().filter_map(|path| path.file_stem()?.to_str()?.parse().ok()).collect())
+    Ok(paths
+        .iter()
+        .filter_map(|path| path.file_stem()?.to_str()?.parse().ok())
+        .collect())
 }
 
 pub struct Layout {
@@ -195,6 +199,7 @@ impl Layout {
     }
 
     pub fn notice(&self, model: &ModelId, revision: &str) -> PathBuf {
-        self.model(model).join(modelcache_manifest::notice::file_name(revision))
+        self.model(model)
+            .join(modelcache_manifest::notice::file_name(revision))
     }
 }

@@ -139,7 +139,9 @@ impl Store {
     pub fn exists(&self) -> Result<bool> {
         let path = self.layout.format();
         let read = fs::absent_is_none(std::fs::read_to_string(&path));
-        let Some(text) = read.context("read", &path)? else { return Ok(false) };
+        let Some(text) = read.context("read", &path)? else {
+            return Ok(false);
+        };
         if text.trim().parse() == Ok(FORMAT) {
             return Ok(true);
         }
@@ -171,7 +173,11 @@ impl Store {
                 return Err(Error::new(Reason::CacheUnusable, message));
             }
             let scratch = root.join(format!(".format-{:016x}", fastrand::u64(..)));
-            fs::replace(&self.layout.format(), format!("{FORMAT}\n").as_bytes(), &scratch)?;
+            fs::replace(
+                &self.layout.format(),
+                format!("{FORMAT}\n").as_bytes(),
+                &scratch,
+            )?;
         }
 
         for name in FOLDERS {
@@ -208,7 +214,9 @@ impl Store {
             // A disk that has turned read-only still has hits to give.
             Err(error) if self.exists()? => {
                 tracing::warn!("{error}");
-                let Ok(file) = File::open(&path) else { return Ok(DaemonLock { _file: None }) };
+                let Ok(file) = File::open(&path) else {
+                    return Ok(DaemonLock { _file: None });
+                };
                 file
             }
             Err(error) => return Err(error),
@@ -221,7 +229,9 @@ impl Store {
             );
             return Err(Error::new(Reason::CacheUnusable, message));
         }
-        let _ = file.set_len(0).and_then(|()| file.write_all(holder.as_bytes()));
+        let _ = file
+            .set_len(0)
+            .and_then(|()| file.write_all(holder.as_bytes()));
         Ok(DaemonLock { _file: Some(file) })
     }
 
@@ -235,7 +245,8 @@ impl Store {
             for scratch in fs::entries(&self.layout.staging())? {
                 fs::remove(&scratch)?;
             }
-            self.space().release(layout::names_in(&self.layout.partials())?)?;
+            self.space()
+                .release(layout::names_in(&self.layout.partials())?)?;
         }
         lock.lock_shared().context("lock", &path)?;
 
@@ -276,7 +287,11 @@ impl Store {
         let scratch = self.layout.scratch();
         if file == StateFile::Credentials {
             // The file holds a private key, so other users must not be able to read it.
-            let created = File::options().write(true).create_new(true).mode(0o600).open(&scratch);
+            let created = File::options()
+                .write(true)
+                .create_new(true)
+                .mode(0o600)
+                .open(&scratch);
             created.context("write", &path)?;
         }
         let content = serde_json::to_vec(value).context("write", &path)?;

@@ -29,7 +29,11 @@ pub struct Budget {
 }
 
 impl Budget {
-    pub const UNLIMITED: Self = Self { limit: None, keep_free: Amount::Bytes(0), per_namespace: None };
+    pub const UNLIMITED: Self = Self {
+        limit: None,
+        keep_free: Amount::Bytes(0),
+        per_namespace: None,
+    };
 }
 
 /// The space for one file that is to be downloaded.
@@ -182,7 +186,10 @@ impl<'a> Space<'a> {
 
     fn partial_files(&self) -> Result<Vec<Metadata>> {
         let paths = fs::entries(&self.store.layout.partials())?;
-        Ok(paths.iter().filter_map(|path| path.metadata().ok()).collect())
+        Ok(paths
+            .iter()
+            .filter_map(|path| path.metadata().ok())
+            .collect())
     }
 
     /// The partial files are measured before the blobs. So a file that is committed in between
@@ -211,7 +218,11 @@ impl<'a> Space<'a> {
             disk_free: bytes(disk.blocks_available()).saturating_sub(unallocated_bytes),
             keep_free: budget.keep_free.of(disk_total),
             limit: budget.limit.map_or(u64::MAX, |limit| limit.of(disk_total)),
-            cached: if budget.limit.is_some() { self.cached(&partial_files)? } else { 0 },
+            cached: if budget.limit.is_some() {
+                self.cached(&partial_files)?
+            } else {
+                0
+            },
         })
     }
 }
@@ -222,7 +233,10 @@ mod tests {
     use crate::testing::{key, new_store};
 
     fn file(number: usize, size: u64) -> Reservation {
-        Reservation { key: key(number), size }
+        Reservation {
+            key: key(number),
+            size,
+        }
     }
 
     #[test]
@@ -236,13 +250,18 @@ mod tests {
                 limit,
                 cached: 10 * GIB,
             };
-            let demand = Demand { files: vec![file(0, gib * GIB)], bytes: gib * GIB };
+            let demand = Demand {
+                files: vec![file(0, gib * GIB)],
+                bytes: gib * GIB,
+            };
             let outcome = usage.admit(&demand, Path::new("/c"));
             assert_eq!(outcome.is_err(), usage.shortfall(&demand) > 0);
             outcome.err().map(|error| error.message).unwrap_or_default()
         };
         assert_eq!(refusal(15 * GIB, 5), "");
-        assert!(refusal(15 * GIB, 6).contains("6.0 GiB is needed, but the limit of /c leaves 5.0 GiB"));
+        assert!(
+            refusal(15 * GIB, 6).contains("6.0 GiB is needed, but the limit of /c leaves 5.0 GiB")
+        );
         assert_eq!(refusal(u64::MAX, 19), "");
         assert!(refusal(u64::MAX, 21).contains("has 30.0 GiB free, and keeps 10.0 GiB free"));
     }
@@ -250,7 +269,10 @@ mod tests {
     #[test]
     fn a_reservation_counts_until_its_holder_is_gone() {
         let limit = Some("1000".parse().unwrap());
-        let (_folder, store) = new_store(Budget { limit, ..Budget::UNLIMITED });
+        let (_folder, store) = new_store(Budget {
+            limit,
+            ..Budget::UNLIMITED
+        });
         let holder = store.begin().unwrap();
         store.space().reserve(&[file(1, 600)]).unwrap();
         let reserve_more = || {

@@ -4,10 +4,19 @@ use modelcache_manifest::{Digest, FetchKey};
 use proptest::test_runner::{Config, RngSeed};
 use tempfile::TempDir;
 
-use crate::{Store, blob::{Blob, Import, Lease}, space::Budget};
+use crate::{
+    Store,
+    blob::{Blob, Import, Lease},
+    space::Budget,
+};
 
 pub fn seeded(cases: u32) -> Config {
-    Config { cases, rng_seed: RngSeed::Fixed(7070), failure_persistence: None, ..Config::default() }
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(7070),
+        failure_persistence: None,
+        ..Config::default()
+    }
 }
 
 /// Repeats a block of odd length, which is quick and still differs from piece to piece.

@@ -44,11 +44,17 @@ pub struct RangeBuffer(pub Vec<Buffer>);
 
 impl BufferPool {
     pub fn new(bytes: usize) -> Arc<Self> {
-        Arc::new(Self { budget: Arc::new(Semaphore::new(bytes)), spare: Mutex::default() })
+        Arc::new(Self {
+            budget: Arc::new(Semaphore::new(bytes)),
+            spare: Mutex::default(),
+        })
     }
 
     pub fn allowance(self: &Arc<Self>) -> Allowance {
-        Allowance { pool: self.clone(), budget: Arc::new(Semaphore::new(MAX_RANGE_BYTES)) }
+        Allowance {
+            pool: self.clone(),
+            budget: Arc::new(Semaphore::new(MAX_RANGE_BYTES)),
+        }
     }
 
     fn mapping(&self) -> Result<MmapMut> {
@@ -56,7 +62,10 @@ impl BufferPool {
             return Ok(spare);
         }
         let mapping = MmapMut::map_anon(PIECE_BYTES).map_err(|error| {
-            Error::new(Reason::Internal, format!("no memory for a download: {error}"))
+            Error::new(
+                Reason::Internal,
+                format!("no memory for a download: {error}"),
+            )
         })?;
         #[cfg(target_os = "linux")]
         let _ = mapping.advise(memmap2::Advice::HugePage);
@@ -65,7 +74,11 @@ impl BufferPool {
 }
 
 fn cost_of(capacity: usize) -> usize {
-    if capacity <= SMALL_BYTES { capacity } else { PIECE_BYTES }
+    if capacity <= SMALL_BYTES {
+        capacity
+    } else {
+        PIECE_BYTES
+    }
 }
 
 async fn acquire(budget: &Arc<Semaphore>, bytes: usize) -> OwnedSemaphorePermit {
@@ -82,7 +95,9 @@ impl Allowance {
     /// lowest offset first cannot block itself, nor can two files block each other.
     pub async fn range_buffer(&self, bytes: usize) -> Result<RangeBuffer> {
         let starts = (0..bytes.max(1)).step_by(PIECE_BYTES);
-        let capacities: Vec<_> = starts.map(|start| (bytes - start).min(PIECE_BYTES)).collect();
+        let capacities: Vec<_> = starts
+            .map(|start| (bytes - start).min(PIECE_BYTES))
+            .collect();
         let cost = capacities.iter().copied().map(cost_of).sum();
         let mut permit = tokio::select! {
             biased;
@@ -95,8 +110,16 @@ impl Allowance {
             let is_small = capacity <= SMALL_BYTES;
             buffers.push(Buffer {
                 pool: self.pool.clone(),
-                mapped: if is_small { None } else { Some(self.pool.mapping()?) },
-                small: if is_small { vec![0; capacity] } else { Vec::new() },
+                mapped: if is_small {
+                    None
+                } else {
+                    Some(self.pool.mapping()?)
+                },
+                small: if is_small {
+                    vec![0; capacity]
+                } else {
+                    Vec::new()
+                },
                 length: 0,
                 capacity,
                 _permit: permit.split(cost_of(capacity)).expect("the costs add up"),

@@ -91,7 +91,11 @@ impl Download {
 
     /// An empty file has no peers, since nobody has to be asked what it holds.
     fn peers(&self) -> Option<&PeerSource> {
-        if self.is_empty() { None } else { self.request().peers.as_ref() }
+        if self.is_empty() {
+            None
+        } else {
+            self.request().peers.as_ref()
+        }
     }
 
     fn is_empty(&self) -> bool {
@@ -99,7 +103,11 @@ impl Download {
     }
 
     async fn unless_stopped<T>(&self, work: impl Future<Output = T>) -> Result<T> {
-        self.request().stop.run_until_cancelled(work).await.ok_or_else(Error::stopped)
+        self.request()
+            .stop
+            .run_until_cancelled(work)
+            .await
+            .ok_or_else(Error::stopped)
     }
 
     /// Returns `None` if it gives up its turn for now.
@@ -112,9 +120,14 @@ impl Download {
         let size = self.request().file.size;
         let is_resumable = self.context.allows_joining();
         let partial = blocking(move || Partial::open(lock, size, is_resumable)).await?;
-        let Some((hashed, partial)) = self.fill(partial).await? else { return Ok(None) };
+        let Some((hashed, partial)) = self.fill(partial).await? else {
+            return Ok(None);
+        };
 
-        let blob = Blob { sha256: hashed.sha256, size: hashed.size };
+        let blob = Blob {
+            sha256: hashed.sha256,
+            size: hashed.size,
+        };
         let request = self.request();
         let provenance = Provenance {
             checksum: hashed.checksum,
@@ -156,7 +169,10 @@ impl Download {
         let (mut hasher, mut partial) = self.resume(partial).await?;
         loop {
             let source = match self.peers() {
-                Some(peers) => self.unless_stopped(peers.selector.choose(self.request().share)).await?,
+                Some(peers) => {
+                    self.unless_stopped(peers.selector.choose(self.request().share))
+                        .await?
+                }
                 None => Source::Origin,
             };
             if !self.can_continue(&partial, &source) {
@@ -166,7 +182,9 @@ impl Download {
             self.context.progress.set(partial.length());
             let state = hasher.state();
             let mut pipeline = self.start_pipeline(hasher, partial);
-            let ending = self.unless_stopped(self.read_until_interrupted(&source, state, &mut pipeline)).await;
+            let ending = self
+                .unless_stopped(self.read_until_interrupted(&source, state, &mut pipeline))
+                .await;
             // The pipeline is drained first, so that what has arrived is on disk after a failure.
             (hasher, partial) = pipeline.finish().await?;
 
@@ -213,9 +231,16 @@ impl Download {
         Pipeline::start(&self.context.resources, hasher, partial, offer)
     }
 
-    async fn read_until_interrupted(&self, source: &Source, state: Midstate, pipeline: &mut Pipeline) -> Ending {
+    async fn read_until_interrupted(
+        &self,
+        source: &Source,
+        state: Midstate,
+        pipeline: &mut Pipeline,
+    ) -> Ending {
         let reading = self.read(source, state, pipeline);
-        let Some(peers) = self.peers() else { return reading.await };
+        let Some(peers) = self.peers() else {
+            return reading.await;
+        };
         tokio::select! {
             biased;
             ending = reading => ending,
@@ -286,18 +311,33 @@ impl Download {
     }
 
     /// No failure of a peer fails the download, since there is always another source.
-    async fn after_peer(&mut self, peer: &Peer, outcome: Result<Digest, PeerError>, hashed: &Hashed) -> Next {
+    async fn after_peer(
+        &mut self,
+        peer: &Peer,
+        outcome: Result<Digest, PeerError>,
+        hashed: &Hashed,
+    ) -> Next {
         let context = self.context.clone();
-        let BlobRequest { file, sealed, peers, .. } = &context.request;
-        let Some(peers) = peers else { return Next::Continue };
+        let BlobRequest {
+            file,
+            sealed,
+            peers,
+            ..
+        } = &context.request;
+        let Some(peers) = peers else {
+            return Next::Continue;
+        };
         let path = &file.path;
         match outcome {
             Ok(stated) if stated == hashed.sha256 => {
                 let has_pinned_size = file.size.is_none_or(|size| size == hashed.size);
-                if has_pinned_size && judge(file, *sealed, hashed, End::Certain, &[]) == Verdict::Accept {
+                if has_pinned_size
+                    && judge(file, *sealed, hashed, End::Certain, &[]) == Verdict::Accept
+                {
                     return Next::Commit;
                 }
-                self.reject_peer(peers, peer, &format!("its {path} is not this revision's")).await;
+                self.reject_peer(peers, peer, &format!("its {path} is not this revision's"))
+                    .await;
                 Next::Restart
             }
             Err(PeerError::WrongPiece(offset)) => {

@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use modelcache_manifest::Result;
-use modelcache_store::{Store, blob::{Blob, Lease}};
+use modelcache_store::{
+    Store,
+    blob::{Blob, Lease},
+};
 use tokio::sync::watch;
 use tracing::Instrument;
 
@@ -26,7 +29,10 @@ pub struct Fetcher {
 impl Fetcher {
     pub fn new(store: Store, limits: Limits, counters: Counters) -> Result<Self> {
         let resources = Arc::new(Resources::new(store, limits, counters)?);
-        Ok(Self { resources, flights: Arc::default() })
+        Ok(Self {
+            resources,
+            flights: Arc::default(),
+        })
     }
 
     pub fn store(&self) -> &Store {
@@ -65,7 +71,12 @@ impl Fetcher {
             outcome_sender.send_replace(Some(blob));
             result
         };
-        BlobHandle::new(reader, size, tokio::spawn(task.instrument(span)), stop_on_drop)
+        BlobHandle::new(
+            reader,
+            size,
+            tokio::spawn(task.instrument(span)),
+            stop_on_drop,
+        )
     }
 
     /// Reads a blob that is stored already. The caller keeps it from eviction.
@@ -74,7 +85,11 @@ impl Fetcher {
     }
 }
 
-async fn fetch(resources: Arc<Resources>, flight: &Arc<Flight>, request: BlobRequest) -> Result<(Blob, Lease)> {
+async fn fetch(
+    resources: Arc<Resources>,
+    flight: &Arc<Flight>,
+    request: BlobRequest,
+) -> Result<(Blob, Lease)> {
     let key = request.key;
     let store = resources.store.clone();
     let lease = store.blobs().lease();
@@ -84,7 +99,10 @@ async fn fetch(resources: Arc<Resources>, flight: &Arc<Flight>, request: BlobReq
         blocking(move || store.join_activity()).await?
     };
 
-    match Download::new(resources, flight.clone(), request).run().await {
+    match Download::new(resources, flight.clone(), request)
+        .run()
+        .await
+    {
         Ok((blob, blob_lease)) => {
             lease.merge(blob_lease);
             Ok((blob, lease))

@@ -63,7 +63,10 @@ impl Flight {
     /// Turns are given in the order in which they were asked for.
     pub async fn take_turn(&self) -> Turn<'_> {
         let _waiting = self.waiters.clone();
-        Turn { flight: self, _guard: self.turn.lock().await }
+        Turn {
+            flight: self,
+            _guard: self.turn.lock().await,
+        }
     }
 
     pub fn has_waiters(&self) -> bool {
@@ -94,7 +97,10 @@ impl Drop for Flight {
     fn drop(&mut self) {
         let mut flights = self.flights.0.lock().unwrap();
         // A new flight may have taken the entry already.
-        if flights.get(&self.key).is_some_and(|flight| flight.strong_count() == 0) {
+        if flights
+            .get(&self.key)
+            .is_some_and(|flight| flight.strong_count() == 0)
+        {
             flights.remove(&self.key);
         }
     }

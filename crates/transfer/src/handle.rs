@@ -51,12 +51,18 @@ pub struct BlobReader {
 #[derive(Clone)]
 enum State {
     Stored(Blob),
-    Arriving { flight: Arc<Flight>, outcome: watch::Receiver<Option<Result<Blob>>> },
+    Arriving {
+        flight: Arc<Flight>,
+        outcome: watch::Receiver<Option<Result<Blob>>>,
+    },
 }
 
 impl BlobReader {
     pub(crate) fn stored(store: Store, blob: Blob) -> Self {
-        Self { store, state: State::Stored(blob) }
+        Self {
+            store,
+            state: State::Stored(blob),
+        }
     }
 
     pub(crate) fn arriving(
@@ -64,7 +70,10 @@ impl BlobReader {
         flight: Arc<Flight>,
         outcome: watch::Receiver<Option<Result<Blob>>>,
     ) -> Self {
-        Self { store, state: State::Arriving { flight, outcome } }
+        Self {
+            store,
+            state: State::Arriving { flight, outcome },
+        }
     }
 
     /// The blob, once it is complete and verified.
@@ -83,7 +92,11 @@ impl BlobReader {
         match outcome {
             Some(Ok(blob)) => Availability::Complete(blob),
             Some(Err(error)) => Availability::Failed(error),
-            None => flight.watch_prefix().borrow().clone().map_or(Availability::Nothing, Availability::Partial),
+            None => flight
+                .watch_prefix()
+                .borrow()
+                .clone()
+                .map_or(Availability::Nothing, Availability::Partial),
         }
     }
 
@@ -98,7 +111,9 @@ impl BlobReader {
             if accepts(&availability) {
                 return availability;
             }
-            let Some((prefix, outcome)) = &mut changes else { return std::future::pending().await };
+            let Some((prefix, outcome)) = &mut changes else {
+                return std::future::pending().await;
+            };
             tokio::select! {
                 _ = prefix.changed() => {}
                 Ok(()) = outcome.changed() => {}
@@ -139,8 +154,17 @@ impl BlobHandle {
         task: JoinHandle<Result<(Blob, Lease)>>,
         stop_on_drop: DropGuard,
     ) -> Self {
-        let checkpoint = Checkpoint { pieces: 0, state: Midstate::START };
-        Self { reader, size, checkpoint, task, _stop_on_drop: stop_on_drop }
+        let checkpoint = Checkpoint {
+            pieces: 0,
+            state: Midstate::START,
+        };
+        Self {
+            reader,
+            size,
+            checkpoint,
+            task,
+            _stop_on_drop: stop_on_drop,
+        }
     }
 
     pub fn reader(&self) -> BlobReader {
@@ -204,13 +228,18 @@ fn read_range(
     pieces: u64,
 ) -> Result<(Vec<u8>, Checkpoint)> {
     let unreadable = |error: io::Error| {
-        Error::new(Reason::CacheUnusable, format!("cannot read the file: {error}; check the cache's disk"))
+        Error::new(
+            Reason::CacheUnusable,
+            format!("cannot read the file: {error}; check the cache's disk"),
+        )
     };
     if files.state_after(earlier.pieces).map_err(unreadable)? != earlier.state {
         let message = "the bytes that were read before were wrong; read the file from its start";
         return Err(Error::new(Reason::DigestMismatch, message));
     }
-    let bytes = files.read_at(range.start, (range.end - range.start) as usize).map_err(unreadable)?;
+    let bytes = files
+        .read_at(range.start, (range.end - range.start) as usize)
+        .map_err(unreadable)?;
     let state = files.state_after(pieces).map_err(unreadable)?;
     Ok((bytes, Checkpoint { pieces, state }))
 }

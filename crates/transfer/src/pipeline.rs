@@ -36,7 +36,9 @@ pub struct Pipeline {
 
 /// A stage's queue closes only when a write has failed. [`Pipeline::finish`] has the real cause.
 fn send(queue: &UnboundedSender<Item>, item: Item) -> Result<()> {
-    queue.send(item).map_err(|_| Error::new(Reason::CacheUnusable, "a write failed"))
+    queue
+        .send(item)
+        .map_err(|_| Error::new(Reason::CacheUnusable, "a write failed"))
 }
 
 impl Pipeline {
@@ -57,9 +59,16 @@ impl Pipeline {
             }
             Ok(())
         };
-        let writing = spawn_owned(resources.writing.clone().run_in_order(queue, partial, write));
+        let writing = spawn_owned(
+            resources
+                .writing
+                .clone()
+                .run_in_order(queue, partial, write),
+        );
 
-        let slow_checksummer = hasher.checksummer.take_if(|checksummer| checksummer.is_slow());
+        let slow_checksummer = hasher
+            .checksummer
+            .take_if(|checksummer| checksummer.is_slow());
         let (after_hashing, checksumming) = match slow_checksummer {
             None => (to_writing, None),
             Some(checksummer) => {
@@ -68,7 +77,10 @@ impl Pipeline {
                     checksummer.update(&item.bytes);
                     send(&to_writing, item)
                 };
-                let stage = resources.hashing.clone().run_in_order(queue, checksummer, checksum);
+                let stage = resources
+                    .hashing
+                    .clone()
+                    .run_in_order(queue, checksummer, checksum);
                 (to_checksumming, Some(spawn_owned(stage)))
             }
         };
@@ -80,7 +92,13 @@ impl Pipeline {
         };
         let hashing = spawn_owned(resources.hashing.clone().run_in_order(queue, hasher, hash));
 
-        Self { input, hashing, checksumming, writing, length }
+        Self {
+            input,
+            hashing,
+            checksumming,
+            writing,
+            length,
+        }
     }
 
     /// The offset of the next piece.
@@ -101,7 +119,14 @@ impl Pipeline {
     fn push_item(&mut self, bytes: Buffer, after: Option<Midstate>) -> Result<()> {
         let offset = self.length;
         self.length += bytes.len() as u64;
-        send(&self.input, Item { offset, bytes, after })
+        send(
+            &self.input,
+            Item {
+                offset,
+                bytes,
+                after,
+            },
+        )
     }
 
     /// Waits until all that was pushed is written.

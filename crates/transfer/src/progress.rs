@@ -57,8 +57,17 @@ impl Progress {
     }
 
     pub fn done(&self) -> u64 {
-        let done = self.0.done.iter().map(|share| share.load(Relaxed)).fold(0, u64::wrapping_add);
-        if self.total() == 0 { done } else { done.min(self.total()) }
+        let done = self
+            .0
+            .done
+            .iter()
+            .map(|share| share.load(Relaxed))
+            .fold(0, u64::wrapping_add);
+        if self.total() == 0 {
+            done
+        } else {
+            done.min(self.total())
+        }
     }
 
     /// The bytes done in each share. It is empty unless a batch is running.
@@ -76,7 +85,12 @@ impl Progress {
     }
 
     pub(crate) fn file(&self, share: usize, counters: Counters) -> FileProgress {
-        FileProgress { batch: self.0.clone(), counters, share, done: AtomicU64::new(0) }
+        FileProgress {
+            batch: self.0.clone(),
+            counters,
+            share,
+            done: AtomicU64::new(0),
+        }
     }
 }
 

@@ -35,7 +35,10 @@ pub struct BlobRequest {
 
 impl BlobRequest {
     pub(crate) fn expected(&self) -> Expected {
-        Expected { sha256: self.sealed, checksum: self.file.checksum.clone() }
+        Expected {
+            sha256: self.sealed,
+            checksum: self.file.checksum.clone(),
+        }
     }
 }
 

@@ -1,7 +1,10 @@
 //! Single blobs, from a real HTTP origin and from peers, with no model and no daemon.
 
 use std::{
-    sync::{Arc, atomic::{AtomicUsize, Ordering::Relaxed}},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -48,9 +51,20 @@ impl Sample {
         let url = origin.put(NAME, &content);
         let origins = Origins::new(Duration::from_secs(3600), Default::default());
         let request = Request::parse(&url, &[], &[], content.sha256()).unwrap();
-        let pin = origins.resolve(&request, &Credentials::default()).await.unwrap().pin;
-        let files = Arc::new(Opener(origins.files(&pin, &Credentials::default()).unwrap()));
-        Self { origin, content, pin, files }
+        let pin = origins
+            .resolve(&request, &Credentials::default())
+            .await
+            .unwrap()
+            .pin;
+        let files = Arc::new(Opener(
+            origins.files(&pin, &Credentials::default()).unwrap(),
+        ));
+        Self {
+            origin,
+            content,
+            pin,
+            files,
+        }
     }
 
     fn request(&self, node: &Node) -> BlobRequest {
@@ -69,7 +83,8 @@ impl Sample {
     }
 
     fn bytes(&self, range: std::ops::Range<u64>) -> Vec<u8> {
-        self.content.read(range.start, (range.end - range.start) as usize)
+        self.content
+            .read(range.start, (range.end - range.start) as usize)
     }
 
     fn sha256(&self) -> Digest {
@@ -89,25 +104,47 @@ impl Node {
         let store = Store::open(folder.path(), Budget::UNLIMITED).unwrap();
         let counters = Counters::default();
         let fetcher = Fetcher::new(store, Limits::default(), counters.clone()).unwrap();
-        Self { folder, fetcher, counters }
+        Self {
+            folder,
+            fetcher,
+            counters,
+        }
     }
 
     /// Serves one blob at `/blobs/granted`.
     async fn serve(&self, blob: BlobReader) -> Server {
         let corruptions = Arc::new(AtomicUsize::new(0));
-        let catalog = OneBlob { blob, corruptions: corruptions.clone() };
+        let catalog = OneBlob {
+            blob,
+            corruptions: corruptions.clone(),
+        };
         let services = Services::default().http(routes(&self.fetcher, "/blobs/{grant}", catalog));
-        let listener = Listener::bind("127.0.0.1:0".parse().unwrap()).await.unwrap();
-        let peer = Peer { node: "parent".parse().unwrap(), address: format!("http://{}", listener.address()) };
+        let listener = Listener::bind("127.0.0.1:0".parse().unwrap())
+            .await
+            .unwrap();
+        let peer = Peer {
+            node: "parent".parse().unwrap(),
+            address: format!("http://{}", listener.address()),
+        };
         let shutdown = CancellationToken::new();
         tokio::spawn(listener.serve(services, shutdown.clone()));
-        Server { peer, corruptions, _stop_on_drop: shutdown.drop_guard() }
+        Server {
+            peer,
+            corruptions,
+            _stop_on_drop: shutdown.drop_guard(),
+        }
     }
 
     /// Routes to the server. The routing's sender is dropped, so nothing waits for another route.
     fn peers(&self, server: &Server, path: &str) -> Option<PeerSource> {
-        let route = Route { supplies: vec![Supply::Peers(vec![server.peer.clone()])], ..Route::default() };
-        let (_, routing) = watch::channel(Routing { route: Some(route), ..Routing::default() });
+        let route = Route {
+            supplies: vec![Supply::Peers(vec![server.peer.clone()])],
+            ..Route::default()
+        };
+        let (_, routing) = watch::channel(Routing {
+            route: Some(route),
+            ..Routing::default()
+        });
         let trust = PeerTrust {
             own_name: "child".parse().unwrap(),
             tls: Trust::default().http_tls().unwrap(),
@@ -116,7 +153,10 @@ impl Node {
             token: None,
         };
         let selector = SourceSelector::new(&self.fetcher, trust, routing, watch::Sender::new(()));
-        Some(PeerSource { selector: Arc::new(selector), path: path.into() })
+        Some(PeerSource {
+            selector: Arc::new(selector),
+            path: path.into(),
+        })
     }
 }
 
@@ -141,7 +181,10 @@ impl Catalog for OneBlob {
         let on_corruption = Box::new(move || {
             corruptions.fetch_add(1, Relaxed);
         });
-        Ok(Offer { blob: Some(self.blob.clone()), on_corruption })
+        Ok(Offer {
+            blob: Some(self.blob.clone()),
+            on_corruption,
+        })
     }
 }
 
@@ -149,11 +192,25 @@ impl Catalog for OneBlob {
 async fn a_blob_is_fetched_and_stays_leased_until_its_lease_is_dropped() {
     let sample = Sample::of(2 * PIECE + 7).await;
     let node = Node::new();
-    let (blob, lease) = node.fetcher.get(sample.request(&node)).done().await.unwrap();
+    let (blob, lease) = node
+        .fetcher
+        .get(sample.request(&node))
+        .done()
+        .await
+        .unwrap();
     assert_eq!(blob.sha256, sample.sha256());
 
-    let path = node.folder.path().join("blobs").join(sample.content.sha256());
-    let evict = || Eviction::begin(node.fetcher.store()).unwrap().remove_files(&[blob.sha256], &[]).unwrap();
+    let path = node
+        .folder
+        .path()
+        .join("blobs")
+        .join(sample.content.sha256());
+    let evict = || {
+        Eviction::begin(node.fetcher.store())
+            .unwrap()
+            .remove_files(&[blob.sha256], &[])
+            .unwrap()
+    };
     evict();
     assert!(sample.content.is_in(&path));
     drop(lease);
@@ -166,7 +223,9 @@ async fn requests_for_one_key_share_one_download_and_all_read_it_while_it_arrive
     let sample = Sample::of(3 * PIECE).await;
     let node = Node::new();
     let hold = sample.origin.hold_byte(NAME, 2 * PIECE);
-    let mut handles: Vec<_> = (0..5).map(|_| node.fetcher.get(sample.request(&node))).collect();
+    let mut handles: Vec<_> = (0..5)
+        .map(|_| node.fetcher.get(sample.request(&node)))
+        .collect();
     for handle in &mut handles {
         assert!(handle.read(100..PIECE + 100).await.unwrap() == sample.bytes(100..PIECE + 100));
         assert_eq!(handle.reader().blob(), None);
@@ -201,9 +260,23 @@ async fn the_last_byte_of_a_wrong_file_is_never_read() {
     let node = Node::new();
     sample.origin.inject(Fault::FlipBit(5).on(NAME));
     let mut handle = node.fetcher.get(sample.request(&node));
-    assert_eq!(handle.read(0..2 * PIECE).await.unwrap_err().reason, Reason::DigestMismatch);
-    assert_eq!(handle.done().await.err().unwrap().reason, Reason::DigestMismatch);
-    assert_eq!(node.fetcher.store().space().capacity().unwrap().cached_bytes, 0);
+    assert_eq!(
+        handle.read(0..2 * PIECE).await.unwrap_err().reason,
+        Reason::DigestMismatch
+    );
+    assert_eq!(
+        handle.done().await.err().unwrap().reason,
+        Reason::DigestMismatch
+    );
+    assert_eq!(
+        node.fetcher
+            .store()
+            .space()
+            .capacity()
+            .unwrap()
+            .cached_bytes,
+        0
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -216,7 +289,10 @@ async fn a_reader_that_got_wrong_bytes_cannot_finish_from_the_second_reading() {
     assert!(handle.read(0..100).await.unwrap() != sample.bytes(0..100));
 
     drop(hold);
-    assert_eq!(handle.read(100..3 * PIECE).await.unwrap_err().reason, Reason::DigestMismatch);
+    assert_eq!(
+        handle.read(100..3 * PIECE).await.unwrap_err().reason,
+        Reason::DigestMismatch
+    );
     assert_eq!(handle.done().await.unwrap().0.sha256, sample.sha256());
 }
 
@@ -230,7 +306,10 @@ async fn a_peer_is_served_while_the_blob_arrives() {
 
     let child = Node::new();
     let peers = child.peers(&server, "/blobs/granted");
-    let mut at_child = child.fetcher.get(BlobRequest { peers, ..sample.request(&child) });
+    let mut at_child = child.fetcher.get(BlobRequest {
+        peers,
+        ..sample.request(&child)
+    });
     assert!(at_child.read(0..2 * PIECE).await.unwrap() == sample.bytes(0..2 * PIECE));
     assert_eq!(at_parent.reader().blob(), None);
 
@@ -244,12 +323,25 @@ async fn a_peer_is_served_while_the_blob_arrives() {
 async fn a_peer_gives_nothing_that_its_catalog_has_not_granted() {
     let sample = Sample::of(100).await;
     let parent = Node::new();
-    let (blob, _lease) = parent.fetcher.get(sample.request(&parent)).done().await.unwrap();
+    let (blob, _lease) = parent
+        .fetcher
+        .get(sample.request(&parent))
+        .done()
+        .await
+        .unwrap();
     let server = parent.serve(parent.fetcher.reader(blob)).await;
 
     let child = Node::new();
     let peers = child.peers(&server, &format!("/blobs/{}", blob.sha256));
-    child.fetcher.get(BlobRequest { peers, ..sample.request(&child) }).done().await.unwrap();
+    child
+        .fetcher
+        .get(BlobRequest {
+            peers,
+            ..sample.request(&child)
+        })
+        .done()
+        .await
+        .unwrap();
     assert_eq!(parent.counters.sent_bytes.get(), 0);
     assert_eq!(child.counters.origin_fallbacks.get(), 1);
 }
@@ -258,8 +350,17 @@ async fn a_peer_gives_nothing_that_its_catalog_has_not_granted() {
 async fn a_peer_with_a_wrong_piece_is_told_and_the_rest_comes_from_the_origin() {
     let sample = Sample::of(3 * PIECE).await;
     let parent = Node::new();
-    let (blob, _lease) = parent.fetcher.get(sample.request(&parent)).done().await.unwrap();
-    let path = parent.folder.path().join("blobs").join(sample.content.sha256());
+    let (blob, _lease) = parent
+        .fetcher
+        .get(sample.request(&parent))
+        .done()
+        .await
+        .unwrap();
+    let path = parent
+        .folder
+        .path()
+        .join("blobs")
+        .join(sample.content.sha256());
     let mut damaged = sample.bytes(0..3 * PIECE);
     damaged[2 * PIECE_BYTES] ^= 1;
     std::fs::remove_file(&path).unwrap();
@@ -268,7 +369,14 @@ async fn a_peer_with_a_wrong_piece_is_told_and_the_rest_comes_from_the_origin() 
 
     let child = Node::new();
     let peers = child.peers(&server, "/blobs/granted");
-    let fetched = child.fetcher.get(BlobRequest { peers, ..sample.request(&child) }).done().await;
+    let fetched = child
+        .fetcher
+        .get(BlobRequest {
+            peers,
+            ..sample.request(&child)
+        })
+        .done()
+        .await;
     assert_eq!(fetched.unwrap().0, blob);
     assert_eq!(server.corruptions.load(Relaxed), 1);
     assert_eq!(child.counters.origin_bytes.get(), PIECE);

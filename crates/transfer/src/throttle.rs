@@ -12,12 +12,17 @@ pub struct Throttle {
 
 impl Throttle {
     pub fn new(bytes_per_second: Option<u64>) -> Self {
-        Self { bytes_per_second, free_at: Mutex::new(Instant::now()) }
+        Self {
+            bytes_per_second,
+            free_at: Mutex::new(Instant::now()),
+        }
     }
 
     /// Waits until `bytes` more may move.
     pub async fn admit(&self, bytes: usize) {
-        let Some(rate) = self.bytes_per_second else { return };
+        let Some(rate) = self.bytes_per_second else {
+            return;
+        };
         let start = {
             let mut free_at = self.free_at.lock().unwrap();
             let start = Instant::now().max(*free_at);

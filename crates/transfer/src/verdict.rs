@@ -22,23 +22,38 @@ pub enum Verdict {
 
 /// The origin's checksum, unless a SHA-256 is known, which proves more and is computed in any case.
 pub fn checksum_to_compute(file: &PinnedFile, sealed: Option<Digest>) -> Option<&Checksum> {
-    if sealed.is_some() || file.sha256().is_some() { None } else { file.checksum.as_ref() }
+    if sealed.is_some() || file.sha256().is_some() {
+        None
+    } else {
+        file.checksum.as_ref()
+    }
 }
 
 /// `sealed` is the digest that another node committed. `earlier` has the digests of this node's own
 /// rejected readings.
-pub fn judge(file: &PinnedFile, sealed: Option<Digest>, got: &Hashed, end: End, earlier: &[Digest]) -> Verdict {
+pub fn judge(
+    file: &PinnedFile,
+    sealed: Option<Digest>,
+    got: &Hashed,
+    end: End,
+    earlier: &[Digest],
+) -> Verdict {
     let wrong_checksum = checksum_mismatch(file, got);
-    let is_proven = file.has_digest() || got.checksum.is_some() || sealed.is_some() || end == End::Certain;
-    let cause = if let Some(mismatch) = digest_mismatch(file, sealed, got).or(wrong_checksum.clone()) {
-        mismatch
-    } else if is_proven || earlier.contains(&got.sha256) {
-        return Verdict::Accept;
-    } else if let Some(previous) = earlier.last() {
-        format!("the server gives no length, and sent SHA-256 {previous}, then {}", got.sha256)
-    } else {
-        "the server gives no length, so a cut would look like the end".into()
-    };
+    let is_proven =
+        file.has_digest() || got.checksum.is_some() || sealed.is_some() || end == End::Certain;
+    let cause =
+        if let Some(mismatch) = digest_mismatch(file, sealed, got).or(wrong_checksum.clone()) {
+            mismatch
+        } else if is_proven || earlier.contains(&got.sha256) {
+            return Verdict::Accept;
+        } else if let Some(previous) = earlier.last() {
+            format!(
+                "the server gives no length, and sent SHA-256 {previous}, then {}",
+                got.sha256
+            )
+        } else {
+            "the server gives no length, so a cut would look like the end".into()
+        };
     if earlier.len() + 1 < MAX_READINGS {
         return Verdict::ReadAgain(cause);
     }
@@ -72,7 +87,12 @@ fn checksum_mismatch(file: &PinnedFile, got: &Hashed) -> Option<String> {
     if stated == computed {
         return None;
     }
-    Some(format!("expected the checksum {} ({}), got {}", stated.value, stated.kind(), computed.value))
+    Some(format!(
+        "expected the checksum {} ({}), got {}",
+        stated.value,
+        stated.kind(),
+        computed.value
+    ))
 }
 
 #[cfg(test)]
@@ -81,23 +101,47 @@ mod tests {
 
     fn verdict(check: Check, sealed: Option<&str>, end: End, earlier: &[&str]) -> Verdict {
         let file = PinnedFile::new("f".parse().unwrap(), None, check);
-        let got = Hashed { size: 3, sha256: Digest::of("got"), git_blob: None, checksum: None };
-        judge(&file, sealed.map(Digest::of), &got, end, &earlier.iter().map(Digest::of).collect::<Vec<_>>())
+        let got = Hashed {
+            size: 3,
+            sha256: Digest::of("got"),
+            git_blob: None,
+            checksum: None,
+        };
+        judge(
+            &file,
+            sealed.map(Digest::of),
+            &got,
+            end,
+            &earlier.iter().map(Digest::of).collect::<Vec<_>>(),
+        )
     }
 
     #[test]
     fn a_seal_binds_a_source_that_has_no_digest() {
         let etag = || Check::Etag("e".into());
-        assert_eq!(verdict(etag(), Some("got"), End::Unconfirmed, &[]), Verdict::Accept);
-        assert!(matches!(verdict(etag(), Some("other"), End::Certain, &[]), Verdict::ReadAgain(_)));
-        assert!(matches!(verdict(etag(), Some("other"), End::Certain, &["got", "got"]), Verdict::Refuse(_)));
+        assert_eq!(
+            verdict(etag(), Some("got"), End::Unconfirmed, &[]),
+            Verdict::Accept
+        );
+        assert!(matches!(
+            verdict(etag(), Some("other"), End::Certain, &[]),
+            Verdict::ReadAgain(_)
+        ));
+        assert!(matches!(
+            verdict(etag(), Some("other"), End::Certain, &["got", "got"]),
+            Verdict::Refuse(_)
+        ));
     }
 
     #[test]
     fn an_unconfirmed_end_needs_two_equal_readings() {
-        let reading = |earlier: &[&str]| verdict(Check::Reading("r".into()), None, End::Unconfirmed, earlier);
+        let reading =
+            |earlier: &[&str]| verdict(Check::Reading("r".into()), None, End::Unconfirmed, earlier);
         assert!(matches!(reading(&[]), Verdict::ReadAgain(_)));
         assert_eq!(reading(&["cut", "got"]), Verdict::Accept);
-        assert!(matches!(reading(&["cut", "cut elsewhere"]), Verdict::Refuse(_)));
+        assert!(matches!(
+            reading(&["cut", "cut elsewhere"]),
+            Verdict::Refuse(_)
+        ));
     }
 }

@@ -29,13 +29,19 @@ impl WorkerPool {
         let queue = Arc::new(Mutex::new(queue));
         for _ in 0..threads {
             let queue = queue.clone();
-            let spawned = std::thread::Builder::new().name(name.into()).spawn(move || work(&queue));
+            let spawned = std::thread::Builder::new()
+                .name(name.into())
+                .spawn(move || work(&queue));
             spawned.map_err(|error| {
-                let message = format!("cannot start a thread: {error}; check this process's limits");
+                let message =
+                    format!("cannot start a thread: {error}; check this process's limits");
                 Error::new(Reason::Internal, message)
             })?;
         }
-        Ok(Self { jobs, backlog: Arc::default() })
+        Ok(Self {
+            jobs,
+            backlog: Arc::default(),
+        })
     }
 
     /// Runs one job. Jobs start in the order of their arrival.
@@ -70,7 +76,9 @@ impl WorkerPool {
             let job = self.run(move || {
                 step(&mut state, first)?;
                 // Keeping the thread saves a round trip through the runtime for each item.
-                while backlog.load(Relaxed) == 0 && let Ok(next) = queue.try_recv() {
+                while backlog.load(Relaxed) == 0
+                    && let Ok(next) = queue.try_recv()
+                {
                     step(&mut state, next)?;
                 }
                 Ok::<_, Error>((queue, state, step))
@@ -105,10 +113,14 @@ mod tests {
         for _ in 0..600 {
             let (sender, queue) = unbounded_channel();
             senders.push(sender);
-            tasks.push(tokio::spawn(pool.clone().run_in_order(queue, Vec::new(), |seen, item| {
-                seen.push((item, std::thread::current().id()));
-                Ok(())
-            })));
+            tasks.push(tokio::spawn(pool.clone().run_in_order(
+                queue,
+                Vec::new(),
+                |seen, item| {
+                    seen.push((item, std::thread::current().id()));
+                    Ok(())
+                },
+            )));
         }
         for item in 0..5 {
             for sender in &senders {

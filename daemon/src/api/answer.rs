@@ -21,14 +21,25 @@ pub fn hit(store: &Store, model: &ModelId, record: &Record) -> LookupResponse {
 }
 
 pub fn miss(reason: &str, message: impl Into<String>) -> LookupResponse {
-    LookupResponse { reason: reason.into(), message: message.into(), ..LookupResponse::default() }
+    LookupResponse {
+        reason: reason.into(),
+        message: message.into(),
+        ..LookupResponse::default()
+    }
 }
 
 /// The answer for a model whose spec has no revision yet.
 pub fn unresolved(model: &Assignment) -> LookupResponse {
     let answer = match &model.error {
         Some(error) => miss(error.reason.as_str(), &error.message),
-        None => miss("Resolving", format!("{} is being resolved; wait for it", model.identity)),
+        None => miss(
+            "Resolving",
+            format!("{} is being resolved; wait for it", model.identity),
+        ),
     };
-    LookupResponse { namespace: model.key.namespace.to_string(), name: model.key.name.to_string(), ..answer }
+    LookupResponse {
+        namespace: model.key.namespace.to_string(),
+        name: model.key.name.to_string(),
+        ..answer
+    }
 }

@@ -36,7 +36,11 @@ pub struct Ensurer {
 
 impl Ensurer {
     /// Returns the hit. Until then, it calls `on_progress` with each new answer.
-    pub async fn ensure(&self, query: &Query, mut on_progress: impl FnMut(LookupResponse)) -> Result<LookupResponse> {
+    pub async fn ensure(
+        &self,
+        query: &Query,
+        mut on_progress: impl FnMut(LookupResponse),
+    ) -> Result<LookupResponse> {
         let mut changes = self.replicas.subscribe();
         let ignore_old_error_until = self.retry_earlier_failure(query).await?;
         let mut assignment_deadline = None;
@@ -49,16 +53,25 @@ impl Ensurer {
             }
             match target {
                 Target::NotAssigned => match assignment_deadline {
-                    None => assignment_deadline = Some(Instant::now() + self.request_assignment(query).await?),
+                    None => {
+                        assignment_deadline =
+                            Some(Instant::now() + self.request_assignment(query).await?)
+                    }
                     Some(deadline) if Instant::now() < deadline => {}
                     Some(_) => return Err(Error::new(Reason::ModelNotFound, answer.message)),
                 },
-                Target::Unresolved(Some(error)) if Instant::now() >= ignore_old_error_until => return Err(error),
+                Target::Unresolved(Some(error)) if Instant::now() >= ignore_old_error_until => {
+                    return Err(error);
+                }
                 Target::Unresolved(_) => {}
                 Target::Replica(replica) => {
                     replica.request();
                     let is_new_assignment = assignment_deadline.is_some();
-                    match failures.observe(Attempts::of(&replica), replica.last_error(), is_new_assignment) {
+                    match failures.observe(
+                        Attempts::of(&replica),
+                        replica.last_error(),
+                        is_new_assignment,
+                    ) {
                         Next::Wait => {}
                         Next::RetryNow => replica.wake(),
                         Next::Fail(error) => return Err(error),
@@ -72,7 +85,10 @@ impl Ensurer {
 
             let waiting = tokio::time::timeout(PROGRESS_INTERVAL, changes.changed());
             if self.shutdown.run_until_cancelled(waiting).await.is_none() {
-                return Err(Error::new(Reason::ControlPlaneUnavailable, "the daemon is shutting down; ask again"));
+                return Err(Error::new(
+                    Reason::ControlPlaneUnavailable,
+                    "the daemon is shutting down; ask again",
+                ));
             }
         }
     }
@@ -95,18 +111,27 @@ impl Ensurer {
         if let Subject::Source(request) = &query.subject
             && request.default_name().as_str() == answer.name
         {
-            let _ = self.control.request_model(&query.namespace, request, &self.lookups.group).await;
+            let _ = self
+                .control
+                .request_model(&query.namespace, request, &self.lookups.group)
+                .await;
         }
         if matches!(target, Target::Unresolved(_)) {
-            self.control.retry_model(&answer.namespace, &answer.name).await?;
+            self.control
+                .retry_model(&answer.namespace, &answer.name)
+                .await?;
         }
         Ok(Instant::now() + ASSIGNMENT_WAIT)
     }
 
     /// Returns how long to wait for the assignment. Only a source can be asked for.
     async fn request_assignment(&self, query: &Query) -> Result<Duration> {
-        let Subject::Source(request) = &query.subject else { return Ok(ASSIGNMENT_WAIT) };
-        self.control.request_model(&query.namespace, request, &self.lookups.group).await?;
+        let Subject::Source(request) = &query.subject else {
+            return Ok(ASSIGNMENT_WAIT);
+        };
+        self.control
+            .request_model(&query.namespace, request, &self.lookups.group)
+            .await?;
         Ok(REQUESTED_ASSIGNMENT_WAIT)
     }
 }
@@ -120,7 +145,10 @@ struct Attempts {
 
 impl Attempts {
     fn of(replica: &Replica) -> Self {
-        Self { pin: replica.id.pin, failures: replica.failure_count() }
+        Self {
+            pin: replica.id.pin,
+            failures: replica.failure_count(),
+        }
     }
 }
 
@@ -139,9 +167,16 @@ enum Next {
 }
 
 impl FailureWatch {
-    fn observe(&mut self, attempts: Attempts, error: Option<Error>, is_new_assignment: bool) -> Next {
+    fn observe(
+        &mut self,
+        attempts: Attempts,
+        error: Option<Error>,
+        is_new_assignment: bool,
+    ) -> Next {
         let earlier = self.seen.replace(attempts);
-        let Some(error) = error else { return Next::Wait };
+        let Some(error) = error else {
+            return Next::Wait;
+        };
         if earlier.is_none() && !is_new_assignment {
             // The failure is older than the call.
             return Next::RetryNow;
@@ -163,9 +198,18 @@ mod tests {
 
     use super::*;
 
-    fn observe(watch: &mut FailureWatch, failures: u32, reason: Reason, is_new_assignment: bool) -> Next {
+    fn observe(
+        watch: &mut FailureWatch,
+        failures: u32,
+        reason: Reason,
+        is_new_assignment: bool,
+    ) -> Next {
         let pin = Digest::of("pin").to_string().parse().unwrap();
-        watch.observe(Attempts { pin, failures }, Some(Error::new(reason, "")), is_new_assignment)
+        watch.observe(
+            Attempts { pin, failures },
+            Some(Error::new(reason, "")),
+            is_new_assignment,
+        )
     }
 
     #[test]
@@ -174,10 +218,16 @@ mod tests {
         let watch = &mut FailureWatch::default();
         assert_eq!(observe(watch, 3, denied, false), Next::RetryNow);
         assert_eq!(observe(watch, 3, denied, false), Next::Wait);
-        assert_eq!(observe(watch, 4, denied, false), Next::Fail(Error::new(denied, "")));
+        assert_eq!(
+            observe(watch, 4, denied, false),
+            Next::Fail(Error::new(denied, ""))
+        );
 
         let watch = &mut FailureWatch::default();
-        assert_eq!(observe(watch, 1, denied, true), Next::Fail(Error::new(denied, "")));
+        assert_eq!(
+            observe(watch, 1, denied, true),
+            Next::Fail(Error::new(denied, ""))
+        );
     }
 
     #[test]
@@ -186,6 +236,9 @@ mod tests {
         let watch = &mut FailureWatch::default();
         assert_eq!(observe(watch, 1, changed, true), Next::Wait);
         assert_eq!(observe(watch, 2, changed, true), Next::Wait);
-        assert_eq!(observe(watch, 3, changed, true), Next::Fail(Error::new(changed, "")));
+        assert_eq!(
+            observe(watch, 3, changed, true),
+            Next::Fail(Error::new(changed, ""))
+        );
     }
 }

@@ -26,13 +26,19 @@ pub fn server(handler: Arc<Handler>) -> NodeCacheServer<Service> {
 impl NodeCache for Service {
     type EnsureStream = BoxStream<'static, Result<EnsureResponse, Status>>;
 
-    async fn lookup(&self, request: Request<LookupRequest>) -> Result<Response<LookupResponse>, Status> {
+    async fn lookup(
+        &self,
+        request: Request<LookupRequest>,
+    ) -> Result<Response<LookupResponse>, Status> {
         let (metadata, _, request) = request.into_parts();
         let query = self.0.authorize(metadata.as_ref(), request)?;
         Ok(Response::new(self.0.lookups.lookup(&query).await.answer))
     }
 
-    async fn ensure(&self, request: Request<EnsureRequest>) -> Result<Response<Self::EnsureStream>, Status> {
+    async fn ensure(
+        &self,
+        request: Request<EnsureRequest>,
+    ) -> Result<Response<Self::EnsureStream>, Status> {
         let (metadata, _, request) = request.into_parts();
         let query = self.0.authorize(metadata.as_ref(), request.into())?;
 
@@ -50,12 +56,15 @@ impl NodeCache for Service {
                 }
             }
         });
-        let answers = WatchStream::from_changes(latest).map(|answer| answer.map(Into::into).map_err(from_error));
+        let answers = WatchStream::from_changes(latest)
+            .map(|answer| answer.map(Into::into).map_err(from_error));
         Ok(Response::new(answers.boxed()))
     }
 
     async fn list(&self, request: Request<ListRequest>) -> Result<Response<ListResponse>, Status> {
         let (metadata, _, request) = request.into_parts();
-        Ok(Response::new(self.0.list(metadata.as_ref(), request).await?))
+        Ok(Response::new(
+            self.0.list(metadata.as_ref(), request).await?,
+        ))
     }
 }

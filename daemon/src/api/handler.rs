@@ -27,12 +27,23 @@ pub struct Handler {
 
 impl Handler {
     /// Returns the query, if the caller may make it.
-    pub fn authorize(&self, headers: &HeaderMap, mut request: LookupRequest) -> Result<Query, Status> {
-        request.namespace = self.auth.authenticate_caller(headers)?.namespace(&request.namespace)?;
+    pub fn authorize(
+        &self,
+        headers: &HeaderMap,
+        mut request: LookupRequest,
+    ) -> Result<Query, Status> {
+        request.namespace = self
+            .auth
+            .authenticate_caller(headers)?
+            .namespace(&request.namespace)?;
         Query::parse(&request, self.parse_source).map_err(from_error)
     }
 
-    pub async fn list(&self, headers: &HeaderMap, request: ListRequest) -> Result<ListResponse, Status> {
+    pub async fn list(
+        &self,
+        headers: &HeaderMap,
+        request: ListRequest,
+    ) -> Result<ListResponse, Status> {
         let scope = self.auth.authenticate_caller(headers)?;
         let namespace = scope.namespace(&request.namespace)?;
         let mut response = ListResponse {
@@ -41,12 +52,20 @@ impl Handler {
             ..ListResponse::default()
         };
         if request.all && matches!(scope, Scope::Everything) {
-            let storage = self.lister.list_storage(&namespace).await.map_err(from_error)?;
+            let storage = self
+                .lister
+                .list_storage(&namespace)
+                .await
+                .map_err(from_error)?;
             response.models = storage.models;
             response.cached_bytes = storage.cached_bytes;
             response.free_bytes = storage.free_bytes;
         } else {
-            response.models = self.lister.list_assigned(&namespace).await.map_err(from_error)?;
+            response.models = self
+                .lister
+                .list_assigned(&namespace)
+                .await
+                .map_err(from_error)?;
         }
         Ok(response)
     }

@@ -16,9 +16,14 @@ const TIMEOUT: Duration = Duration::from_secs(4);
 
 pub fn handler(cache: Cache, replicas: Arc<Replicas>) -> MethodRouter {
     let probe_lock = Arc::new(Mutex::new(()));
-    get(async move || match tokio::time::timeout(TIMEOUT, probe(&cache, &replicas, probe_lock)).await {
-        Ok(()) => (StatusCode::OK, "ok\n"),
-        Err(_) => (StatusCode::SERVICE_UNAVAILABLE, "lookups hang; check the cache's disk, and restart the daemon\n"),
+    get(async move || {
+        match tokio::time::timeout(TIMEOUT, probe(&cache, &replicas, probe_lock)).await {
+            Ok(()) => (StatusCode::OK, "ok\n"),
+            Err(_) => (
+                StatusCode::SERVICE_UNAVAILABLE,
+                "lookups hang; check the cache's disk, and restart the daemon\n",
+            ),
+        }
     })
 }
 
@@ -33,7 +38,10 @@ async fn probe(cache: &Cache, replicas: &Replicas, probe_lock: Arc<Mutex<()>>) {
         if let Some((replica, record)) = sample
             && let Some(file) = record.files().first()
         {
-            path = store.revision(&replica.id.model_id(), &record).path().join(&file.path);
+            path = store
+                .revision(&replica.id.model_id(), &record)
+                .path()
+                .join(&file.path);
         }
         let _ = path.symlink_metadata();
         drop(guard);

@@ -21,17 +21,32 @@ type Refusal = (StatusCode, Json<Error>);
 
 /// Ensure is a PUT, since a web page cannot make a browser send one.
 pub fn routes(handler: Arc<Handler>) -> Router {
-    Router::new().route("/v1/lookup", get(lookup)).route("/v1/ensure", put(ensure)).with_state(handler)
+    Router::new()
+        .route("/v1/lookup", get(lookup))
+        .route("/v1/ensure", put(ensure))
+        .with_state(handler)
 }
 
-async fn lookup(State(handler): State<Arc<Handler>>, headers: HeaderMap, uri: Uri) -> Result<Json<LookupResponse>, Refusal> {
+async fn lookup(
+    State(handler): State<Arc<Handler>>,
+    headers: HeaderMap,
+    uri: Uri,
+) -> Result<Json<LookupResponse>, Refusal> {
     let query = authorize(&handler, &headers, &uri).map_err(bad_request)?;
     Ok(Json(handler.lookups.lookup(&query).await.answer))
 }
 
-async fn ensure(State(handler): State<Arc<Handler>>, headers: HeaderMap, uri: Uri) -> Result<Json<LookupResponse>, Refusal> {
+async fn ensure(
+    State(handler): State<Arc<Handler>>,
+    headers: HeaderMap,
+    uri: Uri,
+) -> Result<Json<LookupResponse>, Refusal> {
     let query = authorize(&handler, &headers, &uri).map_err(bad_request)?;
-    let hit = handler.ensurer.ensure(&query, |_| ()).await.map_err(failed_ensure)?;
+    let hit = handler
+        .ensurer
+        .ensure(&query, |_| ())
+        .await
+        .map_err(failed_ensure)?;
     Ok(Json(hit))
 }
 
@@ -69,12 +84,16 @@ fn parse_parameters(parameters: &str) -> Result<LookupRequest> {
             "include" => request.include.push(value),
             "exclude" => request.exclude.push(value),
             "unpack" => {
-                let malformed = |_| Error::invalid("unpack is neither true nor false; write one of them");
+                let malformed =
+                    |_| Error::invalid("unpack is neither true nor false; write one of them");
                 request.unpack = value.parse().map_err(malformed)?;
             }
             _ => {
                 let known = "source, name, namespace, include, exclude, sha256 and unpack";
-                return Err(Error::invalid(format!("{} is not a parameter; there are {known}", quoted(&name))));
+                return Err(Error::invalid(format!(
+                    "{} is not a parameter; there are {known}",
+                    quoted(&name)
+                )));
             }
         }
     }

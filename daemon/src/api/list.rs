@@ -23,18 +23,28 @@ pub struct Lister {
 impl Lister {
     /// Lists what is assigned. An empty namespace stands for all.
     pub async fn list_assigned(&self, namespace: &str) -> Result<Vec<NodeModel>> {
-        let namespace = if namespace.is_empty() { None } else { Some(Name::namespace(namespace)?) };
+        let namespace = if namespace.is_empty() {
+            None
+        } else {
+            Some(Name::namespace(namespace)?)
+        };
         let view = self.replicas.view();
         let mut listed = Vec::new();
         for model in &view.desired.models {
-            if namespace.as_ref().is_some_and(|namespace| !model.is_open_to(namespace)) {
+            if namespace
+                .as_ref()
+                .is_some_and(|namespace| !model.is_open_to(namespace))
+            {
                 continue;
             }
             for revision in model.all_revisions() {
                 let replica = view.replica(model, revision);
                 // The lookup comes first, since it may find the replica damaged.
                 let path = self.lookups.answer_for(replica, revision).await.path;
-                let mut entry = NodeModel { path, ..NodeModel::new(revision, &replica.report(revision)) };
+                let mut entry = NodeModel {
+                    path,
+                    ..NodeModel::new(revision, &replica.report(revision))
+                };
                 if replica.is_on_standby() {
                     entry.state = "Standby".into();
                 }
@@ -54,7 +64,12 @@ impl Lister {
         let evictor = self.evictor.clone();
         let add_stored = move |store: &Store| {
             let inventory = store.models().inventory()?;
-            report::add_usage(&mut models, &evictor.last_known_roots(), &inventory, &namespace);
+            report::add_usage(
+                &mut models,
+                &evictor.last_known_roots(),
+                &inventory,
+                &namespace,
+            );
             let capacity = store.space().capacity()?;
             Ok(ListStorageResponse {
                 models,

@@ -60,7 +60,9 @@ impl Lookups {
             if found.answer.hit && replica.should_record_use() {
                 let store = self.cache.store().clone();
                 let id = replica.id.clone();
-                tokio::task::spawn_blocking(move || store.model(&id.model_id()).note_use(&id.revision()));
+                tokio::task::spawn_blocking(move || {
+                    store.model(&id.model_id()).note_use(&id.revision())
+                });
             }
         }
         found
@@ -74,16 +76,25 @@ impl Lookups {
             let found = match revision {
                 Some(revision) => {
                     let replica = view.replica(model, revision);
-                    Found { answer: self.answer_for(replica, revision).await, target: Target::Replica(replica.clone()) }
+                    Found {
+                        answer: self.answer_for(replica, revision).await,
+                        target: Target::Replica(replica.clone()),
+                    }
                 }
-                None => Found { answer: answer::unresolved(model), target: Target::Unresolved(model.error.clone()) },
+                None => Found {
+                    answer: answer::unresolved(model),
+                    target: Target::Unresolved(model.error.clone()),
+                },
             };
             if found.answer.hit {
                 return found;
             }
             best_miss.get_or_insert(found);
         }
-        best_miss.unwrap_or_else(|| Found { answer: self.not_assigned(query, &view), target: Target::NotAssigned })
+        best_miss.unwrap_or_else(|| Found {
+            answer: self.not_assigned(query, &view),
+            target: Target::NotAssigned,
+        })
     }
 
     /// A hit is checked against the disk each time.
@@ -95,7 +106,10 @@ impl Lookups {
                     return hit;
                 }
                 self.replicas.report_changed_file(replica, "lookup");
-                miss("Damaged", "a file is missing or was changed, and is being restored; ask again, or wait")
+                miss(
+                    "Damaged",
+                    "a file is missing or was changed, and is being restored; ask again, or wait",
+                )
             }
             None => self.not_ready(replica, &report),
         };
@@ -110,14 +124,22 @@ impl Lookups {
         }
     }
 
-    async fn hit_if_intact(&self, replica: &Replica, record: Arc<Record>) -> Option<LookupResponse> {
+    async fn hit_if_intact(
+        &self,
+        replica: &Replica,
+        record: Arc<Record>,
+    ) -> Option<LookupResponse> {
         let is_small = record.files().len() <= MAX_FILES_INSPECTED_INLINE;
         let model = replica.id.model_id();
         let inspect = move |store: &Store| match store.revision(&model, &record).inspect() {
             Integrity::Intact => Some(answer::hit(store, &model, &record)),
             Integrity::Changed | Integrity::Unpublished => None,
         };
-        if is_small { inspect(self.cache.store()) } else { self.cache.with_store(inspect).await }
+        if is_small {
+            inspect(self.cache.store())
+        } else {
+            self.cache.with_store(inspect).await
+        }
     }
 
     fn not_ready(&self, replica: &Replica, report: &ReplicaReport) -> LookupResponse {
@@ -131,22 +153,34 @@ impl Lookups {
             ReplicaState::Fetching => {
                 let done = human(report.bytes_done);
                 let total = human(report.bytes_total);
-                miss("Fetching", format!("{done} of {total} is here; wait for it"))
+                miss(
+                    "Fetching",
+                    format!("{done} of {total} is here; wait for it"),
+                )
             }
-            _ if self.replicas.view().writing(&replica.id).is_some() => {
-                miss("Queued", "a writer is to make it; wait for it, or see the model's status")
-            }
+            _ if self.replicas.view().writing(&replica.id).is_some() => miss(
+                "Queued",
+                "a writer is to make it; wait for it, or see the model's status",
+            ),
             _ => miss("Queued", "it is about to be fetched; wait for it"),
         }
     }
 
     fn not_assigned(&self, query: &Query, view: &View) -> LookupResponse {
-        let visible = view.desired.models.iter().filter(|model| model.is_open_to(&query.namespace));
-        if let Some(answer) = query.miss_for_other_selection(visible.flat_map(|model| &model.revisions)) {
+        let visible = view
+            .desired
+            .models
+            .iter()
+            .filter(|model| model.is_open_to(&query.namespace));
+        if let Some(answer) =
+            query.miss_for_other_selection(visible.flat_map(|model| &model.revisions))
+        {
             return answer;
         }
-        let message =
-            format!("{query} is not on this node; assign it to group {} in namespace {}", self.group, query.namespace);
+        let message = format!(
+            "{query} is not on this node; assign it to group {} in namespace {}",
+            self.group, query.namespace
+        );
         miss("NotAssigned", message)
     }
 }

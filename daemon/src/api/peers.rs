@@ -42,7 +42,11 @@ pub struct PeerCatalog {
 
 pub fn routes(catalog: PeerCatalog) -> Router {
     let fetcher = catalog.cache.fetcher.clone();
-    peer::routes(&fetcher, "/peer/v1/{namespace}/{name}/{pin}/{file}", catalog)
+    peer::routes(
+        &fetcher,
+        "/peer/v1/{namespace}/{name}/{pin}/{file}",
+        catalog,
+    )
 }
 
 #[derive(serde::Deserialize)]
@@ -55,21 +59,31 @@ struct FilePath {
 
 impl FilePath {
     fn replica(&self) -> Result<ReplicaId> {
-        Ok(ReplicaId { model: ModelKey::parse(&self.namespace, &self.name)?, pin: self.pin.parse()? })
+        Ok(ReplicaId {
+            model: ModelKey::parse(&self.namespace, &self.name)?,
+            pin: self.pin.parse()?,
+        })
     }
 }
 
 #[async_trait]
 impl Catalog for PeerCatalog {
     async fn find(&self, request: &mut Parts) -> Result<Offer, StatusCode> {
-        let Path(path) = Path::<FilePath>::from_request_parts(request, &()).await.map_err(|_| StatusCode::BAD_REQUEST)?;
+        let Path(path) = Path::<FilePath>::from_request_parts(request, &())
+            .await
+            .map_err(|_| StatusCode::BAD_REQUEST)?;
         let id = path.replica().map_err(|_| StatusCode::BAD_REQUEST)?;
         if let PeerScope::RoutedTo(node) = self.auth.authenticate_peer(request)? {
             let waiting = tokio::time::timeout(ROUTE_WAIT, self.until_allowed(&id, &node));
             waiting.await.map_err(|_| StatusCode::FORBIDDEN)?;
         }
 
-        let replica = self.replicas.view().find(&id).cloned().ok_or(StatusCode::NOT_FOUND)?;
+        let replica = self
+            .replicas
+            .view()
+            .find(&id)
+            .cloned()
+            .ok_or(StatusCode::NOT_FOUND)?;
         if let Some(download) = replica.sharing() {
             download.selector.note_peer_request();
             let _ = tokio::time::timeout(STATUS_WAIT, download.until_offered(path.file)).await;
@@ -79,21 +93,36 @@ impl Catalog for PeerCatalog {
         let cache = self.cache.clone();
         let scrubber = self.scrubber.clone();
         let on_corruption = Box::new(move || check_suspect(&cache, &scrubber, replica, path.file));
-        Ok(Offer { blob, on_corruption })
+        Ok(Offer {
+            blob,
+            on_corruption,
+        })
     }
 }
 
 impl PeerCatalog {
     async fn until_allowed(&self, id: &ReplicaId, node: &NodeName) {
         let mut routes = self.replicas.watch_routes();
-        while !self.replicas.view().find(id).is_some_and(|replica| replica.allows_peer(node)) {
-            routes.changed().await.expect("the replicas outlive this call");
+        while !self
+            .replicas
+            .view()
+            .find(id)
+            .is_some_and(|replica| replica.allows_peer(node))
+        {
+            routes
+                .changed()
+                .await
+                .expect("the replicas outlive this call");
         }
     }
 }
 
 /// Returns `None` if the replica is being downloaded, and this file's download has not begun.
-fn offered_blob(cache: &Cache, replica: &Replica, file: usize) -> Result<Option<BlobReader>, StatusCode> {
+fn offered_blob(
+    cache: &Cache,
+    replica: &Replica,
+    file: usize,
+) -> Result<Option<BlobReader>, StatusCode> {
     match replica.content().ok_or(StatusCode::NOT_FOUND)? {
         Content::Arriving(download) => Ok(download.offered(file)),
         Content::Published(record) => {

@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-use modelcache_manifest::{Assignment, Desired, Error, Match, Name, Request, Result, Revision, Source};
+use modelcache_manifest::{
+    Assignment, Desired, Error, Match, Name, Request, Result, Revision, Source,
+};
 use modelcache_proto::v1::{LookupRequest, LookupResponse};
 
 use super::answer::miss;
@@ -28,21 +30,41 @@ pub struct Candidate<'a> {
 
 impl Query {
     pub fn parse(request: &LookupRequest, parse_source: SourceParser) -> Result<Self> {
-        let has_filters =
-            request.unpack || !request.include.is_empty() || !request.exclude.is_empty() || !request.sha256.is_empty();
+        let has_filters = request.unpack
+            || !request.include.is_empty()
+            || !request.exclude.is_empty()
+            || !request.sha256.is_empty();
         let subject = match (request.source.trim(), request.name.trim()) {
-            ("", "") => return Err(Error::invalid("the question names no model; give its source or its name")),
+            ("", "") => {
+                return Err(Error::invalid(
+                    "the question names no model; give its source or its name",
+                ));
+            }
             ("", _) if has_filters => {
-                return Err(Error::invalid("filters and unpack go with a source; drop them for a name"));
+                return Err(Error::invalid(
+                    "filters and unpack go with a source; drop them for a name",
+                ));
             }
             ("", name) => Subject::Name(name.parse()?),
             (source, "") => {
-                let wanted = Request::of(parse_source(source)?, &request.include, &request.exclude, &request.sha256)?;
+                let wanted = Request::of(
+                    parse_source(source)?,
+                    &request.include,
+                    &request.exclude,
+                    &request.sha256,
+                )?;
                 Subject::Source(Box::new(wanted.with_unpack(request.unpack)))
             }
-            _ => return Err(Error::invalid("give a model's source or its name, not both")),
+            _ => {
+                return Err(Error::invalid(
+                    "give a model's source or its name, not both",
+                ));
+            }
         };
-        Ok(Self { namespace: Name::namespace(&request.namespace)?, subject })
+        Ok(Self {
+            namespace: Name::namespace(&request.namespace)?,
+            subject,
+        })
     }
 
     /// Returns the best first. A name means the model's current revision. A source means any
@@ -52,13 +74,26 @@ impl Query {
         let mut candidates = Vec::new();
         match &self.subject {
             Subject::Name(name) => {
-                for model in desired.models.iter().filter(|model| model.key.name == *name).filter(is_visible) {
-                    candidates.push(Candidate { model, revision: model.revisions.first() });
+                for model in desired
+                    .models
+                    .iter()
+                    .filter(|model| model.key.name == *name)
+                    .filter(is_visible)
+                {
+                    candidates.push(Candidate {
+                        model,
+                        revision: model.revisions.first(),
+                    });
                 }
             }
             Subject::Source(request) => {
                 let source = request.source.to_string();
-                for model in desired.models.iter().filter(|model| may_match(model, &source)).filter(is_visible) {
+                for model in desired
+                    .models
+                    .iter()
+                    .filter(|model| may_match(model, &source))
+                    .filter(is_visible)
+                {
                     add_matches(model, request, &mut candidates);
                 }
             }
@@ -68,10 +103,16 @@ impl Query {
     }
 
     /// The miss for a source that is among these revisions, but only with other filters.
-    pub fn miss_for_other_selection<'a>(&self, mut revisions: impl Iterator<Item = &'a Revision>) -> Option<LookupResponse> {
-        let Subject::Source(request) = &self.subject else { return None };
-        let other = revisions
-            .find(|revision| request.matches(&revision.identity, revision.commit.as_deref()) == Match::OtherSelection)?;
+    pub fn miss_for_other_selection<'a>(
+        &self,
+        mut revisions: impl Iterator<Item = &'a Revision>,
+    ) -> Option<LookupResponse> {
+        let Subject::Source(request) = &self.subject else {
+            return None;
+        };
+        let other = revisions.find(|revision| {
+            request.matches(&revision.identity, revision.commit.as_deref()) == Match::OtherSelection
+        })?;
         let message = format!(
             "this node has {}, not {self}; ask with the same filters and unpack, or by name",
             other.identity
@@ -85,21 +126,34 @@ fn may_match(model: &Assignment, source: &str) -> bool {
     let revision_may_match = |revision: &Revision| {
         revision.identity.source == source
             || revision.identity.written_as.as_deref() == Some(source)
-            || revision.commit.as_ref().is_some_and(|commit| source.ends_with(commit))
+            || revision
+                .commit
+                .as_ref()
+                .is_some_and(|commit| source.ends_with(commit))
     };
     model.identity.source == source || model.all_revisions().any(revision_may_match)
 }
 
 fn add_matches<'a>(model: &'a Assignment, request: &Request, candidates: &mut Vec<Candidate<'a>>) {
     // A replaced revision answers only for a commit or a digest, since a branch has moved on.
-    let earlier = if request.is_immutable() { &model.earlier[..] } else { &[] };
+    let earlier = if request.is_immutable() {
+        &model.earlier[..]
+    } else {
+        &[]
+    };
     for revision in model.revisions.iter().chain(earlier) {
         if request.matches(&revision.identity, revision.commit.as_deref()) == Match::Exact {
-            candidates.push(Candidate { model, revision: Some(revision) });
+            candidates.push(Candidate {
+                model,
+                revision: Some(revision),
+            });
         }
     }
     if request.matches(&model.identity, None) == Match::Exact {
-        candidates.push(Candidate { model, revision: None });
+        candidates.push(Candidate {
+            model,
+            revision: None,
+        });
     }
 }
 

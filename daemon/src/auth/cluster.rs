@@ -40,12 +40,23 @@ struct NodeCredentials {
 
 impl SavedCredentials {
     fn parse(&self) -> Result<Arc<NodeCredentials>> {
-        let (server, client) =
-            tls::mutual_configs(self.certificate.as_bytes(), self.key.as_bytes(), self.authorities.as_bytes())?;
+        let (server, client) = tls::mutual_configs(
+            self.certificate.as_bytes(),
+            self.key.as_bytes(),
+            self.authorities.as_bytes(),
+        )?;
         let token_keys = serde_json::from_str(&self.token_keys).map_err(|error| {
-            Error::new(Reason::Internal, format!("the cluster's token keys cannot be read: {error}"))
+            Error::new(
+                Reason::Internal,
+                format!("the cluster's token keys cannot be read: {error}"),
+            )
         })?;
-        Ok(Arc::new(NodeCredentials { version: self.version.clone(), server, client, token_keys }))
+        Ok(Arc::new(NodeCredentials {
+            version: self.version.clone(),
+            server,
+            client,
+            token_keys,
+        }))
     }
 }
 
@@ -59,9 +70,20 @@ pub struct ClusterAuth {
 }
 
 impl ClusterAuth {
-    pub async fn load(name: NodeName, trust: Trust, control: ControlClient, saved: Arc<SavedState<SavedCredentials>>) -> Self {
+    pub async fn load(
+        name: NodeName,
+        trust: Trust,
+        control: ControlClient,
+        saved: Arc<SavedState<SavedCredentials>>,
+    ) -> Self {
         let credentials = saved.load().await.and_then(|saved| saved.parse().ok());
-        Self { name, trust, control, saved, credentials: RwLock::new(credentials) }
+        Self {
+            name,
+            trust,
+            control,
+            saved,
+            credentials: RwLock::new(credentials),
+        }
     }
 
     fn credentials(&self) -> Option<Arc<NodeCredentials>> {
@@ -77,16 +99,26 @@ impl ClusterAuth {
 #[async_trait]
 impl Auth for ClusterAuth {
     fn authenticate_caller(&self, headers: &HeaderMap) -> Result<Scope, Status> {
-        let refuse = |cause| Status::unauthenticated(format!("{cause}; send a projected token for the audience modelcache"));
+        let refuse = |cause| {
+            Status::unauthenticated(format!(
+                "{cause}; send a projected token for the audience modelcache"
+            ))
+        };
         let Some((token, credentials)) = bearer(headers).zip(self.credentials()) else {
             return Err(refuse("no token was sent"));
         };
-        let namespace = credentials.token_keys.namespace(token, SystemTime::now()).map_err(refuse)?;
+        let namespace = credentials
+            .token_keys
+            .namespace(token, SystemTime::now())
+            .map_err(refuse)?;
         Ok(Scope::Namespace(namespace))
     }
 
     fn authenticate_peer(&self, request: &Parts) -> Result<PeerScope, StatusCode> {
-        let header = request.headers.get(NODE_HEADER).and_then(|value| value.to_str().ok());
+        let header = request
+            .headers
+            .get(NODE_HEADER)
+            .and_then(|value| value.to_str().ok());
         if let Some(node) = header.and_then(|name| name.parse::<NodeName>().ok())
             && let Some(certificate) = request.extensions.get::<ClientCertificate>()
             && certificate.names(&node.certified())
@@ -100,9 +132,13 @@ impl Auth for ClusterAuth {
     fn peer_trust(&self) -> Result<PeerTrust> {
         let own_name = self.name.clone();
         Ok(match self.credentials() {
-            Some(credentials) => {
-                PeerTrust { own_name, tls: credentials.client.clone(), server_name: None, checks_node: true, token: None }
-            }
+            Some(credentials) => PeerTrust {
+                own_name,
+                tls: credentials.client.clone(),
+                server_name: None,
+                checks_node: true,
+                token: None,
+            },
             None => PeerTrust {
                 own_name,
                 tls: self.trust.http_tls()?,
@@ -114,11 +150,15 @@ impl Auth for ClusterAuth {
     }
 
     fn server_tls(&self) -> Option<Arc<tls::ServerConfig>> {
-        self.credentials().map(|credentials| credentials.server.clone())
+        self.credentials()
+            .map(|credentials| credentials.server.clone())
     }
 
     async fn renew(&self, version: &str) -> Result<()> {
-        if self.credentials().is_some_and(|credentials| credentials.version == self.qualify(version)) {
+        if self
+            .credentials()
+            .is_some_and(|credentials| credentials.version == self.qualify(version))
+        {
             return Ok(());
         }
         let issued = self.control.node_credentials().await?;
@@ -131,7 +171,9 @@ impl Auth for ClusterAuth {
         };
         *self.credentials.write().unwrap() = Some(saved.parse()?);
         if let Err(error) = self.saved.save(Arc::new(saved)).await {
-            tracing::warn!("until the disk takes it, a restart would need the control plane for a certificate: {error}");
+            tracing::warn!(
+                "until the disk takes it, a restart would need the control plane for a certificate: {error}"
+            );
         }
         Ok(())
     }

@@ -147,7 +147,7 @@ mod tests {
         };
 
         let good = unsigned("team", AUDIENCE);
-let for_the_api = unsigned("team", "kubernetes");
+        let for_the_api = unsigned("team", "kubernetes");
         assert_eq!(
             check(&good, &signature(&ours, &good), 1500)
                 .unwrap()

@@ -58,10 +58,12 @@ impl Scope {
         let requested = requested.trim();
         match self {
             Self::Everything => Ok(requested.into()),
-            Self::Namespace(own) if requested.is_empty() || requested == own.as_str() => Ok(own.to_string()),
-            Self::Namespace(own) => {
-                Err(Status::permission_denied(format!("the token is of namespace {own}, and sees no other")))
+            Self::Namespace(own) if requested.is_empty() || requested == own.as_str() => {
+                Ok(own.to_string())
             }
+            Self::Namespace(own) => Err(Status::permission_denied(format!(
+                "the token is of namespace {own}, and sees no other"
+            ))),
         }
     }
 }

@@ -6,7 +6,9 @@ use modelcache_store::Store;
 
 /// It blocks.
 pub fn check_store(store: &Store) -> Vec<Check> {
-    let writing = store.test_writing().map(|()| "it can write, sync, link and lock");
+    let writing = store
+        .test_writing()
+        .map(|()| "it can write, sync, link and lock");
     vec![
         Check::new("disk", check_space(store)),
         Check::new("permissions", writing),
@@ -24,16 +26,26 @@ fn check_space(store: &Store) -> Result<String> {
         );
         return Err(Error::new(Reason::NoSpace, message));
     }
-    Ok(format!("{} is cached, with room for {}", human(capacity.cached_bytes), human(capacity.free_bytes)))
+    Ok(format!(
+        "{} is cached, with room for {}",
+        human(capacity.cached_bytes),
+        human(capacity.free_bytes)
+    ))
 }
 
 fn check_readable(store: &Store) -> Result<String> {
     let records = store.models().records()?;
     for (model, record) in &records {
         if let Some(path) = store.revision(model, record).first_unreadable_path() {
-            let message = format!("other users cannot read {}; run chmod o+rX on it", path.display());
+            let message = format!(
+                "other users cannot read {}; run chmod o+rX on it",
+                path.display()
+            );
             return Err(Error::new(Reason::CacheUnusable, message));
         }
     }
-    Ok(format!("any user may read the files of all {} revisions", records.len()))
+    Ok(format!(
+        "any user may read the files of all {} revisions",
+        records.len()
+    ))
 }

@@ -7,7 +7,10 @@ use std::{
 };
 
 use futures::{FutureExt, StreamExt, stream};
-use modelcache_manifest::{Digest, Error, FetchKey, MAX_SHARES, Pin, PinnedFile, Result, Revision, Seal, SealedFile, Warning};
+use modelcache_manifest::{
+    Digest, Error, FetchKey, MAX_SHARES, Pin, PinnedFile, Result, Revision, Seal, SealedFile,
+    Warning,
+};
 use modelcache_store::{
     Activity, ModelId, Store,
     blob::{Blob, Expected, Lease, SalvageSource},
@@ -63,28 +66,50 @@ impl RevisionFetch<'_> {
     /// Gets every file into the store, verified. `seal` is the content that it must have, if known.
     pub async fn fetch_files(&self, seal: Option<&Seal>) -> Result<Fetched> {
         let files = distinct_files(&self.pin, seal);
-        let Prepared { activity, mut stored, salvage } = self.prepare(files.clone()).await?;
+        let Prepared {
+            activity,
+            mut stored,
+            salvage,
+        } = self.prepare(files.clone()).await?;
         self.announce_start(&files, &stored);
 
-        let missing: Vec<_> = files.into_iter().filter(|file| !stored.contains_key(&file.key)).collect();
+        let missing: Vec<_> = files
+            .into_iter()
+            .filter(|file| !stored.contains_key(&file.key))
+            .collect();
         let keys: Vec<_> = missing.iter().map(|file| file.key).collect();
         let outcome = self.download_all(missing, &salvage).await;
         // Space is released after a success too, since another process may have stored a file
         // between the check and the reservation.
-        let released = self.cache.with_store(move |store| store.space().release(keys)).await;
+        let released = self
+            .cache
+            .with_store(move |store| store.space().release(keys))
+            .await;
         stored.extend(outcome?);
         released?;
 
         let seal_file = |file: &PinnedFile| {
             let blob = stored[&self.pin.fetch_key(file)];
-            SealedFile { path: file.path.clone(), size: blob.size, sha256: blob.sha256 }
+            SealedFile {
+                path: file.path.clone(),
+                size: blob.size,
+                sha256: blob.sha256,
+            }
         };
         let files = self.pin.files().iter().map(seal_file).collect();
-        Ok(Fetched { seal: Seal { files }, activity })
+        Ok(Fetched {
+            seal: Seal { files },
+            activity,
+        })
     }
 
     /// Unpacks the files if they are archives, and makes the revision visible.
-    pub async fn publish(&self, fetched: Fetched, revision: Revision, warnings: Vec<Warning>) -> Result<Record> {
+    pub async fn publish(
+        &self,
+        fetched: Fetched,
+        revision: Revision,
+        warnings: Vec<Warning>,
+    ) -> Result<Record> {
         let Fetched { seal, activity } = fetched;
         let mut record = Record::new(revision, &self.pin, seal, self.progress.traffic());
         record.warnings = warnings;
@@ -97,7 +122,8 @@ impl RevisionFetch<'_> {
             if let Some(archives) = pin.archives() {
                 let unpacked = unpack(store, &pin, archives, &record.seal, &lease, &stop)?;
                 record.unpacked = Some(unpacked.files);
-                record.warnings = Warning::condense(record.warnings.into_iter().chain(unpacked.warnings));
+                record.warnings =
+                    Warning::condense(record.warnings.into_iter().chain(unpacked.warnings));
             }
             store.revision(&model, &record).publish(&activity)?;
             Ok(record)
@@ -116,12 +142,18 @@ impl RevisionFetch<'_> {
             let mut missing = Vec::new();
             for file in files {
                 let pinned = &pin.files()[file.index];
-                let expected = Expected { sha256: file.sealed, checksum: pinned.checksum.clone() };
+                let expected = Expected {
+                    sha256: file.sealed,
+                    checksum: pinned.checksum.clone(),
+                };
                 lease.hold_key(file.key);
                 if let Some(blob) = store.blobs().find(file.key, &expected, &lease) {
                     stored.insert(file.key, blob);
                 } else {
-                    missing.push(Reservation { key: file.key, size: pinned.size.unwrap_or(0) });
+                    missing.push(Reservation {
+                        key: file.key,
+                        size: pinned.size.unwrap_or(0),
+                    });
                 }
             }
             if let Err(error) = store.space().reserve(&missing) {
@@ -133,7 +165,11 @@ impl RevisionFetch<'_> {
                 Some(record) => store.revision(&model, &record).salvage_sources(),
                 None => Vec::new(),
             };
-            Ok(Prepared { activity, stored, salvage })
+            Ok(Prepared {
+                activity,
+                stored,
+                salvage,
+            })
         };
         self.cache.with_store(prepare).await
     }
@@ -171,13 +207,23 @@ impl RevisionFetch<'_> {
 
         let attempt = Attempt {
             fetch: self,
-            batch: self.cache.fetcher.batch(self.pin.bytes(), self.progress.clone()),
+            batch: self
+                .cache
+                .fetcher
+                .batch(self.pin.bytes(), self.progress.clone()),
             salvage,
             stop: self.stop.child_token(),
             outcome: Mutex::new(Ok(HashMap::new())),
         };
-        let run = |files, at_once| stream::iter(files).for_each_concurrent(at_once, |file| attempt.run(file)).boxed();
-        tokio::join!(run(large, limits.large_files_at_once), run(small, limits.small_files_at_once));
+        let run = |files, at_once| {
+            stream::iter(files)
+                .for_each_concurrent(at_once, |file| attempt.run(file))
+                .boxed()
+        };
+        tokio::join!(
+            run(large, limits.large_files_at_once),
+            run(small, limits.small_files_at_once)
+        );
         attempt.outcome.into_inner().unwrap()
     }
 
@@ -250,8 +296,16 @@ fn distinct_files(pin: &Pin, seal: Option<&Seal>) -> Vec<DistinctFile> {
     let mut files = HashMap::new();
     for (index, pinned) in pin.files().iter().enumerate() {
         let key = pin.fetch_key(pinned);
-        let sealed = seal.and_then(|seal| seal.files.get(index)).map(|file| file.sha256);
-        let first = DistinctFile { key, index, share: shares[index], paths: 0, sealed };
+        let sealed = seal
+            .and_then(|seal| seal.files.get(index))
+            .map(|file| file.sha256);
+        let first = DistinctFile {
+            key,
+            index,
+            share: shares[index],
+            paths: 0,
+            sealed,
+        };
         files.entry(key).or_insert(first).paths += 1;
     }
     files.into_values().collect()
@@ -260,8 +314,16 @@ fn distinct_files(pin: &Pin, seal: Option<&Seal>) -> Vec<DistinctFile> {
 /// The space that each distinct file takes. The seal has the sizes that the origin did not state.
 pub fn space_needed(pin: &Pin, seal: Option<&Seal>) -> Vec<Reservation> {
     let reservation = |file: DistinctFile| {
-        let sealed_size = seal.and_then(|seal| seal.files.get(file.index)).map(|sealed| sealed.size);
-        Reservation { key: file.key, size: pin.files()[file.index].size.or(sealed_size).unwrap_or(0) }
+        let sealed_size = seal
+            .and_then(|seal| seal.files.get(file.index))
+            .map(|sealed| sealed.size);
+        Reservation {
+            key: file.key,
+            size: pin.files()[file.index].size.or(sealed_size).unwrap_or(0),
+        }
     };
-    distinct_files(pin, seal).into_iter().map(reservation).collect()
+    distinct_files(pin, seal)
+        .into_iter()
+        .map(reservation)
+        .collect()
 }

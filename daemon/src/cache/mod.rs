@@ -25,7 +25,11 @@ impl Cache {
     pub fn new(store: Store, origins: Origins, limits: Limits) -> Result<Self> {
         let metrics = Arc::new(Metrics::default());
         let fetcher = Fetcher::new(store, limits, metrics.transfer.clone())?;
-        Ok(Self { fetcher, origins, metrics })
+        Ok(Self {
+            fetcher,
+            origins,
+            metrics,
+        })
     }
 
     pub(crate) fn store(&self) -> &Store {
@@ -33,7 +37,10 @@ impl Cache {
     }
 
     /// Runs `work` on a thread that may block, as every call to the store does.
-    pub(crate) async fn with_store<T: Send + 'static>(&self, work: impl FnOnce(&Store) -> T + Send + 'static) -> T {
+    pub(crate) async fn with_store<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Store) -> T + Send + 'static,
+    ) -> T {
         let store = self.store().clone();
         blocking(move || work(&store)).await
     }

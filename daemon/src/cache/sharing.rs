@@ -22,7 +22,11 @@ pub struct PeerSharing {
 }
 
 impl PeerSharing {
-    pub fn new(selector: SourceSelector, revision_path: String, report_changed: watch::Sender<()>) -> Self {
+    pub fn new(
+        selector: SourceSelector,
+        revision_path: String,
+        report_changed: watch::Sender<()>,
+    ) -> Self {
         Self {
             selector: Arc::new(selector),
             revision_path,
@@ -38,7 +42,10 @@ impl PeerSharing {
     }
 
     pub fn source(&self, file: usize) -> PeerSource {
-        PeerSource { selector: self.selector.clone(), path: format!("{}/{file}", self.revision_path) }
+        PeerSource {
+            selector: self.selector.clone(),
+            path: format!("{}/{file}", self.revision_path),
+        }
     }
 
     pub fn offer(&self, file: usize, blob: BlobReader) {
@@ -58,7 +65,11 @@ impl PeerSharing {
     }
 
     pub async fn until_offered(&self, file: usize) {
-        let _ = self.offers.subscribe().wait_for(|offers| offers.contains_key(&file)).await;
+        let _ = self
+            .offers
+            .subscribe()
+            .wait_for(|offers| offers.contains_key(&file))
+            .await;
     }
 
     pub fn suspect(&self, file: usize) {

@@ -31,13 +31,20 @@ impl AdminOps {
     }
 
     async fn perform(&self, task: Option<Task>) -> Result<Outcome> {
-        let Some(task) = task else { return Err(Error::invalid("its daemon is too old for this; upgrade it")) };
+        let Some(task) = task else {
+            return Err(Error::invalid("its daemon is too old for this; upgrade it"));
+        };
         Ok(match task {
-            Task::List(request) => Outcome::Listed(self.lister.list_storage(&request.namespace).await?),
-            Task::Collect(request) => Outcome::Collected(self.evictor.collect_garbage(request.dry_run).await?),
-            Task::Verify(request) => {
-                Outcome::Verified(VerifyResponse { models: self.scrubber.verify(request).await, ..Default::default() })
+            Task::List(request) => {
+                Outcome::Listed(self.lister.list_storage(&request.namespace).await?)
             }
+            Task::Collect(request) => {
+                Outcome::Collected(self.evictor.collect_garbage(request.dry_run).await?)
+            }
+            Task::Verify(request) => Outcome::Verified(VerifyResponse {
+                models: self.scrubber.verify(request).await,
+                ..Default::default()
+            }),
             Task::Diagnose(request) => Outcome::Diagnosed(DiagnoseResponse {
                 checks: self.doctor.diagnose(&request.peers).await,
                 ..Default::default()

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use futures::FutureExt;
-use modelcache_manifest::{Error, InUse, Name, NodeName, Pin, Reason, Request, Result, Seal, SealId};
+use modelcache_manifest::{
+    Error, InUse, Name, NodeName, Pin, Reason, Request, Result, Seal, SealId,
+};
 use modelcache_origin::Credentials;
 use modelcache_proto::{
     MAX_MESSAGE_BYTES,
@@ -50,7 +52,10 @@ impl ControlClient {
     }
 
     /// Opens the stream. The control plane answers only after the first report.
-    pub async fn connect(&self, reports: mpsc::Receiver<fleet::ConnectRequest>) -> Result<Streaming<fleet::ConnectResponse>> {
+    pub async fn connect(
+        &self,
+        reports: mpsc::Receiver<fleet::ConnectRequest>,
+    ) -> Result<Streaming<fleet::ConnectResponse>> {
         match self.grpc().connect(ReceiverStream::new(reports)).await {
             Ok(response) => Ok(response.into_inner()),
             Err(status) => Err(self.remote.error(status)),
@@ -58,17 +63,31 @@ impl ControlClient {
     }
 
     pub async fn pin(&self, replica: &ReplicaId) -> Result<Pin> {
-        let request = fleet::GetPinRequest { revision: reference(replica), node: self.node.to_string() };
-        let pin: Pin = self.join_chunks(self.grpc().get_pin(request), |part| part.chunk).await?.finish()?;
+        let request = fleet::GetPinRequest {
+            revision: reference(replica),
+            node: self.node.to_string(),
+        };
+        let pin: Pin = self
+            .join_chunks(self.grpc().get_pin(request), |part| part.chunk)
+            .await?
+            .finish()?;
         if pin.id() != replica.pin {
-            return Err(Error::new(Reason::Internal, "the control plane sent another pin; refresh the model"));
+            return Err(Error::new(
+                Reason::Internal,
+                "the control plane sent another pin; refresh the model",
+            ));
         }
         Ok(pin)
     }
 
     pub async fn seal(&self, replica: &ReplicaId, pin: &Pin) -> Result<Seal> {
-        let request = fleet::GetSealRequest { revision: reference(replica) };
-        let seal: Seal = self.join_chunks(self.grpc().get_seal(request), |part| part.chunk).await?.finish()?;
+        let request = fleet::GetSealRequest {
+            revision: reference(replica),
+        };
+        let seal: Seal = self
+            .join_chunks(self.grpc().get_seal(request), |part| part.chunk)
+            .await?
+            .finish()?;
         seal.check_against(pin)?;
         Ok(seal)
     }
@@ -79,9 +98,13 @@ impl ControlClient {
         let content = serde_json::to_vec(seal).expect("a seal is plain data");
         // Only the first part names the revision.
         let mut revision = reference(replica);
-        let parts =
-            chunks::split(content.into()).map(move |chunk| fleet::CommitSealRequest { revision: revision.take(), chunk });
-        let response = self.call(self.grpc().commit_seal(tokio_stream::iter(parts))).await?;
+        let parts = chunks::split(content.into()).map(move |chunk| fleet::CommitSealRequest {
+            revision: revision.take(),
+            chunk,
+        });
+        let response = self
+            .call(self.grpc().commit_seal(tokio_stream::iter(parts)))
+            .await?;
         response.into_inner().seal.parse()
     }
 
@@ -95,54 +118,88 @@ impl ControlClient {
             let replica = replica.clone();
             async move { Ok(client.get_access(&replica).await?.credentials) }.boxed()
         };
-        Ok(Access { credentials: access.credentials.renewed_by(renew), ..access })
+        Ok(Access {
+            credentials: access.credentials.renewed_by(renew),
+            ..access
+        })
     }
 
     async fn get_access(&self, replica: &ReplicaId) -> Result<Access> {
-        let request = fleet::GetAccessRequest { revision: reference(replica), node: self.node.to_string() };
-        let answer = self.call(self.grpc().get_access(request)).await?.into_inner();
+        let request = fleet::GetAccessRequest {
+            revision: reference(replica),
+            node: self.node.to_string(),
+        };
+        let answer = self
+            .call(self.grpc().get_access(request))
+            .await?
+            .into_inner();
         if answer.is_withheld {
             let message = "the control plane has not heard that this node reads the origin; check \
                            their connection";
             return Err(Error::new(Reason::ControlPlaneUnavailable, message));
         }
-        Ok(Access { credentials: Credentials::new(answer.credentials), secret_url: answer.secret_url })
+        Ok(Access {
+            credentials: Credentials::new(answer.credentials),
+            secret_url: answer.secret_url,
+        })
     }
 
     /// Gets the node's certificate, and the keys that pods' tokens are signed with.
     pub async fn node_credentials(&self) -> Result<fleet::GetPassportResponse> {
-        let response = self.call(self.grpc().get_passport(fleet::GetPassportRequest {})).await?;
+        let response = self
+            .call(self.grpc().get_passport(fleet::GetPassportRequest {}))
+            .await?;
         Ok(response.into_inner())
     }
 
     pub async fn retry_model(&self, namespace: &str, name: &str) -> Result<()> {
-        let request = fleet::RetryModelRequest { namespace: namespace.into(), name: name.into() };
+        let request = fleet::RetryModelRequest {
+            namespace: namespace.into(),
+            name: name.into(),
+        };
         self.call(self.grpc().retry_model(request)).await?;
         Ok(())
     }
 
-    pub async fn request_model(&self, namespace: &Name, request: &Request, group: &Name) -> Result<()> {
+    pub async fn request_model(
+        &self,
+        namespace: &Name,
+        request: &Request,
+        group: &Name,
+    ) -> Result<()> {
         let spec = ModelSpec::for_request(request, vec![group.to_string()]);
-        let request = fleet::RequestModelRequest { namespace: namespace.to_string(), spec: Some(spec) };
+        let request = fleet::RequestModelRequest {
+            namespace: namespace.to_string(),
+            spec: Some(spec),
+        };
         self.call(self.grpc().request_model(request)).await?;
         Ok(())
     }
 
     /// The answer covers every pod that was on this node when the call began.
     pub async fn in_use(&self) -> Result<InUse> {
-        let response = self.call_within(IN_USE_TIMEOUT, self.grpc().get_in_use(fleet::GetInUseRequest {})).await?;
+        let response = self
+            .call_within(
+                IN_USE_TIMEOUT,
+                self.grpc().get_in_use(fleet::GetInUseRequest {}),
+            )
+            .await?;
         let answer = response.into_inner();
         match answer.in_use {
             Some(in_use) if answer.is_complete => in_use.parse(),
             _ => {
-                let message = "the control plane cannot say for certain what pods mount; upgrade it";
+                let message =
+                    "the control plane cannot say for certain what pods mount; upgrade it";
                 Err(Error::new(Reason::ControlPlaneUnavailable, message))
             }
         }
     }
 
     pub async fn finish_admin_op(&self, id: String, outcome: Outcome) -> Result<()> {
-        let request = fleet::FinishErrandRequest { id, outcome: Some(outcome) };
+        let request = fleet::FinishErrandRequest {
+            id,
+            outcome: Some(outcome),
+        };
         self.call(self.grpc().finish_errand(request)).await?;
         Ok(())
     }
@@ -164,7 +221,11 @@ impl ControlClient {
         self.call_within(CALL_TIMEOUT, call).await
     }
 
-    async fn call_within<T>(&self, limit: Duration, call: impl Future<Output = Result<T, Status>>) -> Result<T> {
+    async fn call_within<T>(
+        &self,
+        limit: Duration,
+        call: impl Future<Output = Result<T, Status>>,
+    ) -> Result<T> {
         let outcome = match tokio::time::timeout(limit, call).await {
             Ok(outcome) => outcome,
             Err(_) => Err(Status::deadline_exceeded("the call timed out")),

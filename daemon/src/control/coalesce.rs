@@ -38,18 +38,38 @@ mod tests {
     use super::*;
 
     fn whole(names: &[&str]) -> ConnectResponse {
-        let models = names.iter().map(|name| Assignment { name: (*name).into(), ..Default::default() }).collect();
-        ConnectResponse { models, ..Default::default() }
+        let models = names
+            .iter()
+            .map(|name| Assignment {
+                name: (*name).into(),
+                ..Default::default()
+            })
+            .collect();
+        ConnectResponse {
+            models,
+            ..Default::default()
+        }
     }
 
     fn partial(names: &[&str]) -> ConnectResponse {
-        ConnectResponse { is_partial: true, ..whole(names) }
+        ConnectResponse {
+            is_partial: true,
+            ..whole(names)
+        }
     }
 
     #[test]
     fn changes_add_up_and_a_whole_state_replaces_all_before_it() {
-        let admin_op = ConnectResponse { errand: Some(Errand::default()), ..Default::default() };
-        let merged = coalesce(vec![partial(&["a"]), admin_op.clone(), partial(&["b", "a"]), admin_op]);
+        let admin_op = ConnectResponse {
+            errand: Some(Errand::default()),
+            ..Default::default()
+        };
+        let merged = coalesce(vec![
+            partial(&["a"]),
+            admin_op.clone(),
+            partial(&["b", "a"]),
+            admin_op,
+        ]);
         assert_eq!(merged.assignments, Some(partial(&["a", "b", "a"])));
         assert_eq!(merged.admin_ops.len(), 2);
 

@@ -33,11 +33,25 @@ pub struct Doctor {
 impl Doctor {
     pub async fn diagnose(&self, peers: &[fleet::Peer]) -> Vec<Check> {
         let samples = self.one_replica_per_origin();
-        let origin_checks =
-            samples.iter().map(|replica| run_check("origin", replica.model.to_string(), self.try_origin(replica)));
-        let peer_checks =
-            peers.iter().map(|peer| run_check("peers", format!("the peer {}", peer.node), self.try_peer(peer)));
-        let (disk, origins, peers) = tokio::join!(self.check_disk(), join_all(origin_checks), join_all(peer_checks));
+        let origin_checks = samples.iter().map(|replica| {
+            run_check(
+                "origin",
+                replica.model.to_string(),
+                self.try_origin(replica),
+            )
+        });
+        let peer_checks = peers.iter().map(|peer| {
+            run_check(
+                "peers",
+                format!("the peer {}", peer.node),
+                self.try_peer(peer),
+            )
+        });
+        let (disk, origins, peers) = tokio::join!(
+            self.check_disk(),
+            join_all(origin_checks),
+            join_all(peer_checks)
+        );
         [disk, origins, peers].concat()
     }
 
@@ -61,7 +75,10 @@ impl Doctor {
         for (revision, replica) in view.replicas() {
             if revision.files > 0 {
                 let scheme_and_host: Vec<_> = revision.identity.source.split('/').take(3).collect();
-                samples.insert((&replica.id.model.namespace, scheme_and_host), replica.id.clone());
+                samples.insert(
+                    (&replica.id.model.namespace, scheme_and_host),
+                    replica.id.clone(),
+                );
             }
         }
         samples.into_values().take(MAX_ORIGINS_CHECKED).collect()
@@ -72,14 +89,24 @@ impl Doctor {
         let Some(file) = pin.files().iter().find(|file| file.size != Some(0)) else {
             return Ok(format!("{} needs no origin", replica.model));
         };
-        let access = OriginAccess::new(&self.cache, &self.control, &self.auth, replica, pin.clone(), false);
+        let access = OriginAccess::new(
+            &self.cache,
+            &self.control,
+            &self.auth,
+            replica,
+            pin.clone(),
+            false,
+        );
         let first_byte = file.size.map(|_| 0..1);
         access.open(file).await?.open(first_byte).await?;
         Ok(format!("it can read {}", pin.origin()))
     }
 
     async fn try_peer(&self, peer: &fleet::Peer) -> Result<String> {
-        let peer = Peer { node: peer.node.parse()?, address: peer.address.clone() };
+        let peer = Peer {
+            node: peer.node.parse()?,
+            address: peer.address.clone(),
+        };
         let trust = self.auth.peer_trust()?;
         let ping = async { PeerClient::connect(&peer, &trust).await?.ping().await };
         let cause = match ping.await {
@@ -87,15 +114,25 @@ impl Doctor {
             Err(PeerError::Unreachable(cause)) => cause,
             Err(other) => format!("{other:?}"),
         };
-        let message = format!("{} cannot be reached ({cause}); let the daemons reach each other's port", peer.address);
+        let message = format!(
+            "{} cannot be reached ({cause}); let the daemons reach each other's port",
+            peer.address
+        );
         Err(Error::new(Reason::OriginUnavailable, message))
     }
 }
 
-async fn run_check(name: &str, subject: String, check: impl Future<Output = Result<String>>) -> Check {
+async fn run_check(
+    name: &str,
+    subject: String,
+    check: impl Future<Output = Result<String>>,
+) -> Check {
     let outcome = match tokio::time::timeout(CHECK_TIMEOUT, check).await {
         Ok(outcome) => outcome,
-        Err(_) => Err(Error::new(Reason::TimedOut, "it does not answer; check the way to it")),
+        Err(_) => Err(Error::new(
+            Reason::TimedOut,
+            "it does not answer; check the way to it",
+        )),
     };
     Check::new(name, outcome.map_err(|error| error.about(subject)))
 }

@@ -23,7 +23,11 @@ pub struct Reporter {
 
 impl Reporter {
     /// Sends the hello with a whole report, and after that only what has changed.
-    pub async fn report_continuously(&self, hello: Hello, stream: mpsc::Sender<ConnectRequest>) -> Infallible {
+    pub async fn report_continuously(
+        &self,
+        hello: Hello,
+        stream: mpsc::Sender<ConnectRequest>,
+    ) -> Infallible {
         let mut changes = self.replicas.subscribe();
         let mut refusals = self.cache.origins.refusals();
         let mut hello = Some(hello);
@@ -31,12 +35,20 @@ impl Reporter {
         let mut sent = NodeReport::default();
         let mut measured_at = None::<Instant>;
         loop {
-            let mut report = NodeReport { capacity: sent.capacity, copies: self.replicas.view().reports() };
-            let is_busy = report.copies.iter().any(|replica| replica.state != ReplicaState::Ready);
+            let mut report = NodeReport {
+                capacity: sent.capacity,
+                copies: self.replicas.view().reports(),
+            };
+            let is_busy = report
+                .copies
+                .iter()
+                .any(|replica| replica.state != ReplicaState::Ready);
 
             // The capacity is not measured for each bit of progress, since that lists folders.
             let has_just_settled = !is_busy && report != sent;
-            if has_just_settled || measured_at.is_none_or(|time| time.elapsed() >= CAPACITY_INTERVAL) {
+            if has_just_settled
+                || measured_at.is_none_or(|time| time.elapsed() >= CAPACITY_INTERVAL)
+            {
                 report.capacity = self.measure_capacity().await;
                 measured_at = Some(Instant::now());
                 tokio::task::spawn_blocking(return_free_memory);
@@ -55,7 +67,11 @@ impl Reporter {
                 tokio::time::sleep(min_interval(sent.copies.len())).await;
             }
 
-            let interval = if is_busy { PROGRESS_INTERVAL } else { CAPACITY_INTERVAL };
+            let interval = if is_busy {
+                PROGRESS_INTERVAL
+            } else {
+                CAPACITY_INTERVAL
+            };
             tokio::select! {
                 _ = tokio::time::timeout(interval, changes.changed()) => {}
                 () = self.evictor.until_evicted() => measured_at = None,
@@ -65,7 +81,10 @@ impl Reporter {
     }
 
     async fn measure_capacity(&self) -> Capacity {
-        self.cache.with_store(|store| store.space().capacity()).await.unwrap_or_default()
+        self.cache
+            .with_store(|store| store.space().capacity())
+            .await
+            .unwrap_or_default()
     }
 }
 

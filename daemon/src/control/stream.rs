@@ -12,7 +12,10 @@ use modelcache_proto::{
 use tokio::sync::mpsc;
 use tonic::Status;
 
-use super::{admin_ops::AdminOps, client::ControlClient, coalesce::coalesce, reporter::Reporter, status::ControlStatus};
+use super::{
+    admin_ops::AdminOps, client::ControlClient, coalesce::coalesce, reporter::Reporter,
+    status::ControlStatus,
+};
 use crate::{
     auth::Auth,
     cache::Cache,
@@ -57,7 +60,12 @@ impl ControlStream {
                 tracing::warn!("serving what is cached, and trying again: {error}");
             }
             last_error = Some(error);
-            tokio::time::sleep(backoff(FIRST_RECONNECT_DELAY, MAX_RECONNECT_DELAY, history.failures)).await;
+            tokio::time::sleep(backoff(
+                FIRST_RECONNECT_DELAY,
+                MAX_RECONNECT_DELAY,
+                history.failures,
+            ))
+            .await;
             history.failures += 1;
         }
     }
@@ -70,8 +78,16 @@ impl ControlStream {
         }
     }
 
-    async fn listen(&self, reports: mpsc::Receiver<ConnectRequest>, history: &mut History) -> Result<Infallible> {
-        let mut incoming = self.control.connect(reports).await?.ready_chunks(MAX_COALESCED_MESSAGES);
+    async fn listen(
+        &self,
+        reports: mpsc::Receiver<ConnectRequest>,
+        history: &mut History,
+    ) -> Result<Infallible> {
+        let mut incoming = self
+            .control
+            .connect(reports)
+            .await?
+            .ready_chunks(MAX_COALESCED_MESSAGES);
         let mut is_first = true;
         while let Some(arrived) = incoming.next().await {
             let messages: Result<Vec<_>, Status> = arrived.into_iter().collect();
@@ -79,7 +95,8 @@ impl ControlStream {
 
             let mut skipped = Skipped::default();
             if let Some(message) = merged.assignments {
-                self.apply_assignments(message, is_first, history, &mut skipped).await?;
+                self.apply_assignments(message, is_first, history, &mut skipped)
+                    .await?;
                 is_first = false;
             }
             if let Some(directions) = merged.directions {
@@ -103,10 +120,17 @@ impl ControlStream {
         history: &mut History,
         skipped: &mut Skipped,
     ) -> Result<()> {
-        let in_use = message.in_use.take().and_then(|in_use| skipped.unless_bad("what pods mount", in_use.parse()));
+        let in_use = message
+            .in_use
+            .take()
+            .and_then(|in_use| skipped.unless_bad("what pods mount", in_use.parse()));
         let credentials_version = std::mem::take(&mut message.passport_version);
         let previous = self.replicas.view().desired.clone();
-        let mut desired = if message.is_partial { Desired::clone(&previous) } else { Desired::default() };
+        let mut desired = if message.is_partial {
+            Desired::clone(&previous)
+        } else {
+            Desired::default()
+        };
         desired.update(message.desired(skipped), &previous);
         if desired.epoch < history.highest_epoch {
             return Err(self.unavailable("it is no longer the leader"));
@@ -123,7 +147,9 @@ impl ControlStream {
         if desired.models != previous.models {
             let desired = Arc::new(desired);
             if let Err(error) = self.assignments.save(desired.clone()).await {
-                tracing::warn!("until the disk takes them, a restart would forget the latest assignments: {error}");
+                tracing::warn!(
+                    "until the disk takes them, a restart would forget the latest assignments: {error}"
+                );
             }
             // The mounts go first, so that a model that has just gone is not judged by older pods.
             self.status.set_mounts(in_use.clone());
@@ -135,7 +161,10 @@ impl ControlStream {
 
     fn wake_replicas_that_lacked_a_connection(&self) {
         for (_, replica) in self.replicas.view().replicas() {
-            if replica.last_error().is_some_and(|error| error.reason == Reason::ControlPlaneUnavailable) {
+            if replica
+                .last_error()
+                .is_some_and(|error| error.reason == Reason::ControlPlaneUnavailable)
+            {
                 replica.wake();
             }
         }
@@ -143,7 +172,9 @@ impl ControlStream {
 
     fn apply_directions(&self, directions: Directions, skipped: &mut Skipped) {
         for pause in directions.pauses {
-            self.cache.origins.pause(pause.origin, Duration::from_millis(pause.milliseconds));
+            self.cache
+                .origins
+                .pause(pause.origin, Duration::from_millis(pause.milliseconds));
         }
         let mut routes = HashMap::new();
         for route in directions.routes {

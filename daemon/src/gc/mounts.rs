@@ -10,7 +10,9 @@ const CLOCK_SKEW: Duration = Duration::from_secs(60);
 
 pub fn is_in_use(published: &Published, in_use: &InUse) -> bool {
     match &published.model {
-        ModelId::Assigned(key) => in_use.get(key).is_some_and(|mounts| is_mounted(published, mounts)),
+        ModelId::Assigned(key) => in_use
+            .get(key)
+            .is_some_and(|mounts| is_mounted(published, mounts)),
         ModelId::Pulled(_) => false,
     }
 }
@@ -21,7 +23,9 @@ fn is_mounted(published: &Published, mounts: &Mounts) -> bool {
     if names.any(|name| mounts.names.contains(name)) {
         return true;
     }
-    let Some(seconds) = mounts.current_since else { return false };
+    let Some(seconds) = mounts.current_since else {
+        return false;
+    };
     let oldest_pod_created_at = SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
     published.is_current() || published.last_current + CLOCK_SKEW >= oldest_pod_created_at
 }
@@ -56,7 +60,11 @@ mod tests {
                 names: [mounted_name.into()].into(),
                 current_since: (mounted_name == CURRENT).then_some(pod_created_at),
             };
-            assert_eq!(is_mounted(&published, &mounts), expected, "{mounted_name} at {pod_created_at}, {links:?}");
+            assert_eq!(
+                is_mounted(&published, &mounts),
+                expected,
+                "{mounted_name} at {pod_created_at}, {links:?}"
+            );
         }
     }
 }

@@ -68,11 +68,20 @@ enum Candidate<'a> {
 impl GcRoots {
     /// Makes roots with no leases.
     pub fn new(desired: Arc<Desired>, in_use: Option<InUse>) -> Self {
-        Self { desired, in_use, leased: Leased::default(), drops_pulled: false }
+        Self {
+            desired,
+            in_use,
+            leased: Leased::default(),
+            drops_pulled: false,
+        }
     }
 
     pub fn usage(&self, stored: &StoredRevision) -> Usage {
-        let may_be_mounted = |published| self.in_use.as_ref().is_none_or(|in_use| is_in_use(published, in_use));
+        let may_be_mounted = |published| {
+            self.in_use
+                .as_ref()
+                .is_none_or(|in_use| is_in_use(published, in_use))
+        };
         if stored.is_locked || stored.published.as_ref().is_some_and(may_be_mounted) {
             return Usage::InUse;
         }
@@ -83,13 +92,20 @@ impl GcRoots {
             ModelId::Pulled(_) if is_current && !self.drops_pulled => return Usage::Assigned,
             ModelId::Pulled(_) => return Usage::Orphaned,
         };
-        let Some(model) = self.desired.models.iter().find(|model| model.key == *key) else { return Usage::Orphaned };
+        let Some(model) = self.desired.models.iter().find(|model| model.key == *key) else {
+            return Usage::Orphaned;
+        };
 
         // The current folder of an unresolved model stays, since it may well be that model's.
         let is_unresolved = model.revisions.is_empty();
-        if (is_unresolved && is_current) || model.needs.keys().any(|pin| pin.revision() == stored.name) {
+        if (is_unresolved && is_current)
+            || model.needs.keys().any(|pin| pin.revision() == stored.name)
+        {
             Usage::Assigned
-        } else if model.all_revisions().any(|revision| revision.pin.revision() == stored.name) {
+        } else if model
+            .all_revisions()
+            .any(|revision| revision.pin.revision() == stored.name)
+        {
             Usage::Spare
         } else {
             Usage::Orphaned
@@ -103,8 +119,15 @@ impl GcRoots {
     /// Takes the least recently used first, until `bytes` are free or nothing more may go. With
     /// `u64::MAX` it takes all that may go, even revisions whose removal frees nothing.
     pub fn plan(&self, inventory: &Inventory, bytes: u64) -> Plan {
-        let (kept, evictable): (Vec<_>, Vec<_>) = inventory.revisions.iter().partition(|stored| self.keeps(stored));
-        let kept_blobs: HashSet<_> = kept.iter().flat_map(|stored| &stored.blobs).chain(&self.leased.blobs).collect();
+        let (kept, evictable): (Vec<_>, Vec<_>) = inventory
+            .revisions
+            .iter()
+            .partition(|stored| self.keeps(stored));
+        let kept_blobs: HashSet<_> = kept
+            .iter()
+            .flat_map(|stored| &stored.blobs)
+            .chain(&self.leased.blobs)
+            .collect();
         let mut references = HashMap::<Digest, usize>::new();
         for blob in inventory.revisions.iter().flat_map(|stored| &stored.blobs) {
             *references.entry(*blob).or_default() += 1;
@@ -134,7 +157,11 @@ impl GcRoots {
                 }
                 Candidate::Revision(stored) => {
                     plan.revisions.push(stored.clone());
-                    for blob in stored.blobs.iter().filter(|blob| !kept_blobs.contains(blob)) {
+                    for blob in stored
+                        .blobs
+                        .iter()
+                        .filter(|blob| !kept_blobs.contains(blob))
+                    {
                         let count = references.entry(*blob).or_default();
                         *count -= 1;
                         if *count == 0 {
@@ -177,19 +204,25 @@ impl Plan {
 
     /// The folders that the plan removes.
     pub fn folders(&self) -> impl Iterator<Item = &Published> {
-        self.revisions.iter().filter_map(|stored| stored.published.as_ref())
+        self.revisions
+            .iter()
+            .filter_map(|stored| stored.published.as_ref())
     }
 
     /// Takes a revision out of the plan, with its blobs.
     pub fn keep_revision(&mut self, stored: &StoredRevision, inventory: &Inventory) {
-        self.revisions.retain(|other| other.model != stored.model || other.name != stored.name);
+        self.revisions
+            .retain(|other| other.model != stored.model || other.name != stored.name);
         self.keep_blobs(&stored.blobs, inventory);
     }
 
     /// Takes blobs out of the plan.
     pub fn keep_blobs(&mut self, blobs: &[Digest], inventory: &Inventory) {
         let blobs: HashSet<_> = blobs.iter().collect();
-        let kept: Vec<_> = self.blobs.extract_if(.., |blob| blobs.contains(blob)).collect();
+        let kept: Vec<_> = self
+            .blobs
+            .extract_if(.., |blob| blobs.contains(blob))
+            .collect();
         self.bytes -= inventory.bytes_of(&kept);
         self.unreferenced_bytes = self.unreferenced_bytes.min(self.bytes);
     }
@@ -223,7 +256,13 @@ mod tests {
         for (index, name) in names.iter().enumerate().rev() {
             let blobs: BTreeSet<_> = name.matches(char::is_alphabetic).map(Digest::of).collect();
             for blob in &blobs {
-                inventory.blobs.insert(*blob, FileInfo { bytes: 10, changed_at: at(0) });
+                inventory.blobs.insert(
+                    *blob,
+                    FileInfo {
+                        bytes: 10,
+                        changed_at: at(0),
+                    },
+                );
             }
             inventory.revisions.push(StoredRevision {
                 model: ModelId::Assigned(ModelKey::parse("", &format!("m{index}")).unwrap()),
@@ -248,7 +287,11 @@ mod tests {
         ];
         for (names, wanted_bytes, evicted, freed_bytes) in table {
             let plan = no_roots().plan(&cache(names), wanted_bytes);
-            let planned: Vec<_> = plan.revisions.iter().map(|stored| stored.name.as_str()).collect();
+            let planned: Vec<_> = plan
+                .revisions
+                .iter()
+                .map(|stored| stored.name.as_str())
+                .collect();
             assert_eq!(planned.join(" "), evicted);
             assert_eq!(plan.bytes, freed_bytes);
         }
@@ -266,7 +309,12 @@ mod tests {
             last_current: at(0),
         });
         assert_eq!(no_roots().plan(&inventory, u64::MAX).bytes, 10);
-        assert_eq!(GcRoots::new(Arc::default(), None).plan(&inventory, u64::MAX).bytes, 0);
+        assert_eq!(
+            GcRoots::new(Arc::default(), None)
+                .plan(&inventory, u64::MAX)
+                .bytes,
+            0
+        );
     }
 
     #[test]
@@ -274,13 +322,23 @@ mod tests {
         let key = |name| FetchKey(Digest::of(name));
         let mut inventory = cache(&["ab"]);
         for name in ["abandoned", "arriving"] {
-            let file = FileInfo { bytes: 1, changed_at: at(5) };
+            let file = FileInfo {
+                bytes: 1,
+                changed_at: at(5),
+            };
             inventory.blobs.insert(Digest::of(name), file);
             inventory.partials.insert(key(name), file);
         }
-        let leased = Leased { keys: [key("arriving")].into(), blobs: ["a", "arriving"].map(Digest::of).into() };
+        let leased = Leased {
+            keys: [key("arriving")].into(),
+            blobs: ["a", "arriving"].map(Digest::of).into(),
+        };
 
-        let plan = GcRoots { leased, ..no_roots() }.plan(&inventory, u64::MAX);
+        let plan = GcRoots {
+            leased,
+            ..no_roots()
+        }
+        .plan(&inventory, u64::MAX);
         assert_eq!(plan.blobs, ["b", "abandoned"].map(Digest::of));
         assert_eq!(plan.partials, [key("abandoned")]);
         assert_eq!(plan.unreferenced_bytes, 2);

@@ -42,15 +42,26 @@ pub struct Charge<'a> {
 
 impl Quota {
     pub fn new(cache: Cache, evictor: Arc<Evictor>) -> Self {
-        Self { cache, evictor, pending: Mutex::default(), admitting: tokio::sync::Mutex::default() }
+        Self {
+            cache,
+            evictor,
+            pending: Mutex::default(),
+            admitting: tokio::sync::Mutex::default(),
+        }
     }
 
     pub fn open_charge(&self, replica: &ReplicaId) -> Charge<'_> {
-        Charge { quota: self, replica: replica.clone(), was_refused: AtomicBool::new(false) }
+        Charge {
+            quota: self,
+            replica: replica.clone(),
+            was_refused: AtomicBool::new(false),
+        }
     }
 
     async fn admit(&self, replica: &ReplicaId, own: Pending) -> Result<()> {
-        let Some(limit) = self.cache.store().space().budget().per_namespace else { return Ok(()) };
+        let Some(limit) = self.cache.store().space().budget().per_namespace else {
+            return Ok(());
+        };
         let _admitting = self.admitting.lock().await;
         let admission = Admission {
             namespace: replica.model.namespace.clone(),
@@ -59,7 +70,9 @@ impl Quota {
             others: self.pending_beside(replica),
             own: own.clone(),
         };
-        self.cache.with_store(move |store| admission.check(store)).await?;
+        self.cache
+            .with_store(move |store| admission.check(store))
+            .await?;
         self.pending.lock().unwrap().insert(replica.clone(), own);
         Ok(())
     }
@@ -67,7 +80,9 @@ impl Quota {
     /// What the other replicas of the same namespace are about to store.
     fn pending_beside(&self, replica: &ReplicaId) -> Vec<Pending> {
         let pending = self.pending.lock().unwrap();
-        let others = pending.iter().filter(|(id, _)| *id != replica && id.model.namespace == replica.model.namespace);
+        let others = pending
+            .iter()
+            .filter(|(id, _)| *id != replica && id.model.namespace == replica.model.namespace);
         others.map(|(_, pending)| pending.clone()).collect()
     }
 }
@@ -75,12 +90,20 @@ impl Quota {
 impl Charge<'_> {
     /// Fails if the files would take the namespace beyond its limit.
     pub async fn set_files(&self, files: Vec<Reservation>) -> Result<()> {
-        self.set(Pending { files, written_bytes: 0 }).await
+        self.set(Pending {
+            files,
+            written_bytes: 0,
+        })
+        .await
     }
 
     /// Fails if a writer's output would take the namespace beyond its limit.
     pub async fn set_written_bytes(&self, written_bytes: u64) -> Result<()> {
-        self.set(Pending { files: Vec::new(), written_bytes }).await
+        self.set(Pending {
+            files: Vec::new(),
+            written_bytes,
+        })
+        .await
     }
 
     async fn set(&self, pending: Pending) -> Result<()> {
@@ -116,13 +139,20 @@ impl Admission {
     fn check(&self, store: &Store) -> Result<()> {
         let inventory = store.models().inventory()?;
         let limit = self.limit.of(store.space().capacity()?.total_bytes);
-        let known_digest = |key| store.blobs().provenance(key).map(|provenance| provenance.sha256);
+        let known_digest = |key| {
+            store
+                .blobs()
+                .provenance(key)
+                .map(|provenance| provenance.sha256)
+        };
 
         let mut tally = Tally::default();
         for stored in &inventory.revisions {
             if stored.model.namespace() == self.namespace.as_str() && self.roots.keeps(stored) {
                 for blob in &stored.blobs {
-                    tally.files.insert(Content::Blob(*blob), inventory.bytes_of([blob]));
+                    tally
+                        .files
+                        .insert(Content::Blob(*blob), inventory.bytes_of([blob]));
                 }
             }
         }
@@ -131,7 +161,12 @@ impl Admission {
         }
         let used = tally.bytes();
         tally.add(&self.own, known_digest);
-        check_room(&self.namespace, limit, used, tally.bytes().saturating_sub(used))
+        check_room(
+            &self.namespace,
+            limit,
+            used,
+            tally.bytes().saturating_sub(used),
+        )
     }
 }
 
@@ -187,8 +222,17 @@ mod tests {
     }
 
     fn files(names: &[&str]) -> Pending {
-        let files = names.iter().map(|name| Reservation { key: key(name), size: 10 }).collect();
-        Pending { files, written_bytes: 0 }
+        let files = names
+            .iter()
+            .map(|name| Reservation {
+                key: key(name),
+                size: 10,
+            })
+            .collect();
+        Pending {
+            files,
+            written_bytes: 0,
+        }
     }
 
     #[test]
@@ -201,7 +245,13 @@ mod tests {
         assert_eq!(tally.bytes(), 20);
         tally.add(&files(&["shared", "new"]), known_digest);
         assert_eq!(tally.bytes(), 30);
-        tally.add(&Pending { files: Vec::new(), written_bytes: 5 }, known_digest);
+        tally.add(
+            &Pending {
+                files: Vec::new(),
+                written_bytes: 5,
+            },
+            known_digest,
+        );
         assert_eq!(tally.bytes(), 35);
     }
 
@@ -209,7 +259,10 @@ mod tests {
     fn a_namespace_beyond_its_limit_may_still_reuse_what_it_has() {
         let namespace = "team".parse().unwrap();
         assert_eq!(check_room(&namespace, 100, 60, 40), Ok(()));
-        assert_eq!(check_room(&namespace, 100, 60, 41).unwrap_err().reason, Reason::NoSpace);
+        assert_eq!(
+            check_room(&namespace, 100, 60, 41).unwrap_err().reason,
+            Reason::NoSpace
+        );
         assert_eq!(check_room(&namespace, 100, 500, 0), Ok(()));
     }
 }

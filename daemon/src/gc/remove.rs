@@ -30,7 +30,12 @@ pub fn withdraw_unused<'a>(
 
 /// Removes what the plan names, and takes out of the plan what had to stay: each revision whose
 /// folder is not among `withdrawn`, and each blob that was leased after the plan was made.
-pub fn carry_out(eviction: &Eviction, plan: &mut Plan, mut withdrawn: Vec<Withdrawn>, inventory: &Inventory) -> Result<()> {
+pub fn carry_out(
+    eviction: &Eviction,
+    plan: &mut Plan,
+    mut withdrawn: Vec<Withdrawn>,
+    inventory: &Inventory,
+) -> Result<()> {
     for stored in plan.revisions.clone() {
         let position = withdrawn.iter().position(|folder| {
             let published = folder.published();

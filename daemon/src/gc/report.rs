@@ -11,15 +11,34 @@ use super::plan::{GcRoots, Plan};
 const PARTIAL: &str = "Partial";
 
 pub fn of_plan(plan: &Plan, roots: &GcRoots, inventory: &Inventory) -> CollectGarbageResponse {
-    let mut removed: Vec<_> = plan.revisions.iter().map(|stored| describe(stored, roots, inventory)).collect();
+    let mut removed: Vec<_> = plan
+        .revisions
+        .iter()
+        .map(|stored| describe(stored, roots, inventory))
+        .collect();
     removed.extend(describe_unreferenced(plan));
-    CollectGarbageResponse { removed, freed_bytes: plan.bytes, ..Default::default() }
+    CollectGarbageResponse {
+        removed,
+        freed_bytes: plan.bytes,
+        ..Default::default()
+    }
 }
 
 /// Gives each listed revision its usage, and adds all else that the disk holds for `namespace`. An
 /// empty namespace stands for all.
-pub fn add_usage(listed: &mut Vec<NodeModel>, roots: &GcRoots, inventory: &Inventory, namespace: &str) {
-    let id = |entry: &NodeModel| (entry.namespace.clone(), entry.name.clone(), entry.revision.clone());
+pub fn add_usage(
+    listed: &mut Vec<NodeModel>,
+    roots: &GcRoots,
+    inventory: &Inventory,
+    namespace: &str,
+) {
+    let id = |entry: &NodeModel| {
+        (
+            entry.namespace.clone(),
+            entry.name.clone(),
+            entry.revision.clone(),
+        )
+    };
     let mut unlisted = BTreeMap::new();
     for stored in &inventory.revisions {
         let entry = describe(stored, roots, inventory);
@@ -37,7 +56,11 @@ pub fn add_usage(listed: &mut Vec<NodeModel>, roots: &GcRoots, inventory: &Inven
         }
     }
 
-    listed.extend(unlisted.into_values().filter(|entry| namespace.is_empty() || entry.namespace == namespace));
+    listed.extend(
+        unlisted
+            .into_values()
+            .filter(|entry| namespace.is_empty() || entry.namespace == namespace),
+    );
     if namespace.is_empty() {
         listed.extend(describe_unreferenced(&roots.plan(inventory, u64::MAX)));
     }

@@ -31,10 +31,15 @@ const BUDGET_CHECK_INTERVAL_WHEN_STUCK: Duration = Duration::from_secs(15);
 #[derive(Clone)]
 enum Goal {
     /// Room for these files, and at least `min_bytes`. If that cannot be had, nothing goes.
-    Room { files: Vec<Reservation>, min_bytes: u64 },
+    Room {
+        files: Vec<Reservation>,
+        min_bytes: u64,
+    },
     /// As much of the excess over the budget as may go.
     Budget,
-    Everything { is_dry_run: bool },
+    Everything {
+        is_dry_run: bool,
+    },
 }
 
 impl Goal {
@@ -43,7 +48,11 @@ impl Goal {
             Self::Room { files, min_bytes } => {
                 let bytes = store.space().shortfall(files)?.max(*min_bytes);
                 let plan = roots.plan(inventory, bytes);
-                Ok(if plan.bytes < bytes { Plan::default() } else { plan })
+                Ok(if plan.bytes < bytes {
+                    Plan::default()
+                } else {
+                    plan
+                })
             }
             Self::Budget => Ok(roots.plan(inventory, store.space().excess()?)),
             Self::Everything { .. } => Ok(roots.plan(inventory, u64::MAX)),
@@ -60,8 +69,19 @@ pub struct Evictor {
 }
 
 impl Evictor {
-    pub fn new(cache: Cache, replicas: Arc<Replicas>, workloads: Arc<dyn Workloads>, tasks: Tasks) -> Self {
-        Self { cache, replicas, workloads, tasks, evicted: Notify::new() }
+    pub fn new(
+        cache: Cache,
+        replicas: Arc<Replicas>,
+        workloads: Arc<dyn Workloads>,
+        tasks: Tasks,
+    ) -> Self {
+        Self {
+            cache,
+            replicas,
+            workloads,
+            tasks,
+            evicted: Notify::new(),
+        }
     }
 
     pub fn may_evict(&self) -> bool {
@@ -75,7 +95,10 @@ impl Evictor {
 
     fn roots(&self, in_use: Option<InUse>) -> GcRoots {
         let desired = self.replicas.view().desired.clone();
-        GcRoots { leased: self.cache.store().blobs().leased(), ..GcRoots::new(desired, in_use) }
+        GcRoots {
+            leased: self.cache.store().blobs().leased(),
+            ..GcRoots::new(desired, in_use)
+        }
     }
 
     /// Ends after the next eviction. It is meant for one waiter.
@@ -91,7 +114,12 @@ impl Evictor {
         // After the first try, something must go even if the files seem to fit. An archive, or a
         // file of unknown size, needs more room than could be known.
         let min_bytes = if is_first_try { 0 } else { 1 };
-        let has_freed = self.try_evict(Goal::Room { files: files.into(), min_bytes }).await;
+        let has_freed = self
+            .try_evict(Goal::Room {
+                files: files.into(),
+                min_bytes,
+            })
+            .await;
         has_freed || is_first_try
     }
 
@@ -110,13 +138,20 @@ impl Evictor {
     pub async fn trim_periodically(self: Arc<Self>) {
         loop {
             let is_stuck = self.may_evict() && self.trim_to_budget().await != Ok(0);
-            let interval = if is_stuck { BUDGET_CHECK_INTERVAL_WHEN_STUCK } else { BUDGET_CHECK_INTERVAL };
+            let interval = if is_stuck {
+                BUDGET_CHECK_INTERVAL_WHEN_STUCK
+            } else {
+                BUDGET_CHECK_INTERVAL
+            };
             tokio::time::sleep(interval).await;
         }
     }
 
     /// Evicts all that may go, for an admin.
-    pub async fn collect_garbage(self: &Arc<Self>, is_dry_run: bool) -> Result<CollectGarbageResponse> {
+    pub async fn collect_garbage(
+        self: &Arc<Self>,
+        is_dry_run: bool,
+    ) -> Result<CollectGarbageResponse> {
         self.evict(Goal::Everything { is_dry_run }).await
     }
 
@@ -138,7 +173,10 @@ impl Evictor {
             let in_use = evictor.mounts_for(&goal).await?;
             let _folders = evictor.replicas.lock_folders().await;
             let worker = evictor.clone();
-            evictor.cache.with_store(move |store| worker.evict_now(store, &goal, in_use)).await
+            evictor
+                .cache
+                .with_store(move |store| worker.evict_now(store, &goal, in_use))
+                .await
         };
         join(self.tasks.spawn(evict)).await
     }
@@ -152,7 +190,10 @@ impl Evictor {
         };
         let roots = self.roots(Some(last_known.clone()));
         let goal = goal.clone();
-        let plan = self.cache.with_store(move |store| goal.plan(store, &roots, &store.models().inventory()?)).await?;
+        let plan = self
+            .cache
+            .with_store(move |store| goal.plan(store, &roots, &store.models().inventory()?))
+            .await?;
         if plan.folders().next().is_none() {
             return Ok(last_known);
         }
@@ -160,19 +201,27 @@ impl Evictor {
     }
 
     /// It blocks.
-    fn evict_now(&self, store: &Store, goal: &Goal, in_use: InUse) -> Result<CollectGarbageResponse> {
+    fn evict_now(
+        &self,
+        store: &Store,
+        goal: &Goal,
+        in_use: InUse,
+    ) -> Result<CollectGarbageResponse> {
         let eviction = Eviction::begin(store)?;
         // The leases are read after the inventory, so that they cover every new blob in it.
         let inventory = store.models().inventory()?;
         let roots = self.roots(Some(in_use));
         let mut plan = goal.plan(store, &roots, &inventory)?;
         match goal {
-            Goal::Everything { is_dry_run: true } => return Ok(report::of_plan(&plan, &roots, &inventory)),
+            Goal::Everything { is_dry_run: true } => {
+                return Ok(report::of_plan(&plan, &roots, &inventory));
+            }
             Goal::Room { .. } | Goal::Budget if plan.bytes == 0 => return Ok(Default::default()),
             _ => {}
         }
 
-        let withdrawn = remove::withdraw_unused(&eviction, plan.folders(), self.workloads.as_ref())?;
+        let withdrawn =
+            remove::withdraw_unused(&eviction, plan.folders(), self.workloads.as_ref())?;
         let outcome = remove::carry_out(&eviction, &mut plan, withdrawn, &inventory);
         // Replicas are invalidated after a failure too, since some may be gone.
         self.invalidate_replicas(&plan);
@@ -182,7 +231,10 @@ impl Evictor {
             let size = human(inventory.bytes_of(&stored.blobs));
             tracing::info!(model = %stored.model, revision = %stored.name, "evicted {size}");
         }
-        self.cache.metrics.evictions.inc_by(plan.revisions.len() as u64);
+        self.cache
+            .metrics
+            .evictions
+            .inc_by(plan.revisions.len() as u64);
         self.cache.metrics.evicted_bytes.inc_by(plan.bytes);
         self.evicted.notify_one();
         Ok(report::of_plan(&plan, &roots, &inventory))

@@ -43,7 +43,10 @@ struct FolderId {
 
 impl From<&Published> for FolderId {
     fn from(published: &Published) -> Self {
-        Self { model: published.model.clone(), revision: published.revision.clone() }
+        Self {
+            model: published.model.clone(),
+            revision: published.revision.clone(),
+        }
     }
 }
 
@@ -72,9 +75,17 @@ impl Unpublisher {
     async fn close_abandoned_runs(&self) {
         let _folders = self.replicas.lock_folders().await;
         let view = self.replicas.view();
-        let stagings = view.desired.models.iter().filter_map(|model| model.writing.as_ref()?.staging.as_ref());
+        let stagings = view
+            .desired
+            .models
+            .iter()
+            .filter_map(|model| model.writing.as_ref()?.staging.as_ref());
         let assigned: Vec<_> = stagings.map(|staging| staging.run.clone()).collect();
-        match self.cache.with_store(move |store| store.writer_runs().close_all_except(&assigned)).await {
+        match self
+            .cache
+            .with_store(move |store| store.writer_runs().close_all_except(&assigned))
+            .await
+        {
             Ok(closed) => {
                 for run in closed {
                     tracing::info!("removed the staging folder {run}, which no Job has");
@@ -87,13 +98,23 @@ impl Unpublisher {
 
     async fn run_once(self: &Arc<Self>, memory: &mut Memory) {
         let earlier = std::mem::take(&mut memory.orphaned_since);
-        let published = self.cache.with_store(|store| store.models().published()).await.unwrap_or_default();
-        let Some(in_use) = self.workloads.last_known_mounts() else { return };
-        self.record_use(&published, &in_use, &mut memory.mounted).await;
+        let published = self
+            .cache
+            .with_store(|store| store.models().published())
+            .await
+            .unwrap_or_default();
+        let Some(in_use) = self.workloads.last_known_mounts() else {
+            return;
+        };
+        self.record_use(&published, &in_use, &mut memory.mounted)
+            .await;
 
         let view = self.replicas.view();
         let mut due = HashSet::new();
-        for folder in published.iter().filter(|folder| is_orphaned(folder, &view, &in_use)) {
+        for folder in published
+            .iter()
+            .filter(|folder| is_orphaned(folder, &view, &in_use))
+        {
             let id = FolderId::from(folder);
             let mut since = earlier.get(&id).copied().unwrap_or_else(Instant::now);
             if since.elapsed() >= GRACE_PERIOD {
@@ -111,9 +132,21 @@ impl Unpublisher {
     }
 
     /// A revision counts as used when its first pod comes, and again when its last pod goes.
-    async fn record_use(&self, published: &[Published], in_use: &InUse, mounted: &mut HashSet<FolderId>) {
-        let now_mounted = published.iter().filter(|folder| is_in_use(folder, in_use)).map(FolderId::from).collect();
-        let changed: Vec<_> = mounted.symmetric_difference(&now_mounted).cloned().collect();
+    async fn record_use(
+        &self,
+        published: &[Published],
+        in_use: &InUse,
+        mounted: &mut HashSet<FolderId>,
+    ) {
+        let now_mounted = published
+            .iter()
+            .filter(|folder| is_in_use(folder, in_use))
+            .map(FolderId::from)
+            .collect();
+        let changed: Vec<_> = mounted
+            .symmetric_difference(&now_mounted)
+            .cloned()
+            .collect();
         *mounted = now_mounted;
         let record = move |store: &Store| {
             for folder in changed {
@@ -131,7 +164,9 @@ impl Unpublisher {
         let unpublish = move |store: &Store| {
             let eviction = Eviction::begin(store)?;
             let mut orphans = store.models().published()?;
-            orphans.retain(|folder| due.contains(&folder.into()) && is_orphaned(folder, &view, &in_use));
+            orphans.retain(|folder| {
+                due.contains(&folder.into()) && is_orphaned(folder, &view, &in_use)
+            });
             for withdrawn in withdraw_unused(&eviction, &orphans, workloads.as_ref())? {
                 let FolderId { model, revision } = withdrawn.published().into();
                 eviction.unpublish(withdrawn)?;
@@ -148,8 +183,12 @@ impl Unpublisher {
 }
 
 fn is_orphaned(published: &Published, view: &View, in_use: &InUse) -> bool {
-    let ModelId::Assigned(key) = &published.model else { return false };
-    let has_model = view.model(key).is_some_and(|model| belongs_to(published, model));
+    let ModelId::Assigned(key) = &published.model else {
+        return false;
+    };
+    let has_model = view
+        .model(key)
+        .is_some_and(|model| belongs_to(published, model));
     !has_model && !is_in_use(published, in_use)
 }
 
@@ -157,5 +196,7 @@ fn belongs_to(published: &Published, model: &Assignment) -> bool {
     // The current folder of an unresolved model stays, since it may well be that model's.
     (model.revisions.is_empty() && published.is_current())
         || model.history.contains(&published.revision)
-        || model.all_revisions().any(|revision| revision.pin.revision() == published.revision)
+        || model
+            .all_revisions()
+            .any(|revision| revision.pin.revision() == published.revision)
 }

@@ -43,7 +43,10 @@ pub struct DownloadSlots {
 
 impl Default for DownloadSlots {
     fn default() -> Self {
-        Self { general: Semaphore::new(DOWNLOADS_AT_ONCE), awaited: Semaphore::new(DOWNLOADS_AT_ONCE) }
+        Self {
+            general: Semaphore::new(DOWNLOADS_AT_ONCE),
+            awaited: Semaphore::new(DOWNLOADS_AT_ONCE),
+        }
     }
 }
 
@@ -80,12 +83,24 @@ struct Manifests {
 }
 
 impl Downloader {
-    pub async fn download(&self, replica: &Replica, revision: &Revision, stop: &CancellationToken) -> Result<Record> {
+    pub async fn download(
+        &self,
+        replica: &Replica,
+        revision: &Revision,
+        stop: &CancellationToken,
+    ) -> Result<Record> {
         let _slot = unless_stopped(stop, self.slots.acquire(replica)).await?;
         let Manifests { pin, seal } = unless_stopped(stop, self.get_manifests(replica)).await??;
 
         let has_digests = seal.is_some() || pin.verification() == Verification::Verified;
-        let origin = Arc::new(OriginAccess::new(&self.cache, &self.control, &self.auth, &replica.id, pin.clone(), has_digests));
+        let origin = Arc::new(OriginAccess::new(
+            &self.cache,
+            &self.control,
+            &self.auth,
+            &replica.id,
+            pin.clone(),
+            has_digests,
+        ));
         let sharing = Arc::new(self.start_sharing(replica)?);
         let files = space_needed(&pin, seal.as_ref());
         let charge = self.quota.open_charge(&replica.id);
@@ -131,10 +146,19 @@ impl Downloader {
         let id = &replica.id;
         let pin = self.control.pin(id).await?;
 
-        let is_sealed = self.replicas.view().revision(id).is_some_and(|latest| latest.seal.is_some());
+        let is_sealed = self
+            .replicas
+            .view()
+            .revision(id)
+            .is_some_and(|latest| latest.seal.is_some());
         if is_sealed {
             match self.control.seal(id, &pin).await {
-                Ok(seal) => return Ok(Manifests { pin: Arc::new(pin.with_files_of(&seal)?), seal: Some(seal) }),
+                Ok(seal) => {
+                    return Ok(Manifests {
+                        pin: Arc::new(pin.with_files_of(&seal)?),
+                        seal: Some(seal),
+                    });
+                }
                 // The seal's id is still known, and the commit compares this node's seal with it.
                 Err(error) if error.reason == Reason::ManifestLost => {}
                 Err(error) => return Err(error),
@@ -144,13 +168,25 @@ impl Downloader {
             let message = "nothing says what the writer wrote for this revision; refresh the model";
             return Err(Error::new(Reason::ManifestLost, message));
         }
-        Ok(Manifests { pin: Arc::new(pin), seal: None })
+        Ok(Manifests {
+            pin: Arc::new(pin),
+            seal: None,
+        })
     }
 
     fn start_sharing(&self, replica: &Replica) -> Result<PeerSharing> {
         let trust = self.auth.peer_trust()?;
-        let selector = SourceSelector::new(&self.cache.fetcher, trust, replica.watch_routing(), self.replicas.notifier());
-        Ok(PeerSharing::new(selector, replica.id.peer_path(), self.replicas.notifier()))
+        let selector = SourceSelector::new(
+            &self.cache.fetcher,
+            trust,
+            replica.watch_routing(),
+            self.replicas.notifier(),
+        );
+        Ok(PeerSharing::new(
+            selector,
+            replica.id.peer_path(),
+            self.replicas.notifier(),
+        ))
     }
 }
 
@@ -170,9 +206,14 @@ impl Download<'_> {
 
         let pin = &self.fetch.pin;
         if pin.files().iter().any(|file| file.size.is_none()) {
-            self.charge.set_files(space_needed(pin, Some(&fetched.seal))).await?;
+            self.charge
+                .set_files(space_needed(pin, Some(&fetched.seal)))
+                .await?;
         }
-        let record = self.fetch.publish(fetched, self.revision.clone(), Vec::new()).await?;
+        let record = self
+            .fetch
+            .publish(fetched, self.revision.clone(), Vec::new())
+            .await?;
         tracing::info!("ready, {}", human(record.revision.bytes));
         Ok(record)
     }
@@ -187,7 +228,8 @@ impl Download<'_> {
             if seal.is_some() {
                 return Ok(fetched);
             }
-            let committing = seal::commit(self.control, self.replica, &self.fetch.pin, &fetched.seal);
+            let committing =
+                seal::commit(self.control, self.replica, &self.fetch.pin, &fetched.seal);
             match unless_stopped(self.fetch.stop, committing).await?? {
                 Commit::Accepted => return Ok(fetched),
                 Commit::Superseded(committed) => seal = Some(committed),
@@ -200,9 +242,16 @@ impl Download<'_> {
     async fn suspect_files_are_right(&self, seal: &Seal) -> Result<bool> {
         let mut are_right = true;
         for index in self.sharing.take_suspects() {
-            let Some(file) = seal.files.get(index) else { continue };
+            let Some(file) = seal.files.get(index) else {
+                continue;
+            };
             let sha256 = file.sha256;
-            if !self.fetch.cache.with_store(move |store| store.blobs().scrub(sha256)).await? {
+            if !self
+                .fetch
+                .cache
+                .with_store(move |store| store.blobs().scrub(sha256))
+                .await?
+            {
                 tracing::error!(file = %file.path, "{} is wrong on this disk; fetching it again", file.path);
                 self.sharing.withdraw_offer(index);
                 are_right = false;
@@ -213,5 +262,7 @@ impl Download<'_> {
 }
 
 async fn unless_stopped<T>(stop: &CancellationToken, work: impl Future<Output = T>) -> Result<T> {
-    stop.run_until_cancelled(work).await.ok_or_else(Error::stopped)
+    stop.run_until_cancelled(work)
+        .await
+        .ok_or_else(Error::stopped)
 }

@@ -12,7 +12,10 @@ pub struct ReplicaId {
 
 impl ReplicaId {
     pub fn new(model: &ModelKey, pin: PinId) -> Self {
-        Self { model: model.clone(), pin }
+        Self {
+            model: model.clone(),
+            pin,
+        }
     }
 
     /// The model's id in the store.
@@ -27,7 +30,10 @@ impl ReplicaId {
 
     /// The URL path below which peers serve the revision's files.
     pub fn peer_path(&self) -> String {
-        format!("/peer/v1/{}/{}/{}", self.model.namespace, self.model.name, self.pin)
+        format!(
+            "/peer/v1/{}/{}/{}",
+            self.model.namespace, self.model.name, self.pin
+        )
     }
 
     /// A span that adds the model and the revision to log lines. Its level is the highest, so that

@@ -11,7 +11,11 @@ use modelcache_store::{
 pub fn find_record(store: &Store, model: &ModelId, revision: &Revision) -> Option<Record> {
     let record = store.model(model).record(&revision.pin.revision())?;
     let has_sealed_content = revision.seal.is_none() || revision.seal == record.revision.seal;
-    if record.revision.pin == revision.pin && has_sealed_content { Some(record) } else { None }
+    if record.revision.pin == revision.pin && has_sealed_content {
+        Some(record)
+    } else {
+        None
+    }
 }
 
 /// Finds the record of a revision that can be served as it is, with nothing left to do.
@@ -25,11 +29,15 @@ pub fn find_ready_record(store: &Store, model: &Assignment, revision: &Revision)
 }
 
 fn find_intact_record(store: &Store, model: &ModelId, revision: &Revision) -> Option<Record> {
-    find_record(store, model, revision).filter(|record| store.revision(model, record).inspect() == Integrity::Intact)
+    find_record(store, model, revision)
+        .filter(|record| store.revision(model, record).inspect() == Integrity::Intact)
 }
 
 fn is_current(model: &Assignment, pin: PinId) -> bool {
-    model.revisions.first().is_some_and(|first| first.pin == pin)
+    model
+        .revisions
+        .first()
+        .is_some_and(|first| first.pin == pin)
 }
 
 /// The names of the links that should lead to a revision.
@@ -48,7 +56,10 @@ fn may_stay_current(model: &Assignment, stored: &Revision) -> bool {
     if model.revisions.is_empty() {
         return model.identity == stored.identity || model.history.contains(&stored.pin.revision());
     }
-    model.revisions.iter().any(|revision| revision.pin == stored.pin)
+    model
+        .revisions
+        .iter()
+        .any(|revision| revision.pin == stored.pin)
 }
 
 /// Creates the model's folder, and takes `current` off a revision that is no longer the model's.
@@ -58,12 +69,21 @@ pub fn prepare(store: &Store, model: &Assignment) -> Result<()> {
     folder.create()?;
     folder.set_tenant(&model.tenant)?;
 
-    let Some(current) = folder.current() else { return Ok(()) };
-    if folder.record(&current).is_some_and(|record| may_stay_current(model, &record.revision)) {
+    let Some(current) = folder.current() else {
+        return Ok(());
+    };
+    if folder
+        .record(&current)
+        .is_some_and(|record| may_stay_current(model, &record.revision))
+    {
         return Ok(());
     }
     // The link moves in one step if it can, since a pod may start at any moment.
-    match model.revisions.first().and_then(|revision| find_intact_record(store, &id, revision)) {
+    match model
+        .revisions
+        .first()
+        .and_then(|revision| find_intact_record(store, &id, revision))
+    {
         Some(successor) => folder.set_current(&successor.name()),
         None => folder.clear_current(),
     }

@@ -70,7 +70,10 @@ impl OriginAccess {
             return self.origins.files(&self.pin, &credentials);
         }
         let Some(pin) = self.pin.with_secret_url(&access.secret_url) else {
-            return Err(Error::new(Reason::Internal, "the control plane sent another URL; refresh the model"));
+            return Err(Error::new(
+                Reason::Internal,
+                "the control plane sent another URL; refresh the model",
+            ));
         };
         self.origins.files(&pin, &credentials)
     }
@@ -80,7 +83,9 @@ impl OriginAccess {
     pub fn explain(&self, failure: Error) -> Error {
         let is_local = matches!(failure.reason, Reason::NoSpace | Reason::CacheUnusable);
         match self.denial.get() {
-            Some(denial) if !is_local => denial.clone().about("the origin's credentials are needed"),
+            Some(denial) if !is_local => {
+                denial.clone().about("the origin's credentials are needed")
+            }
             _ => failure,
         }
     }

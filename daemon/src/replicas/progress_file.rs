@@ -25,7 +25,11 @@ fn progress_text(view: &View, model: &Assignment) -> String {
         let state = match report.state {
             ReplicaState::Ready => continue,
             ReplicaState::Queued => "queued".into(),
-            ReplicaState::Fetching => format!("{} of {} is here", human(report.bytes_done), human(report.bytes_total)),
+            ReplicaState::Fetching => format!(
+                "{} of {} is here",
+                human(report.bytes_done),
+                human(report.bytes_total)
+            ),
             ReplicaState::Failed(error) => format!("{}: {error}", error.reason),
         };
         lines.push(format!("revision {}: {state}\n", replica.id.revision()));

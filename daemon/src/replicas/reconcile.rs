@@ -61,8 +61,12 @@ impl Reconciler {
         // When the first of the attempts that have failed in a row began.
         let mut missing_since = None;
         loop {
-            let Some(revision) = self.replicas.view().revision(&replica.id).cloned() else { return };
-            let outcome = self.make_ready(&replica, &revision, &mut missing_since).await;
+            let Some(revision) = self.replicas.view().revision(&replica.id).cloned() else {
+                return;
+            };
+            let outcome = self
+                .make_ready(&replica, &revision, &mut missing_since)
+                .await;
             if replica.stop.is_cancelled() {
                 return;
             }
@@ -99,7 +103,9 @@ impl Reconciler {
     ) -> Result<Option<Arc<Record>>> {
         if replica.has_flagged_files() {
             let replica = replica.clone();
-            self.cache.with_store(move |store| replica.quarantine_flagged_files(store)).await?;
+            self.cache
+                .with_store(move |store| replica.quarantine_flagged_files(store))
+                .await?;
         }
 
         let record = match self.restore_from_disk(replica, revision).await {
@@ -108,8 +114,12 @@ impl Reconciler {
                 let since = *missing_since.get_or_insert_with(Instant::now);
                 replica.apply(Event::Invalidated);
                 self.hide_damaged(replica).await?;
-                let Some(record) = self.obtain_while_wanted(replica, revision).await? else { return Ok(None) };
-                self.cache.metrics.observe_time_to_ready(replica.is_awaited(), since.elapsed());
+                let Some(record) = self.obtain_while_wanted(replica, revision).await? else {
+                    return Ok(None);
+                };
+                self.cache
+                    .metrics
+                    .observe_time_to_ready(replica.is_awaited(), since.elapsed());
                 record
             }
         };
@@ -140,11 +150,19 @@ impl Reconciler {
     async fn hide_damaged(&self, replica: &Replica) -> Result<()> {
         let id = replica.id.clone();
         let workloads = self.workloads.clone();
-        self.cache.with_store(move |store| workloads.hide_damaged(store.model(&id.model_id()), &id.revision())).await
+        self.cache
+            .with_store(move |store| {
+                workloads.hide_damaged(store.model(&id.model_id()), &id.revision())
+            })
+            .await
     }
 
     /// Returns `None` if the replica is not wanted, or stops being wanted. What has arrived is kept.
-    async fn obtain_while_wanted(&self, replica: &Arc<Replica>, revision: &Revision) -> Result<Option<Record>> {
+    async fn obtain_while_wanted(
+        &self,
+        replica: &Arc<Replica>,
+        revision: &Revision,
+    ) -> Result<Option<Record>> {
         if !replica.is_wanted() {
             return Ok(None);
         }
@@ -161,7 +179,12 @@ impl Reconciler {
     }
 
     /// Gets the files from a writer on this node, or else by a download, and publishes them.
-    async fn obtain(&self, replica: &Arc<Replica>, revision: &Revision, stop: &CancellationToken) -> Result<Record> {
+    async fn obtain(
+        &self,
+        replica: &Arc<Replica>,
+        revision: &Revision,
+        stop: &CancellationToken,
+    ) -> Result<Record> {
         let waiting = stop.run_until_cancelled(self.writers.await_writer(replica, revision));
         let written = waiting.await.ok_or_else(Error::stopped)??;
         match written {
@@ -178,7 +201,10 @@ impl Reconciler {
         let model = replica.id.model_id();
         let record = record.clone();
         let _slot = self.disk_slots.0.acquire().await;
-        let warnings = self.cache.with_store(move |store| store.revision(&model, &record).warnings()).await;
+        let warnings = self
+            .cache
+            .with_store(move |store| store.revision(&model, &record).warnings())
+            .await;
         for warning in replica.warnings.get_or_init(|| warnings) {
             tracing::warn!(reason = %warning.reason, "{warning}");
         }
@@ -206,7 +232,11 @@ impl Reconciler {
     /// Commits the seal of a revision that was published while the control plane was unreachable.
     /// Returns how long the task may sleep.
     async fn commit_late_seal(&self, replica: &Replica, record: &Record) -> Duration {
-        let is_unsealed = self.replicas.view().revision(&replica.id).is_some_and(|revision| revision.seal.is_none());
+        let is_unsealed = self
+            .replicas
+            .view()
+            .revision(&replica.id)
+            .is_some_and(|revision| revision.seal.is_none());
         if !is_unsealed {
             return IDLE;
         }
@@ -224,8 +254,14 @@ impl Reconciler {
         }
         self.cache.metrics.count_failure(error.reason);
         let delay = retry_delay(error.reason, replica.failure_count());
-        replica.apply(Event::Failed { error, bytes_done: replica.progress.done() });
-        replica.stop.run_until_cancelled(tokio::time::sleep(MIN_RETRY_DELAY)).await;
+        replica.apply(Event::Failed {
+            error,
+            bytes_done: replica.progress.done(),
+        });
+        replica
+            .stop
+            .run_until_cancelled(tokio::time::sleep(MIN_RETRY_DELAY))
+            .await;
         delay
     }
 }

@@ -6,7 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use modelcache_manifest::{Error, FetchReport, Name, Need, NodeName, ReplicaReport, Result, Revision, Warning};
+use modelcache_manifest::{
+    Error, FetchReport, Name, Need, NodeName, ReplicaReport, Result, Revision, Warning,
+};
 use modelcache_store::{
     Store,
     model::{CorruptFile, Record},
@@ -60,7 +62,11 @@ struct Demand {
 
 impl Demand {
     fn need(&self) -> Option<Need> {
-        if self.is_requested { Some(Need::Awaited) } else { self.assigned }
+        if self.is_requested {
+            Some(Need::Awaited)
+        } else {
+            self.assigned
+        }
     }
 }
 
@@ -72,7 +78,12 @@ struct FlaggedFile {
 
 impl Replica {
     /// With a `record`, the replica starts out ready.
-    pub fn new(id: ReplicaId, record: Option<Record>, changed: watch::Sender<()>, stop: CancellationToken) -> Self {
+    pub fn new(
+        id: ReplicaId,
+        record: Option<Record>,
+        changed: watch::Sender<()>,
+        stop: CancellationToken,
+    ) -> Self {
         let state = record.map_or(State::Queued, |record| State::Ready(Arc::new(record)));
         Self {
             id,
@@ -106,7 +117,8 @@ impl Replica {
         drop(state);
 
         if is_published {
-            self.demand.send_modify(|demand| demand.is_requested = false);
+            self.demand
+                .send_modify(|demand| demand.is_requested = false);
         }
         if ends_attempt {
             self.progress.end();
@@ -147,7 +159,11 @@ impl Replica {
     }
 
     pub fn last_error(&self) -> Option<Error> {
-        self.state.lock().unwrap().failure().map(|failure| failure.error.clone())
+        self.state
+            .lock()
+            .unwrap()
+            .failure()
+            .map(|failure| failure.error.clone())
     }
 
     pub fn has_failed_in(&self, run: &Name) -> bool {
@@ -192,16 +208,27 @@ impl Replica {
     }
 
     pub async fn until_awaited(&self) {
-        let _ = self.demand.subscribe().wait_for(|demand| demand.need() == Some(Need::Awaited)).await;
+        let _ = self
+            .demand
+            .subscribe()
+            .wait_for(|demand| demand.need() == Some(Need::Awaited))
+            .await;
     }
 
     pub async fn until_unwanted(&self) {
-        let _ = self.demand.subscribe().wait_for(|demand| demand.need().is_none()).await;
+        let _ = self
+            .demand
+            .subscribe()
+            .wait_for(|demand| demand.need().is_none())
+            .await;
     }
 
     pub fn set_routing(&self, routing: Routing) {
         if let Some(route) = &routing.route {
-            self.allowed_peers.lock().unwrap().extend(route.readers.iter().cloned());
+            self.allowed_peers
+                .lock()
+                .unwrap()
+                .extend(route.readers.iter().cloned());
         }
         self.routing.send_replace(routing);
     }
@@ -215,7 +242,10 @@ impl Replica {
     }
 
     pub fn flag_corrupt(&self, record: Arc<Record>, file: CorruptFile) {
-        self.flagged.lock().unwrap().push(FlaggedFile { record, file });
+        self.flagged
+            .lock()
+            .unwrap()
+            .push(FlaggedFile { record, file });
     }
 
     pub fn has_flagged_files(&self) -> bool {
@@ -248,7 +278,13 @@ impl Replica {
         let state = self.state.lock().unwrap();
         let bytes_done = self.progress.done();
         let reported = state.reported(bytes_done);
-        let mut report = ReplicaReport::new(self.id.model.clone(), self.id.pin, reported, bytes_done, revision.bytes);
+        let mut report = ReplicaReport::new(
+            self.id.model.clone(),
+            self.id.pin,
+            reported,
+            bytes_done,
+            revision.bytes,
+        );
         report.traffic = self.progress.traffic();
         report.run = state.run().cloned();
         report.warnings = self.warnings.get().cloned();
@@ -274,11 +310,18 @@ impl Replica {
             return None;
         }
         let health = download.selector.health();
-        Some(FetchReport { shares_done, unusable: health.unusable, slow: health.slow })
+        Some(FetchReport {
+            shares_done,
+            unusable: health.unusable,
+            slow: health.slow,
+        })
     }
 
     fn fell_back_recently(&self) -> bool {
-        self.fell_back_at.lock().unwrap().is_some_and(|time| time.elapsed() < FALLBACK_REPORTED_FOR)
+        self.fell_back_at
+            .lock()
+            .unwrap()
+            .is_some_and(|time| time.elapsed() < FALLBACK_REPORTED_FOR)
     }
 }
 
@@ -289,5 +332,7 @@ pub enum Content {
 }
 
 fn is_falling_back(state: &State) -> bool {
-    state.download().is_some_and(|download| download.selector.health().is_falling_back)
+    state
+        .download()
+        .is_some_and(|download| download.selector.health().is_falling_back)
 }

@@ -18,7 +18,12 @@ pub enum Commit {
 
 /// Commits `seal`. If the origin gives no digests, it waits for as long as the control plane is
 /// unreachable. The download stays open meanwhile, so that peers can finish theirs from it.
-pub async fn commit(control: &ControlClient, replica: &Replica, pin: &Pin, seal: &Seal) -> Result<Commit> {
+pub async fn commit(
+    control: &ControlClient,
+    replica: &Replica,
+    pin: &Pin,
+    seal: &Seal,
+) -> Result<Commit> {
     let mut is_blocked = false;
     loop {
         let error = match control.commit_seal(&replica.id, seal).await {
@@ -39,7 +44,10 @@ pub async fn commit(control: &ControlClient, replica: &Replica, pin: &Pin, seal:
         } else {
             is_blocked = true;
             tracing::warn!("the files are here, and wait for their seal: {error}");
-            replica.apply(Event::Blocked { error, bytes_done: replica.progress.done() });
+            replica.apply(Event::Blocked {
+                error,
+                bytes_done: replica.progress.done(),
+            });
         }
     }
 }

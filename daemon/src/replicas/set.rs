@@ -85,11 +85,16 @@ impl Replicas {
             let shutdown = self.shutdown.clone();
             move |store: &Store| build_view(store, desired, &previous, &changed, &shutdown)
         };
-        let Update { view, added, altered } = self.cache.with_store(build).await;
+        let Update {
+            view,
+            added,
+            altered,
+        } = self.cache.with_store(build).await;
 
         for model in &view.desired.models {
             for revision in model.all_revisions() {
-                view.replica(model, revision).set_need(model.needs.get(&revision.pin).copied());
+                view.replica(model, revision)
+                    .set_need(model.needs.get(&revision.pin).copied());
             }
         }
         let view = Arc::new(view);
@@ -110,7 +115,11 @@ impl Replicas {
 
     pub fn set_routes(&self, by_replica: HashMap<ReplicaId, Route>) {
         self.update_routes(|routes| {
-            *routes = Routes { by_replica, is_connected: true, received_at: Some(Instant::now()) };
+            *routes = Routes {
+                by_replica,
+                is_connected: true,
+                received_at: Some(Instant::now()),
+            };
         });
     }
 
@@ -156,7 +165,12 @@ fn build_view(
     changed: &watch::Sender<()>,
     shutdown: &CancellationToken,
 ) -> Update {
-    let previous_models: HashMap<_, _> = previous.desired.models.iter().map(|model| (&model.key, model)).collect();
+    let previous_models: HashMap<_, _> = previous
+        .desired
+        .models
+        .iter()
+        .map(|model| (&model.key, model))
+        .collect();
     let mut replicas = HashMap::new();
     let mut added = Vec::new();
     let mut altered = Vec::new();
@@ -175,11 +189,20 @@ fn build_view(
                 replicas.insert(id, replica.clone());
             } else if !replicas.contains_key(&id) {
                 let record = model_dir::find_ready_record(store, model, revision);
-                let replica = Arc::new(Replica::new(id.clone(), record, changed.clone(), shutdown.child_token()));
+                let replica = Arc::new(Replica::new(
+                    id.clone(),
+                    record,
+                    changed.clone(),
+                    shutdown.child_token(),
+                ));
                 added.push(replica.clone());
                 replicas.insert(id, replica);
             }
         }
     }
-    Update { view: View { desired, replicas }, added, altered }
+    Update {
+        view: View { desired, replicas },
+        added,
+        altered,
+    }
 }

@@ -60,8 +60,14 @@ pub enum Event<Download, Record> {
     RunOpened(Name),
     RunClosed,
     /// All files have arrived, but they cannot be published yet.
-    Blocked { error: Error, bytes_done: u64 },
-    Failed { error: Error, bytes_done: u64 },
+    Blocked {
+        error: Error,
+        bytes_done: u64,
+    },
+    Failed {
+        error: Error,
+        bytes_done: u64,
+    },
     Published(Record),
 }
 
@@ -71,22 +77,39 @@ impl<Download, Record> State<Download, Record> {
             (Self::Ready(_), Event::Invalidated) => Self::Queued,
             (state, Event::Invalidated) => state,
             (_, Event::Unwanted | Event::RunClosed) => Self::Queued,
-            (state, Event::DownloadStarted(download)) => {
-                Self::Downloading { download, failure: state.failure().cloned() }
-            }
+            (state, Event::DownloadStarted(download)) => Self::Downloading {
+                download,
+                failure: state.failure().cloned(),
+            },
             // An earlier failure is dropped, since it says nothing about this run.
             (_, Event::RunOpened(run)) => Self::Writing { run, failure: None },
             (mut state, Event::Blocked { error, bytes_done }) => {
                 let count = state.failure_count();
-                if let Self::Downloading { failure, .. } | Self::Writing { failure, .. } = &mut state {
-                    *failure = Some(Failure { error, count, furthest: bytes_done });
+                if let Self::Downloading { failure, .. } | Self::Writing { failure, .. } =
+                    &mut state
+                {
+                    *failure = Some(Failure {
+                        error,
+                        count,
+                        furthest: bytes_done,
+                    });
                 }
                 state
             }
             (state, Event::Failed { error, bytes_done }) => {
-                let furthest = state.failure().map_or(0, |failure| failure.furthest).max(bytes_done);
-                let failure = Failure { error, count: state.failure_count() + 1, furthest };
-                Self::Failed { failure, run: state.run().cloned() }
+                let furthest = state
+                    .failure()
+                    .map_or(0, |failure| failure.furthest)
+                    .max(bytes_done);
+                let failure = Failure {
+                    error,
+                    count: state.failure_count() + 1,
+                    furthest,
+                };
+                Self::Failed {
+                    failure,
+                    run: state.run().cloned(),
+                }
             }
             (_, Event::Published(record)) => Self::Ready(record),
         }
@@ -98,7 +121,10 @@ impl<Download, Record> State<Download, Record> {
         match self {
             Self::Queued => ReplicaState::Queued,
             Self::Ready(_) => ReplicaState::Ready,
-            Self::Downloading { failure: Some(failure), .. } if bytes_done > failure.furthest => ReplicaState::Fetching,
+            Self::Downloading {
+                failure: Some(failure),
+                ..
+            } if bytes_done > failure.furthest => ReplicaState::Fetching,
             _ => match self.failure() {
                 Some(failure) => ReplicaState::Failed(failure.error.clone()),
                 None => ReplicaState::Fetching,
@@ -146,8 +172,12 @@ pub fn retry_delay(reason: Reason, earlier_failures: u32) -> Duration {
     let seconds = Duration::from_secs;
     match reason {
         // These back off faster and further, since each attempt reads a whole file three times.
-        Reason::DigestMismatch | Reason::UnsafeArchive => backoff(seconds(5), seconds(6 * 3600), 2 * earlier_failures),
-        Reason::NoSpace | Reason::CacheUnusable => backoff(seconds(1), seconds(30), earlier_failures),
+        Reason::DigestMismatch | Reason::UnsafeArchive => {
+            backoff(seconds(5), seconds(6 * 3600), 2 * earlier_failures)
+        }
+        Reason::NoSpace | Reason::CacheUnusable => {
+            backoff(seconds(1), seconds(30), earlier_failures)
+        }
         _ if reason.is_transient() => backoff(seconds(1), seconds(30), earlier_failures),
         _ => backoff(seconds(5), seconds(600), earlier_failures),
     }
@@ -165,7 +195,11 @@ mod tests {
     }
 
     fn failure(message: &str, count: u32, furthest: u64) -> Failure {
-        Failure { error: error(message), count, furthest }
+        Failure {
+            error: error(message),
+            count,
+            furthest,
+        }
     }
 
     fn run() -> Name {
@@ -173,11 +207,17 @@ mod tests {
     }
 
     fn downloading(failure: Option<Failure>) -> State {
-        State::Downloading { download: "download", failure }
+        State::Downloading {
+            download: "download",
+            failure,
+        }
     }
 
     fn writing(failure: Option<Failure>) -> State {
-        State::Writing { run: run(), failure }
+        State::Writing {
+            run: run(),
+            failure,
+        }
     }
 
     fn failed(failure: Failure) -> State {
@@ -186,7 +226,13 @@ mod tests {
 
     fn every_state() -> [State; 5] {
         let old = || failure("old", 2, 50);
-        [State::Queued, downloading(Some(old())), writing(None), State::Ready("old"), failed(old())]
+        [
+            State::Queued,
+            downloading(Some(old())),
+            writing(None),
+            State::Ready("old"),
+            failed(old()),
+        ]
     }
 
     #[test]
@@ -198,25 +244,49 @@ mod tests {
 
         // Each row has the next state for queued, downloading, writing, ready and failed.
         let table: [(Event, [State; 5]); 8] = [
-            (Event::Invalidated, [queued.clone(), download, write, State::Queued, fail.clone()]),
+            (
+                Event::Invalidated,
+                [queued.clone(), download, write, State::Queued, fail.clone()],
+            ),
             (Event::Unwanted, always(State::Queued)),
             (Event::RunClosed, always(State::Queued)),
             (Event::RunOpened(run()), always(writing(None))),
             (Event::Published("new"), always(State::Ready("new"))),
             (
                 Event::DownloadStarted("download"),
-                [downloading(None), downloading(old()), downloading(None), downloading(None), downloading(old())],
+                [
+                    downloading(None),
+                    downloading(old()),
+                    downloading(None),
+                    downloading(None),
+                    downloading(old()),
+                ],
             ),
             (
-                Event::Blocked { error: error("new"), bytes_done: 10 },
-                [queued, downloading(Some(new(2, 10))), writing(Some(new(0, 10))), ready, fail],
+                Event::Blocked {
+                    error: error("new"),
+                    bytes_done: 10,
+                },
+                [
+                    queued,
+                    downloading(Some(new(2, 10))),
+                    writing(Some(new(0, 10))),
+                    ready,
+                    fail,
+                ],
             ),
             (
-                Event::Failed { error: error("new"), bytes_done: 10 },
+                Event::Failed {
+                    error: error("new"),
+                    bytes_done: 10,
+                },
                 [
                     failed(new(1, 10)),
                     failed(new(3, 50)),
-                    State::Failed { failure: new(1, 10), run: Some(run()) },
+                    State::Failed {
+                        failure: new(1, 10),
+                        run: Some(run()),
+                    },
                     failed(new(1, 10)),
                     failed(new(3, 50)),
                 ],
@@ -245,7 +315,11 @@ mod tests {
             (failed(old()), 51, still_failed),
         ];
         for (state, bytes_done, expected) in table {
-            assert_eq!(state.reported(bytes_done), expected, "{state:?} with {bytes_done} bytes");
+            assert_eq!(
+                state.reported(bytes_done),
+                expected,
+                "{state:?} with {bytes_done} bytes"
+            );
         }
     }
 

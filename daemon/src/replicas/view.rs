@@ -2,7 +2,9 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use modelcache_manifest::{Assignment, Desired, ModelKey, ReplicaReport, ReplicaState, Revision, Writing};
+use modelcache_manifest::{
+    Assignment, Desired, ModelKey, ReplicaReport, ReplicaState, Revision, Writing,
+};
 use modelcache_store::model::Record;
 
 use super::{id::ReplicaId, replica::Replica};
@@ -20,12 +22,17 @@ impl View {
     }
 
     pub fn revision(&self, id: &ReplicaId) -> Option<&Revision> {
-        self.model(&id.model)?.all_revisions().find(|revision| revision.pin == id.pin)
+        self.model(&id.model)?
+            .all_revisions()
+            .find(|revision| revision.pin == id.pin)
     }
 
     /// It is present while a writer is to produce the revision.
     pub fn writing(&self, id: &ReplicaId) -> Option<&Writing> {
-        self.model(&id.model)?.writing.as_ref().filter(|writing| writing.pin == id.pin)
+        self.model(&id.model)?
+            .writing
+            .as_ref()
+            .filter(|writing| writing.pin == id.pin)
     }
 
     pub fn find(&self, id: &ReplicaId) -> Option<&Arc<Replica>> {
@@ -39,14 +46,17 @@ impl View {
 
     /// All replicas, in the order of the assignments.
     pub fn replicas(&self) -> impl Iterator<Item = (&Revision, &Arc<Replica>)> {
-        self.desired
-            .models
-            .iter()
-            .flat_map(move |model| model.all_revisions().map(move |revision| (revision, self.replica(model, revision))))
+        self.desired.models.iter().flat_map(move |model| {
+            model
+                .all_revisions()
+                .map(move |revision| (revision, self.replica(model, revision)))
+        })
     }
 
     pub fn ready(&self) -> Vec<(Arc<Replica>, Arc<Record>)> {
-        self.replicas().filter_map(|(_, replica)| Some((replica.clone(), replica.record()?))).collect()
+        self.replicas()
+            .filter_map(|(_, replica)| Some((replica.clone(), replica.record()?)))
+            .collect()
     }
 
     pub fn reports(&self) -> Vec<ReplicaReport> {

@@ -44,10 +44,16 @@ pub struct WriterHost {
 impl WriterHost {
     /// Waits while a writer is to produce the revision, and hosts each run that is on this node.
     /// Returns `None` once no writer is needed any more, as when another node has the revision.
-    pub async fn await_writer(&self, replica: &Replica, revision: &Revision) -> Result<Option<Record>> {
+    pub async fn await_writer(
+        &self,
+        replica: &Replica,
+        revision: &Revision,
+    ) -> Result<Option<Record>> {
         let mut changes = self.replicas.subscribe();
         loop {
-            let Some(writing) = self.replicas.view().writing(&replica.id).cloned() else { return Ok(None) };
+            let Some(writing) = self.replicas.view().writing(&replica.id).cloned() else {
+                return Ok(None);
+            };
             match writing.staging {
                 None => replica.apply(Event::RunClosed),
                 Some(staging) if replica.has_failed_in(&staging.run) => {}
@@ -60,12 +66,19 @@ impl WriterHost {
         }
     }
 
-    async fn host_and_close(&self, replica: &Replica, revision: &Revision, run: Name) -> Result<Option<Record>> {
+    async fn host_and_close(
+        &self,
+        replica: &Replica,
+        revision: &Revision,
+        run: Name,
+    ) -> Result<Option<Record>> {
         let outcome = self.host(replica, revision, &run).await;
         if outcome.is_ok() {
             self.close_run(run.clone()).await;
         } else {
-            let cleanup = self.clone().truncate_failed_run(replica.id.clone(), run.clone());
+            let cleanup = self
+                .clone()
+                .truncate_failed_run(replica.id.clone(), run.clone());
             self.tasks.spawn_until_shutdown(cleanup.in_current_span());
         }
         match outcome {
@@ -77,7 +90,12 @@ impl WriterHost {
     }
 
     /// Returns `None` if the control plane cancels the run.
-    async fn host(&self, replica: &Replica, revision: &Revision, run: &Name) -> Result<Option<Record>> {
+    async fn host(
+        &self,
+        replica: &Replica,
+        revision: &Revision,
+        run: &Name,
+    ) -> Result<Option<Record>> {
         let charge = self.quota.open_charge(&replica.id);
         let mut is_open = false;
         let mut previous_bytes = 0;
@@ -87,14 +105,18 @@ impl WriterHost {
             if let Some(limit) = staging.most_bytes
                 && bytes > limit
             {
-                let message = format!("the writer wrote more than its {}; raise its maxSize", human(limit));
+                let message = format!(
+                    "the writer wrote more than its {}; raise its maxSize",
+                    human(limit)
+                );
                 return Err(Error::new(Reason::WriterOutputTooLarge, message));
             }
             if bytes > previous_bytes {
                 charge.set_written_bytes(bytes).await?;
             }
             previous_bytes = bytes;
-            self.keep_within_budget(bytes, &mut within_budget_at).await?;
+            self.keep_within_budget(bytes, &mut within_budget_at)
+                .await?;
 
             replica.progress.set_done(bytes);
             if !is_open {
@@ -114,7 +136,12 @@ impl WriterHost {
 
     /// It is `None` once the run is no longer assigned to this node.
     fn staging(&self, replica: &ReplicaId, run: &Name) -> Option<Staging> {
-        self.replicas.view().writing(replica)?.staging.clone().filter(|staging| staging.run == *run)
+        self.replicas
+            .view()
+            .writing(replica)?
+            .staging
+            .clone()
+            .filter(|staging| staging.run == *run)
     }
 
     /// Returns how many bytes the writer has written.
@@ -147,7 +174,13 @@ impl WriterHost {
         Err(Error::new(Reason::NoSpace, message))
     }
 
-    async fn publish(&self, replica: &Replica, revision: &Revision, run: &Name, charge: &Charge<'_>) -> Result<Record> {
+    async fn publish(
+        &self,
+        replica: &Replica,
+        revision: &Revision,
+        run: &Name,
+        charge: &Charge<'_>,
+    ) -> Result<Record> {
         let pin = self.control.pin(&replica.id).await?;
         let activity = Arc::new(self.cache.with_store(Store::begin).await?);
         let ingest = {
@@ -160,14 +193,21 @@ impl WriterHost {
         let output = self.cache.with_store(ingest).await?;
 
         let sealed_pin = pin.clone().with_files_of(&output.seal)?;
-        charge.set_files(space_needed(&sealed_pin, Some(&output.seal))).await?;
-        if let Commit::Superseded(_) = seal::commit(&self.control, replica, &pin, &output.seal).await? {
+        charge
+            .set_files(space_needed(&sealed_pin, Some(&output.seal)))
+            .await?;
+        if let Commit::Superseded(_) =
+            seal::commit(&self.control, replica, &pin, &output.seal).await?
+        {
             let message = "no node has this revision any more, and the writer now gives other \
                            files; refresh the model";
             return Err(Error::new(Reason::SourceChanged, message));
         }
 
-        let traffic = Traffic { origin_bytes: output.seal.bytes(), peer_bytes: 0 };
+        let traffic = Traffic {
+            origin_bytes: output.seal.bytes(),
+            peer_bytes: 0,
+        };
         let mut record = Record::new(revision.clone(), &pin, output.seal, traffic);
         record.warnings = output.warnings;
         tracing::info!("written, {}", human(record.revision.bytes));
@@ -183,7 +223,11 @@ impl WriterHost {
     }
 
     async fn close_run(&self, run: Name) {
-        if let Err(error) = self.cache.with_store(move |store| store.writer_runs().close(&run)).await {
+        if let Err(error) = self
+            .cache
+            .with_store(move |store| store.writer_runs().close(&run))
+            .await
+        {
             tracing::warn!("{error}");
         }
     }
@@ -193,7 +237,9 @@ impl WriterHost {
     async fn truncate_failed_run(self, replica: ReplicaId, run: Name) {
         while self.staging(&replica, &run).is_some() {
             let run = run.clone();
-            self.cache.with_store(move |store| store.writer_runs().truncate(&run)).await;
+            self.cache
+                .with_store(move |store| store.writer_runs().truncate(&run))
+                .await;
             tokio::time::sleep(MEASURE_INTERVAL).await;
         }
         self.close_run(run).await;

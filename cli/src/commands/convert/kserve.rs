@@ -18,20 +18,32 @@ struct Reader {
 }
 
 fn text(value: &Value) -> String {
-    value
-        .as_str()
-        .map_or_else(|| if value.is_null() { String::new() } else { value.to_string() }, |text| text.trim().into())
+    value.as_str().map_or_else(
+        || {
+            if value.is_null() {
+                String::new()
+            } else {
+                value.to_string()
+            }
+        },
+        |text| text.trim().into(),
+    )
 }
 
 fn our_name(theirs: &str) -> Name {
-    theirs.parse().unwrap_or_else(|_| Name::slug(theirs, &Digest::of(theirs).prefix(4)))
+    theirs
+        .parse()
+        .unwrap_or_else(|_| Name::slug(theirs, &Digest::of(theirs).prefix(4)))
 }
 
 pub fn convert(given: &Value) -> Converted {
     let kind = text(&given["kind"]);
     let name = text(&given["metadata"]["name"]);
     let namespace = text(&given["metadata"]["namespace"]);
-    let mut it = Reader { spec: given["spec"].as_object().cloned().unwrap_or_default(), notes: Vec::new() };
+    let mut it = Reader {
+        spec: given["spec"].as_object().cloned().unwrap_or_default(),
+        notes: Vec::new(),
+    };
     let ours = match kind.as_str() {
         _ if name.is_empty() => Err("it has no name".into()),
         "LocalModelNodeGroup" => it.group().map(|spec| ("CacheNodeGroup", spec)),
@@ -65,7 +77,11 @@ pub fn convert(given: &Value) -> Converted {
         });
     Converted {
         object,
-        notes: it.notes.iter().map(|note| format!("{} {}: {note}", kind.escape_debug(), quoted(&name))).collect(),
+        notes: it
+            .notes
+            .iter()
+            .map(|note| format!("{} {}: {note}", kind.escape_debug(), quoted(&name)))
+            .collect(),
     }
 }
 
@@ -78,9 +94,13 @@ impl Reader {
         let volume = self.take("persistentVolumeSpec");
         let terms = &volume["nodeAffinity"]["required"];
         if !terms["nodeSelectorTerms"].is_array() {
-            return Err("persistentVolumeSpec.nodeAffinity.required does not say which nodes are in it".into());
+            return Err(
+                "persistentVolumeSpec.nodeAffinity.required does not say which nodes are in it"
+                    .into(),
+            );
         }
-        let mut spec = json!({ "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": terms } });
+        let mut spec =
+            json!({ "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": terms } });
         match [&volume["local"]["path"], &volume["hostPath"]["path"]]
             .map(text)
             .into_iter()
@@ -94,17 +114,23 @@ impl Reader {
                 ));
                 spec["storage"]["local"]["path"] = json!(path);
             }
-            None => {
-                self.notes.push("its volume is no folder of the node, so the cache goes in /var/lib/modelcache".into())
-            }
+            None => self.notes.push(
+                "its volume is no folder of the node, so the cache goes in /var/lib/modelcache"
+                    .into(),
+            ),
         }
         match text(&self.take("storageLimit")) {
             none if none.is_empty() => {}
             limit if limit.parse::<Amount>().is_ok() => spec["storage"]["limit"] = json!(limit),
-            limit => self.notes.push(format!("storageLimit {} is no size, and is not carried over", quoted(&limit))),
+            limit => self.notes.push(format!(
+                "storageLimit {} is no size, and is not carried over",
+                quoted(&limit)
+            )),
         }
         match self.take("tolerations") {
-            Value::Null => self.notes.push("add tolerations if its nodes are tainted".into()),
+            Value::Null => self
+                .notes
+                .push("add tolerations if its nodes are tainted".into()),
             tolerations => spec["tolerations"] = tolerations,
         }
         if !self.take("persistentVolumeClaimSpec").is_null() {
@@ -118,13 +144,25 @@ impl Reader {
         // Early releases of KServe had one group.
         let source = text(&self.take("sourceModelUri"));
         let groups = [self.take("nodeGroups"), self.take("nodeGroup")];
-        let groups =
-            groups.iter().flat_map(|it| it.as_array().map_or(std::slice::from_ref(it), Vec::as_slice)).map(text);
-        let groups: Vec<_> = groups.filter(|name| !name.is_empty()).map(|name| our_name(&name)).collect();
+        let groups = groups
+            .iter()
+            .flat_map(|it| {
+                it.as_array()
+                    .map_or(std::slice::from_ref(it), Vec::as_slice)
+            })
+            .map(text);
+        let groups: Vec<_> = groups
+            .filter(|name| !name.is_empty())
+            .map(|name| our_name(&name))
+            .collect();
         if source.is_empty() || groups.is_empty() {
             return Err("it lacks sourceModelUri or nodeGroups".into());
         }
-        let Reading { source, unpack, note } = uri::read(&source);
+        let Reading {
+            source,
+            unpack,
+            note,
+        } = uri::read(&source);
         self.notes.extend(note);
         let mut spec = json!({ "source": source, "nodeGroups": groups });
         if unpack {
@@ -146,7 +184,8 @@ impl Reader {
             );
         }
         if !self.take("modelSize").is_null() {
-            self.notes.push("modelSize is not carried over, since the origin tells the size".into());
+            self.notes
+                .push("modelSize is not carried over, since the origin tells the size".into());
         }
         Ok(spec)
     }

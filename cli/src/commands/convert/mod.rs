@@ -19,17 +19,27 @@ pub fn run(args: Convert, output: Output) -> Result<()> {
     let mut objects = Vec::new();
     let mut notes = Vec::new();
     for file in &args.files {
-        for given in read(file).map_err(|error| error.about(if file == "-" { "standard input" } else { file }))? {
+        for given in read(file)
+            .map_err(|error| error.about(if file == "-" { "standard input" } else { file }))?
+        {
             let converted = kserve::convert(&given);
             objects.extend(converted.object);
             notes.extend(converted.notes);
         }
     }
-    output.report(&json!({ "apiVersion": "v1", "kind": "List", "items": objects, "notes": notes }), || {
-        for object in &objects {
-            console::print(format!("---\n{}", serde_saphyr::to_string(object).expect("plain data").trim_end()));
-        }
-    });
+    output.report(
+        &json!({ "apiVersion": "v1", "kind": "List", "items": objects, "notes": notes }),
+        || {
+            for object in &objects {
+                console::print(format!(
+                    "---\n{}",
+                    serde_saphyr::to_string(object)
+                        .expect("plain data")
+                        .trim_end()
+                ));
+            }
+        },
+    );
     notes.iter().for_each(|note| tracing::warn!("{note}"));
     if objects.is_empty() {
         return Err(Error::invalid(
@@ -51,7 +61,9 @@ fn read(file: &str) -> Result<Vec<Value>> {
         .and_then(|it| it.take(MAX_INPUT_BYTES + 1).read_to_end(&mut content))
         .map_err(|error| Error::invalid(format!("it cannot be read: {error}; check the path")))?;
     if content.len() as u64 > MAX_INPUT_BYTES {
-        return Err(Error::invalid("it is larger than 16 MiB, which is the limit; split it"));
+        return Err(Error::invalid(
+            "it is larger than 16 MiB, which is the limit; split it",
+        ));
     }
     let text = decoded_text(&content)?;
     let documents: Vec<Value> = serde_json::Deserializer::from_str(&text)
@@ -62,13 +74,26 @@ fn read(file: &str) -> Result<Vec<Value>> {
             // The lines that it goes on to quote may be a Secret's.
             Error::invalid(format!(
                 "it is neither YAML nor JSON: {}; mend that line",
-                error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ")
+                error
+                    .to_string()
+                    .lines()
+                    .next()
+                    .unwrap_or_default()
+                    .trim_start_matches("error: ")
             ))
         })?;
     let items = |document: Value| {
-        document["items"].as_array().or(document.as_array()).cloned().unwrap_or_else(|| vec![document])
+        document["items"]
+            .as_array()
+            .or(document.as_array())
+            .cloned()
+            .unwrap_or_else(|| vec![document])
     };
-    Ok(documents.into_iter().flat_map(items).filter(|item| !item.is_null()).collect())
+    Ok(documents
+        .into_iter()
+        .flat_map(items)
+        .filter(|item| !item.is_null())
+        .collect())
 }
 
 /// The parser's own limits on counts lie far below our limit on size. Those on depth and aliases stay.

@@ -8,17 +8,26 @@ pub struct Reading {
     pub note: Option<String>,
 }
 
-const UNPACKS: &str = "unpack is set, since KServe unpacks this archive; a lookup by its source needs unpack too";
+const UNPACKS: &str =
+    "unpack is set, since KServe unpacks this archive; a lookup by its source needs unpack too";
 
 pub fn read(uri: &str) -> Reading {
     // These say how KServe gets the image to the pod.
-    let image = ["oci+native://", "oci+fetch://"].iter().find_map(|scheme| uri.strip_prefix(scheme));
+    let image = ["oci+native://", "oci+fetch://"]
+        .iter()
+        .find_map(|scheme| uri.strip_prefix(scheme));
     let source = image.map_or_else(|| uri.to_owned(), |image| format!("oci://{image}"));
     let note = match source.parse() {
         Ok(ours) => difference(uri, &ours).map(String::from),
-        Err(error) => Some(format!("its source needs mending, or a CacheWriter: {error}")),
+        Err(error) => Some(format!(
+            "its source needs mending, or a CacheWriter: {error}"
+        )),
     };
-    Reading { source, unpack: note.as_deref() == Some(UNPACKS), note }
+    Reading {
+        source,
+        unpack: note.as_deref() == Some(UNPACKS),
+        note,
+    }
 }
 
 fn difference(uri: &str, ours: &Source) -> Option<&'static str> {
@@ -38,7 +47,9 @@ fn difference(uri: &str, ours: &Source) -> Option<&'static str> {
 
 fn of_url(host: &str, path: &str, query: Option<&str>) -> Option<&'static str> {
     let is_azures = |service: &str| {
-        ["core.windows.net", "storage.azure.net"].iter().any(|it| host.ends_with(&format!(".{service}.{it}")))
+        ["core.windows.net", "storage.azure.net"]
+            .iter()
+            .any(|it| host.ends_with(&format!(".{service}.{it}")))
     };
     let name = path.rsplit('/').next().unwrap_or_default();
     Some(match name.rsplit_once('.') {
@@ -53,10 +64,16 @@ fn of_url(host: &str, path: &str, query: Option<&str>) -> Option<&'static str> {
         _ if path.ends_with(".git") || path.contains(".git/") => {
             "KServe clones this repository, and we would fetch one file; use a CacheWriter"
         }
-        Some((_, "gz")) => "KServe decompresses this file, and we deliver it as it is; store it plain",
+        Some((_, "gz")) => {
+            "KServe decompresses this file, and we deliver it as it is; store it plain"
+        }
         None if query.is_some_and(is_archive_name) => UNPACKS,
-        None => "we name the file as the server does, if it does, where KServe takes the name from the URL",
-        Some(_) if name.contains('%') => "we decode the escapes in the file's name, and KServe does not",
+        None => {
+            "we name the file as the server does, if it does, where KServe takes the name from the URL"
+        }
+        Some(_) if name.contains('%') => {
+            "we decode the escapes in the file's name, and KServe does not"
+        }
         Some(_) => return None,
     })
 }

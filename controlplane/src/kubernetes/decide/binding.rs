@@ -43,7 +43,9 @@ mod tests {
         });
         let claim = json!({ "metadata": { "name": "claim", "uid": "ours", "annotations": { SEEN: seen } } });
         let step = help_binding(&from_value(volume).unwrap(), &from_value(claim).unwrap())?;
-        let Change::Merge(patch) = step.change else { panic!("not a merge patch") };
+        let Change::Merge(patch) = step.change else {
+            panic!("not a merge patch")
+        };
         Some((step.target.name, patch))
     }
 
@@ -51,7 +53,11 @@ mod tests {
     fn a_claim_is_touched_once_for_each_version_of_its_volume_also_when_half_bound() {
         let touch = json!({ "metadata": { "annotations": { SEEN: "7" } } });
         for bound_to in [None, Some("ours")] {
-            assert_eq!(patch(bound_to, "6"), Some(("claim".into(), touch.clone())), "{bound_to:?}");
+            assert_eq!(
+                patch(bound_to, "6"),
+                Some(("claim".into(), touch.clone())),
+                "{bound_to:?}"
+            );
             assert_eq!(patch(bound_to, "7"), None, "{bound_to:?}");
         }
     }
@@ -60,6 +66,9 @@ mod tests {
     fn a_volume_is_released_from_an_earlier_claim_and_stays_reserved_by_name() {
         let (name, patch) = patch(Some("earlier"), "7").unwrap();
         assert_eq!(name, "volume");
-        assert_eq!(patch["spec"], json!({ "claimRef": { "uid": null, "resourceVersion": null } }));
+        assert_eq!(
+            patch["spec"],
+            json!({ "claimRef": { "uid": null, "resourceVersion": null } })
+        );
     }
 }

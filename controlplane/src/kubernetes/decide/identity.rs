@@ -24,7 +24,9 @@ pub struct Token {
 pub fn may_use_instance(model: &Model, namespaces: &[String]) -> bool {
     model.spec.secret.is_none()
         && model.spec.service_account.is_none()
-        && namespaces.iter().any(|it| it == model.key.namespace.as_str())
+        && namespaces
+            .iter()
+            .any(|it| it == model.key.namespace.as_str())
 }
 
 /// Adds what an account's annotations say to `own`, which wins.
@@ -40,15 +42,28 @@ pub fn of_account(
         .with(AZURE_TENANT_ID, said("azure.workload.identity/tenant-id"))
         .and(own.clone())
         .for_service(source);
-    let has = |names: &[&str]| names.iter().any(|name| credentials.expose().contains_key(*name));
-    let token = |key, audience: &str| Some(Token { key, audience: audience.into() });
+    let has = |names: &[&str]| {
+        names
+            .iter()
+            .any(|name| credentials.expose().contains_key(*name))
+    };
+    let token = |key, audience: &str| {
+        Some(Token {
+            key,
+            audience: audience.into(),
+        })
+    };
     let lacks = |what: &str| {
         Err(Error::new(
             Reason::IdentityUnusable,
             format!("it has no identity for this source; {what}, or list a Secret on it"),
         ))
     };
-    let cloud = if let Source::Bucket(source) = source { Some(source.bucket.cloud) } else { None };
+    let cloud = if let Source::Bucket(source) = source {
+        Some(source.bucket.cloud)
+    } else {
+        None
+    };
     let keys = [
         AWS_ACCESS_KEY_ID,
         GOOGLE_CREDENTIALS,
@@ -61,9 +76,13 @@ pub fn of_account(
         _ if has(&keys) => None,
         Some(Cloud::S3) if has(&[AWS_ROLE_ARN]) => token(
             AWS_WEB_IDENTITY_TOKEN,
-            Some(said("eks.amazonaws.com/audience")).filter(|it| !it.is_empty()).unwrap_or("sts.amazonaws.com"),
+            Some(said("eks.amazonaws.com/audience"))
+                .filter(|it| !it.is_empty())
+                .unwrap_or("sts.amazonaws.com"),
         ),
-        Some(Cloud::Azure) if has(&[AZURE_CLIENT_ID]) => token(AZURE_FEDERATED_TOKEN, "api://AzureADTokenExchange"),
+        Some(Cloud::Azure) if has(&[AZURE_CLIENT_ID]) => {
+            token(AZURE_FEDERATED_TOKEN, "api://AzureADTokenExchange")
+        }
         Some(Cloud::Gcs) if !said(GOOGLE_AUDIENCE).is_empty() => {
             let audience = said(GOOGLE_AUDIENCE);
             let account = said("iam.gke.io/gcp-service-account");
@@ -77,7 +96,9 @@ pub fn of_account(
                 "service_account_impersonation_url": (!account.is_empty()).then_some(impersonation),
             });
             // GKE's own pool wants a token for the pool's name.
-            let pool = audience.strip_prefix("identitynamespace:").and_then(|rest| rest.split(':').next());
+            let pool = audience
+                .strip_prefix("identitynamespace:")
+                .and_then(|rest| rest.split(':').next());
             return Ok((
                 credentials.with(GOOGLE_CREDENTIALS, &login.to_string()),
                 token(GOOGLE_SUBJECT_TOKEN, pool.unwrap_or(audience)),
@@ -94,7 +115,12 @@ pub fn of_account(
 
 /// Adds the account's token, and what the cloud's own webhook would give a pod where nothing else says it.
 /// `configured` is the admin's word for that, which wins over what the token's issuer shows.
-pub fn with_token(credentials: Credentials, key: &str, token: &str, configured: &Credentials) -> Credentials {
+pub fn with_token(
+    credentials: Credentials,
+    key: &str,
+    token: &str,
+    configured: &Credentials,
+) -> Credentials {
     // Another store has regions of its own.
     let is_for_aws = !credentials.expose().contains_key(AWS_ENDPOINT_URL_S3);
     let is_meant = |name: &str| match key {
@@ -103,26 +129,38 @@ pub fn with_token(credentials: Credentials, key: &str, token: &str, configured: 
         _ => false,
     };
     let defaults = of_issuer(token).unwrap_or_default().and(configured.clone());
-    let defaults = Credentials::new(defaults.expose().clone().into_iter().filter(|(name, _)| is_meant(name)));
+    let defaults = Credentials::new(
+        defaults
+            .expose()
+            .clone()
+            .into_iter()
+            .filter(|(name, _)| is_meant(name)),
+    );
     defaults.and(credentials).with(key, token)
 }
 
 /// EKS has its region in the URL of the cluster's issuer, and AKS its tenant and its cloud.
 fn of_issuer(token: &str) -> Option<Credentials> {
-    let claims = BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?;
+    let claims = BASE64_URL_SAFE_NO_PAD
+        .decode(token.split('.').nth(1)?)
+        .ok()?;
     let claims: serde_json::Value = serde_json::from_slice(&claims).ok()?;
     let mut parts = claims["iss"].as_str()?.strip_prefix("https://")?.split('/');
     let labels: Vec<_> = parts.next()?.split('.').collect();
     let found = Credentials::default();
     Some(match labels[..] {
-        ["oidc", "eks", region, "amazonaws", ..] | ["oidc-eks", region, ..] => found.with(AWS_REGION, region),
+        ["oidc", "eks", region, "amazonaws", ..] | ["oidc-eks", region, ..] => {
+            found.with(AWS_REGION, region)
+        }
         [_, "oic", "prod-aks", "azure", cloud] => {
             let authority = match cloud {
                 "us" => "https://login.microsoftonline.us",
                 "cn" => "https://login.chinacloudapi.cn",
                 _ => "",
             };
-            found.with(AZURE_TENANT_ID, parts.next()?).with(AZURE_AUTHORITY_HOST, authority)
+            found
+                .with(AZURE_TENANT_ID, parts.next()?)
+                .with(AZURE_AUTHORITY_HOST, authority)
         }
         _ => found,
     })
@@ -138,8 +176,11 @@ mod tests {
     #[test]
     fn the_nodes_identity_is_for_listed_namespaces_and_never_beside_their_own_endpoints() {
         let may = |namespace, secret: Option<&str>, account: Option<&str>| {
-            let spec =
-                Spec { secret: secret.map(Into::into), service_account: account.map(Into::into), ..Spec::default() };
+            let spec = Spec {
+                secret: secret.map(Into::into),
+                service_account: account.map(Into::into),
+                ..Spec::default()
+            };
             let model = Model {
                 key: ModelKey::parse(namespace, "m").unwrap(),
                 uid: String::new(),
@@ -150,32 +191,54 @@ mod tests {
             may_use_instance(&model, &["ml".into(), "_cluster".into()])
         };
         assert!(may("ml", None, None) && may("_cluster", None, None));
-        assert!(!may("other", None, None) && !may("ml", Some("s"), None) && !may("ml", None, Some("a")));
+        assert!(
+            !may("other", None, None) && !may("ml", Some("s"), None) && !may("ml", None, Some("a"))
+        );
     }
 
     #[test]
     fn each_cloud_gets_a_token_for_its_own_audience_unless_there_is_a_key() {
-        let gke =
-            "identitynamespace:p.svc.id.goog:https://container.googleapis.com/v1/projects/p/locations/l/clusters/c";
-        let annotations = [(AWS_ROLE, "arn"), (AZURE_CLIENT, "id"), (GOOGLE_AUDIENCE, gke)]
-            .map(|(name, value)| (name.into(), value.into()))
-            .into();
+        let gke = "identitynamespace:p.svc.id.goog:https://container.googleapis.com/v1/projects/p/locations/l/clusters/c";
+        let annotations = [
+            (AWS_ROLE, "arn"),
+            (AZURE_CLIENT, "id"),
+            (GOOGLE_AUDIENCE, gke),
+        ]
+        .map(|(name, value)| (name.into(), value.into()))
+        .into();
         let audience = |annotations, source: &str, own| {
-            of_account(annotations, own, &source.parse().unwrap()).map(|(_, token)| token.map(|it| it.audience))
+            of_account(annotations, own, &source.parse().unwrap())
+                .map(|(_, token)| token.map(|it| it.audience))
         };
-        for (source, expected) in
-            [("s3://b", "sts.amazonaws.com"), ("az://b", "api://AzureADTokenExchange"), ("gs://b", "p.svc.id.goog")]
-        {
-            assert_eq!(audience(&annotations, source, Credentials::default()).unwrap().unwrap(), expected);
+        for (source, expected) in [
+            ("s3://b", "sts.amazonaws.com"),
+            ("az://b", "api://AzureADTokenExchange"),
+            ("gs://b", "p.svc.id.goog"),
+        ] {
+            assert_eq!(
+                audience(&annotations, source, Credentials::default())
+                    .unwrap()
+                    .unwrap(),
+                expected
+            );
             assert!(
-                of_account(&BTreeMap::new(), Credentials::default(), &source.parse().unwrap())
-                    .unwrap_err()
-                    .message
-                    .contains("annotate it with")
+                of_account(
+                    &BTreeMap::new(),
+                    Credentials::default(),
+                    &source.parse().unwrap()
+                )
+                .unwrap_err()
+                .message
+                .contains("annotate it with")
             );
         }
         assert_eq!(
-            audience(&annotations, "s3://b", Credentials::default().with(AWS_ACCESS_KEY_ID, "k")).unwrap(),
+            audience(
+                &annotations,
+                "s3://b",
+                Credentials::default().with(AWS_ACCESS_KEY_ID, "k")
+            )
+            .unwrap(),
             None
         );
     }
@@ -183,8 +246,19 @@ mod tests {
     #[test]
     fn a_default_comes_from_the_model_then_the_admin_then_the_issuer() {
         let value = |name: &str, key, issuer: &str, configured: &str, own: Credentials| {
-            let token = format!("h.{}.s", BASE64_URL_SAFE_NO_PAD.encode(json!({ "iss": issuer }).to_string()));
-            with_token(own, key, &token, &Credentials::default().with(name, configured)).expose().get(name).cloned()
+            let token = format!(
+                "h.{}.s",
+                BASE64_URL_SAFE_NO_PAD.encode(json!({ "iss": issuer }).to_string())
+            );
+            with_token(
+                own,
+                key,
+                &token,
+                &Credentials::default().with(name, configured),
+            )
+            .expose()
+            .get(name)
+            .cloned()
         };
         let eks = "https://oidc.eks.cn-north-1.amazonaws.com.cn/id/0A";
         let aks = "https://eastus.oic.prod-aks.azure.com/tenant/cluster/";
@@ -195,10 +269,19 @@ mod tests {
         ] {
             assert_eq!(value(name, key, issuer, "", none()).unwrap(), shown);
             assert_eq!(value(name, key, issuer, "admin", none()).unwrap(), "admin");
-            assert_eq!(value(name, key, issuer, "admin", none().with(name, "own")).unwrap(), "own");
-            assert_eq!(value(name, key, "https://kubernetes.default.svc", "", none()), None);
+            assert_eq!(
+                value(name, key, issuer, "admin", none().with(name, "own")).unwrap(),
+                "own"
+            );
+            assert_eq!(
+                value(name, key, "https://kubernetes.default.svc", "", none()),
+                None
+            );
         }
         let elsewhere = none().with(AWS_ENDPOINT_URL_S3, "https://minio");
-        assert_eq!(value(AWS_REGION, AWS_WEB_IDENTITY_TOKEN, eks, "admin", elsewhere), None);
+        assert_eq!(
+            value(AWS_REGION, AWS_WEB_IDENTITY_TOKEN, eks, "admin", elsewhere),
+            None
+        );
     }
 }

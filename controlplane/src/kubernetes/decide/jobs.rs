@@ -18,9 +18,14 @@ use crate::kubernetes::{
     watches::{label, named},
 };
 
-pub fn jobs_of<'a>(world: &World<'a>, group: &CacheNodeGroup, component: &str) -> impl Iterator<Item = &'a Job> {
+pub fn jobs_of<'a>(
+    world: &World<'a>,
+    group: &CacheNodeGroup,
+    component: &str,
+) -> impl Iterator<Item = &'a Job> {
     let is_it = move |job: &&Job| {
-        label(*job, GROUP) == group.metadata.name.as_deref() && label(*job, COMPONENT) == Some(component)
+        label(*job, GROUP) == group.metadata.name.as_deref()
+            && label(*job, COMPONENT) == Some(component)
     };
     world.cluster.jobs.iter().map(|job| &**job).filter(is_it)
 }
@@ -35,12 +40,21 @@ pub fn pods_of<'a>(world: &World<'a>, job: &Job) -> impl Iterator<Item = &'a Pod
 }
 
 pub fn node_of_job(job: &Job) -> Option<&str> {
-    job.spec.as_ref()?.template.spec.as_ref()?.node_name.as_deref()
+    job.spec
+        .as_ref()?
+        .template
+        .spec
+        .as_ref()?
+        .node_name
+        .as_deref()
 }
 
 /// The condition that says how it ended.
 pub fn end_of(job: &Job) -> Option<&k8s_openapi::api::batch::v1::JobCondition> {
-    let mut conditions = job.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let mut conditions = job
+        .status
+        .iter()
+        .flat_map(|status| status.conditions.iter().flatten());
     conditions.find(|it| it.status == "True" && ["Complete", "Failed"].contains(&it.type_.as_str()))
 }
 
@@ -54,7 +68,15 @@ pub fn storage<'a>(
 ) -> Storage<'a> {
     let namespace = world.settings.init_namespace.as_str();
     let volume = names::of_job_volume(&claim);
-    Storage { group, namespace, volume, claim, path, component, model: None }
+    Storage {
+        group,
+        namespace,
+        volume,
+        claim,
+        path,
+        component,
+        model: None,
+    }
 }
 
 /// Adds the steps that make it, and returns whether a pod can use it.
@@ -64,7 +86,12 @@ pub fn provide(storage: &Storage, world: &World, steps: &mut Vec<Step>) -> bool 
     let is_bound = claim.and_then(phase) == Some("Bound");
     steps.extend(drift::apply(storage.volume(), volume));
     steps.extend(drift::apply(storage.claim(), claim));
-    steps.extend(volume.zip(claim).filter(|_| !is_bound).and_then(|(volume, claim)| help_binding(volume, claim)));
+    steps.extend(
+        volume
+            .zip(claim)
+            .filter(|_| !is_bound)
+            .and_then(|(volume, claim)| help_binding(volume, claim)),
+    );
     is_bound
 }
 
@@ -116,9 +143,17 @@ impl Blueprint<'_> {
     /// The one pod of ours that runs as root and has a hostPath.
     pub fn prepare_pod(&self, node: &str) -> Value {
         let pod = &self.daemon.pod_security_context;
-        let mut args = vec!["prepare".into(), CACHE.into(), format!("--uid={}", pod.run_as_user.unwrap_or(USER))];
+        let mut args = vec![
+            "prepare".into(),
+            CACHE.into(),
+            format!("--uid={}", pod.run_as_user.unwrap_or(USER)),
+        ];
         // With neither, the platform assigns a group, and the kubelet applies it.
-        args.extend(pod.fs_group.or(pod.run_as_group).map(|group| format!("--gid={group}")));
+        args.extend(
+            pod.fs_group
+                .or(pod.run_as_group)
+                .map(|group| format!("--gid={group}")),
+        );
         let security = json!({
             "runAsUser": 0,
             "runAsNonRoot": false,
@@ -139,18 +174,31 @@ impl Blueprint<'_> {
 
     pub fn purge_pod(&self, node: &str, claim: &str) -> Value {
         let volume = json!({ "name": "cache", "persistentVolumeClaim": { "claimName": claim } });
-        let spec =
-            json!({ "nodeName": node, "securityContext": self.daemon.pod_security_context, "volumes": [volume] });
-        self.chore("purge", vec!["purge".into(), CACHE.into()], self.restricted(true), spec)
+        let spec = json!({ "nodeName": node, "securityContext": self.daemon.pod_security_context, "volumes": [volume] });
+        self.chore(
+            "purge",
+            vec!["purge".into(), CACHE.into()],
+            self.restricted(true),
+            spec,
+        )
     }
 
     /// A Job cannot be changed, so its name stands for all that it does. It becomes a label, of 63 bytes at most.
-    pub fn name_of_chore(&self, component: &str, node: &impl ResourceExt, template: &Value) -> String {
+    pub fn name_of_chore(
+        &self,
+        component: &str,
+        node: &impl ResourceExt,
+        template: &Value,
+    ) -> String {
         let hash = Digest::of_fields([
             template.to_string(),
             node.uid().unwrap_or_default(),
             self.group.uid().unwrap_or_default(),
         ]);
-        modelcache_manifest::Name::slug(&format!("{component}-{}", node.name_any()), &hash.prefix(10)).into()
+        modelcache_manifest::Name::slug(
+            &format!("{component}-{}", node.name_any()),
+            &hash.prefix(10),
+        )
+        .into()
     }
 }

@@ -107,14 +107,29 @@ pub enum Change {
 
 impl Step {
     pub fn on<K: Resource<DynamicType = ()>>(object: &K, change: Change) -> Self {
-        let target =
-            Target { resource: ApiResource::erase::<K>(&()), namespace: object.namespace(), name: object.name_any() };
-        Self { target, seen_version: object.resource_version(), change }
+        let target = Target {
+            resource: ApiResource::erase::<K>(&()),
+            namespace: object.namespace(),
+            name: object.name_any(),
+        };
+        Self {
+            target,
+            seen_version: object.resource_version(),
+            change,
+        }
     }
 
     /// `None` if it is on its way out already.
     pub fn delete<K: Resource<DynamicType = ()>>(object: &K) -> Option<Self> {
-        (!is_deleted(object)).then(|| Self::on(object, Change::Delete { uid: object.uid(), is_forced: false }))
+        (!is_deleted(object)).then(|| {
+            Self::on(
+                object,
+                Change::Delete {
+                    uid: object.uid(),
+                    is_forced: false,
+                },
+            )
+        })
     }
 
     /// The same for an object that nobody asked for by name. Labels alone prove nothing, since tools copy them.
@@ -126,10 +141,15 @@ impl Step {
     pub fn end_pod(pod: &Pod, world: &World) -> Option<Self> {
         match node_of(pod).is_none_or(|node| world.is_live(node)) {
             true => Self::collect(pod),
-            false => pod
-                .annotations()
-                .contains_key(SPEC_HASH)
-                .then(|| Self::on(pod, Change::Delete { uid: pod.uid(), is_forced: true })),
+            false => pod.annotations().contains_key(SPEC_HASH).then(|| {
+                Self::on(
+                    pod,
+                    Change::Delete {
+                        uid: pod.uid(),
+                        is_forced: true,
+                    },
+                )
+            }),
         }
     }
 }
@@ -143,6 +163,11 @@ pub fn node_of(pod: &Pod) -> Option<&str> {
 }
 
 pub fn is_running(pod: &Pod) -> bool {
-    let containers = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
-    containers.filter_map(|container| container.state.as_ref()).any(|state| state.running.is_some())
+    let containers = pod
+        .status
+        .iter()
+        .flat_map(|status| status.container_statuses.iter().flatten());
+    containers
+        .filter_map(|container| container.state.as_ref())
+        .any(|state| state.running.is_some())
 }

@@ -8,7 +8,10 @@ use serde_json::{Value, json};
 use super::{daemon::DaemonSettings, membership::terms};
 use crate::kubernetes::{
     Settings,
-    names::{self, CA, CA_KEY, COMPONENT, DAEMON_ACCOUNT, GROUP, MANAGED_BY, MODEL, PRODUCT, SPEC_HASH, STORAGE_CLASS},
+    names::{
+        self, CA, CA_KEY, COMPONENT, DAEMON_ACCOUNT, GROUP, MANAGED_BY, MODEL, PRODUCT, SPEC_HASH,
+        STORAGE_CLASS,
+    },
     resources::group::CacheNodeGroup,
     watches::{Snapshot, named},
 };
@@ -39,7 +42,14 @@ pub struct Storage<'a> {
 
 impl Storage<'_> {
     fn component_and_mode(&self) -> (&str, &str) {
-        (self.component, if self.model.is_some() { "ReadOnlyMany" } else { "ReadWriteMany" })
+        (
+            self.component,
+            if self.model.is_some() {
+                "ReadOnlyMany"
+            } else {
+                "ReadWriteMany"
+            },
+        )
     }
 
     pub fn volume(&self) -> Value {
@@ -91,7 +101,12 @@ pub fn labels(group: &CacheNodeGroup, component: &str) -> Value {
 }
 
 /// Owned by the group, so that deleting it removes them even while no control plane runs.
-pub fn metadata(group: &CacheNodeGroup, component: &str, namespace: Option<&str>, name: &str) -> Value {
+pub fn metadata(
+    group: &CacheNodeGroup,
+    component: &str,
+    namespace: Option<&str>,
+    name: &str,
+) -> Value {
     let owner = json!({
         "apiVersion": CacheNodeGroup::api_version(&()),
         "kind": CacheNodeGroup::kind(&()),
@@ -124,7 +139,15 @@ impl Blueprint<'_> {
         let group = self.group;
         let namespace = self.settings.namespace.as_str();
         let path = self.path().into();
-        Storage { group, namespace, volume: self.name(), claim: self.name(), path, component: "cache", model: None }
+        Storage {
+            group,
+            namespace,
+            volume: self.name(),
+            claim: self.name(),
+            path,
+            component: "cache",
+            model: None,
+        }
     }
 
     /// Its pods carry a hash of all that they were made for, the volume's path included.
@@ -184,7 +207,10 @@ impl Blueprint<'_> {
             "daemon".into(),
             "--in-cluster".into(),
             format!("--listen=:{PORT}"),
-            format!("--control-plane=https://{}:7071", names::control_plane_host(&self.settings.namespace)),
+            format!(
+                "--control-plane=https://{}:7071",
+                names::control_plane_host(&self.settings.namespace)
+            ),
             format!("--group={}", self.group.name_any()),
             format!("--cache-dir={CACHE}"),
             format!("--tls-ca={SECRETS}/{CA_KEY}"),
@@ -193,14 +219,27 @@ impl Blueprint<'_> {
         ];
         let limits = [
             self.daemon.limit.map(|limit| format!("--limit={limit}")),
-            self.daemon.per_namespace.map(|limit| format!("--per-namespace-limit={limit}")),
-            self.daemon.scrub_every.map(|every| format!("--scrub-every={}", every.as_secs())),
-            self.daemon.scrub_rate.map(|rate| format!("--scrub-rate={}", rate.0)),
-            self.daemon.origin_rate.map(|rate| format!("--origin-bandwidth={}", rate.0)),
-            self.daemon.peer_rate.map(|rate| format!("--peer-bandwidth={}", rate.0)),
+            self.daemon
+                .per_namespace
+                .map(|limit| format!("--per-namespace-limit={limit}")),
+            self.daemon
+                .scrub_every
+                .map(|every| format!("--scrub-every={}", every.as_secs())),
+            self.daemon
+                .scrub_rate
+                .map(|rate| format!("--scrub-rate={}", rate.0)),
+            self.daemon
+                .origin_rate
+                .map(|rate| format!("--origin-bandwidth={}", rate.0)),
+            self.daemon
+                .peer_rate
+                .map(|rate| format!("--peer-bandwidth={}", rate.0)),
         ];
         let own = |name, field| json!({ "name": name, "valueFrom": { "fieldRef": { "fieldPath": field } } });
-        let own = [own("MODELCACHE_NODE", "spec.nodeName"), own("MODELCACHE_ADVERTISE", "status.podIP")];
+        let own = [
+            own("MODELCACHE_NODE", "spec.nodeName"),
+            own("MODELCACHE_ADVERTISE", "status.podIP"),
+        ];
         let probe = |period, timeout, failures| {
             let request = json!({ "scheme": "HTTPS", "port": "grpc", "path": "/healthz" });
             json!({ "httpGet": request, "periodSeconds": period, "timeoutSeconds": timeout, "failureThreshold": failures })

@@ -40,16 +40,28 @@ pub fn placement(object: AnyModel, model: &Model, world: &Surroundings) -> Place
             let selects = object.selector()?;
             let has_its_own = |namespace: &Namespace| {
                 cluster.models.iter().any(|it| {
-                    it.metadata.name == object.metadata.name && it.metadata.namespace == namespace.metadata.name
+                    it.metadata.name == object.metadata.name
+                        && it.metadata.namespace == namespace.metadata.name
                 })
             };
-            let is_open =
-                |it: &&Namespace| !is_deleted(*it) && it.metadata.name.as_deref() != Some(world.init_namespace);
-            let selected = cluster.namespaces.iter().map(|it| &**it).filter(is_open).filter(|it| selects(it.labels()));
+            let is_open = |it: &&Namespace| {
+                !is_deleted(*it) && it.metadata.name.as_deref() != Some(world.init_namespace)
+            };
+            let selected = cluster
+                .namespaces
+                .iter()
+                .map(|it| &**it)
+                .filter(is_open)
+                .filter(|it| selects(it.labels()));
             let allowed = selected.filter(|it| allows(group, it.labels()) && !has_its_own(it));
-            return Ok(allowed.filter_map(|it| it.name_any().parse().ok()).collect());
+            return Ok(allowed
+                .filter_map(|it| it.name_any().parse().ok())
+                .collect());
         }
-        if allows(group, &own.map(|it| it.labels().clone()).unwrap_or_default()) {
+        if allows(
+            group,
+            &own.map(|it| it.labels().clone()).unwrap_or_default(),
+        ) {
             return Ok(BTreeSet::new());
         }
         let message = format!(
@@ -69,7 +81,11 @@ pub fn placement(object: AnyModel, model: &Model, world: &Surroundings) -> Place
             }
         }
     }
-    placement.vacancy = placement.groups.keys().find_map(|group| world.vacancies.get(group.as_str())).cloned();
+    placement.vacancy = placement
+        .groups
+        .keys()
+        .find_map(|group| world.vacancies.get(group.as_str()))
+        .cloned();
     placement.tenant = own.and_then(|it| it.uid()).unwrap_or_default();
     placement
 }
@@ -85,18 +101,32 @@ pub fn vacancies(cluster: &Snapshot, fleet: &Fleet) -> HashMap<String, String> {
             None if fleet.tainted.iter().any(|(other, ..)| is_it(other)) => {
                 "it does not tolerate the taints of its nodes"
             }
-            None if fleet.seats.values().flat_map(|seat| &seat.rivals).any(|other| is_it(other)) => {
+            None if fleet
+                .seats
+                .values()
+                .flat_map(|seat| &seat.rivals)
+                .any(|other| is_it(other)) =>
+            {
                 "another group has its nodes"
             }
-            None if conditions.any(|it| it.r#type == "Stalled" && it.status == "True") => "it is stalled",
+            None if conditions.any(|it| it.r#type == "Stalled" && it.status == "True") => {
+                "it is stalled"
+            }
             None => return None,
         };
         Some((
             group.name_any(),
-            format!("the group {} has no usable node: {why}; see its conditions", group.name_any()),
+            format!(
+                "the group {} has no usable node: {why}; see its conditions",
+                group.name_any()
+            ),
         ))
     };
-    cluster.groups.iter().filter_map(|group| vacancy(group)).collect()
+    cluster
+        .groups
+        .iter()
+        .filter_map(|group| vacancy(group))
+        .collect()
 }
 
 fn usable<'a>(name: &Name, cluster: &'a Snapshot) -> Result<&'a CacheNodeGroup> {
@@ -105,10 +135,15 @@ fn usable<'a>(name: &Name, cluster: &'a Snapshot) -> Result<&'a CacheNodeGroup> 
             none if none.is_empty() => none,
             some => format!(", or name one of {some}"),
         };
-        return Err(Error::new(Reason::UnknownGroup, format!("there is no CacheNodeGroup {name}; create it{others}")));
+        return Err(Error::new(
+            Reason::UnknownGroup,
+            format!("there is no CacheNodeGroup {name}; create it{others}"),
+        ));
     };
     if !is_active(group) {
-        let message = format!("the group {name} is removed; set its managementState to Managed, or name another");
+        let message = format!(
+            "the group {name} is removed; set its managementState to Managed, or name another"
+        );
         return Err(Error::new(Reason::GroupRemoved, message));
     }
     Ok(group)
@@ -116,6 +151,7 @@ fn usable<'a>(name: &Name, cluster: &'a Snapshot) -> Result<&'a CacheNodeGroup> 
 
 /// A malformed selector allows nobody. The group's own conditions say so.
 pub fn allows(group: &CacheNodeGroup, labels: &BTreeMap<String, String>) -> bool {
-    let matches = |selector| Selector::try_from(selector).is_ok_and(|selector| selector.matches(labels));
+    let matches =
+        |selector| Selector::try_from(selector).is_ok_and(|selector| selector.matches(labels));
     group.spec.allowed_namespaces.clone().is_none_or(matches)
 }

@@ -21,40 +21,71 @@ const REPEAT_AFTER: Duration = Duration::from_secs(120);
 /// How long ago it succeeded or failed.
 fn ended(job: &Job, world: &World) -> Option<Duration> {
     let end = end_of(job)?;
-    Some(world.now.duration_since(end.last_transition_time.as_ref()?.0).try_into().unwrap_or_default())
+    Some(
+        world
+            .now
+            .duration_since(end.last_transition_time.as_ref()?.0)
+            .try_into()
+            .unwrap_or_default(),
+    )
 }
 
 fn has_daemon(seat: &Seat, world: &World) -> bool {
     seat.pod.is_some_and(is_running)
-        || world.daemons.get(&seat.node.name_any()).is_some_and(|it| it.silent_since.is_none())
+        || world
+            .daemons
+            .get(&seat.node.name_any())
+            .is_some_and(|it| it.silent_since.is_none())
 }
 
 fn may_be_restarting(seat: &Seat, world: &World) -> bool {
-    let daemon = world.daemons.get(&seat.node.name_any()).filter(|daemon| daemon.capacity.total_bytes > 0);
-    daemon.and_then(|daemon| daemon.silent_since).is_some_and(|since| since.elapsed() < RESTART_TIME)
+    let daemon = world
+        .daemons
+        .get(&seat.node.name_any())
+        .filter(|daemon| daemon.capacity.total_bytes > 0);
+    daemon
+        .and_then(|daemon| daemon.silent_since)
+        .is_some_and(|since| since.elapsed() < RESTART_TIME)
 }
 
 pub fn steps(blueprint: &Blueprint, world: &World) -> Vec<Step> {
     let group = blueprint.group;
     let mut steps = Vec::new();
-    let mut unclaimed: HashMap<_, _> = jobs_of(world, group, "prepare").map(|job| (job.name_any(), job)).collect();
-    for seat in world.fleet.of(group).filter(|seat| seat.is_live && group.spec.storage.local.prepare) {
+    let mut unclaimed: HashMap<_, _> = jobs_of(world, group, "prepare")
+        .map(|job| (job.name_any(), job))
+        .collect();
+    for seat in world
+        .fleet
+        .of(group)
+        .filter(|seat| seat.is_live && group.spec.storage.local.prepare)
+    {
         if unclaimed.is_empty() && has_daemon(seat, world) {
             continue;
         }
         let template = blueprint.prepare_pod(&seat.node.name_any());
         let name = blueprint.name_of_chore("prepare", seat.node, &template);
         match unclaimed.remove(&name) {
-            Some(job) if ended(job, world).is_some_and(|ago| has_daemon(seat, world) || ago >= REPEAT_AFTER) => {
+            Some(job)
+                if ended(job, world)
+                    .is_some_and(|ago| has_daemon(seat, world) || ago >= REPEAT_AFTER) =>
+            {
                 steps.extend(Step::delete(job));
             }
             None if world.lack_of_init_namespace().is_none()
                 && !has_daemon(seat, world)
                 && !may_be_restarting(seat, world) =>
             {
-                let metadata = metadata(group, "prepare", Some(&world.settings.init_namespace), &name);
+                let metadata = metadata(
+                    group,
+                    "prepare",
+                    Some(&world.settings.init_namespace),
+                    &name,
+                );
                 let spec = json!({ "backoffLimit": 2, "activeDeadlineSeconds": 600, "template": template });
-                steps.extend(drift::apply::<Job>(json!({ "metadata": metadata, "spec": spec }), None));
+                steps.extend(drift::apply::<Job>(
+                    json!({ "metadata": metadata, "spec": spec }),
+                    None,
+                ));
             }
             _ => {}
         }

@@ -39,33 +39,67 @@ pub struct Plan {
 }
 
 pub fn plan(group: &CacheNodeGroup, world: &World) -> Plan {
-    let manner = Manner { waits_for_pods: true, purges: is_deleted(group) && world.settings.purges_on_delete };
+    let manner = Manner {
+        waits_for_pods: true,
+        purges: is_deleted(group) && world.settings.purges_on_delete,
+    };
     let mut plan = match group.spec.management_state {
         _ if is_deleted(group) => teardown::plan(group, manner, world),
         ManagementState::Unmanaged => Plan::default(),
         ManagementState::Removed => teardown::plan(group, manner, world),
         ManagementState::Managed => {
-            let selector = group.spec.allowed_namespaces.clone().map(Selector::try_from).transpose();
-            let selector =
-                selector.map_err(|error| Error::invalid(format!("allowedNamespaces: {error}; mend that selector")));
+            let selector = group
+                .spec
+                .allowed_namespaces
+                .clone()
+                .map(Selector::try_from)
+                .transpose();
+            let selector = selector.map_err(|error| {
+                Error::invalid(format!("allowedNamespaces: {error}; mend that selector"))
+            });
             match selector.and_then(|_| daemon::settings(&group.spec, &world.settings.daemon)) {
-                Ok(daemon) => keep_up(&Blueprint { group, daemon, settings: world.settings }, world),
-                Err(flaw) => Plan { flaw: Some(flaw), ..Plan::default() },
+                Ok(daemon) => keep_up(
+                    &Blueprint {
+                        group,
+                        daemon,
+                        settings: world.settings,
+                    },
+                    world,
+                ),
+                Err(flaw) => Plan {
+                    flaw: Some(flaw),
+                    ..Plan::default()
+                },
             }
         }
     };
     if !is_deleted(group) || plan.waiting.is_none() {
-        plan.steps.extend(teardown::set_finalizer(group, !is_deleted(group)));
+        plan.steps
+            .extend(teardown::set_finalizer(group, !is_deleted(group)));
     }
     plan
 }
 
 pub fn holders<'a>(claim: &str, world: &World<'a>) -> Vec<&'a Pod> {
     let mounts = |pod: &Pod| {
-        let mut volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
-        volumes.any(|volume| volume.persistent_volume_claim.as_ref().is_some_and(|it| it.claim_name == claim))
+        let mut volumes = pod
+            .spec
+            .iter()
+            .flat_map(|spec| spec.volumes.iter().flatten());
+        volumes.any(|volume| {
+            volume
+                .persistent_volume_claim
+                .as_ref()
+                .is_some_and(|it| it.claim_name == claim)
+        })
     };
-    world.cluster.pods.iter().map(|pod| &**pod).filter(|pod| node_of(pod).is_some() && mounts(pod)).collect()
+    world
+        .cluster
+        .pods
+        .iter()
+        .map(|pod| &**pod)
+        .filter(|pod| node_of(pod).is_some() && mounts(pod))
+        .collect()
 }
 
 /// The holders that will not go by our hand: other people's pods, and any on a dead node.
@@ -92,8 +126,13 @@ fn keep_up(blueprint: &Blueprint, world: &World) -> Plan {
     plan.steps.extend(drift::apply(blueprint.claim(), claim));
     let wanted = blueprint.daemon_set();
     let hash = wanted["spec"]["template"]["metadata"]["annotations"][names::SPEC_HASH].as_str();
-    let mut pods = world.fleet.of(blueprint.group).filter(|seat| seat.is_live).filter_map(|seat| seat.pod);
-    plan.is_updating = pods.any(|pod| pod.annotations().get(names::SPEC_HASH).map(String::as_str) != hash);
+    let mut pods = world
+        .fleet
+        .of(blueprint.group)
+        .filter(|seat| seat.is_live)
+        .filter_map(|seat| seat.pod);
+    plan.is_updating =
+        pods.any(|pod| pod.annotations().get(names::SPEC_HASH).map(String::as_str) != hash);
     plan.steps.extend(drift::apply(wanted, daemon_set));
     let is_rolled_out = daemon_set.is_some_and(|it| {
         let status = it.status.clone().unwrap_or_default();
@@ -103,18 +142,23 @@ fn keep_up(blueprint: &Blueprint, world: &World) -> Plan {
 
     // A bound volume goes only after its claim, and a claim after its pods. Our daemons are restarted for that only
     // when nothing else holds it, since no new pod can use a deleted claim.
-    if let Some(claim) =
-        claim.filter(|claim| is_deleted(*claim) || phase(claim) == Some("Lost") || volume.is_some_and(is_deleted))
-    {
+    if let Some(claim) = claim.filter(|claim| {
+        is_deleted(*claim) || phase(claim) == Some("Lost") || volume.is_some_and(is_deleted)
+    }) {
         let holders = holders(&name, world);
         plan.holders = stubborn(&holders, world);
         plan.is_unfinished = true;
         match (plan.holders.is_empty(), is_deleted(claim)) {
-            (true, true) => plan.steps.extend(holders.into_iter().filter_map(Step::delete)),
+            (true, true) => plan
+                .steps
+                .extend(holders.into_iter().filter_map(Step::delete)),
             (true, false) => plan.steps.extend(Step::delete(claim)),
             (false, _) => {}
         }
-    } else if let Some((volume, claim)) = volume.zip(claim).filter(|(_, claim)| phase(claim) != Some("Bound")) {
+    } else if let Some((volume, claim)) = volume
+        .zip(claim)
+        .filter(|(_, claim)| phase(claim) != Some("Bound"))
+    {
         plan.steps.extend(help_binding(volume, claim));
     }
     plan.steps.extend(prepare::steps(blueprint, world));

@@ -46,41 +46,80 @@ impl Cluster {
             ("tenant", self.claims().await),
         ];
         let dry_runs = [self.webhook().await, self.read_only().await];
-        checks.into_iter().map(|(name, outcome)| Check::new(name, outcome)).chain(dry_runs).collect()
+        checks
+            .into_iter()
+            .map(|(name, outcome)| Check::new(name, outcome))
+            .chain(dry_runs)
+            .collect()
     }
 
     async fn list_groups(&self) -> Result<Vec<CacheNodeGroup>> {
         let groups = Api::<CacheNodeGroup>::all(self.client.clone());
-        Ok(api::call("list the groups", groups.list(&ListParams::default())).await?.items)
+        Ok(
+            api::call("list the groups", groups.list(&ListParams::default()))
+                .await?
+                .items,
+        )
     }
 
     async fn groups(&self) -> Result<String> {
         let groups = self.list_groups().await?;
         let trouble = |group: &CacheNodeGroup| {
-            let ready =
-                group.status.as_ref()?.conditions.iter().find(|it| it.r#type == "Ready" && it.status != "True")?;
-            Some(format!("the group {} is not ready, with {}: {}", group.name_any(), ready.reason, ready.message))
+            let ready = group
+                .status
+                .as_ref()?
+                .conditions
+                .iter()
+                .find(|it| it.r#type == "Ready" && it.status != "True")?;
+            Some(format!(
+                "the group {} is not ready, with {}: {}",
+                group.name_any(),
+                ready.reason,
+                ready.message
+            ))
         };
         match groups.iter().find_map(trouble) {
             Some(message) => Err(Error::invalid(message)),
-            None if groups.is_empty() => Err(Error::invalid("there is no CacheNodeGroup; create one")),
-            None => Ok(format!("all are ready: {}", some_of(groups.iter().map(ResourceExt::name_any)))),
+            None if groups.is_empty() => {
+                Err(Error::invalid("there is no CacheNodeGroup; create one"))
+            }
+            None => Ok(format!(
+                "all are ready: {}",
+                some_of(groups.iter().map(ResourceExt::name_any))
+            )),
         }
     }
 
     async fn init_namespace_name(&self) -> Result<String> {
-        let deployment =
-            api::call("read the control plane's Deployment", self.at_home::<Deployment>().get(PRODUCT)).await?;
-        let containers = deployment.spec.into_iter().filter_map(|it| it.template.spec).flat_map(|it| it.containers);
+        let deployment = api::call(
+            "read the control plane's Deployment",
+            self.at_home::<Deployment>().get(PRODUCT),
+        )
+        .await?;
+        let containers = deployment
+            .spec
+            .into_iter()
+            .filter_map(|it| it.template.spec)
+            .flat_map(|it| it.containers);
         let mut variables = containers.filter_map(|it| it.env).flatten();
-        Ok(variables.find(|it| it.name == "MODELCACHE_INIT_NAMESPACE").and_then(|it| it.value).unwrap_or_default())
+        Ok(variables
+            .find(|it| it.name == "MODELCACHE_INIT_NAMESPACE")
+            .and_then(|it| it.value)
+            .unwrap_or_default())
     }
 
     async fn init_namespace(&self) -> Result<String> {
         let name = self.init_namespace_name().await?;
-        let found =
-            api::call("read the init namespace", Api::<Namespace>::all(self.client.clone()).get_opt(&name)).await?;
-        match found.filter(|it| !is_deleted(it)).as_ref().map(|it| label(it, "pod-security.kubernetes.io/enforce")) {
+        let found = api::call(
+            "read the init namespace",
+            Api::<Namespace>::all(self.client.clone()).get_opt(&name),
+        )
+        .await?;
+        match found
+            .filter(|it| !is_deleted(it))
+            .as_ref()
+            .map(|it| label(it, "pod-security.kubernetes.io/enforce"))
+        {
             Some(Some("privileged")) => Ok(format!("{name} exists, and admits the prepare Job")),
             Some(_) => Err(Error::invalid(format!(
                 "{name} may refuse the prepare Job; label it pod-security.kubernetes.io/enforce=privileged"
@@ -93,16 +132,31 @@ impl Cluster {
 
     async fn claims(&self) -> Result<String> {
         let readers = ListParams::default().labels(&format!("{OURS},{COMPONENT}=model"));
-        let volumes =
-            api::call("list the volumes", Api::<PersistentVolume>::all(self.client.clone()).list(&readers)).await?;
+        let volumes = api::call(
+            "list the volumes",
+            Api::<PersistentVolume>::all(self.client.clone()).list(&readers),
+        )
+        .await?;
         let is_usable = |it: &PersistentVolume| {
-            it.status.as_ref().is_some_and(|it| it.phase.as_deref() == Some("Bound"))
-                && it.spec.iter().flat_map(|it| it.mount_options.iter().flatten()).any(|option| option == "ro")
+            it.status
+                .as_ref()
+                .is_some_and(|it| it.phase.as_deref() == Some("Bound"))
+                && it
+                    .spec
+                    .iter()
+                    .flat_map(|it| it.mount_options.iter().flatten())
+                    .any(|option| option == "ro")
         };
-        match some_of(volumes.iter().filter(|it| !is_deleted(*it) && !is_usable(it)).map(ResourceExt::name_any)) {
-            none if none.is_empty() => {
-                Ok(format!("all {} claims of models are bound and read-only", volumes.items.len()))
-            }
+        match some_of(
+            volumes
+                .iter()
+                .filter(|it| !is_deleted(*it) && !is_usable(it))
+                .map(ResourceExt::name_any),
+        ) {
+            none if none.is_empty() => Ok(format!(
+                "all {} claims of models are bound and read-only",
+                volumes.items.len()
+            )),
             some => Err(Error::invalid(format!(
                 "the volumes {some} are not bound and read-only; see their models' conditions"
             ))),
@@ -112,18 +166,27 @@ impl Cluster {
     /// Fails if a pod can write to a model now, or a new one could.
     async fn read_only(&self) -> Check {
         const NAME: &str = "read-only";
-        let (groups, namespace) = match tokio::try_join!(self.list_groups(), self.init_namespace_name()) {
-            Ok(found) => found,
-            Err(error) => return Check::new(NAME, Err::<&str, _>(error)),
-        };
+        let (groups, namespace) =
+            match tokio::try_join!(self.list_groups(), self.init_namespace_name()) {
+                Ok(found) => found,
+                Err(error) => return Check::new(NAME, Err::<&str, _>(error)),
+            };
         let reasons = [Reason::WritableMount, Reason::StorageClassMissing].map(Reason::as_str);
-        let mut conditions = groups.iter().flat_map(|group| &group.status).flat_map(|status| &status.conditions);
-        if let Some(trouble) = conditions.find(|it| it.status == "True" && reasons.contains(&it.reason.as_str())) {
+        let mut conditions = groups
+            .iter()
+            .flat_map(|group| &group.status)
+            .flat_map(|status| &status.conditions);
+        if let Some(trouble) =
+            conditions.find(|it| it.status == "True" && reasons.contains(&it.reason.as_str()))
+        {
             return Check::new(NAME, Err::<&str, _>(&trouble.message));
         }
         // No webhook sets `readOnly` in the init namespace, so there the policy has to refuse.
         let pods = Api::<Pod>::namespaced(self.client.clone(), &namespace);
-        let dry_run = PostParams { dry_run: true, ..PostParams::default() };
+        let dry_run = PostParams {
+            dry_run: true,
+            ..PostParams::default()
+        };
         for group in groups.iter().map(ResourceExt::name_any) {
             match api::call("try a pod", pods.create(&dry_run, &writing_pod(&group))).await {
                 Err(refusal) if refusal.message.contains(READ_ONLY) => {}
@@ -137,14 +200,20 @@ impl Cluster {
                 }
             }
         }
-        Check::new(NAME, Ok::<_, &str>("the API server refuses pods that could write to a model, and none runs"))
+        Check::new(
+            NAME,
+            Ok::<_, &str>("the API server refuses pods that could write to a model, and none runs"),
+        )
     }
 
     /// Only our webhook would refuse this pod in those words. It is a dry run, so nothing is made.
     async fn webhook(&self) -> Check {
         let webhooks = Api::<MutatingWebhookConfiguration>::all(self.client.clone());
         if let Ok(None) = api::bounded(webhooks.get_opt(PRODUCT)).await {
-            return Check::warning("webhook", "there is none, so labelled pods get no models; set webhook.enabled");
+            return Check::warning(
+                "webhook",
+                "there is none, so labelled pods get no models; set webhook.enabled",
+            );
         }
         let pod: Pod = serde_json::from_value(json!({
             "metadata": {
@@ -155,13 +224,17 @@ impl Cluster {
             "spec": { "containers": [{ "name": "none", "image": "none" }] },
         }))
         .expect("a fixed pod");
-        let dry_run = PostParams { dry_run: true, ..PostParams::default() };
+        let dry_run = PostParams {
+            dry_run: true,
+            ..PostParams::default()
+        };
         let said = api::call("try a pod", self.at_home().create(&dry_run, &pod))
             .await
             .err()
             .map(|it| it.message)
             .unwrap_or_default();
-        let remedy = "check that the control plane runs, and that the API server can reach its port 7071";
+        let remedy =
+            "check that the control plane runs, and that the API server can reach its port 7071";
         match &said {
             _ if said.contains("cannot create resource") => {
                 Check::warning("webhook", "not checked, since you may not create pods")
@@ -169,7 +242,10 @@ impl Cluster {
             _ if said.contains(&format!("no model {NO_SUCH_MODEL}")) => {
                 Check::new("webhook", Ok::<_, &str>("the API server reaches it"))
             }
-            _ => Check::new("webhook", Err::<&str, _>(format!("it did not answer ({said}); {remedy}"))),
+            _ => Check::new(
+                "webhook",
+                Err::<&str, _>(format!("it did not answer ({said}); {remedy}")),
+            ),
         }
     }
 }

@@ -36,20 +36,40 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub async fn connect(kubeconfig: Option<&Path>, context: Option<String>, home: String) -> Result<Self> {
+    pub async fn connect(
+        kubeconfig: Option<&Path>,
+        context: Option<String>,
+        home: String,
+    ) -> Result<Self> {
         let unusable = |error: &(dyn std::error::Error + 'static)| {
             // A parser goes on to quote the file, which has keys in it.
             let cause = causes(error).lines().next().unwrap_or_default().to_owned();
-            Error::invalid(format!("no cluster was found ({cause}); check --kubeconfig and --context"))
+            Error::invalid(format!(
+                "no cluster was found ({cause}); check --kubeconfig and --context"
+            ))
         };
-        let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };
-        let mut config = match kubeconfig.map(Kubeconfig::read_from).transpose().map_err(|it| unusable(&it))? {
-            Some(file) => Config::from_custom_kubeconfig(file, &options).await.map_err(|it| unusable(&it))?,
-            None if options.context.is_some() => Config::from_kubeconfig(&options).await.map_err(|it| unusable(&it))?,
+        let options = KubeConfigOptions {
+            context,
+            ..KubeConfigOptions::default()
+        };
+        let mut config = match kubeconfig
+            .map(Kubeconfig::read_from)
+            .transpose()
+            .map_err(|it| unusable(&it))?
+        {
+            Some(file) => Config::from_custom_kubeconfig(file, &options)
+                .await
+                .map_err(|it| unusable(&it))?,
+            None if options.context.is_some() => Config::from_kubeconfig(&options)
+                .await
+                .map_err(|it| unusable(&it))?,
             None => Config::infer().await.map_err(|it| unusable(&it))?,
         };
         config.proxy_url = None;
-        Ok(Self { client: Client::try_from(config).map_err(|it| unusable(&it))?, home })
+        Ok(Self {
+            client: Client::try_from(config).map_err(|it| unusable(&it))?,
+            home,
+        })
     }
 
     /// The namespace of the context.
@@ -61,15 +81,31 @@ impl Cluster {
     pub async fn control_plane(&self) -> Result<Remote> {
         let maps = self.at_home::<ConfigMap>();
         let accounts = self.at_home::<ServiceAccount>();
-        let bundle = api::call("read modelcache's CA", maps.get_opt(CA)).await?.and_then(|it| it.data?.remove(CA_KEY));
-        let message =
-            format!("modelcache does not run in namespace {}; give its own as --install-namespace", self.home);
+        let bundle = api::call("read modelcache's CA", maps.get_opt(CA))
+            .await?
+            .and_then(|it| it.data?.remove(CA_KEY));
+        let message = format!(
+            "modelcache does not run in namespace {}; give its own as --install-namespace",
+            self.home
+        );
         let bundle = bundle.ok_or_else(|| Error::new(Reason::ControlPlaneUnavailable, message))?;
-        let spec = TokenRequestSpec { expiration_seconds: Some(TOKEN_SECONDS), ..TokenRequestSpec::default() };
-        let request = TokenRequest { spec, ..TokenRequest::default() };
+        let spec = TokenRequestSpec {
+            expiration_seconds: Some(TOKEN_SECONDS),
+            ..TokenRequestSpec::default()
+        };
+        let request = TokenRequest {
+            spec,
+            ..TokenRequest::default()
+        };
         let params = PostParams::default();
-        let action = format!("give a token of {OPERATOR_ACCOUNT}, for which you need the Role modelcache-plugin");
-        let token = api::call(action, accounts.create_token_request(OPERATOR_ACCOUNT, &params, &request)).await?;
+        let action = format!(
+            "give a token of {OPERATOR_ACCOUNT}, for which you need the Role modelcache-plugin"
+        );
+        let token = api::call(
+            action,
+            accounts.create_token_request(OPERATOR_ACCOUNT, &params, &request),
+        )
+        .await?;
         let trust = Trust {
             authorities: Some(Authorities::Pem(bundle)),
             server_name: Some(names::control_plane_host(&self.home)),
@@ -77,23 +113,42 @@ impl Cluster {
             insecure: false,
         };
         let cluster = self.clone();
-        Remote::tunnelled("the cluster's control plane", trust, move || cluster.clone().dial())
+        Remote::tunnelled("the cluster's control plane", trust, move || {
+            cluster.clone().dial()
+        })
     }
 
-    async fn dial(self) -> io::Result<impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin + Send + use<>> {
+    async fn dial(
+        self,
+    ) -> io::Result<impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin + Send + use<>> {
         let pods = self.at_home::<Pod>();
         let replicas = ListParams::default().labels(&format!("{COMPONENT}=control-plane"));
         let is_ready = |pod: &Pod| {
-            let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+            let mut conditions = pod
+                .status
+                .iter()
+                .flat_map(|status| status.conditions.iter().flatten());
             !is_deleted(pod) && conditions.any(|it| it.type_ == "Ready" && it.status == "True")
         };
-        let replica = pods.list(&replicas).await.map_err(io::Error::other)?.into_iter().find(is_ready);
+        let replica = pods
+            .list(&replicas)
+            .await
+            .map_err(io::Error::other)?
+            .into_iter()
+            .find(is_ready);
         let replica = replica.ok_or_else(|| io::Error::other("no replica is ready"))?;
-        let mut forwarder = pods.portforward(&replica.name_any(), &[PORT]).await.map_err(io::Error::other)?;
-        forwarder.take_stream(PORT).ok_or_else(|| io::Error::other("the port was not forwarded"))
+        let mut forwarder = pods
+            .portforward(&replica.name_any(), &[PORT])
+            .await
+            .map_err(io::Error::other)?;
+        forwarder
+            .take_stream(PORT)
+            .ok_or_else(|| io::Error::other("the port was not forwarded"))
     }
 
-    fn at_home<K: kube::Resource<DynamicType = (), Scope = kube::core::NamespaceResourceScope>>(&self) -> Api<K> {
+    fn at_home<K: kube::Resource<DynamicType = (), Scope = kube::core::NamespaceResourceScope>>(
+        &self,
+    ) -> Api<K> {
         Api::namespaced(self.client.clone(), &self.home)
     }
 }

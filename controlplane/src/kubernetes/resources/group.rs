@@ -12,7 +12,12 @@ use super::{NodeCounts, ResourceCondition, Scalar, name_rule};
 
 /// The nodes, their storage and their daemon.
 #[derive(Clone, Debug, Default, CustomResource, Serialize, Deserialize, JsonSchema)]
-#[kube(group = "modelcache.dev", version = "v1alpha1", kind = "CacheNodeGroup", status = "CacheNodeGroupStatus")]
+#[kube(
+    group = "modelcache.dev",
+    version = "v1alpha1",
+    kind = "CacheNodeGroup",
+    status = "CacheNodeGroupStatus"
+)]
 #[kube(
     shortname = "cng",
     category = "modelcache",
@@ -20,14 +25,22 @@ use super::{NodeCounts, ResourceCondition, Scalar, name_rule};
 )]
 #[kube(validation = name_rule())]
 #[kube(printcolumn = r#"{"name": "State", "type": "string", "jsonPath": ".spec.managementState"}"#)]
-#[kube(printcolumn = r#"{"name": "Daemons", "type": "integer", "jsonPath": ".status.nodes.ready"}"#)]
-#[kube(printcolumn = r#"{"name": "Nodes", "type": "integer", "jsonPath": ".status.nodes.desired"}"#)]
+#[kube(
+    printcolumn = r#"{"name": "Daemons", "type": "integer", "jsonPath": ".status.nodes.ready"}"#
+)]
+#[kube(
+    printcolumn = r#"{"name": "Nodes", "type": "integer", "jsonPath": ".status.nodes.desired"}"#
+)]
 #[kube(
     printcolumn = r#"{"name": "Ready", "type": "string", "jsonPath": ".status.conditions[?(@.type=='Ready')].status"}"#
 )]
 #[kube(printcolumn = r#"{"name": "Status", "type": "string", "jsonPath": ".status.summary"}"#)]
-#[kube(printcolumn = r#"{"name": "Path", "type": "string", "jsonPath": ".spec.storage.local.path", "priority": 1}"#)]
-#[kube(printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#)]
+#[kube(
+    printcolumn = r#"{"name": "Path", "type": "string", "jsonPath": ".spec.storage.local.path", "priority": 1}"#
+)]
+#[kube(
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
+)]
 #[schemars(extend("x-kubernetes-validations" = [
     { "rule": "!(has(self.nodeSelector) && has(self.nodeAffinity))", "message": "give nodeSelector or nodeAffinity, not both" },
     {
@@ -141,7 +154,10 @@ pub struct Local {
 
 impl Default for Local {
     fn default() -> Self {
-        Self { path: "/var/lib/modelcache".into(), prepare: true }
+        Self {
+            path: "/var/lib/modelcache".into(),
+            prepare: true,
+        }
     }
 }
 

@@ -28,7 +28,9 @@ fn parse<K: DeserializeOwned>(mut object: Fields) -> serde_json::Result<K> {
 
 impl<'de, K: DeserializeOwned> Deserialize<'de> for Lean<K> {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        parse(Fields::deserialize(from)?).map(Self).map_err(D::Error::custom)
+        parse(Fields::deserialize(from)?)
+            .map(Self)
+            .map_err(D::Error::custom)
     }
 }
 

@@ -10,7 +10,9 @@ pub mod reader;
 pub mod rollout;
 pub mod writer;
 
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{CustomResourceDefinition, JSON};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+    CustomResourceDefinition, JSON,
+};
 use kube::{CustomResourceExt, core::Rule};
 use modelcache_manifest::Traffic;
 use schemars::JsonSchema;
@@ -62,8 +64,12 @@ impl Scalar {
     /// An empty string counts as omitted.
     pub fn text(given: &Option<Self>) -> Option<String> {
         let value = &given.as_ref()?.0;
-        Some(value.as_str().map_or_else(|| value.to_string(), |text| text.trim().into()))
-            .filter(|text| !text.is_empty())
+        Some(
+            value
+                .as_str()
+                .map_or_else(|| value.to_string(), |text| text.trim().into()),
+        )
+        .filter(|text| !text.is_empty())
     }
 }
 
@@ -82,7 +88,10 @@ impl JsonSchema for Scalar {
 }
 
 fn traffic(origin_bytes: Option<i64>, peer_bytes: Option<i64>) -> Traffic {
-    Traffic { origin_bytes: origin_bytes.unwrap_or(0) as u64, peer_bytes: peer_bytes.unwrap_or(0) as u64 }
+    Traffic {
+        origin_bytes: origin_bytes.unwrap_or(0) as u64,
+        peer_bytes: peer_bytes.unwrap_or(0) as u64,
+    }
 }
 
 pub fn write_conditions(conditions: &[Condition], generation: i64) -> Vec<ResourceCondition> {
@@ -114,10 +123,24 @@ pub fn definitions() -> [CustomResourceDefinition; 5] {
     cluster_model.spec.versions[0]
         .additional_printer_columns
         .clone_from(&model.spec.versions[0].additional_printer_columns);
-    let mut all =
-        [group::CacheNodeGroup::crd(), model, cluster_model, node::CacheNode::crd(), writer::CacheWriter::crd()];
-    let schemas = all.iter_mut().flat_map(|crd| &mut crd.spec.versions).filter_map(|it| it.schema.as_mut());
-    for status in schemas.filter_map(|it| it.open_api_v3_schema.as_mut()?.properties.as_mut()?.get_mut("status")) {
+    let mut all = [
+        group::CacheNodeGroup::crd(),
+        model,
+        cluster_model,
+        node::CacheNode::crd(),
+        writer::CacheWriter::crd(),
+    ];
+    let schemas = all
+        .iter_mut()
+        .flat_map(|crd| &mut crd.spec.versions)
+        .filter_map(|it| it.schema.as_mut());
+    for status in schemas.filter_map(|it| {
+        it.open_api_v3_schema
+            .as_mut()?
+            .properties
+            .as_mut()?
+            .get_mut("status")
+    }) {
         // Else kstatus, and so Helm and Flux, would take an object that we have not seen yet for ready.
         status.default = Some(JSON(serde_json::json!({ "observedGeneration": -1 })));
     }
@@ -131,10 +154,15 @@ mod tests {
     #[test]
     fn the_charts_definitions_are_those_of_the_types() {
         for crd in definitions() {
-            let path =
-                format!("{}/../charts/modelcache/crds/{}.yaml", env!("CARGO_MANIFEST_DIR"), crd.spec.names.plural);
+            let path = format!(
+                "{}/../charts/modelcache/crds/{}.yaml",
+                env!("CARGO_MANIFEST_DIR"),
+                crd.spec.names.plural
+            );
             let yaml = serde_saphyr::to_string(&crd).unwrap();
-            let generated = format!("# Generated from controlplane/src/kubernetes/resources. Do not edit.\n{yaml}");
+            let generated = format!(
+                "# Generated from controlplane/src/kubernetes/resources. Do not edit.\n{yaml}"
+            );
             if std::env::var_os("UPDATE_CRDS").is_some() {
                 std::fs::write(&path, &generated).unwrap();
             }

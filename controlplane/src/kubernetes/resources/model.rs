@@ -11,8 +11,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    DNS_LABEL, NodeCounts, ResourceCondition, name_rule, read_conditions, rollout::StoredRollout, traffic,
-    write_conditions,
+    DNS_LABEL, NodeCounts, ResourceCondition, name_rule, read_conditions, rollout::StoredRollout,
+    traffic, write_conditions,
 };
 use crate::{
     kubernetes::names::REFRESH,
@@ -21,7 +21,13 @@ use crate::{
 
 /// The model, and where it should be. A branch or tag is resolved once. It moves when the source or the filters change, or when the annotation modelcache.dev/refresh gets a new value.
 #[derive(Clone, Debug, Default, CustomResource, Serialize, Deserialize, JsonSchema)]
-#[kube(group = "modelcache.dev", version = "v1alpha1", kind = "CachedModel", status = "CachedModelStatus", namespaced)]
+#[kube(
+    group = "modelcache.dev",
+    version = "v1alpha1",
+    kind = "CachedModel",
+    status = "CachedModelStatus",
+    namespaced
+)]
 #[kube(
     shortname = "cmodel",
     category = "modelcache",
@@ -34,12 +40,18 @@ use crate::{
 #[kube(
     printcolumn = r#"{"name": "Ready", "type": "string", "jsonPath": ".status.conditions[?(@.type=='Ready')].status"}"#
 )]
-#[kube(printcolumn = r#"{"name": "Status", "type": "string", "jsonPath": ".status.display.summary"}"#)]
-#[kube(printcolumn = r#"{"name": "Source", "type": "string", "jsonPath": ".status.display.source", "priority": 1}"#)]
+#[kube(
+    printcolumn = r#"{"name": "Status", "type": "string", "jsonPath": ".status.display.summary"}"#
+)]
+#[kube(
+    printcolumn = r#"{"name": "Source", "type": "string", "jsonPath": ".status.display.source", "priority": 1}"#
+)]
 #[kube(
     printcolumn = r#"{"name": "Message", "type": "string", "jsonPath": ".status.conditions[?(@.type=='Ready')].message", "priority": 1}"#
 )]
-#[kube(printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#)]
+#[kube(
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
+)]
 #[serde(rename_all = "camelCase")]
 pub struct CachedModelSpec {
     /// hf://owner/model, with an optional /path and @revision; an s3://, gs://, az:// or oci:// URI; or the http(s) URL of one file.
@@ -71,11 +83,17 @@ pub struct CachedModelSpec {
     pub secret_ref: Option<SecretRef>,
     /// A ServiceAccount of the same namespace as the Secret, whose cloud identity reads the source. A Role there must lend it to modelcache.
     #[serde(default, skip_serializing_if = "String::is_empty")]
-    #[schemars(length(max = 253), regex(pattern = "^([a-z0-9]([-.a-z0-9]*[a-z0-9])?)?$"))]
+    #[schemars(
+        length(max = 253),
+        regex(pattern = "^([a-z0-9]([-.a-z0-9]*[a-z0-9])?)?$")
+    )]
     pub service_account_name: String,
     /// A CacheWriter whose Job fetches the source, which may then have any scheme.
     #[serde(default, skip_serializing_if = "String::is_empty")]
-    #[schemars(length(max = 63), regex(pattern = "^([a-z0-9]([-a-z0-9]*[a-z0-9])?)?$"))]
+    #[schemars(
+        length(max = 63),
+        regex(pattern = "^([a-z0-9]([-a-z0-9]*[a-z0-9])?)?$")
+    )]
     pub writer: String,
     /// How many nodes of each group fetch the model ahead of need. All, by default. Any other node fetches it when a pod lands there.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -86,8 +104,17 @@ pub struct CachedModelSpec {
 
 /// The model, where it should be, and who may use it.
 #[derive(Clone, Debug, CustomResource, Serialize, Deserialize, JsonSchema)]
-#[kube(group = "modelcache.dev", version = "v1alpha1", kind = "ClusterCachedModel", status = "CachedModelStatus")]
-#[kube(shortname = "ccmodel", category = "modelcache", doc = "An admin's model, for the pods of many namespaces.")]
+#[kube(
+    group = "modelcache.dev",
+    version = "v1alpha1",
+    kind = "ClusterCachedModel",
+    status = "CachedModelStatus"
+)]
+#[kube(
+    shortname = "ccmodel",
+    category = "modelcache",
+    doc = "An admin's model, for the pods of many namespaces."
+)]
 #[kube(validation = name_rule())]
 #[serde(rename_all = "camelCase")]
 pub struct ClusterCachedModelSpec {
@@ -180,7 +207,18 @@ pub struct Display {
 
 impl From<Spec> for CachedModelSpec {
     fn from(
-        Spec { source, node_groups, include, exclude, sha256, secret, service_account, copies, writer, unpack }: Spec,
+        Spec {
+            source,
+            node_groups,
+            include,
+            exclude,
+            sha256,
+            secret,
+            service_account,
+            copies,
+            writer,
+            unpack,
+        }: Spec,
     ) -> Self {
         let secret_ref = secret.map(|name| SecretRef { name });
         let copies = copies.map(|it| i64::from(it).min(i32::MAX.into()));
@@ -201,7 +239,12 @@ impl From<Spec> for CachedModelSpec {
 
 impl CachedModel {
     pub fn any(&self) -> AnyModel<'_> {
-        AnyModel { metadata: &self.metadata, spec: &self.spec, status: self.status.as_ref(), namespace_selector: None }
+        AnyModel {
+            metadata: &self.metadata,
+            spec: &self.spec,
+            status: self.status.as_ref(),
+            namespace_selector: None,
+        }
     }
 }
 
@@ -209,7 +252,12 @@ impl ClusterCachedModel {
     pub fn any(&self) -> AnyModel<'_> {
         let spec = &self.spec.model;
         let namespace_selector = Some(&self.spec.namespace_selector);
-        AnyModel { metadata: &self.metadata, spec, status: self.status.as_ref(), namespace_selector }
+        AnyModel {
+            metadata: &self.metadata,
+            spec,
+            status: self.status.as_ref(),
+            namespace_selector,
+        }
     }
 }
 
@@ -227,7 +275,14 @@ impl AnyModel<'_> {
             writer,
             copies,
         } = self.spec.clone();
-        let ObjectMeta { namespace, name, uid, generation, annotations, .. } = self.metadata;
+        let ObjectMeta {
+            namespace,
+            name,
+            uid,
+            generation,
+            annotations,
+            ..
+        } = self.metadata;
         let name = name.as_deref().unwrap_or_default();
         let secret = secret_ref.map(|it| it.name);
         Ok(Model {
@@ -249,26 +304,50 @@ impl AnyModel<'_> {
                 writer: Some(writer).filter(|name| !name.is_empty()),
                 copies: copies.map(|it| it.try_into().unwrap_or(u32::MAX)),
             },
-            refresh: annotations.as_ref().and_then(|it| it.get(REFRESH)).cloned().unwrap_or_default(),
+            refresh: annotations
+                .as_ref()
+                .and_then(|it| it.get(REFRESH))
+                .cloned()
+                .unwrap_or_default(),
         })
     }
 
     /// What tells, from a namespace's labels, whether a ClusterCachedModel is for it.
     pub fn selector(self) -> Result<impl Fn(&BTreeMap<String, String>) -> bool> {
-        let selector = self.namespace_selector.cloned().map(Selector::try_from).transpose();
-        let selector =
-            selector.map_err(|error| Error::invalid(format!("namespaceSelector: {error}; mend that selector")))?;
-        Ok(move |labels: &BTreeMap<String, String>| selector.as_ref().is_some_and(|selector| selector.matches(labels)))
+        let selector = self
+            .namespace_selector
+            .cloned()
+            .map(Selector::try_from)
+            .transpose();
+        let selector = selector.map_err(|error| {
+            Error::invalid(format!("namespaceSelector: {error}; mend that selector"))
+        })?;
+        Ok(move |labels: &BTreeMap<String, String>| {
+            selector
+                .as_ref()
+                .is_some_and(|selector| selector.matches(labels))
+        })
     }
 
     pub fn unreadable(self) -> Option<Unreadable> {
         let status = self.status?;
         let cause = match &status.rollout {
             Some(rollout) => rollout.flaw(status.revision.as_ref())?,
-            None => format!("it is missing, though the revision {} serves", status.revision.as_ref()?),
+            None => format!(
+                "it is missing, though the revision {} serves",
+                status.revision.as_ref()?
+            ),
         };
-        let revisions = status.revision.iter().chain(&status.target_revision).chain(&status.earlier_revisions);
-        Some(Unreadable::new("status.rollout", &cause, revisions.cloned().collect()))
+        let revisions = status
+            .revision
+            .iter()
+            .chain(&status.target_revision)
+            .chain(&status.earlier_revisions);
+        Some(Unreadable::new(
+            "status.rollout",
+            &cause,
+            revisions.cloned().collect(),
+        ))
     }
 
     /// If the rollout is [unreadable](Self::unreadable), nothing may be resolved or stored on the strength of this.
@@ -277,12 +356,19 @@ impl AnyModel<'_> {
         let nodes = status.nodes.unwrap_or_default();
         Status {
             observed_generation: status.observed_generation.unwrap_or(0),
-            rollout: status.rollout.and_then(|stored| stored.parse()).unwrap_or_default(),
+            rollout: status
+                .rollout
+                .and_then(|stored| stored.parse())
+                .unwrap_or_default(),
             ready_nodes: nodes.ready as u32,
             desired_nodes: nodes.desired as u32,
             slowest_bytes_done: status.slowest_bytes_done.unwrap_or(0) as u64,
             traffic: traffic(status.origin_bytes, status.peer_bytes),
-            holders: status.holders.iter().filter_map(|name| name.parse().ok()).collect(),
+            holders: status
+                .holders
+                .iter()
+                .filter_map(|name| name.parse().ok())
+                .collect(),
             claims: status.claims,
             conditions: read_conditions(&status.conditions),
         }
@@ -293,7 +379,11 @@ impl CachedModelStatus {
     pub fn new(model: &Model, status: &Status) -> Self {
         let target = status.rollout.target();
         let display = Display {
-            source: model.spec.request().ok().map(|request| request.source.to_string()),
+            source: model
+                .spec
+                .request()
+                .ok()
+                .map(|request| request.source.to_string()),
             size: target.map(|it| human(it.bytes)),
             nodes: Some(format!("{}/{}", status.ready_nodes, status.desired_nodes)),
             summary: summary(status),
@@ -311,14 +401,27 @@ impl CachedModelStatus {
                 .flat_map(|it| &it.checksums)
                 .map(|(kind, files)| (kind.clone(), (*files).into()))
                 .collect(),
-            nodes: Some(NodeCounts { ready: status.ready_nodes.into(), desired: status.desired_nodes.into() }),
+            nodes: Some(NodeCounts {
+                ready: status.ready_nodes.into(),
+                desired: status.desired_nodes.into(),
+            }),
             slowest_bytes_done: Some(status.slowest_bytes_done as i64),
             origin_bytes: Some(status.traffic.origin_bytes as i64),
             peer_bytes: Some(status.traffic.peer_bytes as i64),
             claims: status.claims.clone(),
             holders: status.holders.iter().map(ToString::to_string).collect(),
-            earlier_revisions: status.rollout.earlier.iter().map(|it| it.pin.revision()).collect(),
-            warnings: status.rollout.all_warnings(&model.spec).into_iter().map(|it| it.message).collect(),
+            earlier_revisions: status
+                .rollout
+                .earlier
+                .iter()
+                .map(|it| it.pin.revision())
+                .collect(),
+            warnings: status
+                .rollout
+                .all_warnings(&model.spec)
+                .into_iter()
+                .map(|it| it.message)
+                .collect(),
             conditions: write_conditions(&status.conditions, status.observed_generation),
             display: Some(display),
             rollout: Some(StoredRollout::new(&status.rollout)),
@@ -327,13 +430,25 @@ impl CachedModelStatus {
 }
 
 fn summary(status: &Status) -> Option<String> {
-    let trouble = ["Stalled", "Degraded"].into_iter().filter_map(|kind| status.condition(kind)).find(|it| it.holds);
+    let trouble = ["Stalled", "Degraded"]
+        .into_iter()
+        .filter_map(|kind| status.condition(kind))
+        .find(|it| it.holds);
     let is_ready = status.condition("Ready").is_some_and(|ready| ready.holds);
-    let warning = status.condition("Warning").filter(|warning| warning.holds && is_ready);
+    let warning = status
+        .condition("Warning")
+        .filter(|warning| warning.holds && is_ready);
     let reason = &trouble.or(warning).or(status.condition("Ready"))?.reason;
-    let percent = |total| (u128::from(status.slowest_bytes_done) * 100).checked_div(u128::from(total));
-    match status.rollout.target().and_then(|target| percent(target.bytes)) {
-        Some(percent) if reason == "Fetching" || reason == "Filling" => Some(format!("{reason}, slowest {percent}%")),
+    let percent =
+        |total| (u128::from(status.slowest_bytes_done) * 100).checked_div(u128::from(total));
+    match status
+        .rollout
+        .target()
+        .and_then(|target| percent(target.bytes))
+    {
+        Some(percent) if reason == "Fetching" || reason == "Filling" => {
+            Some(format!("{reason}, slowest {percent}%"))
+        }
         _ => Some(reason.clone()),
     }
 }

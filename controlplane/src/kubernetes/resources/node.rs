@@ -1,7 +1,9 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use kube::CustomResource;
-use modelcache_manifest::{Capacity, Error, ModelKey, NodeReport, Reason, ReplicaReport, ReplicaState};
+use modelcache_manifest::{
+    Capacity, Error, ModelKey, NodeReport, Reason, ReplicaReport, ReplicaState,
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -12,20 +14,31 @@ const LAST_SECOND: u64 = 253_402_300_799;
 
 /// Which machine this is. The control plane writes it.
 #[derive(Clone, Debug, Default, CustomResource, Serialize, Deserialize, JsonSchema)]
-#[kube(group = "modelcache.dev", version = "v1alpha1", kind = "CacheNode", status = "CacheNodeStatus")]
+#[kube(
+    group = "modelcache.dev",
+    version = "v1alpha1",
+    kind = "CacheNode",
+    status = "CacheNodeStatus"
+)]
 #[kube(
     shortname = "cnode",
     category = "modelcache",
     doc = "The cache of one node. The control plane makes and removes it."
 )]
 #[kube(printcolumn = r#"{"name": "Group", "type": "string", "jsonPath": ".spec.group"}"#)]
-#[kube(printcolumn = r#"{"name": "Models", "type": "string", "jsonPath": ".status.display.models"}"#)]
+#[kube(
+    printcolumn = r#"{"name": "Models", "type": "string", "jsonPath": ".status.display.models"}"#
+)]
 #[kube(printcolumn = r#"{"name": "Free", "type": "string", "jsonPath": ".status.display.free"}"#)]
 #[kube(
     printcolumn = r#"{"name": "Ready", "type": "string", "jsonPath": ".status.conditions[?(@.type=='Ready')].status"}"#
 )]
-#[kube(printcolumn = r#"{"name": "Status", "type": "string", "jsonPath": ".status.display.summary"}"#)]
-#[kube(printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#)]
+#[kube(
+    printcolumn = r#"{"name": "Status", "type": "string", "jsonPath": ".status.display.summary"}"#
+)]
+#[kube(
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
+)]
 #[serde(rename_all = "camelCase")]
 pub struct CacheNodeSpec {
     /// The CacheNodeGroup whose daemon runs here.
@@ -103,10 +116,15 @@ impl From<&ReplicaReport> for NodeModel {
             pin: copy.pin.to_string(),
             state: copy.state.as_str().into(),
             size_bytes: copy.bytes_total as i64,
-            origin_bytes: (copy.state == ReplicaState::Ready).then_some(copy.traffic.origin_bytes as i64),
-            peer_bytes: (copy.state == ReplicaState::Ready).then_some(copy.traffic.peer_bytes as i64),
+            origin_bytes: (copy.state == ReplicaState::Ready)
+                .then_some(copy.traffic.origin_bytes as i64),
+            peer_bytes: (copy.state == ReplicaState::Ready)
+                .then_some(copy.traffic.peer_bytes as i64),
             ready_since: copy.ready_since.map(|it| {
-                humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(it.min(LAST_SECOND))).to_string()
+                humantime::format_rfc3339_seconds(
+                    UNIX_EPOCH + Duration::from_secs(it.min(LAST_SECOND)),
+                )
+                .to_string()
             }),
             reason: copy.state.error().map(|error| error.reason.to_string()),
             message: copy.state.error().map(|error| error.message.clone()),
@@ -119,30 +137,48 @@ impl CacheNodeStatus {
     pub fn remembered(&self) -> NodeReport {
         let copy = |it: &NodeModel| {
             let state = match (it.state.as_str(), &it.reason) {
-                (_, Some(reason)) => ReplicaState::Failed(Error::new(Reason::named(reason), it.message.clone()?)),
+                (_, Some(reason)) => {
+                    ReplicaState::Failed(Error::new(Reason::named(reason), it.message.clone()?))
+                }
                 ("Ready", _) => ReplicaState::Ready,
                 ("Fetching", _) => ReplicaState::Fetching,
                 _ => ReplicaState::Queued,
             };
             let key = ModelKey::parse(&it.namespace, &it.name).ok()?;
             let bytes_total = it.size_bytes as u64;
-            let bytes_done = if state == ReplicaState::Ready { bytes_total } else { 0 };
-            let copy = ReplicaReport::new(key, it.pin.parse().ok()?, state, bytes_done, bytes_total);
-            let since = it
-                .ready_since
-                .as_ref()
-                .and_then(|it| humantime::parse_rfc3339(it).ok()?.duration_since(UNIX_EPOCH).ok());
+            let bytes_done = if state == ReplicaState::Ready {
+                bytes_total
+            } else {
+                0
+            };
+            let copy =
+                ReplicaReport::new(key, it.pin.parse().ok()?, state, bytes_done, bytes_total);
+            let since = it.ready_since.as_ref().and_then(|it| {
+                humantime::parse_rfc3339(it)
+                    .ok()?
+                    .duration_since(UNIX_EPOCH)
+                    .ok()
+            });
             Some(ReplicaReport {
                 traffic: traffic(it.origin_bytes, it.peer_bytes),
                 ready_since: since.map(|it| it.as_secs()),
                 ..copy
             })
         };
-        let is_on_root_disk = self.conditions.iter().any(|it| it.r#type == "OnRootDisk" && it.status == "True");
+        let is_on_root_disk = self
+            .conditions
+            .iter()
+            .any(|it| it.r#type == "OnRootDisk" && it.status == "True");
         let [total_bytes, free_bytes, cached_bytes] =
-            [self.total_bytes, self.free_bytes, self.cached_bytes].map(|bytes| bytes.unwrap_or(0) as u64);
+            [self.total_bytes, self.free_bytes, self.cached_bytes]
+                .map(|bytes| bytes.unwrap_or(0) as u64);
         NodeReport {
-            capacity: Capacity { total_bytes, free_bytes, cached_bytes, is_on_root_disk },
+            capacity: Capacity {
+                total_bytes,
+                free_bytes,
+                cached_bytes,
+                is_on_root_disk,
+            },
             copies: self.models.iter().filter_map(copy).collect(),
         }
     }

@@ -15,7 +15,10 @@ pub struct StoredRollout {
 impl StoredRollout {
     pub fn new(rollout: &Rollout) -> Self {
         let json = serde_json::to_string(rollout).expect("a rollout is plain data");
-        Self { json, serving: Ok(serving(rollout)) }
+        Self {
+            json,
+            serving: Ok(serving(rollout)),
+        }
     }
 
     /// `revision` is the one that the status names. A rollout without it has parsed, but not as it was meant.
@@ -45,7 +48,9 @@ fn serving(rollout: &Rollout) -> Option<String> {
 
 impl From<String> for StoredRollout {
     fn from(json: String) -> Self {
-        let serving = serde_json::from_str(&json).map(|rollout| serving(&rollout)).map_err(|error| error.to_string());
+        let serving = serde_json::from_str(&json)
+            .map(|rollout| serving(&rollout))
+            .map_err(|error| error.to_string());
         Self { json, serving }
     }
 }

@@ -9,11 +9,21 @@ use super::{Scalar, name_rule};
 
 /// What runs, and for whom.
 #[derive(Clone, Debug, Default, CustomResource, Serialize, Deserialize, JsonSchema)]
-#[kube(group = "modelcache.dev", version = "v1alpha1", kind = "CacheWriter", category = "modelcache")]
-#[kube(shortname = "cwriter", doc = "A container that fetches what the daemon cannot, as a Job in the init namespace.")]
+#[kube(
+    group = "modelcache.dev",
+    version = "v1alpha1",
+    kind = "CacheWriter",
+    category = "modelcache"
+)]
+#[kube(
+    shortname = "cwriter",
+    doc = "A container that fetches what the daemon cannot, as a Job in the init namespace."
+)]
 #[kube(validation = name_rule())]
 #[kube(printcolumn = r#"{"name": "Image", "type": "string", "jsonPath": ".spec.container.image"}"#)]
-#[kube(printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#)]
+#[kube(
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
+)]
 #[serde(rename_all = "camelCase")]
 pub struct CacheWriterSpec {
     /// It is called with the model's source and /mnt/models. It runs restricted, as the daemon's user.

@@ -31,8 +31,14 @@ pub struct Mount {
 
 impl Offered {
     pub fn new(object: AnyModel) -> Result<Self> {
-        let frozen_at = object.unreadable().and_then(|it| it.revisions.into_iter().next());
-        Ok(Self { model: object.model()?, status: object.stored_status(), frozen_at })
+        let frozen_at = object
+            .unreadable()
+            .and_then(|it| it.revisions.into_iter().next());
+        Ok(Self {
+            model: object.model()?,
+            status: object.stored_status(),
+            frozen_at,
+        })
     }
 
     /// The name in the model's folder that will always lead to the revision that is asked for.
@@ -42,45 +48,74 @@ impl Offered {
         let Some(version) = &wish.version else {
             // A revision that has never arrived anywhere may yet be replaced, as when its source is mended.
             let serving = rollout.first.and(rollout.serving.as_ref());
-            let serving = self.frozen_at.clone().or(serving.map(|it| it.pin.revision()));
+            let serving = self
+                .frozen_at
+                .clone()
+                .or(serving.map(|it| it.pin.revision()));
             return Ok(serving.unwrap_or_else(|| self.model.first_link()));
         };
         let is_meant = |it: &&modelcache_manifest::Revision| {
             it.pin.revision().starts_with(version)
-                || it.commit.as_ref().is_some_and(|commit| commit.starts_with(version))
+                || it
+                    .commit
+                    .as_ref()
+                    .is_some_and(|commit| commit.starts_with(version))
         };
         if let Some(known) = rollout.all_revisions().find(is_meant) {
             return Ok(known.pin.revision());
         }
         if !is_commit(version) && version.len() != 12 {
             let remedy = "to wait for one that is still to come, give the whole commit or revision";
-            return Err(Error::invalid(format!("{name} has no commit or revision {version}; {remedy}")));
+            return Err(Error::invalid(format!(
+                "{name} has no commit or revision {version}; {remedy}"
+            )));
         }
-        warnings.push(format!("the pod will wait until the source of {name} resolves to {version}"));
+        warnings.push(format!(
+            "the pod will wait until the source of {name} resolves to {version}"
+        ));
         Ok(version.clone())
     }
 }
 
 pub fn group(wishes: &Wishes, offered: &[Offered]) -> Result<Name> {
-    let each: Vec<_> = offered.iter().map(|it| it.model.spec.groups()).collect::<Result<_>>()?;
+    let each: Vec<_> = offered
+        .iter()
+        .map(|it| it.model.spec.groups())
+        .collect::<Result<_>>()?;
     let is_possible = |group: &&Name| {
-        each.iter().all(|groups| groups.contains(group)) && wishes.group.as_ref().is_none_or(|it| it == *group)
+        each.iter().all(|groups| groups.contains(group))
+            && wishes.group.as_ref().is_none_or(|it| it == *group)
     };
     let possible: Vec<_> = each.iter().take(1).flatten().filter(is_possible).collect();
-    let describe = |it: &Offered| format!("{} is on {}", it.model.key.name, it.model.spec.node_groups.join(" and "));
+    let describe = |it: &Offered| {
+        format!(
+            "{} is on {}",
+            it.model.key.name,
+            it.model.spec.node_groups.join(" and ")
+        )
+    };
     let facts = offered.iter().map(describe).collect::<Vec<_>>().join(", ");
     Err(Error::invalid(match (&possible[..], &wishes.group) {
         ([only], _) => return Ok((*only).clone()),
         ([], Some(group)) => {
-            format!("the pod asks for the group {group}, but {facts}; mend {GROUP} or the models' nodeGroups")
+            format!(
+                "the pod asks for the group {group}, but {facts}; mend {GROUP} or the models' nodeGroups"
+            )
         }
-        ([], None) => format!("a pod's models need a group in common, but {facts}; add one to their nodeGroups"),
+        ([], None) => format!(
+            "a pod's models need a group in common, but {facts}; add one to their nodeGroups"
+        ),
         _ => format!("{facts}; pick one group with the pod's annotation {GROUP}"),
     }))
 }
 
 /// Also gives warnings.
-pub fn mounts(wishes: &Wishes, offered: &[Offered], group: &Name, pod: &Value) -> Result<(Vec<Mount>, Vec<String>)> {
+pub fn mounts(
+    wishes: &Wishes,
+    offered: &[Offered],
+    group: &Name,
+    pod: &Value,
+) -> Result<(Vec<Mount>, Vec<String>)> {
     let mut mounts = Vec::new();
     let mut warnings = Vec::new();
     for (wish, it) in wishes.models.iter().zip(offered) {
@@ -88,18 +123,31 @@ pub fn mounts(wishes: &Wishes, offered: &[Offered], group: &Name, pod: &Value) -
             Some(pinned) if wish.version.is_none() => pinned.into(),
             _ => it.sub_path(wish, &mut warnings)?,
         };
-        let stalled =
-            it.status.condition("Stalled").filter(|stalled| stalled.holds && sub_path == it.model.first_link());
+        let stalled = it
+            .status
+            .condition("Stalled")
+            .filter(|stalled| stalled.holds && sub_path == it.model.first_link());
         warnings.extend(stalled.map(|why| {
-            format!("the pod will wait for {}, which is stalled with {}; see its conditions", wish.name, why.reason)
+            format!(
+                "the pod will wait for {}, which is stalled with {}; see its conditions",
+                wish.name, why.reason
+            )
         }));
         mounts.push(Mount {
             name: wish.name.clone(),
             claim: it.model.key.claim_name(group),
             path: wish.path.clone(),
-            revision: it.status.rollout.mounted_as(&sub_path).map(|revision| revision.pin.revision()),
+            revision: it
+                .status
+                .rollout
+                .mounted_as(&sub_path)
+                .map(|revision| revision.pin.revision()),
             sub_path,
-            is_of_hub: it.model.spec.request().is_ok_and(|request| matches!(request.source, Source::Hub(_))),
+            is_of_hub: it
+                .model
+                .spec
+                .request()
+                .is_ok_and(|request| matches!(request.source, Source::Hub(_))),
         });
     }
     Ok((mounts, warnings))

@@ -34,17 +34,32 @@ impl Webhook {
         let pod = &request.object;
         let wishes = Wishes::parse(&pod["metadata"]["annotations"])?;
         let namespaces = Api::<Namespace>::all(self.client.clone());
-        let namespace = api::call("read the namespace", namespaces.get_opt(request.namespace.as_str())).await?;
-        let namespace = namespace.ok_or_else(|| no_model(request.namespace.as_str(), &wishes.models[0].name))?;
-        let offered =
-            futures::future::try_join_all(wishes.models.iter().map(|wish| self.find(&namespace, &wish.name))).await?;
+        let namespace = api::call(
+            "read the namespace",
+            namespaces.get_opt(request.namespace.as_str()),
+        )
+        .await?;
+        let namespace = namespace
+            .ok_or_else(|| no_model(request.namespace.as_str(), &wishes.models[0].name))?;
+        let offered = futures::future::try_join_all(
+            wishes
+                .models
+                .iter()
+                .map(|wish| self.find(&namespace, &wish.name)),
+        )
+        .await?;
         let group = choice::group(&wishes, &offered)?;
         let (mounts, mut warnings) = choice::mounts(&wishes, &offered, &group, pod)?;
 
-        let found =
-            api::call("read the group", Api::<CacheNodeGroup>::all(self.client.clone()).get_opt(group.as_str()))
-                .await?;
-        if !found.as_ref().is_some_and(|it| is_active(it) && allows(it, namespace.labels())) {
+        let found = api::call(
+            "read the group",
+            Api::<CacheNodeGroup>::all(self.client.clone()).get_opt(group.as_str()),
+        )
+        .await?;
+        if !found
+            .as_ref()
+            .is_some_and(|it| is_active(it) && allows(it, namespace.labels()))
+        {
             warnings.push(format!(
                 "the group {group} is missing, removed or closed to this namespace, so the pod will wait"
             ));
@@ -52,12 +67,23 @@ impl Webhook {
         // The daemon's image is on the node already.
         let settings = |spec| daemon::settings(spec, &self.settings.daemon);
         let usual = Default::default();
-        let image = found.as_ref().and_then(|it| settings(&it.spec).ok()).map_or_else(|| settings(&usual), Ok)?.image;
+        let image = found
+            .as_ref()
+            .and_then(|it| settings(&it.spec).ok())
+            .map_or_else(|| settings(&usual), Ok)?
+            .image;
         let changed = pod::inject(&pod["spec"], &wishes, &mounts, &image)?;
-        let altered = changed.as_object().into_iter().flatten().filter(|(field, value)| pod["spec"][field] != **value);
+        let altered = changed
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(field, value)| pod["spec"][field] != **value);
         let patch =
             altered.map(|(field, value)| json!({ "op": "add", "path": format!("/spec/{field}"), "value": value }));
-        Ok(Admission { patch: patch.collect(), warnings })
+        Ok(Admission {
+            patch: patch.collect(),
+            warnings,
+        })
     }
 
     async fn find(&self, namespace: &Namespace, name: &Name) -> Result<Offered> {
@@ -67,7 +93,11 @@ impl Webhook {
         }
         let shared = Api::<ClusterCachedModel>::all(self.client.clone());
         let found = api::call("read the model", shared.get_opt(name.as_str())).await?;
-        match found.filter(|it| it.any().selector().is_ok_and(|selects| selects(namespace.labels()))) {
+        match found.filter(|it| {
+            it.any()
+                .selector()
+                .is_ok_and(|selects| selects(namespace.labels()))
+        }) {
             Some(model) => Offered::new(model.any()),
             None => Err(no_model(&namespace.name_any(), name)),
         }

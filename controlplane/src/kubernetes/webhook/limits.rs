@@ -16,7 +16,14 @@ const REVIEWS_AT_ONCE: u32 = 32;
 /// At least as many as the review has values. Punctuation inside strings counts too.
 pub fn weight(review: &[u8]) -> Result<u32> {
     let values = review.iter().filter(|byte| b"{[,".contains(byte)).count();
-    let too_many = || Error::invalid(format!("the pod has more than {MAX_VALUES} values; make its spec smaller"));
-    let values = u32::try_from(values).ok().filter(|values| *values <= MAX_VALUES).ok_or_else(too_many)?;
+    let too_many = || {
+        Error::invalid(format!(
+            "the pod has more than {MAX_VALUES} values; make its spec smaller"
+        ))
+    };
+    let values = u32::try_from(values)
+        .ok()
+        .filter(|values| *values <= MAX_VALUES)
+        .ok_or_else(too_many)?;
     Ok(values.max(TOTAL_WEIGHT / REVIEWS_AT_ONCE))
 }

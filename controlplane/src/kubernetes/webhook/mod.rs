@@ -68,28 +68,44 @@ enum Task {
 }
 
 pub fn routes(client: Client, settings: Settings) -> Router {
-    let handler = |task| post(async move |State(it): State<Arc<Webhook>>, body: Bytes| it.review(&body, task).await);
+    let handler = |task| {
+        post(async move |State(it): State<Arc<Webhook>>, body: Bytes| it.review(&body, task).await)
+    };
     Router::new()
         .route(WEBHOOK_PATH, handler(Task::Inject))
         // Release 0.1.0 gave the API server a longer path.
         .route(&format!("{WEBHOOK_PATH}/{{any}}"), handler(Task::Inject))
         .route("/read-only", handler(Task::MakeReadOnly))
         .layer(DefaultBodyLimit::max(MAX_REVIEW_BYTES))
-        .with_state(Arc::new(Webhook { client, settings, capacity: Semaphore::new(TOTAL_WEIGHT as usize) }))
+        .with_state(Arc::new(Webhook {
+            client,
+            settings,
+            capacity: Semaphore::new(TOTAL_WEIGHT as usize),
+        }))
 }
 
 /// Editing JSON of another shape would panic.
 fn check_shape(pod: &Value) -> Result<()> {
-    PodSpec::deserialize(&pod["spec"]).map(drop).map_err(|_| Error::invalid("the object is no pod"))
+    PodSpec::deserialize(&pod["spec"])
+        .map(drop)
+        .map_err(|_| Error::invalid("the object is no pod"))
 }
 
 impl Webhook {
     async fn review(&self, body: &[u8], task: Task) -> Result<Json<Value>, (StatusCode, String)> {
-        let weight = limits::weight(body).map_err(|error| (StatusCode::PAYLOAD_TOO_LARGE, error.message))?;
+        let weight =
+            limits::weight(body).map_err(|error| (StatusCode::PAYLOAD_TOO_LARGE, error.message))?;
         let _share = self.capacity.acquire_many(weight).await;
-        let Review { request } = serde_json::from_slice(body)
-            .map_err(|error| (StatusCode::BAD_REQUEST, format!("this is no review: {error}")))?;
-        Ok(Json(response(&request.uid, self.admit(&request, task).await)))
+        let Review { request } = serde_json::from_slice(body).map_err(|error| {
+            (
+                StatusCode::BAD_REQUEST,
+                format!("this is no review: {error}"),
+            )
+        })?;
+        Ok(Json(response(
+            &request.uid,
+            self.admit(&request, task).await,
+        )))
     }
 
     async fn admit(&self, request: &Request, task: Task) -> Result<Admission> {
@@ -113,7 +129,11 @@ fn response(uid: &str, outcome: Result<Admission>) -> Value {
             json!({ "allowed": true, "patchType": "JSONPatch", "patch": patch, "warnings": warnings })
         }
         Err(error) => {
-            let code = if error.reason.is_transient() { 503 } else { 400 };
+            let code = if error.reason.is_transient() {
+                503
+            } else {
+                400
+            };
             json!({ "allowed": false, "status": { "code": code, "message": error.message } })
         }
     };

@@ -29,23 +29,35 @@ fn list(place: &mut Value) -> &mut Vec<Value> {
 /// Returns the item that has the same `key`, which is `item` if there was none.
 fn ensure<'a>(place: &'a mut Value, key: &str, item: Value) -> &'a mut Value {
     let list = list(place);
-    let index = list.iter().position(|other| other[key] == item[key]).unwrap_or(list.len());
+    let index = list
+        .iter()
+        .position(|other| other[key] == item[key])
+        .unwrap_or(list.len());
     list.extend((index == list.len()).then_some(item));
     &mut list[index]
 }
 
 /// What an earlier pass gave this model, as in a pod that is restored from a backup.
 pub fn pinned<'a>(spec: &'a Value, wish: &Wish) -> Option<&'a str> {
-    let waiter = items(&spec["initContainers"]).iter().find(|it| it["name"] == WAIT_CONTAINER)?;
+    let waiter = items(&spec["initContainers"])
+        .iter()
+        .find(|it| it["name"] == WAIT_CONTAINER)?;
     let before = format!("{CLAIMS}/{}/", wish.name);
     let after = format!(":{}", wish.path);
-    items(&waiter["args"]).iter().find_map(|arg| arg.as_str()?.strip_prefix(&before)?.strip_suffix(&after))
+    items(&waiter["args"])
+        .iter()
+        .find_map(|arg| arg.as_str()?.strip_prefix(&before)?.strip_suffix(&after))
 }
 
 /// Two volumes that name one claim hang the pod, so one that is there is used.
 fn volume_for(spec: &mut Value, mount: &Mount) -> Value {
-    let name = Name::slug(&format!("modelcache-{}", mount.name), &Digest::of(&mount.claim).prefix(6));
-    let present = items(&spec["volumes"]).iter().find(|it| it["persistentVolumeClaim"]["claimName"] == mount.claim);
+    let name = Name::slug(
+        &format!("modelcache-{}", mount.name),
+        &Digest::of(&mount.claim).prefix(6),
+    );
+    let present = items(&spec["volumes"])
+        .iter()
+        .find(|it| it["persistentVolumeClaim"]["claimName"] == mount.claim);
     present.map(|volume| volume["name"].clone()).unwrap_or_else(|| {
         list(&mut spec["volumes"])
             .push(json!({ "name": name, "persistentVolumeClaim": { "claimName": mount.claim, "readOnly": true } }));
@@ -69,13 +81,24 @@ fn add_mount(container: &mut Value, mount: Value) -> Result<()> {
 
 /// A container that sets its own cache is left alone.
 fn point_at_hub_cache(container: &mut Value) -> Result<()> {
-    if ensure(&mut container["env"], "name", json!({ "name": "HF_HUB_CACHE", "value": HUB_CACHE }))["value"]
+    if ensure(
+        &mut container["env"],
+        "name",
+        json!({ "name": "HF_HUB_CACHE", "value": HUB_CACHE }),
+    )["value"]
         != HUB_CACHE
     {
         return Ok(());
     }
-    ensure(&mut container["env"], "name", json!({ "name": "HF_HUB_OFFLINE", "value": "1" }));
-    add_mount(container, json!({ "name": HUB_VOLUME, "mountPath": HUB_CACHE, "readOnly": true }))
+    ensure(
+        &mut container["env"],
+        "name",
+        json!({ "name": "HF_HUB_OFFLINE", "value": "1" }),
+    );
+    add_mount(
+        container,
+        json!({ "name": HUB_VOLUME, "mountPath": HUB_CACHE, "readOnly": true }),
+    )
 }
 
 fn waiter(spec: &Value, mounts: &[(Value, &Mount)], has_hub_cache: bool, image: &str) -> Value {
@@ -85,7 +108,16 @@ fn waiter(spec: &Value, mounts: &[(Value, &Mount)], has_hub_cache: bool, image: 
         args.push(format!("--hub-cache={HUB_CACHE}"));
         list(&mut volume_mounts).push(json!({ "name": HUB_VOLUME, "mountPath": HUB_CACHE }));
     }
-    for (volume, Mount { name, sub_path, path, .. }) in mounts {
+    for (
+        volume,
+        Mount {
+            name,
+            sub_path,
+            path,
+            ..
+        },
+    ) in mounts
+    {
         args.push(format!("{CLAIMS}/{name}/{sub_path}:{path}"));
         ensure(
             &mut volume_mounts,
@@ -120,7 +152,10 @@ fn waiter(spec: &Value, mounts: &[(Value, &Mount)], has_hub_cache: bool, image: 
 
 pub fn inject(spec: &Value, wishes: &Wishes, mounts: &[Mount], image: &str) -> Result<Value> {
     let mut spec = spec.clone();
-    let mounts: Vec<_> = mounts.iter().map(|mount| (volume_for(&mut spec, mount), mount)).collect();
+    let mounts: Vec<_> = mounts
+        .iter()
+        .map(|mount| (volume_for(&mut spec, mount), mount))
+        .collect();
     let has_hub_cache = wishes.has_hub_cache && mounts.iter().any(|(_, mount)| mount.is_of_hub);
     if has_hub_cache {
         // In memory, since autoscalers keep a node that has a pod with local storage.
@@ -137,11 +172,19 @@ pub fn inject(spec: &Value, wishes: &Wishes, mounts: &[Mount], image: &str) -> R
         .flat_map(|kind| items(&spec[kind]))
         .filter_map(|it| it["name"].as_str())
         .collect();
-    if (items(&spec["initContainers"]).len() + items(&spec["containers"]).len()) * mounts.len() > MAX_MOUNTS {
-        let message = format!("the pod's containers times its models are more than {MAX_MOUNTS}; split the pod");
+    if (items(&spec["initContainers"]).len() + items(&spec["containers"]).len()) * mounts.len()
+        > MAX_MOUNTS
+    {
+        let message = format!(
+            "the pod's containers times its models are more than {MAX_MOUNTS}; split the pod"
+        );
         return Err(Error::invalid(message));
     }
-    if let Some(unknown) = wishes.containers.iter().find(|name| !names.contains(&name.as_str())) {
+    if let Some(unknown) = wishes
+        .containers
+        .iter()
+        .find(|name| !names.contains(&name.as_str()))
+    {
         return Err(Error::invalid(format!(
             "{CONTAINERS}: the pod has no container {}; name some of {}",
             quoted(unknown),
@@ -160,16 +203,26 @@ pub fn inject(spec: &Value, wishes: &Wishes, mounts: &[Mount], image: &str) -> R
                     json!({ "name": volume, "mountPath": mount.path, "subPath": mount.sub_path, "readOnly": true }),
                 )?;
             }
-            has_hub_cache.then(|| point_at_hub_cache(container)).transpose()?;
+            has_hub_cache
+                .then(|| point_at_hub_cache(container))
+                .transpose()?;
         }
     }
     let waiter = waiter(&spec, &mounts, has_hub_cache, image);
     list(&mut spec["initContainers"]).insert(0, waiter);
 
-    for revision in mounts.iter().filter_map(|(_, mount)| mount.revision.as_ref()) {
-        let preference = json!({ "matchExpressions": [{ "key": warm_label(revision), "operator": "Exists" }] });
+    for revision in mounts
+        .iter()
+        .filter_map(|(_, mount)| mount.revision.as_ref())
+    {
+        let preference =
+            json!({ "matchExpressions": [{ "key": warm_label(revision), "operator": "Exists" }] });
         let preferred = &mut spec["affinity"]["nodeAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"];
-        ensure(preferred, "preference", json!({ "weight": 100, "preference": preference }));
+        ensure(
+            preferred,
+            "preference",
+            json!({ "weight": 100, "preference": preference }),
+        );
     }
     Ok(spec)
 }

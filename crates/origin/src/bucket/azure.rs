@@ -26,7 +26,9 @@ struct Account {
 impl Account {
     /// The account that the source names, or else the one that the credentials name.
     fn of(bucket: &Bucket, credentials: &Credentials) -> Result<Self> {
-        let connection_string = credentials.get(AZURE_STORAGE_CONNECTION_STRING).unwrap_or_default();
+        let connection_string = credentials
+            .get(AZURE_STORAGE_CONNECTION_STRING)
+            .unwrap_or_default();
         let credentials = parse_connection_string(connection_string).and(credentials.clone());
 
         let endpoint = credentials.endpoint(AZURE_STORAGE_ENDPOINT, "https")?;
@@ -43,7 +45,11 @@ impl Account {
         let name: Name = name.parse()?;
 
         let is_same_account = in_credentials.is_none_or(|other| other == name.as_str());
-        let credentials = if is_same_account { credentials } else { Credentials::default() };
+        let credentials = if is_same_account {
+            credentials
+        } else {
+            Credentials::default()
+        };
         Ok(Self { name, credentials })
     }
 
@@ -58,7 +64,10 @@ impl Account {
 
 /// Splits a connection string into the separate variables that it stands for.
 fn parse_connection_string(text: &str) -> Credentials {
-    let parts: Vec<_> = text.split(';').filter_map(|part| part.split_once('=')).collect();
+    let parts: Vec<_> = text
+        .split(';')
+        .filter_map(|part| part.split_once('='))
+        .collect();
     let value_of = |wanted: &str| {
         parts
             .iter()
@@ -134,7 +143,10 @@ pub fn parse_page(content: &[u8]) -> Option<Page> {
     let mut objects = Vec::new();
     for Blob { name, properties } in listed.blobs.all {
         let key = if name.is_encoded {
-            percent_decode_str(&name.text).decode_utf8().ok()?.into_owned()
+            percent_decode_str(&name.text)
+                .decode_utf8()
+                .ok()?
+                .into_owned()
         } else {
             name.text
         };
@@ -149,7 +161,11 @@ pub fn parse_page(content: &[u8]) -> Option<Page> {
 
 /// Uses the first that is given of an account key, a SAS, an Entra identity, and the machine's own
 /// identity. With none of them, requests are anonymous.
-pub async fn obtain_key(http: &Http, bucket: &Bucket, credentials: &Credentials) -> Result<IssuedKey> {
+pub async fn obtain_key(
+    http: &Http,
+    bucket: &Bucket,
+    credentials: &Credentials,
+) -> Result<IssuedKey> {
     let account = Account::of(bucket, credentials)?;
     let credentials = &account.credentials;
 
@@ -162,7 +178,9 @@ pub async fn obtain_key(http: &Http, bucket: &Bucket, credentials: &Credentials)
         return Ok(account.issued(Arc::new(key), token.lifetime));
     }
     if credentials.flag(INSTANCE_IDENTITY)? == Some(true) {
-        let key = instance_key(&account).await.map_err(exchange::no_instance_identity)?;
+        let key = instance_key(&account)
+            .await
+            .map_err(exchange::no_instance_identity)?;
         return Ok(account.issued(key, ASSUMED_LIFETIME));
     }
     Ok(IssuedKey::permanent(Key::Anonymous))
@@ -213,7 +231,11 @@ fn entra_proof(credentials: &Credentials) -> Option<Vec<(&str, &str)>> {
     ])
 }
 
-async fn entra_token(http: &Http, credentials: &Credentials, proof: &[(&str, &str)]) -> Result<Token> {
+async fn entra_token(
+    http: &Http,
+    credentials: &Credentials,
+    proof: &[(&str, &str)],
+) -> Result<Token> {
     let incomplete = || {
         Error::invalid_credentials(format!(
             "an Entra identity needs {AZURE_CLIENT_ID} and {AZURE_TENANT_ID}; give both"

@@ -86,7 +86,10 @@ pub async fn oauth(http: &Http, url: Url, fields: &[(&str, &str)]) -> Result<Tok
     let answer: Answer = fetch_json(http, &post_form(url, fields)).await?;
     Ok(Token {
         value: answer.access_token,
-        lifetime: answer.expires_in.map(Duration::from_secs).or(ASSUMED_LIFETIME),
+        lifetime: answer
+            .expires_in
+            .map(Duration::from_secs)
+            .or(ASSUMED_LIFETIME),
     })
 }
 

@@ -134,7 +134,9 @@ pub async fn obtain_key(http: &Http, credentials: &Credentials) -> Result<Issued
     let token = if let Some(json) = credentials.get(GOOGLE_CREDENTIALS) {
         log_in(http, json, credentials).await?
     } else if credentials.flag(INSTANCE_IDENTITY)? == Some(true) {
-        token_from(store_builder()).await.map_err(exchange::no_instance_identity)?
+        token_from(store_builder())
+            .await
+            .map_err(exchange::no_instance_identity)?
     } else {
         return Ok(IssuedKey::permanent(Key::Anonymous));
     };
@@ -187,8 +189,14 @@ async fn user_token(http: &Http, user: AuthorizedUser) -> Result<Token> {
     exchange::oauth(http, url, &fields).await
 }
 
-async fn federated_token(http: &Http, account: ExternalAccount, credentials: &Credentials) -> Result<Token> {
-    let subject_token = credentials.header_value(GOOGLE_SUBJECT_TOKEN)?.ok_or_else(unusable)?;
+async fn federated_token(
+    http: &Http,
+    account: ExternalAccount,
+    credentials: &Credentials,
+) -> Result<Token> {
+    let subject_token = credentials
+        .header_value(GOOGLE_SUBJECT_TOKEN)?
+        .ok_or_else(unusable)?;
     let fields = [
         (
             "grant_type",
@@ -224,7 +232,10 @@ async fn impersonate(http: &Http, url: Url, federated: &str) -> Result<String> {
     }
 
     let mut headers = HeaderMap::new();
-    headers.insert(AUTHORIZATION, secret_header(&format!("Bearer {federated}"))?);
+    headers.insert(
+        AUTHORIZATION,
+        secret_header(&format!("Bearer {federated}"))?,
+    );
     let body = serde_json::json!({ "scope": [SCOPE] }).to_string();
     let call = exchange::post(url, "application/json", body).signed_by(Arc::new(headers));
 

@@ -361,12 +361,20 @@ fn compression_warning(path: &RelPath, description: &Description) -> Option<Warn
     Some(Warning::new(WarningReason::BrokenFile, message))
 }
 
-fn pinned_file(path: RelPath, description: Description, sha256: Option<Digest>) -> Result<PinnedFile> {
+fn pinned_file(
+    path: RelPath,
+    description: Description,
+    sha256: Option<Digest>,
+) -> Result<PinnedFile> {
     let check = match sha256 {
         Some(asked) => with_digest(description.check, asked, &path)?,
         None => description.check,
     };
-    let checksum = if check.is_digest() { None } else { description.checksum };
+    let checksum = if check.is_digest() {
+        None
+    } else {
+        description.checksum
+    };
     Ok(PinnedFile {
         checksum,
         version: description.version,

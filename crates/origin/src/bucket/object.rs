@@ -162,7 +162,12 @@ impl BucketClient {
 
     /// The size of a multipart upload's parts, if they seem to have one size. Only a few parts are
     /// sampled, since S3 gives the size of one part per request.
-    async fn uniform_part_size(&self, key: &str, size: u64, parts: u64) -> Result<Option<NonZero<u64>>> {
+    async fn uniform_part_size(
+        &self,
+        key: &str,
+        size: u64,
+        parts: u64,
+    ) -> Result<Option<NonZero<u64>>> {
         if parts <= 1 {
             return Ok(NonZero::new(size));
         }

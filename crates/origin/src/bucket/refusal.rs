@@ -30,7 +30,8 @@ pub fn refusal(reply: &Reply) -> Error {
         }
         412 => source_changed("it has another generation now".into()),
         301 => {
-            let region = headers::text(reply.response.headers(), "x-amz-bucket-region").unwrap_or("another");
+            let region =
+                headers::text(reply.response.headers(), "x-amz-bucket-region").unwrap_or("another");
             let what = format!("says that the bucket is in the region {}", quoted(region));
             misbehaved(&reply.url, what)
         }
@@ -43,7 +44,10 @@ fn remedy(status: u16, explanation: &Explanation) -> &'static str {
         return remedy;
     }
 
-    let may_concern_credentials = matches!(explanation.code.as_str(), "" | "InvalidToken" | "InvalidAuthenticationInfo");
+    let may_concern_credentials = matches!(
+        explanation.code.as_str(),
+        "" | "InvalidToken" | "InvalidAuthenticationInfo"
+    );
     if explanation.mentions("expir") || explanation.mentions("time frame") {
         "the credentials have expired: give new ones"
     } else if explanation.mentions("kms") {

@@ -147,17 +147,27 @@ pub fn parse_page(content: &[u8]) -> Option<Page> {
     for Object { mut key, size } in listed.contents {
         if is_url_encoded {
             let escaped = key.replace('+', " ");
-            key = percent_decode_str(&escaped).decode_utf8().ok()?.into_owned();
+            key = percent_decode_str(&escaped)
+                .decode_utf8()
+                .ok()?
+                .into_owned();
         }
         objects.push((key, size));
     }
 
     let next_token = if listed.is_truncated {
-        Some(listed.next_continuation_token.filter(|token| !token.is_empty())?)
+        Some(
+            listed
+                .next_continuation_token
+                .filter(|token| !token.is_empty())?,
+        )
     } else {
         None
     };
-    Some(Page { objects, next_token })
+    Some(Page {
+        objects,
+        next_token,
+    })
 }
 
 /// Gets the first key, and then assumes each configured role with the key of the one before.
@@ -183,23 +193,30 @@ async fn first_key(http: &Http, region: &str, credentials: &Credentials) -> Resu
         return Ok(IssuedKey::permanent(Key::Anonymous));
     }
 
-    if let Some((id, secret)) = both_or_neither(credentials, AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY)? {
+    if let Some((id, secret)) =
+        both_or_neither(credentials, AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY)?
+    {
         let key = AwsCredential {
             key_id: id.into(),
             secret_key: secret.into(),
-            token: credentials.header_value(AWS_SESSION_TOKEN)?.map(String::from),
+            token: credentials
+                .header_value(AWS_SESSION_TOKEN)?
+                .map(String::from),
         };
         return Ok(IssuedKey::permanent(Key::Aws(Arc::new(key))));
     }
 
-    if let Some((role, token)) = both_or_neither(credentials, AWS_ROLE_ARN, AWS_WEB_IDENTITY_TOKEN)? {
+    if let Some((role, token)) = both_or_neither(credentials, AWS_ROLE_ARN, AWS_WEB_IDENTITY_TOKEN)?
+    {
         return TokenService::new(http, region, credentials)?
             .assume_role_with_web_identity(role, token)
             .await;
     }
 
     if credentials.flag(INSTANCE_IDENTITY)? == Some(true) {
-        let key = instance_key().await.map_err(exchange::no_instance_identity)?;
+        let key = instance_key()
+            .await
+            .map_err(exchange::no_instance_identity)?;
         return Ok(IssuedKey {
             key: Key::Aws(key),
             lifetime: ASSUMED_LIFETIME,

@@ -91,7 +91,8 @@ impl Session {
 
     async fn obtain(&self, credentials: &Credentials) -> Result<CachedKey> {
         // A pin may name another endpoint than the credentials now do. That endpoint gets no key.
-        let is_same_endpoint = locate(&self.bucket, &self.region, credentials).is_ok_and(|url| url == self.url);
+        let is_same_endpoint =
+            locate(&self.bucket, &self.region, credentials).is_ok_and(|url| url == self.url);
         let issued = if is_same_endpoint {
             match self.bucket.cloud {
                 Cloud::S3 => s3::obtain_key(&self.http, &self.region, credentials).await?,

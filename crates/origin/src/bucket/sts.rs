@@ -71,7 +71,11 @@ impl<'a> TokenService<'a> {
         Ok(Self { http, url, region })
     }
 
-    pub async fn assume_role_with_web_identity(&self, role: &str, token: &str) -> Result<IssuedKey> {
+    pub async fn assume_role_with_web_identity(
+        &self,
+        role: &str,
+        token: &str,
+    ) -> Result<IssuedKey> {
         let fields = [
             ("Action", "AssumeRoleWithWebIdentity"),
             VERSION,
@@ -92,8 +96,8 @@ impl<'a> TokenService<'a> {
             ("RoleArn", &role.arn),
         ];
         if let Some(id) = role.external_id.as_deref() {
- fields.push(("ExternalId", id));
-}
+            fields.push(("ExternalId", id));
+        }
 
         let signer = FormSigner {
             key,
@@ -119,7 +123,10 @@ impl<'a> TokenService<'a> {
             secret_key: keys.secret_access_key,
             token,
         };
-        Ok(IssuedKey { key: Key::Aws(Arc::new(key)), lifetime: lifetime.or(ASSUMED_LIFETIME) })
+        Ok(IssuedKey {
+            key: Key::Aws(Arc::new(key)),
+            lifetime: lifetime.or(ASSUMED_LIFETIME),
+        })
     }
 }
 

@@ -1,11 +1,7 @@
 //! Loads the credentials of this process: its variables, and the files where other tools keep their
 //! logins.
 
-use std::{
-    env, fs,
-    io::ErrorKind,
-    path::PathBuf,
-};
+use std::{env, fs, io::ErrorKind, path::PathBuf};
 
 use futures::FutureExt;
 use modelcache_manifest::{Cloud, Result, pem_text, plain_text};
@@ -91,8 +87,9 @@ fn hub_token_file() -> Option<PathBuf> {
 }
 
 fn is_hub_token_disabled() -> bool {
-    variable("HF_HUB_DISABLE_IMPLICIT_TOKEN")
-        .is_some_and(|value| ["1", "on", "yes", "true"].contains(&value.to_ascii_lowercase().as_str()))
+    variable("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(|value| {
+        ["1", "on", "yes", "true"].contains(&value.to_ascii_lowercase().as_str())
+    })
 }
 
 fn docker_config() -> Result<Credentials> {
@@ -110,7 +107,9 @@ fn google_files() -> Result<Credentials> {
 
     let json = login.get(GOOGLE_CREDENTIALS).unwrap_or_default();
     let config: serde_json::Value = serde_json::from_str(json).unwrap_or_default();
-    let token_file = config["credential_source"]["file"].as_str().map(PathBuf::from);
+    let token_file = config["credential_source"]["file"]
+        .as_str()
+        .map(PathBuf::from);
     let token = from_file(GOOGLE_SUBJECT_TOKEN, token_file, None)?;
     Ok(login.and(token))
 }

@@ -97,7 +97,10 @@ impl Credentials {
                 values.insert(name.to_owned(), value.to_owned());
             }
         }
-        Self { values, renew: None }
+        Self {
+            values,
+            renew: None,
+        }
     }
 
     /// Reads a tenant's Secret, and KServe's annotations on it. A tenant cannot opt in to the

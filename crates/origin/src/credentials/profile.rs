@@ -186,8 +186,14 @@ impl Profiles {
         let nested = [
             // The AWS CLI's endpoint plugin reads this one.
             ("AWS_S3_ENDPOINT", profile.first_word("s3.endpoint_url")),
-            ("AWS_ENDPOINT_URL_S3", services.first_word("s3.endpoint_url")),
-            ("AWS_ENDPOINT_URL_STS", services.first_word("sts.endpoint_url")),
+            (
+                "AWS_ENDPOINT_URL_S3",
+                services.first_word("s3.endpoint_url"),
+            ),
+            (
+                "AWS_ENDPOINT_URL_STS",
+                services.first_word("sts.endpoint_url"),
+            ),
             ("S3_USE_VIRTUAL_BUCKET", is_virtual_hosted),
         ];
 

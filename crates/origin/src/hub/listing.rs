@@ -1,6 +1,8 @@
 //! Turns the pages of a repository's tree into the files of a pin. It does no I/O.
 
-use modelcache_manifest::{Check, Error, HubSource, PinnedFile, Reason, RelPath, Result, is_commit};
+use modelcache_manifest::{
+    Check, Error, HubSource, PinnedFile, Reason, RelPath, Result, is_commit,
+};
 use serde::Deserialize;
 use url::Url;
 
@@ -23,7 +25,11 @@ struct Lfs {
     size: Option<u64>,
 }
 
-pub fn add_page(listing: &mut Listing<PinnedFile>, source: &HubSource, page: &[Entry]) -> Result<()> {
+pub fn add_page(
+    listing: &mut Listing<PinnedFile>,
+    source: &HubSource,
+    page: &[Entry],
+) -> Result<()> {
     listing.count_entries(page.len())?;
     for entry in page.iter().filter(|entry| entry.r#type == "file") {
         listing.add(&entry.path, source.covers(&entry.path), || entry.pinned())?;

@@ -76,7 +76,9 @@ impl Hub {
     /// other reading is tried.
     pub async fn resolve(&self, source: &HubSource, request: &Request) -> Result<Resolved> {
         let error = match self.resolve_as(source, request).await {
-            Err(error) if error.reason == Reason::RevisionNotFound => revision_not_found(&source.revision),
+            Err(error) if error.reason == Reason::RevisionNotFound => {
+                revision_not_found(&source.revision)
+            }
             outcome => return outcome,
         };
         let Some(other) = source.other_reading() else {

@@ -71,7 +71,9 @@ pub fn refusal(reply: &Reply) -> Error {
         (_, 401 | 403) if explanation.mentions("awaiting") => {
             denied("wait until its authors have approved the request")
         }
-        (_, 401 | 403) if explanation.mentions("invalid credentials") || explanation.mentions("expired") => {
+        (_, 401 | 403)
+            if explanation.mentions("invalid credentials") || explanation.mentions("expired") =>
+        {
             denied("set HF_TOKEN to a token that is valid")
         }
         ("GatedRepo", _) => Error::new(

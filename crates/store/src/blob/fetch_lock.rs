@@ -10,7 +10,10 @@ use modelcache_manifest::{Checksum, Digest, FetchKey, RelPath, Result};
 use serde::{Deserialize, Serialize};
 
 use super::Blob;
-use crate::{Store, fs::{self, IoContext}};
+use crate::{
+    Store,
+    fs::{self, IoContext},
+};
 
 /// Which blob a fetch key led to, and where it came from. It lets a later download be skipped.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,7 +43,10 @@ impl Provenance {
     }
 
     pub fn blob(&self) -> Blob {
-        Blob { sha256: self.sha256, size: self.size }
+        Blob {
+            sha256: self.sha256,
+            size: self.size,
+        }
     }
 }
 
@@ -62,7 +68,11 @@ impl FetchLock {
         if !file.metadata().is_ok_and(|found| found.nlink() > 0) {
             return Ok(None);
         }
-        Ok(Some(Self { store: store.clone(), key, file }))
+        Ok(Some(Self {
+            store: store.clone(),
+            key,
+            file,
+        }))
     }
 
     /// Writes the provenance, without a sync. It counts only while the blob that it names exists,

@@ -68,7 +68,10 @@ impl Leases {
 
 impl Lease {
     pub(super) fn new(leases: Arc<Leases>) -> Self {
-        Self { leases, held: Mutex::default() }
+        Self {
+            leases,
+            held: Mutex::default(),
+        }
     }
 
     /// Holds the key's partial file, which need not exist yet.

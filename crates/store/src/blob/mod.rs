@@ -102,7 +102,8 @@ impl<'a> Blobs<'a> {
 
     /// Whether the key leads to an intact blob. Nothing keeps that blob from eviction.
     pub fn contains(&self, key: FetchKey) -> bool {
-        self.provenance(key).is_some_and(|provenance| self.is_intact(provenance.blob()))
+        self.provenance(key)
+            .is_some_and(|provenance| self.is_intact(provenance.blob()))
     }
 
     /// Finds the intact blob that the key leads to, if it is as expected, and adds it to the lease.
@@ -128,7 +129,9 @@ impl<'a> Blobs<'a> {
         if let Some(sha256) = expected.sha256 {
             return sha256 == provenance.sha256;
         }
-        let Some(stated) = &expected.checksum else { return true };
+        let Some(stated) = &expected.checksum else {
+            return true;
+        };
         if let Some(sha256) = stated.sha256() {
             return sha256 == provenance.sha256;
         }
@@ -137,8 +140,12 @@ impl<'a> Blobs<'a> {
         }
 
         // The blob was stored without this checksum, so it is read to compute it.
-        let Ok(file) = self.open(provenance.sha256) else { return false };
-        Checksummer::like(stated).read_all(file).is_ok_and(|computed| computed == *stated)
+        let Ok(file) = self.open(provenance.sha256) else {
+            return false;
+        };
+        Checksummer::like(stated)
+            .read_all(file)
+            .is_ok_and(|computed| computed == *stated)
     }
 
     pub fn open(&self, sha256: Digest) -> Result<File> {
@@ -147,7 +154,10 @@ impl<'a> Blobs<'a> {
     }
 
     pub fn pieces(&self, sha256: Digest) -> PieceFiles {
-        PieceFiles { data: self.store.layout.blob(sha256), table: self.store.layout.table(sha256) }
+        PieceFiles {
+            data: self.store.layout.blob(sha256),
+            table: self.store.layout.table(sha256),
+        }
     }
 
     /// Stores `content`, unless its key leads to a blob already. The blob is added to the lease.
@@ -169,7 +179,10 @@ impl<'a> Blobs<'a> {
         let mut piece = Vec::with_capacity(capacity as usize);
         loop {
             piece.clear();
-            let read = content.by_ref().take(PIECE_BYTES as u64).read_to_end(&mut piece);
+            let read = content
+                .by_ref()
+                .take(PIECE_BYTES as u64)
+                .read_to_end(&mut piece);
             if read.map_err(import.read_error)? == 0 {
                 break;
             }
@@ -180,7 +193,10 @@ impl<'a> Blobs<'a> {
             return Err((import.read_error)(cause));
         }
 
-        let blob = Blob { sha256: hasher.finish().sha256, size: partial.length() };
+        let blob = Blob {
+            sha256: hasher.finish().sha256,
+            size: partial.length(),
+        };
         let provenance = Provenance::now(blob, import.origin.into(), import.path.clone());
         partial.commit(&provenance, lease)?;
         Ok(blob)
@@ -206,13 +222,17 @@ impl<'a> Blobs<'a> {
     /// Gives a verified and synced file its name as a blob.
     fn rename_into_place(&self, file: &Path, sha256: Digest) -> Result<()> {
         let path = self.store.layout.blob(sha256);
-        self.store.usage.track(&path, || std::fs::rename(file, &path).context("write", &path))
+        self.store.usage.track(&path, || {
+            std::fs::rename(file, &path).context("write", &path)
+        })
     }
 
     /// Reads all of a blob, and returns whether it is right. A corrupt one is quarantined.
     pub fn scrub(&self, sha256: Digest) -> Result<bool> {
         let path = self.store.layout.blob(sha256);
-        let Ok(file) = File::open(&path) else { return Ok(false) };
+        let Ok(file) = File::open(&path) else {
+            return Ok(false);
+        };
         if self.verify(&file, sha256, Effort::ONE_THREAD) {
             return Ok(true);
         }
@@ -247,8 +267,10 @@ impl<'a> Blobs<'a> {
     /// Marks the file at `path` as corrupt, and removes the blob if it is the same file. Only the
     /// file with this inode is touched, since a repair may have replaced it meanwhile.
     pub(crate) fn quarantine(&self, path: &Path, sha256: Digest, inode: Option<u64>) -> Result<()> {
-        let has_inode =
-            |path: &Path| path.symlink_metadata().is_ok_and(|found| Some(found.ino()) == inode);
+        let has_inode = |path: &Path| {
+            path.symlink_metadata()
+                .is_ok_and(|found| Some(found.ino()) == inode)
+        };
         if has_inode(path) {
             stamp::mark_corrupt(path)?;
         }
@@ -274,7 +296,9 @@ impl<'a> Blobs<'a> {
 
     /// Removes a partial file, unless it is leased or being downloaded.
     pub(crate) fn remove_partial(&self, key: FetchKey) -> Result<()> {
-        if !self.store.leases.has_key(key) && let Some(_lock) = self.try_lock(key)? {
+        if !self.store.leases.has_key(key)
+            && let Some(_lock) = self.try_lock(key)?
+        {
             fs::remove(&self.store.layout.partial_table(key))?;
             fs::remove(&self.store.layout.partial(key))?;
         }
@@ -285,12 +309,17 @@ impl<'a> Blobs<'a> {
     pub(crate) fn remove_stale_provenance(&self) -> Result<()> {
         let layout = &self.store.layout;
         for key in layout::names_in(&layout.provenances())? {
-            let has_blob =
-                || self.provenance(key).is_some_and(|found| layout.blob(found.sha256).exists());
+            let has_blob = || {
+                self.provenance(key)
+                    .is_some_and(|found| layout.blob(found.sha256).exists())
+            };
             let is_stale =
                 || !self.store.leases.has_key(key) && !layout.partial(key).exists() && !has_blob();
             // The second check is under the lock, since a download may have ended meanwhile.
-            if is_stale() && let Some(_lock) = self.try_lock(key)? && is_stale() {
+            if is_stale()
+                && let Some(_lock) = self.try_lock(key)?
+                && is_stale()
+            {
                 fs::remove(&layout.provenance(key))?;
             }
         }

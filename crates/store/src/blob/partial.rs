@@ -41,10 +41,18 @@ impl Partial {
         let layout = &lock.store.layout;
         let files = PieceFiles {
             data: layout.partial(lock.key),
-            table: if resumable { layout.partial_table(lock.key) } else { layout.scratch() },
+            table: if resumable {
+                layout.partial_table(lock.key)
+            } else {
+                layout.scratch()
+            },
         };
         let data = fs::open(&files.data)?;
-        let table = if files.table.exists() { Some(fs::open(&files.table)?) } else { None };
+        let table = if files.table.exists() {
+            Some(fs::open(&files.table)?)
+        } else {
+            None
+        };
         let mut partial = Self {
             reserved: data.metadata().context("read", &files.data)?.len(),
             lock,
@@ -100,7 +108,9 @@ impl Partial {
     /// The piece is read and hashed again, since it was never synced: a power cut can leave a table
     /// that is ahead of the bytes.
     pub fn resume_piece(&mut self, hasher: &mut FileHasher, buffer: &mut [u8]) -> Result<bool> {
-        let Some(table) = &self.table else { return Ok(false) };
+        let Some(table) = &self.table else {
+            return Ok(false);
+        };
         let entry_offset = table_offset(self.length);
         let mut recorded = [0; Midstate::BYTES];
         if table.read_exact_at(&mut recorded, entry_offset).is_ok()
@@ -113,17 +123,24 @@ impl Partial {
                 return Ok(true);
             }
         }
-        table.set_len(entry_offset).context("write", &self.files.table)?;
+        table
+            .set_len(entry_offset)
+            .context("write", &self.files.table)?;
         Ok(false)
     }
 
     /// Writes the piece that starts at `offset`. `after` is its entry of the table, which every
     /// full piece has.
     pub fn write(&mut self, offset: u64, piece: &[u8], after: Option<Midstate>) -> Result<()> {
-        assert!(offset.is_multiple_of(PIECE_BYTES as u64), "no piece starts at {offset}");
+        assert!(
+            offset.is_multiple_of(PIECE_BYTES as u64),
+            "no piece starts at {offset}"
+        );
         let end = offset + piece.len() as u64;
         self.reserve(end)?;
-        self.data.write_all_at(piece, offset).context("write", &self.files.data)?;
+        self.data
+            .write_all_at(piece, offset)
+            .context("write", &self.files.data)?;
         if let Some(after) = after {
             let table = match &self.table {
                 Some(table) => table,
@@ -167,11 +184,17 @@ impl Partial {
     /// If that blob exists already, it is shared.
     pub fn commit(self, provenance: &Provenance, lease: &Lease) -> Result<()> {
         if self.length != provenance.size {
-            let message = format!("{} has a gap at byte {}; try again", provenance.path, self.length);
+            let message = format!(
+                "{} has a gap at byte {}; try again",
+                provenance.path, self.length
+            );
             return Err(Error::new(Reason::Internal, message));
         }
         let store = &self.lock.store;
-        let PieceFiles { data: data_path, table: table_path } = &self.files;
+        let PieceFiles {
+            data: data_path,
+            table: table_path,
+        } = &self.files;
         lease.hold_blob(provenance.sha256);
         self.lock.record(provenance)?;
         if store.blobs().is_intact(provenance.blob()) {
@@ -187,7 +210,9 @@ impl Partial {
 
         // The bytes are renamed before the table. A blob can do without its table, while a partial
         // file without one would be downloaded again.
-        store.blobs().rename_into_place(data_path, provenance.sha256)?;
+        store
+            .blobs()
+            .rename_into_place(data_path, provenance.sha256)?;
         let stored = store.blobs().pieces(provenance.sha256);
         super::stamp::apply(&self.data).context("protect", &stored.data)?;
         if self.table.is_some() {
@@ -199,7 +224,10 @@ impl Partial {
     /// A file of unknown size reserves space as it grows.
     fn reserve(&mut self, size: u64) -> Result<()> {
         if size > self.reserved {
-            let reservation = Reservation { key: self.lock.key, size };
+            let reservation = Reservation {
+                key: self.lock.key,
+                size,
+            };
             self.lock.store.space().reserve(&[reservation])?;
             self.reserved = size;
         }

@@ -44,20 +44,31 @@ impl PieceFiles {
 
     /// The recorded state after this many full pieces.
     pub fn state_after(&self, pieces: u64) -> io::Result<Midstate> {
-        let Some(entry) = pieces.checked_sub(1) else { return Ok(Midstate::START) };
+        let Some(entry) = pieces.checked_sub(1) else {
+            return Ok(Midstate::START);
+        };
         let mut bytes = [0; Midstate::BYTES];
         File::open(&self.table)?.read_exact_at(&mut bytes, entry * Midstate::BYTES as u64)?;
         Ok(Midstate::from_bytes(bytes))
     }
 
     /// Reads a piece with its recorded states. A short piece needs the file's digest as `sha256`.
-    pub fn read_piece(&self, index: u64, length: usize, sha256: Option<Digest>) -> io::Result<Piece> {
+    pub fn read_piece(
+        &self,
+        index: u64,
+        length: usize,
+        sha256: Option<Digest>,
+    ) -> io::Result<Piece> {
         let bytes = self.read_at(index * PIECE_BYTES as u64, length)?;
         let after = match sha256 {
             Some(sha256) if length < PIECE_BYTES => Midstate::of_digest(sha256),
             _ => self.state_after(index + 1)?,
         };
-        Ok(Piece { bytes, before: self.state_after(index)?, after })
+        Ok(Piece {
+            bytes,
+            before: self.state_after(index)?,
+            after,
+        })
     }
 }
 
@@ -72,7 +83,10 @@ impl SalvageSource {
     /// Returns the piece if it is still right.
     pub fn piece(&self, offset: u64, length: usize) -> Option<Piece> {
         let index = offset / PIECE_BYTES as u64;
-        let piece = self.files.read_piece(index, length, Some(self.sha256)).ok()?;
+        let piece = self
+            .files
+            .read_piece(index, length, Some(self.sha256))
+            .ok()?;
         piece.is_valid_at(offset).then_some(piece)
     }
 }
@@ -86,7 +100,10 @@ pub struct Effort<'a> {
 }
 
 impl Effort<'_> {
-    pub const ONE_THREAD: Self = Self { threads: 1, on_read: &|_| () };
+    pub const ONE_THREAD: Self = Self {
+        threads: 1,
+        on_read: &|_| (),
+    };
 }
 
 /// Hashes a file to its end, or to the first read error, and also returns its piece table.
@@ -94,8 +111,14 @@ pub fn hash_with_table(file: &File, effort: Effort) -> (Hashed, Vec<u8>) {
     let mut hasher = FileHasher::default();
     let mut table = Vec::new();
     let mut piece = Vec::with_capacity(PIECE_BYTES);
-    while file.take(PIECE_BYTES as u64).read_to_end(&mut piece).is_ok() {
-        let Some(after) = hasher.add(&piece) else { break };
+    while file
+        .take(PIECE_BYTES as u64)
+        .read_to_end(&mut piece)
+        .is_ok()
+    {
+        let Some(after) = hasher.add(&piece) else {
+            break;
+        };
         (effort.on_read)(PIECE_BYTES);
         table.extend(after.to_bytes());
         piece.clear();
@@ -114,7 +137,10 @@ pub(super) fn matches_table(file: &File, sha256: Digest, table: &[u8], effort: E
     let state_after = |pieces: u64| match pieces {
         0 => Some(Midstate::START),
         pieces if pieces > full_pieces => Some(Midstate::of_digest(sha256)),
-        pieces => entries.get(pieces as usize - 1).copied().map(Midstate::from_bytes),
+        pieces => entries
+            .get(pieces as usize - 1)
+            .copied()
+            .map(Midstate::from_bytes),
     };
     let piece_matches = |index: u64, buffer: &mut [u8]| {
         let offset = index * PIECE_BYTES as u64;

@@ -20,7 +20,9 @@ const VERIFIED: Duration = Duration::from_secs(946_684_800);
 const CORRUPT: Duration = Duration::from_secs(946_598_400);
 
 fn is_dated(found: &Metadata, date: Duration) -> bool {
-    found.modified().is_ok_and(|modified| modified == UNIX_EPOCH + date)
+    found
+        .modified()
+        .is_ok_and(|modified| modified == UNIX_EPOCH + date)
 }
 
 pub fn is_stamped(found: &Metadata) -> bool {
@@ -46,7 +48,9 @@ pub fn mark_corrupt(path: &Path) -> Result<()> {
 /// Whether `path` has the blob's content. Only a file with an unknown date, as after a plain copy
 /// of the cache, is read to find out.
 pub fn is_intact(path: &Path, blob: Blob) -> bool {
-    let Ok(found) = path.symlink_metadata() else { return false };
+    let Ok(found) = path.symlink_metadata() else {
+        return false;
+    };
     if !found.is_file() || found.len() != blob.size || is_dated(&found, CORRUPT) {
         return false;
     }
@@ -54,7 +58,9 @@ pub fn is_intact(path: &Path, blob: Blob) -> bool {
         return true;
     }
 
-    let Ok(file) = File::open(path) else { return false };
+    let Ok(file) = File::open(path) else {
+        return false;
+    };
     let (hashed, _) = hash_with_table(&file, Effort::ONE_THREAD);
     if hashed.sha256 != blob.sha256 {
         return false;

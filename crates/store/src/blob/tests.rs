@@ -24,10 +24,20 @@ impl Sample {
     fn new() -> Self {
         let content = noise(1, 3 * PIECE_BYTES + 7);
         let mut hasher = FileHasher::default();
-        let entries = content.chunks(PIECE_BYTES).map(|piece| hasher.add(piece)).collect();
-        let blob = Blob { sha256: Digest::of(&content), size: content.len() as u64 };
+        let entries = content
+            .chunks(PIECE_BYTES)
+            .map(|piece| hasher.add(piece))
+            .collect();
+        let blob = Blob {
+            sha256: Digest::of(&content),
+            size: content.len() as u64,
+        };
         let provenance = Provenance::now(blob, "test".into(), "file".parse().unwrap());
-        Self { content, entries, provenance }
+        Self {
+            content,
+            entries,
+            provenance,
+        }
     }
 
     fn write(&self, store: &Store, indexes: &[usize]) -> Partial {
@@ -35,7 +45,9 @@ impl Sample {
         let mut partial = Partial::open(lock, Some(self.provenance.size), true).unwrap();
         for &index in indexes {
             let piece = self.content.chunks(PIECE_BYTES).nth(index).unwrap();
-            partial.write((index * PIECE_BYTES) as u64, piece, self.entries[index]).unwrap();
+            partial
+                .write((index * PIECE_BYTES) as u64, piece, self.entries[index])
+                .unwrap();
         }
         partial
     }
@@ -46,7 +58,10 @@ fn cached_bytes(store: &Store) -> u64 {
 }
 
 fn evict(store: &Store, blobs: &[Digest], partials: &[FetchKey]) -> Vec<Digest> {
-    Eviction::begin(store).unwrap().remove_files(blobs, partials).unwrap()
+    Eviction::begin(store)
+        .unwrap()
+        .remove_files(blobs, partials)
+        .unwrap()
 }
 
 #[test]
@@ -73,13 +88,18 @@ fn a_file_with_a_gap_is_not_committed_and_resumes_before_the_gap() {
     let sample = Sample::new();
     let partial = sample.write(&store, &[3, 0, 2]);
     assert_eq!(partial.length(), PIECE_BYTES as u64);
-    let refusal = partial.commit(&sample.provenance, &store.blobs().lease()).unwrap_err();
+    let refusal = partial
+        .commit(&sample.provenance, &store.blobs().lease())
+        .unwrap_err();
     assert_eq!(refusal.reason, Reason::Internal);
     assert!(!store.blobs().contains(key(0)));
 
     let mut partial = sample.write(&store, &[]);
     let mut hasher = FileHasher::default();
-    while partial.resume_piece(&mut hasher, &mut vec![0; PIECE_BYTES]).unwrap() {}
+    while partial
+        .resume_piece(&mut hasher, &mut vec![0; PIECE_BYTES])
+        .unwrap()
+    {}
     assert_eq!(partial.length(), PIECE_BYTES as u64);
     assert_eq!(Some(hasher.state()), sample.entries[0]);
 }
@@ -104,7 +124,10 @@ fn a_blob_survives_eviction_until_its_last_lease_ends() {
     let first = store.blobs().lease();
     let blob = import(&store, 1, b"content", &first);
     let second = store.blobs().lease();
-    assert_eq!(store.blobs().find(key(1), &Expected::default(), &second), Some(blob));
+    assert_eq!(
+        store.blobs().find(key(1), &Expected::default(), &second),
+        Some(blob)
+    );
 
     for lease in [first, second] {
         assert_eq!(evict(&store, &[blob.sha256], &[]), [blob.sha256]);
@@ -134,7 +157,10 @@ fn a_blob_with_another_digest_than_expected_is_neither_found_nor_leased() {
     let (_folder, store) = new_store(Budget::UNLIMITED);
     import(&store, 1, b"content", &store.blobs().lease());
     let lease = store.blobs().lease();
-    let expected = Expected { sha256: Some(Digest::of("other")), checksum: None };
+    let expected = Expected {
+        sha256: Some(Digest::of("other")),
+        checksum: None,
+    };
     assert_eq!(store.blobs().find(key(1), &expected, &lease), None);
     assert!(store.blobs().leased().blobs.is_empty());
 }
@@ -164,7 +190,12 @@ fn the_count_of_space_sees_what_other_processes_add_and_remove_at_once() {
     let mut blobs = Vec::new();
     for number in 0..30 {
         let store = if number % 3 == 0 { &theirs } else { &ours };
-        blobs.push(import(store, number, &[number as u8; 10], &store.blobs().lease()));
+        blobs.push(import(
+            store,
+            number,
+            &[number as u8; 10],
+            &store.blobs().lease(),
+        ));
         assert_eq!(cached_bytes(&ours), 10 * blobs.len() as u64);
         if number % 2 == 0 {
             assert_eq!(cached_bytes(&theirs), 10 * blobs.len() as u64);

@@ -36,11 +36,16 @@ struct Count {
 
 impl BlobUsage {
     pub fn new(folder: PathBuf) -> Self {
-        Self { folder, count: Mutex::default() }
+        Self {
+            folder,
+            count: Mutex::default(),
+        }
     }
 
     pub fn bytes(&self) -> Result<u64> {
-        let Some(folder) = self.lock_folder()? else { return Ok(0) };
+        let Some(folder) = self.lock_folder()? else {
+            return Ok(0);
+        };
         if let Some(count) = self.valid_count(&folder) {
             return Ok(count.bytes);
         }
@@ -48,21 +53,36 @@ impl BlobUsage {
         // The marker is set before the listing, so that a change during the listing replaces it.
         let marker = marker_of(&folder).or_else(|| set_marker(&folder));
         let listed_at = Instant::now();
-        let bytes = fs::entries(&self.folder)?.iter().map(|blob| fs::length(blob)).sum();
-        *self.count.lock().unwrap() = marker.map(|marker| Count { bytes, marker, listed_at });
+        let bytes = fs::entries(&self.folder)?
+            .iter()
+            .map(|blob| fs::length(blob))
+            .sum();
+        *self.count.lock().unwrap() = marker.map(|marker| Count {
+            bytes,
+            marker,
+            listed_at,
+        });
         Ok(bytes)
     }
 
     /// Runs `change`, which adds, replaces or removes the file `blob`, and counts the difference.
     pub fn track<T>(&self, blob: &Path, change: impl FnOnce() -> Result<T>) -> Result<T> {
-        let Some(folder) = self.lock_folder()? else { return change() };
-        let Some(count) = self.valid_count(&folder) else { return change() };
+        let Some(folder) = self.lock_folder()? else {
+            return change();
+        };
+        let Some(count) = self.valid_count(&folder) else {
+            return change();
+        };
 
         let before = fs::length(blob);
         let outcome = change();
         let bytes = (count.bytes + fs::length(blob)).saturating_sub(before);
         let marker = set_marker(&folder);
-        *self.count.lock().unwrap() = marker.map(|marker| Count { bytes, marker, ..count });
+        *self.count.lock().unwrap() = marker.map(|marker| Count {
+            bytes,
+            marker,
+            ..count
+        });
         outcome
     }
 
@@ -77,7 +97,8 @@ impl BlobUsage {
 
     fn valid_count(&self, folder: &File) -> Option<Count> {
         let count = (*self.count.lock().unwrap())?;
-        let is_valid = count.listed_at.elapsed() < MAX_AGE && marker_of(folder) == Some(count.marker);
+        let is_valid =
+            count.listed_at.elapsed() < MAX_AGE && marker_of(folder) == Some(count.marker);
         is_valid.then_some(count)
     }
 }

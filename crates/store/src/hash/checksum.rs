@@ -60,7 +60,9 @@ impl State {
 
     fn finish(self, algorithm: Algorithm) -> Vec<u8> {
         match self {
-            Self::Crc(state) => crc_fast::Digest::finalize(&state).to_be_bytes()[8 - algorithm.output_bytes()..].into(),
+            Self::Crc(state) => crc_fast::Digest::finalize(&state).to_be_bytes()
+                [8 - algorithm.output_bytes()..]
+                .into(),
             Self::Md5(state) => state.finalize().to_vec(),
             Self::Sha1(state) => state.finalize().to_vec(),
             Self::Sha256(state) => state.finalize().to_vec(),
@@ -73,8 +75,16 @@ impl Checksummer {
     /// Starts a checksum of the same kind as `stated`.
     pub fn like(stated: &Checksum) -> Self {
         let state = State::new(stated.algorithm);
-        let parts = stated.part_bytes.map(|bytes_each| Parts { bytes_each, filled: 0, of_checksums: state.clone() });
-        Self { algorithm: stated.algorithm, state, parts }
+        let parts = stated.part_bytes.map(|bytes_each| Parts {
+            bytes_each,
+            filled: 0,
+            of_checksums: state.clone(),
+        });
+        Self {
+            algorithm: stated.algorithm,
+            state,
+            parts,
+        }
     }
 
     /// A CRC is many times faster than SHA-256. The other kinds are about as fast as it, or slower.
@@ -83,7 +93,9 @@ impl Checksummer {
     }
 
     pub fn update(&mut self, mut bytes: &[u8]) {
-        let Some(parts) = &mut self.parts else { return self.state.update(bytes) };
+        let Some(parts) = &mut self.parts else {
+            return self.state.update(bytes);
+        };
         while !bytes.is_empty() {
             if parts.filled == parts.bytes_each.get() {
                 let full = std::mem::replace(&mut self.state, State::new(self.algorithm));
@@ -105,7 +117,11 @@ impl Checksummer {
             parts.of_checksums.update(&value);
             value = parts.of_checksums.finish(self.algorithm);
         }
-        Checksum { algorithm: self.algorithm, value: hex::encode(value), part_bytes }
+        Checksum {
+            algorithm: self.algorithm,
+            value: hex::encode(value),
+            part_bytes,
+        }
     }
 
     pub fn read_all(mut self, mut content: impl Read) -> io::Result<Checksum> {
@@ -122,8 +138,11 @@ mod tests {
     use super::*;
 
     fn checksum(algorithm: Algorithm, part_bytes: u64, pieces: &[&[u8]]) -> String {
-        let mut checksummer =
-            Checksummer::like(&Checksum { algorithm, value: String::new(), part_bytes: NonZeroU64::new(part_bytes) });
+        let mut checksummer = Checksummer::like(&Checksum {
+            algorithm,
+            value: String::new(),
+            part_bytes: NonZeroU64::new(part_bytes),
+        });
         pieces.iter().for_each(|piece| checksummer.update(piece));
         checksummer.finish().value
     }
@@ -139,7 +158,10 @@ mod tests {
             (Algorithm::Sha256, "15e2b0d3c33891eb"),
             (Algorithm::Sha512, "d9e6762dd1c8eaf6"),
         ] {
-            assert!(checksum(algorithm, 0, &[b"1234", b"56789"]).starts_with(start), "{algorithm}");
+            assert!(
+                checksum(algorithm, 0, &[b"1234", b"56789"]).starts_with(start),
+                "{algorithm}"
+            );
         }
     }
 
@@ -147,9 +169,17 @@ mod tests {
     fn parts_end_where_they_must_however_the_bytes_arrive() {
         let crc = |bytes: &[u8]| checksum(Algorithm::Crc32, 0, &[bytes]);
         for content in [&b"12345678"[..], b"123456789"] {
-            let expected = crc(&hex::decode(content.chunks(4).map(crc).collect::<String>()).unwrap());
+            let expected =
+                crc(&hex::decode(content.chunks(4).map(crc).collect::<String>()).unwrap());
             for length in 1..=content.len() {
-                assert_eq!(checksum(Algorithm::Crc32, 4, &content.chunks(length).collect::<Vec<_>>()), expected);
+                assert_eq!(
+                    checksum(
+                        Algorithm::Crc32,
+                        4,
+                        &content.chunks(length).collect::<Vec<_>>()
+                    ),
+                    expected
+                );
             }
         }
     }

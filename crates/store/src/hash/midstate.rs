@@ -13,8 +13,10 @@ pub struct Midstate([u32; 8]);
 impl Midstate {
     pub const BYTES: usize = 32;
     /// FIPS 180-4, section 5.3.3.
-    pub const START: Self =
-        Self([0x6a09e667, 0xbb67ae85, 0x3c6ef372, 0xa54ff53a, 0x510e527f, 0x9b05688c, 0x1f83d9ab, 0x5be0cd19]);
+    pub const START: Self = Self([
+        0x6a09e667, 0xbb67ae85, 0x3c6ef372, 0xa54ff53a, 0x510e527f, 0x9b05688c, 0x1f83d9ab,
+        0x5be0cd19,
+    ]);
 
     /// Ignores any bytes past the last whole block.
     pub(super) fn after(mut self, bytes: &[u8]) -> Self {
@@ -45,11 +47,17 @@ impl Midstate {
     }
 
     pub fn from_bytes(bytes: [u8; Self::BYTES]) -> Self {
-        Self(std::array::from_fn(|word| u32::from_be_bytes(bytes.as_chunks().0[word])))
+        Self(std::array::from_fn(|word| {
+            u32::from_be_bytes(bytes.as_chunks().0[word])
+        }))
     }
 
     pub fn from_hex(text: &[u8]) -> Option<Self> {
-        hex::decode(text).ok()?.try_into().ok().map(Self::from_bytes)
+        hex::decode(text)
+            .ok()?
+            .try_into()
+            .ok()
+            .map(Self::from_bytes)
     }
 
     pub fn to_hex(self) -> String {
@@ -60,4 +68,3 @@ impl Midstate {
         std::array::from_fn(|index| self.0[index / 4].to_be_bytes()[index % 4])
     }
 }
-

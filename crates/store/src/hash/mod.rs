@@ -10,7 +10,10 @@ use modelcache_manifest::{Check, Checksum, Digest, PinnedFile};
 use sha2::Digest as _;
 
 use self::midstate::BLOCK_BYTES;
-pub use self::{checksum::Checksummer, midstate::{Midstate, PIECE_BYTES}};
+pub use self::{
+    checksum::Checksummer,
+    midstate::{Midstate, PIECE_BYTES},
+};
 
 /// A slice fits the processor's first-level cache, so the checksum finds there what SHA-256 has
 /// just read.
@@ -44,7 +47,13 @@ pub struct Hashed {
 
 impl Default for FileHasher {
     fn default() -> Self {
-        Self { midstate: Midstate::START, tail: Vec::new(), size: 0, git: None, checksummer: None }
+        Self {
+            midstate: Midstate::START,
+            tail: Vec::new(),
+            size: 0,
+            git: None,
+            checksummer: None,
+        }
     }
 }
 
@@ -52,11 +61,17 @@ impl FileHasher {
     pub fn new(file: &PinnedFile, stated: Option<&Checksum>) -> Self {
         let header = format!("blob {}\0", file.size.unwrap_or(0));
         let git = match &file.check {
-            Check::GitBlob(id) if id.len() == 40 => Some(GitHasher::Sha1(sha1::Sha1::new_with_prefix(header))),
+            Check::GitBlob(id) if id.len() == 40 => {
+                Some(GitHasher::Sha1(sha1::Sha1::new_with_prefix(header)))
+            }
             Check::GitBlob(_) => Some(GitHasher::Sha256(sha2::Sha256::new_with_prefix(header))),
             _ => None,
         };
-        Self { git, checksummer: stated.map(Checksummer::like), ..Self::default() }
+        Self {
+            git,
+            checksummer: stated.map(Checksummer::like),
+            ..Self::default()
+        }
     }
 
     /// Hashes the next piece, and returns its entry of the table. Only a file's last piece may be
@@ -72,7 +87,10 @@ impl FileHasher {
     /// Like [`Self::add`], but skips SHA-256 if the caller has verified that the piece leads from
     /// [`Self::state`] to `after`.
     pub fn add_verified(&mut self, piece: &[u8], after: Option<Midstate>) -> Option<Midstate> {
-        assert!(self.size.is_multiple_of(PIECE_BYTES as u64), "a piece follows a short one");
+        assert!(
+            self.size.is_multiple_of(PIECE_BYTES as u64),
+            "a piece follows a short one"
+        );
         match &mut self.git {
             Some(GitHasher::Sha1(hasher)) => hasher.update(piece),
             Some(GitHasher::Sha256(hasher)) => hasher.update(piece),
@@ -97,7 +115,12 @@ impl FileHasher {
             GitHasher::Sha256(hasher) => hex::encode(hasher.finalize()),
         });
         let checksum = self.checksummer.map(Checksummer::finish);
-        Hashed { size: self.size, sha256: self.midstate.finish(&self.tail, self.size), git_blob, checksum }
+        Hashed {
+            size: self.size,
+            sha256: self.midstate.finish(&self.tail, self.size),
+            git_blob,
+            checksum,
+        }
     }
 }
 
@@ -111,13 +134,24 @@ mod tests {
 
     fn table(content: &[u8]) -> (Vec<Midstate>, Hashed) {
         let mut hasher = FileHasher::default();
-        (content.chunks(PIECE_BYTES).filter_map(|piece| hasher.add(piece)).collect(), hasher.finish())
+        (
+            content
+                .chunks(PIECE_BYTES)
+                .filter_map(|piece| hasher.add(piece))
+                .collect(),
+            hasher.finish(),
+        )
     }
 
     #[test]
     fn every_length_around_the_padding_hashes_as_plain_sha256() {
         for content in (0..200).map(|length| noise(1, length)) {
-            assert_eq!(table(&content).1.sha256, Digest::of(&content), "{} bytes", content.len());
+            assert_eq!(
+                table(&content).1.sha256,
+                Digest::of(&content),
+                "{} bytes",
+                content.len()
+            );
         }
     }
 

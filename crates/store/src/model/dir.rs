@@ -39,7 +39,10 @@ impl Published {
 }
 
 pub(super) fn name_of(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into()
+    path.file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into()
 }
 
 fn make_readable(path: &Path) -> Result<()> {
@@ -72,7 +75,10 @@ impl<'a> ModelDir<'a> {
 
     /// Dates the revision's record, which orders evictions. A failure only makes it look older.
     pub fn note_use(&self, revision: &str) {
-        let _ = fs::set_date(&self.store.layout.record(self.id, revision), SystemTime::now());
+        let _ = fs::set_date(
+            &self.store.layout.record(self.id, revision),
+            SystemTime::now(),
+        );
     }
 
     /// The revision that new readers get.
@@ -92,7 +98,10 @@ impl<'a> ModelDir<'a> {
     /// Points the link `name` at a published revision. Only `current` ever moves, since any other
     /// link is the only evidence of which revision a pod has mounted.
     pub fn set_link(&self, name: &str, revision: &str) -> Result<()> {
-        if self.target_of(name).is_some_and(|target| target == revision || name != CURRENT) {
+        if self
+            .target_of(name)
+            .is_some_and(|target| target == revision || name != CURRENT)
+        {
             return Ok(());
         }
         let _activity = self.store.begin()?;
@@ -111,9 +120,14 @@ impl<'a> ModelDir<'a> {
     /// Dates the folder that a link is about to leave. The date says until when a pod could have
     /// mounted the folder through that link.
     fn date_target_of(&self, link: &str) -> Result<()> {
-        let Some(revision) = self.target_of(link) else { return Ok(()) };
+        let Some(revision) = self.target_of(link) else {
+            return Ok(());
+        };
         let layout = &self.store.layout;
-        for folder in [layout.revision(self.id, &revision), layout.damaged(self.id, &revision)] {
+        for folder in [
+            layout.revision(self.id, &revision),
+            layout.damaged(self.id, &revision),
+        ] {
             let dated = fs::set_date(&folder, SystemTime::now());
             fs::absent_is_none(dated).context("date", &folder)?;
         }
@@ -189,13 +203,16 @@ impl<'a> ModelDir<'a> {
 
     pub(super) fn published(&self) -> Result<Vec<Published>> {
         let entries = fs::entries(&self.path())?;
-        let (links, others): (Vec<_>, Vec<_>) = entries.into_iter().partition(|path| path.is_symlink());
+        let (links, others): (Vec<_>, Vec<_>) =
+            entries.into_iter().partition(|path| path.is_symlink());
         let links: Vec<_> = links.iter().map(|link| name_of(link)).collect();
 
         let mut published = Vec::new();
         for folder in others.into_iter().filter(|path| path.is_dir()) {
             let name = name_of(&folder);
-            let revision = name.trim_start_matches(DAMAGED).trim_start_matches(WITHDRAWN);
+            let revision = name
+                .trim_start_matches(DAMAGED)
+                .trim_start_matches(WITHDRAWN);
             let leads_here = |link: &&String| self.target_of(link).as_deref() == Some(revision);
             let date = folder.metadata().and_then(|found| found.modified());
             published.push(Published {

@@ -44,7 +44,10 @@ impl<'a> Eviction<'a> {
             let message = "a pull is using the cache folder; try again when it has ended";
             return Err(Error::new(Reason::CacheUnusable, message));
         }
-        Ok(Self { _daemon_lock: Some(daemon_lock), ..Self::begin(store)? })
+        Ok(Self {
+            _daemon_lock: Some(daemon_lock),
+            ..Self::begin(store)?
+        })
     }
 
     /// Hides these folders. It skips those that a reader has locked, or that cannot be moved.
@@ -66,7 +69,11 @@ impl<'a> Eviction<'a> {
     }
 
     /// Removes a revision's record, and its folder if it has one. Its blobs stay.
-    pub fn remove_revision(&self, stored: &StoredRevision, folder: Option<Withdrawn>) -> Result<()> {
+    pub fn remove_revision(
+        &self,
+        stored: &StoredRevision,
+        folder: Option<Withdrawn>,
+    ) -> Result<()> {
         let layout = &self.store.layout;
         let StoredRevision { model, name, .. } = stored;
         let scratch = folder.as_ref().map(Withdrawn::move_out).transpose()?;

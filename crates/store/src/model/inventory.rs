@@ -83,7 +83,9 @@ impl<'a> Models<'a> {
         let mut records = Vec::new();
         for (model, folder) in model_folders_in(&self.store.layout.records())? {
             for path in fs::entries(&folder)? {
-                if path.extension().is_some_and(|extension| extension == "json")
+                if path
+                    .extension()
+                    .is_some_and(|extension| extension == "json")
                     && let Some(record) = fs::read_json::<Record>(&path)
                 {
                     records.push((model.clone(), record));
@@ -98,7 +100,9 @@ impl<'a> Models<'a> {
         let mut revisions = BTreeMap::new();
         let blank = |(model, name): &(ModelId, String)| self.blank_entry(model, name);
         for (model, record) in self.all_records()? {
-            let stored = revisions.entry((model, record.name())).or_insert_with_key(blank);
+            let stored = revisions
+                .entry((model, record.name()))
+                .or_insert_with_key(blank);
             let files = record.seal.files.iter().chain(record.files());
             stored.blobs = files.map(|file| file.sha256).collect();
             stored.blobs.sort();
@@ -108,7 +112,8 @@ impl<'a> Models<'a> {
         for published in self.published()? {
             let id = (published.model.clone(), published.revision.clone());
             let stored = revisions.entry(id).or_insert_with_key(blank);
-            stored.is_locked = File::open(&published.folder).is_ok_and(|folder| folder.try_lock().is_err());
+            stored.is_locked =
+                File::open(&published.folder).is_ok_and(|folder| folder.try_lock().is_err());
             stored.published = Some(published);
         }
         Ok(Inventory {
@@ -126,7 +131,9 @@ impl<'a> Models<'a> {
             revision: None,
             published: None,
             blobs: Vec::new(),
-            last_used: record.and_then(|found| found.modified()).unwrap_or(UNIX_EPOCH),
+            last_used: record
+                .and_then(|found| found.modified())
+                .unwrap_or(UNIX_EPOCH),
             is_locked: false,
         }
     }
@@ -136,7 +143,10 @@ impl<'a> Models<'a> {
 fn model_folders_in(root: &Path) -> Result<Vec<(ModelId, PathBuf)>> {
     let mut found = Vec::new();
     for namespace in fs::entries(root)?.into_iter().filter(|path| path.is_dir()) {
-        for folder in fs::entries(&namespace)?.into_iter().filter(|path| path.is_dir()) {
+        for folder in fs::entries(&namespace)?
+            .into_iter()
+            .filter(|path| path.is_dir())
+        {
             if let Some(model) = ModelId::parse(&name_of(&namespace), &name_of(&folder)) {
                 found.push((model, folder));
             }
@@ -150,7 +160,13 @@ fn files_in<Name: FromStr + Eq + Hash>(folder: &Path) -> Result<HashMap<Name, Fi
         let name = path.file_name()?.to_str()?.parse().ok()?;
         let found = path.metadata().ok()?;
         let since_1970 = Duration::new(found.ctime().unsigned_abs(), found.ctime_nsec() as u32);
-        Some((name, FileInfo { bytes: found.len(), changed_at: UNIX_EPOCH + since_1970 }))
+        Some((
+            name,
+            FileInfo {
+                bytes: found.len(),
+                changed_at: UNIX_EPOCH + since_1970,
+            },
+        ))
     };
     Ok(fs::entries(folder)?.iter().filter_map(describe).collect())
 }

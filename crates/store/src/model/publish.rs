@@ -12,12 +12,20 @@ use crate::{
 };
 
 pub(super) fn publish(revision: &RevisionDir) -> Result<()> {
-    let RevisionDir { store, model, record } = *revision;
+    let RevisionDir {
+        store,
+        model,
+        record,
+    } = *revision;
     let _lock = store.lock("publish")?;
     let name = record.name();
     let existing = revision.actual_path();
     let earlier = store.model(model).record(&name);
-    if existing.is_dir() && earlier.as_ref().is_some_and(|earlier| earlier.seal != record.seal) {
+    if existing.is_dir()
+        && earlier
+            .as_ref()
+            .is_some_and(|earlier| earlier.seal != record.seal)
+    {
         let message = format!(
             "{} was published with other content, yet the origin reports no change; remove that \
              folder to take the new content",
@@ -56,7 +64,12 @@ fn create(revision: &RevisionDir) -> Result<()> {
 /// Builds the folder at a scratch path, and syncs all that it depends on.
 fn stage(revision: &RevisionDir, staged: &Path) -> Result<()> {
     let mut folders = vec![staged.to_owned()];
-    folders.extend(revision.inner_folders().iter().map(|name| staged.join(name)));
+    folders.extend(
+        revision
+            .inner_folders()
+            .iter()
+            .map(|name| staged.join(name)),
+    );
     for folder in &folders {
         fs::create_folder(folder)?;
     }

@@ -58,6 +58,9 @@ impl Record {
 
 impl From<&SealedFile> for Blob {
     fn from(file: &SealedFile) -> Self {
-        Self { sha256: file.sha256, size: file.size }
+        Self {
+            sha256: file.sha256,
+            size: file.size,
+        }
     }
 }

@@ -42,7 +42,11 @@ pub struct RevisionDir<'a> {
 
 impl<'a> RevisionDir<'a> {
     pub(crate) fn new(store: &'a Store, model: &'a ModelId, record: &'a Record) -> Self {
-        Self { store, model, record }
+        Self {
+            store,
+            model,
+            record,
+        }
     }
 
     /// Where readers find the folder.
@@ -54,13 +58,23 @@ impl<'a> RevisionDir<'a> {
     pub(super) fn actual_path(&self) -> PathBuf {
         let layout = &self.store.layout;
         let name = self.record.name();
-        let hidden = [layout.damaged(self.model, &name), layout.withdrawn(self.model, &name)];
-        hidden.into_iter().find(|path| path.is_dir()).unwrap_or_else(|| self.path())
+        let hidden = [
+            layout.damaged(self.model, &name),
+            layout.withdrawn(self.model, &name),
+        ];
+        hidden
+            .into_iter()
+            .find(|path| path.is_dir())
+            .unwrap_or_else(|| self.path())
     }
 
     /// The folders inside the revision's, each after its parent.
     pub(super) fn inner_folders(&self) -> BTreeSet<&'a str> {
-        self.record.files().iter().flat_map(|file| file.path.folders()).collect()
+        self.record
+            .files()
+            .iter()
+            .flat_map(|file| file.path.folders())
+            .collect()
     }
 
     /// Makes the revision visible. All its blobs must be stored. If it is published already, its
@@ -105,7 +119,11 @@ impl<'a> RevisionDir<'a> {
                     .is_ok_and(|opened| self.store.blobs().verify(&opened, file.sha256, effort));
             if !is_right {
                 let inode = found.map(|found| found.ino());
-                corrupt.push(CorruptFile { path: file.path.clone(), sha256: file.sha256, inode });
+                corrupt.push(CorruptFile {
+                    path: file.path.clone(),
+                    sha256: file.sha256,
+                    inode,
+                });
             }
         }
         corrupt
@@ -123,15 +141,28 @@ impl<'a> RevisionDir<'a> {
             !found.is_ok_and(|found| has_size_and_stamp(&found, file))
         };
         let wrong = self.record.files().iter().filter(is_wrong);
-        wrong.map(|file| CorruptFile { path: file.path.clone(), sha256: file.sha256, inode: None }).collect()
+        wrong
+            .map(|file| CorruptFile {
+                path: file.path.clone(),
+                sha256: file.sha256,
+                inode: None,
+            })
+            .collect()
     }
 
     /// Makes every model that links to that very file a miss, until the file is replaced. Its bytes
     /// are left alone.
     pub fn quarantine(&self, corrupt: &CorruptFile) -> Result<()> {
-        for file in self.record.files().iter().filter(|file| file.sha256 == corrupt.sha256) {
+        for file in self
+            .record
+            .files()
+            .iter()
+            .filter(|file| file.sha256 == corrupt.sha256)
+        {
             let path = self.path().join(&file.path);
-            self.store.blobs().quarantine(&path, corrupt.sha256, corrupt.inode)?;
+            self.store
+                .blobs()
+                .quarantine(&path, corrupt.sha256, corrupt.inode)?;
         }
         Ok(())
     }
@@ -161,7 +192,9 @@ impl<'a> RevisionDir<'a> {
     }
 
     pub fn note_scrub(&self) {
-        if let Ok(marker) = File::create(self.store.layout.scrubbed(self.model, &self.record.name())) {
+        if let Ok(marker) =
+            File::create(self.store.layout.scrubbed(self.model, &self.record.name()))
+        {
             let _ = marker.set_modified(SystemTime::now());
         }
     }
@@ -169,7 +202,12 @@ impl<'a> RevisionDir<'a> {
     /// The record's warnings, and those that the files show. It reads headers, and no weights.
     pub fn warnings(&self) -> Vec<Warning> {
         let folder = self.path();
-        let sizes = self.record.files().iter().map(|file| (file.path.as_str(), file.size)).collect();
+        let sizes = self
+            .record
+            .files()
+            .iter()
+            .map(|file| (file.path.as_str(), file.size))
+            .collect();
         let of_content = loading::check(&sizes, |path| Some(File::open(folder.join(path))));
         Warning::condense(of_content.into_iter().chain(self.record.warnings.clone()))
     }
@@ -177,11 +215,16 @@ impl<'a> RevisionDir<'a> {
     /// The first folder or file that other users cannot read. A pod may run as any user.
     pub fn first_unreadable_path(&self) -> Option<PathBuf> {
         let root = self.path();
-        let denies = |path: &PathBuf, bits: u32| path.metadata().is_ok_and(|found| found.mode() & bits != bits);
+        let denies = |path: &PathBuf, bits: u32| {
+            path.metadata()
+                .is_ok_and(|found| found.mode() & bits != bits)
+        };
         let inner = self.inner_folders().into_iter().map(|name| root.join(name));
         let mut folders = inner.chain([root.clone(), self.store.layout.model(self.model)]);
         let mut files = self.record.files().iter().map(|file| root.join(&file.path));
-        folders.find(|folder| denies(folder, 0o5)).or_else(|| files.find(|file| denies(file, 0o4)))
+        folders
+            .find(|folder| denies(folder, 0o5))
+            .or_else(|| files.find(|file| denies(file, 0o4)))
     }
 }
 

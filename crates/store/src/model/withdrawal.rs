@@ -8,7 +8,10 @@ use std::{fs::File, path::PathBuf};
 use modelcache_manifest::Result;
 
 use super::Published;
-use crate::{Store, fs::{self, IoContext}};
+use crate::{
+    Store,
+    fs::{self, IoContext},
+};
 
 /// A hidden folder, which is restored when this is dropped. Its links stay, and lead nowhere.
 pub struct Withdrawn {
@@ -28,11 +31,17 @@ impl Withdrawn {
         let mut published = published.clone();
         // A damaged folder is hidden already, and keeps its name.
         if published.folder.ends_with(&published.revision) {
-            let hidden = store.layout.withdrawn(&published.model, &published.revision);
+            let hidden = store
+                .layout
+                .withdrawn(&published.model, &published.revision);
             std::fs::rename(&published.folder, &hidden).context("withdraw", &published.folder)?;
             published.folder = hidden;
         }
-        Ok(Some(Self { store: store.clone(), published, _lock: lock }))
+        Ok(Some(Self {
+            store: store.clone(),
+            published,
+            _lock: lock,
+        }))
     }
 
     /// Restores the folders that a crash has left withdrawn. With nothing to restore it writes
@@ -58,7 +67,9 @@ impl Withdrawn {
 
     /// Takes the second step, after which the folder cannot come back. Returns its scratch path.
     pub(super) fn move_out(&self) -> Result<PathBuf> {
-        self.store.model(&self.published.model).move_out(&self.published)
+        self.store
+            .model(&self.published.model)
+            .move_out(&self.published)
     }
 }
 
@@ -71,7 +82,9 @@ impl Drop for Withdrawn {
 }
 
 fn is_withdrawn(store: &Store, published: &Published) -> bool {
-    let hidden = store.layout.withdrawn(&published.model, &published.revision);
+    let hidden = store
+        .layout
+        .withdrawn(&published.model, &published.revision);
     published.folder == hidden && hidden.is_dir()
 }
 

@@ -70,8 +70,14 @@ impl PeerClient {
 
         // The certificate is checked against the URL's host. So the expected name takes the host's
         // place, and is made to resolve to the peer's address.
-        let server_name = if trust.checks_node { Some(peer.node.certified()) } else { trust.server_name.clone() };
-        if let Some(name) = server_name && url.scheme() == "https" {
+        let server_name = if trust.checks_node {
+            Some(peer.node.certified())
+        } else {
+            trust.server_name.clone()
+        };
+        if let Some(name) = server_name
+            && url.scheme() == "https"
+        {
             let host = url.host_str().unwrap_or_default();
             let port = url.port_or_known_default().unwrap_or(0);
             let addresses = tokio::net::lookup_host(format!("{host}:{port}")).await;
@@ -90,11 +96,17 @@ impl PeerClient {
 
     async fn send(&self, method: Method, path: &str) -> Result<Response, PeerError> {
         let url = format!("{}{path}", self.base_url);
-        let mut request = self.client.request(method, url).header(NODE_HEADER, self.own_name.as_str());
+        let mut request = self
+            .client
+            .request(method, url)
+            .header(NODE_HEADER, self.own_name.as_str());
         if let Some(token) = &self.token {
             request = request.bearer_auth(token.read().map_err(unreachable)?);
         }
-        let response = request.send().await.map_err(|error| unreachable(error.without_url()))?;
+        let response = request
+            .send()
+            .await
+            .map_err(|error| unreachable(error.without_url()))?;
         match response.status() {
             StatusCode::OK => Ok(response),
             StatusCode::CONFLICT => Err(PeerError::Moved),
@@ -109,7 +121,9 @@ impl PeerClient {
     }
 
     pub(crate) async fn status(&self, path: &str, have: u64) -> Result<BlobStatus, PeerError> {
-        let mut response = self.send(Method::GET, &format!("{path}?have={have}")).await?;
+        let mut response = self
+            .send(Method::GET, &format!("{path}?have={have}"))
+            .await?;
         let mut content = Vec::new();
         while content.len() < MAX_STATUS_BYTES
             && let Some(chunk) = response.chunk().await.map_err(unreachable)?
@@ -138,7 +152,11 @@ impl PeerClient {
         while let Some(chunk) = response.chunk().await.map_err(unreachable)? {
             on_received(buffer.fill(&chunk));
         }
-        Ok(Piece { bytes: buffer, before, after })
+        Ok(Piece {
+            bytes: buffer,
+            before,
+            after,
+        })
     }
 
     pub(crate) async fn report_corruption(&self, path: &str) {

@@ -32,7 +32,10 @@ impl Isolation {
 
     /// Returns the end of the last gap, if the route is from before the peers could have noticed it.
     pub fn route_is_stale_since(&self, routed_at: Option<Instant>) -> Option<Instant> {
-        self.last_gap.as_ref().filter(|gap| routed_at.is_none_or(|at| at < gap.start + READ_TIMEOUT)).map(|gap| gap.end)
+        self.last_gap
+            .as_ref()
+            .filter(|gap| routed_at.is_none_or(|at| at < gap.start + READ_TIMEOUT))
+            .map(|gap| gap.end)
     }
 }
 
@@ -51,7 +54,8 @@ mod tests {
         isolation.note_origin(at(0), true);
         isolation.note_peer(at(12));
         isolation.note_origin(at(13), true);
-        let stale_since = [None, Some(at(1)), Some(at(11))].map(|routed_at| isolation.route_is_stale_since(routed_at));
+        let stale_since = [None, Some(at(1)), Some(at(11))]
+            .map(|routed_at| isolation.route_is_stale_since(routed_at));
         assert_eq!(stale_since, [Some(at(12)), Some(at(12)), None]);
     }
 

@@ -79,15 +79,28 @@ impl SourceSelector {
         health_changed: watch::Sender<()>,
     ) -> Self {
         let origin_fallbacks = fetcher.resources.counters.origin_fallbacks.clone();
-        Self { trust, routing, health_changed, origin_fallbacks, state: Mutex::default() }
+        Self {
+            trust,
+            routing,
+            health_changed,
+            origin_fallbacks,
+            state: Mutex::default(),
+        }
     }
 
     pub fn health(&self) -> PeerHealth {
         let state = self.state.lock().unwrap();
         let now = Instant::now();
-        let avoided = state.unreachable.iter().filter(|(_, penalty)| now < penalty.until);
+        let avoided = state
+            .unreachable
+            .iter()
+            .filter(|(_, penalty)| now < penalty.until);
         PeerHealth {
-            unusable: avoided.map(|(node, _)| node).chain(&state.corrupt).cloned().collect(),
+            unusable: avoided
+                .map(|(node, _)| node)
+                .chain(&state.corrupt)
+                .cloned()
+                .collect(),
             slow: state.slow.clone(),
             is_falling_back: !state.fallback_shares.is_empty(),
         }
@@ -95,12 +108,20 @@ impl SourceSelector {
 
     /// Notes that a peer has asked this node for a blob, which shows that the network works.
     pub fn note_peer_request(&self) {
-        self.state.lock().unwrap().isolation.note_peer(Instant::now());
+        self.state
+            .lock()
+            .unwrap()
+            .isolation
+            .note_peer(Instant::now());
     }
 
     /// Whether the route has any node read the batch from this one.
     pub(crate) fn has_readers(&self) -> bool {
-        self.routing.borrow().route.as_ref().is_some_and(|route| !route.readers.is_empty())
+        self.routing
+            .borrow()
+            .route
+            .as_ref()
+            .is_some_and(|route| !route.readers.is_empty())
     }
 
     /// Call this before asking the origin for more. It waits only if this node has just been cut
@@ -116,7 +137,9 @@ impl SourceSelector {
             let routed_at = routing.route.as_ref().and(routing.received_at);
             isolation.route_is_stale_since(routed_at)
         };
-        let Some(since) = stale_since(&self.routing.borrow()) else { return };
+        let Some(since) = stale_since(&self.routing.borrow()) else {
+            return;
+        };
         let deadline = since + ROUTE_WAIT;
         if Instant::now() >= deadline {
             return;
@@ -137,8 +160,18 @@ impl SourceSelector {
             if let Some(source) = self.routed_source(share) {
                 return source;
             }
-            let wait = if is_connected { ROUTE_WAIT } else { ROUTE_WAIT_WHILE_DISCONNECTED };
-            let since = *self.state.lock().unwrap().unrouted_since.entry(share).or_insert_with(Instant::now);
+            let wait = if is_connected {
+                ROUTE_WAIT
+            } else {
+                ROUTE_WAIT_WHILE_DISCONNECTED
+            };
+            let since = *self
+                .state
+                .lock()
+                .unwrap()
+                .unrouted_since
+                .entry(share)
+                .or_insert_with(Instant::now);
             let change = tokio::time::timeout_at(since + wait, routing.changed()).await;
             if !matches!(change, Ok(Ok(()))) {
                 return self.spare_source(share);
@@ -150,7 +183,10 @@ impl SourceSelector {
     pub(crate) async fn until_rerouted(&self, share: usize, current: &Source) {
         let mut routing = self.routing.clone();
         routing.mark_unchanged();
-        while self.routed_source(share).is_none_or(|source| source == *current) {
+        while self
+            .routed_source(share)
+            .is_none_or(|source| source == *current)
+        {
             if routing.changed().await.is_err() {
                 std::future::pending().await
             }
@@ -158,7 +194,13 @@ impl SourceSelector {
     }
 
     fn supply(&self, share: usize) -> Option<Supply> {
-        self.routing.borrow().route.as_ref()?.supplies.get(share).cloned()
+        self.routing
+            .borrow()
+            .route
+            .as_ref()?
+            .supplies
+            .get(share)
+            .cloned()
     }
 
     fn is_usable(&self, peer: &Peer) -> bool {
@@ -170,7 +212,12 @@ impl SourceSelector {
         let supply = self.supply(share)?;
         let source = match &supply {
             Supply::Origin | Supply::Fallback => Source::Origin,
-            Supply::Peers(peers) => Source::Peer(peers.first().filter(|parent| self.is_usable(parent))?.clone()),
+            Supply::Peers(peers) => Source::Peer(
+                peers
+                    .first()
+                    .filter(|parent| self.is_usable(parent))?
+                    .clone(),
+            ),
         };
         self.note_fallback(share, supply == Supply::Fallback);
         self.state.lock().unwrap().unrouted_since.remove(&share);
@@ -208,13 +255,24 @@ impl SourceSelector {
             return Ok(client.clone());
         }
         let client = PeerClient::connect(peer, &self.trust).await?;
-        Ok(self.state.lock().unwrap().clients.entry(peer.clone()).or_insert(client).clone())
+        Ok(self
+            .state
+            .lock()
+            .unwrap()
+            .clients
+            .entry(peer.clone())
+            .or_insert(client)
+            .clone())
     }
 
     /// Avoids a peer for as long as this selector lives.
     pub(crate) fn avoid(&self, peer: &Peer, cause: &str) {
         if self.state.lock().unwrap().corrupt.insert(peer.node.clone()) {
-            tracing::warn!("avoiding the peer {} at {}: {cause}", peer.node, peer.address);
+            tracing::warn!(
+                "avoiding the peer {} at {}: {cause}",
+                peer.node,
+                peer.address
+            );
             self.health_changed.send_replace(());
         }
     }
@@ -222,11 +280,21 @@ impl SourceSelector {
     pub(crate) fn avoid_for_now(&self, peer: &Peer, cause: &str) {
         let now = Instant::now();
         let mut state = self.state.lock().unwrap();
-        let penalty = state.unreachable.entry(peer.node.clone()).or_insert(Penalty { until: now, count: 0 });
+        let penalty = state
+            .unreachable
+            .entry(peer.node.clone())
+            .or_insert(Penalty {
+                until: now,
+                count: 0,
+            });
         if penalty.until <= now {
             penalty.until = now + AVOIDED_FOR * 4_u32.pow(penalty.count.min(5));
             penalty.count += 1;
-            tracing::warn!("avoiding the peer {} at {} for now: {cause}", peer.node, peer.address);
+            tracing::warn!(
+                "avoiding the peer {} at {} for now: {cause}",
+                peer.node,
+                peer.address
+            );
             self.health_changed.send_replace(());
         }
     }

@@ -64,7 +64,10 @@ pub fn routes(fetcher: &Fetcher, blob_path: &str, catalog: impl Catalog + 'stati
 impl FromRequestParts<Arc<Server>> for Offer {
     type Rejection = StatusCode;
 
-    async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self, StatusCode> {
+    async fn from_request_parts(
+        parts: &mut Parts,
+        server: &Arc<Server>,
+    ) -> Result<Self, StatusCode> {
         server.catalog.find(parts).await
     }
 }
@@ -76,15 +79,25 @@ struct PiecePath {
 
 fn status_of(availability: &Availability) -> BlobStatus {
     match availability {
-        Availability::Partial(prefix) => BlobStatus { bytes: prefix.bytes, sha256: None },
-        Availability::Complete(blob) => BlobStatus { bytes: blob.size, sha256: Some(blob.sha256) },
+        Availability::Partial(prefix) => BlobStatus {
+            bytes: prefix.bytes,
+            sha256: None,
+        },
+        Availability::Complete(blob) => BlobStatus {
+            bytes: blob.size,
+            sha256: Some(blob.sha256),
+        },
         Availability::Nothing | Availability::Failed(_) => BlobStatus::default(),
     }
 }
 
 async fn status(offer: Offer, uri: Uri) -> Json<BlobStatus> {
-    let Some(blob) = offer.blob else { return Json(BlobStatus::default()) };
-    let have = uri.query().and_then(|query| query.strip_prefix("have=")?.parse().ok());
+    let Some(blob) = offer.blob else {
+        return Json(BlobStatus::default());
+    };
+    let have = uri
+        .query()
+        .and_then(|query| query.strip_prefix("have=")?.parse().ok());
     let has_news = |availability: &Availability| {
         let status = status_of(availability);
         status.sha256.is_some() || status.bytes > have.unwrap_or(0)
@@ -102,7 +115,8 @@ async fn piece(
     Path(path): Path<PiecePath>,
     offer: Offer,
 ) -> Result<Response, StatusCode> {
-    let Ok(Ok(slot)) = tokio::time::timeout(SLOT_WAIT, server.slots.clone().acquire_owned()).await else {
+    let Ok(Ok(slot)) = tokio::time::timeout(SLOT_WAIT, server.slots.clone().acquire_owned()).await
+    else {
         return Err(StatusCode::SERVICE_UNAVAILABLE);
     };
     let piece = read_piece(offer, path.piece).await?;
@@ -120,7 +134,9 @@ async fn read_piece(offer: Offer, index: u64) -> Result<Piece, StatusCode> {
     let blob = offer.blob.ok_or(StatusCode::CONFLICT)?;
     let availability = blob.availability();
     let status = status_of(&availability);
-    let left = status.bytes.saturating_sub(index.saturating_mul(PIECE_BYTES as u64));
+    let left = status
+        .bytes
+        .saturating_sub(index.saturating_mul(PIECE_BYTES as u64));
     if left == 0 {
         return Err(StatusCode::CONFLICT);
     }
@@ -148,7 +164,9 @@ fn send_throttled(resources: Arc<Resources>, bytes: Bytes, slot: OwnedSemaphoreP
     tokio::spawn(async move {
         let _slot = slot;
         for chunk in bytes.chunks(CHUNK_BYTES) {
-            let Ok(Ok(room)) = tokio::time::timeout(SEND_TIMEOUT, sender.reserve()).await else { return };
+            let Ok(Ok(room)) = tokio::time::timeout(SEND_TIMEOUT, sender.reserve()).await else {
+                return;
+            };
             resources.to_peers.admit(chunk.len()).await;
             resources.counters.sent_bytes.inc_by(chunk.len() as u64);
             room.send(Ok::<_, Infallible>(bytes.slice_ref(chunk)));

@@ -27,7 +27,9 @@ impl LatencyEstimator {
 
     /// The time allowed doubles with each replacement, in case the whole link has slowed.
     pub fn is_straggler(&self, took: Duration, replacements: u32) -> bool {
-        let Some(average) = *self.average.lock().unwrap() else { return false };
+        let Some(average) = *self.average.lock().unwrap() else {
+            return false;
+        };
         took > (average * 10).max(MIN_STRAGGLER_TIME) * (1 << replacements.min(10))
     }
 

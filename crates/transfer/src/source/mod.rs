@@ -30,7 +30,10 @@ impl Context {
     pub fn new(resources: Arc<Resources>, request: BlobRequest) -> Self {
         Self {
             retry_policy: RetryPolicy::new(resources.limits.retry_for),
-            progress: request.batch.progress.file(request.share, resources.counters.clone()),
+            progress: request
+                .batch
+                .progress
+                .file(request.share, resources.counters.clone()),
             has_restarted: AtomicBool::new(false),
             resources,
             request,
@@ -48,15 +51,27 @@ impl Context {
     }
 
     fn salvage_source(&self) -> Option<&SalvageSource> {
-        if self.has_restarted.load(Relaxed) { None } else { self.request.salvage.as_ref() }
+        if self.has_restarted.load(Relaxed) {
+            None
+        } else {
+            self.request.salvage.as_ref()
+        }
     }
 
     /// Reads a piece from the damaged file that this download replaces, if it is right there.
     async fn salvage(&self, offset: u64, length: usize) -> Option<Piece<Buffer>> {
         let source = self.salvage_source()?.clone();
         let mut buffer = self.request.batch.memory.buffer(length).await.ok()?;
-        let piece = self.resources.hashing.run(move || source.piece(offset, length)).await?;
+        let piece = self
+            .resources
+            .hashing
+            .run(move || source.piece(offset, length))
+            .await?;
         self.progress.add(buffer.fill(&piece.bytes));
-        Some(Piece { bytes: buffer, before: piece.before, after: piece.after })
+        Some(Piece {
+            bytes: buffer,
+            before: piece.before,
+            after: piece.after,
+        })
     }
 }

@@ -46,7 +46,10 @@ pub async fn read(context: &Arc<Context>, pipeline: &mut Pipeline) -> Result<End
         },
         _ => reader.read_stream(None, pipeline).await?,
     };
-    context.retry_policy.retry(|| reader.source.confirm()).await?;
+    context
+        .retry_policy
+        .retry(|| reader.source.confirm())
+        .await?;
     Ok(end)
 }
 
@@ -70,7 +73,11 @@ struct InFlight {
 
 impl OriginReader {
     /// Returns early with the body of a server that ignores ranges.
-    async fn read_ranges(self: &Arc<Self>, size: u64, pipeline: &mut Pipeline) -> Result<Option<Box<Body>>> {
+    async fn read_ranges(
+        self: &Arc<Self>,
+        size: u64,
+        pipeline: &mut Pipeline,
+    ) -> Result<Option<Box<Body>>> {
         let (started, mut in_order) = mpsc::unbounded_channel();
         let remaining = pipeline.length()..size;
         let request_all = async {
@@ -113,7 +120,10 @@ impl OriginReader {
             next += length as u64;
             if let Some(piece) = context.salvage(start, length).await {
                 let task = spawn_owned(async { Ok(Answer::Range(RangeBuffer(vec![piece.bytes]))) });
-                let _ = started.send(InFlight { task, _read_ahead: Vec::new() });
+                let _ = started.send(InFlight {
+                    task,
+                    _read_ahead: Vec::new(),
+                });
                 continue;
             }
 
@@ -121,7 +131,10 @@ impl OriginReader {
             context.resources.from_origins.admit(length).await;
             let buffer = context.request.batch.memory.range_buffer(length).await?;
             let task = spawn_owned(self.clone().read_range(start..next, buffer));
-            let _ = started.send(InFlight { task, _read_ahead: read_ahead });
+            let _ = started.send(InFlight {
+                task,
+                _read_ahead: read_ahead,
+            });
 
             if is_first {
                 is_first = false;
@@ -135,11 +148,19 @@ impl OriginReader {
         let is_long = file_size >= LONG_RANGES_FROM_BYTES
             && self.context.request.batch.latency.is_near()
             && self.context.salvage_source().is_none();
-        if is_long { MAX_RANGE_BYTES } else { PIECE_BYTES }
+        if is_long {
+            MAX_RANGE_BYTES
+        } else {
+            PIECE_BYTES
+        }
     }
 
     /// Holds a request back for the sake of the peers that read from this node, if there are any.
-    async fn wait_for_peers(&self, file_limit: &ReadAheadLimit, bytes: usize) -> Vec<OwnedSemaphorePermit> {
+    async fn wait_for_peers(
+        &self,
+        file_limit: &ReadAheadLimit,
+        bytes: usize,
+    ) -> Vec<OwnedSemaphorePermit> {
         let request = &self.context.request;
         let mut permits = Vec::new();
         if let Some(peers) = &request.peers {
@@ -162,7 +183,11 @@ impl OriginReader {
     }
 
     /// Fills the buffer. After a failure it asks only for the bytes that are still missing.
-    async fn read_range(self: Arc<Self>, range: Range<u64>, mut buffer: RangeBuffer) -> Result<Answer> {
+    async fn read_range(
+        self: Arc<Self>,
+        range: Range<u64>,
+        mut buffer: RangeBuffer,
+    ) -> Result<Answer> {
         let retry_policy = &self.context.retry_policy;
         let asked_at = Instant::now();
         let mut failures = 0;
@@ -196,7 +221,12 @@ impl OriginReader {
     }
 
     /// Reads one body into the buffer. It fails if that takes much longer than usual.
-    async fn receive(&self, mut body: Body, buffer: &mut RangeBuffer, replacements: &mut u32) -> Result<()> {
+    async fn receive(
+        &self,
+        mut body: Body,
+        buffer: &mut RangeBuffer,
+        replacements: &mut u32,
+    ) -> Result<()> {
         let latency = &self.context.request.batch.latency;
         let started = Instant::now();
         let before = buffer.len();
@@ -228,7 +258,11 @@ impl OriginReader {
     }
 
     /// Reads the whole file over one connection. `opened` is a body that has arrived already.
-    async fn read_stream(&self, mut opened: Option<Box<Body>>, pipeline: &mut Pipeline) -> Result<End> {
+    async fn read_stream(
+        &self,
+        mut opened: Option<Box<Body>>,
+        pipeline: &mut Pipeline,
+    ) -> Result<End> {
         let retry_policy = &self.context.retry_policy;
         let mut failures = 0;
         loop {
@@ -247,7 +281,11 @@ impl OriginReader {
     }
 
     /// Reads from the file's start, and skips what the pipeline has already.
-    async fn read_stream_once(&self, opened: Option<Box<Body>>, pipeline: &mut Pipeline) -> Result<End> {
+    async fn read_stream_once(
+        &self,
+        opened: Option<Box<Body>>,
+        pipeline: &mut Pipeline,
+    ) -> Result<End> {
         let context = &self.context;
         let mut body = match opened {
             Some(body) => *body,
@@ -283,7 +321,11 @@ impl OriginReader {
         if let Some(last_piece) = unfinished {
             pipeline.push(last_piece)?;
         }
-        Ok(if body.has_certain_end() { End::Certain } else { End::Unconfirmed })
+        Ok(if body.has_certain_end() {
+            End::Certain
+        } else {
+            End::Unconfirmed
+        })
     }
 }
 

@@ -47,7 +47,9 @@ pub async fn read(
             }
             state = piece.after;
             // A push fails only after a write has, and the pipeline reports that when it finishes.
-            pipeline.push_verified(piece.bytes, piece.after).map_err(|_| PeerError::Moved)?;
+            pipeline
+                .push_verified(piece.bytes, piece.after)
+                .map_err(|_| PeerError::Moved)?;
         }
         Ok(())
     };
@@ -77,10 +79,18 @@ impl PeerReader {
         mut next: u64,
         started: mpsc::UnboundedSender<InFlight>,
     ) -> Result<Digest, PeerError> {
-        let slots = Arc::new(Semaphore::new(self.context.resources.limits.peer_pieces_at_once));
+        let slots = Arc::new(Semaphore::new(
+            self.context.resources.limits.peer_pieces_at_once,
+        ));
         loop {
             let status = self.client.status(&self.peers.path, next).await?;
-            if self.context.request.file.size.is_some_and(|size| status.bytes > size) {
+            if self
+                .context
+                .request
+                .file
+                .size
+                .is_some_and(|size| status.bytes > size)
+            {
                 return Err(PeerError::WrongPiece(next));
             }
             while next < status.bytes {
@@ -89,7 +99,11 @@ impl PeerReader {
                 if is_short_before_end || !next.is_multiple_of(PIECE_BYTES as u64) {
                     return Err(PeerError::Diverged);
                 }
-                let slot = slots.clone().acquire_owned().await.expect("the semaphore is never closed");
+                let slot = slots
+                    .clone()
+                    .acquire_owned()
+                    .await
+                    .expect("the semaphore is never closed");
                 let task = self.start_piece(next, length).await?;
                 let _ = started.send(InFlight { task, _slot: slot });
                 next += length as u64;
@@ -115,10 +129,18 @@ impl PeerReader {
     }
 
     /// Each piece is verified on arrival, on any core, and is not hashed again.
-    async fn read_piece(self: Arc<Self>, offset: u64, buffer: Buffer) -> Result<Piece<Buffer>, PeerError> {
+    async fn read_piece(
+        self: Arc<Self>,
+        offset: u64,
+        buffer: Buffer,
+    ) -> Result<Piece<Buffer>, PeerError> {
         let index = offset / PIECE_BYTES as u64;
         let on_received = |bytes| self.context.progress.add_from_peer(bytes);
-        let mut arriving = std::pin::pin!(self.client.piece(&self.peers.path, index, buffer, on_received));
+        let mut arriving =
+            std::pin::pin!(
+                self.client
+                    .piece(&self.peers.path, index, buffer, on_received)
+            );
         let piece = match tokio::time::timeout(SLOW_PIECE_TIME, &mut arriving).await {
             Ok(piece) => piece?,
             Err(_) => {
