@@ -183,8 +183,8 @@ impl Kube {
         self.kube || self.kubeconfig.is_some() || self.context.is_some() || crate::args::is_plugin()
     }
 
-    pub async fn connect(&self) -> Result<kubernetes::operator::Cluster> {
-        kubernetes::operator::Cluster::connect(
+    pub async fn connect(&self) -> Result<kubernetes::plugin::Cluster> {
+        kubernetes::plugin::Cluster::connect(
             self.kubeconfig.as_deref(),
             self.context.clone(),
             self.install_namespace.to_string(),

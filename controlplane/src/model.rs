@@ -128,12 +128,15 @@ pub enum Stage {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Condition {
-    pub kind: String,
-    pub holds: bool,
+    #[serde(rename = "kind")]
+    pub type_: String,
+    #[serde(rename = "holds")]
+    pub is_true: bool,
     pub reason: String,
     pub message: String,
-    /// When `holds` last changed, in RFC 3339.
-    pub since: String,
+    /// When `is_true` last changed, in RFC 3339.
+    #[serde(rename = "since")]
+    pub last_transition_time: String,
 }
 
 impl Unreadable {
@@ -183,7 +186,7 @@ impl Spec {
     /// Checked, and in the one form that every spelling of it shares.
     pub fn canonical(&self) -> Result<Self> {
         let request = self.request()?;
-        request.source.check_unhidden()?;
+        request.source.check_not_redacted()?;
         Ok(Self {
             // A writer may read another spelling than ours.
             source: if self.writer.is_some() {
@@ -277,9 +280,9 @@ impl Rollout {
     }
 
     /// The revision that the model's writer is for.
-    pub fn written_for(&self, model: &Model) -> Option<&Revision> {
+    pub fn writer_target(&self, model: &Model) -> Option<&Revision> {
         self.target()
-            .filter(|_| model.spec.writer.is_some() && self.answers(model))
+            .filter(|_| model.spec.writer.is_some() && self.is_resolved_for(model))
     }
 
     /// All that is to be said about the spec and the newest revision, the gravest first.
@@ -301,7 +304,7 @@ impl Rollout {
         Warning::condense(found.chain(of_spec).chain(of_release).chain(advice))
     }
 
-    pub fn answers(&self, model: &Model) -> bool {
+    pub fn is_resolved_for(&self, model: &Model) -> bool {
         self.resolved_for.is_some() && self.resolved_for == model.resolution_key()
     }
 }
@@ -310,16 +313,16 @@ impl Status {
     pub fn condition(&self, kind: &str) -> Option<&Condition> {
         self.conditions
             .iter()
-            .find(|condition| condition.kind == kind)
+            .find(|condition| condition.type_ == kind)
     }
 
     /// Whether it differs from `other` in more than counts, progress and wording.
-    pub fn is_news_after(&self, other: &Self) -> bool {
+    pub fn differs_materially(&self, other: &Self) -> bool {
         let gist = |status: &Self| {
             status
                 .conditions
                 .iter()
-                .map(|it| (it.holds, it.reason.clone()))
+                .map(|it| (it.is_true, it.reason.clone()))
                 .collect::<Vec<_>>()
         };
         (&self.rollout, &self.holders, &self.claims)

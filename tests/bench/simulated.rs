@@ -105,7 +105,7 @@ impl SimulatedDaemon {
         loop {
             let report = NodeReport {
                 capacity,
-                copies: replicas.borrow_and_update().values().cloned().collect(),
+                replicas: replicas.borrow_and_update().values().cloned().collect(),
             };
             let request = ConnectRequest {
                 hello: hello.take(),

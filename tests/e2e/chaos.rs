@@ -211,7 +211,7 @@ fn no_hit_is_wrong_nothing_in_use_goes_and_all_converges() {
     }
 
     let calm = std::time::Instant::now();
-    sandbox.origin.mend();
+    sandbox.origin.clear_faults();
     sandbox.origin.set_down(false);
     for node in &nodes {
         node.connect(Some(&control_plane));

@@ -94,7 +94,7 @@ fn a_urls_digest_header_is_checked_and_changes_no_revision() {
         sandbox.try_pull(&url).fails(1, &["wrong after 3 tries"]);
         sandbox.assert_nothing_published();
 
-        sandbox.origin.mend();
+        sandbox.origin.clear_faults();
         let report = sandbox
             .run(&["pull", &url, "--output", "json"])
             .succeeds()
@@ -155,7 +155,7 @@ fn a_damaged_file_that_the_release_stored_serves_no_new_model() {
     let damaged = pull(RELEASED, &["s3://models/m"]);
     assert!(!content.is_in(&damaged.join("w.bin")));
 
-    wire.mend();
+    wire.clear_faults();
     assert_eq!(
         pull(BINARY, &["s3://models/m"]),
         damaged,
@@ -182,7 +182,7 @@ fn damage_never_becomes_a_fleets_seal_and_status_says_what_was_checked() {
         &["CRC64NVME"],
     );
 
-    wire.mend();
+    wire.clear_faults();
     eventually("both nodes have it", || {
         control_plane.assign("m", "s3://models/m", "g")["status"]["nodes"]["ready"] == 2
     });

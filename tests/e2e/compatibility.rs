@@ -20,20 +20,26 @@ impl Build {
         serde_saphyr::from_str(&self.read(path)).unwrap()
     }
 
+    /// The source folder of a library. The release has those at its top level.
+    fn library(&self, name: &str) -> String {
+        let folder = format!("crates/{name}/src");
+        if Path::new(&self.source).join(&folder).exists() {
+            folder
+        } else {
+            format!("{name}/src")
+        }
+    }
+
     /// The Rust files below a folder as one text, without their unit tests.
     fn code(&self, folder: &str) -> String {
-        let files = files_in(&Path::new(&self.source).join(folder))
-            .into_iter()
-            .filter(|it| !it.ends_with("tests.rs"));
-        files
-            .map(|it| {
-                self.read(&format!("{folder}/{it}"))
-                    .split("#[cfg(test)]\nmod tests {")
-                    .next()
-                    .unwrap()
-                    .to_owned()
-            })
-            .collect()
+        let mut code = String::new();
+        for file in files_in(&Path::new(&self.source).join(folder)) {
+            if !file.ends_with("tests.rs") && !file.ends_with("testing.rs") {
+                let text = self.read(&format!("{folder}/{file}"));
+                code += text.split("#[cfg(test)]\nmod tests {").next().unwrap();
+            }
+        }
+        code
     }
 }
 
@@ -136,9 +142,9 @@ fn no_other_variable_secret_key_label_or_annotation_is_lost() {
         "modelcache.dev/refresh",
     ];
     assert_none_is_lost(&sample, |build| {
-        let code = ["cli", "controlplane", "daemon", "origin"]
-            .map(|it| build.code(&format!("{it}/src")))
-            .concat();
+        let origin = build.library("origin");
+        let folders = ["cli/src", "controlplane/src", "daemon/src", &origin];
+        let code = folders.map(|folder| build.code(folder)).concat();
         let is_variable = |it: &str| {
             it.contains('_')
                 && it
@@ -153,7 +159,7 @@ fn no_other_variable_secret_key_label_or_annotation_is_lost() {
         let quoted = code
             .split('"')
             .filter(|it| words(it).count() == 1 && (is_variable(it) || is_key(it)));
-        let keys = build.read("origin/src/credentials/names.rs");
+        let keys = build.read(&format!("{origin}/credentials/names.rs"));
         let declared = keys
             .split("\nnames!(")
             .skip(1)

@@ -45,14 +45,14 @@ fn a_lasting_flip_is_never_published_and_the_error_has_both_digests() {
         ),
     ] {
         let _ = std::fs::remove_dir_all(sandbox.cache());
-        sandbox.origin.mend();
+        sandbox.origin.clear_faults();
         sandbox.origin.inject(Fault::FlipBit(offset).on(name));
         sandbox
             .try_pull("o/m")
             .fails(1, &[name, digests[0], digests[1]]);
         sandbox.assert_nothing_published();
     }
-    sandbox.origin.mend();
+    sandbox.origin.clear_faults();
     model.assert_in(sandbox.pull("o/m"));
 }
 
@@ -212,7 +212,7 @@ fn every_page_of_a_listing_counts_and_a_broken_one_yields_nothing() {
         sandbox.origin.inject(fault.on("/tree/").after(2));
         sandbox.try_pull("o/m").fails(1, &[cause]);
         sandbox.assert_nothing_published();
-        sandbox.origin.mend();
+        sandbox.origin.clear_faults();
     }
     assert_eq!(elsewhere.requests().len(), 0);
 

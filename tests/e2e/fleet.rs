@@ -132,7 +132,7 @@ fn a_failure_shows_with_its_node_and_clears_by_itself() {
         &["DataLoss", model.weights.sha256()],
     );
 
-    sandbox.origin.mend();
+    sandbox.origin.clear_faults();
     control_plane.await_condition("m", "Ready=True/Cached");
     model.assert_in(daemon.hit(json!({ "name": "m" })));
 }
@@ -185,7 +185,7 @@ fn the_first_reader_seals_a_source_that_has_no_digest() {
         &["on b", content.sha256()],
     );
     assert_eq!(second.miss(json!({ "name": "m" })), "DigestMismatch");
-    sandbox.origin.mend();
+    sandbox.origin.clear_faults();
     assert!(content.is_in(&Path::new(&second.ensure(json!({ "name": "m" }))).join("w.bin")));
 
     second.process.kill();

@@ -143,30 +143,43 @@ fn alerts_are_quiet_during_a_slow_start_and_fire_on_lasting_faults() {
     );
 }
 
+/// The reasons that the control plane's code gives to conditions by name. Each is the first
+/// argument of one of two functions.
+fn reasons_of_conditions() -> Vec<String> {
+    let source = std::path::Path::new(CHART).join("../../controlplane/src");
+    let mut reasons = Vec::new();
+    for file in files_in(&source) {
+        let code = std::fs::read_to_string(source.join(file)).unwrap();
+        for arguments in ["Cause::new(", "wait_for("]
+            .into_iter()
+            .flat_map(|call| code.split(call).skip(1))
+        {
+            if let Some(literal) = arguments.trim_start().strip_prefix('"') {
+                reasons.push(literal.split('"').next().unwrap().to_owned());
+            }
+        }
+    }
+    reasons
+}
+
 #[test]
 fn the_manual_covers_every_reason() {
-    let source = std::path::Path::new(CHART).join("../../controlplane/src");
-    let code: String = files_in(&source)
-        .iter()
-        .map(|file| std::fs::read_to_string(source.join(file)).unwrap())
-        .collect();
-    let of_conditions = ["Why::new(", "wait_for("]
-        .into_iter()
-        .flat_map(|call| code.split(call).skip(1));
-    let of_conditions = of_conditions.filter_map(|rest| rest.split(';').next()?.split('"').nth(1));
-    let of_conditions: Vec<_> = of_conditions
-        .filter(|it| it.starts_with(char::is_uppercase) && it.chars().all(char::is_alphabetic))
-        .collect();
-    assert!(of_conditions.len() > 20);
-    let all = modelcache_manifest::Reason::ALL
-        .iter()
-        .map(|reason| reason.as_str())
-        .chain(of_conditions);
-    let of_warnings = modelcache_manifest::WarningReason::ALL.map(|reason| reason.to_string());
-    let all = all.chain(of_warnings.iter().map(String::as_str));
-    assert_eq!(
-        all.filter(|reason| !MANUAL.contains(&format!("`{reason}`")))
-            .collect::<Vec<_>>(),
-        [""; 0]
+    let mut reasons = reasons_of_conditions();
+    // These are of a model, a group, a teardown and a node. So a renamed function is noticed.
+    for sample in ["Cached", "Provisioning", "ClosingClaims", "DaemonMissing"] {
+        assert!(
+            reasons.iter().any(|reason| reason == sample),
+            "{sample} was not found in the code"
+        );
+    }
+    assert!(reasons.len() > 20);
+
+    reasons.extend(
+        modelcache_manifest::Reason::ALL
+            .iter()
+            .map(|reason| reason.as_str().to_owned()),
     );
+    reasons.extend(modelcache_manifest::WarningReason::ALL.map(|reason| reason.to_string()));
+    reasons.retain(|reason| !MANUAL.contains(&format!("`{reason}`")));
+    assert_eq!(reasons, [""; 0]);
 }

@@ -131,7 +131,7 @@ fn when_the_origin_reader_is_killed_or_cut_off_a_follower_goes_on() {
         eventually("it is held", || hold.waiting() > 0);
         let mut victim = nodes.remove(reader(&nodes));
         victim.process.signal(signal);
-        sandbox.origin.mend();
+        sandbox.origin.clear_faults();
 
         nodes
             .iter()
@@ -154,7 +154,7 @@ fn a_reader_that_was_cut_off_does_not_read_what_its_follower_has_read_meanwhile(
     // control plane back.
     control_plane.process.kill();
     victim.process.signal(Signal::SIGSTOP);
-    sandbox.origin.mend();
+    sandbox.origin.clear_faults();
     model.assert_in(nodes[0].ensure(by_name()));
 
     drop(hold);
@@ -268,7 +268,7 @@ fn an_origin_with_wrong_bytes_gets_nothing_published_anywhere() {
 
     // Followers that have the start of a corrupt download discard it when their parent reads the
     // origin again.
-    sandbox.origin.mend();
+    sandbox.origin.clear_faults();
     sandbox
         .origin
         .inject(Fault::FlipBit(7).on(WEIGHTS).times(1));

@@ -8,6 +8,8 @@
     reason = "private modules are included whole, so that their crates need not be built"
 )]
 
+#[path = "../../controlplane/src/kubernetes/webhook/annotations.rs"]
+mod annotations;
 #[path = "../../crates/origin/src/checksums.rs"]
 mod checksums;
 #[path = "../../crates/origin/src/headers.rs"]
@@ -18,8 +20,6 @@ mod profile;
 mod tokens;
 #[path = "../../crates/store/src/model/unpack/tree.rs"]
 mod tree;
-#[path = "../../controlplane/src/kubernetes/webhook/wishes.rs"]
-mod wishes;
 mod kubernetes {
     pub mod names {
         pub const GROUP: &str = "modelcache.dev/group";
@@ -110,7 +110,7 @@ fn fuzz_selection(text: &str) {
         .map(|name| (name.into(), selection.selects(name)))
         .collect();
     let _ = weights::check_numbered_shards(&listed);
-    for name in weights::indexes_in_doubt(&listed) {
+    for name in weights::indexes_to_check(&listed) {
         let _ = weights::check_index(&listed, name, index.as_bytes());
     }
 }
@@ -223,9 +223,9 @@ fn fuzz_layers(text: &str) {
 /// The first line is a pod's list of models, and the rest is its mount path.
 fn fuzz_pod_annotations(text: &str) {
     let (models, path) = text.split_once('\n').unwrap_or((text, ""));
-    let annotations =
-        serde_json::json!({ wishes::MODELS: models, "modelcache.dev/mount-path": path });
-    let Ok(parsed) = wishes::Wishes::parse(&annotations) else {
+    let given =
+        serde_json::json!({ annotations::MODELS: models, "modelcache.dev/mount-path": path });
+    let Ok(parsed) = annotations::Annotations::parse(&given) else {
         return;
     };
 

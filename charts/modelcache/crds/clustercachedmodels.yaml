@@ -1,4 +1,4 @@
-# Generated from controlplane/src/kubernetes/resources. Do not edit.
+# Generated from controlplane/src/kubernetes/crds. Do not edit.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:

@@ -17,9 +17,9 @@ use crate::{
 
 /// A control plane that does not answer is one finding among the others.
 pub async fn run(scope: Scope, output: Output) -> Result<ExitCode> {
-    let is_of_cluster =
+    let is_cluster_wide =
         scope.kube.is_meant() && scope.cache_dir.is_none() && scope.control_plane.is_none();
-    let mut general = if is_of_cluster {
+    let mut general = if is_cluster_wide {
         scope.kube.connect().await?.diagnose().await
     } else {
         Vec::new()

@@ -32,7 +32,7 @@ pub async fn controlplane(args: Controlplane, stop: CancellationToken) -> Result
     };
     let services = standalone::start(settings, args.origins.connect(), stop.clone())?;
     tracing::info!("the control plane is listening on {}", listener.address());
-    listener.serve(services.behind(token), stop).await;
+    listener.serve(services.require_token(token), stop).await;
     Ok(())
 }
 
@@ -42,9 +42,12 @@ async fn in_kubernetes(mut args: Controlplane, stop: CancellationToken) -> Resul
     let name = args.cluster.pod_name.zip(args.cluster.pod_ip);
     let (name, ip) = name.ok_or_else(wiring::outside_kubernetes)?;
     let listener = bind_in_pod(args.listen).await?;
-    let replica = (name, SocketAddr::new(ip, listener.address().port()));
+    let identity = kubernetes::PodIdentity {
+        name,
+        address: SocketAddr::new(ip, listener.address().port()),
+    };
     tracing::info!("the control plane is listening on {}", listener.address());
-    kubernetes::run(settings, replica, listener, args.origins.connect(), stop).await
+    kubernetes::run(settings, identity, listener, args.origins.connect(), stop).await
 }
 
 /// A pod's network may be IPv4, IPv6 or both, and its kernel may have no IPv6 at all.
@@ -103,7 +106,7 @@ pub async fn daemon(mut args: Daemon, stop: CancellationToken) -> Result<()> {
     let (listener, services) = if is_in_cluster {
         (listener.with_tls(node.server_tls()), services)
     } else {
-        (listener, services.behind(token))
+        (listener, services.require_token(token))
     };
     tokio::join!(listener.serve(services, stop), node.until_stopped());
     Ok(())
@@ -173,7 +176,10 @@ pub async fn serve(args: Serve, output: Output, stop: CancellationToken) -> Resu
         }
         Ok(())
     };
-    let serving = listener.serve(cluster.and(node.services()).behind(token), running.clone());
+    let serving = listener.serve(
+        cluster.merge(node.services()).require_token(token),
+        running.clone(),
+    );
     tokio::join!(fetching, serving, node.until_stopped()).0
 }
 

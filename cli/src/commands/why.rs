@@ -1,6 +1,6 @@
 use std::{process::ExitCode, time::Duration};
 
-use modelcache_controlplane::kubernetes::operator::Explanation;
+use modelcache_controlplane::kubernetes::plugin::Explanation;
 use modelcache_manifest::{Error, Name, NodeName, Result, quoted};
 use serde_json::json;
 

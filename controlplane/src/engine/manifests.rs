@@ -1,52 +1,122 @@
-//! Pins and seals, read from storage once however many daemons ask.
+//! Stores pins and seals. Each is read from the storage once, however many daemons ask for it.
 
 use std::sync::Arc;
 
-use modelcache_manifest::{Error, Pin, PinId, Reason, Result, Revision, Seal, SealId, Source};
-use modelcache_origin::Credentials;
-use serde::de::DeserializeOwned;
+use modelcache_manifest::{
+    Error, Origin, Pin, PinId, Reason, Result, Revision, Seal, SealId, Source,
+};
+use modelcache_origin::{Credentials, Origins, Resolved};
+use serde::{Serialize, de::DeserializeOwned};
 
-use super::{Engine, Entry};
-use crate::{backend::Manifest, decide::rollout::Sealed, model::Model};
+use super::entry::ModelEntry;
+use crate::{
+    model::Model,
+    policy::rollout::{Resolution, Sealed},
+    storage::{Manifest, Storage},
+};
+
+pub struct Manifests {
+    storage: Arc<dyn Storage>,
+    origins: Origins,
+}
 
 fn parse<T: DeserializeOwned>(content: &[u8]) -> Result<T> {
     serde_json::from_slice(content).map_err(|error| {
-        Error::new(
-            Reason::Internal,
-            format!(
-                "a stored manifest is damaged ({error}); remove the model, and assign it again"
-            ),
-        )
+        let message = format!(
+            "a stored manifest is damaged ({error}); remove the model, and assign it again"
+        );
+        Error::new(Reason::Internal, message)
     })
 }
 
-impl Engine {
-    pub async fn manifest(&self, entry: &Entry, manifest: Manifest) -> Result<Arc<[u8]>> {
+fn serialize(manifest: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(manifest).expect("a manifest is plain data")
+}
+
+impl Manifests {
+    pub(super) fn new(storage: Arc<dyn Storage>, origins: Origins) -> Self {
+        Self { storage, origins }
+    }
+
+    pub async fn credentials(&self, entry: &ModelEntry) -> Result<Credentials> {
+        self.storage.credentials(&entry.snapshot().model).await
+    }
+
+    pub async fn read(&self, entry: &ModelEntry, manifest: Manifest) -> Result<Arc<[u8]>> {
         let mut cached = entry.manifests.lock().await;
         if let Some(content) = cached.get(&manifest) {
             return Ok(content.clone());
         }
-        let content: Arc<[u8]> = match (
-            self.storage
-                .read_manifest(&entry.shown().model, manifest)
-                .await,
-            manifest,
-        ) {
-            (Err(lost), Manifest::Pin(pin)) if lost.reason == Reason::ManifestLost => {
-                self.pin_again(entry, pin).await?.ok_or(lost)?
+        let read = self
+            .storage
+            .read_manifest(&entry.snapshot().model, manifest)
+            .await;
+        let content = match (read, manifest) {
+            (Err(error), Manifest::Pin(pin)) if error.reason == Reason::ManifestLost => {
+                self.recover_pin(entry, pin).await?.ok_or(error)?
             }
             (read, _) => read?,
-        }
-        .into();
-        cached.insert(manifest, content.clone());
-        Ok(content)
+        };
+        Ok(cached.entry(manifest).or_insert(content.into()).clone())
     }
 
-    /// Returns the pin that stands. An earlier one of this revision may have other checksums or versions. It stays once
-    /// a seal has been checked against it.
-    pub(super) async fn store_pin(&self, model: &Model, pin: Pin) -> Result<Pin> {
+    async fn read_pin(&self, entry: &ModelEntry, pin: PinId) -> Result<Pin> {
+        parse(&self.read(entry, Manifest::Pin(pin)).await?)
+    }
+
+    /// Returns the pin if it is that of a URL with a password or a query. Those grant access, as
+    /// credentials do.
+    pub async fn pin_with_secret(&self, entry: &ModelEntry, pin: PinId) -> Result<Option<Pin>> {
+        let is_url = |revision: &Revision| {
+            revision.files == 1 && matches!(revision.identity.source.parse(), Ok(Source::Http(_)))
+        };
+        if !entry
+            .snapshot()
+            .status
+            .rollout
+            .revision(pin)
+            .is_some_and(is_url)
+        {
+            return Ok(None);
+        }
+        let pin = self.read_pin(entry, pin).await?;
+        Ok(Some(pin).filter(|pin| pin.secret_url().is_some()))
+    }
+
+    /// Resolves the model's source, and stores the pin. A writer's pin is new each time, and empty.
+    pub(super) async fn resolve(&self, entry: &ModelEntry, model: &Model) -> Result<Resolution> {
+        let request = model.spec.request()?;
+        let resolved = match &model.spec.writer {
+            None => {
+                self.origins
+                    .resolve(&request, &self.storage.credentials(model).await?)
+                    .await?
+            }
+            Some(name) => {
+                let origin = Origin::Writer {
+                    name: name.parse()?,
+                    id: format!("{:032x}", fastrand::u128(..)),
+                };
+                Resolved {
+                    request,
+                    pin: Pin::new(origin, Vec::new())?,
+                    warnings: Vec::new(),
+                }
+            }
+        };
+        let pin = self.store_pin(entry, model, resolved.pin).await?;
+        Ok(Resolution {
+            key: model.resolution_key().expect("the request has parsed"),
+            revision: Revision::new(&resolved.request, &pin),
+            warnings: resolved.warnings,
+        })
+    }
+
+    /// Returns the pin that is stored afterwards. An earlier pin of the same revision may have other
+    /// checksums or versions. It is replaced, unless a seal has been checked against it.
+    async fn store_pin(&self, entry: &ModelEntry, model: &Model, pin: Pin) -> Result<Pin> {
         let id = pin.id();
-        let content = serde_json::to_vec(&pin).expect("a pin is plain data");
+        let content = serialize(&pin);
         let stored = self
             .storage
             .create_manifest(model, Manifest::Pin(id), content.clone())
@@ -54,43 +124,44 @@ impl Engine {
         if stored == content {
             return Ok(pin);
         }
-        let entry = self.entry(&model.key)?;
-        // No seal is committed meanwhile.
+
+        // The lock keeps a seal from being committed meanwhile.
         let mut cached = entry.manifests.lock().await;
-        let has_had_seal = entry
-            .shown()
-            .status
-            .rollout
-            .revision(id)
-            .is_some_and(|known| known.seal.is_some());
-        match self.storage.read_manifest(model, Manifest::Seal(id)).await {
-            Err(error) if error.reason != Reason::ManifestLost => return Err(error),
-            Err(_) if !has_had_seal => {}
-            _ => return Ok(parse(&stored).unwrap_or(pin)),
+        let has_seal = match self.storage.read_manifest(model, Manifest::Seal(id)).await {
+            Ok(_) => true,
+            Err(error) if error.reason == Reason::ManifestLost => {
+                seal_in_rollout(entry, id).is_some()
+            }
+            Err(error) => return Err(error),
+        };
+        if has_seal {
+            return Ok(parse(&stored).unwrap_or(pin));
         }
         cached.remove(&Manifest::Pin(id));
         self.storage.remove_manifests(model, id).await?;
         self.storage
             .create_manifest(model, Manifest::Pin(id), content)
-            .await
-            .map(|_| pin)
+            .await?;
+        Ok(pin)
     }
 
-    /// Asks the origin about the recorded commit. The answer counts only if it is the very pin that was lost.
-    async fn pin_again(&self, entry: &Entry, pin: PinId) -> Result<Option<Vec<u8>>> {
-        let shown = entry.shown();
-        let revision = shown
-            .status
-            .rollout
-            .revision(pin)
-            .filter(|_| shown.model.spec.writer.is_none());
-        let Some(mut request) = revision.and_then(|it| it.request().ok()) else {
+    /// Resolves the revision's recorded commit again, to replace a lost pin. Returns `None` unless
+    /// that gives the very same pin.
+    async fn recover_pin(&self, entry: &ModelEntry, pin: PinId) -> Result<Option<Vec<u8>>> {
+        let snapshot = entry.snapshot();
+        let model = &snapshot.model;
+        if model.spec.writer.is_some() {
+            return Ok(None);
+        }
+        let Some(Ok(mut request)) = snapshot.status.rollout.revision(pin).map(Revision::request)
+        else {
             return Ok(None);
         };
         if matches!(request.source, Source::Http(_)) {
             // Only the spec has a URL's secrets.
-            request.source = shown.model.spec.request()?.source;
+            request.source = model.spec.request()?.source;
         }
+
         let found = self
             .origins
             .resolve(&request, &self.credentials(entry).await?)
@@ -99,93 +170,67 @@ impl Engine {
         if found.id() != pin {
             return Ok(None);
         }
-        let content = serde_json::to_vec(&found).expect("a pin is plain data");
-        self.storage
-            .create_manifest(&shown.model, Manifest::Pin(pin), content)
-            .await
-            .map(Some)
+        let stored = self
+            .storage
+            .create_manifest(model, Manifest::Pin(pin), serialize(&found))
+            .await?;
+        Ok(Some(stored))
     }
 
-    /// Returns the id of the seal that stands, which is the first that was offered.
-    pub async fn commit_seal(&self, entry: &Entry, pin: PinId, offered: &Seal) -> Result<SealId> {
-        let standing = || {
-            let stored = entry
-                .shown()
-                .status
-                .rollout
-                .revision(pin)
-                .and_then(|revision| revision.seal);
-            stored.or_else(|| {
-                entry
-                    .inputs
-                    .lock()
-                    .unwrap()
-                    .seals
-                    .get(&pin)
-                    .map(|sealed| sealed.id)
-            })
-        };
-        if let Some(standing) = standing() {
-            return Ok(standing);
+    /// Returns the id of the revision's seal, which is the first one that any node offered.
+    pub async fn commit_seal(
+        &self,
+        entry: &ModelEntry,
+        pin: PinId,
+        offered: &Seal,
+    ) -> Result<SealId> {
+        if let Some(committed) = committed_seal(entry, pin) {
+            return Ok(committed);
         }
-        offered.check_against(&parse::<Pin>(
-            &self.manifest(entry, Manifest::Pin(pin)).await?,
-        )?)?;
+        offered.check_against(&self.read_pin(entry, pin).await?)?;
+
         let mut cached = entry.manifests.lock().await;
-        if let Some(standing) = standing() {
-            return Ok(standing);
+        if let Some(committed) = committed_seal(entry, pin) {
+            return Ok(committed);
         }
-        let content = serde_json::to_vec(offered).expect("a seal is plain data");
-        let first = self
+        let model = &entry.snapshot().model;
+        let stored = self
             .storage
-            .create_manifest(&entry.shown().model, Manifest::Seal(pin), content)
+            .create_manifest(model, Manifest::Seal(pin), serialize(offered))
             .await?;
-        let seal = parse::<Seal>(&first)?;
+        let seal: Seal = parse(&stored)?;
         let sealed = Sealed {
             id: seal.id(),
             bytes: seal.bytes(),
             files: seal.files.len() as u32,
         };
-        cached.insert(Manifest::Seal(pin), first.into());
-        entry.tell(|inputs| inputs.seals.extend([(pin, sealed)]));
+        cached.insert(Manifest::Seal(pin), stored.into());
+        entry.add_seal(pin, sealed);
         Ok(sealed.id)
     }
 
-    /// The pin of a URL that has a password or a query. Those grant access, as credentials do.
-    pub async fn pin_with_secret(&self, entry: &Entry, pin: PinId) -> Result<Option<Pin>> {
-        let is_url = |it: &Revision| {
-            it.files == 1 && matches!(it.identity.source.parse(), Ok(Source::Http(_)))
-        };
-        if !entry
-            .shown()
-            .status
-            .rollout
-            .revision(pin)
-            .is_some_and(is_url)
-        {
-            return Ok(None);
-        }
-        let pin: Pin = parse(&self.manifest(entry, Manifest::Pin(pin)).await?)?;
-        Ok(pin.secret_url().is_some().then_some(pin))
-    }
-
-    pub async fn credentials(&self, entry: &Entry) -> Result<Credentials> {
-        self.storage.credentials(&entry.shown().model).await
-    }
-
-    pub(super) async fn forget_manifests(&self, entry: &Entry, pin: PinId) {
+    /// Removes the pin and the seal of a revision that has left the rollout.
+    pub(super) async fn remove(&self, entry: &ModelEntry, pin: PinId) {
         entry
             .manifests
             .lock()
             .await
             .retain(|manifest, _| manifest.pin() != pin);
-        entry.inputs.lock().unwrap().seals.remove(&pin);
+        entry.remove_seal(pin);
         if let Err(error) = self
             .storage
-            .remove_manifests(&entry.shown().model, pin)
+            .remove_manifests(&entry.snapshot().model, pin)
             .await
         {
             tracing::warn!("an unused manifest stays behind: {error}");
         }
     }
+}
+
+fn seal_in_rollout(entry: &ModelEntry, pin: PinId) -> Option<SealId> {
+    entry.snapshot().status.rollout.revision(pin)?.seal
+}
+
+fn committed_seal(entry: &ModelEntry, pin: PinId) -> Option<SealId> {
+    seal_in_rollout(entry, pin).or_else(|| entry.seal(pin).map(|sealed| sealed.id))
 }

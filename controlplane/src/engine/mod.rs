@@ -1,165 +1,82 @@
-//! Holds the models and nodes that a shell reports, and runs one task for each model that applies the decisions.
+//! Holds the models and nodes that a backend reports, and applies the policy to each model.
+//!
+//! | Part | Owns |
+//! | --- | --- |
+//! | [`models`] | An [`entry`] for each model, and the log of changed assignments |
+//! | [`nodes`] | The nodes, their daemons' connections, and their last reports |
+//! | [`manifests`] | Storing pins and seals |
+//! | [`admin_ops`] | Admins' requests that daemons have not answered yet |
+//!
+//! Each model has one task, `model_reconciler`. Only that task changes the model's snapshot and its
+//! routes. Others change the entry's inputs, and wake the task.
+//!
+//! # Lock order
+//!
+//! An entry's manifests, which is held across calls to the storage. Then the table of models. Then
+//! one of an entry's other locks. The table of nodes is never held together with another lock.
+//!
+//! # What a crash can lose
+//!
+//! Routes, reports, and up to three seconds of progress in a status. A revision is stored before it
+//! is in a snapshot, so no daemon hears of one that a new leader would not know.
 
-mod access;
-mod errands;
-mod journal;
-mod manifests;
-mod nodes;
+pub mod admin_ops;
+pub mod change_log;
+pub mod entry;
+pub mod manifests;
+mod model_reconciler;
+pub mod models;
+pub mod nodes;
 mod resolver;
 mod router;
-mod steward;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::HashMap,
     sync::{Arc, Mutex},
     time::{Duration, SystemTime},
 };
 
-use modelcache_manifest::{
-    Assignment, Desired, Error, InUse, ModelKey, Name, NodeName, PinId, Reason, Result,
-};
+use modelcache_manifest::{Desired, InUse, ModelKey, Name, NodeName, PinId, Supply};
 use modelcache_origin::Origins;
 use modelcache_proto::Skipped;
 use prometheus_client::metrics::counter::Counter;
-use tokio::sync::{Notify, watch};
+use tokio::sync::broadcast::error::RecvError;
 use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
 
-pub use self::{
-    journal::{Bookmark, Journal},
-    nodes::{Greeting, Membership, Node, Session, name_taken},
+use self::{
+    admin_ops::AdminOps,
+    entry::{ModelEntry, ModelSnapshot},
+    manifests::Manifests,
+    model_reconciler::ModelReconciler,
+    models::Models,
+    nodes::Nodes,
 };
 use crate::{
-    backend::{Manifest, Storage},
-    decide::{
-        Placement,
-        assignment::{self, Demand},
-        rollout::Sealed,
-        routes::Routes,
-        status,
-    },
     model::{Model, Status, Unreadable},
+    policy::{assignment, placement::Placement, status},
+    storage::Storage,
 };
 
+/// A node that falls back to the origin reports that, and asks for credentials, at the same moment.
+/// So its request waits this long for the report.
+const FALLBACK_REPORT_WAIT: Duration = Duration::from_secs(5);
+const FALLBACK_POLL_INTERVAL: Duration = Duration::from_millis(50);
+
 pub struct Engine {
-    epoch: u64,
-    storage: Arc<dyn Storage>,
+    pub models: Arc<Models>,
+    pub nodes: Arc<Nodes>,
+    pub manifests: Arc<Manifests>,
+    pub admin_ops: AdminOps,
     pub origins: Origins,
-    errands: errands::Errands,
-    passport_version: Mutex<String>,
-    models: Mutex<BTreeMap<ModelKey, Arc<Entry>>>,
-    nodes: Mutex<BTreeMap<NodeName, Node>>,
-    /// `None` where no pod is known.
-    in_use: Mutex<Option<HashMap<NodeName, InUse>>>,
-    /// Also fires when pods or passports change.
-    pub assignments_changed: watch::Sender<Journal>,
-    pub statuses_changed: watch::Sender<()>,
-    pub nodes_changed: watch::Sender<()>,
-    /// Also fires when an origin is paused.
-    pub routes_changed: watch::Sender<()>,
     pub shutdown: CancellationToken,
     pub skipped_items: Counter,
-}
-
-/// A model as callers and daemons see it. Its revisions are stored before they are shown.
-#[derive(Clone, PartialEq)]
-pub struct Shown {
-    pub model: Model,
-    pub placement: Placement,
-    pub status: Status,
-    pub assignment: Assignment,
-}
-
-impl Shown {
-    /// Fails for a frozen model.
-    pub fn check_readable(&self) -> Result<()> {
-        self.assignment
-            .error
-            .clone()
-            .filter(|_| self.assignment.is_frozen)
-            .map_or(Ok(()), Err)
-    }
-
-    fn demand(&self) -> Demand<'_> {
-        let Self {
-            model,
-            placement,
-            status,
-            ..
-        } = self;
-        Demand {
-            model,
-            placement,
-            rollout: &status.rollout,
-            holders: &status.holders,
-        }
-    }
-}
-
-pub struct Entry {
-    inputs: Mutex<Inputs>,
-    shown: Mutex<Arc<Shown>>,
-    manifests: tokio::sync::Mutex<HashMap<Manifest, Arc<[u8]>>>,
-    /// The retry count that the last attempt to resolve was made for, once its outcome is shown.
-    attempted: watch::Sender<u64>,
-    routes: Mutex<Arc<HashMap<PinId, Routes>>>,
-    wake: Notify,
-    stop: CancellationToken,
-}
-
-/// What others tell a model's steward.
-#[derive(Clone)]
-struct Inputs {
-    model: Model,
-    placement: Placement,
-    seals: HashMap<PinId, Sealed>,
-    /// Grows when trying again at once makes sense.
-    retries: u64,
-}
-
-impl Entry {
-    fn new(shown: Shown, stop: CancellationToken) -> Arc<Self> {
-        let model = shown.model.clone();
-        let placement = shown.placement.clone();
-        Arc::new(Self {
-            shown: Mutex::new(Arc::new(shown)),
-            inputs: Mutex::new(Inputs {
-                model,
-                placement,
-                seals: HashMap::new(),
-                retries: 0,
-            }),
-            manifests: tokio::sync::Mutex::default(),
-            attempted: watch::Sender::new(0),
-            routes: Mutex::default(),
-            wake: Notify::new(),
-            stop,
-        })
-    }
-
-    pub fn shown(&self) -> Arc<Shown> {
-        self.shown.lock().unwrap().clone()
-    }
-
-    fn tell(&self, change: impl FnOnce(&mut Inputs)) {
-        change(&mut self.inputs.lock().unwrap());
-        self.wake.notify_one();
-    }
-
-    pub fn retry_now(&self) {
-        self.tell(|inputs| inputs.retries += 1);
-    }
-
-    /// Callers who come while the attempt is under way share it.
-    pub async fn resolve_again(&self) -> Result<()> {
-        self.shown().check_readable()?;
-        let mut attempted = self.attempted.subscribe();
-        let wanted = *attempted.borrow() + 1;
-        self.tell(|inputs| inputs.retries = inputs.retries.max(wanted));
-        self.stop
-            .run_until_cancelled(attempted.wait_for(|retries| *retries >= wanted))
-            .await;
-        self.shown().assignment.error.clone().map_or(Ok(()), Err)
-    }
+    epoch: u64,
+    storage: Arc<dyn Storage>,
+    /// It changes when daemons need new certificates.
+    credentials_version: Mutex<String>,
+    /// What each node's pods mount. It is `None` for a backend without pods.
+    in_use: Mutex<Option<HashMap<NodeName, InUse>>>,
 }
 
 impl Engine {
@@ -169,55 +86,51 @@ impl Engine {
         origins: Origins,
         shutdown: CancellationToken,
     ) -> Arc<Self> {
-        let routes_changed = watch::Sender::new(());
+        let models = Arc::new(Models::new(shutdown.clone()));
+        let nodes = Arc::new(Nodes::new(models.clone(), shutdown.clone()));
+
+        // An origin's pause goes to the daemons together with their routes.
         let mut refusals = origins.refusals();
-        let paused = routes_changed.clone();
+        let routes_changed = models.routes_changed.clone();
         tokio::spawn(shutdown.clone().run_until_cancelled_owned(async move {
-            while refusals.recv().await != Err(tokio::sync::broadcast::error::RecvError::Closed) {
-                paused.send_replace(());
+            while refusals.recv().await != Err(RecvError::Closed) {
+                routes_changed.send_replace(());
             }
         }));
+
         Arc::new(Self {
-            routes_changed,
-            epoch,
-            storage,
+            manifests: Arc::new(Manifests::new(storage.clone(), origins.clone())),
+            admin_ops: AdminOps::new(nodes.clone()),
+            models,
+            nodes,
             origins,
-            errands: Default::default(),
-            passport_version: Mutex::default(),
-            models: Mutex::default(),
-            nodes: Mutex::default(),
-            in_use: Mutex::default(),
-            assignments_changed: watch::Sender::default(),
-            statuses_changed: watch::Sender::new(()),
-            nodes_changed: watch::Sender::new(()),
             shutdown,
             skipped_items: Counter::default(),
+            epoch,
+            storage,
+            credentials_version: Mutex::default(),
+            in_use: Mutex::default(),
         })
     }
 
-    /// `stored` counts only for a model that is new to the engine: after that, the engine's own status is the newer.
+    /// Adds or updates a model. `stored_status` is called only for a model that is new to the
+    /// engine, since after that the engine's own status is the newer one.
+    ///
+    /// A backend must not make two calls for one model at once, here or to [`Self::freeze_model`].
     pub fn put_model(
-        self: &Arc<Self>,
+        &self,
         model: Model,
         placement: Placement,
-        stored: impl FnOnce() -> Status,
+        stored_status: impl FnOnce() -> Status,
     ) {
-        let mut models = self.models.lock().unwrap();
-        let is_running =
-            |shown: Arc<Shown>| shown.model.uid == model.uid && !shown.assignment.is_frozen;
-        if let Some(entry) = models
-            .get(&model.key)
-            .filter(|entry| is_running(entry.shown()))
+        if let Ok(entry) = self.models.get(&model.key)
+            && entry.snapshot().is_running(&model)
         {
-            let mut inputs = entry.inputs.lock().unwrap();
-            if (&inputs.model, &inputs.placement) != (&model, &placement) {
-                inputs.model = model;
-                inputs.placement = placement;
-                entry.wake.notify_one();
-            }
+            entry.set_spec(model, placement);
             return;
         }
-        let stored = stored();
+
+        let stored = stored_status();
         let assignment = assignment::common(&model, &stored.rollout, &placement, None, 0);
         let is_new = stored.conditions.is_empty();
         let status = if is_new {
@@ -225,34 +138,44 @@ impl Engine {
         } else {
             stored.clone()
         };
-        let entry = self.insert(
-            &mut models,
-            Shown {
-                model,
-                placement,
-                status,
-                assignment,
-            },
-        );
-        tokio::spawn(entry.stop.clone().run_until_cancelled_owned(steward::run(
-            self.clone(),
+        let span = tracing::error_span!(parent: None, "model", model = %model.key);
+        let entry = self.models.insert(ModelSnapshot {
+            model,
+            placement,
+            status,
+            assignment,
+        });
+
+        let stop = entry.stop.clone();
+        let reconciler = ModelReconciler::new(
             entry,
             stored,
-        )));
+            self.models.clone(),
+            self.nodes.clone(),
+            self.manifests.clone(),
+            self.storage.clone(),
+        );
+        tokio::spawn(stop.run_until_cancelled_owned(reconciler.run().instrument(span)));
     }
 
-    /// The model gets no task, so nothing of it is resolved, stored or removed. [`Self::put_model`] ends that.
+    /// Adds a model whose stored rollout cannot be read. It gets no task, so nothing of it is
+    /// resolved, stored or removed, until [`Self::put_model`] is called for it.
     pub fn freeze_model(&self, model: Model, placement: Placement, unreadable: &Unreadable) {
-        let mut models = self.models.lock().unwrap();
-        let known = models.get(&model.key).map(|entry| entry.shown());
+        let known = self
+            .models
+            .get(&model.key)
+            .ok()
+            .map(|entry| entry.snapshot());
         let known =
-            known.filter(|shown| shown.model.uid == model.uid && shown.assignment.is_frozen);
+            known.filter(|known| known.model.uid == model.uid && known.assignment.is_frozen);
         if known.is_none() {
-            tracing::error!(model = %model.key, reason = %unreadable.error.reason, "{}", unreadable.error);
+            let error = &unreadable.error;
+            tracing::error!(model = %model.key, reason = %error.reason, "{error}");
         }
+
         let previous = known
             .as_ref()
-            .map(|shown| shown.status.clone())
+            .map(|known| known.status.clone())
             .unwrap_or_default();
         let status = status::unresolved(
             &model,
@@ -266,142 +189,104 @@ impl Engine {
             ..Placement::default()
         };
         let assignment = assignment::frozen(&model, &placement, unreadable);
-        let shown = Shown {
+        let snapshot = ModelSnapshot {
             model,
             placement,
             status,
             assignment,
         };
-        if known.as_deref() != Some(&shown) {
-            self.insert(&mut models, shown);
+        if known.as_deref() != Some(&snapshot) {
+            self.models.insert(snapshot);
         }
     }
 
-    fn insert(&self, models: &mut BTreeMap<ModelKey, Arc<Entry>>, shown: Shown) -> Arc<Entry> {
-        let key = shown.model.key.clone();
-        let entry = Entry::new(shown, self.shutdown.child_token());
-        if let Some(replaced) = models.insert(key.clone(), entry.clone()) {
-            replaced.stop.cancel();
-            self.assignments_changed
-                .send_modify(|journal| journal.note_withdrawal(&key));
-        }
-        self.assignments_changed
-            .send_modify(|journal| journal.note_change(&key));
-        self.statuses_changed.send_replace(());
-        entry
-    }
-
-    /// Reports the bad items of a daemon's message.
-    pub fn note_skipped(&self, node: &NodeName, skipped: Skipped) {
-        self.skipped_items.inc_by(skipped.0.len() as u64);
-        skipped
-            .0
-            .iter()
-            .for_each(|error| tracing::warn!(%node, "skipping {error}"));
-    }
-
-    pub fn remove_model(&self, key: &ModelKey) {
-        if let Some(entry) = self.models.lock().unwrap().remove(key) {
-            entry.stop.cancel();
-            self.assignments_changed
-                .send_modify(|journal| journal.note_withdrawal(key));
-            self.statuses_changed.send_replace(());
-        }
-    }
-
-    pub fn entry(&self, key: &ModelKey) -> Result<Arc<Entry>> {
-        let missing = || {
-            Error::new(
-                Reason::ModelNotFound,
-                format!("there is no model {key}; list the models, or assign it"),
-            )
-        };
-        self.models
-            .lock()
-            .unwrap()
-            .get(key)
-            .cloned()
-            .ok_or_else(missing)
-    }
-
-    /// Sorted by namespace and name.
-    pub fn models(&self) -> Vec<Arc<Shown>> {
-        self.models
-            .lock()
-            .unwrap()
-            .values()
-            .map(|entry| entry.shown())
-            .collect()
-    }
-
-    /// Of all models, unless `only` names some.
+    /// A node's assignments: those of all models, unless `only` names some.
     pub fn desired(&self, node: &NodeName, group: &Name, only: Option<&[ModelKey]>) -> Desired {
-        let some = |keys: &[ModelKey]| {
-            keys.iter()
-                .filter_map(|key| Some(self.entry(key).ok()?.shown()))
-                .collect()
+        let snapshots = match only {
+            Some(keys) => keys
+                .iter()
+                .filter_map(|key| Some(self.models.get(key).ok()?.snapshot()))
+                .collect(),
+            None => self.models.snapshots(),
         };
-        let models = only.map_or_else(|| self.models(), some);
-        let models = models
-            .into_iter()
-            .filter_map(|it| it.demand().for_node(&it.assignment, node, group));
+        let models = snapshots
+            .iter()
+            .filter_map(|snapshot| snapshot.assignment_for(node, group))
+            .collect();
         Desired {
             epoch: self.epoch,
-            models: models.collect(),
+            models,
         }
     }
 
     pub fn in_use(&self, node: &NodeName) -> Option<InUse> {
-        Some(
-            self.in_use
-                .lock()
-                .unwrap()
-                .as_ref()?
-                .get(node)
-                .cloned()
-                .unwrap_or_default(),
-        )
+        let by_node = self.in_use.lock().unwrap();
+        Some(by_node.as_ref()?.get(node).cloned().unwrap_or_default())
     }
 
-    /// Daemons take this for the whole truth, and remove what it leaves out.
-    pub fn set_in_use(&self, now: HashMap<NodeName, InUse>) {
+    /// The map must be complete, since daemons may remove any folder that it leaves out.
+    pub fn set_in_use(&self, by_node: HashMap<NodeName, InUse>) {
         let mut in_use = self.in_use.lock().unwrap();
-        if in_use.as_ref() != Some(&now) {
-            *in_use = Some(now);
-            self.assignments_changed.send_modify(|_| ());
+        if in_use.as_ref() != Some(&by_node) {
+            *in_use = Some(by_node);
+            drop(in_use);
+            self.models.wake_streams();
         }
     }
 
-    pub fn passport_version(&self) -> String {
-        self.passport_version.lock().unwrap().clone()
+    pub fn credentials_version(&self) -> String {
+        self.credentials_version.lock().unwrap().clone()
     }
 
-    pub fn set_passport_version(&self, version: &str) {
-        if std::mem::replace(&mut *self.passport_version.lock().unwrap(), version.into()) != version
+    pub fn set_credentials_version(&self, version: &str) {
+        let previous = std::mem::replace(
+            &mut *self.credentials_version.lock().unwrap(),
+            version.into(),
+        );
+        if previous != version {
+            self.models.wake_streams();
+        }
+    }
+
+    /// Counts and logs the malformed items of a daemon's message.
+    pub fn note_skipped(&self, node: &NodeName, skipped: Skipped) {
+        for error in skipped.0 {
+            self.skipped_items.inc();
+            tracing::warn!(%node, "skipping {error}");
+        }
+    }
+
+    /// Whether a node may have a model's credentials. It may while it reads that revision's origin,
+    /// or while it checks its origins for an admin.
+    pub async fn may_read_origin(&self, node: &NodeName, entry: &ModelEntry, pin: PinId) -> bool {
+        let until_allowed = async {
+            while !self.admin_ops.is_diagnosing(node) && !self.reads_origin(node, entry, pin) {
+                tokio::time::sleep(FALLBACK_POLL_INTERVAL).await;
+            }
+        };
+        tokio::time::timeout(FALLBACK_REPORT_WAIT, until_allowed)
+            .await
+            .is_ok()
+    }
+
+    fn reads_origin(&self, name: &NodeName, entry: &ModelEntry, pin: PinId) -> bool {
+        let routes = entry.routes();
+        if let Some(route) = routes.get(&pin).and_then(|routes| routes.get(name))
+            && route
+                .supplies
+                .iter()
+                .any(|supply| !matches!(supply, Supply::Peers(_)))
         {
-            self.assignments_changed.send_modify(|_| ());
+            return true;
         }
-    }
-
-    /// Waits until this version of the model has resolved or failed to, and returns how it stands then or at the limit.
-    pub async fn settled(&self, model: &Model, limit: Duration) -> Option<Arc<Shown>> {
-        let mut changes = self.statuses_changed.subscribe();
-        let find = || {
-            self.entry(&model.key)
-                .ok()
-                .map(|entry| entry.shown())
-                .filter(|it| it.model.uid == model.uid)
+        let Some(node) = self.nodes.get(name) else {
+            return false;
         };
-        let is_settled = |shown: Arc<Shown>| {
-            shown.status.observed_generation >= model.generation
-                && shown.model.refresh == model.refresh
-                && (shown.status.rollout.answers(&shown.model) || shown.assignment.error.is_some())
-        };
-        let waiting =
-            async { while !find().is_some_and(is_settled) && changes.changed().await.is_ok() {} };
-        self.shutdown
-            .run_until_cancelled(tokio::time::timeout(limit, waiting))
-            .await;
-        find()
+        let mut replicas = node
+            .replicas
+            .get(&entry.snapshot().model.key)
+            .into_iter()
+            .flatten();
+        replicas.any(|replica| replica.pin == pin && replica.fetch.is_some() && replica.is_fallback)
     }
 }

@@ -1,8 +1,8 @@
 //! The nodes that exist, their daemons' connections, and what they last reported.
 
 use std::{
-    collections::HashMap,
-    sync::Arc,
+    collections::{BTreeMap, HashMap},
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
@@ -10,38 +10,39 @@ use modelcache_manifest::{
     Capacity, Error, ModelKey, Name, NodeName, NodeReport, ReplicaReport, Result,
 };
 use modelcache_proto::fleet::Errand;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
-use super::Engine;
-use crate::decide::{Member, Placement};
+use super::models::Models;
+use crate::policy::{member::Member, placement::Placement};
 
-/// Longer than a daemon's longest pause between attempts to connect.
+/// How long a new leader expects a daemon to connect. It is longer than a daemon's longest delay
+/// between two attempts.
 const EXPECTED_FOR: Duration = Duration::from_secs(5);
 
-/// Longer than a daemon takes to restart or upgrade.
+/// A daemon that is silent for this long counts as lost. A restart or an upgrade takes less.
 const LOST_AFTER: Duration = Duration::from_secs(120);
 
-/// What the shell knows of a node.
+/// What the backend knows of a node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Membership {
     pub group: Name,
-    /// Tells a machine from an earlier one of the same name.
+    /// It tells a machine from an earlier one of the same name.
     pub uid: String,
     /// Models do not wait for a node that is not live.
     pub is_live: bool,
-    /// If empty, the daemon's own word counts.
+    /// If it is empty, the zone that the daemon states is used.
     pub zone: String,
 }
 
-/// What a daemon says of itself.
+/// What a daemon says of itself when it connects.
 #[derive(Clone, Default)]
 pub struct Greeting {
-    /// Empty until a daemon has connected.
+    /// It identifies the daemon's process, and is empty until one has connected.
     pub instance: String,
     pub address: String,
     pub zone: String,
-    /// It asks for credentials only once it reads the origin.
+    /// The daemon asks for credentials only when it reads the origin. Release 0.1.0 always asks.
     pub defers_access: bool,
 }
 
@@ -49,20 +50,13 @@ pub struct Greeting {
 pub struct Node {
     pub membership: Membership,
     pub capacity: Capacity,
-    pub copies: Arc<HashMap<ModelKey, Vec<ReplicaReport>>>,
-    /// Since when no daemon is connected.
+    pub replicas: Arc<HashMap<ModelKey, Vec<ReplicaReport>>>,
+    /// It is `None` while a daemon is connected.
     pub silent_since: Option<Instant>,
     pub greeting: Greeting,
-    pub(super) errands: Option<mpsc::Sender<Errand>>,
-    /// Ends the daemon's stream.
+    pub(super) admin_ops: Option<mpsc::Sender<Errand>>,
+    /// Cancelling it ends the daemon's stream.
     hang_up: CancellationToken,
-}
-
-/// One daemon's stream. Dropping it marks the node as disconnected.
-pub struct Session {
-    engine: Arc<Engine>,
-    node: NodeName,
-    pub hang_up: CancellationToken,
 }
 
 impl Node {
@@ -70,140 +64,95 @@ impl Node {
         Self {
             membership,
             capacity: Capacity::default(),
-            copies: Arc::default(),
+            replicas: Arc::default(),
             silent_since: Some(Instant::now()),
             greeting: Greeting::default(),
-            errands: None,
+            admin_ops: None,
             hang_up: CancellationToken::new(),
         }
     }
 
-    fn take(&mut self, report: NodeReport) -> Vec<ModelKey> {
-        let mut copies: HashMap<_, Vec<_>> = HashMap::new();
-        report.copies.into_iter().for_each(|copy| {
-            copies
-                .entry(copy.key.clone())
-                .or_insert_with(|| Vec::with_capacity(1))
-                .push(copy)
-        });
-        let differs = |key: &&ModelKey| copies.get(key) != self.copies.get(key);
-        let altered = copies
-            .keys()
-            .chain(self.copies.keys())
-            .filter(differs)
-            .cloned()
-            .collect();
-        self.capacity = report.capacity;
-        self.copies = Arc::new(copies);
-        altered
+    fn is_silent_for(&self, time: Duration) -> bool {
+        self.silent_since
+            .is_some_and(|since| since.elapsed() >= time)
     }
 
-    fn take_changes(&mut self, changes: NodeReport) -> Vec<ModelKey> {
-        self.capacity = changes.capacity;
-        let altered = changes.copies.iter().map(|copy| copy.key.clone()).collect();
-        for copy in changes.copies {
-            let copies = Arc::make_mut(&mut self.copies)
-                .entry(copy.key.clone())
+    /// Returns the models whose replicas have changed.
+    fn apply_whole_report(&mut self, report: NodeReport) -> Vec<ModelKey> {
+        let previous = std::mem::take(&mut self.replicas);
+        self.apply_partial_report(report);
+        let keys = self.replicas.keys().chain(previous.keys());
+        keys.filter(|key| self.replicas.get(key) != previous.get(key))
+            .cloned()
+            .collect()
+    }
+
+    /// Returns the models that the report names.
+    fn apply_partial_report(&mut self, report: NodeReport) -> Vec<ModelKey> {
+        self.capacity = report.capacity;
+        let mut changed = Vec::new();
+        for replica in report.replicas {
+            changed.push(replica.key.clone());
+            // Most models have one replica on a node, and a default Vec would reserve four.
+            let of_model = Arc::make_mut(&mut self.replicas)
+                .entry(replica.key.clone())
                 .or_insert_with(|| Vec::with_capacity(1));
-            match copies.iter_mut().find(|it| it.pin == copy.pin) {
-                Some(known) => *known = copy,
-                None => copies.push(copy),
+            match of_model.iter_mut().find(|known| known.pin == replica.pin) {
+                Some(known) => *known = replica,
+                None => of_model.push(replica),
             }
         }
-        altered
+        changed
+    }
+
+    fn as_member(&self, name: &NodeName, model: &ModelKey) -> Member {
+        let is_connected = self.silent_since.is_none();
+        let has_never_connected = !is_connected && self.greeting.instance.is_empty();
+        let zone = if self.membership.zone.is_empty() {
+            &self.greeting.zone
+        } else {
+            &self.membership.zone
+        };
+        Member {
+            name: name.clone(),
+            group: self.membership.group.clone(),
+            is_wanted: true,
+            is_connected,
+            is_lost: self.is_silent_for(LOST_AFTER),
+            is_expected: has_never_connected && !self.is_silent_for(EXPECTED_FOR),
+            free_bytes: (self.capacity.total_bytes > 0).then_some(self.capacity.free_bytes),
+            address: self.greeting.address.clone(),
+            zone: zone.clone(),
+            replicas: self.replicas.get(model).cloned().unwrap_or_default(),
+        }
     }
 }
 
-impl Engine {
-    /// `remembered` stands in until the daemon reports, and counts only for a node that is new to the engine.
-    pub fn put_node(
-        &self,
-        name: NodeName,
-        membership: Membership,
-        remembered: impl FnOnce() -> NodeReport,
-    ) {
-        let mut nodes = self.nodes.lock().unwrap();
-        match nodes.get_mut(&name) {
-            Some(node) if node.membership == membership => return,
-            Some(node)
-                if (&node.membership.uid, &node.membership.group)
-                    == (&membership.uid, &membership.group) =>
-            {
-                node.membership = membership;
-            }
-            _ => {
-                let mut node = Node::new(membership);
-                node.take(remembered());
-                nodes
-                    .insert(name, node)
-                    .inspect(|replaced| replaced.hang_up.cancel());
-            }
-        }
-        drop(nodes);
-        self.announce_nodes();
-    }
+pub struct Nodes {
+    by_name: Mutex<BTreeMap<NodeName, Node>>,
+    /// It fires for each report too.
+    pub changed: watch::Sender<()>,
+    models: Arc<Models>,
+    shutdown: CancellationToken,
+}
 
-    /// Returns whether any node went.
-    pub fn retain_nodes(&self, mut keep: impl FnMut(&NodeName, &Node) -> bool) -> bool {
-        let gone: Vec<_> = self
-            .nodes
-            .lock()
-            .unwrap()
-            .extract_if(.., |name, node| !keep(name, node))
-            .collect();
-        gone.iter().for_each(|(_, node)| node.hang_up.cancel());
-        if !gone.is_empty() {
-            self.announce_nodes();
-        }
-        !gone.is_empty()
-    }
-
-    /// What a node has said counts no longer once its daemon has been silent this long.
-    pub fn forget_copies_after(&self, silence: Duration) {
-        let mut nodes = self.nodes.lock().unwrap();
-        let silent = nodes.values_mut().filter(|node| {
-            node.silent_since
-                .is_some_and(|since| since.elapsed() >= silence)
-        });
-        let forgotten = silent
-            .filter(|node| !node.copies.is_empty())
-            .map(|node| node.copies = Arc::default())
-            .count();
-        drop(nodes);
-        if forgotten > 0 {
-            self.announce_nodes();
+impl Nodes {
+    pub(super) fn new(models: Arc<Models>, shutdown: CancellationToken) -> Self {
+        Self {
+            by_name: Mutex::default(),
+            changed: watch::Sender::new(()),
+            models,
+            shutdown,
         }
     }
 
-    fn announce_nodes(&self) {
-        self.models
-            .lock()
-            .unwrap()
-            .values()
-            .for_each(|entry| entry.wake.notify_one());
-        self.nodes_changed.send_replace(());
+    pub fn get(&self, name: &NodeName) -> Option<Node> {
+        self.by_name.lock().unwrap().get(name).cloned()
     }
 
-    /// How long streams, models and the shell rest between two rounds of work. A round costs more with every node, and
-    /// there are more changes, so without it the load would grow with the square.
-    pub fn rest(&self) -> Duration {
-        Duration::from_millis(
-            self.nodes
-                .lock()
-                .unwrap()
-                .len()
-                .saturating_sub(16)
-                .min(2000) as u64,
-        )
-    }
-
-    pub fn node(&self, name: &NodeName) -> Option<Node> {
-        self.nodes.lock().unwrap().get(name).cloned()
-    }
-
-    /// Sorted by name.
-    pub fn nodes(&self) -> Vec<(NodeName, Node)> {
-        self.nodes
+    /// They are sorted by name.
+    pub fn all(&self) -> Vec<(NodeName, Node)> {
+        self.by_name
             .lock()
             .unwrap()
             .iter()
@@ -211,34 +160,91 @@ impl Engine {
             .collect()
     }
 
-    pub(super) fn members(&self, key: &ModelKey, placement: &Placement) -> Vec<Member> {
-        let nodes = self.nodes.lock().unwrap();
-        let placed = nodes.iter().filter(|(_, it)| {
-            it.membership.is_live && placement.groups.contains_key(&it.membership.group)
-        });
-        let member = |(name, node): (&NodeName, &Node)| Member {
-            name: name.clone(),
-            group: node.membership.group.clone(),
-            is_wanted: true,
-            is_lost: node
-                .silent_since
-                .is_some_and(|since| since.elapsed() >= LOST_AFTER),
-            free_bytes: (node.capacity.total_bytes > 0).then_some(node.capacity.free_bytes),
-            is_connected: node.silent_since.is_none(),
-            is_expected: node.greeting.instance.is_empty()
-                && node
-                    .silent_since
-                    .is_some_and(|at| at.elapsed() < EXPECTED_FOR),
-            address: node.greeting.address.clone(),
-            zone: if node.membership.zone.is_empty() {
-                &node.greeting.zone
-            } else {
-                &node.membership.zone
+    /// Adds or updates a node. `stored_report` is called only for a node that is new to the engine,
+    /// and stands in until its daemon reports.
+    pub fn put(
+        &self,
+        name: NodeName,
+        membership: Membership,
+        stored_report: impl FnOnce() -> NodeReport,
+    ) {
+        let mut nodes = self.by_name.lock().unwrap();
+        match nodes.get_mut(&name) {
+            Some(node) if node.membership == membership => return,
+            Some(node)
+                if node.membership.uid == membership.uid
+                    && node.membership.group == membership.group =>
+            {
+                node.membership = membership;
             }
-            .clone(),
-            copies: node.copies.get(key).cloned().unwrap_or_default(),
+            _ => {
+                let mut node = Node::new(membership);
+                node.apply_partial_report(stored_report());
+                if let Some(replaced) = nodes.insert(name, node) {
+                    replaced.hang_up.cancel();
+                }
+            }
+        }
+        drop(nodes);
+        self.announce_change();
+    }
+
+    /// Removes the other nodes, and returns whether there were any.
+    pub fn retain(&self, mut keep: impl FnMut(&NodeName, &Node) -> bool) -> bool {
+        let removed: Vec<_> = self
+            .by_name
+            .lock()
+            .unwrap()
+            .extract_if(.., |name, node| !keep(name, node))
+            .collect();
+        if removed.is_empty() {
+            return false;
+        }
+        for (_, node) in removed {
+            node.hang_up.cancel();
+        }
+        self.announce_change();
+        true
+    }
+
+    /// Forgets the replicas of each node whose daemon has been silent for this long.
+    pub fn forget_replicas_after(&self, silence: Duration) {
+        let mut has_changed = false;
+        for node in self.by_name.lock().unwrap().values_mut() {
+            if node.is_silent_for(silence) && !node.replicas.is_empty() {
+                node.replicas = Arc::default();
+                has_changed = true;
+            }
+        }
+        if has_changed {
+            self.announce_change();
+        }
+    }
+
+    fn announce_change(&self) {
+        self.models.wake_all();
+        self.changed.send_replace(());
+    }
+
+    /// The least time between two rounds of work of a stream, a model or the backend: one
+    /// millisecond for each node beyond 16, up to two seconds. More nodes make both more rounds and
+    /// dearer ones, so without it the load would grow with their square.
+    pub fn min_interval(&self) -> Duration {
+        let nodes = self.by_name.lock().unwrap().len();
+        Duration::from_millis(nodes.saturating_sub(16).min(2000) as u64)
+    }
+
+    /// The live nodes of the model's groups.
+    pub(super) fn members(&self, model: &ModelKey, placement: &Placement) -> Vec<Member> {
+        let is_member = |node: &Node| {
+            node.membership.is_live && placement.groups.contains_key(&node.membership.group)
         };
-        placed.map(member).collect()
+        let nodes = self.by_name.lock().unwrap();
+        nodes
+            .iter()
+            .filter(|(_, node)| is_member(node))
+            .map(|(name, node)| node.as_member(name, model))
+            .collect()
     }
 
     /// A daemon's new stream replaces its old one. A second daemon under the same name is refused.
@@ -247,26 +253,28 @@ impl Engine {
         name: &NodeName,
         greeting: Greeting,
         report: NodeReport,
-        errands: mpsc::Sender<Errand>,
+        admin_ops: mpsc::Sender<Errand>,
     ) -> Result<Session> {
-        let hang_up = self.shutdown.child_token();
-        {
-            let mut nodes = self.nodes.lock().unwrap();
-            let node = nodes
-                .get_mut(name)
-                .ok_or_else(|| Error::invalid(format!("node {name} is in no group")))?;
-            if node.silent_since.is_none() && node.greeting.instance != greeting.instance {
-                return Err(name_taken(name));
-            }
-            std::mem::replace(&mut node.hang_up, hang_up.clone()).cancel();
-            node.silent_since = None;
-            node.greeting = greeting;
-            node.errands = Some(errands);
-            node.take(report);
+        let mut nodes = self.by_name.lock().unwrap();
+        let node = nodes
+            .get_mut(name)
+            .ok_or_else(|| Error::invalid(format!("node {name} is in no group")))?;
+        if node.silent_since.is_none() && node.greeting.instance != greeting.instance {
+            return Err(name_taken(name));
         }
-        self.announce_nodes();
+
+        let hang_up = self.shutdown.child_token();
+        node.hang_up.cancel();
+        node.hang_up = hang_up.clone();
+        node.silent_since = None;
+        node.greeting = greeting;
+        node.admin_ops = Some(admin_ops);
+        node.apply_whole_report(report);
+        drop(nodes);
+
+        self.announce_change();
         Ok(Session {
-            engine: self.clone(),
+            nodes: self.clone(),
             node: name.clone(),
             hang_up,
         })
@@ -279,32 +287,37 @@ pub fn name_taken(name: &NodeName) -> Error {
     ))
 }
 
+/// One daemon's stream. Dropping it marks the node as disconnected.
+pub struct Session {
+    nodes: Arc<Nodes>,
+    node: NodeName,
+    pub hang_up: CancellationToken,
+}
+
 impl Session {
     /// Does nothing once the stream has been replaced.
     fn with_node<T>(&self, change: impl FnOnce(&mut Node) -> T) -> Option<T> {
-        self.engine
-            .nodes
-            .lock()
-            .unwrap()
-            .get_mut(&self.node)
-            .filter(|_| !self.hang_up.is_cancelled())
-            .map(change)
+        let mut nodes = self.nodes.by_name.lock().unwrap();
+        if self.hang_up.is_cancelled() {
+            return None;
+        }
+        nodes.get_mut(&self.node).map(change)
     }
 
     pub fn report(&self, report: NodeReport, is_partial: bool) {
-        let take = if is_partial {
-            Node::take_changes
-        } else {
-            Node::take
-        };
-        let altered = self
-            .with_node(|node| take(node, report))
-            .unwrap_or_default();
-        altered
-            .iter()
-            .filter_map(|key| self.engine.entry(key).ok())
-            .for_each(|entry| entry.wake.notify_one());
-        self.engine.nodes_changed.send_replace(());
+        let changed = self.with_node(|node| {
+            if is_partial {
+                node.apply_partial_report(report)
+            } else {
+                node.apply_whole_report(report)
+            }
+        });
+        for key in changed.unwrap_or_default() {
+            if let Ok(entry) = self.nodes.models.get(&key) {
+                entry.wake.notify_one();
+            }
+        }
+        self.nodes.changed.send_replace(());
     }
 }
 
@@ -315,7 +328,7 @@ impl Drop for Session {
             .is_some()
         {
             tracing::info!(node = %self.node, "the daemon has disconnected");
-            self.engine.announce_nodes();
+            self.nodes.announce_change();
         }
     }
 }
@@ -323,42 +336,63 @@ impl Drop for Session {
 #[cfg(test)]
 mod tests {
     use modelcache_manifest::{Digest, PinId, ReplicaState};
-    use proptest::prelude::*;
+    use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
 
+    /// Three models have two replicas each. A replica is absent, or has done zero or one byte.
+    fn report_of(states: [Option<bool>; 6]) -> NodeReport {
+        let mut report = NodeReport::default();
+        for (index, state) in states.into_iter().enumerate() {
+            let Some(is_done) = state else { continue };
+            let key = ModelKey::parse("", &format!("m{}", index / 2)).unwrap();
+            let pin = PinId(Digest([index as u8; 32]));
+            report.replicas.push(ReplicaReport::new(
+                key,
+                pin,
+                ReplicaState::Fetching,
+                is_done.into(),
+                1,
+            ));
+        }
+        report
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig {
-            rng_seed: proptest::test_runner::RngSeed::Fixed(7070),
+            rng_seed: RngSeed::Fixed(7070),
             failure_persistence: None,
             ..Default::default()
         })]
 
-        /// Each step gives the progress of three models with two revisions each, or leaves one out.
         #[test]
         fn changes_add_up_to_the_last_report(steps: Vec<[Option<bool>; 6]>) {
-            let membership = Membership { group: "g".parse().unwrap(), uid: "".into(), is_live: true, zone: "".into() };
-            let mut node = Node::new(membership); let mut sent = NodeReport::default();
+            let mut node = Node::new(Membership {
+                group: "g".parse().unwrap(),
+                uid: String::new(),
+                is_live: true,
+                zone: String::new(),
+            });
+            let mut sent = NodeReport::default();
             let mut states = [None; 6];
             for step in steps {
-                // Most steps keep all copies, or few reports would be partial.
-                let keeps = step[0].is_some();
-                states = std::array::from_fn(|index| step[index].or(states[index].filter(|_| keeps)));
-                let copy = |(index, done): (usize, &Option<bool>)| {
-                    let key = ModelKey::parse("", &format!("m{}", index / 2)).unwrap();
-                    Some(ReplicaReport::new(key, PinId(Digest([index as u8; 32])), ReplicaState::Fetching, (*done)?.into(), 1))
-                };
-                let report = NodeReport { copies: states.iter().enumerate().filter_map(copy).collect(), ..sent.clone() };
+                // Only some steps drop replicas, or few reports would be partial.
+                if step[0].is_none() {
+                    states = [None; 6];
+                }
+                states = std::array::from_fn(|index| step[index].or(states[index]));
+                let report = report_of(states);
                 match report.changes_since(&sent) {
                     Some(changes) => {
-                        prop_assert!(changes.copies.iter().all(|it| !sent.copies.contains(it)));
-                        node.take_changes(changes)
+                        prop_assert!(changes.replicas.iter().all(|new| !sent.replicas.contains(new)));
+                        node.apply_partial_report(changes)
                     }
-                    None => node.take(report.clone()),
+                    None => node.apply_whole_report(report.clone()),
                 };
-                let mut known: Vec<_> = node.copies.values().flatten().cloned().collect();
-                known.sort_by_key(|it| it.pin);
-                prop_assert_eq!(&known, &report.copies);
+
+                let mut known: Vec<_> = node.replicas.values().flatten().cloned().collect();
+                known.sort_by_key(|replica| replica.pin);
+                prop_assert_eq!(&known, &report.replicas);
                 sent = report;
             }
         }

@@ -1,76 +1,90 @@
-//! Resolves a model's source in the background, and again after a failure, with growing pauses.
+//! Resolves a model's source beside the model's task, and retries a failure with growing delays.
 
 use std::{sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
-use modelcache_manifest::{Error, Origin, Pin, Result, Revision};
-use modelcache_origin::{Resolved, backoff};
+use modelcache_manifest::{Error, Result};
+use modelcache_origin::backoff;
 
-use super::Engine;
-use crate::{decide::rollout::Resolution, model::Model};
+use super::{
+    entry::{Inputs, ModelEntry},
+    manifests::Manifests,
+};
+use crate::{model::Model, policy::rollout::Resolution};
 
 #[derive(Default)]
 pub struct Resolver {
-    /// The model and the retry count that the attempts are for.
-    subject: Option<(Model, u64)>,
+    /// The model that the attempts are for.
+    model: Option<Model>,
+    /// The value of `Inputs::retries` that they are for.
+    retries: u64,
     attempt: Option<BoxFuture<'static, Result<Resolution>>>,
     attempts: u32,
     pub error: Option<Error>,
 }
 
 impl Resolver {
-    /// Makes sure that an attempt is under way or scheduled exactly if `is_needed`.
-    pub fn steer(&mut self, engine: &Arc<Engine>, model: &Model, retries: u64, is_needed: bool) {
-        let subject = Some((model.clone(), retries));
-        if self.subject != subject {
-            // An old failure stays in view during a retry, but says nothing about another spec.
-            let is_retry = self
-                .subject
-                .as_ref()
-                .is_some_and(|(earlier, _)| earlier == model);
-            *self = Self {
-                subject,
-                error: self.error.take().filter(|_| is_retry),
-                ..Self::default()
-            };
+    /// Starts afresh if the model has changed, or if a retry was asked for.
+    pub(super) fn follow(&mut self, inputs: &Inputs) {
+        let is_same_model = self.model.as_ref() == Some(&inputs.model);
+        if is_same_model && self.retries == inputs.retries {
+            return;
         }
-        if !is_needed {
-            // The count stays, so a source that changes after every resolve is asked less and less often.
-            self.attempt = None;
-            self.error = None;
+        // An earlier failure stays in view during a retry, but says nothing about another spec.
+        let error = if is_same_model {
+            self.error.take()
+        } else {
+            None
+        };
+        *self = Self {
+            model: Some(inputs.model.clone()),
+            retries: inputs.retries,
+            error,
+            ..Self::default()
+        };
+    }
+
+    /// Schedules an attempt, unless one is scheduled or under way.
+    pub fn start(&mut self, manifests: &Arc<Manifests>, entry: &Arc<ModelEntry>, model: &Model) {
+        if self.attempt.is_some() {
+            return;
         }
-        if is_needed && self.attempt.is_none() {
-            let engine = engine.clone();
-            let model = model.clone();
-            let pause = self.pause();
-            self.attempt = Some(Box::pin(async move {
-                tokio::time::sleep(pause).await;
-                resolve(&engine, &model).await
-            }));
-        }
+        let manifests = manifests.clone();
+        let entry = entry.clone();
+        let model = model.clone();
+        let delay = self.delay();
+        self.attempt = Some(Box::pin(async move {
+            tokio::time::sleep(delay).await;
+            manifests.resolve(&entry, &model).await
+        }));
+    }
+
+    /// The count of attempts stays. So a source that changes after every resolve is asked less and
+    /// less often.
+    pub fn cancel(&mut self) {
+        self.attempt = None;
+        self.error = None;
     }
 
     pub fn has_tried(&self) -> bool {
         self.attempts > 0
     }
 
-    fn pause(&self) -> Duration {
-        let needs_a_person = self
-            .error
-            .as_ref()
-            .is_some_and(|error| !error.reason.is_transient());
-        let (first, longest) = if needs_a_person { (5, 300) } else { (1, 60) };
-        let pause = |earlier| {
-            backoff(
-                Duration::from_secs(first),
-                Duration::from_secs(longest),
-                earlier,
-            )
+    fn delay(&self) -> Duration {
+        let Some(earlier_attempts) = self.attempts.checked_sub(1) else {
+            return Duration::ZERO;
         };
-        self.attempts.checked_sub(1).map_or(Duration::ZERO, pause)
+        let seconds = Duration::from_secs;
+        match &self.error {
+            Some(error) if !error.reason.is_transient() => {
+                backoff(seconds(5), seconds(300), earlier_attempts)
+            }
+            _ => backoff(seconds(1), seconds(60), earlier_attempts),
+        }
     }
 
-    /// Waits for the attempt to end. Nothing is lost if the wait is dropped.
+    /// Waits for the attempt to end. The attempt advances only during this wait, and nothing is
+    /// lost if the wait is cancelled.
     pub async fn outcome(&mut self) -> Option<Resolution> {
         let Some(attempt) = &mut self.attempt else {
             return std::future::pending().await;
@@ -81,37 +95,4 @@ impl Resolver {
         self.error = outcome.as_ref().err().cloned();
         outcome.ok()
     }
-}
-
-async fn resolve(engine: &Engine, model: &Model) -> Result<Resolution> {
-    let request = model.spec.request()?;
-    let resolved = match &model.spec.writer {
-        None => {
-            engine
-                .origins
-                .resolve(&request, &engine.storage.credentials(model).await?)
-                .await?
-        }
-        Some(name) => {
-            let origin = Origin::Writer {
-                name: name.parse()?,
-                id: format!("{:032x}", fastrand::u128(..)),
-            };
-            Resolved {
-                request,
-                pin: Pin::new(origin, Vec::new())?,
-                warnings: Vec::new(),
-            }
-        }
-    };
-    let revision = Revision::new(
-        &resolved.request,
-        &engine.store_pin(model, resolved.pin).await?,
-    );
-    let key = model.resolution_key().expect("the request has parsed");
-    Ok(Resolution {
-        key,
-        revision,
-        warnings: resolved.warnings,
-    })
 }

@@ -1,86 +1,79 @@
-//! Keeps one model's routes current. They live in memory alone: a new leader makes them anew from the nodes' reports.
+//! Keeps one model's routes current. They live only in memory, and a new leader computes them from
+//! the nodes' reports.
 
 use std::{
     collections::HashMap,
-    sync::Arc,
     time::{Duration, Instant},
 };
 
-use modelcache_manifest::{ModelKey, NodeName, PinId, Route};
+use modelcache_manifest::PinId;
 
-use super::{Engine, Entry};
+use super::{entry::ModelEntry, models::Models};
 use crate::{
-    decide::{
-        Member,
+    model::Rollout,
+    policy::{
+        member::Member,
         routes::{Routes, is_gathering, routes},
     },
-    model::Rollout,
 };
 
-/// How long the first node of a cold fleet waits for the others, so that the origin's files are spread over them all.
+/// How long the first node to start on a revision waits for the others, so that reading the origin
+/// is spread over all of them.
 const GATHERING_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Router {
-    first_asked: HashMap<PinId, Instant>,
+    /// When a node was first seen to fetch each revision that is being fetched now.
+    started_at: HashMap<PinId, Instant>,
 }
 
 impl Router {
     /// Returns whether some node is still waiting for its route.
     pub fn update(
         &mut self,
-        engine: &Engine,
-        entry: &Entry,
+        models: &Models,
+        entry: &ModelEntry,
         rollout: &Rollout,
         members: &[Member],
     ) -> bool {
-        let is_fetched = |pin| {
-            members
-                .iter()
-                .any(|it| it.is_connected && it.copy(pin).is_some_and(|copy| copy.fetch.is_some()))
-        };
-        self.first_asked.retain(|pin, _| is_fetched(*pin));
-        let earlier = entry.routes.lock().unwrap().clone();
-        let none = Routes::new();
-        let mut now = HashMap::new();
+        self.started_at
+            .retain(|pin, _| is_being_fetched(*pin, members));
+        let previous = entry.routes();
+        let no_routes = Routes::new();
+        let mut current = HashMap::new();
         let mut is_waiting = false;
-        for revision in rollout
-            .all_revisions()
-            .filter(|revision| is_fetched(revision.pin))
-        {
+        for revision in rollout.all_revisions() {
+            if !is_being_fetched(revision.pin, members) {
+                continue;
+            }
             let is_early = self
-                .first_asked
+                .started_at
                 .entry(revision.pin)
                 .or_insert_with(Instant::now)
                 .elapsed()
                 < GATHERING_TIME;
-            match earlier.get(&revision.pin) {
-                None if is_gathering(revision, members, is_early) => is_waiting = true,
-                previous => now.extend([(
+            let earlier = previous.get(&revision.pin);
+            if earlier.is_none() && is_gathering(revision, members, is_early) {
+                is_waiting = true;
+            } else {
+                current.insert(
                     revision.pin,
-                    routes(revision, members, previous.unwrap_or(&none)),
-                )]),
+                    routes(revision, members, earlier.unwrap_or(&no_routes)),
+                );
             }
         }
-        if now != *earlier {
-            *entry.routes.lock().unwrap() = Arc::new(now);
-            engine.routes_changed.send_replace(());
+
+        if current != *previous {
+            entry.set_routes(current);
+            models.routes_changed.send_replace(());
         }
         is_waiting
     }
 }
 
-impl Engine {
-    pub fn routes_of(&self, node: &NodeName) -> Vec<(ModelKey, PinId, Route)> {
-        let mut found = Vec::new();
-        for (key, entry) in self.models.lock().unwrap().iter() {
-            let routes = entry.routes.lock().unwrap();
-            found.extend(
-                routes.iter().filter_map(|(pin, routes)| {
-                    Some((key.clone(), *pin, routes.get(node)?.clone()))
-                }),
-            );
-        }
-        found
-    }
+fn is_being_fetched(pin: PinId, members: &[Member]) -> bool {
+    let connected = members.iter().filter(|member| member.is_connected);
+    connected
+        .filter_map(|member| member.replica(pin))
+        .any(|replica| replica.fetch.is_some())
 }

@@ -18,25 +18,25 @@ use crate::model::Condition;
 const MAX_EVENT_BYTES: usize = 1000;
 
 /// One event for each change of state. Those that another condition already tells are left out.
-pub fn events(before: &[Condition], after: &[Condition]) -> Vec<Event> {
+pub fn for_changes(before: &[Condition], after: &[Condition]) -> Vec<Event> {
     let is_new = |it: &&Condition| {
-        !before
-            .iter()
-            .any(|old| (&old.kind, old.holds, &old.reason) == (&it.kind, it.holds, &it.reason))
+        !before.iter().any(|old| {
+            (&old.type_, old.is_true, &old.reason) == (&it.type_, it.is_true, &it.reason)
+        })
     };
     let is_trouble = |reason: &str| {
         after.iter().any(|it| {
-            it.holds
+            it.is_true
                 && it.reason == reason
-                && !["Ready", "Resolved", "Reconciling"].contains(&&*it.kind)
+                && !["Ready", "Resolved", "Reconciling"].contains(&&*it.type_)
         })
     };
     let mut told: Vec<_> = after
         .iter()
         .filter(is_new)
-        .filter(|it| it.kind == "Ready" || (it.holds && it.kind != "Reconciling"))
+        .filter(|it| it.type_ == "Ready" || (it.is_true && it.type_ != "Reconciling"))
         .collect();
-    told.sort_by_key(|it| (it.kind != "Resolved", &it.reason));
+    told.sort_by_key(|it| (it.type_ != "Resolved", &it.reason));
     told.dedup_by_key(|it| &it.reason);
     let event = |it: &Condition| Event {
         type_: if is_trouble(&it.reason) {

@@ -15,11 +15,28 @@ pub const MODEL: &str = "modelcache.dev/model";
 pub const FINALIZER: &str = "modelcache.dev/teardown";
 pub const WARM: &str = "warm.modelcache.dev/";
 pub const WAIT_CONTAINER: &str = "modelcache-wait";
+pub const APP_NAME: &str = "app.kubernetes.io/name";
+/// Kubernetes puts this label on a Job's pods.
+pub const JOB_NAME: &str = "job-name";
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 pub const COMPONENT: &str = "app.kubernetes.io/component";
 /// The value of `MANAGED_BY`, our field manager, the Lease, the admins' Service, and the name in every certificate.
 pub const PRODUCT: &str = "modelcache";
 pub const OURS: &str = "app.kubernetes.io/managed-by=modelcache";
+
+/// The values of the label [`COMPONENT`].
+pub mod component {
+    /// A group's own volume and claim.
+    pub const CACHE: &str = "cache";
+    pub const CONTROL_PLANE: &str = "control-plane";
+    pub const DAEMON: &str = "daemon";
+    /// A model's volumes and claims.
+    pub const MODEL: &str = "model";
+    pub const NODE: &str = "node";
+    pub const PREPARE: &str = "prepare";
+    pub const PURGE: &str = "purge";
+    pub const WRITER: &str = "writer";
+}
 
 pub const NODE_SERVICE: &str = "modelcache-node";
 pub const DAEMON_ACCOUNT: &str = "modelcache-daemon";
@@ -38,7 +55,7 @@ pub const READ_ONLY: &str = "modelcache-read-only";
 pub const WEBHOOK_PATH: &str = "/webhook";
 
 /// The volume, the claim and the DaemonSet of a group.
-pub fn of_group(group: &str) -> String {
+pub fn group_object(group: &str) -> String {
     format!("modelcache-{group}")
 }
 
@@ -48,18 +65,18 @@ pub fn control_plane_host(namespace: &str) -> String {
 }
 
 /// The volume behind one namespace's claim on a model.
-pub fn of_reader_volume(namespace: &str, claim: &str) -> String {
+pub fn model_volume(namespace: &str, claim: &str) -> String {
     format!("{PRODUCT}.{namespace}.{claim}")
 }
 
 /// The model and the group, if a claim is named as those of models are.
-pub fn parts_of_claim(claim: &str) -> Option<(Name, Name)> {
+pub fn parse_model_claim(claim: &str) -> Option<(Name, Name)> {
     let (model, group) = claim.split_once('.')?;
     Some((model.parse().ok()?, group.parse().ok()?))
 }
 
 /// The group in the name of a model's volume or claim.
-pub fn group_in(name: &str) -> &str {
+pub fn group_of(name: &str) -> &str {
     name.rsplit('.').next().unwrap_or_default()
 }
 
@@ -69,6 +86,6 @@ pub fn warm_label(revision: &str) -> String {
 }
 
 /// The volume behind a claim of the init namespace.
-pub fn of_job_volume(claim: &str) -> String {
+pub fn job_volume(claim: &str) -> String {
     format!("{PRODUCT}.{claim}")
 }

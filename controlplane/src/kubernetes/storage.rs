@@ -15,13 +15,13 @@ use modelcache_origin::Credentials;
 
 use super::{
     api,
-    credentials::Vault,
+    crds::model::{CachedModel, CachedModelStatus, ClusterCachedModel},
+    credentials::CredentialResolver,
     names::{MANAGED_BY, MODEL, MODEL_UID, PARTS, PIN, PRODUCT},
-    resources::model::{CachedModel, CachedModelStatus, ClusterCachedModel},
 };
 use crate::{
-    backend::{Manifest, Storage},
     model::{Model, Status},
+    storage::{Manifest, Storage},
 };
 
 /// A ConfigMap holds 1 MiB.
@@ -32,7 +32,7 @@ const DIGEST: &str = "modelcache.dev/sha256";
 pub struct ClusterStorage {
     pub client: Client,
     pub namespace: String,
-    pub vault: Vault,
+    pub credential_resolver: CredentialResolver,
 }
 
 /// The head holds the first part, and is written last: a manifest exists once its head does.
@@ -78,7 +78,7 @@ impl Storage for ClusterStorage {
     async fn save_status(&self, model: &Model, previous: &Status, status: &Status) -> Result<()> {
         let client = self.client.clone();
         let written = CachedModelStatus::new(model, status);
-        let object = match model.key.is_of_cluster() {
+        let object = match model.key.is_cluster_wide() {
             true => {
                 write_status::<ClusterCachedModel>(Api::all(client.clone()), model, &written)
                     .await?
@@ -92,7 +92,7 @@ impl Storage for ClusterStorage {
                 .await?
             }
         };
-        let events = super::events::events(&previous.conditions, &status.conditions);
+        let events = super::events::for_changes(&previous.conditions, &status.conditions);
         tokio::spawn(async move { super::events::publish(&client, &object, &events).await });
         Ok(())
     }
@@ -212,10 +212,10 @@ impl Storage for ClusterStorage {
     }
 
     async fn credentials(&self, model: &Model) -> Result<Credentials> {
-        self.vault.credentials(model).await
+        self.credential_resolver.credentials(model).await
     }
 
     fn credentials_hint(&self, model: &Model) -> Option<String> {
-        Some(self.vault.hint(model))
+        Some(self.credential_resolver.hint(model))
     }
 }

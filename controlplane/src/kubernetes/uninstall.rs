@@ -1,153 +1,188 @@
-//! The chart's pre-delete hook. It stops the control plane and takes every group down by itself, so it also works
-//! when no replica does.
+//! The chart's pre-delete hook. It stops the control plane, and then takes every group down itself.
+//! So it also works when the control plane does not.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     time::{Duration, Instant},
 };
 
 use k8s_openapi::{api::apps::v1::Deployment, jiff::Timestamp};
-use kube::{Api, ResourceExt, api::DeleteParams};
+use kube::{Api, Client, ResourceExt, api::DeleteParams};
 use modelcache_manifest::{Result, human};
 
 use super::{
-    Settings, api,
-    decide::{
-        World, garbage,
-        membership::{Fleet, nodes_of},
-        node_of,
-        objects::root_of,
-        teardown::{self, Manner},
-        tidy,
-        usage::usage,
+    action::Action,
+    api,
+    apply::Applier,
+    cluster::{
+        membership::{GroupMembers, nodes_of},
+        object::{each, label, named, node_of},
+        snapshot::Snapshot,
+        view::ClusterView,
+        watches::Watches,
     },
-    names::{COMPONENT, PRODUCT},
-    watches::{Snapshot, Watches, label, named},
-    writer::Writer,
+    controllers::{
+        gc,
+        group::{
+            finalizer,
+            teardown::{self, TeardownOptions},
+        },
+        node,
+    },
+    names::{COMPONENT, PRODUCT, component},
+    settings::Settings,
 };
-use crate::decide::status::some_of;
+use crate::policy::condition::name_some;
 
-/// Helm waits five minutes. What is left after this goes with its group, by owner reference.
-const PATIENCE: Duration = Duration::from_secs(240);
+/// Helm waits five minutes for a hook. What is left after this goes with its group, which owns it.
+const TIME_LIMIT: Duration = Duration::from_secs(240);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// For each group, what its nodes' disks hold.
-fn holdings(cluster: &Snapshot) -> BTreeMap<String, String> {
-    let describe = |group| {
-        let nodes: Vec<_> = nodes_of(group, cluster)
-            .map(ResourceExt::name_any)
-            .collect();
-        let records = nodes
-            .iter()
-            .filter_map(|node| named(&cluster.cache_nodes, node)?.status.as_ref());
-        let bytes = records.filter_map(|it| it.cached_bytes).sum::<i64>();
-        let root = root_of(group, cluster);
-        let holding = format!(
-            "{} in {root} on {}",
-            human(bytes.unsigned_abs()),
-            some_of(&nodes)
-        );
-        (!nodes.is_empty()).then(|| (group.name_any(), holding))
-    };
-    cluster
-        .groups
-        .iter()
-        .filter_map(|group| describe(group))
-        .collect()
-}
-
-/// Returns what remains, in lines for the admin.
+/// Returns a report on what remains, in lines for the admin.
 pub async fn uninstall(settings: Settings) -> Result<Vec<String>> {
     let client = api::connect().await?;
     let started = Instant::now();
     let watches = Watches::start(&client, &settings);
-    let mut writer = Writer::new(client.clone(), Default::default());
     watches.synced().await;
-    let holdings = holdings(&watches.snapshot());
-    let deployments = Api::<Deployment>::namespaced(client, &settings.namespace);
-    match api::bounded(deployments.delete(PRODUCT, &DeleteParams::background())).await {
-        Err(error) if api::code(&error) != Some(404) => {
-            return Err(api::describe("stop the control plane", &error));
-        }
-        _ => {}
-    }
+    let contents = describe_caches(&watches.snapshot());
+    stop_control_plane(&client, &settings).await?;
 
-    let manner = Manner {
-        waits_for_pods: false,
-        purges: settings.purges_on_delete,
-    };
-    let fleet = Fleet::default();
-    let daemons = BTreeMap::new();
+    let mut applier = Applier::new(client, Default::default());
     let mut unpurged = BTreeMap::new();
-    let mut lines = loop {
-        tokio::time::sleep(Duration::from_millis(200)).await;
+    let mut report = loop {
+        tokio::time::sleep(POLL_INTERVAL).await;
         let cluster = watches.snapshot();
-        let is_late = started.elapsed() > PATIENCE;
-        let usage = usage(&cluster);
-        let now = Timestamp::now();
-        let world = World {
-            settings: &settings,
-            cluster: &cluster,
-            fleet: &fleet,
-            daemons: &daemons,
-            usage: &usage,
-            now,
-        };
-        let mut replicas = cluster
-            .pods
-            .iter()
-            .filter(|pod| label(&***pod, COMPONENT) == Some("control-plane"));
-        if !is_late && replicas.any(|pod| node_of(pod).is_some_and(|node| world.is_live(node))) {
+        let is_late = started.elapsed() > TIME_LIMIT;
+        let mut view = ClusterView::new(&settings, &cluster, Timestamp::now());
+        // Every group is going, so no node belongs to one.
+        view.members = GroupMembers::default();
+        if !is_late && is_control_plane_running(&view) {
             continue;
         }
-        let mut steps = garbage::steps(&world, &HashSet::new());
-        let mut waits = Vec::new();
-        steps.extend(
-            cluster
-                .nodes
-                .iter()
-                .filter_map(|node| tidy::warm_labels(node, &world)),
-        );
-        for group in &cluster.groups {
-            let plan = teardown::plan(group, manner, &world);
-            steps.extend(plan.steps);
-            steps.extend(teardown::set_finalizer(group, false));
-            unpurged.extend(plan.unpurged.map(|nodes| (group.name_any(), nodes)));
-            waits.extend(
-                plan.waiting
-                    .map(|why| format!("Gave up on the group {}: {}.", group.name_any(), why.1)),
-            );
-        }
-        writer.write(&steps).await;
-        if is_late || (steps.is_empty() && waits.is_empty()) {
-            let pods: std::collections::BTreeSet<_> = usage.by_volume.values().flatten().collect();
-            let kept = format!(
-                "These pods keep their models, and their claims go when they do: {}.",
-                some_of(&pods)
-            );
-            break waits
-                .into_iter()
-                .chain((!pods.is_empty()).then_some(kept))
-                .collect::<Vec<_>>();
+
+        let plan = plan(&view);
+        applier.apply(&plan.actions).await;
+        unpurged.extend(plan.unpurged);
+        if is_late || (plan.actions.is_empty() && plan.unfinished.is_empty()) {
+            let mut report = plan.unfinished;
+            report.extend(describe_remaining_pods(&view));
+            break report;
         }
     };
-    lines.extend(
-        holdings
-            .iter()
-            .map(|(group, holding)| match unpurged.get(group) {
-                None => format!("The group {group} leaves {holding}."),
-                Some(nodes) if nodes.is_empty() => format!("Purged the group {group}: {holding}."),
-                Some(nodes) => {
-                    format!(
-                        "Purged the group {group}, which had {holding}, but its files stay on {}.",
-                        nodes.join(", ")
-                    )
-                }
-            }),
-    );
-    if !manner.purges && !holdings.is_empty() {
-        lines.push(
-            "A new install takes those files up again. With the value purgeOnDelete, they would be removed.".into(),
-        );
+
+    for (group, content) in &contents {
+        report.push(match unpurged.get(group) {
+            None => format!("The group {group} leaves {content}."),
+            Some(nodes) if nodes.is_empty() => format!("Purged the group {group}: {content}."),
+            Some(nodes) => {
+                format!(
+                    "Purged the group {group}, which had {content}, but its files stay on {}.",
+                    nodes.join(", ")
+                )
+            }
+        });
     }
-    Ok(lines)
+    if !settings.purges_on_delete && !contents.is_empty() {
+        let hint = "A new install takes those files up again. With the value purgeOnDelete, they \
+                    would be removed.";
+        report.push(hint.into());
+    }
+    Ok(report)
+}
+
+async fn stop_control_plane(client: &Client, settings: &Settings) -> Result<()> {
+    let deployments = Api::<Deployment>::namespaced(client.clone(), &settings.namespace);
+    match api::bounded(deployments.delete(PRODUCT, &DeleteParams::background())).await {
+        Err(error) if api::code(&error) != Some(404) => {
+            Err(api::describe("stop the control plane", &error))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn is_control_plane_running(view: &ClusterView) -> bool {
+    let pods = each(&view.cluster.pods)
+        .filter(|pod| label(*pod, COMPONENT) == Some(component::CONTROL_PLANE));
+    pods.filter_map(node_of).any(|node| view.is_live(node))
+}
+
+struct UninstallPlan {
+    actions: Vec<Action>,
+    /// A line for each group that is not down yet, to report if the time runs out.
+    unfinished: Vec<String>,
+    /// For each group whose purge has just ended, the nodes that keep their files.
+    unpurged: BTreeMap<String, Vec<String>>,
+}
+
+fn plan(view: &ClusterView) -> UninstallPlan {
+    let mut plan = UninstallPlan {
+        actions: gc::plan::plan(view, &HashSet::new()),
+        unfinished: Vec::new(),
+        unpurged: BTreeMap::new(),
+    };
+    plan.actions
+        .extend(each(&view.cluster.nodes).filter_map(|node| node::plan::warm_labels(node, view)));
+
+    let options = TeardownOptions {
+        waits_for_pods: false,
+        purges: view.settings.purges_on_delete,
+    };
+    for group in each(&view.cluster.groups) {
+        let name = group.name_any();
+        let teardown = teardown::plan(group, options, view);
+        plan.actions.extend(teardown.actions);
+        plan.actions.extend(finalizer::set(group, false));
+        if let Some(cause) = teardown.waiting {
+            plan.unfinished
+                .push(format!("Gave up on the group {name}: {}.", cause.message));
+        }
+        if let Some(nodes) = teardown.unpurged {
+            plan.unpurged.insert(name, nodes);
+        }
+    }
+    plan
+}
+
+/// Says for each group that has nodes what their disks hold.
+fn describe_caches(cluster: &Snapshot) -> BTreeMap<String, String> {
+    let mut contents = BTreeMap::new();
+    for group in each(&cluster.groups) {
+        let nodes: Vec<_> = nodes_of(group, cluster)
+            .map(ResourceExt::name_any)
+            .collect();
+        if nodes.is_empty() {
+            continue;
+        }
+        let cached_bytes = |node: &String| {
+            named(&cluster.cache_nodes, node)?
+                .status
+                .as_ref()?
+                .cached_bytes
+        };
+        let size = human(
+            nodes
+                .iter()
+                .filter_map(cached_bytes)
+                .sum::<i64>()
+                .unsigned_abs(),
+        );
+        let content = format!(
+            "{size} in {} on {}",
+            cluster.cache_path(group),
+            name_some(&nodes)
+        );
+        contents.insert(group.name_any(), content);
+    }
+    contents
+}
+
+fn describe_remaining_pods(view: &ClusterView) -> Option<String> {
+    let pods: BTreeSet<_> = view.usage.by_volume.values().flatten().collect();
+    if pods.is_empty() {
+        return None;
+    }
+    Some(format!(
+        "These pods keep their models, and their claims go when they do: {}.",
+        name_some(pods)
+    ))
 }

@@ -4,11 +4,11 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use kube::{Api, ResourceExt, api::Patch};
 use modelcache_manifest::Result;
 
-use super::{api, resources};
+use super::{api, crds};
 
 pub async fn apply_definitions() -> Result<()> {
     let definitions = Api::<CustomResourceDefinition>::all(api::connect().await?);
-    for crd in resources::definitions() {
+    for crd in crds::definitions() {
         let name = crd.name_any();
         api::call(
             format!("apply {name}"),

@@ -17,7 +17,7 @@ use super::{
     maintenance::{Answers, diagnosis},
     render,
 };
-use crate::{backend::Action, engine::Engine};
+use crate::{authority::Operation, engine::Engine};
 
 const RESOLVE_WAIT: Duration = Duration::from_secs(5);
 
@@ -34,7 +34,7 @@ fn writable_key(namespace: &str, name: &str) -> Result<ModelKey, Status> {
         ))
     };
     Some(key(namespace, name)?)
-        .filter(|key| !key.is_of_cluster())
+        .filter(|key| !key.is_cluster_wide())
         .ok_or_else(refusal)
 }
 
@@ -65,15 +65,19 @@ impl ControlPlane for Service {
         let (caller, _, asked) = request.into_parts();
         let key = writable_key(&asked.namespace, &asked.name)?;
         self.authority
-            .authorize(&caller, Action::Assign(&key))
+            .authorize(&caller, Operation::Assign(&key))
             .await?;
         let spec = render::spec(asked.spec).canonical().map_err(from_error)?;
         let Self { engine, authority } = self.clone();
         // On a task of its own, so that a caller who leaves cannot stop it half way.
         let assigning = tokio::spawn(async move {
-            let before = engine.entry(&key).ok().map(|entry| (entry.shown(), entry));
+            let before = engine
+                .models
+                .get(&key)
+                .ok()
+                .map(|entry| (entry.snapshot(), entry));
             let model = authority.assign(&engine, &key, spec, asked.refresh).await?;
-            if let Some((_, entry)) = before.filter(|(shown, _)| shown.model == model) {
+            if let Some((_, entry)) = before.filter(|(snapshot, _)| snapshot.model == model) {
                 entry.retry_now();
             }
             let unseen = || {
@@ -83,16 +87,17 @@ impl ControlPlane for Service {
                 )
             };
             engine
-                .settled(&model, RESOLVE_WAIT)
+                .models
+                .wait_for_resolution(&model, RESOLVE_WAIT)
                 .await
                 .ok_or_else(unseen)
         });
-        let shown = assigning
+        let snapshot = assigning
             .await
             .map_err(|error| Status::internal(error.to_string()))?
             .map_err(from_error)?;
         Ok(Response::new(v1::AssignModelResponse {
-            model: Some(render::model(&shown)),
+            model: Some(render::model(&snapshot)),
         }))
     }
 
@@ -102,7 +107,7 @@ impl ControlPlane for Service {
     ) -> Answer<v1::UnassignModelResponse> {
         let key = writable_key(&request.get_ref().namespace, &request.get_ref().name)?;
         self.authority
-            .authorize(request.metadata(), Action::Unassign(&key))
+            .authorize(request.metadata(), Operation::Unassign(&key))
             .await?;
         let Self { engine, authority } = self.clone();
         let unassigning = tokio::spawn(async move { authority.unassign(&engine, &key).await });
@@ -119,11 +124,11 @@ impl ControlPlane for Service {
     ) -> Answer<v1::GetModelResponse> {
         let key = key(&request.get_ref().namespace, &request.get_ref().name)?;
         self.authority
-            .authorize(request.metadata(), Action::Get(&key))
+            .authorize(request.metadata(), Operation::Get(&key))
             .await?;
-        let shown = self.engine.entry(&key).map_err(from_error)?.shown();
+        let snapshot = self.engine.models.get(&key).map_err(from_error)?.snapshot();
         Ok(Response::new(v1::GetModelResponse {
-            model: Some(render::model(&shown)),
+            model: Some(render::model(&snapshot)),
         }))
     }
 
@@ -133,15 +138,16 @@ impl ControlPlane for Service {
     ) -> Answer<v1::ListModelsResponse> {
         let namespace = filter(&request.get_ref().namespace)?;
         self.authority
-            .authorize(request.metadata(), Action::List(namespace.as_ref()))
+            .authorize(request.metadata(), Operation::List(namespace.as_ref()))
             .await?;
         let models = self
             .engine
-            .models()
+            .models
+            .snapshots()
             .into_iter()
-            .filter(|shown| passes(&namespace, &shown.model.key.namespace));
+            .filter(|snapshot| passes(&namespace, &snapshot.model.key.namespace));
         Ok(Response::new(v1::ListModelsResponse {
-            models: models.map(|shown| render::model(&shown)).collect(),
+            models: models.map(|snapshot| render::model(&snapshot)).collect(),
         }))
     }
 
@@ -152,7 +158,7 @@ impl ControlPlane for Service {
         let namespace = filter(&request.get_ref().namespace)?;
         let name = filter(&request.get_ref().name)?;
         self.authority
-            .authorize(request.metadata(), Action::Watch(namespace.as_ref()))
+            .authorize(request.metadata(), Operation::Watch(namespace.as_ref()))
             .await?;
         let (events, stream) = mpsc::channel(1);
         let engine = self.engine.clone();
@@ -175,7 +181,7 @@ impl ControlPlane for Service {
         request: Request<v1::ListNodesRequest>,
     ) -> Answer<v1::ListNodesResponse> {
         self.authority
-            .authorize(request.metadata(), Action::ListNodes)
+            .authorize(request.metadata(), Operation::ListNodes)
             .await?;
         let v1::ListNodesRequest {
             group,
@@ -186,15 +192,17 @@ impl ControlPlane for Service {
         let only = filter(name)?.map(|_| key(namespace, name)).transpose()?;
         let models = self
             .engine
-            .models()
+            .models
+            .snapshots()
             .into_iter()
-            .map(|shown| (shown.model.key.clone(), shown));
+            .map(|snapshot| (snapshot.model.key.clone(), snapshot));
         let models = models
             .filter(|(key, _)| only.as_ref().is_none_or(|only| only == key))
             .collect();
         let nodes = self
             .engine
-            .nodes()
+            .nodes
+            .all()
             .into_iter()
             .filter(|(_, node)| passes(&group, &node.membership.group));
         let nodes = nodes.map(|(name, node)| render::node(&name, &node, &models));
@@ -210,7 +218,7 @@ impl ControlPlane for Service {
         request: Request<v1::ListStorageRequest>,
     ) -> Answer<Self::ListStorageStream> {
         self.authority
-            .authorize(request.metadata(), Action::ListNodes)
+            .authorize(request.metadata(), Operation::ListNodes)
             .await?;
         self.ask_nodes(&request.get_ref().node, |_, _| {
             Task::List(request.get_ref().clone())
@@ -219,7 +227,7 @@ impl ControlPlane for Service {
 
     async fn verify(&self, request: Request<v1::VerifyRequest>) -> Answer<Self::VerifyStream> {
         self.authority
-            .authorize(request.metadata(), Action::Maintain)
+            .authorize(request.metadata(), Operation::Maintain)
             .await?;
         self.ask_nodes(&request.get_ref().node, |_, _| {
             Task::Verify(request.get_ref().clone())
@@ -231,7 +239,7 @@ impl ControlPlane for Service {
         request: Request<v1::CollectGarbageRequest>,
     ) -> Answer<Self::CollectGarbageStream> {
         self.authority
-            .authorize(request.metadata(), Action::Maintain)
+            .authorize(request.metadata(), Operation::Maintain)
             .await?;
         self.ask_nodes(&request.get_ref().node, |_, _| {
             Task::Collect(request.get_ref().clone())
@@ -243,7 +251,7 @@ impl ControlPlane for Service {
         request: Request<v1::DiagnoseRequest>,
     ) -> Answer<Self::DiagnoseStream> {
         self.authority
-            .authorize(request.metadata(), Action::Maintain)
+            .authorize(request.metadata(), Operation::Maintain)
             .await?;
         self.ask_nodes(&request.get_ref().node, diagnosis)
     }
@@ -254,7 +262,7 @@ async fn send_changes(
     wanted: impl Fn(&ModelKey) -> bool,
     events: &mpsc::Sender<Result<v1::WatchModelsResponse, Status>>,
 ) -> Option<()> {
-    let mut changes = engine.statuses_changed.subscribe();
+    let mut changes = engine.models.statuses_changed.subscribe();
     let mut sent = BTreeMap::<ModelKey, v1::Model>::new();
     let send = async |kind: &str, model: &v1::Model| {
         events
@@ -267,11 +275,12 @@ async fn send_changes(
     };
     loop {
         let models = engine
-            .models()
+            .models
+            .snapshots()
             .into_iter()
-            .filter(|shown| wanted(&shown.model.key));
+            .filter(|snapshot| wanted(&snapshot.model.key));
         let now: BTreeMap<_, _> = models
-            .map(|shown| (shown.model.key.clone(), render::model(&shown)))
+            .map(|snapshot| (snapshot.model.key.clone(), render::model(&snapshot)))
             .collect();
         for (key, model) in &now {
             match sent.remove(key) {

@@ -19,8 +19,8 @@ use super::{
     stream::{send_changes, take_reports},
 };
 use crate::{
-    backend::Manifest,
-    engine::{Entry, Greeting},
+    engine::{entry::ModelEntry, nodes::Greeting},
+    storage::Manifest,
 };
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
@@ -41,11 +41,11 @@ impl Service {
         &self,
         caller: &MetadataMap,
         asked: Option<RevisionRef>,
-    ) -> Result<(Arc<Entry>, PinId), Status> {
+    ) -> Result<(Arc<ModelEntry>, PinId), Status> {
         let node = self.authority.identify(caller).await?;
         let (key, pin) = RevisionRef::parse(asked).map_err(from_error)?;
         let entry = self.assigned(node, &key)?;
-        let has_it = entry.shown().status.rollout.revision(pin).is_some();
+        let has_it = entry.snapshot().status.rollout.revision(pin).is_some();
         if has_it {
             Ok((entry, pin))
         } else {
@@ -70,18 +70,19 @@ impl Service {
             .or_else(|| claimed.parse().ok());
         let has_said_so = |node: &NodeName| {
             self.engine
-                .node(node)
+                .nodes
+                .get(node)
                 .is_some_and(|it| it.greeting.defers_access)
         };
         Ok(node.filter(|node| !claimed.is_empty() || has_said_so(node)))
     }
 
-    fn assigned(&self, node: Option<NodeName>, key: &ModelKey) -> Result<Arc<Entry>, Status> {
-        let is_placed = |entry: &Arc<Entry>| {
+    fn assigned(&self, node: Option<NodeName>, key: &ModelKey) -> Result<Arc<ModelEntry>, Status> {
+        let is_placed = |entry: &Arc<ModelEntry>| {
             let in_group = |name| {
-                self.engine.node(name).is_some_and(|it| {
+                self.engine.nodes.get(name).is_some_and(|it| {
                     entry
-                        .shown()
+                        .snapshot()
                         .placement
                         .groups
                         .contains_key(&it.membership.group)
@@ -90,7 +91,8 @@ impl Service {
             node.as_ref().is_none_or(in_group)
         };
         self.engine
-            .entry(key)
+            .models
+            .get(key)
             .ok()
             .filter(is_placed)
             .ok_or_else(|| not_assigned(key))
@@ -142,6 +144,7 @@ impl Fleet for Service {
         let (to_daemon, errands) = mpsc::channel(4);
         let session = self
             .engine
+            .nodes
             .connect(&node, greeting, report, to_daemon)
             .map_err(from_error)?;
         tracing::info!(%node, %group, "a daemon has connected");
@@ -169,6 +172,7 @@ impl Fleet for Service {
             .is_some();
         let content = match self
             .engine
+            .manifests
             .pin_with_secret(&entry, pin)
             .await
             .map_err(from_error)?
@@ -178,7 +182,8 @@ impl Fleet for Service {
                 .into(),
             _ => self
                 .engine
-                .manifest(&entry, Manifest::Pin(pin))
+                .manifests
+                .read(&entry, Manifest::Pin(pin))
                 .await
                 .map_err(from_error)?,
         };
@@ -194,7 +199,8 @@ impl Fleet for Service {
             .await?;
         let content = self
             .engine
-            .manifest(&entry, Manifest::Seal(pin))
+            .manifests
+            .read(&entry, Manifest::Seal(pin))
             .await
             .map_err(from_error)?;
         Ok(in_parts(content, |chunk| fleet::GetSealResponse { chunk }))
@@ -219,6 +225,7 @@ impl Fleet for Service {
         }
         let seal = self
             .engine
+            .manifests
             .commit_seal(&entry, pin, &joiner.finish().map_err(from_error)?)
             .await;
         Ok(Response::new(fleet::CommitSealResponse {
@@ -239,7 +246,7 @@ impl Fleet for Service {
             .await?
             && !self.engine.may_read_origin(&node, &entry, pin).await
         {
-            tracing::warn!(model = %entry.shown().model.key, %node, "no credentials for a node that does not read the origin");
+            tracing::warn!(model = %entry.snapshot().model.key, %node, "no credentials for a node that does not read the origin");
             return Ok(Response::new(fleet::GetAccessResponse {
                 is_withheld: true,
                 ..answer
@@ -247,6 +254,7 @@ impl Fleet for Service {
         }
         let pin = self
             .engine
+            .manifests
             .pin_with_secret(&entry, pin)
             .await
             .map_err(from_error)?;
@@ -258,6 +266,7 @@ impl Fleet for Service {
         if self.authority.shares_credentials() {
             answer.credentials.extend(
                 self.engine
+                    .manifests
                     .credentials(&entry)
                     .await
                     .map_err(from_error)?
@@ -278,7 +287,7 @@ impl Fleet for Service {
                 "this control plane runs without Kubernetes; drop the daemon's --in-cluster",
             ))
         };
-        node.and_then(|node| self.authority.passport(&node))
+        node.and_then(|node| self.authority.node_credentials(&node))
             .unwrap_or_else(none)
             .map(Response::new)
             .map_err(from_error)
@@ -309,7 +318,7 @@ impl Fleet for Service {
         request: Request<fleet::FinishErrandRequest>,
     ) -> Answer<fleet::FinishErrandResponse> {
         let fleet::FinishErrandRequest { id, outcome } = request.into_inner();
-        self.engine.finish_errand(
+        self.engine.admin_ops.finish(
             &id,
             outcome.ok_or_else(|| Status::invalid_argument("there is no outcome"))?,
         );

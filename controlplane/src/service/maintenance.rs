@@ -10,7 +10,7 @@ use modelcache_proto::{
 use tonic::{Response, Status};
 
 use super::Service;
-use crate::engine::Node;
+use crate::engine::nodes::Node;
 
 const NODES_AT_ONCE: usize = 256;
 const PEERS_CHECKED: usize = 3;
@@ -63,7 +63,7 @@ impl Service {
         only: &str,
         task: impl Fn(usize, &Nodes) -> Task,
     ) -> Result<Response<Answers<T>>, Status> {
-        let nodes = self.engine.nodes();
+        let nodes = self.engine.nodes.all();
         let only = only.trim();
         let is_asked = |(name, node): &(NodeName, Node)| {
             name.as_str() == only || (only.is_empty() && node.membership.is_live)
@@ -84,7 +84,7 @@ impl Service {
             async move {
                 Ok(T::new(
                     node.clone(),
-                    engine.send_on_errand(&node, task).await,
+                    engine.admin_ops.run(&node, task).await,
                 ))
             }
         });

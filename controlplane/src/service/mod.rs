@@ -22,7 +22,7 @@ use modelcache_proto::{
 use modelcache_transport::Services;
 use tonic::metadata::MetadataMap;
 
-use crate::{backend::Authority, engine::Engine};
+use crate::{authority::Authority, engine::Engine};
 
 #[derive(Clone)]
 struct Service {
@@ -41,7 +41,7 @@ pub fn services(engine: Arc<Engine>, authority: Arc<dyn Authority>) -> Services 
     ));
     Services::default()
         .grpc(ControlPlaneServer::new(service))
-        .named(fleet_server::SERVICE_NAME, fleet)
+        .grpc_handler(fleet_server::SERVICE_NAME, fleet)
 }
 
 /// Fleet takes large messages, so a stranger is turned away before any is read.

@@ -6,7 +6,7 @@ use modelcache_manifest::{ModelKey, NodeName};
 use modelcache_proto::v1;
 
 use crate::{
-    engine::{Node, Shown},
+    engine::{entry::ModelSnapshot, nodes::Node},
     model::{Spec, Status},
 };
 
@@ -38,7 +38,7 @@ pub fn spec(spec: Option<v1::ModelSpec>) -> Spec {
     }
 }
 
-pub fn model(shown: &Shown) -> v1::Model {
+pub fn model(snapshot: &ModelSnapshot) -> v1::Model {
     let Spec {
         node_groups,
         include,
@@ -50,13 +50,13 @@ pub fn model(shown: &Shown) -> v1::Model {
         writer,
         unpack,
         ..
-    } = shown.model.spec.clone();
-    let source = shown.assignment.identity.source.clone();
+    } = snapshot.model.spec.clone();
+    let source = snapshot.assignment.identity.source.clone();
     let secret_ref = secret.map(|name| v1::SecretRef { name });
     v1::Model {
-        namespace: shown.model.key.namespace.to_string(),
-        name: shown.model.key.name.to_string(),
-        generation: shown.model.generation,
+        namespace: snapshot.model.key.namespace.to_string(),
+        name: snapshot.model.key.name.to_string(),
+        generation: snapshot.model.generation,
         spec: Some(v1::ModelSpec {
             source,
             node_groups,
@@ -69,17 +69,17 @@ pub fn model(shown: &Shown) -> v1::Model {
             writer: writer.unwrap_or_default(),
             unpack,
         }),
-        status: Some(status(&shown.status, &shown.model.spec)),
+        status: Some(status(&snapshot.status, &snapshot.model.spec)),
     }
 }
 
 fn status(status: &Status, spec: &Spec) -> v1::ModelStatus {
     let conditions = status.conditions.iter().map(|condition| v1::Condition {
-        r#type: condition.kind.clone(),
-        status: if condition.holds { "True" } else { "False" }.into(),
+        r#type: condition.type_.clone(),
+        status: if condition.is_true { "True" } else { "False" }.into(),
         reason: condition.reason.clone(),
         message: condition.message.clone(),
-        last_transition_time: condition.since.clone(),
+        last_transition_time: condition.last_transition_time.clone(),
         observed_generation: status.observed_generation,
     });
     let target = status.rollout.target();
@@ -121,12 +121,16 @@ fn status(status: &Status, spec: &Spec) -> v1::ModelStatus {
     }
 }
 
-pub fn node(name: &NodeName, node: &Node, models: &BTreeMap<ModelKey, Arc<Shown>>) -> v1::Node {
-    let held = models.iter().flat_map(|(key, shown)| {
-        let copies = node.copies.get(key).into_iter().flatten();
+pub fn node(
+    name: &NodeName,
+    node: &Node,
+    models: &BTreeMap<ModelKey, Arc<ModelSnapshot>>,
+) -> v1::Node {
+    let held = models.iter().flat_map(|(key, snapshot)| {
+        let copies = node.replicas.get(key).into_iter().flatten();
         copies.filter_map(|copy| {
             Some(v1::NodeModel::new(
-                shown.status.rollout.revision(copy.pin)?,
+                snapshot.status.rollout.revision(copy.pin)?,
                 copy,
             ))
         })

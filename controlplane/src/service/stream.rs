@@ -7,7 +7,7 @@ use modelcache_proto::{Skipped, fleet};
 use tokio::sync::mpsc;
 use tonic::{Status, Streaming};
 
-use crate::engine::{Bookmark, Engine, Session};
+use crate::engine::{Engine, change_log::Cursor, nodes::Session};
 
 pub async fn send_changes(
     engine: &Engine,
@@ -16,14 +16,14 @@ pub async fn send_changes(
     mut errands: mpsc::Receiver<fleet::Errand>,
     desires: &mpsc::Sender<Result<fleet::ConnectResponse, Status>>,
 ) -> Option<()> {
-    let mut assignments = engine.assignments_changed.subscribe();
-    let mut routes = engine.routes_changed.subscribe();
+    let mut assignments = engine.models.assignments_changed.subscribe();
+    let mut routes = engine.models.routes_changed.subscribe();
     assignments.mark_changed();
     routes.mark_changed();
     let mut last_desired = None;
     let mut last_directions = None;
     let mut has_just_assigned = false;
-    let mut bookmark = Bookmark::default();
+    let mut cursor = Cursor::default();
     loop {
         // Else a stream of assignments would keep the routes back.
         let is_routes_turn =
@@ -33,10 +33,10 @@ pub async fn send_changes(
             biased;
             _ = assignments.changed(), if !is_routes_turn => {
                 has_just_assigned = true;
-                let passport_version = engine.passport_version(); let in_use = engine.in_use(node).map(Into::into);
-                let changed = engine.assignments_changed.borrow().changes(&mut bookmark);
+                let credentials_version = engine.credentials_version(); let in_use = engine.in_use(node).map(Into::into);
+                let changed = engine.models.assignments_changed.borrow().changes(&mut cursor);
                 let desired = (&engine.desired(node, group, changed.as_deref())).into();
-                (fleet::ConnectResponse { passport_version, in_use, is_partial: changed.is_some(), ..desired }, &mut last_desired)
+                (fleet::ConnectResponse { passport_version: credentials_version, in_use, is_partial: changed.is_some(), ..desired }, &mut last_desired)
             }
             Some(errand) = errands.recv() => {
                 desires.send(Ok(fleet::ConnectResponse { errand: Some(errand), ..Default::default() })).await.ok()?;
@@ -49,12 +49,13 @@ pub async fn send_changes(
         if std::mem::replace(last, digest) != digest {
             desires.send(Ok(message)).await.ok()?;
         }
-        tokio::time::sleep(engine.rest()).await;
+        tokio::time::sleep(engine.nodes.min_interval()).await;
     }
 }
 
 fn directions(engine: &Engine, node: &NodeName) -> fleet::ConnectResponse {
     let routes = engine
+        .models
         .routes_of(node)
         .iter()
         .map(|(key, pin, route)| fleet::Route::new(key, *pin, route))
@@ -86,7 +87,7 @@ pub async fn take_reports(
             tracing::warn!(
                 "pausing all nodes' requests to {origin} for {time:?}, as it asked of one (429)"
             );
-            engine.routes_changed.send_replace(());
+            engine.models.routes_changed.send_replace(());
         }
         let is_partial = report.is_partial;
         let mut skipped = Skipped::default();

@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tempfile::NamedTempFile;
 
 use crate::{
-    backend::Manifest,
     model::{Model, Status, Unreadable},
+    storage::Manifest,
 };
 
 const FORMAT: u32 = 1;
@@ -37,7 +37,7 @@ pub struct Folder {
     _lock: File,
 }
 
-fn failed(action: &str, path: &Path, error: io::Error) -> Error {
+fn failed(operation: &str, path: &Path, error: io::Error) -> Error {
     let (reason, remedy) = match error.kind() {
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
             (Reason::NoSpace, "free some space on that disk")
@@ -52,7 +52,7 @@ fn failed(action: &str, path: &Path, error: io::Error) -> Error {
     };
     Error::new(
         reason,
-        format!("cannot {action} {}: {error}; {remedy}", path.display()),
+        format!("cannot {operation} {}: {error}; {remedy}", path.display()),
     )
 }
 

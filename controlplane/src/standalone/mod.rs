@@ -22,11 +22,15 @@ use tonic::metadata::MetadataMap;
 
 use self::folder::Folder;
 use crate::{
-    backend::{Action, Authority, Manifest, Storage},
-    decide::Placement,
-    engine::{Engine, Membership, name_taken},
+    authority::{Authority, Operation},
+    engine::{
+        Engine,
+        nodes::{Membership, name_taken},
+    },
     model::{Model, Spec, Status},
+    policy::placement::Placement,
     service,
+    storage::{Manifest, Storage},
 };
 
 /// Below the daemon's own limit on a call.
@@ -100,7 +104,7 @@ pub fn start(
 }
 
 fn put_node(engine: &Engine, node: NodeName, group: Name) {
-    engine.put_node(
+    engine.nodes.put(
         node,
         Membership {
             group,
@@ -143,7 +147,7 @@ impl Standalone {
         let timeout = self.settings.node_timeout;
         loop {
             tokio::time::sleep((timeout / 10).max(Duration::from_millis(50))).await;
-            if engine.retain_nodes(|_, node| {
+            if engine.nodes.retain(|_, node| {
                 node.silent_since
                     .is_none_or(|since| since.elapsed() < timeout)
             }) {
@@ -155,7 +159,8 @@ impl Standalone {
     async fn save_nodes(&self, engine: &Engine) {
         let mut saved = self.saved_nodes.lock().await;
         let nodes: BTreeMap<_, _> = engine
-            .nodes()
+            .nodes
+            .all()
             .into_iter()
             .map(|(name, node)| (name, node.membership.group))
             .collect();
@@ -181,8 +186,8 @@ impl Standalone {
         spec_after: impl FnOnce(Option<&Spec>) -> Result<Spec>,
     ) -> Result<(Model, bool)> {
         let mut models = self.models.lock().await;
-        if let Ok(entry) = engine.entry(key) {
-            entry.shown().check_readable()?;
+        if let Ok(entry) = engine.models.get(key) {
+            entry.snapshot().check_readable()?;
         }
         let earlier = models.get(key);
         let spec = spec_after(earlier.map(|model| &model.spec))?;
@@ -242,9 +247,10 @@ impl Standalone {
         };
         let (model, is_new) = self.change(engine, key, false, widened).await?;
         let error = engine
-            .settled(&model, REQUEST_WAIT)
+            .models
+            .wait_for_resolution(&model, REQUEST_WAIT)
             .await
-            .and_then(|shown| shown.assignment.error.clone());
+            .and_then(|snapshot| snapshot.assignment.error.clone());
         if is_new && error.is_some() {
             self.unassign(engine, key).await?;
         }
@@ -296,7 +302,7 @@ impl Storage for Standalone {
 /// The listener has checked the one token, if there is one, so whoever gets here may do anything.
 #[async_trait::async_trait]
 impl Authority for Standalone {
-    async fn authorize(&self, _: &MetadataMap, _: Action<'_>) -> Result<(), tonic::Status> {
+    async fn authorize(&self, _: &MetadataMap, _: Operation<'_>) -> Result<(), tonic::Status> {
         Ok(())
     }
 
@@ -306,7 +312,8 @@ impl Authority for Standalone {
 
     async fn admit(&self, engine: &Engine, node: &NodeName, group: &Name) -> Result<()> {
         if engine
-            .node(node)
+            .nodes
+            .get(node)
             .is_some_and(|known| known.silent_since.is_none() && known.membership.group != *group)
         {
             return Err(name_taken(node));
@@ -338,7 +345,7 @@ impl Authority for Standalone {
         self.with_folder(move |folder| folder.remove_model(&model))
             .await?;
         models.remove(key);
-        engine.remove_model(key);
+        engine.models.remove(key);
         Ok(true)
     }
 

@@ -87,7 +87,7 @@ impl HubSource {
     ///
     /// To modelcache, `@v1/onnx` names a branch, while to huggingface_hub it is the folder `onnx`
     /// at `v1`. Likewise, huggingface_hub takes `logo@2x.png` for the name of a file.
-    pub fn other_reading(&self) -> Option<Self> {
+    pub fn alternative_parse(&self) -> Option<Self> {
         let is_unambiguous = self.revision == DEFAULT_BRANCH
             || self.revision.starts_with("refs/")
             || is_commit(&self.revision);

@@ -73,7 +73,7 @@ pub use selection::Selection;
 pub use size::{Amount, Rate, human};
 pub use source::{Source, redact};
 pub use text::{decoded_text, pem_text, plain_text};
-pub use warning::{Warning, WarningReason, some_quoted};
+pub use warning::{Warning, WarningReason, quoted_list};
 
 /// Converts a validated type from and to `String`, so that deserialising validates it too.
 macro_rules! text_type {

@@ -123,7 +123,7 @@ impl ModelKey {
         }
     }
 
-    pub fn is_of_cluster(&self) -> bool {
+    pub fn is_cluster_wide(&self) -> bool {
         self.namespace.as_str() == CLUSTER
     }
 

@@ -29,11 +29,11 @@ impl RelPath {
 
     /// Refuses paths that cannot exist side by side: a path that is listed twice, or one that is
     /// both a file and a folder.
-    pub fn check_apart<'a>(paths: impl Iterator<Item = &'a RelPath> + Clone) -> Result<()> {
+    pub fn check_no_clashes<'a>(paths: impl Iterator<Item = &'a RelPath> + Clone) -> Result<()> {
         let clash = |what: String| {
             Error::new(
                 Reason::UnsafePath,
-                format!("{what}; exclude it, or mend the source"),
+                format!("{what}; exclude it, or fix the source"),
             )
         };
 
@@ -85,7 +85,7 @@ impl FromStr for RelPath {
     fn from_str(text: &str) -> Result<Self> {
         if let Some(cause) = why_unsafe(text) {
             let message = format!(
-                "the file name {} is not safe: {cause}; exclude it, or mend the source",
+                "the file name {} is not safe: {cause}; exclude it, or fix the source",
                 quoted(text)
             );
             return Err(Error::new(Reason::UnsafePath, message));
@@ -147,7 +147,7 @@ mod tests {
             let clash = (0..texts.len()).any(|i| {
                 (0..texts.len()).any(|j| i != j && Path::new(&texts[i]).starts_with(&texts[j]))
             });
-            prop_assert_eq!(RelPath::check_apart(paths.iter()).is_err(), clash);
+            prop_assert_eq!(RelPath::check_no_clashes(paths.iter()).is_err(), clash);
         }
     }
 }

@@ -9,7 +9,7 @@ use crate::{Error, ModelKey, Name, NodeName, PinId, Warning};
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeReport {
     pub capacity: Capacity,
-    pub copies: Vec<ReplicaReport>,
+    pub replicas: Vec<ReplicaReport>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -116,8 +116,8 @@ impl ReplicaState {
 }
 
 impl NodeReport {
-    pub fn copy(&self, key: &ModelKey, pin: PinId) -> Option<&ReplicaReport> {
-        self.copies
+    pub fn replica(&self, key: &ModelKey, pin: PinId) -> Option<&ReplicaReport> {
+        self.replicas
             .iter()
             .find(|replica| replica.pin == pin && replica.key == *key)
     }
@@ -127,13 +127,13 @@ impl NodeReport {
     /// Returns `None` if a replica has been removed, because a partial report cannot express that.
     pub fn changes_since(&self, earlier: &Self) -> Option<Self> {
         let mut unmatched: HashMap<_, _> = earlier
-            .copies
+            .replicas
             .iter()
             .map(|replica| ((&replica.key, replica.pin), replica))
             .collect();
 
         let mut changed = Vec::new();
-        for replica in &self.copies {
+        for replica in &self.replicas {
             let before = unmatched.remove(&(&replica.key, replica.pin));
             if before != Some(replica) {
                 changed.push(replica.clone());
@@ -145,7 +145,7 @@ impl NodeReport {
         }
         Some(Self {
             capacity: self.capacity,
-            copies: changed,
+            replicas: changed,
         })
     }
 }

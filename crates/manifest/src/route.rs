@@ -39,7 +39,7 @@ pub struct Peer {
 impl NodeName {
     /// Returns the DNS name in this node's certificate. It is built from a hash, because the node's
     /// own name may be too long to fit under a domain.
-    pub fn certified(&self) -> String {
+    pub fn certificate_name(&self) -> String {
         format!("n{}.node.modelcache", Digest::of(self.as_str()).prefix(32))
     }
 }

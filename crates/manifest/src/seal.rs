@@ -41,7 +41,7 @@ impl Seal {
     /// Refuses a seal that contradicts the origin's listing in `pin`.
     pub fn check_against(&self, pin: &Pin) -> Result<()> {
         // A writer's pin lists no files, so it takes those of the seal, which also validates them.
-        let pin = if pin.is_of_writer() {
+        let pin = if pin.is_from_writer() {
             Cow::Owned(pin.clone().with_files_of(self)?)
         } else {
             Cow::Borrowed(pin)

@@ -7,7 +7,7 @@ use std::fmt;
 use glob::Pattern;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result, Warning, WarningReason, quoted, some_quoted};
+use crate::{Error, Result, Warning, WarningReason, quoted, quoted_list};
 
 const MAX_PATTERNS: usize = 256;
 const MAX_PATTERN_BYTES: usize = 1024;
@@ -68,12 +68,12 @@ impl Selection {
                 quoted(&format!("*{first}*"))
             )
         } else {
-            "mend or remove it".into()
+            "fix or remove it".into()
         };
 
         let message = format!(
             "no file matches the pattern {}; {remedy}",
-            some_quoted(unmatched)
+            quoted_list(unmatched)
         );
         Some(Warning::new(WarningReason::UnmatchedPattern, message))
     }

@@ -50,7 +50,7 @@ impl Source {
 
     /// Refuses a URL whose query is the fingerprint that `Display` shows. Such a source can be
     /// looked up, but it lacks the query that a fetch needs.
-    pub fn check_unhidden(&self) -> Result<()> {
+    pub fn check_not_redacted(&self) -> Result<()> {
         match self {
             Self::Http(url) if url.query().is_some_and(is_fingerprint) => Err(Error::invalid(
                 "the URL's query is the stand-in that modelcache shows; give the real URL",

@@ -89,7 +89,7 @@ impl fmt::Display for Warning {
 }
 
 /// Quotes the first few names, and says how many more there are.
-pub fn some_quoted<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
+pub fn quoted_list<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
     let mut names = names.into_iter();
     let shown: Vec<_> = names
         .by_ref()

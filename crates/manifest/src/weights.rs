@@ -90,7 +90,7 @@ pub fn all_excluded(listed: &Listed, selection: &Selection) -> Option<Warning> {
 
 /// Returns the safetensors indexes whose shards the selection may have dropped. Only an index's
 /// content can tell for sure, so the caller passes that to [`check_index`].
-pub fn indexes_in_doubt(listed: &Listed) -> Vec<&str> {
+pub fn indexes_to_check(listed: &Listed) -> Vec<&str> {
     listed
         .iter()
         .filter(|(path, _)| path.ends_with(INDEX_SUFFIX))
@@ -255,7 +255,7 @@ mod tests {
                 ("a/y.safetensors", selected[2]),
                 ("b/z.safetensors", false),
             ]);
-            !indexes_in_doubt(&files).is_empty()
+            !indexes_to_check(&files).is_empty()
         };
         assert!(!is_read([true, true, true]));
         assert!(!is_read([false, false, false]));

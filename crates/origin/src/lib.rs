@@ -47,9 +47,9 @@
 //!   `Origins::files` in this file; `credentials/mod.rs`, for `Service`; `credentials/names.rs`,
 //!   for its variables; and `credentials/local.rs`, for its login files.
 //! - `cli/src/commands/convert/uri.rs`, which matches on every `Source`.
-//! - `controlplane/src/kubernetes/decide/identity.rs`, if it supports a workload identity.
+//! - `controlplane/src/kubernetes/credentials/identity.rs`, if it supports a workload identity.
 //! - The texts that list the schemes: `cli/src/args/mod.rs`, `proto/modelcache/v1/model.proto`, and
-//!   `controlplane/src/kubernetes/resources/model.rs`, from which the chart's CRDs are generated.
+//!   `controlplane/src/kubernetes/crds/model.rs`, from which the chart's CRDs are generated.
 //! - `docs/sources.md` and `docs/credentials.md`.
 
 mod body;
@@ -154,7 +154,7 @@ impl Origins {
 
     /// Lists the source at its origin, and pins the files that the request selects.
     pub async fn resolve(&self, request: &Request, credentials: &Credentials) -> Result<Resolved> {
-        request.source.check_unhidden()?;
+        request.source.check_not_redacted()?;
 
         let outcome = if request.unpack {
             self.list_archive(request, credentials).await

@@ -106,7 +106,7 @@ pub async fn check_shards(
     map_refusal: RefusalMapper,
 ) -> Result<()> {
     weights::check_numbered_shards(listed)?;
-    for index in weights::indexes_in_doubt(listed) {
+    for index in weights::indexes_to_check(listed) {
         if let Some(call) = call_for(index) {
             let content = http.fetch(&call, map_refusal).await?.content;
             weights::check_index(listed, index, &content)?;

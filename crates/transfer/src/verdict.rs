@@ -63,7 +63,7 @@ pub fn judge(
          origin, and any proxy or mirror between"
     );
     if wrong_checksum.is_some() {
-        message += "; if the stated checksum is what is wrong, mend it and refresh the model, or \
+        message += "; if the stated checksum is what is wrong, fix it and refresh the model, or \
             give the file's sha256";
     }
     Verdict::Refuse(Error::new(Reason::DigestMismatch, message))

@@ -57,11 +57,11 @@ impl Services {
             >,
         S: tonic::server::NamedService + Clone + Send + Sync + 'static,
     {
-        self.named(S::NAME, routing::post_service(service))
+        self.grpc_handler(S::NAME, routing::post_service(service))
     }
 
     /// Adds the gRPC service `name`, with one handler for all of its methods.
-    pub fn named(mut self, name: &'static str, handler: MethodRouter) -> Self {
+    pub fn grpc_handler(mut self, name: &'static str, handler: MethodRouter) -> Self {
         self.routes = self.routes.route(&format!("/{name}/{{*method}}"), handler);
         self.names.push(name);
         self
@@ -69,7 +69,7 @@ impl Services {
 
     /// Adds plain HTTP routes.
     pub fn http(self, routes: Router) -> Self {
-        self.and(Self {
+        self.merge(Self {
             routes,
             ..Self::default()
         })
@@ -84,7 +84,7 @@ impl Services {
     }
 
     /// Merges two sets of services.
-    pub fn and(self, other: Self) -> Self {
+    pub fn merge(self, other: Self) -> Self {
         Self {
             routes: self.routes.merge(other.routes),
             names: [self.names, other.names].concat(),
@@ -93,7 +93,7 @@ impl Services {
     }
 
     /// Requires `token`, if there is one, for all the routes that have been added so far.
-    pub fn behind(self, token: Option<Token>) -> Self {
+    pub fn require_token(self, token: Option<Token>) -> Self {
         match token {
             Some(token) => Self {
                 routes: token.guard(self.routes),

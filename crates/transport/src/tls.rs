@@ -24,7 +24,7 @@ pub struct ClientCertificate(pub(crate) Arc<CertificateDer<'static>>);
 
 impl ClientCertificate {
     /// Whether the certificate is valid for `name`.
-    pub fn names(&self, name: &str) -> bool {
+    pub fn is_valid_for(&self, name: &str) -> bool {
         let Ok(certificate) = ParsedCertificate::try_from(&*self.0) else {
             return false;
         };

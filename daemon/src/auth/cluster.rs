@@ -121,7 +121,7 @@ impl Auth for ClusterAuth {
             .and_then(|value| value.to_str().ok());
         if let Some(node) = header.and_then(|name| name.parse::<NodeName>().ok())
             && let Some(certificate) = request.extensions.get::<ClientCertificate>()
-            && certificate.names(&node.certified())
+            && certificate.is_valid_for(&node.certificate_name())
         {
             return Ok(PeerScope::RoutedTo(node));
         }

@@ -37,10 +37,10 @@ impl Reporter {
         loop {
             let mut report = NodeReport {
                 capacity: sent.capacity,
-                copies: self.replicas.view().reports(),
+                replicas: self.replicas.view().reports(),
             };
             let is_busy = report
-                .copies
+                .replicas
                 .iter()
                 .any(|replica| replica.state != ReplicaState::Ready);
 
@@ -64,7 +64,7 @@ impl Reporter {
                 // An error means that the stream has ended, and its listener is about to learn why.
                 let _ = stream.send(message).await;
                 sent = report;
-                tokio::time::sleep(min_interval(sent.copies.len())).await;
+                tokio::time::sleep(min_interval(sent.replicas.len())).await;
             }
 
             let interval = if is_busy {

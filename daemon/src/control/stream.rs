@@ -123,7 +123,7 @@ impl ControlStream {
         let in_use = message
             .in_use
             .take()
-            .and_then(|in_use| skipped.unless_bad("what pods mount", in_use.parse()));
+            .and_then(|in_use| skipped.ok_or_record("what pods mount", in_use.parse()));
         let credentials_version = std::mem::take(&mut message.passport_version);
         let previous = self.replicas.view().desired.clone();
         let mut desired = if message.is_partial {
@@ -178,7 +178,7 @@ impl ControlStream {
         }
         let mut routes = HashMap::new();
         for route in directions.routes {
-            if let Some(((model, pin), route)) = skipped.unless_bad("a route", route.parse()) {
+            if let Some(((model, pin), route)) = skipped.ok_or_record("a route", route.parse()) {
                 routes.insert(ReplicaId { model, pin }, route);
             }
         }

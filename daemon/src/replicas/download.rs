@@ -164,7 +164,7 @@ impl Downloader {
                 Err(error) => return Err(error),
             }
         }
-        if pin.is_of_writer() {
+        if pin.is_from_writer() {
             let message = "nothing says what the writer wrote for this revision; refresh the model";
             return Err(Error::new(Reason::ManifestLost, message));
         }

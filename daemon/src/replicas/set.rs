@@ -1,7 +1,7 @@
 //! All replicas of the node, with the assignments and the routes that they follow.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, hash_map::Entry},
     sync::{Arc, RwLock},
 };
 
@@ -187,16 +187,16 @@ fn build_view(
                     altered.push(replica.clone());
                 }
                 replicas.insert(id, replica.clone());
-            } else if !replicas.contains_key(&id) {
+            } else if let Entry::Vacant(entry) = replicas.entry(id.clone()) {
                 let record = model_dir::find_ready_record(store, model, revision);
                 let replica = Arc::new(Replica::new(
-                    id.clone(),
+                    id,
                     record,
                     changed.clone(),
                     shutdown.child_token(),
                 ));
                 added.push(replica.clone());
-                replicas.insert(id, replica);
+                entry.insert(replica);
             }
         }
     }

@@ -140,7 +140,7 @@ fn parse_writing(writing: &fleet::Writing) -> Result<Writing> {
 fn parse_link(name: &str, pin: &str) -> Result<(String, PinId)> {
     if !link::is_safe(name) {
         return Err(Error::invalid(
-            "it is no plain file name; mend the subPath of the pod that mounts it",
+            "it is no plain file name; fix the subPath of the pod that mounts it",
         ));
     }
     Ok((name.into(), pin.parse()?))
@@ -162,7 +162,7 @@ impl fleet::Assignment {
     /// frozen assignment.
     fn parse(self, skipped: &mut Skipped) -> Option<Assignment> {
         let key = ModelKey::parse(&self.namespace, &self.name);
-        let key = skipped.unless_bad("an assignment", key)?;
+        let key = skipped.ok_or_record("an assignment", key)?;
         let links = self.parse_links(&key, skipped);
 
         match self.parse_without_links(key.clone()) {
@@ -180,7 +180,7 @@ impl fleet::Assignment {
     fn parse_links(&self, key: &ModelKey, skipped: &mut Skipped) -> BTreeMap<String, PinId> {
         let mut links = BTreeMap::new();
         for (name, pin) in &self.links {
-            let parsed = skipped.unless_bad(
+            let parsed = skipped.ok_or_record(
                 format_args!("the link {} of {key}", quoted(name)),
                 parse_link(name, pin),
             );

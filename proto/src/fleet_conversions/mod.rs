@@ -26,7 +26,7 @@ pub struct Skipped(pub Vec<Error>);
 
 impl Skipped {
     /// Returns the parsed value, or records the error under the name `item` and returns `None`.
-    pub fn unless_bad<T>(&mut self, item: impl Display, parsed: Result<T>) -> Option<T> {
+    pub fn ok_or_record<T>(&mut self, item: impl Display, parsed: Result<T>) -> Option<T> {
         match parsed {
             Ok(value) => Some(value),
             Err(error) => {

@@ -99,7 +99,7 @@ impl From<&NodeReport> for fleet::ConnectRequest {
             free_bytes,
             cached_bytes,
             is_on_root_disk,
-            copies: report.copies.iter().map(encode_replica).collect(),
+            copies: report.replicas.iter().map(encode_replica).collect(),
             ..Self::default()
         }
     }
@@ -129,8 +129,11 @@ impl fleet::ConnectRequest {
         let copies = self
             .copies
             .into_iter()
-            .filter_map(|replica| skipped.unless_bad("a copy", ReplicaReport::try_from(replica)))
+            .filter_map(|replica| skipped.ok_or_record("a copy", ReplicaReport::try_from(replica)))
             .collect();
-        NodeReport { capacity, copies }
+        NodeReport {
+            capacity,
+            replicas: copies,
+        }
     }
 }

@@ -61,7 +61,7 @@ impl Drop for Turn {
             self.try_sh("kubectl -n modelcache scale deployment modelcache --replicas 2");
         }
 
-        self.sandbox.origin.mend();
+        self.sandbox.origin.clear_faults();
         self.sandbox.origin.set_down(false);
         self.try_sh(
             "kubectl delete pods --all-namespaces \

@@ -59,7 +59,7 @@ fn groups_share_one_copy_through_a_reader_that_is_cut_off_and_a_late_node_needs_
     let reader = nodes.into_iter().max_by_key(least_from_peers).unwrap();
     let follower = nodes.into_iter().find(|node| *node != reader).unwrap();
     lab.lab(&["cut", reader]);
-    lab.sandbox.origin.mend();
+    lab.sandbox.origin.clear_faults();
     eventually("the follower finishes", || {
         current(follower, "seed", "cut").exists()
     });

@@ -35,7 +35,7 @@ fn pods_keep_their_revision_through_rollouts_restarts_and_the_models_deletion() 
     lab.await_condition("cmodel rolling", "Stalled=True/DigestMismatch");
     lab.create(Pod::new("meanwhile").labelled("rolling"));
     lab.assert_reads("meanwhile", MOUNT, &old);
-    lab.sandbox.origin.mend();
+    lab.sandbox.origin.clear_faults();
     refresh("2");
     eventually("it moves", || lab.revision("cmodel rolling") != first);
     assert_eq!(lab.sandbox.origin.bytes_sent_of("config.json"), configs);

@@ -154,7 +154,7 @@ impl Wire {
     }
 
     /// Stops changing or recording the traffic.
-    pub fn mend(&self) {
+    pub fn clear_faults(&self) {
         self.state.lock().unwrap().tap = None;
     }
 

@@ -263,7 +263,7 @@ impl TestOrigin {
     }
 
     /// Removes all fault rules. Responses that are already held stay held.
-    pub fn mend(&self) {
+    pub fn clear_faults(&self) {
         self.shared.state().rules.clear();
     }
 

@@ -73,7 +73,7 @@ fn read(file: &str) -> Result<Vec<Value>> {
         .map_err(|error| {
             // The lines that it goes on to quote may be a Secret's.
             Error::invalid(format!(
-                "it is neither YAML nor JSON: {}; mend that line",
+                "it is neither YAML nor JSON: {}; fix that line",
                 error
                     .to_string()
                     .lines()

@@ -8,23 +8,25 @@ use serde_json::json;
 
 use super::{
     Admission, Request, Webhook,
-    choice::{self, Offered},
+    annotations::Annotations,
     pod,
-    wishes::Wishes,
+    select::{self, ResolvedModel},
 };
 use crate::kubernetes::{
     api,
-    decide::{daemon, membership::is_active, placement::allows},
-    resources::{
+    cluster::membership::is_active,
+    controllers::model::placement::allows,
+    crds::{
         group::CacheNodeGroup,
         model::{CachedModel, ClusterCachedModel},
     },
+    objects::daemon_settings::DaemonSettings,
 };
 
 fn no_model(namespace: &str, name: &Name) -> Error {
     let message = format!(
         "namespace {namespace} has no model {name}; see `kubectl get cachedmodels --namespace {namespace}`, and create \
-         it or mend the pod's annotation"
+         it or fix the pod's annotation"
     );
     Error::new(Reason::ModelNotFound, message)
 }
@@ -32,7 +34,7 @@ fn no_model(namespace: &str, name: &Name) -> Error {
 impl Webhook {
     pub(super) async fn inject(&self, request: &Request) -> Result<Admission> {
         let pod = &request.object;
-        let wishes = Wishes::parse(&pod["metadata"]["annotations"])?;
+        let annotations = Annotations::parse(&pod["metadata"]["annotations"])?;
         let namespaces = Api::<Namespace>::all(self.client.clone());
         let namespace = api::call(
             "read the namespace",
@@ -40,16 +42,16 @@ impl Webhook {
         )
         .await?;
         let namespace = namespace
-            .ok_or_else(|| no_model(request.namespace.as_str(), &wishes.models[0].name))?;
+            .ok_or_else(|| no_model(request.namespace.as_str(), &annotations.models[0].name))?;
         let offered = futures::future::try_join_all(
-            wishes
+            annotations
                 .models
                 .iter()
                 .map(|wish| self.find(&namespace, &wish.name)),
         )
         .await?;
-        let group = choice::group(&wishes, &offered)?;
-        let (mounts, mut warnings) = choice::mounts(&wishes, &offered, &group, pod)?;
+        let group = select::group(&annotations, &offered)?;
+        let (mounts, mut warnings) = select::mounts(&annotations, &offered, &group, pod)?;
 
         let found = api::call(
             "read the group",
@@ -65,14 +67,14 @@ impl Webhook {
             ));
         }
         // The daemon's image is on the node already.
-        let settings = |spec| daemon::settings(spec, &self.settings.daemon);
+        let settings = |spec| DaemonSettings::merge(spec, &self.settings.daemon);
         let usual = Default::default();
         let image = found
             .as_ref()
             .and_then(|it| settings(&it.spec).ok())
             .map_or_else(|| settings(&usual), Ok)?
             .image;
-        let changed = pod::inject(&pod["spec"], &wishes, &mounts, &image)?;
+        let changed = pod::inject(&pod["spec"], &annotations, &mounts, &image)?;
         let altered = changed
             .as_object()
             .into_iter()
@@ -86,10 +88,10 @@ impl Webhook {
         })
     }
 
-    async fn find(&self, namespace: &Namespace, name: &Name) -> Result<Offered> {
+    async fn find(&self, namespace: &Namespace, name: &Name) -> Result<ResolvedModel> {
         let own = Api::<CachedModel>::namespaced(self.client.clone(), &namespace.name_any());
         if let Some(model) = api::call("read the model", own.get_opt(name.as_str())).await? {
-            return Offered::new(model.any());
+            return ResolvedModel::new(model.any());
         }
         let shared = Api::<ClusterCachedModel>::all(self.client.clone());
         let found = api::call("read the model", shared.get_opt(name.as_str())).await?;
@@ -98,7 +100,7 @@ impl Webhook {
                 .selector()
                 .is_ok_and(|selects| selects(namespace.labels()))
         }) {
-            Some(model) => Offered::new(model.any()),
+            Some(model) => ResolvedModel::new(model.any()),
             None => Err(no_model(&namespace.name_any(), name)),
         }
     }

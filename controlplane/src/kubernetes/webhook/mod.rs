@@ -3,14 +3,14 @@
 //! The API server shows no proof of who it is, so any pod can call these, for any namespace. A request is therefore
 //! checked like a stranger's, and an answer has no list of models, no source and no status message.
 
-mod choice;
+mod annotations;
 mod inject;
 mod limits;
 mod pod;
 mod read_only;
+mod select;
 #[cfg(test)]
 mod tests;
-mod wishes;
 
 use std::sync::Arc;
 
@@ -30,7 +30,7 @@ use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
 use self::limits::{MAX_REVIEW_BYTES, TOTAL_WEIGHT};
-use super::{Settings, names::WEBHOOK_PATH};
+use super::{names::WEBHOOK_PATH, settings::Settings};
 
 struct Webhook {
     client: Client,

@@ -4,8 +4,8 @@ use modelcache_manifest::{Digest, Error, Name, Result, quoted};
 use serde_json::{Value, json};
 
 use super::{
-    choice::Mount,
-    wishes::{CONTAINERS, Wish, Wishes},
+    annotations::{Annotations, CONTAINERS, ModelAnnotation},
+    select::Mount,
 };
 use crate::kubernetes::names::{WAIT_CONTAINER, warm_label};
 
@@ -38,7 +38,7 @@ fn ensure<'a>(place: &'a mut Value, key: &str, item: Value) -> &'a mut Value {
 }
 
 /// What an earlier pass gave this model, as in a pod that is restored from a backup.
-pub fn pinned<'a>(spec: &'a Value, wish: &Wish) -> Option<&'a str> {
+pub fn pinned<'a>(spec: &'a Value, wish: &ModelAnnotation) -> Option<&'a str> {
     let waiter = items(&spec["initContainers"])
         .iter()
         .find(|it| it["name"] == WAIT_CONTAINER)?;
@@ -145,18 +145,25 @@ fn waiter(spec: &Value, mounts: &[(Value, &Mount)], has_hub_cache: bool, image: 
     });
     // Else the pod's user stands, which a platform may have assigned.
     if spec["securityContext"]["runAsUser"] == 0 {
-        waiter["securityContext"]["runAsUser"] = json!(crate::kubernetes::decide::daemon::USER);
+        waiter["securityContext"]["runAsUser"] =
+            json!(crate::kubernetes::objects::daemon_settings::USER);
     }
     waiter
 }
 
-pub fn inject(spec: &Value, wishes: &Wishes, mounts: &[Mount], image: &str) -> Result<Value> {
+pub fn inject(
+    spec: &Value,
+    annotations: &Annotations,
+    mounts: &[Mount],
+    image: &str,
+) -> Result<Value> {
     let mut spec = spec.clone();
     let mounts: Vec<_> = mounts
         .iter()
         .map(|mount| (volume_for(&mut spec, mount), mount))
         .collect();
-    let has_hub_cache = wishes.has_hub_cache && mounts.iter().any(|(_, mount)| mount.is_of_hub);
+    let has_hub_cache =
+        annotations.has_hub_cache && mounts.iter().any(|(_, mount)| mount.is_of_hub);
     if has_hub_cache {
         // In memory, since autoscalers keep a node that has a pod with local storage.
         ensure(
@@ -180,7 +187,7 @@ pub fn inject(spec: &Value, wishes: &Wishes, mounts: &[Mount], image: &str) -> R
         );
         return Err(Error::invalid(message));
     }
-    if let Some(unknown) = wishes
+    if let Some(unknown) = annotations
         .containers
         .iter()
         .find(|name| !names.contains(&name.as_str()))
@@ -193,8 +200,11 @@ pub fn inject(spec: &Value, wishes: &Wishes, mounts: &[Mount], image: &str) -> R
     }
     for kind in ["initContainers", "containers"] {
         let is_chosen = |it: &&mut Value| {
-            wishes.containers.iter().any(|name| it["name"] == *name)
-                || (wishes.containers.is_empty() && kind == "containers")
+            annotations
+                .containers
+                .iter()
+                .any(|name| it["name"] == *name)
+                || (annotations.containers.is_empty() && kind == "containers")
         };
         for container in list(&mut spec[kind]).iter_mut().filter(is_chosen) {
             for (volume, mount) in &mounts {

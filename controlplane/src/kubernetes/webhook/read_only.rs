@@ -13,9 +13,9 @@ use serde_json::{Value, json};
 use super::{Admission, Request, Webhook, pod::items};
 use crate::kubernetes::{
     api,
-    decide::claims::is_on_its_own_volume,
+    cluster::{object::is_on_its_own_volume, slim_pod::SlimPod},
+    crds::group::CacheNodeGroup,
     names,
-    resources::{group::CacheNodeGroup, reader::Reader},
 };
 
 /// Each costs up to two calls to the API server.
@@ -23,7 +23,7 @@ const MAX_CLAIMS: usize = 64;
 
 impl Webhook {
     pub(super) async fn make_read_only(&self, request: &Request) -> Result<Admission> {
-        let Ok(pod) = Reader::deserialize(&request.object) else {
+        let Ok(pod) = SlimPod::deserialize(&request.object) else {
             return Ok(Admission::default());
         };
         let mut ours = BTreeSet::new();
@@ -51,7 +51,7 @@ impl Webhook {
         let groups = Api::<CacheNodeGroup>::all(self.client.clone());
         if api::call(
             "read the group",
-            groups.get_metadata_opt(names::group_in(claim)),
+            groups.get_metadata_opt(names::group_of(claim)),
         )
         .await?
         .is_none()

@@ -1,6 +1,6 @@
 use modelcache_manifest::{Digest, ModelKey, PinId, Revision, Verification};
 
-use super::{choice::Offered, wishes::Wishes, *};
+use super::{annotations::Annotations, select::ResolvedModel, *};
 use crate::model::{Model, Rollout, Spec, Status};
 
 fn revision(name: &str) -> String {
@@ -8,7 +8,7 @@ fn revision(name: &str) -> String {
 }
 
 /// It serves `v2`, and has replaced `v1`. Their commits are forty 2s and forty 1s.
-fn offered(name: &str, groups: &[&str]) -> Offered {
+fn offered(name: &str, groups: &[&str]) -> ResolvedModel {
     let spec = Spec {
         source: "o/m".into(),
         node_groups: groups.iter().map(|it| it.to_string()).collect(),
@@ -37,7 +37,7 @@ fn offered(name: &str, groups: &[&str]) -> Offered {
         spec,
         refresh: String::new(),
     };
-    Offered {
+    ResolvedModel {
         model,
         status: Status {
             rollout,
@@ -48,7 +48,7 @@ fn offered(name: &str, groups: &[&str]) -> Offered {
 }
 
 fn admit(annotations: Value, spec: &Value) -> Result<Value> {
-    let wishes = Wishes::parse(&annotations)?;
+    let annotations = Annotations::parse(&annotations)?;
     let groups = |name: &str| {
         if name == "both" {
             &["g", "h"][..]
@@ -58,18 +58,18 @@ fn admit(annotations: Value, spec: &Value) -> Result<Value> {
             &["g"]
         }
     };
-    let offered: Vec<_> = wishes
+    let offered: Vec<_> = annotations
         .models
         .iter()
         .map(|wish| offered(wish.name.as_str(), groups(wish.name.as_str())))
         .collect();
-    let (mounts, _) = choice::mounts(
-        &wishes,
+    let (mounts, _) = select::mounts(
+        &annotations,
         &offered,
-        &choice::group(&wishes, &offered)?,
+        &select::group(&annotations, &offered)?,
         &json!({ "spec": spec }),
     )?;
-    pod::inject(spec, &wishes, &mounts, "image")
+    pod::inject(spec, &annotations, &mounts, "image")
 }
 
 fn plain() -> Value {
@@ -94,7 +94,7 @@ fn mounts(container: &Value) -> Vec<String> {
 
 #[test]
 fn each_way_to_write_the_list_means_the_same() {
-    let admitted = |models: &str| admit(json!({ wishes::MODELS: models }), &plain()).unwrap();
+    let admitted = |models: &str| admit(json!({ annotations::MODELS: models }), &plain()).unwrap();
     let expected = admitted("a,b");
     assert_eq!(
         mounts(&expected["containers"][1]),
@@ -118,8 +118,8 @@ fn each_way_to_write_the_list_means_the_same() {
 #[test]
 fn versions_paths_and_containers_are_as_asked_and_a_second_pass_changes_nothing() {
     let annotations = json!({
-        wishes::MODELS: format!("both@1111111:/old, both, a@{}", "3".repeat(40)),
-        wishes::CONTAINERS: "setup,app",
+        annotations::MODELS: format!("both@1111111:/old, both, a@{}", "3".repeat(40)),
+        annotations::CONTAINERS: "setup,app",
         "modelcache.dev/mount-path": "/w",
         "modelcache.dev/hub-cache": "false",
     });
@@ -160,7 +160,7 @@ fn versions_paths_and_containers_are_as_asked_and_a_second_pass_changes_nothing(
 fn a_container_keeps_its_own_hub_settings() {
     let variable = |name, value| json!({ "name": name, "value": value });
     let spec = json!({ "containers": [{ "name": "a", "env": [variable("HF_HUB_CACHE", "/mine")] }, { "name": "b", "env": [variable("HF_HUB_OFFLINE", "0")] }] });
-    let admitted = admit(json!({ wishes::MODELS: "a" }), &spec).unwrap();
+    let admitted = admit(json!({ annotations::MODELS: "a" }), &spec).unwrap();
     assert_eq!(
         admitted["containers"][0]["env"],
         spec["containers"][0]["env"]
@@ -195,14 +195,17 @@ fn what_could_never_work_is_refused_with_the_cause() {
         ("a", ("modelcache.dev/group", "h"), "but a is on g"),
         (
             "a",
-            (wishes::CONTAINERS, "ap"),
+            (annotations::CONTAINERS, "ap"),
             "name some of setup, app, side",
         ),
         ("a", ("modelcache.dev/hub-cache", "maybe"), "\"true\" or"),
     ] {
-        let message = admit(json!({ wishes::MODELS: models, other.0: other.1 }), &spec)
-            .unwrap_err()
-            .message;
+        let message = admit(
+            json!({ annotations::MODELS: models, other.0: other.1 }),
+            &spec,
+        )
+        .unwrap_err()
+        .message;
         assert!(message.contains(cause), "{models}: {message}");
     }
 }
@@ -242,7 +245,7 @@ fn a_spec_of_any_shape_is_refused_or_edited_without_a_panic() {
             let mut spec = spec.clone();
             *spec.pointer_mut(&place).unwrap() = other;
             match check_shape(&json!({ "spec": spec })) {
-                Ok(()) => drop(admit(json!({ wishes::MODELS: "a" }), &spec)),
+                Ok(()) => drop(admit(json!({ annotations::MODELS: "a" }), &spec)),
                 Err(_) => refused += 1,
             }
         }
@@ -259,12 +262,12 @@ fn a_review_cannot_grow_without_bound() {
             .collect::<String>()
     };
     let refusal = |annotations, spec| admit(annotations, &spec).unwrap_err().message;
-    assert!(admit(json!({ wishes::MODELS: models(64) }), &pod(64)).is_ok());
-    assert!(refusal(json!({ wishes::MODELS: models(64) }), pod(65)).contains("split the pod"));
-    assert!(refusal(json!({ wishes::MODELS: models(65) }), pod(1)).contains("1 to 64"));
+    assert!(admit(json!({ annotations::MODELS: models(64) }), &pod(64)).is_ok());
+    assert!(refusal(json!({ annotations::MODELS: models(64) }), pod(65)).contains("split the pod"));
+    assert!(refusal(json!({ annotations::MODELS: models(65) }), pod(1)).contains("1 to 64"));
     assert!(
         refusal(
-            json!({ wishes::MODELS: "a", wishes::CONTAINERS: "c ".repeat(257) }),
+            json!({ annotations::MODELS: "a", annotations::CONTAINERS: "c ".repeat(257) }),
             pod(1)
         )
         .contains("at most")

@@ -26,7 +26,7 @@ pub(crate) use self::{
     json::shards_of_index,
     names::{ShardSet, is_weights, shard_set},
 };
-use crate::{Warning, WarningReason, quoted, some_quoted, weights::split_folder};
+use crate::{Warning, WarningReason, quoted, quoted_list, weights::split_folder};
 
 /// The possible sizes of a Git LFS pointer. Git LFS writes no smaller pointer, and takes no larger
 /// file for one.
@@ -286,7 +286,7 @@ impl Needs {
             }
             return Some(missing(format!(
                 "the model lacks {}, which {} refers to",
-                some_quoted(&absent),
+                quoted_list(&absent),
                 quoted(path)
             )));
         }

@@ -70,7 +70,7 @@ impl Pin {
         }
 
         files.sort_by(|a, b| a.path.cmp(&b.path));
-        RelPath::check_apart(files.iter().map(|file| &file.path))?;
+        RelPath::check_no_clashes(files.iter().map(|file| &file.path))?;
         Ok(Self {
             origin,
             files,
@@ -98,14 +98,14 @@ impl Pin {
         })
     }
 
-    pub fn is_of_writer(&self) -> bool {
+    pub fn is_from_writer(&self) -> bool {
         matches!(self.origin, Origin::Writer { .. })
     }
 
     /// Fills a writer's pin with the files of its seal, which leaves the pin's id the same. Any
     /// other pin has its files already, and is returned unchanged.
     pub fn with_files_of(self, seal: &Seal) -> Result<Self> {
-        if !self.is_of_writer() {
+        if !self.is_from_writer() {
             return Ok(self);
         }
 
@@ -206,7 +206,7 @@ impl Pin {
     }
 
     pub fn verification(&self) -> Verification {
-        if !self.is_of_writer() && self.files.iter().all(PinnedFile::has_digest) {
+        if !self.is_from_writer() && self.files.iter().all(PinnedFile::has_digest) {
             Verification::Verified
         } else {
             Verification::Recorded
@@ -217,7 +217,7 @@ impl Pin {
     /// writer's pin, whose files are checked against nothing.
     pub fn checksums(&self) -> BTreeMap<String, u32> {
         let mut counts = BTreeMap::new();
-        if self.is_of_writer() {
+        if self.is_from_writer() {
             return counts;
         }
 

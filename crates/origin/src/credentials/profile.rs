@@ -68,7 +68,7 @@ impl File {
             .replace('\r', "\n");
         let sections = Ini::new_from_defaults(dialect).read(text);
         let sections = sections.map_err(|error| {
-            Error::invalid(format!("it is malformed at {error}; mend that line"))
+            Error::invalid(format!("it is malformed at {error}; fix that line"))
         })?;
 
         let mut file = Self::default();
@@ -241,7 +241,7 @@ impl Profiles {
 
         let problem = format!("leads in a circle, or through more than {MAX_ROLES} roles");
         Err(Error::invalid(format!(
-            "the source_profile of the AWS profile {} {problem}; mend it",
+            "the source_profile of the AWS profile {} {problem}; fix it",
             quoted(name)
         )))
     }

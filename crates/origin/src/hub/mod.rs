@@ -81,7 +81,7 @@ impl Hub {
             }
             outcome => return outcome,
         };
-        let Some(other) = source.other_reading() else {
+        let Some(other) = source.alternative_parse() else {
             return Err(error);
         };
 

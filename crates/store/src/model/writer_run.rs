@@ -184,7 +184,7 @@ fn boot_id() -> String {
 }
 
 fn unusable(what: String) -> Error {
-    let message = format!("{what}; nothing was published; mend the writer");
+    let message = format!("{what}; nothing was published; fix the writer");
     Error::new(Reason::WriterOutputUnusable, message)
 }
 

@@ -71,7 +71,7 @@ impl PeerClient {
         // The certificate is checked against the URL's host. So the expected name takes the host's
         // place, and is made to resolve to the peer's address.
         let server_name = if trust.checks_node {
-            Some(peer.node.certified())
+            Some(peer.node.certificate_name())
         } else {
             trust.server_name.clone()
         };

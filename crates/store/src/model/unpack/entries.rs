@@ -13,14 +13,14 @@ use modelcache_manifest::{Error, Result, human};
 use tar::EntryType;
 use tokio_util::sync::CancellationToken;
 
+use super::compression::{decompressed, is_padding_after_stream};
+
 /// The limit on one tar entry's headers, since a long name is read into memory.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 /// The limit on a zip's central directory, since all of it is read into memory.
 const MAX_DIRECTORY_BYTES: u64 = 32 << 20;
 const TAR_BLOCK_BYTES: u64 = 512;
 const MAX_LINK_BYTES: u64 = 4096;
-/// The memory that the xz decoder may use. It is twice what the output of `xz -9` needs.
-const MAX_XZ_MEMORY_KIB: u32 = 130 << 10;
 
 pub struct Entry<'a> {
     pub name: Vec<u8>,
@@ -110,24 +110,6 @@ impl<R: Seek> Seek for Metered<'_, R> {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         self.inner.seek(to)
     }
-}
-
-/// Decompresses gzip, zstd, xz or bzip2, and leaves any other content as it is. The format is
-/// detected from the first bytes, since some tools give their layers the wrong media type.
-fn decompressed(mut file: BufReader<File>) -> io::Result<Box<dyn Read>> {
-    Ok(match file.fill_buf()? {
-        [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
-        [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::with_buffer(file)?),
-        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Box::new(lzma_rust2::XzReader::new_mem_limit(
-            file,
-            true,
-            MAX_XZ_MEMORY_KIB,
-        )),
-        [b'B', b'Z', b'h', _, b'1', b'A', b'Y', b'&', ..] => {
-            Box::new(bzip2::bufread::MultiBzDecoder::new(file))
-        }
-        _ => Box::new(file),
-    })
 }
 
 fn buffered(file: File) -> BufReader<File> {
@@ -282,13 +264,6 @@ fn check_tar_end(mut rest: impl Read, has_end_marker: bool) -> io::Result<()> {
         return Err(io::Error::other("it is cut off"));
     }
     Ok(())
-}
-
-/// Padding may follow a complete gzip or bzip2 stream. The decoder then reports that the header of
-/// a further stream is invalid.
-fn is_padding_after_stream(error: &io::Error) -> bool {
-    let message = error.to_string();
-    message.contains("invalid gzip header") || message.contains("header missing")
 }
 
 struct TarHeader {

@@ -13,6 +13,7 @@
 //! the caller publishes them. After a crash, the archives are read again, and the entries that are
 //! stored already are found by their fetch keys.
 
+mod compression;
 mod entries;
 mod layer;
 mod tree;
@@ -88,7 +89,7 @@ pub fn unpack(
     let mut seen = BTreeSet::new();
     files.retain(|file| seen.insert((file.path.clone(), file.sha256)));
 
-    RelPath::check_apart(files.iter().map(|file| &file.path))?;
+    RelPath::check_no_clashes(files.iter().map(|file| &file.path))?;
     check_indexes(store, &listed, &files)?;
     if files.is_empty() {
         return Err(nothing_selected(archives));
@@ -154,7 +155,7 @@ fn select(files: Vec<ModelFile>, selection: &Selection) -> Result<Vec<SelectedFi
 
 /// Fails if a safetensors index names a shard that the filters have dropped.
 fn check_indexes(store: &Store, listed: &Listed, files: &[SealedFile]) -> Result<()> {
-    let indexes = weights::indexes_in_doubt(listed);
+    let indexes = weights::indexes_to_check(listed);
     for file in files {
         if !indexes.contains(&file.path.as_str()) {
             continue;

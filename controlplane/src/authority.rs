@@ -1,0 +1,70 @@
+//! What the gRPC services need from a backend: who may call, and where a changed model goes.
+
+use std::sync::Arc;
+
+use modelcache_manifest::{InUse, ModelKey, Name, NodeName, Result};
+use modelcache_proto::fleet::GetPassportResponse;
+use tonic::metadata::MetadataMap;
+
+use crate::{
+    engine::Engine,
+    model::{Model, Spec},
+};
+
+/// What an admin asks to do.
+#[derive(Clone, Copy)]
+pub enum Operation<'a> {
+    Assign(&'a ModelKey),
+    Unassign(&'a ModelKey),
+    Get(&'a ModelKey),
+    List(Option<&'a Name>),
+    Watch(Option<&'a Name>),
+    ListNodes,
+    /// Anything that has daemons work on their disks, or call other servers.
+    Maintain,
+}
+
+#[async_trait::async_trait]
+pub trait Authority: Send + Sync {
+    async fn authorize(
+        &self,
+        caller: &MetadataMap,
+        operation: Operation<'_>,
+    ) -> Result<(), tonic::Status>;
+
+    /// Returns the node that a daemon may speak for, or `None` if it may speak for any.
+    async fn identify(&self, caller: &MetadataMap) -> Result<Option<NodeName>, tonic::Status>;
+
+    /// Lets a daemon connect. After a success, the engine knows its node.
+    async fn admit(&self, engine: &Engine, node: &NodeName, group: &Name) -> Result<()>;
+
+    /// Whether daemons are given the credentials of a model.
+    fn shares_credentials(&self) -> bool;
+
+    /// Reads what a node's pods mount, as of the start of the call or later. It is `None` for a
+    /// backend without pods.
+    async fn read_in_use(&self, _: &NodeName) -> Option<Result<InUse>> {
+        None
+    }
+
+    /// Issues a new certificate to a daemon. It is `None` for a backend that issues none.
+    fn node_credentials(&self, _: &NodeName) -> Option<Result<GetPassportResponse>> {
+        None
+    }
+
+    /// Returns the model as it was stored.
+    async fn assign(
+        &self,
+        engine: &Arc<Engine>,
+        key: &ModelKey,
+        spec: Spec,
+        refresh: bool,
+    ) -> Result<Model>;
+
+    /// Returns whether the model existed.
+    async fn unassign(&self, engine: &Engine, key: &ModelKey) -> Result<bool>;
+
+    /// Handles a daemon's request for a source, by adding the spec's groups to its model.
+    async fn request(self: Arc<Self>, engine: Arc<Engine>, key: ModelKey, spec: Spec)
+    -> Result<()>;
+}

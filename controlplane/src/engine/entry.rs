@@ -1,0 +1,164 @@
+//! One model in the engine: what its task is told, and what that task shows to others.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+};
+
+use modelcache_manifest::{Assignment, Name, NodeName, PinId, Result};
+use tokio::sync::{Notify, watch};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    model::{Model, Status},
+    policy::{assignment::Demand, placement::Placement, rollout::Sealed, routes::Routes},
+    storage::Manifest,
+};
+
+/// A model as callers and daemons see it. Its revisions were stored before they got here.
+#[derive(Clone, PartialEq)]
+pub struct ModelSnapshot {
+    pub model: Model,
+    pub placement: Placement,
+    pub status: Status,
+    /// The part of the assignment that is the same for every node.
+    pub assignment: Assignment,
+}
+
+impl ModelSnapshot {
+    /// Whether this is that very model, and not frozen.
+    pub fn is_running(&self, model: &Model) -> bool {
+        self.model.uid == model.uid && !self.assignment.is_frozen
+    }
+
+    /// Fails for a frozen model.
+    pub fn check_readable(&self) -> Result<()> {
+        match &self.assignment.error {
+            Some(error) if self.assignment.is_frozen => Err(error.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn demand(&self) -> Demand<'_> {
+        Demand {
+            model: &self.model,
+            placement: &self.placement,
+            rollout: &self.status.rollout,
+            holders: &self.status.holders,
+        }
+    }
+
+    /// It is `None` for a node outside the model's groups.
+    pub fn assignment_for(&self, node: &NodeName, group: &Name) -> Option<Assignment> {
+        self.demand().for_node(&self.assignment, node, group)
+    }
+}
+
+/// What others tell the model's task.
+#[derive(Clone)]
+pub(super) struct Inputs {
+    pub model: Model,
+    pub placement: Placement,
+    /// The seals that are stored, but may not be in the rollout yet.
+    pub seals: HashMap<PinId, Sealed>,
+    /// It grows whenever a failure is worth retrying at once.
+    pub retries: u64,
+}
+
+pub struct ModelEntry {
+    inputs: Mutex<Inputs>,
+    snapshot: Mutex<Arc<ModelSnapshot>>,
+    routes: Mutex<Arc<HashMap<PinId, Routes>>>,
+    /// The pins and seals that have been read from the storage.
+    pub(super) manifests: tokio::sync::Mutex<HashMap<Manifest, Arc<[u8]>>>,
+    /// The value of `retries` for the last attempt to resolve whose outcome is in the snapshot.
+    pub(super) attempted: watch::Sender<u64>,
+    pub(super) wake: Notify,
+    pub(super) stop: CancellationToken,
+}
+
+impl ModelEntry {
+    pub(super) fn new(snapshot: ModelSnapshot, stop: CancellationToken) -> Self {
+        let inputs = Inputs {
+            model: snapshot.model.clone(),
+            placement: snapshot.placement.clone(),
+            seals: HashMap::new(),
+            retries: 0,
+        };
+        Self {
+            inputs: Mutex::new(inputs),
+            snapshot: Mutex::new(Arc::new(snapshot)),
+            routes: Mutex::default(),
+            manifests: tokio::sync::Mutex::default(),
+            attempted: watch::Sender::new(0),
+            wake: Notify::new(),
+            stop,
+        }
+    }
+
+    pub fn snapshot(&self) -> Arc<ModelSnapshot> {
+        self.snapshot.lock().unwrap().clone()
+    }
+
+    /// Returns the previous snapshot.
+    pub(super) fn replace_snapshot(&self, snapshot: Arc<ModelSnapshot>) -> Arc<ModelSnapshot> {
+        std::mem::replace(&mut self.snapshot.lock().unwrap(), snapshot)
+    }
+
+    pub(super) fn routes(&self) -> Arc<HashMap<PinId, Routes>> {
+        self.routes.lock().unwrap().clone()
+    }
+
+    pub(super) fn set_routes(&self, routes: HashMap<PinId, Routes>) {
+        *self.routes.lock().unwrap() = Arc::new(routes);
+    }
+
+    pub(super) fn inputs(&self) -> Inputs {
+        self.inputs.lock().unwrap().clone()
+    }
+
+    pub(super) fn set_spec(&self, model: Model, placement: Placement) {
+        let mut inputs = self.inputs.lock().unwrap();
+        if inputs.model != model || inputs.placement != placement {
+            inputs.model = model;
+            inputs.placement = placement;
+            self.wake.notify_one();
+        }
+    }
+
+    pub(super) fn seal(&self, pin: PinId) -> Option<Sealed> {
+        self.inputs.lock().unwrap().seals.get(&pin).copied()
+    }
+
+    pub(super) fn add_seal(&self, pin: PinId, sealed: Sealed) {
+        self.inputs.lock().unwrap().seals.insert(pin, sealed);
+        self.wake.notify_one();
+    }
+
+    pub(super) fn remove_seal(&self, pin: PinId) {
+        self.inputs.lock().unwrap().seals.remove(&pin);
+    }
+
+    pub fn retry_now(&self) {
+        self.inputs.lock().unwrap().retries += 1;
+        self.wake.notify_one();
+    }
+
+    /// Tries to resolve the source now, and returns the outcome. Callers that come while the attempt
+    /// is under way share it.
+    pub async fn resolve_again(&self) -> Result<()> {
+        self.snapshot().check_readable()?;
+        let mut attempted = self.attempted.subscribe();
+        let wanted = *attempted.borrow() + 1;
+        {
+            let mut inputs = self.inputs.lock().unwrap();
+            inputs.retries = inputs.retries.max(wanted);
+        }
+        self.wake.notify_one();
+
+        self.stop
+            .run_until_cancelled(attempted.wait_for(|retries| *retries >= wanted))
+            .await;
+        self.snapshot().assignment.error.clone().map_or(Ok(()), Err)
+    }
+}

@@ -1,0 +1,372 @@
+//! The task of one model. Each round gathers the inputs, asks the policy, stores the status, and
+//! only then updates the snapshot that daemons and callers see.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
+
+use modelcache_manifest::{Digest, Error, Name, NodeName, Reason, Result, Revision};
+
+use super::{
+    entry::{Inputs, ModelEntry, ModelSnapshot},
+    manifests::Manifests,
+    models::Models,
+    nodes::Nodes,
+    resolver::Resolver,
+    router::Router,
+};
+use crate::{
+    model::{Model, Rollout, Run, Status},
+    policy::{
+        assignment::{self, Demand},
+        member::Member,
+        rollout::{self, Resolution},
+        spread,
+        status::{self, Facts},
+        writer::WriterRound,
+    },
+    storage::Storage,
+};
+
+/// The delay before each round, so that one round covers the reports of many nodes.
+const DEBOUNCE: Duration = Duration::from_millis(20);
+/// A status that differs only in progress and counts is stored at most this often.
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(3);
+/// How often a failing model's credentials are read, to notice a change. Secrets are not watched.
+const CREDENTIALS_POLL_INTERVAL: Duration = Duration::from_secs(3);
+const GATHERING_POLL_INTERVAL: Duration = Duration::from_millis(100);
+const STORE_RETRY_DELAY: Duration = Duration::from_secs(1);
+/// How long a node whose disk has failed this model is not chosen to hold it.
+const DISK_FAILURE_REMEMBERED_FOR: Duration = Duration::from_secs(600);
+
+pub struct ModelReconciler {
+    entry: Arc<ModelEntry>,
+    models: Arc<Models>,
+    nodes: Arc<Nodes>,
+    manifests: Arc<Manifests>,
+    storage: Arc<dyn Storage>,
+    resolver: Resolver,
+    router: Router,
+    /// A resolution that is not in the stored rollout yet.
+    resolution: Option<Resolution>,
+    stored: Status,
+    stored_at: Instant,
+    disk_failed_at: HashMap<NodeName, Instant>,
+    credentials: Option<CredentialsRead>,
+}
+
+struct CredentialsRead {
+    /// It is `None` if they could not be read.
+    fingerprint: Option<Digest>,
+    at: Instant,
+}
+
+/// The model's revisions, and the nodes that are chosen to hold them.
+struct Decision {
+    rollout: Rollout,
+    holders: BTreeSet<NodeName>,
+}
+
+impl ModelReconciler {
+    pub fn new(
+        entry: Arc<ModelEntry>,
+        stored: Status,
+        models: Arc<Models>,
+        nodes: Arc<Nodes>,
+        manifests: Arc<Manifests>,
+        storage: Arc<dyn Storage>,
+    ) -> Self {
+        Self {
+            entry,
+            models,
+            nodes,
+            manifests,
+            storage,
+            resolver: Resolver::default(),
+            router: Router::default(),
+            resolution: None,
+            stored,
+            stored_at: Instant::now(),
+            disk_failed_at: HashMap::new(),
+            credentials: None,
+        }
+    }
+
+    pub async fn run(mut self) {
+        loop {
+            let requeue_after = self.reconcile().await;
+            let woken = async {
+                tokio::time::sleep(DEBOUNCE + self.nodes.min_interval()).await;
+                tokio::time::timeout(requeue_after, self.entry.wake.notified()).await
+            };
+            tokio::select! {
+                resolution = self.resolver.outcome() => self.resolution = resolution,
+                _ = woken => {}
+            }
+        }
+    }
+
+    /// Returns how long the task may sleep if nothing wakes it.
+    async fn reconcile(&mut self) -> Duration {
+        let inputs = self.entry.inputs();
+        let mut members = self.nodes.members(&inputs.model.key, &inputs.placement);
+        let decision = self.decide(&inputs, &mut members);
+        let is_gathering =
+            self.router
+                .update(&self.models, &self.entry, &self.stored.rollout, &members);
+
+        let needs_resolving = !decision.rollout.is_resolved_for(&inputs.model)
+            || rollout::is_outdated(&decision.rollout, &members);
+        self.resolver.follow(&inputs);
+        if needs_resolving {
+            self.resolver
+                .start(&self.manifests, &self.entry, &inputs.model);
+        } else {
+            self.resolver.cancel();
+        }
+
+        let error = self.resolver.error.clone();
+        let status = self.status(&inputs, &members, decision, error.as_ref());
+        if let Err(error) = self.store_and_show(&inputs, &status, error.as_ref()).await {
+            tracing::error!("{error}");
+            let stored = Decision {
+                rollout: self.stored.rollout.clone(),
+                holders: self.stored.holders.clone(),
+            };
+            self.show(
+                &inputs,
+                self.status(&inputs, &members, stored, Some(&error)),
+                Some(&error),
+            );
+            return STORE_RETRY_DELAY;
+        }
+        self.resolution = None;
+        if !needs_resolving || self.resolver.has_tried() {
+            self.entry.attempted.send_replace(inputs.retries);
+        }
+
+        let replica_errors = members
+            .iter()
+            .flat_map(|member| &member.replicas)
+            .filter_map(|replica| replica.state.error());
+        let may_lack_credentials = error
+            .iter()
+            .chain(replica_errors)
+            .any(|error| error.reason != Reason::NoSpace);
+        if may_lack_credentials {
+            self.retry_if_credentials_changed(&inputs.model).await;
+        }
+
+        if is_gathering {
+            GATHERING_POLL_INTERVAL
+        } else if status != self.stored {
+            PROGRESS_INTERVAL.saturating_sub(self.stored_at.elapsed())
+        } else if may_lack_credentials {
+            CREDENTIALS_POLL_INTERVAL
+        } else if depends_on_time(&inputs, &status, &members) {
+            PROGRESS_INTERVAL
+        } else {
+            Duration::MAX
+        }
+    }
+
+    /// Advances the rollout, and marks the members that should hold the model.
+    fn decide(&mut self, inputs: &Inputs, members: &mut [Member]) -> Decision {
+        let Inputs {
+            model,
+            placement,
+            seals,
+            ..
+        } = inputs;
+        let rollout = match &self.resolution {
+            Some(resolution) if Some(resolution.key) == model.resolution_key() => {
+                rollout::take_up(&self.stored.rollout, resolution.clone())
+            }
+            _ => self.stored.rollout.clone(),
+        };
+
+        let mut holders = BTreeSet::new();
+        if let Some(target) = rollout.target() {
+            self.mark_failed_disks(members, target);
+            if let Some(copies) = model.spec.copies {
+                holders =
+                    spread::holders(&model.key, copies, target, members, &self.stored.holders);
+            }
+        }
+        let demand = Demand {
+            model,
+            rollout: &rollout,
+            holders: &holders,
+            placement,
+        };
+        for member in members.iter_mut() {
+            member.is_wanted = demand.wants(&member.name);
+        }
+
+        let mut rollout = rollout::advance(rollout, seals, members, placement);
+        rollout.run = next_writer_run(inputs, &rollout, members);
+        Decision { rollout, holders }
+    }
+
+    /// Counts a node as lost for a while after its disk has failed. The node itself forgets that
+    /// failure as soon as it is no longer a holder, and would then look fit again.
+    fn mark_failed_disks(&mut self, members: &mut [Member], target: &Revision) {
+        self.disk_failed_at
+            .retain(|_, time| time.elapsed() < DISK_FAILURE_REMEMBERED_FOR);
+        for member in members {
+            if spread::has_failed(member, target) {
+                self.disk_failed_at
+                    .insert(member.name.clone(), Instant::now());
+            }
+            if self.disk_failed_at.contains_key(&member.name) && !member.has(target.pin) {
+                member.is_lost = true;
+            }
+        }
+    }
+
+    fn status(
+        &self,
+        inputs: &Inputs,
+        members: &[Member],
+        decision: Decision,
+        error: Option<&Error>,
+    ) -> Status {
+        status::decide(Facts {
+            model: &inputs.model,
+            previous: &self.stored,
+            rollout: decision.rollout,
+            holders: decision.holders,
+            error,
+            placement: &inputs.placement,
+            credentials_hint: self.storage.credentials_hint(&inputs.model),
+            members,
+            now: SystemTime::now(),
+        })
+    }
+
+    /// Shows the status, after storing it if that is due.
+    async fn store_and_show(
+        &mut self,
+        inputs: &Inputs,
+        status: &Status,
+        error: Option<&Error>,
+    ) -> Result<()> {
+        let is_due = status.differs_materially(&self.stored)
+            || self.stored_at.elapsed() >= PROGRESS_INTERVAL;
+        if *status == self.stored || !is_due {
+            self.show(inputs, status.clone(), error);
+            return Ok(());
+        }
+
+        self.storage
+            .save_status(&inputs.model, &self.stored, status)
+            .await?;
+        let previous = std::mem::replace(&mut self.stored, status.clone());
+        self.stored_at = Instant::now();
+        self.show(inputs, status.clone(), error);
+        log_changed_conditions(&previous, status);
+        for revision in previous.rollout.all_revisions() {
+            if status.rollout.revision(revision.pin).is_none() {
+                self.manifests.remove(&self.entry, revision.pin).await;
+            }
+        }
+        Ok(())
+    }
+
+    fn show(&self, inputs: &Inputs, status: Status, error: Option<&Error>) {
+        let Inputs {
+            model,
+            placement,
+            retries,
+            ..
+        } = inputs;
+        let error = if status.rollout.is_resolved_for(model) {
+            None
+        } else {
+            error
+        };
+        let assignment = assignment::common(model, &status.rollout, placement, error, *retries);
+        let snapshot = ModelSnapshot {
+            model: model.clone(),
+            placement: placement.clone(),
+            status,
+            assignment,
+        };
+        self.models.update(&self.entry, snapshot);
+    }
+
+    async fn retry_if_credentials_changed(&mut self, model: &Model) {
+        if self
+            .credentials
+            .as_ref()
+            .is_some_and(|read| read.at.elapsed() < CREDENTIALS_POLL_INTERVAL)
+        {
+            return;
+        }
+        let fingerprint = self
+            .storage
+            .credentials(model)
+            .await
+            .ok()
+            .map(|credentials| credentials.fingerprint());
+        let previous = self.credentials.replace(CredentialsRead {
+            fingerprint,
+            at: Instant::now(),
+        });
+        if previous.is_some_and(|previous| previous.fingerprint != fingerprint) {
+            self.entry.retry_now();
+        }
+    }
+}
+
+fn next_writer_run(inputs: &Inputs, rollout: &Rollout, members: &[Member]) -> Option<Run> {
+    let round = WriterRound {
+        target: rollout.writer_target(&inputs.model)?,
+        writer: inputs.placement.writer.as_ref()?,
+        members,
+    };
+    let now = SystemTime::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .as_secs();
+    let new_id = Name::slug(
+        &format!("write-{}", inputs.model.key.name),
+        &format!("{:08x}", fastrand::u32(..)),
+    );
+    round.next_run(rollout.run.as_ref(), now, new_id)
+}
+
+/// Whether the decision may change with no event at all. A silent holder is replaced after a time,
+/// and a writer's failed run is retried after one.
+fn depends_on_time(inputs: &Inputs, status: &Status, members: &[Member]) -> bool {
+    let has_silent_holder = members
+        .iter()
+        .any(|member| !member.is_connected && status.holders.contains(&member.name));
+    let awaits_writer =
+        inputs.placement.writer.is_some() && status.ready_nodes < status.desired_nodes;
+    has_silent_holder || awaits_writer
+}
+
+fn log_changed_conditions(previous: &Status, status: &Status) {
+    let changed = |type_| {
+        let condition = status.condition(type_)?;
+        let had_same_reason = previous
+            .condition(type_)
+            .is_some_and(|old| old.reason == condition.reason);
+        if had_same_reason {
+            None
+        } else {
+            Some(condition)
+        }
+    };
+    if let Some(degraded) = changed("Degraded").filter(|condition| condition.is_true) {
+        tracing::warn!(reason = %degraded.reason, "{}", degraded.message);
+    } else if let Some(ready) = changed("Ready") {
+        tracing::info!(reason = %ready.reason, "{}", ready.message);
+    }
+    if let Some(warning) = changed("Warning").filter(|condition| condition.is_true) {
+        tracing::warn!(reason = %warning.reason, "{}", warning.message);
+    }
+}

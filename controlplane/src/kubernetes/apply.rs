@@ -1,0 +1,306 @@
+//! Sends actions to the API server. It remembers recent ones, since a watch shows a write only a
+//! moment later, and the next pass would plan the same write again.
+
+use std::{
+    collections::HashMap,
+    mem::{Discriminant, discriminant},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures::{FutureExt, StreamExt, stream};
+use kube::{
+    Api, Client, Resource,
+    api::{DeleteParams, DynamicObject, Patch, PatchParams, PostParams, Preconditions},
+    runtime::events::Event,
+};
+use modelcache_manifest::{Digest, Error, Reason};
+use serde_json::Value;
+
+use super::{
+    action::{Action, Change, Target},
+    api, events,
+    names::PRODUCT,
+};
+use crate::metrics::Metrics;
+
+const WRITES_AT_ONCE: usize = 8;
+/// The same write is not repeated within this time, whether it succeeded or failed.
+const MIN_REPEAT_INTERVAL: Duration = Duration::from_secs(3);
+const ATTEMPTS_KEPT_FOR: Duration = Duration::from_secs(600);
+
+pub struct Applier {
+    client: Client,
+    metrics: Arc<Metrics>,
+    /// How many objects it has deleted.
+    pub deleted: u64,
+    recent: HashMap<AttemptKey, Attempt>,
+}
+
+/// An object, and a kind of change to it.
+type AttemptKey = (Target, Discriminant<Change>);
+
+struct Attempt {
+    seen_version: Option<String>,
+    body: Option<Digest>,
+    at: Instant,
+    failure: Option<Error>,
+}
+
+fn key_of(action: &Action) -> AttemptKey {
+    (action.target.clone(), discriminant(&action.change))
+}
+
+/// A status has no such digest, since its times differ from one pass to the next.
+fn body_digest(action: &Action) -> Option<Digest> {
+    match &action.change {
+        Change::Apply { object: body, .. } | Change::Merge(body) => {
+            Some(Digest::of(body.to_string()))
+        }
+        Change::Delete { .. } | Change::Status { .. } | Change::MergeStatus { .. } => None,
+    }
+}
+
+impl Attempt {
+    fn makes_redundant(&self, action: &Action) -> bool {
+        if self.seen_version != action.seen_version || self.body != body_digest(action) {
+            return false;
+        }
+        // A patch that left the object's version as it was would change nothing again. That happens
+        // when a webhook rewrites what we send, such as an image.
+        let changed_nothing =
+            self.failure.is_none() && self.seen_version.is_some() && self.body.is_some();
+        changed_nothing || self.at.elapsed() < MIN_REPEAT_INTERVAL
+    }
+}
+
+impl Applier {
+    pub fn new(client: Client, metrics: Arc<Metrics>) -> Self {
+        Self {
+            client,
+            metrics,
+            deleted: 0,
+            recent: HashMap::new(),
+        }
+    }
+
+    /// Sends the actions concurrently, and returns the first refusal that needs a person. Any other
+    /// failure is only logged, since a later pass plans the action again.
+    pub async fn apply(&mut self, actions: &[Action]) -> Option<Error> {
+        self.recent
+            .retain(|_, attempt| attempt.at.elapsed() < ATTEMPTS_KEPT_FOR);
+        let is_redundant = |action| {
+            self.recent
+                .get(&key_of(action))
+                .is_some_and(|attempt| attempt.makes_redundant(action))
+        };
+        let due: Vec<_> = actions
+            .iter()
+            .filter(|action| !is_redundant(action))
+            .collect();
+
+        let requests: Vec<_> = due
+            .iter()
+            .map(|action| send(&self.client, action).boxed())
+            .collect();
+        let outcomes: Vec<_> = stream::iter(requests)
+            .buffered(WRITES_AT_ONCE)
+            .collect()
+            .await;
+        for (action, outcome) in due.into_iter().zip(outcomes) {
+            self.record(action, outcome);
+        }
+        actions
+            .iter()
+            .filter_map(|action| self.failure_of(action))
+            .find(|error| !error.reason.is_transient())
+            .cloned()
+    }
+
+    /// Like [`Self::apply`], but sends an action only if all before it have succeeded.
+    pub async fn apply_in_order(&mut self, actions: &[Action]) -> Option<Error> {
+        for action in actions {
+            let refusal = self.apply(std::slice::from_ref(action)).await;
+            if self.failure_of(action).is_some() {
+                return refusal;
+            }
+        }
+        None
+    }
+
+    fn failure_of(&self, action: &Action) -> Option<&Error> {
+        self.recent.get(&key_of(action))?.failure.as_ref()
+    }
+
+    fn record(&mut self, action: &Action, outcome: kube::Result<()>) {
+        if outcome.is_ok() && matches!(action.change, Change::Delete { .. }) {
+            self.metrics.count_deletion(&action.target.resource.kind);
+            self.deleted += 1;
+        }
+        let failure = outcome
+            .err()
+            .and_then(|error| describe_failure(action, &error));
+        if let Some(error) = &failure
+            && self.failure_of(action) != Some(error)
+        {
+            tracing::warn!("{error}");
+        }
+        let attempt = Attempt {
+            seen_version: action.seen_version.clone(),
+            body: body_digest(action),
+            at: Instant::now(),
+            failure,
+        };
+        self.recent.insert(key_of(action), attempt);
+    }
+}
+
+/// Returns `None` if the object has only changed or gone since the plan saw it.
+fn describe_failure(action: &Action, error: &kube::Error) -> Option<Error> {
+    let Target { resource, name, .. } = &action.target;
+    let described = api::describe(format!("write the {} {name}", resource.kind), error);
+    match api::code(error) {
+        Some(409) => None,
+        Some(404) if action.seen_version.is_some() => None,
+        // The object's namespace or its resource type is missing.
+        Some(404) => Some(Error::new(Reason::KubernetesRefused, described.message)),
+        _ => Some(described),
+    }
+}
+
+async fn send(client: &Client, action: &Action) -> kube::Result<()> {
+    let object = ObjectClient::new(client, &action.target);
+    let merging = PatchParams {
+        field_manager: Some(PRODUCT.into()),
+        ..PatchParams::default()
+    };
+    match &action.change {
+        Change::Apply {
+            object: wanted,
+            replaces_uid,
+        } => object.apply(wanted, replaces_uid.clone()).await,
+        Change::Merge(patch) => object.patch(&merging, Patch::Merge(patch)).await,
+        Change::Delete { uid, is_forced } => object.delete(uid.clone(), *is_forced).await,
+        Change::Status { patch, events } => {
+            object
+                .patch_status(&api::applying(), Patch::Apply(patch), events)
+                .await
+        }
+        Change::MergeStatus { patch, events } => {
+            object
+                .patch_status(&merging, Patch::Merge(patch), events)
+                .await
+        }
+    }
+}
+
+/// The API calls for one object.
+struct ObjectClient<'a> {
+    client: &'a Client,
+    target: &'a Target,
+    api: Api<DynamicObject>,
+}
+
+impl<'a> ObjectClient<'a> {
+    fn new(client: &'a Client, target: &'a Target) -> Self {
+        let api = match &target.namespace {
+            Some(namespace) => Api::namespaced_with(client.clone(), namespace, &target.resource),
+            None => Api::all_with(client.clone(), &target.resource),
+        };
+        Self {
+            client,
+            target,
+            api,
+        }
+    }
+
+    async fn apply(&self, wanted: &Value, replaces_uid: Option<String>) -> kube::Result<()> {
+        tracing::debug!(
+            "applying the {} {}",
+            self.target.resource.kind,
+            self.target.name
+        );
+        let Err(error) = self.patch(&api::applying(), Patch::Apply(wanted)).await else {
+            return Ok(());
+        };
+        // The update is invalid, and the same object is valid as a new one. So an immutable field is
+        // in the way. After any other refusal, deleting would lose a working object for nothing.
+        if replaces_uid.is_some()
+            && is_refused_by_validation(&error)
+            && self.is_valid_as_new(wanted).await
+        {
+            return self.delete(replaces_uid, false).await;
+        }
+        Err(error)
+    }
+
+    /// The API server validates a new object before it finds that the name is taken.
+    async fn is_valid_as_new(&self, wanted: &Value) -> bool {
+        let Ok(object) = serde_json::from_value(wanted.clone()) else {
+            return false;
+        };
+        let dry_run = PostParams {
+            dry_run: true,
+            ..PostParams::default()
+        };
+        let outcome = api::bounded(self.api.create(&dry_run, &object)).await;
+        outcome.is_err_and(|error| api::code(&error) == Some(409))
+    }
+
+    async fn patch(&self, params: &PatchParams, patch: Patch<&Value>) -> kube::Result<()> {
+        api::bounded(self.api.patch(&self.target.name, params, &patch)).await?;
+        Ok(())
+    }
+
+    async fn patch_status(
+        &self,
+        params: &PatchParams,
+        patch: Patch<&Value>,
+        events: &[Event],
+    ) -> kube::Result<()> {
+        let object = api::bounded(self.api.patch_status(&self.target.name, params, &patch)).await?;
+        events::publish(
+            self.client,
+            &object.object_ref(&self.target.resource),
+            events,
+        )
+        .await;
+        Ok(())
+    }
+
+    async fn delete(&self, uid: Option<String>, is_forced: bool) -> kube::Result<()> {
+        let Target {
+            resource,
+            namespace,
+            name,
+        } = self.target;
+        let params = DeleteParams {
+            grace_period_seconds: is_forced.then_some(0),
+            preconditions: Some(Preconditions {
+                uid,
+                resource_version: None,
+            }),
+            ..DeleteParams::background()
+        };
+        api::bounded(self.api.delete(name, &params)).await?;
+        match namespace {
+            Some(namespace) => tracing::info!("deleted the {} {namespace}/{name}", resource.kind),
+            None => tracing::info!("deleted the {} {name}", resource.kind),
+        }
+        Ok(())
+    }
+}
+
+/// Whether the API server's own validation has refused. That names a field in each cause. An
+/// admission policy's denial has the same code, and names none.
+fn is_refused_by_validation(error: &kube::Error) -> bool {
+    let kube::Error::Api(status) = error else {
+        return false;
+    };
+    let causes = status
+        .details
+        .as_ref()
+        .map(|details| &details.causes[..])
+        .unwrap_or_default();
+    status.is_invalid() && !causes.is_empty() && causes.iter().all(|cause| !cause.field.is_empty())
+}

@@ -1,0 +1,132 @@
+//! Reads single facts from Kubernetes objects.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::{
+    batch::v1::{Job, JobCondition},
+    core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Pod},
+};
+use kube::{Resource, ResourceExt};
+use modelcache_manifest::ModelKey;
+
+use crate::kubernetes::names::{self, COMPONENT, GROUP, MODEL, component};
+
+/// The reasons for which a container waits when the kubelet cannot get its image.
+const IMAGE_FAILURES: [&str; 5] = [
+    "ErrImagePull",
+    "ImagePullBackOff",
+    "ErrImageNeverPull",
+    "InvalidImageName",
+    "ImageInspectError",
+];
+
+/// Finds an object in one of a snapshot's lists. The list must not have two of one name.
+pub fn named<'a, K: Resource>(objects: &'a [Arc<K>], name: &str) -> Option<&'a K> {
+    let index = objects
+        .binary_search_by(|object| object.meta().name.as_deref().cmp(&Some(name)))
+        .ok()?;
+    Some(&objects[index])
+}
+
+/// Iterates over one of a snapshot's lists.
+pub fn each<K>(objects: &[Arc<K>]) -> impl Iterator<Item = &K> {
+    objects.iter().map(Arc::as_ref)
+}
+
+pub fn label<'a>(object: &'a impl ResourceExt, name: &str) -> Option<&'a str> {
+    object.labels().get(name).map(String::as_str)
+}
+
+pub fn is_deleted(object: &impl Resource) -> bool {
+    object.meta().deletion_timestamp.is_some()
+}
+
+pub fn is_live(node: &Node) -> bool {
+    let mut conditions = node
+        .status
+        .iter()
+        .flat_map(|status| status.conditions.iter().flatten());
+    !is_deleted(node)
+        && conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+}
+
+pub fn node_of(pod: &Pod) -> Option<&str> {
+    pod.spec.as_ref()?.node_name.as_deref()
+}
+
+pub fn is_running(pod: &Pod) -> bool {
+    let containers = pod
+        .status
+        .iter()
+        .flat_map(|status| status.container_statuses.iter().flatten());
+    containers
+        .filter_map(|container| container.state.as_ref())
+        .any(|state| state.running.is_some())
+}
+
+/// The pod's group, if the pod is a daemon.
+pub fn daemon_group(pod: &Pod) -> Option<&str> {
+    if label(pod, COMPONENT) == Some(component::DAEMON) {
+        label(pod, GROUP)
+    } else {
+        None
+    }
+}
+
+pub fn is_image_failure(waiting_reason: &str) -> bool {
+    IMAGE_FAILURES.contains(&waiting_reason)
+}
+
+/// The condition that says how the Job ended, if it has.
+pub fn end_of(job: &Job) -> Option<&JobCondition> {
+    let mut conditions = job
+        .status
+        .iter()
+        .flat_map(|status| status.conditions.iter().flatten());
+    conditions.find(|condition| {
+        condition.status == "True" && matches!(condition.type_.as_str(), "Complete" | "Failed")
+    })
+}
+
+pub fn is_complete(job: &Job) -> bool {
+    end_of(job).is_some_and(|end| end.type_ == "Complete")
+}
+
+pub fn is_bound(claim: &PersistentVolumeClaim) -> bool {
+    phase_of(claim) == Some("Bound")
+}
+
+/// Whether the claim's volume no longer exists.
+pub fn is_lost(claim: &PersistentVolumeClaim) -> bool {
+    phase_of(claim) == Some("Lost")
+}
+
+fn phase_of(claim: &PersistentVolumeClaim) -> Option<&str> {
+    claim.status.as_ref()?.phase.as_deref()
+}
+
+/// The name of the volume that a model's claim should have.
+pub fn expected_volume(claim: &PersistentVolumeClaim) -> String {
+    names::model_volume(&claim.namespace().unwrap_or_default(), &claim.name_any())
+}
+
+/// Whether this really is a model's claim. Anyone can copy our labels to a claim of their own, but
+/// that will not name our volume.
+pub fn is_on_its_own_volume(claim: &PersistentVolumeClaim) -> bool {
+    claim
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.volume_name.as_ref())
+        == Some(&expected_volume(claim))
+}
+
+pub fn path_of(volume: &PersistentVolume) -> Option<&str> {
+    Some(&volume.spec.as_ref()?.local.as_ref()?.path)
+}
+
+/// The model whose folder the volume shows. It is read from the volume, since a tenant can edit a
+/// claim. The volume outlasts the model for as long as a pod has it.
+pub fn model_of(volume: &PersistentVolume) -> Option<ModelKey> {
+    let (namespace, name) = volume.annotations().get(MODEL)?.split_once('/')?;
+    ModelKey::parse(namespace, name).ok()
+}

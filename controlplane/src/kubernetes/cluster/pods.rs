@@ -1,0 +1,41 @@
+//! Reads pods from the API server, for the decisions that a lagging watch must not make.
+
+use kube::{Api, Client, api::ListParams};
+use modelcache_manifest::{NodeName, Result};
+
+use super::{lean::Lean, slim_pod::SlimPod};
+use crate::kubernetes::api;
+
+const PAGE_SIZE: u32 = 500;
+
+pub async fn on_node(client: &Client, node: &NodeName) -> Result<Vec<SlimPod>> {
+    let params = ListParams::default().fields(&format!("spec.nodeName={node}"));
+    list(Api::all(client.clone()), params).await
+}
+
+pub async fn in_namespace(client: &Client, namespace: &str) -> Result<Vec<SlimPod>> {
+    list(
+        Api::namespaced(client.clone(), namespace),
+        ListParams::default(),
+    )
+    .await
+}
+
+/// Lists the pods that may mount a model. The request has no `resourceVersion`, so the answer has
+/// every pod that was stored before the call.
+async fn list(pods: Api<Lean<SlimPod>>, params: ListParams) -> Result<Vec<SlimPod>> {
+    let mut params = params.limit(PAGE_SIZE);
+    let mut found = Vec::new();
+    loop {
+        let page = api::call("list pods", pods.list(&params)).await?;
+        for Lean(pod) in page.items {
+            if !pod.has_ended() && pod.claims().next().is_some() {
+                found.push(pod);
+            }
+        }
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(found);
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! The read-only claims through which pods mount models.
+//!
+//! [`plan`] decides each model's claims and volumes, and the model controller applies that.
+//! [`read_only`] has the rules that keep pods from writing to them. [`pod_checks`] makes the API
+//! calls that those rules need.
+
+pub mod plan;
+pub mod pod_checks;
+pub mod read_only;

@@ -1,0 +1,278 @@
+//! Decides which of our objects are garbage. A namespace never is, whatever its labels.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, Secret};
+use kube::{Resource, ResourceExt, api::ApiResource};
+
+use crate::kubernetes::{
+    action::{Action, Change},
+    cluster::{
+        object::{each, is_deleted, label, named},
+        view::ClusterView,
+    },
+    crds::model::AnyModel,
+    names::{self, COMPONENT, GROUP, JOB_NAME, MODEL_UID, PARTS, PIN, component},
+};
+
+/// A pin that its model's status does not name is kept this long, since it is stored first.
+const UNNAMED_PIN_GRACE_PERIOD: Duration = Duration::from_secs(600);
+/// A pod whose Job is unknown is kept this long, since the watch of Jobs may lag.
+const JOB_POD_GRACE_PERIOD: Duration = Duration::from_secs(10);
+
+/// `active_runs` has the ids of the writers' runs that still need their objects.
+pub fn plan(view: &ClusterView, active_runs: &HashSet<String>) -> Vec<Action> {
+    let cluster = view.cluster;
+    let run_objects: HashSet<_> = active_runs
+        .iter()
+        .flat_map(|id| [id.clone(), names::job_volume(id)])
+        .collect();
+
+    let mut actions = unused_manifests(view);
+    actions.extend(ownerless(&cluster.jobs, &run_objects, view));
+    for claim in each(&cluster.job_claims) {
+        if !run_objects.contains(&claim.name_any()) {
+            actions.extend(delete_run_secret(claim));
+        }
+    }
+    actions.extend(ownerless(&cluster.job_claims, &run_objects, view));
+    actions.extend(ownerless(&cluster.daemon_sets, &run_objects, view));
+    actions.extend(ownerless(&cluster.claims, &run_objects, view));
+    actions.extend(ownerless(&cluster.volumes, &run_objects, view));
+    for pod in each(&cluster.job_pods).chain(each(&cluster.pods)) {
+        if !has_owner(pod, view) {
+            actions.extend(Action::end_pod(pod, view));
+        }
+    }
+    for cache_node in each(&cluster.cache_nodes) {
+        if !view.members.by_node.contains_key(&cache_node.name_any()) {
+            actions.extend(Action::delete_if_ours(cache_node));
+        }
+    }
+    actions
+}
+
+/// Deletes the objects whose run has ended, or whose group is gone.
+fn ownerless<K: Resource<DynamicType = ()>>(
+    objects: &[Arc<K>],
+    run_objects: &HashSet<String>,
+    view: &ClusterView,
+) -> Vec<Action> {
+    let is_ownerless = |object: &&K| match label(*object, COMPONENT) {
+        Some(component::MODEL) => false,
+        Some(component::WRITER) => !run_objects.contains(&object.name_any()),
+        _ => {
+            label(*object, GROUP).is_some_and(|group| named(&view.cluster.groups, group).is_none())
+        }
+    };
+    each(objects)
+        .filter(is_ownerless)
+        .filter_map(Action::delete_if_ours)
+        .collect()
+}
+
+/// We may not list Secrets. So a run's claim stands for its Secret, which has the same name.
+fn delete_run_secret(claim: &PersistentVolumeClaim) -> Option<Action> {
+    if label(claim, COMPONENT) != Some(component::WRITER) {
+        return None;
+    }
+    let mut action = Action::delete_if_ours(claim)?;
+    action.target.resource = ApiResource::erase::<Secret>(&());
+    action.change = Change::Delete {
+        uid: None,
+        is_forced: false,
+    };
+    Some(action)
+}
+
+fn has_owner(pod: &Pod, view: &ClusterView) -> bool {
+    let Some(group) = label(pod, GROUP) else {
+        return true;
+    };
+    match label(pod, JOB_NAME) {
+        // A Job's pod that is being deleted counts as ownerless, so that it is forced if need be.
+        Some(_) if is_deleted(pod) => false,
+        Some(job) => {
+            named(&view.cluster.jobs, job).is_some() || view.age(pod) < JOB_POD_GRACE_PERIOD
+        }
+        None => named(&view.cluster.groups, group).is_some(),
+    }
+}
+
+/// We delete a model's pins and seals ourselves, since an owner reference cannot cross namespaces.
+fn unused_manifests(view: &ClusterView) -> Vec<Action> {
+    let models: HashMap<_, _> = view
+        .cluster
+        .all_models()
+        .map(|model| (model.metadata.uid.as_deref(), model))
+        .collect();
+    let mut actions = Vec::new();
+    for manifest in each(&view.cluster.manifests) {
+        let is_unused = match models.get(&label(manifest, MODEL_UID)) {
+            None => true,
+            Some(model) => {
+                label(manifest, PIN).is_some_and(|pin| has_dropped(*model, pin))
+                    && view.age(manifest) > UNNAMED_PIN_GRACE_PERIOD
+            }
+        };
+        let is_ours = manifest.annotations().contains_key(PARTS);
+        if is_unused && is_ours {
+            actions.extend(Action::delete(manifest));
+        }
+    }
+    actions
+}
+
+/// Whether the model's stored rollout is readable, and lacks the pin.
+fn has_dropped(model: AnyModel, pin: &str) -> bool {
+    let rollout = model.status.and_then(|status| status.rollout.as_ref());
+    rollout.is_some_and(|rollout| !rollout.mentions(pin)) && model.unreadable().is_none()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::kubernetes::testing::*;
+
+    fn garbage(cluster: &TestCluster, active_runs: &[&str]) -> Vec<String> {
+        let active_runs = active_runs.iter().map(|id| id.to_string()).collect();
+        deletions(&plan(&cluster.view(), &active_runs))
+    }
+
+    #[test]
+    fn a_groups_objects_go_with_it_but_not_copies_of_them_or_models_volumes() {
+        let mut cluster = TestCluster::new();
+        let objects = &mut cluster.objects;
+        add(
+            &mut objects.daemon_sets,
+            ours("own/modelcache-g", component::DAEMON),
+        );
+        add(
+            &mut objects.daemon_sets,
+            ours("own/backup", component::DAEMON).copied(),
+        );
+        add(
+            &mut objects.claims,
+            ours("own/modelcache-g", component::CACHE),
+        );
+        add(&mut objects.volumes, ours("modelcache-g", component::CACHE));
+        add(
+            &mut objects.pods,
+            ours("own/on-up", component::DAEMON).on_node("up"),
+        );
+        add(
+            &mut objects.pods,
+            ours("own/on-down", component::DAEMON).on_node("down"),
+        );
+        add(&mut objects.pods, plain("own/control-plane").on_node("up"));
+        let spec = json!({ "group": "g", "nodeUid": "up" });
+        add(
+            &mut objects.cache_nodes,
+            ours("up", component::NODE).with(&["spec"], spec),
+        );
+        cluster.add_model_volume("team/m");
+        assert_eq!(garbage(&cluster, &[]), NOTHING);
+
+        cluster.objects.groups.clear();
+        assert_eq!(
+            garbage(&cluster, &[]),
+            [
+                "CacheNode up",
+                "DaemonSet modelcache-g",
+                "PersistentVolume modelcache-g",
+                "PersistentVolumeClaim modelcache-g",
+                "Pod on-down by force",
+                "Pod on-up",
+            ]
+        );
+    }
+
+    #[test]
+    fn a_runs_objects_and_its_secret_go_when_the_run_ends() {
+        let mut cluster = TestCluster::new();
+        let objects = &mut cluster.objects;
+        add(&mut objects.jobs, ours("init/run", component::WRITER));
+        add(&mut objects.job_claims, ours("init/run", component::WRITER));
+        add(
+            &mut objects.job_claims,
+            ours("init/purge.g", component::PURGE),
+        );
+        add(
+            &mut objects.volumes,
+            ours("modelcache.run", component::WRITER),
+        );
+        assert_eq!(garbage(&cluster, &["run"]), NOTHING);
+        assert_eq!(
+            garbage(&cluster, &["other"]),
+            [
+                "Job run",
+                "PersistentVolume modelcache.run",
+                "PersistentVolumeClaim run",
+                "Secret run"
+            ]
+        );
+    }
+
+    #[test]
+    fn a_jobs_pod_goes_once_its_job_is_surely_gone() {
+        let pod = |name, job| ours(name, component::PREPARE).labelled(JOB_NAME, job);
+        let mut cluster = TestCluster::new();
+        let objects = &mut cluster.objects;
+        add(&mut objects.jobs, ours("init/job", component::PREPARE));
+        add(&mut objects.job_pods, pod("init/owned", "job"));
+        add(&mut objects.job_pods, pod("init/young", "unseen").aged(9));
+        add(&mut objects.job_pods, pod("init/old", "gone").aged(10));
+        add(
+            &mut objects.job_pods,
+            pod("init/stuck", "job").on_node("down").deleted(),
+        );
+        assert_eq!(garbage(&cluster, &[]), ["Pod old", "Pod stuck by force"]);
+    }
+
+    fn manifest(name: &str, model_uid: &str, pin: &str) -> Value {
+        plain(&format!("own/{name}"))
+            .labelled(MODEL_UID, model_uid)
+            .labelled(PIN, pin)
+            .with(&["metadata", "annotations", PARTS], "1")
+    }
+
+    fn add_model(cluster: &mut TestCluster, name: &str, rollout: &str) {
+        let spec = json!({ "source": "o/m", "nodeGroups": ["g"] });
+        let model = plain(&format!("team/{name}"))
+            .with(&["spec"], spec)
+            .with(&["status", "rollout"], rollout);
+        add(&mut cluster.objects.models, model);
+    }
+
+    #[test]
+    fn a_manifest_goes_with_its_model_or_well_after_its_revision() {
+        let pin = "ab".repeat(32);
+        let mut cluster = TestCluster::new();
+        add_model(
+            &mut cluster,
+            "m",
+            &json!({ "first": pin, "warnings": [] }).to_string(),
+        );
+        add_model(&mut cluster, "frozen", "{");
+        let manifests = &mut cluster.objects.manifests;
+        add(manifests, manifest("named", "m", &pin[..40]));
+        add(manifests, manifest("new", "m", "cdcd").aged(600));
+        add(manifests, manifest("dropped", "m", "cdcd").aged(601));
+        add(manifests, manifest("of-frozen", "frozen", "cdcd"));
+        add(
+            manifests,
+            manifest("of-deleted", "deleted", &pin[..40]).aged(0),
+        );
+        add(manifests, manifest("copy", "deleted", "cdcd").copied());
+        assert_eq!(
+            garbage(&cluster, &[]),
+            ["ConfigMap dropped", "ConfigMap of-deleted"]
+        );
+    }
+}

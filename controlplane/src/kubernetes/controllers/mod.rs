@@ -1,0 +1,25 @@
+//! The controllers, one folder for each subject.
+//!
+//! | Folder | Keeps |
+//! | --- | --- |
+//! | [`group`] | A group's volume, claim, DaemonSet and status. It also takes a group down |
+//! | [`model`] | The engine informed of each model, and of the groups that it may use |
+//! | [`claims`] | The read-only claims through which pods mount models |
+//! | [`writer`] | The Job, claim and Secret of a writer's run |
+//! | [`node`] | Each node's CacheNode, and its labels |
+//! | [`ca_bundle`] | Our CA in ConfigMaps and in the webhooks' configurations |
+//! | [`gc`] | The cluster free of our objects that nothing owns any more |
+//!
+//! Each has a *plan*: a pure function from a view of the cluster to a list of actions. Its `mod.rs`
+//! applies the plan, and holds what little state it keeps between passes.
+//!
+//! Files on nodes are not evicted here. That is the daemon's `gc`, to which the control plane only
+//! supplies what pods mount (`cluster/usage.rs`).
+
+pub mod ca_bundle;
+pub mod claims;
+pub mod gc;
+pub mod group;
+pub mod model;
+pub mod node;
+pub mod writer;

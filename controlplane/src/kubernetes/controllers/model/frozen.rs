@@ -1,0 +1,75 @@
+//! A *frozen* model is one whose stored rollout cannot be read. The engine runs no task for it, so
+//! its conditions are planned here.
+
+use kube::{ResourceExt, api::ApiResource};
+use serde_json::json;
+
+use crate::{
+    kubernetes::{
+        action::{Action, Change, Target},
+        cluster::{object::each, snapshot::Snapshot, view::ClusterView},
+        crds::{
+            common::{read_conditions, write_conditions},
+            model::{AnyModel, CachedModel, ClusterCachedModel},
+        },
+        events,
+    },
+    model::{Model, Status, Unreadable},
+    policy::status,
+};
+
+/// The ids of the runs that the rollout's text names. Their Jobs go on, and their output is kept
+/// until the model can be read again.
+pub fn runs(object: AnyModel, cluster: &Snapshot) -> Vec<String> {
+    let Some(rollout) = object.status.and_then(|status| status.rollout.as_ref()) else {
+        return Vec::new();
+    };
+    each(&cluster.job_claims)
+        .map(ResourceExt::name_any)
+        .filter(|id| rollout.mentions(id))
+        .collect()
+}
+
+/// Writes the conditions, and leaves the rest of the status as it is. Returns `None` once they are
+/// written.
+pub fn plan_status(
+    object: AnyModel,
+    model: &Model,
+    unreadable: &Unreadable,
+    view: &ClusterView,
+) -> Option<Action> {
+    let stored = object.status?;
+    let previous = Status {
+        conditions: read_conditions(&stored.conditions),
+        ..Status::default()
+    };
+    let current = status::unresolved(model, &previous, Some(&unreadable.error), view.now.into());
+    let conditions = write_conditions(&current.conditions, model.generation);
+    if conditions == stored.conditions {
+        return None;
+    }
+
+    let patch = json!({
+        "metadata": { "resourceVersion": object.metadata.resource_version },
+        "status": {
+            "observedGeneration": model.generation,
+            "conditions": conditions,
+            "display": { "summary": unreadable.error.reason },
+        },
+    });
+    let events = events::for_changes(&previous.conditions, &current.conditions);
+    let resource = if model.key.is_cluster_wide() {
+        ApiResource::erase::<ClusterCachedModel>(&())
+    } else {
+        ApiResource::erase::<CachedModel>(&())
+    };
+    Some(Action {
+        target: Target {
+            resource,
+            namespace: object.metadata.namespace.clone(),
+            name: model.key.name.to_string(),
+        },
+        seen_version: object.metadata.resource_version.clone(),
+        change: Change::MergeStatus { patch, events },
+    })
+}

@@ -1,0 +1,188 @@
+//! Decides which of the groups that a model names it may use, and for which namespaces.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use kube::{
+    ResourceExt,
+    core::{Selector, SelectorExt},
+};
+use modelcache_manifest::{Error, Name, Reason, Result};
+
+use crate::{
+    kubernetes::{
+        cluster::{
+            membership::is_active,
+            object::{each, is_deleted, named},
+            view::ClusterView,
+        },
+        crds::{group::CacheNodeGroup, model::AnyModel},
+    },
+    model::Model,
+    policy::{condition::name_some, placement::Placement},
+};
+
+/// Places the models of one pass.
+pub struct Placer<'a> {
+    view: &'a ClusterView<'a>,
+    /// Why each group has no usable node, unless it has one or is simply scaled to zero.
+    vacancies: HashMap<String, String>,
+}
+
+impl<'a> Placer<'a> {
+    pub fn new(view: &'a ClusterView<'a>) -> Self {
+        let mut vacancies = HashMap::new();
+        for group in each(&view.cluster.groups) {
+            if let Some(cause) = vacancy(group, view) {
+                let name = group.name_any();
+                let message =
+                    format!("the group {name} has no usable node: {cause}; see its conditions");
+                vacancies.insert(name, message);
+            }
+        }
+        Self { view, vacancies }
+    }
+
+    /// A group that cannot be used does not keep the model from its other groups.
+    pub fn place(&self, object: AnyModel, model: &Model) -> Placement {
+        let namespace = named(&self.view.cluster.namespaces, model.key.namespace.as_str());
+        let mut placement = Placement {
+            tenant: namespace.and_then(ResourceExt::uid).unwrap_or_default(),
+            pods: self
+                .view
+                .usage
+                .by_model
+                .get(&model.key)
+                .cloned()
+                .unwrap_or_default(),
+            ..Placement::default()
+        };
+        let groups = match model.spec.groups() {
+            Ok(groups) => groups,
+            Err(error) => {
+                return Placement {
+                    obstacle: Some(error),
+                    ..placement
+                };
+            }
+        };
+
+        for group in groups {
+            match self.place_in(&group, object, model) {
+                Ok(namespaces) => {
+                    placement.groups.insert(group, namespaces);
+                }
+                Err(error) => {
+                    placement.obstacle.get_or_insert(error);
+                }
+            }
+        }
+        placement.vacancy = placement
+            .groups
+            .keys()
+            .find_map(|group| self.vacancies.get(group.as_str()))
+            .cloned();
+        placement
+    }
+
+    /// Returns the namespaces that get a cluster-wide model on this group. For any other model, the
+    /// set is empty.
+    fn place_in(&self, name: &Name, object: AnyModel, model: &Model) -> Result<BTreeSet<Name>> {
+        let group = self.usable_group(name)?;
+        if model.key.is_cluster_wide() {
+            return self.selected_namespaces(group, object);
+        }
+        let namespace = &model.key.namespace;
+        let labels =
+            named(&self.view.cluster.namespaces, namespace.as_str()).map(ResourceExt::labels);
+        if allows(group, labels.unwrap_or(&BTreeMap::new())) {
+            return Ok(BTreeSet::new());
+        }
+        let message = format!(
+            "the group {name} is not open to namespace {namespace}; an admin can change its \
+             allowedNamespaces"
+        );
+        Err(Error::new(Reason::NamespaceNotAllowed, message))
+    }
+
+    /// A namespace that has a CachedModel of the same name gets that one instead.
+    fn selected_namespaces(
+        &self,
+        group: &CacheNodeGroup,
+        object: AnyModel,
+    ) -> Result<BTreeSet<Name>> {
+        let cluster = self.view.cluster;
+        let selects = object.selector()?;
+        let namesakes =
+            each(&cluster.models).filter(|model| model.metadata.name == object.metadata.name);
+        let mut excluded: BTreeSet<_> = namesakes.filter_map(ResourceExt::namespace).collect();
+        excluded.insert(self.view.settings.init_namespace.clone());
+
+        let mut selected = BTreeSet::new();
+        for namespace in each(&cluster.namespaces) {
+            let name = namespace.name_any();
+            let labels = namespace.labels();
+            if !is_deleted(namespace)
+                && !excluded.contains(&name)
+                && selects(labels)
+                && allows(group, labels)
+            {
+                selected.extend(name.parse().ok());
+            }
+        }
+        Ok(selected)
+    }
+
+    fn usable_group(&self, name: &Name) -> Result<&'a CacheNodeGroup> {
+        let groups = &self.view.cluster.groups;
+        let Some(group) = named(groups, name.as_str()) else {
+            let mut message = format!("there is no CacheNodeGroup {name}; create it");
+            if !groups.is_empty() {
+                message += &format!(
+                    ", or name one of {}",
+                    name_some(each(groups).map(ResourceExt::name_any))
+                );
+            }
+            return Err(Error::new(Reason::UnknownGroup, message));
+        };
+        if !is_active(group) {
+            let message = format!(
+                "the group {name} is removed; set its managementState to Managed, or name another"
+            );
+            return Err(Error::new(Reason::GroupRemoved, message));
+        }
+        Ok(group)
+    }
+}
+
+fn vacancy(group: &CacheNodeGroup, view: &ClusterView) -> Option<&'static str> {
+    let members = &view.members;
+    let mut outvoted = members
+        .by_node
+        .values()
+        .flat_map(|member| &member.other_groups);
+    let mut conditions = group.status.iter().flat_map(|status| &status.conditions);
+    if members.in_group(group).any(|member| member.is_live) {
+        None
+    } else if members.in_group(group).next().is_some() {
+        Some("none of its nodes is ready")
+    } else if members.tainted_for(group).next().is_some() {
+        Some("it does not tolerate the taints of its nodes")
+    } else if outvoted.any(|other| other.metadata.name == group.metadata.name) {
+        Some("another group has its nodes")
+    } else if conditions
+        .any(|condition| condition.r#type == "Stalled" && condition.status == "True")
+    {
+        Some("it is stalled")
+    } else {
+        None
+    }
+}
+
+/// Whether the group is open to a namespace with these labels. A malformed selector allows none,
+/// and the group's own conditions say so.
+pub fn allows(group: &CacheNodeGroup, labels: &BTreeMap<String, String>) -> bool {
+    let Some(selector) = group.spec.allowed_namespaces.clone() else {
+        return true;
+    };
+    Selector::try_from(selector).is_ok_and(|selector| selector.matches(labels))
+}

@@ -1,0 +1,197 @@
+//! Decides whether a node's daemon is connected, and if not, why. Nodes and groups both report it.
+
+use std::time::Duration;
+
+use k8s_openapi::api::{
+    batch::v1::Job,
+    core::v1::{ContainerStatus, Pod},
+};
+use kube::ResourceExt;
+
+use crate::{
+    kubernetes::{
+        cluster::{
+            membership::GroupMember,
+            object::{is_deleted, is_image_failure, is_running, named},
+            view::ClusterView,
+        },
+        crds::node::CacheNode,
+        names::{self, component},
+    },
+    policy::condition::Cause,
+};
+
+/// A daemon that is silent for less than this counts as reconnecting, as after a change of leader.
+pub const RECONNECT_TIME: Duration = Duration::from_secs(10);
+/// A pod that takes longer than this to start is probably not just pulling its image.
+const START_TIME: Duration = Duration::from_secs(90);
+/// A Job that has no pod after this long is probably being refused one.
+const JOB_POD_TIME: Duration = Duration::from_secs(10);
+
+pub enum Health {
+    Connected,
+    Starting(Cause),
+    Failing(Cause),
+}
+
+/// The node's CacheNode, unless that is left over from another machine or group.
+pub fn cache_node_of<'a>(member: &GroupMember, view: &ClusterView<'a>) -> Option<&'a CacheNode> {
+    named(&view.cluster.cache_nodes, &member.node.name_any()).filter(|cache_node| {
+        Some(&cache_node.spec.node_uid) == member.node.metadata.uid.as_ref()
+            && cache_node.spec.group == member.group.name_any()
+    })
+}
+
+pub fn of_daemon(member: &GroupMember, view: &ClusterView) -> Health {
+    if !member.is_live {
+        return Health::Failing(Cause::new(
+            "NodeNotReady",
+            "Kubernetes says that the node is not ready",
+        ));
+    }
+    let silent_for = match view.daemons.get(&member.node.name_any()) {
+        Some(daemon) => daemon.silent_for,
+        None => Some(Duration::ZERO),
+    };
+    let Some(silent_for) = silent_for else {
+        return Health::Connected;
+    };
+    let pod = member.daemon_pod.filter(|pod| !is_deleted(*pod));
+    let is_pod_running = pod.is_some_and(is_running);
+    if silent_for < RECONNECT_TIME && is_pod_running && was_connected(member, view) {
+        return Health::Connected;
+    }
+
+    if let Some(failure) = prepare_failure(member, view) {
+        return Health::Failing(Cause::new("PrepareFailed", failure));
+    }
+    if let Some(failure) = pod.and_then(pod_failure) {
+        return Health::Failing(Cause::new("DaemonFailing", failure));
+    }
+    let hint = where_to_look(member, is_pod_running, view);
+    if silent_for < START_TIME {
+        Health::Starting(Cause::new("DaemonStarting", hint))
+    } else {
+        Health::Failing(Cause::new("DaemonMissing", hint))
+    }
+}
+
+fn was_connected(member: &GroupMember, view: &ClusterView) -> bool {
+    let status = cache_node_of(member, view).and_then(|cache_node| cache_node.status.as_ref());
+    let mut conditions = status.into_iter().flat_map(|status| &status.conditions);
+    conditions.any(|condition| condition.r#type == "Ready" && condition.status == "True")
+}
+
+fn where_to_look(member: &GroupMember, is_pod_running: bool, view: &ClusterView) -> String {
+    let namespace = &view.settings.namespace;
+    let Some(pod) = member.daemon_pod else {
+        let name = names::group_object(&member.group.name_any());
+        return format!(
+            "no daemon pod is on the node; the events of the DaemonSet {namespace}/{name} or its pods say why"
+        );
+    };
+    let pod = format!("the pod {namespace}/{}", pod.name_any());
+    let storage = &member.group.spec.storage.local;
+    if is_pod_running {
+        format!("{pod} has not connected; its log says why")
+    } else if storage.prepare {
+        format!("{pod} has not started; its events say why")
+    } else {
+        format!(
+            "{pod} has not started; with prepare: false, {} must exist",
+            storage.path
+        )
+    }
+}
+
+fn node_of_job(job: &Job) -> Option<&String> {
+    job.spec
+        .as_ref()?
+        .template
+        .spec
+        .as_ref()?
+        .node_name
+        .as_ref()
+}
+
+fn prepare_failure(member: &GroupMember, view: &ClusterView) -> Option<String> {
+    let mut jobs = view.cluster.jobs_of(member.group, component::PREPARE);
+    let job = jobs.find(|job| node_of_job(job) == member.node.metadata.name.as_ref())?;
+    if job
+        .status
+        .as_ref()
+        .is_some_and(|status| status.succeeded > Some(0))
+    {
+        return None;
+    }
+    let pods: Vec<_> = view.cluster.pods_of(job).collect();
+    if pods.is_empty() && view.age(job) > JOB_POD_TIME {
+        let namespace = &view.settings.init_namespace;
+        return Some(format!(
+            "the Job {namespace}/{} has no pod; its events say why",
+            job.name_any()
+        ));
+    }
+    pods.into_iter().find_map(pod_failure)
+}
+
+/// What the kubelet says is wrong with a pod.
+fn pod_failure(pod: &Pod) -> Option<String> {
+    let status = pod.status.as_ref()?;
+    let failure = match status
+        .container_statuses
+        .iter()
+        .flatten()
+        .find_map(container_failure)
+    {
+        Some(failure) => failure,
+        None if status.phase.as_deref() == Some("Failed") => status.message.clone()?,
+        None => return None,
+    };
+    Some(format!(
+        "the pod {}/{} {failure}",
+        pod.namespace()?,
+        pod.name_any()
+    ))
+}
+
+fn container_failure(container: &ContainerStatus) -> Option<String> {
+    let state = container
+        .state
+        .as_ref()
+        .filter(|state| state.running.is_none())?;
+    let last_exit = container
+        .last_state
+        .as_ref()
+        .and_then(|last| last.terminated.as_ref());
+    // The reason Unknown follows a restart of the node, and is no crash.
+    if let Some(exit) = state.terminated.as_ref().or(last_exit)
+        && exit.exit_code != 0
+        && exit.reason.as_deref() != Some("Unknown")
+    {
+        let last_line = exit.message.as_deref().and_then(|log| log.lines().last());
+        let detail = last_line.or(exit.reason.as_deref()).unwrap_or_default();
+        return Some(format!("exits with {}: {detail}", exit.exit_code));
+    }
+
+    let waiting = state.waiting.as_ref()?;
+    match waiting.reason.as_deref()? {
+        "ContainerCreating" => None,
+        // These get one message, since the kubelet alternates between them.
+        reason if is_image_failure(reason) => Some(format!(
+            "cannot get the image {}; check its name and pull secrets",
+            container.image
+        )),
+        reason => Some(format!(
+            "waits with {reason}: {}",
+            waiting.message.as_deref().unwrap_or_default()
+        )),
+    }
+}
+
+pub fn on_root_disk(nodes: &str) -> Cause {
+    let remedy = "if a disk of its own is meant, mount that and restart the daemon";
+    let message =
+        format!("on {nodes}, the cache is on the kubelet's disk, usually the root disk; {remedy}");
+    Cause::new("SharedWithKubelet", message)
+}

@@ -1,0 +1,142 @@
+//! Decides each node's CacheNode and its labels. The garbage collector deletes the CacheNode of a
+//! node that is in no group.
+
+use std::collections::BTreeSet;
+
+use k8s_openapi::api::core::v1::Node;
+use kube::ResourceExt;
+use modelcache_manifest::ReplicaState;
+use serde_json::{Map, Value, json};
+
+use super::health::cache_node_of;
+use crate::kubernetes::{
+    action::{Action, Change},
+    cluster::{object::named, view::ClusterView},
+    crds::node::{CacheNode, CacheNodeSpec},
+    drift,
+    names::{WARM, component, warm_label},
+    objects::metadata::owned_by,
+};
+
+pub fn cache_nodes(view: &ClusterView) -> Vec<Action> {
+    let mut actions = Vec::new();
+    for (name, member) in &view.members.by_node {
+        let live = named(&view.cluster.cache_nodes, name);
+        if let Some(outdated) = live
+            && cache_node_of(member, view).is_none()
+        {
+            // It is of another machine or group, whose status must not pass for this one's.
+            actions.extend(Action::delete(outdated));
+            continue;
+        }
+        let wanted = CacheNode {
+            metadata: owned_by(member.group, component::NODE, None, name),
+            spec: CacheNodeSpec {
+                group: member.group.name_any(),
+                node_uid: member.node.uid().unwrap_or_default(),
+            },
+            status: None,
+        };
+        actions.extend(drift::apply(&wanted, live));
+    }
+    actions
+}
+
+/// Gives the node a label for each revision that is ready on it, and removes all other such labels.
+pub fn warm_labels(node: &Node, view: &ClusterView) -> Option<Action> {
+    let replicas = view
+        .daemons
+        .get(&node.name_any())
+        .into_iter()
+        .flat_map(|daemon| daemon.all_replicas());
+    let ready = replicas.filter(|replica| replica.state == ReplicaState::Ready);
+    let wanted: BTreeSet<_> = ready
+        .map(|replica| warm_label(&replica.pin.revision()))
+        .collect();
+    let present: BTreeSet<_> = node
+        .labels()
+        .keys()
+        .filter(|key| key.starts_with(WARM))
+        .cloned()
+        .collect();
+    if wanted == present {
+        return None;
+    }
+
+    let mut labels = Map::new();
+    labels.extend(
+        wanted
+            .difference(&present)
+            .map(|key| (key.clone(), json!("true"))),
+    );
+    labels.extend(
+        present
+            .difference(&wanted)
+            .map(|key| (key.clone(), Value::Null)),
+    );
+    Some(Action::on(
+        node,
+        Change::Merge(json!({ "metadata": { "labels": labels } })),
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use modelcache_manifest::{Digest, ModelKey, PinId, ReplicaReport};
+    use serde_json::from_value;
+
+    use super::*;
+    use crate::kubernetes::{cluster::view::DaemonState, testing::*};
+
+    #[test]
+    fn a_cache_node_is_replaced_only_for_another_machine_or_group() {
+        let deletes = |group: &str, uid: &str| {
+            let mut cluster = TestCluster::new();
+            let spec = json!({ "group": group, "nodeUid": uid });
+            add(
+                &mut cluster.objects.cache_nodes,
+                ours("up", component::NODE).with(&["spec"], spec),
+            );
+            deletions(&cache_nodes(&cluster.view()))
+        };
+        assert_eq!(deletes("g", "up"), NOTHING);
+        assert_eq!(deletes("g", "earlier"), ["CacheNode up"]);
+        assert_eq!(deletes("h", "up"), ["CacheNode up"]);
+    }
+
+    #[test]
+    fn only_warm_labels_of_revisions_that_are_not_ready_are_removed() {
+        let key = ModelKey::parse("team", "m").unwrap();
+        let replica =
+            |byte, state| ReplicaReport::new(key.clone(), PinId(Digest([byte; 32])), state, 0, 0);
+        let replicas = vec![
+            replica(0x11, ReplicaState::Ready),
+            replica(0x22, ReplicaState::Fetching),
+        ];
+        let cluster = TestCluster::new();
+        let mut view = cluster.view();
+        let daemon = DaemonState {
+            replicas: Arc::new([(key, replicas)].into()),
+            ..DaemonState::default()
+        };
+        view.daemons.insert("up".into(), daemon);
+
+        let ready = warm_label("111111111111");
+        let fetching = warm_label("222222222222");
+        let node = from_value(
+            plain("up")
+                .labelled("theirs", "true")
+                .labelled(&fetching, "true"),
+        )
+        .unwrap();
+        let Change::Merge(patch) = warm_labels(&node, &view).unwrap().change else {
+            panic!("not a merge patch")
+        };
+        assert_eq!(
+            patch["metadata"]["labels"],
+            json!({ ready: "true", fetching: null })
+        );
+    }
+}

@@ -1,0 +1,26 @@
+//! Every decision about one model, as a pure function of its inputs and the time. No I/O.
+//!
+//! | Decision | Module |
+//! | --- | --- |
+//! | Which revisions exist, and which one serves | [`rollout`] |
+//! | Which nodes hold a model that has `copies` | [`spread`] |
+//! | What each daemon is told | [`assignment`] |
+//! | Where each node downloads from | [`routes`], with `tree` |
+//! | When and where a writer runs | [`writer`] |
+//! | The model's conditions | [`status`] |
+//!
+//! The inputs are the model's [`placement`], which the backend supplies, and a [`member`] for each
+//! node. What a node evicts is not decided here, but by its daemon.
+
+pub mod assignment;
+pub mod condition;
+pub mod member;
+pub mod placement;
+pub mod rollout;
+pub mod routes;
+pub mod spread;
+pub mod status;
+#[cfg(test)]
+mod tests;
+mod tree;
+pub mod writer;

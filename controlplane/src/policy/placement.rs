@@ -1,0 +1,34 @@
+//! What the backend tells the policy about a model's surroundings.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use modelcache_manifest::{Error, Name, NodeName};
+
+use super::writer::WriterFacts;
+
+/// Where a model may go, and who uses it there.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Placement {
+    /// The usable groups. For a cluster-wide model, each has the namespaces that may use it there.
+    pub groups: BTreeMap<Name, BTreeSet<Name>>,
+    /// Why the model cannot go to some group that its spec names.
+    pub obstacle: Option<Error>,
+    /// Why one of its groups has no live node, unless that group is simply scaled to zero.
+    pub vacancy: Option<String>,
+    /// The uid of its namespace.
+    pub tenant: String,
+    pub pods: MountedNames,
+    /// The claims that are ready for pods.
+    pub claims: Vec<String>,
+    /// Why some claim is not ready.
+    pub claim_error: Option<Error>,
+    pub writer: Option<WriterFacts>,
+}
+
+/// The names of the revisions and links by which pods mount a model.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct MountedNames {
+    /// These include the names of pods that have no node yet.
+    pub anywhere: BTreeSet<String>,
+    pub by_node: BTreeMap<NodeName, BTreeSet<String>>,
+}

@@ -1,0 +1,52 @@
+//! What the engine needs a backend to store, and to look up.
+
+use modelcache_manifest::{PinId, Result};
+use modelcache_origin::Credentials;
+
+use crate::model::{Model, Status};
+
+/// Names a revision's pin or its seal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Manifest {
+    Pin(PinId),
+    Seal(PinId),
+}
+
+impl Manifest {
+    pub fn pin(self) -> PinId {
+        let (Self::Pin(pin) | Self::Seal(pin)) = self;
+        pin
+    }
+
+    pub fn kind(self) -> &'static str {
+        match self {
+            Self::Pin(_) => "pin",
+            Self::Seal(_) => "seal",
+        }
+    }
+}
+
+/// Each write is durable when it returns.
+#[async_trait::async_trait]
+pub trait Storage: Send + Sync {
+    async fn save_status(&self, model: &Model, previous: &Status, status: &Status) -> Result<()>;
+
+    /// Stores `content` unless the manifest exists, and returns what is stored.
+    async fn create_manifest(
+        &self,
+        model: &Model,
+        manifest: Manifest,
+        content: Vec<u8>,
+    ) -> Result<Vec<u8>>;
+
+    async fn read_manifest(&self, model: &Model, manifest: Manifest) -> Result<Vec<u8>>;
+
+    async fn remove_manifests(&self, model: &Model, pin: PinId) -> Result<()>;
+
+    async fn credentials(&self, model: &Model) -> Result<Credentials>;
+
+    /// Says where the model's credentials are, or belong. It is added to errors about access.
+    fn credentials_hint(&self, _: &Model) -> Option<String> {
+        None
+    }
+}
