@@ -54,7 +54,7 @@ async fn start_server() -> SocketAddr {
             .await
     });
     let services = Services::default()
-        .named("bench", grpc)
+        .grpc_handler("bench", grpc)
         .http(Router::new().route("/piece", http));
 
     let listener = Listener::bind(([127, 0, 0, 1], 0).into()).await.unwrap();

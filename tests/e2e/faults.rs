@@ -27,6 +27,39 @@ fn a_flipped_bit_is_fetched_again() {
 }
 
 #[test]
+fn a_daemons_log_line_about_a_download_names_its_model_revision_and_file() {
+    for format in ["json", "text"] {
+        let mut sandbox = Sandbox::new();
+        sandbox.set("MODELCACHE_LOG_FORMAT", format);
+        sandbox.model("o/m", MIB);
+        sandbox
+            .origin
+            .inject(Fault::FlipBit(3).on(WEIGHTS).times(1));
+        let control_plane = sandbox.control_plane();
+        let daemon = sandbox.daemon_with(&control_plane, "n", &[]);
+        control_plane.cache("m", 1);
+
+        let hit = daemon.lookup(json!({ "name": "m" }));
+        let log = daemon.process.stderr();
+        let line = log
+            .lines()
+            .find(|line| line.contains(&format!("reading {WEIGHTS} again")))
+            .unwrap();
+        for (field, value) in [
+            ("model", "default/m"),
+            ("revision", text(&hit["revision"])),
+            ("file", WEIGHTS),
+        ] {
+            if format == "json" {
+                assert_eq!(serde_json::from_str::<Value>(line).unwrap()[field], value);
+            } else {
+                assert_says(line, &[&format!("{field}={value}")]);
+            }
+        }
+    }
+}
+
+#[test]
 fn a_lasting_flip_is_never_published_and_the_error_has_both_digests() {
     let sandbox = Sandbox::new();
     let model = sandbox.model("o/m", 9 * MIB);

@@ -242,6 +242,61 @@ fn progress_shows_and_is_written_every_few_seconds_at_most() {
 }
 
 #[test]
+fn an_object_that_a_policy_keeps_from_changing_is_not_replaced() {
+    let lab = turn();
+    lab.group("fixed", &[], json!({}));
+    let daemon_set = "daemonset modelcache-fixed -n modelcache";
+    eventually("it exists", || !uid(&lab, daemon_set).is_null());
+    let original = uid(&lab, daemon_set);
+
+    // The policy's denial has the same code as the API server's for an immutable field.
+    let _undo = lab.afterwards(
+        "kubectl delete validatingadmissionpolicybinding,validatingadmissionpolicy fixed; \
+         kubectl delete cng fixed",
+    );
+    let rule = json!({
+        "apiGroups": ["apps"],
+        "apiVersions": ["v1"],
+        "resources": ["daemonsets"],
+        "resourceNames": ["modelcache-fixed"],
+        "operations": ["UPDATE"],
+    });
+    let policy = json!({
+        "matchConstraints": { "resourceRules": [rule] },
+        "validations": [{ "expression": "false", "message": "it is immutable by our rules" }],
+    });
+    let binding = json!({ "policyName": "fixed", "validationActions": ["Deny"] });
+    for (kind, spec) in [
+        ("ValidatingAdmissionPolicy", policy),
+        ("ValidatingAdmissionPolicyBinding", binding),
+    ] {
+        lab.try_apply(json!({
+            "apiVersion": "admissionregistration.k8s.io/v1",
+            "kind": kind,
+            "metadata": { "name": "fixed" },
+            "spec": spec,
+        }))
+        .succeeds();
+    }
+    eventually("the policy is in force", || {
+        let update = lab.try_sh(&format!(
+            "kubectl annotate --dry-run=server {daemon_set} a=b"
+        ));
+        update.stderr.contains("our rules")
+    });
+
+    lab.patch(
+        "cng fixed",
+        json!({ "spec": { "storage": { "limit": "1Gi" } } }),
+    );
+    assert_says(
+        &lab.await_condition("cng fixed", "Stalled=True/KubernetesRefused"),
+        &["our rules"],
+    );
+    assert_eq!(uid(&lab, daemon_set), original);
+}
+
+#[test]
 fn someone_elses_volume_of_the_same_name_is_never_deleted() {
     let lab = turn();
     let spec = json!({
