@@ -2,9 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures::future::BoxFuture;
 use modelcache_manifest::{Error, Result};
 use modelcache_origin::backoff;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
 
 use super::{
     entry::{Inputs, ModelEntry},
@@ -18,7 +19,9 @@ pub struct Resolver {
     model: Option<Model>,
     /// The value of `Inputs::retries` that they are for.
     retries: u64,
-    attempt: Option<BoxFuture<'static, Result<Resolution>>>,
+    /// It is a task of its own, since it may hold the entry's manifests while the model's task
+    /// waits for them.
+    attempt: Option<AbortOnDropHandle<Result<Resolution>>>,
     attempts: u32,
     pub error: Option<Error>,
 }
@@ -53,10 +56,13 @@ impl Resolver {
         let entry = entry.clone();
         let model = model.clone();
         let delay = self.delay();
-        self.attempt = Some(Box::pin(async move {
+        let attempt = async move {
             tokio::time::sleep(delay).await;
             manifests.resolve(&entry, &model).await
-        }));
+        };
+        self.attempt = Some(AbortOnDropHandle::new(tokio::spawn(
+            attempt.in_current_span(),
+        )));
     }
 
     /// The count of attempts stays. So a source that changes after every resolve is asked less and
@@ -83,13 +89,16 @@ impl Resolver {
         }
     }
 
-    /// Waits for the attempt to end. The attempt advances only during this wait, and nothing is
-    /// lost if the wait is cancelled.
+    /// Waits for the attempt to end. Nothing is lost if the wait is cancelled.
     pub async fn outcome(&mut self) -> Option<Resolution> {
         let Some(attempt) = &mut self.attempt else {
             return std::future::pending().await;
         };
-        let outcome = attempt.await;
+        let Ok(outcome) = attempt.await else {
+            // The runtime is shutting down. A panic would have ended the process.
+            self.attempt = None;
+            return std::future::pending().await;
+        };
         self.attempt = None;
         self.attempts += 1;
         self.error = outcome.as_ref().err().cloned();

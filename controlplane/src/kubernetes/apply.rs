@@ -11,7 +11,8 @@ use std::{
 use futures::{FutureExt, StreamExt, stream};
 use kube::{
     Api, Client, Resource,
-    api::{DeleteParams, DynamicObject, Patch, PatchParams, PostParams, Preconditions},
+    api::{DeleteParams, DynamicObject, Patch, PatchParams, Preconditions},
+    core::Status,
     runtime::events::Event,
 };
 use modelcache_manifest::{Digest, Error, Reason};
@@ -223,28 +224,13 @@ impl<'a> ObjectClient<'a> {
         let Err(error) = self.patch(&api::applying(), Patch::Apply(wanted)).await else {
             return Ok(());
         };
-        // The update is invalid, and the same object is valid as a new one. So an immutable field is
-        // in the way. After any other refusal, deleting would lose a working object for nothing.
-        if replaces_uid.is_some()
-            && is_refused_by_validation(&error)
-            && self.is_valid_as_new(wanted).await
+        if let kube::Error::Api(status) = &error
+            && replaces_uid.is_some()
+            && is_refused_only_for_immutable_fields(&self.target.resource.kind, status)
         {
             return self.delete(replaces_uid, false).await;
         }
         Err(error)
-    }
-
-    /// The API server validates a new object before it finds that the name is taken.
-    async fn is_valid_as_new(&self, wanted: &Value) -> bool {
-        let Ok(object) = serde_json::from_value(wanted.clone()) else {
-            return false;
-        };
-        let dry_run = PostParams {
-            dry_run: true,
-            ..PostParams::default()
-        };
-        let outcome = api::bounded(self.api.create(&dry_run, &object)).await;
-        outcome.is_err_and(|error| api::code(&error) == Some(409))
     }
 
     async fn patch(&self, params: &PatchParams, patch: Patch<&Value>) -> kube::Result<()> {
@@ -291,16 +277,78 @@ impl<'a> ObjectClient<'a> {
     }
 }
 
-/// Whether the API server's own validation has refused. That names a field in each cause. An
-/// admission policy's denial has the same code, and names none.
-fn is_refused_by_validation(error: &kube::Error) -> bool {
-    let kube::Error::Api(status) = error else {
-        return false;
-    };
+/// The fields that we set and that cannot be changed, as the API server names them in a refusal.
+fn immutable_fields(kind: &str) -> &'static [&'static str] {
+    match kind {
+        "ConfigMap" => &["data"],
+        "DaemonSet" => &["spec.selector"],
+        "PersistentVolume" => &[
+            "spec.persistentvolumesource",
+            "nodeAffinity",
+            "spec.nodeAffinity",
+        ],
+        "PersistentVolumeClaim" => &["spec"],
+        _ => &[],
+    }
+}
+
+/// Only such a refusal justifies deleting the object. After any other, the replacement might be
+/// refused too, and a working object would be lost for nothing.
+fn is_refused_only_for_immutable_fields(kind: &str, status: &Status) -> bool {
     let causes = status
         .details
         .as_ref()
         .map(|details| &details.causes[..])
         .unwrap_or_default();
-    status.is_invalid() && !causes.is_empty() && causes.iter().all(|cause| !cause.field.is_empty())
+    let is_immutable = |field: &str| immutable_fields(kind).contains(&field);
+    status.is_invalid()
+        && !causes.is_empty()
+        && causes.iter().all(|cause| is_immutable(&cause.field))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn an_object_is_replaced_only_if_nothing_but_an_immutable_field_is_in_the_way() {
+        let merged_variable = "spec.template.spec.containers[0].env[2].valueFrom";
+        let malformed_selector =
+            "spec.nodeAffinity.required.nodeSelectorTerms[0].matchExpressions[0].key";
+        let table: [(&str, &[&str], bool); 8] = [
+            ("DaemonSet", &["spec.selector"], true),
+            (
+                "PersistentVolume",
+                &["spec.persistentvolumesource", "nodeAffinity"],
+                true,
+            ),
+            (
+                "PersistentVolume",
+                &["nodeAffinity", malformed_selector],
+                false,
+            ),
+            ("DaemonSet", &[merged_variable], false),
+            ("DaemonSet", &["spec"], false),
+            ("MutatingWebhookConfiguration", &["spec"], false),
+            // An admission policy's denial names no field.
+            ("DaemonSet", &[""], false),
+            ("DaemonSet", &[], false),
+        ];
+        for (kind, fields, is_replaced) in table {
+            let causes: Vec<_> = fields
+                .iter()
+                .map(|field| json!({ "field": field, "message": "immutable" }))
+                .collect();
+            let status =
+                json!({ "code": 422, "reason": "Invalid", "details": { "causes": causes } });
+            let status = from_value(status).unwrap();
+            assert_eq!(
+                is_refused_only_for_immutable_fields(kind, &status),
+                is_replaced,
+                "{kind} {fields:?}"
+            );
+        }
+    }
 }

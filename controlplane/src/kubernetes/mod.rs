@@ -16,9 +16,10 @@
 //! | `webhook` | The admission webhooks for pods |
 //! | [`plugin`] | The client side of `kubectl modelcache` |
 //!
-//! Every instance serves the webhooks and the proxy, and refreshes its certificate. Only the leader
-//! watches and writes. A crash loses nothing, since every plan is made from the cluster's state. A
-//! leader that loses the Lease exits, so that nothing of its term goes on.
+//! Every instance serves the webhooks and the proxy, and may create or rotate the CA. Only the
+//! leader watches the cluster and writes anything else. A crash loses nothing, since every plan is
+//! made from the cluster's state. A leader that loses the Lease exits, so that nothing of its term
+//! goes on.
 
 mod action;
 mod api;

@@ -53,9 +53,7 @@ pub async fn uninstall(settings: Settings) -> Result<Vec<String>> {
         tokio::time::sleep(POLL_INTERVAL).await;
         let cluster = watches.snapshot();
         let is_late = started.elapsed() > TIME_LIMIT;
-        let mut view = ClusterView::new(&settings, &cluster, Timestamp::now());
-        // Every group is going, so no node belongs to one.
-        view.members = GroupMembers::default();
+        let view = without_members(ClusterView::new(&settings, &cluster, Timestamp::now()));
         if !is_late && is_control_plane_running(&view) {
             continue;
         }
@@ -88,6 +86,14 @@ pub async fn uninstall(settings: Settings) -> Result<Vec<String>> {
         report.push(hint.into());
     }
     Ok(report)
+}
+
+/// Every group is going, so no node belongs to one.
+fn without_members(view: ClusterView) -> ClusterView {
+    ClusterView {
+        members: GroupMembers::default(),
+        ..view
+    }
 }
 
 async fn stop_control_plane(client: &Client, settings: &Settings) -> Result<()> {
@@ -185,4 +191,55 @@ fn describe_remaining_pods(view: &ClusterView) -> Option<String> {
         "These pods keep their models, and their claims go when they do: {}.",
         name_some(pods)
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::kubernetes::{
+        action::Change,
+        names::{FINALIZER, warm_label},
+        testing::*,
+    };
+
+    #[test]
+    fn a_group_that_still_exists_loses_its_objects_its_finalizer_and_its_nodes_labels() {
+        let mut cluster = TestCluster::new();
+        cluster.replace_group(TestCluster::group().with(&["metadata", "finalizers"], [FINALIZER]));
+        let objects = &mut cluster.objects;
+        let spec = json!({ "group": "g", "nodeUid": "up" });
+        add(
+            &mut objects.cache_nodes,
+            ours("up", component::NODE).with(&["spec"], spec),
+        );
+        add(
+            &mut objects.daemon_sets,
+            ours("own/modelcache-g", component::DAEMON),
+        );
+        add(&mut objects.job_claims, ours("init/run", component::WRITER));
+        add(
+            &mut objects.nodes,
+            plain("warm").labelled(&warm_label("abc"), "true"),
+        );
+
+        let plan = plan(&without_members(cluster.view()));
+        assert_eq!(
+            deletions(&plan.actions),
+            [
+                "CacheNode up",
+                "DaemonSet modelcache-g",
+                "PersistentVolumeClaim run",
+                "Secret run"
+            ]
+        );
+        let patched = plan
+            .actions
+            .iter()
+            .filter(|action| matches!(action.change, Change::Merge(_)));
+        let patched: Vec<_> = patched.map(|action| action.target.name.as_str()).collect();
+        assert_eq!(patched, ["warm", "g"]);
+        assert_eq!(plan.unfinished.len(), 1);
+    }
 }

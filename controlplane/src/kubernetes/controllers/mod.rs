@@ -10,8 +10,9 @@
 //! | [`ca_bundle`] | Our CA in ConfigMaps and in the webhooks' configurations |
 //! | [`gc`] | The cluster free of our objects that nothing owns any more |
 //!
-//! Each has a *plan*: a pure function from a view of the cluster to a list of actions. Its `mod.rs`
-//! applies the plan, and holds what little state it keeps between passes.
+//! A *plan* is a pure function from a view of the cluster to a list of actions. `group`, `node` and
+//! `gc` apply their own plans. `model` gathers and applies those of `claims` and `writer`, since
+//! their results also go to the engine. The reconciler applies the rest.
 //!
 //! Files on nodes are not evicted here. That is the daemon's `gc`, to which the control plane only
 //! supplies what pods mount (`cluster/usage.rs`).

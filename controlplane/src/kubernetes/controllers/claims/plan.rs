@@ -350,6 +350,24 @@ mod tests {
     }
 
     #[test]
+    fn a_lost_claim_or_one_whose_volume_was_deleted_is_replaced() {
+        let mut lost = TestCluster::new();
+        add(
+            &mut lost.objects.model_claims,
+            TestCluster::model_claim().in_phase("Lost"),
+        );
+        let mut without_volume = with_claim_on("team/m");
+        let volume = json!(*without_volume.objects.volumes.remove(0));
+        add(&mut without_volume.objects.volumes, volume.deleted());
+        for cluster in [lost, without_volume] {
+            assert_eq!(
+                deletions(&plan_for(&cluster, Some("team"), &[]).actions),
+                [CLAIM]
+            );
+        }
+    }
+
+    #[test]
     fn a_claim_without_a_volume_goes_only_if_it_is_really_ours() {
         let ours = TestCluster::model_claim;
         let table = [

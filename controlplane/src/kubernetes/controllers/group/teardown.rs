@@ -398,6 +398,14 @@ mod tests {
             ..WAITING
         };
         let mut cluster = deleted_group();
+        add(
+            &mut cluster.objects.jobs,
+            ours("init/purge-job", component::PURGE),
+        );
+        add(
+            &mut cluster.objects.job_claims,
+            ours("init/purge.g", component::PURGE),
+        );
         assert_stage(&cluster, options, "Purging", &[]);
         cluster
             .objects
@@ -408,6 +416,14 @@ mod tests {
             options,
             "Removing",
             &["PersistentVolume modelcache-g"],
+        );
+
+        cluster.objects.volumes.clear();
+        assert_stage(
+            &cluster,
+            options,
+            "",
+            &["Job purge-job", "PersistentVolumeClaim purge.g"],
         );
     }
 }

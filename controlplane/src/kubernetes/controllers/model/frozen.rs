@@ -73,3 +73,27 @@ pub fn plan_status(
         change: Change::MergeStatus { patch, events },
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kubernetes::{names::component::WRITER, testing::*};
+
+    #[test]
+    fn the_run_that_an_unreadable_rollout_names_keeps_its_objects() {
+        let mut cluster = TestCluster::new().objects;
+        let model = plain("team/m")
+            .with(&["spec"], json!({ "source": "o/m", "nodeGroups": ["g"] }))
+            .with(
+                &["status", "rollout"],
+                r#"{"run": {"id": "write-m-1", "stage": "Newer"}}"#,
+            );
+        add(&mut cluster.models, model);
+        add(&mut cluster.job_claims, ours("init/write-m-1", WRITER));
+        add(&mut cluster.job_claims, ours("init/write-m-2", WRITER));
+
+        let object = cluster.models[0].any();
+        assert!(object.unreadable().is_some());
+        assert_eq!(runs(object, &cluster), ["write-m-1"]);
+    }
+}

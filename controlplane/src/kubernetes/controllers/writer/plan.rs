@@ -299,3 +299,88 @@ fn parse_max_size(writer: &CacheWriterSpec) -> Result<Option<u64>> {
         )),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use modelcache_manifest::{ModelKey, PinId};
+
+    use super::*;
+    use crate::{kubernetes::testing::*, model::Spec};
+
+    /// Returns whether a run at this stage keeps its objects, and the kinds that are created for it.
+    fn at_stage(cluster: &TestCluster, stage: Stage) -> (bool, Vec<String>) {
+        let model = Model {
+            key: ModelKey::parse("team", "m").unwrap(),
+            uid: String::new(),
+            generation: 1,
+            spec: Spec {
+                source: "hf://o/m".into(),
+                writer: Some("w".into()),
+                ..Spec::default()
+            },
+            refresh: String::new(),
+        };
+        let run = Run {
+            pin: PinId(Digest::of("pin")),
+            id: "run".parse().unwrap(),
+            node: "up".parse().unwrap(),
+            stage,
+            terms: Digest::of("terms"),
+            failure: None,
+            failures: 0,
+        };
+        let data = [("TOKEN".into(), ByteString("secret".into()))].into();
+        let secret = Ok(Secret {
+            data: Some(data),
+            ..Secret::default()
+        });
+        let view = cluster.view();
+        let writer = WriterModel {
+            model: &model,
+            run: Some(&run),
+            secret: Some(&secret),
+            view: &view,
+        };
+        let actions = writer.plan().unwrap_or_default();
+        let kinds = actions
+            .into_iter()
+            .map(|action| action.target.resource.kind)
+            .collect();
+        (writer.active_run().is_some(), kinds)
+    }
+
+    fn cluster_with_writer() -> TestCluster {
+        let mut cluster = TestCluster::new();
+        let spec = json!({ "allowedNamespaces": {}, "secretKeys": ["TOKEN"] });
+        add(
+            &mut cluster.objects.writers,
+            plain("w").with(&["spec"], spec),
+        );
+        cluster
+    }
+
+    #[test]
+    fn a_run_keeps_its_objects_from_when_its_folder_is_open_until_its_job_ends() {
+        let cluster = cluster_with_writer();
+        assert_eq!(at_stage(&cluster, Stage::Opening), (false, vec![]));
+        assert!(at_stage(&cluster, Stage::Opened).0);
+        // A Job that has been seen is never created again.
+        assert_eq!(at_stage(&cluster, Stage::Started), (true, vec![]));
+        assert_eq!(at_stage(&cluster, Stage::Written), (false, vec![]));
+        assert_eq!(at_stage(&cluster, Stage::Failed { at: 0 }), (false, vec![]));
+    }
+
+    #[test]
+    fn the_job_comes_after_its_bound_claim_and_its_secret() {
+        let mut cluster = cluster_with_writer();
+        assert_eq!(
+            at_stage(&cluster, Stage::Opened).1,
+            ["PersistentVolume", "PersistentVolumeClaim"]
+        );
+        add(
+            &mut cluster.objects.job_claims,
+            ours("init/run", WRITER).in_phase("Bound"),
+        );
+        assert_eq!(at_stage(&cluster, Stage::Opened).1[2..], ["Secret", "Job"]);
+    }
+}
