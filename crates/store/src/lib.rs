@@ -29,8 +29,8 @@
 //! 7. The folder `blobs/`: held while a blob is added or removed, to keep the running count exact.
 //! 8. The mutex of the leases.
 //!
-//! Locks 1, 3 and 6 are only ever tried, never waited for while another is held. So an eviction,
-//! which holds 4 and 5, may try 3.
+//! Locks 1, 3 and 6 are only ever tried, and nobody retries one while holding a later lock. So an
+//! eviction, which holds 4 and 5, may try 3.
 //!
 //! # What a crash can lose
 //!

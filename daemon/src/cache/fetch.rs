@@ -138,6 +138,11 @@ impl RevisionFetch<'_> {
         let lease = self.lease.clone();
         let prepare = move |store: &Store| {
             let activity = store.begin()?;
+            // All keys are leased first, since finding a file may mean reading all of it.
+            for file in &files {
+                lease.hold_key(file.key);
+            }
+
             let mut stored = HashMap::new();
             let mut missing = Vec::new();
             for file in files {
@@ -146,7 +151,6 @@ impl RevisionFetch<'_> {
                     sha256: file.sealed,
                     checksum: pinned.checksum.clone(),
                 };
-                lease.hold_key(file.key);
                 if let Some(blob) = store.blobs().find(file.key, &expected, &lease) {
                     stored.insert(file.key, blob);
                 } else {

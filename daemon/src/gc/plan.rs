@@ -10,7 +10,7 @@ use modelcache_manifest::{Desired, Digest, FetchKey, InUse};
 use modelcache_store::{
     ModelId,
     blob::Leased,
-    model::{Inventory, Published, StoredRevision},
+    model::{FileInfo, Inventory, Published, StoredRevision},
 };
 
 use super::mounts::is_in_use;
@@ -181,14 +181,22 @@ impl GcRoots {
         inventory: &Inventory,
         references: &HashMap<Digest, usize>,
     ) -> Vec<(SystemTime, Candidate<'a>)> {
+        let predates_leases = |file: &FileInfo| {
+            self.leased
+                .since
+                .is_none_or(|since| file.changed_at < since)
+        };
         let mut candidates = Vec::new();
         for (blob, file) in &inventory.blobs {
-            if !references.contains_key(blob) && !self.leased.blobs.contains(blob) {
+            if !references.contains_key(blob)
+                && !self.leased.blobs.contains(blob)
+                && predates_leases(file)
+            {
                 candidates.push((file.changed_at, Candidate::Blob(*blob)));
             }
         }
         for (key, file) in &inventory.partials {
-            if !self.leased.keys.contains(key) {
+            if !self.leased.keys.contains(key) && predates_leases(file) {
                 candidates.push((file.changed_at, Candidate::Partial(*key)));
             }
         }
@@ -216,6 +224,15 @@ impl Plan {
         self.keep_blobs(&stored.blobs, inventory);
     }
 
+    /// Takes partial files out of the plan.
+    pub fn keep_partials(&mut self, keys: &[FetchKey], inventory: &Inventory) {
+        for key in self.partials.extract_if(.., |key| keys.contains(key)) {
+            let bytes = inventory.partials[&key].bytes;
+            self.bytes -= bytes;
+            self.unreferenced_bytes = self.unreferenced_bytes.saturating_sub(bytes);
+        }
+    }
+
     /// Takes blobs out of the plan.
     pub fn keep_blobs(&mut self, blobs: &[Digest], inventory: &Inventory) {
         let blobs: HashSet<_> = blobs.iter().collect();
@@ -233,7 +250,6 @@ mod tests {
     use std::{collections::BTreeSet, time::Duration};
 
     use modelcache_manifest::ModelKey;
-    use modelcache_store::model::FileInfo;
     use proptest::{
         prelude::*,
         test_runner::{Config, RngSeed},
@@ -318,30 +334,36 @@ mod tests {
     }
 
     #[test]
-    fn a_download_keeps_what_it_has_leased() {
+    fn a_download_keeps_what_it_has_leased_and_what_has_changed_since_it_began() {
         let key = |name| FetchKey(Digest::of(name));
         let mut inventory = cache(&["ab"]);
-        for name in ["abandoned", "arriving"] {
+        for (name, seconds) in [("abandoned", 5), ("leased", 5), ("young", 50)] {
             let file = FileInfo {
                 bytes: 1,
-                changed_at: at(5),
+                changed_at: at(seconds),
             };
             inventory.blobs.insert(Digest::of(name), file);
             inventory.partials.insert(key(name), file);
         }
         let leased = Leased {
-            keys: [key("arriving")].into(),
-            blobs: ["a", "arriving"].map(Digest::of).into(),
+            keys: [key("leased")].into(),
+            blobs: ["a", "leased"].map(Digest::of).into(),
+            since: Some(at(20)),
         };
 
-        let plan = GcRoots {
+        let mut plan = GcRoots {
             leased,
             ..no_roots()
         }
         .plan(&inventory, u64::MAX);
         assert_eq!(plan.blobs, ["b", "abandoned"].map(Digest::of));
         assert_eq!(plan.partials, [key("abandoned")]);
-        assert_eq!(plan.unreferenced_bytes, 2);
+        assert_eq!(plan.bytes, 12);
+
+        // A partial file that another process has locked frees nothing.
+        plan.keep_partials(&[key("abandoned")], &inventory);
+        assert_eq!(plan.bytes, 11);
+        assert_eq!(plan.unreferenced_bytes, 1);
     }
 
     #[test]

@@ -14,7 +14,7 @@ use std::{
 use modelcache_manifest::{Amount, Digest, Error, FetchKey, Name, Reason, Result, human};
 use modelcache_store::{Store, space::Reservation};
 
-use super::{plan::GcRoots, run::Evictor};
+use super::run::Evictor;
 use crate::{cache::Cache, replicas::id::ReplicaId};
 
 pub struct Quota {
@@ -66,7 +66,7 @@ impl Quota {
         let admission = Admission {
             namespace: replica.model.namespace.clone(),
             limit,
-            roots: self.evictor.last_known_roots(),
+            evictor: self.evictor.clone(),
             others: self.pending_beside(replica),
             own: own.clone(),
         };
@@ -129,7 +129,7 @@ impl Drop for Charge<'_> {
 struct Admission {
     namespace: Name,
     limit: Amount,
-    roots: GcRoots,
+    evictor: Arc<Evictor>,
     others: Vec<Pending>,
     own: Pending,
 }
@@ -137,6 +137,7 @@ struct Admission {
 impl Admission {
     /// It blocks.
     fn check(&self, store: &Store) -> Result<()> {
+        let roots = self.evictor.last_known_roots();
         let inventory = store.models().inventory()?;
         let limit = self.limit.of(store.space().capacity()?.total_bytes);
         let known_digest = |key| {
@@ -148,7 +149,7 @@ impl Admission {
 
         let mut tally = Tally::default();
         for stored in &inventory.revisions {
-            if stored.model.namespace() == self.namespace.as_str() && self.roots.keeps(stored) {
+            if stored.model.namespace() == self.namespace.as_str() && roots.keeps(stored) {
                 for blob in &stored.blobs {
                     tally
                         .files

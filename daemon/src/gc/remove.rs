@@ -29,7 +29,7 @@ pub fn withdraw_unused<'a>(
 }
 
 /// Removes what the plan names, and takes out of the plan what had to stay: each revision whose
-/// folder is not among `withdrawn`, and each blob that was leased after the plan was made.
+/// folder is not among `withdrawn`, and each file that a download turns out to be using.
 pub fn carry_out(
     eviction: &Eviction,
     plan: &mut Plan,
@@ -48,7 +48,8 @@ pub fn carry_out(
             eviction.remove_revision(&stored, folder)?;
         }
     }
-    let leased = eviction.remove_files(&plan.blobs, &plan.partials)?;
-    plan.keep_blobs(&leased, inventory);
+    let kept = eviction.remove_files(&plan.blobs, &plan.partials)?;
+    plan.keep_blobs(&kept.blobs, inventory);
+    plan.keep_partials(&kept.partials, inventory);
     Ok(())
 }

@@ -88,7 +88,7 @@ impl Evictor {
         self.workloads.may_evict()
     }
 
-    /// The roots as last heard. That is good enough for listings and for the quota.
+    /// The roots as last heard. That is good enough for listings and for the quota. It blocks.
     pub fn last_known_roots(&self) -> GcRoots {
         self.roots(self.workloads.last_known_mounts())
     }
@@ -183,17 +183,20 @@ impl Evictor {
 
     /// Returns what pods mount. If the goal would take a folder, that is read afresh, so that a
     /// folder that a new pod has mounted is not hidden even for a moment.
-    async fn mounts_for(&self, goal: &Goal) -> Result<InUse> {
+    async fn mounts_for(self: &Arc<Self>, goal: &Goal) -> Result<InUse> {
         let Some(last_known) = self.workloads.last_known_mounts() else {
             let message = "the daemon does not know what pods mount; try again";
             return Err(Error::new(Reason::ControlPlaneUnavailable, message));
         };
-        let roots = self.roots(Some(last_known.clone()));
-        let goal = goal.clone();
-        let plan = self
-            .cache
-            .with_store(move |store| goal.plan(store, &roots, &store.models().inventory()?))
-            .await?;
+        let make_plan = {
+            let evictor = self.clone();
+            let goal = goal.clone();
+            let in_use = Some(last_known.clone());
+            move |store: &Store| {
+                goal.plan(store, &evictor.roots(in_use), &store.models().inventory()?)
+            }
+        };
+        let plan = self.cache.with_store(make_plan).await?;
         if plan.folders().next().is_none() {
             return Ok(last_known);
         }

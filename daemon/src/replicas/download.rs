@@ -135,7 +135,10 @@ impl Downloader {
             };
             // No eviction helps against the quota, since evictable files do not count for it.
             let lacks_room = error.reason == Reason::NoSpace && !charge.was_refused();
-            if !lacks_room || !self.evictor.make_room(&files, is_first_try).await {
+            if !lacks_room
+                || stop.is_cancelled()
+                || !self.evictor.make_room(&files, is_first_try).await
+            {
                 return Err(origin.explain(error));
             }
             is_first_try = false;

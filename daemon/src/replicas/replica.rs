@@ -108,8 +108,14 @@ impl Replica {
         let ends_attempt = is_published || matches!(event, Event::Failed { .. } | Event::Unwanted);
 
         let mut state = self.state.lock().unwrap();
-        if is_published && is_falling_back(&state) {
-            *self.fell_back_at.lock().unwrap() = Some(Instant::now());
+        match event {
+            Event::Published(_) if is_falling_back(&state) => {
+                *self.fell_back_at.lock().unwrap() = Some(Instant::now());
+            }
+            Event::Failed { .. } | Event::Unwanted | Event::RunOpened(_) | Event::RunClosed => {
+                *self.fell_back_at.lock().unwrap() = None;
+            }
+            _ => {}
         }
         let was_queued = matches!(*state, State::Queued);
         *state = std::mem::take(&mut *state).step(event);

@@ -1,20 +1,27 @@
 //! Leases keep blobs and partial files from eviction while no model's folder links to them.
 //!
-//! They live in memory, so they bind only the process that took them. That is enough for a daemon,
-//! which evicts by itself. An offline `gc` refuses to run beside any other process.
+//! They live in memory, so they bind only the process that took them. An offline `gc` therefore
+//! refuses to run beside any other process. A daemon does not see the leases of a `pull` beside it,
+//! and spares that pull's files only as far as [`Leased::since`] covers them.
 
 use std::{
     collections::{HashMap, HashSet, hash_map::Entry},
     sync::{Arc, Mutex},
+    time::{Duration, SystemTime},
 };
 
 use modelcache_manifest::{Digest, FetchKey, Result};
+
+/// A file's date comes from a coarser clock than ours, and may lag by this much.
+const FILE_CLOCK_LAG: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Resource {
     /// The key's partial file and provenance.
     Key(FetchKey),
     Blob(Digest),
+    /// Every lease holds the time at which it was taken.
+    Since(SystemTime),
 }
 
 /// How many leases hold each resource.
@@ -26,6 +33,9 @@ pub struct Leases(Mutex<HashMap<Resource, usize>>);
 pub struct Leased {
     pub keys: HashSet<FetchKey>,
     pub blobs: HashSet<Digest>,
+    /// When the oldest lease was taken. A file that has changed since then may be one that another
+    /// process is downloading at the same time.
+    pub since: Option<SystemTime>,
 }
 
 /// Holds any number of blobs and fetch keys, until it is dropped.
@@ -39,9 +49,16 @@ impl Leases {
         let mut leased = Leased::default();
         for resource in self.0.lock().unwrap().keys() {
             match *resource {
-                Resource::Key(key) => leased.keys.insert(key),
-                Resource::Blob(sha256) => leased.blobs.insert(sha256),
-            };
+                Resource::Key(key) => {
+                    leased.keys.insert(key);
+                }
+                Resource::Blob(sha256) => {
+                    leased.blobs.insert(sha256);
+                }
+                Resource::Since(time) => {
+                    leased.since = Some(leased.since.map_or(time, |oldest| oldest.min(time)));
+                }
+            }
         }
         leased
     }
@@ -68,10 +85,12 @@ impl Leases {
 
 impl Lease {
     pub(super) fn new(leases: Arc<Leases>) -> Self {
-        Self {
+        let lease = Self {
             leases,
             held: Mutex::default(),
-        }
+        };
+        lease.hold(Resource::Since(SystemTime::now() - FILE_CLOCK_LAG));
+        lease
     }
 
     /// Holds the key's partial file, which need not exist yet.
@@ -83,10 +102,12 @@ impl Lease {
         self.hold(Resource::Blob(sha256));
     }
 
-    /// Takes over all that `other` holds.
+    /// Takes over the keys and blobs that `other` holds.
     pub fn merge(&self, mut other: Self) {
         for resource in other.held.get_mut().unwrap().iter() {
-            self.hold(*resource);
+            if !matches!(resource, Resource::Since(_)) {
+                self.hold(*resource);
+            }
         }
     }
 

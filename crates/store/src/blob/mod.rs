@@ -83,9 +83,15 @@ impl<'a> Blobs<'a> {
         Lease::new(self.store.leases.clone())
     }
 
-    /// All that this process's leases hold now.
+    /// All that this process's leases hold now. That includes the blob that a leased key leads to,
+    /// which another download may have stored in the meantime.
     pub fn leased(&self) -> Leased {
-        self.store.leases.snapshot()
+        let mut leased = self.store.leases.snapshot();
+        let provenances = leased.keys.iter().filter_map(|key| self.provenance(*key));
+        leased
+            .blobs
+            .extend(provenances.map(|provenance| provenance.sha256));
+        leased
     }
 
     /// Returns `None` while another thread or process holds the lock.
@@ -294,15 +300,17 @@ impl<'a> Blobs<'a> {
         })
     }
 
-    /// Removes a partial file, unless it is leased or being downloaded.
-    pub(crate) fn remove_partial(&self, key: FetchKey) -> Result<()> {
-        if !self.store.leases.has_key(key)
-            && let Some(_lock) = self.try_lock(key)?
-        {
-            fs::remove(&self.store.layout.partial_table(key))?;
-            fs::remove(&self.store.layout.partial(key))?;
+    /// Removes a partial file. Returns false, and removes nothing, if it is leased or being written.
+    pub(crate) fn remove_partial(&self, key: FetchKey) -> Result<bool> {
+        if self.store.leases.has_key(key) {
+            return Ok(false);
         }
-        Ok(())
+        let Some(_lock) = self.try_lock(key)? else {
+            return Ok(false);
+        };
+        fs::remove(&self.store.layout.partial_table(key))?;
+        fs::remove(&self.store.layout.partial(key))?;
+        Ok(true)
     }
 
     /// Removes the provenance of each key that is not leased, and has neither blob nor partial file.

@@ -62,6 +62,7 @@ fn evict(store: &Store, blobs: &[Digest], partials: &[FetchKey]) -> Vec<Digest> 
         .unwrap()
         .remove_files(blobs, partials)
         .unwrap()
+        .blobs
 }
 
 #[test]

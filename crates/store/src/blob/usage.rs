@@ -16,7 +16,8 @@ use modelcache_manifest::Result;
 
 use crate::fs::{self, IoContext};
 
-/// The folder is listed at least this often, since a blob that is resized leaves its date alone.
+/// The folder is listed at least this often, since the marker misses two things: a blob that is
+/// resized, and a foreign change at the same moment as one of ours.
 const MAX_AGE: Duration = Duration::from_secs(60);
 /// Markers lie in the 1990s. These are seconds since 1970.
 const MARKERS: std::ops::Range<u64> = 631_152_000..946_684_800;

@@ -19,6 +19,13 @@ pub struct Eviction<'a> {
     _daemon_lock: Option<DaemonLock>,
 }
 
+/// The files that an eviction had to leave, since they are leased or being downloaded.
+#[derive(Debug, Default)]
+pub struct KeptFiles {
+    pub blobs: Vec<Digest>,
+    pub partials: Vec<FetchKey>,
+}
+
 impl<'a> Eviction<'a> {
     /// Begins an eviction in the daemon, whose leases say what it is downloading.
     pub fn begin(store: &'a Store) -> Result<Self> {
@@ -89,17 +96,19 @@ impl<'a> Eviction<'a> {
         Ok(())
     }
 
-    /// Removes blobs and partial files, and returns the blobs that stay. Leases are checked again
+    /// Removes blobs and partial files, and returns those that stay. Leases are checked again
     /// here, since one may have been taken after the plan was made.
-    pub fn remove_files(&self, blobs: &[Digest], partials: &[FetchKey]) -> Result<Vec<Digest>> {
-        let mut kept = Vec::new();
+    pub fn remove_files(&self, blobs: &[Digest], partials: &[FetchKey]) -> Result<KeptFiles> {
+        let mut kept = KeptFiles::default();
         for &blob in blobs {
             if !self.store.blobs().remove(blob)? {
-                kept.push(blob);
+                kept.blobs.push(blob);
             }
         }
         for &key in partials {
-            self.store.blobs().remove_partial(key)?;
+            if !self.store.blobs().remove_partial(key)? {
+                kept.partials.push(key);
+            }
         }
         self.store.blobs().remove_stale_provenance()?;
         Ok(kept)

@@ -22,7 +22,7 @@ mod writer_run;
 
 pub use self::{
     dir::{ModelDir, Published},
-    eviction::Eviction,
+    eviction::{Eviction, KeptFiles},
     inventory::{FileInfo, Inventory, Models, StoredRevision},
     record::Record,
     revision::{CorruptFile, Integrity, RevisionDir},
