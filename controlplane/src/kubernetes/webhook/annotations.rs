@@ -1,164 +1,197 @@
-//! What a pod's annotations ask for. No I/O.
+//! Parses the annotations in which a pod asks for models.
 
 use std::path::Path;
 
 use modelcache_manifest::{Error, Name, RelPath, Result, quoted};
 use serde_json::Value;
 
+use crate::kubernetes::names::GROUP;
+
 pub const MODELS: &str = "modelcache.dev/models";
 pub const CONTAINERS: &str = "modelcache.dev/containers";
 const MOUNT_PATH: &str = "modelcache.dev/mount-path";
 const HUB_CACHE: &str = "modelcache.dev/hub-cache";
+
+const DEFAULT_MOUNT_PATH: &str = "/mnt/models";
 const MAX_MODELS: usize = 64;
 const MAX_CONTAINERS: usize = 256;
 
 pub struct Annotations {
-    pub models: Vec<ModelAnnotation>,
+    /// There is always at least one model.
+    pub models: Vec<RequestedModel>,
     pub group: Option<Name>,
-    /// Empty means every container that is not an init container.
+    /// The containers that get the models. An empty list means all but the init containers.
     pub containers: Vec<String>,
-    pub has_hub_cache: bool,
+    /// Whether models from the Hub should also appear in a Hugging Face cache folder.
+    pub wants_hub_cache: bool,
 }
 
-/// `name[@commit or revision][:/path]`
-pub struct ModelAnnotation {
+/// One item of the annotation [`MODELS`], which is written `name[@version][:/path]`.
+pub struct RequestedModel {
     pub name: Name,
+    /// A commit or a revision, or the start of one, in lower case.
     pub version: Option<String>,
+    /// Where the containers see the model.
     pub path: String,
 }
 
-/// People write lists with commas, spaces or lines, and some as in YAML or JSON.
-fn items(text: &str) -> impl Iterator<Item = &str> {
-    let items = text
-        .split(|c: char| c == ',' || c.is_whitespace())
-        .map(|item| item.trim_matches(['[', ']', '"', '\'']));
-    items.filter(|item| !["", "-"].contains(item))
+impl Annotations {
+    /// Parses a pod's `metadata.annotations`.
+    pub fn parse(annotations: &Value) -> Result<Self> {
+        let mount_path = value_of(annotations, MOUNT_PATH).unwrap_or(DEFAULT_MOUNT_PATH);
+        let mount_path = parse_path(mount_path).map_err(|error| error.about(MOUNT_PATH))?;
+
+        let models = value_of(annotations, MODELS).unwrap_or_default();
+        let models = parse_models(models, &mount_path).map_err(|error| error.about(MODELS))?;
+
+        let wants_hub_cache = parse_hub_cache(value_of(annotations, HUB_CACHE).unwrap_or("true"))?;
+        let containers = parse_containers(value_of(annotations, CONTAINERS).unwrap_or_default())?;
+        let group = match value_of(annotations, GROUP) {
+            Some(text) => Some(text.parse::<Name>().map_err(|error| error.about(GROUP))?),
+            None => None,
+        };
+
+        Ok(Self {
+            models,
+            group,
+            containers,
+            wants_hub_cache,
+        })
+    }
 }
 
-/// The kubelet would expand a `$(…)` in the init container's arguments.
-fn folder(text: &str) -> Result<String> {
-    let inner = text
-        .trim_end_matches('/')
-        .strip_prefix('/')
-        .filter(|inner| !inner.contains([':', '$']));
-    let refusal = || {
-        Error::invalid(format!(
-            "{} is no place to mount; write an absolute path like /mnt/models",
-            quoted(text)
-        ))
-    };
-    Ok(format!(
-        "/{}",
-        inner
-            .and_then(|inner| inner.parse::<RelPath>().ok())
-            .ok_or_else(refusal)?
-    ))
-}
-
-impl ModelAnnotation {
-    fn parse(text: &str, parent: &str) -> Result<Self> {
-        if text.contains("://")
-            || text
-                .split(':')
-                .next()
-                .is_some_and(|name| name.contains('/'))
-        {
+impl RequestedModel {
+    /// A model that is given no path is mounted at `<mount_path>/<name>`.
+    fn parse(text: &str, mount_path: &str) -> Result<Self> {
+        let (model, path) = split_suffix(text, ':');
+        if text.contains("://") || model.contains('/') {
             return Err(Error::invalid(
                 "it names a source; give the name of that source's CachedModel",
             ));
         }
-        let (model, path) = text
-            .split_once(':')
-            .map_or((text, None), |(model, path)| (model, Some(path)));
-        let (name, version) = model.split_once('@').map_or((model, None), |(name, it)| {
-            (name, Some(it.to_ascii_lowercase()))
-        });
+
+        let (name, version) = split_suffix(model, '@');
         let name: Name = name.parse()?;
-        if let Some(version) = version.as_ref().filter(|it| {
-            !(7..=64).contains(&it.len()) || !it.bytes().all(|byte| byte.is_ascii_hexdigit())
-        }) {
-            let remedy =
-                "give 7 or more hex digits of one; a branch or tag belongs in the model's source";
-            return Err(Error::invalid(format!(
-                "{} is no commit or revision; {remedy}",
-                quoted(version)
-            )));
-        }
+        let version = version.map(parse_version).transpose()?;
+        let path = match path {
+            Some(path) => parse_path(path)?,
+            None => format!("{mount_path}/{name}"),
+        };
         Ok(Self {
-            path: path.map_or_else(|| Ok(format!("{parent}/{name}")), folder)?,
             name,
             version,
+            path,
         })
+    }
+
+    fn overlaps(&self, other: &Self) -> bool {
+        let path = Path::new(&self.path);
+        let other_path = Path::new(&other.path);
+        path.starts_with(other_path) || other_path.starts_with(path)
     }
 }
 
-impl Annotations {
-    pub fn parse(annotations: &Value) -> Result<Self> {
-        let text = |name: &str| {
-            annotations[name]
-                .as_str()
-                .map(str::trim)
-                .filter(|text| !text.is_empty())
-        };
-        let about = |name: &'static str| move |error: Error| error.about(name);
-        let parent =
-            folder(text(MOUNT_PATH).unwrap_or("/mnt/models")).map_err(about(MOUNT_PATH))?;
-        let models = items(text(MODELS).unwrap_or_default())
-            .take(MAX_MODELS + 1)
-            .map(|item| ModelAnnotation::parse(item, &parent));
-        let models = models
-            .collect::<Result<Vec<_>>>()
-            .and_then(apart)
-            .map_err(about(MODELS))?;
-        let has_hub_cache = match text(HUB_CACHE).map(str::to_ascii_lowercase).as_deref() {
-            None | Some("true") => true,
-            Some("false") => false,
-            Some(_) => {
-                return Err(Error::invalid(format!(
-                    "{HUB_CACHE}: write \"true\" or \"false\""
-                )));
-            }
-        };
-        let containers = items(text(CONTAINERS).unwrap_or_default()).take(MAX_CONTAINERS + 1);
-        let containers: Vec<_> = containers.map(String::from).collect();
-        if containers.len() > MAX_CONTAINERS {
-            return Err(Error::invalid(format!(
-                "{CONTAINERS}: name at most {MAX_CONTAINERS}"
-            )));
-        }
-        let group = crate::kubernetes::names::GROUP;
-        Ok(Self {
-            models,
-            group: text(group)
-                .map(str::parse)
-                .transpose()
-                .map_err(about(group))?,
-            containers,
-            has_hub_cache,
-        })
+/// Returns an annotation's trimmed value. A blank annotation counts as a missing one.
+fn value_of<'a>(annotations: &'a Value, name: &str) -> Option<&'a str> {
+    let text = annotations[name].as_str()?.trim();
+    if text.is_empty() { None } else { Some(text) }
+}
+
+/// Splits a list at commas and white space. The punctuation of YAML and JSON lists is ignored,
+/// since some people write the annotation in those forms.
+fn split_list(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| c == ',' || c.is_whitespace())
+        .map(|item| item.trim_matches(['[', ']', '"', '\'']))
+        .filter(|item| !item.is_empty() && *item != "-")
+}
+
+/// Splits `text` at the first `separator`, if there is one.
+fn split_suffix(text: &str, separator: char) -> (&str, Option<&str>) {
+    match text.split_once(separator) {
+        Some((start, suffix)) => (start, Some(suffix)),
+        None => (text, None),
     }
 }
 
-/// A mount is read-only, so no other can go inside it.
-fn apart(models: Vec<ModelAnnotation>) -> Result<Vec<ModelAnnotation>> {
+fn parse_models(text: &str, mount_path: &str) -> Result<Vec<RequestedModel>> {
+    let mut models = Vec::new();
+    for item in split_list(text).take(MAX_MODELS + 1) {
+        models.push(RequestedModel::parse(item, mount_path)?);
+    }
+
     if !(1..=MAX_MODELS).contains(&models.len()) {
         return Err(Error::invalid(format!(
             "name 1 to {MAX_MODELS} models in this annotation, like \"qwen3,lora\""
         )));
     }
-    for (index, wish) in models.iter().enumerate() {
-        let is_inside =
-            |a: &ModelAnnotation, b: &ModelAnnotation| Path::new(&a.path).starts_with(&b.path);
-        if let Some(other) = models[..index]
-            .iter()
-            .find(|other| is_inside(wish, other) || is_inside(other, wish))
-        {
-            let message = format!(
-                "{} at {} and {} at {} overlap; give each its own path, like {0}:/models/a",
-                other.name, other.path, wish.name, wish.path
-            );
-            return Err(Error::invalid(message));
+    check_no_overlap(&models)?;
+    Ok(models)
+}
+
+/// No model can be mounted inside another, since the mounts are read-only.
+fn check_no_overlap(models: &[RequestedModel]) -> Result<()> {
+    for (index, model) in models.iter().enumerate() {
+        for earlier in &models[..index] {
+            if model.overlaps(earlier) {
+                return Err(Error::invalid(format!(
+                    "{} at {} and {} at {} overlap; give each its own path, like {0}:/models/a",
+                    earlier.name, earlier.path, model.name, model.path
+                )));
+            }
         }
     }
-    Ok(models)
+    Ok(())
+}
+
+fn parse_version(text: &str) -> Result<String> {
+    let version = text.to_ascii_lowercase();
+    let is_hex = version.bytes().all(|byte| byte.is_ascii_hexdigit());
+    if !is_hex || !(7..=64).contains(&version.len()) {
+        return Err(Error::invalid(format!(
+            "{} is no commit or revision; give 7 or more hex digits of one; a branch or tag \
+             belongs in the model's source",
+            quoted(&version)
+        )));
+    }
+    Ok(version)
+}
+
+/// Parses an absolute path to mount at.
+///
+/// The path goes into the wait container's arguments. It may not contain `:`, which is the
+/// separator there, or `$`, since the kubelet would expand a `$(…)`.
+fn parse_path(text: &str) -> Result<String> {
+    if let Some(relative) = text.trim_end_matches('/').strip_prefix('/')
+        && !relative.contains([':', '$'])
+        && let Ok(relative) = relative.parse::<RelPath>()
+    {
+        return Ok(format!("/{relative}"));
+    }
+    Err(Error::invalid(format!(
+        "{} is no place to mount; write an absolute path like /mnt/models",
+        quoted(text)
+    )))
+}
+
+fn parse_hub_cache(text: &str) -> Result<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "true" => Ok(true),
+        "false" => Ok(false),
+        _ => Err(Error::invalid(format!(
+            "{HUB_CACHE}: write \"true\" or \"false\""
+        ))),
+    }
+}
+
+fn parse_containers(text: &str) -> Result<Vec<String>> {
+    let containers: Vec<_> = split_list(text)
+        .take(MAX_CONTAINERS + 1)
+        .map(String::from)
+        .collect();
+    if containers.len() > MAX_CONTAINERS {
+        return Err(Error::invalid(format!(
+            "{CONTAINERS}: name at most {MAX_CONTAINERS}"
+        )));
+    }
+    Ok(containers)
 }

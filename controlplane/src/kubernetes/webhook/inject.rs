@@ -1,107 +1,146 @@
-//! Gives a labelled pod its models. It reads the API server for each pod, so every replica can answer, and a model that
-//! was made a moment ago is found.
+//! The webhook that gives a labelled pod its models.
+//!
+//! It reads from the API server for each pod, and not from the leader's watches. Every instance can
+//! therefore answer, and a model that was created a moment ago is found.
 
 use k8s_openapi::api::core::v1::Namespace;
-use kube::{Api, ResourceExt};
+use kube::{Api, Client, ResourceExt};
 use modelcache_manifest::{Error, Name, Reason, Result};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{
-    Admission, Request, Webhook,
     annotations::Annotations,
     pod,
-    select::{self, ResolvedModel},
+    review::{Admission, Request},
+    select::{self, ResolvedModel, Selection},
 };
 use crate::kubernetes::{
     api,
     cluster::membership::is_active,
     controllers::model::placement::allows,
     crds::{
-        group::CacheNodeGroup,
+        group::{CacheNodeGroup, CacheNodeGroupSpec},
         model::{CachedModel, ClusterCachedModel},
     },
     objects::daemon_settings::DaemonSettings,
+    settings::{DaemonDefaults, Settings},
 };
 
+pub async fn admit(client: &Client, settings: &Settings, request: &Request) -> Result<Admission> {
+    let spec = &request.object["spec"];
+    pod::check_shape(spec)?;
+    let annotations = Annotations::parse(&request.object["metadata"]["annotations"])?;
+
+    let Some(namespace) = read_namespace(client, &request.namespace).await? else {
+        let first_model = &annotations.models[0].name;
+        return Err(no_model(request.namespace.as_str(), first_model));
+    };
+    let models = find_models(client, &namespace, &annotations).await?;
+
+    let group_name = select::group(&annotations, &models)?;
+    let Selection {
+        mounts,
+        mut warnings,
+    } = select::mounts(&annotations, &models, &group_name, spec)?;
+
+    let group = read_group(client, &group_name).await?;
+    let is_group_usable = group
+        .as_ref()
+        .is_some_and(|group| is_active(group) && allows(group, namespace.labels()));
+    if !is_group_usable {
+        warnings.push(format!(
+            "the group {group_name} is missing, removed or closed to this namespace, so the pod \
+             will wait"
+        ));
+    }
+
+    let image = wait_container_image(group.as_ref(), &settings.daemon)?;
+    let new_spec = pod::inject(spec, &annotations, &mounts, &image)?;
+    Ok(Admission {
+        patch: spec_patch(spec, &new_spec),
+        warnings,
+    })
+}
+
+async fn read_namespace(client: &Client, name: &Name) -> Result<Option<Namespace>> {
+    let namespaces = Api::<Namespace>::all(client.clone());
+    api::call("read the namespace", namespaces.get_opt(name.as_str())).await
+}
+
+async fn read_group(client: &Client, name: &Name) -> Result<Option<CacheNodeGroup>> {
+    let groups = Api::<CacheNodeGroup>::all(client.clone());
+    api::call("read the group", groups.get_opt(name.as_str())).await
+}
+
+/// Looks up the requested models concurrently, and returns them in the annotation's order.
+async fn find_models(
+    client: &Client,
+    namespace: &Namespace,
+    annotations: &Annotations,
+) -> Result<Vec<ResolvedModel>> {
+    let mut lookups = Vec::new();
+    for requested in &annotations.models {
+        lookups.push(find_model(client, namespace, &requested.name));
+    }
+    futures::future::try_join_all(lookups).await
+}
+
+/// Finds the namespace's own CachedModel, or else a ClusterCachedModel that selects the namespace.
+async fn find_model(client: &Client, namespace: &Namespace, name: &Name) -> Result<ResolvedModel> {
+    let models = Api::<CachedModel>::namespaced(client.clone(), &namespace.name_any());
+    if let Some(model) = api::call("read the model", models.get_opt(name.as_str())).await? {
+        return ResolvedModel::new(model.any());
+    }
+
+    let cluster_models = Api::<ClusterCachedModel>::all(client.clone());
+    match api::call("read the model", cluster_models.get_opt(name.as_str())).await? {
+        Some(model) if selects_namespace(&model, namespace) => ResolvedModel::new(model.any()),
+        _ => Err(no_model(&namespace.name_any(), name)),
+    }
+}
+
+fn selects_namespace(model: &ClusterCachedModel, namespace: &Namespace) -> bool {
+    let selector = model.any().selector();
+    selector.is_ok_and(|selects| selects(namespace.labels()))
+}
+
 fn no_model(namespace: &str, name: &Name) -> Error {
+    let phrase = no_model_phrase(name.as_str());
     let message = format!(
-        "namespace {namespace} has no model {name}; see `kubectl get cachedmodels --namespace {namespace}`, and create \
-         it or fix the pod's annotation"
+        "namespace {namespace} has {phrase}; see `kubectl get cachedmodels --namespace \
+         {namespace}`, and create it or fix the pod's annotation"
     );
     Error::new(Reason::ModelNotFound, message)
 }
 
-impl Webhook {
-    pub(super) async fn inject(&self, request: &Request) -> Result<Admission> {
-        let pod = &request.object;
-        let annotations = Annotations::parse(&pod["metadata"]["annotations"])?;
-        let namespaces = Api::<Namespace>::all(self.client.clone());
-        let namespace = api::call(
-            "read the namespace",
-            namespaces.get_opt(request.namespace.as_str()),
-        )
-        .await?;
-        let namespace = namespace
-            .ok_or_else(|| no_model(request.namespace.as_str(), &annotations.models[0].name))?;
-        let offered = futures::future::try_join_all(
-            annotations
-                .models
-                .iter()
-                .map(|wish| self.find(&namespace, &wish.name)),
-        )
-        .await?;
-        let group = select::group(&annotations, &offered)?;
-        let (mounts, mut warnings) = select::mounts(&annotations, &offered, &group, pod)?;
+/// The words by which `doctor` recognises this webhook's refusal of a missing model. They must not
+/// change, since the plugin and the control plane can be of different releases.
+pub fn no_model_phrase(model: &str) -> String {
+    format!("no model {model}")
+}
 
-        let found = api::call(
-            "read the group",
-            Api::<CacheNodeGroup>::all(self.client.clone()).get_opt(group.as_str()),
-        )
-        .await?;
-        if !found
-            .as_ref()
-            .is_some_and(|it| is_active(it) && allows(it, namespace.labels()))
-        {
-            warnings.push(format!(
-                "the group {group} is missing, removed or closed to this namespace, so the pod will wait"
-            ));
-        }
-        // The daemon's image is on the node already.
-        let settings = |spec| DaemonSettings::merge(spec, &self.settings.daemon);
-        let usual = Default::default();
-        let image = found
-            .as_ref()
-            .and_then(|it| settings(&it.spec).ok())
-            .map_or_else(|| settings(&usual), Ok)?
-            .image;
-        let changed = pod::inject(&pod["spec"], &annotations, &mounts, &image)?;
-        let altered = changed
-            .as_object()
-            .into_iter()
-            .flatten()
-            .filter(|(field, value)| pod["spec"][field] != **value);
-        let patch =
-            altered.map(|(field, value)| json!({ "op": "add", "path": format!("/spec/{field}"), "value": value }));
-        Ok(Admission {
-            patch: patch.collect(),
-            warnings,
-        })
+/// The wait container uses the image of the group's daemon, since the node already has that image.
+/// If the group is missing or its settings are invalid, the chart's default image is used.
+fn wait_container_image(
+    group: Option<&CacheNodeGroup>,
+    defaults: &DaemonDefaults,
+) -> Result<String> {
+    if let Some(group) = group
+        && let Ok(settings) = DaemonSettings::merge(&group.spec, defaults)
+    {
+        return Ok(settings.image);
     }
+    let settings = DaemonSettings::merge(&CacheNodeGroupSpec::default(), defaults)?;
+    Ok(settings.image)
+}
 
-    async fn find(&self, namespace: &Namespace, name: &Name) -> Result<ResolvedModel> {
-        let own = Api::<CachedModel>::namespaced(self.client.clone(), &namespace.name_any());
-        if let Some(model) = api::call("read the model", own.get_opt(name.as_str())).await? {
-            return ResolvedModel::new(model.any());
-        }
-        let shared = Api::<ClusterCachedModel>::all(self.client.clone());
-        let found = api::call("read the model", shared.get_opt(name.as_str())).await?;
-        match found.filter(|it| {
-            it.any()
-                .selector()
-                .is_ok_and(|selects| selects(namespace.labels()))
-        }) {
-            Some(model) => ResolvedModel::new(model.any()),
-            None => Err(no_model(&namespace.name_any(), name)),
+/// Builds a JSON patch that sets each top-level field of the spec that has changed.
+fn spec_patch(old_spec: &Value, new_spec: &Value) -> Vec<Value> {
+    let mut patch = Vec::new();
+    for (field, value) in new_spec.as_object().into_iter().flatten() {
+        if old_spec[field] != *value {
+            patch.push(json!({ "op": "add", "path": format!("/spec/{field}"), "value": value }));
         }
     }
+    patch
 }

@@ -1,29 +1,29 @@
-//! How much of the control plane a caller of the webhooks can take. No I/O.
+//! Limits the memory and the API calls that callers of the webhooks can make the control plane use.
 //!
-//! Parsed JSON can take a hundred times the memory of its text, so a review is weighed before it is parsed.
+//! Parsed JSON can take a hundred times the memory of its text. Each review is therefore given a
+//! weight before it is parsed, and the total weight of the reviews in progress is limited.
 
 use modelcache_manifest::{Error, Result};
 
-/// The API server takes objects of 3 MiB.
+/// The API server accepts objects of up to 3 MiB.
 pub const MAX_REVIEW_BYTES: usize = 4 << 20;
-/// A pod with 500 variables has about 6,000.
+/// The most JSON values in one review. A pod with 500 environment variables has about 6,000.
 const MAX_VALUES: u32 = 50_000;
-/// The weight of all reviews that are being answered.
+/// The most weight that all reviews in progress may have together.
 pub const TOTAL_WEIGHT: u32 = 2 * MAX_VALUES;
-/// Each reads the API server under our name, as the Lease does.
-const REVIEWS_AT_ONCE: u32 = 32;
+/// Even small reviews are limited in number, since each calls the API server with the same account
+/// that renews the Lease.
+const MAX_CONCURRENT_REVIEWS: u32 = 32;
+const MIN_WEIGHT: u32 = TOTAL_WEIGHT / MAX_CONCURRENT_REVIEWS;
 
-/// At least as many as the review has values. Punctuation inside strings counts too.
+/// Estimates the number of JSON values in a review from its punctuation. The estimate errs on the
+/// high side, since punctuation inside strings counts too.
 pub fn weight(review: &[u8]) -> Result<u32> {
     let values = review.iter().filter(|byte| b"{[,".contains(byte)).count();
-    let too_many = || {
-        Error::invalid(format!(
+    match u32::try_from(values) {
+        Ok(values) if values <= MAX_VALUES => Ok(values.max(MIN_WEIGHT)),
+        _ => Err(Error::invalid(format!(
             "the pod has more than {MAX_VALUES} values; make its spec smaller"
-        ))
-    };
-    let values = u32::try_from(values)
-        .ok()
-        .filter(|values| *values <= MAX_VALUES)
-        .ok_or_else(too_many)?;
-    Ok(values.max(TOTAL_WEIGHT / REVIEWS_AT_ONCE))
+        ))),
+    }
 }

@@ -1,16 +1,20 @@
-//! Sets `readOnly` for a pod that mounts a model's claim without it.
+//! The webhook that sets `readOnly` for a pod that mounts a model's claim without it.
 //!
-//! This is a convenience, so it refuses no pod. What it leaves writable, the admission policy refuses.
+//! This webhook is only a convenience, so it refuses no pod. If it leaves a claim writable, the
+//! admission policy refuses the pod.
 
 use std::collections::BTreeSet;
 
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
-use kube::Api;
-use modelcache_manifest::Result;
+use kube::{Api, Client};
+use modelcache_manifest::{Name, Result};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Admission, Request, Webhook, pod::items};
+use super::{
+    json::items,
+    review::{Admission, Request},
+};
 use crate::kubernetes::{
     api,
     cluster::{object::is_on_its_own_volume, slim_pod::SlimPod},
@@ -18,89 +22,101 @@ use crate::kubernetes::{
     names,
 };
 
-/// Each costs up to two calls to the API server.
+/// The most claims that are checked for one pod. Each costs up to two calls to the API server.
 const MAX_CLAIMS: usize = 64;
 
-impl Webhook {
-    pub(super) async fn make_read_only(&self, request: &Request) -> Result<Admission> {
-        let Ok(pod) = SlimPod::deserialize(&request.object) else {
-            return Ok(Admission::default());
-        };
-        let mut ours = BTreeSet::new();
-        for claim in pod.writable_claims().into_iter().take(MAX_CLAIMS) {
-            match self.is_of_a_model(request, &claim).await {
-                Ok(true) => drop(ours.insert(claim)),
-                Ok(false) => {}
-                Err(error) => tracing::warn!("a pod's claim is not made read-only: {error}"),
+pub async fn admit(client: &Client, request: &Request) -> Admission {
+    let Ok(pod) = SlimPod::deserialize(&request.object) else {
+        return Admission::default();
+    };
+
+    let mut model_claims = BTreeSet::new();
+    let mut warnings = Vec::new();
+    for claim in pod.writable_claims().into_iter().take(MAX_CLAIMS) {
+        match is_model_claim(client, &request.namespace, &claim).await {
+            Ok(true) => {
+                warnings.push(format!(
+                    "the claim {claim} is mounted read-only, since its name is that of a model's \
+                     claim"
+                ));
+                model_claims.insert(claim);
             }
+            Ok(false) => {}
+            Err(error) => tracing::warn!("a pod's claim is not made read-only: {error}"),
         }
-        let warning = |claim| {
-            format!(
-                "the claim {claim} is mounted read-only, since its name is that of a model's claim"
-            )
-        };
-        let patch = patch(&request.object["spec"], &request.old_object["spec"], &ours);
-        Ok(Admission {
-            patch,
-            warnings: ours.iter().map(warning).collect(),
-        })
     }
 
-    /// A claim that is still to be made counts if its group exists. One that is someone else's does not.
-    async fn is_of_a_model(&self, request: &Request, claim: &str) -> Result<bool> {
-        let groups = Api::<CacheNodeGroup>::all(self.client.clone());
-        if api::call(
-            "read the group",
-            groups.get_metadata_opt(names::group_of(claim)),
-        )
-        .await?
-        .is_none()
-        {
-            return Ok(false);
-        }
-        let claims = Api::<PersistentVolumeClaim>::namespaced(
-            self.client.clone(),
-            request.namespace.as_str(),
-        );
-        Ok(api::call("read the claim", claims.get_opt(claim))
-            .await?
-            .is_none_or(|it| is_on_its_own_volume(&it)))
-    }
+    let spec = &request.object["spec"];
+    let old_spec = &request.old_object["spec"];
+    let patch = if old_spec.is_null() {
+        patch_new_pod(spec, &model_claims)
+    } else {
+        patch_running_pod(spec, old_spec, &model_claims)
+    };
+    Admission { patch, warnings }
 }
 
-/// A new pod gets it on its volumes. Those of a running pod are fixed, so a new ephemeral container gets it on its mounts.
-pub fn patch(spec: &Value, old_spec: &Value, claims: &BTreeSet<String>) -> Vec<Value> {
-    let set = |path: String| json!({ "op": "add", "path": format!("/spec/{path}/readOnly"), "value": true });
-    let is_ours = |volume: &Value| {
-        volume["persistentVolumeClaim"]["claimName"]
-            .as_str()
-            .is_some_and(|it| claims.contains(it))
-    };
-    let volumes = items(&spec["volumes"])
-        .iter()
-        .enumerate()
-        .filter(|(_, volume)| is_ours(volume));
-    if old_spec.is_null() {
-        return volumes
-            .map(|(index, _)| set(format!("volumes/{index}/persistentVolumeClaim")))
-            .collect();
+/// Whether a claim that is named like a model's claim really is one. Its group must exist. The
+/// claim itself may not exist yet, but if it does, it must name the model's volume.
+async fn is_model_claim(client: &Client, namespace: &Name, claim_name: &str) -> Result<bool> {
+    let groups = Api::<CacheNodeGroup>::all(client.clone());
+    let group_name = names::group_of(claim_name);
+    let group = api::call("read the group", groups.get_metadata_opt(group_name)).await?;
+    if group.is_none() {
+        return Ok(false);
     }
-    let names: BTreeSet<_> = volumes.map(|(_, volume)| volume["name"].as_str()).collect();
-    let running: BTreeSet<_> = items(&old_spec["ephemeralContainers"])
-        .iter()
-        .map(|it| it["name"].as_str())
-        .collect();
+
+    let claims = Api::<PersistentVolumeClaim>::namespaced(client.clone(), namespace.as_str());
+    let claim = api::call("read the claim", claims.get_opt(claim_name)).await?;
+    Ok(claim.is_none_or(|claim| is_on_its_own_volume(&claim)))
+}
+
+/// Sets `readOnly` on each volume that uses one of `claims`.
+fn patch_new_pod(spec: &Value, claims: &BTreeSet<String>) -> Vec<Value> {
     let mut patch = Vec::new();
-    for (place, container) in items(&spec["ephemeralContainers"]).iter().enumerate() {
+    for (index, volume) in items(&spec["volumes"]).iter().enumerate() {
+        if uses_any(volume, claims) {
+            let path = format!("volumes/{index}/persistentVolumeClaim");
+            patch.push(set_read_only(&path));
+        }
+    }
+    patch
+}
+
+/// Sets `readOnly` where a new ephemeral container mounts one of `claims`. It is set on the mounts,
+/// since the volumes of a running pod cannot be changed.
+fn patch_running_pod(spec: &Value, old_spec: &Value, claims: &BTreeSet<String>) -> Vec<Value> {
+    let model_volumes: BTreeSet<_> = items(&spec["volumes"])
+        .iter()
+        .filter(|volume| uses_any(volume, claims))
+        .map(|volume| volume["name"].as_str())
+        .collect();
+    let old_containers: BTreeSet<_> = items(&old_spec["ephemeralContainers"])
+        .iter()
+        .map(|container| container["name"].as_str())
+        .collect();
+
+    let mut patch = Vec::new();
+    for (container_index, container) in items(&spec["ephemeralContainers"]).iter().enumerate() {
+        if old_containers.contains(&container["name"].as_str()) {
+            continue;
+        }
         for (index, mount) in items(&container["volumeMounts"]).iter().enumerate() {
-            if !running.contains(&container["name"].as_str())
-                && names.contains(&mount["name"].as_str())
-            {
-                patch.push(set(format!(
-                    "ephemeralContainers/{place}/volumeMounts/{index}"
-                )));
+            if model_volumes.contains(&mount["name"].as_str()) {
+                let path = format!("ephemeralContainers/{container_index}/volumeMounts/{index}");
+                patch.push(set_read_only(&path));
             }
         }
     }
     patch
+}
+
+fn uses_any(volume: &Value, claims: &BTreeSet<String>) -> bool {
+    let claim = volume["persistentVolumeClaim"]["claimName"].as_str();
+    claim.is_some_and(|claim| claims.contains(claim))
+}
+
+/// Builds the patch operation for the object at `path`, which is relative to the pod's spec.
+fn set_read_only(path: &str) -> Value {
+    json!({ "op": "add", "path": format!("/spec/{path}/readOnly"), "value": true })
 }
