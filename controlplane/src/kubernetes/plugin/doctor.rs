@@ -1,250 +1,326 @@
-//! The checks of `doctor` that ask Kubernetes.
+//! Runs those checks of `doctor` that ask Kubernetes.
+//!
+//! The checks change nothing. Two of them submit a pod to test admission, but only as a dry run.
+
+use std::collections::BTreeMap;
 
 use k8s_openapi::api::{
     admissionregistration::v1::MutatingWebhookConfiguration,
     apps::v1::Deployment,
-    core::v1::{Namespace, PersistentVolume, Pod},
+    core::v1::{
+        Container, Namespace, PersistentVolume, PersistentVolumeClaimVolumeSource, Pod, PodSpec,
+        Volume, VolumeMount,
+    },
 };
 use kube::{
-    Api, ResourceExt,
-    api::{ListParams, PostParams},
+    Api, Client, ResourceExt,
+    api::{ListParams, ObjectMeta, PostParams},
 };
 use modelcache_manifest::{Error, Reason, Result};
 use modelcache_proto::v1::Check;
-use serde_json::json;
 
-use super::Cluster;
 use crate::{
     kubernetes::{
         api,
         cluster::object::{is_deleted, label},
-        crds::group::CacheNodeGroup,
-        names::{COMPONENT, OURS, PRODUCT, READ_ONLY},
+        crds::{common::ResourceCondition, group::CacheNodeGroup},
+        names::{COMPONENT, OURS, PRODUCT, READ_ONLY, component},
+        webhook::no_model_phrase,
     },
     policy::condition::name_some,
 };
 
+const PROBE_POD: &str = "modelcache-doctor";
 const NO_SUCH_MODEL: &str = "doctor-asks-for-no-model";
+const POD_SECURITY_LABEL: &str = "pod-security.kubernetes.io/enforce";
 
-fn writing_pod(group: &str) -> Pod {
-    let pod = json!({
-        "metadata": { "name": "modelcache-doctor" },
-        "spec": {
-            "volumes": [{ "name": "model", "persistentVolumeClaim": { "claimName": format!("{NO_SUCH_MODEL}.{group}") } }],
-            "containers": [{ "name": "none", "image": "none", "volumeMounts": [{ "name": "model", "mountPath": "/m" }] }],
-        },
-    });
-    serde_json::from_value(pod).expect("a fixed pod")
+pub async fn diagnose(client: &Client, install_namespace: &str) -> Vec<Check> {
+    let groups = check_groups(client).await;
+    let init_namespace = check_init_namespace(client, install_namespace).await;
+    let volumes = check_model_volumes(client).await;
+    let webhook = check_webhook(client, install_namespace).await;
+    let read_only = check_read_only(client, install_namespace).await;
+
+    vec![
+        Check::new("groups", groups),
+        Check::new("init namespace", init_namespace),
+        Check::new("tenant", volumes),
+        webhook,
+        read_only,
+    ]
 }
 
-impl Cluster {
-    pub async fn diagnose(&self) -> Vec<Check> {
-        let checks = [
-            ("groups", self.groups().await),
-            ("init namespace", self.init_namespace().await),
-            ("tenant", self.claims().await),
-        ];
-        let dry_runs = [self.webhook().await, self.read_only().await];
-        checks
-            .into_iter()
-            .map(|(name, outcome)| Check::new(name, outcome))
-            .chain(dry_runs)
-            .collect()
+/// Checks that there is a group, and that no group reports that it is not ready.
+async fn check_groups(client: &Client) -> Result<String> {
+    let groups = list_groups(client).await?;
+    if groups.is_empty() {
+        return Err(Error::invalid("there is no CacheNodeGroup; create one"));
     }
 
-    async fn list_groups(&self) -> Result<Vec<CacheNodeGroup>> {
-        let groups = Api::<CacheNodeGroup>::all(self.client.clone());
-        Ok(
-            api::call("list the groups", groups.list(&ListParams::default()))
-                .await?
-                .items,
-        )
-    }
-
-    async fn groups(&self) -> Result<String> {
-        let groups = self.list_groups().await?;
-        let trouble = |group: &CacheNodeGroup| {
-            let ready = group
-                .status
-                .as_ref()?
-                .conditions
-                .iter()
-                .find(|it| it.r#type == "Ready" && it.status != "True")?;
-            Some(format!(
+    for group in &groups {
+        let not_ready = conditions_of(group)
+            .iter()
+            .find(|condition| condition.r#type == "Ready" && condition.status != "True");
+        if let Some(condition) = not_ready {
+            return Err(Error::invalid(format!(
                 "the group {} is not ready, with {}: {}",
                 group.name_any(),
-                ready.reason,
-                ready.message
-            ))
-        };
-        match groups.iter().find_map(trouble) {
-            Some(message) => Err(Error::invalid(message)),
-            None if groups.is_empty() => {
-                Err(Error::invalid("there is no CacheNodeGroup; create one"))
-            }
-            None => Ok(format!(
-                "all are ready: {}",
-                name_some(groups.iter().map(ResourceExt::name_any))
-            )),
+                condition.reason,
+                condition.message
+            )));
         }
     }
 
-    async fn init_namespace_name(&self) -> Result<String> {
-        let deployment = api::call(
-            "read the control plane's Deployment",
-            self.at_home::<Deployment>().get(PRODUCT),
-        )
-        .await?;
-        let containers = deployment
-            .spec
-            .into_iter()
-            .filter_map(|it| it.template.spec)
-            .flat_map(|it| it.containers);
-        let mut variables = containers.filter_map(|it| it.env).flatten();
-        Ok(variables
-            .find(|it| it.name == "MODELCACHE_INIT_NAMESPACE")
-            .and_then(|it| it.value)
-            .unwrap_or_default())
-    }
+    let names = name_some(groups.iter().map(ResourceExt::name_any));
+    Ok(format!("all are ready: {names}"))
+}
 
-    async fn init_namespace(&self) -> Result<String> {
-        let name = self.init_namespace_name().await?;
-        let found = api::call(
-            "read the init namespace",
-            Api::<Namespace>::all(self.client.clone()).get_opt(&name),
-        )
-        .await?;
-        match found
-            .filter(|it| !is_deleted(it))
-            .as_ref()
-            .map(|it| label(it, "pod-security.kubernetes.io/enforce"))
-        {
-            Some(Some("privileged")) => Ok(format!("{name} exists, and admits the prepare Job")),
-            Some(_) => Err(Error::invalid(format!(
-                "{name} may refuse the prepare Job; label it pod-security.kubernetes.io/enforce=privileged"
-            ))),
-            None => Err(Error::invalid(format!(
-                "{name} has been deleted; run `helm upgrade --reuse-values` to put it back"
-            ))),
-        }
-    }
+/// Checks that the init namespace exists and admits privileged pods.
+async fn check_init_namespace(client: &Client, install_namespace: &str) -> Result<String> {
+    let name = init_namespace_name(client, install_namespace).await?;
+    let namespaces = Api::<Namespace>::all(client.clone());
+    let namespace = api::call("read the init namespace", namespaces.get_opt(&name)).await?;
 
-    async fn claims(&self) -> Result<String> {
-        let readers = ListParams::default().labels(&format!("{OURS},{COMPONENT}=model"));
-        let volumes = api::call(
-            "list the volumes",
-            Api::<PersistentVolume>::all(self.client.clone()).list(&readers),
-        )
-        .await?;
-        let is_usable = |it: &PersistentVolume| {
-            it.status
-                .as_ref()
-                .is_some_and(|it| it.phase.as_deref() == Some("Bound"))
-                && it
-                    .spec
-                    .iter()
-                    .flat_map(|it| it.mount_options.iter().flatten())
-                    .any(|option| option == "ro")
-        };
-        match name_some(
-            volumes
-                .iter()
-                .filter(|it| !is_deleted(*it) && !is_usable(it))
-                .map(ResourceExt::name_any),
-        ) {
-            none if none.is_empty() => Ok(format!(
-                "all {} claims of models are bound and read-only",
-                volumes.items.len()
-            )),
-            some => Err(Error::invalid(format!(
-                "the volumes {some} are not bound and read-only; see their models' conditions"
-            ))),
+    let Some(namespace) = namespace.filter(|namespace| !is_deleted(namespace)) else {
+        return Err(Error::invalid(format!(
+            "{name} has been deleted; run `helm upgrade --reuse-values` to put it back"
+        )));
+    };
+    if label(&namespace, POD_SECURITY_LABEL) != Some("privileged") {
+        return Err(Error::invalid(format!(
+            "{name} may refuse the prepare Job; label it {POD_SECURITY_LABEL}=privileged"
+        )));
+    }
+    Ok(format!("{name} exists, and admits the prepare Job"))
+}
+
+/// Checks that the volume behind every model's claim is bound and read-only.
+async fn check_model_volumes(client: &Client) -> Result<String> {
+    let volumes = Api::<PersistentVolume>::all(client.clone());
+    let selector = format!("{OURS},{COMPONENT}={}", component::MODEL);
+    let params = ListParams::default().labels(&selector);
+    let listed = api::call("list the volumes", volumes.list(&params)).await?;
+
+    let mut unusable = Vec::new();
+    for volume in &listed.items {
+        let is_usable = is_bound(volume) && is_read_only(volume);
+        if !is_usable && !is_deleted(volume) {
+            unusable.push(volume.name_any());
         }
     }
 
-    /// Fails if a pod can write to a model now, or a new one could.
-    async fn read_only(&self) -> Check {
-        const NAME: &str = "read-only";
-        let (groups, namespace) =
-            match tokio::try_join!(self.list_groups(), self.init_namespace_name()) {
-                Ok(found) => found,
-                Err(error) => return Check::new(NAME, Err::<&str, _>(error)),
-            };
-        let reasons = [Reason::WritableMount, Reason::StorageClassMissing].map(Reason::as_str);
-        let mut conditions = groups
-            .iter()
-            .flat_map(|group| &group.status)
-            .flat_map(|status| &status.conditions);
-        if let Some(trouble) =
-            conditions.find(|it| it.status == "True" && reasons.contains(&it.reason.as_str()))
-        {
-            return Check::new(NAME, Err::<&str, _>(&trouble.message));
-        }
-        // No webhook sets `readOnly` in the init namespace, so there the policy has to refuse.
-        let pods = Api::<Pod>::namespaced(self.client.clone(), &namespace);
-        let dry_run = PostParams {
-            dry_run: true,
-            ..PostParams::default()
-        };
-        for group in groups.iter().map(ResourceExt::name_any) {
-            match api::call("try a pod", pods.create(&dry_run, &writing_pod(&group))).await {
-                Err(refusal) if refusal.message.contains(READ_ONLY) => {}
-                Err(other) => return Check::warning(NAME, format!("not checked: {other}")),
-                Ok(_) => {
-                    let message = format!(
-                        "the API server admits a pod that could write to the models of {group}; run `helm upgrade \
-                         --reuse-values` to put back the policy {READ_ONLY}"
-                    );
-                    return Check::new(NAME, Err::<&str, _>(message));
-                }
-            }
-        }
-        Check::new(
+    if !unusable.is_empty() {
+        return Err(Error::invalid(format!(
+            "the volumes {} are not bound and read-only; see their models' conditions",
+            name_some(unusable)
+        )));
+    }
+    Ok(format!(
+        "all {} claims of models are bound and read-only",
+        listed.items.len()
+    ))
+}
+
+fn is_bound(volume: &PersistentVolume) -> bool {
+    let status = volume.status.as_ref();
+    status.is_some_and(|status| status.phase.as_deref() == Some("Bound"))
+}
+
+fn is_read_only(volume: &PersistentVolume) -> bool {
+    volume
+        .spec
+        .iter()
+        .flat_map(|spec| spec.mount_options.iter().flatten())
+        .any(|option| option == "ro")
+}
+
+/// Checks that the API server reaches the injecting webhook. It submits a pod that asks for a
+/// missing model, and expects the refusal that only this webhook would give.
+async fn check_webhook(client: &Client, install_namespace: &str) -> Check {
+    const NAME: &str = "webhook";
+
+    let webhooks = Api::<MutatingWebhookConfiguration>::all(client.clone());
+    if let Ok(None) = api::bounded(webhooks.get_opt(PRODUCT)).await {
+        return Check::warning(
             NAME,
-            Ok::<_, &str>("the API server refuses pods that could write to a model, and none runs"),
-        )
+            "there is none, so labelled pods get no models; set webhook.enabled",
+        );
     }
 
-    /// Only our webhook would refuse this pod in those words. It is a dry run, so nothing is made.
-    async fn webhook(&self) -> Check {
-        let webhooks = Api::<MutatingWebhookConfiguration>::all(self.client.clone());
-        if let Ok(None) = api::bounded(webhooks.get_opt(PRODUCT)).await {
-            return Check::warning(
-                "webhook",
-                "there is none, so labelled pods get no models; set webhook.enabled",
-            );
-        }
-        let pod: Pod = serde_json::from_value(json!({
-            "metadata": {
-                "name": "modelcache-doctor",
-                "labels": { "modelcache.dev/inject": "true" },
-                "annotations": { "modelcache.dev/models": NO_SUCH_MODEL },
-            },
-            "spec": { "containers": [{ "name": "none", "image": "none" }] },
-        }))
-        .expect("a fixed pod");
-        let dry_run = PostParams {
-            dry_run: true,
-            ..PostParams::default()
-        };
-        let said = api::call("try a pod", self.at_home().create(&dry_run, &pod))
-            .await
-            .err()
-            .map(|it| it.message)
-            .unwrap_or_default();
-        let remedy =
-            "check that the control plane runs, and that the API server can reach its port 7071";
-        match &said {
-            _ if said.contains("cannot create resource") => {
-                Check::warning("webhook", "not checked, since you may not create pods")
+    let pod = pod_with_missing_model();
+    let refusal = match dry_run(client, install_namespace, &pod).await {
+        Ok(()) => String::new(),
+        Err(error) => error.message,
+    };
+
+    if refusal.contains("cannot create resource") {
+        Check::warning(NAME, "not checked, since you may not create pods")
+    } else if refusal.contains(&no_model_phrase(NO_SUCH_MODEL)) {
+        passed(NAME, "the API server reaches it")
+    } else {
+        let message = format!(
+            "it did not answer ({refusal}); check that the control plane runs, and that the API \
+             server can reach its port 7071"
+        );
+        failed(NAME, message)
+    }
+}
+
+/// Checks that no running pod can write to a model, and that no new pod could.
+async fn check_read_only(client: &Client, install_namespace: &str) -> Check {
+    const NAME: &str = "read-only";
+
+    let found = tokio::try_join!(
+        list_groups(client),
+        init_namespace_name(client, install_namespace)
+    );
+    let (groups, init_namespace) = match found {
+        Ok(found) => found,
+        Err(error) => return failed(NAME, error),
+    };
+    if let Some(condition) = groups.iter().find_map(writable_condition) {
+        return failed(NAME, &condition.message);
+    }
+
+    // The pods go to the init namespace. No webhook sets `readOnly` there, so the admission policy
+    // has to refuse them.
+    for group in &groups {
+        let group = group.name_any();
+        let pod = pod_with_writable_mount(&group);
+        match dry_run(client, &init_namespace, &pod).await {
+            Err(refusal) if refusal.message.contains(READ_ONLY) => {}
+            Err(other) => return Check::warning(NAME, format!("not checked: {other}")),
+            Ok(()) => {
+                let message = format!(
+                    "the API server admits a pod that could write to the models of {group}; run \
+                     `helm upgrade --reuse-values` to put back the policy {READ_ONLY}"
+                );
+                return failed(NAME, message);
             }
-            _ if said.contains(&format!("no model {NO_SUCH_MODEL}")) => {
-                Check::new("webhook", Ok::<_, &str>("the API server reaches it"))
-            }
-            _ => Check::new(
-                "webhook",
-                Err::<&str, _>(format!("it did not answer ({said}); {remedy}")),
-            ),
         }
+    }
+    passed(
+        NAME,
+        "the API server refuses pods that could write to a model, and none runs",
+    )
+}
+
+/// Finds a condition which reports that the group's models are not protected from writes.
+fn writable_condition(group: &CacheNodeGroup) -> Option<&ResourceCondition> {
+    let reasons = [Reason::WritableMount, Reason::StorageClassMissing].map(Reason::as_str);
+    conditions_of(group).iter().find(|condition| {
+        condition.status == "True" && reasons.contains(&condition.reason.as_str())
+    })
+}
+
+fn conditions_of(group: &CacheNodeGroup) -> &[ResourceCondition] {
+    match &group.status {
+        Some(status) => status.conditions.as_slice(),
+        None => &[],
+    }
+}
+
+fn passed(name: &str, finding: &str) -> Check {
+    Check::new(name, Ok::<_, &str>(finding))
+}
+
+fn failed(name: &str, problem: impl ToString) -> Check {
+    Check::new(name, Err::<&str, _>(problem))
+}
+
+async fn list_groups(client: &Client) -> Result<Vec<CacheNodeGroup>> {
+    let groups = Api::<CacheNodeGroup>::all(client.clone());
+    let listed = api::call("list the groups", groups.list(&ListParams::default())).await?;
+    Ok(listed.items)
+}
+
+/// Reads the name from the environment of the control plane's Deployment.
+async fn init_namespace_name(client: &Client, install_namespace: &str) -> Result<String> {
+    let deployments = Api::<Deployment>::namespaced(client.clone(), install_namespace);
+    let action = "read the control plane's Deployment";
+    let deployment = api::call(action, deployments.get(PRODUCT)).await?;
+
+    let pod_spec = deployment.spec.and_then(|spec| spec.template.spec);
+    let variable = pod_spec
+        .into_iter()
+        .flat_map(|spec| spec.containers)
+        .flat_map(|container| container.env.unwrap_or_default())
+        .find(|variable| variable.name == "MODELCACHE_INIT_NAMESPACE");
+    Ok(variable
+        .and_then(|variable| variable.value)
+        .unwrap_or_default())
+}
+
+/// Asks whether the API server would admit the pod, without creating the pod.
+async fn dry_run(client: &Client, namespace: &str, pod: &Pod) -> Result<()> {
+    let pods = Api::<Pod>::namespaced(client.clone(), namespace);
+    let params = PostParams {
+        dry_run: true,
+        ..PostParams::default()
+    };
+    api::call("try a pod", pods.create(&params, pod)).await?;
+    Ok(())
+}
+
+/// Builds a pod that the injecting webhook must refuse.
+fn pod_with_missing_model() -> Pod {
+    let labels = BTreeMap::from([("modelcache.dev/inject".to_owned(), "true".to_owned())]);
+    let annotations =
+        BTreeMap::from([("modelcache.dev/models".to_owned(), NO_SUCH_MODEL.to_owned())]);
+
+    Pod {
+        metadata: ObjectMeta {
+            name: Some(PROBE_POD.to_owned()),
+            labels: Some(labels),
+            annotations: Some(annotations),
+            ..ObjectMeta::default()
+        },
+        spec: Some(PodSpec {
+            containers: vec![placeholder_container()],
+            ..PodSpec::default()
+        }),
+        ..Pod::default()
+    }
+}
+
+/// Builds a pod that the admission policy must refuse, since it mounts a model's claim without
+/// `readOnly`.
+fn pod_with_writable_mount(group: &str) -> Pod {
+    let volume = Volume {
+        name: "model".to_owned(),
+        persistent_volume_claim: Some(PersistentVolumeClaimVolumeSource {
+            claim_name: format!("{NO_SUCH_MODEL}.{group}"),
+            read_only: None,
+        }),
+        ..Volume::default()
+    };
+    let container = Container {
+        volume_mounts: Some(vec![VolumeMount {
+            name: volume.name.clone(),
+            mount_path: "/m".to_owned(),
+            ..VolumeMount::default()
+        }]),
+        ..placeholder_container()
+    };
+
+    Pod {
+        metadata: ObjectMeta {
+            name: Some(PROBE_POD.to_owned()),
+            ..ObjectMeta::default()
+        },
+        spec: Some(PodSpec {
+            volumes: Some(vec![volume]),
+            containers: vec![container],
+            ..PodSpec::default()
+        }),
+        ..Pod::default()
+    }
+}
+
+fn placeholder_container() -> Container {
+    Container {
+        name: "none".to_owned(),
+        image: Some("none".to_owned()),
+        ..Container::default()
     }
 }

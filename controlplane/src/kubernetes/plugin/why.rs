@@ -1,16 +1,22 @@
-//! Whether a pod found its models on its node, and if not why, and for how long it waited.
+//! Explains whether a pod found its models on its node. If it did not, the explanation gives the
+//! cause and how long the pod waited.
 
-use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
-use kube::{Api, ResourceExt};
+use std::collections::BTreeSet;
+
+use k8s_openapi::{
+    api::core::v1::{ContainerState, Pod, PodCondition},
+    jiff::Timestamp,
+};
+use kube::{Api, Client, ResourceExt};
 use modelcache_manifest::{CURRENT, Error, Reason, Result, human};
 use serde::Serialize;
 
-use super::Cluster;
 use crate::{
     kubernetes::{
         api,
         cluster::{object::node_of, slim_pod::SlimPod},
         crds::{
+            common::ResourceCondition,
             model::{CachedModel, ClusterCachedModel},
             node::{CacheNode, NodeModel},
         },
@@ -18,241 +24,305 @@ use crate::{
     model::Status,
 };
 
+/// The namespace under which a CacheNode lists a ClusterCachedModel.
+const CLUSTER_NAMESPACE: &str = "_cluster";
+
+/// What happened to one revision or link that a pod mounts.
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Explanation {
     pub model: String,
+    /// This is empty if the model has no such revision yet.
     pub revision: String,
+    /// This is empty if the pod has no node yet.
     pub node: String,
-    /// Hit, Miss or Unknown.
+    /// One of `Hit`, `Miss` and `Unknown`.
     pub result: &'static str,
     pub cause: String,
     pub waited_seconds: u64,
 }
 
-struct Case<'a> {
+/// The model that one of a pod's claims is named after.
+struct ClaimedModel {
+    namespace: String,
+    name: String,
+    /// This is `None` if the model does not exist.
+    status: Option<Status>,
+}
+
+/// Everything that is known about one revision or link that a pod mounts.
+struct MountFacts<'a> {
     pod: &'a Pod,
-    /// The model's namespace and name, and its status if it exists.
-    model: (&'a str, &'a str, Option<&'a Status>),
+    model: &'a ClaimedModel,
+    /// The name that the pod mounts from the model's folder.
     mounted_as: &'a str,
     node: Option<&'a CacheNode>,
     now: Timestamp,
 }
 
-impl Cluster {
-    pub async fn explain(&self, namespace: &str, name: &str) -> Result<Vec<Explanation>> {
-        let client = || self.client.clone();
-        let missing = || {
-            Error::new(
-                Reason::ModelNotFound,
-                format!("there is no pod {namespace}/{name}; check its name and --namespace"),
-            )
-        };
-        let pod: Pod = api::call(
-            "read the pod",
-            Api::namespaced(client(), namespace).get_opt(name),
-        )
-        .await?
-        .ok_or_else(missing)?;
-        let reader: SlimPod =
-            serde_json::from_value(serde_json::json!(pod)).map_err(|_| missing())?;
-        let node = match node_of(&pod) {
-            Some(node) => {
-                api::call(
-                    "read the node's record",
-                    Api::<CacheNode>::all(client()).get_opt(node),
-                )
-                .await?
-            }
-            None => None,
-        };
-        let mut explained = Vec::new();
-        for (claim, volume) in reader.claims() {
-            let name = claim.split('.').next().unwrap_or_default();
-            let own = api::call(
-                "read the model",
-                Api::<CachedModel>::namespaced(client(), namespace).get_opt(name),
-            )
-            .await?;
-            let (namespace, status) = match own {
-                Some(own) => (namespace, Some(own.any().stored_status())),
-                None => {
-                    let shared = api::call(
-                        "read the model",
-                        Api::<ClusterCachedModel>::all(client()).get_opt(name),
-                    )
-                    .await?;
-                    ("_cluster", shared.map(|it| it.any().stored_status()))
-                }
+struct Verdict {
+    result: &'static str,
+    cause: String,
+    /// When the pod stopped waiting, or the present time if it still waits.
+    waited_until: Timestamp,
+}
+
+pub async fn explain(client: &Client, namespace: &str, name: &str) -> Result<Vec<Explanation>> {
+    let pods = Api::<Pod>::namespaced(client.clone(), namespace);
+    let Some(pod) = api::call("read the pod", pods.get_opt(name)).await? else {
+        return Err(no_pod(namespace, name));
+    };
+    let slim_pod: SlimPod =
+        serde_json::from_value(serde_json::json!(pod)).map_err(|_| no_pod(namespace, name))?;
+    let node = read_node(client, &pod).await?;
+
+    let mut explanations = Vec::new();
+    for (claim, volume) in slim_pod.claims() {
+        let model_name = claim.split('.').next().unwrap_or_default();
+        let model = read_model(client, namespace, model_name).await?;
+        let mounted_names: BTreeSet<_> = slim_pod
+            .names_mounted(volume)
+            .map(|mounted| mounted.unwrap_or(CURRENT))
+            .collect();
+
+        let now = Timestamp::now();
+        for mounted_as in mounted_names {
+            let facts = MountFacts {
+                pod: &pod,
+                model: &model,
+                mounted_as,
+                node: node.as_ref(),
+                now,
             };
-            let names: std::collections::BTreeSet<_> = reader
-                .names_mounted(volume)
-                .map(|it| it.unwrap_or(CURRENT))
-                .collect();
-            let model = (namespace, name, status.as_ref());
-            let node = node.as_ref();
-            let now = Timestamp::now();
-            explained.extend(names.into_iter().map(|mounted_as| {
-                Case {
-                    pod: &pod,
-                    model,
-                    mounted_as,
-                    node,
-                    now,
-                }
-                .explain()
-            }));
+            explanations.push(facts.explain());
         }
-        let remedy = "give it the label modelcache.dev/inject=true and the annotation modelcache.dev/models, and make it anew";
-        let none = || {
-            Error::new(
-                Reason::ModelNotFound,
-                format!("the pod {} mounts no model; {remedy}", pod.name_any()),
-            )
-        };
-        Some(explained).filter(|it| !it.is_empty()).ok_or_else(none)
+    }
+
+    if explanations.is_empty() {
+        let message = format!(
+            "the pod {} mounts no model; give it the label modelcache.dev/inject=true and the \
+             annotation modelcache.dev/models, and make it anew",
+            pod.name_any()
+        );
+        return Err(Error::new(Reason::ModelNotFound, message));
+    }
+    Ok(explanations)
+}
+
+fn no_pod(namespace: &str, name: &str) -> Error {
+    let message = format!("there is no pod {namespace}/{name}; check its name and --namespace");
+    Error::new(Reason::ModelNotFound, message)
+}
+
+async fn read_node(client: &Client, pod: &Pod) -> Result<Option<CacheNode>> {
+    let Some(name) = node_of(pod) else {
+        return Ok(None);
+    };
+    let nodes = Api::<CacheNode>::all(client.clone());
+    api::call("read the node's record", nodes.get_opt(name)).await
+}
+
+/// Reads the namespace's own CachedModel, or else the ClusterCachedModel of that name.
+async fn read_model(client: &Client, namespace: &str, name: &str) -> Result<ClaimedModel> {
+    let models = Api::<CachedModel>::namespaced(client.clone(), namespace);
+    if let Some(model) = api::call("read the model", models.get_opt(name)).await? {
+        return Ok(ClaimedModel {
+            namespace: namespace.to_owned(),
+            name: name.to_owned(),
+            status: Some(model.any().stored_status()),
+        });
+    }
+
+    let cluster_models = Api::<ClusterCachedModel>::all(client.clone());
+    let model = api::call("read the model", cluster_models.get_opt(name)).await?;
+    Ok(ClaimedModel {
+        namespace: CLUSTER_NAMESPACE.to_owned(),
+        name: name.to_owned(),
+        status: model.map(|model| model.any().stored_status()),
+    })
+}
+
+impl MountFacts<'_> {
+    fn explain(&self) -> Explanation {
+        let waiting_since = self.waiting_since();
+        let verdict = self.verdict(waiting_since);
+        let waited = verdict.waited_until.duration_since(waiting_since);
+
+        Explanation {
+            model: self.model.name.clone(),
+            revision: self.revision().unwrap_or_default(),
+            node: node_of(self.pod).unwrap_or_default().into(),
+            result: verdict.result,
+            cause: verdict.cause,
+            waited_seconds: waited.as_secs().max(0).unsigned_abs(),
+        }
+    }
+
+    /// Compares when the replica became ready with when the pod was scheduled and when it started.
+    fn verdict(&self, waiting_since: Timestamp) -> Verdict {
+        let started_at = first_container_start(self.pod);
+
+        if let Some(replica) = self.replica()
+            && let Some(ready_at) = ready_since(replica)
+        {
+            if ready_at <= waiting_since {
+                return Verdict {
+                    result: "Hit",
+                    cause: format!("it has been on the node since {ready_at}"),
+                    waited_until: waiting_since,
+                };
+            }
+            if started_at.is_none_or(|started_at| ready_at <= started_at) {
+                return Verdict {
+                    result: "Miss",
+                    cause: describe_download(replica),
+                    waited_until: ready_at,
+                };
+            }
+        }
+
+        if let Some(started_at) = started_at {
+            let cause = "it started on a copy that has since been replaced, repaired or unassigned";
+            return Verdict {
+                result: "Unknown",
+                cause: cause.to_owned(),
+                waited_until: started_at,
+            };
+        }
+
+        Verdict {
+            result: "Miss",
+            cause: self.cause_of_waiting(),
+            waited_until: self.now,
+        }
+    }
+
+    /// Says why a pod that has not started is still without the model.
+    fn cause_of_waiting(&self) -> String {
+        if self.model.status.is_none() {
+            return "there is no such model; create it".to_owned();
+        }
+        if node_of(self.pod).is_none() {
+            let detail = scheduled_condition(self.pod)
+                .and_then(|condition| condition.message.as_deref())
+                .unwrap_or("it is not scheduled");
+            return format!("the pod has no node yet: {detail}");
+        }
+        if self.revision().is_none() {
+            let detail = self
+                .describe_model_condition("Resolved")
+                .unwrap_or_default();
+            return format!(
+                "the model has no revision {} yet; {detail}",
+                self.mounted_as
+            );
+        }
+
+        match self.replica() {
+            Some(replica) => self.describe_unready_replica(replica),
+            None => self.describe_missing_replica(),
+        }
+    }
+
+    fn describe_unready_replica(&self, replica: &NodeModel) -> String {
+        if let Some(reason) = &replica.reason
+            && let Some(message) = &replica.message
+        {
+            return format!("{reason}: {message}");
+        }
+        if replica.state == "Fetching" {
+            let size = human(replica.size_bytes.unsigned_abs());
+            return format!("the node is fetching its {size}");
+        }
+
+        let detail = self.describe_model_condition("Ready").unwrap_or_default();
+        format!("it is queued on the node; the model says {detail}")
+    }
+
+    fn describe_missing_replica(&self) -> String {
+        match self.node_ready_condition() {
+            Some(ready) if ready.status != "True" => format!("{}: {}", ready.reason, ready.message),
+            Some(_) => "the node has not been told of it; see the model's conditions".to_owned(),
+            None => "its node is in no group".to_owned(),
+        }
+    }
+
+    fn describe_model_condition(&self, type_: &str) -> Option<String> {
+        let condition = self.model.status.as_ref()?.condition(type_)?;
+        Some(format!("{}: {}", condition.reason, condition.message))
+    }
+
+    /// Returns the revision that the mounted name leads to.
+    fn revision(&self) -> Option<String> {
+        let status = self.model.status.as_ref()?;
+        let revision = status.rollout.mounted_as(self.mounted_as)?;
+        Some(revision.pin.revision())
+    }
+
+    /// Returns the node's record of the mounted revision.
+    fn replica(&self) -> Option<&NodeModel> {
+        let revision = self.revision()?;
+        let node_status = self.node?.status.as_ref()?;
+        node_status.models.iter().find(|replica| {
+            replica.namespace == self.model.namespace
+                && replica.name == self.model.name
+                && replica.revision == revision
+        })
+    }
+
+    fn node_ready_condition(&self) -> Option<&ResourceCondition> {
+        let node_status = self.node?.status.as_ref()?;
+        node_status
+            .conditions
+            .iter()
+            .find(|condition| condition.r#type == "Ready")
+    }
+
+    /// The wait is counted from when the pod was scheduled, or from its creation until then.
+    fn waiting_since(&self) -> Timestamp {
+        if let Some(scheduled) = scheduled_condition(self.pod)
+            && scheduled.status == "True"
+            && let Some(time) = &scheduled.last_transition_time
+        {
+            return time.0;
+        }
+        self.pod
+            .creation_timestamp()
+            .map_or(self.now, |time| time.0)
     }
 }
 
-impl Case<'_> {
-    fn explain(&self) -> Explanation {
-        let (namespace, name, status) = self.model;
-        let revision = status
-            .and_then(|it| it.rollout.mounted_as(self.mounted_as))
-            .map(|it| it.pin.revision());
-        let mut copies = self
-            .node
-            .iter()
-            .flat_map(|node| &node.status)
-            .flat_map(|status| &status.models);
-        let copy = copies.find(|it| {
-            (&*it.namespace, &*it.name, Some(&it.revision)) == (namespace, name, revision.as_ref())
-        });
-        let (result, cause, waited) = self.judge(revision.is_some(), copy);
-        Explanation {
-            model: name.into(),
-            revision: revision.unwrap_or_default(),
-            node: node_of(self.pod).unwrap_or_default().into(),
-            result,
-            cause,
-            waited_seconds: waited.max(0).unsigned_abs(),
-        }
-    }
+fn scheduled_condition(pod: &Pod) -> Option<&PodCondition> {
+    let conditions = pod.status.as_ref()?.conditions.as_ref()?;
+    conditions
+        .iter()
+        .find(|condition| condition.type_ == "PodScheduled")
+}
 
-    /// When a container that mounts the model is first known to have run.
-    fn started_at(&self) -> Option<Timestamp> {
-        let containers = self
-            .pod
-            .status
-            .iter()
-            .flat_map(|status| status.container_statuses.iter().flatten());
-        let states = containers.flat_map(|it| it.state.iter().chain(&it.last_state));
-        let starts = states.filter_map(|it| {
-            it.running
-                .as_ref()
-                .map(|it| &it.started_at)
-                .or(it.terminated.as_ref().map(|it| &it.started_at))
-        });
-        starts.flatten().map(|at| at.0).min()
-    }
+/// Returns the earliest known start of any of the pod's containers, apart from init containers.
+fn first_container_start(pod: &Pod) -> Option<Timestamp> {
+    let containers = pod.status.as_ref()?.container_statuses.as_ref()?;
+    containers
+        .iter()
+        .flat_map(|container| container.state.iter().chain(&container.last_state))
+        .filter_map(start_time)
+        .min()
+}
 
-    fn judge(&self, is_known: bool, copy: Option<&NodeModel>) -> (&'static str, String, i64) {
-        let mut conditions = self
-            .pod
-            .status
-            .iter()
-            .flat_map(|status| status.conditions.iter().flatten());
-        let scheduling = conditions.find(|it| it.type_ == "PodScheduled");
-        let scheduled_at = scheduling
-            .filter(|it| it.status == "True")
-            .and_then(|it| it.last_transition_time.clone());
-        let since = scheduled_at
-            .or(self.pod.creation_timestamp())
-            .map_or(self.now, |at| at.0);
-        let started_at = self.started_at();
-        let until = |at: Timestamp| at.duration_since(since).as_secs();
-        let ready_at = copy.and_then(|it| it.ready_since.as_ref()?.parse::<Timestamp>().ok());
-        let said = |kind| {
-            self.model
-                .2?
-                .condition(kind)
-                .map(|it| format!("{}: {}", it.reason, it.message))
-        };
-        let cause = match (copy, ready_at) {
-            (_, Some(at)) if at <= since => {
-                return ("Hit", format!("it has been on the node since {at}"), 0);
-            }
-            (Some(copy), Some(at)) if started_at.is_none_or(|started| at <= started) => {
-                let [origin, peers] = [copy.origin_bytes, copy.peer_bytes]
-                    .map(|it| human(it.unwrap_or(0).unsigned_abs()));
-                return (
-                    "Miss",
-                    format!(
-                        "the node had to fetch it: {origin} from the origin, and {peers} from peers"
-                    ),
-                    until(at),
-                );
-            }
-            _ if let Some(at) = started_at => {
-                return (
-                    "Unknown",
-                    "it started on a copy that has since been replaced, repaired or unassigned"
-                        .into(),
-                    until(at),
-                );
-            }
-            _ if self.model.2.is_none() => "there is no such model; create it".into(),
-            _ if node_of(self.pod).is_none() => {
-                format!(
-                    "the pod has no node yet: {}",
-                    scheduling
-                        .and_then(|it| it.message.as_deref())
-                        .unwrap_or("it is not scheduled")
-                )
-            }
-            _ if !is_known => {
-                format!(
-                    "the model has no revision {} yet; {}",
-                    self.mounted_as,
-                    said("Resolved").unwrap_or_default()
-                )
-            }
-            (
-                Some(NodeModel {
-                    reason: Some(reason),
-                    message: Some(message),
-                    ..
-                }),
-                _,
-            ) => format!("{reason}: {message}"),
-            (Some(copy), _) if copy.state == "Fetching" => {
-                format!(
-                    "the node is fetching its {}",
-                    human(copy.size_bytes.unsigned_abs())
-                )
-            }
-            (Some(_), _) => format!(
-                "it is queued on the node; the model says {}",
-                said("Ready").unwrap_or_default()
-            ),
-            (None, _) => {
-                match self.node.and_then(|it| {
-                    it.status
-                        .as_ref()?
-                        .conditions
-                        .iter()
-                        .find(|it| it.r#type == "Ready")
-                }) {
-                    Some(ready) if ready.status != "True" => {
-                        format!("{}: {}", ready.reason, ready.message)
-                    }
-                    Some(_) => {
-                        "the node has not been told of it; see the model's conditions".into()
-                    }
-                    None => "its node is in no group".into(),
-                }
-            }
-        };
-        ("Miss", cause, until(self.now))
-    }
+fn start_time(state: &ContainerState) -> Option<Timestamp> {
+    let started_at = match &state.running {
+        Some(running) => &running.started_at,
+        None => &state.terminated.as_ref()?.started_at,
+    };
+    started_at.as_ref().map(|time| time.0)
+}
+
+fn ready_since(replica: &NodeModel) -> Option<Timestamp> {
+    replica.ready_since.as_ref()?.parse().ok()
+}
+
+fn describe_download(replica: &NodeModel) -> String {
+    let origin = human(replica.origin_bytes.unwrap_or(0).unsigned_abs());
+    let peers = human(replica.peer_bytes.unwrap_or(0).unsigned_abs());
+    format!("the node had to fetch it: {origin} from the origin, and {peers} from peers")
 }

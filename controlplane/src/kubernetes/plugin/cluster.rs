@@ -1,0 +1,180 @@
+//! Connects to a cluster, and through its API server to modelcache's control plane.
+
+use std::{io, path::Path};
+
+use k8s_openapi::api::{
+    authentication::v1::{TokenRequest, TokenRequestSpec},
+    core::v1::{ConfigMap, Pod, ServiceAccount},
+};
+use kube::{
+    Api, Client, Config, ResourceExt,
+    api::{ListParams, PostParams},
+    config::{KubeConfigOptions, Kubeconfig},
+};
+use modelcache_manifest::{Error, Reason, Result, causes};
+use modelcache_proto::v1::Check;
+use modelcache_transport::{Authorities, Remote, Token, Trust};
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use super::{
+    doctor,
+    why::{self, Explanation},
+};
+use crate::kubernetes::{
+    api,
+    cluster::object::is_deleted,
+    names::{self, CA, CA_KEY, COMPONENT, OPERATOR_ACCOUNT, component},
+};
+
+/// The token must last longer than anyone waits for a model. It is never stored.
+const TOKEN_SECONDS: i64 = 12 * 3600;
+const CONTROL_PLANE_PORT: u16 = 7071;
+
+/// A cluster in which modelcache is installed.
+#[derive(Clone)]
+pub struct Cluster {
+    client: Client,
+    install_namespace: String,
+}
+
+impl Cluster {
+    pub async fn connect(
+        kubeconfig: Option<&Path>,
+        context: Option<String>,
+        install_namespace: String,
+    ) -> Result<Self> {
+        let mut config = load_config(kubeconfig, context).await?;
+        config.proxy_url = None;
+
+        let client = Client::try_from(config).map_err(|error| no_cluster(&error))?;
+        Ok(Self {
+            client,
+            install_namespace,
+        })
+    }
+
+    /// The namespace of the kubeconfig's context.
+    pub fn namespace(&self) -> &str {
+        self.client.default_namespace()
+    }
+
+    /// Runs those checks of `doctor` that ask Kubernetes.
+    pub async fn diagnose(&self) -> Vec<Check> {
+        doctor::diagnose(&self.client, &self.install_namespace).await
+    }
+
+    /// Explains, for each model that the pod mounts, whether the pod found it on its node.
+    pub async fn explain(&self, namespace: &str, name: &str) -> Result<Vec<Explanation>> {
+        why::explain(&self.client, namespace, name).await
+    }
+
+    /// Returns a route to the control plane that is tunnelled through the API server.
+    pub async fn control_plane(&self) -> Result<Remote> {
+        let ca_bundle = self.read_ca_bundle().await?;
+        let token = self.request_token().await?;
+        let trust = Trust {
+            authorities: Some(Authorities::Pem(ca_bundle)),
+            server_name: Some(names::control_plane_host(&self.install_namespace)),
+            token,
+            insecure: false,
+        };
+
+        let cluster = self.clone();
+        Remote::tunnelled("the cluster's control plane", trust, move || {
+            cluster.clone().dial()
+        })
+    }
+
+    async fn read_ca_bundle(&self) -> Result<String> {
+        let config_maps =
+            Api::<ConfigMap>::namespaced(self.client.clone(), &self.install_namespace);
+        let config_map = api::call("read modelcache's CA", config_maps.get_opt(CA)).await?;
+        let bundle = config_map.and_then(|config_map| config_map.data?.remove(CA_KEY));
+
+        bundle.ok_or_else(|| {
+            let message = format!(
+                "modelcache does not run in namespace {}; give its own as --install-namespace",
+                self.install_namespace
+            );
+            Error::new(Reason::ControlPlaneUnavailable, message)
+        })
+    }
+
+    /// Requests a token of the chart's ServiceAccount. The admin's own credentials cannot be passed
+    /// on to the control plane, since a kubeconfig may have only a client certificate.
+    async fn request_token(&self) -> Result<Option<Token>> {
+        let accounts =
+            Api::<ServiceAccount>::namespaced(self.client.clone(), &self.install_namespace);
+        let params = PostParams::default();
+        let request = TokenRequest {
+            spec: TokenRequestSpec {
+                expiration_seconds: Some(TOKEN_SECONDS),
+                ..TokenRequestSpec::default()
+            },
+            ..TokenRequest::default()
+        };
+
+        let action = format!(
+            "give a token of {OPERATOR_ACCOUNT}, for which you need the Role modelcache-plugin"
+        );
+        let creating = accounts.create_token_request(OPERATOR_ACCOUNT, &params, &request);
+        let response = api::call(action, creating).await?;
+        Ok(response.status.map(|status| Token::Fixed(status.token)))
+    }
+
+    /// Opens a forwarded connection to any control-plane instance that is ready.
+    async fn dial(self) -> io::Result<impl AsyncRead + AsyncWrite + Unpin + Send + use<>> {
+        let pods = Api::<Pod>::namespaced(self.client.clone(), &self.install_namespace);
+        let selector = format!("{COMPONENT}={}", component::CONTROL_PLANE);
+        let params = ListParams::default().labels(&selector);
+        let instances = pods.list(&params).await.map_err(io::Error::other)?;
+        let Some(instance) = instances.into_iter().find(is_ready) else {
+            return Err(io::Error::other("no replica is ready"));
+        };
+
+        let mut forwarder = pods
+            .portforward(&instance.name_any(), &[CONTROL_PLANE_PORT])
+            .await
+            .map_err(io::Error::other)?;
+        forwarder
+            .take_stream(CONTROL_PLANE_PORT)
+            .ok_or_else(|| io::Error::other("the port was not forwarded"))
+    }
+}
+
+async fn load_config(kubeconfig: Option<&Path>, context: Option<String>) -> Result<Config> {
+    let options = KubeConfigOptions {
+        context,
+        ..KubeConfigOptions::default()
+    };
+
+    if let Some(path) = kubeconfig {
+        let file = Kubeconfig::read_from(path).map_err(|error| no_cluster(&error))?;
+        let config = Config::from_custom_kubeconfig(file, &options).await;
+        config.map_err(|error| no_cluster(&error))
+    } else if options.context.is_some() {
+        let config = Config::from_kubeconfig(&options).await;
+        config.map_err(|error| no_cluster(&error))
+    } else {
+        Config::infer().await.map_err(|error| no_cluster(&error))
+    }
+}
+
+/// Only the first line of the cause is shown. A parser's error goes on to quote the kubeconfig,
+/// which contains private keys.
+fn no_cluster(error: &(dyn std::error::Error + 'static)) -> Error {
+    let full_cause = causes(error);
+    let cause = full_cause.lines().next().unwrap_or_default();
+    Error::invalid(format!(
+        "no cluster was found ({cause}); check --kubeconfig and --context"
+    ))
+}
+
+fn is_ready(pod: &Pod) -> bool {
+    let mut conditions = pod
+        .status
+        .iter()
+        .flat_map(|status| status.conditions.iter().flatten());
+    !is_deleted(pod)
+        && conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+}
