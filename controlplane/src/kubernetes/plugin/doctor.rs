@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::{
     admissionregistration::v1::MutatingWebhookConfiguration,
     apps::v1::Deployment,
+    authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec},
     core::v1::{
         Container, Namespace, PersistentVolume, PersistentVolumeClaimVolumeSource, Pod, PodSpec,
         Volume, VolumeMount,
@@ -15,6 +16,7 @@ use k8s_openapi::api::{
 use kube::{
     Api, Client, ResourceExt,
     api::{ListParams, ObjectMeta, PostParams},
+    core::Status,
 };
 use modelcache_manifest::{Error, Reason, Result};
 use modelcache_proto::v1::Check;
@@ -147,23 +149,52 @@ async fn check_webhook(client: &Client, install_namespace: &str) -> Check {
         );
     }
 
-    let pod = pod_with_missing_model();
-    let refusal = match dry_run(client, install_namespace, &pod).await {
-        Ok(()) => String::new(),
-        Err(error) => error.message,
-    };
-
-    if refusal.contains("cannot create resource") {
-        Check::warning(NAME, "not checked, since you may not create pods")
-    } else if refusal.contains(&no_model_phrase(NO_SUCH_MODEL)) {
-        passed(NAME, "the API server reaches it")
-    } else {
-        let message = format!(
-            "it did not answer ({refusal}); check that the control plane runs, and that the API \
-             server can reach its port 7071"
-        );
-        failed(NAME, message)
+    if let Ok(false) = may_create_pods(client, install_namespace).await {
+        return Check::warning(NAME, "not checked, since you may not create pods");
     }
+
+    let answer = match dry_run(client, install_namespace, &pod_with_missing_model()).await {
+        Err(kube::Error::Api(status)) if is_missing_model_refusal(&status) => {
+            return passed(NAME, "the API server reaches it");
+        }
+        Err(error) => api::describe("try a pod", &error).message,
+        Ok(()) => "the pod was admitted without it".into(),
+    };
+    let message = format!(
+        "it did not answer ({answer}); check that the control plane runs, and that the API \
+         server can reach its port 7071"
+    );
+    failed(NAME, message)
+}
+
+fn is_missing_model_refusal(status: &Status) -> bool {
+    // A control plane of release 0.1.0 gives no reason, so only its words identify it.
+    let is_from_first_release =
+        status.reason.is_empty() && status.message.contains(&no_model_phrase(NO_SUCH_MODEL));
+    status.reason == Reason::ModelNotFound.as_str() || is_from_first_release
+}
+
+async fn may_create_pods(client: &Client, namespace: &str) -> Result<bool> {
+    let attributes = ResourceAttributes {
+        verb: Some("create".into()),
+        resource: Some("pods".into()),
+        namespace: Some(namespace.into()),
+        ..ResourceAttributes::default()
+    };
+    let review = SelfSubjectAccessReview {
+        spec: SelfSubjectAccessReviewSpec {
+            resource_attributes: Some(attributes),
+            ..Default::default()
+        },
+        ..Default::default()
+    };
+    let reviews = Api::all(client.clone());
+    let review = api::call(
+        "review a right",
+        reviews.create(&PostParams::default(), &review),
+    )
+    .await?;
+    Ok(review.status.is_some_and(|status| status.allowed))
 }
 
 /// Checks that no running pod can write to a model, and that no new pod could.
@@ -188,8 +219,12 @@ async fn check_read_only(client: &Client, install_namespace: &str) -> Check {
         let group = group.name_any();
         let pod = pod_with_writable_mount(&group);
         match dry_run(client, &init_namespace, &pod).await {
-            Err(refusal) if refusal.message.contains(READ_ONLY) => {}
-            Err(other) => return Check::warning(NAME, format!("not checked: {other}")),
+            // Only the message of a denial says which policy has made it.
+            Err(kube::Error::Api(status)) if status.message.contains(READ_ONLY) => {}
+            Err(other) => {
+                let error = api::describe("try a pod", &other);
+                return Check::warning(NAME, format!("not checked: {error}"));
+            }
             Ok(()) => {
                 let message = format!(
                     "the API server admits a pod that could write to the models of {group}; run \
@@ -252,13 +287,13 @@ async fn init_namespace_name(client: &Client, install_namespace: &str) -> Result
 }
 
 /// Asks whether the API server would admit the pod, without creating the pod.
-async fn dry_run(client: &Client, namespace: &str, pod: &Pod) -> Result<()> {
+async fn dry_run(client: &Client, namespace: &str, pod: &Pod) -> kube::Result<()> {
     let pods = Api::<Pod>::namespaced(client.clone(), namespace);
     let params = PostParams {
         dry_run: true,
         ..PostParams::default()
     };
-    api::call("try a pod", pods.create(&params, pod)).await?;
+    api::bounded(pods.create(&params, pod)).await?;
     Ok(())
 }
 

@@ -113,8 +113,8 @@ fn no_model(namespace: &str, name: &Name) -> Error {
     Error::new(Reason::ModelNotFound, message)
 }
 
-/// The words by which `doctor` recognises this webhook's refusal of a missing model. They must not
-/// change, since the plugin and the control plane can be of different releases.
+/// These words must not change. Release 0.1.0 has no reason in its refusals, and its `doctor`
+/// recognises the webhook by them.
 pub fn no_model_phrase(model: &str) -> String {
     format!("no model {model}")
 }

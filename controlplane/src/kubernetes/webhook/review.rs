@@ -62,5 +62,6 @@ fn refused(error: &Error) -> Value {
     } else {
         400
     };
-    json!({ "allowed": false, "status": { "code": code, "message": error.message } })
+    let status = json!({ "code": code, "reason": error.reason, "message": error.message });
+    json!({ "allowed": false, "status": status })
 }

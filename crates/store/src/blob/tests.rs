@@ -154,6 +154,20 @@ fn a_partial_file_survives_eviction_while_its_key_is_leased() {
 }
 
 #[test]
+fn a_leased_key_covers_the_blob_that_another_download_stores_for_it() {
+    let (_folder, store) = new_store(Budget::UNLIMITED);
+    assert_eq!(store.blobs().leased().since, None);
+    let waiting = store.blobs().lease();
+    waiting.hold_key(key(1));
+    let blob = import(&store, 1, b"content", &store.blobs().lease());
+
+    let leased = store.blobs().leased();
+    assert!(leased.blobs.contains(&blob.sha256));
+    let stored_at = store.models().inventory().unwrap().blobs[&blob.sha256].changed_at;
+    assert!(leased.since.unwrap() <= stored_at);
+}
+
+#[test]
 fn a_blob_with_another_digest_than_expected_is_neither_found_nor_leased() {
     let (_folder, store) = new_store(Budget::UNLIMITED);
     import(&store, 1, b"content", &store.blobs().lease());
