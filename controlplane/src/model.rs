@@ -1,4 +1,5 @@
-//! A model as its owner wrote it, and what we have decided about it. Both are stored, so fields may only be added.
+//! The types that describe a model: the spec that its owner wrote, and the status that the control
+//! plane computes. Both are stored, so fields may only be added.
 
 use std::{collections::BTreeSet, fmt::Display};
 
@@ -13,15 +14,16 @@ const MAX_GROUPS: usize = 64;
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Model {
     pub key: ModelKey,
-    /// Tells a model from an earlier one of the same name.
+    /// An id that distinguishes this model from an earlier one of the same name.
     pub uid: String,
     pub generation: i64,
     pub spec: Spec,
-    /// A new value makes the source resolve again.
+    /// When this value changes, the source is resolved again.
     pub refresh: String,
 }
 
-/// As written, so possibly malformed. It has no `Debug`, since the source may be a signed URL.
+/// A spec as its owner wrote it, which may be malformed. It does not implement `Debug`, since the
+/// source may be a signed URL.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Spec {
@@ -32,7 +34,7 @@ pub struct Spec {
     pub sha256: String,
     pub secret: Option<String>,
     pub service_account: Option<String>,
-    /// For each group. `None` is every node.
+    /// How many nodes of each group hold the model. `None` means every node.
     pub copies: Option<u32>,
     pub writer: Option<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -57,39 +59,44 @@ pub struct Status {
     pub conditions: Vec<Condition>,
 }
 
-/// Release 0.1.0 resolves the source again if this does not parse. It ignores unknown fields, but no unknown variant of
-/// an enum. So a new variant needs a new, optional field.
+/// The revisions of a model.
+///
+/// Release 0.1.0 resolves the source again if it cannot parse the stored rollout. That release
+/// ignores unknown fields, but rejects unknown enum variants, so a new variant must go into a new,
+/// optional field.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Rollout {
-    /// What new readers get.
+    /// The revision that new readers get.
     pub serving: Option<Revision>,
-    /// Present while nodes fetch the successor of `serving`.
+    /// The successor of `serving`, for as long as nodes are fetching it.
     pub next: Option<Revision>,
-    /// Replaced revisions that pods may still ask for, the latest first.
+    /// The replaced revisions that pods may still ask for, with the latest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub earlier: Vec<Revision>,
-    /// The first revision that any node had whole.
+    /// The first revision of which any node had a complete replica.
     pub first: Option<PinId>,
     /// The [`Model::resolution_key`] that the newest revision was resolved for.
     pub resolved_for: Option<Digest>,
     /// Advice about the newest revision. It raises no condition.
     pub warnings: Vec<String>,
-    /// What the listing of the newest revision showed.
+    /// The warnings that come from the newest revision's list of files.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub listing_warnings: Vec<Warning>,
-    /// What its files showed, on the nodes that last had it.
+    /// The warnings that come from the newest revision's files, as nodes last reported them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub file_warnings: Vec<Warning>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub run: Option<Run>,
 }
 
-/// A stored rollout that does not parse. Resolving the source again could change the weights, so the model is frozen.
+/// A stored rollout that cannot be parsed. Its model is frozen, since resolving the source again
+/// could change the weights.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Unreadable {
     pub error: Error,
-    /// The names of its revisions, as far as something else records them. The serving one comes first.
+    /// The names of the model's revisions, as far as they are recorded elsewhere. The serving
+    /// revision comes first.
     pub revisions: Vec<String>,
 }
 
@@ -98,29 +105,31 @@ pub struct Unreadable {
 #[serde(rename_all = "camelCase")]
 pub struct Run {
     pub pin: PinId,
-    /// Names its folder, Job, claim and Secret.
+    /// The name of the run's folder, Job, claim and Secret.
     pub id: Name,
     pub node: NodeName,
     pub stage: Stage,
-    /// Those that it started on. After a failure, others are a reason to start afresh.
+    /// A hash of the model, its groups, the writer and the Secret when the run started. If that
+    /// hash has changed after a failure, a new run starts and earlier failures no longer count.
     pub terms: Digest,
-    /// The last failure, until the writer runs again.
+    /// The last failure. It is cleared when the writer runs again.
     pub failure: Option<Error>,
-    /// Of the attempts that count against the writer's limit.
+    /// The number of failed attempts that count against the writer's limit.
     pub failures: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stage {
-    /// The daemon is making the folder.
+    /// The daemon is creating the folder.
     Opening,
-    /// The Job is being made.
+    /// The Job is being created.
     Opened,
-    /// The Job has been seen, so it must never be made again on that folder.
+    /// The Job has been seen, so it must never be created again on that folder.
     Started,
+    /// The Job has succeeded.
     Written,
-    /// In seconds since 1970.
     Failed {
+        /// The time of the failure, in seconds since 1970.
         at: u64,
     },
 }
@@ -142,8 +151,9 @@ pub struct Condition {
 impl Unreadable {
     pub fn new(place: impl Display, cause: &str, revisions: Vec<String>) -> Self {
         let message = format!(
-            "{place} cannot be read ({}), so the model is left as it is; run the release that wrote it, restore it, \
-             or delete the model and create it again to resolve its source anew",
+            "{place} cannot be read ({}), so the model is left as it is; run the release that \
+             wrote it, restore it, or delete the model and create it again to resolve its source \
+             anew",
             modelcache_manifest::quoted(cause)
         );
         Self {
@@ -154,6 +164,7 @@ impl Unreadable {
 }
 
 impl Spec {
+    /// Parses the fields that say which files to download.
     pub fn request(&self) -> Result<Request> {
         let source = if self.writer.is_some() {
             Source::of_any_scheme(&self.source)
@@ -165,10 +176,8 @@ impl Spec {
                 "unpack does not apply to a writer's output; drop it, and let the writer unpack",
             ));
         }
-        Ok(
-            Request::of(source?, &self.include, &self.exclude, &self.sha256)?
-                .with_unpack(self.unpack),
-        )
+        let request = Request::of(source?, &self.include, &self.exclude, &self.sha256)?;
+        Ok(request.with_unpack(self.unpack))
     }
 
     pub fn groups(&self) -> Result<BTreeSet<Name>> {
@@ -179,21 +188,27 @@ impl Spec {
         }
         self.node_groups
             .iter()
-            .map(|group| group.parse().map_err(|it: Error| it.about("nodeGroups")))
+            .map(|group| {
+                group
+                    .parse()
+                    .map_err(|error: Error| error.about("nodeGroups"))
+            })
             .collect()
     }
 
-    /// Checked, and in the one form that every spelling of it shares.
+    /// Validates the spec, and returns the one form that all equivalent spellings of it share.
     pub fn canonical(&self) -> Result<Self> {
         let request = self.request()?;
         request.source.check_not_redacted()?;
+
+        // A writer gets the source as it was written, since it may not accept the canonical form.
+        let source = if self.writer.is_some() {
+            self.source.trim().into()
+        } else {
+            request.source.expose()
+        };
         Ok(Self {
-            // A writer may read another spelling than ours.
-            source: if self.writer.is_some() {
-                self.source.trim().into()
-            } else {
-                request.source.expose()
-            },
+            source,
             node_groups: self.groups()?.iter().map(Name::to_string).collect(),
             include: request.include(),
             exclude: request.selection.exclude(),
@@ -204,46 +219,47 @@ impl Spec {
 }
 
 impl Model {
-    /// A link never moves, so each model of a name needs one of its own.
+    /// The name of the link to the model's first revision. It depends on the uid, since a link
+    /// never moves and a later model of the same name needs a link of its own.
     pub fn first_link(&self) -> String {
         format!("{}{}", link::FIRST_PREFIX, Digest::of(&self.uid).prefix(8))
     }
 
-    /// Changes exactly when the source has to be resolved again. It is stored, so it must hash alike in every release.
+    /// A hash that changes exactly when the source has to be resolved again, or `None` if the spec
+    /// is malformed. The hash is stored, so every release must compute it in the same way.
     pub fn resolution_key(&self) -> Option<Digest> {
         let request = self.spec.request().ok()?;
-        let list = |patterns: Vec<String>| Digest::of_fields(patterns).to_string();
-        let writer = self
-            .spec
-            .writer
-            .iter()
-            .flat_map(|name| [name.clone(), self.spec.source.trim().into()]);
-        let fields = [
+        let hash_of = |patterns: Vec<String>| Digest::of_fields(patterns).to_string();
+        let mut fields: Vec<String> = vec![
             request.source.expose(),
-            list(request.selection.include()),
-            list(request.selection.exclude()),
+            hash_of(request.selection.include()),
+            hash_of(request.selection.exclude()),
             request.sha256.map(String::from).unwrap_or_default(),
             self.refresh.clone(),
         ];
-        Some(Digest::of_fields(
-            fields
-                .into_iter()
-                .chain(writer)
-                .chain(request.unpack.then(|| "unpack".into())),
-        ))
+        if let Some(writer) = &self.spec.writer {
+            fields.push(writer.clone());
+            fields.push(self.spec.source.trim().into());
+        }
+        if request.unpack {
+            fields.push("unpack".into());
+        }
+        Some(Digest::of_fields(fields))
     }
 }
 
 impl Rollout {
+    /// The newest revision.
     pub fn target(&self) -> Option<&Revision> {
         self.next.as_ref().or(self.serving.as_ref())
     }
 
-    /// The serving one first.
+    /// The serving revision, followed by the next one.
     pub fn revisions(&self) -> impl Iterator<Item = &Revision> {
         self.serving.iter().chain(&self.next)
     }
 
+    /// The serving revision, the next one, and then the replaced ones.
     pub fn all_revisions(&self) -> impl Iterator<Item = &Revision> {
         self.serving.iter().chain(&self.next).chain(&self.earlier)
     }
@@ -254,54 +270,62 @@ impl Rollout {
 
     /// The revision that a pod gets for this `subPath`.
     pub fn mounted_as(&self, name: &str) -> Option<&Revision> {
-        let has_commit = |it: &&Revision| {
-            it.commit
+        if !link::is_mountable(name) {
+            return None;
+        }
+        if name == CURRENT {
+            return self.serving.as_ref();
+        }
+        // This includes the first link of an earlier model of the same name, since a pod may still
+        // be waiting for that link.
+        if link::is_first(name) {
+            return match self.first {
+                Some(first) => self.revision(first),
+                None => self.serving.as_ref(),
+            };
+        }
+        self.all_revisions()
+            .find(|revision| revision.pin.revision() == name)
+            .or_else(|| self.oldest_with_commit(name))
+    }
+
+    /// The oldest remembered revision whose commit starts with `prefix`. One commit can have
+    /// several revisions, since other filters select other files.
+    fn oldest_with_commit(&self, prefix: &str) -> Option<&Revision> {
+        let mut oldest_first = self.earlier.iter().rev().chain(self.revisions());
+        oldest_first.find(|revision| {
+            revision
+                .commit
                 .as_ref()
-                .is_some_and(|commit| commit.starts_with(name))
-        };
-        match name {
-            _ if !link::is_mountable(name) => None,
-            CURRENT => self.serving.as_ref(),
-            // Also that of an earlier model of this name, which a pod may still be waiting for.
-            _ if link::is_first(name) => self
-                .first
-                .map_or(self.serving.as_ref(), |first| self.revision(first)),
-            // Other filters make another revision of one commit. The oldest that is remembered has the name.
-            _ => self
-                .all_revisions()
-                .find(|it| it.pin.revision() == name)
-                .or_else(|| {
-                    self.earlier
-                        .iter()
-                        .rfind(has_commit)
-                        .or_else(|| self.revisions().find(has_commit))
-                }),
+                .is_some_and(|commit| commit.starts_with(prefix))
+        })
+    }
+
+    /// The revision that the model's writer is to produce.
+    pub fn writer_target(&self, model: &Model) -> Option<&Revision> {
+        if model.spec.writer.is_some() && self.is_resolved_for(model) {
+            self.target()
+        } else {
+            None
         }
     }
 
-    /// The revision that the model's writer is for.
-    pub fn writer_target(&self, model: &Model) -> Option<&Revision> {
-        self.target()
-            .filter(|_| model.spec.writer.is_some() && self.is_resolved_for(model))
-    }
-
-    /// All that is to be said about the spec and the newest revision, the gravest first.
+    /// All warnings about the spec and the newest revision, with the most serious first.
     pub fn all_warnings(&self, spec: &Spec) -> Vec<Warning> {
-        let of_spec = spec.request().ok().and_then(|request| request.warning());
-        let of_release = self.target().filter(|target| target.may_be_misread()).map(|_| {
-            let message = "an earlier release resolved it, which could leave out layers; refresh the model";
-            Warning::new(WarningReason::NotChecked, message)
-        });
-        let advice = self
-            .warnings
-            .iter()
-            .map(|message| Warning::new(WarningReason::Advice, message));
-        let found = self
-            .file_warnings
-            .iter()
-            .chain(&self.listing_warnings)
-            .cloned();
-        Warning::condense(found.chain(of_spec).chain(of_release).chain(advice))
+        let mut warnings = self.file_warnings.clone();
+        warnings.extend_from_slice(&self.listing_warnings);
+        if let Ok(request) = spec.request() {
+            warnings.extend(request.warning());
+        }
+        if self.target().is_some_and(|target| target.may_be_misread()) {
+            let message =
+                "an earlier release resolved it, which could leave out layers; refresh the model";
+            warnings.push(Warning::new(WarningReason::NotChecked, message));
+        }
+        for advice in &self.warnings {
+            warnings.push(Warning::new(WarningReason::Advice, advice));
+        }
+        Warning::condense(warnings)
     }
 
     pub fn is_resolved_for(&self, model: &Model) -> bool {
@@ -316,19 +340,22 @@ impl Status {
             .find(|condition| condition.type_ == kind)
     }
 
-    /// Whether it differs from `other` in more than counts, progress and wording.
+    /// Whether this status differs from `other` in more than counts, progress and wording.
     pub fn differs_materially(&self, other: &Self) -> bool {
-        let gist = |status: &Self| {
-            status
-                .conditions
-                .iter()
-                .map(|it| (it.is_true, it.reason.clone()))
-                .collect::<Vec<_>>()
-        };
-        (&self.rollout, &self.holders, &self.claims)
-            != (&other.rollout, &other.holders, &other.claims)
+        self.rollout != other.rollout
+            || self.holders != other.holders
+            || self.claims != other.claims
             || self.observed_generation != other.observed_generation
-            || gist(self) != gist(other)
+            || !self.has_same_condition_states(other)
+    }
+
+    /// Whether the conditions agree with those of `other` in their truth values and reasons.
+    fn has_same_condition_states(&self, other: &Self) -> bool {
+        let mut pairs = self.conditions.iter().zip(&other.conditions);
+        self.conditions.len() == other.conditions.len()
+            && pairs.all(|(ours, theirs)| {
+                ours.is_true == theirs.is_true && ours.reason == theirs.reason
+            })
     }
 }
 
@@ -338,7 +365,7 @@ mod tests {
 
     use super::*;
 
-    /// The error for an unknown variant lists the known ones.
+    /// Reads the names of an enum's variants from serde's error for an unknown variant.
     fn variants<T: serde::de::DeserializeOwned>() -> Vec<String> {
         let error = serde_json::from_str::<T>(r#""?""#)
             .err()
@@ -352,7 +379,7 @@ mod tests {
             .collect()
     }
 
-    /// These lists are those of release 0.1.0, and never grow. See [`Rollout`].
+    /// These lists are those of release 0.1.0, and must never grow. See [`Rollout`].
     #[test]
     fn a_rollout_has_no_variant_that_the_first_release_cannot_read() {
         assert_eq!(

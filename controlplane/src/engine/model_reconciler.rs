@@ -182,7 +182,7 @@ impl ModelReconciler {
         } = inputs;
         let rollout = match &self.resolution {
             Some(resolution) if Some(resolution.key) == model.resolution_key() => {
-                rollout::take_up(&self.stored.rollout, resolution.clone())
+                rollout::apply_resolution(&self.stored.rollout, resolution.clone())
             }
             _ => self.stored.rollout.clone(),
         };

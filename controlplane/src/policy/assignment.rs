@@ -1,19 +1,20 @@
-//! What daemons are told of a model.
+//! Builds the assignment that each daemon gets for a model.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use modelcache_manifest::{
-    Assignment, CURRENT, Digest, Error, Identity, Name, Need, NodeName, PinId, Revision, Staging,
-    Writing, link,
+    Assignment, CURRENT, Digest, Error, Identity, Name, Need, NodeName, PinId, Staging, Writing,
+    link,
 };
 
 use super::placement::Placement;
-use crate::model::{Model, Rollout, Run, Stage, Unreadable};
+use crate::model::{Model, Rollout, Stage, Unreadable};
 
-/// Those of earlier models of the name. A tenant can make up any number, and each goes to every node.
+/// The most first links of earlier models of the same name that an assignment includes. The limit
+/// exists because a tenant can invent any number of such names, and each is sent to every node.
 const MAX_OTHER_FIRST_LINKS: usize = 16;
 
-/// The part that is the same for every node.
+/// Builds the part of the assignment that is the same for every node.
 pub fn common(
     model: &Model,
     rollout: &Rollout,
@@ -21,63 +22,61 @@ pub fn common(
     error: Option<&Error>,
     retries: u64,
 ) -> Assignment {
-    let own_first_link = model.first_link();
-    let mut room = 0..MAX_OTHER_FIRST_LINKS;
-    let is_kept =
-        |name: &&String| !link::is_first(name) || **name == own_first_link || room.next().is_some();
-    let named: BTreeMap<_, _> =
-        mounted(rollout, placement.pods.anywhere.iter().filter(is_kept)).collect();
-    let is_link =
-        |(name, it): &(&&String, &&Revision)| **name != CURRENT && **name != &it.pin.revision();
-    let is_unwritten = |it: &&Revision| it.seal.is_none() || rollout.run.is_some();
+    let mounted = mounted_revisions(model, rollout, placement);
+    let earlier = rollout
+        .earlier
+        .iter()
+        .filter(|revision| mounted.values().any(|pin| *pin == revision.pin))
+        .cloned()
+        .collect();
+    let history = rollout
+        .earlier
+        .iter()
+        .map(|revision| revision.pin.revision())
+        .collect();
+    let links = mounted
+        .into_iter()
+        .filter(|(name, pin)| name.as_str() != CURRENT && *name != pin.revision())
+        .collect();
+
+    let writing = rollout
+        .writer_target(model)
+        .filter(|target| target.seal.is_none() || rollout.run.is_some())
+        .map(|target| Writing {
+            pin: target.pin,
+            staging: None,
+        });
+    let identity = match model.spec.request() {
+        Ok(request) => request.identity(),
+        Err(_) => Identity::malformed(),
+    };
+    let retry_hash = Digest::of_fields([
+        &model.generation.to_string(),
+        &model.refresh,
+        &retries.to_string(),
+    ]);
+
     Assignment {
-        writing: rollout
-            .writer_target(model)
-            .filter(is_unwritten)
-            .map(|it| Writing {
-                pin: it.pin,
-                staging: None,
-            }),
         key: model.key.clone(),
-        identity: model
-            .spec
-            .request()
-            .map_or_else(|_| Identity::malformed(), |request| request.identity()),
+        identity,
         revisions: rollout.revisions().cloned().collect(),
-        earlier: rollout
-            .earlier
-            .iter()
-            .filter(|it| named.values().any(|named| named.pin == it.pin))
-            .cloned()
-            .collect(),
-        history: rollout.earlier.iter().map(|it| it.pin.revision()).collect(),
-        links: named
-            .iter()
-            .filter(is_link)
-            .map(|(name, it)| (name.to_string(), it.pin))
-            .collect(),
+        earlier,
+        history,
+        links,
         needs: BTreeMap::new(),
         namespaces: BTreeSet::new(),
         tenant: placement.tenant.clone(),
         error: error.cloned(),
-        retry_token: Digest::of_fields([
-            &model.generation.to_string(),
-            &model.refresh,
-            &retries.to_string(),
-        ])
-        .prefix(12),
+        retry_token: retry_hash.prefix(12),
+        writing,
         is_frozen: false,
     }
 }
 
+/// Builds the assignment for a model whose stored rollout cannot be read.
 pub fn frozen(model: &Model, placement: &Placement, unreadable: &Unreadable) -> Assignment {
-    let empty = common(
-        model,
-        &Rollout::default(),
-        placement,
-        Some(&unreadable.error),
-        0,
-    );
+    let error = Some(&unreadable.error);
+    let empty = common(model, &Rollout::default(), placement, error, 0);
     Assignment {
         history: unreadable.revisions.clone(),
         is_frozen: true,
@@ -85,16 +84,30 @@ pub fn frozen(model: &Model, placement: &Placement, unreadable: &Unreadable) -> 
     }
 }
 
-fn mounted<'a>(
-    rollout: &'a Rollout,
-    names: impl IntoIterator<Item = &'a String>,
-) -> impl Iterator<Item = (&'a String, &'a Revision)> {
-    names
-        .into_iter()
-        .filter_map(|name| Some((name, rollout.mounted_as(name)?)))
+/// Maps each name by which some pod mounts the model to the revision that the pod gets.
+fn mounted_revisions(
+    model: &Model,
+    rollout: &Rollout,
+    placement: &Placement,
+) -> BTreeMap<String, PinId> {
+    let own_first_link = model.first_link();
+    let mut other_first_links = 0;
+    let mut mounted = BTreeMap::new();
+    for name in &placement.pods.anywhere {
+        if link::is_first(name) && *name != own_first_link {
+            other_first_links += 1;
+            if other_first_links > MAX_OTHER_FIRST_LINKS {
+                continue;
+            }
+        }
+        if let Some(revision) = rollout.mounted_as(name) {
+            mounted.insert(name.clone(), revision.pin);
+        }
+    }
+    mounted
 }
 
-/// What it takes to say which node needs what.
+/// The inputs that determine which node needs which revision.
 #[derive(PartialEq)]
 pub struct Demand<'a> {
     pub model: &'a Model,
@@ -104,27 +117,22 @@ pub struct Demand<'a> {
 }
 
 impl Demand<'_> {
-    fn awaited(&self, node: &NodeName) -> impl Iterator<Item = PinId> {
-        mounted(
-            self.rollout,
-            self.placement.pods.by_node.get(node).into_iter().flatten(),
-        )
-        .map(|(_, it)| it.pin)
-    }
-
-    /// A node with a pod on the serving revision takes part in a rollout, or that pod's restart would find nothing.
+    /// Whether the node should hold the model.
+    ///
+    /// A node with a pod on the serving revision takes part in a rollout even if it is not a
+    /// holder, since that pod would otherwise find no files after a restart.
     pub fn wants(&self, node: &NodeName) -> bool {
-        self.model.spec.copies.is_none()
-            || self.holders.contains(node)
-            || self.awaited(node).any(|pin| {
-                self.rollout
-                    .serving
-                    .as_ref()
-                    .is_some_and(|it| it.pin == pin)
-            })
+        if self.model.spec.copies.is_none() || self.holders.contains(node) {
+            return true;
+        }
+        let Some(serving) = &self.rollout.serving else {
+            return false;
+        };
+        self.mounted_on(node).any(|pin| pin == serving.pin)
     }
 
-    /// `None` if the model is not for that group.
+    /// Completes the common assignment for one node. Returns `None` if the model is not assigned
+    /// to the node's group.
     pub fn for_node(
         &self,
         common: &Assignment,
@@ -132,38 +140,51 @@ impl Demand<'_> {
         group: &Name,
     ) -> Option<Assignment> {
         let namespaces = self.placement.groups.get(group)?.clone();
-        let ahead = self
-            .rollout
-            .revisions()
-            .filter(|_| self.wants(node))
-            .map(|it| (it.pin, Need::Prefetch));
-        let needs = ahead
-            .chain(self.awaited(node).map(|pin| (pin, Need::Awaited)))
-            .collect();
-        let is_open = |run: &&Run| run.node == *node && !matches!(run.stage, Stage::Failed { .. });
-        let staging = self
-            .rollout
-            .run
-            .as_ref()
-            .filter(is_open)
-            .map(|run| Staging {
-                run: run.id.clone(),
-                most_bytes: self
-                    .placement
-                    .writer
-                    .as_ref()
-                    .and_then(|writer| writer.most_bytes),
-                is_written: run.stage == Stage::Written,
-            });
-        let writing = common.writing.as_ref().map(|it| Writing {
-            pin: it.pin,
-            staging,
+        let writing = common.writing.as_ref().map(|writing| Writing {
+            pin: writing.pin,
+            staging: self.staging_on(node),
         });
         Some(Assignment {
-            needs,
+            needs: self.needs_of(node),
             namespaces,
             writing,
             ..common.clone()
+        })
+    }
+
+    /// The revisions that the node's pods mount.
+    fn mounted_on(&self, node: &NodeName) -> impl Iterator<Item = PinId> {
+        let names = self.placement.pods.by_node.get(node).into_iter().flatten();
+        names
+            .filter_map(move |name| self.rollout.mounted_as(name))
+            .map(|revision| revision.pin)
+    }
+
+    fn needs_of(&self, node: &NodeName) -> BTreeMap<PinId, Need> {
+        let mut needs = BTreeMap::new();
+        if self.wants(node) {
+            for revision in self.rollout.revisions() {
+                needs.insert(revision.pin, Need::Prefetch);
+            }
+        }
+        // A pod's need replaces the prefetch of the same revision.
+        for pin in self.mounted_on(node) {
+            needs.insert(pin, Need::Awaited);
+        }
+        needs
+    }
+
+    /// The writer's staging folder, if the writer runs on this node and has not failed.
+    fn staging_on(&self, node: &NodeName) -> Option<Staging> {
+        let run = self.rollout.run.as_ref()?;
+        if run.node != *node || matches!(run.stage, Stage::Failed { .. }) {
+            return None;
+        }
+        let writer = self.placement.writer.as_ref();
+        Some(Staging {
+            run: run.id.clone(),
+            most_bytes: writer.and_then(|writer| writer.most_bytes),
+            is_written: run.stage == Stage::Written,
         })
     }
 }

@@ -1,4 +1,4 @@
-//! Which nodes hold a model that has `copies`.
+//! Chooses the nodes that hold a model that has `copies`.
 
 use std::{
     cmp::Reverse,
@@ -9,27 +9,47 @@ use modelcache_manifest::{Digest, ModelKey, NodeName, Reason, Revision};
 
 use super::member::Member;
 
-/// Whether the node's own disk has let it down.
+/// Whether the revision has failed on this node because of the node's own disk.
 pub fn has_failed(member: &Member, target: &Revision) -> bool {
     member
         .failure(target.pin)
         .is_some_and(|error| matches!(error.reason, Reason::NoSpace | Reason::CacheUnusable))
 }
 
-/// Says nothing of a holder, which may have most of the files from the last revision.
+/// Whether the revision fits on the node. The answer does not apply to a current holder, which may
+/// already have most of the files from the previous revision.
 fn has_room(member: &Member, target: &Revision) -> bool {
     member.replica(target.pin).is_some() || member.free_bytes.is_none_or(|free| free > target.bytes)
 }
 
-/// Weighted rendezvous hashing: models that are placed at once favour the emptier nodes, and not all the same one.
-fn draw(key: &ModelKey, member: &Member) -> u64 {
+/// Scores a node by rendezvous hashing, weighted by its free space. Models that are placed at the
+/// same time therefore favour the emptier nodes, but do not all choose the same one.
+fn rendezvous_score(key: &ModelKey, member: &Member) -> u64 {
     let hash = Digest::of_fields([&key.to_string(), member.name.as_str()]).0;
-    let uniform = (f64::from(u32::from_le_bytes(hash.as_chunks().0[0])) + 0.5) / 2_f64.powi(32);
-    // The bits of a positive float sort as it does.
-    (member.free_bytes.unwrap_or(0).max(1) as f64 / -uniform.ln()).to_bits()
+    let random = u32::from_le_bytes(hash.as_chunks().0[0]);
+    let uniform = (f64::from(random) + 0.5) / 2_f64.powi(32);
+    let weight = member.free_bytes.unwrap_or(0).max(1) as f64;
+    // The bits of a positive float sort in the same order as its value.
+    (weight / -uniform.ln()).to_bits()
 }
 
-/// A holder stays for as long as it can do the job. A new one has the files already, or else evens out the zones.
+/// How well a node suits the model. The fields are compared in order, and greater is better.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Suitability {
+    can_hold: bool,
+    is_holder: bool,
+    has_revision: bool,
+    is_connected: bool,
+}
+
+struct Candidate<'a> {
+    member: &'a Member,
+    suitability: Suitability,
+    score: u64,
+}
+
+/// Chooses `copies` nodes in each group. A holder stays for as long as it can hold the model. A new
+/// holder is preferably a node that has the files already, or else one that evens out the zones.
 pub fn holders(
     key: &ModelKey,
     copies: u32,
@@ -39,33 +59,49 @@ pub fn holders(
 ) -> BTreeSet<NodeName> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for member in members {
-        let is_fit = !member.is_lost
+        let is_holder = previous.contains(&member.name);
+        let can_hold = !member.is_lost
             && !has_failed(member, target)
-            && (previous.contains(&member.name) || has_room(member, target));
-        let standing = (
-            is_fit,
-            previous.contains(&member.name),
-            member.has(target.pin),
-            member.is_connected,
-        );
-        groups
-            .entry(&member.group)
-            .or_default()
-            .push((member, standing, draw(key, member)));
+            && (is_holder || has_room(member, target));
+        let candidate = Candidate {
+            member,
+            suitability: Suitability {
+                can_hold,
+                is_holder,
+                has_revision: member.has(target.pin),
+                is_connected: member.is_connected,
+            },
+            score: rendezvous_score(key, member),
+        };
+        groups.entry(&member.group).or_default().push(candidate);
     }
-    let mut chosen = BTreeSet::new();
-    for mut candidates in groups.into_values() {
-        let mut in_zone = HashMap::<&str, u32>::new();
-        for _ in 0..(copies as usize).min(candidates.len()) {
-            let merit = |index: &usize| {
-                let (member, standing, draw) = candidates[*index];
-                (standing, Reverse(in_zone.get(member.zone.as_str())), draw)
-            };
-            let (best, ..) =
-                candidates.swap_remove((0..candidates.len()).max_by_key(merit).unwrap_or(0));
-            *in_zone.entry(&best.zone).or_default() += 1;
-            chosen.insert(best.name.clone());
-        }
+    groups
+        .into_values()
+        .flat_map(|candidates| choose_in_group(candidates, copies))
+        .collect()
+}
+
+/// Chooses one node at a time, since each choice changes which zone has the fewest holders.
+fn choose_in_group(mut candidates: Vec<Candidate<'_>>, copies: u32) -> Vec<NodeName> {
+    let mut chosen = Vec::new();
+    let mut holders_by_zone = HashMap::<&str, u32>::new();
+    for _ in 0..copies {
+        let best_index = (0..candidates.len()).max_by_key(|index| {
+            let candidate = &candidates[*index];
+            let zone = candidate.member.zone.as_str();
+            let holders_in_zone = holders_by_zone.get(zone).copied().unwrap_or(0);
+            (
+                candidate.suitability,
+                Reverse(holders_in_zone),
+                candidate.score,
+            )
+        });
+        let Some(best_index) = best_index else {
+            break;
+        };
+        let best = candidates.swap_remove(best_index).member;
+        *holders_by_zone.entry(&best.zone).or_default() += 1;
+        chosen.push(best.name.clone());
     }
     chosen
 }

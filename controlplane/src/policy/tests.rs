@@ -1,22 +1,28 @@
+//! Tests that take one model through its rollout, status, assignments and choice of holders.
+
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     time::{Duration, SystemTime},
 };
 
 use modelcache_manifest::{
-    Digest, ModelKey, Need, Reason,
-    ReplicaState::{Failed, Fetching, Ready},
+    Digest, Error, ModelKey, Name, Need, NodeName, PinId, Reason, ReplicaReport,
+    ReplicaState::{self, Failed, Fetching, Ready},
     Revision, SealId, Verification,
 };
 
-use modelcache_manifest::{Error, NodeName, PinId, ReplicaReport, ReplicaState};
-use std::collections::BTreeSet;
-
-use super::{assignment::*, member::Member, placement::*, rollout::*, status::*, *};
+use super::{
+    assignment::{self, Demand},
+    member::Member,
+    placement::Placement,
+    rollout::{Resolution, Sealed, advance, apply_resolution, is_outdated},
+    spread,
+    status::{Facts, decide},
+};
 use crate::model::{Model, Spec, Status};
 
-/// One model through time.
-struct Story {
+/// One model and its surroundings, which a test takes through time.
+struct Scenario {
     model: Model,
     status: Status,
     error: Option<Error>,
@@ -45,7 +51,7 @@ fn failed(reason: Reason) -> ReplicaState {
     Failed(Error::new(reason, "it broke"))
 }
 
-impl Story {
+impl Scenario {
     fn new() -> Self {
         let spec = Spec {
             source: "o/m".into(),
@@ -60,26 +66,24 @@ impl Story {
             spec,
             refresh: String::new(),
         };
-        let now = SystemTime::UNIX_EPOCH;
         Self {
             model,
             status: Status::default(),
             error: None,
             placement: Placement::default(),
             seals: HashMap::new(),
-            now,
+            now: SystemTime::UNIX_EPOCH,
         }
     }
 
     fn resolved() -> Self {
-        let mut story = Self::new();
-        story.resolve("v1");
-        story
+        let mut scenario = Self::new();
+        scenario.resolve("v1");
+        scenario
     }
 
     fn resolve(&mut self, name: &str) {
         let identity = self.model.spec.request().unwrap().identity();
-        let verification = Verification::Verified;
         let revision = Revision {
             pin: pin(name),
             seal: None,
@@ -87,7 +91,7 @@ impl Story {
             commit: Some(commit(name)),
             bytes: 9,
             files: 1,
-            verification,
+            verification: Verification::Verified,
             checksums: Default::default(),
         };
         let resolution = Resolution {
@@ -95,14 +99,15 @@ impl Story {
             revision,
             warnings: vec![],
         };
-        self.status.rollout = take_up(&self.status.rollout, resolution);
+        self.status.rollout = apply_resolution(&self.status.rollout, resolution);
     }
 
-    fn edit(&mut self, source: &str) {
+    fn set_source(&mut self, source: &str) {
         self.model.spec.source = source.into();
         self.model.generation += 1;
     }
 
+    /// Builds one node for each state, with a replica of the revision in that state.
     fn members(&self, revision: &str, states: &[ReplicaState]) -> Vec<Member> {
         let member = |(index, state): (usize, &ReplicaState)| {
             let key = self.model.key.clone();
@@ -124,19 +129,17 @@ impl Story {
         states.iter().enumerate().map(member).collect()
     }
 
-    /// Returns the conditions that hold, with their reasons.
+    /// Runs one round in which the nodes report these states. Returns the conditions that are true,
+    /// except `Resolved`, with their reasons.
     fn observe(&mut self, revision: &str, states: &[ReplicaState]) -> String {
         let members = self.members(revision, states);
         self.now += Duration::from_secs(1);
+        let previous_rollout = self.status.rollout.clone();
+        let rollout = advance(previous_rollout, &self.seals, &members, &self.placement);
         self.status = decide(Facts {
             model: &self.model,
             previous: &self.status,
-            rollout: advance(
-                self.status.rollout.clone(),
-                &self.seals,
-                &members,
-                &self.placement,
-            ),
+            rollout,
             holders: BTreeSet::new(),
             error: self.error.as_ref(),
             placement: &self.placement,
@@ -144,15 +147,15 @@ impl Story {
             members: &members,
             now: self.now,
         });
-        let holding = self
+
+        let true_conditions: Vec<_> = self
             .status
             .conditions
             .iter()
-            .filter(|it| it.is_true && it.type_ != "Resolved");
-        holding
-            .map(|it| format!("{}:{}", it.type_, it.reason))
-            .collect::<Vec<_>>()
-            .join(" ")
+            .filter(|condition| condition.is_true && condition.type_ != "Resolved")
+            .map(|condition| format!("{}:{}", condition.type_, condition.reason))
+            .collect();
+        true_conditions.join(" ")
     }
 
     fn pins(&self) -> Vec<PinId> {
@@ -162,170 +165,16 @@ impl Story {
             .map(|revision| revision.pin)
             .collect()
     }
-}
 
-#[test]
-fn ready_waits_for_every_node_and_then_outlasts_joins_and_failures() {
-    let mut story = Story::resolved();
-    assert_eq!(
-        story.observe("v1", &[Ready, Fetching]),
-        "Reconciling:Fetching"
-    );
-    assert_eq!(story.observe("v1", &[Ready, Ready]), "Ready:Cached");
-    assert_eq!(
-        story.observe("v1", &[Ready, Ready, Fetching]),
-        "Ready:Filling"
-    );
-    assert_eq!(
-        story.observe("v1", &[Ready, Ready, failed(Reason::NoSpace)]),
-        "Ready:Filling Degraded:NoSpace"
-    );
-    assert_eq!(
-        story
-            .status
-            .condition("Ready")
-            .unwrap()
-            .last_transition_time,
-        "1970-01-01T00:00:02Z"
-    );
-}
-
-#[test]
-fn no_nodes_is_ready_only_once_resolved() {
-    let mut story = Story::new();
-    assert_eq!(story.observe("v1", &[]), "Reconciling:Resolving");
-    story.resolve("v1");
-    assert_eq!(story.observe("v1", &[]), "Ready:ScaledToZero");
-}
-
-#[test]
-fn only_what_needs_a_person_stalls() {
-    let mut story = Story::resolved();
-    let passing = failed(Reason::OriginUnavailable);
-    let lasting = failed(Reason::DigestMismatch);
-    let passing_alone = story.observe("v1", std::slice::from_ref(&passing));
-    assert_eq!(
-        passing_alone,
-        "Reconciling:OriginUnavailable Degraded:OriginUnavailable"
-    );
-    assert_eq!(
-        story.observe("v1", &[passing, lasting]),
-        "Stalled:DigestMismatch Degraded:DigestMismatch"
-    );
-    assert_eq!(story.observe("v1", &[Ready, Ready]), "Ready:Cached");
-}
-
-#[test]
-fn an_obstacle_keeps_a_model_from_looking_ready() {
-    let mut story = Story::resolved();
-    story.placement.obstacle = Some(Error::invalid("no such group"));
-    assert_eq!(story.observe("v1", &[]), "Stalled:InvalidSpec");
-}
-
-#[test]
-fn a_message_stays_short_on_a_thousand_nodes() {
-    let mut story = Story::resolved();
-    story.observe("v1", &vec![failed(Reason::NoSpace); 1000]);
-    assert_eq!(
-        story.status.condition("Degraded").unwrap().message,
-        "on n0, n1, n2 and 997 more: it broke"
-    );
-}
-
-#[test]
-fn the_old_revision_serves_until_every_node_has_the_new() {
-    let mut story = Story::resolved();
-    story.seals.insert(pin("v1"), sealed("seal"));
-    story.observe("v1", &[Ready, Ready]);
-
-    story.edit("o/typo");
-    story.error = Some(Error::new(Reason::SourceNotFound, "no such repository"));
-    assert_eq!(
-        story.observe("v1", &[Ready, Ready]),
-        "Stalled:SourceNotFound"
-    );
-    assert_eq!(story.pins(), [pin("v1")]);
-
-    story.edit("o/m@v2");
-    story.resolve("v2");
-    assert_eq!(
-        story.observe("v2", &[Ready, Fetching]),
-        "Reconciling:Fetching"
-    );
-    assert_eq!(story.pins(), [pin("v1"), pin("v2")]);
-    assert_eq!(story.observe("v2", &[Ready, Ready]), "Ready:Cached");
-    assert_eq!(story.pins(), [pin("v2")]);
-}
-
-#[test]
-fn a_revision_that_never_arrived_is_replaced_at_once() {
-    let mut story = Story::resolved();
-    let changed = [failed(Reason::SourceChanged)];
-    assert!(is_outdated(
-        &story.status.rollout,
-        &story.members("v1", &changed)
-    ));
-    story.resolve("v2");
-    story.seals.insert(pin("v2"), sealed("seal"));
-    story.observe("v1", &changed);
-    assert_eq!(story.pins(), [pin("v2")]);
-    assert!(!is_outdated(
-        &story.status.rollout,
-        &story.members("v2", &changed)
-    ));
-}
-
-#[test]
-fn only_source_filters_and_refresh_make_a_model_resolve_again() {
-    let story = Story::resolved();
-    let still_answers = |change: fn(&mut Model)| {
-        let mut model = story.model.clone();
-        change(&mut model);
-        story.status.rollout.is_resolved_for(&model)
-    };
-    assert!(still_answers(
-        |model| model.spec.source = " hf://o/m@main ".into()
-    ));
-    assert!(still_answers(|model| model
-        .spec
-        .node_groups
-        .push("h".into())));
-    assert!(still_answers(|model| model.spec.secret = Some("s".into())));
-    assert!(!still_answers(|model| model
-        .spec
-        .exclude
-        .push("*.md".into())));
-    assert!(!still_answers(|model| model.refresh = "1".into()));
-}
-
-#[test]
-fn nodes_that_are_out_of_sight_make_nothing_ready_and_promote_nothing() {
-    let mut story = Story::resolved();
-    story.seals.insert(pin("v1"), sealed("seal"));
-    story.observe("v1", &[Ready]);
-    story.placement.vacancy = Some("its only node is down".into());
-    assert_eq!(story.observe("v1", &[]), "Ready:ScaledToZero");
-
-    story.edit("o/m@v2");
-    story.resolve("v2");
-    assert_eq!(story.observe("v2", &[]), "Reconciling:NoUsableNode");
-    assert_eq!(story.pins(), [pin("v1"), pin("v2")]);
-    story.placement = Placement {
-        obstacle: Some(Error::invalid("no such group")),
-        ..Placement::default()
-    };
-    story.observe("v2", &[]);
-    assert_eq!(story.pins(), [pin("v1"), pin("v2")]);
-}
-
-impl Story {
+    /// Resolves and seals a revision, and has the only node report it as ready.
     fn roll_out(&mut self, name: &str) {
         self.resolve(name);
         self.seals.insert(pin(name), sealed(name));
         self.observe(name, &[Ready]);
     }
 
-    fn land(&mut self, node: &str, name: &str) {
+    /// Puts a pod on the node that mounts the model by this name.
+    fn add_pod(&mut self, node: &str, name: &str) {
         self.placement.pods.anywhere.insert(name.into());
         self.placement
             .pods
@@ -344,12 +193,160 @@ impl Story {
 }
 
 #[test]
+fn ready_waits_for_every_node_and_then_outlasts_joins_and_failures() {
+    let mut scenario = Scenario::resolved();
+    assert_eq!(
+        scenario.observe("v1", &[Ready, Fetching]),
+        "Reconciling:Fetching"
+    );
+    assert_eq!(scenario.observe("v1", &[Ready, Ready]), "Ready:Cached");
+    assert_eq!(
+        scenario.observe("v1", &[Ready, Ready, Fetching]),
+        "Ready:Filling"
+    );
+    assert_eq!(
+        scenario.observe("v1", &[Ready, Ready, failed(Reason::NoSpace)]),
+        "Ready:Filling Degraded:NoSpace"
+    );
+    let ready = scenario.status.condition("Ready").unwrap();
+    assert_eq!(ready.last_transition_time, "1970-01-01T00:00:02Z");
+}
+
+#[test]
+fn no_nodes_is_ready_only_once_resolved() {
+    let mut scenario = Scenario::new();
+    assert_eq!(scenario.observe("v1", &[]), "Reconciling:Resolving");
+    scenario.resolve("v1");
+    assert_eq!(scenario.observe("v1", &[]), "Ready:ScaledToZero");
+}
+
+#[test]
+fn only_a_failure_that_needs_a_person_stalls_the_model() {
+    let mut scenario = Scenario::resolved();
+    let temporary = failed(Reason::OriginUnavailable);
+    let permanent = failed(Reason::DigestMismatch);
+    let temporary_alone = scenario.observe("v1", std::slice::from_ref(&temporary));
+    assert_eq!(
+        temporary_alone,
+        "Reconciling:OriginUnavailable Degraded:OriginUnavailable"
+    );
+    assert_eq!(
+        scenario.observe("v1", &[temporary, permanent]),
+        "Stalled:DigestMismatch Degraded:DigestMismatch"
+    );
+    assert_eq!(scenario.observe("v1", &[Ready, Ready]), "Ready:Cached");
+}
+
+#[test]
+fn an_obstacle_keeps_a_model_from_looking_ready() {
+    let mut scenario = Scenario::resolved();
+    scenario.placement.obstacle = Some(Error::invalid("no such group"));
+    assert_eq!(scenario.observe("v1", &[]), "Stalled:InvalidSpec");
+}
+
+#[test]
+fn a_message_stays_short_on_a_thousand_nodes() {
+    let mut scenario = Scenario::resolved();
+    scenario.observe("v1", &vec![failed(Reason::NoSpace); 1000]);
+    assert_eq!(
+        scenario.status.condition("Degraded").unwrap().message,
+        "on n0, n1, n2 and 997 more: it broke"
+    );
+}
+
+#[test]
+fn the_old_revision_serves_until_every_node_has_the_new() {
+    let mut scenario = Scenario::resolved();
+    scenario.seals.insert(pin("v1"), sealed("seal"));
+    scenario.observe("v1", &[Ready, Ready]);
+
+    scenario.set_source("o/typo");
+    scenario.error = Some(Error::new(Reason::SourceNotFound, "no such repository"));
+    assert_eq!(
+        scenario.observe("v1", &[Ready, Ready]),
+        "Stalled:SourceNotFound"
+    );
+    assert_eq!(scenario.pins(), [pin("v1")]);
+
+    scenario.set_source("o/m@v2");
+    scenario.resolve("v2");
+    assert_eq!(
+        scenario.observe("v2", &[Ready, Fetching]),
+        "Reconciling:Fetching"
+    );
+    assert_eq!(scenario.pins(), [pin("v1"), pin("v2")]);
+    assert_eq!(scenario.observe("v2", &[Ready, Ready]), "Ready:Cached");
+    assert_eq!(scenario.pins(), [pin("v2")]);
+}
+
+#[test]
+fn a_revision_that_never_arrived_is_replaced_at_once() {
+    let mut scenario = Scenario::resolved();
+    let changed = [failed(Reason::SourceChanged)];
+    assert!(is_outdated(
+        &scenario.status.rollout,
+        &scenario.members("v1", &changed)
+    ));
+    scenario.resolve("v2");
+    scenario.seals.insert(pin("v2"), sealed("seal"));
+    scenario.observe("v1", &changed);
+    assert_eq!(scenario.pins(), [pin("v2")]);
+    assert!(!is_outdated(
+        &scenario.status.rollout,
+        &scenario.members("v2", &changed)
+    ));
+}
+
+#[test]
+fn only_source_filters_and_refresh_make_a_model_resolve_again() {
+    let scenario = Scenario::resolved();
+    let stays_resolved = |change: fn(&mut Model)| {
+        let mut model = scenario.model.clone();
+        change(&mut model);
+        scenario.status.rollout.is_resolved_for(&model)
+    };
+    let respell_source = |model: &mut Model| model.spec.source = " hf://o/m@main ".into();
+    let add_group = |model: &mut Model| model.spec.node_groups.push("h".into());
+    let set_secret = |model: &mut Model| model.spec.secret = Some("s".into());
+    let add_filter = |model: &mut Model| model.spec.exclude.push("*.md".into());
+    let refresh = |model: &mut Model| model.refresh = "1".into();
+
+    assert!(stays_resolved(respell_source));
+    assert!(stays_resolved(add_group));
+    assert!(stays_resolved(set_secret));
+    assert!(!stays_resolved(add_filter));
+    assert!(!stays_resolved(refresh));
+}
+
+#[test]
+fn a_new_revision_is_neither_ready_nor_promoted_while_no_node_is_usable() {
+    let mut scenario = Scenario::resolved();
+    scenario.seals.insert(pin("v1"), sealed("seal"));
+    scenario.observe("v1", &[Ready]);
+    scenario.placement.vacancy = Some("its only node is down".into());
+    assert_eq!(scenario.observe("v1", &[]), "Ready:ScaledToZero");
+
+    scenario.set_source("o/m@v2");
+    scenario.resolve("v2");
+    assert_eq!(scenario.observe("v2", &[]), "Reconciling:NoUsableNode");
+    assert_eq!(scenario.pins(), [pin("v1"), pin("v2")]);
+    scenario.placement = Placement {
+        obstacle: Some(Error::invalid("no such group")),
+        ..Placement::default()
+    };
+    scenario.observe("v2", &[]);
+    assert_eq!(scenario.pins(), [pin("v1"), pin("v2")]);
+}
+
+#[test]
 fn ten_replaced_revisions_are_remembered_and_any_that_a_pod_names() {
-    let mut story = Story::new();
-    story.land("n0", &commit("v1"));
-    (0..20).for_each(|version| story.roll_out(&format!("v{version}")));
+    let mut scenario = Scenario::new();
+    scenario.add_pod("n0", &commit("v1"));
+    for version in 0..20 {
+        scenario.roll_out(&format!("v{version}"));
+    }
     let is_known = |version: &u32| {
-        story
+        scenario
             .mounted_as(&pin(&format!("v{version}")).revision())
             .is_some()
     };
@@ -358,68 +355,59 @@ fn ten_replaced_revisions_are_remembered_and_any_that_a_pod_names() {
         [1, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19]
     );
 
-    story.resolve("v12");
+    scenario.resolve("v12");
     assert_eq!(
-        story.status.rollout.next.as_ref().unwrap().seal,
+        scenario.status.rollout.next.as_ref().unwrap().seal,
         Some(SealId(Digest::of("v12")))
     );
-    assert_eq!(
-        story
-            .status
-            .rollout
-            .all_revisions()
-            .filter(|it| it.pin == pin("v12"))
-            .count(),
-        1
-    );
+    let revisions = scenario.status.rollout.all_revisions();
+    let occurrences = revisions.filter(|revision| revision.pin == pin("v12"));
+    assert_eq!(occurrences.count(), 1);
 }
 
 #[test]
 fn a_pod_that_came_before_any_revision_gets_the_first_that_arrives_and_keeps_it() {
-    let mut story = Story::resolved();
-    let first = story.model.first_link();
-    story.land("n0", &first);
-    story.observe("v1", &[failed(Reason::AccessDenied)]);
+    let mut scenario = Scenario::resolved();
+    let first = scenario.model.first_link();
+    scenario.add_pod("n0", &first);
+    scenario.observe("v1", &[failed(Reason::AccessDenied)]);
     for version in ["v2", "v3"] {
-        story.roll_out(version);
-        story.observe(version, &[Ready]);
-        assert_eq!(story.mounted_as(&first), Some(pin("v2")));
+        scenario.roll_out(version);
+        scenario.observe(version, &[Ready]);
+        assert_eq!(scenario.mounted_as(&first), Some(pin("v2")));
     }
 }
 
 #[test]
 fn with_copies_a_node_fetches_for_its_pods_and_else_only_if_chosen() {
-    let mut story = Story::new();
-    story.model.spec.copies = Some(1);
-    ["v1", "v2"]
-        .into_iter()
-        .for_each(|version| story.roll_out(version));
-    story.resolve("v3");
-    story.land("following", "current");
-    story.land("pinned", &commit("v1"));
-    story
+    let mut scenario = Scenario::new();
+    scenario.model.spec.copies = Some(1);
+    scenario.roll_out("v1");
+    scenario.roll_out("v2");
+    scenario.resolve("v3");
+    scenario.add_pod("following", "current");
+    scenario.add_pod("pinned", &commit("v1"));
+    let group: Name = "g".parse().unwrap();
+    scenario
         .placement
         .groups
-        .insert("g".parse().unwrap(), BTreeSet::new());
-    let Story {
-        model,
-        placement,
-        status: Status { rollout, .. },
-        ..
-    } = &story;
+        .insert(group.clone(), BTreeSet::new());
+
+    let model = &scenario.model;
+    let rollout = &scenario.status.rollout;
+    let placement = &scenario.placement;
     let demand = Demand {
         model,
         rollout,
         placement,
         holders: &["chosen".parse().unwrap()].into(),
     };
-    let shared = common(model, rollout, placement, None, 0);
+    let common = assignment::common(model, rollout, placement, None, 0);
     let needs = |node: &str| {
-        demand
-            .for_node(&shared, &node.parse().unwrap(), &"g".parse().unwrap())
-            .unwrap()
-            .needs
+        let node: NodeName = node.parse().unwrap();
+        demand.for_node(&common, &node, &group).unwrap().needs
     };
+
     assert_eq!(
         needs("chosen"),
         [(pin("v2"), Need::Prefetch), (pin("v3"), Need::Prefetch)].into()
@@ -429,29 +417,28 @@ fn with_copies_a_node_fetches_for_its_pods_and_else_only_if_chosen() {
         [(pin("v2"), Need::Awaited), (pin("v3"), Need::Prefetch)].into()
     );
     assert_eq!(needs("pinned"), [(pin("v1"), Need::Awaited)].into());
-    assert_eq!(
-        (needs("other"), shared.links.clone()),
-        ([].into(), [(commit("v1"), pin("v1"))].into())
-    );
+    assert_eq!(needs("other"), [].into());
+    assert_eq!(common.links, [(commit("v1"), pin("v1"))].into());
 }
 
 #[test]
 fn copies_are_spread_over_zones_avoid_full_disks_and_stay_put() {
-    let story = Story::resolved();
-    let mut nodes = story.members("other", &vec![Ready; 12]);
-    nodes.iter_mut().enumerate().for_each(|(index, node)| {
+    let scenario = Scenario::resolved();
+    let mut nodes = scenario.members("other", &vec![Ready; 12]);
+    for (index, node) in nodes.iter_mut().enumerate() {
         node.zone = format!("z{}", index % 3);
         node.free_bytes = Some([1 << 20, 1 << 30, 1 << 40, 8][index / 3]);
-    });
+    }
     let choose = |name: &str, copies, nodes: &[Member], previous: &BTreeSet<NodeName>| {
         spread::holders(
             &ModelKey::parse("", name).unwrap(),
             copies,
-            story.status.rollout.target().unwrap(),
+            scenario.status.rollout.target().unwrap(),
             nodes,
             previous,
         )
     };
+
     let mut on_the_emptiest = 0;
     for name in (0..100).map(|index| format!("m{index}")) {
         let chosen = choose(&name, 3, &nodes, &BTreeSet::new());
@@ -469,21 +456,16 @@ fn copies_are_spread_over_zones_avoid_full_disks_and_stay_put() {
 
     let before = choose("m", 2, &nodes[..2], &BTreeSet::new());
     assert_eq!(choose("m", 2, &nodes, &before), before);
-    assert!(
-        choose("m", 5, &nodes, &before).is_superset(&before)
-            && choose("m", 1, &nodes, &before).is_subset(&before)
-    );
-    assert_eq!(
-        (
-            choose("m", 0, &nodes, &before).len(),
-            choose("m", 99, &nodes, &before).len()
-        ),
-        (0, 12)
-    );
-    // Its own copy has filled the disk.
+    assert!(choose("m", 5, &nodes, &before).is_superset(&before));
+    assert!(choose("m", 1, &nodes, &before).is_subset(&before));
+    assert_eq!(choose("m", 0, &nodes, &before).len(), 0);
+    assert_eq!(choose("m", 99, &nodes, &before).len(), 12);
+
+    // A holder stays while it is briefly disconnected, and when its own replica fills its disk.
     nodes[0].is_connected = false;
     nodes[0].free_bytes = Some(0);
     assert_eq!(choose("m", 2, &nodes, &before), before);
+
     nodes[0].is_lost = true;
     let after = choose("m", 2, &nodes, &before);
     assert_eq!(

@@ -1,131 +1,193 @@
-//! Who reads one share of a revision from whom. Nodes are named by their index.
+//! Plans the tree along which one share of a revision travels. Nodes are identified by their index.
 //!
-//! One node reads the origin, unless some node has the revision whole. The others form chains, so that each sends what
-//! it receives once, and the chains branch only as far as it takes to keep them short.
+//! One node reads the origin, unless some node has the complete revision. The other nodes form
+//! chains, so that each sends what it receives only once. The chains branch only as much as is
+//! needed to keep them short.
 
 use std::cmp::Reverse;
 
 pub const MAX_CHILDREN: usize = 2;
-/// A second child costs as much as this many more hops.
+/// Giving a parent a second child costs as much as this many additional hops.
 const HOPS_PER_BRANCH: usize = 8;
-/// A node that this many peers have failed is itself cut off, and trying the rest would only take time.
+/// A node that cannot use this many peers counts as cut off, since trying the remaining peers would
+/// only waste time.
 const MAX_UNUSABLE: usize = 3;
 
+/// A node, as the planner of one share sees it.
 #[derive(Clone, Debug, Default)]
 pub struct Vertex<'a> {
     pub zone: &'a str,
-    pub is_whole: bool,
+    /// Whether the node has the complete revision.
+    pub is_complete: bool,
     pub bytes_done: u64,
-    /// Peers that it cannot reach, or that gave it wrong bytes.
+    /// The peers that the node cannot reach, or that sent it wrong bytes.
     pub unusable: Vec<usize>,
-    /// Peers that it takes only if there is no other.
+    /// The peers that the node uses only if there is no other.
     pub slow: Vec<usize>,
-    /// Breaks ties, differently for each share.
-    pub luck: u64,
-    /// How many other shares it reads from the origin.
+    /// A number that decides between equal nodes. It is different for each share.
+    pub tie_breaker: u64,
+    /// How many other shares the node reads from the origin.
     pub origin_load: usize,
-    /// Its edge in the last plan, if that still leads somewhere.
+    /// The node's edge in the previous plan, unless that edge led to a node that has gone.
     pub previous: Option<Edge>,
 }
 
+impl Vertex<'_> {
+    fn previous_parent(&self) -> Option<usize> {
+        self.previous?.parent()
+    }
+
+    fn usable_previous_parent(&self) -> Option<usize> {
+        self.previous_parent()
+            .filter(|parent| !self.unusable.contains(parent))
+    }
+}
+
+/// Where a node reads the share from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Edge {
-    /// It has the share.
+    /// The node has the share already.
     None,
+    /// The node is the one that is chosen to read the origin.
     Origin,
+    /// The node reads the origin because it can use no peer.
     Fallback,
     Parent(usize),
 }
 
+impl Edge {
+    pub fn parent(self) -> Option<usize> {
+        match self {
+            Self::Parent(parent) => Some(parent),
+            Self::None | Self::Origin | Self::Fallback => None,
+        }
+    }
+}
+
+/// Returns the edge of each node. A node counts as far behind another if it trails by more than
+/// `max_lag` bytes.
+///
+/// A node keeps its previous edge unless its parent has gone, has failed the node or has fallen
+/// behind, or the origin is no longer needed. The result has no cycle, since a node is only ever
+/// attached to one that is attached already.
+pub fn plan(nodes: &[Vertex], max_lag: u64) -> Vec<Edge> {
+    let mut planner = Planner::new(nodes, max_lag);
+    planner.attach_roots();
+
+    let order = attachment_order(nodes);
+    for &index in &order {
+        if planner.edges[index].is_none() {
+            let edge = match planner.best_parent(index) {
+                Some(parent) => Edge::Parent(parent),
+                None => Edge::Fallback,
+            };
+            planner.attach(index, edge);
+        }
+    }
+    for &index in &order {
+        planner.replace_slow_parent(index);
+    }
+    planner.edges.into_iter().flatten().collect()
+}
+
+/// Puts the nodes without a usable previous parent first. Each of those heads a subtree of the
+/// previous plan, and attaching it attaches that whole subtree.
+fn attachment_order(nodes: &[Vertex]) -> Vec<usize> {
+    let mut order: Vec<usize> = (0..nodes.len()).collect();
+    order.sort_by_key(|index| {
+        let node = &nodes[*index];
+        let has_parent = node.usable_previous_parent().is_some();
+        (has_parent, Reverse(node.bytes_done), node.tie_breaker)
+    });
+    order
+}
+
+fn choose_origin_reader(nodes: &[Vertex]) -> Option<usize> {
+    (0..nodes.len()).max_by_key(|index| {
+        let node = &nodes[*index];
+        let reads_origin_already = node.previous == Some(Edge::Origin);
+        // Among nodes that report equal progress, the one whose parent has gone is in fact ahead,
+        // since the others read through it.
+        let has_no_parent = node.previous_parent().is_none();
+        (
+            reads_origin_already,
+            node.bytes_done,
+            has_no_parent,
+            Reverse(node.origin_load),
+            node.tie_breaker,
+        )
+    })
+}
+
+/// The cost of reading from a parent. The fields are compared in order, and less is better.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct ParentCost {
+    is_slow: bool,
+    is_full: bool,
+    is_far_behind: bool,
+    is_in_other_zone: bool,
+    /// The parent's depth, plus a penalty for each child that it has.
+    hops: usize,
+    tie_breaker: u64,
+}
+
+/// A plan in the making. Each vector has one item for each node.
 struct Planner<'a> {
     nodes: &'a [Vertex<'a>],
-    /// A parent this far behind another holds its children up.
-    lag: u64,
-    foremost: u64,
+    /// A parent that trails another node by more than this many bytes delays its children.
+    max_lag: u64,
+    /// The progress of the most advanced node that is still fetching.
+    most_bytes_done: u64,
+    /// An item is `None` until its node is attached.
     edges: Vec<Option<Edge>>,
     depths: Vec<usize>,
-    children: Vec<usize>,
-    /// Who would like to stay with each node.
-    followers: Vec<Vec<usize>>,
+    child_counts: Vec<usize>,
+    /// The node's children in the previous plan that can go on reading from it.
+    previous_children: Vec<Vec<usize>>,
 }
 
-/// An edge changes only for a reason: its parent has gone, failed the node or fallen behind, or the origin is no longer
-/// needed. A node is only ever attached to one that is attached already, so there is no cycle.
-pub fn plan(nodes: &[Vertex], lag: u64) -> Vec<Edge> {
-    let count = nodes.len();
-    let mut followers = vec![Vec::new(); count];
-    for (index, node) in nodes.iter().enumerate().filter(|(_, node)| !node.is_whole) {
-        if let Some(Edge::Parent(parent)) = node.previous
-            && !node.unusable.contains(&parent)
+impl<'a> Planner<'a> {
+    fn new(nodes: &'a [Vertex<'a>], max_lag: u64) -> Self {
+        let count = nodes.len();
+        let mut previous_children = vec![Vec::new(); count];
+        let mut most_bytes_done: u64 = 0;
+        for (index, node) in nodes.iter().enumerate() {
+            if node.is_complete {
+                continue;
+            }
+            most_bytes_done = most_bytes_done.max(node.bytes_done);
+            if let Some(parent) = node.usable_previous_parent() {
+                previous_children[parent].push(index);
+            }
+        }
+        Self {
+            nodes,
+            max_lag,
+            most_bytes_done,
+            edges: vec![None; count],
+            depths: vec![0; count],
+            child_counts: vec![0; count],
+            previous_children,
+        }
+    }
+
+    /// Attaches the nodes that have the complete revision or, if there are none, one node that
+    /// reads the origin.
+    fn attach_roots(&mut self) {
+        let nodes = self.nodes;
+        for (index, node) in nodes.iter().enumerate() {
+            if node.is_complete {
+                self.attach(index, Edge::None);
+            }
+        }
+        if !nodes.iter().any(|node| node.is_complete)
+            && let Some(reader) = choose_origin_reader(nodes)
         {
-            followers[parent].push(index);
+            self.attach(reader, Edge::Origin);
         }
     }
-    let foremost = nodes
-        .iter()
-        .filter(|node| !node.is_whole)
-        .map(|node| node.bytes_done)
-        .max()
-        .unwrap_or(0);
-    let mut it = Planner {
-        nodes,
-        lag,
-        foremost,
-        edges: vec![None; count],
-        depths: vec![0; count],
-        children: vec![0; count],
-        followers,
-    };
 
-    (0..count)
-        .filter(|index| nodes[*index].is_whole)
-        .for_each(|index| it.attach(index, Edge::None));
-    if it.edges.iter().all(Option::is_none) {
-        let merit = |index: &usize| {
-            let Vertex {
-                previous,
-                bytes_done,
-                origin_load,
-                luck,
-                ..
-            } = nodes[*index];
-            // Of equals, the one whose parent has gone is really ahead, since the others read through it.
-            (
-                previous == Some(Edge::Origin),
-                bytes_done,
-                !matches!(previous, Some(Edge::Parent(_))),
-                Reverse(origin_load),
-                luck,
-            )
-        };
-        (0..count)
-            .max_by_key(merit)
-            .into_iter()
-            .for_each(|reader| it.attach(reader, Edge::Origin));
-    }
-
-    // The heads of what is left come first, and bring their followers along.
-    let mut waiting: Vec<_> = (0..count).collect();
-    let is_follower = |index: usize| matches!(nodes[index].previous, Some(Edge::Parent(p)) if !nodes[index].unusable.contains(&p));
-    waiting.sort_by_key(|index| {
-        (
-            is_follower(*index),
-            Reverse(nodes[*index].bytes_done),
-            nodes[*index].luck,
-        )
-    });
-    for &index in &waiting {
-        if it.edges[index].is_none() {
-            let edge = it.best_parent(index).map_or(Edge::Fallback, Edge::Parent);
-            it.attach(index, edge);
-        }
-    }
-    waiting.into_iter().for_each(|index| it.improve(index));
-    it.edges.into_iter().flatten().collect()
-}
-
-impl Planner<'_> {
-    /// Attaches a node, and with it all that followed it.
+    /// Attaches a node, together with its subtree from the previous plan.
     fn attach(&mut self, index: usize, edge: Edge) {
         let mut pending = vec![(index, edge)];
         while let Some((index, edge)) = pending.pop() {
@@ -135,26 +197,35 @@ impl Planner<'_> {
             self.edges[index] = Some(edge);
             if let Edge::Parent(parent) = edge {
                 self.depths[index] = self.depths[parent] + 1;
-                self.children[parent] += 1;
+                self.child_counts[parent] += 1;
             }
-            pending.extend(
-                self.followers[index]
-                    .iter()
-                    .map(|follower| (*follower, Edge::Parent(index))),
-            );
+            for &child in &self.previous_children[index] {
+                pending.push((child, Edge::Parent(index)));
+            }
         }
     }
 
-    /// A whole node is no measure of speed, so the foremost of those that still fetch stands in for it.
+    fn parent_of(&self, index: usize) -> Option<usize> {
+        self.edges[index]?.parent()
+    }
+
+    /// Whether the node at `index` trails `other` by more than the allowed lag.
     fn is_far_behind(&self, index: usize, other: usize) -> bool {
-        let pace = if self.nodes[other].is_whole {
-            self.foremost
+        let node = &self.nodes[index];
+        if node.is_complete {
+            return false;
+        }
+        // A complete node says nothing about speed, so the most advanced node that is still
+        // fetching is used in its place.
+        let other_bytes_done = if self.nodes[other].is_complete {
+            self.most_bytes_done
         } else {
             self.nodes[other].bytes_done
         };
-        !self.nodes[index].is_whole && self.nodes[index].bytes_done.saturating_add(self.lag) < pace
+        node.bytes_done.saturating_add(self.max_lag) < other_bytes_done
     }
 
+    /// The attached nodes that the node at `index` can use as its parent.
     fn candidates(&self, index: usize) -> impl Iterator<Item = usize> {
         let unusable = &self.nodes[index].unusable;
         (0..self.nodes.len()).filter(move |other| {
@@ -162,59 +233,65 @@ impl Planner<'_> {
         })
     }
 
-    fn cost(&self, index: usize, parent: usize) -> impl Ord + use<> {
+    fn cost(&self, index: usize, parent: usize) -> ParentCost {
         let node = &self.nodes[index];
-        let other = &self.nodes[parent];
-        (
-            node.slow.contains(&parent),
-            self.children[parent] >= MAX_CHILDREN,
-            self.is_far_behind(parent, index),
-            node.zone != other.zone,
-            self.depths[parent] + HOPS_PER_BRANCH * self.children[parent],
-            other.luck,
-        )
+        let parent_node = &self.nodes[parent];
+        ParentCost {
+            is_slow: node.slow.contains(&parent),
+            is_full: self.child_counts[parent] >= MAX_CHILDREN,
+            is_far_behind: self.is_far_behind(parent, index),
+            is_in_other_zone: node.zone != parent_node.zone,
+            hops: self.depths[parent] + HOPS_PER_BRANCH * self.child_counts[parent],
+            tie_breaker: parent_node.tie_breaker,
+        }
     }
 
     fn best_parent(&self, index: usize) -> Option<usize> {
         let is_cut_off = self.nodes[index].unusable.len() >= MAX_UNUSABLE;
+        if is_cut_off {
+            return None;
+        }
         self.candidates(index)
-            .filter(|_| !is_cut_off)
             .min_by_key(|parent| self.cost(index, *parent))
     }
 
-    fn reads_through(&self, mut index: usize, ancestor: usize) -> bool {
-        while let (Some(Edge::Parent(parent)), true) = (self.edges[index], index != ancestor) {
-            index = parent;
-        }
-        index == ancestor
+    /// Whether the node at `index` is `ancestor`, or is below it in the tree.
+    fn reads_through(&self, index: usize, ancestor: usize) -> bool {
+        std::iter::successors(Some(index), |node| self.parent_of(*node))
+            .any(|node| node == ancestor)
     }
 
-    /// Moves a node off a parent that sends slowly, or that gets its own bytes slowly.
-    fn improve(&mut self, index: usize) {
-        let Some(Edge::Parent(parent)) = self.edges[index] else {
+    /// Moves a node to a better parent, if its parent sends slowly or receives its own bytes
+    /// slowly.
+    fn replace_slow_parent(&mut self, index: usize) {
+        let Some(parent) = self.parent_of(index) else {
             return;
         };
-        let sends_slowly = self.nodes[index].slow.contains(&parent);
-        let lags = matches!(self.edges[parent], Some(Edge::Parent(above)) if self.is_far_behind(parent, above));
-        if !sends_slowly && !lags {
+        let node = &self.nodes[index];
+        let sends_slowly = node.slow.contains(&parent);
+        let receives_slowly = self
+            .parent_of(parent)
+            .is_some_and(|grandparent| self.is_far_behind(parent, grandparent));
+        if !sends_slowly && !receives_slowly {
             return;
         }
-        let is_near = |other: usize| self.nodes[other].zone == self.nodes[index].zone;
-        let leaves_zone = |other| is_near(parent) && !is_near(other);
-        let is_better = |other: &usize| {
-            self.children[*other] < MAX_CHILDREN
-                && !self.nodes[index].slow.contains(other)
-                && (sends_slowly || (self.is_far_behind(parent, *other) && !leaves_zone(*other)))
-                && !self.reads_through(*other, index)
+
+        let is_in_zone = |other: usize| self.nodes[other].zone == node.zone;
+        let is_better = |other: usize| {
+            let leaves_zone = is_in_zone(parent) && !is_in_zone(other);
+            self.child_counts[other] < MAX_CHILDREN
+                && !node.slow.contains(&other)
+                && (sends_slowly || (self.is_far_behind(parent, other) && !leaves_zone))
+                && !self.reads_through(other, index)
         };
-        if let Some(better) = self
+        let new_parent = self
             .candidates(index)
-            .filter(is_better)
-            .min_by_key(|other| self.cost(index, *other))
-        {
-            self.children[parent] -= 1;
-            self.children[better] += 1;
-            self.edges[index] = Some(Edge::Parent(better));
+            .filter(|other| is_better(*other))
+            .min_by_key(|other| self.cost(index, *other));
+        if let Some(new_parent) = new_parent {
+            self.child_counts[parent] -= 1;
+            self.child_counts[new_parent] += 1;
+            self.edges[index] = Some(Edge::Parent(new_parent));
         }
     }
 }
@@ -230,63 +307,59 @@ mod tests {
 
     const LAG: u64 = 100;
 
-    fn cold(count: usize) -> Vec<Vertex<'static>> {
+    fn cold_nodes(count: usize) -> Vec<Vertex<'static>> {
         (0..count as u64)
-            .map(|luck| Vertex {
-                luck,
+            .map(|tie_breaker| Vertex {
+                tie_breaker,
                 ..Vertex::default()
             })
             .collect()
     }
 
-    /// The hops from each node to its source. It panics on a cycle.
+    /// Counts the hops from each node to its root. Panics if there is a cycle.
     fn depths(edges: &[Edge]) -> Vec<usize> {
-        let up = |index: &usize| {
-            if let Edge::Parent(parent) = edges[*index] {
-                Some(parent)
-            } else {
-                None
-            }
-        };
-        let depth = |index| {
-            std::iter::successors(up(&index), up)
-                .take(edges.len() + 1)
-                .count()
-        };
-        (0..edges.len())
-            .map(depth)
-            .inspect(|depth| assert!(*depth < edges.len(), "a cycle in {edges:?}"))
-            .collect()
+        let mut depths = Vec::new();
+        for edge in edges {
+            let ancestors = std::iter::successors(edge.parent(), |index| edges[*index].parent());
+            let depth = ancestors.take(edges.len() + 1).count();
+            assert!(depth < edges.len(), "a cycle in {edges:?}");
+            depths.push(depth);
+        }
+        depths
     }
 
-    fn remember(nodes: &mut [Vertex], edges: &[Edge]) {
-        nodes
-            .iter_mut()
-            .zip(edges)
-            .for_each(|(node, edge)| node.previous = Some(*edge));
+    fn set_previous_plan(nodes: &mut [Vertex], edges: &[Edge]) {
+        for (node, edge) in nodes.iter_mut().zip(edges) {
+            node.previous = Some(*edge);
+        }
     }
 
-    fn healthy() -> impl Strategy<Value = Vec<Vertex<'static>>> {
+    /// Generates nodes in three zones, with no lag, no slow or unusable peers and no previous plan.
+    fn healthy_nodes() -> impl Strategy<Value = Vec<Vertex<'static>>> {
         let node = (
             prop::sample::select(vec!["a", "b", "c"]),
             prop::bool::weighted(0.05),
             0..LAG,
             any::<u64>(),
         );
-        let vertex = |(zone, is_whole, bytes_done, luck)| Vertex {
+        let vertex = |(zone, is_complete, bytes_done, tie_breaker)| Vertex {
             zone,
-            is_whole,
-            bytes_done: if is_whole { u64::MAX } else { bytes_done },
-            luck,
+            is_complete,
+            bytes_done: if is_complete { u64::MAX } else { bytes_done },
+            tie_breaker,
             ..Vertex::default()
         };
         prop::collection::vec(node.prop_map(vertex), 2..40)
     }
 
-    /// With any complaints, and any earlier plan, cycles included.
-    fn troubled() -> impl Strategy<Value = Vec<Vertex<'static>>> {
+    /// Generates nodes with any slow and unusable peers, and any previous plan, even a cyclic one.
+    fn arbitrary_nodes() -> impl Strategy<Value = Vec<Vertex<'static>>> {
         let peers = || prop::collection::vec(0..12usize, 0..3);
-        let edge = prop_oneof![1 => Just(Edge::Origin), 1 => Just(Edge::Fallback), 6 => (0..12usize).prop_map(Edge::Parent)];
+        let edge = prop_oneof![
+            1 => Just(Edge::Origin),
+            1 => Just(Edge::Fallback),
+            6 => (0..12usize).prop_map(Edge::Parent),
+        ];
         let node = (
             prop::bool::weighted(0.05),
             0..5 * LAG,
@@ -295,12 +368,12 @@ mod tests {
             any::<u64>(),
             prop::option::of(edge),
         );
-        let vertex = |(is_whole, bytes_done, unusable, slow, luck, previous)| Vertex {
-            is_whole,
+        let vertex = |(is_complete, bytes_done, unusable, slow, tie_breaker, previous)| Vertex {
+            is_complete,
             bytes_done,
             unusable,
             slow,
-            luck,
+            tie_breaker,
             previous,
             ..Vertex::default()
         };
@@ -308,48 +381,68 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(Config { cases: 1000, rng_seed: RngSeed::Fixed(7070), failure_persistence: None, ..Config::default() })]
+        #![proptest_config(Config {
+            cases: 1000,
+            rng_seed: RngSeed::Fixed(7070),
+            failure_persistence: None,
+            ..Config::default()
+        })]
 
         #[test]
-        fn whatever_came_before_every_node_is_reached_with_no_cycle(nodes in troubled()) {
+        fn every_node_is_attached_without_a_cycle(nodes in arbitrary_nodes()) {
             let edges = plan(&nodes, LAG);
             prop_assert_eq!(depths(&edges).len(), nodes.len());
             let readers = edges.iter().filter(|edge| **edge == Edge::Origin).count();
-            prop_assert_eq!(readers, usize::from(!nodes.iter().any(|node| node.is_whole)));
+            prop_assert_eq!(readers, usize::from(!nodes.iter().any(|node| node.is_complete)));
             for (node, edge) in nodes.iter().zip(edges) {
-                prop_assert_eq!(edge == Edge::None, node.is_whole);
-                prop_assert!(!matches!(edge, Edge::Parent(parent) if node.unusable.contains(&parent)));
+                prop_assert_eq!(edge == Edge::None, node.is_complete);
+                let has_unusable_parent =
+                    matches!(edge, Edge::Parent(parent) if node.unusable.contains(&parent));
+                prop_assert!(!has_unusable_parent);
                 prop_assert!(edge != Edge::Fallback || !node.unusable.is_empty());
             }
         }
 
         #[test]
-        fn a_fresh_plan_is_narrow_and_enters_each_zone_once(nodes in healthy()) {
+        fn a_fresh_plan_is_narrow_and_enters_each_zone_once(nodes in healthy_nodes()) {
             let edges = plan(&nodes, LAG);
             for index in 0..nodes.len() {
-                prop_assert!(edges.iter().filter(|edge| **edge == Edge::Parent(index)).count() <= MAX_CHILDREN);
+                let children = edges.iter().filter(|edge| **edge == Edge::Parent(index)).count();
+                prop_assert!(children <= MAX_CHILDREN);
             }
             for zone in ["a", "b", "c"] {
-                let enters = |(node, edge): &(&Vertex, &Edge)| node.zone == zone && matches!(edge, Edge::Parent(it) if nodes[*it].zone != zone);
-                // Twice only where both other zones have taken the slots of this one's last node.
-                prop_assert!(nodes.iter().zip(&edges).filter(enters).count() <= 2);
+                let edges_into_zone = nodes
+                    .iter()
+                    .zip(&edges)
+                    .filter(|(node, _)| node.zone == zone)
+                    .filter_map(|(_, edge)| edge.parent())
+                    .filter(|parent| nodes[*parent].zone != zone)
+                    .count();
+                // A second edge is needed only if both other zones have taken the places for
+                // children at this zone's last node.
+                prop_assert!(edges_into_zone <= 2);
             }
         }
 
         #[test]
-        fn a_node_that_comes_changes_no_edge(mut nodes in healthy(), luck: u64) {
+        fn a_new_node_changes_no_edge(mut nodes in healthy_nodes(), tie_breaker: u64) {
             let before = plan(&nodes, LAG);
-            remember(&mut nodes, &before);
-            nodes.push(Vertex { luck, ..Vertex::default() });
+            set_previous_plan(&mut nodes, &before);
+            nodes.push(Vertex { tie_breaker, ..Vertex::default() });
             prop_assert_eq!(&plan(&nodes, LAG)[..before.len()], &before[..]);
         }
 
         #[test]
-        fn a_node_that_goes_moves_only_its_children_and_a_new_reader(mut nodes in healthy()) {
-            let before = plan(&nodes, LAG); let gone = nodes.len() - 1;
-            remember(&mut nodes, &before);
+        fn removing_a_node_moves_only_its_children_and_a_new_reader(mut nodes in healthy_nodes()) {
+            let before = plan(&nodes, LAG);
+            let gone = nodes.len() - 1;
+            set_previous_plan(&mut nodes, &before);
             nodes.pop();
-            nodes.iter_mut().for_each(|node| node.previous = node.previous.filter(|edge| *edge != Edge::Parent(gone)));
+            for node in &mut nodes {
+                if node.previous == Some(Edge::Parent(gone)) {
+                    node.previous = None;
+                }
+            }
             for (old, new) in before.iter().zip(plan(&nodes, LAG)) {
                 prop_assert!(*old == new || *old == Edge::Parent(gone) || new == Edge::Origin);
             }
@@ -358,13 +451,16 @@ mod tests {
 
     #[test]
     fn a_few_nodes_form_one_chain_and_a_thousand_a_shallow_tree() {
-        assert_eq!(depths(&plan(&cold(8), LAG)).into_iter().max(), Some(7));
-        assert!(depths(&plan(&cold(1000), LAG)).into_iter().max() < Some(50));
+        assert_eq!(
+            depths(&plan(&cold_nodes(8), LAG)).into_iter().max(),
+            Some(7)
+        );
+        assert!(depths(&plan(&cold_nodes(1000), LAG)).into_iter().max() < Some(50));
     }
 
     #[test]
-    fn when_the_reader_dies_the_most_advanced_goes_on() {
-        let mut nodes = cold(3);
+    fn the_most_advanced_node_replaces_a_lost_origin_reader() {
+        let mut nodes = cold_nodes(3);
         nodes[0].bytes_done = 5;
         nodes[1].bytes_done = 9;
         nodes[2].bytes_done = 7;
@@ -373,8 +469,8 @@ mod tests {
 
     #[test]
     fn a_slow_parent_is_left_for_another_but_never_for_the_origin() {
-        let mut nodes = cold(3);
-        remember(
+        let mut nodes = cold_nodes(3);
+        set_previous_plan(
             &mut nodes,
             &[Edge::Origin, Edge::Parent(0), Edge::Parent(1)],
         );

@@ -236,11 +236,12 @@ impl WriterRound<'_> {
 
 #[cfg(test)]
 mod tests {
-    use modelcache_manifest::{ModelKey, Origin, Pin, ReplicaReport, Request};
+    use modelcache_manifest::{ModelKey, Origin, Pin, ReplicaReport, Request, SealId};
 
     use super::*;
 
-    struct Story {
+    /// A writer and two nodes, which a test takes through time.
+    struct Scenario {
         target: Revision,
         writer: WriterFacts,
         members: Vec<Member>,
@@ -248,23 +249,20 @@ mod tests {
         now: u64,
     }
 
-    impl Story {
+    impl Scenario {
         fn new() -> Self {
-            let pin = Pin::new(
-                Origin::Writer {
-                    name: "w".parse().unwrap(),
-                    id: "1".into(),
-                },
-                Vec::new(),
-            )
-            .unwrap();
-            let member = |(name, free): (&str, u64)| Member {
+            let origin = Origin::Writer {
+                name: "w".parse().unwrap(),
+                id: "1".into(),
+            };
+            let pin = Pin::new(origin, Vec::new()).unwrap();
+            let member = |name: &str, free_bytes: u64| Member {
                 name: name.parse().unwrap(),
                 group: "g".parse().unwrap(),
                 is_wanted: true,
                 is_connected: true,
                 is_lost: false,
-                free_bytes: Some(free),
+                free_bytes: Some(free_bytes),
                 is_expected: false,
                 address: String::new(),
                 zone: String::new(),
@@ -280,7 +278,7 @@ mod tests {
                     cordoned: BTreeSet::new(),
                     job: None,
                 },
-                members: [("roomy", 9), ("tight", 1)].map(member).into(),
+                members: vec![member("roomy", 9), member("tight", 1)],
                 run: None,
                 now: 0,
             }
@@ -294,24 +292,22 @@ mod tests {
             }
         }
 
-        /// Lets a long time pass, and gives the run's node, stage and failures.
+        /// Runs one round after a long time has passed. Returns the run's node, stage and number of
+        /// failures, or an empty string if there is no run.
         fn step(&mut self) -> String {
             self.now += 1000;
             let id = format!("run-{}", self.now).parse().unwrap();
             self.run = self.round().next_run(self.run.as_ref(), self.now, id);
-            let stage = |run: &Run| {
-                format!("{:?}", run.stage)
-                    .split(' ')
-                    .next()
-                    .unwrap()
-                    .to_owned()
+
+            let Some(run) = &self.run else {
+                return String::new();
             };
-            self.run
-                .as_ref()
-                .map(|run| format!("{} {} {}", run.node, stage(run), run.failures))
-                .unwrap_or_default()
+            let stage = format!("{:?}", run.stage);
+            let stage_name = stage.split(' ').next().unwrap();
+            format!("{} {stage_name} {}", run.node, run.failures)
         }
 
+        /// Has the run's node report its replica, and runs one round.
         fn report(&mut self, state: ReplicaState) -> String {
             let run = self.run.clone().unwrap();
             let replica =
@@ -319,7 +315,7 @@ mod tests {
             let host = self
                 .members
                 .iter_mut()
-                .find(|it| it.name == run.node)
+                .find(|member| member.name == run.node)
                 .unwrap();
             host.replicas = vec![ReplicaReport {
                 run: Some(run.id),
@@ -328,82 +324,95 @@ mod tests {
             self.step()
         }
 
-        fn job(&mut self, job: JobState) -> String {
+        /// Sets the state of the run's Job, and runs one round.
+        fn set_job(&mut self, job: JobState) -> String {
             self.writer.job = Some((self.run.clone().unwrap().id, job));
             self.step()
         }
 
-        fn attempt(&mut self, reason: Reason) -> String {
+        /// Starts a run, and has its Job fail.
+        fn fail_attempt(&mut self, reason: Reason) -> String {
             self.step();
             self.report(ReplicaState::Fetching);
-            self.job(JobState::Failed(Error::new(reason, "it broke")))
+            self.set_job(JobState::Failed(Error::new(reason, "it broke")))
         }
     }
 
     #[test]
     fn one_run_serves_all_nodes_and_is_repeated_only_when_none_can_have_its_files() {
-        let mut story = Story::new();
-        assert_eq!(story.step(), "roomy Opening 0");
-        assert_eq!(story.report(ReplicaState::Fetching), "roomy Opened 0");
-        assert_eq!(story.job(JobState::Running), "roomy Started 0");
-        assert_eq!(story.job(JobState::Succeeded), "roomy Written 0");
-        assert_eq!(story.report(ReplicaState::Ready), "");
-        story.target.seal = Some(modelcache_manifest::SealId(Digest::of("seal")));
-        story.members[0].is_connected = false;
-        story.members[0].replicas = Vec::new();
-        assert_eq!(story.step(), "");
-        story.members.remove(0);
-        assert_eq!(story.step(), "tight Opening 0");
+        let mut scenario = Scenario::new();
+        assert_eq!(scenario.step(), "roomy Opening 0");
+        assert_eq!(scenario.report(ReplicaState::Fetching), "roomy Opened 0");
+        assert_eq!(scenario.set_job(JobState::Running), "roomy Started 0");
+        assert_eq!(scenario.set_job(JobState::Succeeded), "roomy Written 0");
+        assert_eq!(scenario.report(ReplicaState::Ready), "");
+
+        // The only node with the files disconnects, and may just be restarting.
+        scenario.target.seal = Some(SealId(Digest::of("seal")));
+        scenario.members[0].is_connected = false;
+        scenario.members[0].replicas = Vec::new();
+        assert_eq!(scenario.step(), "");
+
+        scenario.members.remove(0);
+        assert_eq!(scenario.step(), "tight Opening 0");
     }
 
     #[test]
     fn attempts_are_bounded_until_something_changes_but_a_start_that_fails_is_free() {
-        let mut story = Story::new();
+        let mut scenario = Scenario::new();
         assert_eq!(
-            story.attempt(Reason::WriterImageUnavailable),
+            scenario.fail_attempt(Reason::WriterImageUnavailable),
             "roomy Failed 0"
         );
-        assert_eq!(story.attempt(Reason::WriterFailed), "tight Failed 1");
-        let is_retried = |it: &Story| it.round().error(it.run.as_ref()).unwrap().is_retried;
-        assert!(is_retried(&story));
-        assert_eq!(story.attempt(Reason::WriterTimedOut), "roomy Failed 2");
         assert_eq!(
-            (story.step(), is_retried(&story)),
-            ("roomy Failed 2".into(), false)
+            scenario.fail_attempt(Reason::WriterFailed),
+            "tight Failed 1"
         );
-        story.writer.terms = Some(Digest::of("2"));
-        assert_eq!(story.step(), "tight Opening 0");
+        let is_retried = |scenario: &Scenario| {
+            let error = scenario.round().error(scenario.run.as_ref()).unwrap();
+            error.is_retried
+        };
+        assert!(is_retried(&scenario));
+        assert_eq!(
+            scenario.fail_attempt(Reason::WriterTimedOut),
+            "roomy Failed 2"
+        );
+        assert_eq!(scenario.step(), "roomy Failed 2");
+        assert!(!is_retried(&scenario));
+
+        scenario.writer.terms = Some(Digest::of("2"));
+        assert_eq!(scenario.step(), "tight Opening 0");
     }
 
     #[test]
     fn neither_a_full_disk_at_the_start_nor_a_run_on_outdated_terms_uses_up_the_attempts() {
-        let mut story = Story::new();
-        story.writer.attempts = 1;
-        story.step();
+        let mut scenario = Scenario::new();
+        scenario.writer.attempts = 1;
+        scenario.step();
         assert_eq!(
-            story.report(ReplicaState::Failed(Error::new(Reason::NoSpace, "full"))),
+            scenario.report(ReplicaState::Failed(Error::new(Reason::NoSpace, "full"))),
             "roomy Failed 0"
         );
-        story.step();
-        story.writer.terms = Some(Digest::of("fixed"));
+        scenario.step();
+        scenario.writer.terms = Some(Digest::of("fixed"));
         assert_eq!(
-            [story.attempt(Reason::WriterFailed), story.step()],
-            ["tight Failed 1", "roomy Opening 0"]
+            scenario.fail_attempt(Reason::WriterFailed),
+            "tight Failed 1"
         );
+        assert_eq!(scenario.step(), "roomy Opening 0");
     }
 
     #[test]
     fn a_lost_node_or_job_means_a_new_folder() {
-        let mut story = Story::new();
-        story.step();
-        story.report(ReplicaState::Fetching);
-        story.job(JobState::Running);
-        story.writer.job = None;
-        assert_eq!(
-            [story.step(), story.step()],
-            ["roomy Failed 1", "tight Opening 1"]
-        );
-        story.members.pop();
-        assert_eq!(story.step(), "roomy Opening 1");
+        let mut scenario = Scenario::new();
+        scenario.step();
+        scenario.report(ReplicaState::Fetching);
+        scenario.set_job(JobState::Running);
+        scenario.writer.job = None;
+        assert_eq!(scenario.step(), "roomy Failed 1");
+        assert_eq!(scenario.step(), "tight Opening 1");
+
+        scenario.members.pop();
+        assert_eq!(scenario.step(), "roomy Opening 1");
     }
 }
