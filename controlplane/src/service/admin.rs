@@ -1,4 +1,4 @@
-//! `modelcache.v1.ControlPlane`.
+//! Implements `modelcache.v1.ControlPlane`, the API with which operators manage models and nodes.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -13,89 +13,107 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 
 use super::{
-    Service,
-    maintenance::{Answers, diagnosis},
+    RpcResult, Service,
+    maintenance::{NodeResponses, diagnosis_task},
     render,
 };
-use crate::{authority::Operation, engine::Engine};
+use crate::{
+    authority::Operation,
+    engine::{Engine, entry::ModelSnapshot},
+    model::Spec,
+};
 
+/// How long `AssignModel` waits for the model's source to be resolved.
 const RESOLVE_WAIT: Duration = Duration::from_secs(5);
 
-type Answer<T> = Result<Response<T>, Status>;
+type EventSender = mpsc::Sender<Result<v1::WatchModelsResponse, Status>>;
 
-fn key(namespace: &str, name: &str) -> Result<ModelKey, Status> {
+fn parse_key(namespace: &str, name: &str) -> Result<ModelKey, Status> {
     ModelKey::parse(namespace, name).map_err(from_error)
 }
 
-fn writable_key(namespace: &str, name: &str) -> Result<ModelKey, Status> {
-    let refusal = || {
-        from_error(Error::invalid(
-            "a ClusterCachedModel is written through Kubernetes; use kubectl",
-        ))
-    };
-    Some(key(namespace, name)?)
-        .filter(|key| !key.is_cluster_wide())
-        .ok_or_else(refusal)
+fn parse_writable_key(namespace: &str, name: &str) -> Result<ModelKey, Status> {
+    let key = parse_key(namespace, name)?;
+    if key.is_cluster_wide() {
+        let message = "a ClusterCachedModel is written through Kubernetes; use kubectl";
+        return Err(from_error(Error::invalid(message)));
+    }
+    Ok(key)
 }
 
-/// Empty means any.
-fn filter(text: &str) -> Result<Option<Name>, Status> {
-    (!text.trim().is_empty())
-        .then(|| text.parse())
-        .transpose()
-        .map_err(from_error)
+/// Parses a field that restricts a request to one name. An empty field matches every name.
+fn parse_filter(text: &str) -> Result<Option<Name>, Status> {
+    if text.trim().is_empty() {
+        return Ok(None);
+    }
+    text.parse::<Name>().map(Some).map_err(from_error)
 }
 
-fn passes(filter: &Option<Name>, name: &Name) -> bool {
+fn matches_filter(filter: &Option<Name>, name: &Name) -> bool {
     filter.as_ref().is_none_or(|only| only == name)
+}
+
+/// Runs a change on a task of its own, so that a caller who disconnects cannot stop it half way.
+async fn run_to_completion<T: Send + 'static>(
+    change: impl Future<Output = Result<T, Error>> + Send + 'static,
+) -> Result<T, Status> {
+    match tokio::spawn(change).await {
+        Ok(outcome) => outcome.map_err(from_error),
+        Err(error) => Err(Status::internal(error.to_string())),
+    }
+}
+
+impl Service {
+    /// Stores the model, and waits a short time for its source to be resolved.
+    async fn assign_and_wait(
+        self,
+        key: ModelKey,
+        spec: Spec,
+        refresh: bool,
+    ) -> Result<Arc<ModelSnapshot>, Error> {
+        let Self { engine, authority } = self;
+        let entry = engine.models.get(&key).ok();
+        let previous = entry.as_ref().map(|entry| entry.snapshot());
+        let model = authority.assign(&engine, &key, spec, refresh).await?;
+
+        // Assigning a model again without a change asks for an immediate retry.
+        let is_unchanged = previous.is_some_and(|snapshot| snapshot.model == model);
+        if is_unchanged && let Some(entry) = entry {
+            entry.retry_now();
+        }
+
+        let snapshot = engine
+            .models
+            .wait_for_resolution(&model, RESOLVE_WAIT)
+            .await;
+        snapshot.ok_or_else(|| {
+            let message = "it is stored, but not seen yet; get it again";
+            Error::new(Reason::ControlPlaneUnavailable, message)
+        })
+    }
 }
 
 #[tonic::async_trait]
 impl ControlPlane for Service {
     type WatchModelsStream = ReceiverStream<Result<v1::WatchModelsResponse, Status>>;
-    type ListStorageStream = Answers<v1::ListStorageResponse>;
-    type VerifyStream = Answers<v1::VerifyResponse>;
-    type CollectGarbageStream = Answers<v1::CollectGarbageResponse>;
-    type DiagnoseStream = Answers<v1::DiagnoseResponse>;
+    type ListStorageStream = NodeResponses<v1::ListStorageResponse>;
+    type VerifyStream = NodeResponses<v1::VerifyResponse>;
+    type CollectGarbageStream = NodeResponses<v1::CollectGarbageResponse>;
+    type DiagnoseStream = NodeResponses<v1::DiagnoseResponse>;
 
     async fn assign_model(
         &self,
         request: Request<v1::AssignModelRequest>,
-    ) -> Answer<v1::AssignModelResponse> {
-        let (caller, _, asked) = request.into_parts();
-        let key = writable_key(&asked.namespace, &asked.name)?;
+    ) -> RpcResult<v1::AssignModelResponse> {
+        let (caller, _, request) = request.into_parts();
+        let key = parse_writable_key(&request.namespace, &request.name)?;
         self.authority
             .authorize(&caller, Operation::Assign(&key))
             .await?;
-        let spec = render::spec(asked.spec).canonical().map_err(from_error)?;
-        let Self { engine, authority } = self.clone();
-        // On a task of its own, so that a caller who leaves cannot stop it half way.
-        let assigning = tokio::spawn(async move {
-            let before = engine
-                .models
-                .get(&key)
-                .ok()
-                .map(|entry| (entry.snapshot(), entry));
-            let model = authority.assign(&engine, &key, spec, asked.refresh).await?;
-            if let Some((_, entry)) = before.filter(|(snapshot, _)| snapshot.model == model) {
-                entry.retry_now();
-            }
-            let unseen = || {
-                Error::new(
-                    Reason::ControlPlaneUnavailable,
-                    "it is stored, but not seen yet; get it again",
-                )
-            };
-            engine
-                .models
-                .wait_for_resolution(&model, RESOLVE_WAIT)
-                .await
-                .ok_or_else(unseen)
-        });
-        let snapshot = assigning
-            .await
-            .map_err(|error| Status::internal(error.to_string()))?
-            .map_err(from_error)?;
+
+        let spec = render::spec(request.spec).canonical().map_err(from_error)?;
+        let assignment = self.clone().assign_and_wait(key, spec, request.refresh);
+        let snapshot = run_to_completion(assignment).await?;
         Ok(Response::new(v1::AssignModelResponse {
             model: Some(render::model(&snapshot)),
         }))
@@ -104,28 +122,29 @@ impl ControlPlane for Service {
     async fn unassign_model(
         &self,
         request: Request<v1::UnassignModelRequest>,
-    ) -> Answer<v1::UnassignModelResponse> {
-        let key = writable_key(&request.get_ref().namespace, &request.get_ref().name)?;
+    ) -> RpcResult<v1::UnassignModelResponse> {
+        let (caller, _, request) = request.into_parts();
+        let key = parse_writable_key(&request.namespace, &request.name)?;
         self.authority
-            .authorize(request.metadata(), Operation::Unassign(&key))
+            .authorize(&caller, Operation::Unassign(&key))
             .await?;
+
         let Self { engine, authority } = self.clone();
-        let unassigning = tokio::spawn(async move { authority.unassign(&engine, &key).await });
-        let existed = unassigning
-            .await
-            .map_err(|error| Status::internal(error.to_string()))?
-            .map_err(from_error)?;
+        let removal = async move { authority.unassign(&engine, &key).await };
+        let existed = run_to_completion(removal).await?;
         Ok(Response::new(v1::UnassignModelResponse { existed }))
     }
 
     async fn get_model(
         &self,
         request: Request<v1::GetModelRequest>,
-    ) -> Answer<v1::GetModelResponse> {
-        let key = key(&request.get_ref().namespace, &request.get_ref().name)?;
+    ) -> RpcResult<v1::GetModelResponse> {
+        let (caller, _, request) = request.into_parts();
+        let key = parse_key(&request.namespace, &request.name)?;
         self.authority
-            .authorize(request.metadata(), Operation::Get(&key))
+            .authorize(&caller, Operation::Get(&key))
             .await?;
+
         let snapshot = self.engine.models.get(&key).map_err(from_error)?.snapshot();
         Ok(Response::new(v1::GetModelResponse {
             model: Some(render::model(&snapshot)),
@@ -135,41 +154,45 @@ impl ControlPlane for Service {
     async fn list_models(
         &self,
         request: Request<v1::ListModelsRequest>,
-    ) -> Answer<v1::ListModelsResponse> {
-        let namespace = filter(&request.get_ref().namespace)?;
+    ) -> RpcResult<v1::ListModelsResponse> {
+        let (caller, _, request) = request.into_parts();
+        let namespace = parse_filter(&request.namespace)?;
         self.authority
-            .authorize(request.metadata(), Operation::List(namespace.as_ref()))
+            .authorize(&caller, Operation::List(namespace.as_ref()))
             .await?;
-        let models = self
-            .engine
-            .models
-            .snapshots()
+
+        let snapshots = self.engine.models.snapshots();
+        let models = snapshots
             .into_iter()
-            .filter(|snapshot| passes(&namespace, &snapshot.model.key.namespace));
-        Ok(Response::new(v1::ListModelsResponse {
-            models: models.map(|snapshot| render::model(&snapshot)).collect(),
-        }))
+            .filter(|snapshot| matches_filter(&namespace, &snapshot.model.key.namespace))
+            .map(|snapshot| render::model(&snapshot))
+            .collect();
+        Ok(Response::new(v1::ListModelsResponse { models }))
     }
 
     async fn watch_models(
         &self,
         request: Request<v1::WatchModelsRequest>,
-    ) -> Answer<Self::WatchModelsStream> {
-        let namespace = filter(&request.get_ref().namespace)?;
-        let name = filter(&request.get_ref().name)?;
+    ) -> RpcResult<Self::WatchModelsStream> {
+        let (caller, _, request) = request.into_parts();
+        let namespace = parse_filter(&request.namespace)?;
+        let name = parse_filter(&request.name)?;
         self.authority
-            .authorize(request.metadata(), Operation::Watch(namespace.as_ref()))
+            .authorize(&caller, Operation::Watch(namespace.as_ref()))
             .await?;
+
         let (events, stream) = mpsc::channel(1);
         let engine = self.engine.clone();
         tokio::spawn(async move {
-            let wanted =
-                |key: &ModelKey| passes(&namespace, &key.namespace) && passes(&name, &key.name);
+            let is_watched = |key: &ModelKey| {
+                matches_filter(&namespace, &key.namespace) && matches_filter(&name, &key.name)
+            };
             tokio::select! {
-                _ = send_changes(&engine, wanted, &events) => {}
+                _ = send_model_events(&engine, is_watched, &events) => {}
                 () = events.closed() => {}
                 () = engine.shutdown.cancelled() => {
-                    let _ = events.try_send(Err(Status::unavailable("the control plane is shutting down; watch again")));
+                    let message = "the control plane is shutting down; watch again";
+                    let _ = events.try_send(Err(Status::unavailable(message)));
                 }
             }
         });
@@ -179,119 +202,117 @@ impl ControlPlane for Service {
     async fn list_nodes(
         &self,
         request: Request<v1::ListNodesRequest>,
-    ) -> Answer<v1::ListNodesResponse> {
+    ) -> RpcResult<v1::ListNodesResponse> {
+        let (caller, _, request) = request.into_parts();
         self.authority
-            .authorize(request.metadata(), Operation::ListNodes)
+            .authorize(&caller, Operation::ListNodes)
             .await?;
-        let v1::ListNodesRequest {
-            group,
-            namespace,
-            name,
-        } = request.get_ref();
-        let group = filter(group)?;
-        let only = filter(name)?.map(|_| key(namespace, name)).transpose()?;
-        let models = self
-            .engine
-            .models
-            .snapshots()
+        let group = parse_filter(&request.group)?;
+        let only_model = match parse_filter(&request.name)? {
+            Some(_) => Some(parse_key(&request.namespace, &request.name)?),
+            None => None,
+        };
+
+        let mut models = BTreeMap::new();
+        for snapshot in self.engine.models.snapshots() {
+            let key = snapshot.model.key.clone();
+            if only_model.as_ref().is_none_or(|only| *only == key) {
+                models.insert(key, snapshot);
+            }
+        }
+
+        // If the request names a model, only the nodes with a replica of that model are listed.
+        let all_nodes = self.engine.nodes.all();
+        let nodes = all_nodes
             .into_iter()
-            .map(|snapshot| (snapshot.model.key.clone(), snapshot));
-        let models = models
-            .filter(|(key, _)| only.as_ref().is_none_or(|only| only == key))
+            .filter(|(_, node)| matches_filter(&group, &node.membership.group))
+            .map(|(name, node)| render::node(&name, &node, &models))
+            .filter(|node| only_model.is_none() || !node.models.is_empty())
             .collect();
-        let nodes = self
-            .engine
-            .nodes
-            .all()
-            .into_iter()
-            .filter(|(_, node)| passes(&group, &node.membership.group));
-        let nodes = nodes.map(|(name, node)| render::node(&name, &node, &models));
-        Ok(Response::new(v1::ListNodesResponse {
-            nodes: nodes
-                .filter(|it| only.is_none() || !it.models.is_empty())
-                .collect(),
-        }))
+        Ok(Response::new(v1::ListNodesResponse { nodes }))
     }
 
     async fn list_storage(
         &self,
         request: Request<v1::ListStorageRequest>,
-    ) -> Answer<Self::ListStorageStream> {
+    ) -> RpcResult<Self::ListStorageStream> {
         self.authority
             .authorize(request.metadata(), Operation::ListNodes)
             .await?;
-        self.ask_nodes(&request.get_ref().node, |_, _| {
-            Task::List(request.get_ref().clone())
-        })
+        let request = request.into_inner();
+        self.ask_nodes(&request.node, |_, _| Task::List(request.clone()))
     }
 
-    async fn verify(&self, request: Request<v1::VerifyRequest>) -> Answer<Self::VerifyStream> {
+    async fn verify(&self, request: Request<v1::VerifyRequest>) -> RpcResult<Self::VerifyStream> {
         self.authority
             .authorize(request.metadata(), Operation::Maintain)
             .await?;
-        self.ask_nodes(&request.get_ref().node, |_, _| {
-            Task::Verify(request.get_ref().clone())
-        })
+        let request = request.into_inner();
+        self.ask_nodes(&request.node, |_, _| Task::Verify(request.clone()))
     }
 
     async fn collect_garbage(
         &self,
         request: Request<v1::CollectGarbageRequest>,
-    ) -> Answer<Self::CollectGarbageStream> {
+    ) -> RpcResult<Self::CollectGarbageStream> {
         self.authority
             .authorize(request.metadata(), Operation::Maintain)
             .await?;
-        self.ask_nodes(&request.get_ref().node, |_, _| {
-            Task::Collect(request.get_ref().clone())
-        })
+        let request = request.into_inner();
+        self.ask_nodes(&request.node, |_, _| Task::Collect(request.clone()))
     }
 
     async fn diagnose(
         &self,
         request: Request<v1::DiagnoseRequest>,
-    ) -> Answer<Self::DiagnoseStream> {
+    ) -> RpcResult<Self::DiagnoseStream> {
         self.authority
             .authorize(request.metadata(), Operation::Maintain)
             .await?;
-        self.ask_nodes(&request.get_ref().node, diagnosis)
+        self.ask_nodes(&request.get_ref().node, diagnosis_task)
     }
 }
 
-async fn send_changes(
+/// Sends an event for each watched model that exists, and then one for each change. Returns `None`
+/// when the watcher has gone.
+async fn send_model_events(
     engine: &Arc<Engine>,
-    wanted: impl Fn(&ModelKey) -> bool,
-    events: &mpsc::Sender<Result<v1::WatchModelsResponse, Status>>,
+    is_watched: impl Fn(&ModelKey) -> bool,
+    events: &EventSender,
 ) -> Option<()> {
     let mut changes = engine.models.statuses_changed.subscribe();
     let mut sent = BTreeMap::<ModelKey, v1::Model>::new();
-    let send = async |kind: &str, model: &v1::Model| {
-        events
-            .send(Ok(v1::WatchModelsResponse {
-                r#type: kind.into(),
-                model: Some(model.clone()),
-            }))
-            .await
-            .ok()
-    };
     loop {
-        let models = engine
-            .models
-            .snapshots()
-            .into_iter()
-            .filter(|snapshot| wanted(&snapshot.model.key));
-        let now: BTreeMap<_, _> = models
-            .map(|snapshot| (snapshot.model.key.clone(), render::model(&snapshot)))
-            .collect();
-        for (key, model) in &now {
+        let mut current = BTreeMap::<ModelKey, v1::Model>::new();
+        for snapshot in engine.models.snapshots() {
+            if is_watched(&snapshot.model.key) {
+                current.insert(snapshot.model.key.clone(), render::model(&snapshot));
+            }
+        }
+
+        for (key, model) in &current {
             match sent.remove(key) {
-                None => send("Added", model).await?,
-                Some(earlier) if earlier != *model => send("Modified", model).await?,
+                None => send_event(events, "Added", model).await?,
+                Some(previous) if previous != *model => {
+                    send_event(events, "Modified", model).await?
+                }
                 Some(_) => {}
             }
         }
-        for gone in std::mem::replace(&mut sent, now).into_values() {
-            send("Deleted", &gone).await?;
+        // The loop above has removed every model that still exists.
+        for deleted in sent.into_values() {
+            send_event(events, "Deleted", &deleted).await?;
         }
+        sent = current;
+
         changes.changed().await.ok()?;
     }
+}
+
+async fn send_event(events: &EventSender, event_type: &str, model: &v1::Model) -> Option<()> {
+    let event = v1::WatchModelsResponse {
+        r#type: event_type.into(),
+        model: Some(model.clone()),
+    };
+    events.send(Ok(event)).await.ok()
 }

@@ -1,9 +1,11 @@
-//! `modelcache.internal.v1.Fleet`.
+//! Implements `modelcache.internal.v1.Fleet`, the API that daemons call.
+//!
+//! Each connected daemon has one task, which runs both directions of its stream (see `stream`).
 
 use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream::BoxStream};
-use modelcache_manifest::{Error, ModelKey, Name, NodeName, Pin, PinId, Reason};
+use modelcache_manifest::{Error, ModelKey, Name, NodeName, Pin, PinId, Reason, Seal};
 use modelcache_proto::{
     Skipped,
     chunks::{self, Joiner},
@@ -15,8 +17,8 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming, metadata::MetadataMap};
 
 use super::{
-    Service, render,
-    stream::{send_changes, take_reports},
+    RpcResult, Service, render,
+    stream::{receive_reports, send_changes},
 };
 use crate::{
     engine::{entry::ModelEntry, nodes::Greeting},
@@ -25,8 +27,8 @@ use crate::{
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 
-type Answer<T> = Result<Response<T>, Status>;
-type Parts<T> = BoxStream<'static, Result<T, Status>>;
+/// A manifest that is sent in several messages.
+type ChunkStream<T> = BoxStream<'static, Result<T, Status>>;
 
 fn not_assigned(what: impl std::fmt::Display) -> Status {
     from_error(Error::new(
@@ -36,112 +38,127 @@ fn not_assigned(what: impl std::fmt::Display) -> Status {
 }
 
 impl Service {
-    /// A daemon learns only of revisions that its node should hold.
-    async fn revision(
+    /// Finds the requested revision. A daemon may learn only of revisions that are assigned to its
+    /// node.
+    async fn assigned_revision(
         &self,
         caller: &MetadataMap,
-        asked: Option<RevisionRef>,
+        requested: Option<RevisionRef>,
     ) -> Result<(Arc<ModelEntry>, PinId), Status> {
         let node = self.authority.identify(caller).await?;
-        let (key, pin) = RevisionRef::parse(asked).map_err(from_error)?;
-        let entry = self.assigned(node, &key)?;
-        let has_it = entry.snapshot().status.rollout.revision(pin).is_some();
-        if has_it {
-            Ok((entry, pin))
-        } else {
-            Err(not_assigned(format!(
-                "revision {} of {key}",
-                pin.revision()
-            )))
+        let (key, pin) = RevisionRef::parse(requested).map_err(from_error)?;
+        let entry = self.assigned_model(node, &key)?;
+        if entry.snapshot().status.rollout.revision(pin).is_none() {
+            let revision = format!("revision {} of {key}", pin.revision());
+            return Err(not_assigned(revision));
         }
+        Ok((entry, pin))
     }
 
-    /// The caller, unless it is of release 0.1.0. That one asks for access before it has a route, and cannot do without.
-    /// It is known by its hello, or before that by claiming no name. Outside a cluster the claimed name counts.
+    /// Finds a model that is assigned to the node's group. `node` is `None` for a caller that may
+    /// speak for any node.
+    fn assigned_model(
+        &self,
+        node: Option<NodeName>,
+        key: &ModelKey,
+    ) -> Result<Arc<ModelEntry>, Status> {
+        let entry = self.engine.models.get(key).map_err(|_| not_assigned(key))?;
+        let Some(name) = node else {
+            return Ok(entry);
+        };
+        let Some(node) = self.engine.nodes.get(&name) else {
+            return Err(not_assigned(key));
+        };
+        let snapshot = entry.snapshot();
+        if !snapshot
+            .placement
+            .groups
+            .contains_key(&node.membership.group)
+        {
+            return Err(not_assigned(key));
+        }
+        Ok(entry)
+    }
+
+    /// Returns the caller's node if its daemon asks for access only when it reads the origin.
+    ///
+    /// A daemon of release 0.1.0 asks for access before it has a route, and cannot work without.
+    /// Such a daemon is recognised by its hello or, before the hello, by stating no node name in
+    /// the request. Outside a cluster, the stated name is what identifies the node.
     async fn deferring_node(
         &self,
         caller: &MetadataMap,
-        claimed: &str,
+        stated_name: &str,
     ) -> Result<Option<NodeName>, Status> {
-        let node = self
-            .authority
-            .identify(caller)
-            .await?
-            .or_else(|| claimed.parse().ok());
-        let has_said_so = |node: &NodeName| {
-            self.engine
-                .nodes
-                .get(node)
-                .is_some_and(|it| it.greeting.defers_access)
+        let identified = self.authority.identify(caller).await?;
+        let Some(name) = identified.or_else(|| stated_name.parse().ok()) else {
+            return Ok(None);
         };
-        Ok(node.filter(|node| !claimed.is_empty() || has_said_so(node)))
-    }
-
-    fn assigned(&self, node: Option<NodeName>, key: &ModelKey) -> Result<Arc<ModelEntry>, Status> {
-        let is_placed = |entry: &Arc<ModelEntry>| {
-            let in_group = |name| {
-                self.engine.nodes.get(name).is_some_and(|it| {
-                    entry
-                        .snapshot()
-                        .placement
-                        .groups
-                        .contains_key(&it.membership.group)
-                })
-            };
-            node.as_ref().is_none_or(in_group)
-        };
-        self.engine
-            .models
-            .get(key)
-            .ok()
-            .filter(is_placed)
-            .ok_or_else(|| not_assigned(key))
+        if !stated_name.is_empty() {
+            return Ok(Some(name));
+        }
+        match self.engine.nodes.get(&name) {
+            Some(node) if node.greeting.defers_access => Ok(Some(name)),
+            _ => Ok(None),
+        }
     }
 }
 
-fn in_parts<T: 'static + Send>(content: Arc<[u8]>, wrap: fn(Vec<u8>) -> T) -> Response<Parts<T>> {
-    Response::new(futures::stream::iter(chunks::split(content).map(wrap).map(Ok)).boxed())
+fn chunked_response<T: 'static + Send>(
+    content: Arc<[u8]>,
+    to_message: fn(Vec<u8>) -> T,
+) -> Response<ChunkStream<T>> {
+    let messages = chunks::split(content).map(to_message).map(Ok);
+    Response::new(futures::stream::iter(messages).boxed())
+}
+
+fn missing_hello() -> Status {
+    Status::invalid_argument("the stream must start with a hello")
 }
 
 #[tonic::async_trait]
 impl Fleet for Service {
     type ConnectStream = ReceiverStream<Result<fleet::ConnectResponse, Status>>;
-    type GetPinStream = Parts<fleet::GetPinResponse>;
-    type GetSealStream = Parts<fleet::GetSealResponse>;
+    type GetPinStream = ChunkStream<fleet::GetPinResponse>;
+    type GetSealStream = ChunkStream<fleet::GetSealResponse>;
 
     async fn connect(
         &self,
         request: Request<Streaming<fleet::ConnectRequest>>,
-    ) -> Answer<Self::ConnectStream> {
+    ) -> RpcResult<Self::ConnectStream> {
         let (caller, _, mut reports) = request.into_parts();
-        let allowed = self.authority.identify(&caller).await?;
-        let no_hello = || Status::invalid_argument("the stream must start with a hello");
-        let first = tokio::time::timeout(HELLO_TIMEOUT, reports.message())
+        let identified = self.authority.identify(&caller).await?;
+
+        let received = tokio::time::timeout(HELLO_TIMEOUT, reports.message())
             .await
-            .map_err(|_| no_hello())??;
-        let mut first = first.ok_or_else(no_hello)?;
-        let hello = first.hello.take().ok_or_else(no_hello)?;
+            .map_err(|_| missing_hello())?;
+        let mut first_message = received?.ok_or_else(missing_hello)?;
+        let hello = first_message.hello.take().ok_or_else(missing_hello)?;
         let node: NodeName = hello.node.parse().map_err(from_error)?;
         let group: Name = hello.group.parse().map_err(from_error)?;
-        if let Some(allowed) = allowed.filter(|allowed| *allowed != node) {
+        if let Some(allowed) = identified
+            && allowed != node
+        {
             return Err(Status::permission_denied(format!(
                 "the token is of node {allowed}, and cannot speak for {node}"
             )));
         }
+
         let mut skipped = Skipped::default();
-        let report = first.report(&mut skipped);
+        let report = first_message.report(&mut skipped);
         self.engine.note_skipped(&node, skipped);
         self.authority
             .admit(&self.engine, &node, &group)
             .await
             .map_err(from_error)?;
+
         let greeting = Greeting {
             instance: hello.instance,
             address: hello.address,
             zone: hello.zone,
             defers_access: hello.defers_access,
         };
-        let (to_daemon, errands) = mpsc::channel(4);
+        let (to_daemon, admin_ops) = mpsc::channel(4);
         let session = self
             .engine
             .nodes
@@ -149,164 +166,151 @@ impl Fleet for Service {
             .map_err(from_error)?;
         tracing::info!(%node, %group, "a daemon has connected");
 
-        let (desires, stream) = mpsc::channel(1);
+        let (responses, stream) = mpsc::channel(1);
         let engine = self.engine.clone();
         tokio::spawn(async move {
             tokio::select! {
-                _ = send_changes(&engine, &node, &group, errands, &desires) => {}
-                Err(status) = take_reports(&engine, &node, &session, reports) => drop(desires.try_send(Err(status))),
-                () = desires.closed() => {}
+                _ = send_changes(&engine, &node, &group, admin_ops, &responses) => {}
+                Err(status) = receive_reports(&engine, &node, &session, reports) => {
+                    let _ = responses.try_send(Err(status));
+                }
+                () = responses.closed() => {}
                 () = session.hang_up.cancelled() => {}
             }
         });
         Ok(Response::new(ReceiverStream::new(stream)))
     }
 
-    async fn get_pin(&self, request: Request<fleet::GetPinRequest>) -> Answer<Self::GetPinStream> {
-        let (entry, pin) = self
-            .revision(request.metadata(), request.get_ref().revision.clone())
-            .await?;
-        let defers_access = self
-            .deferring_node(request.metadata(), &request.get_ref().node)
-            .await?
-            .is_some();
-        let content = match self
-            .engine
-            .manifests
+    async fn get_pin(
+        &self,
+        request: Request<fleet::GetPinRequest>,
+    ) -> RpcResult<Self::GetPinStream> {
+        let (caller, _, request) = request.into_parts();
+        let (entry, pin) = self.assigned_revision(&caller, request.revision).await?;
+        let defers_access = self.deferring_node(&caller, &request.node).await?.is_some();
+
+        let manifests = &self.engine.manifests;
+        let pin_with_secret = manifests
             .pin_with_secret(&entry, pin)
             .await
-            .map_err(from_error)?
-        {
+            .map_err(from_error)?;
+        let content: Arc<[u8]> = match pin_with_secret {
+            // This daemon gets the secret from `GetAccess`, and only if it reads the origin.
             Some(pin) if defers_access => serde_json::to_vec(&pin.redacted())
                 .expect("a pin is plain data")
                 .into(),
-            _ => self
-                .engine
-                .manifests
+            _ => manifests
                 .read(&entry, Manifest::Pin(pin))
                 .await
                 .map_err(from_error)?,
         };
-        Ok(in_parts(content, |chunk| fleet::GetPinResponse { chunk }))
+        Ok(chunked_response(content, |chunk| fleet::GetPinResponse {
+            chunk,
+        }))
     }
 
     async fn get_seal(
         &self,
         request: Request<fleet::GetSealRequest>,
-    ) -> Answer<Self::GetSealStream> {
-        let (entry, pin) = self
-            .revision(request.metadata(), request.get_ref().revision.clone())
-            .await?;
-        let content = self
-            .engine
-            .manifests
+    ) -> RpcResult<Self::GetSealStream> {
+        let (caller, _, request) = request.into_parts();
+        let (entry, pin) = self.assigned_revision(&caller, request.revision).await?;
+
+        let manifests = &self.engine.manifests;
+        let content = manifests
             .read(&entry, Manifest::Seal(pin))
             .await
             .map_err(from_error)?;
-        Ok(in_parts(content, |chunk| fleet::GetSealResponse { chunk }))
+        Ok(chunked_response(content, |chunk| fleet::GetSealResponse {
+            chunk,
+        }))
     }
 
     async fn commit_seal(
         &self,
         request: Request<Streaming<fleet::CommitSealRequest>>,
-    ) -> Answer<fleet::CommitSealResponse> {
-        let (caller, _, mut parts) = request.into_parts();
-        let mut part = parts.message().await?;
-        let (entry, pin) = self
-            .revision(
-                &caller,
-                part.as_ref().and_then(|first| first.revision.clone()),
-            )
-            .await?;
+    ) -> RpcResult<fleet::CommitSealResponse> {
+        let (caller, _, mut messages) = request.into_parts();
+        let mut message = messages.message().await?;
+        let revision = message.as_ref().and_then(|first| first.revision.clone());
+        let (entry, pin) = self.assigned_revision(&caller, revision).await?;
+
         let mut joiner = Joiner::default();
-        while let Some(fleet::CommitSealRequest { chunk, .. }) = part {
+        while let Some(fleet::CommitSealRequest { chunk, .. }) = message {
             joiner.push(&chunk).map_err(from_error)?;
-            part = parts.message().await?;
+            message = messages.message().await?;
         }
-        let seal = self
-            .engine
-            .manifests
-            .commit_seal(&entry, pin, &joiner.finish().map_err(from_error)?)
-            .await;
+        let offered: Seal = joiner.finish().map_err(from_error)?;
+
+        let manifests = &self.engine.manifests;
+        let committed = manifests
+            .commit_seal(&entry, pin, &offered)
+            .await
+            .map_err(from_error)?;
         Ok(Response::new(fleet::CommitSealResponse {
-            seal: seal.map_err(from_error)?.to_string(),
+            seal: committed.to_string(),
         }))
     }
 
     async fn get_access(
         &self,
         request: Request<fleet::GetAccessRequest>,
-    ) -> Answer<fleet::GetAccessResponse> {
-        let (entry, pin) = self
-            .revision(request.metadata(), request.get_ref().revision.clone())
-            .await?;
-        let mut answer = fleet::GetAccessResponse::default();
-        if let Some(node) = self
-            .deferring_node(request.metadata(), &request.get_ref().node)
-            .await?
+    ) -> RpcResult<fleet::GetAccessResponse> {
+        let (caller, _, request) = request.into_parts();
+        let (entry, pin) = self.assigned_revision(&caller, request.revision).await?;
+        if let Some(node) = self.deferring_node(&caller, &request.node).await?
             && !self.engine.may_read_origin(&node, &entry, pin).await
         {
-            tracing::warn!(model = %entry.snapshot().model.key, %node, "no credentials for a node that does not read the origin");
+            tracing::warn!(
+                model = %entry.snapshot().model.key,
+                %node,
+                "no credentials for a node that does not read the origin"
+            );
             return Ok(Response::new(fleet::GetAccessResponse {
                 is_withheld: true,
-                ..answer
+                ..Default::default()
             }));
         }
-        let pin = self
-            .engine
-            .manifests
+
+        let mut response = fleet::GetAccessResponse::default();
+        let manifests = &self.engine.manifests;
+        let pin_with_secret = manifests
             .pin_with_secret(&entry, pin)
             .await
             .map_err(from_error)?;
-        answer.secret_url = pin
-            .as_ref()
-            .and_then(Pin::secret_url)
-            .map(ToString::to_string)
-            .unwrap_or_default();
-        if self.authority.shares_credentials() {
-            answer.credentials.extend(
-                self.engine
-                    .manifests
-                    .credentials(&entry)
-                    .await
-                    .map_err(from_error)?
-                    .expose()
-                    .clone(),
-            );
+        if let Some(url) = pin_with_secret.as_ref().and_then(Pin::secret_url) {
+            response.secret_url = url.to_string();
         }
-        Ok(Response::new(answer))
+        if self.authority.shares_credentials() {
+            let credentials = manifests.credentials(&entry).await.map_err(from_error)?;
+            response.credentials.extend(credentials.expose().clone());
+        }
+        Ok(Response::new(response))
     }
 
     async fn get_passport(
         &self,
         request: Request<fleet::GetPassportRequest>,
-    ) -> Answer<fleet::GetPassportResponse> {
+    ) -> RpcResult<fleet::GetPassportResponse> {
         let node = self.authority.identify(request.metadata()).await?;
-        let none = || {
-            Err(Error::invalid(
-                "this control plane runs without Kubernetes; drop the daemon's --in-cluster",
-            ))
+        let Some(issued) = node.and_then(|node| self.authority.node_credentials(&node)) else {
+            let message =
+                "this control plane runs without Kubernetes; drop the daemon's --in-cluster";
+            return Err(from_error(Error::invalid(message)));
         };
-        node.and_then(|node| self.authority.node_credentials(&node))
-            .unwrap_or_else(none)
-            .map(Response::new)
-            .map_err(from_error)
+        issued.map(Response::new).map_err(from_error)
     }
 
     async fn get_in_use(
         &self,
         request: Request<fleet::GetInUseRequest>,
-    ) -> Answer<fleet::GetInUseResponse> {
+    ) -> RpcResult<fleet::GetInUseResponse> {
         let node = self.authority.identify(request.metadata()).await?;
         let Some(node) = node else {
             return Ok(Response::new(Default::default()));
         };
-        let in_use = self
-            .authority
-            .read_in_use(&node)
-            .await
-            .transpose()
-            .map_err(from_error)?;
+        let in_use = self.authority.read_in_use(&node).await;
+        let in_use = in_use.transpose().map_err(from_error)?;
         Ok(Response::new(fleet::GetInUseResponse {
             is_complete: in_use.is_some(),
             in_use: in_use.map(Into::into),
@@ -316,49 +320,43 @@ impl Fleet for Service {
     async fn finish_errand(
         &self,
         request: Request<fleet::FinishErrandRequest>,
-    ) -> Answer<fleet::FinishErrandResponse> {
+    ) -> RpcResult<fleet::FinishErrandResponse> {
         let fleet::FinishErrandRequest { id, outcome } = request.into_inner();
-        self.engine.admin_ops.finish(
-            &id,
-            outcome.ok_or_else(|| Status::invalid_argument("there is no outcome"))?,
-        );
+        let outcome = outcome.ok_or_else(|| Status::invalid_argument("there is no outcome"))?;
+        self.engine.admin_ops.finish(&id, outcome);
         Ok(Response::new(fleet::FinishErrandResponse {}))
     }
 
     async fn retry_model(
         &self,
         request: Request<fleet::RetryModelRequest>,
-    ) -> Answer<fleet::RetryModelResponse> {
-        let node = self.authority.identify(request.metadata()).await?;
-        let key = ModelKey::parse(&request.get_ref().namespace, &request.get_ref().name)
-            .map_err(from_error)?;
-        self.assigned(node, &key)?
-            .resolve_again()
-            .await
-            .map_err(from_error)?;
+    ) -> RpcResult<fleet::RetryModelResponse> {
+        let (caller, _, request) = request.into_parts();
+        let node = self.authority.identify(&caller).await?;
+        let key = ModelKey::parse(&request.namespace, &request.name).map_err(from_error)?;
+        let entry = self.assigned_model(node, &key)?;
+        entry.resolve_again().await.map_err(from_error)?;
         Ok(Response::new(fleet::RetryModelResponse {}))
     }
 
     async fn request_model(
         &self,
         request: Request<fleet::RequestModelRequest>,
-    ) -> Answer<fleet::RequestModelResponse> {
-        let (caller, _, asked) = request.into_parts();
+    ) -> RpcResult<fleet::RequestModelResponse> {
+        let (caller, _, request) = request.into_parts();
         self.authority.identify(&caller).await?;
-        let requesting = async {
-            let spec = render::spec(asked.spec).canonical()?;
-            let key = ModelKey {
-                namespace: Name::namespace(&asked.namespace)?,
-                name: spec.request()?.default_name(),
-            };
-            self.authority
-                .clone()
-                .request(self.engine.clone(), key.clone(), spec)
-                .await
-                .map(|()| key.name.to_string())
+
+        let spec = render::spec(request.spec).canonical().map_err(from_error)?;
+        let key = ModelKey {
+            namespace: Name::namespace(&request.namespace).map_err(from_error)?,
+            name: spec.request().map_err(from_error)?.default_name(),
         };
-        Ok(Response::new(fleet::RequestModelResponse {
-            name: requesting.await.map_err(from_error)?,
-        }))
+        let name = key.name.to_string();
+        let Self { engine, authority } = self.clone();
+        authority
+            .request(engine, key, spec)
+            .await
+            .map_err(from_error)?;
+        Ok(Response::new(fleet::RequestModelResponse { name }))
     }
 }

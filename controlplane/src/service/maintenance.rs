@@ -1,4 +1,4 @@
-//! The calls that each daemon answers for its own node.
+//! Forwards an operator's call to the daemons, each of which answers for its own node.
 
 use futures::{StreamExt, stream::BoxStream};
 use modelcache_manifest::{Error, NodeName, quoted};
@@ -9,87 +9,93 @@ use modelcache_proto::{
 };
 use tonic::{Response, Status};
 
-use super::Service;
+use super::{RpcResult, Service};
 use crate::engine::nodes::Node;
 
+/// How many daemons work on one call at the same time.
 const NODES_AT_ONCE: usize = 256;
+/// How many peers each node tries to reach during a diagnosis.
 const PEERS_CHECKED: usize = 3;
 
-pub type Answers<T> = BoxStream<'static, Result<T, Status>>;
-type Nodes = [(NodeName, Node)];
+/// A stream with one response for each node, in the order in which the nodes finish.
+pub type NodeResponses<T> = BoxStream<'static, Result<T, Status>>;
+type NodeList = [(NodeName, Node)];
 
-pub trait OfNode: Send + 'static {
+/// A response that describes one node, and that carries an error message if that node failed.
+pub trait NodeResponse: Send + 'static {
     fn new(node: NodeName, outcome: Result<Outcome, Error>) -> Self;
 }
 
-macro_rules! of_node {
-    ($($variant:ident: $response:ident),*) => {$(
-        impl OfNode for v1::$response {
+macro_rules! impl_node_response {
+    ($response:ident, $variant:ident) => {
+        impl NodeResponse for v1::$response {
             fn new(node: NodeName, outcome: Result<Outcome, Error>) -> Self {
                 let node = node.into();
-                match outcome {
-                    Ok(Outcome::$variant(response)) => Self { node, ..response },
-                    other => {
-                        let error = other.map_or_else(|it| it.message, |_| "its daemon answered something else".into());
-                        Self { node, error, ..Self::default() }
-                    }
+                let error = match outcome {
+                    Ok(Outcome::$variant(response)) => return Self { node, ..response },
+                    Ok(_) => "its daemon answered something else".to_owned(),
+                    Err(error) => error.message,
+                };
+                Self {
+                    node,
+                    error,
+                    ..Self::default()
                 }
             }
         }
-    )*};
+    };
 }
 
-of_node!(Listed: ListStorageResponse, Verified: VerifyResponse, Collected: CollectGarbageResponse, Diagnosed: DiagnoseResponse);
+impl_node_response!(ListStorageResponse, Listed);
+impl_node_response!(VerifyResponse, Verified);
+impl_node_response!(CollectGarbageResponse, Collected);
+impl_node_response!(DiagnoseResponse, Diagnosed);
 
-/// Each node tries the next few, so that every node is tried by some.
-pub fn diagnosis(index: usize, nodes: &Nodes) -> Task {
-    let others = nodes[index + 1..]
+/// Builds the diagnosis for the node at `index`. Each node checks the next few connected nodes in
+/// the list, so that every connected node is checked by some other.
+pub fn diagnosis_task(index: usize, nodes: &NodeList) -> Task {
+    let peers = nodes[index + 1..]
         .iter()
         .chain(&nodes[..index])
-        .filter(|(_, node)| node.silent_since.is_none());
-    let peers = others.map(|(name, node)| fleet::Peer {
-        node: name.to_string(),
-        address: node.greeting.address.clone(),
-    });
-    Task::Diagnose(fleet::Diagnosis {
-        peers: peers.take(PEERS_CHECKED).collect(),
-    })
+        .filter(|(_, node)| node.silent_since.is_none())
+        .take(PEERS_CHECKED)
+        .map(|(name, node)| fleet::Peer {
+            node: name.to_string(),
+            address: node.greeting.address.clone(),
+        })
+        .collect();
+    Task::Diagnose(fleet::Diagnosis { peers })
 }
 
 impl Service {
-    /// An empty `only` means every live node.
-    pub(super) fn ask_nodes<T: OfNode>(
+    /// Runs a task on the node named `only_node`, or on every live node if that name is empty.
+    /// `task_for` gets a node's index and the list of all nodes.
+    pub(super) fn ask_nodes<T: NodeResponse>(
         &self,
-        only: &str,
-        task: impl Fn(usize, &Nodes) -> Task,
-    ) -> Result<Response<Answers<T>>, Status> {
+        only_node: &str,
+        task_for: impl Fn(usize, &NodeList) -> Task,
+    ) -> RpcResult<NodeResponses<T>> {
+        let only_node = only_node.trim();
         let nodes = self.engine.nodes.all();
-        let only = only.trim();
-        let is_asked = |(name, node): &(NodeName, Node)| {
-            name.as_str() == only || (only.is_empty() && node.membership.is_live)
-        };
-        let asked = (0..nodes.len()).filter(|index| is_asked(&nodes[*index]));
-        let tasks: Vec<_> = asked
-            .map(|index| (nodes[index].0.clone(), task(index, &nodes)))
-            .collect();
-        if tasks.is_empty() && !only.is_empty() {
-            return Err(from_error(Error::invalid(format!(
-                "no group has a node {}; list the nodes",
-                quoted(only)
-            ))));
+        let mut tasks = Vec::new();
+        for (index, (name, node)) in nodes.iter().enumerate() {
+            if name.as_str() == only_node || (only_node.is_empty() && node.membership.is_live) {
+                tasks.push((name.clone(), task_for(index, &nodes)));
+            }
         }
+        if tasks.is_empty() && !only_node.is_empty() {
+            let message = format!("no group has a node {}; list the nodes", quoted(only_node));
+            return Err(from_error(Error::invalid(message)));
+        }
+
         let engine = self.engine.clone();
-        let answers = futures::stream::iter(tasks).map(move |(node, task)| {
+        let calls = futures::stream::iter(tasks).map(move |(node, task)| {
             let engine = engine.clone();
             async move {
-                Ok(T::new(
-                    node.clone(),
-                    engine.admin_ops.run(&node, task).await,
-                ))
+                let outcome = engine.admin_ops.run(&node, task).await;
+                Ok(T::new(node, outcome))
             }
         });
-        Ok(Response::new(
-            answers.buffer_unordered(NODES_AT_ONCE).boxed(),
-        ))
+        Ok(Response::new(calls.buffer_unordered(NODES_AT_ONCE).boxed()))
     }
 }

@@ -1,4 +1,7 @@
-//! The gRPC services, the same in every shell.
+//! The control plane's gRPC services, which are the same for every backend.
+//!
+//! `admin` serves operators, and `fleet` serves daemons. Both authenticate the caller through the
+//! backend's [`Authority`], and keep their state in the [`Engine`].
 
 mod admin;
 mod fleet;
@@ -30,30 +33,28 @@ struct Service {
     authority: Arc<dyn Authority>,
 }
 
+/// What a gRPC method returns.
+type RpcResult<T> = Result<tonic::Response<T>, tonic::Status>;
+
 pub fn services(engine: Arc<Engine>, authority: Arc<dyn Authority>) -> Services {
     let service = Service { engine, authority };
-    let fleet = post_service(
-        FleetServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES),
-    );
-    let fleet = fleet.layer(middleware::from_fn_with_state(
-        service.authority.clone(),
-        only_daemons,
-    ));
+    let server = FleetServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let authentication = middleware::from_fn_with_state(service.authority.clone(), only_daemons);
+    let fleet = post_service(server).layer(authentication);
     Services::default()
         .grpc(ControlPlaneServer::new(service))
         .grpc_handler(fleet_server::SERVICE_NAME, fleet)
 }
 
-/// Fleet takes large messages, so a stranger is turned away before any is read.
+/// Rejects a caller that is not a daemon before any message is read, since the Fleet service
+/// accepts large messages.
 async fn only_daemons(
     State(authority): State<Arc<dyn Authority>>,
     request: Request,
     next: Next,
 ) -> Response {
-    match authority
-        .identify(&MetadataMap::from_headers(request.headers().clone()))
-        .await
-    {
+    let caller = MetadataMap::from_headers(request.headers().clone());
+    match authority.identify(&caller).await {
         Ok(_) => next.run(request).await,
         Err(status) => status.into_http(),
     }

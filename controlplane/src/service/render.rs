@@ -1,8 +1,8 @@
-//! Between the engine's types and `modelcache.v1`.
+//! Converts between the engine's types and the messages of `modelcache.v1`.
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use modelcache_manifest::{ModelKey, NodeName};
+use modelcache_manifest::{ModelKey, NodeName, Revision};
 use modelcache_proto::v1;
 
 use crate::{
@@ -23,19 +23,23 @@ pub fn spec(spec: Option<v1::ModelSpec>) -> Spec {
         writer,
         unpack,
     } = spec.unwrap_or_default();
-    let secret = secret_ref.map(|it| it.name).filter(|name| !name.is_empty());
     Spec {
         source,
         node_groups,
         include,
         exclude,
         sha256,
-        secret,
+        secret: secret_ref.and_then(|secret| non_empty(secret.name)),
         copies,
         unpack,
-        service_account: Some(service_account_name).filter(|name| !name.is_empty()),
-        writer: Some(writer).filter(|name| !name.is_empty()),
+        service_account: non_empty(service_account_name),
+        writer: non_empty(writer),
     }
+}
+
+/// Protobuf represents an absent string as an empty one.
+fn non_empty(name: String) -> Option<String> {
+    if name.is_empty() { None } else { Some(name) }
 }
 
 pub fn model(snapshot: &ModelSnapshot) -> v1::Model {
@@ -51,6 +55,7 @@ pub fn model(snapshot: &ModelSnapshot) -> v1::Model {
         unpack,
         ..
     } = snapshot.model.spec.clone();
+    // The spec's own source is not shown, since it may be a signed URL.
     let source = snapshot.assignment.identity.source.clone();
     let secret_ref = secret.map(|name| v1::SecretRef { name });
     v1::Model {
@@ -82,21 +87,20 @@ fn status(status: &Status, spec: &Spec) -> v1::ModelStatus {
         last_transition_time: condition.last_transition_time.clone(),
         observed_generation: status.observed_generation,
     });
+    let warnings = status.rollout.all_warnings(spec);
+    let serving = status.rollout.serving.as_ref();
     let target = status.rollout.target();
     v1::ModelStatus {
         observed_generation: status.observed_generation,
-        revision: status
-            .rollout
-            .serving
-            .as_ref()
-            .map(|it| it.pin.revision())
+        revision: revision_name(serving),
+        target_revision: revision_name(target),
+        commit: target
+            .and_then(|target| target.commit.clone())
             .unwrap_or_default(),
-        target_revision: target.map(|it| it.pin.revision()).unwrap_or_default(),
-        commit: target.and_then(|it| it.commit.clone()).unwrap_or_default(),
-        size_bytes: target.map_or(0, |it| it.bytes),
-        files: target.map_or(0, |it| it.files),
+        size_bytes: target.map_or(0, |target| target.bytes),
+        files: target.map_or(0, |target| target.files),
         verification: target
-            .map(|it| it.verification.to_string())
+            .map(|target| target.verification.to_string())
             .unwrap_or_default(),
         nodes: Some(v1::NodeCounts {
             ready: status.ready_nodes,
@@ -108,39 +112,43 @@ fn status(status: &Status, spec: &Spec) -> v1::ModelStatus {
         peer_bytes: status.traffic.peer_bytes,
         claims: status.claims.clone(),
         holders: status.holders.iter().map(ToString::to_string).collect(),
-        warnings: status
-            .rollout
-            .all_warnings(spec)
+        warnings: warnings
             .into_iter()
-            .map(|it| it.message)
+            .map(|warning| warning.message)
             .collect(),
         checksums: target
             .into_iter()
-            .flat_map(|it| it.checksums.clone())
+            .flat_map(|target| target.checksums.clone())
             .collect(),
     }
 }
 
+fn revision_name(revision: Option<&Revision>) -> String {
+    revision
+        .map(|revision| revision.pin.revision())
+        .unwrap_or_default()
+}
+
+/// Describes a node with its replicas of `models`. A replica of an unknown revision is left out.
 pub fn node(
     name: &NodeName,
     node: &Node,
     models: &BTreeMap<ModelKey, Arc<ModelSnapshot>>,
 ) -> v1::Node {
-    let held = models.iter().flat_map(|(key, snapshot)| {
-        let copies = node.replicas.get(key).into_iter().flatten();
-        copies.filter_map(|copy| {
-            Some(v1::NodeModel::new(
-                snapshot.status.rollout.revision(copy.pin)?,
-                copy,
-            ))
-        })
-    });
+    let mut node_models = Vec::new();
+    for (key, snapshot) in models {
+        for replica in node.replicas.get(key).into_iter().flatten() {
+            if let Some(revision) = snapshot.status.rollout.revision(replica.pin) {
+                node_models.push(v1::NodeModel::new(revision, replica));
+            }
+        }
+    }
     v1::Node {
         name: name.to_string(),
         group: node.membership.group.to_string(),
         connected: node.silent_since.is_none(),
         total_bytes: node.capacity.total_bytes,
         free_bytes: node.capacity.free_bytes,
-        models: held.collect(),
+        models: node_models,
     }
 }
