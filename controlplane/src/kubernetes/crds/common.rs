@@ -11,6 +11,7 @@ use crate::model::Condition;
 
 pub const DNS_LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
 
+/// Requires an object's name to be a DNS label.
 pub fn name_rule() -> Rule {
     Rule::new("self.metadata.name.size() <= 63 && !self.metadata.name.contains('.')")
         .message("the name must be a DNS label: at most 63 characters, and no dot")
@@ -20,17 +21,17 @@ pub fn name_rule() -> Rule {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ResourceCondition {
-    /// The aspect, such as Ready.
+    /// The type of the condition, such as Ready.
     pub r#type: String,
     /// True or False.
     pub status: String,
-    /// The cause, as one word for programs.
+    /// The cause of the status, as one word that programs can match.
     pub reason: String,
-    /// The cause and the remedy, for people.
+    /// A human-readable description of the cause, and of how to fix it.
     pub message: String,
     /// When the status last changed.
     pub last_transition_time: String,
-    /// The generation that it describes.
+    /// The metadata.generation that this condition describes.
     #[serde(default)]
     pub observed_generation: i64,
 }
@@ -38,9 +39,10 @@ pub struct ResourceCondition {
 /// How many nodes are ready.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct NodeCounts {
-    /// Of the desired nodes, those that are ready.
+    /// How many of the desired nodes are ready.
     pub ready: i64,
-    /// The live nodes that belong here.
+    /// How many nodes should be ready. Only Nodes that are Ready in Kubernetes and
+    /// are not being deleted count.
     pub desired: i64,
 }
 
@@ -50,7 +52,7 @@ pub struct NodeCounts {
 pub struct Scalar(serde_json::Value);
 
 impl Scalar {
-    /// An empty string counts as omitted.
+    /// Returns the value as text. An empty string counts as omitted.
     pub fn text(given: &Option<Self>) -> Option<String> {
         given
             .as_ref()
@@ -82,6 +84,7 @@ impl JsonSchema for Scalar {
     }
 }
 
+/// Reads the two byte counters of a status. A missing counter is zero.
 pub fn traffic(origin_bytes: Option<i64>, peer_bytes: Option<i64>) -> Traffic {
     Traffic {
         origin_bytes: origin_bytes.unwrap_or(0) as u64,
@@ -89,25 +92,27 @@ pub fn traffic(origin_bytes: Option<i64>, peer_bytes: Option<i64>) -> Traffic {
     }
 }
 
+/// Converts conditions to the form in which a resource's status holds them.
 pub fn write_conditions(conditions: &[Condition], generation: i64) -> Vec<ResourceCondition> {
-    let write = |it: &Condition| ResourceCondition {
-        r#type: it.type_.clone(),
-        status: if it.is_true { "True" } else { "False" }.into(),
-        reason: it.reason.clone(),
-        message: it.message.clone(),
-        last_transition_time: it.last_transition_time.clone(),
+    let write = |condition: &Condition| ResourceCondition {
+        r#type: condition.type_.clone(),
+        status: if condition.is_true { "True" } else { "False" }.into(),
+        reason: condition.reason.clone(),
+        message: condition.message.clone(),
+        last_transition_time: condition.last_transition_time.clone(),
         observed_generation: generation,
     };
     conditions.iter().map(write).collect()
 }
 
+/// Converts the conditions of a resource's status to the engine's form.
 pub fn read_conditions(conditions: &[ResourceCondition]) -> Vec<Condition> {
-    let read = |it: &ResourceCondition| Condition {
-        type_: it.r#type.clone(),
-        is_true: it.status == "True",
-        reason: it.reason.clone(),
-        message: it.message.clone(),
-        last_transition_time: it.last_transition_time.clone(),
+    let read = |condition: &ResourceCondition| Condition {
+        type_: condition.r#type.clone(),
+        is_true: condition.status == "True",
+        reason: condition.reason.clone(),
+        message: condition.message.clone(),
+        last_transition_time: condition.last_transition_time.clone(),
     };
     conditions.iter().map(read).collect()
 }

@@ -1,3 +1,5 @@
+//! The CacheNodeGroup resource, which selects nodes and configures their daemon and cache.
+
 use std::collections::BTreeMap;
 
 use k8s_openapi::{
@@ -10,7 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use super::common::{NodeCounts, ResourceCondition, Scalar, name_rule};
 
-/// The nodes, their storage and their daemon.
+/// Which nodes belong to the group, and how the cache and the daemon on them
+/// are configured.
 #[derive(Clone, Debug, Default, CustomResource, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "modelcache.dev",
@@ -54,28 +57,36 @@ use super::common::{NodeCounts, ResourceCondition, Scalar, name_rule};
 ]))]
 #[serde(rename_all = "camelCase")]
 pub struct CacheNodeGroupSpec {
-    /// Managed keeps the volume, claim and DaemonSet as specified. Unmanaged leaves them as they are. Removed takes them down, and leaves the files on the nodes.
+    /// What modelcache does with the group's PersistentVolume, claim and DaemonSet.
+    /// Managed keeps them as specified. Unmanaged leaves them as they are. Removed
+    /// deletes them, but leaves the cached files on the nodes.
     #[serde(default)]
     pub management_state: ManagementState,
-    /// The labels of the group's nodes. Immutable. If neither this nor nodeAffinity is given, it is modelcache.dev/group=<name>. Empty means every Linux node.
+    /// The labels that a node must have to belong to the group. An empty selector
+    /// matches every Linux node. If neither nodeSelector nor nodeAffinity is given,
+    /// the selector is modelcache.dev/group=<name>. Immutable.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node_selector: Option<BTreeMap<String, String>>,
-    /// The group's nodes, written as in a pod. Immutable.
+    /// Selects the group's nodes, in the same form as a pod's nodeAffinity.
+    /// Immutable.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node_affinity: Option<RequiredAffinity>,
-    /// The taints that the daemon and every Job tolerate.
+    /// The tolerations of the group's daemon pods and of all its Jobs.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tolerations: Vec<Toleration>,
     /// Where the cache is on each node, and how large it may grow.
     #[serde(default)]
     pub storage: Storage,
-    /// Limits for each node, so that prefetching does not hurt serving. None by default.
+    /// Bandwidth limits for each node, so that downloading models ahead of time
+    /// does not slow down serving. There are no limits by default.
     #[serde(default)]
     pub bandwidth: Bandwidth,
-    /// Overrides of the chart's settings for the daemon. What is omitted takes the chart's value.
+    /// Overrides the Helm chart's settings for the daemon. An omitted field takes
+    /// the chart's value.
     #[serde(default)]
     pub daemon: Daemon,
-    /// The namespaces whose models may use the group. All, by default.
+    /// Selects the namespaces whose models may use the group. By default, all
+    /// namespaces may.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allowed_namespaces: Option<LabelSelector>,
 }
@@ -91,44 +102,52 @@ pub enum ManagementState {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RequiredAffinity {
-    /// A node belongs to the group if it matches any term.
+    /// A node belongs to the group if it matches any of the terms.
     pub required_during_scheduling_ignored_during_execution: NodeSelector,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Storage {
-    /// A folder on each node's own disk.
+    /// The cache folder, which is on each node's local disk.
     pub local: Local,
-    /// The most that the cache may hold on a node: a size such as 3Ti, or a percentage of the disk. No limit by default.
+    /// The maximum size of the cache on a node, as a size such as 3Ti or as a
+    /// percentage of the disk. There is no limit by default.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limit: Option<Scalar>,
-    /// No download starts that would leave less than this free, and with less the daemon evicts what it can: a size or a percentage. 15% by default.
+    /// The disk space to keep free, as a size or a percentage. The daemon starts no
+    /// download that would leave less free. If less is free, the daemon evicts what
+    /// it can. The default is 15%.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub keep_free: Option<Scalar>,
-    /// The most that one namespace may have assigned or in use on a node: a size, or a percentage of the limit. No limit by default.
+    /// The maximum size of the models that one namespace may have assigned or in
+    /// use on a node, as a size or as a percentage of storage.limit. There is no
+    /// limit by default.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub per_namespace_limit: Option<Scalar>,
-    /// How the daemon reads its files again, to find bits that have flipped.
+    /// How the daemon periodically rereads the cached files to detect corruption on
+    /// the disk.
     pub scrub: Scrub,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Scrub {
-    /// How often each file is read, such as 24h. 7d by default.
+    /// How often each file is reread, such as 24h. The default is 7d.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub every: Option<String>,
-    /// Bytes a second. 50M by default.
+    /// How fast the files are reread, in bytes per second. The default is 50M.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rate: Option<Scalar>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Bandwidth {
-    /// Bytes a second from origins, such as 200M.
+    /// The limit on downloads from origins (the servers that models come from), in
+    /// bytes per second, such as 200M.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub origin: Option<Scalar>,
-    /// Bytes a second from other nodes, and as many again to them.
+    /// The limit on downloads from other nodes, in bytes per second. Uploads to
+    /// other nodes have a separate limit of the same size.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub peers: Option<Scalar>,
 }
@@ -136,7 +155,9 @@ pub struct Bandwidth {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Local {
-    /// A folder for the cache alone, since everything in it is given to the daemon's group. Changing it restarts the daemons on an empty cache.
+    /// The path of the cache folder. Use the folder for nothing else, because the
+    /// daemon's Unix group becomes the owner of everything in it. Changing the path
+    /// restarts the daemons with an empty cache.
     #[schemars(length(max = 1024), extend("x-kubernetes-validations" = [
         {
             "rule": "self.matches('^(/[^/]+)+/?$') && !self.matches('/[.][.]?(/|$)')",
@@ -148,7 +169,9 @@ pub struct Local {
         },
     ]))]
     pub path: String,
-    /// Whether a Job in the init namespace creates the folder and sets its owner. If false, the folder must exist, and nothing privileged runs.
+    /// Whether a Job creates the folder and sets its owner. The Job runs in the
+    /// init namespace (modelcache-init by default). If false, the folder must
+    /// already exist, and nothing privileged runs.
     pub prepare: bool,
 }
 
@@ -164,54 +187,62 @@ impl Default for Local {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Daemon {
-    /// The image of the daemon and of the prepare Job, with its tag.
+    /// The image, including its tag, of the daemon and of the Job that prepares the
+    /// cache folder.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
-    /// Always, IfNotPresent or Never.
+    /// The image pull policy: Always, IfNotPresent or Never.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image_pull_policy: Option<String>,
-    /// Each of the four values can be given alone.
+    /// The daemon's CPU and memory requests and limits. Each of the four values can
+    /// be overridden separately.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resources: Option<Resources>,
-    /// Used as written, and not merged with the default. Give an fsGroup, or a runAsUser with prepare, so that the daemon can write.
+    /// The security context of the daemon's pods. It is used as written, and is not
+    /// merged with the default. So that the daemon can write to the cache folder,
+    /// set fsGroup, or set runAsUser and keep storage.local.prepare true.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod_security_context: Option<PodSecurityContext>,
-    /// By default, the chart's class, which preempts ordinary pods.
+    /// The PriorityClass of the daemon's pods. The default is the Helm chart's
+    /// class, which preempts ordinary pods.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub priority_class_name: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Resources {
-    /// What the daemon is sure to get.
+    /// The resources that are reserved for the daemon.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub requests: Option<CpuAndMemory>,
-    /// The most that the daemon may use.
+    /// The maximum resources that the daemon may use.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limits: Option<CpuAndMemory>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct CpuAndMemory {
-    /// Such as 500m or 2.
+    /// An amount of CPU, such as 500m or 2.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu: Option<Scalar>,
-    /// Such as 512Mi.
+    /// An amount of memory, such as 512Mi.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<Scalar>,
 }
 
-/// What the control plane has seen.
+/// The observed state of the group, written by modelcache's control plane.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct CacheNodeGroupStatus {
-    /// The generation that this status describes.
+    /// The metadata.generation that this status describes.
     pub observed_generation: Option<i64>,
-    /// The group's live nodes, and those whose daemon is connected.
+    /// How many nodes the group has (desired), and how many of them have a
+    /// connected daemon (ready). Only Nodes that are Ready in Kubernetes and are
+    /// not being deleted count.
     pub nodes: Option<NodeCounts>,
-    /// The reason that matters most now.
+    /// The reason of the condition that currently matters most.
     pub summary: Option<String>,
-    /// Ready, Reconciling, Stalled, Degraded, Overlapping and OnRootDisk.
+    /// The group's conditions. The types are Ready, Reconciling, Stalled, Degraded,
+    /// Overlapping and OnRootDisk.
     #[serde(default)]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<ResourceCondition>,

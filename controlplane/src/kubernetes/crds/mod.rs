@@ -1,6 +1,10 @@
-//! The resources of `modelcache.dev/v1alpha1`. Their doc comments are what `kubectl explain` shows.
+//! The custom resources of `modelcache.dev/v1alpha1`.
 //!
-//! The types are lenient on purpose: one object that failed to parse would end the watch of all.
+//! The doc comments of their types and fields are what `kubectl explain` shows. It keeps line
+//! breaks and adds its own to long lines, so those comments are wrapped at 76 characters of text.
+//!
+//! The types are lenient on purpose, because one object that failed to parse would end the watch of
+//! all objects of its kind.
 
 pub mod common;
 pub mod group;
@@ -10,16 +14,18 @@ pub mod rollout;
 pub mod writer;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
-    CustomResourceDefinition, JSON,
+    CustomResourceDefinition, CustomResourceDefinitionVersion, JSON, JSONSchemaProps,
 };
 use kube::CustomResourceExt;
 
+/// Returns the CRDs of all our resources.
 pub fn definitions() -> [CustomResourceDefinition; 5] {
     let model = model::CachedModel::crd();
     let mut cluster_model = model::ClusterCachedModel::crd();
     cluster_model.spec.versions[0]
         .additional_printer_columns
         .clone_from(&model.spec.versions[0].additional_printer_columns);
+
     let mut all = [
         group::CacheNodeGroup::crd(),
         model,
@@ -27,21 +33,18 @@ pub fn definitions() -> [CustomResourceDefinition; 5] {
         node::CacheNode::crd(),
         writer::CacheWriter::crd(),
     ];
-    let schemas = all
-        .iter_mut()
-        .flat_map(|crd| &mut crd.spec.versions)
-        .filter_map(|it| it.schema.as_mut());
-    for status in schemas.filter_map(|it| {
-        it.open_api_v3_schema
-            .as_mut()?
-            .properties
-            .as_mut()?
-            .get_mut("status")
-    }) {
-        // Else kstatus, and so Helm and Flux, would take an object that we have not seen yet for ready.
+    let versions = all.iter_mut().flat_map(|crd| &mut crd.spec.versions);
+    for status in versions.filter_map(status_schema) {
+        // Without this default, kstatus would consider an object ready before we have seen it. Helm
+        // and Flux rely on kstatus.
         status.default = Some(JSON(serde_json::json!({ "observedGeneration": -1 })));
     }
     all
+}
+
+fn status_schema(version: &mut CustomResourceDefinitionVersion) -> Option<&mut JSONSchemaProps> {
+    let schema = version.schema.as_mut()?.open_api_v3_schema.as_mut()?;
+    schema.properties.as_mut()?.get_mut("status")
 }
 
 #[cfg(test)]

@@ -1,3 +1,5 @@
+//! The CacheNode resource, which shows the state of one node's cache.
+
 use std::time::{Duration, UNIX_EPOCH};
 
 use kube::CustomResource;
@@ -9,10 +11,10 @@ use serde::{Deserialize, Serialize};
 
 use super::common::{ResourceCondition, traffic};
 
-/// The last that RFC 3339 can write.
+/// The last second that RFC 3339 can express, as a Unix time.
 const LAST_SECOND: u64 = 253_402_300_799;
 
-/// Which machine this is. The control plane writes it.
+/// Identifies the node. It is written by modelcache's control plane.
 #[derive(Clone, Debug, Default, CustomResource, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "modelcache.dev",
@@ -41,9 +43,10 @@ const LAST_SECOND: u64 = 253_402_300_799;
 )]
 #[serde(rename_all = "camelCase")]
 pub struct CacheNodeSpec {
-    /// The CacheNodeGroup whose daemon runs here.
+    /// The CacheNodeGroup whose daemon runs on this node.
     pub group: String,
-    /// Tells this machine from an earlier one of the same name.
+    /// The UID of the Node. It distinguishes this machine from an earlier one of
+    /// the same name.
     pub node_uid: String,
 }
 
@@ -51,32 +54,37 @@ pub struct CacheNodeSpec {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct CacheNodeStatus {
-    /// The generation that this status describes.
+    /// The metadata.generation that this status describes.
     pub observed_generation: Option<i64>,
-    /// The cache's limit, or the size of its disk.
+    /// The size limit of the cache, or the size of its disk if it has no limit.
     pub total_bytes: Option<i64>,
-    /// What the cache may still take. It is updated with a model's state, or when it has moved by 5% of the total.
+    /// How many more bytes the cache may store. It is updated when a model's state
+    /// changes, or when the value has changed by 5% of totalBytes.
     pub free_bytes: Option<i64>,
-    /// What the cache holds, evictable files included. It is updated with freeBytes.
+    /// How many bytes the cache holds, including files that can be evicted. It is
+    /// updated together with freeBytes.
     pub cached_bytes: Option<i64>,
-    /// Each revision that the node should hold.
+    /// One entry for each model revision that the node should hold.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub models: Vec<NodeModel>,
-    /// Ready says whether the daemon is connected, Degraded whether a model has failed here, OriginFallback whether it has lately done without peers, and OnRootDisk whether the cache shares the system's disk.
+    /// The node's conditions. Ready: the daemon is connected. Degraded: a model has
+    /// failed on this node. OriginFallback: the node has recently downloaded from a
+    /// model's origin because no other node was usable. OnRootDisk: the cache is on
+    /// the same disk as the system.
     #[serde(default)]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<ResourceCondition>,
-    /// The columns of `kubectl get`. Their wording may change.
+    /// The values of the columns of `kubectl get`. Their wording may change.
     pub display: Option<Display>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Display {
-    /// Ready and assigned revisions.
+    /// The numbers of ready and of assigned revisions, such as 2/3.
     pub models: Option<String>,
-    /// The free space, for people.
+    /// The free space, in human-readable form.
     pub free: Option<String>,
-    /// The reason that matters most now.
+    /// The reason of the condition that currently matters most.
     pub summary: Option<String>,
 }
 
@@ -87,99 +95,116 @@ pub struct NodeModel {
     pub namespace: String,
     /// The CachedModel's name.
     pub name: String,
-    /// The revision.
+    /// The name of the revision, which is one exact version of the model's files.
     pub revision: String,
-    /// The hash that the revision is the start of.
+    /// The full hash that identifies the revision. The revision's name is a prefix
+    /// of it.
     pub pin: String,
-    /// Queued, Fetching, Ready or Failed.
+    /// The state of the revision on this node: Queued, Fetching, Ready or Failed.
     pub state: String,
     /// The size of the revision.
     pub size_bytes: i64,
-    /// What came from the origin. It is set once the revision is ready.
+    /// How many bytes the node downloaded from the model's origin. It is set once
+    /// the revision is ready.
     pub origin_bytes: Option<i64>,
-    /// What came from other nodes. It is set once the revision is ready.
+    /// How many bytes the node downloaded from other nodes. It is set once the
+    /// revision is ready.
     pub peer_bytes: Option<i64>,
-    /// When it was published on this node.
+    /// When the revision became available to readers on this node.
     pub ready_since: Option<String>,
-    /// Why it failed.
+    /// Why the revision failed on this node, as one word that programs can match.
     pub reason: Option<String>,
-    /// The cause and the remedy.
+    /// A human-readable description of the failure, and of how to fix it.
     pub message: Option<String>,
 }
 
 impl From<&ReplicaReport> for NodeModel {
-    fn from(copy: &ReplicaReport) -> Self {
+    fn from(replica: &ReplicaReport) -> Self {
+        let mut origin_bytes = None;
+        let mut peer_bytes = None;
+        if replica.state == ReplicaState::Ready {
+            origin_bytes = Some(replica.traffic.origin_bytes as i64);
+            peer_bytes = Some(replica.traffic.peer_bytes as i64);
+        }
+
         Self {
-            namespace: copy.key.namespace.to_string(),
-            name: copy.key.name.to_string(),
-            revision: copy.pin.revision(),
-            pin: copy.pin.to_string(),
-            state: copy.state.as_str().into(),
-            size_bytes: copy.bytes_total as i64,
-            origin_bytes: (copy.state == ReplicaState::Ready)
-                .then_some(copy.traffic.origin_bytes as i64),
-            peer_bytes: (copy.state == ReplicaState::Ready)
-                .then_some(copy.traffic.peer_bytes as i64),
-            ready_since: copy.ready_since.map(|it| {
-                humantime::format_rfc3339_seconds(
-                    UNIX_EPOCH + Duration::from_secs(it.min(LAST_SECOND)),
-                )
-                .to_string()
-            }),
-            reason: copy.state.error().map(|error| error.reason.to_string()),
-            message: copy.state.error().map(|error| error.message.clone()),
+            namespace: replica.key.namespace.to_string(),
+            name: replica.key.name.to_string(),
+            revision: replica.pin.revision(),
+            pin: replica.pin.to_string(),
+            state: replica.state.as_str().into(),
+            size_bytes: replica.bytes_total as i64,
+            origin_bytes,
+            peer_bytes,
+            ready_since: replica.ready_since.map(format_unix_time),
+            reason: replica.state.error().map(|error| error.reason.to_string()),
+            message: replica.state.error().map(|error| error.message.clone()),
         }
     }
 }
 
-impl CacheNodeStatus {
-    /// Lets a new leader start from what the last one knew, so that a change of leader changes no status.
-    pub fn remembered(&self) -> NodeReport {
-        let copy = |it: &NodeModel| {
-            let state = match (it.state.as_str(), &it.reason) {
-                (_, Some(reason)) => {
-                    ReplicaState::Failed(Error::new(Reason::named(reason), it.message.clone()?))
-                }
-                ("Ready", _) => ReplicaState::Ready,
-                ("Fetching", _) => ReplicaState::Fetching,
-                _ => ReplicaState::Queued,
-            };
-            let key = ModelKey::parse(&it.namespace, &it.name).ok()?;
-            let bytes_total = it.size_bytes as u64;
-            let bytes_done = if state == ReplicaState::Ready {
-                bytes_total
-            } else {
-                0
-            };
-            let copy =
-                ReplicaReport::new(key, it.pin.parse().ok()?, state, bytes_done, bytes_total);
-            let since = it.ready_since.as_ref().and_then(|it| {
-                humantime::parse_rfc3339(it)
-                    .ok()?
-                    .duration_since(UNIX_EPOCH)
-                    .ok()
-            });
-            Some(ReplicaReport {
-                traffic: traffic(it.origin_bytes, it.peer_bytes),
-                ready_since: since.map(|it| it.as_secs()),
-                ..copy
-            })
+impl NodeModel {
+    /// Rebuilds the report that this entry was written from. Returns `None` if it is malformed.
+    fn to_report(&self) -> Option<ReplicaReport> {
+        let state = match (self.state.as_str(), &self.reason) {
+            (_, Some(reason)) => {
+                ReplicaState::Failed(Error::new(Reason::named(reason), self.message.clone()?))
+            }
+            ("Ready", _) => ReplicaState::Ready,
+            ("Fetching", _) => ReplicaState::Fetching,
+            _ => ReplicaState::Queued,
         };
+        let key = ModelKey::parse(&self.namespace, &self.name).ok()?;
+        let pin = self.pin.parse().ok()?;
+        let bytes_total = self.size_bytes as u64;
+        let bytes_done = if state == ReplicaState::Ready {
+            bytes_total
+        } else {
+            0
+        };
+
+        let report = ReplicaReport::new(key, pin, state, bytes_done, bytes_total);
+        Some(ReplicaReport {
+            traffic: traffic(self.origin_bytes, self.peer_bytes),
+            ready_since: self.ready_since.as_deref().and_then(parse_unix_time),
+            ..report
+        })
+    }
+}
+
+impl CacheNodeStatus {
+    /// Rebuilds the daemon's last report. A new leader starts from it, so that a change of leader
+    /// changes no status.
+    pub fn remembered(&self) -> NodeReport {
         let is_on_root_disk = self
             .conditions
             .iter()
-            .any(|it| it.r#type == "OnRootDisk" && it.status == "True");
-        let [total_bytes, free_bytes, cached_bytes] =
-            [self.total_bytes, self.free_bytes, self.cached_bytes]
-                .map(|bytes| bytes.unwrap_or(0) as u64);
+            .any(|condition| condition.r#type == "OnRootDisk" && condition.status == "True");
         NodeReport {
             capacity: Capacity {
-                total_bytes,
-                free_bytes,
-                cached_bytes,
+                total_bytes: self.total_bytes.unwrap_or(0) as u64,
+                free_bytes: self.free_bytes.unwrap_or(0) as u64,
+                cached_bytes: self.cached_bytes.unwrap_or(0) as u64,
                 is_on_root_disk,
             },
-            replicas: self.models.iter().filter_map(copy).collect(),
+            replicas: self
+                .models
+                .iter()
+                .filter_map(NodeModel::to_report)
+                .collect(),
         }
     }
+}
+
+/// Converts seconds since 1970 to RFC 3339.
+fn format_unix_time(seconds: u64) -> String {
+    let time = UNIX_EPOCH + Duration::from_secs(seconds.min(LAST_SECOND));
+    humantime::format_rfc3339_seconds(time).to_string()
+}
+
+/// Converts RFC 3339 to seconds since 1970.
+fn parse_unix_time(text: &str) -> Option<u64> {
+    let time = humantime::parse_rfc3339(text).ok()?;
+    let since_epoch = time.duration_since(UNIX_EPOCH).ok()?;
+    Some(since_epoch.as_secs())
 }

@@ -1,4 +1,7 @@
-//! `status.rollout`, which stays text so that one that does not parse fails nothing but its own model.
+//! A model's `status.rollout`, as it is stored.
+//!
+//! It stays text when the object is read, so that a rollout that does not parse affects only its
+//! own model.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,7 +11,8 @@ use crate::model::Rollout;
 #[serde(from = "String", into = "String")]
 pub struct StoredRollout {
     json: String,
-    /// The serving revision's name, or why the text does not parse. It is kept since each pass asks.
+    /// The name of the serving revision, or the reason why the text does not parse. It is cached,
+    /// since every reconcile pass needs it.
     serving: Result<Option<String>, String>,
 }
 
@@ -17,11 +21,13 @@ impl StoredRollout {
         let json = serde_json::to_string(rollout).expect("a rollout is plain data");
         Self {
             json,
-            serving: Ok(serving(rollout)),
+            serving: Ok(serving_revision(rollout)),
         }
     }
 
-    /// `revision` is the one that the status names. A rollout without it has parsed, but not as it was meant.
+    /// Returns why the rollout cannot be used, or `None` if it can. `revision` is the serving
+    /// revision that the status names. A rollout that does not serve that revision has parsed, but
+    /// has been misread.
     pub fn flaw(&self, revision: Option<&String>) -> Option<String> {
         match (&self.serving, revision) {
             (Err(cause), _) => Some(cause.clone()),
@@ -36,20 +42,24 @@ impl StoredRollout {
         serde_json::from_str(&self.json).ok()
     }
 
-    /// `id` is that of a run, or a pin or its start.
+    /// Whether the text contains `id`, which is the id of a writer's run, a pin, or a prefix of a
+    /// pin.
     pub fn mentions(&self, id: &str) -> bool {
         self.json.contains(id)
     }
 }
 
-fn serving(rollout: &Rollout) -> Option<String> {
-    rollout.serving.as_ref().map(|it| it.pin.revision())
+fn serving_revision(rollout: &Rollout) -> Option<String> {
+    rollout
+        .serving
+        .as_ref()
+        .map(|serving| serving.pin.revision())
 }
 
 impl From<String> for StoredRollout {
     fn from(json: String) -> Self {
         let serving = serde_json::from_str(&json)
-            .map(|rollout| serving(&rollout))
+            .map(|rollout| serving_revision(&rollout))
             .map_err(|error| error.to_string());
         Self { json, serving }
     }

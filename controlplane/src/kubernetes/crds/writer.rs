@@ -1,3 +1,5 @@
+//! The CacheWriter resource, which describes a container that fetches models in place of a daemon.
+
 use std::collections::BTreeMap;
 
 use k8s_openapi::{api::core::v1::EnvFromSource, apimachinery::pkg::apis::meta::v1::LabelSelector};
@@ -7,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::common::{Scalar, name_rule};
 
-/// What runs, and for whom.
+/// The container that the writer's Jobs run, and which models may use it.
 #[derive(Clone, Debug, Default, CustomResource, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "modelcache.dev",
@@ -26,63 +28,74 @@ use super::common::{Scalar, name_rule};
 )]
 #[serde(rename_all = "camelCase")]
 pub struct CacheWriterSpec {
-    /// It is called with the model's source and /mnt/models. It runs restricted, as the daemon's user.
+    /// The container that writes the model's files. It gets two arguments: the
+    /// model's source, and /mnt/models, the folder to write to. It runs as the
+    /// daemon's user, and meets the restricted Pod Security Standard.
     #[serde(default)]
     pub container: Container,
-    /// An account of the init namespace. Without one, the Job has no token.
+    /// The ServiceAccount of the Job. It must be in the init namespace
+    /// (modelcache-init by default), where the Job runs. Without one, the Job gets
+    /// no token.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub service_account_name: String,
-    /// The keys of a model's Secret that the Job gets: as variables, and as files in /var/run/secrets/modelcache.
+    /// Which keys of a model's Secret are passed to the Job. Each becomes an
+    /// environment variable, and a file in /var/run/secrets/modelcache.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 256))]
     pub secret_keys: Vec<String>,
-    /// The namespaces whose models may use it. Empty means all. A ClusterCachedModel always may.
+    /// Selects the namespaces whose models may use this writer. An empty selector
+    /// matches all namespaces. A ClusterCachedModel may always use it.
     pub allowed_namespaces: LabelSelector,
-    /// The most that one run may write, such as 200Gi. By default, what the node's cache has room for.
+    /// The maximum size that one run may write, such as 200Gi. By default, a run
+    /// may write as much as the node's cache has room for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_size: Option<Scalar>,
-    /// How long a Job may take until its container runs. 600 by default.
+    /// How many seconds a Job may take to start its container. The default is 600.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub start_deadline_seconds: Option<i32>,
-    /// How long a Job may take in all. Six hours by default.
+    /// How many seconds a Job may take in total. The default is 21600 (six hours).
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub active_deadline_seconds: Option<i32>,
-    /// How many runs may fail before a model is Stalled. 3 by default.
+    /// How many runs may fail before the model gets the condition Stalled. The
+    /// default is 3.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 100))]
     pub attempts: Option<i32>,
 }
 
-/// The fields mean what they mean in a pod.
+/// The fields have the same meaning as in a pod's container.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Container {
-    /// Accepted and ignored, so that a container can be pasted.
+    /// Ignored. It is accepted so that you can paste a container from a pod spec.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
-    /// Without one, modelcache's own image downloads the source.
+    /// The container image. If it is omitted, modelcache's own image downloads the
+    /// source.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
-    /// Always, IfNotPresent or Never.
+    /// The image pull policy: Always, IfNotPresent or Never.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image_pull_policy: Option<String>,
     /// Replaces the image's entry point.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub command: Vec<String>,
-    /// They come before the source and the folder.
+    /// Arguments to pass before the model's source and the folder to write to.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub args: Vec<String>,
-    /// A key that the model's Secret gives replaces a variable of the same name.
+    /// Environment variables. A key that is passed from the model's Secret replaces
+    /// a variable of the same name.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub env: Vec<k8s_openapi::api::core::v1::EnvVar>,
-    /// Secrets and ConfigMaps of the init namespace.
+    /// Secrets and ConfigMaps to take environment variables from. They must be in
+    /// the init namespace, where the Job runs.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub env_from: Vec<EnvFromSource>,
-    /// Requests and limits, of any resource.
+    /// The container's requests and limits. Any kind of resource is allowed.
     pub resources: Resources,
-    /// Where it starts.
+    /// The container's working directory.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub working_dir: Option<String>,
 }
@@ -90,10 +103,10 @@ pub struct Container {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Resources {
-    /// What it is sure to get.
+    /// The resources that are reserved for the container.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub requests: BTreeMap<String, Scalar>,
-    /// The most that it may use.
+    /// The maximum resources that the container may use.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub limits: BTreeMap<String, Scalar>,
 }
