@@ -1,4 +1,8 @@
-//! Kubernetes says who a caller is, and RBAC what an admin may do.
+//! Authenticates and authorizes gRPC callers through Kubernetes, and writes the models that admins
+//! assign.
+//!
+//! A TokenReview says who a caller is, and a SubjectAccessReview says whether RBAC allows the call.
+//! The only state is a short-lived cache of the daemons' reviews, which concurrent calls share.
 
 use std::{
     collections::HashMap,
@@ -33,27 +37,120 @@ use crate::{
     model::{Model, Spec},
 };
 
+/// The key in a user's `extra` that names the node of the token's pod.
 const NODE_NAME: &str = "authentication.kubernetes.io/node-name";
-/// A daemon makes several calls for each model, and one review serves them all.
-const DAEMON_REMEMBERED: Duration = Duration::from_secs(60);
-/// After a model is deleted, all of its nodes ask for their pods at the same moment.
+/// How long the review of a daemon's token is reused. A daemon makes several calls for each model.
+const REVIEW_REUSED_FOR: Duration = Duration::from_secs(60);
+/// Limits concurrent pod listings. After a model is deleted, all of its nodes ask for their pods at
+/// the same moment.
 const LISTINGS_AT_ONCE: usize = 16;
+/// How often the write of a CachedModel is retried after a conflict.
+const MAX_CONFLICTS: u32 = 5;
 
 pub struct ClusterAuthority {
     client: Client,
     namespace: String,
     certs: watch::Receiver<Option<Arc<Certificates>>>,
-    daemons: Mutex<HashMap<Digest, (NodeName, Instant)>>,
+    /// The daemons whose tokens were recently reviewed, by the digest of the token.
+    daemons: Mutex<HashMap<Digest, ReviewedDaemon>>,
     listing_slots: Semaphore,
 }
 
-fn token(caller: &MetadataMap) -> Result<&str, Status> {
+struct ReviewedDaemon {
+    node: NodeName,
+    reviewed_at: Instant,
+}
+
+impl ReviewedDaemon {
+    fn is_recent(&self) -> bool {
+        self.reviewed_at.elapsed() < REVIEW_REUSED_FOR
+    }
+}
+
+/// The RBAC permission that an operation needs.
+struct Permission<'a> {
+    /// Any one of these verbs is enough.
+    verbs: &'static [&'static str],
+    resource: &'static str,
+    namespace: Option<&'a Name>,
+    name: Option<&'a Name>,
+}
+
+impl<'a> Permission<'a> {
+    fn on_model(verbs: &'static [&'static str], key: &'a ModelKey) -> Self {
+        Self {
+            name: Some(&key.name),
+            ..Self::on_models(verbs, Some(&key.namespace))
+        }
+    }
+
+    fn on_models(verbs: &'static [&'static str], namespace: Option<&'a Name>) -> Self {
+        Self {
+            verbs,
+            resource: "cachedmodels",
+            namespace,
+            name: None,
+        }
+    }
+
+    fn on_nodes(verbs: &'static [&'static str]) -> Self {
+        Self {
+            verbs,
+            resource: "cachenodes",
+            namespace: None,
+            name: None,
+        }
+    }
+
+    fn attributes(&self, verb: &str) -> ResourceAttributes {
+        ResourceAttributes {
+            group: Some("modelcache.dev".into()),
+            resource: Some(self.resource.into()),
+            verb: Some(verb.into()),
+            namespace: self.namespace.map(Name::to_string),
+            name: self.name.map(Name::to_string),
+            ..ResourceAttributes::default()
+        }
+    }
+}
+
+/// Returns the error for a user who lacks the permission that an operation needs.
+fn denied(user: UserInfo, operation: Operation<'_>, permission: &Permission<'_>) -> Status {
+    // The message is the same whether or not the model exists, which this caller may not learn.
+    let verb = if matches!(operation, Operation::Assign(_)) {
+        "create or update"
+    } else {
+        permission.verbs[0]
+    };
+    let resource = permission.resource;
+    let place = match permission.namespace {
+        Some(namespace) => format!("in namespace {namespace}"),
+        None => "across the cluster".to_owned(),
+    };
+    let user = user.username.unwrap_or_default();
+    let remedy =
+        "bind it to modelcache-view, modelcache-edit, modelcache-admin or modelcache-operator";
+    Status::permission_denied(format!(
+        "{user} may not {verb} {resource} {place}; {remedy}"
+    ))
+}
+
+fn bearer_token(caller: &MetadataMap) -> Result<&str, Status> {
     let missing = || {
         Status::unauthenticated("no token was sent; send one as `authorization: Bearer <token>`")
     };
     bearer(caller.as_ref())
         .filter(|token| !token.is_empty())
         .ok_or_else(missing)
+}
+
+/// Whether the canonical form of the object's spec is `spec`.
+fn has_equivalent_spec(object: &CachedModel, spec: &Spec) -> bool {
+    let canonical = object
+        .any()
+        .model()
+        .and_then(|model| model.spec.canonical());
+    canonical.is_ok_and(|canonical| canonical == *spec)
 }
 
 impl ClusterAuthority {
@@ -75,163 +172,179 @@ impl ClusterAuthority {
         Api::namespaced(self.client.clone(), key.namespace.as_str())
     }
 
-    /// With no audience, the token must be one for the API server.
-    async fn user(&self, token: &str, audience: Option<&str>) -> Result<Option<UserInfo>, Status> {
-        let spec = TokenReviewSpec {
-            token: Some(token.into()),
-            audiences: audience.map(|it| vec![it.into()]),
-        };
-        let reviews = Api::all(self.client.clone());
+    /// Returns the user that a token belongs to, or `None` if the token is not valid for
+    /// `audience`. With no audience, the token must be one for the API server.
+    async fn review_token(
+        &self,
+        token: &str,
+        audience: Option<&str>,
+    ) -> Result<Option<UserInfo>, Status> {
         let review = TokenReview {
-            spec,
+            spec: TokenReviewSpec {
+                token: Some(token.into()),
+                audiences: audience.map(|audience| vec![audience.into()]),
+            },
             ..TokenReview::default()
         };
-        let review = api::call(
-            "review a token",
-            reviews.create(&PostParams::default(), &review),
-        )
-        .await
-        .map_err(from_error)?;
-        let is_for_us = |audiences: &Option<Vec<String>>| {
-            audience.is_none_or(|ours| audiences.iter().flatten().any(|it| it == ours))
+        let reviews = Api::<TokenReview>::all(self.client.clone());
+        let params = PostParams::default();
+        let review = api::call("review a token", reviews.create(&params, &review))
+            .await
+            .map_err(from_error)?;
+
+        let Some(status) = review.status else {
+            return Ok(None);
         };
-        Ok(review
-            .status
-            .filter(|it| it.authenticated == Some(true) && is_for_us(&it.audiences))
-            .and_then(|it| it.user))
+        let confirmed_audiences = status.audiences.unwrap_or_default();
+        let is_for_audience = audience.is_none_or(|wanted| {
+            confirmed_audiences
+                .iter()
+                .any(|confirmed| confirmed == wanted)
+        });
+        if status.authenticated == Some(true) && is_for_audience {
+            Ok(status.user)
+        } else {
+            Ok(None)
+        }
     }
 
-    async fn may(&self, user: &UserInfo, attributes: ResourceAttributes) -> Result<bool, Status> {
+    /// Asks RBAC whether the user may do what `attributes` describe.
+    async fn is_allowed(
+        &self,
+        user: &UserInfo,
+        attributes: ResourceAttributes,
+    ) -> Result<bool, Status> {
         let UserInfo {
             username,
             uid,
             groups,
             extra,
         } = user.clone();
-        let resource_attributes = Some(attributes);
-        let spec = SubjectAccessReviewSpec {
-            user: username,
-            uid,
-            groups,
-            extra,
-            resource_attributes,
-            ..Default::default()
-        };
-        let reviews = Api::all(self.client.clone());
         let review = SubjectAccessReview {
-            spec,
+            spec: SubjectAccessReviewSpec {
+                user: username,
+                uid,
+                groups,
+                extra,
+                resource_attributes: Some(attributes),
+                ..Default::default()
+            },
             ..Default::default()
         };
-        let review = api::call(
-            "review a right",
-            reviews.create(&PostParams::default(), &review),
-        )
-        .await
-        .map_err(from_error)?;
+
+        let reviews = Api::<SubjectAccessReview>::all(self.client.clone());
+        let params = PostParams::default();
+        let review = api::call("review a right", reviews.create(&params, &review))
+            .await
+            .map_err(from_error)?;
         Ok(review.status.is_some_and(|status| status.allowed))
+    }
+
+    async fn read_model(&self, key: &ModelKey) -> Result<Option<CachedModel>> {
+        let models = self.models(key);
+        api::call("read the model", models.get_opt(key.name.as_str())).await
+    }
+
+    /// Returns the permission that the same operation would need through kubectl.
+    async fn permission_for<'a>(&self, operation: Operation<'a>) -> Result<Permission<'a>> {
+        let permission = match operation {
+            Operation::Assign(key) => {
+                let exists = self.read_model(key).await?.is_some();
+                if exists {
+                    Permission::on_model(&["update", "patch"], key)
+                } else {
+                    Permission::on_models(&["create"], Some(&key.namespace))
+                }
+            }
+            Operation::Unassign(key) => Permission::on_model(&["delete"], key),
+            Operation::Get(key) if key.is_cluster_wide() => Permission {
+                verbs: &["get"],
+                resource: "clustercachedmodels",
+                namespace: None,
+                name: Some(&key.name),
+            },
+            Operation::Get(key) => Permission::on_model(&["get"], key),
+            Operation::List(namespace) => Permission::on_models(&["list"], namespace),
+            Operation::Watch(namespace) => Permission::on_models(&["watch"], namespace),
+            Operation::ListNodes => Permission::on_nodes(&["list"]),
+            Operation::Maintain => Permission::on_nodes(&["maintain"]),
+        };
+        Ok(permission)
+    }
+
+    /// Returns the node of a daemon, or `None` if the user is not a daemon or names no node.
+    fn node_of_daemon(&self, user: &UserInfo) -> Option<NodeName> {
+        let daemon_account = format!("system:serviceaccount:{}:{DAEMON_ACCOUNT}", self.namespace);
+        if user.username != Some(daemon_account) {
+            return None;
+        }
+        let node_names = user.extra.as_ref()?.get(NODE_NAME)?;
+        node_names.first()?.parse().ok()
+    }
+
+    fn recently_reviewed(&self, token_digest: &Digest) -> Option<NodeName> {
+        let daemons = self.daemons.lock().unwrap();
+        let daemon = daemons.get(token_digest)?;
+        if daemon.is_recent() {
+            Some(daemon.node.clone())
+        } else {
+            None
+        }
+    }
+
+    fn remember_review(&self, token_digest: Digest, node: NodeName) {
+        let mut daemons = self.daemons.lock().unwrap();
+        daemons.retain(|_, daemon| daemon.is_recent());
+        let reviewed_at = Instant::now();
+        daemons.insert(token_digest, ReviewedDaemon { node, reviewed_at });
     }
 }
 
 #[async_trait::async_trait]
 impl Authority for ClusterAuthority {
-    /// Each call needs the right that the same thing needs through kubectl.
+    /// Each call needs the permission that the same operation needs through kubectl.
     async fn authorize(
         &self,
         caller: &MetadataMap,
         operation: Operation<'_>,
     ) -> Result<(), Status> {
-        // Never one for our own audience: pods hand those to their node's daemon.
-        let user = self.user(token(caller)?, None).await?;
-        let user = user.ok_or_else(|| {
-            Status::unauthenticated("Kubernetes does not accept the token; get a new one")
-        })?;
-        let (verbs, namespace, name): (&[&str], _, _) = match operation {
-            Operation::Assign(key) => {
-                let found = api::call(
-                    "read the model",
-                    self.models(key).get_opt(key.name.as_str()),
-                )
-                .await;
-                match found.map_err(from_error)? {
-                    Some(_) => (&["update", "patch"], Some(&key.namespace), Some(&key.name)),
-                    None => (&["create"], Some(&key.namespace), None),
-                }
-            }
-            Operation::Unassign(key) => (&["delete"], Some(&key.namespace), Some(&key.name)),
-            Operation::Get(key) => (&["get"], Some(&key.namespace), Some(&key.name)),
-            Operation::List(namespace) => (&["list"], namespace, None),
-            Operation::Watch(namespace) => (&["watch"], namespace, None),
-            Operation::ListNodes => (&["list"], None, None),
-            Operation::Maintain => (&["maintain"], None, None),
+        // A token for our own audience is never accepted here, because pods hand those tokens to
+        // their node's daemon.
+        let token = bearer_token(caller)?;
+        let Some(user) = self.review_token(token, None).await? else {
+            return Err(Status::unauthenticated(
+                "Kubernetes does not accept the token; get a new one",
+            ));
         };
-        let (resource, namespace) = match operation {
-            Operation::ListNodes | Operation::Maintain => ("cachenodes", None),
-            Operation::Get(key) if key.is_cluster_wide() => ("clustercachedmodels", None),
-            _ => ("cachedmodels", namespace),
-        };
-        for verb in verbs {
-            let attributes = ResourceAttributes {
-                group: Some("modelcache.dev".into()),
-                resource: Some(resource.into()),
-                verb: Some((*verb).into()),
-                namespace: namespace.map(Name::to_string),
-                name: name.map(Name::to_string),
-                ..ResourceAttributes::default()
-            };
-            if self.may(&user, attributes).await? {
+
+        let permission = self.permission_for(operation).await.map_err(from_error)?;
+        for verb in permission.verbs {
+            if self.is_allowed(&user, permission.attributes(verb)).await? {
                 return Ok(());
             }
         }
-        // The same words whether or not the model exists, which is not this caller's to know.
-        let verb = if matches!(operation, Operation::Assign(_)) {
-            "create or update"
-        } else {
-            verbs[0]
-        };
-        let place = namespace.map_or("across the cluster".into(), |namespace| {
-            format!("in namespace {namespace}")
-        });
-        let user = user.username.unwrap_or_default();
-        let remedy =
-            "bind it to modelcache-view, modelcache-edit, modelcache-admin or modelcache-operator";
-        Err(Status::permission_denied(format!(
-            "{user} may not {verb} {resource} {place}; {remedy}"
-        )))
+        Err(denied(user, operation, &permission))
     }
 
     async fn identify(&self, caller: &MetadataMap) -> Result<Option<NodeName>, Status> {
-        let token = token(caller)?;
-        let fingerprint = Digest::of(token);
-        if let Some((node, _)) = self
-            .daemons
-            .lock()
-            .unwrap()
-            .get(&fingerprint)
-            .filter(|(_, at)| at.elapsed() < DAEMON_REMEMBERED)
-        {
-            return Ok(Some(node.clone()));
+        let token = bearer_token(caller)?;
+        let token_digest = Digest::of(token);
+        if let Some(node) = self.recently_reviewed(&token_digest) {
+            return Ok(Some(node));
         }
-        let user = self.user(token, Some(PRODUCT)).await?;
-        let user = user.ok_or_else(|| {
-            Status::unauthenticated("the token is not a valid one for the audience modelcache")
-        })?;
-        let is_daemon = user.username
-            == Some(format!(
-                "system:serviceaccount:{}:{DAEMON_ACCOUNT}",
-                self.namespace
+
+        let Some(user) = self.review_token(token, Some(PRODUCT)).await? else {
+            return Err(Status::unauthenticated(
+                "the token is not a valid one for the audience modelcache",
             ));
-        let node = user
-            .extra
-            .as_ref()
-            .and_then(|extra| extra.get(NODE_NAME)?.first()?.parse::<NodeName>().ok());
-        let node = node.filter(|_| is_daemon).ok_or_else(|| {
-            Status::permission_denied(
+        };
+        let Some(node) = self.node_of_daemon(&user) else {
+            return Err(Status::permission_denied(
                 "only a daemon's pod, with a token that names its node, may call this",
-            )
-        })?;
-        let mut daemons = self.daemons.lock().unwrap();
-        daemons.retain(|_, (_, at)| at.elapsed() < DAEMON_REMEMBERED);
-        daemons.insert(fingerprint, (node.clone(), Instant::now()));
+            ));
+        };
+
+        self.remember_review(token_digest, node.clone());
         Ok(Some(node))
     }
 
@@ -251,11 +364,8 @@ impl Authority for ClusterAuthority {
 
     async fn read_in_use(&self, node: &NodeName) -> Option<Result<InUse>> {
         let _slot = self.listing_slots.acquire().await;
-        Some(
-            pods::on_node(&self.client, node)
-                .await
-                .map(|pods| usage::possible_mounts(&pods)),
-        )
+        let listing = pods::on_node(&self.client, node).await;
+        Some(listing.map(|pods| usage::possible_mounts(&pods)))
     }
 
     fn node_credentials(&self, node: &NodeName) -> Option<Result<GetPassportResponse>> {
@@ -277,63 +387,59 @@ impl Authority for ClusterAuthority {
         let params = PostParams::default();
         let mut conflicts = 0;
         loop {
-            let found = api::call("read the model", models.get_opt(name)).await?;
-            let mut object = found
-                .clone()
-                .unwrap_or_else(|| CachedModel::new(name, Default::default()));
-            // A spec that means the same keeps the spelling that its owner chose.
-            if !found.as_ref().is_some_and(|it| {
-                it.any()
-                    .model()
-                    .and_then(|it| it.spec.canonical())
-                    .is_ok_and(|it| it == spec)
-            }) {
+            let existing = self.read_model(key).await?;
+            let exists = existing.is_some();
+            let mut object = existing.unwrap_or_else(|| CachedModel::new(name, Default::default()));
+
+            // An equivalent spec is left alone, so that it keeps the spelling that its owner chose.
+            if !exists || !has_equivalent_spec(&object, &spec) {
                 object.spec = spec.clone().into();
             }
             if refresh {
-                object
-                    .annotations_mut()
-                    .insert(REFRESH.into(), format!("{:016x}", fastrand::u64(..)));
+                let new_value = format!("{:016x}", fastrand::u64(..));
+                object.annotations_mut().insert(REFRESH.into(), new_value);
             }
-            let written = match found {
-                Some(_) => api::bounded(models.replace(name, &params, &object)).await,
-                None => api::bounded(models.create(&params, &object)).await,
+
+            let written = if exists {
+                api::bounded(models.replace(name, &params, &object)).await
+            } else {
+                api::bounded(models.create(&params, &object)).await
             };
-            match written {
+            let error = match written {
                 Ok(object) => return object.any().model(),
-                Err(error) if api::code(&error) == Some(409) && conflicts < 5 => conflicts += 1,
-                Err(error) if api::code(&error) == Some(404) => {
+                Err(error) => error,
+            };
+            match api::code(&error) {
+                Some(409) if conflicts < MAX_CONFLICTS => conflicts += 1,
+                Some(404) => {
                     return Err(Error::invalid(format!(
                         "there is no namespace {}; create it first",
                         key.namespace
                     )));
                 }
-                Err(error) => {
-                    return Err(api::describe(
-                        format!("write the CachedModel {key}"),
-                        &error,
-                    ));
+                _ => {
+                    let action = format!("write the CachedModel {key}");
+                    return Err(api::describe(action, &error));
                 }
             }
         }
     }
 
     async fn unassign(&self, _: &Engine, key: &ModelKey) -> Result<bool> {
-        match api::bounded(
-            self.models(key)
-                .delete(key.name.as_str(), &DeleteParams::default()),
-        )
-        .await
-        {
+        let models = self.models(key);
+        let params = DeleteParams::default();
+        let deleted = api::bounded(models.delete(key.name.as_str(), &params)).await;
+        match deleted {
             Ok(_) => Ok(true),
             Err(error) if api::code(&error) == Some(404) => Ok(false),
-            Err(error) => Err(api::describe(
-                format!("delete the CachedModel {key}"),
-                &error,
-            )),
+            Err(error) => {
+                let action = format!("delete the CachedModel {key}");
+                Err(api::describe(action, &error))
+            }
         }
     }
 
+    /// Always fails, since in Kubernetes a model is assigned only through its resource.
     async fn request(self: Arc<Self>, _: Arc<Engine>, key: ModelKey, spec: Spec) -> Result<()> {
         let source = spec.request()?.identity();
         let groups = spec.node_groups.join(", ");

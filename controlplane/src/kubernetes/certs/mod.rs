@@ -1,8 +1,13 @@
-//! Keeps this replica's certificate, and what daemons need for theirs, in step with the Secret of authorities.
+//! Keeps this instance's TLS certificate up to date, and issues the daemons' certificates.
+//!
+//! The certificate authorities are stored in the Secret `modelcache-ca`. Every instance polls that
+//! Secret, and any instance may rotate the authorities in it. A crash loses nothing, since an
+//! instance issues its own certificate again when it starts.
 
 mod pki;
 
 use std::{
+    collections::BTreeSet,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -23,14 +28,17 @@ use super::{
     names::{CA, MANAGED_BY, NODE_SERVICE, PRODUCT},
 };
 
-const AUTHORITIES: &str = "authorities.json";
+/// The key in the Secret under which the authorities are stored.
+const AUTHORITIES_KEY: &str = "authorities.json";
 const REFRESH_EVERY: Duration = Duration::from_secs(20);
+const RETRY_AFTER: Duration = Duration::from_secs(1);
 
+/// What this instance needs to serve TLS, and to issue credentials to daemons.
 pub struct Certificates {
     /// The certificates of all authorities, as PEM.
     pub bundle: String,
     pub server: Arc<rustls::ServerConfig>,
-    /// Changes when daemons need a new passport.
+    /// Changes when daemons need new credentials.
     pub credentials_version: String,
     signer: CertificateAuthority,
     /// The API server's keys for service-account tokens, as a JWK set.
@@ -38,25 +46,26 @@ pub struct Certificates {
     namespace: String,
 }
 
+/// Returns the DNS names for a Service's certificate, sorted and without duplicates.
 fn service_names(service: &str, namespace: &str) -> Vec<String> {
-    let suffixes =
-        ["", ".svc", ".svc.cluster.local"].map(|suffix| format!("{service}.{namespace}{suffix}"));
-    [PRODUCT.into(), service.into()]
-        .into_iter()
-        .chain(suffixes)
-        .collect::<std::collections::BTreeSet<_>>()
-        .into_iter()
-        .collect()
+    let names = BTreeSet::from([
+        PRODUCT.to_owned(),
+        service.to_owned(),
+        format!("{service}.{namespace}"),
+        format!("{service}.{namespace}.svc"),
+        format!("{service}.{namespace}.svc.cluster.local"),
+    ]);
+    names.into_iter().collect()
 }
 
 impl Certificates {
+    /// Issues a certificate to a node's daemon. The response also has what the daemon needs to
+    /// verify other certificates, and tokens.
     pub fn node_credentials(&self, node: &NodeName) -> Result<GetPassportResponse> {
-        let names = [
-            service_names(NODE_SERVICE, &self.namespace),
-            vec![node.certificate_name()],
-        ]
-        .concat();
+        let mut names = service_names(NODE_SERVICE, &self.namespace);
+        names.push(node.certificate_name());
         let pki::Leaf { certificate, key } = self.signer.issue(&names)?;
+
         Ok(GetPassportResponse {
             version: self.credentials_version.clone(),
             authorities: self.bundle.clone(),
@@ -67,7 +76,10 @@ impl Certificates {
     }
 }
 
-/// Secrets are never watched, so it polls. After a failure, the last keyring stands.
+/// Sends new certificates to `certs` whenever they change, and never returns.
+///
+/// It polls, because the control plane never watches Secrets. After a failure, the last
+/// certificates stay in use.
 pub async fn keep_fresh(
     client: Client,
     namespace: String,
@@ -75,35 +87,31 @@ pub async fn keep_fresh(
 ) {
     loop {
         let current = certs.borrow().clone();
-        let pause = match load(&client, &namespace, current.as_deref()).await {
-            Ok(fresh) => {
-                fresh.map(|fresh| certs.send_replace(Some(Arc::new(fresh))));
+        let pause = match load_if_changed(&client, &namespace, current.as_deref()).await {
+            Ok(Some(fresh)) => {
+                certs.send_replace(Some(Arc::new(fresh)));
                 REFRESH_EVERY
             }
+            Ok(None) => REFRESH_EVERY,
             Err(error) => {
                 tracing::warn!("{error}");
-                Duration::from_secs(1)
+                RETRY_AFTER
             }
         };
         tokio::time::sleep(pause).await;
     }
 }
 
-/// `None` if nothing has changed.
-async fn load(
+/// Returns `None` if `current` is still up to date.
+async fn load_if_changed(
     client: &Client,
     namespace: &str,
     current: Option<&Certificates>,
 ) -> Result<Option<Certificates>> {
-    let authorities = authorities(&Api::namespaced(client.clone(), namespace)).await?;
-    let request = http::Request::get("/openid/v1/jwks")
-        .body(Vec::new())
-        .expect("a fixed request");
-    let token_keys = api::call(
-        "read the keys that sign tokens",
-        client.request_text(request),
-    )
-    .await?;
+    let secrets = Api::<Secret>::namespaced(client.clone(), namespace);
+    let authorities = load_and_rotate(&secrets).await?;
+    let token_keys = read_token_keys(client).await?;
+
     let signer = pki::signer(&authorities, SystemTime::now()).clone();
     let bundle: String = authorities
         .iter()
@@ -111,9 +119,10 @@ async fn load(
         .collect();
     let credentials_version =
         Digest::of_fields([&signer.certificate, &bundle, &token_keys]).prefix(16);
-    if current.is_some_and(|it| it.credentials_version == credentials_version) {
+    if current.is_some_and(|current| current.credentials_version == credentials_version) {
         return Ok(None);
     }
+
     let leaf = signer.issue(&service_names(PRODUCT, namespace))?;
     let server = tls::server_config(leaf.certificate.as_bytes(), leaf.key.as_bytes())?;
     Ok(Some(Certificates {
@@ -126,54 +135,75 @@ async fn load(
     }))
 }
 
-/// Any replica may rotate. The API server lets one win, and the other reads the result.
-async fn authorities(secrets: &Api<Secret>) -> Result<Vec<CertificateAuthority>> {
+async fn read_token_keys(client: &Client) -> Result<String> {
+    let request = http::Request::get("/openid/v1/jwks")
+        .body(Vec::new())
+        .expect("a fixed request");
+    api::call(
+        "read the keys that sign tokens",
+        client.request_text(request),
+    )
+    .await
+}
+
+/// Reads the authorities from the Secret, and rotates them if that is due.
+///
+/// Several instances may rotate at once. The API server accepts one write, and the other instances
+/// get a conflict and read its result.
+async fn load_and_rotate(secrets: &Api<Secret>) -> Result<Vec<CertificateAuthority>> {
     loop {
-        let found = api::call("read the Secret modelcache-ca", secrets.get_opt(CA)).await?;
-        let content = found
-            .as_ref()
-            .and_then(|secret| secret.data.as_ref()?.get(AUTHORITIES));
-        let stored: Vec<_> = content
-            .map(|it| serde_json::from_slice(&it.0))
-            .transpose()
-            .map_err(|_| {
-                Error::new(
-                    Reason::Internal,
-                    "the Secret modelcache-ca is damaged; delete it to start with a new authority",
-                )
-            })?
-            .unwrap_or_default();
+        let existing = api::call("read the Secret modelcache-ca", secrets.get_opt(CA)).await?;
+        let stored = parse_authorities(existing.as_ref())?;
         let rotated = pki::rotate(stored.clone(), SystemTime::now())?;
         if rotated == stored {
             return Ok(stored);
         }
-        let labels = Some([(MANAGED_BY.into(), PRODUCT.into())].into());
-        let new = Secret {
-            metadata: ObjectMeta {
-                name: Some(CA.into()),
-                labels,
-                ..ObjectMeta::default()
-            },
-            ..Secret::default()
-        };
-        let data = Some(
-            [(
-                AUTHORITIES.into(),
-                ByteString(serde_json::to_vec(&rotated).expect("plain data")),
-            )]
-            .into(),
-        );
-        let params = PostParams::default();
-        let written = match found {
-            Some(secret) => {
-                api::bounded(secrets.replace(CA, &params, &Secret { data, ..secret })).await
-            }
-            None => api::bounded(secrets.create(&params, &Secret { data, ..new })).await,
-        };
-        match written {
+
+        match write_authorities(secrets, existing, &rotated).await {
             Ok(_) => return Ok(rotated),
             Err(error) if api::code(&error) == Some(409) => {}
             Err(error) => return Err(api::describe("write the Secret modelcache-ca", &error)),
         }
     }
+}
+
+/// Returns an empty list if the Secret or its key is missing.
+fn parse_authorities(secret: Option<&Secret>) -> Result<Vec<CertificateAuthority>> {
+    let data = secret.and_then(|secret| secret.data.as_ref());
+    let Some(content) = data.and_then(|data| data.get(AUTHORITIES_KEY)) else {
+        return Ok(Vec::new());
+    };
+    serde_json::from_slice(&content.0).map_err(|_| {
+        Error::new(
+            Reason::Internal,
+            "the Secret modelcache-ca is damaged; delete it to start with a new authority",
+        )
+    })
+}
+
+/// Replaces the data of the `existing` Secret, or creates the Secret.
+async fn write_authorities(
+    secrets: &Api<Secret>,
+    existing: Option<Secret>,
+    authorities: &[CertificateAuthority],
+) -> kube::Result<Secret> {
+    let content = serde_json::to_vec(authorities).expect("plain data");
+    let data = Some([(AUTHORITIES_KEY.into(), ByteString(content))].into());
+    let params = PostParams::default();
+
+    if let Some(existing) = existing {
+        let secret = Secret { data, ..existing };
+        return api::bounded(secrets.replace(CA, &params, &secret)).await;
+    }
+
+    let secret = Secret {
+        metadata: ObjectMeta {
+            name: Some(CA.into()),
+            labels: Some([(MANAGED_BY.into(), PRODUCT.into())].into()),
+            ..ObjectMeta::default()
+        },
+        data,
+        ..Secret::default()
+    };
+    api::bounded(secrets.create(&params, &secret)).await
 }

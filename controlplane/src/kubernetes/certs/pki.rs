@@ -1,7 +1,8 @@
-//! The certificate authorities, and when they are replaced. No I/O.
+//! Creates certificate authorities, and decides when they are replaced. It does no I/O.
 //!
-//! An authority lives for a year. At half that age its successor is published, and a month later the successor starts
-//! to sign. So clients have a month to learn of it, and a daemon that hears from nobody stays valid for five months.
+//! An authority is valid for a year. At half that age its successor is published, and a month later
+//! the successor starts to sign. So clients have a month to learn of the successor, and the
+//! certificate of a daemon that cannot reach the control plane stays valid for five months.
 
 use std::time::{Duration, SystemTime};
 
@@ -14,13 +15,16 @@ use serde::{Deserialize, Serialize};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const LIFETIME: Duration = DAY.saturating_mul(365);
-const SUCCEEDED_AT: Duration = DAY.saturating_mul(182);
-const SIGNS_FROM: Duration = DAY.saturating_mul(30);
+/// The age at which an authority gets a successor.
+const SUCCESSOR_AGE: Duration = DAY.saturating_mul(182);
+/// The age at which an authority takes over signing from its predecessor.
+const SIGNING_AGE: Duration = DAY.saturating_mul(30);
 
-/// Stored in a Secret, oldest first. It has no `Debug`, since it holds a key.
+/// A self-signed authority and its private key. The Secret stores a list of these, oldest first.
+/// The type has no `Debug`, so that the key cannot be logged.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct CertificateAuthority {
-    /// In seconds since 1970.
+    /// The time of creation, in seconds since 1970.
     created: u64,
     pub certificate: String,
     key: String,
@@ -28,12 +32,13 @@ pub struct CertificateAuthority {
     name: String,
 }
 
+/// An issued certificate and its private key, as PEM.
 pub struct Leaf {
     pub certificate: String,
     pub key: String,
 }
 
-fn failed(error: rcgen::Error) -> Error {
+fn certificate_error(error: rcgen::Error) -> Error {
     let remedy = "delete the Secret modelcache-ca to start with a new authority";
     Error::new(
         Reason::Internal,
@@ -46,7 +51,7 @@ fn authority_params(name: &str, created: SystemTime) -> CertificateParams {
     params.distinguished_name.push(DnType::CommonName, name);
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-    // A day early, for clocks that are behind.
+    // Validity starts a day early, to allow for clocks that are behind.
     params.not_before = (created - DAY).into();
     params.not_after = (created + LIFETIME).into();
     params
@@ -59,10 +64,10 @@ impl CertificateAuthority {
             .unwrap_or_default()
             .as_secs();
         let name = format!("modelcache authority {:08x}", fastrand::u32(..));
-        let key = KeyPair::generate().map_err(failed)?;
+        let key = KeyPair::generate().map_err(certificate_error)?;
         let certificate = authority_params(&name, now)
             .self_signed(&key)
-            .map_err(failed)?
+            .map_err(certificate_error)?
             .pem();
         Ok(Self {
             created,
@@ -80,50 +85,55 @@ impl CertificateAuthority {
         now.duration_since(self.created()).unwrap_or_default()
     }
 
-    /// A server's certificate, valid for as long as the authority.
+    /// Issues a server certificate for these DNS names. It is valid for as long as the authority.
     pub fn issue(&self, names: &[String]) -> Result<Leaf> {
-        let own = authority_params(&self.name, self.created());
-        let mut params = CertificateParams::new(names).map_err(failed)?;
+        let issuer_params = authority_params(&self.name, self.created());
+        let mut params = CertificateParams::new(names).map_err(certificate_error)?;
         params
             .distinguished_name
             .push(DnType::CommonName, "modelcache");
-        params.not_before = own.not_before;
-        params.not_after = own.not_after;
+        params.not_before = issuer_params.not_before;
+        params.not_after = issuer_params.not_after;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![
             ExtendedKeyUsagePurpose::ServerAuth,
             ExtendedKeyUsagePurpose::ClientAuth,
         ];
         params.use_authority_key_identifier_extension = true;
-        let key = KeyPair::generate().map_err(failed)?;
-        let issuer = Issuer::new(own, KeyPair::from_pem(&self.key).map_err(failed)?);
+
+        let key = KeyPair::generate().map_err(certificate_error)?;
+        let issuer_key = KeyPair::from_pem(&self.key).map_err(certificate_error)?;
+        let issuer = Issuer::new(issuer_params, issuer_key);
+        let certificate = params.signed_by(&key, &issuer).map_err(certificate_error)?;
         Ok(Leaf {
-            certificate: params.signed_by(&key, &issuer).map_err(failed)?.pem(),
+            certificate: certificate.pem(),
             key: key.serialize_pem(),
         })
     }
 }
 
-/// The authorities that there should be now. There is always one.
+/// Drops the expired authorities, and adds a new one if that is due. The result is never empty.
 pub fn rotate(
     mut authorities: Vec<CertificateAuthority>,
     now: SystemTime,
 ) -> Result<Vec<CertificateAuthority>> {
     authorities.retain(|authority| authority.age(now) < LIFETIME);
-    if authorities
+
+    let needs_successor = authorities
         .last()
-        .is_none_or(|newest| newest.age(now) >= SUCCEEDED_AT)
-    {
+        .is_none_or(|newest| newest.age(now) >= SUCCESSOR_AGE);
+    if needs_successor {
         authorities.push(CertificateAuthority::new(now)?);
     }
     Ok(authorities)
 }
 
-/// `authorities` come from [`rotate`].
+/// Returns the newest authority that is old enough to sign, or the oldest if none is. `authorities`
+/// must come from [`rotate`], so that it is not empty.
 pub fn signer(authorities: &[CertificateAuthority], now: SystemTime) -> &CertificateAuthority {
     authorities
         .iter()
-        .rfind(|authority| authority.age(now) >= SIGNS_FROM)
+        .rfind(|authority| authority.age(now) >= SIGNING_AGE)
         .unwrap_or(&authorities[0])
 }
 
@@ -143,7 +153,11 @@ mod tests {
     fn trusts(authorities: &[CertificateAuthority], leaf: &Leaf, now: SystemTime) -> bool {
         let parse = |pem: &str| CertificateDer::from_pem_slice(pem.as_bytes()).unwrap();
         let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(authorities.iter().map(|it| parse(&it.certificate)));
+        let certificates = authorities
+            .iter()
+            .map(|authority| parse(&authority.certificate));
+        roots.add_parsable_certificates(certificates);
+
         let now = UnixTime::since_unix_epoch(now.duration_since(SystemTime::UNIX_EPOCH).unwrap());
         let verifier = WebPkiServerVerifier::builder(Arc::new(roots))
             .build()
@@ -159,31 +173,42 @@ mod tests {
             .is_ok()
     }
 
+    /// The authorities of one day, and a certificate that was issued on that day.
+    struct Day {
+        authorities: Vec<CertificateAuthority>,
+        leaf: Leaf,
+    }
+
     #[test]
     fn for_three_years_a_month_old_bundle_and_a_five_month_old_certificate_both_work() {
         let start = SystemTime::now();
-        let mut days = Vec::<(Vec<CertificateAuthority>, Leaf)>::new();
+        let mut days = Vec::<Day>::new();
         for day in 0..3 * 365_usize {
             let now = start + DAY * day as u32;
-            let authorities = rotate(
-                days.last().map(|(it, _)| it.clone()).unwrap_or_default(),
-                now,
-            )
-            .unwrap();
+            let previous = days.last().map(|yesterday| yesterday.authorities.clone());
+            let authorities = rotate(previous.unwrap_or_default(), now).unwrap();
             let leaf = signer(&authorities, now)
                 .issue(&["modelcache".into()])
                 .unwrap();
             assert!(authorities.len() <= 3);
-            days.push((authorities, leaf));
+            days.push(Day { authorities, leaf });
+
+            let today = &days[day];
+            let a_month_ago = &days[day.saturating_sub(29)];
+            let five_months_ago = &days[day.saturating_sub(150)];
             assert!(
-                trusts(&days[day.saturating_sub(29)].0, &days[day].1, now),
+                trusts(&a_month_ago.authorities, &today.leaf, now),
                 "an old bundle, on day {day}"
             );
             assert!(
-                trusts(&days[day].0, &days[day.saturating_sub(150)].1, now),
+                trusts(&today.authorities, &five_months_ago.leaf, now),
                 "an old certificate, on day {day}"
             );
         }
-        assert!(!trusts(&days[0].0, &days[400].1, start + DAY * 400));
+        assert!(!trusts(
+            &days[0].authorities,
+            &days[400].leaf,
+            start + DAY * 400
+        ));
     }
 }

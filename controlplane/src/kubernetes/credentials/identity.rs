@@ -1,4 +1,4 @@
-//! Which cloud identity a model may use.
+//! Decides which cloud identity a model may use, and which token that identity needs.
 
 use std::collections::BTreeMap;
 
@@ -9,161 +9,228 @@ use serde_json::json;
 
 use crate::model::Model;
 
+// These are annotations on a ServiceAccount.
 const AWS_ROLE: &str = "eks.amazonaws.com/role-arn";
+const AWS_AUDIENCE: &str = "eks.amazonaws.com/audience";
 const AZURE_CLIENT: &str = "azure.workload.identity/client-id";
+const AZURE_TENANT: &str = "azure.workload.identity/tenant-id";
+const GOOGLE_ACCOUNT: &str = "iam.gke.io/gcp-service-account";
 const GOOGLE_AUDIENCE: &str = "modelcache.dev/google-audience";
 
-/// A token of the account, to be put under `key`.
+/// With any of these credentials, a bucket can be read without a token of the ServiceAccount.
+const DIRECT_CREDENTIALS: [&str; 6] = [
+    AWS_ACCESS_KEY_ID,
+    GOOGLE_CREDENTIALS,
+    GOOGLE_OAUTH_ACCESS_TOKEN,
+    AZURE_STORAGE_ACCESS_KEY,
+    AZURE_STORAGE_SAS_TOKEN,
+    AZURE_CLIENT_SECRET,
+];
+
+/// The credentials of a model that names a ServiceAccount.
+#[derive(Debug)]
+pub struct AccountIdentity {
+    pub credentials: Credentials,
+    /// The token that the caller must still request, and add with [`with_token`].
+    pub needed_token: Option<NeededToken>,
+}
+
+/// Describes a ServiceAccount token that has yet to be requested.
 #[derive(Debug, PartialEq)]
-pub struct Token {
+pub struct NeededToken {
+    /// The name under which the token is added to the credentials.
     pub key: &'static str,
     pub audience: String,
 }
 
-/// Never beside a Secret or an account, which could name an endpoint that would then be sent the node's key.
-pub fn may_use_instance(model: &Model, namespaces: &[String]) -> bool {
-    model.spec.secret.is_none()
-        && model.spec.service_account.is_none()
-        && namespaces
-            .iter()
-            .any(|it| it == model.key.namespace.as_str())
+impl AccountIdentity {
+    fn complete(credentials: Credentials) -> Self {
+        Self {
+            credentials,
+            needed_token: None,
+        }
+    }
+
+    fn needing_token(credentials: Credentials, key: &'static str, audience: &str) -> Self {
+        let audience = audience.to_owned();
+        Self {
+            credentials,
+            needed_token: Some(NeededToken { key, audience }),
+        }
+    }
 }
 
-/// Adds what an account's annotations say to `own`, which wins.
+/// Whether a model may use the cloud identity of the node that downloads it.
+///
+/// A model with a Secret or a ServiceAccount never may. Either could name an endpoint, and the
+/// node's key would then be sent to that endpoint.
+pub fn may_use_node_identity(model: &Model, allowed_namespaces: &[String]) -> bool {
+    let is_namespace_allowed = allowed_namespaces
+        .iter()
+        .any(|allowed| allowed == model.key.namespace.as_str());
+    is_namespace_allowed && model.spec.secret.is_none() && model.spec.service_account.is_none()
+}
+
+/// Merges the settings in a ServiceAccount's annotations with the model's `own` credentials, which
+/// take precedence. It fails if the result offers no way to read the source.
 pub fn of_account(
     annotations: &BTreeMap<String, String>,
     own: Credentials,
     source: &Source,
-) -> Result<(Credentials, Option<Token>)> {
-    let said = |name: &str| annotations.get(name).map_or("", |value| value.trim());
+) -> Result<AccountIdentity> {
+    let annotation = |name: &str| annotations.get(name).map_or("", |value| value.trim());
+    let has_own_credentials = !own.expose().is_empty();
     let credentials = Credentials::of_tenant(BTreeMap::new(), annotations)?
-        .with(AWS_ROLE_ARN, said(AWS_ROLE))
-        .with(AZURE_CLIENT_ID, said(AZURE_CLIENT))
-        .with(AZURE_TENANT_ID, said("azure.workload.identity/tenant-id"))
-        .and(own.clone())
+        .with(AWS_ROLE_ARN, annotation(AWS_ROLE))
+        .with(AZURE_CLIENT_ID, annotation(AZURE_CLIENT))
+        .with(AZURE_TENANT_ID, annotation(AZURE_TENANT))
+        .and(own)
         .for_service(source);
-    let has = |names: &[&str]| {
-        names
-            .iter()
-            .any(|name| credentials.expose().contains_key(*name))
+    if DIRECT_CREDENTIALS
+        .iter()
+        .any(|name| has(&credentials, name))
+    {
+        return Ok(AccountIdentity::complete(credentials));
+    }
+
+    let cloud = match source {
+        Source::Bucket(source) => Some(source.bucket.cloud),
+        _ => None,
     };
-    let token = |key, audience: &str| {
-        Some(Token {
-            key,
-            audience: audience.into(),
-        })
-    };
-    let lacks = |what: &str| {
-        Err(Error::new(
-            Reason::IdentityUnusable,
-            format!("it has no identity for this source; {what}, or list a Secret on it"),
-        ))
-    };
-    let cloud = if let Source::Bucket(source) = source {
-        Some(source.bucket.cloud)
-    } else {
-        None
-    };
-    let keys = [
-        AWS_ACCESS_KEY_ID,
-        GOOGLE_CREDENTIALS,
-        GOOGLE_OAUTH_ACCESS_TOKEN,
-        AZURE_STORAGE_ACCESS_KEY,
-        AZURE_STORAGE_SAS_TOKEN,
-        AZURE_CLIENT_SECRET,
-    ];
-    let token = match cloud {
-        _ if has(&keys) => None,
-        Some(Cloud::S3) if has(&[AWS_ROLE_ARN]) => token(
-            AWS_WEB_IDENTITY_TOKEN,
-            Some(said("eks.amazonaws.com/audience"))
-                .filter(|it| !it.is_empty())
-                .unwrap_or("sts.amazonaws.com"),
-        ),
-        Some(Cloud::Azure) if has(&[AZURE_CLIENT_ID]) => {
-            token(AZURE_FEDERATED_TOKEN, "api://AzureADTokenExchange")
+    match cloud {
+        Some(Cloud::S3) if has(&credentials, AWS_ROLE_ARN) => {
+            let audience = match annotation(AWS_AUDIENCE) {
+                "" => "sts.amazonaws.com",
+                audience => audience,
+            };
+            Ok(AccountIdentity::needing_token(
+                credentials,
+                AWS_WEB_IDENTITY_TOKEN,
+                audience,
+            ))
         }
-        Some(Cloud::Gcs) if !said(GOOGLE_AUDIENCE).is_empty() => {
-            let audience = said(GOOGLE_AUDIENCE);
-            let account = said("iam.gke.io/gcp-service-account");
-            let impersonation = format!(
-                "https://iamcredentials.googleapis.com/v1/projects/-/serviceAccounts/{account}:generateAccessToken"
-            );
-            let login = json!({
-                "type": "external_account",
-                "audience": audience,
-                "token_url": "https://sts.googleapis.com/v1/token",
-                "service_account_impersonation_url": (!account.is_empty()).then_some(impersonation),
-            });
-            // GKE's own pool wants a token for the pool's name.
-            let pool = audience
-                .strip_prefix("identitynamespace:")
-                .and_then(|rest| rest.split(':').next());
-            return Ok((
-                credentials.with(GOOGLE_CREDENTIALS, &login.to_string()),
-                token(GOOGLE_SUBJECT_TOKEN, pool.unwrap_or(audience)),
-            ));
+        Some(Cloud::Azure) if has(&credentials, AZURE_CLIENT_ID) => {
+            let audience = "api://AzureADTokenExchange";
+            Ok(AccountIdentity::needing_token(
+                credentials,
+                AZURE_FEDERATED_TOKEN,
+                audience,
+            ))
         }
-        _ if !own.expose().is_empty() || has(&[S3_ANONYMOUS]) => None,
-        Some(Cloud::S3) => return lacks(&format!("annotate it with {AWS_ROLE}")),
-        Some(Cloud::Azure) => return lacks(&format!("annotate it with {AZURE_CLIENT}")),
-        Some(Cloud::Gcs) => return lacks(&format!("annotate it with {GOOGLE_AUDIENCE}")),
-        None => return lacks("use secretRef, since cloud identities are for buckets"),
-    };
-    Ok((credentials, token))
+        Some(Cloud::Gcs) if !annotation(GOOGLE_AUDIENCE).is_empty() => {
+            let audience = annotation(GOOGLE_AUDIENCE);
+            let account = annotation(GOOGLE_ACCOUNT);
+            Ok(google_identity(credentials, audience, account))
+        }
+        _ if has_own_credentials || has(&credentials, S3_ANONYMOUS) => {
+            Ok(AccountIdentity::complete(credentials))
+        }
+        _ => Err(no_identity(cloud)),
+    }
 }
 
-/// Adds the account's token, and what the cloud's own webhook would give a pod where nothing else says it.
-/// `configured` is the admin's word for that, which wins over what the token's issuer shows.
+fn has(credentials: &Credentials, name: &str) -> bool {
+    credentials.expose().contains_key(name)
+}
+
+/// Sets up Google's workload identity federation. `account` is the Google service account to
+/// impersonate, or empty if there is none.
+fn google_identity(credentials: Credentials, audience: &str, account: &str) -> AccountIdentity {
+    let impersonation_url = if account.is_empty() {
+        None
+    } else {
+        let accounts = "https://iamcredentials.googleapis.com/v1/projects/-/serviceAccounts";
+        Some(format!("{accounts}/{account}:generateAccessToken"))
+    };
+    let login = json!({
+        "type": "external_account",
+        "audience": audience,
+        "token_url": "https://sts.googleapis.com/v1/token",
+        "service_account_impersonation_url": impersonation_url,
+    });
+    let credentials = credentials.with(GOOGLE_CREDENTIALS, &login.to_string());
+
+    // For GKE's own identity pool, the token's audience must be the name of the pool.
+    let gke_pool = audience
+        .strip_prefix("identitynamespace:")
+        .and_then(|rest| rest.split(':').next());
+    let token_audience = gke_pool.unwrap_or(audience);
+    AccountIdentity::needing_token(credentials, GOOGLE_SUBJECT_TOKEN, token_audience)
+}
+
+/// Returns the error for a ServiceAccount that has no identity for the source. `cloud` is `None` if
+/// the source is not a bucket.
+fn no_identity(cloud: Option<Cloud>) -> Error {
+    let remedy = match cloud {
+        Some(Cloud::S3) => format!("annotate it with {AWS_ROLE}"),
+        Some(Cloud::Azure) => format!("annotate it with {AZURE_CLIENT}"),
+        Some(Cloud::Gcs) => format!("annotate it with {GOOGLE_AUDIENCE}"),
+        None => "use secretRef, since cloud identities are for buckets".to_owned(),
+    };
+    Error::new(
+        Reason::IdentityUnusable,
+        format!("it has no identity for this source; {remedy}, or list a Secret on it"),
+    )
+}
+
+/// Adds a ServiceAccount's token under `key`, with defaults for the settings that the cloud's own
+/// webhook would give a pod.
+///
+/// Each setting is taken from `credentials` if it is there, otherwise from what the admin has
+/// `configured`, and otherwise from the token's issuer.
 pub fn with_token(
     credentials: Credentials,
     key: &str,
     token: &str,
     configured: &Credentials,
 ) -> Credentials {
-    // Another store has regions of its own.
-    let is_for_aws = !credentials.expose().contains_key(AWS_ENDPOINT_URL_S3);
-    let is_meant = |name: &str| match key {
+    // An AWS region does not apply to another S3-compatible store, which has its own regions.
+    let is_for_aws = !has(&credentials, AWS_ENDPOINT_URL_S3);
+    let applies = |name: &str| match key {
         AWS_WEB_IDENTITY_TOKEN => name == AWS_REGION && is_for_aws,
         AZURE_FEDERATED_TOKEN => [AZURE_TENANT_ID, AZURE_AUTHORITY_HOST].contains(&name),
         _ => false,
     };
-    let defaults = of_issuer(token).unwrap_or_default().and(configured.clone());
-    let defaults = Credentials::new(
-        defaults
-            .expose()
-            .clone()
-            .into_iter()
-            .filter(|(name, _)| is_meant(name)),
-    );
+
+    let from_issuer = defaults_from_issuer(token).unwrap_or_default();
+    let all_defaults = from_issuer.and(configured.clone()).expose().clone();
+    let defaults = Credentials::new(all_defaults.into_iter().filter(|(name, _)| applies(name)));
     defaults.and(credentials).with(key, token)
 }
 
-/// EKS has its region in the URL of the cluster's issuer, and AKS its tenant and its cloud.
-fn of_issuer(token: &str) -> Option<Credentials> {
-    let claims = BASE64_URL_SAFE_NO_PAD
-        .decode(token.split('.').nth(1)?)
-        .ok()?;
-    let claims: serde_json::Value = serde_json::from_slice(&claims).ok()?;
-    let mut parts = claims["iss"].as_str()?.strip_prefix("https://")?.split('/');
-    let labels: Vec<_> = parts.next()?.split('.').collect();
-    let found = Credentials::default();
-    Some(match labels[..] {
+/// Derives settings from the URL of a token's issuer. On EKS the URL contains the region. On AKS it
+/// contains the tenant, and shows which Azure cloud the cluster is in.
+fn defaults_from_issuer(token: &str) -> Option<Credentials> {
+    let issuer = issuer_of(token)?;
+    let mut segments = issuer.strip_prefix("https://")?.split('/');
+    let host_labels: Vec<_> = segments.next()?.split('.').collect();
+
+    let defaults = match host_labels[..] {
         ["oidc", "eks", region, "amazonaws", ..] | ["oidc-eks", region, ..] => {
-            found.with(AWS_REGION, region)
+            Credentials::default().with(AWS_REGION, region)
         }
         [_, "oic", "prod-aks", "azure", cloud] => {
+            let tenant = segments.next()?;
             let authority = match cloud {
                 "us" => "https://login.microsoftonline.us",
                 "cn" => "https://login.chinacloudapi.cn",
                 _ => "",
             };
-            found
-                .with(AZURE_TENANT_ID, parts.next()?)
+            Credentials::default()
+                .with(AZURE_TENANT_ID, tenant)
                 .with(AZURE_AUTHORITY_HOST, authority)
         }
-        _ => found,
-    })
+        _ => Credentials::default(),
+    };
+    Some(defaults)
+}
+
+/// Reads `iss` from a JWT, without verifying the JWT.
+fn issuer_of(token: &str) -> Option<String> {
+    let encoded = token.split('.').nth(1)?;
+    let decoded = BASE64_URL_SAFE_NO_PAD.decode(encoded).ok()?;
+    let payload: serde_json::Value = serde_json::from_slice(&decoded).ok()?;
+    payload["iss"].as_str().map(str::to_owned)
 }
 
 #[cfg(test)]
@@ -188,17 +255,20 @@ mod tests {
                 spec,
                 refresh: String::new(),
             };
-            may_use_instance(&model, &["ml".into(), "_cluster".into()])
+            may_use_node_identity(&model, &["ml".into(), "_cluster".into()])
         };
-        assert!(may("ml", None, None) && may("_cluster", None, None));
-        assert!(
-            !may("other", None, None) && !may("ml", Some("s"), None) && !may("ml", None, Some("a"))
-        );
+
+        assert!(may("ml", None, None));
+        assert!(may("_cluster", None, None));
+        assert!(!may("other", None, None));
+        assert!(!may("ml", Some("s"), None));
+        assert!(!may("ml", None, Some("a")));
     }
 
     #[test]
     fn each_cloud_gets_a_token_for_its_own_audience_unless_there_is_a_key() {
-        let gke = "identitynamespace:p.svc.id.goog:https://container.googleapis.com/v1/projects/p/locations/l/clusters/c";
+        let gke = "identitynamespace:p.svc.id.goog:\
+                   https://container.googleapis.com/v1/projects/p/locations/l/clusters/c";
         let annotations = [
             (AWS_ROLE, "arn"),
             (AZURE_CLIENT, "id"),
@@ -208,66 +278,49 @@ mod tests {
         .into();
         let audience = |annotations, source: &str, own| {
             of_account(annotations, own, &source.parse().unwrap())
-                .map(|(_, token)| token.map(|it| it.audience))
+                .map(|identity| identity.needed_token.map(|token| token.audience))
         };
+
         for (source, expected) in [
             ("s3://b", "sts.amazonaws.com"),
             ("az://b", "api://AzureADTokenExchange"),
             ("gs://b", "p.svc.id.goog"),
         ] {
-            assert_eq!(
-                audience(&annotations, source, Credentials::default())
-                    .unwrap()
-                    .unwrap(),
-                expected
-            );
+            let found = audience(&annotations, source, Credentials::default());
+            assert_eq!(found.unwrap().unwrap(), expected);
+
+            let source: Source = source.parse().unwrap();
+            let unannotated = of_account(&BTreeMap::new(), Credentials::default(), &source);
             assert!(
-                of_account(
-                    &BTreeMap::new(),
-                    Credentials::default(),
-                    &source.parse().unwrap()
-                )
-                .unwrap_err()
-                .message
-                .contains("annotate it with")
+                unannotated
+                    .unwrap_err()
+                    .message
+                    .contains("annotate it with")
             );
         }
-        assert_eq!(
-            audience(
-                &annotations,
-                "s3://b",
-                Credentials::default().with(AWS_ACCESS_KEY_ID, "k")
-            )
-            .unwrap(),
-            None
-        );
+
+        let with_key = Credentials::default().with(AWS_ACCESS_KEY_ID, "k");
+        assert_eq!(audience(&annotations, "s3://b", with_key).unwrap(), None);
     }
 
     #[test]
     fn a_default_comes_from_the_model_then_the_admin_then_the_issuer() {
         let value = |name: &str, key, issuer: &str, configured: &str, own: Credentials| {
-            let token = format!(
-                "h.{}.s",
-                BASE64_URL_SAFE_NO_PAD.encode(json!({ "iss": issuer }).to_string())
-            );
-            with_token(
-                own,
-                key,
-                &token,
-                &Credentials::default().with(name, configured),
-            )
-            .expose()
-            .get(name)
-            .cloned()
+            let payload = BASE64_URL_SAFE_NO_PAD.encode(json!({ "iss": issuer }).to_string());
+            let token = format!("h.{payload}.s");
+            let configured = Credentials::default().with(name, configured);
+            let credentials = with_token(own, key, &token, &configured);
+            credentials.expose().get(name).cloned()
         };
         let eks = "https://oidc.eks.cn-north-1.amazonaws.com.cn/id/0A";
         let aks = "https://eastus.oic.prod-aks.azure.com/tenant/cluster/";
         let none = Credentials::default;
-        for (name, key, issuer, snapshot) in [
+
+        for (name, key, issuer, from_issuer) in [
             (AWS_REGION, AWS_WEB_IDENTITY_TOKEN, eks, "cn-north-1"),
             (AZURE_TENANT_ID, AZURE_FEDERATED_TOKEN, aks, "tenant"),
         ] {
-            assert_eq!(value(name, key, issuer, "", none()).unwrap(), snapshot);
+            assert_eq!(value(name, key, issuer, "", none()).unwrap(), from_issuer);
             assert_eq!(value(name, key, issuer, "admin", none()).unwrap(), "admin");
             assert_eq!(
                 value(name, key, issuer, "admin", none().with(name, "own")).unwrap(),
@@ -278,6 +331,7 @@ mod tests {
                 None
             );
         }
+
         let elsewhere = none().with(AWS_ENDPOINT_URL_S3, "https://minio");
         assert_eq!(
             value(AWS_REGION, AWS_WEB_IDENTITY_TOKEN, eks, "admin", elsewhere),
