@@ -1,4 +1,5 @@
-//! Calls to the API server: none waits for ever, and each failure says what was tried.
+//! Helpers for calls to the API server. Every call has a timeout, and every failure says what was
+//! attempted.
 
 use std::{fmt::Display, time::Duration};
 
@@ -10,26 +11,30 @@ use super::names::PRODUCT;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 
+/// Creates a client from a kubeconfig, or from the pod's environment.
 pub async fn connect() -> Result<Client> {
-    let missing = |error: &dyn Display| {
+    let not_found = |error: &dyn Display| {
         Error::invalid(format!(
             "no Kubernetes was found ({error}); to run without it, give --state-dir"
         ))
     };
     let mut config = kube::Config::infer()
         .await
-        .map_err(|error| missing(&error))?;
-    // The proxy is for origins alone.
+        .map_err(|error| not_found(&error))?;
+
+    // A configured HTTP proxy is meant for origins, and not for the API server.
     config.proxy_url = None;
-    Client::try_from(config).map_err(|error| missing(&error))
+    Client::try_from(config).map_err(|error| not_found(&error))
 }
 
+/// Runs a call with a timeout. It keeps kube's error, so that the caller can check the status code.
 pub async fn bounded<T>(call: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
     tokio::time::timeout(CALL_TIMEOUT, call)
         .await
-        .unwrap_or_else(|late| Err(kube::Error::Service(late.into())))
+        .unwrap_or_else(|elapsed| Err(kube::Error::Service(elapsed.into())))
 }
 
+/// Runs a call with a timeout, and converts a failure with [`describe`].
 pub async fn call<T>(
     action: impl Display,
     call: impl Future<Output = kube::Result<T>>,
@@ -39,6 +44,7 @@ pub async fn call<T>(
         .map_err(|error| describe(action, &error))
 }
 
+/// Returns the HTTP status code, if the API server answered.
 pub fn code(error: &kube::Error) -> Option<u16> {
     if let kube::Error::Api(status) = error {
         Some(status.code)
@@ -47,6 +53,7 @@ pub fn code(error: &kube::Error) -> Option<u16> {
     }
 }
 
+/// Converts kube's error to ours. `action` is what was attempted, such as "read the Secret".
 pub fn describe(action: impl Display, error: &kube::Error) -> Error {
     match error {
         kube::Error::Api(status) if matches!(status.code, 400 | 403 | 422) => Error::new(
@@ -64,31 +71,45 @@ pub fn describe(action: impl Display, error: &kube::Error) -> Error {
     }
 }
 
+/// Returns the parameters of a forced server-side apply with our field manager.
 pub fn applying() -> PatchParams {
     PatchParams::apply(PRODUCT).force()
 }
 
-/// The body of a server-side apply of `status`. The uid keeps it off a later object of the same name.
+/// Builds the body of a server-side apply of `status`. It includes the uid, so that it cannot be
+/// applied to a later object of the same name.
 pub fn status_patch<K: Resource<DynamicType = ()>>(
     uid: &str,
     status: &impl serde::Serialize,
 ) -> Value {
     let api_version = K::api_version(&());
     let kind = K::kind(&());
-    without_blanks(
-        serde_json::json!({ "apiVersion": api_version, "kind": kind, "metadata": { "uid": uid }, "status": status }),
-    )
+    without_blanks(serde_json::json!({
+        "apiVersion": api_version,
+        "kind": kind,
+        "metadata": { "uid": uid },
+        "status": status,
+    }))
 }
 
-/// An empty list goes too: applying it would take from others what they have added.
+/// Removes, at every depth, the fields that are null or an empty list. Applying an empty list would
+/// remove the items that others have added to it.
 pub fn without_blanks(value: Value) -> Value {
     match value {
         Value::Object(fields) => fields
             .into_iter()
-            .filter(|(_, it)| !it.is_null() && it.as_array().is_none_or(|items| !items.is_empty()))
-            .map(|(name, it)| (name, without_blanks(it)))
+            .filter(|(_, field)| !is_blank(field))
+            .map(|(name, field)| (name, without_blanks(field)))
             .collect(),
         Value::Array(items) => items.into_iter().map(without_blanks).collect(),
         other => other,
+    }
+}
+
+fn is_blank(value: &Value) -> bool {
+    match value {
+        Value::Null => true,
+        Value::Array(items) => items.is_empty(),
+        _ => false,
     }
 }

@@ -1,7 +1,7 @@
-//! Events, for changes of conditions.
+//! Records a Kubernetes event when an object's conditions change.
 
 use k8s_openapi::{
-    api::{core::v1::ObjectReference, events::v1::Event as Record},
+    api::{core::v1::ObjectReference, events::v1::Event as EventObject},
     apimachinery::pkg::apis::meta::v1::MicroTime,
     jiff::Timestamp,
 };
@@ -17,84 +17,106 @@ use crate::model::Condition;
 
 const MAX_EVENT_BYTES: usize = 1000;
 
-/// One event for each change of state. Those that another condition already tells are left out.
+/// Returns one event for each condition whose status or reason has changed. Of several conditions
+/// with the same reason, only one gets an event.
 pub fn for_changes(before: &[Condition], after: &[Condition]) -> Vec<Event> {
-    let is_new = |it: &&Condition| {
-        !before.iter().any(|old| {
-            (&old.type_, old.is_true, &old.reason) == (&it.type_, it.is_true, &it.reason)
-        })
-    };
-    let is_trouble = |reason: &str| {
-        after.iter().any(|it| {
-            it.is_true
-                && it.reason == reason
-                && !["Ready", "Resolved", "Reconciling"].contains(&&*it.type_)
-        })
-    };
-    let mut told: Vec<_> = after
+    let mut changed: Vec<&Condition> = after
         .iter()
-        .filter(is_new)
-        .filter(|it| it.type_ == "Ready" || (it.is_true && it.type_ != "Reconciling"))
+        .filter(|condition| has_changed(condition, before) && deserves_event(condition))
         .collect();
-    told.sort_by_key(|it| (it.type_ != "Resolved", &it.reason));
-    told.dedup_by_key(|it| &it.reason);
-    let event = |it: &Condition| Event {
-        type_: if is_trouble(&it.reason) {
-            EventType::Warning
-        } else {
-            EventType::Normal
-        },
-        reason: it.reason.clone(),
-        note: Some(it.message[..it.message.floor_char_boundary(MAX_EVENT_BYTES)].into()),
-        action: "Reconcile".into(),
-        secondary: None,
-    };
-    told.into_iter().map(event).collect()
+    // `Resolved` comes first, and the others follow in the order of their reasons.
+    changed.sort_by_key(|condition| (condition.type_ != "Resolved", &condition.reason));
+    changed.dedup_by_key(|condition| &condition.reason);
+
+    changed
+        .into_iter()
+        .map(|condition| event_for(condition, after))
+        .collect()
 }
 
-/// kube's recorder would fold a new message into an old event, and names an event after its object, which a node's
-/// name can be too long for.
+fn has_changed(condition: &Condition, before: &[Condition]) -> bool {
+    !before.iter().any(|old| {
+        old.type_ == condition.type_
+            && old.is_true == condition.is_true
+            && old.reason == condition.reason
+    })
+}
+
+/// Leaves out the changes that the event of another condition already reports.
+fn deserves_event(condition: &Condition) -> bool {
+    match condition.type_.as_str() {
+        "Ready" => true,
+        "Reconciling" => false,
+        _ => condition.is_true,
+    }
+}
+
+fn reports_problem(condition: &Condition) -> bool {
+    let is_normal_type = ["Ready", "Resolved", "Reconciling"].contains(&condition.type_.as_str());
+    condition.is_true && !is_normal_type
+}
+
+/// The event is a warning if any of the object's conditions reports a problem with the same reason.
+fn event_for(condition: &Condition, all: &[Condition]) -> Event {
+    let is_warning = all
+        .iter()
+        .any(|other| other.reason == condition.reason && reports_problem(other));
+    let type_ = if is_warning {
+        EventType::Warning
+    } else {
+        EventType::Normal
+    };
+    let note_length = condition.message.floor_char_boundary(MAX_EVENT_BYTES);
+
+    Event {
+        type_,
+        reason: condition.reason.clone(),
+        note: Some(condition.message[..note_length].into()),
+        action: "Reconcile".into(),
+        secondary: None,
+    }
+}
+
+/// Creates the events in the cluster. A failure is only logged.
+///
+/// It does not use kube's recorder, which would merge a new message into an old event. The recorder
+/// also names an event after its object, and a node's name can be too long for that.
 pub async fn publish(client: &Client, object: &ObjectReference, events: &[Event]) {
-    let api = Api::namespaced(
-        client.clone(),
-        object.namespace.as_deref().unwrap_or("default"),
-    );
+    let namespace = object.namespace.as_deref().unwrap_or("default");
+    let api = Api::<EventObject>::namespaced(client.clone(), namespace);
+    let params = PostParams::default();
+
     for event in events {
-        let now = Timestamp::now();
-        let name = format!(
-            "{PRODUCT}.{:x}.{}",
-            now.as_nanosecond(),
-            Digest::of(object.name.as_deref().unwrap_or_default()).prefix(8)
-        );
-        let record = Record {
-            metadata: ObjectMeta {
-                name: Some(name),
-                ..Default::default()
-            },
-            regarding: Some(object.clone()),
-            event_time: Some(MicroTime(now)),
-            type_: Some(
-                if event.type_ == EventType::Warning {
-                    "Warning"
-                } else {
-                    "Normal"
-                }
-                .into(),
-            ),
-            reason: Some(event.reason.clone()),
-            note: event.note.clone(),
-            action: Some(event.action.clone()),
-            reporting_controller: Some(PRODUCT.into()),
-            reporting_instance: Some(PRODUCT.into()),
-            ..Default::default()
-        };
-        if let Err(error) = call(
-            "record an event",
-            api.create(&PostParams::default(), &record),
-        )
-        .await
-        {
+        let event = event_object(object, event);
+        if let Err(error) = call("record an event", api.create(&params, &event)).await {
             tracing::warn!("{error}");
         }
+    }
+}
+
+fn event_object(regarding: &ObjectReference, event: &Event) -> EventObject {
+    let now = Timestamp::now();
+    let name_hash = Digest::of(regarding.name.as_deref().unwrap_or_default()).prefix(8);
+    let name = format!("{PRODUCT}.{:x}.{name_hash}", now.as_nanosecond());
+    let type_ = if event.type_ == EventType::Warning {
+        "Warning"
+    } else {
+        "Normal"
+    };
+
+    EventObject {
+        metadata: ObjectMeta {
+            name: Some(name),
+            ..Default::default()
+        },
+        regarding: Some(regarding.clone()),
+        event_time: Some(MicroTime(now)),
+        type_: Some(type_.into()),
+        reason: Some(event.reason.clone()),
+        note: event.note.clone(),
+        action: Some(event.action.clone()),
+        reporting_controller: Some(PRODUCT.into()),
+        reporting_instance: Some(PRODUCT.into()),
+        ..Default::default()
     }
 }

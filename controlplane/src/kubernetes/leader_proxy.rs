@@ -1,5 +1,7 @@
-//! Every replica answers: the leader by itself, and a follower by passing each call to the leader unchanged, token and
-//! all.
+//! Lets every instance answer gRPC calls.
+//!
+//! The leader handles a call itself. A follower forwards the call to the leader unchanged,
+//! including the caller's token.
 
 use std::{sync::Arc, time::Duration};
 
@@ -16,70 +18,73 @@ use tokio::sync::watch;
 use tonic::Status;
 use tower::ServiceExt;
 
+/// The header that marks a call as forwarded by another instance.
 const FORWARDED: &str = "modelcache-forwarded";
-/// Longer than an election takes.
+/// How long a call waits for a leader. It is longer than an election takes.
 const LEADER_WAIT: Duration = Duration::from_secs(25);
 
+/// Where this instance sends the calls that it receives.
 #[derive(Clone, Default)]
 pub enum Upstream {
     #[default]
     NoLeader,
-    /// This replica has won, and is reading the cluster's state.
+    /// This instance has won the election, and is still reading the cluster's state.
     Starting,
+    /// This instance is the leader, and these are its services.
     Here(Router),
+    /// Another instance is the leader.
     Leader(Remote),
 }
 
+/// Returns the control plane's gRPC services, each of which passes its calls to `upstream`.
 pub fn services(upstream: Arc<watch::Sender<Upstream>>) -> Services {
-    let names = [
-        control_plane_server::SERVICE_NAME,
-        fleet_server::SERVICE_NAME,
-    ];
-    let handler = axum::routing::post(answer).with_state(upstream);
-    names
-        .into_iter()
-        .fold(Services::default(), |services, name| {
-            services.grpc_handler(name, handler.clone())
-        })
+    let handler = axum::routing::post(handle_call).with_state(upstream);
+    Services::default()
+        .grpc_handler(control_plane_server::SERVICE_NAME, handler.clone())
+        .grpc_handler(fleet_server::SERVICE_NAME, handler)
 }
 
-async fn answer(
+async fn handle_call(
     State(upstream): State<Arc<watch::Sender<Upstream>>>,
     mut request: Request,
 ) -> Response {
-    // Two replicas that each take the other for the leader must not pass a call back and forth.
-    let was_forwarded = request
+    let was_forwarded = request.headers().contains_key(FORWARDED);
+    request
         .headers_mut()
-        .insert(FORWARDED, HeaderValue::from_static("1"))
-        .is_some();
-    let is_usable = |upstream: &Upstream| {
-        matches!(upstream, Upstream::Here(_))
-            || (matches!(upstream, Upstream::Leader(_)) && !was_forwarded)
+        .insert(FORWARDED, HeaderValue::from_static("1"));
+
+    // A call is forwarded at most once. Otherwise two instances that each take the other for the
+    // leader would pass it back and forth.
+    let is_usable = |upstream: &Upstream| match upstream {
+        Upstream::Here(_) => true,
+        Upstream::Leader(_) => !was_forwarded,
+        Upstream::NoLeader | Upstream::Starting => false,
     };
-    let mut routes = upstream.subscribe();
-    let waiting = async {
-        routes
+    let mut updates = upstream.subscribe();
+    let usable_upstream = async {
+        updates
             .wait_for(is_usable)
             .await
             .map(|upstream| upstream.clone())
     };
-    match tokio::time::timeout(LEADER_WAIT, waiting).await {
+
+    match tokio::time::timeout(LEADER_WAIT, usable_upstream).await {
         Ok(Ok(Upstream::Here(services))) => services.oneshot(request).await.into_response(),
-        Ok(Ok(Upstream::Leader(leader))) => match leader
-            .channel()
-            .oneshot(request.map(tonic::body::Body::new))
-            .await
-        {
-            Ok(response) => response.into_response(),
-            Err(error) => Status::unavailable(format!(
-                "{leader} does not answer ({}); try again",
-                causes(&error)
-            ))
-            .into_http(),
-        },
+        Ok(Ok(Upstream::Leader(leader))) => forward(leader, request).await,
         _ => {
             Status::unavailable("no replica is leading; try again, or read the control plane's log")
                 .into_http()
+        }
+    }
+}
+
+async fn forward(leader: Remote, request: Request) -> Response {
+    let request = request.map(tonic::body::Body::new);
+    match leader.channel().oneshot(request).await {
+        Ok(response) => response.into_response(),
+        Err(error) => {
+            let message = format!("{leader} does not answer ({}); try again", causes(&error));
+            Status::unavailable(message).into_http()
         }
     }
 }

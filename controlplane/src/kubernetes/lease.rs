@@ -1,4 +1,8 @@
-//! Elects the leader through a Lease. Expiry is judged by our own clock alone, so clocks need not agree.
+//! Elects the leader through a Lease.
+//!
+//! An instance judges whether the Lease has expired by how long it has seen the Lease unchanged, so
+//! the instances' clocks need not agree. The leader renews the Lease on a separate thread. If the
+//! leader crashes, another instance takes over once the Lease has expired.
 
 use std::time::{Duration, Instant, SystemTime};
 
@@ -17,14 +21,20 @@ use tokio_util::sync::CancellationToken;
 
 use super::{api, names::PRODUCT};
 
-const DURATION: Duration = Duration::from_secs(15);
-/// A leader that cannot renew stops well before another may take over.
+/// How long the Lease must stay unchanged before another instance may take it.
+const LEASE_DURATION: Duration = Duration::from_secs(15);
+/// A leader stops if it cannot renew for this long, which is well before another may take over.
 const RENEW_WITHIN: Duration = Duration::from_secs(10);
 const RENEW_EVERY: Duration = Duration::from_secs(2);
-const LOOK_EVERY: Duration = Duration::from_secs(1);
-/// A leader whose own thread has not come round for this long must not keep the Lease.
+/// How often a follower reads the Lease.
+const POLL_EVERY: Duration = Duration::from_secs(1);
+/// How often the leader's main task tells the renewing thread that it is still running.
+const HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
+/// A leader gives up the Lease if its main task has sent no heartbeat for this long.
 const STUCK_AFTER: Duration = Duration::from_secs(60);
+/// An annotation on the Lease, with the address at which followers reach the leader.
 const ADDRESS: &str = "modelcache.dev/leader-address";
+/// An annotation on the Lease, with a number that grows with each new term.
 const EPOCH: &str = "modelcache.dev/epoch";
 
 #[derive(Clone)]
@@ -32,13 +42,14 @@ pub struct Election {
     pub leases: Api<Lease>,
     /// The pod's name.
     pub identity: String,
-    /// Where followers reach this replica.
+    /// Where followers reach this instance.
     pub address: String,
 }
 
+/// One period during which this instance is the leader.
 pub struct Term {
     pub epoch: u64,
-    /// No later than any follower could have seen it begin.
+    /// A time just before the Lease was taken, so no follower can have seen the term begin earlier.
     began: Instant,
 }
 
@@ -51,188 +62,229 @@ fn holder(lease: &Lease) -> Option<&str> {
         .filter(|holder| !holder.is_empty())
 }
 
-impl Election {
-    /// Follows until this replica leads. `follow` hears the leader's address at each look.
-    pub async fn win(&self, mut follow: impl FnMut(Option<&str>)) -> Term {
-        let mut unchanged = (None, Instant::now());
-        loop {
-            match api::call("read the Lease", self.leases.get_opt(PRODUCT)).await {
-                Ok(lease) => {
-                    let version = lease.as_ref().and_then(|lease| lease.resource_version());
-                    if version != unchanged.0 {
-                        unchanged = (version, Instant::now());
-                    }
-                    let is_held = |lease: &&Lease| {
-                        holder(lease).is_some_and(|it| it != self.identity)
-                            && unchanged.1.elapsed() < DURATION
-                    };
-                    let held = lease.as_ref().filter(is_held);
-                    follow(
-                        held.and_then(|lease| lease.annotations().get(ADDRESS))
-                            .map(String::as_str),
-                    );
-                    if held.is_none() {
-                        let began = Instant::now();
-                        match self.take(lease).await {
-                            Ok(epoch) => return Term { epoch, began },
-                            Err(error) if api::code(&error) == Some(409) => continue,
-                            Err(error) => {
-                                tracing::warn!("{}", api::describe("take the Lease", &error))
-                            }
-                        }
-                    }
-                }
-                Err(error) => tracing::warn!("{error}"),
-            }
-            tokio::time::sleep(LOOK_EVERY).await;
+/// Tracks for how long this instance has seen the Lease unchanged.
+struct LastChange {
+    resource_version: Option<String>,
+    seen_at: Instant,
+}
+
+impl LastChange {
+    fn observe(&mut self, lease: Option<&Lease>) {
+        let resource_version = lease.and_then(|lease| lease.resource_version());
+        if resource_version != self.resource_version {
+            self.resource_version = resource_version;
+            self.seen_at = Instant::now();
         }
     }
 
-    async fn take(&self, found: Option<Lease>) -> kube::Result<u64> {
-        let new = || Lease {
+    fn has_expired(&self) -> bool {
+        self.seen_at.elapsed() >= LEASE_DURATION
+    }
+}
+
+/// Returns an epoch that is greater than the Lease's. It is at least the current Unix time in
+/// milliseconds, so that epochs keep growing even if the Lease was deleted.
+fn next_epoch(lease: &Lease) -> u64 {
+    let now_millis = SystemTime::UNIX_EPOCH
+        .elapsed()
+        .map_or(0, |since| since.as_millis() as u64);
+    let previous = lease
+        .annotations()
+        .get(EPOCH)
+        .and_then(|epoch| epoch.parse::<u64>().ok());
+    previous.map_or(0, |epoch| epoch + 1).max(now_millis)
+}
+
+impl Election {
+    /// Waits until this instance is the leader. After each read of the Lease, `follow` is called
+    /// with the address of the current leader, if there is one.
+    pub async fn win(&self, mut follow: impl FnMut(Option<&str>)) -> Term {
+        let mut last_change = LastChange {
+            resource_version: None,
+            seen_at: Instant::now(),
+        };
+        loop {
+            let lease = match api::call("read the Lease", self.leases.get_opt(PRODUCT)).await {
+                Ok(lease) => lease,
+                Err(error) => {
+                    tracing::warn!("{error}");
+                    tokio::time::sleep(POLL_EVERY).await;
+                    continue;
+                }
+            };
+            last_change.observe(lease.as_ref());
+
+            if let Some(lease) = &lease
+                && holder(lease).is_some_and(|holder| holder != self.identity)
+                && !last_change.has_expired()
+            {
+                follow(lease.annotations().get(ADDRESS).map(String::as_str));
+                tokio::time::sleep(POLL_EVERY).await;
+                continue;
+            }
+
+            follow(None);
+            let began = Instant::now();
+            match self.take(lease).await {
+                Ok(epoch) => return Term { epoch, began },
+                // Another instance wrote the Lease first, so read it again at once.
+                Err(error) if api::code(&error) == Some(409) => {}
+                Err(error) => {
+                    tracing::warn!("{}", api::describe("take the Lease", &error));
+                    tokio::time::sleep(POLL_EVERY).await;
+                }
+            }
+        }
+    }
+
+    /// Makes this instance the holder of the Lease, and returns the new epoch.
+    async fn take(&self, existing: Option<Lease>) -> kube::Result<u64> {
+        let exists = existing.is_some();
+        let mut lease = existing.unwrap_or_else(|| Lease {
             metadata: ObjectMeta {
                 name: Some(PRODUCT.into()),
                 ..ObjectMeta::default()
             },
             spec: None,
-        };
-        let exists = found.is_some();
-        let mut lease = found.unwrap_or_else(new);
-        // The clock keeps the epoch growing even when the Lease was deleted.
-        let clock = SystemTime::UNIX_EPOCH
-            .elapsed()
-            .map_or(0, |since| since.as_millis() as u64);
-        let epoch = lease
-            .annotations()
-            .get(EPOCH)
-            .and_then(|it| it.parse().ok())
-            .map_or(0, |it: u64| it + 1)
-            .max(clock);
+        });
+
+        let epoch = next_epoch(&lease);
+        let transitions = lease.spec.as_ref().and_then(|spec| spec.lease_transitions);
         lease.annotations_mut().extend([
             (EPOCH.into(), epoch.to_string()),
             (ADDRESS.into(), self.address.clone()),
         ]);
         lease.spec = Some(LeaseSpec {
             holder_identity: Some(self.identity.clone()),
-            lease_duration_seconds: Some(DURATION.as_secs() as i32),
+            lease_duration_seconds: Some(LEASE_DURATION.as_secs() as i32),
             acquire_time: Some(MicroTime(Timestamp::now())),
             renew_time: Some(MicroTime(Timestamp::now())),
-            lease_transitions: Some(
-                lease
-                    .spec
-                    .and_then(|spec| spec.lease_transitions)
-                    .map_or(0, |count| count + 1),
-            ),
+            lease_transitions: Some(transitions.map_or(0, |count| count + 1)),
             ..LeaseSpec::default()
         });
+
         let params = PostParams::default();
-        api::bounded(async {
-            if exists {
-                self.leases.replace(PRODUCT, &params, &lease).await
-            } else {
-                self.leases.create(&params, &lease).await
-            }
-        })
-        .await?;
+        if exists {
+            api::bounded(self.leases.replace(PRODUCT, &params, &lease)).await?;
+        } else {
+            api::bounded(self.leases.create(&params, &lease)).await?;
+        }
         Ok(epoch)
     }
 
-    /// Renews until the Lease is lost, and says how. It has a thread and a connection of its own, so that a busy leader
-    /// stays the leader. That thread cancels `running`, since the caller's may be the one that is stuck.
-    pub async fn hold(&self, Term { began, .. }: Term, running: CancellationToken) -> Error {
+    /// Renews the Lease until it is lost, and returns an error that says how it was lost.
+    ///
+    /// The renewals have their own thread and connection, so that a busy leader stays the leader.
+    /// That thread also cancels `running`, since the caller's thread may be the one that is stuck.
+    pub async fn hold(&self, term: Term, running: CancellationToken) -> Error {
         let election = self.clone();
-        let how = apart(running, STUCK_AFTER, async move || {
-            let namespace = election.leases.namespace().unwrap_or_default();
-            match api::connect().await {
-                Ok(client) => Self {
-                    leases: Api::namespaced(client, namespace),
-                    ..election
-                }
-                .renew(began)
-                .await
-                .into(),
-                Err(error) => error.message,
-            }
+        let began = term.began;
+        let renewing = run_on_own_thread(running, STUCK_AFTER, async move || {
+            election.renew_with_own_client(began).await
         });
-        let how = how
+
+        let cause = renewing
             .await
             .unwrap_or_else(|| "this replica was stuck; check its CPU and memory".into());
         Error::new(
             Reason::ControlPlaneUnavailable,
-            format!("no longer the leader, so starting again: {how}"),
+            format!("no longer the leader, so starting again: {cause}"),
         )
     }
 
+    /// Runs [`Self::renew`] over a new connection to the API server.
+    async fn renew_with_own_client(&self, began: Instant) -> String {
+        let client = match api::connect().await {
+            Ok(client) => client,
+            Err(error) => return error.message,
+        };
+        let namespace = self.leases.namespace().unwrap_or_default();
+        let election = Self {
+            leases: Api::namespaced(client, namespace),
+            identity: self.identity.clone(),
+            address: self.address.clone(),
+        };
+        election.renew(began).await.into()
+    }
+
+    /// Renews the Lease until it is lost, and returns the cause.
     async fn renew(&self, began: Instant) -> &'static str {
         let mut deadline = tokio::time::Instant::from(began) + RENEW_WITHIN;
         loop {
             tokio::time::sleep(RENEW_EVERY).await;
+
             let started = tokio::time::Instant::now();
             let renew = |spec: &mut LeaseSpec| spec.renew_time = Some(MicroTime(Timestamp::now()));
             match tokio::time::timeout_at(deadline, self.change_if_ours(renew)).await {
                 Ok(Ok(true)) => deadline = started + RENEW_WITHIN,
-                Ok(Ok(false)) => break "the Lease was removed, or is another replica's",
+                Ok(Ok(false)) => return "the Lease was removed, or is another replica's",
                 Ok(Err(error)) if started < deadline => {
                     tracing::warn!("{}", api::describe("renew the Lease", &error))
                 }
-                _ => break "the Lease could not be renewed in time; check the API server",
+                _ => return "the Lease could not be renewed in time; check the API server",
             }
         }
     }
 
-    /// Lets another replica lead at once.
+    /// Releases the Lease if this instance holds it, so that another instance can lead at once.
     pub async fn resign(&self) {
-        let _ = tokio::time::timeout(
-            RENEW_EVERY,
-            self.change_if_ours(|spec| spec.holder_identity = None),
-        )
-        .await;
+        let release = self.change_if_ours(|spec| spec.holder_identity = None);
+        // After a failure, the Lease simply expires.
+        let _ = tokio::time::timeout(RENEW_EVERY, release).await;
     }
 
+    /// Returns false, and changes nothing, if this instance does not hold the Lease.
     async fn change_if_ours(&self, change: impl FnOnce(&mut LeaseSpec)) -> kube::Result<bool> {
-        let ours = self
-            .leases
-            .get_opt(PRODUCT)
-            .await?
-            .filter(|lease| holder(lease) == Some(&self.identity));
-        let Some(mut lease) = ours else {
+        let Some(mut lease) = self.leases.get_opt(PRODUCT).await? else {
             return Ok(false);
         };
+        if holder(&lease) != Some(self.identity.as_str()) {
+            return Ok(false);
+        }
+
         change(lease.spec.get_or_insert_default());
         self.leases
             .replace(PRODUCT, &PostParams::default(), &lease)
-            .await
-            .map(|_| true)
+            .await?;
+        Ok(true)
     }
 }
 
-/// Runs `work` on a runtime of its own, until the caller has not polled this for `patience`. Then it cancels `running`.
-async fn apart<T: Send + 'static>(
+/// Runs `work` on its own thread and runtime, and returns its result.
+///
+/// The work is abandoned if the caller drops this future, or does not poll it for `stuck_after`.
+/// The result is then `None`. However the work ends, its thread cancels `running`.
+async fn run_on_own_thread<T: Send + 'static>(
     running: CancellationToken,
-    patience: Duration,
+    stuck_after: Duration,
     work: impl AsyncFnOnce() -> T + Send + 'static,
 ) -> Option<T> {
-    let (pulse, mut pulses) = watch::channel(());
+    let (heartbeat, mut heartbeats) = watch::channel(());
     let mut working = tokio::task::spawn_blocking(move || {
-        let _ending = running.drop_guard();
-        let is_alive = async {
-            while let Ok(Ok(())) = tokio::time::timeout(patience, pulses.changed()).await {}
+        let _cancel_on_exit = running.drop_guard();
+        let heartbeats_stop = async {
+            while let Ok(Ok(())) = tokio::time::timeout(stuck_after, heartbeats.changed()).await {}
         };
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()
             .ok()?;
+
         let outcome = runtime.block_on(async {
-            tokio::select! { outcome = work() => Some(outcome), () = is_alive => None }
+            tokio::select! {
+                outcome = work() => Some(outcome),
+                () = heartbeats_stop => None,
+            }
         });
-        // A name lookup may be hanging.
+        // Do not wait for the runtime's tasks, since a DNS lookup may be hanging.
         runtime.shutdown_background();
         outcome
     });
+
     loop {
-        match tokio::time::timeout(LOOK_EVERY, &mut working).await {
+        match tokio::time::timeout(HEARTBEAT_EVERY, &mut working).await {
             Ok(outcome) => return outcome.ok().flatten(),
-            Err(_) => pulse.send_replace(()),
+            Err(_) => heartbeat.send_replace(()),
         }
     }
 }
@@ -249,17 +301,21 @@ mod tests {
     async fn renewals_go_on_while_the_leaders_runtime_is_blocked_and_end_with_the_leader() {
         let (renewed, renewals) = mpsc::channel();
         let running = CancellationToken::new();
-        let mut holding = Box::pin(apart(running.clone(), Duration::MAX, async move || {
-            while renewed.send(()).is_ok() {
-                tokio::time::sleep(Duration::from_millis(1)).await;
-            }
-        }));
+        let mut holding = Box::pin(run_on_own_thread(
+            running.clone(),
+            Duration::MAX,
+            async move || {
+                while renewed.send(()).is_ok() {
+                    tokio::time::sleep(Duration::from_millis(1)).await;
+                }
+            },
+        ));
         assert_eq!((&mut holding).now_or_never(), None);
+
         let next = || renewals.recv_timeout(STUCK_AFTER);
-        assert_eq!(
-            ([next(), next(), next()], running.is_cancelled()),
-            ([Ok(()); 3], false)
-        );
+        assert_eq!([next(), next(), next()], [Ok(()); 3]);
+        assert!(!running.is_cancelled());
+
         drop(holding);
         let end = std::iter::repeat_with(next)
             .take(60_000)
@@ -270,7 +326,7 @@ mod tests {
     #[tokio::test]
     async fn a_stuck_leader_is_stopped_from_outside() {
         let running = CancellationToken::new();
-        let mut holding = Box::pin(apart(
+        let mut holding = Box::pin(run_on_own_thread(
             running.clone(),
             Duration::from_millis(10),
             std::future::pending::<()>,

@@ -3,16 +3,18 @@
 use modelcache_manifest::Name;
 
 pub const GROUP: &str = "modelcache.dev/group";
+/// An annotation on a model. A new value makes the control plane resolve the source again.
 pub const REFRESH: &str = "modelcache.dev/refresh";
-/// A hash of all that we asked for in an object.
+/// Holds a hash of everything that we specified for an object.
 pub const SPEC_HASH: &str = "modelcache.dev/spec-hash";
 pub const MODEL_UID: &str = "modelcache.dev/model-uid";
 pub const PIN: &str = "modelcache.dev/pin";
-/// How many ConfigMaps a stored manifest has.
+/// Holds the number of ConfigMaps over which a stored manifest is split.
 pub const PARTS: &str = "modelcache.dev/parts";
-/// The model that a volume shows, as `<namespace>/<name>`.
+/// Holds the model that a volume or a stored manifest belongs to, as `<namespace>/<name>`.
 pub const MODEL: &str = "modelcache.dev/model";
 pub const FINALIZER: &str = "modelcache.dev/teardown";
+/// The prefix of each [`warm_label`].
 pub const WARM: &str = "warm.modelcache.dev/";
 pub const WAIT_CONTAINER: &str = "modelcache-wait";
 pub const APP_NAME: &str = "app.kubernetes.io/name";
@@ -20,8 +22,10 @@ pub const APP_NAME: &str = "app.kubernetes.io/name";
 pub const JOB_NAME: &str = "job-name";
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 pub const COMPONENT: &str = "app.kubernetes.io/component";
-/// The value of `MANAGED_BY`, our field manager, the Lease, the admins' Service, and the name in every certificate.
+/// The value of [`MANAGED_BY`]. It is also the name of our field manager, of the Lease and of the
+/// Service that admins call, and a name in every certificate.
 pub const PRODUCT: &str = "modelcache";
+/// A label selector for the objects that we manage.
 pub const OURS: &str = "app.kubernetes.io/managed-by=modelcache";
 
 /// The values of the label [`COMPONENT`].
@@ -43,49 +47,54 @@ pub const DAEMON_ACCOUNT: &str = "modelcache-daemon";
 /// The kubectl plugin calls the control plane as this account.
 pub const OPERATOR_ACCOUNT: &str = "modelcache-operator";
 pub const PREPARE_ACCOUNT: &str = "modelcache-prepare";
-/// The Secret with the authorities, and the ConfigMap with their certificates.
+/// The name of the Secret that holds the certificate authorities, and of the ConfigMap that holds
+/// their certificates.
 pub const CA: &str = "modelcache-ca";
 pub const CA_KEY: &str = "ca.crt";
-/// It has no provisioner, and keeps the default one, and other claims, away from our volumes.
+/// The storage class of our volumes. It has no provisioner. It keeps the default provisioner from
+/// acting on our claims, and other claims from binding to our volumes.
 pub const STORAGE_CLASS: &str = "modelcache-local";
-/// On the storage class: the groups whose claims the admission policy keeps read-only, joined by commas.
+/// An annotation on the storage class. It lists the groups whose claims the admission policy keeps
+/// read-only, separated by commas.
 pub const READ_ONLY_GROUPS: &str = "modelcache.dev/read-only-groups";
-/// That policy, and the webhook that helps pods to pass it.
+/// The name of the admission policy that keeps claims read-only, and of the webhook that helps pods
+/// to pass that policy.
 pub const READ_ONLY: &str = "modelcache-read-only";
 pub const WEBHOOK_PATH: &str = "/webhook";
 
-/// The volume, the claim and the DaemonSet of a group.
+/// Returns the name that a group's volume, claim and DaemonSet share.
 pub fn group_object(group: &str) -> String {
     format!("modelcache-{group}")
 }
 
-/// Daemons and followers know the control plane by this name, which no daemon's certificate has.
+/// Returns the host name by which daemons and followers verify the control plane. No daemon's
+/// certificate has this name.
 pub fn control_plane_host(namespace: &str) -> String {
     format!("{PRODUCT}.{namespace}.svc")
 }
 
-/// The volume behind one namespace's claim on a model.
+/// Returns the name of the volume that is bound to one namespace's claim on a model.
 pub fn model_volume(namespace: &str, claim: &str) -> String {
     format!("{PRODUCT}.{namespace}.{claim}")
 }
 
-/// The model and the group, if a claim is named as those of models are.
+/// Returns the model and the group, if the claim is named like a model's claim: `<model>.<group>`.
 pub fn parse_model_claim(claim: &str) -> Option<(Name, Name)> {
     let (model, group) = claim.split_once('.')?;
     Some((model.parse().ok()?, group.parse().ok()?))
 }
 
-/// The group in the name of a model's volume or claim.
+/// Returns the group from the name of a model's volume or claim.
 pub fn group_of(name: &str) -> &str {
     name.rsplit('.').next().unwrap_or_default()
 }
 
-/// On each node that has this revision whole.
+/// Returns the label that is put on each node that has a complete replica of this revision.
 pub fn warm_label(revision: &str) -> String {
     format!("{WARM}{revision}")
 }
 
-/// The volume behind a claim of the init namespace.
+/// Returns the name of the volume that is bound to a claim in the init namespace.
 pub fn job_volume(claim: &str) -> String {
     format!("{PRODUCT}.{claim}")
 }

@@ -1,6 +1,12 @@
-//! Status goes into the CachedModel, and pins and seals into ConfigMaps of our own namespace, out of tenants' reach.
+//! The engine's durable storage in Kubernetes.
+//!
+//! A model's status is written to its CachedModel or ClusterCachedModel. Its manifests (pins and
+//! seals) are written to ConfigMaps in our own namespace, where tenants cannot change them.
+//!
+//! A large manifest is split over several ConfigMaps. The first of them, the *head*, is written
+//! last, so a manifest exists once its head does and a crash cannot leave a partial one.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, str::FromStr};
 
 use k8s_openapi::{
     ByteString,
@@ -17,6 +23,7 @@ use super::{
     api,
     crds::model::{CachedModel, CachedModelStatus, ClusterCachedModel},
     credentials::CredentialResolver,
+    events,
     names::{MANAGED_BY, MODEL, MODEL_UID, PARTS, PIN, PRODUCT},
 };
 use crate::{
@@ -24,9 +31,11 @@ use crate::{
     storage::{Manifest, Storage},
 };
 
-/// A ConfigMap holds 1 MiB.
+/// The size of one part of a manifest. A ConfigMap can hold at most 1 MiB.
 const PART_BYTES: usize = 900 << 10;
-const PART: &str = "part";
+/// The key in a ConfigMap under which its part is stored.
+const PART_KEY: &str = "part";
+/// An annotation that holds the SHA-256 of the whole manifest.
 const DIGEST: &str = "modelcache.dev/sha256";
 
 pub struct ClusterStorage {
@@ -35,20 +44,57 @@ pub struct ClusterStorage {
     pub credential_resolver: CredentialResolver,
 }
 
-/// The head holds the first part, and is written last: a manifest exists once its head does.
+/// Returns the name of the ConfigMap that holds a manifest's first part.
 fn head_name(model: &Model, manifest: Manifest) -> String {
-    format!(
-        "modelcache-{}-{}",
-        manifest.kind(),
-        Digest::of_fields([&model.uid, &manifest.pin().to_string()]).prefix(20)
-    )
+    let hash = Digest::of_fields([&model.uid, &manifest.pin().to_string()]).prefix(20);
+    format!("modelcache-{}-{hash}", manifest.kind())
 }
 
-/// Named by the content, so that the parts of two attempts cannot mix.
+/// Returns the name of the ConfigMap that holds a later part. The name includes the digest of the
+/// content, so that the parts of two attempts cannot mix.
 fn part_name(head: &str, digest: Digest, index: usize) -> String {
     format!("{head}-{}-{index}", digest.prefix(12))
 }
 
+/// Returns the value of the label [`PIN`]. A whole pin is too long for a label.
+fn pin_label(pin: PinId) -> String {
+    pin.0.prefix(40)
+}
+
+/// Returns the labels and annotations that all ConfigMaps of a manifest have.
+fn manifest_metadata(
+    model: &Model,
+    manifest: Manifest,
+    digest: Digest,
+    part_count: usize,
+) -> ObjectMeta {
+    let labels = BTreeMap::from([
+        (MANAGED_BY.to_owned(), PRODUCT.to_owned()),
+        (MODEL_UID.to_owned(), model.uid.clone()),
+        (PIN.to_owned(), pin_label(manifest.pin())),
+    ]);
+    let annotations = BTreeMap::from([
+        (MODEL.to_owned(), model.key.to_string()),
+        (PARTS.to_owned(), part_count.to_string()),
+        (DIGEST.to_owned(), digest.to_string()),
+    ]);
+    ObjectMeta {
+        labels: Some(labels),
+        annotations: Some(annotations),
+        ..ObjectMeta::default()
+    }
+}
+
+fn parse_annotation<T: FromStr>(config_map: &ConfigMap, name: &str) -> Option<T> {
+    config_map.annotations().get(name)?.parse().ok()
+}
+
+fn into_part(config_map: ConfigMap) -> Option<Vec<u8>> {
+    let part = config_map.binary_data?.remove(PART_KEY)?;
+    Some(part.0)
+}
+
+/// Applies a model's status, and returns a reference to the model for events.
 async fn write_status<K>(
     models: Api<K>,
     model: &Model,
@@ -58,18 +104,24 @@ where
     K: Resource<DynamicType = ()> + serde::de::DeserializeOwned,
 {
     let name = model.key.name.as_str();
+    let params = api::applying();
     let patch = Patch::Apply(api::status_patch::<K>(&model.uid, status));
-    Ok(api::call(
+    let object = api::call(
         "write the status",
-        models.patch_status(name, &api::applying(), &patch),
+        models.patch_status(name, &params, &patch),
     )
-    .await?
-    .object_ref(&()))
+    .await?;
+    Ok(object.object_ref(&()))
 }
 
 impl ClusterStorage {
     fn config_maps(&self) -> Api<ConfigMap> {
         Api::namespaced(self.client.clone(), &self.namespace)
+    }
+
+    async fn read_config_map(&self, name: &str) -> Result<Option<ConfigMap>> {
+        let config_maps = self.config_maps();
+        api::call("read a manifest", config_maps.get_opt(name)).await
     }
 }
 
@@ -77,23 +129,18 @@ impl ClusterStorage {
 impl Storage for ClusterStorage {
     async fn save_status(&self, model: &Model, previous: &Status, status: &Status) -> Result<()> {
         let client = self.client.clone();
-        let written = CachedModelStatus::new(model, status);
-        let object = match model.key.is_cluster_wide() {
-            true => {
-                write_status::<ClusterCachedModel>(Api::all(client.clone()), model, &written)
-                    .await?
-            }
-            false => {
-                write_status::<CachedModel>(
-                    Api::namespaced(client.clone(), model.key.namespace.as_str()),
-                    model,
-                    &written,
-                )
-                .await?
-            }
+        let resource_status = CachedModelStatus::new(model, status);
+        let object = if model.key.is_cluster_wide() {
+            let models = Api::<ClusterCachedModel>::all(client.clone());
+            write_status(models, model, &resource_status).await?
+        } else {
+            let namespace = model.key.namespace.as_str();
+            let models = Api::<CachedModel>::namespaced(client.clone(), namespace);
+            write_status(models, model, &resource_status).await?
         };
-        let events = super::events::for_changes(&previous.conditions, &status.conditions);
-        tokio::spawn(async move { super::events::publish(&client, &object, &events).await });
+
+        let changes = events::for_changes(&previous.conditions, &status.conditions);
+        tokio::spawn(async move { events::publish(&client, &object, &changes).await });
         Ok(())
     }
 
@@ -106,45 +153,37 @@ impl Storage for ClusterStorage {
         let head = head_name(model, manifest);
         let digest = Digest::of(&content);
         let parts = content.chunks(PART_BYTES);
-        let text = |pairs: [(&str, String); 3]| {
-            Some(BTreeMap::from(
-                pairs.map(|(name, value)| (name.to_owned(), value)),
-            ))
-        };
-        let metadata = ObjectMeta {
-            labels: text([
-                (MANAGED_BY, PRODUCT.into()),
-                (MODEL_UID, model.uid.clone()),
-                (PIN, manifest.pin().0.prefix(40)),
-            ]),
-            annotations: text([
-                (MODEL, model.key.to_string()),
-                (PARTS, parts.len().to_string()),
-                (DIGEST, digest.to_string()),
-            ]),
-            ..ObjectMeta::default()
-        };
+        let metadata = manifest_metadata(model, manifest, digest, parts.len());
+        let config_maps = self.config_maps();
+        let params = PostParams::default();
+
+        // The parts are written in reverse order, so that the head is last.
         for (index, part) in parts.enumerate().rev() {
-            let name = if index == 0 {
+            let is_head = index == 0;
+            let name = if is_head {
                 head.clone()
             } else {
                 part_name(&head, digest, index)
             };
-            let object = ConfigMap {
+            let config_map = ConfigMap {
                 metadata: ObjectMeta {
                     name: Some(name),
                     ..metadata.clone()
                 },
-                binary_data: Some([(PART.into(), ByteString(part.into()))].into()),
+                binary_data: Some([(PART_KEY.into(), ByteString(part.into()))].into()),
                 immutable: Some(true),
                 data: None,
             };
-            match api::bounded(self.config_maps().create(&PostParams::default(), &object)).await {
+
+            match api::bounded(config_maps.create(&params, &config_map)).await {
+                Ok(_) => {}
                 Err(error) if api::code(&error) != Some(409) => {
                     return Err(api::describe("store a manifest", &error));
                 }
-                Err(_) if index == 0 => return self.read_manifest(model, manifest).await,
-                _ => {}
+                // The manifest already exists, and the stored content wins.
+                Err(_) if is_head => return self.read_manifest(model, manifest).await,
+                // An earlier attempt has already written this part.
+                Err(_) => {}
             }
         }
         Ok(content)
@@ -152,7 +191,6 @@ impl Storage for ClusterStorage {
 
     async fn read_manifest(&self, model: &Model, manifest: Manifest) -> Result<Vec<u8>> {
         let name = head_name(model, manifest);
-        let maps = self.config_maps();
         let lost = || {
             let message = format!(
                 "the ConfigMap {}/{name} is missing or damaged; refresh the model",
@@ -160,55 +198,37 @@ impl Storage for ClusterStorage {
             );
             Error::new(Reason::ManifestLost, message)
         };
-        let part_of = |object: ConfigMap| {
-            object
-                .binary_data
-                .and_then(|mut data| data.remove(PART))
-                .map(|it| it.0)
-                .ok_or_else(lost)
-        };
-        let head = api::call("read a manifest", maps.get_opt(&name))
-            .await?
-            .ok_or_else(lost)?;
-        let parts: usize = head
-            .annotations()
-            .get(PARTS)
-            .and_then(|it| it.parse().ok())
-            .ok_or_else(lost)?;
-        let digest: Digest = head
-            .annotations()
-            .get(DIGEST)
-            .and_then(|it| it.parse().ok())
-            .ok_or_else(lost)?;
-        let mut content = part_of(head)?;
-        for index in 1..parts {
-            let part = api::call(
-                "read a manifest",
-                maps.get_opt(&part_name(&name, digest, index)),
-            )
-            .await?;
-            content.extend(part_of(part.ok_or_else(lost)?)?);
+
+        let head = self.read_config_map(&name).await?.ok_or_else(lost)?;
+        let part_count: usize = parse_annotation(&head, PARTS).ok_or_else(lost)?;
+        let digest: Digest = parse_annotation(&head, DIGEST).ok_or_else(lost)?;
+
+        let mut content = into_part(head).ok_or_else(lost)?;
+        for index in 1..part_count {
+            let config_map = self
+                .read_config_map(&part_name(&name, digest, index))
+                .await?;
+            let part = config_map.and_then(into_part).ok_or_else(lost)?;
+            content.extend(part);
         }
-        if Digest::of(&content) == digest {
-            Ok(content)
-        } else {
-            Err(lost())
+
+        if Digest::of(&content) != digest {
+            return Err(lost());
         }
+        Ok(content)
     }
 
     async fn remove_manifests(&self, model: &Model, pin: PinId) -> Result<()> {
-        let selected = ListParams::default().labels(&format!(
-            "{MODEL_UID}={},{PIN}={}",
-            model.uid,
-            pin.0.prefix(40)
-        ));
+        let selector = format!("{MODEL_UID}={},{PIN}={}", model.uid, pin_label(pin));
+        let selected = ListParams::default().labels(&selector);
+        let config_maps = self.config_maps();
+        let params = DeleteParams::default();
         api::call(
             "remove a manifest",
-            self.config_maps()
-                .delete_collection(&DeleteParams::default(), &selected),
+            config_maps.delete_collection(&params, &selected),
         )
-        .await
-        .map(drop)
+        .await?;
+        Ok(())
     }
 
     async fn credentials(&self, model: &Model) -> Result<Credentials> {

@@ -1,7 +1,8 @@
-//! An object without its `managedFields`, which are dropped before they are parsed.
+//! Deserializes an object without its `managedFields`, which are dropped before they are parsed.
 //!
-//! Whoever writes an object can put a date or a depth there that our parser refuses. One such object would fail every
-//! list that has it, and so stop the control plane for all tenants.
+//! Anyone who writes an object can put a date or a depth of nesting in `managedFields` that our
+//! parser refuses. One such object would fail every list that contains it, which would stop the
+//! control plane for all tenants.
 
 use std::{borrow::Cow, collections::BTreeMap};
 
@@ -12,12 +13,14 @@ use serde::{
 };
 use serde_json::value::{RawValue, to_raw_value};
 
+/// An object of the kind `K` that was read without its `managedFields`.
 #[derive(Clone, Debug)]
 pub struct Lean<K>(pub K);
 
+/// The fields of a JSON object, with their values left unparsed.
 type Fields = BTreeMap<String, Box<RawValue>>;
 
-fn parse<K: DeserializeOwned>(mut object: Fields) -> serde_json::Result<K> {
+fn parse_without_managed_fields<K: DeserializeOwned>(mut object: Fields) -> serde_json::Result<K> {
     if let Some(metadata) = object.get_mut("metadata") {
         let mut fields: Fields = serde_json::from_str(metadata.get())?;
         fields.remove("managedFields");
@@ -27,10 +30,10 @@ fn parse<K: DeserializeOwned>(mut object: Fields) -> serde_json::Result<K> {
 }
 
 impl<'de, K: DeserializeOwned> Deserialize<'de> for Lean<K> {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        parse(Fields::deserialize(from)?)
-            .map(Self)
-            .map_err(D::Error::custom)
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let fields = Fields::deserialize(deserializer)?;
+        let object = parse_without_managed_fields(fields).map_err(D::Error::custom)?;
+        Ok(Self(object))
     }
 }
 

@@ -1,4 +1,6 @@
-//! A pod, cut down to what it mounts. Every pod of the cluster passes through the watch, and whole ones are large.
+//! A pod, reduced to the fields that say what it mounts.
+//!
+//! Every pod of the cluster passes through the watch, and whole pods are large.
 
 use std::collections::BTreeSet;
 
@@ -49,25 +51,31 @@ struct Container {
     volume_mounts: Vec<VolumeMount>,
 }
 
+impl Volume {
+    fn is_read_only_claim(&self) -> bool {
+        self.persistent_volume_claim
+            .as_ref()
+            .is_some_and(|source| source.read_only == Some(true))
+    }
+}
+
 impl SlimPod {
     pub fn node(&self) -> Option<&str> {
         self.spec.node_name.as_deref()
     }
 
-    /// As `<namespace>/<name>`.
+    /// Returns `<namespace>/<name>`.
     pub fn id(&self) -> String {
-        format!(
-            "{}/{}",
-            self.namespace().unwrap_or_default(),
-            self.name_any()
-        )
+        let namespace = self.namespace().unwrap_or_default();
+        format!("{namespace}/{}", self.name_any())
     }
 
     pub fn has_ended(&self) -> bool {
         ["Succeeded", "Failed"].contains(&self.status.phase.as_str())
     }
 
-    /// Each claim that could be a model's, with the volume's name.
+    /// Returns each claim that is named like a model's claim, with the name of the pod's volume
+    /// that uses it.
     pub fn claims(&self) -> impl Iterator<Item = (String, &str)> {
         self.spec
             .volumes
@@ -75,75 +83,87 @@ impl SlimPod {
             .filter_map(|volume| Some((self.claim_of(volume)?, volume.name.as_str())))
     }
 
-    /// An ephemeral volume uses any claim of the right name that a tenant has given the pod as its owner.
-    fn claim_of(&self, volume: &Volume) -> Option<String> {
-        let claim = match &volume.persistent_volume_claim {
-            Some(source) => source.claim_name.clone(),
-            None => volume.ephemeral.and(Some(format!(
-                "{}-{}",
-                self.metadata.name.as_ref()?,
-                volume.name
-            )))?,
-        };
-        names::parse_model_claim(&claim).map(|_| claim)
-    }
-
-    /// Those of [`Self::claims`] that some container can write to. The chart's `read-only.yaml` has the same rule.
+    /// Returns the claim that a volume uses, if it is named like a model's claim.
     ///
-    /// A kubelet may go by either of two volumes that name one claim, so a volume's `readOnly` counts only if all have it.
-    pub fn writable_claims(&self) -> BTreeSet<String> {
-        let is_read_only = |it: &Volume| {
-            it.persistent_volume_claim
-                .as_ref()
-                .is_some_and(|it| it.read_only == Some(true))
+    /// Ephemeral volumes count too. Such a volume uses any existing claim named `<pod>-<volume>`,
+    /// once a tenant has made the pod that claim's owner.
+    fn claim_of(&self, volume: &Volume) -> Option<String> {
+        let claim = if let Some(source) = &volume.persistent_volume_claim {
+            source.claim_name.clone()
+        } else if volume.ephemeral.is_some() {
+            format!("{}-{}", self.metadata.name.as_ref()?, volume.name)
+        } else {
+            return None;
         };
-        let unguarded = self.spec.volumes.iter().filter(|it| !is_read_only(it));
-        let unguarded: BTreeSet<_> = unguarded.filter_map(|it| self.claim_of(it)).collect();
-        let Spec {
-            init_containers,
-            containers,
-            ephemeral_containers,
-            ..
-        } = &self.spec;
-        let mounts = init_containers
-            .iter()
-            .chain(containers)
-            .chain(ephemeral_containers)
-            .flat_map(|it| &it.volume_mounts);
-        let written: BTreeSet<_> = mounts
-            .filter(|it| it.read_only != Some(true))
-            .map(|it| it.name.as_str())
-            .collect();
-        let writable = self
-            .claims()
-            .filter(|(claim, volume)| unguarded.contains(claim) && written.contains(volume));
-        writable.map(|(claim, _)| claim).collect()
+
+        if names::parse_model_claim(&claim).is_some() {
+            Some(claim)
+        } else {
+            None
+        }
     }
 
-    /// The revisions and links that it mounts of a volume. `None` is the whole volume, or a path that only the kubelet
-    /// knows.
+    /// Returns those of [`Self::claims`] that some container can write to. The chart's
+    /// `read-only.yaml` has the same rule.
+    ///
+    /// If several volumes name one claim, a kubelet may use the settings of any of them. So
+    /// `readOnly` on a volume counts only if all volumes of that claim have it.
+    pub fn writable_claims(&self) -> BTreeSet<String> {
+        let claims_with_writable_volume: BTreeSet<_> = self
+            .spec
+            .volumes
+            .iter()
+            .filter(|volume| !volume.is_read_only_claim())
+            .filter_map(|volume| self.claim_of(volume))
+            .collect();
+
+        let containers = self
+            .spec
+            .init_containers
+            .iter()
+            .chain(&self.spec.containers)
+            .chain(&self.spec.ephemeral_containers);
+        let volumes_with_writable_mount: BTreeSet<_> = containers
+            .flat_map(|container| &container.volume_mounts)
+            .filter(|mount| mount.read_only != Some(true))
+            .map(|mount| mount.name.as_str())
+            .collect();
+
+        self.claims()
+            .filter(|(claim, volume)| {
+                claims_with_writable_volume.contains(claim)
+                    && volumes_with_writable_mount.contains(volume)
+            })
+            .map(|(claim, _)| claim)
+            .collect()
+    }
+
+    /// Returns the names of the revisions and links that the pod mounts from a volume. An item is
+    /// `None` for a mount of the whole volume, or of a path that only the kubelet can expand.
     pub fn names_mounted<'a>(&'a self, volume: &'a str) -> impl Iterator<Item = Option<&'a str>> {
         let init_containers = self
             .spec
             .init_containers
             .iter()
-            .filter(|it| it.name != WAIT_CONTAINER);
+            .filter(|container| container.name != WAIT_CONTAINER);
         let containers = init_containers
             .chain(&self.spec.containers)
             .chain(&self.spec.ephemeral_containers);
         containers
-            .flat_map(|it| &it.volume_mounts)
+            .flat_map(|container| &container.volume_mounts)
             .filter(move |mount| mount.name == volume)
-            .map(|mount| {
-                let path = mount
-                    .sub_path
-                    .as_ref()
-                    .or(mount.sub_path_expr.as_ref())
-                    .map_or("", String::as_str);
-                path.split('/')
-                    .find(|part| !["", "."].contains(part))
-                    .filter(|part| !part.contains('$'))
-            })
+            .map(first_sub_path_component)
+    }
+}
+
+/// Returns `None` if the mount has no sub-path, or if the first component contains a variable.
+fn first_sub_path_component(mount: &VolumeMount) -> Option<&str> {
+    let path = mount.sub_path.as_ref().or(mount.sub_path_expr.as_ref())?;
+    let first = path.split('/').find(|part| !["", "."].contains(part))?;
+    if first.contains('$') {
+        None
+    } else {
+        Some(first)
     }
 }
 
@@ -155,7 +175,10 @@ mod tests {
 
     fn can_write(volumes: Value, kind: &str, is_mount_read_only: bool) -> bool {
         let mounts = json!([{ "name": "a", "mountPath": "/m", "readOnly": is_mount_read_only }]);
-        let spec = json!({ "volumes": volumes, kind: [{ "name": WAIT_CONTAINER, "volumeMounts": mounts }] });
+        let spec = json!({
+            "volumes": volumes,
+            kind: [{ "name": WAIT_CONTAINER, "volumeMounts": mounts }],
+        });
         let pod: SlimPod =
             serde_json::from_value(json!({ "metadata": { "name": "m.gpu" }, "spec": spec }))
                 .unwrap();
@@ -164,14 +187,20 @@ mod tests {
 
     #[test]
     fn a_claim_is_writable_unless_all_its_volumes_or_all_its_mounts_are_read_only() {
-        let volume = |name: &str, is_read_only: bool| json!({ "name": name, "persistentVolumeClaim": { "claimName": "m.gpu-a", "readOnly": is_read_only } });
+        let volume = |name: &str, is_read_only: bool| {
+            json!({
+                "name": name,
+                "persistentVolumeClaim": { "claimName": "m.gpu-a", "readOnly": is_read_only },
+            })
+        };
         for kind in ["initContainers", "containers", "ephemeralContainers"] {
             for volumes in [
                 json!([volume("a", false)]),
                 json!([volume("a", true), volume("b", false)]),
                 json!([{ "name": "a", "ephemeral": {} }]),
             ] {
-                assert!(can_write(volumes.clone(), kind, false) && !can_write(volumes, kind, true));
+                assert!(can_write(volumes.clone(), kind, false));
+                assert!(!can_write(volumes, kind, true));
             }
             assert!(!can_write(json!([volume("a", true)]), kind, false));
         }
