@@ -1,4 +1,8 @@
-//! The state of a control plane that has no Kubernetes, as files. Every call blocks. docs/store.md has the layout.
+//! Stores the state of a standalone control plane as files in one folder. `docs/store.md` describes
+//! the layout.
+//!
+//! Every call blocks. Each file is written atomically and synced, so a crash leaves either its old
+//! or its new content.
 
 use std::{
     collections::BTreeMap,
@@ -21,6 +25,7 @@ use crate::{
 const FORMAT: u32 = 1;
 const HEADER: &str = "state.json";
 const NODES: &str = "nodes.json";
+const ASSIGNED: &str = "assigned";
 const MODEL: &str = "model.json";
 const STATUS: &str = "status.json";
 
@@ -31,13 +36,20 @@ struct Header {
     epoch: u64,
 }
 
+/// The state folder, locked against other control planes for as long as this value exists.
 pub struct Folder {
     root: PathBuf,
+    /// A number that grows with each start of the control plane.
     pub epoch: u64,
     _lock: File,
 }
 
-fn failed(operation: &str, path: &Path, error: io::Error) -> Error {
+pub struct StoredModel {
+    pub model: Model,
+    pub status: Result<Status, Unreadable>,
+}
+
+fn io_error(operation: &str, path: &Path, error: io::Error) -> Error {
     let (reason, remedy) = match error.kind() {
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
             (Reason::NoSpace, "free some space on that disk")
@@ -56,98 +68,124 @@ fn failed(operation: &str, path: &Path, error: io::Error) -> Error {
     )
 }
 
+/// Returns `None` if the file does not exist.
 fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
-    match fs::read(path).and_then(|content| Ok(serde_json::from_slice(&content)?)) {
+    match fs::read(path) {
+        Ok(content) => Ok(Some(serde_json::from_slice(&content)?)),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        outcome => outcome.map(Some),
+        Err(error) => Err(error),
     }
 }
 
-fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    read_json(path).map_err(|error| failed("read", path, error))
+fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    read_json(path).map_err(|error| io_error("read", path, error))
 }
 
-fn read_status(path: &Path) -> Result<Status, Unreadable> {
+fn load_status(path: &Path) -> Result<Status, Unreadable> {
     let status = read_json(path)
         .map_err(|error| Unreadable::new(path.display(), &error.to_string(), Vec::new()))?;
     Ok(status.unwrap_or_default())
 }
 
 fn sync_parent(path: &Path) -> io::Result<()> {
-    path.parent()
-        .map_or(Ok(()), |parent| File::open(parent)?.sync_all())
+    match path.parent() {
+        Some(parent) => File::open(parent)?.sync_all(),
+        None => Ok(()),
+    }
 }
 
-/// Whole or not at all, and readable by our user alone: a source may be a signed URL.
-fn write(path: &Path, content: &[u8], replace: bool) -> io::Result<()> {
+/// What a write does if the file exists already.
+enum IfExists {
+    Replace,
+    Fail,
+}
+
+/// Writes a file completely or not at all. Only this process's user can read the file, since a
+/// source may be a signed URL.
+fn write_atomically(path: &Path, content: &[u8], if_exists: IfExists) -> io::Result<()> {
     let mut file = NamedTempFile::new_in(path.parent().unwrap_or(path))?;
     file.write_all(content)?;
     file.as_file().sync_all()?;
-    if replace {
-        file.persist(path)
-    } else {
-        file.persist_noclobber(path)
-    }?;
+    match if_exists {
+        IfExists::Replace => file.persist(path)?,
+        IfExists::Fail => file.persist_noclobber(path)?,
+    };
     sync_parent(path)
 }
 
 fn save(path: &Path, value: &impl Serialize) -> Result<()> {
-    let content = serde_json::to_vec_pretty(value).map_err(io::Error::from);
-    content
-        .and_then(|content| write(path, &content, true))
-        .map_err(|error| failed("write", path, error))
+    serde_json::to_vec_pretty(value)
+        .map_err(io::Error::from)
+        .and_then(|content| write_atomically(path, &content, IfExists::Replace))
+        .map_err(|error| io_error("write", path, error))
 }
 
 fn create_folder(path: &Path) -> Result<()> {
-    let created = DirBuilder::new()
+    DirBuilder::new()
         .recursive(true)
         .mode(0o700)
         .create(path)
-        .and_then(|()| sync_parent(path));
-    created.map_err(|error| failed("create", path, error))
+        .and_then(|()| sync_parent(path))
+        .map_err(|error| io_error("create", path, error))
+}
+
+fn unusable(root: &Path, why: &str) -> Error {
+    Error::new(Reason::CacheUnusable, format!("{} {why}", root.display()))
+}
+
+fn lock_folder(root: &Path) -> Result<File> {
+    let lock = File::open(root).map_err(|error| io_error("open", root, error))?;
+    match lock.try_lock() {
+        Ok(()) => Ok(lock),
+        Err(TryLockError::WouldBlock) => Err(unusable(
+            root,
+            "is in use by another control plane; stop it, or choose another --state-dir",
+        )),
+        Err(TryLockError::Error(error)) => Err(io_error("lock", root, error)),
+    }
+}
+
+/// Checks the folder's format, and stores and returns a new epoch.
+fn start_epoch(root: &Path) -> Result<u64> {
+    let path = root.join(HEADER);
+    let stored: Option<Header> = load(&path)?;
+    if let Some(header) = &stored
+        && header.format != FORMAT
+    {
+        let why = format!(
+            "has state format {}, and this release reads {FORMAT}; upgrade modelcache",
+            header.format
+        );
+        return Err(unusable(root, &why));
+    }
+
+    // The clock keeps the epoch growing even when the state was lost or restored from a backup.
+    let clock = SystemTime::UNIX_EPOCH
+        .elapsed()
+        .map_or(0, |since| since.as_millis() as u64);
+    let after_stored = stored.as_ref().map_or(0, |header| header.epoch + 1);
+    let epoch = after_stored.max(clock);
+
+    let header = Header {
+        format: FORMAT,
+        epoch,
+    };
+    if let Err(error) = save(&path, &header) {
+        if stored.is_none() {
+            return Err(error);
+        }
+        tracing::warn!("serving the stored assignments, but {error}");
+    }
+    Ok(epoch)
 }
 
 impl Folder {
+    /// Creates the folder if necessary, locks it, and starts a new epoch.
     pub fn open(root: &Path) -> Result<Self> {
-        let root = std::path::absolute(root).map_err(|error| failed("find", root, error))?;
-        let refuse =
-            |why: &str| Error::new(Reason::CacheUnusable, format!("{} {why}", root.display()));
+        let root = std::path::absolute(root).map_err(|error| io_error("find", root, error))?;
         create_folder(&root)?;
-        let lock = File::open(&root).map_err(|error| failed("open", &root, error))?;
-        lock.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => {
-                refuse("is in use by another control plane; stop it, or choose another --state-dir")
-            }
-            TryLockError::Error(error) => failed("lock", &root, error),
-        })?;
-        let stored: Option<Header> = read(&root.join(HEADER))?;
-        if let Some(Header { format, .. }) =
-            stored.as_ref().filter(|header| header.format != FORMAT)
-        {
-            return Err(refuse(&format!(
-                "has state format {format}, and this release reads {FORMAT}; upgrade modelcache"
-            )));
-        }
-        // The clock keeps the epoch growing even when the state was lost or restored from a backup.
-        let clock = SystemTime::UNIX_EPOCH
-            .elapsed()
-            .map_or(0, |since| since.as_millis() as u64);
-        let epoch = stored
-            .as_ref()
-            .map_or(0, |header| header.epoch + 1)
-            .max(clock);
-        match save(
-            &root.join(HEADER),
-            &Header {
-                format: FORMAT,
-                epoch,
-            },
-        ) {
-            Err(error) if stored.is_some() => {
-                tracing::warn!("serving the stored assignments, but {error}")
-            }
-            saved => saved?,
-        }
+        let lock = lock_folder(&root)?;
+        let epoch = start_epoch(&root)?;
         Ok(Self {
             root,
             epoch,
@@ -155,100 +193,102 @@ impl Folder {
         })
     }
 
-    fn of(&self, model: &Model) -> PathBuf {
-        self.root.join("assigned").join(&model.uid)
+    fn model_folder(&self, model: &Model) -> PathBuf {
+        self.root.join(ASSIGNED).join(&model.uid)
     }
 
-    fn manifest(&self, model: &Model, manifest: Manifest) -> PathBuf {
-        self.of(model)
-            .join(format!("{}.{}.json", manifest.pin(), manifest.kind()))
+    fn manifest_path(&self, model: &Model, manifest: Manifest) -> PathBuf {
+        let name = format!("{}.{}.json", manifest.pin(), manifest.kind());
+        self.model_folder(model).join(name)
     }
 
-    /// A damaged `model.json` is an error: starting without that model would unassign it everywhere.
-    pub fn models(&self) -> Result<Vec<(Model, Result<Status, Unreadable>)>> {
-        let all = self.root.join("assigned");
-        let folders = match fs::read_dir(&all) {
+    /// Loads every model. A damaged `model.json` is an error, since starting without that model
+    /// would unassign it from every node.
+    pub fn models(&self) -> Result<Vec<StoredModel>> {
+        let assigned = self.root.join(ASSIGNED);
+        let listing = match fs::read_dir(&assigned) {
+            Ok(entries) => entries.collect::<io::Result<Vec<_>>>(),
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-            listing => listing.and_then(Iterator::collect::<io::Result<Vec<_>>>),
+            Err(error) => Err(error),
         };
+        let entries = listing.map_err(|error| io_error("list", &assigned, error))?;
+
         let mut models = Vec::new();
-        for folder in folders
-            .map_err(|error| failed("list", &all, error))?
-            .iter()
-            .map(fs::DirEntry::path)
-        {
-            if let Some(model) = folder
-                .is_dir()
-                .then(|| read(&folder.join(MODEL)))
-                .transpose()?
-                .flatten()
+        for entry in entries {
+            let folder = entry.path();
+            if folder.is_dir()
+                && let Some(model) = load::<Model>(&folder.join(MODEL))?
             {
-                models.push((model, read_status(&folder.join(STATUS))));
+                let status = load_status(&folder.join(STATUS));
+                models.push(StoredModel { model, status });
             }
         }
         Ok(models)
     }
 
     pub fn save_model(&self, model: &Model) -> Result<()> {
-        create_folder(&self.root.join("assigned"))?;
-        create_folder(&self.of(model))?;
-        save(&self.of(model).join(MODEL), model)
+        let folder = self.model_folder(model);
+        create_folder(&self.root.join(ASSIGNED))?;
+        create_folder(&folder)?;
+        save(&folder.join(MODEL), model)
     }
 
     pub fn save_status(&self, model: &Model, status: &Status) -> Result<()> {
-        save(&self.of(model).join(STATUS), status)
+        save(&self.model_folder(model).join(STATUS), status)
     }
 
     pub fn remove_model(&self, model: &Model) -> Result<()> {
-        let path = self.of(model).join(MODEL);
+        let folder = self.model_folder(model);
+        let path = folder.join(MODEL);
         fs::remove_file(&path)
             .and_then(|()| sync_parent(&path))
-            .map_err(|error| failed("remove", &path, error))?;
-        // Without its model.json the rest means nothing.
-        let _ = fs::remove_dir_all(self.of(model));
+            .map_err(|error| io_error("remove", &path, error))?;
+        // A failure here is harmless, since a folder without `model.json` is ignored.
+        let _ = fs::remove_dir_all(&folder);
         Ok(())
     }
 
+    /// Stores `content` unless the manifest exists, and returns what is stored.
     pub fn create_manifest(
         &self,
         model: &Model,
         manifest: Manifest,
         content: Vec<u8>,
     ) -> Result<Vec<u8>> {
-        let path = self.manifest(model, manifest);
-        match write(&path, &content, false) {
+        let path = self.manifest_path(model, manifest);
+        match write_atomically(&path, &content, IfExists::Fail) {
+            Ok(()) => Ok(content),
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                 self.read_manifest(model, manifest)
             }
-            outcome => outcome
-                .map(|()| content)
-                .map_err(|error| failed("write", &path, error)),
+            Err(error) => Err(io_error("write", &path, error)),
         }
     }
 
     pub fn read_manifest(&self, model: &Model, manifest: Manifest) -> Result<Vec<u8>> {
-        let path = self.manifest(model, manifest);
+        let path = self.manifest_path(model, manifest);
         fs::read(&path).map_err(|error| match error.kind() {
             ErrorKind::NotFound => Error::new(
                 Reason::ManifestLost,
                 format!("{} is missing; refresh the model", path.display()),
             ),
-            _ => failed("read", &path, error),
+            _ => io_error("read", &path, error),
         })
     }
 
     pub fn remove_manifest(&self, model: &Model, manifest: Manifest) -> Result<()> {
-        let path = self.manifest(model, manifest);
+        let path = self.manifest_path(model, manifest);
         match fs::remove_file(&path) {
             Err(error) if error.kind() != ErrorKind::NotFound => {
-                Err(failed("remove", &path, error))
+                Err(io_error("remove", &path, error))
             }
             _ => Ok(()),
         }
     }
 
+    /// Loads the group of each known node.
     pub fn nodes(&self) -> Result<BTreeMap<NodeName, Name>> {
-        Ok(read(&self.root.join(NODES))?.unwrap_or_default())
+        Ok(load(&self.root.join(NODES))?.unwrap_or_default())
     }
 
     pub fn save_nodes(&self, groups: &BTreeMap<NodeName, Name>) -> Result<()> {

@@ -1,9 +1,15 @@
-//! The shell without Kubernetes: state lives in a folder, and a node exists because its daemon connects.
+//! The backend without Kubernetes. It keeps its state in a folder, and learns of a node when the
+//! node's daemon connects.
+//!
+//! Changes to models happen one at a time, and each is stored before the engine sees it, so a crash
+//! loses no change that was acknowledged. One background task forgets nodes that have been silent
+//! for too long. If the list of nodes cannot be stored, a restart forgets the latest nodes until
+//! they connect again.
 
 mod folder;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     path::PathBuf,
     sync::Arc,
     time::Duration,
@@ -16,46 +22,65 @@ use futures::{
 use modelcache_manifest::{Error, ModelKey, Name, NodeName, NodeReport, PinId, Reason, Result};
 use modelcache_origin::{Credentials, Origins};
 use modelcache_transport::Services;
-use tokio::sync::Mutex;
+use tokio::{sync::Mutex, task::JoinError};
 use tokio_util::sync::CancellationToken;
 use tonic::metadata::MetadataMap;
 
-use self::folder::Folder;
+use self::folder::{Folder, StoredModel};
 use crate::{
     authority::{Authority, Operation},
     engine::{
         Engine,
         nodes::{Membership, name_taken},
     },
+    metrics::Metrics,
     model::{Model, Spec, Status},
     policy::placement::Placement,
     service,
     storage::{Manifest, Storage},
 };
 
-/// Below the daemon's own limit on a call.
+/// How long a daemon's request waits for its source to be resolved. It is shorter than the daemon's
+/// own timeout for the call.
 const REQUEST_WAIT: Duration = Duration::from_secs(100);
+const MIN_NODE_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct Settings {
     pub state_dir: PathBuf,
-    /// Used for every model.
-    /// Whether daemons get this process's credentials. If not, each uses its own.
+    /// Whether daemons get this process's credentials, which are used for every model. If not, each
+    /// daemon uses its own.
     pub share_credentials: bool,
-    /// How long a node counts after its daemon has gone, so that a restart does not change a model's status.
+    /// How long a node still counts after its daemon has gone, so that a restart of the daemon does
+    /// not change a model's status.
     pub node_timeout: Duration,
-    /// Not where a daemon on the same port has that route.
+    /// Whether to serve metrics. It is false if a daemon on the same port has that route.
     pub serves_metrics: bool,
 }
 
-type Pending = Shared<BoxFuture<'static, Result<()>>>;
+/// Identifies what a daemon has requested. Requests with the same key share one attempt.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct RequestKey {
+    model: ModelKey,
+    groups: Vec<String>,
+}
+
+type PendingRequest = Shared<BoxFuture<'static, Result<()>>>;
 
 struct Standalone {
     settings: Settings,
     folder: Arc<Folder>,
-    /// Held through each change, so that the folder and the engine see changes in one order.
+    /// The lock is held throughout each change, so that the folder and the engine see changes in
+    /// the same order.
     models: Mutex<BTreeMap<ModelKey, Model>>,
+    /// The group of each node, as it was last stored.
     saved_nodes: Mutex<BTreeMap<NodeName, Name>>,
-    requests: Mutex<HashMap<(ModelKey, Vec<String>), Pending>>,
+    requests: Mutex<HashMap<RequestKey, PendingRequest>>,
+}
+
+/// The result of creating or updating a model.
+struct SavedModel {
+    model: Model,
+    is_new: bool,
 }
 
 /// Loads the state, and returns the services that act on it.
@@ -65,67 +90,68 @@ pub fn start(
     shutdown: CancellationToken,
 ) -> Result<Services> {
     let folder = Arc::new(Folder::open(&settings.state_dir)?);
-    let models = folder.models()?;
+    let stored_models = folder.models()?;
     let nodes = folder.nodes()?;
-    let shell = Arc::new(Standalone {
+    let models_by_key = stored_models
+        .iter()
+        .map(|stored| (stored.model.key.clone(), stored.model.clone()))
+        .collect();
+    let backend = Arc::new(Standalone {
         settings,
         folder: folder.clone(),
-        models: Mutex::new(
-            models
-                .iter()
-                .map(|(model, _)| (model.key.clone(), model.clone()))
-                .collect(),
-        ),
+        models: Mutex::new(models_by_key),
         saved_nodes: Mutex::new(nodes.clone()),
         requests: Mutex::default(),
     });
-    let engine = Engine::new(folder.epoch, shell.clone(), origins, shutdown.clone());
-    nodes
-        .into_iter()
-        .for_each(|(node, group)| put_node(&engine, node, group));
-    for (model, status) in models {
+
+    let engine = Engine::new(folder.epoch, backend.clone(), origins, shutdown.clone());
+    for (node, group) in nodes {
+        put_node(&engine, node, group);
+    }
+    for StoredModel { model, status } in stored_models {
         let placement = placement(&model);
         match status {
             Ok(status) => engine.put_model(model, placement, || status),
             Err(unreadable) => engine.freeze_model(model, placement, &unreadable),
         }
     }
-    tokio::spawn(
-        shutdown.run_until_cancelled_owned(shell.clone().forget_silent_nodes(engine.clone())),
-    );
-    let metrics = Arc::new(crate::metrics::Metrics::default());
+    let node_expiry = backend.clone().forget_silent_nodes(engine.clone());
+    tokio::spawn(shutdown.run_until_cancelled_owned(node_expiry));
+
+    let metrics = Arc::new(Metrics::default());
     metrics.lead(engine.clone());
-    let routes = if shell.settings.serves_metrics {
+    let routes = if backend.settings.serves_metrics {
         metrics.routes()
     } else {
         Default::default()
     };
-    Ok(service::services(engine, shell).http(routes))
+    Ok(service::services(engine, backend).http(routes))
 }
 
 fn put_node(engine: &Engine, node: NodeName, group: Name) {
-    engine.nodes.put(
-        node,
-        Membership {
-            group,
-            uid: String::new(),
-            is_live: true,
-            zone: String::new(),
-        },
-        NodeReport::default,
-    );
+    let membership = Membership {
+        group,
+        uid: String::new(),
+        is_live: true,
+        zone: String::new(),
+    };
+    engine.nodes.put(node, membership, NodeReport::default);
 }
 
+/// Without Kubernetes, every group that the spec names is usable.
 fn placement(model: &Model) -> Placement {
-    let groups = model.spec.groups();
-    Placement {
-        obstacle: groups.as_ref().err().cloned(),
-        groups: groups
-            .into_iter()
-            .flatten()
-            .map(|group| (group, Default::default()))
-            .collect(),
-        ..Placement::default()
+    match model.spec.groups() {
+        Ok(groups) => Placement {
+            groups: groups
+                .into_iter()
+                .map(|group| (group, BTreeSet::new()))
+                .collect(),
+            ..Placement::default()
+        },
+        Err(error) => Placement {
+            obstacle: Some(error),
+            ..Placement::default()
+        },
     }
 }
 
@@ -133,29 +159,92 @@ fn random_id() -> String {
     format!("{:032x}", fastrand::u128(..))
 }
 
+fn task_failed(error: JoinError) -> Error {
+    Error::new(Reason::Internal, error.to_string())
+}
+
+/// Rejects a spec that uses a feature for which Kubernetes is needed.
+fn check_supported(spec: &Spec) -> Result<()> {
+    if spec.secret.is_some() || spec.service_account.is_some() {
+        return Err(Error::invalid(
+            "secretRef and serviceAccountName need Kubernetes; here, give the control plane \
+             variables such as HF_TOKEN instead",
+        ));
+    }
+    if spec.writer.is_some() {
+        return Err(Error::invalid(
+            "a writer needs Kubernetes; here, put its output where a source can name it",
+        ));
+    }
+    Ok(())
+}
+
+fn new_model(key: &ModelKey, spec: Spec) -> Model {
+    Model {
+        key: key.clone(),
+        uid: random_id(),
+        generation: 1,
+        spec,
+        refresh: String::new(),
+    }
+}
+
+fn updated_model(existing: &Model, spec: Spec, refresh: bool) -> Model {
+    let mut model = existing.clone();
+    if model.spec != spec {
+        model.spec = spec;
+        model.generation += 1;
+    }
+    if refresh {
+        model.refresh = random_id();
+    }
+    model
+}
+
+/// Returns the requested spec with the groups of the existing one added. It is an error if the two
+/// specs ask for different files.
+fn merge_groups(key: &ModelKey, existing: Option<&Spec>, mut requested: Spec) -> Result<Spec> {
+    let Some(existing) = existing else {
+        return Ok(requested);
+    };
+    if existing.request()?.identity() != requested.request()?.identity() {
+        return Err(Error::invalid(format!(
+            "the name {key} is taken by another source; unassign that model"
+        )));
+    }
+    let mut groups = existing.node_groups.clone();
+    groups.extend(requested.node_groups);
+    requested.node_groups = groups;
+    requested.canonical()
+}
+
 impl Standalone {
+    /// Runs blocking work on the folder, outside the async runtime's threads.
     async fn with_folder<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Folder) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let folder = self.folder.clone();
         let outcome = tokio::task::spawn_blocking(move || work(&folder)).await;
-        outcome.map_err(|error| Error::new(Reason::Internal, error.to_string()))?
+        outcome.map_err(task_failed)?
     }
 
     async fn forget_silent_nodes(self: Arc<Self>, engine: Arc<Engine>) {
         let timeout = self.settings.node_timeout;
+        let interval = (timeout / 10).max(MIN_NODE_CHECK_INTERVAL);
         loop {
-            tokio::time::sleep((timeout / 10).max(Duration::from_millis(50))).await;
-            if engine.nodes.retain(|_, node| {
+            tokio::time::sleep(interval).await;
+            let has_removed_any = engine.nodes.retain(|_, node| {
                 node.silent_since
                     .is_none_or(|since| since.elapsed() < timeout)
-            }) {
+            });
+            if has_removed_any {
                 self.save_nodes(&engine).await;
             }
         }
     }
 
+    /// Stores the engine's nodes if they have changed. A failure is only logged.
     async fn save_nodes(&self, engine: &Engine) {
         let mut saved = self.saved_nodes.lock().await;
         let nodes: BTreeMap<_, _> = engine
@@ -164,97 +253,97 @@ impl Standalone {
             .into_iter()
             .map(|(name, node)| (name, node.membership.group))
             .collect();
-        if nodes != *saved {
-            match self
-                .with_folder(move |folder| folder.save_nodes(&nodes).map(|()| nodes))
-                .await
-            {
-                Ok(nodes) => *saved = nodes,
-                Err(error) => tracing::warn!(
-                    "a restart would forget the latest nodes until they connect: {error}"
-                ),
-            }
+        if nodes == *saved {
+            return;
+        }
+
+        let outcome = self
+            .with_folder(move |folder| folder.save_nodes(&nodes).map(|()| nodes))
+            .await;
+        match outcome {
+            Ok(nodes) => *saved = nodes,
+            Err(error) => tracing::warn!(
+                "a restart would forget the latest nodes until they connect: {error}"
+            ),
         }
     }
 
-    /// Returns the model as stored, and whether it is new.
-    async fn change(
+    /// Creates or updates a model, first in the folder and then in the engine. `new_spec` gets the
+    /// existing model's spec, if there is one.
+    async fn save_model(
         &self,
         engine: &Arc<Engine>,
         key: &ModelKey,
         refresh: bool,
-        spec_after: impl FnOnce(Option<&Spec>) -> Result<Spec>,
-    ) -> Result<(Model, bool)> {
+        new_spec: impl FnOnce(Option<&Spec>) -> Result<Spec>,
+    ) -> Result<SavedModel> {
         let mut models = self.models.lock().await;
         if let Ok(entry) = engine.models.get(key) {
             entry.snapshot().check_readable()?;
         }
-        let earlier = models.get(key);
-        let spec = spec_after(earlier.map(|model| &model.spec))?;
-        if spec.secret.is_some() || spec.service_account.is_some() {
-            let remedy = "here, give the control plane variables such as HF_TOKEN instead";
-            return Err(Error::invalid(format!(
-                "secretRef and serviceAccountName need Kubernetes; {remedy}"
-            )));
-        }
-        if spec.writer.is_some() {
-            return Err(Error::invalid(
-                "a writer needs Kubernetes; here, put its output where a source can name it",
-            ));
-        }
-        let model = match earlier {
-            Some(earlier) if earlier.spec == spec && !refresh => {
-                return Ok((earlier.clone(), false));
+        let existing = models.get(key);
+        let spec = new_spec(existing.map(|model| &model.spec))?;
+        check_supported(&spec)?;
+
+        let model = match existing {
+            Some(existing) if existing.spec == spec && !refresh => {
+                return Ok(SavedModel {
+                    model: existing.clone(),
+                    is_new: false,
+                });
             }
-            Some(earlier) => Model {
-                generation: earlier.generation + i64::from(earlier.spec != spec),
-                refresh: if refresh {
-                    random_id()
-                } else {
-                    earlier.refresh.clone()
-                },
-                spec,
-                ..earlier.clone()
-            },
-            None => Model {
-                key: key.clone(),
-                uid: random_id(),
-                generation: 1,
-                spec,
-                refresh: String::new(),
-            },
+            Some(existing) => updated_model(existing, spec, refresh),
+            None => new_model(key, spec),
         };
         let model = self
             .with_folder(move |folder| folder.save_model(&model).map(|()| model))
             .await?;
         let is_new = models.insert(key.clone(), model.clone()).is_none();
         engine.put_model(model.clone(), placement(&model), Status::default);
-        Ok((model, is_new))
+        Ok(SavedModel { model, is_new })
     }
 
-    /// A source that does not resolve leaves no model behind, so a typo is forgotten once it is reported.
-    async fn add_groups(&self, engine: &Arc<Engine>, key: &ModelKey, asked: Spec) -> Result<()> {
-        let widened = |earlier: Option<&Spec>| match earlier {
-            None => Ok(asked.clone()),
-            Some(earlier) if earlier.request()?.identity() == asked.request()?.identity() => Spec {
-                node_groups: [&earlier.node_groups[..], &asked.node_groups].concat(),
-                ..asked.clone()
-            }
-            .canonical(),
-            Some(_) => Err(Error::invalid(format!(
-                "the name {key} is taken by another source; unassign that model"
-            ))),
-        };
-        let (model, is_new) = self.change(engine, key, false, widened).await?;
-        let error = engine
+    /// Assigns a model to the requested groups as well, and waits for its source to be resolved. A
+    /// new model whose source does not resolve is removed again, so that a typo leaves nothing
+    /// behind once it has been reported.
+    async fn add_groups(
+        &self,
+        engine: &Arc<Engine>,
+        key: &ModelKey,
+        requested: Spec,
+    ) -> Result<()> {
+        let new_spec = move |existing: Option<&Spec>| merge_groups(key, existing, requested);
+        let saved = self.save_model(engine, key, false, new_spec).await?;
+
+        let snapshot = engine
             .models
-            .wait_for_resolution(&model, REQUEST_WAIT)
-            .await
-            .and_then(|snapshot| snapshot.assignment.error.clone());
-        if is_new && error.is_some() {
+            .wait_for_resolution(&saved.model, REQUEST_WAIT)
+            .await;
+        let Some(error) = snapshot.and_then(|snapshot| snapshot.assignment.error.clone()) else {
+            return Ok(());
+        };
+        if saved.is_new {
             self.unassign(engine, key).await?;
         }
-        error.map_or(Ok(()), Err)
+        Err(error)
+    }
+
+    /// Handles a request on a task of its own, which removes the request from `requests` when it
+    /// has finished.
+    fn spawn_request(
+        self: Arc<Self>,
+        engine: Arc<Engine>,
+        key: RequestKey,
+        spec: Spec,
+    ) -> PendingRequest {
+        let task = tokio::spawn(async move {
+            let outcome = self.add_groups(&engine, &key.model, spec).await;
+            self.requests.lock().await.remove(&key);
+            outcome
+        });
+        task.map(|joined| joined.map_err(task_failed)?)
+            .boxed()
+            .shared()
     }
 }
 
@@ -286,10 +375,9 @@ impl Storage for Standalone {
 
     async fn remove_manifests(&self, model: &Model, pin: PinId) -> Result<()> {
         let model = model.clone();
-        let both = [Manifest::Seal(pin), Manifest::Pin(pin)];
         self.with_folder(move |folder| {
-            both.into_iter()
-                .try_for_each(|it| folder.remove_manifest(&model, it))
+            folder.remove_manifest(&model, Manifest::Seal(pin))?;
+            folder.remove_manifest(&model, Manifest::Pin(pin))
         })
         .await
     }
@@ -299,7 +387,8 @@ impl Storage for Standalone {
     }
 }
 
-/// The listener has checked the one token, if there is one, so whoever gets here may do anything.
+/// Every caller may do anything, since the listener has already checked the shared token, if one is
+/// configured.
 #[async_trait::async_trait]
 impl Authority for Standalone {
     async fn authorize(&self, _: &MetadataMap, _: Operation<'_>) -> Result<(), tonic::Status> {
@@ -311,11 +400,11 @@ impl Authority for Standalone {
     }
 
     async fn admit(&self, engine: &Engine, node: &NodeName, group: &Name) -> Result<()> {
-        if engine
+        let is_connected_in_other_group = engine
             .nodes
             .get(node)
-            .is_some_and(|known| known.silent_since.is_none() && known.membership.group != *group)
-        {
+            .is_some_and(|known| known.silent_since.is_none() && known.membership.group != *group);
+        if is_connected_in_other_group {
             return Err(name_taken(node));
         }
         put_node(engine, node.clone(), group.clone());
@@ -334,7 +423,8 @@ impl Authority for Standalone {
         spec: Spec,
         refresh: bool,
     ) -> Result<Model> {
-        Ok(self.change(engine, key, refresh, |_| Ok(spec)).await?.0)
+        let saved = self.save_model(engine, key, refresh, |_| Ok(spec)).await?;
+        Ok(saved.model)
     }
 
     async fn unassign(&self, engine: &Engine, key: &ModelKey) -> Result<bool> {
@@ -349,34 +439,25 @@ impl Authority for Standalone {
         Ok(true)
     }
 
-    /// Callers who ask for the same thing share one attempt, which goes on if they leave.
+    /// Callers who ask for the same model and groups share one attempt, which continues even if
+    /// they all disconnect.
     async fn request(
         self: Arc<Self>,
         engine: Arc<Engine>,
         key: ModelKey,
         spec: Spec,
     ) -> Result<()> {
-        let id = (key, spec.node_groups.clone());
-        let shell = self.clone();
-        let start = |id: &(ModelKey, _)| {
-            let id = id.clone();
-            let attempt = tokio::spawn(async move {
-                let outcome = shell.add_groups(&engine, &id.0, spec).await;
-                shell.requests.lock().await.remove(&id);
-                outcome
-            });
-            attempt
-                .map(|it| it.map_err(|error| Error::new(Reason::Internal, error.to_string()))?)
-                .boxed()
-                .shared()
+        let key = RequestKey {
+            model: key,
+            groups: spec.node_groups.clone(),
         };
-        let pending = self
-            .requests
-            .lock()
-            .await
-            .entry(id)
-            .or_insert_with_key(start)
-            .clone();
+        let pending = {
+            let mut requests = self.requests.lock().await;
+            requests
+                .entry(key.clone())
+                .or_insert_with(|| self.clone().spawn_request(engine, key, spec))
+                .clone()
+        };
         pending.await
     }
 }
