@@ -23,8 +23,9 @@
 //!
 //! # What a crash can lose
 //!
-//! Nothing that was shown to a daemon or a caller: pins, seals and rollouts are stored first. Routes
-//! and the nodes' reports live in memory, and a new leader rebuilds them as daemons reconnect.
+//! Nothing that was shown to a daemon or a caller: pins, seals and rollouts are stored first.
+//! Routes and the nodes' reports live in memory, and a new leader rebuilds them as daemons
+//! reconnect.
 
 mod authority;
 mod engine;

@@ -111,7 +111,8 @@ pub struct Run {
     pub stage: Stage,
     /// A hash of the model, its groups, the writer and the Secret when the run started. If that
     /// hash has changed after a failure, a new run starts and earlier failures no longer count.
-    pub terms: Digest,
+    #[serde(rename = "terms")]
+    pub inputs_hash: Digest,
     /// The last failure. It is cleared when the writer runs again.
     pub failure: Option<Error>,
     /// The number of failed attempts that count against the writer's limit.

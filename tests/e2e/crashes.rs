@@ -95,11 +95,13 @@ fn sigkill_at_every_step_leaves_no_partial_hit() {
                 break;
             }
             kills += 1;
-            let shelves = fs::read_dir(sandbox.cache().join("models/_pulled"))
+            let model_folders = fs::read_dir(sandbox.cache().join("models/_pulled"))
                 .into_iter()
                 .flatten()
                 .flatten();
-            for visible in shelves.flat_map(|shelf| fs::read_dir(shelf.path()).unwrap().flatten()) {
+            for visible in
+                model_folders.flat_map(|folder| fs::read_dir(folder.path()).unwrap().flatten())
+            {
                 model.assert_in(visible.path());
             }
             let lookup = sandbox.run(&["lookup", "o/m", "--cache-dir", ".cache/modelcache"]);

@@ -93,9 +93,9 @@ fn kill_at_each_step(
 
 #[track_caller]
 fn assert_whole_or_absent(sandbox: &Sandbox, name: &str, model: &Model) {
-    let shelf = fs::read_dir(sandbox.path(&format!("n/models/default/{name}")));
+    let folder = fs::read_dir(sandbox.path(&format!("n/models/default/{name}")));
     // The link to a withdrawn folder dangles, and is skipped.
-    let entries = shelf
+    let entries = folder
         .into_iter()
         .flatten()
         .map(|entry| entry.unwrap().path());

@@ -144,8 +144,8 @@ impl ModelEntry {
         self.wake.notify_one();
     }
 
-    /// Tries to resolve the source now, and returns the outcome. Callers that come while the attempt
-    /// is under way share it.
+    /// Tries to resolve the source now, and returns the outcome. Callers that come while the
+    /// attempt is under way share it.
     pub async fn resolve_again(&self) -> Result<()> {
         self.snapshot().check_readable()?;
         let mut attempted = self.attempted.subscribe();

@@ -112,8 +112,8 @@ impl Manifests {
         })
     }
 
-    /// Returns the pin that is stored afterwards. An earlier pin of the same revision may have other
-    /// checksums or versions. It is replaced, unless a seal has been checked against it.
+    /// Returns the pin that is stored afterwards. An earlier pin of the same revision may have
+    /// other checksums or versions. It is replaced, unless a seal has been checked against it.
     async fn store_pin(&self, entry: &ModelEntry, model: &Model, pin: Pin) -> Result<Pin> {
         let id = pin.id();
         let content = serialize(&pin);

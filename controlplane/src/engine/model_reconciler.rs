@@ -113,7 +113,7 @@ impl ModelReconciler {
         let inputs = self.entry.inputs();
         let mut members = self.nodes.members(&inputs.model.key, &inputs.placement);
         let decision = self.decide(&inputs, &mut members);
-        let is_gathering =
+        let should_wait_for_nodes =
             self.router
                 .update(&self.models, &self.entry, &self.stored.rollout, &members);
 
@@ -159,7 +159,7 @@ impl ModelReconciler {
             self.retry_if_credentials_changed(&inputs.model).await;
         }
 
-        if is_gathering {
+        if should_wait_for_nodes {
             GATHERING_POLL_INTERVAL
         } else if status != self.stored {
             PROGRESS_INTERVAL.saturating_sub(self.stored_at.elapsed())
@@ -216,7 +216,7 @@ impl ModelReconciler {
         self.disk_failed_at
             .retain(|_, time| time.elapsed() < DISK_FAILURE_REMEMBERED_FOR);
         for member in members {
-            if spread::has_failed(member, target) {
+            if spread::has_disk_failure(member, target) {
                 self.disk_failed_at
                     .insert(member.name.clone(), Instant::now());
             }

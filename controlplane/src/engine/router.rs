@@ -13,7 +13,7 @@ use crate::{
     model::Rollout,
     policy::{
         member::Member,
-        routes::{Routes, is_gathering, routes},
+        routes::{Routes, routes, should_wait_for_nodes},
     },
 };
 
@@ -53,7 +53,7 @@ impl Router {
                 .elapsed()
                 < GATHERING_TIME;
             let earlier = previous.get(&revision.pin);
-            if earlier.is_none() && is_gathering(revision, members, is_early) {
+            if earlier.is_none() && should_wait_for_nodes(revision, members, is_early) {
                 is_waiting = true;
             } else {
                 current.insert(

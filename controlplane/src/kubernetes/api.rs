@@ -28,7 +28,7 @@ pub async fn connect() -> Result<Client> {
 }
 
 /// Runs a call with a timeout. It keeps kube's error, so that the caller can check the status code.
-pub async fn bounded<T>(call: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
+pub async fn with_timeout<T>(call: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
     tokio::time::timeout(CALL_TIMEOUT, call)
         .await
         .unwrap_or_else(|elapsed| Err(kube::Error::Service(elapsed.into())))
@@ -39,13 +39,13 @@ pub async fn call<T>(
     action: impl Display,
     call: impl Future<Output = kube::Result<T>>,
 ) -> Result<T> {
-    bounded(call)
+    with_timeout(call)
         .await
         .map_err(|error| describe(action, &error))
 }
 
 /// Returns the HTTP status code, if the API server answered.
-pub fn code(error: &kube::Error) -> Option<u16> {
+pub fn status_code(error: &kube::Error) -> Option<u16> {
     if let kube::Error::Api(status) = error {
         Some(status.code)
     } else {
@@ -72,7 +72,7 @@ pub fn describe(action: impl Display, error: &kube::Error) -> Error {
 }
 
 /// Returns the parameters of a forced server-side apply with our field manager.
-pub fn applying() -> PatchParams {
+pub fn apply_params() -> PatchParams {
     PatchParams::apply(PRODUCT).force()
 }
 

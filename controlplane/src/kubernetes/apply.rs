@@ -160,7 +160,7 @@ impl Applier {
 fn describe_failure(action: &Action, error: &kube::Error) -> Option<Error> {
     let Target { resource, name, .. } = &action.target;
     let described = api::describe(format!("write the {} {name}", resource.kind), error);
-    match api::code(error) {
+    match api::status_code(error) {
         Some(409) => None,
         Some(404) if action.seen_version.is_some() => None,
         // The object's namespace or its resource type is missing.
@@ -184,7 +184,7 @@ async fn send(client: &Client, action: &Action) -> kube::Result<()> {
         Change::Delete { uid, is_forced } => object.delete(uid.clone(), *is_forced).await,
         Change::Status { patch, events } => {
             object
-                .patch_status(&api::applying(), Patch::Apply(patch), events)
+                .patch_status(&api::apply_params(), Patch::Apply(patch), events)
                 .await
         }
         Change::MergeStatus { patch, events } => {
@@ -221,7 +221,7 @@ impl<'a> ObjectClient<'a> {
             self.target.resource.kind,
             self.target.name
         );
-        let Err(error) = self.patch(&api::applying(), Patch::Apply(wanted)).await else {
+        let Err(error) = self.patch(&api::apply_params(), Patch::Apply(wanted)).await else {
             return Ok(());
         };
         if let kube::Error::Api(status) = &error
@@ -234,7 +234,7 @@ impl<'a> ObjectClient<'a> {
     }
 
     async fn patch(&self, params: &PatchParams, patch: Patch<&Value>) -> kube::Result<()> {
-        api::bounded(self.api.patch(&self.target.name, params, &patch)).await?;
+        api::with_timeout(self.api.patch(&self.target.name, params, &patch)).await?;
         Ok(())
     }
 
@@ -244,7 +244,8 @@ impl<'a> ObjectClient<'a> {
         patch: Patch<&Value>,
         events: &[Event],
     ) -> kube::Result<()> {
-        let object = api::bounded(self.api.patch_status(&self.target.name, params, &patch)).await?;
+        let object =
+            api::with_timeout(self.api.patch_status(&self.target.name, params, &patch)).await?;
         events::publish(
             self.client,
             &object.object_ref(&self.target.resource),
@@ -268,7 +269,7 @@ impl<'a> ObjectClient<'a> {
             }),
             ..DeleteParams::background()
         };
-        api::bounded(self.api.delete(name, &params)).await?;
+        api::with_timeout(self.api.delete(name, &params)).await?;
         match namespace {
             Some(namespace) => tracing::info!("deleted the {} {namespace}/{name}", resource.kind),
             None => tracing::info!("deleted the {} {name}", resource.kind),

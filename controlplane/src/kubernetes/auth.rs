@@ -401,15 +401,15 @@ impl Authority for ClusterAuthority {
             }
 
             let written = if exists {
-                api::bounded(models.replace(name, &params, &object)).await
+                api::with_timeout(models.replace(name, &params, &object)).await
             } else {
-                api::bounded(models.create(&params, &object)).await
+                api::with_timeout(models.create(&params, &object)).await
             };
             let error = match written {
                 Ok(object) => return object.any().model(),
                 Err(error) => error,
             };
-            match api::code(&error) {
+            match api::status_code(&error) {
                 Some(409) if conflicts < MAX_CONFLICTS => conflicts += 1,
                 Some(404) => {
                     return Err(Error::invalid(format!(
@@ -428,10 +428,10 @@ impl Authority for ClusterAuthority {
     async fn unassign(&self, _: &Engine, key: &ModelKey) -> Result<bool> {
         let models = self.models(key);
         let params = DeleteParams::default();
-        let deleted = api::bounded(models.delete(key.name.as_str(), &params)).await;
+        let deleted = api::with_timeout(models.delete(key.name.as_str(), &params)).await;
         match deleted {
             Ok(_) => Ok(true),
-            Err(error) if api::code(&error) == Some(404) => Ok(false),
+            Err(error) if api::status_code(&error) == Some(404) => Ok(false),
             Err(error) => {
                 let action = format!("delete the CachedModel {key}");
                 Err(api::describe(action, &error))

@@ -31,7 +31,7 @@ pub enum Upstream {
     /// This instance has won the election, and is still reading the cluster's state.
     Starting,
     /// This instance is the leader, and these are its services.
-    Here(Router),
+    Local(Router),
     /// Another instance is the leader.
     Leader(Remote),
 }
@@ -56,7 +56,7 @@ async fn handle_call(
     // A call is forwarded at most once. Otherwise two instances that each take the other for the
     // leader would pass it back and forth.
     let is_usable = |upstream: &Upstream| match upstream {
-        Upstream::Here(_) => true,
+        Upstream::Local(_) => true,
         Upstream::Leader(_) => !was_forwarded,
         Upstream::NoLeader | Upstream::Starting => false,
     };
@@ -69,7 +69,7 @@ async fn handle_call(
     };
 
     match tokio::time::timeout(LEADER_WAIT, usable_upstream).await {
-        Ok(Ok(Upstream::Here(services))) => services.oneshot(request).await.into_response(),
+        Ok(Ok(Upstream::Local(services))) => services.oneshot(request).await.into_response(),
         Ok(Ok(Upstream::Leader(leader))) => forward(leader, request).await,
         _ => {
             Status::unavailable("no replica is leading; try again, or read the control plane's log")

@@ -128,7 +128,7 @@ impl Election {
             match self.take(lease).await {
                 Ok(epoch) => return Term { epoch, began },
                 // Another instance wrote the Lease first, so read it again at once.
-                Err(error) if api::code(&error) == Some(409) => {}
+                Err(error) if api::status_code(&error) == Some(409) => {}
                 Err(error) => {
                     tracing::warn!("{}", api::describe("take the Lease", &error));
                     tokio::time::sleep(POLL_EVERY).await;
@@ -165,9 +165,9 @@ impl Election {
 
         let params = PostParams::default();
         if exists {
-            api::bounded(self.leases.replace(PRODUCT, &params, &lease)).await?;
+            api::with_timeout(self.leases.replace(PRODUCT, &params, &lease)).await?;
         } else {
-            api::bounded(self.leases.create(&params, &lease)).await?;
+            api::with_timeout(self.leases.create(&params, &lease)).await?;
         }
         Ok(epoch)
     }

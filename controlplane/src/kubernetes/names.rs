@@ -26,7 +26,7 @@ pub const COMPONENT: &str = "app.kubernetes.io/component";
 /// Service that admins call, and a name in every certificate.
 pub const PRODUCT: &str = "modelcache";
 /// A label selector for the objects that we manage.
-pub const OURS: &str = "app.kubernetes.io/managed-by=modelcache";
+pub const MANAGED_BY_SELECTOR: &str = "app.kubernetes.io/managed-by=modelcache";
 
 /// The values of the label [`COMPONENT`].
 pub mod component {

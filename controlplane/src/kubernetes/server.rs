@@ -81,7 +81,7 @@ pub async fn run(
     let serving = listener.serve(services, running.clone());
 
     let working = async {
-        let refreshing = certs::keep_fresh(
+        let refreshing = certs::refresh_loop(
             instance.client.clone(),
             instance.settings.namespace.clone(),
             certs_sender,
@@ -137,7 +137,7 @@ impl Instance {
             let authority =
                 ClusterAuthority::new(client.clone(), settings.namespace.clone(), certs.clone());
             let routes = service::services(engine, Arc::new(authority)).into_routes();
-            self.upstream.send_replace(Upstream::Here(routes));
+            self.upstream.send_replace(Upstream::Local(routes));
             reconciler.run().await
         };
         tokio::select! {

@@ -104,7 +104,7 @@ where
     K: Resource<DynamicType = ()> + serde::de::DeserializeOwned,
 {
     let name = model.key.name.as_str();
-    let params = api::applying();
+    let params = api::apply_params();
     let patch = Patch::Apply(api::status_patch::<K>(&model.uid, status));
     let object = api::call(
         "write the status",
@@ -175,9 +175,9 @@ impl Storage for ClusterStorage {
                 data: None,
             };
 
-            match api::bounded(config_maps.create(&params, &config_map)).await {
+            match api::with_timeout(config_maps.create(&params, &config_map)).await {
                 Ok(_) => {}
-                Err(error) if api::code(&error) != Some(409) => {
+                Err(error) if api::status_code(&error) != Some(409) => {
                     return Err(api::describe("store a manifest", &error));
                 }
                 // The manifest already exists, and the stored content wins.

@@ -98,8 +98,8 @@ fn without_members(view: ClusterView) -> ClusterView {
 
 async fn stop_control_plane(client: &Client, settings: &Settings) -> Result<()> {
     let deployments = Api::<Deployment>::namespaced(client.clone(), &settings.namespace);
-    match api::bounded(deployments.delete(PRODUCT, &DeleteParams::background())).await {
-        Err(error) if api::code(&error) != Some(404) => {
+    match api::with_timeout(deployments.delete(PRODUCT, &DeleteParams::background())).await {
+        Err(error) if api::status_code(&error) != Some(404) => {
             Err(api::describe("stop the control plane", &error))
         }
         _ => Ok(()),

@@ -9,7 +9,7 @@ use super::{api, crds};
 pub async fn apply_definitions() -> Result<()> {
     let client = api::connect().await?;
     let definitions = Api::<CustomResourceDefinition>::all(client);
-    let params = api::applying();
+    let params = api::apply_params();
 
     for crd in crds::definitions() {
         let name = crd.name_any();

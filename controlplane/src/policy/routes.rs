@@ -36,7 +36,7 @@ fn active_replica<'a>(member: &'a Member, revision: &Revision) -> Option<&'a Rep
 
 /// Whether to wait before choosing the nodes that read the origin, because no node has the revision
 /// and some node is about to take part. `is_early` means that the first node has only just begun.
-pub fn is_gathering(revision: &Revision, members: &[Member], is_early: bool) -> bool {
+pub fn should_wait_for_nodes(revision: &Revision, members: &[Member], is_early: bool) -> bool {
     let has_warm_node = members
         .iter()
         .any(|member| member.is_connected && member.has(revision.pin));
@@ -201,7 +201,7 @@ impl<'a> RouteBuilder<'a> {
     fn add_share(&mut self, edges: &[Edge]) {
         for (index, edge) in edges.iter().enumerate() {
             let supply = match *edge {
-                Edge::None => continue,
+                Edge::Complete => continue,
                 Edge::Origin => Supply::Origin,
                 Edge::Fallback => Supply::Fallback,
                 Edge::Parent(parent) => {

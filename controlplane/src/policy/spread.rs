@@ -10,7 +10,7 @@ use modelcache_manifest::{Digest, ModelKey, NodeName, Reason, Revision};
 use super::member::Member;
 
 /// Whether the revision has failed on this node because of the node's own disk.
-pub fn has_failed(member: &Member, target: &Revision) -> bool {
+pub fn has_disk_failure(member: &Member, target: &Revision) -> bool {
     member
         .failure(target.pin)
         .is_some_and(|error| matches!(error.reason, Reason::NoSpace | Reason::CacheUnusable))
@@ -61,7 +61,7 @@ pub fn holders(
     for member in members {
         let is_holder = previous.contains(&member.name);
         let can_hold = !member.is_lost
-            && !has_failed(member, target)
+            && !has_disk_failure(member, target)
             && (is_holder || has_room(member, target));
         let candidate = Candidate {
             member,

@@ -47,7 +47,7 @@ impl Vertex<'_> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Edge {
     /// The node has the share already.
-    None,
+    Complete,
     /// The node is the one that is chosen to read the origin.
     Origin,
     /// The node reads the origin because it can use no peer.
@@ -59,7 +59,7 @@ impl Edge {
     pub fn parent(self) -> Option<usize> {
         match self {
             Self::Parent(parent) => Some(parent),
-            Self::None | Self::Origin | Self::Fallback => None,
+            Self::Complete | Self::Origin | Self::Fallback => None,
         }
     }
 }
@@ -177,7 +177,7 @@ impl<'a> Planner<'a> {
         let nodes = self.nodes;
         for (index, node) in nodes.iter().enumerate() {
             if node.is_complete {
-                self.attach(index, Edge::None);
+                self.attach(index, Edge::Complete);
             }
         }
         if !nodes.iter().any(|node| node.is_complete)
@@ -395,7 +395,7 @@ mod tests {
             let readers = edges.iter().filter(|edge| **edge == Edge::Origin).count();
             prop_assert_eq!(readers, usize::from(!nodes.iter().any(|node| node.is_complete)));
             for (node, edge) in nodes.iter().zip(edges) {
-                prop_assert_eq!(edge == Edge::None, node.is_complete);
+                prop_assert_eq!(edge == Edge::Complete, node.is_complete);
                 let has_unusable_parent =
                     matches!(edge, Edge::Parent(parent) if node.unusable.contains(&parent));
                 prop_assert!(!has_unusable_parent);

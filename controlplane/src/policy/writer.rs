@@ -17,9 +17,9 @@ const MAX_RETRY_DELAY_SECONDS: u64 = 300;
 pub struct WriterFacts {
     /// Why the writer cannot run at all.
     pub obstacle: Option<Error>,
-    /// A hash of the model, its groups, the writer and the Secret. It is `None` until the Secret has
-    /// been read, and no run starts or advances until then.
-    pub terms: Option<Digest>,
+    /// A hash of the model, its groups, the writer and the Secret. It is `None` until the Secret
+    /// has been read, and no run starts or advances until then.
+    pub inputs_hash: Option<Digest>,
     pub attempts: u32,
     pub most_bytes: Option<u64>,
     pub cordoned: BTreeSet<NodeName>,
@@ -77,7 +77,7 @@ impl WriterRound<'_> {
         if !self.is_needed() || (self.writer.obstacle.is_some() && !is_written) {
             return None;
         }
-        let Some(terms) = self.writer.terms else {
+        let Some(inputs_hash) = self.writer.inputs_hash else {
             return previous.cloned();
         };
 
@@ -85,7 +85,7 @@ impl WriterRound<'_> {
         let mut predecessor = previous;
         if let Some(run) = previous {
             match run.stage {
-                Stage::Failed { .. } if run.terms != terms => predecessor = None,
+                Stage::Failed { .. } if run.inputs_hash != inputs_hash => predecessor = None,
                 Stage::Failed { at } => {
                     if run.failures >= self.writer.attempts
                         || now < at + retry_delay_seconds(run.failures)
@@ -111,7 +111,7 @@ impl WriterRound<'_> {
             id: new_id,
             node: host.name.clone(),
             stage: Stage::Opening,
-            terms,
+            inputs_hash,
             failure: predecessor.and_then(|run| run.failure.clone()),
             failures: predecessor.map_or(0, |run| run.failures),
         })
@@ -272,7 +272,7 @@ mod tests {
                 target: Revision::new(&Request::parse("o/m", &[], &[], "").unwrap(), &pin),
                 writer: WriterFacts {
                     obstacle: None,
-                    terms: Some(Digest::of("1")),
+                    inputs_hash: Some(Digest::of("1")),
                     attempts: 2,
                     most_bytes: None,
                     cordoned: BTreeSet::new(),
@@ -380,7 +380,7 @@ mod tests {
         assert_eq!(scenario.step(), "roomy Failed 2");
         assert!(!is_retried(&scenario));
 
-        scenario.writer.terms = Some(Digest::of("2"));
+        scenario.writer.inputs_hash = Some(Digest::of("2"));
         assert_eq!(scenario.step(), "tight Opening 0");
     }
 
@@ -394,7 +394,7 @@ mod tests {
             "roomy Failed 0"
         );
         scenario.step();
-        scenario.writer.terms = Some(Digest::of("fixed"));
+        scenario.writer.inputs_hash = Some(Digest::of("fixed"));
         assert_eq!(
             scenario.fail_attempt(Reason::WriterFailed),
             "tight Failed 1"

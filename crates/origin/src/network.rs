@@ -133,8 +133,9 @@ impl Network {
 
     /// Checks a URL against the egress policy.
     ///
-    /// A proxy resolves names by itself, which bypasses `NonLocalResolver`, so with a proxy the name
-    /// is also looked up here. A name that does not resolve passes, since the proxy may know it.
+    /// A proxy resolves names by itself, which bypasses `NonLocalResolver`, so with a proxy the
+    /// name is also looked up here. A name that does not resolve passes, since the proxy may know
+    /// it.
     pub async fn check_egress(&self, url: &Url) -> Result<()> {
         self.egress.check(url)?;
 

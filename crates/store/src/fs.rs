@@ -202,7 +202,8 @@ pub fn write_back(file: &File, start: std::ops::Range<u64>, wait_until: u64) -> 
         }
         let offset = range.start as _;
         let length = (range.end - range.start) as _;
-        // SAFETY: the call takes no pointer, and the descriptor stays open while `file` is borrowed.
+        // SAFETY: the call takes no pointer, and the descriptor stays open while `file` is
+        // borrowed.
         match Errno::result(unsafe {
             libc::sync_file_range(file.as_raw_fd(), offset, length, flags)
         }) {

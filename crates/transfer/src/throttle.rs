@@ -4,7 +4,8 @@ use std::{sync::Mutex, time::Duration};
 
 use tokio::time::Instant;
 
-/// A limit on bandwidth, shared by all that use it. Idle time earns no credit, so a burst is one caller's bytes.
+/// A limit on bandwidth, shared by all that use it. Idle time earns no credit, so a burst is no
+/// larger than what one caller takes at once.
 pub struct Throttle {
     bytes_per_second: Option<u64>,
     free_at: Mutex<Instant>,

@@ -2,8 +2,8 @@
 //!
 //! A job handles one piece, and never waits for a download or for another job. So any number of
 //! files can share a few threads, and none can starve the runtime's own pool for blocking calls. A
-//! job does wait for the disk. The write of a file of unknown size also waits for an eviction, since
-//! it reserves space.
+//! job does wait for the disk. The write of a file of unknown size also waits for an eviction,
+//! since it reserves space.
 
 use std::sync::{
     Arc, Mutex,

@@ -157,7 +157,8 @@ impl Reconciler {
             .await
     }
 
-    /// Returns `None` if the replica is not wanted, or stops being wanted. What has arrived is kept.
+    /// Returns `None` if the replica is not wanted, or stops being wanted. What has arrived is
+    /// kept.
     async fn obtain_while_wanted(
         &self,
         replica: &Arc<Replica>,

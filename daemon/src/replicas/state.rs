@@ -115,8 +115,8 @@ impl<Download, Record> State<Download, Record> {
         }
     }
 
-    /// The state that callers and the control plane see. A failure stays in view until a new attempt
-    /// gets further, so that a model's status does not flicker with each retry.
+    /// The state that callers and the control plane see. A failure stays in view until a new
+    /// attempt gets further, so that a model's status does not flicker with each retry.
     pub fn reported(&self, bytes_done: u64) -> ReplicaState {
         match self {
             Self::Queued => ReplicaState::Queued,

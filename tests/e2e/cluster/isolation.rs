@@ -82,9 +82,9 @@ fn odd_sub_paths_specs_and_metadata_stop_no_other_model() {
             lab.sh(&events).contains("UnknownSubPath")
         });
     }
-    let shelf = std::fs::read_dir(on_disk("node1", "/srv/h100/models/odd/m")).unwrap();
+    let entries = std::fs::read_dir(on_disk("node1", "/srv/h100/models/odd/m")).unwrap();
     assert!(
-        shelf
+        entries
             .flatten()
             .all(|it| !it.file_name().to_string_lossy().starts_with("first-"))
     );

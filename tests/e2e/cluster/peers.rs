@@ -116,12 +116,12 @@ fn a_node_gets_only_the_files_that_it_was_assigned() {
             )
             .ok()
         };
-        let passport = eventually_some("it has a passport", read);
+        let credentials = eventually_some("it has credentials", read);
         format!(
             "--cert {}",
             lab.sandbox.write(
                 node,
-                [text(&passport["certificate"]), text(&passport["key"])].concat()
+                [text(&credentials["certificate"]), text(&credentials["key"])].concat()
             )
         )
     };

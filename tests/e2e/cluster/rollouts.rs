@@ -61,16 +61,18 @@ fn pods_keep_their_revision_through_rollouts_restarts_and_the_models_deletion() 
         "kubectl -n modelcache delete pod {}",
         text(&lab.daemon_pod("node2")["metadata"]["name"])
     ));
-    let shelf = |node: &str| {
+    let published = |node: &str| {
         files_in(&on_disk(node, "/srv/roll/models/default/rolling"))
             .into_iter()
             .filter(|it| it.ends_with(WEIGHTS))
             .count()
     };
-    eventually("what no pod has is unpublished", || shelf("node3") == 1);
+    eventually("what no pod has is unpublished", || published("node3") == 1);
     lab.sh("kubectl delete pod behind");
-    eventually("and the rest once its pod has gone", || shelf("node3") == 0);
-    assert_eq!(shelf("node2"), 2);
+    eventually("and the rest once its pod has gone", || {
+        published("node3") == 0
+    });
+    assert_eq!(published("node2"), 2);
     ["pinned", "ahead"]
         .iter()
         .for_each(|pod| lab.restart_container(pod));

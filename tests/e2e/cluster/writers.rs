@@ -290,13 +290,13 @@ fn each_way_of_failing_has_its_reason_and_publishes_nothing() {
         );
     }
     for (name, ..) in &cases {
-        let shelf = files_in(&on_disk(
+        let entries = files_in(&on_disk(
             "node1",
             &format!("/srv/h100/models/default/{name}"),
         ));
         assert!(
-            shelf.iter().all(|it| it == "progress.txt"),
-            "{name}: {shelf:?}"
+            entries.iter().all(|it| it == "progress.txt"),
+            "{name}: {entries:?}"
         );
     }
 

@@ -80,7 +80,7 @@ impl Certificates {
 ///
 /// It polls, because the control plane never watches Secrets. After a failure, the last
 /// certificates stay in use.
-pub async fn keep_fresh(
+pub async fn refresh_loop(
     client: Client,
     namespace: String,
     certs: watch::Sender<Option<Arc<Certificates>>>,
@@ -161,7 +161,7 @@ async fn load_and_rotate(secrets: &Api<Secret>) -> Result<Vec<CertificateAuthori
 
         match write_authorities(secrets, existing, &rotated).await {
             Ok(_) => return Ok(rotated),
-            Err(error) if api::code(&error) == Some(409) => {}
+            Err(error) if api::status_code(&error) == Some(409) => {}
             Err(error) => return Err(api::describe("write the Secret modelcache-ca", &error)),
         }
     }
@@ -193,7 +193,7 @@ async fn write_authorities(
 
     if let Some(existing) = existing {
         let secret = Secret { data, ..existing };
-        return api::bounded(secrets.replace(CA, &params, &secret)).await;
+        return api::with_timeout(secrets.replace(CA, &params, &secret)).await;
     }
 
     let secret = Secret {
@@ -205,5 +205,5 @@ async fn write_authorities(
         data,
         ..Secret::default()
     };
-    api::bounded(secrets.create(&params, &secret)).await
+    api::with_timeout(secrets.create(&params, &secret)).await
 }

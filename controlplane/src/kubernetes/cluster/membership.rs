@@ -56,8 +56,8 @@ pub struct TaintedNode<'a> {
 }
 
 impl<'a> GroupMembers<'a> {
-    /// A node runs only one daemon. So a node that two groups select stays with the one whose daemon
-    /// is there, and until then belongs to the older group.
+    /// A node runs only one daemon. So a node that two groups select stays with the one whose
+    /// daemon is there, and until then belongs to the older group.
     pub fn of(cluster: &'a Snapshot) -> Self {
         let active = each(&cluster.groups).filter(|group| is_active(group));
         let mut groups: Vec<_> = active.map(|group| (group, node_selector(group))).collect();
@@ -253,8 +253,8 @@ mod tests {
     use super::*;
     use crate::kubernetes::{names::COMPONENT, testing::add};
 
-    /// Returns the group of a node that has the label `gpus=8` and these taints. The groups are named
-    /// g0, g1 and so on, from the oldest.
+    /// Returns the group of a node that has the label `gpus=8` and these taints. The groups are
+    /// named g0, g1 and so on, from the oldest.
     fn owner(specs: &[Value], taints: Value, daemon_of: Option<&str>) -> Option<String> {
         let mut cluster = Snapshot::default();
         for (index, spec) in specs.iter().enumerate() {

@@ -30,7 +30,9 @@ use crate::kubernetes::{
         node::CacheNode,
         writer::CacheWriter,
     },
-    names::{CA, COMPONENT, MODEL_UID, OURS, PRODUCT, READ_ONLY, STORAGE_CLASS, component},
+    names::{
+        CA, COMPONENT, MANAGED_BY_SELECTOR, MODEL_UID, PRODUCT, READ_ONLY, STORAGE_CLASS, component,
+    },
     settings::Settings,
 };
 
@@ -103,8 +105,8 @@ impl Watches {
         let own = settings.namespace.as_str();
         let init = settings.init_namespace.as_str();
         let all = Config::default;
-        let ours = || all().labels(OURS);
-        let ours_with = |selector: &str| all().labels(&format!("{OURS},{selector}"));
+        let ours = || all().labels(MANAGED_BY_SELECTOR);
+        let ours_with = |selector: &str| all().labels(&format!("{MANAGED_BY_SELECTOR},{selector}"));
         let only = |name: &str| all().fields(&format!("metadata.name={name}"));
         let has_model_claim = |pod: &SlimPod| pod.claims().next().is_some();
         Self {

@@ -374,7 +374,7 @@ impl AnyModel<'_> {
     pub fn unreadable(self) -> Option<Unreadable> {
         let status = self.status?;
         let cause = match &status.rollout {
-            Some(rollout) => rollout.flaw(status.revision.as_ref())?,
+            Some(rollout) => rollout.why_unusable(status.revision.as_ref())?,
             None => {
                 let revision = status.revision.as_ref()?;
                 format!("it is missing, though the revision {revision} serves")

@@ -175,7 +175,7 @@ impl NodeModel {
 impl CacheNodeStatus {
     /// Rebuilds the daemon's last report. A new leader starts from it, so that a change of leader
     /// changes no status.
-    pub fn remembered(&self) -> NodeReport {
+    pub fn to_report(&self) -> NodeReport {
         let is_on_root_disk = self
             .conditions
             .iter()

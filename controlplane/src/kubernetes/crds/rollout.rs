@@ -28,7 +28,7 @@ impl StoredRollout {
     /// Returns why the rollout cannot be used, or `None` if it can. `revision` is the serving
     /// revision that the status names. A rollout that does not serve that revision has parsed, but
     /// has been misread.
-    pub fn flaw(&self, revision: Option<&String>) -> Option<String> {
+    pub fn why_unusable(&self, revision: Option<&String>) -> Option<String> {
         match (&self.serving, revision) {
             (Err(cause), _) => Some(cause.clone()),
             (Ok(serving), Some(revision)) if serving.as_ref() != Some(revision) => {

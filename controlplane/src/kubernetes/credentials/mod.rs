@@ -169,7 +169,7 @@ impl CredentialResolver {
         source: &Source,
     ) -> Result<Credentials> {
         let accounts = Api::<ServiceAccount>::namespaced(self.client.clone(), namespace);
-        let account = api::bounded(accounts.get(name))
+        let account = api::with_timeout(accounts.get(name))
             .await
             .map_err(|error| self.account_error(namespace, name, &error))?;
 
@@ -241,7 +241,8 @@ impl CredentialResolver {
             ..TokenRequest::default()
         };
         let params = PostParams::default();
-        let response = api::bounded(accounts.create_token_request(name, &params, &request)).await?;
+        let response =
+            api::with_timeout(accounts.create_token_request(name, &params, &request)).await?;
         let token = response
             .status
             .map(|status| status.token)
@@ -264,7 +265,7 @@ impl CredentialResolver {
 
     /// Describes a failure to read a ServiceAccount, or to create its token.
     fn account_error(&self, namespace: &str, name: &str, error: &kube::Error) -> Error {
-        match api::code(error) {
+        match api::status_code(error) {
             Some(403 | 404) => Error::new(
                 Reason::IdentityUnusable,
                 format!(

@@ -68,8 +68,8 @@ impl<'a> GroupTemplates<'a> {
         }
     }
 
-    /// A container's context for Pod Security `restricted`, with a read-only root. It adds only what
-    /// the pod's own context leaves unset, so that it never overrides the admin.
+    /// A container's context for Pod Security `restricted`, with a read-only root. It adds only
+    /// what the pod's own context leaves unset, so that it never overrides the admin.
     pub fn restricted_context(&self) -> SecurityContext {
         let pod = &self.daemon.pod_security_context;
         let mut context = SecurityContext {
@@ -141,8 +141,8 @@ impl<'a> GroupTemplates<'a> {
         }
     }
 
-    /// A Job cannot be changed, so its name has a hash of all that it does. The name becomes a label,
-    /// and so has at most 63 bytes.
+    /// A Job cannot be changed, so its name has a hash of all that it does. The name becomes a
+    /// label, and so has at most 63 bytes.
     pub fn node_job_name(
         &self,
         component: &str,

@@ -66,8 +66,8 @@ impl<'a> LocalVolume<'a> {
         }
     }
 
-    /// Adds the actions that create and bind the volume of [`Self::for_job`]. Returns the claim once
-    /// a pod can use it.
+    /// Adds the actions that create and bind the volume of [`Self::for_job`]. Returns the claim
+    /// once a pod can use it.
     pub fn provide_for_job(
         &self,
         view: &ClusterView<'a>,
@@ -131,8 +131,8 @@ impl<'a> LocalVolume<'a> {
         };
         if let Some(model) = self.model {
             metadata.annotations = Some(string_map([(MODEL, &model.to_string())]));
-            // This keeps a pod's fsGroup from changing the files' owner. It does not prevent writes,
-            // which `controllers/claims/read_only.rs` does.
+            // This keeps a pod's fsGroup from changing the files' owner. It does not prevent
+            // writes, which `controllers/claims/read_only.rs` does.
             spec.mount_options = Some(vec!["ro".into()]);
         }
         PersistentVolume {

@@ -26,7 +26,7 @@ use crate::{
         api,
         cluster::object::{is_deleted, label},
         crds::{common::ResourceCondition, group::CacheNodeGroup},
-        names::{COMPONENT, OURS, PRODUCT, READ_ONLY, component},
+        names::{COMPONENT, MANAGED_BY_SELECTOR, PRODUCT, READ_ONLY, component},
         webhook::no_model_phrase,
     },
     policy::condition::name_some,
@@ -99,7 +99,7 @@ async fn check_init_namespace(client: &Client, install_namespace: &str) -> Resul
 /// Checks that the volume behind every model's claim is bound and read-only.
 async fn check_model_volumes(client: &Client) -> Result<String> {
     let volumes = Api::<PersistentVolume>::all(client.clone());
-    let selector = format!("{OURS},{COMPONENT}={}", component::MODEL);
+    let selector = format!("{MANAGED_BY_SELECTOR},{COMPONENT}={}", component::MODEL);
     let params = ListParams::default().labels(&selector);
     let listed = api::call("list the volumes", volumes.list(&params)).await?;
 
@@ -142,7 +142,7 @@ async fn check_webhook(client: &Client, install_namespace: &str) -> Check {
     const NAME: &str = "webhook";
 
     let webhooks = Api::<MutatingWebhookConfiguration>::all(client.clone());
-    if let Ok(None) = api::bounded(webhooks.get_opt(PRODUCT)).await {
+    if let Ok(None) = api::with_timeout(webhooks.get_opt(PRODUCT)).await {
         return Check::warning(
             NAME,
             "there is none, so labelled pods get no models; set webhook.enabled",
@@ -293,7 +293,7 @@ async fn dry_run(client: &Client, namespace: &str, pod: &Pod) -> kube::Result<()
         dry_run: true,
         ..PostParams::default()
     };
-    api::bounded(pods.create(&params, pod)).await?;
+    api::with_timeout(pods.create(&params, pod)).await?;
     Ok(())
 }
 

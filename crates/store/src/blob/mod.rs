@@ -300,7 +300,8 @@ impl<'a> Blobs<'a> {
         })
     }
 
-    /// Removes a partial file. Returns false, and removes nothing, if it is leased or being written.
+    /// Removes a partial file. Returns false, and removes nothing, if it is leased or being
+    /// written.
     pub(crate) fn remove_partial(&self, key: FetchKey) -> Result<bool> {
         if self.store.leases.has_key(key) {
             return Ok(false);
@@ -313,7 +314,8 @@ impl<'a> Blobs<'a> {
         Ok(true)
     }
 
-    /// Removes the provenance of each key that is not leased, and has neither blob nor partial file.
+    /// Removes the provenance of each key that is not leased, and has neither blob nor partial
+    /// file.
     pub(crate) fn remove_stale_provenance(&self) -> Result<()> {
         let layout = &self.store.layout;
         for key in layout::names_in(&layout.provenances())? {

@@ -31,7 +31,8 @@ impl Midstate {
         Digest(self.after(&padded).to_bytes())
     }
 
-    /// The state after the piece at `offset`. After a short piece, which is the last, that is the file's digest.
+    /// The state after the piece at `offset`. Only the last piece can be short, and the state after
+    /// it is the file's digest.
     pub fn after_piece(self, piece: &[u8], offset: u64) -> Self {
         let after = self.after(piece);
         if piece.len() == PIECE_BYTES {

@@ -30,7 +30,8 @@ impl Isolation {
         self.last_contact = has_readers.then_some(now);
     }
 
-    /// Returns the end of the last gap, if the route is from before the peers could have noticed it.
+    /// Returns the end of the last gap, if the route is from before the peers could have noticed
+    /// it.
     pub fn route_is_stale_since(&self, routed_at: Option<Instant>) -> Option<Instant> {
         self.last_gap
             .as_ref()

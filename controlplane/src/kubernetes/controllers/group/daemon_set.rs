@@ -53,7 +53,8 @@ pub fn build(templates: &GroupTemplates) -> DaemonSet {
         update_strategy: Some(DaemonSetUpdateStrategy {
             type_: Some("RollingUpdate".into()),
             rolling_update: Some(RollingUpdateDaemonSet {
-                // A dead node counts as unavailable. With the default of 1 it would stop an upgrade.
+                // A dead node counts as unavailable. With the default of 1 it would stop an
+                // upgrade.
                 max_unavailable: Some(IntOrString::String("33%".into())),
                 max_surge: None,
             }),

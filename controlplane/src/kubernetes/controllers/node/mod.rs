@@ -47,7 +47,7 @@ pub fn update_engine(engine: &Engine, view: &ClusterView) {
         let stored_report = || {
             let status =
                 cache_node_of(member, view).and_then(|cache_node| cache_node.status.as_ref());
-            status.map(|status| status.remembered()).unwrap_or_default()
+            status.map(|status| status.to_report()).unwrap_or_default()
         };
         engine.nodes.put(node, membership, stored_report);
     }

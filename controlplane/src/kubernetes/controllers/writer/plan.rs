@@ -150,10 +150,13 @@ impl WriterModel<'_> {
             .or(secret_error)
             .cloned();
 
-        let terms = self.terms(spec);
-        let job = self
-            .run
-            .and_then(|run| Some((run.id.clone(), self.job_state(run, spec, terms, refusal)?)));
+        let inputs_hash = self.inputs_hash(spec);
+        let job = self.run.and_then(|run| {
+            Some((
+                run.id.clone(),
+                self.job_state(run, spec, inputs_hash, refusal)?,
+            ))
+        });
         let cordoned = each(&self.view.cluster.nodes).filter(|node| {
             node.spec
                 .as_ref()
@@ -161,7 +164,7 @@ impl WriterModel<'_> {
         });
         WriterFacts {
             obstacle: obstacle.or_else(|| self.view.check_init_namespace().err()),
-            terms,
+            inputs_hash,
             attempts: spec.attempts.unwrap_or(DEFAULT_ATTEMPTS).unsigned_abs(),
             most_bytes: max_size.unwrap_or(None),
             cordoned: cordoned
@@ -220,7 +223,7 @@ impl WriterModel<'_> {
     }
 
     /// A hash of all that a run depends on. It is stored, so it must be the same in every release.
-    fn terms(&self, writer: &CacheWriterSpec) -> Option<Digest> {
+    fn inputs_hash(&self, writer: &CacheWriterSpec) -> Option<Digest> {
         let secret_version = self
             .secret?
             .as_ref()
@@ -236,28 +239,28 @@ impl WriterModel<'_> {
             .iter()
             .map(generation_of)
             .collect();
-        let terms = json!([
+        let inputs = json!([
             writer,
             self.model.generation,
             secret_version,
             group_generations
         ]);
-        Some(Digest::of(terms.to_string()))
+        Some(Digest::of(inputs.to_string()))
     }
 
     fn job_state(
         &self,
         run: &Run,
         writer: &CacheWriterSpec,
-        terms: Option<Digest>,
+        inputs_hash: Option<Digest>,
         refusal: Option<&Error>,
     ) -> Option<JobState> {
         let Some(job) = named(&self.view.cluster.jobs, run.id.as_str()) else {
             return refusal
                 .map(|error| JobState::Refused(Error::new(Reason::WriterRefused, &error.message)));
         };
-        // After a change of the terms, it is unknown which secrets the Job was given.
-        let secrets = if terms == Some(run.terms) {
+        // After a change of the inputs, it is unknown which secrets the Job was given.
+        let secrets = if inputs_hash == Some(run.inputs_hash) {
             Some(self.secret_values(writer))
         } else {
             None
@@ -307,7 +310,8 @@ mod tests {
     use super::*;
     use crate::{kubernetes::testing::*, model::Spec};
 
-    /// Returns whether a run at this stage keeps its objects, and the kinds that are created for it.
+    /// Returns whether a run at this stage keeps its objects, and the kinds that are created for
+    /// it.
     fn at_stage(cluster: &TestCluster, stage: Stage) -> (bool, Vec<String>) {
         let model = Model {
             key: ModelKey::parse("team", "m").unwrap(),
@@ -325,7 +329,7 @@ mod tests {
             id: "run".parse().unwrap(),
             node: "up".parse().unwrap(),
             stage,
-            terms: Digest::of("terms"),
+            inputs_hash: Digest::of("inputs"),
             failure: None,
             failures: 0,
         };
