@@ -1,4 +1,26 @@
-//! The one binary: arguments, wiring and output.
+//! The `modelcache` binary. It runs the servers, the command-line tools, the kubectl plugin, and
+//! the hidden commands of Jobs, chart hooks and init containers.
+//!
+//! # Design
+//!
+//! This crate owns the command line, the process's set-up and everything that is printed. The cache
+//! and the servers are in the other crates, which it builds from the arguments.
+//!
+//! | Subject | Modules |
+//! |---|---|
+//! | Flags, their variables and `--help` | `args/` |
+//! | Building stores, listeners and clients from flags | `wiring` |
+//! | Running each command | `commands/` |
+//! | Reports on stdout; logs and progress on stderr | `console`, `logging`, `meter` |
+//!
+//! # Signals and exit statuses
+//!
+//! The commands that download, serve or wait for mounts stop cleanly on SIGTERM or SIGINT. A second
+//! signal, or a stop that takes 10 seconds, ends the process with status 1. The other commands do
+//! not handle signals. The store stays consistent whenever the process ends.
+//!
+//! The exit status is 0 for success, 1 for a failure or a miss, 2 for wrong usage, and 101 for a
+//! panic in any thread or task.
 
 mod args;
 mod commands;
@@ -18,59 +40,56 @@ use tokio_util::sync::CancellationToken;
 
 use crate::args::{Cli, Command, Output};
 
-/// Past this, a stop no longer waits for the disk. The store is safe at any moment.
-const STOP_WITHIN: Duration = Duration::from_secs(10);
-/// As Rust gives for a panic of the main thread.
+/// How long a clean stop may wait for the disk. Exiting sooner than the disk finishes is safe,
+/// since the store is consistent at every moment.
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+const WRONG_USAGE_STATUS: u8 = 2;
+/// The exit status that Rust itself gives for a panic in the main thread.
 const PANIC_STATUS: i32 = 101;
 
 fn main() -> ExitCode {
-    let cli = args::parse();
-    let output = cli.output;
+    let Cli {
+        command,
+        output,
+        log,
+        log_format,
+    } = args::parse();
     let is_server = matches!(
-        cli.command,
+        command,
         Command::Serve(_) | Command::Controlplane(_) | Command::Daemon(_)
     );
-    logging::start(cli.log, cli.log_format, is_server);
-    let logs_json = cli.log_format == Output::Json;
-    exit_on_panic(logs_json);
+    logging::start(log, log_format, is_server);
+    exit_on_panic(log_format);
     raise_open_file_limit();
-    let outcome = tokio::runtime::Runtime::new()
-        .map_err(cannot_start)
-        .and_then(|runtime| {
-            let outcome = runtime.block_on(run(cli));
-            runtime.shutdown_background();
-            outcome
-        });
-    outcome.unwrap_or_else(|error| {
-        if output == Output::Json {
-            output.report(&serde_json::json!({ "error": error }), || ());
+
+    match run_on_new_runtime(command, output) {
+        Ok(code) => code,
+        Err(error) => {
+            report_error(&error, output, log_format);
+            if error.reason == Reason::InvalidSpec {
+                ExitCode::from(WRONG_USAGE_STATUS)
+            } else {
+                ExitCode::FAILURE
+            }
         }
-        if logs_json {
-            tracing::error!(reason = %error.reason, "{error}");
-        } else {
-            console::note(format!("error: {error}"));
-        }
-        ExitCode::from(if error.reason == Reason::InvalidSpec {
-            2
-        } else {
-            1
-        })
-    })
+    }
 }
 
-async fn run(
-    Cli {
-        command, output, ..
-    }: Cli,
-) -> Result<ExitCode> {
+fn run_on_new_runtime(command: Command, output: Output) -> Result<ExitCode> {
+    let runtime = tokio::runtime::Runtime::new().map_err(cannot_start)?;
+    let outcome = runtime.block_on(run(command, output));
+    // Dropping the runtime would wait for every blocking task.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn run(command: Command, output: Output) -> Result<ExitCode> {
     match command {
         Command::Pull(args) => commands::pull::run(args, output, stop_on_signal()?).await?,
         Command::Plan(args) => commands::plan::run(args, output).await?,
-        Command::Serve(args) => commands::servers::serve(args, output, stop_on_signal()?).await?,
-        Command::Controlplane(args) => {
-            commands::servers::controlplane(args, stop_on_signal()?).await?
-        }
-        Command::Daemon(args) => commands::servers::daemon(args, stop_on_signal()?).await?,
+        Command::Serve(args) => commands::serve::run(args, output, stop_on_signal()?).await?,
+        Command::Controlplane(args) => commands::controlplane::run(args, stop_on_signal()?).await?,
+        Command::Daemon(args) => commands::daemon::run(args, stop_on_signal()?).await?,
         Command::Lookup(args) => return commands::lookup::run(args, output).await,
         Command::Ls(args) => return commands::ls::run(args, output).await,
         Command::Verify(args) => return commands::verify::run(args, output).await,
@@ -82,10 +101,11 @@ async fn run(
         Command::Prepare(args) => commands::prepare::run(args)?,
         Command::Purge { folder } => Store::open(&folder, Budget::UNLIMITED)?.purge()?,
         Command::Write(args) => commands::write::run(args, stop_on_signal()?).await?,
-        Command::Uninstall(args) => kubernetes::uninstall(args.settings()?)
-            .await?
-            .iter()
-            .for_each(console::print),
+        Command::Uninstall(args) => {
+            for line in kubernetes::uninstall(args.settings()?).await? {
+                console::print(line);
+            }
+        }
         Command::AwaitMounts(args) => commands::await_mounts::run(args, stop_on_signal()?).await?,
         Command::ApplyCrds => kubernetes::apply_definitions().await?,
         Command::Completions { shell } => {
@@ -97,39 +117,63 @@ async fn run(
     Ok(ExitCode::SUCCESS)
 }
 
-/// The first SIGTERM or SIGINT asks for a clean stop, and a second ends the process.
+/// Writes a command's error to stderr. With `--output json`, it goes to stdout too.
+fn report_error(error: &Error, output: Output, log_format: Output) {
+    if output == Output::Json {
+        console::print_json(&serde_json::json!({ "error": error }));
+    }
+    match log_format {
+        Output::Json => tracing::error!(reason = %error.reason, "{error}"),
+        Output::Text => console::note(format!("error: {error}")),
+    }
+}
+
+/// Returns a token that the first SIGTERM or SIGINT cancels. The process exits on a second signal,
+/// or [`STOP_TIMEOUT`] after the first.
 fn stop_on_signal() -> Result<CancellationToken> {
     let mut terminate = signal(SignalKind::terminate()).map_err(cannot_start)?;
     let mut interrupt = signal(SignalKind::interrupt()).map_err(cannot_start)?;
     let stop = CancellationToken::new();
-    let asked = stop.clone();
+
+    let stop_in_task = stop.clone();
     tokio::spawn(async move {
-        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
-        asked.cancel();
-        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {}, () = tokio::time::sleep(STOP_WITHIN) => {} }
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        stop_in_task.cancel();
+
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+            () = tokio::time::sleep(STOP_TIMEOUT) => {}
+        }
         std::process::exit(1);
     });
     Ok(stop)
 }
 
-/// Tokio would end only the task that panicked, and leave a process that looks healthy. The store is safe at any moment.
-fn exit_on_panic(logs_json: bool) {
-    let print = std::panic::take_hook();
+/// Makes any panic end the process. Tokio would end only the task that panicked, and leave a
+/// process that looks healthy. Exiting is safe, since the store is consistent at every moment.
+fn exit_on_panic(log_format: Output) {
+    let default_hook = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
-        if logs_json {
-            tracing::error!(reason = %Reason::Internal, "{panic}");
-        } else {
-            print(panic);
+        match log_format {
+            Output::Json => tracing::error!(reason = %Reason::Internal, "{panic}"),
+            Output::Text => default_hook(panic),
         }
         std::process::exit(PANIC_STATUS);
     }));
 }
 
-/// Four models at once can hold a thousand files and sockets open, which is the usual soft limit.
+/// Raises the soft limit on open files, as far as the hard limit allows. The usual soft limit is
+/// about a thousand, and four downloads at once can hold that many files and sockets open.
 fn raise_open_file_limit() {
-    if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
-        let _ = setrlimit(Resource::RLIMIT_NOFILE, soft.max(hard.min(10_240)), hard);
-    }
+    let Ok((soft_limit, hard_limit)) = getrlimit(Resource::RLIMIT_NOFILE) else {
+        return;
+    };
+    let wanted = hard_limit.min(10_240);
+    let _ = setrlimit(Resource::RLIMIT_NOFILE, soft_limit.max(wanted), hard_limit);
 }
 
 fn cannot_start(error: std::io::Error) -> Error {

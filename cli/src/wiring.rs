@@ -1,176 +1,197 @@
-//! From arguments to the parts that they describe.
+//! Builds stores, listeners, clients and settings from the arguments that describe them.
 
-use std::{env, net::SocketAddr, path::PathBuf};
+use std::{
+    env, fs,
+    net::{IpAddr, Ipv6Addr, SocketAddr},
+    path::PathBuf,
+};
 
 use modelcache_controlplane::kubernetes;
-use modelcache_daemon::ScrubSettings;
+use modelcache_daemon::{Cache, Mode, ScrubSettings};
 use modelcache_manifest::{Error, Name, NodeName, Rate, Request, Result, pem_text};
 use modelcache_origin::{Credentials, EgressPolicy, Origins, names};
 use modelcache_proto::v1::LookupRequest;
-use modelcache_store::{Store, space::Budget};
+use modelcache_store::{DaemonLock, Store, space::Budget};
 use modelcache_transfer::Limits;
 use modelcache_transport::{Authorities, Listener, Remote, Token, Trust, tls};
+use tonic::codegen::http::uri::Authority;
 
 use crate::args::{
-    Access, Cache, Client, Cluster, Filter, Identity, Kube, OriginRules, Peers, Subject, Upkeep,
+    AccessArgs, CacheArgs, ClientArgs, ClusterArgs, FilterArgs, KubeArgs, ModelArgs, OriginArgs,
+    PeerArgs, ServerTlsArgs, UpkeepArgs, is_kubectl_plugin,
 };
 
+/// Returns the given cache folder, or else the default one.
 pub fn cache_dir(given: Option<&PathBuf>) -> Result<PathBuf> {
-    let variable = |name| {
-        env::var_os(name)
-            .filter(|value| !value.is_empty())
-            .map(PathBuf::from)
-    };
-    let usual = || {
-        Some(
-            variable("XDG_CACHE_HOME")
-                .or_else(|| Some(env::home_dir()?.join(".cache")))?
-                .join("modelcache"),
-        )
-    };
-    given
-        .cloned()
-        .or_else(usual)
-        .ok_or_else(|| Error::invalid("there is no home folder; give --cache-dir"))
+    if let Some(folder) = given {
+        return Ok(folder.clone());
+    }
+    if let Some(cache_home) = env::var_os("XDG_CACHE_HOME")
+        && !cache_home.is_empty()
+    {
+        return Ok(PathBuf::from(cache_home).join("modelcache"));
+    }
+    match env::home_dir() {
+        Some(home) => Ok(home.join(".cache").join("modelcache")),
+        None => Err(Error::invalid("there is no home folder; give --cache-dir")),
+    }
 }
 
+/// Returns the given name, or else the host name, or `local` if the host name is not valid.
 pub fn node_name(given: Option<NodeName>) -> NodeName {
-    let host = || {
-        nix::unistd::gethostname()
-            .ok()?
-            .to_str()?
-            .to_lowercase()
-            .parse()
-            .ok()
-    };
     given
-        .or_else(host)
+        .or_else(host_name)
         .unwrap_or_else(|| "local".parse().expect("a valid name"))
 }
 
+fn host_name() -> Option<NodeName> {
+    let name = nix::unistd::gethostname().ok()?;
+    name.to_str()?.to_lowercase().parse().ok()
+}
+
+/// Takes the lock that keeps a second daemon out of the cache folder.
+pub fn lock_for_daemon(store: &Store, node: &NodeName) -> Result<DaemonLock> {
+    let holder = format!("node {node}, process {}", std::process::id());
+    store.lock_for_daemon(&holder)
+}
+
+/// Binds a listener in a pod, whose network may be IPv4, IPv6 or both.
+///
+/// An unspecified address is bound as `[::]`, which accepts both. If that fails, the address is
+/// bound as given, since the kernel may have no IPv6 at all.
+pub async fn bind_in_pod(address: SocketAddr) -> Result<Listener> {
+    if address.ip().is_unspecified() {
+        let dual_stack = SocketAddr::from((Ipv6Addr::UNSPECIFIED, address.port()));
+        if let Ok(listener) = Listener::bind(dual_stack).await {
+            return Ok(listener);
+        }
+    }
+    Listener::bind(address).await
+}
+
+/// The error for a missing flag that the Helm chart would have set.
 pub fn outside_kubernetes() -> Error {
     Error::invalid(
         "give --state-dir to run without Kubernetes; in Kubernetes, install with the Helm chart",
     )
 }
 
-impl Cluster {
+impl ClusterArgs {
     pub fn settings(&self) -> Result<kubernetes::Settings> {
-        let public = || std::fs::read("/etc/ssl/certs/ca-certificates.crt").unwrap_or_default();
-        let extra = env::var_os("SSL_CERT_FILE").and_then(|path| std::fs::read(path).ok());
-        let defaults = [
-            names::AWS_REGION,
-            names::AZURE_TENANT_ID,
-            names::AZURE_AUTHORITY_HOST,
-        ];
-        let defaults = defaults
-            .into_iter()
-            .filter_map(|name| Some((name.into(), env::var(name).ok()?)));
+        let namespace = self.pod_namespace.clone().ok_or_else(outside_kubernetes)?;
         Ok(kubernetes::Settings {
-            namespace: self
-                .pod_namespace
-                .clone()
-                .ok_or_else(outside_kubernetes)?
-                .into(),
+            namespace: namespace.into(),
             init_namespace: self.init_namespace.to_string(),
             daemon: kubernetes::DaemonDefaults::parse(&self.daemon_defaults),
             instance_identity_for: self.instance_identity_for.clone(),
             hub_endpoint: env::var("HF_ENDPOINT").ok(),
-            identity_defaults: Credentials::new(defaults),
+            identity_defaults: identity_defaults(),
             purges_on_delete: self.purge_on_delete,
-            ca_bundle: extra
-                .map(|extra| [public(), b"\n".into(), pem_text(&extra).into()].concat()),
+            ca_bundle: ca_bundle(),
         })
     }
 }
 
-impl Filter {
+/// Reads the defaults for workload identities from this process's environment.
+fn identity_defaults() -> Credentials {
+    let variables = [
+        names::AWS_REGION,
+        names::AZURE_TENANT_ID,
+        names::AZURE_AUTHORITY_HOST,
+    ];
+    let values = variables.into_iter().filter_map(|name| {
+        let value = env::var(name).ok()?;
+        Some((name.into(), value))
+    });
+    Credentials::new(values)
+}
+
+/// Returns the system's CA certificates followed by those in `SSL_CERT_FILE`, or `None` if that
+/// variable names no readable file.
+fn ca_bundle() -> Option<Vec<u8>> {
+    let extra_path = env::var_os("SSL_CERT_FILE")?;
+    let extra = fs::read(extra_path).ok()?;
+
+    let mut bundle = fs::read("/etc/ssl/certs/ca-certificates.crt").unwrap_or_default();
+    bundle.push(b'\n');
+    bundle.extend_from_slice(pem_text(&extra).as_bytes());
+    Some(bundle)
+}
+
+impl FilterArgs {
     pub fn request(&self, uri: &str) -> Result<Request> {
-        let request = Request::parse(
-            uri,
-            &self.include,
-            &self.exclude,
-            self.sha256.as_deref().unwrap_or_default(),
-        )?;
+        let sha256 = self.sha256.as_deref().unwrap_or_default();
+        let request = Request::parse(uri, &self.include, &self.exclude, sha256)?;
         Ok(request.with_unpack(self.unpack))
     }
+}
 
-    pub fn question(&self, source: &str) -> LookupRequest {
-        let include = self.include.clone();
-        let exclude = self.exclude.clone();
-        let sha256 = self.sha256.clone();
-        LookupRequest {
-            source: source.into(),
-            include,
-            exclude,
-            sha256: sha256.unwrap_or_default(),
-            unpack: self.unpack,
+impl ModelArgs {
+    pub fn lookup_request(&self) -> Result<LookupRequest> {
+        let mut request = LookupRequest {
+            namespace: self.namespace.clone().unwrap_or_default(),
+            include: self.filter.include.clone(),
+            exclude: self.filter.exclude.clone(),
+            sha256: self.filter.sha256.clone().unwrap_or_default(),
+            unpack: self.filter.unpack,
             ..Default::default()
-        }
-    }
-}
+        };
 
-impl Subject {
-    /// A name has no slash, and a source always has one.
-    pub fn question(&self) -> Result<LookupRequest> {
-        let namespace = self.namespace.clone().unwrap_or_default();
+        // A source always contains a slash, and a name never does.
         if self.model.contains('/') {
+            // Parsing the source here reports a malformed one before any server is asked.
             self.filter.request(&self.model)?;
-            return Ok(LookupRequest {
-                namespace,
-                ..self.filter.question(&self.model)
-            });
+            request.source = self.model.clone();
+        } else {
+            request.name = self.model.parse::<Name>()?.to_string();
         }
-        Ok(LookupRequest {
-            namespace,
-            name: self.model.parse::<Name>()?.to_string(),
-            ..self.filter.question("")
-        })
+        Ok(request)
     }
 }
 
-impl OriginRules {
-    pub fn connect(&self) -> Origins {
-        Origins::new(
-            self.stall_timeout,
-            EgressPolicy {
-                denies_local: self.deny_local_origins,
-                allowed: self.allowed_origins.clone(),
-            },
-        )
+impl OriginArgs {
+    pub fn build(&self) -> Origins {
+        let policy = EgressPolicy {
+            denies_local: self.deny_local_origins,
+            allowed: self.allowed_origins.clone(),
+        };
+        Origins::new(self.stall_timeout, policy)
     }
 }
 
-impl Cache {
-    pub fn store(&self) -> Result<Store> {
-        Store::open(
-            &cache_dir(self.cache_dir.as_ref())?,
-            Budget {
-                limit: self.limit,
-                keep_free: self.keep_free,
-                per_namespace: self.per_namespace_limit,
-            },
-        )
+impl CacheArgs {
+    pub fn open_store(&self) -> Result<Store> {
+        let folder = cache_dir(self.cache_dir.as_ref())?;
+        let budget = Budget {
+            limit: self.limit,
+            keep_free: self.keep_free,
+            per_namespace: self.per_namespace_limit,
+        };
+        Store::open(&folder, budget)
     }
 
-    pub fn open(
+    pub fn build(
         &self,
         store: Store,
         origins: Origins,
         peer_bandwidth: Option<Rate>,
-    ) -> Result<modelcache_daemon::Cache> {
+    ) -> Result<Cache> {
         let limits = Limits {
             retry_for: self.retry_for,
             origin_bandwidth: self.origin_bandwidth.map(|rate| rate.0),
             peer_bandwidth: peer_bandwidth.map(|rate| rate.0),
             ..Limits::default()
         };
-        modelcache_daemon::Cache::new(store, origins, limits)
+        Cache::new(store, origins, limits)
     }
 }
 
-impl Upkeep {
-    pub fn scrub(&self) -> ScrubSettings {
+impl UpkeepArgs {
+    pub fn standalone_mode(&self) -> Mode {
+        Mode::Standalone { evicts: self.evict }
+    }
+
+    pub fn scrub_settings(&self) -> ScrubSettings {
         ScrubSettings {
             interval: self.scrub_every,
             bytes_per_second: self.scrub_rate.0,
@@ -178,9 +199,10 @@ impl Upkeep {
     }
 }
 
-impl Kube {
-    pub fn is_meant(&self) -> bool {
-        self.kube || self.kubeconfig.is_some() || self.context.is_some() || crate::args::is_plugin()
+impl KubeArgs {
+    /// Whether the user asked for Kubernetes, with a flag or by running the kubectl plugin.
+    pub fn is_requested(&self) -> bool {
+        self.kube || self.kubeconfig.is_some() || self.context.is_some() || is_kubectl_plugin()
     }
 
     pub async fn connect(&self) -> Result<kubernetes::plugin::Cluster> {
@@ -193,60 +215,76 @@ impl Kube {
     }
 }
 
-impl Peers {
-    pub fn address(&self, listening: SocketAddr, has_tls: bool) -> Result<String> {
-        let place = match self.advertise.as_deref().map(str::trim) {
-            None if listening.ip().is_unspecified() => {
-                format!("{}:{}", node_name(None), listening.port())
-            }
-            None => listening.to_string(),
-            Some(text) => match text.parse() {
-                Ok(ip) => SocketAddr::new(ip, listening.port()).to_string(),
-                Err(_) if text.contains(':') => text.into(),
-                Err(_) => format!("{text}:{}", listening.port()),
-            },
-        };
-        if !place
-            .parse::<tonic::codegen::http::uri::Authority>()
-            .is_ok_and(|it| it.port().is_some() && !place.contains('@'))
-        {
+impl PeerArgs {
+    /// Returns the URL at which peers reach a daemon that listens on `listening`.
+    pub fn advertised_url(&self, listening: SocketAddr, has_tls: bool) -> Result<String> {
+        let authority = self.advertised_authority(listening);
+        let has_port = authority
+            .parse::<Authority>()
+            .is_ok_and(|parsed| parsed.port().is_some());
+        if !has_port || authority.contains('@') {
             return Err(Error::invalid(
                 "--advertise is malformed; write a host or an IP address, with an optional :port",
             ));
         }
-        Ok(format!(
-            "{}://{place}",
-            if has_tls { "https" } else { "http" }
-        ))
+
+        let scheme = if has_tls { "https" } else { "http" };
+        Ok(format!("{scheme}://{authority}"))
+    }
+
+    /// Returns the `host:port` to advertise, without checking it.
+    fn advertised_authority(&self, listening: SocketAddr) -> String {
+        let port = listening.port();
+        let Some(given) = self.advertise.as_deref().map(str::trim) else {
+            if listening.ip().is_unspecified() {
+                return format!("{}:{port}", node_name(None));
+            }
+            return listening.to_string();
+        };
+
+        if let Ok(ip) = given.parse::<IpAddr>() {
+            SocketAddr::new(ip, port).to_string()
+        } else if given.contains(':') {
+            given.to_owned()
+        } else {
+            format!("{given}:{port}")
+        }
     }
 }
 
-impl Access {
+impl AccessArgs {
     pub fn token(&self) -> Result<Option<Token>> {
         self.token_file.as_deref().map(Token::from_file).transpose()
     }
 }
 
-impl Identity {
-    pub async fn listen(&self, address: SocketAddr, access: &Access) -> Result<Listener> {
-        let is_guarded = self.tls_cert.is_some() && access.token_file.is_some();
-        if !(address.ip().is_loopback() || is_guarded || access.insecure) {
+impl ServerTlsArgs {
+    pub fn is_enabled(&self) -> bool {
+        self.tls_cert.is_some()
+    }
+
+    /// Binds a listener outside Kubernetes. An address that other machines can reach needs both TLS
+    /// and a token, or else `--insecure`.
+    pub async fn listen(&self, address: SocketAddr, access: &AccessArgs) -> Result<Listener> {
+        let is_protected = self.is_enabled() && access.token_file.is_some();
+        let is_allowed = address.ip().is_loopback() || is_protected || access.insecure;
+        if !is_allowed {
             return Err(Error::invalid(format!(
-                "other machines can reach {address}; give --tls-cert, --tls-key and --token-file, or accept the risk \
-                 with --insecure"
+                "other machines can reach {address}; give --tls-cert, --tls-key and --token-file, \
+                 or accept the risk with --insecure"
             )));
         }
-        let Some((chain, key)) = self.tls_cert.as_ref().zip(self.tls_key.as_ref()) else {
+
+        let (Some(chain), Some(key)) = (&self.tls_cert, &self.tls_key) else {
             return Listener::bind(address).await;
         };
         let config = tls::server_config(&tls::read(chain)?, &tls::read(key)?)?;
-        Ok(Listener::bind(address)
-            .await?
-            .with_tls(move || Some(config.clone())))
+        let listener = Listener::bind(address).await?;
+        Ok(listener.with_tls(move || Some(config.clone())))
     }
 }
 
-impl Client {
+impl ClientArgs {
     pub fn daemon(&self, address: &str) -> Result<Remote> {
         Remote::new("the daemon", address, self.trust()?)
     }

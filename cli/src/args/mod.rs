@@ -1,11 +1,14 @@
-//! The command line. Every flag has a variable of the same name, with `MODELCACHE_` in front.
+//! Defines the command line. Every flag has an environment variable, whose name is `MODELCACHE_`
+//! followed by the flag's name.
+//!
+//! The doc comments on commands and on fields are the text of `--help`.
 
 mod admin;
 mod shared;
 
 use std::{
     net::{IpAddr, SocketAddr},
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
@@ -17,23 +20,26 @@ use modelcache_manifest::{Name, NodeName};
 
 pub use self::{admin::*, shared::*};
 
+/// The default address of a daemon, and of `serve`.
 pub const NODE_ADDRESS: &str = "127.0.0.1:7070";
+/// The default address of a control plane that runs alone.
 pub const CONTROL_PLANE_ADDRESS: &str = "127.0.0.1:7071";
 
-const EXAMPLES: &str = "Examples:
+const AFTER_HELP: &str = "Examples:
   modelcache pull sentence-transformers/all-MiniLM-L6-v2 --exclude 'onnx/*'
   modelcache serve hf://HuggingFaceTB/SmolLM2-135M-Instruct
   modelcache lookup HuggingFaceTB/SmolLM2-135M-Instruct
 
-Exit status is 0 for success, 1 for a failure or a miss, and 2 for wrong usage.";
+Exit status is 0 for success, 1 for a failure or a miss, 2 for wrong usage, and 101 for a bug in \
+modelcache.";
 
 /// A node-level model cache: verified weights on every node that needs them
 #[derive(Parser)]
-#[command(name = "modelcache", version, after_help = EXAMPLES)]
+#[command(name = "modelcache", version, after_help = AFTER_HELP)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
-    /// The form of a report
+    /// The format of reports
     #[arg(
         short,
         long,
@@ -52,7 +58,7 @@ pub struct Cli {
         help_heading = "Output"
     )]
     pub log: tracing::Level,
-    /// The form of log lines
+    /// The format of log lines
     #[arg(
         long,
         global = true,
@@ -74,80 +80,82 @@ pub enum Output {
 #[derive(Subcommand)]
 pub enum Command {
     /// Fetch and verify a model, and print its folder
-    Pull(Pull),
+    Pull(PullArgs),
     /// Show what a source resolves to, and download nothing
-    Plan(Plan),
+    Plan(PlanArgs),
     /// Run a control plane and one daemon, in one process on one port
-    Serve(Serve),
+    Serve(ServeArgs),
     /// Run the control plane, which assigns models to node groups
-    Controlplane(Controlplane),
+    Controlplane(ControlPlaneArgs),
     /// Run a node's daemon, which fetches its models and answers lookups
-    Daemon(Daemon),
-    /// Print a model's folder if it is cached here; exit with 1 if not
-    Lookup(Lookup),
+    Daemon(DaemonArgs),
+    /// Print a model's folder if it is cached on this node; exit with 1 if not
+    Lookup(LookupArgs),
     /// Wait until a model is on every node of its groups, or on one daemon's node
-    Wait(Wait),
-    /// List what each node holds, and why
-    Ls(Ls),
+    Wait(WaitArgs),
+    /// List the models on each node, and why each is kept
+    Ls(LsArgs),
     /// Read and hash cached models; exit with 1 if one is damaged
-    Verify(Verify),
-    /// Remove what is neither assigned nor in use
-    Gc(Gc),
-    /// Check disks, permissions, origins, peers and the cluster's set-up, and give remedies
-    Doctor(Scope),
-    /// Say whether a pod found its models on its node, why not, and how long it waited
-    Why(Why),
-    /// Turn KServe's LocalModel manifests into ours, and say what is not carried over
-    Convert(Convert),
+    Verify(VerifyArgs),
+    /// Remove cached models that are neither assigned nor in use
+    Gc(GcArgs),
+    /// Check disks, permissions, origins, peers and the cluster's set-up, and suggest fixes
+    Doctor(TargetArgs),
+    /// Say whether a pod found its models on its node, how long it waited, and what caused a miss
+    Why(WhyArgs),
+    /// Convert KServe's LocalModel manifests to modelcache's, and say what is not carried over
+    Convert(ConvertArgs),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
     /// Set a cache folder's owner and mode; the prepare Job runs this
     #[command(hide = true)]
-    Prepare(Prepare),
+    Prepare(PrepareArgs),
     /// Empty a cache folder; the purge Job runs this
     #[command(hide = true)]
     Purge { folder: PathBuf },
     /// Download a source into a folder; a writer with no container of its own runs this
     #[command(hide = true)]
-    Write(Write),
-    /// Stop the control plane and take every group down; the chart's hook runs this
+    Write(WriteArgs),
+    /// Stop the control plane and tear down every node group; the chart's hook runs this
     #[command(hide = true)]
-    Uninstall(Cluster),
-    /// Wait until mounted models are whole; the init container that the webhook adds runs this
+    Uninstall(ClusterArgs),
+    /// Wait until a pod's models are complete; the init container that the webhook adds runs this
     #[command(hide = true)]
-    AwaitMounts(AwaitMounts),
+    AwaitMounts(AwaitMountsArgs),
     /// Create or upgrade the resource definitions; the chart's hook runs this
     #[command(hide = true)]
     ApplyCrds,
 }
 
 #[derive(Args)]
-pub struct Pull {
-    /// hf://owner/model[/path][@revision], owner/model, a huggingface.co page, s3://, gs://, az://, oci://, or a file's URL
+pub struct PullArgs {
+    /// The model's source: hf://owner/model[/path][@revision], owner/model, a huggingface.co page,
+    /// s3://, gs://, az://, oci://, or a file's URL
     pub uri: String,
     #[command(flatten)]
-    pub filter: Filter,
+    pub filter: FilterArgs,
     #[command(flatten)]
-    pub cache: Cache,
+    pub cache: CacheArgs,
 }
 
 #[derive(Args)]
-pub struct Plan {
-    /// hf://owner/model[/path][@revision], owner/model, a huggingface.co page, s3://, gs://, az://, oci://, or a file's URL
+pub struct PlanArgs {
+    /// The model's source: hf://owner/model[/path][@revision], owner/model, a huggingface.co page,
+    /// s3://, gs://, az://, oci://, or a file's URL
     pub uri: String,
     #[command(flatten)]
-    pub filter: Filter,
+    pub filter: FilterArgs,
     #[command(flatten)]
-    pub origins: OriginRules,
+    pub origins: OriginArgs,
 }
 
 #[derive(Args)]
-pub struct Serve {
-    /// Models to fetch; each one's folder is printed when it is whole
+pub struct ServeArgs {
+    /// Models to fetch; each one's folder is printed when it is complete
     #[arg(value_name = "URI")]
     pub uris: Vec<String>,
-    /// The address of all services
-    #[arg(long, default_value = NODE_ADDRESS, value_parser = address, value_name = "ADDR")]
+    /// The address on which all services listen
+    #[arg(long, default_value = NODE_ADDRESS, value_parser = parse_address, value_name = "ADDR")]
     pub listen: SocketAddr,
     /// This node's name [default: the host name]
     #[arg(long, value_name = "NAME")]
@@ -156,86 +164,87 @@ pub struct Serve {
     #[arg(long, default_value = "default")]
     pub group: Name,
     #[command(flatten)]
-    pub peers: Peers,
+    pub peers: PeerArgs,
     #[command(flatten)]
-    pub filter: Filter,
+    pub filter: FilterArgs,
     #[command(flatten)]
-    pub cache: Cache,
+    pub cache: CacheArgs,
     #[command(flatten)]
-    pub upkeep: Upkeep,
+    pub upkeep: UpkeepArgs,
     #[command(flatten)]
-    pub identity: Identity,
+    pub server_tls: ServerTlsArgs,
     #[command(flatten)]
-    pub access: Access,
+    pub access: AccessArgs,
 }
 
 #[derive(Args)]
-pub struct Controlplane {
-    /// The address of the ControlPlane and Fleet services
-    #[arg(long, default_value = CONTROL_PLANE_ADDRESS, value_parser = address, value_name = "ADDR")]
+pub struct ControlPlaneArgs {
+    /// The address on which the ControlPlane and Fleet services listen
+    #[arg(long, default_value = CONTROL_PLANE_ADDRESS, value_parser = parse_address, value_name = "ADDR")]
     pub listen: SocketAddr,
     /// Run without Kubernetes, and keep assignments in this folder
-    #[arg(long, value_parser = path, value_name = "DIR")]
+    #[arg(long, value_parser = parse_path, value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
-    /// Without Kubernetes, how long a node counts after its daemon has gone
-    #[arg(long, default_value = "30s", value_parser = duration, value_name = "TIME")]
+    /// Without Kubernetes, how long a node stays in its group after its daemon disconnects
+    #[arg(long, default_value = "30s", value_parser = parse_duration, value_name = "TIME")]
     pub node_timeout: Duration,
     #[command(flatten)]
-    pub origins: OriginRules,
+    pub origins: OriginArgs,
     #[command(flatten)]
-    pub identity: Identity,
+    pub server_tls: ServerTlsArgs,
     #[command(flatten)]
-    pub access: Access,
+    pub access: AccessArgs,
     #[command(flatten)]
-    pub cluster: Cluster,
+    pub cluster: ClusterArgs,
 }
 
-/// The chart sets these.
+/// The flags that the Helm chart sets on the control plane and on the uninstall hook.
 #[derive(Args)]
 #[command(next_help_heading = "Kubernetes")]
-pub struct Cluster {
+pub struct ClusterArgs {
     /// The namespace of the control plane and the daemons
     #[arg(long, value_name = "NAME")]
     pub pod_namespace: Option<Name>,
     /// This replica's name in the Lease
     #[arg(long, value_name = "NAME")]
     pub pod_name: Option<String>,
-    /// Where other replicas reach this one
+    /// The IP address at which other replicas reach this one
     #[arg(long, value_name = "IP")]
     pub pod_ip: Option<IpAddr>,
     /// The namespace where Jobs run
     #[arg(long, default_value = "modelcache-init", value_name = "NAME")]
     pub init_namespace: Name,
-    /// The namespaces whose models may use the nodes' own cloud identity; _cluster means ClusterCachedModels
+    /// The namespaces whose models may use the nodes' own cloud identity; _cluster means
+    /// ClusterCachedModels
     #[arg(long, value_delimiter = ',', value_name = "NAMES")]
     pub instance_identity_for: Vec<String>,
     /// The chart's settings for daemons
     #[arg(long, default_value = "{}", value_name = "JSON")]
     pub daemon_defaults: String,
-    /// Remove a group's files from its nodes when it is deleted
+    /// Remove a group's files from its nodes when the group is deleted
     #[arg(long, value_parser = BoolishValueParser::new())]
     pub purge_on_delete: bool,
 }
 
 #[derive(Args)]
-pub struct Convert {
+pub struct ConvertArgs {
     /// YAML or JSON files; - is standard input
     #[arg(default_value = "-", value_name = "FILE")]
     pub files: Vec<String>,
 }
 
 #[derive(Args)]
-pub struct Write {
+pub struct WriteArgs {
     pub uri: String,
     pub folder: PathBuf,
     #[command(flatten)]
-    pub filter: Filter,
+    pub filter: FilterArgs,
     #[command(flatten)]
-    pub origins: OriginRules,
+    pub origins: OriginArgs,
 }
 
 #[derive(Args)]
-pub struct Prepare {
+pub struct PrepareArgs {
     pub folder: PathBuf,
     #[arg(long)]
     pub uid: u32,
@@ -244,19 +253,20 @@ pub struct Prepare {
 }
 
 #[derive(Args)]
-pub struct AwaitMounts {
-    /// A revision or link in a model's folder, then a colon and where the pod's containers mount it
+pub struct AwaitMountsArgs {
+    /// Each is FOLDER/REVISION:PATH: a revision or a link in a model's folder, and the path at
+    /// which the pod's containers mount it
     #[arg(required = true)]
     pub mounts: Vec<String>,
-    /// Lay the models out in this folder as the Hub's client keeps them
+    /// Link the models into this folder, in the layout of the Hugging Face client's cache
     #[arg(long, value_name = "DIR")]
     pub hub_cache: Option<PathBuf>,
 }
 
 #[derive(Args)]
-pub struct Daemon {
-    /// The address of the NodeCache service
-    #[arg(long, default_value = NODE_ADDRESS, value_parser = address, value_name = "ADDR")]
+pub struct DaemonArgs {
+    /// The address on which the NodeCache service listens
+    #[arg(long, default_value = NODE_ADDRESS, value_parser = parse_address, value_name = "ADDR")]
     pub listen: SocketAddr,
     /// The control plane's address
     #[arg(long, default_value = CONTROL_PLANE_ADDRESS, value_name = "URL")]
@@ -267,48 +277,54 @@ pub struct Daemon {
     /// This node's group
     #[arg(long, default_value = "default")]
     pub group: Name,
-    /// Serve pods, with a certificate from the control plane, and require their tokens
+    /// Run in Kubernetes: serve TLS with a certificate from the control plane, and require pods to
+    /// send their tokens
     #[arg(long, conflicts_with = "tls_cert", value_parser = BoolishValueParser::new())]
     pub in_cluster: bool,
     #[command(flatten)]
-    pub peers: Peers,
+    pub peers: PeerArgs,
     #[command(flatten)]
-    pub cache: Cache,
+    pub cache: CacheArgs,
     #[command(flatten)]
-    pub upkeep: Upkeep,
+    pub upkeep: UpkeepArgs,
     #[command(flatten)]
-    pub identity: Identity,
+    pub server_tls: ServerTlsArgs,
     #[command(flatten)]
-    pub client: Client,
+    pub client: ClientArgs,
 }
 
+/// Gives every flag of a command and of its subcommands an environment variable.
 fn with_variables(command: clap::Command) -> clap::Command {
-    let named = |arg: clap::Arg| match arg.get_long() {
-        Some(flag) => {
-            let variable = format!("MODELCACHE_{}", flag.to_uppercase().replace('-', "_"));
-            // An empty variable counts as unset, as it does for most tools.
-            if std::env::var_os(&variable).is_some_and(|it| it.is_empty()) {
-                arg
-            } else {
-                arg.env(variable).hide_env_values(true)
-            }
-        }
-        None => arg,
-    };
-    command.mut_args(named).mut_subcommands(with_variables)
+    command
+        .mut_args(with_variable)
+        .mut_subcommands(with_variables)
 }
 
-/// kubectl runs a plugin by the name of its file.
-pub fn is_plugin() -> bool {
-    std::env::args_os()
-        .next()
-        .is_some_and(|path| std::path::Path::new(&path).ends_with("kubectl-modelcache"))
+fn with_variable(arg: clap::Arg) -> clap::Arg {
+    let Some(flag) = arg.get_long() else {
+        return arg;
+    };
+    let variable = format!("MODELCACHE_{}", flag.to_uppercase().replace('-', "_"));
+
+    // An empty variable counts as unset, as it does for most tools.
+    if std::env::var_os(&variable).is_some_and(|value| value.is_empty()) {
+        return arg;
+    }
+    arg.env(variable).hide_env_values(true)
+}
+
+/// Whether this process runs as `kubectl modelcache`. kubectl finds a plugin by its file name.
+pub fn is_kubectl_plugin() -> bool {
+    let program = std::env::args_os().next();
+    program.is_some_and(|path| Path::new(&path).ends_with("kubectl-modelcache"))
 }
 
 pub fn command() -> clap::Command {
     with_variables(Cli::command())
 }
 
+/// Parses this process's arguments. It exits on wrong usage, and after `--help` or `--version`.
 pub fn parse() -> Cli {
-    Cli::from_arg_matches(&command().get_matches()).unwrap_or_else(|error| error.exit())
+    let matches = command().get_matches();
+    Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
 }

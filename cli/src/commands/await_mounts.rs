@@ -1,8 +1,12 @@
-//! The init container of a pod that mounts models. It reads only what the node's daemon leaves in their folders.
+//! Runs `await-mounts`, the init container that delays a pod until its models are on the node.
+//!
+//! It calls no server. It reads only the files that the node's daemon writes in the models'
+//! folders.
 
 use std::{
     fs,
     io::{self, ErrorKind},
+    os::unix::fs::symlink,
     path::Path,
     time::{Duration, Instant},
 };
@@ -14,108 +18,162 @@ use modelcache_manifest::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::args::AwaitMounts;
+use crate::args::AwaitMountsArgs;
 
-const POLL: Duration = Duration::from_millis(50);
-const LOG_EVERY: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const LOG_INTERVAL: Duration = Duration::from_secs(5);
 
-pub async fn run(args: AwaitMounts, stop: CancellationToken) -> Result<()> {
+/// A revision that the daemon has published.
+struct Published {
+    revision: String,
+    notice: Notice,
+}
+
+/// The text of the progress file when it was last logged.
+struct LoggedProgress {
+    text: String,
+    at: Instant,
+}
+
+impl LoggedProgress {
+    /// Whether `progress` should be logged now. A change is logged at most every [`LOG_INTERVAL`],
+    /// except that the start of a download is logged at once.
+    fn is_outdated_by(&self, progress: &str) -> bool {
+        self.text != progress && (self.text.is_empty() || self.at.elapsed() >= LOG_INTERVAL)
+    }
+}
+
+pub async fn run(args: AwaitMountsArgs, stop: CancellationToken) -> Result<()> {
     for mount in &args.mounts {
-        let malformed = || {
-            Error::invalid(format!(
-                "{} is malformed; write FOLDER/REVISION:PATH",
-                quoted(mount)
-            ))
+        let Some((revision_path, mount_path)) = mount.split_once(':') else {
+            let message = format!("{} is malformed; write FOLDER/REVISION:PATH", quoted(mount));
+            return Err(Error::invalid(message));
         };
-        let (wanted, mounted_at) = mount.split_once(':').ok_or_else(malformed)?;
-        let stopped = || Error::new(Reason::TimedOut, "stopped before the models were here");
-        let notice = stop
-            .run_until_cancelled(arrival(Path::new(wanted)))
-            .await
-            .ok_or_else(stopped)?;
-        if let (Some(cache), Ok(Source::Hub(source)), Some(commit)) =
-            (&args.hub_cache, notice.source.parse(), &notice.commit)
+
+        let waiting = wait_until_published(Path::new(revision_path));
+        let Some(notice) = stop.run_until_cancelled(waiting).await else {
+            let message = "stopped before the models were here";
+            return Err(Error::new(Reason::TimedOut, message));
+        };
+
+        if let Some(hub_cache) = &args.hub_cache
+            && let Ok(Source::Hub(source)) = notice.source.parse::<Source>()
+            && let Some(commit) = &notice.commit
         {
-            add_to_hub_cache(cache, &source, commit, mounted_at).map_err(|error| {
-                let message = format!(
-                    "cannot write to {}: {error}; give the pod the annotation modelcache.dev/hub-cache: \"false\"",
-                    cache.display()
-                );
-                Error::new(Reason::CacheUnusable, message)
-            })?;
+            add_to_hub_cache(hub_cache, &source, commit, mount_path)
+                .map_err(|error| cannot_write(hub_cache, error))?;
         }
     }
     Ok(())
 }
 
-fn notice_of(wanted: &Path) -> Option<(String, Notice)> {
-    let folder = wanted.canonicalize().ok()?;
-    let revision = folder.file_name()?.to_str()?;
-    let notice =
-        serde_json::from_slice(&fs::read(folder.with_file_name(notice::file_name(revision))).ok()?)
-            .ok()?;
-    Some((revision.into(), notice))
-}
-
-async fn arrival(wanted: &Path) -> Notice {
-    let name = |path: &Path| path.file_name().unwrap_or_default().display().to_string();
-    let model = name(wanted.parent().unwrap_or(wanted));
+/// Waits until the revision at `revision_path` is published, and logs its progress meanwhile. The
+/// path is a revision's folder, or a link to one.
+async fn wait_until_published(revision_path: &Path) -> Notice {
+    let model = file_name(revision_path.parent().unwrap_or(revision_path));
+    let wanted = file_name(revision_path);
+    let progress_path = revision_path.with_file_name(PROGRESS);
     let started = Instant::now();
-    let mut logged = None::<(String, Instant)>;
+    let mut last_logged: Option<LoggedProgress> = None;
     loop {
-        if let Some((revision, notice)) = notice_of(wanted) {
-            tracing::info!(
-                "{model} is here, revision {revision}, after {:.1?}",
-                started.elapsed()
-            );
+        if let Some(Published { revision, notice }) = read_published(revision_path) {
+            let waited = started.elapsed();
+            tracing::info!("{model} is here, revision {revision}, after {waited:.1?}");
             return notice;
         }
-        let progress = fs::read_to_string(wanted.with_file_name(PROGRESS)).unwrap_or_default();
-        let is_due = |(text, at): &(String, Instant)| {
-            *text != progress && (text.is_empty() || at.elapsed() >= LOG_EVERY)
+
+        let progress = fs::read_to_string(&progress_path).unwrap_or_default();
+        let should_log = match &last_logged {
+            Some(logged) => logged.is_outdated_by(&progress),
+            None => true,
         };
-        if logged.as_ref().is_none_or(is_due) {
-            let why = match progress.trim() {
-                "" => {
-                    "this node is not fetching it yet; if that lasts, see the model's status".into()
-                }
-                lines => lines.replace('\n', "; "),
-            };
-            tracing::info!("waiting for {model} ({}): {why}", name(wanted));
-            logged = Some((progress, Instant::now()));
+        if should_log {
+            let state = describe_progress(&progress);
+            tracing::info!("waiting for {model} ({wanted}): {state}");
+            last_logged = Some(LoggedProgress {
+                text: progress,
+                at: Instant::now(),
+            });
         }
-        tokio::time::sleep(POLL).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 
-/// `main` leads to it whatever its branch, so that code which names no revision works. Of two models from one
-/// repository, the first has each name.
+/// Reads the notice beside a revision's folder. It returns `None` until both exist.
+fn read_published(revision_path: &Path) -> Option<Published> {
+    let folder = revision_path.canonicalize().ok()?;
+    let revision = folder.file_name()?.to_str()?;
+    let notice_path = folder.with_file_name(notice::file_name(revision));
+    let content = fs::read(notice_path).ok()?;
+    Some(Published {
+        revision: revision.to_owned(),
+        notice: serde_json::from_slice(&content).ok()?,
+    })
+}
+
+fn describe_progress(progress: &str) -> String {
+    let lines = progress.trim();
+    if lines.is_empty() {
+        return "this node is not fetching it yet; if that lasts, see the model's status".into();
+    }
+    lines.replace('\n', "; ")
+}
+
+fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().display().to_string()
+}
+
+/// Links a mounted model into a folder that has the layout of the Hub client's cache.
+///
+/// The ref `main` points to the model whatever its branch is, so that code which names no revision
+/// finds it. If two models come from one repository, the first keeps any name that both need.
 fn add_to_hub_cache(
-    cache: &Path,
+    hub_cache: &Path,
     source: &HubSource,
     commit: &str,
-    mounted_at: &str,
+    mount_path: &str,
 ) -> io::Result<()> {
-    let repository = cache.join(format!("models--{}", source.repo.replace('/', "--")));
-    let create = |path: &Path, make: &dyn Fn(&Path) -> io::Result<()>| match fs::create_dir_all(
-        path.parent().unwrap_or(path),
-    )
-    .and_then(|()| make(path))
-    {
+    let repository = hub_cache.join(format!("models--{}", source.repo.replace('/', "--")));
+
+    let snapshot = repository.join("snapshots").join(commit);
+    ignore_already_exists(create_snapshot(&snapshot, mount_path))?;
+
+    for ref_name in ["main", &source.revision] {
+        let ref_path = repository.join("refs").join(ref_name);
+        ignore_already_exists(create_ref(&ref_path, commit))?;
+    }
+    Ok(())
+}
+
+fn create_snapshot(path: &Path, mount_path: &str) -> io::Result<()> {
+    create_parent(path)?;
+    symlink(mount_path, path)
+}
+
+fn create_ref(path: &Path, commit: &str) -> io::Result<()> {
+    create_parent(path)?;
+    if path.exists() {
+        return Ok(());
+    }
+    fs::write(path, commit)
+}
+
+fn create_parent(path: &Path) -> io::Result<()> {
+    fs::create_dir_all(path.parent().unwrap_or(path))
+}
+
+fn ignore_already_exists(outcome: io::Result<()>) -> io::Result<()> {
+    match outcome {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
         outcome => outcome,
-    };
-    create(&repository.join("snapshots").join(commit), &|path| {
-        std::os::unix::fs::symlink(mounted_at, path)
-    })?;
-    let point = |path: &Path| {
-        if path.exists() {
-            Ok(())
-        } else {
-            fs::write(path, commit)
-        }
-    };
-    ["main", &source.revision]
-        .iter()
-        .try_for_each(|name| create(&repository.join("refs").join(name), &point))
+    }
+}
+
+fn cannot_write(hub_cache: &Path, error: io::Error) -> Error {
+    let message = format!(
+        "cannot write to {}: {error}; give the pod the annotation \
+         modelcache.dev/hub-cache: \"false\"",
+        hub_cache.display()
+    );
+    Error::new(Reason::CacheUnusable, message)
 }

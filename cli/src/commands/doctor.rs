@@ -1,3 +1,5 @@
+//! Runs `doctor`, which prints the checks of a cluster, of its nodes, or of one cache folder.
+
 use std::process::ExitCode;
 
 use modelcache_daemon::offline;
@@ -6,65 +8,87 @@ use modelcache_proto::v1::{Check, DiagnoseRequest, DiagnoseResponse};
 use serde_json::json;
 
 use super::{
-    control_plane, exit,
-    ls::or_dash,
-    target::{Target, gather},
+    report::{exit_code, or_dash},
+    rpc,
+    target::Target,
 };
 use crate::{
-    args::{Output, Scope},
+    args::{Output, TargetArgs},
     console,
 };
 
-/// A control plane that does not answer is one finding among the others.
-pub async fn run(scope: Scope, output: Output) -> Result<ExitCode> {
-    let is_cluster_wide =
-        scope.kube.is_meant() && scope.cache_dir.is_none() && scope.control_plane.is_none();
-    let mut general = if is_cluster_wide {
-        scope.kube.connect().await?.diagnose().await
-    } else {
-        Vec::new()
-    };
-    let of_nodes = async {
-        match scope.target().await? {
-            Target::Folder(store) => Ok(vec![DiagnoseResponse {
-                checks: offline::diagnose(&store),
-                ..Default::default()
-            }]),
-            Target::ControlPlane(remote) => {
-                let asked = DiagnoseRequest { node: scope.node() };
-                gather(&remote, control_plane(&remote).diagnose(asked), |it| {
-                    (&it.node, &it.error)
-                })
-                .await
-            }
+pub async fn run(target: TargetArgs, output: Output) -> Result<ExitCode> {
+    // These checks belong to no node.
+    let mut general_checks = Vec::new();
+    if target.is_kubernetes() {
+        let cluster = target.kube.connect().await?;
+        general_checks = cluster.diagnose().await;
+    }
+
+    // A control plane or a daemon that does not answer is reported as a failed check, so that the
+    // other checks are still printed.
+    let mut nodes = match diagnose_nodes(&target).await {
+        Ok(nodes) => nodes,
+        Err(error) => {
+            general_checks.push(failed_check("control plane", error));
+            Vec::new()
         }
     };
-    let mut nodes = of_nodes.await.unwrap_or_else(|error| {
-        general.push(Check::new("control plane", Err::<&str, _>(error)));
-        Vec::new()
-    });
-    for node in nodes.iter_mut().filter(|it| !it.error.is_empty()) {
-        node.checks
-            .push(Check::new("daemon", Err::<&str, _>(&node.error)));
+    for node in &mut nodes {
+        if !node.error.is_empty() {
+            node.checks.push(failed_check("daemon", &node.error));
+        }
     }
-    let of_nodes = nodes
+
+    let report = json!({ "checks": general_checks, "nodes": nodes });
+    output.report(&report, || print_checks(&general_checks, &nodes));
+
+    let node_checks = nodes.iter().flat_map(|node| &node.checks);
+    let has_failure = general_checks
         .iter()
-        .flat_map(|it| it.checks.iter().map(|check| (it.node.as_str(), check)));
-    let all: Vec<_> = general
-        .iter()
-        .map(|check| ("", check))
-        .chain(of_nodes)
-        .collect();
-    output.report(&json!({ "checks": general, "nodes": nodes }), || {
-        let row = |(node, it): &(&str, &Check)| {
-            [
-                or_dash(node),
-                it.name.clone(),
-                it.result.clone(),
-                it.message.clone(),
-            ]
-        };
-        console::table(["NODE", "CHECK", "RESULT", "DETAIL"], all.iter().map(row));
-    });
-    Ok(exit(all.iter().all(|(_, check)| check.result != "Failed")))
+        .chain(node_checks)
+        .any(|check| check.result == "Failed");
+    Ok(exit_code(!has_failure))
+}
+
+async fn diagnose_nodes(target: &TargetArgs) -> Result<Vec<DiagnoseResponse>> {
+    match target.open().await? {
+        Target::Folder(store) => Ok(vec![DiagnoseResponse {
+            checks: offline::diagnose(&store),
+            ..Default::default()
+        }]),
+        Target::ControlPlane(remote) => {
+            let request = DiagnoseRequest {
+                node: target.node_filter(),
+            };
+            let mut client = rpc::control_plane_client(&remote);
+            rpc::call_nodes(&remote, client.diagnose(request)).await
+        }
+    }
+}
+
+fn failed_check(name: &str, error: impl ToString) -> Check {
+    Check::new(name, Err::<&str, _>(error))
+}
+
+fn print_checks(general_checks: &[Check], nodes: &[DiagnoseResponse]) {
+    let mut rows = Vec::new();
+    for check in general_checks {
+        rows.push(row("", check));
+    }
+    for node in nodes {
+        for check in &node.checks {
+            rows.push(row(&node.node, check));
+        }
+    }
+    console::table(["NODE", "CHECK", "RESULT", "DETAIL"], rows);
+}
+
+fn row(node: &str, check: &Check) -> [String; 4] {
+    [
+        or_dash(node),
+        check.name.clone(),
+        check.result.clone(),
+        check.message.clone(),
+    ]
 }

@@ -1,184 +1,146 @@
+//! Runs `ls`, which lists the replicas on each node, or with `--models` the control plane's models.
+
 use std::process::ExitCode;
 
 use modelcache_daemon::offline;
 use modelcache_manifest::{Error, Result, human};
 use modelcache_proto::v1::{
     ListModelsRequest, ListRequest, ListResponse, ListStorageRequest, ListStorageResponse, Model,
-    NodeModel,
 };
 use serde_json::json;
 
 use super::{
-    answer, control_plane, exit, node_cache,
-    target::{Target, gather},
+    report::{REPLICA_HEADER, describe_source, exit_code, or_dash, replica_row},
+    rpc,
+    target::Target,
 };
 use crate::{
-    args::{Ls, NODE_ADDRESS, Output},
+    args::{ClientArgs, LsArgs, NODE_ADDRESS, Output, TargetArgs},
     console,
 };
 
-pub async fn run(args: Ls, output: Output) -> Result<ExitCode> {
+/// The header of a table whose rows come from [`model_row`].
+const MODEL_HEADER: [&str; 9] = [
+    "NAMESPACE",
+    "NAME",
+    "SOURCE",
+    "GROUPS",
+    "REVISION",
+    "SIZE",
+    "NODES",
+    "READY",
+    "STATUS",
+];
+
+pub async fn run(args: LsArgs, output: Output) -> Result<ExitCode> {
     let namespace = args.namespace.clone().unwrap_or_default();
-    let of_daemon = async |address| {
-        let daemon = args.scope.client.daemon(address)?;
-        answer(
-            &daemon,
-            node_cache(&daemon).list(ListRequest {
-                namespace: namespace.clone(),
-                all: true,
-            }),
-        )
-        .await
-    };
-    let of_one = |ListResponse {
-                      node,
-                      models,
-                      cached_bytes,
-                      free_bytes,
-                      ..
-                  }| {
-        vec![ListStorageResponse {
-            node,
-            models,
-            cached_bytes,
-            free_bytes,
-            error: String::new(),
-        }]
-    };
-    let nodes = match (&args.daemon, args.models) {
-        (Some(address), false) => of_one(of_daemon(address).await?),
-        _ => match (args.scope.target().await?, args.models) {
-            (Target::ControlPlane(remote), true) => {
-                let listed = answer(
-                    &remote,
-                    control_plane(&remote).list_models(ListModelsRequest { namespace }),
-                )
-                .await?;
-                let header = [
-                    "NAMESPACE",
-                    "NAME",
-                    "SOURCE",
-                    "GROUPS",
-                    "REVISION",
-                    "SIZE",
-                    "NODES",
-                    "READY",
-                    "STATUS",
-                ];
-                output.report(&listed, || {
-                    console::table(header, listed.models.iter().map(model_row))
-                });
-                return Ok(ExitCode::SUCCESS);
-            }
-            (Target::ControlPlane(remote), false) => {
-                let asked = ListStorageRequest {
-                    node: args.scope.node(),
-                    namespace,
-                };
-                gather(&remote, control_plane(&remote).list_storage(asked), |it| {
-                    (&it.node, &it.error)
-                })
-                .await?
-            }
-            (Target::Folder(_), true) => {
-                return Err(Error::invalid(
-                    "--models needs a control plane; give --control-plane",
-                ));
-            }
-            (Target::Folder(_), _)
-                if !args.scope.is_given()
-                    && let Ok(listed) = of_daemon(NODE_ADDRESS).await =>
-            {
-                of_one(listed)
-            }
-            (Target::Folder(store), _) => of_one(offline::list(&store, &namespace)?),
-        },
-    };
+    if args.models {
+        report_models(&args.target, namespace, output).await?;
+        return Ok(ExitCode::SUCCESS);
+    }
+
+    let nodes = list_storage(&args, namespace).await?;
     output.report(&json!({ "nodes": nodes }), || {
-        print_copies(
-            nodes
-                .iter()
-                .flat_map(|it| it.models.iter().map(|model| (&it.node, model))),
-        );
-        let total = |it: &ListStorageResponse| {
-            [
-                or_dash(&it.node),
-                human(it.cached_bytes),
-                human(it.free_bytes),
-            ]
-        };
-        let sum = |bytes: fn(&ListStorageResponse) -> u64| human(nodes.iter().map(bytes).sum());
-        let all = (nodes.len() > 1).then(|| {
-            [
-                "TOTAL".into(),
-                sum(|it| it.cached_bytes),
-                sum(|it| it.free_bytes),
-            ]
-        });
+        print_replicas(&nodes);
         console::print("");
-        console::table(
-            ["NODE", "CACHED", "ROOM"],
-            nodes
-                .iter()
-                .filter(|it| it.error.is_empty())
-                .map(total)
-                .chain(all),
-        );
+        print_space(&nodes);
     });
-    Ok(exit(nodes.iter().all(|it| it.error.is_empty())))
+    Ok(exit_code(nodes.iter().all(|node| node.error.is_empty())))
 }
 
-pub fn or_dash(text: &str) -> String {
-    if text.is_empty() { "-" } else { text }.into()
-}
-
-pub fn print_copies<'a>(copies: impl Iterator<Item = (&'a String, &'a NodeModel)>) {
-    let row = |(node, copy): (&String, &NodeModel)| {
-        let source = source(&copy.source, &copy.include, &copy.exclude);
-        let state = match copy.state.as_str() {
-            "Failed" => format!("{}: {}", copy.reason, copy.message),
-            "Fetching" => format!("Fetching, {} so far", human(copy.bytes_done)),
-            state => state.into(),
-        };
-        let size = human(copy.bytes_total);
-        [
-            node,
-            &copy.namespace,
-            &copy.name,
-            &source,
-            &copy.revision,
-            &size,
-            &copy.usage,
-            &copy.last_used,
-            &state,
-        ]
-        .map(|it| or_dash(it))
+async fn report_models(target: &TargetArgs, namespace: String, output: Output) -> Result<()> {
+    let Target::ControlPlane(remote) = target.open().await? else {
+        return Err(Error::invalid(
+            "--models needs a control plane; give --control-plane",
+        ));
     };
-    console::table(
-        [
-            "NODE",
-            "NAMESPACE",
-            "NAME",
-            "SOURCE",
-            "REVISION",
-            "SIZE",
-            "USAGE",
-            "LAST USED",
-            "STATE",
-        ],
-        copies.map(row),
-    );
+    let mut client = rpc::control_plane_client(&remote);
+    let response = rpc::call(&remote, client.list_models(ListModelsRequest { namespace })).await?;
+
+    output.report(&response, || {
+        console::table(MODEL_HEADER, response.models.iter().map(model_row));
+    });
+    Ok(())
 }
 
-fn source(uri: &str, include: &[String], exclude: &[String]) -> String {
-    format!(
-        "{uri}{}",
-        if include.is_empty() && exclude.is_empty() {
-            ""
-        } else {
-            " (filtered)"
+/// Returns what each node stores. A single daemon or a cache folder counts as one node.
+async fn list_storage(args: &LsArgs, namespace: String) -> Result<Vec<ListStorageResponse>> {
+    if let Some(address) = &args.daemon {
+        let response = ask_daemon(&args.target.client, address, &namespace).await?;
+        return Ok(vec![to_storage_response(response)]);
+    }
+
+    match args.target.open().await? {
+        Target::ControlPlane(remote) => {
+            let request = ListStorageRequest {
+                node: args.target.node_filter(),
+                namespace,
+            };
+            let mut client = rpc::control_plane_client(&remote);
+            rpc::call_nodes(&remote, client.list_storage(request)).await
         }
-    )
+        Target::Folder(store) => {
+            // A daemon on this machine takes precedence over the default folder.
+            if !args.target.is_explicit()
+                && let Ok(response) =
+                    ask_daemon(&args.target.client, NODE_ADDRESS, &namespace).await
+            {
+                return Ok(vec![to_storage_response(response)]);
+            }
+            let response = offline::list(&store, &namespace)?;
+            Ok(vec![to_storage_response(response)])
+        }
+    }
+}
+
+async fn ask_daemon(args: &ClientArgs, address: &str, namespace: &str) -> Result<ListResponse> {
+    let daemon = args.daemon(address)?;
+    let request = ListRequest {
+        namespace: namespace.to_owned(),
+        all: true,
+    };
+    let mut client = rpc::node_cache_client(&daemon);
+    rpc::call(&daemon, client.list(request)).await
+}
+
+fn to_storage_response(response: ListResponse) -> ListStorageResponse {
+    ListStorageResponse {
+        node: response.node,
+        models: response.models,
+        cached_bytes: response.cached_bytes,
+        free_bytes: response.free_bytes,
+        error: String::new(),
+    }
+}
+
+fn print_replicas(nodes: &[ListStorageResponse]) {
+    let mut rows = Vec::new();
+    for node in nodes {
+        for replica in &node.models {
+            rows.push(replica_row(&node.node, replica));
+        }
+    }
+    console::table(REPLICA_HEADER, rows);
+}
+
+/// Prints the used and free space of each node that answered, and a total for several nodes.
+fn print_space(nodes: &[ListStorageResponse]) {
+    let mut rows = Vec::new();
+    for node in nodes {
+        if node.error.is_empty() {
+            rows.push([
+                or_dash(&node.node),
+                human(node.cached_bytes),
+                human(node.free_bytes),
+            ]);
+        }
+    }
+    if nodes.len() > 1 {
+        let cached_bytes: u64 = nodes.iter().map(|node| node.cached_bytes).sum();
+        let free_bytes: u64 = nodes.iter().map(|node| node.free_bytes).sum();
+        rows.push(["TOTAL".to_owned(), human(cached_bytes), human(free_bytes)]);
+    }
+    console::table(["NODE", "CACHED", "ROOM"], rows);
 }
 
 fn model_row(model: &Model) -> [String; 9] {
@@ -186,19 +148,24 @@ fn model_row(model: &Model) -> [String; 9] {
     let status = model.status.clone().unwrap_or_default();
     let nodes = status.nodes.unwrap_or_default();
     let ready = model.condition("Ready").cloned().unwrap_or_default();
-    let trouble = ["Stalled", "Degraded"]
+
+    let failure = ["Stalled", "Degraded"]
         .into_iter()
         .filter_map(|kind| model.condition(kind))
-        .find(|it| it.is_true());
+        .find(|condition| condition.is_true());
+    let summary = match failure {
+        Some(failure) => format!("{}: {}", failure.reason, failure.message),
+        None => ready.reason,
+    };
     [
         model.namespace.clone(),
         model.name.clone(),
-        source(&spec.source, &spec.include, &spec.exclude),
+        describe_source(&spec.source, &spec.include, &spec.exclude),
         spec.node_groups.join(","),
         status.revision,
         human(status.size_bytes),
         format!("{}/{}", nodes.ready, nodes.desired),
         ready.status,
-        trouble.map_or(ready.reason, |it| format!("{}: {}", it.reason, it.message)),
+        summary,
     ]
 }

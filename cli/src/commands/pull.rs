@@ -1,24 +1,32 @@
-use std::time::{Duration, Instant};
+//! Runs `pull`, which downloads a model into a cache folder without a daemon.
+
+use std::{
+    convert::Infallible,
+    time::{Duration, Instant},
+};
 
 use modelcache_daemon::{Pull, Pulled};
-use modelcache_manifest::{Result, human};
+use modelcache_manifest::{Result, Revision, Verification, human};
 use modelcache_origin::Credentials;
 use modelcache_transfer::Progress;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
+use super::report::{describe_checksums, revision_summary};
 use crate::{
-    args::{self, Output},
+    args::{Output, PullArgs},
     console,
     meter::Meter,
 };
 
-pub async fn run(args: args::Pull, output: Output, stop: CancellationToken) -> Result<()> {
+const REDRAW_INTERVAL: Duration = Duration::from_millis(100);
+
+pub async fn run(args: PullArgs, output: Output, stop: CancellationToken) -> Result<()> {
     let request = args.filter.request(&args.uri)?;
-    let cache = args
-        .cache
-        .open(args.cache.store()?, args.cache.origins.connect(), None)?;
+    let store = args.cache.open_store()?;
+    let cache = args.cache.build(store, args.cache.origins.build(), None)?;
     let credentials = Credentials::from_env(&request.source).await?;
+
     let progress = Progress::default();
     let started = Instant::now();
     let pull = Pull {
@@ -28,36 +36,53 @@ pub async fn run(args: args::Pull, output: Output, stop: CancellationToken) -> R
         progress: &progress,
         stop: &stop,
     };
-    let showing = async {
-        let mut meter = Meter::new(request.source.short_name());
-        loop {
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            meter.show(
-                progress.done(),
-                progress.total(),
-                progress.traffic().origin_bytes,
-            );
-        }
+    let meter = Meter::new(request.source.short_name());
+    let pulled = tokio::select! {
+        outcome = pull.run() => outcome?,
+        never = show_progress(meter, &progress) => match never {},
     };
-    let Pulled {
-        folder,
-        record,
-        warnings,
-    } = tokio::select! { pulled = pull.run() => pulled?, never = showing => never };
 
-    let revision = &record.revision;
-    let fetched = human(progress.traffic().origin_bytes);
-    let size = human(revision.bytes);
-    let seconds = started.elapsed().as_secs_f64();
-    tracing::info!(
-        "{}: {size}, {}; fetched {fetched} in {seconds:.1} s",
-        revision.identity,
-        super::verification(revision)
-    );
-    let mut report = super::summary(revision, &warnings);
-    report["path"] = json!(folder.display().to_string());
-    report["fetchedBytes"] = json!(progress.traffic().origin_bytes);
-    report["files"] = json!(record.files());
-    output.report(&report, || console::print(folder.display()));
+    let fetched_bytes = progress.traffic().origin_bytes;
+    report_pulled(&pulled, fetched_bytes, started.elapsed(), output);
     Ok(())
+}
+
+/// Updates the meter until this future is dropped.
+async fn show_progress(mut meter: Meter, progress: &Progress) -> Infallible {
+    loop {
+        tokio::time::sleep(REDRAW_INTERVAL).await;
+        let fetched_bytes = progress.traffic().origin_bytes;
+        meter.show(progress.done(), progress.total(), fetched_bytes);
+    }
+}
+
+fn report_pulled(pulled: &Pulled, fetched_bytes: u64, elapsed: Duration, output: Output) {
+    let revision = &pulled.record.revision;
+    let size = human(revision.bytes);
+    let verification = describe_verification(revision);
+    let fetched = human(fetched_bytes);
+    let seconds = elapsed.as_secs_f64();
+    tracing::info!(
+        "{}: {size}, {verification}; fetched {fetched} in {seconds:.1} s",
+        revision.identity
+    );
+
+    let folder = pulled.folder.display().to_string();
+    let mut report = revision_summary(revision, &pulled.warnings);
+    report["path"] = json!(folder);
+    report["fetchedBytes"] = json!(fetched_bytes);
+    report["files"] = json!(pulled.record.files());
+    output.report(&report, || console::print(&folder));
+}
+
+/// Says how a revision was verified. If the origin gave no digests, it adds which other checksums
+/// the files were checked with.
+fn describe_verification(revision: &Revision) -> String {
+    let verification = &revision.verification;
+    let has_checksums = revision.checksums.keys().any(|kind| kind != "none");
+    if *verification == Verification::Verified || !has_checksums {
+        return verification.to_string();
+    }
+    let checksums = describe_checksums(revision);
+    format!("{verification} (files checked: {checksums})")
 }

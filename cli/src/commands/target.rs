@@ -1,4 +1,4 @@
-//! What `ls`, `verify`, `gc` and `doctor` work on.
+//! Chooses the control plane or the cache folder that `ls`, `verify`, `gc` and `doctor` work on.
 
 use std::path::PathBuf;
 
@@ -6,11 +6,10 @@ use modelcache_manifest::{Reason, Result};
 use modelcache_proto::v1::ListNodesRequest;
 use modelcache_store::{Store, space::Budget};
 use modelcache_transport::Remote;
-use tonic::{Response, Status, Streaming};
 
-use super::{answer, control_plane};
+use super::rpc;
 use crate::{
-    args::{CONTROL_PLANE_ADDRESS, NODE_ADDRESS, Scope},
+    args::{CONTROL_PLANE_ADDRESS, NODE_ADDRESS, TargetArgs},
     wiring,
 };
 
@@ -19,76 +18,62 @@ pub enum Target {
     Folder(Store),
 }
 
-pub fn folder(given: Option<&PathBuf>) -> Result<Store> {
+/// Opens the given cache folder, or else the default one.
+pub fn open_folder(given: Option<&PathBuf>) -> Result<Store> {
     Store::open(&wiring::cache_dir(given)?, Budget::UNLIMITED)
 }
 
-impl Scope {
-    pub fn is_given(&self) -> bool {
-        self.cache_dir.is_some() || self.control_plane.is_some() || self.kube.is_meant()
+impl TargetArgs {
+    /// Whether the user chose a target, so that no default applies.
+    pub fn is_explicit(&self) -> bool {
+        self.cache_dir.is_some() || self.control_plane.is_some() || self.kube.is_requested()
     }
 
-    pub fn node(&self) -> String {
+    /// Whether the target is the control plane of a Kubernetes cluster.
+    pub fn is_kubernetes(&self) -> bool {
+        self.cache_dir.is_none() && self.control_plane.is_none() && self.kube.is_requested()
+    }
+
+    /// Returns the `node` field of a request. It is empty for all nodes.
+    pub fn node_filter(&self) -> String {
         self.node.clone().unwrap_or_default()
     }
 
-    pub(super) async fn target(&self) -> Result<Target> {
-        match (&self.cache_dir, &self.control_plane) {
-            (Some(given), _) => return folder(Some(given)).map(Target::Folder),
-            (_, Some(address)) => {
-                return self.client.control_plane(address).map(Target::ControlPlane);
-            }
-            _ if self.kube.is_meant() => {
-                return self
-                    .kube
-                    .connect()
-                    .await?
-                    .control_plane()
-                    .await
-                    .map(Target::ControlPlane);
-            }
-            _ => {}
+    /// Opens the target that the user chose. The default is a control plane on this machine, or the
+    /// default cache folder if there is none.
+    pub(super) async fn open(&self) -> Result<Target> {
+        if let Some(folder) = &self.cache_dir {
+            return Ok(Target::Folder(open_folder(Some(folder))?));
         }
+        if let Some(address) = &self.control_plane {
+            return Ok(Target::ControlPlane(self.client.control_plane(address)?));
+        }
+        if self.kube.is_requested() {
+            let cluster = self.kube.connect().await?;
+            return Ok(Target::ControlPlane(cluster.control_plane().await?));
+        }
+
+        // `serve` runs its control plane on the daemon's address.
         for address in [CONTROL_PLANE_ADDRESS, NODE_ADDRESS] {
             let remote = self.client.control_plane(address)?;
-            match answer(
-                &remote,
-                control_plane(&remote).list_nodes(ListNodesRequest::default()),
-            )
-            .await
-            {
-                Err(error)
-                    if matches!(
-                        error.reason,
-                        Reason::ControlPlaneUnavailable | Reason::InvalidSpec
-                    ) => {}
-                _ => return Ok(Target::ControlPlane(remote)),
+            if has_control_plane(&remote).await {
+                return Ok(Target::ControlPlane(remote));
             }
         }
-        folder(None).map(Target::Folder)
+        Ok(Target::Folder(open_folder(None)?))
     }
 }
 
-/// Every node's answer, in the order of their names. `of` gives an answer's node and its error, which is logged.
-pub async fn gather<T>(
-    remote: &Remote,
-    call: impl Future<Output = Result<Response<Streaming<T>>, Status>>,
-    of: fn(&T) -> (&String, &String),
-) -> Result<Vec<T>> {
-    let mut stream = answer(remote, call).await?;
-    let mut answers = Vec::new();
-    while let Some(answer) = stream
-        .message()
-        .await
-        .map_err(|status| remote.error(status))?
-    {
-        if let (node, error) = of(&answer)
-            && !error.is_empty()
-        {
-            tracing::error!("{node}: {error}");
-        }
-        answers.push(answer);
+/// Whether a control plane answers at `remote`. A refusal, such as for a missing token, counts as
+/// an answer.
+async fn has_control_plane(remote: &Remote) -> bool {
+    let mut client = rpc::control_plane_client(remote);
+    let outcome = rpc::call(remote, client.list_nodes(ListNodesRequest::default())).await;
+    match outcome {
+        Ok(_) => true,
+        Err(error) => !matches!(
+            error.reason,
+            Reason::ControlPlaneUnavailable | Reason::InvalidSpec
+        ),
     }
-    answers.sort_by(|a, b| of(a).0.cmp(of(b).0));
-    Ok(answers)
 }

@@ -1,3 +1,5 @@
+//! Runs `verify`, which reads and hashes cached models, and can repair the damaged ones.
+
 use std::process::ExitCode;
 
 use modelcache_daemon::{
@@ -10,118 +12,118 @@ use modelcache_proto::v1::{VerifiedModel, VerifyRequest, VerifyResponse};
 use modelcache_store::Store;
 use modelcache_transfer::{Limits, Progress};
 use serde_json::json;
+use tokio_util::sync::CancellationToken;
 
 use super::{
-    control_plane, exit,
-    ls::or_dash,
-    target::{Target, gather},
+    report::{exit_code, or_dash},
+    rpc,
+    target::Target,
 };
 use crate::{
-    args::{OriginRules, Output, Verify},
+    args::{OriginArgs, Output, VerifyArgs},
     console,
 };
 
-pub async fn run(
-    Verify {
-        model,
-        namespace,
-        repair,
-        scope,
-        origins,
-    }: Verify,
-    output: Output,
-) -> Result<ExitCode> {
-    let name = model.clone().map(String::from).unwrap_or_default();
-    let asked = VerifyRequest {
-        node: scope.node(),
-        namespace: namespace.unwrap_or_default(),
-        name,
-        repair,
+pub async fn run(args: VerifyArgs, output: Output) -> Result<ExitCode> {
+    let request = VerifyRequest {
+        node: args.target.node_filter(),
+        namespace: args.namespace.clone().unwrap_or_default(),
+        name: args.model.clone().map(String::from).unwrap_or_default(),
+        repair: args.repair,
     };
-    let nodes = match scope.target().await? {
+    let nodes = match args.target.open().await? {
         Target::ControlPlane(remote) => {
-            gather(&remote, control_plane(&remote).verify(asked), |it| {
-                (&it.node, &it.error)
-            })
-            .await?
+            let mut client = rpc::control_plane_client(&remote);
+            rpc::call_nodes(&remote, client.verify(request)).await?
         }
-        Target::Folder(store) => {
-            vec![VerifyResponse {
-                models: in_folder(store, &asked, &origins).await?,
-                ..Default::default()
-            }]
-        }
+        Target::Folder(store) => vec![VerifyResponse {
+            models: verify_folder(store, &request, &args.origins).await?,
+            ..Default::default()
+        }],
     };
-    let all = || {
-        nodes
-            .iter()
-            .flat_map(|it| it.models.iter().map(|model| (&it.node, model)))
-    };
-    if let Some(name) = model.filter(|_| all().next().is_none()) {
+
+    if let Some(name) = &args.model
+        && nodes.iter().all(|node| node.models.is_empty())
+    {
         return Err(Error::new(
             Reason::ModelNotFound,
             format!("no copy of {name} is ready; see `modelcache ls`"),
         ));
     }
-    output.report(&json!({ "nodes": nodes }), || {
-        console::table(
-            ["NODE", "NAMESPACE", "NAME", "REVISION", "SIZE", "RESULT"],
-            all().map(row),
-        );
-    });
-    let is_whole = all().all(|(_, it)| it.damaged_files.is_empty() || it.repaired);
-    Ok(exit(is_whole && nodes.iter().all(|it| it.error.is_empty())))
+    output.report(&json!({ "nodes": nodes }), || print_results(&nodes));
+    Ok(exit_code(nodes.iter().all(is_intact)))
 }
 
-async fn in_folder(
+/// Whether the node answered, and none of its models is still damaged.
+fn is_intact(node: &VerifyResponse) -> bool {
+    let is_usable = |model: &VerifiedModel| model.damaged_files.is_empty() || model.repaired;
+    node.error.is_empty() && node.models.iter().all(is_usable)
+}
+
+async fn verify_folder(
     store: Store,
-    asked: &VerifyRequest,
-    origins: &OriginRules,
+    request: &VerifyRequest,
+    origins: &OriginArgs,
 ) -> Result<Vec<VerifiedModel>> {
     let mut results = Vec::new();
-    for Verified {
-        mut result,
-        model,
-        record,
-    } in offline::verify(&store, asked)?
-    {
-        if asked.repair && !result.damaged_files.is_empty() {
-            let cache = &Cache::new(store.clone(), origins.connect(), Limits::default())?;
-            let repairing = async {
-                let request = &record.revision.request()?;
-                let credentials = &Credentials::from_env(&request.source).await?;
-                let pull = Pull {
-                    cache,
-                    request,
-                    credentials,
-                    progress: &Progress::default(),
-                    stop: &Default::default(),
-                };
-                pull.repair(&model, &record).await
+    for mut verified in offline::verify(&store, request)? {
+        if request.repair && !verified.result.damaged_files.is_empty() {
+            let cache = Cache::new(store.clone(), origins.build(), Limits::default())?;
+            let outcome = repair(&cache, &verified).await;
+            verified.result.repaired = outcome.is_ok();
+            verified.result.message = match outcome {
+                Ok(()) => String::new(),
+                Err(error) => error.message,
             };
-            let failure = repairing.await.err();
-            result.repaired = failure.is_none();
-            result.message = failure.map(|it| it.message).unwrap_or_default();
         }
-        results.push(result);
+        results.push(verified.result);
     }
     Ok(results)
 }
 
-fn row((node, it): (&String, &VerifiedModel)) -> [String; 6] {
-    let files = it.damaged_files.join(", ");
-    let result = match (files.as_str(), it.message.as_str()) {
-        ("", _) => "Whole".into(),
-        _ if it.repaired => format!("Repaired: {files}"),
-        (_, "") => format!("Damaged: {files}"),
-        (_, why) => format!("Damaged: {files}; not repaired: {why}"),
+/// Downloads a revision's damaged pieces again from its origin.
+async fn repair(cache: &Cache, verified: &Verified) -> Result<()> {
+    let request = verified.record.revision.request()?;
+    let credentials = Credentials::from_env(&request.source).await?;
+    let progress = Progress::default();
+    let never_cancelled = CancellationToken::new();
+    let pull = Pull {
+        cache,
+        request: &request,
+        credentials: &credentials,
+        progress: &progress,
+        stop: &never_cancelled,
     };
-    [
-        or_dash(node),
-        it.namespace.clone(),
-        it.name.clone(),
-        it.revision.clone(),
-        human(it.bytes),
-        result,
-    ]
+    pull.repair(&verified.model, &verified.record).await
+}
+
+fn print_results(nodes: &[VerifyResponse]) {
+    let mut rows = Vec::new();
+    for node in nodes {
+        for model in &node.models {
+            rows.push([
+                or_dash(&node.node),
+                model.namespace.clone(),
+                model.name.clone(),
+                model.revision.clone(),
+                human(model.bytes),
+                describe_result(model),
+            ]);
+        }
+    }
+    let header = ["NODE", "NAMESPACE", "NAME", "REVISION", "SIZE", "RESULT"];
+    console::table(header, rows);
+}
+
+fn describe_result(model: &VerifiedModel) -> String {
+    let files = model.damaged_files.join(", ");
+    if files.is_empty() {
+        "Whole".to_owned()
+    } else if model.repaired {
+        format!("Repaired: {files}")
+    } else if model.message.is_empty() {
+        format!("Damaged: {files}")
+    } else {
+        format!("Damaged: {files}; not repaired: {}", model.message)
+    }
 }

@@ -1,4 +1,6 @@
-//! Polls, so that a restart of the server in between does no harm.
+//! Runs `wait`, which waits until a model is on every node of its groups, or on one daemon's node.
+//!
+//! It polls the server, so that the wait continues if the server restarts.
 
 use std::{
     collections::HashMap,
@@ -12,284 +14,385 @@ use modelcache_proto::v1::{
 };
 use modelcache_transport::Remote;
 
-use super::{answer, control_plane, node_cache};
+use super::rpc;
 use crate::{
-    args::{CONTROL_PLANE_ADDRESS, NODE_ADDRESS, Output, Wait},
+    args::{CONTROL_PLANE_ADDRESS, NODE_ADDRESS, Output, WaitArgs},
     console,
     meter::Meter,
 };
 
-const NODES_SHOWN: usize = 16;
-const POLL_EVERY: Duration = Duration::from_millis(200);
-/// A server or an assignment may be a moment behind us. Longer than this, and it is taken for a mistake.
-const ABSENCE_ALLOWED: Duration = Duration::from_secs(5);
-/// Once a server has answered, its absence is more likely a restart.
-const OUTAGE_ALLOWED: Duration = Duration::from_secs(120);
+const MAX_NODES_SHOWN: usize = 16;
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// How long the server or the model may be missing. Either may appear just after this command
+/// starts, but a longer absence is probably a mistake.
+const STARTUP_GRACE: Duration = Duration::from_secs(5);
+/// How long a server that has answered before may be unavailable. It is probably restarting.
+const RESTART_GRACE: Duration = Duration::from_secs(120);
 
-enum Standing<T> {
-    Done(T),
-    /// With the bytes done and in all, for each node that is shown.
+/// The result of one poll.
+enum Readiness<T> {
+    Ready(T),
     Pending {
-        why: String,
-        progress: Vec<(String, u64, u64)>,
+        /// Why the model is not ready. It becomes part of the error if the wait times out.
+        message: String,
+        progress: Vec<NodeProgress>,
     },
 }
 
-pub async fn run(args: Wait, output: Output) -> Result<()> {
-    let mut question = args.subject.question()?;
-    if let Some(address) = &args.daemon {
-        let daemon = args.client.daemon(address)?;
-        let look =
-            async || on_node(answer(&daemon, node_cache(&daemon).lookup(question.clone())).await?);
-        let hit = poll(&args, look).await?;
-        output.report(&hit, || console::print(&hit.path));
-        return Ok(());
+struct NodeProgress {
+    /// The node's name. It is empty if this is the progress of the model as a whole.
+    node: String,
+    bytes_done: u64,
+    bytes_total: u64,
+}
+
+struct ControlPlanes {
+    primary: Remote,
+    /// The control plane to ask while the primary one is unavailable.
+    fallback: Option<Remote>,
+}
+
+pub async fn run(args: WaitArgs, output: Output) -> Result<()> {
+    let lookup = args.model.lookup_request()?;
+    match &args.daemon {
+        Some(address) => wait_for_daemon(&args, address, lookup, output).await,
+        None => wait_for_groups(&args, lookup, output).await,
     }
-    let (remote, of_serve) = match &args.control_plane {
-        Some(address) => (args.client.control_plane(address)?, None),
-        None if args.kube.is_meant() => {
-            let cluster = args.kube.connect().await?;
-            question.namespace = args
-                .subject
-                .namespace
-                .clone()
-                .unwrap_or_else(|| cluster.namespace().into());
-            (cluster.control_plane().await?, None)
-        }
-        None => (
-            args.client.control_plane(CONTROL_PLANE_ADDRESS)?,
-            Some(args.client.control_plane(NODE_ADDRESS)?),
-        ),
-    };
-    let look = async || {
-        let (model, remote) = match (find(&remote, &question).await, &of_serve) {
-            (Err(first), Some(other)) if first.reason == Reason::ControlPlaneUnavailable => {
-                let found = find(other, &question).await;
-                (
-                    found.map_err(|second| {
-                        if second.reason == Reason::ModelNotFound {
-                            second
-                        } else {
-                            first
-                        }
-                    })?,
-                    other,
-                )
-            }
-            (found, _) => (found?, &remote),
-        };
-        let asked = ListNodesRequest {
-            namespace: model.namespace.clone(),
-            name: model.name.clone(),
-            group: String::new(),
-        };
-        let target = model
-            .status
-            .as_ref()
-            .map(|it| it.target_revision.clone())
-            .unwrap_or_default();
-        let mut standing = everywhere(model, args.nodes)?;
-        // Who may not list nodes sees the slowest one's progress.
-        if let Standing::Pending { progress, .. } = &mut standing
-            && let Ok(listed) = answer(remote, control_plane(remote).list_nodes(asked)).await
-        {
-            *progress = slowest(listed.nodes, &target);
-        }
-        Ok(standing)
-    };
-    let model = poll(&args, look).await?;
-    model
-        .status
-        .iter()
-        .flat_map(|status| &status.warnings)
-        .for_each(|warning| tracing::warn!("{warning}"));
-    let ready = model
-        .condition("Ready")
-        .map(|ready| ready.message.as_str())
-        .unwrap_or_default();
-    output.report(&model, || {
-        console::print(format!(
-            "{}/{} is ready: {ready}",
-            model.namespace, model.name
-        ))
-    });
+}
+
+async fn wait_for_daemon(
+    args: &WaitArgs,
+    address: &str,
+    lookup: LookupRequest,
+    output: Output,
+) -> Result<()> {
+    let daemon = args.client.daemon(address)?;
+    let hit = poll_with_timeout(args, async || poll_daemon(&daemon, &lookup).await).await?;
+    output.report(&hit, || console::print(&hit.path));
     Ok(())
 }
 
-async fn poll<T>(args: &Wait, look: impl AsyncFn() -> Result<Standing<T>>) -> Result<T> {
-    let mut last_word = "no answer came".to_owned();
-    let polling = async {
-        let mut meters = HashMap::new();
-        let model = args.subject.model.split('?').next().unwrap_or_default();
-        let mut last_seen = Instant::now();
-        let mut outage_allowed = ABSENCE_ALLOWED;
-        loop {
-            match look().await {
-                Ok(Standing::Done(value)) => return Ok(value),
-                Ok(Standing::Pending { why, progress }) => {
-                    last_seen = Instant::now();
-                    outage_allowed = OUTAGE_ALLOWED;
-                    last_word = why;
-                    meters.retain(|shown, _| progress.iter().any(|(node, ..)| node == shown));
-                    for (node, done, total) in progress {
-                        let label = if node.is_empty() {
-                            model.rsplit('/').next().unwrap_or_default()
-                        } else {
-                            &node
-                        };
-                        meters
-                            .entry(node.clone())
-                            .or_insert_with(|| Meter::new(label))
-                            .show(done, total, done);
-                    }
-                }
-                Err(error) => {
-                    let allowed = match error.reason {
-                        Reason::ControlPlaneUnavailable => outage_allowed,
-                        Reason::ModelNotFound => ABSENCE_ALLOWED,
-                        _ => Duration::ZERO,
-                    };
-                    if last_seen.elapsed() >= allowed {
-                        return Err(error);
-                    }
-                    last_word = error.message;
-                }
-            }
-            tokio::time::sleep(POLL_EVERY).await;
+async fn wait_for_groups(args: &WaitArgs, mut lookup: LookupRequest, output: Output) -> Result<()> {
+    let control_planes = if let Some(address) = &args.control_plane {
+        ControlPlanes {
+            primary: args.client.control_plane(address)?,
+            fallback: None,
+        }
+    } else if args.kube.is_requested() {
+        let cluster = args.kube.connect().await?;
+        if args.model.namespace.is_none() {
+            lookup.namespace = cluster.namespace().to_owned();
+        }
+        ControlPlanes {
+            primary: cluster.control_plane().await?,
+            fallback: None,
+        }
+    } else {
+        // `serve` runs its control plane on the daemon's address.
+        ControlPlanes {
+            primary: args.client.control_plane(CONTROL_PLANE_ADDRESS)?,
+            fallback: Some(args.client.control_plane(NODE_ADDRESS)?),
         }
     };
-    let limit = args.timeout.unwrap_or(Duration::MAX);
-    tokio::time::timeout(limit, polling)
-        .await
-        .unwrap_or_else(|_| {
-            Err(Error::new(
-                Reason::TimedOut,
-                format!(
-                    "not ready after {}: {last_word}",
-                    humantime::format_duration(limit)
-                ),
-            ))
-        })
+
+    let poll = async || poll_control_plane(&control_planes, &lookup, args.nodes).await;
+    let model = poll_with_timeout(args, poll).await?;
+    report_ready(&model, output);
+    Ok(())
 }
 
-async fn find(remote: &Remote, question: &LookupRequest) -> Result<Model> {
-    let namespace = Name::namespace(&question.namespace)?.to_string();
-    if question.source.is_empty() {
+fn report_ready(model: &Model, output: Output) {
+    if let Some(status) = &model.status {
+        for warning in &status.warnings {
+            tracing::warn!("{warning}");
+        }
+    }
+    let message = match model.condition("Ready") {
+        Some(ready) => ready.message.as_str(),
+        None => "",
+    };
+    let line = format!("{}/{} is ready: {message}", model.namespace, model.name);
+    output.report(model, || console::print(line));
+}
+
+/// Calls `poll` until the model is ready, an error ends the wait, or `--timeout` expires.
+async fn poll_with_timeout<T>(
+    args: &WaitArgs,
+    poll: impl AsyncFn() -> Result<Readiness<T>>,
+) -> Result<T> {
+    let timeout = args.timeout.unwrap_or(Duration::MAX);
+    let model_label = short_label(&args.model.model);
+    let mut last_message = "no answer came".to_owned();
+
+    let polling = poll_until_ready(poll, model_label, &mut last_message);
+    let outcome = tokio::time::timeout(timeout, polling).await;
+    outcome.unwrap_or_else(|_| {
+        let waited = humantime::format_duration(timeout);
+        let message = format!("not ready after {waited}: {last_message}");
+        Err(Error::new(Reason::TimedOut, message))
+    })
+}
+
+/// Calls `poll` until the model is ready or an error ends the wait. `last_message` is kept up to
+/// date with why the model is not ready.
+async fn poll_until_ready<T>(
+    poll: impl AsyncFn() -> Result<Readiness<T>>,
+    model_label: &str,
+    last_message: &mut String,
+) -> Result<T> {
+    let mut meters = HashMap::new();
+    let mut last_seen = Instant::now();
+    let mut has_answered = false;
+    loop {
+        match poll().await {
+            Ok(Readiness::Ready(value)) => return Ok(value),
+            Ok(Readiness::Pending { message, progress }) => {
+                last_seen = Instant::now();
+                has_answered = true;
+                *last_message = message;
+                show_progress(&mut meters, &progress, model_label);
+            }
+            Err(error) => {
+                let grace = match error.reason {
+                    Reason::ControlPlaneUnavailable if has_answered => RESTART_GRACE,
+                    Reason::ControlPlaneUnavailable | Reason::ModelNotFound => STARTUP_GRACE,
+                    _ => Duration::ZERO,
+                };
+                if last_seen.elapsed() >= grace {
+                    return Err(error);
+                }
+                *last_message = error.message;
+            }
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}
+
+/// Returns the last segment of a source's path, without the query. A name is returned unchanged.
+fn short_label(model: &str) -> &str {
+    let without_query = model.split('?').next().unwrap_or_default();
+    without_query.rsplit('/').next().unwrap_or_default()
+}
+
+/// Shows one meter for each entry of `progress`, and removes the other meters.
+fn show_progress(
+    meters: &mut HashMap<String, Meter>,
+    progress: &[NodeProgress],
+    model_label: &str,
+) {
+    meters.retain(|node, _| progress.iter().any(|entry| entry.node == *node));
+    for entry in progress {
+        let label = if entry.node.is_empty() {
+            model_label
+        } else {
+            entry.node.as_str()
+        };
+        let meter = meters
+            .entry(entry.node.clone())
+            .or_insert_with(|| Meter::new(label));
+        meter.show(entry.bytes_done, entry.bytes_total, entry.bytes_done);
+    }
+}
+
+async fn poll_daemon(daemon: &Remote, lookup: &LookupRequest) -> Result<Readiness<LookupResponse>> {
+    let mut client = rpc::node_cache_client(daemon);
+    let response = rpc::call(daemon, client.lookup(lookup.clone())).await?;
+    if response.hit {
+        return Ok(Readiness::Ready(response));
+    }
+
+    match response.reason.as_str() {
+        "NotAssigned" | "OtherSelection" => {
+            return Err(Error::new(Reason::ModelNotFound, response.message));
+        }
+        "Resolving" | "Standby" | "Queued" | "Fetching" | "Damaged" => {}
+        failure => fail_unless_transient(failure, &response.message)?,
+    }
+    let progress = NodeProgress {
+        node: String::new(),
+        bytes_done: response.bytes_done,
+        bytes_total: response.bytes_total,
+    };
+    Ok(Readiness::Pending {
+        message: response.message,
+        progress: vec![progress],
+    })
+}
+
+async fn poll_control_plane(
+    control_planes: &ControlPlanes,
+    lookup: &LookupRequest,
+    min_nodes: u32,
+) -> Result<Readiness<Model>> {
+    let (model, remote) = control_planes.find_model(lookup).await?;
+    let nodes_request = ListNodesRequest {
+        namespace: model.namespace.clone(),
+        name: model.name.clone(),
+        group: String::new(),
+    };
+    let target_revision = match &model.status {
+        Some(status) => status.target_revision.clone(),
+        None => String::new(),
+    };
+
+    let mut readiness = model_readiness(model, min_nodes)?;
+    if let Readiness::Pending { progress, .. } = &mut readiness {
+        // A user who may not list nodes keeps the progress from the model's status, which is that
+        // of the slowest node.
+        let mut client = rpc::control_plane_client(remote);
+        if let Ok(response) = rpc::call(remote, client.list_nodes(nodes_request)).await {
+            *progress = slowest_nodes(response.nodes, &target_revision);
+        }
+    }
+    Ok(readiness)
+}
+
+impl ControlPlanes {
+    /// Returns the model that `lookup` refers to, and the control plane that has it.
+    async fn find_model(&self, lookup: &LookupRequest) -> Result<(Model, &Remote)> {
+        let primary_error = match find_model_at(&self.primary, lookup).await {
+            Ok(model) => return Ok((model, &self.primary)),
+            Err(error) => error,
+        };
+        let Some(fallback) = &self.fallback else {
+            return Err(primary_error);
+        };
+        if primary_error.reason != Reason::ControlPlaneUnavailable {
+            return Err(primary_error);
+        }
+
+        match find_model_at(fallback, lookup).await {
+            Ok(model) => Ok((model, fallback)),
+            Err(error) if error.reason == Reason::ModelNotFound => Err(error),
+            Err(_) => Err(primary_error),
+        }
+    }
+}
+
+/// Asks one control plane for a model, by its name or by its source.
+async fn find_model_at(remote: &Remote, lookup: &LookupRequest) -> Result<Model> {
+    let namespace = Name::namespace(&lookup.namespace)?.to_string();
+    let mut client = rpc::control_plane_client(remote);
+    if lookup.source.is_empty() {
         let request = GetModelRequest {
             namespace,
-            name: question.name.clone(),
+            name: lookup.name.clone(),
         };
-        return Ok(answer(remote, control_plane(remote).get_model(request))
-            .await?
-            .model
-            .unwrap_or_default());
+        let response = rpc::call(remote, client.get_model(request)).await?;
+        return Ok(response.model.unwrap_or_default());
     }
-    let request = Request::parse(
-        &question.source,
-        &question.include,
-        &question.exclude,
-        &question.sha256,
+
+    let wanted = Request::parse(
+        &lookup.source,
+        &lookup.include,
+        &lookup.exclude,
+        &lookup.sha256,
     )?;
-    let request = request.with_unpack(question.unpack);
-    let is_meant = |model: &Model| {
-        let spec = model.spec.clone().unwrap_or_default();
-        let status = model.status.clone().unwrap_or_default();
-        Selection::new(&spec.include, &spec.exclude).is_ok_and(|selection| {
-            let held = Identity {
-                source: spec.source,
-                selection,
-                sha256: spec.sha256.parse().ok(),
-                unpack: spec.unpack,
-                written_as: None,
-            };
-            request.matches(&held, Some(&status.commit)) == Match::Exact
-        })
-    };
-    let listed = answer(
-        remote,
-        control_plane(remote).list_models(ListModelsRequest { namespace }),
-    )
-    .await?;
-    let missing = || {
-        Error::new(
-            Reason::ModelNotFound,
-            format!("no model has {}; assign it first", request.identity()),
-        )
-    };
-    listed.models.into_iter().find(is_meant).ok_or_else(missing)
+    let wanted = wanted.with_unpack(lookup.unpack);
+    let response = rpc::call(remote, client.list_models(ListModelsRequest { namespace })).await?;
+    for model in response.models {
+        if matches_exactly(&wanted, &model) {
+            return Ok(model);
+        }
+    }
+    let message = format!("no model has {}; assign it first", wanted.identity());
+    Err(Error::new(Reason::ModelNotFound, message))
 }
 
-/// A failure that needs a person ends the wait. It is never wrong usage of this command.
-fn unless_lasting(reason: &str, message: &str) -> Result<()> {
+fn matches_exactly(wanted: &Request, model: &Model) -> bool {
+    let spec = model.spec.clone().unwrap_or_default();
+    let status = model.status.clone().unwrap_or_default();
+    let Ok(selection) = Selection::new(&spec.include, &spec.exclude) else {
+        return false;
+    };
+    let identity = Identity {
+        source: spec.source,
+        selection,
+        sha256: spec.sha256.parse().ok(),
+        unpack: spec.unpack,
+        written_as: None,
+    };
+    wanted.matches(&identity, Some(&status.commit)) == Match::Exact
+}
+
+/// Decides from a model's status whether it is on all of its nodes, and on at least `min_nodes`.
+fn model_readiness(model: Model, min_nodes: u32) -> Result<Readiness<Model>> {
+    let status = model.status.clone().unwrap_or_default();
+    let nodes = status.nodes.unwrap_or_default();
+    let ready = model.condition("Ready").cloned().unwrap_or_default();
+
+    // A model that is fetched on demand needs no node.
+    let has_enough_nodes = nodes.ready >= min_nodes || ready.reason == "OnDemand";
+    if ready.is_true() && nodes.ready == nodes.desired && has_enough_nodes {
+        return Ok(Readiness::Ready(model));
+    }
+
+    let mut message = if ready.is_true() && nodes.desired < min_nodes {
+        format!(
+            "its groups have {} of the {min_nodes} nodes waited for; check the daemons' --group",
+            nodes.desired
+        )
+    } else {
+        ready.message
+    };
+    for kind in ["Stalled", "Degraded"] {
+        if let Some(failure) = model.condition(kind)
+            && failure.is_true()
+        {
+            if !is_retrying(&model, &failure.reason) {
+                fail_unless_transient(&failure.reason, &failure.message)?;
+            }
+            message.clone_from(&failure.message);
+        }
+    }
+
+    let progress = NodeProgress {
+        node: String::new(),
+        bytes_done: status.slowest_bytes_done,
+        bytes_total: status.size_bytes,
+    };
+    Ok(Readiness::Pending {
+        message,
+        progress: vec![progress],
+    })
+}
+
+/// Whether the control plane is still working on a failure with this reason. For example, a model
+/// whose writer has failed but has attempts left is both Degraded and Reconciling.
+fn is_retrying(model: &Model, reason: &str) -> bool {
+    model
+        .condition("Reconciling")
+        .is_some_and(|reconciling| reconciling.is_true() && reconciling.reason == reason)
+}
+
+/// Returns an error, which ends the wait, for a failure that a person has to fix.
+fn fail_unless_transient(reason: &str, message: &str) -> Result<()> {
     match Reason::named(reason) {
         reason if reason.is_transient() => Ok(()),
+        // `InvalidSpec` would give the exit status for wrong usage, but the fault is in the model
+        // and not in this command's arguments.
         Reason::InvalidSpec => Err(Error::new(Reason::SourceNotFound, message)),
         reason => Err(Error::new(reason, message)),
     }
 }
 
-fn everywhere(model: Model, least_nodes: u32) -> Result<Standing<Model>> {
-    let status = model.status.clone().unwrap_or_default();
-    let nodes = status.nodes.unwrap_or_default();
-    let ready = model.condition("Ready").cloned().unwrap_or_default();
-    if ready.is_true()
-        && nodes.ready == nodes.desired
-        && (nodes.ready >= least_nodes || ready.reason == "OnDemand")
-    {
-        return Ok(Standing::Done(model));
-    }
-    let mut why = match nodes.desired < least_nodes && ready.is_true() {
-        true => format!(
-            "its groups have {} of the {least_nodes} nodes waited for; check the daemons' --group",
-            nodes.desired
-        ),
-        false => ready.message,
-    };
-    for trouble in ["Stalled", "Degraded"]
-        .into_iter()
-        .filter_map(|kind| model.condition(kind))
-        .filter(|it| it.is_true())
-    {
-        // A writer that has attempts left is Degraded, and still Reconciling.
-        if !model
-            .condition("Reconciling")
-            .is_some_and(|it| it.is_true() && it.reason == trouble.reason)
-        {
-            unless_lasting(&trouble.reason, &trouble.message)?;
-        }
-        why.clone_from(&trouble.message);
-    }
-    Ok(Standing::Pending {
-        why,
-        progress: vec![(String::new(), status.slowest_bytes_done, status.size_bytes)],
-    })
-}
-
-fn slowest(nodes: Vec<Node>, revision: &str) -> Vec<(String, u64, u64)> {
-    let progress = |node: Node| {
-        let copy = node
+/// Returns the progress of the nodes on which `revision` is not ready, slowest first.
+fn slowest_nodes(nodes: Vec<Node>, revision: &str) -> Vec<NodeProgress> {
+    let mut progress = Vec::new();
+    for node in nodes {
+        let unfinished = node
             .models
             .iter()
-            .find(|it| it.revision == revision && it.state != "Ready")?;
-        Some((node.name, copy.bytes_done, copy.bytes_total))
-    };
-    let mut all: Vec<_> = nodes.into_iter().filter_map(progress).collect();
-    all.sort_by_key(|(_, done, _)| *done);
-    all.truncate(NODES_SHOWN);
-    all
-}
-
-fn on_node(found: LookupResponse) -> Result<Standing<LookupResponse>> {
-    match found.reason.as_str() {
-        _ if found.hit => return Ok(Standing::Done(found)),
-        "NotAssigned" | "OtherSelection" => {
-            return Err(Error::new(Reason::ModelNotFound, found.message));
+            .find(|replica| replica.revision == revision && replica.state != "Ready");
+        if let Some(replica) = unfinished {
+            progress.push(NodeProgress {
+                node: node.name.clone(),
+                bytes_done: replica.bytes_done,
+                bytes_total: replica.bytes_total,
+            });
         }
-        "Resolving" | "Standby" | "Queued" | "Fetching" | "Damaged" => {}
-        failure => unless_lasting(failure, &found.message)?,
     }
-    Ok(Standing::Pending {
-        why: found.message,
-        progress: vec![(String::new(), found.bytes_done, found.bytes_total)],
-    })
+    progress.sort_by_key(|entry| entry.bytes_done);
+    progress.truncate(MAX_NODES_SHOWN);
+    progress
 }

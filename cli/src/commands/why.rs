@@ -1,49 +1,53 @@
+//! Runs `why`, which says whether a pod found its models on its node, and why not.
+
 use std::{process::ExitCode, time::Duration};
 
 use modelcache_controlplane::kubernetes::plugin::Explanation;
-use modelcache_manifest::{Error, Name, NodeName, Result, quoted};
+use modelcache_manifest::{Error, NodeName, Result, quoted};
 use serde_json::json;
 
-use super::{exit, ls::or_dash};
+use super::report::{exit_code, or_dash};
 use crate::{
-    args::{Output, Why},
+    args::{Output, WhyArgs},
     console,
 };
 
-pub async fn run(args: Why, output: Output) -> Result<ExitCode> {
+pub async fn run(args: WhyArgs, output: Output) -> Result<ExitCode> {
+    let pod_name = parse_pod_name(&args.pod)?;
+    let cluster = args.kube.connect().await?;
+    let namespace = match &args.namespace {
+        Some(namespace) => namespace.as_str(),
+        None => cluster.namespace(),
+    };
+    let models = cluster.explain(namespace, pod_name.as_str()).await?;
+
+    output.report(&json!({ "models": models }), || {
+        let header = ["MODEL", "REVISION", "NODE", "RESULT", "WAITED", "CAUSE"];
+        console::table(header, models.iter().map(row));
+    });
+    let has_miss = models.iter().any(|model| model.result == "Miss");
+    Ok(exit_code(!has_miss))
+}
+
+/// Parses a pod's name, with or without a prefix such as `pod/`. The result is a [`NodeName`],
+/// since the names of pods and nodes follow the same rule.
+fn parse_pod_name(text: &str) -> Result<NodeName> {
     let name = ["pod/", "pods/", "po/"]
         .iter()
-        .find_map(|kind| args.pod.strip_prefix(kind))
-        .unwrap_or(&args.pod);
-    // Pods and nodes have the same rule for their names.
-    let name: NodeName = name
-        .parse()
-        .map_err(|_| Error::invalid(format!("{} is no pod; write pod/NAME", quoted(&args.pod))))?;
-    let cluster = args.kube.connect().await?;
-    let models = cluster
-        .explain(
-            args.namespace
-                .as_ref()
-                .map_or(cluster.namespace(), Name::as_str),
-            name.as_str(),
-        )
-        .await?;
-    let row = |it: &Explanation| {
-        let waited = humantime::format_duration(Duration::from_secs(it.waited_seconds)).to_string();
-        [
-            it.model.clone(),
-            or_dash(&it.revision),
-            or_dash(&it.node),
-            it.result.into(),
-            waited,
-            it.cause.clone(),
-        ]
-    };
-    output.report(&json!({ "models": models }), || {
-        console::table(
-            ["MODEL", "REVISION", "NODE", "RESULT", "WAITED", "CAUSE"],
-            models.iter().map(row),
-        );
-    });
-    Ok(exit(models.iter().all(|it| it.result != "Miss")))
+        .find_map(|prefix| text.strip_prefix(prefix))
+        .unwrap_or(text);
+    name.parse::<NodeName>()
+        .map_err(|_| Error::invalid(format!("{} is no pod; write pod/NAME", quoted(text))))
+}
+
+fn row(explanation: &Explanation) -> [String; 6] {
+    let waited = Duration::from_secs(explanation.waited_seconds);
+    [
+        explanation.model.clone(),
+        or_dash(&explanation.revision),
+        or_dash(&explanation.node),
+        explanation.result.to_owned(),
+        humantime::format_duration(waited).to_string(),
+        explanation.cause.clone(),
+    ]
 }

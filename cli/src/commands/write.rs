@@ -1,23 +1,26 @@
-//! What a writer with no container of its own runs: a verified pull, laid out as plain files.
+//! Runs `write`, which downloads and verifies a source, and leaves it in a folder as plain files.
+//! A writer that has no container of its own runs this command.
 
-use std::fs;
+use std::{fs, io, path::Path};
 
-use modelcache_daemon::{Cache, Pull, Pulled};
+use modelcache_daemon::{Cache, Pull};
 use modelcache_manifest::{Error, Reason, Result};
 use modelcache_origin::Credentials;
 use modelcache_store::{Store, space::Budget};
 use modelcache_transfer::{Limits, Progress};
 use tokio_util::sync::CancellationToken;
 
-use crate::args::Write;
+use crate::args::WriteArgs;
 
-pub async fn run(mut args: Write, stop: CancellationToken) -> Result<()> {
+pub async fn run(mut args: WriteArgs, stop: CancellationToken) -> Result<()> {
     args.origins.deny_local_origins = true;
-    // Inside the folder, since that is the only disk, and since links cannot leave it.
     let request = args.filter.request(&args.uri)?;
+
+    // The temporary cache is inside the output folder, since that folder is the writer's only disk,
+    // and since hard links cannot leave it.
     let cache_dir = args.folder.join(".modelcache-download");
     let store = Store::open(&cache_dir, Budget::UNLIMITED)?;
-    let cache = Cache::new(store, args.origins.connect(), Limits::default())?;
+    let cache = Cache::new(store, args.origins.build(), Limits::default())?;
     let credentials = Credentials::from_env(&request.source).await?;
     let progress = Progress::default();
     let pull = Pull {
@@ -27,18 +30,22 @@ pub async fn run(mut args: Write, stop: CancellationToken) -> Result<()> {
         progress: &progress,
         stop: &stop,
     };
-    let Pulled { folder, .. } = pull.run().await?;
-    let lay_out = || {
-        for entry in fs::read_dir(&folder)?.collect::<std::io::Result<Vec<_>>>()? {
-            fs::rename(entry.path(), args.folder.join(entry.file_name()))?;
-        }
-        fs::remove_dir_all(&cache_dir)
+    let pulled = pull.run().await?;
+
+    let cannot_move = |error: io::Error| {
+        let folder = args.folder.display();
+        let message = format!("cannot move the files into {folder}: {error}");
+        Error::new(Reason::CacheUnusable, message)
     };
-    let failed = |error| {
-        format!(
-            "cannot move the files into {}: {error}",
-            args.folder.display()
-        )
-    };
-    lay_out().map_err(|error| Error::new(Reason::CacheUnusable, failed(error)))
+    move_entries(&pulled.folder, &args.folder).map_err(cannot_move)?;
+    fs::remove_dir_all(&cache_dir).map_err(cannot_move)
+}
+
+fn move_entries(from: &Path, to: &Path) -> io::Result<()> {
+    // The folder is listed completely before the first rename changes it.
+    let entries = fs::read_dir(from)?.collect::<io::Result<Vec<_>>>()?;
+    for entry in entries {
+        fs::rename(entry.path(), to.join(entry.file_name()))?;
+    }
+    Ok(())
 }

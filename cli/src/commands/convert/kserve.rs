@@ -1,192 +1,266 @@
-//! One of KServe's objects as one of ours. No I/O.
+//! Converts one KServe manifest to the corresponding modelcache resource. It does no I/O.
 
 use modelcache_manifest::{Amount, Digest, Name, quoted};
 use serde_json::{Map, Value, json};
 
-use super::uri::{self, Reading};
+use super::uri;
 
 pub struct Converted {
+    /// The new resource, or `None` if the manifest cannot be converted.
     pub object: Option<Value>,
-    /// What was not carried over, or needs a further step.
+    /// Notes for the user on what was not carried over, or needs a further step.
     pub notes: Vec<String>,
 }
 
-/// Fields are taken out of `spec` as they are used, so that whatever is left can be named.
-struct Reader {
-    spec: Map<String, Value>,
+pub fn convert(manifest: &Value) -> Converted {
+    let kind = text(&manifest["kind"]);
+    let name = text(&manifest["metadata"]["name"]);
+    let mut converter = Converter {
+        unused_fields: manifest["spec"].as_object().cloned().unwrap_or_default(),
+        notes: Vec::new(),
+    };
+
+    let label = format!("{} {}", kind.escape_debug(), quoted(&name));
+    match converter.object(&kind, &name, &manifest["metadata"]) {
+        Ok(object) => Converted {
+            object: Some(object),
+            notes: converter
+                .notes
+                .iter()
+                .map(|note| format!("{label}: {note}"))
+                .collect(),
+        },
+        Err(cause) => Converted {
+            object: None,
+            notes: vec![format!("{label}: left out, since {cause}")],
+        },
+    }
+}
+
+/// The state of one manifest's conversion. A method's error says why the manifest is left out.
+struct Converter {
+    /// The fields of KServe's spec. Each is removed when it is used, so that the notes can list the
+    /// remaining ones.
+    unused_fields: Map<String, Value>,
     notes: Vec<String>,
 }
 
-fn text(value: &Value) -> String {
-    value.as_str().map_or_else(
-        || {
-            if value.is_null() {
-                String::new()
-            } else {
-                value.to_string()
-            }
-        },
-        |text| text.trim().into(),
-    )
-}
-
-fn our_name(theirs: &str) -> Name {
-    theirs
-        .parse()
-        .unwrap_or_else(|_| Name::slug(theirs, &Digest::of(theirs).prefix(4)))
-}
-
-pub fn convert(given: &Value) -> Converted {
-    let kind = text(&given["kind"]);
-    let name = text(&given["metadata"]["name"]);
-    let namespace = text(&given["metadata"]["namespace"]);
-    let mut it = Reader {
-        spec: given["spec"].as_object().cloned().unwrap_or_default(),
-        notes: Vec::new(),
-    };
-    let ours = match kind.as_str() {
-        _ if name.is_empty() => Err("it has no name".into()),
-        "LocalModelNodeGroup" => it.group().map(|spec| ("CacheNodeGroup", spec)),
-        "LocalModelNamespaceCache" => it.model().map(|spec| ("CachedModel", spec)),
-        "LocalModelCache" => it.model().map(|mut spec| {
-            spec["namespaceSelector"] = json!({});
-            it.notes
-                .push("it gets a claim in every namespace; narrow its namespaceSelector if that is too many".into());
-            ("ClusterCachedModel", spec)
-        }),
-        _ => Err("it is of no kind that has a counterpart".into()),
-    };
-    let object =
-        ours.map_err(|why: String| it.notes = vec![format!("left out, since {why}")]).ok().map(|(kind, spec)| {
-            it.notes.extend(it.spec.keys().map(|field| format!("spec.{} is not carried over", field.escape_debug())));
-            let mut metadata = json!({ "name": our_name(&name) });
-            if metadata["name"] != name {
-                it.notes.push(format!("it is named {} now, since names must be DNS labels", text(&metadata["name"])));
-            }
-            if kind == "CachedModel" && !namespace.is_empty() {
-                metadata["namespace"] = json!(namespace);
-            }
-            if let Some(labels) = given["metadata"]["labels"].as_object() {
-                metadata["labels"] = labels.iter().map(|(key, value)| (key.clone(), text(value))).collect();
-            }
-            let annotations = given["metadata"]["annotations"].as_object().into_iter().flatten();
-            for (key, value) in annotations.filter(|(key, _)| !key.starts_with("kubectl.kubernetes.io/")) {
-                metadata["annotations"][key] = json!(text(value));
-            }
-            json!({ "apiVersion": "modelcache.dev/v1alpha1", "kind": kind, "metadata": metadata, "spec": spec })
-        });
-    Converted {
-        object,
-        notes: it
-            .notes
-            .iter()
-            .map(|note| format!("{} {}: {note}", kind.escape_debug(), quoted(&name)))
-            .collect(),
-    }
-}
-
-impl Reader {
+impl Converter {
     fn take(&mut self, field: &str) -> Value {
-        self.spec.remove(field).unwrap_or_default()
+        self.unused_fields.remove(field).unwrap_or_default()
     }
 
-    fn group(&mut self) -> Result<Value, String> {
+    fn note(&mut self, note: impl Into<String>) {
+        self.notes.push(note.into());
+    }
+
+    fn object(
+        &mut self,
+        old_kind: &str,
+        old_name: &str,
+        old_metadata: &Value,
+    ) -> Result<Value, &'static str> {
+        if old_name.is_empty() {
+            return Err("it has no name");
+        }
+        let (kind, spec) = match old_kind {
+            "LocalModelNodeGroup" => ("CacheNodeGroup", self.group_spec()?),
+            "LocalModelNamespaceCache" => ("CachedModel", self.model_spec()?),
+            "LocalModelCache" => ("ClusterCachedModel", self.cluster_model_spec()?),
+            _ => return Err("it is of no kind that has a counterpart"),
+        };
+        for field in self.unused_fields.keys() {
+            let note = format!("spec.{} is not carried over", field.escape_debug());
+            self.notes.push(note);
+        }
+
+        let name = valid_name(old_name);
+        if name.as_str() != old_name {
+            self.note(format!(
+                "it is named {name} now, since names must be DNS labels"
+            ));
+        }
+        let is_namespaced = kind == "CachedModel";
+        let metadata = convert_metadata(old_metadata, &name, is_namespaced);
+        Ok(json!({
+            "apiVersion": "modelcache.dev/v1alpha1",
+            "kind": kind,
+            "metadata": metadata,
+            "spec": spec,
+        }))
+    }
+
+    fn group_spec(&mut self) -> Result<Value, &'static str> {
         let volume = self.take("persistentVolumeSpec");
-        let terms = &volume["nodeAffinity"]["required"];
-        if !terms["nodeSelectorTerms"].is_array() {
+        let node_selector = &volume["nodeAffinity"]["required"];
+        if !node_selector["nodeSelectorTerms"].is_array() {
             return Err(
-                "persistentVolumeSpec.nodeAffinity.required does not say which nodes are in it"
-                    .into(),
+                "persistentVolumeSpec.nodeAffinity.required does not say which nodes are in it",
             );
         }
-        let mut spec =
-            json!({ "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": terms } });
-        match [&volume["local"]["path"], &volume["hostPath"]["path"]]
-            .map(text)
-            .into_iter()
-            .find(|path| !path.is_empty())
-        {
-            Some(path) => {
-                let path = format!("{}/modelcache", path.trim_end_matches('/'));
-                self.notes.push(format!(
-                    "the cache goes in {}, beside KServe's files, which are fetched again and can then be deleted",
-                    quoted(&path)
-                ));
-                spec["storage"]["local"]["path"] = json!(path);
-            }
-            None => self.notes.push(
-                "its volume is no folder of the node, so the cache goes in /var/lib/modelcache"
-                    .into(),
-            ),
+        let mut spec = json!({
+            "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": node_selector },
+        });
+
+        if let Some(path) = self.cache_path(&volume) {
+            spec["storage"]["local"]["path"] = json!(path);
         }
-        match text(&self.take("storageLimit")) {
-            none if none.is_empty() => {}
-            limit if limit.parse::<Amount>().is_ok() => spec["storage"]["limit"] = json!(limit),
-            limit => self.notes.push(format!(
-                "storageLimit {} is no size, and is not carried over",
-                quoted(&limit)
-            )),
+        if let Some(limit) = self.storage_limit() {
+            spec["storage"]["limit"] = json!(limit);
         }
-        match self.take("tolerations") {
-            Value::Null => self
-                .notes
-                .push("add tolerations if its nodes are tainted".into()),
-            tolerations => spec["tolerations"] = tolerations,
+
+        let tolerations = self.take("tolerations");
+        if tolerations.is_null() {
+            self.note("add tolerations if its nodes are tainted");
+        } else {
+            spec["tolerations"] = tolerations;
         }
+
         if !self.take("persistentVolumeClaimSpec").is_null() {
-            self.notes
-                .push("the volume's and the claim's other settings are not carried over, since we make our own".into());
+            self.note(
+                "the volume's and the claim's other settings are not carried over, since we make \
+                 our own",
+            );
         }
         Ok(spec)
     }
 
-    fn model(&mut self) -> Result<Value, String> {
-        // Early releases of KServe had one group.
-        let source = text(&self.take("sourceModelUri"));
-        let groups = [self.take("nodeGroups"), self.take("nodeGroup")];
-        let groups = groups
-            .iter()
-            .flat_map(|it| {
-                it.as_array()
-                    .map_or(std::slice::from_ref(it), Vec::as_slice)
-            })
-            .map(text);
-        let groups: Vec<_> = groups
-            .filter(|name| !name.is_empty())
-            .map(|name| our_name(&name))
-            .collect();
-        if source.is_empty() || groups.is_empty() {
-            return Err("it lacks sourceModelUri or nodeGroups".into());
+    /// Returns a cache folder inside KServe's volume, if that volume is a folder on the node.
+    fn cache_path(&mut self, volume: &Value) -> Option<String> {
+        let mut volume_path = text(&volume["local"]["path"]);
+        if volume_path.is_empty() {
+            volume_path = text(&volume["hostPath"]["path"]);
         }
-        let Reading {
-            source,
-            unpack,
-            note,
-        } = uri::read(&source);
-        self.notes.extend(note);
-        let mut spec = json!({ "source": source, "nodeGroups": groups });
-        if unpack {
+        if volume_path.is_empty() {
+            self.note(
+                "its volume is no folder of the node, so the cache goes in /var/lib/modelcache",
+            );
+            return None;
+        }
+
+        let path = format!("{}/modelcache", volume_path.trim_end_matches('/'));
+        self.note(format!(
+            "the cache goes in {}, beside KServe's files, which are fetched again and can then be \
+             deleted",
+            quoted(&path)
+        ));
+        Some(path)
+    }
+
+    fn storage_limit(&mut self) -> Option<String> {
+        let limit = text(&self.take("storageLimit"));
+        if limit.is_empty() {
+            return None;
+        }
+        if limit.parse::<Amount>().is_err() {
+            self.note(format!(
+                "storageLimit {} is no size, and is not carried over",
+                quoted(&limit)
+            ));
+            return None;
+        }
+        Some(limit)
+    }
+
+    fn cluster_model_spec(&mut self) -> Result<Value, &'static str> {
+        let mut spec = self.model_spec()?;
+        spec["namespaceSelector"] = json!({});
+        self.note(
+            "it gets a claim in every namespace; narrow its namespaceSelector if that is too many",
+        );
+        Ok(spec)
+    }
+
+    fn model_spec(&mut self) -> Result<Value, &'static str> {
+        let model_uri = text(&self.take("sourceModelUri"));
+        let groups = self.node_groups();
+        if model_uri.is_empty() || groups.is_empty() {
+            return Err("it lacks sourceModelUri or nodeGroups");
+        }
+
+        let converted = uri::convert(&model_uri);
+        self.notes.extend(converted.note);
+        let mut spec = json!({ "source": converted.source, "nodeGroups": groups });
+        if converted.unpack {
             spec["unpack"] = json!(true);
         }
+
         let account = text(&self.take("serviceAccountName"));
         if !account.is_empty() {
             let place = "in the model's namespace, or for a ClusterCachedModel in modelcache's own";
-            self.notes.push(format!(
+            self.note(format!(
                 "the ServiceAccount {} must be {place}, with a Role that lends it to us",
                 quoted(&account)
             ));
             spec["serviceAccountName"] = json!(account);
         }
+
         if !self.take("storage").is_null() {
-            self.notes.push(
-                "spec.storage is not carried over; put its keys and endpoint in a Secret, and name that in secretRef"
-                    .into(),
+            self.note(
+                "spec.storage is not carried over; put its keys and endpoint in a Secret, and name \
+                 that in secretRef",
             );
         }
         if !self.take("modelSize").is_null() {
-            self.notes
-                .push("modelSize is not carried over, since the origin tells the size".into());
+            self.note("modelSize is not carried over, since the origin tells the size");
         }
         Ok(spec)
     }
+
+    /// Returns a model's groups. Early releases of KServe had one group, in `nodeGroup`.
+    fn node_groups(&mut self) -> Vec<Name> {
+        let mut values = Vec::new();
+        for field in ["nodeGroups", "nodeGroup"] {
+            match self.take(field) {
+                Value::Array(items) => values.extend(items),
+                single => values.push(single),
+            }
+        }
+        values
+            .iter()
+            .map(text)
+            .filter(|name| !name.is_empty())
+            .map(|name| valid_name(&name))
+            .collect()
+    }
+}
+
+/// Copies the namespace, the labels and the annotations, except for kubectl's own annotations.
+fn convert_metadata(old_metadata: &Value, name: &Name, is_namespaced: bool) -> Value {
+    let mut metadata = json!({ "name": name });
+
+    let namespace = text(&old_metadata["namespace"]);
+    if is_namespaced && !namespace.is_empty() {
+        metadata["namespace"] = json!(namespace);
+    }
+    if let Some(labels) = old_metadata["labels"].as_object() {
+        metadata["labels"] = labels
+            .iter()
+            .map(|(key, value)| (key.clone(), text(value)))
+            .collect();
+    }
+    if let Some(annotations) = old_metadata["annotations"].as_object() {
+        for (key, value) in annotations {
+            if !key.starts_with("kubectl.kubernetes.io/") {
+                metadata["annotations"][key] = json!(text(value));
+            }
+        }
+    }
+    metadata
+}
+
+/// Returns any value as text: a string is trimmed, null is empty, and the rest is written as JSON.
+fn text(value: &Value) -> String {
+    match value {
+        Value::String(string) => string.trim().to_owned(),
+        Value::Null => String::new(),
+        other => other.to_string(),
+    }
+}
+
+/// Returns the name itself if it is a DNS label. Otherwise it derives one, with a short hash that
+/// keeps similar names apart.
+fn valid_name(name: &str) -> Name {
+    name.parse()
+        .unwrap_or_else(|_| Name::slug(name, &Digest::of(name).prefix(4)))
 }

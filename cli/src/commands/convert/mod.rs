@@ -1,64 +1,62 @@
-//! Turns KServe's local-model manifests into ours.
+//! Runs `convert`, which converts KServe's local-model manifests to modelcache's resources.
 
 mod kserve;
 mod uri;
 
-use std::io::Read;
+use std::{
+    fs::File,
+    io::{self, Read},
+};
 
 use modelcache_manifest::{Error, Result, decoded_text};
 use serde_json::{Value, json};
 
 use crate::{
-    args::{Convert, Output},
+    args::{ConvertArgs, Output},
     console,
 };
 
 const MAX_INPUT_BYTES: u64 = 16 << 20;
 
-pub fn run(args: Convert, output: Output) -> Result<()> {
+pub fn run(args: ConvertArgs, output: Output) -> Result<()> {
     let mut objects = Vec::new();
     let mut notes = Vec::new();
     for file in &args.files {
-        for given in read(file)
-            .map_err(|error| error.about(if file == "-" { "standard input" } else { file }))?
-        {
-            let converted = kserve::convert(&given);
+        let label = if file == "-" { "standard input" } else { file };
+        let manifests = read_manifests(file).map_err(|error| error.about(label))?;
+        for manifest in &manifests {
+            let converted = kserve::convert(manifest);
             objects.extend(converted.object);
             notes.extend(converted.notes);
         }
     }
-    output.report(
-        &json!({ "apiVersion": "v1", "kind": "List", "items": objects, "notes": notes }),
-        || {
-            for object in &objects {
-                console::print(format!(
-                    "---\n{}",
-                    serde_saphyr::to_string(object)
-                        .expect("plain data")
-                        .trim_end()
-                ));
-            }
-        },
-    );
-    notes.iter().for_each(|note| tracing::warn!("{note}"));
+
+    let report = json!({ "apiVersion": "v1", "kind": "List", "items": objects, "notes": notes });
+    output.report(&report, || print_yaml(&objects));
+    for note in &notes {
+        tracing::warn!("{note}");
+    }
+
     if objects.is_empty() {
         return Err(Error::invalid(
-            "nothing was converted; give LocalModelNodeGroup, LocalModelCache or LocalModelNamespaceCache manifests",
+            "nothing was converted; give LocalModelNodeGroup, LocalModelCache or \
+             LocalModelNamespaceCache manifests",
         ));
     }
     Ok(())
 }
 
-/// YAML or JSON, with any number of documents, which may be lists as `kubectl get` prints them.
-fn read(file: &str) -> Result<Vec<Value>> {
-    let source: std::io::Result<Box<dyn Read>> = if file == "-" {
-        Ok(Box::new(std::io::stdin()))
-    } else {
-        std::fs::File::open(file).map(|it| Box::new(it) as _)
-    };
-    let mut content = Vec::new();
-    source
-        .and_then(|it| it.take(MAX_INPUT_BYTES + 1).read_to_end(&mut content))
+fn print_yaml(objects: &[Value]) {
+    for object in objects {
+        let yaml = serde_saphyr::to_string(object).expect("plain data");
+        console::print(format!("---\n{}", yaml.trim_end()));
+    }
+}
+
+/// Reads a YAML or JSON file with any number of documents. A document is one manifest, an array of
+/// them, or a list as `kubectl get` prints it.
+fn read_manifests(file: &str) -> Result<Vec<Value>> {
+    let content = read_limited(file)
         .map_err(|error| Error::invalid(format!("it cannot be read: {error}; check the path")))?;
     if content.len() as u64 > MAX_INPUT_BYTES {
         return Err(Error::invalid(
@@ -66,38 +64,63 @@ fn read(file: &str) -> Result<Vec<Value>> {
         ));
     }
     let text = decoded_text(&content)?;
-    let documents: Vec<Value> = serde_json::Deserializer::from_str(&text)
-        .into_iter()
-        .collect::<Result<_, _>>()
-        .or_else(|_| serde_saphyr::from_multiple_with_options(&text, roomy()))
-        .map_err(|error| {
-            // The lines that it goes on to quote may be a Secret's.
-            Error::invalid(format!(
-                "it is neither YAML nor JSON: {}; fix that line",
-                error
-                    .to_string()
-                    .lines()
-                    .next()
-                    .unwrap_or_default()
-                    .trim_start_matches("error: ")
-            ))
-        })?;
-    let items = |document: Value| {
-        document["items"]
-            .as_array()
-            .or(document.as_array())
-            .cloned()
-            .unwrap_or_else(|| vec![document])
-    };
-    Ok(documents
-        .into_iter()
-        .flat_map(items)
-        .filter(|item| !item.is_null())
-        .collect())
+
+    let mut manifests: Vec<Value> = Vec::new();
+    for document in parse_documents(&text)? {
+        if let Some(items) = document["items"].as_array() {
+            manifests.extend_from_slice(items);
+        } else if let Some(items) = document.as_array() {
+            manifests.extend_from_slice(items);
+        } else {
+            manifests.push(document);
+        }
+    }
+    manifests.retain(|manifest| !manifest.is_null());
+    Ok(manifests)
 }
 
-/// The parser's own limits on counts lie far below our limit on size. Those on depth and aliases stay.
-fn roomy() -> serde_saphyr::Options {
-    let most = MAX_INPUT_BYTES as usize;
-    serde_saphyr::options! { budget: serde_saphyr::budget! { max_events: most, max_nodes: most / 4, max_documents: most } }
+/// Reads a file, or standard input for `-`. It stops one byte after the limit, so that the caller
+/// can tell that the input is too large.
+fn read_limited(file: &str) -> io::Result<Vec<u8>> {
+    let reader: Box<dyn Read> = if file == "-" {
+        Box::new(io::stdin())
+    } else {
+        Box::new(File::open(file)?)
+    };
+    let mut content = Vec::new();
+    reader.take(MAX_INPUT_BYTES + 1).read_to_end(&mut content)?;
+    Ok(content)
+}
+
+/// Parses the text as a series of JSON values, or else as a series of YAML documents.
+fn parse_documents(text: &str) -> Result<Vec<Value>> {
+    let as_json: serde_json::Result<Vec<Value>> = serde_json::Deserializer::from_str(text)
+        .into_iter::<Value>()
+        .collect();
+    if let Ok(documents) = as_json {
+        return Ok(documents);
+    }
+
+    serde_saphyr::from_multiple_with_options(text, yaml_options()).map_err(|error| {
+        // Only the error's first line is shown. The others quote the input, which may be a Secret.
+        let message = error.to_string();
+        let first_line = message.lines().next().unwrap_or_default();
+        let cause = first_line.trim_start_matches("error: ");
+        Error::invalid(format!(
+            "it is neither YAML nor JSON: {cause}; fix that line"
+        ))
+    })
+}
+
+/// Raises the YAML parser's limits on counts, since an input far smaller than [`MAX_INPUT_BYTES`]
+/// would exceed them. Its limits on depth and on aliases are unchanged.
+fn yaml_options() -> serde_saphyr::Options {
+    let max_bytes = MAX_INPUT_BYTES as usize;
+    serde_saphyr::options! {
+        budget: serde_saphyr::budget! {
+            max_events: max_bytes,
+            max_nodes: max_bytes / 4,
+            max_documents: max_bytes
+        }
+    }
 }

@@ -1,79 +1,127 @@
-//! Where we would read a URI differently from KServe's downloader, as of kserve-storage 0.21. No I/O.
+//! Converts a KServe model URI to a source, and finds the cases in which modelcache would download
+//! something else than KServe does. It describes kserve-storage 0.21, and does no I/O.
 
 use modelcache_manifest::{Source, is_archive_name};
 
-pub struct Reading {
+pub struct ConvertedUri {
     pub source: String,
     pub unpack: bool,
     pub note: Option<String>,
 }
 
-const UNPACKS: &str =
+/// A way in which KServe treats a URI differently from modelcache.
+enum Difference {
+    /// KServe unpacks the archive. modelcache does the same only if `unpack` is set.
+    Unpacks,
+    /// No setting removes the difference, so this note explains it to the user.
+    Other(&'static str),
+}
+
+const UNPACK_NOTE: &str =
     "unpack is set, since KServe unpacks this archive; a lookup by its source needs unpack too";
 
-pub fn read(uri: &str) -> Reading {
-    // These say how KServe gets the image to the pod.
-    let image = ["oci+native://", "oci+fetch://"]
-        .iter()
-        .find_map(|scheme| uri.strip_prefix(scheme));
-    let source = image.map_or_else(|| uri.to_owned(), |image| format!("oci://{image}"));
-    let note = match source.parse() {
-        Ok(ours) => difference(uri, &ours).map(String::from),
+pub fn convert(uri: &str) -> ConvertedUri {
+    let source = with_plain_oci_scheme(uri);
+    let mut unpack = false;
+    let note = match source.parse::<Source>() {
+        Ok(parsed) => match find_difference(uri, &parsed) {
+            Some(Difference::Unpacks) => {
+                unpack = true;
+                Some(UNPACK_NOTE.to_owned())
+            }
+            Some(Difference::Other(note)) => Some(note.to_owned()),
+            None => None,
+        },
         Err(error) => Some(format!(
             "its source needs mending, or a CacheWriter: {error}"
         )),
     };
-    Reading {
+    ConvertedUri {
         source,
-        unpack: note.as_deref() == Some(UNPACKS),
+        unpack,
         note,
     }
 }
 
-fn difference(uri: &str, ours: &Source) -> Option<&'static str> {
+/// Replaces KServe's variants of `oci://`. They say only how KServe gets the image to the pod.
+fn with_plain_oci_scheme(uri: &str) -> String {
+    for scheme in ["oci+native://", "oci+fetch://"] {
+        if let Some(image) = uri.strip_prefix(scheme) {
+            return format!("oci://{image}");
+        }
+    }
+    uri.to_owned()
+}
+
+fn find_difference(uri: &str, source: &Source) -> Option<Difference> {
     let is_url = uri.starts_with("http");
-    match ours {
-        Source::Hub(_) if is_url => Some(
-            "we read it from the Hub's API, with paths as in the repository, where KServe clones or fetches the URL",
-        ),
-        Source::Bucket(_) if !is_url && uri.contains(['?', '#']) => Some(
-            "KServe may end the key at its ? or #, and we read the whole of it; remove the rest if it is no part of the key",
-        ),
-        Source::Bucket(source) => is_archive_name(source.key()).then_some(UNPACKS),
-        Source::Http(url) => of_url(url.host_str().unwrap_or_default(), url.path(), url.query()),
-        Source::Hub(_) | Source::Image(_) | Source::Foreign(_) => None,
+    match source {
+        Source::Hub(_) if is_url => Some(Difference::Other(
+            "we read it from the Hub's API, with paths as in the repository, where KServe clones \
+             or fetches the URL",
+        )),
+        Source::Bucket(_) if !is_url && uri.contains(['?', '#']) => Some(Difference::Other(
+            "KServe may end the key at its ? or #, and we read the whole of it; remove the rest if \
+             it is no part of the key",
+        )),
+        Source::Bucket(bucket) if is_archive_name(bucket.key()) => Some(Difference::Unpacks),
+        Source::Http(url) => {
+            let host = url.host_str().unwrap_or_default();
+            find_url_difference(host, url.path(), url.query())
+        }
+        Source::Hub(_) | Source::Bucket(_) | Source::Image(_) | Source::Foreign(_) => None,
     }
 }
 
-fn of_url(host: &str, path: &str, query: Option<&str>) -> Option<&'static str> {
-    let is_azures = |service: &str| {
-        ["core.windows.net", "storage.azure.net"]
-            .iter()
-            .any(|it| host.ends_with(&format!(".{service}.{it}")))
-    };
-    let name = path.rsplit('/').next().unwrap_or_default();
-    Some(match name.rsplit_once('.') {
-        _ if is_azures("file") => {
-            "KServe reads a folder of Azure Files, which we do not; copy it to a container, or use a CacheWriter"
-        }
-        _ if is_archive_name(name) => UNPACKS,
-        _ if is_azures("blob") => {
-            "KServe reads a folder here, and we one file; for a folder write az://CONTAINER/PATH, with \
-             AZURE_STORAGE_ENDPOINT and any SAS in a Secret"
-        }
-        _ if path.ends_with(".git") || path.contains(".git/") => {
-            "KServe clones this repository, and we would fetch one file; use a CacheWriter"
-        }
-        Some((_, "gz")) => {
-            "KServe decompresses this file, and we deliver it as it is; store it plain"
-        }
-        None if query.is_some_and(is_archive_name) => UNPACKS,
-        None => {
-            "we name the file as the server does, if it does, where KServe takes the name from the URL"
-        }
-        Some(_) if name.contains('%') => {
-            "we decode the escapes in the file's name, and KServe does not"
-        }
-        Some(_) => return None,
-    })
+fn find_url_difference(host: &str, path: &str, query: Option<&str>) -> Option<Difference> {
+    let file_name = path.rsplit('/').next().unwrap_or_default();
+    if is_azure_host(host, "file") {
+        return Some(Difference::Other(
+            "KServe reads a folder of Azure Files, which we do not; copy it to a container, or use \
+             a CacheWriter",
+        ));
+    }
+    if is_archive_name(file_name) {
+        return Some(Difference::Unpacks);
+    }
+    if is_azure_host(host, "blob") {
+        return Some(Difference::Other(
+            "KServe reads a folder here, and we one file; for a folder write az://CONTAINER/PATH, \
+             with AZURE_STORAGE_ENDPOINT and any SAS in a Secret",
+        ));
+    }
+    if path.ends_with(".git") || path.contains(".git/") {
+        return Some(Difference::Other(
+            "KServe clones this repository, and we would fetch one file; use a CacheWriter",
+        ));
+    }
+    if file_name.ends_with(".gz") {
+        return Some(Difference::Other(
+            "KServe decompresses this file, and we deliver it as it is; store it plain",
+        ));
+    }
+
+    let has_extension = file_name.contains('.');
+    if !has_extension && query.is_some_and(is_archive_name) {
+        return Some(Difference::Unpacks);
+    }
+    if !has_extension {
+        return Some(Difference::Other(
+            "we name the file as the server does, if it does, where KServe takes the name from the \
+             URL",
+        ));
+    }
+    if file_name.contains('%') {
+        return Some(Difference::Other(
+            "we decode the escapes in the file's name, and KServe does not",
+        ));
+    }
+    None
+}
+
+/// Whether `host` is an endpoint of this Azure Storage service, such as `blob`.
+fn is_azure_host(host: &str, service: &str) -> bool {
+    ["core.windows.net", "storage.azure.net"]
+        .iter()
+        .any(|domain| host.ends_with(&format!(".{service}.{domain}")))
 }

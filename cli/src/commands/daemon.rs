@@ -1,0 +1,59 @@
+//! Runs `daemon`, which is one node's daemon, in Kubernetes or standalone.
+
+use modelcache_daemon::{Mode, Node, NodeSettings};
+use modelcache_manifest::Result;
+use tokio_util::sync::CancellationToken;
+
+use crate::{args::DaemonArgs, wiring};
+
+pub async fn run(mut args: DaemonArgs, stop: CancellationToken) -> Result<()> {
+    if args.in_cluster {
+        args.cache.origins.deny_local_origins = true;
+    }
+    let name = wiring::node_name(args.node.clone());
+    let store = args.cache.open_store()?;
+    let access = &args.client.access;
+    let token = access.token()?;
+    let control_plane = args.client.control_plane(&args.control_plane)?;
+
+    let lock = wiring::lock_for_daemon(&store, &name)?;
+    let mut listener = if args.in_cluster {
+        wiring::bind_in_pod(args.listen).await?
+    } else {
+        args.server_tls.listen(args.listen, access).await?
+    };
+
+    let origins = args.cache.origins.build();
+    let cache = args
+        .cache
+        .build(store, origins, args.peers.peer_bandwidth)?;
+    let has_tls = args.in_cluster || args.server_tls.is_enabled();
+    let mode = if args.in_cluster {
+        Mode::Cluster
+    } else {
+        args.upkeep.standalone_mode()
+    };
+    let settings = NodeSettings {
+        name,
+        group: args.group.clone(),
+        control_plane,
+        address: args.peers.advertised_url(listener.address(), has_tls)?,
+        zone: args.peers.zone.clone(),
+        trust: args.client.trust()?,
+        mode,
+        scrub: args.upkeep.scrub_settings(),
+    };
+    let node = Node::start(settings, cache, lock, stop.clone()).await;
+    tracing::info!("the daemon is listening on {}", listener.address());
+
+    // In a cluster, the node gets its certificate from the control plane, and checks the tokens of
+    // pods itself.
+    let mut services = node.services();
+    if args.in_cluster {
+        listener = listener.with_tls(node.server_tls());
+    } else {
+        services = services.require_token(token);
+    }
+    tokio::join!(listener.serve(services, stop), node.until_stopped());
+    Ok(())
+}
