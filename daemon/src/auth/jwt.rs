@@ -1,100 +1,149 @@
-//! Checks a pod's service-account token against the API server's public keys. No I/O.
+//! Verifies a pod's service-account token with the API server's public keys. It does no I/O.
 
 use std::time::SystemTime;
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use modelcache_manifest::Name;
-use ring::signature::{self, RsaPublicKeyComponents, UnparsedPublicKey};
+use ring::signature::{
+    ECDSA_P256_SHA256_FIXED, ECDSA_P384_SHA384_FIXED, EcdsaVerificationAlgorithm,
+    RSA_PKCS1_2048_8192_SHA256, RsaPublicKeyComponents, UnparsedPublicKey,
+};
 use serde::Deserialize;
 
 const AUDIENCE: &str = "modelcache";
+/// How far the node's clock may differ from that of the API server.
 const CLOCK_SKEW_SECONDS: u64 = 60;
+/// The first byte of an elliptic-curve point that is encoded with both of its coordinates.
+const UNCOMPRESSED_POINT_TAG: u8 = 4;
 
-/// A JWK set.
+/// The API server's public keys, as a JSON Web Key set.
 #[derive(Deserialize)]
 pub struct TokenKeys {
     keys: Vec<Key>,
 }
 
+/// A JSON Web Key. Its numbers are in base64url, and a field that its type lacks is empty.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Key {
+    /// The type of the key. Only `RSA` and `EC` are supported.
     kty: String,
+    /// The curve of an EC key.
     crv: String,
+    /// The modulus of an RSA key.
     n: String,
+    /// The exponent of an RSA key.
     e: String,
+    /// The x coordinate of an EC key.
     x: String,
+    /// The y coordinate of an EC key.
     y: String,
 }
 
+/// The fields of a token's payload that are checked.
 #[derive(Deserialize)]
-struct Claims {
+struct Payload {
+    /// The subject, such as `system:serviceaccount:NAMESPACE:NAME`.
     sub: String,
+    /// The audiences that the token is meant for.
     aud: Vec<String>,
+    /// When the token expires, in seconds since the Unix epoch.
     exp: u64,
+    /// When the token becomes valid, in seconds since the Unix epoch.
     #[serde(default)]
     nbf: u64,
-}
-
-fn decode(text: &str) -> Vec<u8> {
-    BASE64_URL_SAFE_NO_PAD.decode(text).unwrap_or_default()
-}
-
-impl Key {
-    /// The key decides the algorithm. The token's header is never read, so it cannot choose a weak one.
-    fn has_signed(&self, message: &[u8], signature: &[u8]) -> bool {
-        let on_curve = |curve| {
-            UnparsedPublicKey::new(curve, [vec![4], decode(&self.x), decode(&self.y)].concat())
-                .verify(message, signature)
-        };
-        let outcome = match (self.kty.as_str(), self.crv.as_str()) {
-            ("RSA", _) => RsaPublicKeyComponents {
-                n: decode(&self.n),
-                e: decode(&self.e),
-            }
-            .verify(&signature::RSA_PKCS1_2048_8192_SHA256, message, signature),
-            ("EC", "P-256") => on_curve(&signature::ECDSA_P256_SHA256_FIXED),
-            ("EC", "P-384") => on_curve(&signature::ECDSA_P384_SHA384_FIXED),
-            _ => return false,
-        };
-        outcome.is_ok()
-    }
 }
 
 impl TokenKeys {
     /// Returns the namespace of the token's service account, or what is wrong with the token.
     pub fn namespace(&self, token: &str, now: SystemTime) -> Result<Name, &'static str> {
-        let (signed, signature) = token.rsplit_once('.').unwrap_or_default();
-        if !self
+        // A token is `header.payload.signature`, and the signature covers the first two parts.
+        let (signed_part, signature) = token.rsplit_once('.').unwrap_or_default();
+        let signature = decode(signature);
+        let is_signed = self
             .keys
             .iter()
-            .any(|key| key.has_signed(signed.as_bytes(), &decode(signature)))
-        {
+            .any(|key| key.has_signed(signed_part.as_bytes(), &signature));
+        if !is_signed {
             return Err("the token is not signed by this cluster");
         }
-        let payload = decode(signed.split_once('.').unwrap_or_default().1);
-        let claims: Claims =
-            serde_json::from_slice(&payload).map_err(|_| "the token is not a projected one")?;
+
+        let (_header, payload) = signed_part.split_once('.').unwrap_or_default();
+        let payload: Payload = serde_json::from_slice(&decode(payload))
+            .map_err(|_| "the token is not a projected one")?;
+        if !payload.aud.iter().any(|audience| audience == AUDIENCE) {
+            return Err("the token is for another audience");
+        }
+        if !payload.is_valid_at(now) {
+            return Err("the token has expired, or the node's clock is wrong");
+        }
+        payload
+            .namespace()
+            .ok_or("the token is not a service account's")
+    }
+}
+
+impl Key {
+    /// Whether `signature` is this key's signature of `message`.
+    ///
+    /// The key determines the algorithm. The token's header is never read, so a token cannot choose
+    /// a weak algorithm.
+    fn has_signed(&self, message: &[u8], signature: &[u8]) -> bool {
+        match (self.kty.as_str(), self.crv.as_str()) {
+            ("RSA", _) => self.verify_rsa(message, signature),
+            ("EC", "P-256") => self.verify_ecdsa(&ECDSA_P256_SHA256_FIXED, message, signature),
+            ("EC", "P-384") => self.verify_ecdsa(&ECDSA_P384_SHA384_FIXED, message, signature),
+            _ => false,
+        }
+    }
+
+    fn verify_rsa(&self, message: &[u8], signature: &[u8]) -> bool {
+        let public_key = RsaPublicKeyComponents {
+            n: decode(&self.n),
+            e: decode(&self.e),
+        };
+        public_key
+            .verify(&RSA_PKCS1_2048_8192_SHA256, message, signature)
+            .is_ok()
+    }
+
+    fn verify_ecdsa(
+        &self,
+        algorithm: &'static EcdsaVerificationAlgorithm,
+        message: &[u8],
+        signature: &[u8],
+    ) -> bool {
+        let mut point = vec![UNCOMPRESSED_POINT_TAG];
+        point.extend(decode(&self.x));
+        point.extend(decode(&self.y));
+
+        let public_key = UnparsedPublicKey::new(algorithm, point);
+        public_key.verify(message, signature).is_ok()
+    }
+}
+
+impl Payload {
+    fn is_valid_at(&self, now: SystemTime) -> bool {
         let now = now
             .duration_since(SystemTime::UNIX_EPOCH)
             .unwrap_or_default()
             .as_secs();
-        if !claims.aud.iter().any(|audience| audience == AUDIENCE) {
-            return Err("the token is for another audience");
-        }
-        if now > claims.exp.saturating_add(CLOCK_SKEW_SECONDS)
-            || now + CLOCK_SKEW_SECONDS < claims.nbf
-        {
-            return Err("the token has expired, or the node's clock is wrong");
-        }
-        let account = claims
-            .sub
-            .strip_prefix("system:serviceaccount:")
-            .and_then(|account| account.split_once(':'));
-        account
-            .and_then(|(namespace, _)| namespace.parse().ok())
-            .ok_or("the token is not a service account's")
+        let has_expired = now > self.exp.saturating_add(CLOCK_SKEW_SECONDS);
+        let is_too_early = now + CLOCK_SKEW_SECONDS < self.nbf;
+        !has_expired && !is_too_early
     }
+
+    /// Returns the subject's namespace, if the subject is a service account.
+    fn namespace(&self) -> Option<Name> {
+        let account = self.sub.strip_prefix("system:serviceaccount:")?;
+        let (namespace, _name) = account.split_once(':')?;
+        namespace.parse().ok()
+    }
+}
+
+/// Decodes base64url. Malformed text gives no bytes, which then fail to verify or to parse.
+fn decode(text: &str) -> Vec<u8> {
+    BASE64_URL_SAFE_NO_PAD.decode(text).unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -113,60 +162,66 @@ mod tests {
         BASE64_URL_SAFE_NO_PAD.encode(bytes)
     }
 
+    fn new_key_pair() -> EcdsaKeyPair {
+        let random = SystemRandom::new();
+        let pkcs8 = EcdsaKeyPair::generate_pkcs8(&P256, &random).unwrap();
+        EcdsaKeyPair::from_pkcs8(&P256, pkcs8.as_ref(), &random).unwrap()
+    }
+
+    /// Returns a key set with a key of an unsupported type, and then the pair's public key.
+    fn key_set(key_pair: &EcdsaKeyPair) -> TokenKeys {
+        let (x, y) = key_pair.public_key().as_ref()[1..].split_at(32);
+        let keys = json!({
+            "keys": [
+                { "kty": "OKP" },
+                { "kty": "EC", "crv": "P-256", "x": encode(x), "y": encode(y) },
+            ],
+        });
+        serde_json::from_value(keys).unwrap()
+    }
+
+    /// Returns the header and the payload of a token that is valid from second 1000 to second 2000.
+    fn unsigned_token(namespace: &str, audience: &str) -> String {
+        let header = r#"{"alg":"ES256"}"#;
+        let payload = json!({
+            "sub": format!("system:serviceaccount:{namespace}:app"),
+            "aud": [audience],
+            "nbf": 1000,
+            "exp": 2000,
+        });
+        format!("{}.{}", encode(header), encode(payload.to_string()))
+    }
+
+    fn sign(key_pair: &EcdsaKeyPair, text: &str) -> String {
+        let signature = key_pair.sign(&SystemRandom::new(), text.as_bytes());
+        encode(signature.unwrap())
+    }
+
     #[test]
     fn only_a_current_token_of_this_cluster_for_us_names_a_namespace() {
-        let random = SystemRandom::new();
-        let [ours, theirs] = [(); 2].map(|()| {
-            EcdsaKeyPair::from_pkcs8(
-                &P256,
-                EcdsaKeyPair::generate_pkcs8(&P256, &random)
-                    .unwrap()
-                    .as_ref(),
-                &random,
-            )
-            .unwrap()
-        });
-        let (x, y) = ours.public_key().as_ref()[1..].split_at(32);
-        let keys = json!({ "keys": [{ "kty": "OKP" }, { "kty": "EC", "crv": "P-256", "x": encode(x), "y": encode(y) }] });
-        let keys: TokenKeys = serde_json::from_value(keys).unwrap();
-        let unsigned = |namespace: &str, audience: &str| {
-            let claims = json!({ "sub": format!("system:serviceaccount:{namespace}:app"), "aud": [audience], "nbf": 1000, "exp": 2000 });
-            format!(
-                "{}.{}",
-                encode(r#"{"alg":"ES256"}"#),
-                encode(claims.to_string())
-            )
-        };
-        let signature =
-            |key: &EcdsaKeyPair, text: &str| encode(key.sign(&random, text.as_bytes()).unwrap());
-        let check = |text: &str, signature: &str, at| {
-            keys.namespace(
-                &format!("{text}.{signature}"),
-                SystemTime::UNIX_EPOCH + Duration::from_secs(at),
-            )
+        let cluster_key = new_key_pair();
+        let foreign_key = new_key_pair();
+        let keys = key_set(&cluster_key);
+        let check = |unsigned: &str, signature: &str, seconds: u64| {
+            let now = SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
+            keys.namespace(&format!("{unsigned}.{signature}"), now)
         };
 
-        let good = unsigned("team", AUDIENCE);
-        let for_the_api = unsigned("team", "kubernetes");
-        assert_eq!(
-            check(&good, &signature(&ours, &good), 1500)
-                .unwrap()
-                .as_str(),
-            "team"
-        );
+        let token = unsigned_token("team", AUDIENCE);
+        let signature = sign(&cluster_key, &token);
+        assert_eq!(check(&token, &signature, 1500).unwrap().as_str(), "team");
+
+        let foreign_signature = sign(&foreign_key, &token);
+        let altered_token = unsigned_token("other", AUDIENCE);
+        let api_token = unsigned_token("team", "kubernetes");
+        let api_signature = sign(&cluster_key, &api_token);
         for (outcome, cause) in [
-            (check(&good, &signature(&theirs, &good), 1500), "not signed"),
-            (check(&good, "", 1500), "not signed"),
-            (
-                check(&unsigned("other", AUDIENCE), &signature(&ours, &good), 1500),
-                "not signed",
-            ),
-            (
-                check(&for_the_api, &signature(&ours, &for_the_api), 1500),
-                "audience",
-            ),
-            (check(&good, &signature(&ours, &good), 2061), "expired"),
-            (check(&good, &signature(&ours, &good), 939), "clock"),
+            (check(&token, &foreign_signature, 1500), "not signed"),
+            (check(&token, "", 1500), "not signed"),
+            (check(&altered_token, &signature, 1500), "not signed"),
+            (check(&api_token, &api_signature, 1500), "audience"),
+            (check(&token, &signature, 2061), "expired"),
+            (check(&token, &signature, 939), "clock"),
         ] {
             assert!(outcome.unwrap_err().contains(cause), "{cause}");
         }
