@@ -180,7 +180,12 @@ pub struct ServeArgs {
 #[derive(Args)]
 pub struct ControlPlaneArgs {
     /// The address on which the ControlPlane and Fleet services listen
-    #[arg(long, default_value = CONTROL_PLANE_ADDRESS, value_parser = parse_address, value_name = "ADDR")]
+    #[arg(
+        long,
+        default_value = CONTROL_PLANE_ADDRESS,
+        value_parser = parse_address,
+        value_name = "ADDR"
+    )]
     pub listen: SocketAddr,
     /// Run without Kubernetes, and keep assignments in this folder
     #[arg(long, value_parser = parse_path, value_name = "DIR")]

@@ -43,7 +43,8 @@ pub struct CacheArgs {
     /// Fail a download after this long without progress
     #[arg(long, default_value = "60s", value_parser = parse_duration, value_name = "TIME")]
     pub retry_for: Duration,
-    /// The maximum rate of downloads from origins in bytes a second, such as 200M [default: no limit]
+    /// The maximum rate of downloads from origins in bytes a second, such as 200M
+    /// [default: no limit]
     #[arg(long, value_name = "RATE")]
     pub origin_bandwidth: Option<Rate>,
     #[command(flatten)]
