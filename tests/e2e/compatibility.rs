@@ -159,7 +159,8 @@ fn no_command_flag_or_variable_of_a_flag_is_lost() {
 /// Whether a word looks like an environment variable. The digit 3 is allowed because of S3.
 fn is_variable(word: &str) -> bool {
     let is_allowed = |c: char| c.is_ascii_uppercase() || c == '_' || c == '3';
-    word.contains('_') && word.chars().all(is_allowed)
+    let is_prefix = word.ends_with('_');
+    word.contains('_') && !is_prefix && word.chars().all(is_allowed)
 }
 
 fn is_label_or_annotation(word: &str) -> bool {

@@ -36,8 +36,12 @@ fn parse_pod_name(text: &str) -> Result<NodeName> {
         .iter()
         .find_map(|prefix| text.strip_prefix(prefix))
         .unwrap_or(text);
-    name.parse::<NodeName>()
-        .map_err(|_| Error::invalid(format!("{} is no pod; write pod/NAME", quoted(text))))
+    name.parse::<NodeName>().map_err(|_| {
+        Error::invalid(format!(
+            "{} does not name a pod; write pod/NAME",
+            quoted(text)
+        ))
+    })
 }
 
 fn row(explanation: &Explanation) -> [String; 6] {

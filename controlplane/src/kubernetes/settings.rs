@@ -57,9 +57,8 @@ impl DaemonDefaults {
     /// Malformed values become a condition of each group, and stop nothing that runs.
     pub fn parse(json: &str) -> Self {
         serde_json::from_str(json).unwrap_or_else(|error| {
-            let message = format!(
-                "the chart's daemon values are malformed ({error}); mend them, and upgrade"
-            );
+            let message =
+                format!("the chart's daemon values are malformed ({error}); fix them, and upgrade");
             Self {
                 error: Some(Error::invalid(message)),
                 ..Self::default()

@@ -154,7 +154,7 @@ impl Converter {
         }
         if limit.parse::<Amount>().is_err() {
             self.note(format!(
-                "storageLimit {} is no size, and is not carried over",
+                "storageLimit {} is not a size, and is not carried over",
                 quoted(&limit)
             ));
             return None;
@@ -189,7 +189,7 @@ impl Converter {
         if !account.is_empty() {
             let place = "in the model's namespace, or for a ClusterCachedModel in modelcache's own";
             self.note(format!(
-                "the ServiceAccount {} must be {place}, with a Role that lends it to us",
+                "the ServiceAccount {} must be {place}, with a Role that lets modelcache use it",
                 quoted(&account)
             ));
             spec["serviceAccountName"] = json!(account);

@@ -33,7 +33,7 @@ pub fn convert(uri: &str) -> ConvertedUri {
             None => None,
         },
         Err(error) => Some(format!(
-            "its source needs mending, or a CacheWriter: {error}"
+            "its source must be corrected, or needs a CacheWriter: {error}"
         )),
     };
     ConvertedUri {

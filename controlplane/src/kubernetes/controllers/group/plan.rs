@@ -89,7 +89,7 @@ fn validate<'a>(group: &'a CacheNodeGroup, view: &ClusterView<'a>) -> Result<Gro
         .map(Selector::try_from)
     {
         return Err(Error::invalid(format!(
-            "allowedNamespaces: {error}; mend that selector"
+            "allowedNamespaces: {error}; fix that selector"
         )));
     }
     GroupTemplates::new(group, view.settings)

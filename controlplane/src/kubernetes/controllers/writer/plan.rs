@@ -186,7 +186,7 @@ impl WriterModel<'_> {
         let selector =
             Selector::try_from(writer.spec.allowed_namespaces.clone()).map_err(|error| {
                 Error::invalid(format!(
-                    "the writer's allowedNamespaces: {error}; an admin can mend it"
+                    "the writer's allowedNamespaces: {error}; an admin can fix it"
                 ))
             })?;
         let namespace = &self.model.key.namespace;
@@ -298,7 +298,7 @@ fn parse_max_size(writer: &CacheWriterSpec) -> Result<Option<u64>> {
     match text.parse() {
         Ok(Amount::Bytes(bytes)) => Ok(Some(bytes)),
         _ => Err(Error::invalid(
-            "the writer's maxSize is no size; an admin can write it like 200Gi",
+            "the writer's maxSize is not a size; an admin can write it like 200Gi",
         )),
     }
 }
