@@ -44,10 +44,14 @@ spec:
         description: A set of nodes that each run a cache daemon on a local disk.
         properties:
           spec:
-            description: The nodes, their storage and their daemon.
+            description: |-
+              Which nodes belong to the group, and how the cache and the daemon on them
+              are configured.
             properties:
               allowedNamespaces:
-                description: The namespaces whose models may use the group. All, by default.
+                description: |-
+                  Selects the namespaces whose models may use the group. By default, all
+                  namespaces may.
                 nullable: true
                 properties:
                   matchExpressions:
@@ -92,35 +96,42 @@ spec:
                 type: object
               bandwidth:
                 default: {}
-                description: >-
-                  Limits for each node, so that prefetching does not hurt serving. None by
-                  default.
+                description: |-
+                  Bandwidth limits for each node, so that downloading models ahead of time
+                  does not slow down serving. There are no limits by default.
                 properties:
                   origin:
-                    description: Bytes a second from origins, such as 200M.
+                    description: |-
+                      The limit on downloads from origins (the servers that models come from), in
+                      bytes per second, such as 200M.
                     x-kubernetes-preserve-unknown-fields: true
                   peers:
-                    description: Bytes a second from other nodes, and as many again to them.
+                    description: |-
+                      The limit on downloads from other nodes, in bytes per second. Uploads to
+                      other nodes have a separate limit of the same size.
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
               daemon:
                 default: {}
-                description: >-
-                  Overrides of the chart's settings for the daemon. What is omitted takes the
-                  chart's value.
+                description: |-
+                  Overrides the Helm chart's settings for the daemon. An omitted field takes
+                  the chart's value.
                 properties:
                   image:
-                    description: The image of the daemon and of the prepare Job, with its tag.
+                    description: |-
+                      The image, including its tag, of the daemon and of the Job that prepares the
+                      cache folder.
                     nullable: true
                     type: string
                   imagePullPolicy:
-                    description: Always, IfNotPresent or Never.
+                    description: "The image pull policy: Always, IfNotPresent or Never."
                     nullable: true
                     type: string
                   podSecurityContext:
-                    description: >-
-                      Used as written, and not merged with the default. Give an fsGroup, or a
-                      runAsUser with prepare, so that the daemon can write.
+                    description: |-
+                      The security context of the daemon's pods. It is used as written, and is not
+                      merged with the default. So that the daemon can write to the cache folder,
+                      set fsGroup, or set runAsUser and keep storage.local.prepare true.
                     nullable: true
                     properties:
                       appArmorProfile:
@@ -313,53 +324,60 @@ spec:
                         type: object
                     type: object
                   priorityClassName:
-                    description: By default, the chart's class, which preempts ordinary pods.
+                    description: |-
+                      The PriorityClass of the daemon's pods. The default is the Helm chart's
+                      class, which preempts ordinary pods.
                     nullable: true
                     type: string
                   resources:
-                    description: Each of the four values can be given alone.
+                    description: |-
+                      The daemon's CPU and memory requests and limits. Each of the four values can
+                      be overridden separately.
                     nullable: true
                     properties:
                       limits:
-                        description: The most that the daemon may use.
+                        description: The maximum resources that the daemon may use.
                         nullable: true
                         properties:
                           cpu:
-                            description: Such as 500m or 2.
+                            description: An amount of CPU, such as 500m or 2.
                             x-kubernetes-preserve-unknown-fields: true
                           memory:
-                            description: Such as 512Mi.
+                            description: An amount of memory, such as 512Mi.
                             x-kubernetes-preserve-unknown-fields: true
                         type: object
                       requests:
-                        description: What the daemon is sure to get.
+                        description: The resources that are reserved for the daemon.
                         nullable: true
                         properties:
                           cpu:
-                            description: Such as 500m or 2.
+                            description: An amount of CPU, such as 500m or 2.
                             x-kubernetes-preserve-unknown-fields: true
                           memory:
-                            description: Such as 512Mi.
+                            description: An amount of memory, such as 512Mi.
                             x-kubernetes-preserve-unknown-fields: true
                         type: object
                     type: object
                 type: object
               managementState:
                 default: Managed
-                description: >-
-                  Managed keeps the volume, claim and DaemonSet as specified. Unmanaged leaves
-                  them as they are. Removed takes them down, and leaves the files on the nodes.
+                description: |-
+                  What modelcache does with the group's PersistentVolume, claim and DaemonSet.
+                  Managed keeps them as specified. Unmanaged leaves them as they are. Removed
+                  deletes them, but leaves the cached files on the nodes.
                 enum:
                 - Managed
                 - Unmanaged
                 - Removed
                 type: string
               nodeAffinity:
-                description: The group's nodes, written as in a pod. Immutable.
+                description: |-
+                  Selects the group's nodes, in the same form as a pod's nodeAffinity.
+                  Immutable.
                 nullable: true
                 properties:
                   requiredDuringSchedulingIgnoredDuringExecution:
-                    description: A node belongs to the group if it matches any term.
+                    description: A node belongs to the group if it matches any of the terms.
                     properties:
                       nodeSelectorTerms:
                         description: Required. A list of node selector terms. The terms are ORed.
@@ -440,9 +458,10 @@ spec:
               nodeSelector:
                 additionalProperties:
                   type: string
-                description: >-
-                  The labels of the group's nodes. Immutable. If neither this nor nodeAffinity is
-                  given, it is modelcache.dev/group=<name>. Empty means every Linux node.
+                description: |-
+                  The labels that a node must have to belong to the group. An empty selector
+                  matches every Linux node. If neither nodeSelector nor nodeAffinity is given,
+                  the selector is modelcache.dev/group=<name>. Immutable.
                 nullable: true
                 type: object
               storage:
@@ -454,22 +473,28 @@ spec:
                 description: Where the cache is on each node, and how large it may grow.
                 properties:
                   keepFree:
-                    description: "No download starts that would leave less than this free, and with less the daemon evicts what it can: a size or a percentage. 15% by default."
+                    description: |-
+                      The disk space to keep free, as a size or a percentage. The daemon starts no
+                      download that would leave less free. If less is free, the daemon evicts what
+                      it can. The default is 15%.
                     x-kubernetes-preserve-unknown-fields: true
                   limit:
-                    description: "The most that the cache may hold on a node: a size such as 3Ti, or a percentage of the disk. No limit by default."
+                    description: |-
+                      The maximum size of the cache on a node, as a size such as 3Ti or as a
+                      percentage of the disk. There is no limit by default.
                     x-kubernetes-preserve-unknown-fields: true
                   local:
                     default:
                       path: /var/lib/modelcache
                       prepare: true
-                    description: A folder on each node's own disk.
+                    description: The cache folder, which is on each node's local disk.
                     properties:
                       path:
                         default: /var/lib/modelcache
-                        description: >-
-                          A folder for the cache alone, since everything in it is given to the daemon's
-                          group. Changing it restarts the daemons on an empty cache.
+                        description: |-
+                          The path of the cache folder. Use the folder for nothing else, because the
+                          daemon's Unix group becomes the owner of everything in it. Changing the path
+                          restarts the daemons with an empty cache.
                         maxLength: 1024
                         type: string
                         x-kubernetes-validations:
@@ -481,29 +506,35 @@ spec:
                           rule: "!self.matches('^/((bin|boot|dev|etc|lib|lib64|proc|sbin|sys|usr|var/lib/(kubelet|containerd|docker|etcd))(/.*)?|(home|mnt|opt|root|run|srv|tmp|var|var/lib|var/log)/?)$')"
                       prepare:
                         default: true
-                        description: >-
-                          Whether a Job in the init namespace creates the folder and sets its owner. If
-                          false, the folder must exist, and nothing privileged runs.
+                        description: |-
+                          Whether a Job creates the folder and sets its owner. The Job runs in the
+                          init namespace (modelcache-init by default). If false, the folder must
+                          already exist, and nothing privileged runs.
                         type: boolean
                     type: object
                   perNamespaceLimit:
-                    description: "The most that one namespace may have assigned or in use on a node: a size, or a percentage of the limit. No limit by default."
+                    description: |-
+                      The maximum size of the models that one namespace may have assigned or in
+                      use on a node, as a size or as a percentage of storage.limit. There is no
+                      limit by default.
                     x-kubernetes-preserve-unknown-fields: true
                   scrub:
                     default: {}
-                    description: How the daemon reads its files again, to find bits that have flipped.
+                    description: |-
+                      How the daemon periodically rereads the cached files to detect corruption on
+                      the disk.
                     properties:
                       every:
-                        description: How often each file is read, such as 24h. 7d by default.
+                        description: How often each file is reread, such as 24h. The default is 7d.
                         nullable: true
                         type: string
                       rate:
-                        description: Bytes a second. 50M by default.
+                        description: How fast the files are reread, in bytes per second. The default is 50M.
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
                 type: object
               tolerations:
-                description: The taints that the daemon and every Job tolerate.
+                description: The tolerations of the group's daemon pods and of all its Jobs.
                 items:
                   description: >-
                     The pod this Toleration is attached to tolerates any taint that matches the
@@ -556,12 +587,14 @@ spec:
           status:
             default:
               observedGeneration: -1
-            description: What the control plane has seen.
+            description: The observed state of the group, written by modelcache's control plane.
             nullable: true
             properties:
               conditions:
                 default: []
-                description: Ready, Reconciling, Stalled, Degraded, Overlapping and OnRootDisk.
+                description: |-
+                  The group's conditions. The types are Ready, Reconciling, Stalled, Degraded,
+                  Overlapping and OnRootDisk.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -569,21 +602,21 @@ spec:
                       description: When the status last changed.
                       type: string
                     message:
-                      description: The cause and the remedy, for people.
+                      description: A human-readable description of the cause, and of how to fix it.
                       type: string
                     observedGeneration:
                       default: 0
-                      description: The generation that it describes.
+                      description: The metadata.generation that this condition describes.
                       format: int64
                       type: integer
                     reason:
-                      description: The cause, as one word for programs.
+                      description: The cause of the status, as one word that programs can match.
                       type: string
                     status:
                       description: True or False.
                       type: string
                     type:
-                      description: The aspect, such as Ready.
+                      description: The type of the condition, such as Ready.
                       type: string
                   required:
                   - lastTransitionTime
@@ -597,15 +630,20 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               nodes:
-                description: The group's live nodes, and those whose daemon is connected.
+                description: |-
+                  How many nodes the group has (desired), and how many of them have a
+                  connected daemon (ready). Only Nodes that are Ready in Kubernetes and are
+                  not being deleted count.
                 nullable: true
                 properties:
                   desired:
-                    description: The live nodes that belong here.
+                    description: |-
+                      How many nodes should be ready. Only Nodes that are Ready in Kubernetes and
+                      are not being deleted count.
                     format: int64
                     type: integer
                   ready:
-                    description: Of the desired nodes, those that are ready.
+                    description: How many of the desired nodes are ready.
                     format: int64
                     type: integer
                 required:
@@ -613,12 +651,12 @@ spec:
                 - ready
                 type: object
               observedGeneration:
-                description: The generation that this status describes.
+                description: The metadata.generation that this status describes.
                 format: int64
                 nullable: true
                 type: integer
               summary:
-                description: The reason that matters most now.
+                description: The reason of the condition that currently matters most.
                 nullable: true
                 type: string
             type: object

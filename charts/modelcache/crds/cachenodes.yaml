@@ -40,13 +40,15 @@ spec:
         description: The cache of one node. The control plane makes and removes it.
         properties:
           spec:
-            description: Which machine this is. The control plane writes it.
+            description: Identifies the node. It is written by modelcache's control plane.
             properties:
               group:
-                description: The CacheNodeGroup whose daemon runs here.
+                description: The CacheNodeGroup whose daemon runs on this node.
                 type: string
               nodeUid:
-                description: Tells this machine from an earlier one of the same name.
+                description: |-
+                  The UID of the Node. It distinguishes this machine from an earlier one of
+                  the same name.
                 type: string
             required:
             - group
@@ -59,16 +61,19 @@ spec:
             nullable: true
             properties:
               cachedBytes:
-                description: What the cache holds, evictable files included. It is updated with freeBytes.
+                description: |-
+                  How many bytes the cache holds, including files that can be evicted. It is
+                  updated together with freeBytes.
                 format: int64
                 nullable: true
                 type: integer
               conditions:
                 default: []
-                description: >-
-                  Ready says whether the daemon is connected, Degraded whether a model has failed
-                  here, OriginFallback whether it has lately done without peers, and OnRootDisk
-                  whether the cache shares the system's disk.
+                description: |-
+                  The node's conditions. Ready: the daemon is connected. Degraded: a model has
+                  failed on this node. OriginFallback: the node has recently downloaded from a
+                  model's origin because no other node was usable. OnRootDisk: the cache is on
+                  the same disk as the system.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -76,21 +81,21 @@ spec:
                       description: When the status last changed.
                       type: string
                     message:
-                      description: The cause and the remedy, for people.
+                      description: A human-readable description of the cause, and of how to fix it.
                       type: string
                     observedGeneration:
                       default: 0
-                      description: The generation that it describes.
+                      description: The metadata.generation that this condition describes.
                       format: int64
                       type: integer
                     reason:
-                      description: The cause, as one word for programs.
+                      description: The cause of the status, as one word that programs can match.
                       type: string
                     status:
                       description: True or False.
                       type: string
                     type:
-                      description: The aspect, such as Ready.
+                      description: The type of the condition, such as Ready.
                       type: string
                   required:
                   - lastTransitionTime
@@ -104,35 +109,35 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               display:
-                description: The columns of `kubectl get`. Their wording may change.
+                description: The values of the columns of `kubectl get`. Their wording may change.
                 nullable: true
                 properties:
                   free:
-                    description: The free space, for people.
+                    description: The free space, in human-readable form.
                     nullable: true
                     type: string
                   models:
-                    description: Ready and assigned revisions.
+                    description: The numbers of ready and of assigned revisions, such as 2/3.
                     nullable: true
                     type: string
                   summary:
-                    description: The reason that matters most now.
+                    description: The reason of the condition that currently matters most.
                     nullable: true
                     type: string
                 type: object
               freeBytes:
-                description: >-
-                  What the cache may still take. It is updated with a model's state, or when it
-                  has moved by 5% of the total.
+                description: |-
+                  How many more bytes the cache may store. It is updated when a model's state
+                  changes, or when the value has changed by 5% of totalBytes.
                 format: int64
                 nullable: true
                 type: integer
               models:
-                description: Each revision that the node should hold.
+                description: One entry for each model revision that the node should hold.
                 items:
                   properties:
                     message:
-                      description: The cause and the remedy.
+                      description: A human-readable description of the failure, and of how to fix it.
                       nullable: true
                       type: string
                     name:
@@ -142,35 +147,41 @@ spec:
                       description: The CachedModel's namespace.
                       type: string
                     originBytes:
-                      description: What came from the origin. It is set once the revision is ready.
+                      description: |-
+                        How many bytes the node downloaded from the model's origin. It is set once
+                        the revision is ready.
                       format: int64
                       nullable: true
                       type: integer
                     peerBytes:
-                      description: What came from other nodes. It is set once the revision is ready.
+                      description: |-
+                        How many bytes the node downloaded from other nodes. It is set once the
+                        revision is ready.
                       format: int64
                       nullable: true
                       type: integer
                     pin:
-                      description: The hash that the revision is the start of.
+                      description: |-
+                        The full hash that identifies the revision. The revision's name is a prefix
+                        of it.
                       type: string
                     readySince:
-                      description: When it was published on this node.
+                      description: When the revision became available to readers on this node.
                       nullable: true
                       type: string
                     reason:
-                      description: Why it failed.
+                      description: Why the revision failed on this node, as one word that programs can match.
                       nullable: true
                       type: string
                     revision:
-                      description: The revision.
+                      description: The name of the revision, which is one exact version of the model's files.
                       type: string
                     sizeBytes:
                       description: The size of the revision.
                       format: int64
                       type: integer
                     state:
-                      description: Queued, Fetching, Ready or Failed.
+                      description: "The state of the revision on this node: Queued, Fetching, Ready or Failed."
                       type: string
                   required:
                   - name
@@ -182,12 +193,12 @@ spec:
                   type: object
                 type: array
               observedGeneration:
-                description: The generation that this status describes.
+                description: The metadata.generation that this status describes.
                 format: int64
                 nullable: true
                 type: integer
               totalBytes:
-                description: The cache's limit, or the size of its disk.
+                description: The size limit of the cache, or the size of its disk if it has no limit.
                 format: int64
                 nullable: true
                 type: integer

@@ -28,18 +28,18 @@ spec:
         description: A container that fetches what the daemon cannot, as a Job in the init namespace.
         properties:
           spec:
-            description: What runs, and for whom.
+            description: The container that the writer's Jobs run, and which models may use it.
             properties:
               activeDeadlineSeconds:
-                description: How long a Job may take in all. Six hours by default.
+                description: How many seconds a Job may take in total. The default is 21600 (six hours).
                 format: int32
                 minimum: 1.0
                 nullable: true
                 type: integer
               allowedNamespaces:
-                description: >-
-                  The namespaces whose models may use it. Empty means all. A ClusterCachedModel
-                  always may.
+                description: |-
+                  Selects the namespaces whose models may use this writer. An empty selector
+                  matches all namespaces. A ClusterCachedModel may always use it.
                 properties:
                   matchExpressions:
                     description: >-
@@ -82,7 +82,9 @@ spec:
                     type: object
                 type: object
               attempts:
-                description: How many runs may fail before a model is Stalled. 3 by default.
+                description: |-
+                  How many runs may fail before the model gets the condition Stalled. The
+                  default is 3.
                 format: int32
                 maximum: 100.0
                 minimum: 1.0
@@ -91,12 +93,13 @@ spec:
               container:
                 default:
                   resources: {}
-                description: >-
-                  It is called with the model's source and /mnt/models. It runs restricted, as
-                  the daemon's user.
+                description: |-
+                  The container that writes the model's files. It gets two arguments: the
+                  model's source, and /mnt/models, the folder to write to. It runs as the
+                  daemon's user, and meets the restricted Pod Security Standard.
                 properties:
                   args:
-                    description: They come before the source and the folder.
+                    description: Arguments to pass before the model's source and the folder to write to.
                     items:
                       type: string
                     type: array
@@ -106,7 +109,9 @@ spec:
                       type: string
                     type: array
                   env:
-                    description: A key that the model's Secret gives replaces a variable of the same name.
+                    description: |-
+                      Environment variables. A key that is passed from the model's Secret replaces
+                      a variable of the same name.
                     items:
                       description: EnvVar represents an environment variable present in a Container.
                       properties:
@@ -187,7 +192,9 @@ spec:
                       type: object
                     type: array
                   envFrom:
-                    description: Secrets and ConfigMaps of the init namespace.
+                    description: |-
+                      Secrets and ConfigMaps to take environment variables from. They must be in
+                      the init namespace, where the Job runs.
                     items:
                       description: EnvFromSource represents the source of a set of ConfigMaps or Secrets
                       properties:
@@ -223,53 +230,60 @@ spec:
                       type: object
                     type: array
                   image:
-                    description: Without one, modelcache's own image downloads the source.
+                    description: |-
+                      The container image. If it is omitted, modelcache's own image downloads the
+                      source.
                     nullable: true
                     type: string
                   imagePullPolicy:
-                    description: Always, IfNotPresent or Never.
+                    description: "The image pull policy: Always, IfNotPresent or Never."
                     nullable: true
                     type: string
                   name:
-                    description: Accepted and ignored, so that a container can be pasted.
+                    description: Ignored. It is accepted so that you can paste a container from a pod spec.
                     nullable: true
                     type: string
                   resources:
                     default: {}
-                    description: Requests and limits, of any resource.
+                    description: The container's requests and limits. Any kind of resource is allowed.
                     properties:
                       limits:
                         additionalProperties:
                           x-kubernetes-preserve-unknown-fields: true
-                        description: The most that it may use.
+                        description: The maximum resources that the container may use.
                         type: object
                       requests:
                         additionalProperties:
                           x-kubernetes-preserve-unknown-fields: true
-                        description: What it is sure to get.
+                        description: The resources that are reserved for the container.
                         type: object
                     type: object
                   workingDir:
-                    description: Where it starts.
+                    description: The container's working directory.
                     nullable: true
                     type: string
                 type: object
               maxSize:
-                description: >-
-                  The most that one run may write, such as 200Gi. By default, what the node's
-                  cache has room for.
+                description: |-
+                  The maximum size that one run may write, such as 200Gi. By default, a run
+                  may write as much as the node's cache has room for.
                 x-kubernetes-preserve-unknown-fields: true
               secretKeys:
-                description: "The keys of a model's Secret that the Job gets: as variables, and as files in /var/run/secrets/modelcache."
+                description: |-
+                  Which keys of a model's Secret are passed to the Job. Each becomes an
+                  environment variable, and a file in /var/run/secrets/modelcache.
                 items:
                   type: string
                 maxItems: 256
                 type: array
               serviceAccountName:
-                description: An account of the init namespace. Without one, the Job has no token.
+                description: |-
+                  The ServiceAccount of the Job. It must be in the init namespace
+                  (modelcache-init by default), where the Job runs. Without one, the Job gets
+                  no token.
                 type: string
               startDeadlineSeconds:
-                description: How long a Job may take until its container runs. 600 by default.
+                description: How many seconds a Job may take to start its container. The default is 600.
                 format: int32
                 minimum: 1.0
                 nullable: true

@@ -48,12 +48,13 @@ spec:
         description: An admin's model, for the pods of many namespaces.
         properties:
           spec:
-            description: The model, where it should be, and who may use it.
+            description: Which model to cache, on which nodes, and which namespaces may use it.
             properties:
               copies:
-                description: >-
-                  How many nodes of each group fetch the model ahead of need. All, by default.
-                  Any other node fetches it when a pod lands there.
+                description: |-
+                  How many nodes of each group download the model ahead of time. By default,
+                  all of them do. Any other node downloads the model when a pod that uses it
+                  is scheduled there.
                 format: int32
                 minimum: 0.0
                 nullable: true
@@ -66,16 +67,19 @@ spec:
                 maxItems: 256
                 type: array
               include:
-                description: Take only files that match one of these globs, as `hf download` reads them.
+                description: |-
+                  Download only the files that match one of these globs. They are interpreted
+                  as in `hf download`.
                 items:
                   maxLength: 1024
                   type: string
                 maxItems: 256
                 type: array
               namespaceSelector:
-                description: >-
-                  The namespaces that get claims. Empty means all. One that has a CachedModel of
-                  the same name gets that instead.
+                description: |-
+                  Selects the namespaces that get PersistentVolumeClaims for the model. An
+                  empty selector matches all namespaces. A namespace that has a CachedModel of
+                  the same name gets that model instead.
                 properties:
                   matchExpressions:
                     description: >-
@@ -127,10 +131,11 @@ spec:
                 minItems: 1
                 type: array
               secretRef:
-                description: >-
-                  A Secret with the keys and the endpoint of the source, under the names of the
-                  usual variables. It is in the model's namespace, or for a ClusterCachedModel in
-                  modelcache's own.
+                description: |-
+                  A Secret that holds the credentials and the endpoint for the source. Its
+                  keys are named like the usual environment variables, such as HF_TOKEN. It
+                  must be in the model's namespace or, for a ClusterCachedModel, in the
+                  namespace where modelcache is installed.
                 nullable: true
                 properties:
                   name:
@@ -142,33 +147,41 @@ spec:
                 - name
                 type: object
               serviceAccountName:
-                description: >-
-                  A ServiceAccount of the same namespace as the Secret, whose cloud identity
-                  reads the source. A Role there must lend it to modelcache.
+                description: |-
+                  A ServiceAccount whose cloud identity is used to read the source. It must be
+                  in the model's namespace or, for a ClusterCachedModel, in the namespace
+                  where modelcache is installed. A Role in that namespace must allow
+                  modelcache to get the ServiceAccount and to create tokens for it.
                 maxLength: 253
                 pattern: ^([a-z0-9]([-.a-z0-9]*[a-z0-9])?)?$
                 type: string
               sha256:
-                description: The digest that the one selected file must have.
+                description: |-
+                  The SHA-256 that the file must have, for a model of which exactly one file
+                  is selected.
                 maxLength: 128
                 type: string
                 x-kubernetes-validations:
                 - message: give the 64 hex digits from sha256sum
                   rule: self.trim().matches('^((sha256:)?[0-9a-fA-F]{64})?$')
               source:
-                description: >-
-                  hf://owner/model, with an optional /path and @revision; an s3://, gs://, az://
-                  or oci:// URI; or the http(s) URL of one file.
+                description: |-
+                  Where to download the model from. It is one of: hf://owner/model, with an
+                  optional /path and @revision; an s3://, gs://, az:// or oci:// URI; or the
+                  http(s) URL of a single file.
                 maxLength: 8192
                 minLength: 1
                 type: string
               unpack:
-                description: >-
-                  The source is one tar or zip, and the model is what it holds. The filters then
-                  apply to those files, and sha256 to the archive.
+                description: |-
+                  If true, the source is a single tar or zip archive, and the model consists
+                  of the files in it. In that case include and exclude apply to those files,
+                  and sha256 applies to the archive.
                 type: boolean
               writer:
-                description: A CacheWriter whose Job fetches the source, which may then have any scheme.
+                description: |-
+                  The name of a CacheWriter whose Job downloads the source. With a writer, the
+                  source may have any URI scheme.
                 maxLength: 63
                 pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?)?$
                 type: string
@@ -180,29 +193,35 @@ spec:
           status:
             default:
               observedGeneration: -1
-            description: What the control plane has decided and seen.
+            description: |-
+              The state of the model, as decided and observed by modelcache's control
+              plane.
             nullable: true
             properties:
               checksums:
                 additionalProperties:
                   format: int64
                   type: integer
-                description: >-
-                  How many of its files are checked against each kind of checksum, such as
-                  SHA-256, CRC32C or none.
+                description: |-
+                  How many files of the target revision are checked against each kind of
+                  checksum, such as SHA-256, CRC32C or none.
                 type: object
               claims:
-                description: The claims that pods can mount, one for each group.
+                description: |-
+                  The PersistentVolumeClaims through which pods can mount the model, one for
+                  each group.
                 items:
                   type: string
                 type: array
               commit:
-                description: The Hub's commit of the target revision.
+                description: The Hugging Face Hub commit of the target revision.
                 nullable: true
                 type: string
               conditions:
                 default: []
-                description: Ready, Resolved, Reconciling, Stalled, Degraded, OriginFallback and Warning.
+                description: |-
+                  The model's conditions. The types are Ready, Resolved, Reconciling, Stalled,
+                  Degraded, OriginFallback and Warning.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -210,21 +229,21 @@ spec:
                       description: When the status last changed.
                       type: string
                     message:
-                      description: The cause and the remedy, for people.
+                      description: A human-readable description of the cause, and of how to fix it.
                       type: string
                     observedGeneration:
                       default: 0
-                      description: The generation that it describes.
+                      description: The metadata.generation that this condition describes.
                       format: int64
                       type: integer
                     reason:
-                      description: The cause, as one word for programs.
+                      description: The cause of the status, as one word that programs can match.
                       type: string
                     status:
                       description: True or False.
                       type: string
                     type:
-                      description: The aspect, such as Ready.
+                      description: The type of the condition, such as Ready.
                       type: string
                   required:
                   - lastTransitionTime
@@ -238,51 +257,58 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               display:
-                description: The columns of `kubectl get`. Their wording may change.
+                description: The values of the columns of `kubectl get`. Their wording may change.
                 nullable: true
                 properties:
                   nodes:
-                    description: Ready and desired nodes.
+                    description: The numbers of ready and of desired nodes, such as 2/3.
                     nullable: true
                     type: string
                   size:
-                    description: The size, for people.
+                    description: The size, in human-readable form.
                     nullable: true
                     type: string
                   source:
-                    description: The source, without any secret.
+                    description: The source, with any secret in it removed.
                     nullable: true
                     type: string
                   summary:
-                    description: The slowest node's progress, or the reason that matters most now.
+                    description: |-
+                      The slowest node's progress, or the reason of the condition that currently
+                      matters most.
                     nullable: true
                     type: string
                 type: object
               earlierRevisions:
-                description: The replaced revisions that pods can still ask for, the latest first.
+                description: The replaced revisions that pods can still ask for, newest first.
                 items:
                   type: string
                 type: array
               files:
-                description: The number of its files.
+                description: The number of files in the target revision.
                 format: int64
                 nullable: true
                 type: integer
               holders:
-                description: The nodes that were chosen, if the spec has copies.
+                description: The nodes that were chosen to hold the model, if spec.copies is set.
                 items:
                   type: string
                 type: array
               nodes:
-                description: The live nodes of the model's groups, and those that have the target revision.
+                description: |-
+                  How many nodes of the model's groups should have the target revision
+                  (desired), and how many have it (ready). Only Nodes that are Ready in
+                  Kubernetes and are not being deleted count.
                 nullable: true
                 properties:
                   desired:
-                    description: The live nodes that belong here.
+                    description: |-
+                      How many nodes should be ready. Only Nodes that are Ready in Kubernetes and
+                      are not being deleted count.
                     format: int64
                     type: integer
                   ready:
-                    description: Of the desired nodes, those that are ready.
+                    description: How many of the desired nodes are ready.
                     format: int64
                     type: integer
                 required:
@@ -290,26 +316,34 @@ spec:
                 - ready
                 type: object
               observedGeneration:
-                description: The generation that this status describes.
+                description: The metadata.generation that this status describes.
                 format: int64
                 nullable: true
                 type: integer
               originBytes:
-                description: What the nodes have received of the target revision from the origin.
+                description: |-
+                  How many bytes of the target revision the nodes have downloaded from the
+                  model's origin.
                 format: int64
                 nullable: true
                 type: integer
               peerBytes:
-                description: What they have received of it from each other.
+                description: |-
+                  How many bytes of the target revision the nodes have downloaded from each
+                  other.
                 format: int64
                 nullable: true
                 type: integer
               revision:
-                description: What new readers get.
+                description: |-
+                  The revision that new pods and other new readers get. A revision is one
+                  exact version of the model's files.
                 nullable: true
                 type: string
               rollout:
-                description: The control plane's own record of the pinned revisions, as JSON.
+                description: |-
+                  The control plane's internal record of the revisions that the source was
+                  resolved to, as JSON.
                 nullable: true
                 type: string
               sizeBytes:
@@ -318,26 +352,26 @@ spec:
                 nullable: true
                 type: integer
               slowestBytesDone:
-                description: What the slowest node has of the target revision.
+                description: How many bytes of the target revision the slowest node has.
                 format: int64
                 nullable: true
                 type: integer
               targetRevision:
-                description: >-
-                  What the spec resolved to. It replaces an earlier revision once every node has
-                  it.
+                description: |-
+                  The revision that the spec resolved to. It replaces an earlier revision once
+                  every node has it.
                 nullable: true
                 type: string
               verification:
-                description: >-
-                  Verified if the origin or the spec gave the digests, and Recorded if the first
-                  reader did.
+                description: |-
+                  Where the files' digests come from. Verified: the model's origin or the spec
+                  gave them. Recorded: they were recorded from the first download.
                 nullable: true
                 type: string
               warnings:
-                description: >-
-                  What the condition Warning tells, in full. Then advice, such as that the
-                  weights come in two formats.
+                description: |-
+                  The full text of what the condition Warning reports. It is followed by
+                  advice, for example that the weights come in two formats.
                 items:
                   type: string
                 type: array
