@@ -90,10 +90,10 @@ impl Engine {
         let nodes = Arc::new(Nodes::new(models.clone(), shutdown.clone()));
 
         // An origin's pause goes to the daemons together with their routes.
-        let mut refusals = origins.refusals();
+        let mut throttling_events = origins.throttling_events();
         let routes_changed = models.routes_changed.clone();
         tokio::spawn(shutdown.clone().run_until_cancelled_owned(async move {
-            while refusals.recv().await != Err(RecvError::Closed) {
+            while throttling_events.recv().await != Err(RecvError::Closed) {
                 routes_changed.send_replace(());
             }
         }));

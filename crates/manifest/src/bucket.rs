@@ -6,7 +6,7 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use crate::{Error, RelPath, Result, source::decode};
+use crate::{Error, RelPath, Result, uri::decode};
 
 const AZURE_SUFFIX: &str = ".blob.core.windows.net";
 /// The characters that are escaped in the path of an Azure URL.

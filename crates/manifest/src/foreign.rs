@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Digest, Error, Result, source::is_fingerprint};
+use crate::{Digest, Error, Result, uri::is_fingerprint};
 
 /// A URI of any scheme, kept exactly as it was written. `Display` hides its user and query, as it
 /// does for an HTTP URL.

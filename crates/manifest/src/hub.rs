@@ -7,7 +7,7 @@ use url::Url;
 
 use crate::{
     Error, RelPath, Result, quoted, redact,
-    source::{FORMS, decode},
+    uri::{FORMS, decode},
 };
 
 const DEFAULT_BRANCH: &str = "main";

@@ -14,7 +14,7 @@
 //!
 //! The modules, by subject:
 //!
-//! - Sources: `source`, with `hub`, `bucket`, `image`, `foreign` and `signed_url`.
+//! - Sources: `source`, with `hub`, `bucket`, `image`, `foreign`, `signed_url` and `uri`.
 //! - Requests: `request` and `selection`.
 //! - Revisions: `pin`, `seal`, `archives`, `checksum` and `digest`.
 //! - Checks of a model's files: [`weights`], [`loading`] and `warning`.
@@ -48,6 +48,7 @@ mod signed_url;
 mod size;
 mod source;
 mod text;
+mod uri;
 mod warning;
 pub mod weights;
 
@@ -71,8 +72,9 @@ pub use route::{MAX_SHARES, Peer, Route, Supply};
 pub use seal::{Seal, SealedFile};
 pub use selection::Selection;
 pub use size::{Amount, Rate, human};
-pub use source::{Source, redact};
+pub use source::Source;
 pub use text::{decoded_text, pem_text, plain_text};
+pub use uri::redact;
 pub use warning::{Warning, WarningReason, quoted_list};
 
 /// Converts a validated type from and to `String`, so that deserialising validates it too.

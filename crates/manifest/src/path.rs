@@ -106,6 +106,11 @@ impl fmt::Display for RelPath {
     }
 }
 
+/// Splits a path into its folder, which is empty or ends in a slash, and its file name.
+pub(crate) fn split_folder(path: &str) -> (&str, &str) {
+    path.split_at(path.rfind('/').map_or(0, |slash| slash + 1))
+}
+
 #[cfg(test)]
 mod tests {
     use std::path::Component;

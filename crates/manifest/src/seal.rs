@@ -6,7 +6,7 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, Error, Pin, PinnedFile, Reason, RelPath, Result, SealId};
+use crate::{Check, Digest, Error, Pin, PinnedFile, Reason, RelPath, Result, SealId};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Seal {
@@ -38,11 +38,32 @@ impl Seal {
             .fold(0, |sum, file| sum.saturating_add(file.size))
     }
 
+    /// Fills a writer's pin with the seal's files, which leaves the pin's id the same. Any other
+    /// pin has its files already, and is returned unchanged.
+    pub fn fill_pin(&self, pin: Pin) -> Result<Pin> {
+        if !pin.is_from_writer() {
+            return Ok(pin);
+        }
+
+        let files = self
+            .files
+            .iter()
+            .map(|file| {
+                PinnedFile::new(
+                    file.path.clone(),
+                    Some(file.size),
+                    Check::Sha256(file.sha256),
+                )
+            })
+            .collect();
+        Pin::new(pin.origin().clone(), files)
+    }
+
     /// Refuses a seal that contradicts the origin's listing in `pin`.
     pub fn check_against(&self, pin: &Pin) -> Result<()> {
         // A writer's pin lists no files, so it takes those of the seal, which also validates them.
         let pin = if pin.is_from_writer() {
-            Cow::Owned(pin.clone().with_files_of(self)?)
+            Cow::Owned(self.fill_pin(pin.clone())?)
         } else {
             Cow::Borrowed(pin)
         };

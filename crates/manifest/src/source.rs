@@ -2,18 +2,17 @@
 
 use std::{fmt, str::FromStr};
 
-use percent_encoding::percent_decode_str;
 use url::Url;
 
 use crate::{
     BucketSource, Cloud, Digest, Error, ForeignSource, HubSource, ImageSource, Reference, RelPath,
-    Result, error::quoted, is_commit,
+    Result,
+    error::quoted,
+    is_commit,
+    uri::{FORMS, decode, is_fingerprint, redact},
 };
 
 const MAX_URI_BYTES: usize = 8192;
-/// The remedy that ends an error about a malformed source.
-pub(crate) const FORMS: &str =
-    "write hf://owner/model[@revision], https://host/file, or an s3://, gs://, az:// or oci:// URI";
 
 /// Where a model comes from.
 ///
@@ -122,22 +121,6 @@ fn after_last(text: &str, separator: char) -> &str {
     text.rsplit(separator).next().unwrap_or(text)
 }
 
-/// Whether `query` is the fingerprint that `Display` shows in place of a real query.
-pub(crate) fn is_fingerprint(query: &str) -> bool {
-    let Some(digits) = query.strip_prefix("hidden-") else {
-        return false;
-    };
-    digits.len() == 16 && digits.bytes().all(|byte| byte.is_ascii_hexdigit())
-}
-
-/// Decodes percent escapes.
-pub(crate) fn decode(text: &str) -> Result<String> {
-    let decoded = percent_decode_str(text).decode_utf8();
-    decoded
-        .map(Into::into)
-        .map_err(|_| Error::invalid(format!("{} has escapes that are not UTF-8", quoted(text))))
-}
-
 fn is_hub_site(host: &str) -> bool {
     matches!(host, "huggingface.co" | "www.huggingface.co" | "hf.co")
 }
@@ -215,11 +198,6 @@ impl FromStr for Source {
             ))),
         }
     }
-}
-
-/// Returns a URL without its user, password and query.
-pub fn redact(url: &Url) -> String {
-    format!("{}{}", url.origin().ascii_serialization(), url.path())
 }
 
 impl fmt::Display for Source {

@@ -5,17 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     Error, Pin, Reason, Result, Selection, Warning, WarningReason, error::quoted, human, loading,
+    path::split_folder,
 };
 
 const INDEX_SUFFIX: &str = ".safetensors.index.json";
 
 /// Every path that the origin lists, and whether it is selected.
 pub type Listed = BTreeMap<String, bool>;
-
-/// Splits a path into its folder, which is empty or ends in a slash, and its file name.
-pub(crate) fn split_folder(path: &str) -> (&str, &str) {
-    path.split_at(path.rfind('/').map_or(0, |slash| slash + 1))
-}
 
 /// `set` names what the shard belongs to. `alternative` is the second remedy in the message.
 fn dropped_shard_error(shard: &str, set: &str, alternative: &str) -> Error {

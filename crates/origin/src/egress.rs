@@ -130,7 +130,7 @@ fn local_address_error(host: &str) -> Error {
 impl EgressPolicy {
     /// Checks a URL without resolving its name. It is called for every request and every redirect.
     pub(crate) fn check(&self, url: &Url) -> Result<()> {
-        let host = crate::http::host(url);
+        let host = crate::failure::host(url);
         if !self.allowed.is_empty() && !self.allowed.iter().any(|pattern| pattern.matches(url)) {
             let message = format!(
                 "{host} is not among the allowed origins; \

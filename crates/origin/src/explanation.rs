@@ -94,7 +94,7 @@ impl Explanation {
     /// Reads the errors of S3, Azure, GCS and STS. An HTML page gives an empty explanation.
     fn from_xml(text: &str) -> Self {
         let element = text.find("<Error>").map_or("", |start| &text[start..]);
-        let error: XmlError = crate::bucket::from_xml(element.as_bytes()).unwrap_or_default();
+        let error: XmlError = crate::xml::from_xml(element.as_bytes()).unwrap_or_default();
 
         // The detail is used only if it is about expiry, which Azure reports nowhere else for a
         // SAS. Other details hold a signature.

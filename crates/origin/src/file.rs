@@ -17,8 +17,9 @@ use url::Url;
 use crate::{
     Body, FileSource,
     download_link::{DownloadLink, Lookup},
+    failure::{host, misbehaved, unavailable},
     headers,
-    http::{Call, Http, RefusalMapper, Reply, host, misbehaved, unavailable},
+    http::{Call, Http, RefusalMapper, Reply},
     web,
 };
 
@@ -205,7 +206,7 @@ impl HttpFile {
             && let Some(now) = size
             && pinned != now
         {
-            if self.check.allows_joining() {
+            if self.check.is_resumable() {
                 // Nothing else says that the file has changed, so this is more likely an error
                 // page. A transient error keeps the bytes that were fetched so far.
                 let what = format!("offers {now} bytes for a file that had {pinned}");

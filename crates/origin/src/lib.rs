@@ -14,35 +14,28 @@
 //! | Subject | Modules |
 //! |---|---|
 //! | Kinds of source | `hub`, `web`, `bucket`, `oci` |
-//! | Resolving | `listing`, `preview` |
-//! | Reading a file | `file`, `download_link`, `body` |
-//! | Sending a request | `http`, `network`, `egress`, `host_limiter`, `retry`, `roots` |
+//! | Resolving | `listing`, `preview`, `resolved` |
+//! | Reading a file | `file_source`, `file`, `download_link`, `body`, `stall` |
+//! | Sending a request | `http`, `network`, `egress`, `host_limiter`, `retry`, `roots`, `failure` |
 //! | Authentication | `credentials`, `signer` |
-//! | Parsing a response | `headers`, `checksums`, `explanation`, `overload` |
+//! | Parsing a response | `headers`, `checksums`, `explanation`, `overload`, `xml` |
 //!
 //! # Where a request is retried
 //!
-//! From the innermost layer outwards:
+//! [`RetryPolicy`] retries transient errors until a time limit. Listings, probes, token requests
+//! and previews get 3 seconds, or 10 minutes while the origin throttles them. Requests to a cloud's
+//! metadata service bypass it, and object_store retries them twice.
 //!
-//! 1. `Http::send` repeats a refused request once, if its signer can refresh the credentials.
-//! 2. `DownloadLink::send` replaces a refused download link, or goes through the redirect instead.
-//! 3. `HttpFile::open` repeats a request up to three times if the response would end or restart a
-//!    download. If the range is still refused, it asks for the entire file.
-//! 4. `bucket::object::VersionedObject` asks for the pinned version if the latest one has changed
-//!    or is gone.
-//! 5. [`RetryPolicy`] retries transient errors until a time limit. Listings, probes, token requests
-//!    and previews get 3 seconds, or 10 minutes while the origin throttles them. A [`FileSource`]
-//!    leaves the transient errors of a download to its caller, which has its own policy.
-//!
-//! Beyond these, the control plane repeats a failed resolve and the daemon a failed fetch, both
-//! with [`backoff`]. Requests to a cloud's metadata service bypass these layers, and object_store
-//! retries them twice.
+//! A [`FileSource`] leaves the transient errors of a download to its caller.
+//! `crates/transfer/src/lib.rs` lists every layer that retries a download, with those in this
+//! crate.
 //!
 //! # Adding a kind of source
 //!
 //! - `crates/manifest/src`: a module for the source's type, exported from `lib.rs`; `source.rs`,
-//!   for the `Source` variant, its scheme and `FORMS`; `pin/origin.rs`, for the `Origin` variant;
-//!   and `pin/id.rs`, for its pin id and its fetch keys.
+//!   for the `Source` variant and its scheme; `uri.rs`, for `FORMS`; `pin/origin.rs`, for the
+//!   `Origin` variant; `pin/id.rs`, for its pin id and its fetch keys; and `pin/mod.rs`, for its
+//!   commit, if it has one.
 //! - This crate: a module that resolves the source and opens its files; `Origins::list` and
 //!   `Origins::files` in this file; `credentials/mod.rs`, for `Service`; `credentials/names.rs`,
 //!   for its variables; and `credentials/local.rs`, for its login files.
@@ -50,7 +43,17 @@
 //! - `controlplane/src/kubernetes/credentials/identity.rs`, if it supports a workload identity.
 //! - The texts that list the schemes: `cli/src/args/mod.rs`, `proto/modelcache/v1/model.proto`, and
 //!   `controlplane/src/kubernetes/crds/model.rs`, from which the chart's CRDs are generated.
-//! - `docs/sources.md` and `docs/credentials.md`.
+//! - `README.md`, `docs/sources.md` and `docs/credentials.md`.
+//! - Any test or doc that uses the scheme as its example of an unknown one.
+//!
+//! Two cases need more, and the compiler does not point them out:
+//!
+//! - **A protocol other than HTTP.** [`Body`] wraps an HTTP response, so it needs a second form.
+//!   `Http::send` applies the egress policy, so the new client must call `Network::check_egress`
+//!   itself, and resolve names with `egress::resolve_non_local`.
+//! - **A URI that can hold a secret.** Only an HTTP origin is redacted. Extend `Pin::secret_url`,
+//!   `pin_with_secret` in `controlplane/src/engine/manifests.rs`, and
+//!   `daemon/src/replicas/origin_access.rs`.
 
 mod body;
 mod bucket;
@@ -59,7 +62,9 @@ mod credentials;
 mod download_link;
 mod egress;
 mod explanation;
+mod failure;
 mod file;
+mod file_source;
 mod headers;
 mod host_limiter;
 mod http;
@@ -69,56 +74,35 @@ mod network;
 mod oci;
 mod overload;
 mod preview;
+mod resolved;
 mod retry;
 mod roots;
 mod signer;
+mod stall;
 mod web;
+mod xml;
 
-use std::{ops::Range, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use modelcache_manifest::{
-    Error, Origin, Pin, PinnedFile, Reason, Request, Result, Selection, Source, Warning, loading,
-    weights,
+    Error, Origin, Pin, Reason, Request, Result, Selection, Source, Warning, loading, weights,
 };
 
 pub use body::Body;
 pub use credentials::{Credentials, Service, names};
 pub use egress::{EgressPolicy, HostPattern};
+pub use file_source::{FileSource, Files};
+pub use resolved::Resolved;
 pub use retry::{RetryPolicy, backoff};
 
-use crate::{bucket::BucketClient, file::HttpFile, hub::Hub, network::Network, oci::Repositories};
-
-/// How long a request of a resolve is retried. It is short, since someone waits for the result.
-const RETRY_RESOLVE_FOR: Duration = Duration::from_secs(3);
+use crate::{
+    bucket::BucketClient, file::HttpFile, http::Http, hub::Hub, network::Network, oci::Repositories,
+};
 
 /// The connections of one process to every origin. Clones share them, and their limits.
 #[derive(Clone)]
 pub struct Origins {
     network: Arc<Network>,
-}
-
-/// Opens the files of one pin, which share one login.
-pub type Files = Box<dyn Fn(&PinnedFile) -> Result<Arc<dyn FileSource>> + Send + Sync>;
-
-/// The result of resolving a request.
-pub struct Resolved {
-    /// The request as it was interpreted. Some `hf://` URIs are ambiguous until the origin answers.
-    pub request: Request,
-    pub pin: Pin,
-    /// Warnings about the listing. The files' content is checked once they are fetched.
-    pub warnings: Vec<Warning>,
-}
-
-/// One pinned file, at any kind of origin.
-#[async_trait::async_trait]
-pub trait FileSource: Send + Sync {
-    /// Starts to read a range, or the entire file. A source that cannot serve ranges answers with
-    /// the entire file.
-    async fn open(&self, range: Option<Range<u64>>) -> Result<Body>;
-
-    /// Fails if the bytes may come from more than one version of the file. Call it after the last
-    /// byte.
-    async fn confirm(&self) -> Result<()>;
 }
 
 impl Origins {
@@ -130,12 +114,12 @@ impl Origins {
     }
 
     /// Reports each origin that throttles this process, with the length of the pause.
-    pub fn refusals(&self) -> tokio::sync::broadcast::Receiver<(String, Duration)> {
+    pub fn throttling_events(&self) -> tokio::sync::broadcast::Receiver<(String, Duration)> {
         self.network.throttling_events.subscribe()
     }
 
-    /// Pauses requests to an origin that has throttled another process. [`Self::refusals`] does not
-    /// report this pause, so processes cannot pass it back and forth.
+    /// Pauses requests to an origin that has throttled another process. [`Self::throttling_events`]
+    /// does not report this pause, so processes cannot pass it back and forth.
     pub fn pause(&self, origin: String, time: Duration) {
         self.network
             .limiter(origin)
@@ -197,7 +181,7 @@ impl Origins {
     }
 
     async fn list(&self, request: &Request, credentials: &Credentials) -> Result<Resolved> {
-        let http = self.network.http(credentials)?;
+        let http = Http::new(&self.network, credentials)?;
         match &request.source {
             Source::Hub(source) => {
                 let hub = Hub::new(&http, credentials.hub_endpoint()?, credentials)?;
@@ -218,7 +202,7 @@ impl Origins {
 
     /// Returns a function that opens the pin's files. No request is sent until one is read.
     pub fn files(&self, pin: &Pin, credentials: &Credentials) -> Result<Files> {
-        let http = self.network.http(credentials)?;
+        let http = Http::new(&self.network, credentials)?;
         Ok(match pin.origin().clone() {
             Origin::Hub {
                 endpoint,

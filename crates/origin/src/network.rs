@@ -16,7 +16,6 @@ use crate::{
     credentials::names::CA,
     egress::{NonLocalResolver, resolve_non_local},
     host_limiter::HostLimiter,
-    http::Http,
     roots,
 };
 
@@ -86,7 +85,7 @@ impl Network {
     }
 
     /// Returns a client that also trusts the CAs in the credentials.
-    pub fn http(self: &Arc<Self>, credentials: &Credentials) -> Result<Arc<Http>> {
+    pub fn client(&self, credentials: &Credentials) -> Result<reqwest::Client> {
         let extra_roots = credentials.get(CA);
         let key = extra_roots.map(Digest::of);
 
@@ -94,20 +93,12 @@ impl Network {
         if clients.len() >= MAX_CLIENTS {
             clients.clear();
         }
-        let client = match clients.get(&key) {
-            Some(client) => client.clone(),
-            None => {
-                let client = self.build_client(extra_roots)?;
-                clients.insert(key, client.clone());
-                client
-            }
-        };
-
-        Ok(Arc::new(Http {
-            client,
-            network: self.clone(),
-            secrets: credentials.secrets(),
-        }))
+        if let Some(client) = clients.get(&key) {
+            return Ok(client.clone());
+        }
+        let client = self.build_client(extra_roots)?;
+        clients.insert(key, client.clone());
+        Ok(client)
     }
 
     fn build_client(&self, extra_roots: Option<&str>) -> Result<reqwest::Client> {

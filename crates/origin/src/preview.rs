@@ -8,7 +8,7 @@ use std::{
 use futures::{StreamExt, stream};
 use modelcache_manifest::{Pin, PinnedFile, Result, Warning, WarningReason, loading};
 
-use crate::{Files, RETRY_RESOLVE_FOR, RetryPolicy};
+use crate::{Files, RetryPolicy, retry::RETRY_RESOLVE_FOR};
 
 const MAX_FILES: usize = 64;
 const FILES_AT_ONCE: usize = 8;

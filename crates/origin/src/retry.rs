@@ -8,6 +8,8 @@ use std::{
 
 use modelcache_manifest::{Error, Reason, Result};
 
+/// How long a request of a resolve is retried. It is short, since someone waits for the result.
+pub const RETRY_RESOLVE_FOR: Duration = Duration::from_secs(3);
 /// How long a throttled request is retried. It exceeds the Hub's five-minute rate limit window.
 pub(crate) const RETRY_THROTTLED_FOR: Duration = Duration::from_secs(600);
 

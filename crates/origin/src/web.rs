@@ -17,10 +17,12 @@ use reqwest::{
 use url::Url;
 
 use crate::{
-    Credentials, RETRY_RESOLVE_FOR, Resolved, RetryPolicy, checksums,
+    Credentials, Resolved, RetryPolicy, checksums,
     credentials::names::{HEADERS, HEADERS_HOST},
+    failure::host,
     headers,
-    http::{Call, Http, RefusalMapper, Reply, host},
+    http::{Call, Http, RefusalMapper, Reply},
+    retry::RETRY_RESOLVE_FOR,
     signer::{HeaderSigner, secret_header},
 };
 
@@ -126,7 +128,7 @@ pub async fn resolve(
     let mut checksum = checksums::stated(&headers);
     // A file with no version may be generated for each request, with another checksum each time. So
     // its checksum is used only if a second probe gives the same.
-    if checksum.is_some() && !validator.allows_joining() {
+    if checksum.is_some() && !validator.is_resumable() {
         let second = probe_with_retries(http, &call, refusal).await?;
         if checksums::stated(&second.headers) != checksum {
             checksum = None;
@@ -145,7 +147,7 @@ pub async fn resolve(
 
     let unmatched = request.selection.unmatched([path.as_str()].into_iter());
     let mut warnings = Vec::from_iter(Selection::warning_about(&unmatched));
-    if !check.allows_joining() {
+    if !check.is_resumable() {
         let message =
             "the server gives no ETag or date, so the file is read in one go; a sha256 lifts that";
         warnings.push(Warning::new(WarningReason::Advice, message));

@@ -1,7 +1,7 @@
-//! One blob's download, from taking its turn to committing it, through any changes of source.
+//! One blob's download, from taking its turn to committing it, through any changes of upstream.
 //!
-//! This is where a file is read again, or from another source. Single requests to an origin are
-//! retried in `source/origin.rs`.
+//! This is where a file is read again, or from another upstream. A request to an origin is retried
+//! in `upstream/origin.rs` if the file is resumable. Any other file starts over here.
 
 use std::{sync::Arc, time::Duration};
 
@@ -14,11 +14,11 @@ use modelcache_store::{
 use crate::{
     BlobRequest, PeerSource,
     flight::{Flight, Prefix},
-    peer::{PeerError, Source},
+    peer::{PeerError, Upstream},
     pipeline::Pipeline,
     resources::Resources,
-    source::{self, Context},
     task::blocking,
+    upstream::{self, Context},
     verdict::{End, Verdict, checksum_to_compute, judge},
 };
 
@@ -40,12 +40,12 @@ pub struct Download {
     yields: u32,
 }
 
-/// How reading from one source ended.
+/// How reading from one upstream ended.
 enum Ending {
     Origin(Result<End>),
     /// On success, this has the digest that the peer states for the whole file.
     Peer(Peer, Result<Digest, PeerError>),
-    /// The route names another source now.
+    /// The route names another upstream now.
     Rerouted,
     /// Nothing arrives from the peer, and another request waits for its turn.
     Stalled,
@@ -53,9 +53,9 @@ enum Ending {
 
 enum Next {
     Commit,
-    /// Keep what has arrived, and choose a source again.
+    /// Keep what has arrived, and choose an upstream again.
     Continue,
-    /// Drop what has arrived, and choose a source again.
+    /// Drop what has arrived, and choose an upstream again.
     Restart,
     /// Drop what has arrived, and fail.
     Discard(Error),
@@ -118,7 +118,7 @@ impl Download {
         }
 
         let size = self.request().file.size;
-        let is_resumable = self.context.allows_joining();
+        let is_resumable = self.context.is_resumable();
         let partial = blocking(move || Partial::open(lock, size, is_resumable)).await?;
         let Some((hashed, partial)) = self.fill(partial).await? else {
             return Ok(None);
@@ -163,19 +163,19 @@ impl Download {
         .await
     }
 
-    /// Reads from one source after another, until the file is complete and right. Returns `None` if
-    /// it gives up its turn.
+    /// Reads from one upstream after another, until the file is complete and right. Returns `None`
+    /// if it gives up its turn.
     async fn fill(&mut self, partial: Partial) -> Result<Option<(Hashed, Partial)>> {
         let (mut hasher, mut partial) = self.resume(partial).await?;
         loop {
-            let source = match self.peers() {
+            let upstream = match self.peers() {
                 Some(peers) => {
                     self.unless_stopped(peers.selector.choose(self.request().share))
                         .await?
                 }
-                None => Source::Origin,
+                None => Upstream::Origin,
             };
-            if !self.can_continue(&partial, &source) {
+            if !self.can_continue(&partial, &upstream) {
                 (hasher, partial) = self.restart(partial).await?;
             }
 
@@ -183,7 +183,7 @@ impl Download {
             let state = hasher.state();
             let mut pipeline = self.start_pipeline(hasher, partial);
             let ending = self
-                .unless_stopped(self.read_until_interrupted(&source, state, &mut pipeline))
+                .unless_stopped(self.read_until_interrupted(&upstream, state, &mut pipeline))
                 .await;
             // The pipeline is drained first, so that what has arrived is on disk after a failure.
             (hasher, partial) = pipeline.finish().await?;
@@ -208,12 +208,12 @@ impl Download {
         }
     }
 
-    /// Whether `source` can add to the bytes that have arrived.
-    fn can_continue(&self, partial: &Partial, source: &Source) -> bool {
+    /// Whether `upstream` can add to the bytes that have arrived.
+    fn can_continue(&self, partial: &Partial, upstream: &Upstream) -> bool {
         let length = partial.length();
         let is_complete = Some(length) == self.request().file.size;
         let ends_inside_a_piece = !length.is_multiple_of(PIECE_BYTES as u64) && !is_complete;
-        let must_read_all = *source == Source::Origin && !self.context.allows_joining();
+        let must_read_all = *upstream == Upstream::Origin && !self.context.is_resumable();
         length == 0 || !(ends_inside_a_piece || must_read_all)
     }
 
@@ -233,32 +233,33 @@ impl Download {
 
     async fn read_until_interrupted(
         &self,
-        source: &Source,
+        upstream: &Upstream,
         state: Midstate,
         pipeline: &mut Pipeline,
     ) -> Ending {
-        let reading = self.read(source, state, pipeline);
+        let reading = self.read(upstream, state, pipeline);
         let Some(peers) = self.peers() else {
             return reading.await;
         };
         tokio::select! {
             biased;
             ending = reading => ending,
-            () = peers.selector.until_rerouted(self.request().share, source) => Ending::Rerouted,
-            () = self.until_stalled(), if *source != Source::Origin => Ending::Stalled,
+            () = peers.selector.until_rerouted(self.request().share, upstream) => Ending::Rerouted,
+            () = self.until_stalled(), if *upstream != Upstream::Origin => Ending::Stalled,
         }
     }
 
-    async fn read(&self, source: &Source, state: Midstate, pipeline: &mut Pipeline) -> Ending {
+    async fn read(&self, upstream: &Upstream, state: Midstate, pipeline: &mut Pipeline) -> Ending {
         if self.is_empty() {
             return Ending::Origin(Ok(End::Certain));
         }
-        match (source, self.peers()) {
-            (Source::Peer(peer), Some(peers)) => {
-                let outcome = source::peer::read(&self.context, peers, peer, state, pipeline).await;
+        match (upstream, self.peers()) {
+            (Upstream::Peer(peer), Some(peers)) => {
+                let outcome =
+                    upstream::peer::read(&self.context, peers, peer, state, pipeline).await;
                 Ending::Peer(peer.clone(), outcome)
             }
-            _ => Ending::Origin(source::origin::read(&self.context, pipeline).await),
+            _ => Ending::Origin(upstream::origin::read(&self.context, pipeline).await),
         }
     }
 
@@ -298,8 +299,8 @@ impl Download {
         if error.reason == Reason::SourceChanged {
             return Ok(Next::Discard(error));
         }
-        // A file that can be joined has had its retries already. Its bytes stay, to be resumed.
-        if self.context.allows_joining() {
+        // A resumable file has had its retries already. Its bytes stay, to be resumed.
+        if self.context.is_resumable() {
             return Err(error);
         }
         self.origin_restarts += 1;
@@ -310,7 +311,7 @@ impl Download {
         })
     }
 
-    /// No failure of a peer fails the download, since there is always another source.
+    /// No failure of a peer fails the download, since there is always another upstream.
     async fn after_peer(
         &mut self,
         peer: &Peer,

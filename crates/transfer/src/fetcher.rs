@@ -15,8 +15,8 @@ use crate::{
     download::Download,
     flight::{Flight, Flights},
     resources::Resources,
-    source::{LatencyEstimator, ReadAheadLimit},
     task::blocking,
+    upstream::{LatencyEstimator, ReadAheadLimit},
 };
 
 /// Gets blobs into a store. Clones share their limits and their downloads in flight.
@@ -41,6 +41,10 @@ impl Fetcher {
 
     pub fn limits(&self) -> &Limits {
         &self.resources.limits
+    }
+
+    pub fn counters(&self) -> &Counters {
+        &self.resources.counters
     }
 
     /// Starts a batch of about `total_bytes`. It has a little memory to itself, so that batches

@@ -12,24 +12,48 @@
 //! # What runs concurrently
 //!
 //! Each request is a task. Requests for one fetch key take turns (`flight`), so the first one
-//! downloads and the others find the blob stored. A download (`download`) picks a source, which
-//! asks for many pieces at once (`source`). The pieces enter a `pipeline` in order, which hashes
-//! and then writes them on two fixed pools of threads (`workers`). A piece holds its buffer from
-//! its request until it is written, so the memory budget (`buffers`) also bounds every queue.
+//! downloads and the others find the blob stored. A download (`download`) picks an `upstream`,
+//! which is the origin or a peer, and asks it for many pieces at once. The pieces enter a
+//! `pipeline` in order, which hashes and then writes them on two fixed pools of threads
+//! (`workers`). A piece holds its buffer from its request until it is written, so the memory budget
+//! (`buffers`) also bounds every queue.
 //!
 //! A download takes its flight's turn, then the store's fetch lock, then memory. Every std mutex in
 //! this crate is held for a few statements, and never together with another.
 //!
 //! # Where a download is retried
 //!
+//! These are all the layers, from the innermost outwards.
+//!
+//! In `crates/origin/src`, within one request:
+//!
 //! | What fails | Where | What happens |
 //! | --- | --- | --- |
-//! | One request to the origin | `source/origin.rs` | Repeated, as `RetryPolicy` allows |
-//! | A peer | `download.rs`, `after_peer` | The selector names another source |
+//! | A token | `http.rs`, `send` | Renewed, once |
+//! | A download link | `download_link.rs` | Replaced, at most once a second |
+//! | A range, or a 4xx status | `file.rs`, `open` | Asked again, three times in 1.3 s |
+//! | A replaced object | `bucket/object.rs` | Its pinned version is read |
+//!
+//! In this crate, within one [`BlobRequest`]:
+//!
+//! | What fails | Where | What happens |
+//! | --- | --- | --- |
+//! | A resumable file | `upstream/origin.rs` | Resumed, until `--retry-for` passes without progress |
+//! | Any other file | `download.rs`, `after_origin_failure` | Starts over, for `--retry-for` |
+//! | A busy peer | `peer/client.rs`, `piece` | Asked again every 100 ms |
+//! | A peer | `download.rs`, `after_peer` | The selector names another upstream |
 //! | The file's digest | `verdict.rs` | The file is read again, three times in all |
 //!
-//! After those, the request fails. Its caller decides when to ask again: for a daemon, that is
-//! `retry_delay` in `daemon/src/replicas/state.rs`.
+//! In `daemon/src`, after the request has failed:
+//!
+//! | What fails | Where | What happens |
+//! | --- | --- | --- |
+//! | Space, or the seal | `replicas/download.rs` | Fetched again within the attempt |
+//! | A daemon's attempt | `replicas/state.rs`, `retry_delay` | Repeated without end, ever later |
+//! | `pull`, as the file changed | `pull.rs` | Resolved and fetched again, twice |
+//!
+//! The control plane retries no download. It retries a resolve in `engine/resolver.rs`, and a
+//! writer's run in `policy/writer.rs`.
 //!
 //! # What a crash can lose
 //!
@@ -46,11 +70,11 @@ mod pipeline;
 mod progress;
 mod request;
 mod resources;
-mod source;
 pub mod task;
 #[cfg(test)]
 mod tests;
 mod throttle;
+mod upstream;
 mod verdict;
 mod workers;
 

@@ -10,8 +10,8 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     Progress,
     buffers::Allowance,
-    peer::SourceSelector,
-    source::{LatencyEstimator, ReadAheadLimit},
+    peer::UpstreamSelector,
+    upstream::{LatencyEstimator, ReadAheadLimit},
 };
 
 /// Asks for one blob.
@@ -55,7 +55,7 @@ pub trait OriginSource: Send + Sync {
 /// How to get a blob from peers.
 #[derive(Clone)]
 pub struct PeerSource {
-    pub selector: Arc<SourceSelector>,
+    pub selector: Arc<UpstreamSelector>,
     /// The URL path at which peers serve the blob. It also says by what right the caller reads it.
     pub path: String,
 }

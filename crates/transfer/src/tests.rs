@@ -152,7 +152,12 @@ impl Node {
             checks_node: false,
             token: None,
         };
-        let selector = SourceSelector::new(&self.fetcher, trust, routing, watch::Sender::new(()));
+        let selector = UpstreamSelector::new(
+            self.fetcher.counters(),
+            trust,
+            routing,
+            watch::Sender::new(()),
+        );
         Some(PeerSource {
             selector: Arc::new(selector),
             path: path.into(),

@@ -5,12 +5,12 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use modelcache_transfer::{BlobReader, PeerSource, peer::SourceSelector};
+use modelcache_transfer::{BlobReader, PeerSource, peer::UpstreamSelector};
 use tokio::sync::watch;
 
 /// A file is named by its index in the pin.
 pub struct PeerSharing {
-    pub selector: Arc<SourceSelector>,
+    pub selector: Arc<UpstreamSelector>,
     /// The URL path below which peers serve the revision's files.
     revision_path: String,
     /// Fires when the control plane should get a new report.
@@ -23,7 +23,7 @@ pub struct PeerSharing {
 
 impl PeerSharing {
     pub fn new(
-        selector: SourceSelector,
+        selector: UpstreamSelector,
         revision_path: String,
         report_changed: watch::Sender<()>,
     ) -> Self {

@@ -29,7 +29,7 @@ impl Reporter {
         stream: mpsc::Sender<ConnectRequest>,
     ) -> Infallible {
         let mut changes = self.replicas.subscribe();
-        let mut refusals = self.cache.origins.refusals();
+        let mut throttling_events = self.cache.origins.throttling_events();
         let mut hello = Some(hello);
         let mut pauses = Vec::new();
         let mut sent = NodeReport::default();
@@ -75,7 +75,7 @@ impl Reporter {
             tokio::select! {
                 _ = tokio::time::timeout(interval, changes.changed()) => {}
                 () = self.evictor.until_evicted() => measured_at = None,
-                refusal = refusals.recv() => pauses.extend(refusal.map(Into::into)),
+                event = throttling_events.recv() => pauses.extend(event.map(Into::into)),
             }
         }
     }

@@ -7,6 +7,7 @@
 //! | How is a folder removed without taking it from a pod? | [`remove`] |
 //! | When does a deleted model's folder go? | [`unpublish`] |
 //! | May a namespace store more? | [`quota`] |
+//! | How does `gc` work on a folder with no daemon? | `offline.rs`, in the crate's root |
 //!
 //! Downloads protect their files by leases in the store, and a plan knows nothing else of them.
 //! One eviction runs at a time, since it holds `Replicas::lock_folders`.

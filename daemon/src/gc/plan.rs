@@ -118,6 +118,9 @@ impl GcRoots {
 
     /// Takes the least recently used first, until `bytes` are free or nothing more may go. With
     /// `u64::MAX` it takes all that may go, even revisions whose removal frees nothing.
+    ///
+    /// Age alone decides. Spare and orphaned revisions, blobs of no revision and partial files are
+    /// all in one list.
     pub fn plan(&self, inventory: &Inventory, bytes: u64) -> Plan {
         let (kept, evictable): (Vec<_>, Vec<_>) = inventory
             .revisions

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use modelcache_manifest::{Error, Pin, Reason, Result, Revision, Seal, Verification, human};
 use modelcache_store::model::Record;
-use modelcache_transfer::peer::SourceSelector;
+use modelcache_transfer::peer::UpstreamSelector;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio_util::sync::CancellationToken;
 
@@ -158,7 +158,7 @@ impl Downloader {
             match self.control.seal(id, &pin).await {
                 Ok(seal) => {
                     return Ok(Manifests {
-                        pin: Arc::new(pin.with_files_of(&seal)?),
+                        pin: Arc::new(seal.fill_pin(pin)?),
                         seal: Some(seal),
                     });
                 }
@@ -179,8 +179,8 @@ impl Downloader {
 
     fn start_sharing(&self, replica: &Replica) -> Result<PeerSharing> {
         let trust = self.auth.peer_trust()?;
-        let selector = SourceSelector::new(
-            &self.cache.fetcher,
+        let selector = UpstreamSelector::new(
+            self.cache.fetcher.counters(),
             trust,
             replica.watch_routing(),
             self.replicas.notifier(),

@@ -171,7 +171,7 @@ impl<Download, Record> State<Download, Record> {
 pub fn retry_delay(reason: Reason, earlier_failures: u32) -> Duration {
     let seconds = Duration::from_secs;
     match reason {
-        // These back off faster and further, since each attempt reads a whole file three times.
+        // The delay quadruples, since each attempt reads a whole file three times.
         Reason::DigestMismatch | Reason::UnsafeArchive => {
             backoff(seconds(5), seconds(6 * 3600), 2 * earlier_failures)
         }

@@ -192,7 +192,7 @@ impl WriterHost {
         };
         let output = self.cache.with_store(ingest).await?;
 
-        let sealed_pin = pin.clone().with_files_of(&output.seal)?;
+        let sealed_pin = output.seal.fill_pin(pin.clone())?;
         charge
             .set_files(space_needed(&sealed_pin, Some(&output.seal)))
             .await?;

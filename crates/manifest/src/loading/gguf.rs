@@ -4,7 +4,7 @@
 
 use std::io::{self, BufReader, Read, Seek};
 
-use super::{Needs, malformed};
+use super::needs::{Needs, malformed};
 
 // The types of metadata values that have no fixed size.
 const STRING: u64 = 8;

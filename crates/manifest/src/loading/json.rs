@@ -8,7 +8,7 @@ use std::{
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 
-use super::{Needs, malformed};
+use super::needs::{Needs, malformed};
 use crate::decoded_text;
 
 pub const MAX_BYTES: u64 = 64 << 20;

@@ -2,7 +2,7 @@
 //! exist, and none is truncated.
 //!
 //! The parser of each format reads a file's header or index, and returns the `Needs` of that file.
-//! This module compares those with the model's paths and sizes. Every finding is a warning, never
+//! `needs` compares those with the model's paths and sizes. Every finding is a warning, never
 //! an error. The module holds no state and opens no file, because callers supply the content.
 //!
 //! - `names`: what file names alone show, such as a missing shard.
@@ -12,21 +12,23 @@
 mod gguf;
 mod json;
 mod names;
+mod needs;
 mod onnx;
 mod safetensors;
+mod sizes;
 #[cfg(test)]
 mod tests;
+mod warnings;
 
-use std::{
-    collections::BTreeMap,
-    io::{self, BufReader, Read, Seek},
-};
+use std::io::{self, BufReader, Read, Seek};
 
+pub use self::sizes::Sizes;
 pub(crate) use self::{
     json::shards_of_index,
     names::{ShardSet, is_weights, shard_set},
 };
-use crate::{Warning, WarningReason, quoted, quoted_list, weights::split_folder};
+use self::{needs::Needs, warnings::broken};
+use crate::{Warning, WarningReason, path::split_folder, quoted};
 
 /// The possible sizes of a Git LFS pointer. Git LFS writes no smaller pointer, and takes no larger
 /// file for one.
@@ -34,9 +36,6 @@ const LFS_POINTER_BYTES: std::ops::Range<u64> = 100..1024;
 const LFS_POINTER_START: &[u8] = b"version https://git-lfs.github.com/spec/";
 /// How much of a file is read to recognise a pointer or a failed download.
 const START_BYTES: u64 = 64;
-
-/// A model's paths, each with its size.
-pub type Sizes<'a> = BTreeMap<&'a str, u64>;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Format {
@@ -50,21 +49,6 @@ enum Format {
     Onnx,
     Safetensors,
     Other,
-}
-
-/// What one file requires of the model that it is in. Paths are relative to the file's folder.
-#[derive(Default)]
-struct Needs {
-    /// The files that must exist, each with its minimum size.
-    files: BTreeMap<String, u64>,
-    /// The folders that must exist.
-    folders: Vec<String>,
-    /// The folders that must hold weights if they have a `config.json`.
-    model_folders: Vec<String>,
-    /// The minimum size of the file itself.
-    own_bytes: u64,
-    /// The number of shards in the set that the file belongs to.
-    shards: u64,
 }
 
 impl Format {
@@ -98,10 +82,6 @@ impl Format {
 fn is_shard_index(name: &str) -> bool {
     name.split_once(".index.")
         .is_some_and(|(weights, _)| is_weights(weights))
-}
-
-fn malformed(what: &str) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, what)
 }
 
 /// Whether a preview should read the file from the origin, because it is small and shows much.
@@ -231,142 +211,4 @@ fn sign_of_failed_download(path: &str, start: &[u8]) -> Option<&'static str> {
         return Some("starts with zeros");
     }
     None
-}
-
-fn broken(path: &str, defect: &str) -> Warning {
-    Warning::new(
-        WarningReason::BrokenFile,
-        format!("{} {defect}; replace it at the origin", quoted(path)),
-    )
-}
-
-fn missing(what: String) -> Warning {
-    let remedy = "select all of it, or add what the origin lacks";
-    Warning::new(
-        WarningReason::MissingFiles,
-        format!("{what}, so it may not load; {remedy}"),
-    )
-}
-
-/// Resolves `name` against `folder`, which is empty or ends in a slash. A `..` that would leave the
-/// model is kept.
-fn resolve(folder: &str, name: &str) -> String {
-    let mut parts: Vec<_> = folder.split_terminator('/').collect();
-    for part in name.split('/') {
-        match part {
-            "." => {}
-            ".." if parts.last().is_some_and(|last| *last != "..") => {
-                parts.pop();
-            }
-            part => parts.push(part),
-        }
-    }
-    parts.join("/")
-}
-
-fn starting_with<'a>(files: &'a Sizes<'a>, start: &'a str) -> impl Iterator<Item = &'a str> {
-    files
-        .range(start..)
-        .map(|(path, _)| *path)
-        .take_while(move |path| path.starts_with(start))
-}
-
-impl Needs {
-    /// Returns a warning about the first kind of need that the model's `files` do not meet. `path`
-    /// is the file that has these needs.
-    fn unmet(&self, files: &Sizes, path: &str) -> Option<Warning> {
-        let (folder, _) = split_folder(path);
-
-        let absent = self.absent(files, folder);
-        if !absent.is_empty() {
-            let is_unused_index =
-                absent.len() == self.files.len() && is_superseded_index(files, path);
-            if is_unused_index {
-                return None;
-            }
-            return Some(missing(format!(
-                "the model lacks {}, which {} refers to",
-                quoted_list(&absent),
-                quoted(path)
-            )));
-        }
-
-        if self.shards > 1 && shard_set(path).is_none() {
-            return Some(missing(format!(
-                "{} is one of {} shards, and is not named as one",
-                quoted(path),
-                self.shards
-            )));
-        }
-
-        for (name, min_bytes) in &self.files {
-            if let Some(warning) = check_size(files, &resolve(folder, name), *min_bytes) {
-                return Some(warning);
-            }
-        }
-        check_size(files, path, self.own_bytes)
-    }
-
-    /// Lists the files, the folders and the weights that are needed but absent.
-    fn absent(&self, files: &Sizes, folder: &str) -> Vec<String> {
-        let mut absent = Vec::new();
-
-        for name in self.files.keys() {
-            let path = resolve(folder, name);
-            if !files.contains_key(path.as_str()) {
-                absent.push(path);
-            }
-        }
-
-        for name in &self.folders {
-            let prefix = resolve(folder, name) + "/";
-            let has_files = starting_with(files, &prefix).next().is_some();
-            if !has_files {
-                absent.push(prefix);
-            }
-        }
-
-        for name in &self.model_folders {
-            let prefix = resolve(folder, name) + "/";
-            let has_config = files.contains_key(format!("{prefix}config.json").as_str());
-            if has_config && !starting_with(files, &prefix).any(is_weights) {
-                absent.push(format!("the weights in {prefix}"));
-            }
-        }
-        absent
-    }
-}
-
-/// Warns if the file at `path`, which must be in `files`, is smaller than `min_bytes`.
-fn check_size(files: &Sizes, path: &str, min_bytes: u64) -> Option<Warning> {
-    let size = files[path];
-    if size >= min_bytes {
-        return None;
-    }
-    let defect = format!("is cut off: it has {size} bytes, and needs at least {min_bytes}");
-    Some(broken(path, &defect))
-}
-
-/// Whether `path` is a shard index whose folder holds the weights in another format.
-///
-/// A loader takes the format that is present, so an index that `--exclude '*.bin'` leaves behind
-/// does no harm. A safetensors index is never superseded, because loaders prefer that format.
-fn is_superseded_index(files: &Sizes, path: &str) -> bool {
-    let (folder, index_name) = split_folder(path);
-    if index_name.contains(".safetensors.") {
-        return false;
-    }
-    let Some((weights, _)) = index_name.split_once(".index.") else {
-        return false;
-    };
-
-    let own_extension = &weights[weights.rfind('.').unwrap_or(0)..];
-    let is_alternative = |other: &str| {
-        let (other_folder, name) = split_folder(other);
-        other_folder == folder
-            && is_weights(name)
-            && (name.ends_with(".safetensors") || name.contains("model"))
-            && !name.ends_with(own_extension)
-    };
-    starting_with(files, folder).any(is_alternative)
 }

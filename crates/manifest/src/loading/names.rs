@@ -2,8 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::{Sizes, missing, starting_with};
-use crate::{Warning, quoted, weights::split_folder};
+use super::{
+    sizes::{Sizes, starting_with},
+    warnings::missing,
+};
+use crate::{Warning, path::split_folder, quoted};
 
 const WEIGHT_EXTENSIONS: [&str; 10] = [
     "safetensors",

@@ -6,7 +6,7 @@
 
 use std::io::{self, BufRead, BufReader, Read, Seek};
 
-use super::{Needs, malformed};
+use super::needs::{Needs, malformed};
 
 /// The limit that protobuf itself sets.
 const MAX_NESTING: u32 = 100;

@@ -10,7 +10,7 @@ use std::{
 
 use serde::Deserialize;
 
-use super::{Needs, malformed};
+use super::needs::{Needs, malformed};
 
 /// The size of the little-endian number that starts the file and gives the header's length.
 const LENGTH_BYTES: u64 = 8;

@@ -1,6 +1,6 @@
 //! Tests of the loading checks, on models that are held in memory.
 
-use std::io::Cursor;
+use std::{collections::BTreeMap, io::Cursor};
 
 use proptest::prelude::*;
 

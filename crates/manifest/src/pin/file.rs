@@ -79,9 +79,9 @@ impl Check {
         }
     }
 
-    /// Whether bytes from separate requests may be joined. That is safe only if a change of the
+    /// Whether the file may be read in several requests. That is safe only if a change of the
     /// file between the requests would be noticed.
-    pub fn allows_joining(&self) -> bool {
+    pub fn is_resumable(&self) -> bool {
         !matches!(self, Self::Reading(_))
     }
 }

@@ -23,7 +23,7 @@ pub use self::{
     file::{Check, PinnedFile},
     origin::Origin,
 };
-use crate::{Archives, Error, Reason, RelPath, Result, Seal, Selection, redact};
+use crate::{Archives, Error, Reason, RelPath, Result, Selection, redact};
 
 pub const MAX_FILES: usize = 100_000;
 /// The limit is far above any real file, and low enough that no sum of sizes overflows.
@@ -100,27 +100,6 @@ impl Pin {
 
     pub fn is_from_writer(&self) -> bool {
         matches!(self.origin, Origin::Writer { .. })
-    }
-
-    /// Fills a writer's pin with the files of its seal, which leaves the pin's id the same. Any
-    /// other pin has its files already, and is returned unchanged.
-    pub fn with_files_of(self, seal: &Seal) -> Result<Self> {
-        if !self.is_from_writer() {
-            return Ok(self);
-        }
-
-        let files = seal
-            .files
-            .iter()
-            .map(|file| {
-                PinnedFile::new(
-                    file.path.clone(),
-                    Some(file.size),
-                    Check::Sha256(file.sha256),
-                )
-            })
-            .collect();
-        Self::new(self.origin, files)
     }
 
     /// Returns the URL of an HTTP origin if it has a password or a query, either of which may grant

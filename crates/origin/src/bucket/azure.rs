@@ -9,12 +9,12 @@ use serde::Deserialize;
 use url::Url;
 
 use super::{
-    Page, escape,
+    address::{escape, join_url},
+    answers::Page,
     exchange::{self, ASSUMED_LIFETIME, MetadataConnector, Token},
-    from_xml, join_url,
-    session::{IssuedKey, Key},
+    key::{IssuedKey, Key},
 };
-use crate::{Credentials, credentials::names::*, http::Http, signer::secret_header};
+use crate::{Credentials, credentials::names::*, http::Http, signer::secret_header, xml::from_xml};
 
 /// A storage account, with the credentials that are meant for it.
 struct Account {

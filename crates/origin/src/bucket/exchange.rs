@@ -17,7 +17,8 @@ use serde::{Deserialize, de::DeserializeOwned};
 use url::Url;
 
 use crate::{
-    http::{Call, Http, Reply, host, misbehaved},
+    failure::{host, misbehaved},
+    http::{Call, Http, Reply},
     roots,
 };
 

@@ -10,15 +10,13 @@ use serde::Deserialize;
 use url::Url;
 
 use super::{
-    Description, Page,
+    address::join_url,
+    answers::{Description, Page},
     exchange::{self, ASSUMED_LIFETIME, MetadataConnector, Token},
-    join_url,
-    session::{IssuedKey, Key},
+    key::{IssuedKey, Key},
 };
 use crate::{
-    Credentials, checksums,
-    credentials::names::*,
-    http::{Http, misbehaved},
+    Credentials, checksums, credentials::names::*, failure::misbehaved, http::Http,
     signer::secret_header,
 };
 

@@ -19,24 +19,15 @@ use reqwest::{
     header::{HeaderMap, HeaderValue},
 };
 
-use super::{BucketClient, escape, gcs, refusal};
+use super::{address::escape, answers::Description, client::BucketClient, gcs, refusal::refusal};
 use crate::{
-    Body, FileSource, RETRY_RESOLVE_FOR, RetryPolicy, checksums,
+    Body, FileSource, RetryPolicy, checksums,
     file::{HttpFile, source_changed},
     headers,
     http::Call,
+    retry::RETRY_RESOLVE_FOR,
     web::{self, Probe},
 };
-
-/// What a bucket says about one object.
-pub struct Description {
-    pub size: Option<u64>,
-    pub check: Check,
-    pub checksum: Option<Checksum>,
-    pub version: Option<String>,
-    /// The content coding that the object is stored in, and sent in.
-    pub compression: Option<String>,
-}
 
 fn with_parameter(mut call: Call, name: &str, value: &str) -> Call {
     let existing = call

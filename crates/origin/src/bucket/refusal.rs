@@ -4,9 +4,10 @@ use modelcache_manifest::{Error, Reason, quoted};
 
 use crate::{
     explanation::Explanation,
+    failure::{host, misbehaved},
     file::source_changed,
     headers,
-    http::{Reply, host, misbehaved},
+    http::Reply,
 };
 
 const GIVE_CREDENTIALS: &str = "give credentials that are current, and may list and read there";

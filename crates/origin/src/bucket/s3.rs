@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use modelcache_manifest::{Error, Name, Reason, Result, quoted};
+use modelcache_manifest::{Error, Name, Reason, Result};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey, AwsCredential};
 use percent_encoding::percent_decode_str;
 use reqwest::Method;
@@ -11,27 +11,22 @@ use serde::Deserialize;
 use url::Url;
 
 use super::{
-    Page,
+    address::{aws_endpoint, invalid_region, join_url},
+    answers::Page,
     exchange::{self, ASSUMED_LIFETIME, MetadataConnector},
-    from_xml, join_url,
-    session::{IssuedKey, Key},
+    key::{IssuedKey, Key},
     sts::TokenService,
 };
 use crate::{
-    Credentials, RETRY_RESOLVE_FOR, RetryPolicy,
+    Credentials, RetryPolicy,
     credentials::names::*,
     headers,
     http::{Call, Http},
+    retry::RETRY_RESOLVE_FOR,
+    xml::from_xml,
 };
 
 const MAX_REGION_BYTES: usize = 255;
-
-fn invalid_region(region: &str) -> Error {
-    Error::invalid_credentials(format!(
-        "{} is no region; set {AWS_REGION} to one like us-east-1",
-        quoted(region)
-    ))
-}
 
 /// Accepts any name that fits into a signature's scope, since other stores than AWS name their
 /// regions freely.
@@ -40,23 +35,6 @@ fn is_region(text: &str) -> bool {
         && text
             .bytes()
             .all(|byte| byte.is_ascii_graphic() && !b"/,".contains(&byte))
-}
-
-/// AWS's own endpoint for a service in a region.
-pub fn aws_endpoint(service: &str, region: &str) -> Result<Url> {
-    let is_dns_label = region
-        .bytes()
-        .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
-    if !is_dns_label {
-        return Err(invalid_region(region));
-    }
-
-    let domain = if region.starts_with("cn-") {
-        "amazonaws.com.cn"
-    } else {
-        "amazonaws.com"
-    };
-    Url::parse(&format!("https://{service}.{region}.{domain}")).map_err(|_| invalid_region(region))
 }
 
 pub fn locate(bucket: &str, region: &str, credentials: &Credentials) -> Result<Url> {

@@ -7,7 +7,7 @@ use std::{
 
 use modelcache_manifest::{Bucket, Cloud, Error, Reason, Result};
 use object_store::{
-    aws::{AwsAuthorizer, AwsCredential},
+    aws::AwsAuthorizer,
     azure::{AzureAuthorizer, AzureCredential},
     client::{HttpRequest, HttpRequestBody},
 };
@@ -15,7 +15,11 @@ use reqwest::header::{AUTHORIZATION, HeaderMap};
 use tokio::sync::Mutex;
 use url::Url;
 
-use super::{azure, gcs, locate, s3};
+use super::{
+    azure, gcs,
+    key::{IssuedKey, Key},
+    s3,
+};
 use crate::{
     Credentials,
     http::Http,
@@ -28,32 +32,6 @@ const MIN_KEY_AGE: Duration = Duration::from_secs(2);
 const MAX_LIFETIME: Duration = Duration::from_secs(86_400);
 /// How long to wait after a failed renewal before the next attempt.
 const RENEWAL_RETRY_PAUSE: Duration = Duration::from_secs(10);
-
-#[derive(Clone)]
-pub enum Key {
-    Anonymous,
-    Bearer(String),
-    Aws(Arc<AwsCredential>),
-    Azure {
-        key: Arc<AzureCredential>,
-        account: String,
-    },
-}
-
-pub struct IssuedKey {
-    pub key: Key,
-    /// How long the key lasts, or `None` if it is not known to expire.
-    pub lifetime: Option<Duration>,
-}
-
-impl IssuedKey {
-    pub fn permanent(key: Key) -> Self {
-        Self {
-            key,
-            lifetime: None,
-        }
-    }
-}
 
 struct CachedKey {
     key: Key,
@@ -140,6 +118,15 @@ impl Session {
             }
         }
         Ok(cached.key.clone())
+    }
+}
+
+/// The bucket's URL, at the endpoint that the credentials name.
+pub fn locate(bucket: &Bucket, region: &str, credentials: &Credentials) -> Result<Url> {
+    match bucket.cloud {
+        Cloud::S3 => s3::locate(&bucket.name, region, credentials),
+        Cloud::Gcs => gcs::locate(&bucket.name, credentials),
+        Cloud::Azure => azure::locate(bucket, credentials),
     }
 }
 

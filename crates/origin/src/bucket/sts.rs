@@ -11,15 +11,16 @@ use serde::Deserialize;
 use url::Url;
 
 use super::{
+    address::aws_endpoint,
     exchange::{self, ASSUMED_LIFETIME},
-    from_xml, s3,
-    session::{IssuedKey, Key},
+    key::{IssuedKey, Key},
 };
 use crate::{
     Credentials,
     credentials::{Role, names::AWS_ENDPOINT_URL_STS},
     http::{Call, Http},
     signer::Signer,
+    xml::from_xml,
 };
 
 const VERSION: (&str, &str) = ("Version", "2011-06-15");
@@ -66,7 +67,7 @@ impl<'a> TokenService<'a> {
     pub fn new(http: &'a Http, region: &'a str, credentials: &Credentials) -> Result<Self> {
         let url = match credentials.endpoint(AWS_ENDPOINT_URL_STS, "https")? {
             Some(endpoint) => endpoint,
-            None => s3::aws_endpoint("sts", region)?,
+            None => aws_endpoint("sts", region)?,
         };
         Ok(Self { http, url, region })
     }

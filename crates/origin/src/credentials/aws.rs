@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::{
     Credentials,
-    local::{expand_path, from_file, in_home, path_variable, read_file, variable},
+    environment::{expand_path, from_file, in_home, path_variable, read_file, variable},
     names::*,
     profile::{File, Login, Profiles, RoleChain, Settings},
 };

@@ -7,9 +7,11 @@
 //!
 //! - `names`: every name that is read, and its aliases.
 //! - `local`: this process's variables, and other tools' login files.
+//! - `environment`: reading one variable or file.
 //! - `aws`, `profile`: reading and parsing the files in `~/.aws`.
 
 mod aws;
+mod environment;
 mod local;
 pub mod names;
 mod profile;

@@ -26,11 +26,13 @@ use url::Url;
 
 use self::refusal::{file_refusal, refusal, revision_not_found};
 use crate::{
-    Credentials, RETRY_RESOLVE_FOR, Resolved, RetryPolicy, download_link,
+    Credentials, Resolved, RetryPolicy, download_link,
+    failure::{host, misbehaved},
     file::HttpFile,
     headers,
-    http::{Call, Fetched, Http, host, misbehaved},
+    http::{Call, Fetched, Http},
     listing::{Listing, check_shards},
+    retry::RETRY_RESOLVE_FOR,
     signer::{HeaderSigner, Signer},
 };
 

@@ -3,7 +3,7 @@
 use modelcache_manifest::{Error, Reason, quoted};
 use reqwest::StatusCode;
 
-use crate::http::{Reply, host};
+use crate::{failure::host, http::Reply};
 
 const GATED: &str = "the repository is gated, and we have no access";
 const ACCEPT_TERMS: &str =

@@ -18,13 +18,14 @@ use serde_json::{Map, Value};
 use tokio::sync::Mutex;
 use url::{Position, Url};
 
-use super::repository::refusal;
+use super::refusal::refusal;
 use crate::{
     Credentials,
     bucket::exchange,
     credentials::names::DOCKER_CONFIG_JSON,
+    failure::misbehaved,
     headers,
-    http::{Call, Http, misbehaved},
+    http::{Call, Http},
     signer::{Signer, secret_header},
 };
 

@@ -17,6 +17,7 @@ mod kitfile;
 mod layers;
 mod login;
 mod manifest;
+mod refusal;
 mod repository;
 mod select;
 
@@ -34,7 +35,8 @@ use self::{
     kitfile::Kitfile,
     layers::{Config, Content, Layer},
     manifest::Manifest,
-    repository::{Repository, refusal},
+    refusal::refusal,
+    repository::Repository,
     select::SelectedLayers,
 };
 use crate::{Credentials, Resolved, http::Http, listing::check_shards};

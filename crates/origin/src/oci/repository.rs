@@ -11,12 +11,13 @@ use modelcache_manifest::{
 use reqwest::header::{ACCEPT, HeaderValue};
 use url::Url;
 
-use super::{login::Login, manifest::Manifest};
+use super::{login::Login, manifest::Manifest, refusal::refusal};
 use crate::{
     Credentials, FileSource,
     credentials::names::OCI_PLAIN_HTTP,
+    failure::misbehaved,
     file::HttpFile,
-    http::{Call, Http, Reply, host, misbehaved},
+    http::{Call, Http},
 };
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.manifest.v1+json, \
@@ -168,34 +169,4 @@ fn check_digest(what: &str, expected: Digest, content: &[u8]) -> Result<()> {
     let message =
         format!("the {what} should have sha256:{expected}, but has sha256:{actual}; {remedy}");
     Err(Error::new(Reason::DigestMismatch, message))
-}
-
-/// Turns a registry's unsuccessful reply into an error with a remedy.
-pub fn refusal(reply: &Reply) -> Error {
-    let host = host(&reply.url);
-    let answer = reply.answer();
-
-    match reply.response.status().as_u16() {
-        401 | 403 => {
-            let remedy = if reply.explanation.mentions("expired") {
-                "the login in the Docker config has expired: log in again"
-            } else {
-                "the repository is missing or private: check its name, \
-                 and give a Docker config with a login for it, not a credential helper"
-            };
-            let message = format!("{host} refuses access ({answer}); {remedy}");
-            Error::new(Reason::AccessDenied, message)
-        }
-        404 => {
-            let remedy = if reply.explanation.code == "BLOB_UNKNOWN" {
-                "push the artifact again"
-            } else {
-                "check the name"
-            };
-            let message =
-                format!("{host} has no such repository, tag or layer ({answer}); {remedy}");
-            Error::new(Reason::SourceNotFound, message)
-        }
-        _ => reply.unexpected(),
-    }
 }

@@ -149,7 +149,7 @@ impl<'a> WriterRuns<'a> {
             return Err(Error::new(Reason::DigestMismatch, message));
         }
 
-        let pin = pin.clone().with_files_of(&seal)?;
+        let pin = seal.fill_pin(pin.clone())?;
         let lease = self.store_as_blobs(&files, &pin)?;
         Ok(WriterOutput {
             seal,

@@ -22,10 +22,10 @@ use std::time::Duration;
 use modelcache_manifest::Digest;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::selector::Source;
+pub(crate) use self::selector::Upstream;
 pub use self::{
     client::{PeerClient, PeerError, PeerTrust},
-    selector::{PeerHealth, Routing, SourceSelector},
+    selector::{PeerHealth, Routing, UpstreamSelector},
     server::{Catalog, Offer, routes},
 };
 

@@ -1,4 +1,4 @@
-//! Chooses the source of each share of a batch. It follows the control plane's route. Without a
+//! Chooses the upstream of each share of a batch. It follows the control plane's route. Without a
 //! usable one it waits a while, and then takes a spare peer or the origin.
 
 use std::{
@@ -12,9 +12,9 @@ use prometheus_client::metrics::counter::Counter;
 use tokio::{sync::watch, time::Instant};
 
 use super::{PeerClient, PeerError, PeerTrust, isolation::Isolation};
-use crate::Fetcher;
+use crate::Counters;
 
-/// How long a share waits for a usable route, before it chooses a source by itself.
+/// How long a share waits for a usable route, before it chooses an upstream by itself.
 const ROUTE_WAIT: Duration = Duration::from_secs(20);
 const ROUTE_WAIT_WHILE_DISCONNECTED: Duration = Duration::from_secs(3);
 /// A peer that did not answer is avoided this long, and four times as long each further time.
@@ -28,8 +28,9 @@ pub struct Routing {
     pub received_at: Option<Instant>,
 }
 
+/// The server that a download reads from.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Source {
+pub enum Upstream {
     Origin,
     Peer(Peer),
 }
@@ -43,7 +44,7 @@ pub struct PeerHealth {
     pub is_falling_back: bool,
 }
 
-pub struct SourceSelector {
+pub struct UpstreamSelector {
     trust: PeerTrust,
     routing: watch::Receiver<Routing>,
     health_changed: watch::Sender<()>,
@@ -70,15 +71,15 @@ struct Penalty {
     count: u32,
 }
 
-impl SourceSelector {
+impl UpstreamSelector {
     /// `health_changed` fires whenever [`Self::health`] has news for the control plane.
     pub fn new(
-        fetcher: &Fetcher,
+        counters: &Counters,
         trust: PeerTrust,
         routing: watch::Receiver<Routing>,
         health_changed: watch::Sender<()>,
     ) -> Self {
-        let origin_fallbacks = fetcher.resources.counters.origin_fallbacks.clone();
+        let origin_fallbacks = counters.origin_fallbacks.clone();
         Self {
             trust,
             routing,
@@ -153,12 +154,12 @@ impl SourceSelector {
         self.state.lock().unwrap().isolation = Isolation::default();
     }
 
-    pub(crate) async fn choose(&self, share: usize) -> Source {
+    pub(crate) async fn choose(&self, share: usize) -> Upstream {
         let mut routing = self.routing.clone();
         loop {
             let is_connected = routing.borrow_and_update().is_connected;
-            if let Some(source) = self.routed_source(share) {
-                return source;
+            if let Some(upstream) = self.routed_upstream(share) {
+                return upstream;
             }
             let wait = if is_connected {
                 ROUTE_WAIT
@@ -174,18 +175,18 @@ impl SourceSelector {
                 .or_insert_with(Instant::now);
             let change = tokio::time::timeout_at(since + wait, routing.changed()).await;
             if !matches!(change, Ok(Ok(()))) {
-                return self.spare_source(share);
+                return self.spare_upstream(share);
             }
         }
     }
 
-    /// Ends when the route names another usable source than `current`.
-    pub(crate) async fn until_rerouted(&self, share: usize, current: &Source) {
+    /// Ends when the route names another usable upstream than `current`.
+    pub(crate) async fn until_rerouted(&self, share: usize, current: &Upstream) {
         let mut routing = self.routing.clone();
         routing.mark_unchanged();
         while self
-            .routed_source(share)
-            .is_none_or(|source| source == *current)
+            .routed_upstream(share)
+            .is_none_or(|upstream| upstream == *current)
         {
             if routing.changed().await.is_err() {
                 std::future::pending().await
@@ -207,12 +208,12 @@ impl SourceSelector {
         !self.health().unusable.contains(&peer.node)
     }
 
-    /// The source that the route names, if there is a route and that source is usable.
-    fn routed_source(&self, share: usize) -> Option<Source> {
+    /// The upstream that the route names, if there is a route and that upstream is usable.
+    fn routed_upstream(&self, share: usize) -> Option<Upstream> {
         let supply = self.supply(share)?;
-        let source = match &supply {
-            Supply::Origin | Supply::Fallback => Source::Origin,
-            Supply::Peers(peers) => Source::Peer(
+        let upstream = match &supply {
+            Supply::Origin | Supply::Fallback => Upstream::Origin,
+            Supply::Peers(peers) => Upstream::Peer(
                 peers
                     .first()
                     .filter(|parent| self.is_usable(parent))?
@@ -221,16 +222,16 @@ impl SourceSelector {
         };
         self.note_fallback(share, supply == Supply::Fallback);
         self.state.lock().unwrap().unrouted_since.remove(&share);
-        Some(source)
+        Some(upstream)
     }
 
-    fn spare_source(&self, share: usize) -> Source {
+    fn spare_upstream(&self, share: usize) -> Upstream {
         let spare = match self.supply(share) {
             Some(Supply::Peers(peers)) => peers.into_iter().find(|peer| self.is_usable(peer)),
             _ => None,
         };
         self.note_fallback(share, spare.is_none());
-        spare.map_or(Source::Origin, Source::Peer)
+        spare.map_or(Upstream::Origin, Upstream::Peer)
     }
 
     fn note_fallback(&self, share: usize, is_fallback: bool) {

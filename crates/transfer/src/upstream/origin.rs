@@ -1,6 +1,7 @@
 //! Reads a file from its origin: as parallel ranges where the origin allows, or else as one stream.
 //!
-//! A request that fails or stalls is retried here, for as long as the `RetryPolicy` allows.
+//! A request for a resumable file that fails or stalls is retried here, for as long as the
+//! `RetryPolicy` allows. For any other file, `download.rs` starts over.
 
 use std::{
     ops::Range,
@@ -40,7 +41,7 @@ pub async fn read(context: &Arc<Context>, pipeline: &mut Pipeline) -> Result<End
         range_arrived: Notify::new(),
     });
     let end = match file.size {
-        Some(size) if context.allows_joining() => match reader.read_ranges(size, pipeline).await? {
+        Some(size) if context.is_resumable() => match reader.read_ranges(size, pipeline).await? {
             None => End::Certain,
             Some(whole_file) => reader.read_stream(Some(whole_file), pipeline).await?,
         },
@@ -268,7 +269,7 @@ impl OriginReader {
         loop {
             let before = pipeline.length();
             let error = match self.read_stream_once(opened.take(), pipeline).await {
-                Err(error) if self.context.allows_joining() => error,
+                Err(error) if self.context.is_resumable() => error,
                 outcome => return outcome,
             };
             if pipeline.length() > before {

@@ -40,9 +40,9 @@ impl Context {
         }
     }
 
-    /// Whether bytes from separate requests to the origin may be joined.
-    pub fn allows_joining(&self) -> bool {
-        self.request.file.check.allows_joining()
+    /// Whether bytes from separate requests to the origin may be combined.
+    pub fn is_resumable(&self) -> bool {
+        self.request.file.check.is_resumable()
     }
 
     /// Call this when the file restarts, since the salvaged pieces may have been the wrong ones.
