@@ -476,7 +476,7 @@ spec:
                     description: |-
                       The disk space to keep free, as a size or a percentage. The daemon starts no
                       download that would leave less free. If less is free, the daemon evicts what
-                      it can. The default is 15%.
+                      it can. It is 15% by default.
                     x-kubernetes-preserve-unknown-fields: true
                   limit:
                     description: |-

@@ -38,11 +38,13 @@
 //!
 //! | What fails | Where | What happens |
 //! | --- | --- | --- |
-//! | A resumable file | `upstream/origin.rs` | Resumed, until `--retry-for` passes without progress |
+//! | A resumable file | `upstream/origin.rs` | Resumed, while it makes progress |
 //! | Any other file | `download.rs`, `after_origin_failure` | Starts over, for `--retry-for` |
 //! | A busy peer | `peer/client.rs`, `piece` | Asked again every 100 ms |
 //! | A peer | `download.rs`, `after_peer` | The selector names another upstream |
 //! | The file's digest | `verdict.rs` | The file is read again, three times in all |
+//!
+//! A resumable file fails once `--retry-for` has passed without progress.
 //!
 //! In `daemon/src`, after the request has failed:
 //!

@@ -172,7 +172,8 @@ impl Auth for ClusterAuth {
         *self.credentials.write().unwrap() = Some(saved.parse()?);
         if let Err(error) = self.saved.save(Arc::new(saved)).await {
             tracing::warn!(
-                "until the disk takes it, a restart would need the control plane for a certificate: {error}"
+                "until the disk takes it, \
+                 a restart would need the control plane for a certificate: {error}"
             );
         }
         Ok(())

@@ -148,7 +148,8 @@ impl ControlStream {
             let desired = Arc::new(desired);
             if let Err(error) = self.assignments.save(desired.clone()).await {
                 tracing::warn!(
-                    "until the disk takes them, a restart would forget the latest assignments: {error}"
+                    "until the disk takes them, \
+                     a restart would forget the latest assignments: {error}"
                 );
             }
             // The mounts go first, so that a model that has just gone is not judged by older pods.

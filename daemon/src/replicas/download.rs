@@ -255,7 +255,11 @@ impl Download<'_> {
                 .with_store(move |store| store.blobs().scrub(sha256))
                 .await?
             {
-                tracing::error!(file = %file.path, "{} is wrong on this disk; fetching it again", file.path);
+                tracing::error!(
+                    file = %file.path,
+                    "{} is wrong on this disk; fetching it again",
+                    file.path
+                );
                 self.sharing.withdraw_offer(index);
                 are_right = false;
             }

@@ -39,6 +39,11 @@ impl ReplicaId {
     /// A span that adds the model and the revision to log lines. Its level is the highest, so that
     /// no log level filters it out.
     pub fn span(&self) -> Span {
-        tracing::error_span!(parent: None, "replica", model = %self.model, revision = %self.revision())
+        tracing::error_span!(
+            parent: None,
+            "replica",
+            model = %self.model,
+            revision = %self.revision()
+        )
     }
 }

@@ -151,7 +151,10 @@ impl Replicas {
 
     /// Starts the repair of a replica one of whose files is missing, or has another size or date.
     pub fn report_changed_file(&self, replica: &Replica, found_by: &'static str) {
-        tracing::warn!(parent: &replica.id.span(), "a file is missing or was changed; restoring it");
+        tracing::warn!(
+            parent: &replica.id.span(),
+            "a file is missing or was changed; restoring it"
+        );
         self.cache.metrics.count_failed_check(found_by);
         replica.invalidate();
     }

@@ -167,7 +167,8 @@ impl WriterHost {
             return Ok(());
         }
         let message = format!(
-            "with {} written, the cache is {} beyond its budget; free some space, or raise the limit",
+            "with {} written, the cache is {} beyond its budget; \
+             free some space, or raise the limit",
             human(written),
             human(excess)
         );

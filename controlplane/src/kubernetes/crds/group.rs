@@ -117,7 +117,7 @@ pub struct Storage {
     pub limit: Option<Scalar>,
     /// The disk space to keep free, as a size or a percentage. The daemon starts no
     /// download that would leave less free. If less is free, the daemon evicts what
-    /// it can. The default is 15%.
+    /// it can. It is 15% by default.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub keep_free: Option<Scalar>,
     /// The maximum size of the models that one namespace may have assigned or in

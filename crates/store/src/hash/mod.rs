@@ -185,11 +185,22 @@ mod tests {
         }
 
         #[test]
-        fn a_checksum_covers_every_byte_whether_or_not_the_midstates_are_known(seed: u64, more in 0..40_000usize, known: bool) {
+        fn a_checksum_covers_every_byte_whether_or_not_the_midstates_are_known(
+            seed: u64,
+            more in 0..40_000usize,
+            known: bool,
+        ) {
             let content = noise(seed, PIECE_BYTES + more);
             let crc = crc_fast::checksum(crc_fast::CrcAlgorithm::Crc64Nvme, &content);
-            let stated = Checksum { algorithm: Algorithm::Crc64Nvme, value: format!("{crc:016x}"), part_bytes: None };
-            let mut hasher = FileHasher { checksummer: Some(Checksummer::like(&stated)), ..FileHasher::default() };
+            let stated = Checksum {
+                algorithm: Algorithm::Crc64Nvme,
+                value: format!("{crc:016x}"),
+                part_bytes: None,
+            };
+            let mut hasher = FileHasher {
+                checksummer: Some(Checksummer::like(&stated)),
+                ..FileHasher::default()
+            };
             for piece in content.chunks(PIECE_BYTES) {
                 hasher.add_verified(piece, known.then(|| hasher.state().after(piece)));
             }
@@ -199,12 +210,17 @@ mod tests {
         }
 
         #[test]
-        fn a_flipped_bit_breaks_its_own_piece_alone(seed: u64, at in 0..3 * PIECE_BYTES, bit in 0..8u8) {
+        fn a_flipped_bit_breaks_its_own_piece_alone(
+            seed: u64,
+            at in 0..3 * PIECE_BYTES,
+            bit in 0..8u8,
+        ) {
             let mut content = noise(seed, 3 * PIECE_BYTES);
             let midstates = [vec![Midstate::START], table(&content).0].concat();
             content[at] ^= 1u8 << bit;
             for (index, piece) in content.chunks(PIECE_BYTES).enumerate() {
-                prop_assert_eq!(midstates[index].after(piece) == midstates[index + 1], index != at / PIECE_BYTES);
+                let is_right = midstates[index].after(piece) == midstates[index + 1];
+                prop_assert_eq!(is_right, index != at / PIECE_BYTES);
             }
         }
     }

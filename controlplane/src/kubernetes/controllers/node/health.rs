@@ -87,7 +87,8 @@ fn where_to_look(member: &GroupMember, is_pod_running: bool, view: &ClusterView)
     let Some(pod) = member.daemon_pod else {
         let name = names::group_object(&member.group.name_any());
         return format!(
-            "no daemon pod is on the node; the events of the DaemonSet {namespace}/{name} or its pods say why"
+            "no daemon pod is on the node; \
+             the events of the DaemonSet {namespace}/{name} or its pods say why"
         );
     };
     let pod = format!("the pod {namespace}/{}", pod.name_any());
