@@ -50,7 +50,7 @@ struct MountWithVolume<'a> {
 pub fn check_shape(spec: &Value) -> Result<()> {
     match PodSpec::deserialize(spec) {
         Ok(_) => Ok(()),
-        Err(_) => Err(Error::invalid("the object is not a pod")),
+        Err(_) => Err(Error::invalid("the request holds no pod")),
     }
 }
 
