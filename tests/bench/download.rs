@@ -22,9 +22,20 @@ const PEAK_MEMORY_FILE: &str = "peak";
 
 const KSERVE_SCRIPT: &str =
     "import sys, kserve_storage; kserve_storage.Storage.download(sys.argv[1], '.')";
-/// Calls hf_transfer with the settings that huggingface_hub used for it.
-const HF_TRANSFER_SCRIPT: &str = "import sys, hf_transfer\n\
-    for url in sys.argv[1:]: hf_transfer.download(url, url.split('/')[-1], 100, 10 << 20, 3, 5)";
+/// Calls hf_transfer as huggingface_hub did: with these settings, and with the download link from a
+/// HEAD request. The link from hf_transfer's own first request would be valid for that range alone.
+const HF_TRANSFER_SCRIPT: &str = r#"
+import sys, hf_transfer
+from http.client import HTTPConnection
+from urllib.parse import urljoin, urlsplit
+
+for url in sys.argv[1:]:
+    parts = urlsplit(url)
+    origin = HTTPConnection(parts.netloc)
+    origin.request("HEAD", parts.path)
+    link = urljoin(url, origin.getresponse().getheader("Location"))
+    hf_transfer.download(link, url.split("/")[-1], 100, 10 << 20, 3, 5)
+"#;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Tool {
