@@ -17,6 +17,7 @@ use super::{
         group,
         model::ModelController,
         node::{self, NodeController},
+        scheduling,
     },
     settings::Settings,
 };
@@ -119,6 +120,7 @@ impl Reconciler {
             .await;
         group::reconcile(&view, listing_refusal, applier).await;
         self.models.apply(&models, applier).await;
+        applier.apply(&scheduling::plan(&view)).await;
         self.pod_checks.warn(&view).await;
         self.nodes.reconcile(&view, applier).await;
         self.collector

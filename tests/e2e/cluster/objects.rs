@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::lab::*;
+use super::{lab::*, pod::Pod};
 use crate::harness::*;
 
 fn uid(lab: &Lab, what: &str) -> Value {
@@ -320,4 +320,28 @@ fn someone_elses_volume_of_the_same_name_is_never_deleted() {
     );
     assert_eq!(uid(&lab, "pv modelcache-clash"), theirs);
     lab.sh("kubectl delete cng clash --cascade=foreground; kubectl delete pv modelcache-clash");
+}
+
+#[test]
+fn the_scheduler_is_asked_again_for_a_pod_that_came_before_its_claim() {
+    let lab = turn();
+    // Each pod also asks for what no node has, so that it is still waiting once its claim is bound.
+    let huge = json!({ "resources": { "requests": { "cpu": 999 }, "limits": { "cpu": 999 } } });
+    let pod = Pod::new("early").claiming("asked.h100", "current");
+    lab.create(pod.read_only().on("absent"));
+    lab.cache("asked", MIB + 13, &["h100"]);
+    lab.group("asked", &["node2"], json!({ "daemon": huge }));
+    lab.writer("asked", "touch w", json!({ "container": huge }));
+    lab.written("asked-writer", "asked", "h100");
+
+    for namespace in ["default", "modelcache", "modelcache-init"] {
+        let asks = |claim: &Value| {
+            let annotations = &claim["metadata"]["annotations"];
+            let name = text(&claim["metadata"]["name"]);
+            name != "modelcache-h100" && annotations["modelcache.dev/scheduling-retry"].is_string()
+        };
+        eventually(&format!("a claim in {namespace} asks for a retry"), || {
+            lab.items(&format!("pvc -n {namespace}")).iter().any(asks)
+        });
+    }
 }

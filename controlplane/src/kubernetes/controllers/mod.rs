@@ -1,12 +1,13 @@
-//! The controllers, one folder for each subject.
+//! The controllers, one module for each subject.
 //!
-//! | Folder | Keeps |
+//! | Module | Keeps |
 //! | --- | --- |
 //! | [`group`] | A group's volume, claim, DaemonSet and status. It also takes a group down |
 //! | [`model`] | The engine informed of each model, and of the groups that it may use |
 //! | [`claims`] | The read-only claims through which pods mount models |
 //! | [`writer`] | The Job, claim and Secret of a writer's run |
 //! | [`node`] | Each node's CacheNode, and its labels |
+//! | [`scheduling`] | Pods from staying unscheduled after their claim is bound |
 //! | [`ca_bundle`] | Our CA in ConfigMaps and in the webhooks' configurations |
 //! | [`gc`] | The cluster free of our objects that nothing owns any more |
 //!
@@ -23,4 +24,5 @@ pub mod gc;
 pub mod group;
 pub mod model;
 pub mod node;
+pub mod scheduling;
 pub mod writer;

@@ -4,23 +4,14 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
 use crate::kubernetes::cluster::{
-    object::{daemon_group, each, node_of},
+    object::{claims_of, daemon_group, each, node_of},
     view::ClusterView,
 };
 
 /// The pods of our own namespace that have a node, and mount the claim.
 pub fn all<'a>(claim: &str, view: &ClusterView<'a>) -> Vec<&'a Pod> {
-    let mounts_claim = |pod: &Pod| {
-        let volumes = pod
-            .spec
-            .iter()
-            .flat_map(|spec| spec.volumes.iter().flatten());
-        volumes
-            .filter_map(|volume| volume.persistent_volume_claim.as_ref())
-            .any(|source| source.claim_name == claim)
-    };
     each(&view.cluster.pods)
-        .filter(|pod| node_of(pod).is_some() && mounts_claim(pod))
+        .filter(|pod| node_of(pod).is_some() && claims_of(pod).any(|name| name == claim))
         .collect()
 }
 
