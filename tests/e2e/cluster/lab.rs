@@ -52,12 +52,22 @@ impl Drop for Turn {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let diagnostics = self.try_sh(
-                "kubectl get modelcache,pods,jobs,pv,pvc -A -o wide; \
+                "kubectl get events -A --field-selector reason=FailedScheduling | tail -5
+                 kubectl get modelcache,pods,jobs,pv,pvc -A -o wide; \
                      kubectl get cng,cmodel -A -o json | grep 'message.*[a-z]\"'
                  kubectl -n modelcache logs -l app.kubernetes.io/name=modelcache --prefix \
                      --tail 25",
             );
             eprintln!("{}", diagnostics.stdout);
+            // The test may have left a node off or cut off. Deleting its pods would then never end.
+            let nodes = ["node2", "node3", "node4"].into_iter();
+            for node in nodes.filter(|node| PathBuf::from(in_lab(node)).exists()) {
+                for command in ["heal", "start"] {
+                    self.sandbox
+                        .spawn_program(SCRIPT, &[command, node])
+                        .finish();
+                }
+            }
             self.try_sh("kubectl -n modelcache scale deployment modelcache --replicas 2");
         }
 
