@@ -323,7 +323,7 @@ fn someone_elses_volume_of_the_same_name_is_never_deleted() {
 }
 
 #[test]
-fn the_scheduler_is_asked_again_for_a_pod_that_came_before_its_claim() {
+fn every_kind_of_claim_asks_the_scheduler_to_retry_its_waiting_pod() {
     let lab = turn();
     // Each pod also asks for what no node has, so that it is still waiting once its claim is bound.
     let huge = json!({ "resources": { "requests": { "cpu": 999 }, "limits": { "cpu": 999 } } });
@@ -334,14 +334,18 @@ fn the_scheduler_is_asked_again_for_a_pod_that_came_before_its_claim() {
     lab.writer("asked", "touch w", json!({ "container": huge }));
     lab.written("asked-writer", "asked", "h100");
 
-    for namespace in ["default", "modelcache", "modelcache-init"] {
-        let asks = |claim: &Value| {
-            let annotations = &claim["metadata"]["annotations"];
-            let name = text(&claim["metadata"]["name"]);
-            name != "modelcache-h100" && annotations["modelcache.dev/scheduling-retry"].is_string()
+    for claims in [
+        "pvc --field-selector metadata.name=asked.h100",
+        "pvc -n modelcache --field-selector metadata.name=modelcache-asked",
+        "pvc -n modelcache-init --selector modelcache.dev/group=h100",
+    ] {
+        let retries = |claim: &Value| {
+            let number =
+                claim["metadata"]["annotations"]["modelcache.dev/scheduling-retry"].as_str();
+            number.map_or(0, |number| number.parse::<u32>().unwrap())
         };
-        eventually(&format!("a claim in {namespace} asks for a retry"), || {
-            lab.items(&format!("pvc -n {namespace}")).iter().any(asks)
+        eventually(&format!("{claims} has asked twice"), || {
+            lab.items(claims).iter().any(|claim| retries(claim) >= 2)
         });
     }
 }

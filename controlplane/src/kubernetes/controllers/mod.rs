@@ -7,7 +7,7 @@
 //! | [`claims`] | The read-only claims through which pods mount models |
 //! | [`writer`] | The Job, claim and Secret of a writer's run |
 //! | [`node`] | Each node's CacheNode, and its labels |
-//! | [`scheduling`] | Pods from staying unscheduled after their claim is bound |
+//! | [`scheduling`] | The annotations on claims that make the scheduler retry their pods |
 //! | [`ca_bundle`] | Our CA in ConfigMaps and in the webhooks' configurations |
 //! | [`gc`] | The cluster free of our objects that nothing owns any more |
 //!

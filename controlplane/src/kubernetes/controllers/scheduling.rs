@@ -1,15 +1,18 @@
-//! Makes the scheduler look again at pods that were created before their claim was bound.
+//! Makes the scheduler retry pods that it has refused because their claim was not bound.
 //!
 //! The scheduler retries such a pod when the claim changes. That retry can read an outdated copy of
 //! the claim, and the next one then comes only after five minutes. Any further change to the claim
-//! brings a retry at once. So a bound claim is annotated while one of its pods has no node.
+//! brings a retry at once. So we annotate a bound claim if one of its pods has no node.
 //!
 //! An annotation can be missed in the same way, and a pod can lack a node for other reasons. So the
-//! annotation changes each time that the claim's age doubles, up to [`LAST_RETRY_SECONDS`].
+//! annotation is changed again after 2, 4, 8 seconds and so on, up to [`LAST_RETRY_SECONDS`].
+//!
+//! A writer's Job is created only once its claim is bound. It needs this too, since the scheduler
+//! may learn of the binding later than we do.
 
 use std::collections::HashSet;
 
-use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use k8s_openapi::{api::core::v1::PersistentVolumeClaim, jiff::Timestamp};
 use kube::ResourceExt;
 use serde_json::json;
 
@@ -24,9 +27,11 @@ use crate::kubernetes::{
     names::GROUP,
 };
 
-/// On a claim, this annotation has the age in seconds for which the last retry was asked.
+/// On a claim, this annotation has the time of the first retry.
+const RETRIES_SINCE: &str = "modelcache.dev/scheduling-retries-since";
+/// On a claim, this annotation has the number of the latest retry, from 1.
 const RETRY: &str = "modelcache.dev/scheduling-retry";
-const LAST_RETRY_SECONDS: u64 = 256;
+const LAST_RETRY_SECONDS: i64 = 256;
 
 pub fn plan(view: &ClusterView) -> Vec<Action> {
     let cluster = view.cluster;
@@ -37,7 +42,7 @@ pub fn plan(view: &ClusterView) -> Vec<Action> {
         .chain(each(&cluster.model_claims))
         .filter(|claim| is_ours(*claim) && is_bound(claim) && !is_deleted(*claim))
         .filter(|claim| awaited.contains(&(claim.namespace(), claim.name_any())))
-        .filter_map(|claim| ask_for_retry(claim, view))
+        .filter_map(|claim| ask_for_retry(claim, view.now))
         .collect()
 }
 
@@ -63,14 +68,25 @@ fn is_unmanaged(claim: &PersistentVolumeClaim, cluster: &Snapshot) -> bool {
         .is_some_and(|group| group.spec.management_state == ManagementState::Unmanaged)
 }
 
-fn ask_for_retry(claim: &PersistentVolumeClaim, view: &ClusterView) -> Option<Action> {
-    let age = view.age(claim).as_secs().clamp(1, LAST_RETRY_SECONDS);
-    let due = 2_u64.pow(age.ilog2()).to_string();
-    if claim.annotations().get(RETRY) == Some(&due) {
+fn ask_for_retry(claim: &PersistentVolumeClaim, now: Timestamp) -> Option<Action> {
+    let annotations = claim.annotations();
+    let since = annotations.get(RETRIES_SINCE);
+    let since = since.and_then(|time| time.parse().ok()).unwrap_or(now);
+    let seconds = now.duration_since(since).as_secs();
+    let due = (seconds.clamp(1, LAST_RETRY_SECONDS).ilog2() + 1).to_string();
+    if annotations.get(RETRY) == Some(&due) {
         return None;
     }
-    let patch = json!({ "metadata": { "annotations": { RETRY: due } } });
-    Some(Action::on(claim, Change::Merge(patch)))
+
+    // The version keeps a lagging watch from starting the count again.
+    let metadata = json!({
+        "resourceVersion": claim.resource_version(),
+        "annotations": { RETRIES_SINCE: since, RETRY: due },
+    });
+    Some(Action::on(
+        claim,
+        Change::Merge(json!({ "metadata": metadata })),
+    ))
 }
 
 #[cfg(test)]
@@ -80,20 +96,9 @@ mod tests {
     use super::*;
     use crate::kubernetes::{names::component, testing::*};
 
-    /// The name of each claim that is annotated, with the annotation's value.
-    fn retries(cluster: &TestCluster) -> Vec<(String, Value)> {
-        let describe = |action: Action| {
-            let Change::Merge(patch) = action.change else {
-                panic!("not a merge patch")
-            };
-            let value = patch["metadata"]["annotations"][RETRY].clone();
-            (action.target.name, value)
-        };
-        plan(&cluster.view()).into_iter().map(describe).collect()
-    }
-
     fn annotated(cluster: &TestCluster) -> Vec<String> {
-        retries(cluster).into_iter().map(|(name, _)| name).collect()
+        let actions = plan(&cluster.view()).into_iter();
+        actions.map(|action| action.target.name).collect()
     }
 
     fn server() -> Value {
@@ -139,14 +144,21 @@ mod tests {
     }
 
     #[test]
-    fn a_pod_that_never_gets_a_node_costs_nine_writes() {
-        let mut claim = TestCluster::model_claim();
+    fn a_pod_that_never_gets_a_node_is_retried_nine_times_however_old_its_claim_is() {
+        let mut claim = TestCluster::model_claim().aged(86_400);
         let mut written_at = Vec::new();
-        for age in 0..1200 {
-            claim = claim.aged(age);
-            for (_, value) in retries(&with_model_pod(claim.clone(), server())) {
-                claim = claim.with(&["metadata", "annotations", RETRY], value);
-                written_at.push(age);
+        for second in 0..1200 {
+            let cluster = with_model_pod(claim.clone(), server());
+            let mut view = cluster.view();
+            view.now = seconds_ago(1200 - second);
+            for action in plan(&view) {
+                let Change::Merge(patch) = action.change else {
+                    panic!("not a merge patch")
+                };
+                for (name, value) in patch["metadata"]["annotations"].as_object().unwrap() {
+                    claim = claim.with(&["metadata", "annotations", name], value);
+                }
+                written_at.push(second);
             }
         }
         assert_eq!(written_at, [0, 2, 4, 8, 16, 32, 64, 128, 256]);
