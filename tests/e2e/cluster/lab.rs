@@ -48,40 +48,53 @@ impl Deref for Turn {
     }
 }
 
+const DIAGNOSTICS: &str = "\
+    kubectl get events -A --field-selector reason=FailedScheduling \
+        --sort-by .metadata.creationTimestamp | tail -5
+    kubectl get modelcache,pods,jobs,pv,pvc -A -o wide
+    kubectl get cng,cmodel -A -o json | grep 'message.*[a-z]\"'
+    kubectl -n modelcache logs -l app.kubernetes.io/name=modelcache --prefix --tail 25";
+
+const CLEAN_UP: &str = "\
+    kubectl delete pods --all-namespaces \
+        --field-selector metadata.namespace!=modelcache,metadata.namespace!=modelcache-init
+    kubectl delete cachedmodels,clustercachedmodels,cachewriters --all --all-namespaces
+    kubectl delete cachenodegroups --field-selector metadata.name!=h100
+    kubectl label nodes --selector kubernetes.io/hostname!=node1 modelcache.dev/group-
+    kubectl wait --for delete pv \
+        --selector modelcache.dev/group,modelcache.dev/group!=h100 --timeout 200s";
+
 impl Drop for Turn {
     fn drop(&mut self) {
-        if std::thread::panicking() {
-            let diagnostics = self.try_sh(
-                "kubectl get events -A --field-selector reason=FailedScheduling | tail -5
-                 kubectl get modelcache,pods,jobs,pv,pvc -A -o wide; \
-                     kubectl get cng,cmodel -A -o json | grep 'message.*[a-z]\"'
-                 kubectl -n modelcache logs -l app.kubernetes.io/name=modelcache --prefix \
-                     --tail 25",
-            );
-            eprintln!("{}", diagnostics.stdout);
-            // The test may have left a node off or cut off. Deleting its pods would then never end.
-            let nodes = ["node2", "node3", "node4"].into_iter();
-            for node in nodes.filter(|node| PathBuf::from(in_lab(node)).exists()) {
-                for command in ["heal", "start"] {
-                    self.sandbox
-                        .spawn_program(SCRIPT, &[command, node])
-                        .finish();
-                }
-            }
+        let has_failed = std::thread::panicking();
+        if has_failed {
+            eprintln!("{}", self.try_sh(DIAGNOSTICS).stdout);
+            self.restore_nodes();
             self.try_sh("kubectl -n modelcache scale deployment modelcache --replicas 2");
         }
 
         self.sandbox.origin.clear_faults();
         self.sandbox.origin.set_down(false);
-        self.try_sh(
-            "kubectl delete pods --all-namespaces \
-                 --field-selector metadata.namespace!=modelcache,metadata.namespace!=modelcache-init
-             kubectl delete cachedmodels,clustercachedmodels,cachewriters --all --all-namespaces
-             kubectl delete cachenodegroups --field-selector metadata.name!=h100
-             kubectl label nodes --selector 'kubernetes.io/hostname!=node1' modelcache.dev/group-
-             kubectl wait --for delete pv \
-                 --selector 'modelcache.dev/group,modelcache.dev/group!=h100' --timeout 200s",
-        );
+        if has_failed {
+            // This ends before the harness's deadline, since a second panic would abort all tests.
+            self.try_sh(&format!("timeout 240 bash -c '{CLEAN_UP}'"));
+        } else {
+            self.try_sh(CLEAN_UP);
+        }
+    }
+}
+
+impl Turn {
+    /// Brings back the nodes that a failed test has left off or cut off. A pod on such a node is
+    /// never deleted.
+    fn restore_nodes(&self) {
+        for node in ["node2", "node3", "node4"] {
+            if PathBuf::from(in_lab(node)).exists() {
+                let script = r#""$0" heal "$1"; "$0" start "$1" 2>/dev/null"#;
+                let args = ["-c", script, SCRIPT, node];
+                self.sandbox.spawn_program("bash", &args).finish();
+            }
+        }
     }
 }
 
