@@ -51,9 +51,12 @@
 //! - **A protocol other than HTTP.** [`Body`] wraps an HTTP response, so it needs a second form.
 //!   `Http::send` applies the egress policy, so the new client must call `Network::check_egress`
 //!   itself, and resolve names with `egress::resolve_non_local`.
-//! - **A URI that can hold a secret.** Only an HTTP origin is redacted. Extend `Pin::secret_url`,
-//!   `pin_with_secret` in `controlplane/src/engine/manifests.rs`, and
-//!   `daemon/src/replicas/origin_access.rs`.
+//! - **A URI that can hold a secret.** Only an HTTP origin with one file is redacted. Extend:
+//!   - `Source::expose` and `Source::check_not_redacted`;
+//!   - `Pin::secret_url`, `Pin::redacted` and `Pin::with_secret_url`. As it is, `redacted` returns
+//!     a pin of several files with its secret;
+//!   - `pin_with_secret` and the match on `Source::Http` in `controlplane/src/engine/manifests.rs`;
+//!   - `daemon/src/replicas/origin_access.rs`.
 
 mod body;
 mod bucket;

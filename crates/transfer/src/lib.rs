@@ -31,31 +31,43 @@
 //! | --- | --- | --- |
 //! | A token | `http.rs`, `send` | Renewed, once |
 //! | A download link | `download_link.rs` | Replaced, at most once a second |
-//! | A range, or a 4xx status | `file.rs`, `open` | Asked again, three times in 1.3 s |
+//! | A range, or a non-transient error | `file.rs`, `open` | Asked again, three times in 1.3 s |
 //! | A replaced object | `bucket/object.rs` | Its pinned version is read |
+//!
+//! If a range is still refused after that, the whole file is requested.
 //!
 //! In this crate, within one [`BlobRequest`]:
 //!
 //! | What fails | Where | What happens |
 //! | --- | --- | --- |
 //! | A resumable file | `upstream/origin.rs` | Resumed, while it makes progress |
+//! | A slow range | `upstream/origin.rs`, `receive` | Its rest is requested again |
 //! | Any other file | `download.rs`, `after_origin_failure` | Starts over, for `--retry-for` |
 //! | A busy peer | `peer/client.rs`, `piece` | Asked again every 100 ms |
 //! | A peer | `download.rs`, `after_peer` | The selector names another upstream |
 //! | The file's digest | `verdict.rs` | The file is read again, three times in all |
 //!
-//! A resumable file fails once `--retry-for` has passed without progress.
+//! A resumable file fails once `--retry-for` has passed without progress. While the origin
+//! throttles, the limit for any file is 10 minutes instead.
 //!
 //! In `daemon/src`, after the request has failed:
 //!
 //! | What fails | Where | What happens |
 //! | --- | --- | --- |
 //! | Space, or the seal | `replicas/download.rs` | Fetched again within the attempt |
-//! | A daemon's attempt | `replicas/state.rs`, `retry_delay` | Repeated without end, ever later |
+//! | A file that a peer found wrong | `replicas/download.rs` | The same, if a reread confirms it |
+//! | A daemon's attempt | `replicas/state.rs`, `retry_delay` | Repeated without end, with backoff |
 //! | `pull`, as the file changed | `pull.rs` | Resolved and fetched again, twice |
 //!
-//! The control plane retries no download. It retries a resolve in `engine/resolver.rs`, and a
-//! writer's run in `policy/writer.rs`.
+//! The backoff grows up to 30 seconds, 10 minutes or 6 hours, depending on the reason.
+//!
+//! In `controlplane/src`:
+//!
+//! | What fails | Where | What happens |
+//! | --- | --- | --- |
+//! | A source that changed before its seal | `policy/rollout.rs`, `is_outdated` | Resolved again |
+//! | A resolve | `engine/resolver.rs` | Repeated |
+//! | A writer's run | `policy/writer.rs` | Repeated, up to the writer's `attempts` |
 //!
 //! # What a crash can lose
 //!

@@ -3,6 +3,7 @@
 //! | Question | Answered in |
 //! | --- | --- |
 //! | What must stay, and what goes first? | [`plan`], with [`mounts`]. Both are pure |
+//! | May this daemon evict at all? | `may_evict` in `workloads.rs`, in the crate's root |
 //! | When does an eviction run, and how much does it free? | [`run`] |
 //! | How is a folder removed without taking it from a pod? | [`remove`] |
 //! | When does a deleted model's folder go? | [`unpublish`] |
