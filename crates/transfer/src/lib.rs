@@ -40,8 +40,8 @@
 //!
 //! | What fails | Where | What happens |
 //! | --- | --- | --- |
-//! | A resumable file | `upstream/origin.rs` | Resumed, while it makes progress |
 //! | A slow range | `upstream/origin.rs`, `receive` | Its rest is requested again |
+//! | A resumable file | `upstream/origin.rs` | Resumed, while it makes progress |
 //! | Any other file | `download.rs`, `after_origin_failure` | Starts over, for `--retry-for` |
 //! | A busy peer | `peer/client.rs`, `piece` | Asked again every 100 ms |
 //! | A peer | `download.rs`, `after_peer` | The selector names another upstream |
