@@ -4,15 +4,23 @@
 //! the libraries with faster code hide the intermediate state that a piece table needs. So this
 //! crate uses its own AVX2 code on such hosts, and sha2 everywhere else.
 //!
-//! The crate holds no state and starts no thread. It is separate from the daemon so that test
-//! builds can optimise it.
+//! One stream is serial. But a piece table gives the state before each piece, so pieces can be
+//! checked as independent streams. [`compress_many`] hashes several of those on one core.
+//!
+//! The crate starts no thread, and its only state is the measured speed of each method. It is
+//! separate from the daemon so that test builds can optimise it.
 //!
 //! This crate is internal to modelcache and has no stable API.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod constants;
+mod lanes;
 
 use sha2::block_api::compress256;
+
+pub use self::lanes::{Stream, best_lane_count, compress_many};
 
 /// Updates a SHA-256 `state` with complete 64-byte blocks. It adds no padding.
 pub fn compress(state: &mut [u32; 8], blocks: &[[u8; 64]]) {
