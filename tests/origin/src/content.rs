@@ -27,8 +27,12 @@ struct Inner {
 
 pub(crate) enum Bytes {
     Memory(Vec<u8>),
-    /// A file on disk. It is sent with `sendfile`, so that a benchmark measures the client.
-    Disk(File),
+    /// A file on disk, from the offset `start` on. It is sent with `sendfile`, so that a benchmark
+    /// measures the client.
+    Disk {
+        file: File,
+        start: u64,
+    },
 }
 
 impl Content {
@@ -69,7 +73,7 @@ impl Content {
         Self::from_parts(
             mebibytes << 20,
             hex::encode(hasher.finalize()),
-            Bytes::Disk(file),
+            Bytes::Disk { file, start: 0 },
         )
     }
 
@@ -87,8 +91,24 @@ impl Content {
         Self::from_parts(
             mebibytes << 20,
             hex::encode(hasher.finalize()),
-            Bytes::Disk(file),
+            Bytes::Disk { file, start: 0 },
         )
+    }
+
+    /// A part of a file on disk. It takes no further space.
+    pub fn part(&self, offset: u64, size: u64) -> Self {
+        let Bytes::Disk { file, start } = self.bytes() else {
+            panic!("the content is in memory");
+        };
+        let mut hasher = Sha256::new();
+        for done in (0..size).step_by(1 << 20) {
+            hasher.update(self.read(offset + done, (size - done).min(1 << 20) as usize));
+        }
+        let bytes = Bytes::Disk {
+            file: file.try_clone().unwrap(),
+            start: start + offset,
+        };
+        Self::from_parts(size, hex::encode(hasher.finalize()), bytes)
     }
 
     fn from_parts(size: u64, sha256: String, bytes: Bytes) -> Self {
@@ -127,9 +147,9 @@ impl Content {
     pub fn read(&self, offset: u64, length: usize) -> Vec<u8> {
         match &self.0.bytes {
             Bytes::Memory(bytes) => bytes[offset as usize..][..length].into(),
-            Bytes::Disk(file) => {
+            Bytes::Disk { file, start } => {
                 let mut bytes = vec![0; length];
-                file.read_exact_at(&mut bytes, offset).unwrap();
+                file.read_exact_at(&mut bytes, start + offset).unwrap();
                 bytes
             }
         }

@@ -3,6 +3,7 @@
 use std::{
     ops::Range,
     sync::{Arc, Condvar, Mutex},
+    time::Duration,
 };
 
 /// One way in which a response goes wrong.
@@ -14,6 +15,8 @@ pub enum Fault {
     Saying(u16, String),
     /// Never answers.
     Silence,
+    /// Answers this much later.
+    Late(Duration),
     /// Adds or replaces a header of the normal response.
     Header(&'static str, String),
     /// Closes the connection after this many bytes of a body.
@@ -39,6 +42,8 @@ pub struct Rule {
     pub(crate) skip: usize,
     /// How many more requests get the fault.
     pub(crate) times: usize,
+    /// How many matching requests pass after each one that gets the fault.
+    gap: usize,
 }
 
 impl Fault {
@@ -54,6 +59,7 @@ impl Fault {
             exempt_authorization: None,
             skip: 0,
             times: usize::MAX,
+            gap: 0,
         }
     }
 }
@@ -67,6 +73,14 @@ impl Rule {
     /// Lets this many requests pass first.
     pub fn after(self, skip: usize) -> Self {
         Self { skip, ..self }
+    }
+
+    /// Applies the fault to one in this many requests.
+    pub fn every(self, requests: usize) -> Self {
+        Self {
+            gap: requests - 1,
+            ..self
+        }
     }
 
     /// Lets requests with this `Authorization` header pass.
@@ -106,6 +120,7 @@ impl Rule {
             return false;
         }
         self.times -= 1;
+        self.skip = self.gap;
         true
     }
 }

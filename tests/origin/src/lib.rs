@@ -10,10 +10,12 @@
 //! while a response is sent. That state is in memory, and ends with the test.
 //!
 //! - `server` reads a request, routes it, and picks the fault to apply.
-//! - `hub` answers for the Hub and its CDN, and `web` for the file server.
+//! - `hub` answers for the Hub and its CDN, `web` for the file server, and `bucket` for the same
+//!   files as an S3 bucket.
 //! - `send` writes the response, with its framing, rate limit and fault.
 //! - `content` has the bytes and digests of a file, and `fault` has the faults and their rules.
 
+mod bucket;
 mod content;
 mod fault;
 mod hub;
@@ -294,7 +296,12 @@ impl TestOrigin {
 
 impl Drop for TestOrigin {
     fn drop(&mut self) {
-        self.shared.state().is_closed = true;
+        // The files are freed now, since a thread that is never woken would keep them.
+        let mut state = self.shared.state();
+        state.is_closed = true;
+        state.repos.clear();
+        state.files.clear();
+        drop(state);
 
         // Connect once to wake each accepting thread. An address that is not loopback is skipped,
         // because it belongs to another network namespace.

@@ -28,6 +28,10 @@ pub fn write_response(
         return Ok(false);
     }
 
+    if let Some(Fault::Late(delay)) = fault {
+        thread::sleep(delay);
+    }
+
     let behavior = shared.state().behavior.clone();
     let (framing, length) = match &response.body {
         Body::Text(text) => (Framing::Length, text.len() as u64),
@@ -162,15 +166,15 @@ impl Sender<'_> {
     fn write_block(&mut self, range: Range<u64>) -> io::Result<()> {
         // Use `sendfile` if the bytes go from disk to the socket unchanged.
         #[cfg(target_os = "linux")]
-        if let (Connection::Plain(socket), Bytes::Disk(file), Framing::Length, None) = (
+        if let (Connection::Plain(socket), Bytes::Disk { file, start }, Framing::Length, None) = (
             &*self.connection,
             self.content.bytes(),
             self.framing,
             self.fault,
         ) {
-            let mut offset = range.start as i64;
-            while (offset as u64) < range.end {
-                let left = range.end - offset as u64;
+            let mut offset = (start + range.start) as i64;
+            while (offset as u64) < start + range.end {
+                let left = start + range.end - offset as u64;
                 nix::sys::sendfile::sendfile(socket, file, Some(&mut offset), left as usize)?;
             }
             return Ok(());

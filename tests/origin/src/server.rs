@@ -13,7 +13,7 @@ use std::{
 
 use percent_encoding::percent_decode_str;
 
-use crate::{Content, Fault, RecordedRequest, Shared, State, hub, send, web};
+use crate::{Content, Fault, RecordedRequest, Shared, State, bucket, hub, send, web};
 
 pub struct Request {
     pub method: String,
@@ -198,6 +198,7 @@ fn route(state: &State, shared: &Shared, request: &Request, on_cdn: bool) -> Res
     }
     match request.segments.first().map(String::as_str) {
         Some("files") => web::respond(state, request),
+        Some("bucket") => bucket::respond(state, request),
         _ => hub::respond(state, shared, request),
     }
 }
