@@ -80,9 +80,9 @@ daemon:
       cpu: 100m
       memory: 256Mi
     limits:
-      # Each file that downloads hashes on one core.
-      cpu: "4"
-      memory: 1Gi
+      # There is no CPU limit, since a download hashes on as many cores as its link can feed. The
+      # daemon sizes its connections and its read-ahead from this limit.
+      memory: 4Gi
   # Used as written. If null: user, group and fsGroup 65532, with OnRootMismatch.
   podSecurityContext: null
   # The class below if empty.

@@ -47,6 +47,9 @@ const WRONG_USAGE_STATUS: u8 = 2;
 /// The exit status that Rust itself gives for a panic in the main thread.
 const PANIC_STATUS: i32 = 101;
 
+/// A GPU host has hundreds of cores. This many threads receive more than its network delivers.
+const MAX_RUNTIME_THREADS: usize = 32;
+
 fn main() -> ExitCode {
     let Cli {
         command,
@@ -76,7 +79,12 @@ fn main() -> ExitCode {
 }
 
 fn run_on_new_runtime(command: Command, output: Output) -> Result<ExitCode> {
-    let runtime = tokio::runtime::Runtime::new().map_err(cannot_start)?;
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(cores.min(MAX_RUNTIME_THREADS))
+        .enable_all()
+        .build()
+        .map_err(cannot_start)?;
     let outcome = runtime.block_on(run(command, output));
     // Dropping the runtime would wait for every blocking task.
     runtime.shutdown_background();

@@ -12,7 +12,7 @@ use modelcache_manifest::{Error, Name, NodeName, Rate, Request, Result, pem_text
 use modelcache_origin::{Credentials, EgressPolicy, Origins, names};
 use modelcache_proto::v1::LookupRequest;
 use modelcache_store::{DaemonLock, Store, space::Budget};
-use modelcache_transfer::Limits;
+use modelcache_transfer::{Limits, Machine};
 use modelcache_transport::{Authorities, Listener, Remote, Token, Trust, tls};
 use tonic::codegen::http::uri::Authority;
 
@@ -170,19 +170,41 @@ impl CacheArgs {
         Store::open(&folder, budget)
     }
 
-    pub fn build(
+    /// Builds the cache of a command that downloads one model, and ends.
+    pub fn build_for_command(&self, store: Store, origins: Origins) -> Result<Cache> {
+        let limits = self.limits(Machine::detect(), Limits::COMMAND_MEMORY_BYTES);
+        Cache::new(store, origins, limits)
+    }
+
+    pub fn build_for_server(
         &self,
         store: Store,
         origins: Origins,
         peer_bandwidth: Option<Rate>,
     ) -> Result<Cache> {
+        let machine = Machine::detect();
         let limits = Limits {
-            retry_for: self.retry_for,
-            origin_bandwidth: self.origin_bandwidth.map(|rate| rate.0),
             peer_bandwidth: peer_bandwidth.map(|rate| rate.0),
-            ..Limits::default()
+            ..self.limits(machine, Limits::daemon_memory_bytes(machine))
         };
         Cache::new(store, origins, limits)
+    }
+
+    fn limits(&self, machine: Machine, default_memory_bytes: u64) -> Limits {
+        let sized = Limits::sized(
+            machine,
+            self.transfer_memory.unwrap_or(default_memory_bytes),
+        );
+        Limits {
+            origin_connections: self
+                .origin_connections
+                .map_or(sized.origin_connections, usize::from),
+            max_range_bytes: self.range_size,
+            read_ahead_bytes: self.read_ahead.unwrap_or(sized.read_ahead_bytes),
+            retry_for: self.retry_for,
+            origin_bandwidth: self.origin_bandwidth.map(|rate| rate.0),
+            ..sized
+        }
     }
 }
 

@@ -39,6 +39,8 @@ pub struct Spec {
     pub writer: Option<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unpack: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub priority: Option<i32>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -282,7 +282,7 @@ fn wire_reconciler(base: &Base, mode: &ModeParts, evictor: &Arc<Evictor>) -> Arc
         replicas: base.replicas.clone(),
         evictor: evictor.clone(),
         quota,
-        slots: Default::default(),
+        queue: Default::default(),
     };
     Arc::new(Reconciler {
         cache: base.cache.clone(),

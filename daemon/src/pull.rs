@@ -9,6 +9,7 @@ use modelcache_manifest::{
 use modelcache_origin::{Credentials, FileSource, Files, Resolved};
 use modelcache_store::{ModelId, Store, model::Record};
 use modelcache_transfer::{OriginSource, Progress};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, error_span};
 
@@ -206,6 +207,7 @@ impl Pull<'_> {
             origin: Arc::new(origin),
             peers: None,
             progress: self.progress,
+            priority: watch::Sender::default().subscribe(),
             lease: Arc::new(self.cache.store().blobs().lease()),
             stop: self.stop,
         };

@@ -130,6 +130,14 @@ spec:
                 maxItems: 64
                 minItems: 1
                 type: array
+              priority:
+                description: |-
+                  A model with a higher priority is downloaded first, and gets the node's
+                  bandwidth. A model that a pod waits for comes before all others. The
+                  default is 0, and it may be negative.
+                format: int32
+                nullable: true
+                type: integer
               secretRef:
                 description: |-
                   A Secret that holds the credentials and the endpoint for the source. Its
@@ -221,7 +229,7 @@ spec:
                 default: []
                 description: |-
                   The model's conditions. The types are Ready, Resolved, Reconciling, Stalled,
-                  Degraded, OriginFallback and Warning.
+                  Degraded, OriginFallback, SlowNode and Warning.
                 items:
                   description: One aspect of an object's state.
                   properties:

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
-use clap::{Args, builder::BoolishValueParser};
+use clap::{Args, builder::BoolishValueParser, value_parser};
 use modelcache_manifest::{Amount, Rate};
 
 /// Which files of a source make up the model, and how they are checked and unpacked.
@@ -47,6 +47,21 @@ pub struct CacheArgs {
     /// [default: no limit]
     #[arg(long, value_name = "RATE")]
     pub origin_bandwidth: Option<Rate>,
+    /// The maximum number of ranges in flight from origins, up to 1024
+    /// [default: one for each 2 MiB of --transfer-memory]
+    #[arg(long, value_parser = value_parser!(u16).range(1..=1024), value_name = "COUNT")]
+    pub origin_connections: Option<u16>,
+    /// The maximum size of one request to an origin
+    #[arg(long, default_value = "32Mi", value_parser = size_from::<2>, value_name = "SIZE")]
+    pub range_size: u64,
+    /// The maximum that one model has requested from its origin and not yet hashed
+    /// [default: half of the memory]
+    #[arg(long, value_parser = size_from::<2>, value_name = "SIZE")]
+    pub read_ahead: Option<u64>,
+    /// The memory for downloads [default: 192Mi; for a server, 64Mi for each core, but at most a
+    /// quarter of the memory]
+    #[arg(long, value_parser = size_from::<32>, value_name = "SIZE")]
+    pub transfer_memory: Option<u64>,
     #[command(flatten)]
     pub origins: OriginArgs,
 }
@@ -173,5 +188,13 @@ pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     match parsed {
         Ok(duration) if !duration.is_zero() && duration <= MAX => Ok(duration),
         _ => Err("write a time between 1ms and a year, like 90s or 10m"),
+    }
+}
+
+/// Parses a size between this many MiB and 1 TiB.
+fn size_from<const MIB: u64>(text: &str) -> Result<u64, String> {
+    match text.parse() {
+        Ok(Amount::Bytes(bytes)) if (MIB << 20..=1 << 40).contains(&bytes) => Ok(bytes),
+        _ => Err(format!("give a size from {MIB}Mi to 1Ti, like 512Mi")),
     }
 }

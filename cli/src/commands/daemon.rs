@@ -26,7 +26,7 @@ pub async fn run(mut args: DaemonArgs, stop: CancellationToken) -> Result<()> {
     let origins = args.cache.origins.build();
     let cache = args
         .cache
-        .build(store, origins, args.peers.peer_bandwidth)?;
+        .build_for_server(store, origins, args.peers.peer_bandwidth)?;
     let has_tls = args.in_cluster || args.server_tls.is_enabled();
     let mode = if args.in_cluster {
         Mode::Cluster

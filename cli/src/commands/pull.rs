@@ -24,7 +24,9 @@ const REDRAW_INTERVAL: Duration = Duration::from_millis(100);
 pub async fn run(args: PullArgs, output: Output, stop: CancellationToken) -> Result<()> {
     let request = args.filter.request(&args.uri)?;
     let store = args.cache.open_store()?;
-    let cache = args.cache.build(store, args.cache.origins.build(), None)?;
+    let cache = args
+        .cache
+        .build_for_command(store, args.cache.origins.build())?;
     let credentials = Credentials::from_env(&request.source).await?;
 
     let progress = Progress::default();

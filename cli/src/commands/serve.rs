@@ -62,7 +62,7 @@ pub async fn run(args: ServeArgs, output: Output, stop: CancellationToken) -> Re
     };
     let cache = args
         .cache
-        .build(store, origins, args.peers.peer_bandwidth)?;
+        .build_for_server(store, origins, args.peers.peer_bandwidth)?;
     let node = Node::start(settings, cache, lock, stop_servers.clone()).await;
     tracing::info!("the control plane and the daemon are listening on {address}");
 

@@ -9,9 +9,10 @@ use modelcache_manifest::{Assignment, Name, NodeName, PinId, Result};
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
+use super::router::Routed;
 use crate::{
     model::{Model, Status},
-    policy::{assignment::Demand, placement::Placement, rollout::Sealed, routes::Routes},
+    policy::{assignment::Demand, loans::LargeFiles, placement::Placement, rollout::Sealed},
     storage::Manifest,
 };
 
@@ -68,9 +69,11 @@ pub(super) struct Inputs {
 pub struct ModelEntry {
     inputs: Mutex<Inputs>,
     snapshot: Mutex<Arc<ModelSnapshot>>,
-    routes: Mutex<Arc<HashMap<PinId, Routes>>>,
+    routes: Mutex<Arc<HashMap<PinId, Routed>>>,
     /// The pins and seals that have been read from the storage.
     pub(super) manifests: tokio::sync::Mutex<HashMap<Manifest, Arc<[u8]>>>,
+    /// What other revisions may borrow of each pin, as far as that has been asked.
+    pub(super) large_files: Mutex<HashMap<PinId, Arc<LargeFiles>>>,
     /// The value of `retries` for the last attempt to resolve whose outcome is in the snapshot.
     pub(super) attempted: watch::Sender<u64>,
     pub(super) wake: Notify,
@@ -90,6 +93,7 @@ impl ModelEntry {
             snapshot: Mutex::new(Arc::new(snapshot)),
             routes: Mutex::default(),
             manifests: tokio::sync::Mutex::default(),
+            large_files: Mutex::default(),
             attempted: watch::Sender::new(0),
             wake: Notify::new(),
             stop,
@@ -105,11 +109,16 @@ impl ModelEntry {
         std::mem::replace(&mut self.snapshot.lock().unwrap(), snapshot)
     }
 
-    pub(super) fn routes(&self) -> Arc<HashMap<PinId, Routes>> {
+    pub(super) fn routes(&self) -> Arc<HashMap<PinId, Routed>> {
         self.routes.lock().unwrap().clone()
     }
 
-    pub(super) fn set_routes(&self, routes: HashMap<PinId, Routes>) {
+    /// It is present while the revision has routes.
+    pub(super) fn turn(&self, pin: PinId) -> Option<u64> {
+        Some(self.routes().get(&pin)?.turn)
+    }
+
+    pub(super) fn set_routes(&self, routes: HashMap<PinId, Routed>) {
         *self.routes.lock().unwrap() = Arc::new(routes);
     }
 

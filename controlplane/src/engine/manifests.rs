@@ -11,7 +11,10 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::entry::ModelEntry;
 use crate::{
     model::Model,
-    policy::rollout::{Resolution, Sealed},
+    policy::{
+        loans::{self, LargeFiles},
+        rollout::{Resolution, Sealed},
+    },
     storage::{Manifest, Storage},
 };
 
@@ -64,6 +67,19 @@ impl Manifests {
         parse(&self.read(entry, Manifest::Pin(pin)).await?)
     }
 
+    /// The files of a pin that are worth lending. A pin that cannot be read has none.
+    pub(super) async fn large_files(&self, entry: &ModelEntry, pin: PinId) -> Arc<LargeFiles> {
+        if let Some(files) = entry.large_files.lock().unwrap().get(&pin) {
+            return files.clone();
+        }
+        let model = &entry.snapshot().model;
+        let content = self.storage.read_manifest(model, Manifest::Pin(pin)).await;
+        match content.and_then(|content| parse(&content)) {
+            Ok(parsed) => remember_large_files(entry, pin, &parsed),
+            Err(_) => Arc::default(),
+        }
+    }
+
     /// Returns the pin if it is that of a URL with a password or a query. Those grant access, as
     /// credentials do.
     pub async fn pin_with_secret(&self, entry: &ModelEntry, pin: PinId) -> Result<Option<Pin>> {
@@ -105,6 +121,7 @@ impl Manifests {
             }
         };
         let pin = self.store_pin(entry, model, resolved.pin).await?;
+        remember_large_files(entry, pin.id(), &pin);
         Ok(Resolution {
             key: model.resolution_key().expect("the request has parsed"),
             revision: Revision::new(&resolved.request, &pin),
@@ -216,6 +233,7 @@ impl Manifests {
             .lock()
             .await
             .retain(|manifest, _| manifest.pin() != pin);
+        entry.large_files.lock().unwrap().remove(&pin);
         entry.remove_seal(pin);
         if let Err(error) = self
             .storage
@@ -225,6 +243,12 @@ impl Manifests {
             tracing::warn!("an unused manifest stays behind: {error}");
         }
     }
+}
+
+fn remember_large_files(entry: &ModelEntry, id: PinId, pin: &Pin) -> Arc<LargeFiles> {
+    let files = Arc::new(loans::large_files(pin));
+    entry.large_files.lock().unwrap().insert(id, files.clone());
+    files
 }
 
 fn seal_in_rollout(entry: &ModelEntry, pin: PinId) -> Option<SealId> {

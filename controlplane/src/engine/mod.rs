@@ -5,6 +5,7 @@
 //! | [`models`] | An [`entry`] for each model, and the log of changed assignments |
 //! | [`nodes`] | The nodes, their daemons' connections, and their last reports |
 //! | [`manifests`] | Storing pins and seals |
+//! | `lending` | The order in which revisions got their routes, by which they borrow files |
 //! | [`admin_ops`] | Admins' requests that daemons have not answered yet |
 //!
 //! Each model has one task, `model_reconciler`. Only that task changes the model's snapshot and its
@@ -12,8 +13,9 @@
 //!
 //! # Lock order
 //!
-//! An entry's manifests, which is held across calls to the storage. Then the table of models. Then
-//! one of an entry's other locks. The table of nodes is never held together with another lock.
+//! An entry's manifests, which is held across calls to the storage. Then the turns of `lending`.
+//! Then the table of models, and then one of an entry's other locks. No lock is taken while the
+//! table of nodes is held.
 //!
 //! # What a crash can lose
 //!
@@ -23,6 +25,7 @@
 pub mod admin_ops;
 pub mod change_log;
 pub mod entry;
+mod lending;
 pub mod manifests;
 mod model_reconciler;
 pub mod models;
@@ -47,10 +50,12 @@ use tracing::Instrument;
 use self::{
     admin_ops::AdminOps,
     entry::{ModelEntry, ModelSnapshot},
+    lending::Lending,
     manifests::Manifests,
     model_reconciler::ModelReconciler,
     models::Models,
     nodes::Nodes,
+    router::Router,
 };
 use crate::{
     model::{Model, Status, Unreadable},
@@ -71,6 +76,7 @@ pub struct Engine {
     pub origins: Origins,
     pub shutdown: CancellationToken,
     pub skipped_items: Counter,
+    lending: Arc<Lending>,
     epoch: u64,
     storage: Arc<dyn Storage>,
     /// It changes when daemons need new certificates.
@@ -98,8 +104,14 @@ impl Engine {
             }
         }));
 
+        let manifests = Arc::new(Manifests::new(storage.clone(), origins.clone()));
         Arc::new(Self {
-            manifests: Arc::new(Manifests::new(storage.clone(), origins.clone())),
+            lending: Arc::new(Lending::new(
+                models.clone(),
+                nodes.clone(),
+                manifests.clone(),
+            )),
+            manifests,
             admin_ops: AdminOps::new(nodes.clone()),
             models,
             nodes,
@@ -154,6 +166,7 @@ impl Engine {
             self.nodes.clone(),
             self.manifests.clone(),
             self.storage.clone(),
+            Router::new(self.models.clone(), self.lending.clone()),
         );
         tokio::spawn(stop.run_until_cancelled_owned(reconciler.run().instrument(span)));
     }
@@ -271,7 +284,7 @@ impl Engine {
 
     fn reads_origin(&self, name: &NodeName, entry: &ModelEntry, pin: PinId) -> bool {
         let routes = entry.routes();
-        if let Some(route) = routes.get(&pin).and_then(|routes| routes.get(name))
+        if let Some(route) = routes.get(&pin).and_then(|routed| routed.routes.get(name))
             && route
                 .supplies
                 .iter()

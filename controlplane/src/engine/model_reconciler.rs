@@ -36,7 +36,6 @@ const DEBOUNCE: Duration = Duration::from_millis(20);
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(3);
 /// How often a failing model's credentials are read, to notice a change. Secrets are not watched.
 const CREDENTIALS_POLL_INTERVAL: Duration = Duration::from_secs(3);
-const GATHERING_POLL_INTERVAL: Duration = Duration::from_millis(100);
 const STORE_RETRY_DELAY: Duration = Duration::from_secs(1);
 /// How long a node whose disk has failed this model is not chosen to hold it.
 const DISK_FAILURE_REMEMBERED_FOR: Duration = Duration::from_secs(600);
@@ -77,6 +76,7 @@ impl ModelReconciler {
         nodes: Arc<Nodes>,
         manifests: Arc<Manifests>,
         storage: Arc<dyn Storage>,
+        router: Router,
     ) -> Self {
         Self {
             entry,
@@ -85,7 +85,7 @@ impl ModelReconciler {
             manifests,
             storage,
             resolver: Resolver::default(),
-            router: Router::default(),
+            router,
             resolution: None,
             stored,
             stored_at: Instant::now(),
@@ -113,9 +113,10 @@ impl ModelReconciler {
         let inputs = self.entry.inputs();
         let mut members = self.nodes.members(&inputs.model.key, &inputs.placement);
         let decision = self.decide(&inputs, &mut members);
-        let should_wait_for_nodes =
-            self.router
-                .update(&self.models, &self.entry, &self.stored.rollout, &members);
+        let route_again_after = self
+            .router
+            .update(&self.entry, &self.stored.rollout, &members)
+            .await;
 
         let needs_resolving = !decision.rollout.is_resolved_for(&inputs.model)
             || rollout::is_outdated(&decision.rollout, &members);
@@ -159,9 +160,7 @@ impl ModelReconciler {
             self.retry_if_credentials_changed(&inputs.model).await;
         }
 
-        if should_wait_for_nodes {
-            GATHERING_POLL_INTERVAL
-        } else if status != self.stored {
+        let requeue_after = if status != self.stored {
             PROGRESS_INTERVAL.saturating_sub(self.stored_at.elapsed())
         } else if may_lack_credentials {
             CREDENTIALS_POLL_INTERVAL
@@ -169,7 +168,8 @@ impl ModelReconciler {
             PROGRESS_INTERVAL
         } else {
             Duration::MAX
-        }
+        };
+        requeue_after.min(route_again_after)
     }
 
     /// Advances the rollout, and marks the members that should hold the model.
@@ -242,6 +242,7 @@ impl ModelReconciler {
             placement: &inputs.placement,
             credentials_hint: self.storage.credentials_hint(&inputs.model),
             members,
+            faults: self.router.faults(),
             now: SystemTime::now(),
         })
     }
@@ -366,7 +367,9 @@ fn log_changed_conditions(previous: &Status, status: &Status) {
     } else if let Some(ready) = changed("Ready") {
         tracing::info!(reason = %ready.reason, "{}", ready.message);
     }
-    if let Some(warning) = changed("Warning").filter(|condition| condition.is_true) {
-        tracing::warn!(reason = %warning.reason, "{}", warning.message);
+    for type_ in ["SlowNode", "Warning"] {
+        if let Some(warning) = changed(type_).filter(|condition| condition.is_true) {
+            tracing::warn!(reason = %warning.reason, "{}", warning.message);
+        }
     }
 }

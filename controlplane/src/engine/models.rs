@@ -61,6 +61,10 @@ impl Models {
             .collect()
     }
 
+    pub(super) fn entries(&self) -> Vec<Arc<ModelEntry>> {
+        self.entries.lock().unwrap().values().cloned().collect()
+    }
+
     /// Adds an entry. The task of an earlier one with the same key is stopped.
     pub(super) fn insert(&self, snapshot: ModelSnapshot) -> Arc<ModelEntry> {
         let key = snapshot.model.key.clone();
@@ -119,14 +123,22 @@ impl Models {
         self.assignments_changed.send_modify(|_| ());
     }
 
-    pub fn routes_of(&self, node: &NodeName) -> Vec<(ModelKey, PinId, Route)> {
-        let mut found = Vec::new();
+    /// A node also has a route for each revision of which it lends a file.
+    pub fn routes_of(&self, node: &NodeName) -> BTreeMap<(ModelKey, PinId), Route> {
+        let mut found = BTreeMap::new();
+        let mut lent = Vec::new();
         for (key, entry) in self.entries.lock().unwrap().iter() {
-            for (pin, routes) in entry.routes().iter() {
-                if let Some(route) = routes.get(node) {
-                    found.push((key.clone(), *pin, route.clone()));
+            for (pin, routed) in entry.routes().iter() {
+                if let Some(route) = routed.routes.get(node) {
+                    found.insert((key.clone(), *pin), route.clone());
                 }
+                let loans = routed.loans.iter();
+                lent.extend(loans.filter(|(_, loan)| loan.lender.node == *node).cloned());
             }
+        }
+        for (borrower, loan) in lent {
+            let route: &mut Route = found.entry((loan.model, loan.pin)).or_default();
+            route.borrowers.insert((borrower, loan.lent_file));
         }
         found
     }

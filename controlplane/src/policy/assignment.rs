@@ -69,6 +69,7 @@ pub fn common(
         error: error.cloned(),
         retry_token: retry_hash.prefix(12),
         writing,
+        priority: model.spec.priority.unwrap_or(0),
         is_frozen: false,
     }
 }

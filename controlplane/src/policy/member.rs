@@ -38,3 +38,22 @@ impl Member {
         self.replica(pin)?.state.error()
     }
 }
+
+#[cfg(test)]
+impl Member {
+    /// A connected member of the group `g` that should hold the model.
+    pub fn reporting(name: NodeName, replica: ReplicaReport) -> Self {
+        Self {
+            name,
+            group: "g".parse().unwrap(),
+            is_wanted: true,
+            is_connected: true,
+            is_lost: false,
+            is_expected: false,
+            free_bytes: None,
+            address: String::new(),
+            zone: String::new(),
+            replicas: vec![replica],
+        }
+    }
+}

@@ -6,6 +6,8 @@
 //! | Which nodes hold a model that has `copies` | [`spread`] |
 //! | What each daemon is told | [`assignment`] |
 //! | Where each node downloads from | [`routes`], with `tree` |
+//! | Which nodes hold up a download | [`bottleneck`] |
+//! | Which files come from another model's copy | [`loans`] |
 //! | When and where a writer runs | [`writer`] |
 //! | The model's conditions | [`status`] |
 //!
@@ -13,7 +15,9 @@
 //! node. What a node evicts is not decided here, but by its daemon.
 
 pub mod assignment;
+pub mod bottleneck;
 pub mod condition;
+pub mod loans;
 pub mod member;
 pub mod placement;
 pub mod rollout;

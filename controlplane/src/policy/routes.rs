@@ -3,22 +3,22 @@
 //! The nodes form a separate tree for each share. `tree` plans one such tree, and this module
 //! converts between the nodes' reports, the trees and the routes.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 
 use modelcache_manifest::{
-    Digest, FetchReport, NodeName, Peer, ReplicaReport, ReplicaState, Revision, Route, Supply,
+    Digest, FetchReport, NodeName, Peer, PeerSet, ReplicaReport, ReplicaState, Revision, Route,
+    Supply,
 };
 
 use super::{
+    bottleneck::Findings,
     member::Member,
-    tree::{self, Edge, Vertex},
+    tree::{self, Edge, Shape, Vertex},
 };
 
 /// A route has up to this many spares from above the parent, and up to this many more that have the
 /// complete revision.
 const MAX_SPARES: usize = 3;
-/// A node is never considered to be far behind another by fewer bytes than this.
-const MIN_LAG_BYTES: u64 = 32 << 20;
 
 pub type Routes = HashMap<NodeName, Route>;
 
@@ -56,14 +56,18 @@ pub fn should_wait_for_nodes(revision: &Revision, members: &[Member], is_early: 
 }
 
 /// Computes the routes of a revision, changing the `previous` ones as little as possible.
-pub fn routes(revision: &Revision, members: &[Member], previous: &Routes) -> Routes {
-    let mut builder = RouteBuilder::new(revision, members, previous);
+pub fn routes(
+    revision: &Revision,
+    members: &[Member],
+    previous: &Routes,
+    findings: &Findings,
+) -> Routes {
+    let mut builder = RouteBuilder::new(revision, members, previous, findings);
     let shares = builder.share_count();
     for share in 0..shares {
-        // A node counts as far behind once it trails by a quarter of an average share.
-        let max_lag = MIN_LAG_BYTES.max(revision.bytes / shares as u64 / 4);
-        let edges = tree::plan(&builder.vertices(share), max_lag);
-        builder.add_share(&edges);
+        let vertices = builder.vertices(share);
+        let edges = tree::plan(&vertices, Shape::for_share(revision.bytes / shares as u64));
+        builder.add_share(&edges, &tree::extra_parents(&vertices, &edges));
     }
     builder.finish()
 }
@@ -107,10 +111,16 @@ struct RouteBuilder<'a> {
     index_by_name: HashMap<&'a NodeName, usize>,
     /// Some nodes that have the complete revision. They are spares for every other node.
     warm_spares: Vec<usize>,
+    findings: &'a Findings,
 }
 
 impl<'a> RouteBuilder<'a> {
-    fn new(revision: &Revision, members: &'a [Member], previous: &'a Routes) -> Self {
+    fn new(
+        revision: &Revision,
+        members: &'a [Member],
+        previous: &'a Routes,
+        findings: &'a Findings,
+    ) -> Self {
         let mut participants = Vec::new();
         let mut index_by_name = HashMap::new();
         let mut warm_spares = Vec::new();
@@ -135,6 +145,7 @@ impl<'a> RouteBuilder<'a> {
             participants,
             index_by_name,
             warm_spares,
+            findings,
         }
     }
 
@@ -156,12 +167,17 @@ impl<'a> RouteBuilder<'a> {
     }
 
     fn vertex(&self, participant: &Participant<'a>, share: usize) -> Vertex<'a> {
+        let name = &participant.member.name;
         let complete = Vertex {
             zone: &participant.member.zone,
             is_complete: true,
             bytes_done: u64::MAX,
             unusable: Vec::new(),
             slow: Vec::new(),
+            is_poor_reader: self.findings.poor_readers.contains(name),
+            is_poor_parent: self.findings.poor_parents.contains(name),
+            keeps_pace: self.findings.keeping_pace.contains(name),
+            reader_rank: self.findings.reader_ranks.get(name).copied().unwrap_or(0),
             tie_breaker: participant.tie_breaker(share),
             origin_load: participant.origin_load(),
             previous: self.previous_edge(participant, share),
@@ -169,11 +185,17 @@ impl<'a> RouteBuilder<'a> {
         let Some(fetch) = participant.fetch else {
             return complete;
         };
+        let doubtful = self
+            .findings
+            .doubtful_parents
+            .get(name)
+            .into_iter()
+            .flatten();
         Vertex {
             is_complete: false,
             bytes_done: fetch.shares_done.get(share).copied().unwrap_or(0),
             unusable: self.indexes_of(&fetch.unusable),
-            slow: self.indexes_of(&fetch.slow),
+            slow: self.indexes_of(fetch.slow.iter().chain(doubtful)),
             ..complete
         }
     }
@@ -184,60 +206,84 @@ impl<'a> RouteBuilder<'a> {
             Supply::Origin => Some(Edge::Origin),
             Supply::Fallback => Some(Edge::Fallback),
             Supply::Peers(peers) => {
-                let parent = self.index_by_name.get(&peers.first()?.node)?;
+                let parent = self.index_by_name.get(&peers.parents.first()?.node)?;
                 Some(Edge::Parent(*parent))
             }
         }
     }
 
-    fn indexes_of(&self, names: &BTreeSet<NodeName>) -> Vec<usize> {
+    fn indexes_of<'n>(&self, names: impl IntoIterator<Item = &'n NodeName>) -> Vec<usize> {
         names
-            .iter()
+            .into_iter()
             .filter_map(|name| self.index_by_name.get(name).copied())
             .collect()
     }
 
     /// Appends the next share, whose tree is `edges`, to the route of each node that is fetching.
-    fn add_share(&mut self, edges: &[Edge]) {
+    fn add_share(&mut self, edges: &[Edge], extra_parents: &[Vec<usize>]) {
         for (index, edge) in edges.iter().enumerate() {
             let supply = match *edge {
                 Edge::Complete => continue,
                 Edge::Origin => Supply::Origin,
                 Edge::Fallback => Supply::Fallback,
                 Edge::Parent(parent) => {
-                    let reader = self.participants[index].member;
-                    let mut peers = Vec::new();
-                    for peer_index in self.parent_and_spares(parent, edges) {
-                        let peer = &mut self.participants[peer_index];
-                        peer.route.readers.insert(reader.name.clone());
-                        peers.push(peer.as_peer());
-                    }
-                    Supply::Peers(peers)
+                    let parents = [&[parent], &extra_parents[index][..]].concat();
+                    let spares = self.spares(&parents, edges);
+                    Supply::Peers(PeerSet {
+                        parents: self.let_read(index, &parents),
+                        spares: self.let_read(index, &spares),
+                    })
                 }
             };
             self.participants[index].route.supplies.push(supply);
         }
     }
 
-    /// Lists the parent, its nearest ancestors, and then the warm spares. Switching to a spare
-    /// cannot create a cycle, since no spare reads through the node.
-    fn parent_and_spares(&self, parent: usize, edges: &[Edge]) -> Vec<usize> {
-        let ancestors = std::iter::successors(Some(parent), |index| edges[*index].parent());
-        let mut peers: Vec<usize> = ancestors.take(1 + MAX_SPARES).collect();
-        for spare in &self.warm_spares {
-            if !peers.contains(spare) {
-                peers.push(*spare);
-            }
+    /// Allows the node at `index` to read from the others, and returns those as peers.
+    fn let_read(&mut self, index: usize, others: &[usize]) -> Vec<Peer> {
+        let reader = self.participants[index].member;
+        let mut peers = Vec::new();
+        for other in others {
+            let other = &mut self.participants[*other];
+            other.route.readers.insert(reader.name.clone());
+            peers.push(other.as_peer());
         }
         peers
     }
 
+    /// Lists the first parent's nearest ancestors, and then the warm spares. Switching to a spare
+    /// cannot create a cycle, since no spare reads through the node.
+    fn spares(&self, parents: &[usize], edges: &[Edge]) -> Vec<usize> {
+        let parent_of = |index: &usize| edges[*index].parent();
+        let ancestors = std::iter::successors(parent_of(&parents[0]), parent_of);
+        let mut spares: Vec<usize> = ancestors.take(MAX_SPARES).collect();
+        for spare in &self.warm_spares {
+            if !spares.contains(spare) && !parents.contains(spare) {
+                spares.push(*spare);
+            }
+        }
+        spares
+    }
+
     /// Returns the routes that are not empty.
     fn finish(self) -> Routes {
+        let mut fetches = self
+            .participants
+            .iter()
+            .filter_map(|participant| participant.fetch);
+        let is_awaited = fetches.any(|fetch| fetch.is_awaited);
         self.participants
             .into_iter()
             .filter(|participant| participant.route != Route::default())
-            .map(|participant| (participant.member.name.clone(), participant.route))
+            .map(|participant| {
+                (
+                    participant.member.name.clone(),
+                    Route {
+                        is_awaited,
+                        ..participant.route
+                    },
+                )
+            })
             .collect()
     }
 }

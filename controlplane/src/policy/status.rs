@@ -1,12 +1,16 @@
 //! A model's status, with conditions as kstatus reads them.
 
-use std::{collections::BTreeSet, time::SystemTime};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::SystemTime,
+};
 
 use modelcache_manifest::{
     Error, NodeName, ReplicaReport, Revision, Traffic, WarningReason, human,
 };
 
 use super::{
+    bottleneck::Fault,
     condition::{Cause, Conditions, name_some, origin_fallback},
     member::Member,
     placement::Placement,
@@ -28,6 +32,8 @@ pub struct Facts<'a> {
     /// It is added to errors that concern credentials.
     pub credentials_hint: Option<String>,
     pub members: &'a [Member],
+    /// The nodes that hold up a download.
+    pub faults: BTreeMap<NodeName, Fault>,
     pub now: SystemTime,
 }
 
@@ -55,6 +61,7 @@ pub fn decide(facts: Facts) -> Status {
             assessment.degradation().as_ref().map(Cause::from),
         )
         .add_abnormal("OriginFallback", assessment.fallback())
+        .add_abnormal("SlowNode", slow_nodes(&facts.faults))
         .add_abnormal("Warning", assessment.warning())
         .finish();
 
@@ -87,6 +94,7 @@ pub fn unresolved(
         placement: &Placement::default(),
         credentials_hint: None,
         members: &[],
+        faults: BTreeMap::new(),
         now,
     })
 }
@@ -393,6 +401,32 @@ fn node_failure(revision: &Revision, members: &[&Member], facts: &Facts) -> Opti
         .filter(|(_, error)| error.reason == worst.reason);
     let nodes = name_some(alike.map(|(node, _)| node));
     Some(with_hint(worst.clone().about(format!("on {nodes}")), facts))
+}
+
+/// The nodes that have the gravest of these faults.
+fn slow_nodes(faults: &BTreeMap<NodeName, Fault>) -> Option<Cause> {
+    let gravest = faults.values().min()?;
+    let (reason, what, remedy) = match gravest {
+        Fault::Stuck => (
+            "Stuck",
+            "the download makes no progress",
+            "see the daemon's log, and check its disk",
+        ),
+        Fault::SlowLink => (
+            "SlowLink",
+            "transfers with peers are far slower than elsewhere",
+            "check its network, its disk and bandwidth.peers",
+        ),
+        Fault::SlowOriginLink => (
+            "SlowOriginLink",
+            "the origin is far slower than on other nodes",
+            "check its way to the origin, and bandwidth.origin",
+        ),
+    };
+    let nodes = faults.iter().filter(|(_, fault)| *fault == gravest);
+    let nodes = name_some(nodes.map(|(node, _)| node));
+    let message = format!("on {nodes}: {what}, so the other nodes go on without it; {remedy}");
+    Some(Cause::new(reason, message))
 }
 
 fn resolving() -> Cause {

@@ -113,18 +113,7 @@ impl Scenario {
             let key = self.model.key.clone();
             let state = state.clone();
             let replica = ReplicaReport::new(key, pin(revision), state, index as u64 + 1, 9);
-            Member {
-                name: format!("n{index}").parse().unwrap(),
-                group: "g".parse().unwrap(),
-                is_wanted: true,
-                is_lost: false,
-                free_bytes: None,
-                is_connected: true,
-                is_expected: false,
-                address: String::new(),
-                zone: String::new(),
-                replicas: vec![replica],
-            }
+            Member::reporting(format!("n{index}").parse().unwrap(), replica)
         };
         states.iter().enumerate().map(member).collect()
     }
@@ -145,6 +134,7 @@ impl Scenario {
             placement: &self.placement,
             credentials_hint: None,
             members: &members,
+            faults: Default::default(),
             now: self.now,
         });
 

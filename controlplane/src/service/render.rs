@@ -22,6 +22,7 @@ pub fn spec(spec: Option<v1::ModelSpec>) -> Spec {
         service_account_name,
         writer,
         unpack,
+        priority,
     } = spec.unwrap_or_default();
     Spec {
         source,
@@ -34,6 +35,7 @@ pub fn spec(spec: Option<v1::ModelSpec>) -> Spec {
         unpack,
         service_account: non_empty(service_account_name),
         writer: non_empty(writer),
+        priority: (priority != 0).then_some(priority),
     }
 }
 
@@ -53,6 +55,7 @@ pub fn model(snapshot: &ModelSnapshot) -> v1::Model {
         service_account,
         writer,
         unpack,
+        priority,
         ..
     } = snapshot.model.spec.clone();
     // The spec's own source is not shown, since it may be a signed URL.
@@ -73,6 +76,7 @@ pub fn model(snapshot: &ModelSnapshot) -> v1::Model {
             service_account_name: service_account.unwrap_or_default(),
             writer: writer.unwrap_or_default(),
             unpack,
+            priority: priority.unwrap_or(0),
         }),
         status: Some(status(&snapshot.status, &snapshot.model.spec)),
     }

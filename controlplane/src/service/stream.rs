@@ -90,7 +90,7 @@ fn directions_message(engine: &Engine, node: &NodeName) -> fleet::ConnectRespons
         .models
         .routes_of(node)
         .iter()
-        .map(|(key, pin, route)| fleet::Route::new(key, *pin, route))
+        .map(|((key, pin), route)| fleet::Route::new(key, *pin, route))
         .collect();
     let pauses = engine
         .origins

@@ -50,6 +50,9 @@ pub struct Assignment {
     pub retry_token: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub writing: Option<Writing>,
+    /// The spec's priority. A higher one is fetched first.
+    #[serde(default)]
+    pub priority: i32,
     /// Whether the model's revisions are unknown. If so, `error` says why, and `history` has those
     /// of their names that are known.
     #[serde(skip)]
@@ -245,6 +248,7 @@ mod tests {
         Assignment {
             key: ModelKey::parse("", "m").unwrap(),
             identity: Request::parse(source, &[], &[], "").unwrap().identity(),
+            priority: 0,
             revisions: Vec::new(),
             earlier: Vec::new(),
             history: Vec::new(),
@@ -295,6 +299,7 @@ mod tests {
             ..assignment("o/m")
         }));
         assert!(!keeps(Assignment {
+            priority: 0,
             is_frozen: false,
             ..assignment("o/m")
         }));

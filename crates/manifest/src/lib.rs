@@ -68,7 +68,7 @@ pub use path::RelPath;
 pub use pin::{Check, MAX_FILES, Origin, Pin, PinnedFile, Verification};
 pub use report::{Capacity, FetchReport, NodeReport, ReplicaReport, ReplicaState, Traffic};
 pub use request::{Identity, Match, Request};
-pub use route::{MAX_SHARES, Peer, Route, Supply};
+pub use route::{Loan, MAX_SHARES, Peer, PeerSet, Route, Supply, peer_path};
 pub use seal::{Seal, SealedFile};
 pub use selection::Selection;
 pub use size::{Amount, Rate, human};

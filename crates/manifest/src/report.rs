@@ -1,6 +1,6 @@
 //! The report that a node sends to the control plane: its disk space, and its replicas.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde::{Deserialize, Serialize};
 
@@ -55,8 +55,18 @@ pub struct Traffic {
 /// The progress of a fetch, from which the control plane computes routes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct FetchReport {
-    /// How many bytes of each share the node has.
+    /// How many bytes of each share the node can serve.
     pub shares_done: Vec<u64>,
+    /// How many bytes of each share it still lacks, as far as their sizes are known. It is zero for
+    /// a share that cannot be resumed, whose reader must not be replaced. Release 0.1.0 leaves it
+    /// empty.
+    pub shares_left: Vec<u64>,
+    /// How many bytes a second each peer has sent, while it was asked for any.
+    pub peer_rates: BTreeMap<NodeName, u64>,
+    /// Whether a pod or a caller on the node waits for the revision.
+    pub is_awaited: bool,
+    /// Whether the download is paused for one of higher priority.
+    pub is_yielding: bool,
     /// The peers that the node cannot reach, or that sent it wrong bytes.
     pub unusable: BTreeSet<NodeName>,
     /// The peers that send too slowly.

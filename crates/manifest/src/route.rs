@@ -5,7 +5,7 @@
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
-use crate::{Digest, NodeName, Pin};
+use crate::{Digest, ModelKey, NodeName, Pin, PinId};
 
 pub const MAX_SHARES: usize = 16;
 
@@ -15,6 +15,13 @@ pub struct Route {
     pub supplies: Vec<Supply>,
     /// The nodes that may read this revision from this node.
     pub readers: BTreeSet<NodeName>,
+    /// The files that the node reads from another revision, where it would read the origin.
+    pub loans: Vec<Loan>,
+    /// The nodes that may read one file of this revision from this node, each with that file's
+    /// index. They need it for another revision.
+    pub borrowers: BTreeSet<(NodeName, usize)>,
+    /// Whether a pod or a caller waits for the revision on some node.
+    pub is_awaited: bool,
 }
 
 /// Where a node fetches one share from.
@@ -24,9 +31,39 @@ pub enum Supply {
     Origin,
     /// The node reads the origin although another node has the share, because it can use no peer.
     Fallback,
-    /// The node reads from the first peer, its parent. The others are spares, in case the parent
-    /// fails while the control plane is unreachable.
-    Peers(Vec<Peer>),
+    Peers(PeerSet),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PeerSet {
+    /// The node reads from all of these at once. The first is its parent in the share's tree.
+    pub parents: Vec<Peer>,
+    /// They are used if the parents fail and no new route comes.
+    pub spares: Vec<Peer>,
+}
+
+/// A file that a peer has, or is fetching, as part of another revision.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Loan {
+    /// The file's index in the borrower's pin.
+    pub file: usize,
+    pub lender: Peer,
+    pub model: ModelKey,
+    pub pin: PinId,
+    /// The file's index in the lender's pin.
+    pub lent_file: usize,
+}
+
+impl Loan {
+    /// The URL path at which the lender serves the file.
+    pub fn path(&self) -> String {
+        format!("{}/{}", peer_path(&self.model, self.pin), self.lent_file)
+    }
+}
+
+/// The URL path below which peers serve a revision's files, each under its index.
+pub fn peer_path(model: &ModelKey, pin: PinId) -> String {
+    format!("/peer/v1/{}/{}/{pin}", model.namespace, model.name)
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

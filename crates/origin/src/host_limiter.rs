@@ -10,7 +10,8 @@ use tokio::{
     time::Instant,
 };
 
-const MAX_CONNECTIONS: usize = 64;
+/// Downloads choose their own number of connections, which is far lower.
+const MAX_CONNECTIONS: usize = 4096;
 /// After this long without throttling, the limit doubles.
 const RECOVERY_INTERVAL: Duration = Duration::from_secs(10);
 /// The pause for a host that does not say how long to wait. It doubles while the host throttles
@@ -106,8 +107,8 @@ impl HostLimiter {
 }
 
 impl Slot {
-    /// Pauses the host and lowers its limit by one, so that the limit settles at what the host
-    /// accepts. Returns the pause, unless the host was paused already.
+    /// Pauses the host and lowers its limit to one less than the requests in flight, so that the
+    /// limit settles at what the host accepts. Returns the pause, unless the host was paused already.
     pub fn record_throttled(self, requested: Option<Duration>) -> Option<Duration> {
         let mut state = self.limiter.state.lock().unwrap();
         let is_new_pause = state.paused_until <= Instant::now();
@@ -120,6 +121,7 @@ impl Slot {
         state.paused_until = state.paused_until.max(Instant::now() + pause);
 
         state.limit_since = state.paused_until;
+        state.limit -= self.limiter.slots.forget_permits(MAX_CONNECTIONS);
         if state.limit > 1 {
             state.limit -= 1;
             self.permit.forget();
@@ -137,20 +139,29 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn throttling_lowers_the_limit_to_one_and_time_raises_it_again() {
+    async fn throttling_lowers_the_limit_below_the_requests_in_flight_and_time_raises_it_again() {
         let limiter = Arc::new(HostLimiter::default());
-        for _ in 0..2 * MAX_CONNECTIONS {
+        let mut in_flight = Vec::new();
+        for _ in 0..10 {
+            in_flight.push(limiter.clone().acquire().await);
+        }
+        in_flight.remove(0).record_throttled(Some(Duration::ZERO));
+        drop(in_flight);
+        assert_eq!(limiter.slots.available_permits(), 9);
+
+        for _ in 0..2 {
             let slot = limiter.clone().acquire().await;
             slot.record_throttled(Some(Duration::ZERO));
         }
         assert_eq!(limiter.slots.available_permits(), 1);
 
         let mut limits = Vec::new();
-        for intervals in 1..=7_u32 {
+        for intervals in 1..=13_u32 {
             let later = Instant::now() + RECOVERY_INTERVAL * intervals;
             limiter.admit(later).unwrap();
             limits.push(limiter.slots.available_permits());
         }
-        assert_eq!(limits, [2, 4, 8, 16, 32, 64, 64]);
+        assert_eq!(limits[..3], [2, 4, 8]);
+        assert_eq!(limits[11..], [MAX_CONNECTIONS; 2]);
     }
 }

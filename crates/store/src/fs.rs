@@ -187,42 +187,6 @@ fn write_synced(path: &Path, content: &[u8]) -> io::Result<()> {
     file.sync_all()
 }
 
-/// Starts writing the range `start` to disk, and waits for everything before `wait_until`. This
-/// bounds the dirty pages, which count against a pod's memory.
-#[cfg(target_os = "linux")]
-#[allow(unsafe_code, reason = "nix has no wrapper for sync_file_range")]
-pub fn write_back(file: &File, start: std::ops::Range<u64>, wait_until: u64) -> io::Result<()> {
-    use std::os::fd::AsRawFd;
-
-    use nix::{errno::Errno, libc};
-
-    let sync = |range: std::ops::Range<u64>, flags| {
-        if range.is_empty() {
-            return Ok(());
-        }
-        let offset = range.start as _;
-        let length = (range.end - range.start) as _;
-        // SAFETY: the call takes no pointer, and the descriptor stays open while `file` is
-        // borrowed.
-        match Errno::result(unsafe {
-            libc::sync_file_range(file.as_raw_fd(), offset, length, flags)
-        }) {
-            // A write error is reported once only, so the final fsync would not repeat it.
-            Err(errno @ (Errno::EIO | Errno::ENOSPC | Errno::EDQUOT)) => {
-                Err(io::Error::from(errno))
-            }
-            _ => Ok(()),
-        }
-    };
-    sync(start, libc::SYNC_FILE_RANGE_WRITE)?;
-    sync(0..wait_until, libc::SYNC_FILE_RANGE_WAIT_BEFORE)
-}
-
-#[cfg(not(target_os = "linux"))]
-pub fn write_back(_: &File, _: std::ops::Range<u64>, _: u64) -> io::Result<()> {
-    Ok(())
-}
-
 /// Extends a file and allocates its blocks, so that nobody else can take them. On tmpfs it only
 /// extends the file, since allocating there costs a third of the download's time.
 #[cfg(target_os = "linux")]
@@ -241,4 +205,13 @@ pub fn allocate(file: &File, bytes: u64) -> io::Result<()> {
 #[cfg(not(target_os = "linux"))]
 pub fn allocate(file: &File, bytes: u64) -> io::Result<()> {
     file.set_len(bytes)
+}
+
+/// Changes a partial file's length, and keeps its date. The date shows whether its bytes changed.
+pub fn keeping_date(file: &File, resize: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
+    let date = file.metadata()?.modified()?;
+    resize(file)?;
+    // This fails for another user's file, whose bytes are then checked again.
+    let _ = file.set_modified(date);
+    Ok(())
 }

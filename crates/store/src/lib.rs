@@ -61,7 +61,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 pub use self::layout::{ModelId, StateFile};
 use self::{
-    blob::{BlobUsage, Blobs, Leases},
+    blob::{BlobUsage, Blobs, Leases, WriteBack},
     fs::IoContext,
     layout::{FOLDERS, Layout},
     model::{ModelDir, Models, Record, RevisionDir, WriterRuns},
@@ -77,6 +77,7 @@ pub struct Store {
     budget: Budget,
     usage: Arc<BlobUsage>,
     leases: Arc<Leases>,
+    write_back: Arc<WriteBack>,
     latest_activity: Arc<Mutex<Weak<File>>>,
 }
 
@@ -101,6 +102,7 @@ impl Store {
             layout: Arc::new(layout),
             budget,
             leases: Arc::default(),
+            write_back: Arc::default(),
             latest_activity: Arc::default(),
         };
         store.exists()?;

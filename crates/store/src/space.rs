@@ -133,7 +133,8 @@ impl<'a> Space<'a> {
         self.usage()?.admit(&demand, self.store.root())?;
         for file in demand.files {
             let path = self.store.layout.partial(file.key);
-            fs::allocate(&fs::open(&path)?, file.size).context("reserve space for", &path)?;
+            fs::keeping_date(&fs::open(&path)?, |opened| fs::allocate(opened, file.size))
+                .context("reserve space for", &path)?;
         }
         Ok(())
     }

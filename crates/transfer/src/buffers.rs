@@ -1,5 +1,4 @@
-//! The memory that pieces wait in. Its budget bounds a transfer's memory, its connections, and what
-//! a kill loses.
+//! The memory that pieces wait in, and the budgets that bound it.
 
 use std::{
     ops::Deref,
@@ -11,21 +10,19 @@ use modelcache_manifest::{Error, Reason, Result};
 use modelcache_store::hash::PIECE_BYTES;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-/// The most that one request asks for. Each batch has this much memory to itself.
-pub const MAX_RANGE_BYTES: usize = 4 * PIECE_BYTES;
-/// A piece up to this size is not worth a pooled buffer.
+/// A piece up to this size is not worth a pooled mapping.
 const SMALL_BYTES: usize = 128 << 10;
 
 /// Memory mappings are reused while a batch runs, and returned to the system when it ends.
+#[derive(Default)]
 pub struct BufferPool {
-    budget: Arc<Semaphore>,
     spare: Mutex<Vec<MmapMut>>,
 }
 
-/// One batch's access to the pool, with a small budget of its own.
-pub struct Allowance {
+/// A bound on the buffers of one purpose.
+pub struct Budget {
     pool: Arc<BufferPool>,
-    budget: Arc<Semaphore>,
+    bytes: Arc<Semaphore>,
 }
 
 /// The memory for one piece.
@@ -36,25 +33,36 @@ pub struct Buffer {
     small: Vec<u8>,
     length: usize,
     capacity: usize,
-    _permit: OwnedSemaphorePermit,
+    permit: Option<OwnedSemaphorePermit>,
 }
 
-/// The buffers for the pieces of one range request.
-pub struct RangeBuffer(pub Vec<Buffer>);
-
 impl BufferPool {
-    pub fn new(bytes: usize) -> Arc<Self> {
-        Arc::new(Self {
-            budget: Arc::new(Semaphore::new(bytes)),
-            spare: Mutex::default(),
+    pub fn budget(self: &Arc<Self>, bytes: usize) -> Budget {
+        Budget {
+            pool: self.clone(),
+            bytes: Arc::new(Semaphore::new(bytes)),
+        }
+    }
+
+    /// Makes a buffer that counts against no budget.
+    pub fn buffer(self: &Arc<Self>, capacity: usize) -> Result<Buffer> {
+        let (mapped, small) = if capacity <= SMALL_BYTES {
+            (None, vec![0; capacity])
+        } else {
+            (Some(self.mapping()?), Vec::new())
+        };
+        Ok(Buffer {
+            pool: self.clone(),
+            mapped,
+            small,
+            length: 0,
+            capacity,
+            permit: None,
         })
     }
 
-    pub fn allowance(self: &Arc<Self>) -> Allowance {
-        Allowance {
-            pool: self.clone(),
-            budget: Arc::new(Semaphore::new(MAX_RANGE_BYTES)),
-        }
+    pub fn release_spare(&self) {
+        self.spare.lock().unwrap().clear();
     }
 
     fn mapping(&self) -> Result<MmapMut> {
@@ -62,10 +70,8 @@ impl BufferPool {
             return Ok(spare);
         }
         let mapping = MmapMut::map_anon(PIECE_BYTES).map_err(|error| {
-            Error::new(
-                Reason::Internal,
-                format!("no memory for a download: {error}"),
-            )
+            let message = format!("no memory for a download: {error}");
+            Error::new(Reason::Internal, message)
         })?;
         #[cfg(target_os = "linux")]
         let _ = mapping.advise(memmap2::Advice::HugePage);
@@ -73,99 +79,58 @@ impl BufferPool {
     }
 }
 
-fn cost_of(capacity: usize) -> usize {
+fn cost_of(capacity: usize) -> u32 {
     if capacity <= SMALL_BYTES {
-        capacity
+        capacity as u32
     } else {
-        PIECE_BYTES
+        PIECE_BYTES as u32
     }
 }
 
-async fn acquire(budget: &Arc<Semaphore>, bytes: usize) -> OwnedSemaphorePermit {
-    let permit = budget.clone().acquire_many_owned(bytes as u32).await;
-    permit.expect("the semaphore is never closed")
-}
-
-impl Allowance {
+impl Budget {
+    /// Waits for room. Callers are served in order.
     pub async fn buffer(&self, capacity: usize) -> Result<Buffer> {
-        Ok(self.range_buffer(capacity).await?.0.remove(0))
+        let room = self.bytes.clone().acquire_many_owned(cost_of(capacity));
+        let permit = room.await.expect("the semaphore is never closed");
+        self.buffer_with(permit, capacity)
     }
 
-    /// Callers are served in order, and get all their buffers or none. So a file that asks for its
-    /// lowest offset first cannot block itself, nor can two files block each other.
-    pub async fn range_buffer(&self, bytes: usize) -> Result<RangeBuffer> {
-        let starts = (0..bytes.max(1)).step_by(PIECE_BYTES);
-        let capacities: Vec<_> = starts
-            .map(|start| (bytes - start).min(PIECE_BYTES))
-            .collect();
-        let cost = capacities.iter().copied().map(cost_of).sum();
-        let mut permit = tokio::select! {
-            biased;
-            own = acquire(&self.budget, cost) => own,
-            shared = acquire(&self.pool.budget, cost) => shared,
-        };
-
-        let mut buffers = Vec::new();
-        for capacity in capacities {
-            let is_small = capacity <= SMALL_BYTES;
-            buffers.push(Buffer {
-                pool: self.pool.clone(),
-                mapped: if is_small {
-                    None
-                } else {
-                    Some(self.pool.mapping()?)
-                },
-                small: if is_small {
-                    vec![0; capacity]
-                } else {
-                    Vec::new()
-                },
-                length: 0,
-                capacity,
-                _permit: permit.split(cost_of(capacity)).expect("the costs add up"),
-            });
-        }
-        Ok(RangeBuffer(buffers))
-    }
-}
-
-impl Drop for Allowance {
-    fn drop(&mut self) {
-        self.pool.spare.lock().unwrap().clear();
-    }
-}
-
-impl RangeBuffer {
-    pub fn len(&self) -> usize {
-        self.0.iter().map(|buffer| buffer.len()).sum()
+    pub fn has_room_for_a_piece(&self) -> bool {
+        self.bytes.available_permits() >= PIECE_BYTES
     }
 
-    pub fn is_full(&self) -> bool {
-        self.0.iter().all(Buffer::is_full)
+    /// Returns `None` if there is no room now.
+    pub fn try_buffer(&self, capacity: usize) -> Option<Buffer> {
+        let room = self.bytes.clone().try_acquire_many_owned(cost_of(capacity));
+        self.buffer_with(room.ok()?, capacity).ok()
     }
 
-    /// Takes as much as fits, and returns how much that was.
-    pub fn fill(&mut self, bytes: &[u8]) -> usize {
-        let mut taken = 0;
-        for buffer in &mut self.0 {
-            taken += buffer.fill(&bytes[taken..]);
-        }
-        taken
+    fn buffer_with(&self, permit: OwnedSemaphorePermit, capacity: usize) -> Result<Buffer> {
+        let mut buffer = self.pool.buffer(capacity)?;
+        buffer.permit = Some(permit);
+        Ok(buffer)
     }
 }
 
 impl Buffer {
-    pub fn is_full(&self) -> bool {
-        self.length == self.capacity
-    }
-
     /// Takes as much as fits, and returns how much that was.
     pub fn fill(&mut self, bytes: &[u8]) -> usize {
         let taken = bytes.len().min(self.capacity - self.length);
-        let memory = self.mapped.as_deref_mut().unwrap_or(&mut self.small);
-        memory[self.length..][..taken].copy_from_slice(&bytes[..taken]);
+        let start = self.length;
+        self.memory()[start..][..taken].copy_from_slice(&bytes[..taken]);
         self.length += taken;
         taken
+    }
+
+    /// Has `read` fill the whole buffer.
+    pub fn fill_with(&mut self, read: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
+        read(self.memory())?;
+        self.length = self.capacity;
+        Ok(())
+    }
+
+    fn memory(&mut self) -> &mut [u8] {
+        &mut self.mapped.as_deref_mut().unwrap_or(&mut self.small)[..self.capacity]
     }
 }
 

@@ -11,13 +11,15 @@ use tokio::sync::watch;
 use tracing::Instrument;
 
 use crate::{
-    Batch, BlobHandle, BlobReader, BlobRequest, Counters, Limits, Progress,
+    Batch, BlobHandle, BlobReader, BlobRequest, Counters, Limits, Priority, Progress,
     download::Download,
     flight::{Flight, Flights},
     resources::Resources,
     task::blocking,
-    upstream::{LatencyEstimator, ReadAheadLimit},
+    upstream::origin::OriginLink,
 };
+
+const OWN_BYTES_OF_A_BATCH: usize = 8 << 20;
 
 /// Gets blobs into a store. Clones share their limits and their downloads in flight.
 #[derive(Clone)]
@@ -47,13 +49,14 @@ impl Fetcher {
         &self.resources.counters
     }
 
-    /// Starts a batch of about `total_bytes`. It has a little memory to itself, so that batches
-    /// whose origins hang cannot stop it.
-    pub fn batch(&self, total_bytes: u64, progress: Progress) -> Arc<Batch> {
+    /// Starts a batch of `progress.total()` bytes. Its priority may change while it runs.
+    pub fn batch(&self, progress: Progress, priority: watch::Receiver<Priority>) -> Arc<Batch> {
+        let resources = &self.resources;
         Arc::new(Batch {
-            memory: self.resources.buffers.allowance(),
-            latency: LatencyEstimator::default(),
-            read_ahead: ReadAheadLimit::new(total_bytes),
+            origin_link: Arc::new(OriginLink::new(&resources.limits, progress.total())),
+            contender: resources.contenders.join(priority, progress.clone()),
+            peer_pieces: resources.buffers.budget(OWN_BYTES_OF_A_BATCH),
+            buffers: resources.buffers.clone(),
             progress,
         })
     }

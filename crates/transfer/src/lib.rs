@@ -12,14 +12,20 @@
 //! # What runs concurrently
 //!
 //! Each request is a task. Requests for one fetch key take turns (`flight`), so the first one
-//! downloads and the others find the blob stored. A download (`download`) picks an `upstream`,
-//! which is the origin or a peer, and asks it for many pieces at once. The pieces enter a
-//! `pipeline` in order, which hashes and then writes them on two fixed pools of threads
-//! (`workers`). A piece holds its buffer from its request until it is written, so the memory budget
-//! (`buffers`) also bounds every queue.
+//! downloads and the others find the blob stored. A download (`download`) takes over what an
+//! earlier one left (`resume`). It then picks an `upstream`, which is the origin or some peers, and
+//! asks for many pieces at once. The pieces enter a `pipeline`, which writes and hashes them on two
+//! fixed pools of threads (`workers`).
 //!
-//! A download takes its flight's turn, then the store's fetch lock, then memory. Every std mutex in
-//! this crate is held for a few statements, and never together with another.
+//! | What is scarce | Where it is shared out |
+//! | --- | --- |
+//! | The way to an origin | `upstream/origin/window.rs` |
+//! | The way to a peer | `peer/link.rs` |
+//! | Bandwidth between batches | `priority`, and `throttle` for a configured limit |
+//! | Memory | `buffers`, by the budgets in [`Limits`] |
+//!
+//! A download takes its flight's turn, then the store's fetch lock, then a slot on a link, then
+//! memory. Every std mutex in this crate is held for a few statements.
 //!
 //! # Where a download is retried
 //!
@@ -40,9 +46,10 @@
 //!
 //! | What fails | Where | What happens |
 //! | --- | --- | --- |
-//! | A slow range | `upstream/origin.rs`, `receive` | Its rest is requested again |
-//! | A resumable file | `upstream/origin.rs` | Resumed, while it makes progress |
+//! | A late range | `upstream/origin/range.rs` | Its rest is requested too, up to three times |
+//! | A resumable file | `upstream/origin`, `range` and `stream` | Resumed, while it makes progress |
 //! | Any other file | `download.rs`, `after_origin_failure` | Starts over, for `--retry-for` |
+//! | A peer's late piece | `upstream/peers` | Another parent is asked too, or else a spare |
 //! | A busy peer | `peer/client.rs`, `piece` | Asked again every 100 ms |
 //! | A peer | `download.rs`, `after_peer` | The selector names another upstream |
 //! | The file's digest | `verdict.rs` | The file is read again, three times in all |
@@ -71,7 +78,8 @@
 //!
 //! # What a crash can lose
 //!
-//! The pieces in memory. Those on disk are verified against their table, and resumed.
+//! The pieces that are not hashed yet, which the read-ahead bounds. The others are verified against
+//! their table, and resumed.
 
 mod buffers;
 mod download;
@@ -79,24 +87,31 @@ mod fetcher;
 mod flight;
 mod handle;
 mod limits;
+mod machine;
 pub mod peer;
 mod pipeline;
+mod priority;
 mod progress;
 mod request;
 mod resources;
+mod resume;
+mod slots;
 pub mod task;
 #[cfg(test)]
 mod tests;
 mod throttle;
 mod upstream;
 mod verdict;
+mod verifier;
 mod workers;
 
 pub use self::{
     fetcher::Fetcher,
     handle::{BlobHandle, BlobReader},
     limits::Limits,
-    progress::Progress,
+    machine::Machine,
+    priority::{Priority, Urgency},
+    progress::{Progress, ShareProgress},
     request::{Batch, BlobRequest, OriginSource, PeerSource},
     resources::Counters,
 };

@@ -4,24 +4,28 @@ use std::time::Duration;
 
 use modelcache_store::hash::PIECE_BYTES;
 
+use crate::machine::Machine;
+
+const MIB: u64 = 1 << 20;
+/// The memory that allows one connection to an origin. A busy one has up to four buffers of 400 KiB
+/// in the HTTP client.
+const BYTES_PER_CONNECTION: u64 = 2 * MIB;
+
+/// These are upper bounds. Within them, a download follows what it measures.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub hashing_threads: usize,
     /// These mostly wait for the disk, so there may be more of them than cores.
-    pub writing_threads: usize,
-    /// The memory for pieces that all batches share.
-    pub shared_memory_bytes: usize,
-    /// How many large files a caller should request at once for one batch. Each can use one core.
-    pub large_files_at_once: usize,
-    /// The same for small files, which wait for round trips and syncs and not for a core.
-    pub small_files_at_once: usize,
-    /// The size of the largest file that counts as small.
-    pub small_file_bytes: u64,
-    /// How many pieces of one file are requested from a peer at once. It is enough to fill a link
-    /// inside a cluster, and little to lose when the peer changes.
-    pub peer_pieces_at_once: usize,
-    /// How many pieces are sent to peers at once. More would wait for the same disk, in memory.
-    pub served_pieces_at_once: usize,
+    pub disk_threads: usize,
+    /// Downloads from origins get a quarter of it for pieces, and the rest for their connections.
+    /// Beyond that, pieces from peers may take half as much, and pieces for peers a quarter.
+    pub memory_bytes: u64,
+    /// The requests to origins that are in flight. The downloads that are moving share them.
+    pub origin_connections: usize,
+    pub max_range_bytes: u64,
+    /// How much one batch may have requested from its origin and not yet hashed. Those bytes wait
+    /// in the page cache.
+    pub read_ahead_bytes: u64,
     /// A file fails once its origin has made no progress for this long.
     pub retry_for: Duration,
     /// In bytes a second.
@@ -30,22 +34,75 @@ pub struct Limits {
     pub peer_bandwidth: Option<u64>,
 }
 
-impl Default for Limits {
-    /// Sizes the thread pools from the cores that this process may use.
-    fn default() -> Self {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+impl Limits {
+    /// It keeps a command's whole process under 256 MiB.
+    pub const COMMAND_MEMORY_BYTES: u64 = 192 * MIB;
+
+    /// The memory for a daemon: 64 MiB for each core, but at most a quarter of the machine's.
+    pub fn daemon_memory_bytes(machine: Machine) -> u64 {
+        let wanted = (machine.cores as u64 * 64 * MIB).min(machine.memory_bytes / 4);
+        wanted.clamp(Self::COMMAND_MEMORY_BYTES, 2048 * MIB)
+    }
+
+    pub fn sized(machine: Machine, memory_bytes: u64) -> Self {
+        let connections = memory_bytes / BYTES_PER_CONNECTION;
         Self {
-            hashing_threads: cores.clamp(2, 32),
-            writing_threads: cores.clamp(8, 32),
-            shared_memory_bytes: 96 << 20,
-            large_files_at_once: 8,
-            small_files_at_once: 48,
-            small_file_bytes: 4 * PIECE_BYTES as u64,
-            peer_pieces_at_once: 4,
-            served_pieces_at_once: 16,
+            hashing_threads: machine.cores.clamp(2, 32),
+            disk_threads: machine.cores.clamp(8, 32),
+            memory_bytes,
+            origin_connections: connections.clamp(1, 1024) as usize,
+            max_range_bytes: 32 * MIB,
+            read_ahead_bytes: machine.memory_bytes / 2,
             retry_for: Duration::from_secs(60),
             origin_bandwidth: None,
             peer_bandwidth: None,
         }
+    }
+
+    /// The pieces from origins that may wait in memory to be hashed. Others wait on disk.
+    pub(crate) fn origin_piece_bytes(&self) -> usize {
+        (self.memory_bytes / 6) as usize
+    }
+
+    pub(crate) fn peer_piece_bytes(&self) -> usize {
+        (self.memory_bytes / 2) as usize
+    }
+
+    /// The pieces that have been read back from the disk: two for each file that can be hashed.
+    pub(crate) fn read_back_bytes(&self) -> usize {
+        let wanted = 2 * self.hashing_threads * PIECE_BYTES;
+        wanted.min(self.memory_bytes as usize / 12).max(PIECE_BYTES)
+    }
+
+    /// How many pieces are sent to peers at once.
+    pub(crate) fn served_pieces(&self) -> usize {
+        (self.memory_bytes as usize / 4 / PIECE_BYTES).max(4)
+    }
+}
+
+impl Default for Limits {
+    /// The limits of a command that runs on this machine.
+    fn default() -> Self {
+        Self::sized(Machine::detect(), Self::COMMAND_MEMORY_BYTES)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_daemons_connections_grow_with_cores_and_memory_together() {
+        let connections = |cores, gib: u64| {
+            let machine = Machine {
+                cores,
+                memory_bytes: gib << 30,
+            };
+            Limits::sized(machine, Limits::daemon_memory_bytes(machine)).origin_connections
+        };
+        assert_eq!(connections(2, 64), 96);
+        assert_eq!(connections(96, 1), 128);
+        assert_eq!(connections(96, 4), 512);
+        assert_eq!(connections(192, 2048), 1024);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::{
     Arc,
-    atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
 };
 
 use modelcache_manifest::{MAX_SHARES, Traffic};
@@ -16,11 +16,27 @@ pub struct Progress(Arc<Counts>);
 #[derive(Default)]
 struct Counts {
     total: AtomicU64,
-    done: [AtomicU64; MAX_SHARES],
-    /// How many entries of `done` are in use. It is zero unless a batch is running.
+    /// The bytes that have arrived, in any order.
+    done: AtomicU64,
+    share_sizes: [AtomicU64; MAX_SHARES],
+    /// The bytes of each share that can be served.
+    servable: [AtomicU64; MAX_SHARES],
+    restarts_from_zero: [AtomicBool; MAX_SHARES],
+    /// How many shares there are. It is zero unless a batch is running.
     shares: AtomicUsize,
+    is_yielding: AtomicBool,
     from_origin: AtomicU64,
     from_peers: AtomicU64,
+}
+
+/// How far one share has come.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ShareProgress {
+    pub size: u64,
+    /// The bytes that can be served.
+    pub servable: u64,
+    /// Whether it has a file that the origin cannot resume.
+    pub restarts_from_zero: bool,
 }
 
 /// One file's part of the progress, which it takes back when it restarts.
@@ -29,16 +45,24 @@ pub(crate) struct FileProgress {
     counters: Counters,
     share: usize,
     done: AtomicU64,
+    servable: AtomicU64,
 }
 
 impl Progress {
-    /// Starts an attempt. `stored` has, for each share, the bytes that need no download.
-    pub fn start(&self, total: u64, stored: &[u64]) {
-        for (share, done) in self.0.done.iter().enumerate() {
-            done.store(stored.get(share).copied().unwrap_or(0), Relaxed);
+    /// Starts an attempt. What is servable at its start needs no download.
+    pub fn start(&self, shares: &[ShareProgress]) {
+        for (index, share) in shares.iter().enumerate() {
+            self.0.share_sizes[index].store(share.size, Relaxed);
+            self.0.servable[index].store(share.servable, Relaxed);
+            self.0.restarts_from_zero[index].store(share.restarts_from_zero, Relaxed);
         }
-        self.0.total.store(total, Relaxed);
-        self.0.shares.store(stored.len(), Relaxed);
+        self.0
+            .total
+            .store(shares.iter().map(|share| share.size).sum(), Relaxed);
+        self.0
+            .done
+            .store(shares.iter().map(|share| share.servable).sum(), Relaxed);
+        self.0.shares.store(shares.len(), Relaxed);
     }
 
     pub fn end(&self) {
@@ -47,8 +71,8 @@ impl Progress {
 
     /// Shows bytes that arrive by other means than a batch, and whose total is unknown.
     pub fn set_done(&self, bytes: u64) {
-        self.start(0, &[bytes]);
-        self.end();
+        self.start(&[]);
+        self.0.done.store(bytes, Relaxed);
     }
 
     /// The size of the batch. It is zero before the start, and for a file of unknown size.
@@ -57,12 +81,7 @@ impl Progress {
     }
 
     pub fn done(&self) -> u64 {
-        let done = self
-            .0
-            .done
-            .iter()
-            .map(|share| share.load(Relaxed))
-            .fold(0, u64::wrapping_add);
+        let done = self.0.done.load(Relaxed);
         if self.total() == 0 {
             done
         } else {
@@ -70,10 +89,23 @@ impl Progress {
         }
     }
 
-    /// The bytes done in each share. It is empty unless a batch is running.
-    pub fn shares_done(&self) -> Vec<u64> {
-        let shares = &self.0.done[..self.0.shares.load(Relaxed)];
-        shares.iter().map(|share| share.load(Relaxed)).collect()
+    /// It is empty unless a batch is running.
+    pub fn shares(&self) -> Vec<ShareProgress> {
+        let share = |index: usize| ShareProgress {
+            size: self.0.share_sizes[index].load(Relaxed),
+            servable: self.0.servable[index].load(Relaxed),
+            restarts_from_zero: self.0.restarts_from_zero[index].load(Relaxed),
+        };
+        (0..self.0.shares.load(Relaxed)).map(share).collect()
+    }
+
+    /// Whether the batch is paused for one of higher priority.
+    pub fn is_yielding(&self) -> bool {
+        self.0.is_yielding.load(Relaxed)
+    }
+
+    pub(crate) fn set_yielding(&self, is_yielding: bool) {
+        self.0.is_yielding.store(is_yielding, Relaxed);
     }
 
     /// What has come over the network, in all attempts.
@@ -90,6 +122,7 @@ impl Progress {
             counters,
             share,
             done: AtomicU64::new(0),
+            servable: AtomicU64::new(0),
         }
     }
 }
@@ -110,16 +143,26 @@ impl FileProgress {
     /// Counts bytes as done, and not as traffic.
     pub fn add(&self, bytes: usize) {
         self.done.fetch_add(bytes as u64, Relaxed);
-        self.batch.done[self.share].fetch_add(bytes as u64, Relaxed);
+        self.batch.done.fetch_add(bytes as u64, Relaxed);
     }
 
     pub fn done(&self) -> u64 {
         self.done.load(Relaxed)
     }
 
-    pub fn set(&self, done: u64) {
-        let before = self.done.swap(done, Relaxed);
-        // The sum wraps, so this subtracts when the file goes back.
-        self.batch.done[self.share].fetch_add(done.wrapping_sub(before), Relaxed);
+    /// Says that the file has these first bytes, and no others.
+    pub fn set(&self, bytes: u64) {
+        replace_part(&self.done, &self.batch.done, bytes);
+        self.set_servable(bytes);
     }
+
+    pub fn set_servable(&self, bytes: u64) {
+        replace_part(&self.servable, &self.batch.servable[self.share], bytes);
+    }
+}
+
+fn replace_part(part: &AtomicU64, sum: &AtomicU64, value: u64) {
+    let before = part.swap(value, Relaxed);
+    // The sum wraps, so this subtracts when the part goes back.
+    sum.fetch_add(value.wrapping_sub(before), Relaxed);
 }

@@ -9,9 +9,10 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     Progress,
-    buffers::Allowance,
+    buffers::{Budget, BufferPool},
     peer::UpstreamSelector,
-    upstream::{LatencyEstimator, ReadAheadLimit},
+    priority::Contender,
+    upstream::origin::OriginLink,
 };
 
 /// Asks for one blob.
@@ -58,12 +59,23 @@ pub struct PeerSource {
     pub selector: Arc<UpstreamSelector>,
     /// The URL path at which peers serve the blob. It also says by what right the caller reads it.
     pub path: String,
+    /// The number by which a route's loans name the blob.
+    pub file: usize,
 }
 
 /// What the blobs that one caller fetches together share. See [`crate::Fetcher::batch`].
 pub struct Batch {
-    pub(crate) memory: Allowance,
-    pub(crate) latency: LatencyEstimator,
-    pub(crate) read_ahead: ReadAheadLimit,
+    pub(crate) origin_link: Arc<OriginLink>,
+    pub(crate) contender: Arc<Contender>,
+    /// A little memory of its own, so that batches whose peers hang cannot stop it.
+    pub(crate) peer_pieces: Budget,
+    pub(crate) buffers: Arc<BufferPool>,
     pub(crate) progress: Progress,
+}
+
+impl Drop for Batch {
+    fn drop(&mut self) {
+        self.buffers.release_spare();
+        self.progress.set_yielding(false);
+    }
 }

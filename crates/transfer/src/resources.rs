@@ -6,7 +6,15 @@ use modelcache_manifest::Result;
 use modelcache_store::Store;
 use prometheus_client::metrics::counter::Counter;
 
-use crate::{Limits, buffers::BufferPool, throttle::Throttle, workers::WorkerPool};
+use crate::{
+    Limits,
+    buffers::{Budget, BufferPool},
+    priority::Contenders,
+    resume::Checkpoints,
+    throttle::Throttle,
+    verifier::Verifier,
+    workers::WorkerPool,
+};
 
 /// What transfers count. The owner of the process's metrics gives these their public names.
 #[derive(Clone, Default)]
@@ -27,8 +35,14 @@ pub struct Resources {
     pub limits: Limits,
     pub counters: Counters,
     pub buffers: Arc<BufferPool>,
+    pub origin_pieces: Budget,
+    pub read_back_pieces: Budget,
+    pub peer_pieces: Budget,
     pub hashing: WorkerPool,
-    pub writing: WorkerPool,
+    pub disk: WorkerPool,
+    pub verifier: Verifier,
+    pub checkpoints: Checkpoints,
+    pub contenders: Arc<Contenders>,
     pub from_origins: Throttle,
     pub from_peers: Throttle,
     pub to_peers: Throttle,
@@ -36,13 +50,21 @@ pub struct Resources {
 
 impl Resources {
     pub fn new(store: Store, limits: Limits, counters: Counters) -> Result<Self> {
+        let buffers = Arc::<BufferPool>::default();
+        let hashing = WorkerPool::start("hashing", limits.hashing_threads)?;
         Ok(Self {
             store,
             limits,
             counters,
-            buffers: BufferPool::new(limits.shared_memory_bytes),
-            hashing: WorkerPool::start("hashing", limits.hashing_threads)?,
-            writing: WorkerPool::start("writing", limits.writing_threads)?,
+            origin_pieces: buffers.budget(limits.origin_piece_bytes()),
+            read_back_pieces: buffers.budget(limits.read_back_bytes()),
+            peer_pieces: buffers.budget(limits.peer_piece_bytes()),
+            buffers,
+            verifier: Verifier::new(hashing.clone()),
+            hashing,
+            disk: WorkerPool::start("disk", limits.disk_threads)?,
+            checkpoints: Checkpoints::default(),
+            contenders: Arc::default(),
             from_origins: Throttle::new(limits.origin_bandwidth),
             from_peers: Throttle::new(limits.peer_bandwidth),
             to_peers: Throttle::new(limits.peer_bandwidth),

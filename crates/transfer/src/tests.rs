@@ -1,6 +1,8 @@
 //! Single blobs, from a real HTTP origin and from peers, with no model and no daemon.
 
 use std::{
+    fs::File,
+    os::unix::fs::FileExt,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -9,7 +11,9 @@ use std::{
 };
 
 use axum::http::{StatusCode, request::Parts};
-use modelcache_manifest::{Digest, Peer, Pin, PinnedFile, Reason, Request, Result, Route, Supply};
+use modelcache_manifest::{
+    Digest, Peer, PeerSet, Pin, PinnedFile, Reason, Request, Result, Route, Supply,
+};
 use modelcache_origin::{Credentials, FileSource, Files, Origins};
 use modelcache_store::{Store, hash::PIECE_BYTES, model::Eviction, space::Budget};
 use modelcache_test_origin::{Content, Fault, TestOrigin};
@@ -76,7 +80,9 @@ impl Sample {
             origin: self.files.clone(),
             peers: None,
             salvage: None,
-            batch: node.fetcher.batch(self.content.size(), Progress::default()),
+            batch: node
+                .fetcher
+                .batch(Progress::default(), watch::channel(Priority::default()).1),
             share: 0,
             stop: CancellationToken::new(),
         }
@@ -100,7 +106,10 @@ struct Node {
 
 impl Node {
     fn new() -> Self {
-        let folder = tempfile::tempdir().unwrap();
+        Self::in_folder(tempfile::tempdir().unwrap())
+    }
+
+    fn in_folder(folder: TempDir) -> Self {
         let store = Store::open(folder.path(), Budget::UNLIMITED).unwrap();
         let counters = Counters::default();
         let fetcher = Fetcher::new(store, Limits::default(), counters.clone()).unwrap();
@@ -138,7 +147,10 @@ impl Node {
     /// Routes to the server. The routing's sender is dropped, so nothing waits for another route.
     fn peers(&self, server: &Server, path: &str) -> Option<PeerSource> {
         let route = Route {
-            supplies: vec![Supply::Peers(vec![server.peer.clone()])],
+            supplies: vec![Supply::Peers(PeerSet {
+                parents: vec![server.peer.clone()],
+                spares: Vec::new(),
+            })],
             ..Route::default()
         };
         let (_, routing) = watch::channel(Routing {
@@ -161,6 +173,7 @@ impl Node {
         Some(PeerSource {
             selector: Arc::new(selector),
             path: path.into(),
+            file: 0,
         })
     }
 }
@@ -257,6 +270,49 @@ async fn the_next_request_resumes_a_download_whose_handle_was_dropped() {
 
     assert_eq!(second.done().await.unwrap().0.sha256, sample.sha256());
     assert!(node.counters.origin_bytes.get() <= 4 * PIECE);
+}
+
+/// The damage shows whether the partial file is read. A check would find it, and fetch the piece.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_retry_reads_the_partial_file_only_in_a_new_process_or_if_it_was_modified() {
+    for (is_new_process, keeps_date, fetched_by_the_retry) in [
+        (false, true, PIECE),
+        (true, true, 3 * PIECE),
+        (false, false, 3 * PIECE),
+    ] {
+        let sample = Sample::of(3 * PIECE).await;
+        let mut node = Node::new();
+        let hold = sample.origin.hold_byte(NAME, 2 * PIECE);
+        let request = sample.request(&node);
+        let partial = format!("partial/{}", request.key);
+        let stop = request.stop.clone();
+        let mut first = node.fetcher.get(request);
+        first.read(0..2 * PIECE).await.unwrap();
+        stop.cancel();
+        assert!(first.done().await.is_err());
+        drop(hold);
+
+        let file = File::options()
+            .write(true)
+            .open(node.folder.path().join(partial));
+        let file = file.unwrap();
+        let date = file.metadata().unwrap().modified().unwrap();
+        file.write_all_at(b"rot", 0).unwrap();
+        if keeps_date {
+            file.set_modified(date).unwrap();
+        }
+        if is_new_process {
+            node = Node::in_folder(node.folder);
+        }
+        let before = node.counters.origin_bytes.get();
+        node.fetcher
+            .get(sample.request(&node))
+            .done()
+            .await
+            .unwrap();
+        let fetched = node.counters.origin_bytes.get() - before;
+        assert_eq!(fetched, fetched_by_the_retry);
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -74,7 +74,8 @@ impl Catalog for PeerCatalog {
             .map_err(|_| StatusCode::BAD_REQUEST)?;
         let id = path.replica().map_err(|_| StatusCode::BAD_REQUEST)?;
         if let PeerScope::RoutedTo(node) = self.auth.authenticate_peer(request)? {
-            let waiting = tokio::time::timeout(ROUTE_WAIT, self.until_allowed(&id, &node));
+            let waiting =
+                tokio::time::timeout(ROUTE_WAIT, self.until_allowed(&id, &node, path.file));
             waiting.await.map_err(|_| StatusCode::FORBIDDEN)?;
         }
 
@@ -101,13 +102,13 @@ impl Catalog for PeerCatalog {
 }
 
 impl PeerCatalog {
-    async fn until_allowed(&self, id: &ReplicaId, node: &NodeName) {
+    async fn until_allowed(&self, id: &ReplicaId, node: &NodeName, file: usize) {
         let mut routes = self.replicas.watch_routes();
         while !self
             .replicas
             .view()
             .find(id)
-            .is_some_and(|replica| replica.allows_peer(node))
+            .is_some_and(|replica| replica.allows_peer(node, file))
         {
             routes
                 .changed()

@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use futures::{FutureExt, StreamExt, stream};
+use futures::{FutureExt, StreamExt, future::join_all, stream};
 use modelcache_manifest::{
     Digest, Error, FetchKey, MAX_SHARES, Pin, PinnedFile, Result, Revision, Seal, SealedFile,
     Warning,
@@ -17,10 +17,16 @@ use modelcache_store::{
     model::{Record, unpack},
     space::Reservation,
 };
-use modelcache_transfer::{Batch, BlobRequest, OriginSource, Progress};
+use modelcache_transfer::{Batch, BlobRequest, OriginSource, Priority, Progress, ShareProgress};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::{Cache, sharing::PeerSharing};
+
+/// A file up to this size waits for round trips and syncs, and not for a core or the link.
+const SMALL_FILE_BYTES: u64 = 8 << 20;
+/// Each share has one large file in flight, and this many small ones.
+const SMALL_FILES_IN_A_SHARE: usize = 3;
 
 pub struct RevisionFetch<'a> {
     pub cache: &'a Cache,
@@ -30,6 +36,7 @@ pub struct RevisionFetch<'a> {
     /// Without it, every file comes from the origin.
     pub peers: Option<&'a PeerSharing>,
     pub progress: &'a Progress,
+    pub priority: watch::Receiver<Priority>,
     /// Gets every file that is found or fetched. It outlasts a failed attempt, so that an eviction
     /// that makes room for the next one spares those files.
     pub lease: Arc<Lease>,
@@ -180,16 +187,19 @@ impl RevisionFetch<'_> {
 
     /// Counts the bytes that need no download as done, and offers the stored files to peers.
     fn announce_start(&self, files: &[DistinctFile], stored: &HashMap<FetchKey, Blob>) {
-        let mut done_by_share = vec![0; self.pin.files().len().min(MAX_SHARES)];
+        let mut shares = vec![ShareProgress::default(); self.pin.files().len().min(MAX_SHARES)];
         for file in files {
             let mut paths_done = file.paths - 1;
             if let Some(blob) = stored.get(&file.key) {
                 paths_done += 1;
                 self.offer_stored(file, *blob);
             }
-            done_by_share[file.share] += paths_done * self.pinned(file).size.unwrap_or(0);
+            let size = self.pinned(file).size.unwrap_or(0);
+            shares[file.share].size += file.paths * size;
+            shares[file.share].servable += paths_done * size;
+            shares[file.share].restarts_from_zero |= !self.pinned(file).check.is_resumable();
         }
-        self.progress.start(self.pin.bytes(), &done_by_share);
+        self.progress.start(&shares);
         if let Some(peers) = self.peers {
             peers.request_route();
         }
@@ -205,29 +215,30 @@ impl RevisionFetch<'_> {
         // The largest go first, since a file is hashed serially and the last to end sets the time.
         // All nodes use this order, so none waits for a file that its parent has queued for later.
         files.sort_by_key(|file| (Reverse(self.pinned(file).size), &self.pinned(file).path));
-        let limits = self.cache.fetcher.limits();
-        let is_large = |file: &DistinctFile| self.pinned(file).size > Some(limits.small_file_bytes);
-        let (large, small): (Vec<_>, Vec<_>) = files.into_iter().partition(is_large);
+        // Each share has its own queues, so that one whose reader is slow holds up no other.
+        let mut queues = HashMap::<_, Vec<_>>::new();
+        for file in files {
+            let is_large = self.pinned(&file).size > Some(SMALL_FILE_BYTES);
+            queues.entry((file.share, is_large)).or_default().push(file);
+        }
 
         let attempt = Attempt {
             fetch: self,
             batch: self
                 .cache
                 .fetcher
-                .batch(self.pin.bytes(), self.progress.clone()),
+                .batch(self.progress.clone(), self.priority.clone()),
             salvage,
             stop: self.stop.child_token(),
             outcome: Mutex::new(Ok(HashMap::new())),
         };
-        let run = |files, at_once| {
+        let run = |((_, is_large), files): ((usize, bool), Vec<DistinctFile>)| {
+            let at_once = if is_large { 1 } else { SMALL_FILES_IN_A_SHARE };
             stream::iter(files)
                 .for_each_concurrent(at_once, |file| attempt.run(file))
                 .boxed()
         };
-        tokio::join!(
-            run(large, limits.large_files_at_once),
-            run(small, limits.small_files_at_once)
-        );
+        join_all(queues.into_iter().map(run)).await;
         attempt.outcome.into_inner().unwrap()
     }
 

@@ -45,6 +45,7 @@ impl PeerSharing {
         PeerSource {
             selector: self.selector.clone(),
             path: format!("{}/{file}", self.revision_path),
+            file,
         }
     }
 

@@ -88,11 +88,10 @@ impl Reporter {
     }
 }
 
-/// The least time between two reports. It grows with the replicas, since a report looks at each:
-/// from nothing for four replicas to [`PROGRESS_INTERVAL`] for about a hundred.
+/// The least time between two reports. It grows with the replicas, since a report looks at each. It
+/// stays short, because a download waits for its route until it has been reported.
 fn min_interval(replicas: usize) -> Duration {
-    let interval = Duration::from_millis(5) * replicas.saturating_sub(4) as u32;
-    interval.min(PROGRESS_INTERVAL)
+    (Duration::from_micros(20) * replicas as u32).min(PROGRESS_INTERVAL)
 }
 
 /// Returns freed memory to the system. glibc keeps what a download has freed, and that would count

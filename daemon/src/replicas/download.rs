@@ -9,11 +9,11 @@ use std::sync::Arc;
 use modelcache_manifest::{Error, Pin, Reason, Result, Revision, Seal, Verification, human};
 use modelcache_store::model::Record;
 use modelcache_transfer::peer::UpstreamSelector;
-use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio_util::sync::CancellationToken;
 
 use super::{
     origin_access::OriginAccess,
+    queue::DownloadQueue,
     replica::{Event, Replica},
     seal::{self, Commit},
     set::Replicas,
@@ -32,39 +32,6 @@ use crate::{
     },
 };
 
-const DOWNLOADS_AT_ONCE: usize = 4;
-
-/// Limits how many replicas download at once.
-pub struct DownloadSlots {
-    general: Semaphore,
-    /// Further slots for replicas that somebody waits for, so that none queues behind a prefetch.
-    awaited: Semaphore,
-}
-
-impl Default for DownloadSlots {
-    fn default() -> Self {
-        Self {
-            general: Semaphore::new(DOWNLOADS_AT_ONCE),
-            awaited: Semaphore::new(DOWNLOADS_AT_ONCE),
-        }
-    }
-}
-
-impl DownloadSlots {
-    async fn acquire(&self, replica: &Replica) -> SemaphorePermit<'_> {
-        let awaited_slot = async {
-            replica.until_awaited().await;
-            self.awaited.acquire().await
-        };
-        let slot = tokio::select! {
-            biased;
-            slot = self.general.acquire() => slot,
-            slot = awaited_slot => slot,
-        };
-        slot.expect("the semaphores are never closed")
-    }
-}
-
 pub struct Downloader {
     pub cache: Cache,
     pub control: ControlClient,
@@ -72,7 +39,7 @@ pub struct Downloader {
     pub replicas: Arc<Replicas>,
     pub evictor: Arc<Evictor>,
     pub quota: Arc<Quota>,
-    pub slots: DownloadSlots,
+    pub queue: DownloadQueue,
 }
 
 /// What the control plane knows of a revision's files.
@@ -89,7 +56,19 @@ impl Downloader {
         revision: &Revision,
         stop: &CancellationToken,
     ) -> Result<Record> {
-        let _slot = unless_stopped(stop, self.slots.acquire(replica)).await?;
+        let place = unless_stopped(stop, self.queue.enter(replica, revision.bytes)).await?;
+        tokio::select! {
+            outcome = self.download_now(replica, revision, stop) => outcome,
+            never = place.keep_current() => match never {},
+        }
+    }
+
+    async fn download_now(
+        &self,
+        replica: &Replica,
+        revision: &Revision,
+        stop: &CancellationToken,
+    ) -> Result<Record> {
         let Manifests { pin, seal } = unless_stopped(stop, self.get_manifests(replica)).await??;
 
         let has_digests = seal.is_some() || pin.verification() == Verification::Verified;
@@ -122,6 +101,7 @@ impl Downloader {
                 origin: origin.clone(),
                 peers: Some(&sharing),
                 progress: &replica.progress,
+                priority: replica.watch_priority(),
                 lease: Arc::new(self.cache.store().blobs().lease()),
                 stop,
             },
@@ -193,7 +173,7 @@ impl Downloader {
     }
 }
 
-/// A download that has its slot and its manifests.
+/// A download that has its turn and its manifests.
 struct Download<'a> {
     control: &'a ControlClient,
     replica: &'a Replica,

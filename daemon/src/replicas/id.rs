@@ -1,6 +1,6 @@
 //! Names a replica within its node.
 
-use modelcache_manifest::{ModelKey, PinId};
+use modelcache_manifest::{ModelKey, PinId, peer_path};
 use modelcache_store::ModelId;
 use tracing::Span;
 
@@ -30,10 +30,7 @@ impl ReplicaId {
 
     /// The URL path below which peers serve the revision's files.
     pub fn peer_path(&self) -> String {
-        format!(
-            "/peer/v1/{}/{}/{}",
-            self.model.namespace, self.model.name, self.pin
-        )
+        peer_path(&self.model, self.pin)
     }
 
     /// A span that adds the model and the revision to log lines. Its level is the highest, so that

@@ -5,8 +5,8 @@
 //!
 //! Each replica has one task, [`reconcile`], which makes it ready and retries until it is. The task
 //! tries the disk first, then waits for a writer ([`writer_run`]), and otherwise downloads
-//! ([`download`]). Other tasks may invalidate a replica, and give it its demand, its route and
-//! its corrupt files. Every other step of its life is taken by its own task.
+//! ([`download`]) once the [`queue`] lets it. Other tasks may invalidate a replica, and give it its
+//! demand, its route and its corrupt files. Every other step of its life is taken by its own task.
 //!
 //! No state here survives a crash. At the next start, a replica is ready if its folder is intact.
 
@@ -15,6 +15,7 @@ pub mod id;
 mod model_dir;
 pub mod origin_access;
 pub mod progress_file;
+pub mod queue;
 pub mod reconcile;
 pub mod replica;
 mod seal;

@@ -13,7 +13,7 @@ use modelcache_store::{
     Store,
     model::{CorruptFile, Record},
 };
-use modelcache_transfer::{Progress, peer::Routing};
+use modelcache_transfer::{Priority, Progress, Urgency, peer::Routing};
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
@@ -42,10 +42,14 @@ pub struct Replica {
     changed: watch::Sender<()>,
     wake: Notify,
     demand: watch::Sender<Demand>,
+    /// It follows from the demand.
+    priority: watch::Sender<Priority>,
     routing: watch::Sender<Routing>,
     /// Every node that any route has allowed to read the replica. None is removed, so that a change
     /// of leader interrupts no transfer.
     allowed_peers: Mutex<BTreeSet<NodeName>>,
+    /// The same for the nodes that may read one file, each with that file's index.
+    borrowers: Mutex<BTreeSet<(NodeName, usize)>>,
     /// What a scrub has found, until it is quarantined on disk.
     flagged: Mutex<Vec<FlaggedFile>>,
     fell_back_at: Mutex<Option<Instant>>,
@@ -53,11 +57,14 @@ pub struct Replica {
 }
 
 /// Who wants the replica on this node.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 struct Demand {
     assigned: Option<Need>,
     /// A caller has asked for the replica, and it has not been ready since.
     is_requested: bool,
+    is_awaited_elsewhere: bool,
+    /// The priority in the model's spec.
+    level: i32,
 }
 
 impl Demand {
@@ -66,6 +73,18 @@ impl Demand {
             Some(Need::Awaited)
         } else {
             self.assigned
+        }
+    }
+
+    fn priority(&self) -> Priority {
+        let urgency = match self.need() {
+            Some(Need::Awaited) => Urgency::Awaited,
+            _ if self.is_awaited_elsewhere => Urgency::AwaitedElsewhere,
+            _ => Urgency::Prefetch,
+        };
+        Priority {
+            urgency,
+            level: self.level,
         }
     }
 }
@@ -94,8 +113,10 @@ impl Replica {
             changed,
             wake: Notify::new(),
             demand: watch::Sender::default(),
+            priority: watch::Sender::default(),
             routing: watch::Sender::default(),
             allowed_peers: Mutex::default(),
+            borrowers: Mutex::default(),
             flagged: Mutex::default(),
             fell_back_at: Mutex::default(),
             use_recorded_at: Mutex::default(),
@@ -123,8 +144,7 @@ impl Replica {
         drop(state);
 
         if is_published {
-            self.demand
-                .send_modify(|demand| demand.is_requested = false);
+            self.change_demand(|demand| demand.is_requested = false);
         }
         if ends_attempt {
             self.progress.end();
@@ -186,14 +206,33 @@ impl Replica {
         }
     }
 
-    pub fn set_need(&self, need: Option<Need>) {
-        self.demand.send_modify(|demand| demand.assigned = need);
+    /// `level` is the priority in the model's spec.
+    pub fn set_need(&self, need: Option<Need>, level: i32) {
+        self.change_demand(|demand| {
+            demand.assigned = need;
+            demand.level = level;
+        });
+    }
+
+    fn change_demand(&self, change: impl FnOnce(&mut Demand)) {
+        self.demand.send_if_modified(|demand| {
+            let before = *demand;
+            change(demand);
+            if demand.priority() != before.priority() {
+                self.priority.send_replace(demand.priority());
+            }
+            *demand != before
+        });
+    }
+
+    pub fn watch_priority(&self) -> watch::Receiver<Priority> {
+        self.priority.subscribe()
     }
 
     /// Has the replica fetched ahead of the queue, even on a node that was not chosen to hold it.
     pub fn request(&self) {
         let was_on_standby = self.is_on_standby();
-        self.demand.send_modify(|demand| demand.is_requested = true);
+        self.change_demand(|demand| demand.is_requested = true);
         if was_on_standby {
             self.wake();
             self.changed.send_replace(());
@@ -213,14 +252,6 @@ impl Replica {
         !self.is_wanted() && self.record().is_none()
     }
 
-    pub async fn until_awaited(&self) {
-        let _ = self
-            .demand
-            .subscribe()
-            .wait_for(|demand| demand.need() == Some(Need::Awaited))
-            .await;
-    }
-
     pub async fn until_unwanted(&self) {
         let _ = self
             .demand
@@ -235,7 +266,13 @@ impl Replica {
                 .lock()
                 .unwrap()
                 .extend(route.readers.iter().cloned());
+            self.borrowers
+                .lock()
+                .unwrap()
+                .extend(route.borrowers.iter().cloned());
         }
+        let is_awaited = routing.route.as_ref().is_some_and(|route| route.is_awaited);
+        self.change_demand(|demand| demand.is_awaited_elsewhere = is_awaited);
         self.routing.send_replace(routing);
     }
 
@@ -243,8 +280,14 @@ impl Replica {
         self.routing.subscribe()
     }
 
-    pub fn allows_peer(&self, node: &NodeName) -> bool {
-        self.allowed_peers.lock().unwrap().contains(node)
+    pub fn allows_peer(&self, node: &NodeName, file: usize) -> bool {
+        let is_reader = self.allowed_peers.lock().unwrap().contains(node);
+        is_reader
+            || self
+                .borrowers
+                .lock()
+                .unwrap()
+                .contains(&(node.clone(), file))
     }
 
     pub fn flag_corrupt(&self, record: Arc<Record>, file: CorruptFile) {
@@ -311,13 +354,26 @@ impl Replica {
 
     /// It is `None` until the download knows which files it lacks.
     fn fetch_report(&self, download: &PeerSharing) -> Option<FetchReport> {
-        let shares_done = self.progress.shares_done();
-        if shares_done.is_empty() {
+        let shares = self.progress.shares();
+        if shares.is_empty() {
             return None;
         }
         let health = download.selector.health();
         Some(FetchReport {
-            shares_done,
+            shares_done: shares.iter().map(|share| share.servable).collect(),
+            shares_left: shares
+                .iter()
+                .map(|share| {
+                    if share.restarts_from_zero {
+                        0
+                    } else {
+                        share.size.saturating_sub(share.servable)
+                    }
+                })
+                .collect(),
+            peer_rates: health.rates,
+            is_awaited: self.is_awaited(),
+            is_yielding: self.progress.is_yielding(),
             unusable: health.unusable,
             slow: health.slow,
         })

@@ -94,7 +94,7 @@ impl Replicas {
         for model in &view.desired.models {
             for revision in model.all_revisions() {
                 view.replica(model, revision)
-                    .set_need(model.needs.get(&revision.pin).copied());
+                    .set_need(model.needs.get(&revision.pin).copied(), model.priority);
             }
         }
         let view = Arc::new(view);

@@ -104,6 +104,7 @@ impl From<&Assignment> for fleet::Assignment {
             problem: model.error.as_ref().map(Into::into),
             retry_token: model.retry_token.clone(),
             is_frozen: model.is_frozen,
+            priority: model.priority,
             writing: model.writing.as_ref().map(encode_writing),
         }
     }
@@ -210,6 +211,7 @@ impl fleet::Assignment {
             retry_token: self.retry_token.clone(),
             writing: self.writing.as_ref().map(parse_writing).transpose()?,
             is_frozen: self.is_frozen,
+            priority: self.priority,
         })
     }
 
@@ -251,6 +253,7 @@ impl fleet::Assignment {
             retry_token: self.retry_token,
             writing: None,
             is_frozen: true,
+            priority: self.priority,
         }
     }
 }

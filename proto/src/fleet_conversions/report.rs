@@ -48,6 +48,14 @@ fn encode_replica(replica: &ReplicaReport) -> fleet::Copy {
         ready_since: replica.ready_since,
         warnings: replica.warnings.as_ref().map(Into::into),
         shares_done: fetch.shares_done.clone(),
+        shares_left: fetch.shares_left.clone(),
+        peer_rates: fetch
+            .peer_rates
+            .iter()
+            .map(|(node, rate)| (node.to_string(), *rate))
+            .collect(),
+        is_awaited: fetch.is_awaited,
+        is_yielding: fetch.is_yielding,
         unusable_peers: fetch.unusable.iter().map(ToString::to_string).collect(),
         slow_peers: fetch.slow.iter().map(ToString::to_string).collect(),
     }
@@ -66,6 +74,14 @@ impl TryFrom<fleet::Copy> for ReplicaReport {
         };
         let fetch = FetchReport {
             shares_done: replica.shares_done.into_iter().take(MAX_SHARES).collect(),
+            shares_left: replica.shares_left.into_iter().take(MAX_SHARES).collect(),
+            peer_rates: replica
+                .peer_rates
+                .into_iter()
+                .map(|(node, rate)| Ok((node.parse()?, rate)))
+                .collect::<Result<_>>()?,
+            is_awaited: replica.is_awaited,
+            is_yielding: replica.is_yielding,
             unusable: convert_all(replica.unusable_peers)?,
             slow: convert_all(replica.slow_peers)?,
         };

@@ -123,6 +123,12 @@ pub struct CachedModelSpec {
     // The field is wider than its schema, because the API server accepts any 64-bit number.
     #[schemars(with = "Option<i32>", range(min = 0))]
     pub copies: Option<i64>,
+    /// A model with a higher priority is downloaded first, and gets the node's
+    /// bandwidth. A model that a pod waits for comes before all others. The
+    /// default is 0, and it may be negative.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<i32>")]
+    pub priority: Option<i64>,
 }
 
 /// Which model to cache, on which nodes, and which namespaces may use it.
@@ -219,7 +225,7 @@ pub struct CachedModelStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
     /// The model's conditions. The types are Ready, Resolved, Reconciling, Stalled,
-    /// Degraded, OriginFallback and Warning.
+    /// Degraded, OriginFallback, SlowNode and Warning.
     #[serde(default)]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<ResourceCondition>,
@@ -257,6 +263,7 @@ impl From<Spec> for CachedModelSpec {
             copies,
             writer,
             unpack,
+            priority,
         } = spec;
         let secret_ref = secret.map(|name| SecretRef { name });
         let copies = copies.map(|copies| i64::from(copies).min(i32::MAX.into()));
@@ -272,6 +279,7 @@ impl From<Spec> for CachedModelSpec {
             service_account_name: service_account.unwrap_or_default(),
             writer: writer.unwrap_or_default(),
             copies,
+            priority: priority.map(i64::from),
         }
     }
 }
@@ -312,6 +320,7 @@ impl AnyModel<'_> {
             service_account_name,
             writer,
             copies,
+            priority,
         } = self.spec.clone();
         let ObjectMeta {
             namespace,
@@ -346,6 +355,8 @@ impl AnyModel<'_> {
                 service_account: non_empty(service_account_name),
                 writer: non_empty(writer),
                 copies: copies.map(|copies| copies.try_into().unwrap_or(u32::MAX)),
+                priority: priority
+                    .map(|level| level.clamp(i32::MIN.into(), i32::MAX.into()) as i32),
             },
             refresh: refresh.cloned().unwrap_or_default(),
         })

@@ -18,7 +18,7 @@ use modelcache_manifest::{
     is_commit, quoted,
 };
 use reqwest::{
-    Method, StatusCode,
+    Method,
     header::{AUTHORIZATION, HeaderMap},
 };
 use serde::{Deserialize, de::DeserializeOwned};
@@ -30,7 +30,7 @@ use crate::{
     failure::{host, misbehaved},
     file::HttpFile,
     headers,
-    http::{Call, Fetched, Http},
+    http::{Call, Fetched, Http, Reply},
     listing::{Listing, check_shards},
     retry::RETRY_RESOLVE_FOR,
     signer::{HeaderSigner, Signer},
@@ -227,20 +227,31 @@ impl Hub {
 
     /// Checks that the credentials can read a file, and keeps its download link for the download.
     async fn check_access(&self, call: Call) -> Result<()> {
-        let attempt = || download_link::look_up(&self.http, &call, Method::HEAD);
-        let reply = RetryPolicy::new(RETRY_RESOLVE_FOR).retry(attempt).await?;
+        // Only the Hub's own refusal counts. A CDN may refuse HEAD on a download link that was
+        // signed for GET, but by then the Hub has granted access.
+        let is_refusal = |reply: &Reply| {
+            reply.url.origin() == self.endpoint.origin()
+                && reply.response.status().is_client_error()
+        };
+        let look_up = async |method: Method| {
+            let attempt = || download_link::look_up(&self.http, &call, method.clone());
+            RetryPolicy::new(RETRY_RESOLVE_FOR).retry(attempt).await
+        };
+        let mut reply = look_up(Method::HEAD).await?;
+        // Apart from these two, a refusal may be of the method alone.
+        if is_refusal(&reply) && !matches!(reply.response.status().as_u16(), 401 | 403) {
+            drop(reply);
+            reply = look_up(Method::GET).await?;
+        }
+        if is_refusal(&reply) {
+            return Err(file_refusal(&reply));
+        }
+
         if let Some(url) = download_link::found_in(&reply) {
             let key = self.download_link_key(&call);
             self.http.network.keep_download_link(key, url);
         }
-
-        // Only the Hub's own refusal counts. A CDN may refuse HEAD on a download link that was
-        // signed for GET, but by then the Hub has granted access.
-        let is_from_hub = reply.url.origin() == self.endpoint.origin();
-        match reply.response.status() {
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN if is_from_hub => Err(refusal(&reply)),
-            _ => Ok(()),
-        }
+        Ok(())
     }
 
     async fn fetch_json<T: DeserializeOwned>(&self, call: &Call) -> Result<(HeaderMap, T)> {

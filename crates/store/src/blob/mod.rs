@@ -8,11 +8,14 @@
 mod fetch_lock;
 mod lease;
 mod partial;
+mod partial_data;
 mod pieces;
 pub(crate) mod stamp;
 #[cfg(test)]
 mod tests;
 mod usage;
+mod verify;
+mod write_back;
 
 use std::{
     fs::File,
@@ -28,9 +31,13 @@ pub use self::{
     fetch_lock::{FetchLock, Provenance},
     lease::{Lease, Leased},
     partial::Partial,
-    pieces::{Effort, Piece, PieceFiles, SalvageSource},
+    partial_data::PartialData,
+    pieces::{Piece, PieceFiles, SalvageSource},
+    verify::{Effort, PieceRun},
 };
-pub(crate) use self::{lease::Leases, pieces::hash_with_table, usage::BlobUsage};
+pub(crate) use self::{
+    lease::Leases, usage::BlobUsage, verify::hash_with_table, write_back::WriteBack,
+};
 use crate::{
     Store,
     fs::{self, IoContext},
@@ -192,7 +199,7 @@ impl<'a> Blobs<'a> {
             if read.map_err(import.read_error)? == 0 {
                 break;
             }
-            partial.write(partial.length(), &piece, hasher.add(&piece))?;
+            partial.append(&piece, hasher.add(&piece))?;
         }
         if import.size.is_some_and(|size| size != partial.length()) {
             let cause = io::Error::other("a file in it has another size than it says");
@@ -252,7 +259,7 @@ impl<'a> Blobs<'a> {
     pub(crate) fn verify(&self, file: &File, sha256: Digest, effort: Effort) -> bool {
         let table_path = self.store.layout.table(sha256);
         let table = std::fs::read(&table_path).unwrap_or_default();
-        if pieces::matches_table(file, sha256, &table, effort) {
+        if verify::matches_table(file, sha256, &table, effort) {
             return true;
         }
 

@@ -45,9 +45,12 @@ impl Sample {
         let mut partial = Partial::open(lock, Some(self.provenance.size), true).unwrap();
         for &index in indexes {
             let piece = self.content.chunks(PIECE_BYTES).nth(index).unwrap();
-            partial
-                .write((index * PIECE_BYTES) as u64, piece, self.entries[index])
-                .unwrap();
+            let offset = (index * PIECE_BYTES) as u64;
+            partial.data().write_at(piece, offset).unwrap();
+        }
+        let pieces = self.content.chunks(PIECE_BYTES).enumerate();
+        for (index, piece) in pieces.take_while(|(index, _)| indexes.contains(index)) {
+            partial.record(piece.len(), self.entries[index]).unwrap();
         }
         partial
     }
@@ -95,14 +98,11 @@ fn a_file_with_a_gap_is_not_committed_and_resumes_before_the_gap() {
     assert_eq!(refusal.reason, Reason::Internal);
     assert!(!store.blobs().contains(key(0)));
 
-    let mut partial = sample.write(&store, &[]);
-    let mut hasher = FileHasher::default();
-    while partial
-        .resume_piece(&mut hasher, &mut vec![0; PIECE_BYTES])
-        .unwrap()
-    {}
-    assert_eq!(partial.length(), PIECE_BYTES as u64);
-    assert_eq!(Some(hasher.state()), sample.entries[0]);
+    let partial = sample.write(&store, &[]);
+    let runs = partial.listed_from(0);
+    assert_eq!(runs.len(), 1);
+    assert_eq!(runs[0].entries(), [sample.entries[0].unwrap()]);
+    assert_eq!(partial.data().count_right(&runs[0]), 1);
 }
 
 #[test]

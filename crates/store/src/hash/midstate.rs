@@ -1,6 +1,7 @@
 //! SHA-256's intermediate state, of which a piece table is made.
 
 use modelcache_manifest::Digest;
+use modelcache_sha256::Stream;
 
 /// The size of a piece. It is part of the stored format, since piece tables are kept.
 pub const PIECE_BYTES: usize = 2 << 20;
@@ -40,6 +41,18 @@ impl Midstate {
         }
         let (_, tail) = piece.as_chunks::<BLOCK_BYTES>();
         Self::of_digest(after.finish(tail, offset + piece.len() as u64))
+    }
+
+    /// Advances each state by its own bytes, which are whole blocks. It is fastest for
+    /// [`best_lane_count`](super::best_lane_count) inputs of equal length.
+    pub fn after_each<'a>(inputs: impl IntoIterator<Item = (Self, &'a [u8])>) -> Vec<Self> {
+        let stream = |(before, bytes): (Self, &'a [u8])| Stream {
+            state: before.0,
+            blocks: bytes.as_chunks().0,
+        };
+        let mut streams: Vec<_> = inputs.into_iter().map(stream).collect();
+        modelcache_sha256::compress_many(&mut streams);
+        streams.iter().map(|stream| Self(stream.state)).collect()
     }
 
     /// The state that follows a file's last, short piece.

@@ -7,6 +7,7 @@ mod checksum;
 mod midstate;
 
 use modelcache_manifest::{Check, Checksum, Digest, PinnedFile};
+pub use modelcache_sha256::best_lane_count;
 use sha2::Digest as _;
 
 use self::midstate::BLOCK_BYTES;
@@ -82,6 +83,23 @@ impl FileHasher {
 
     pub fn state(&self) -> Midstate {
         self.midstate
+    }
+
+    /// Whether it computes more than SHA-256, and so must see even a verified piece.
+    pub fn needs_every_byte(&self) -> bool {
+        self.git.is_some() || self.checksummer.is_some()
+    }
+
+    /// Passes over a full piece that the caller has verified to lead from [`Self::state`] to
+    /// `after`.
+    pub fn skip(&mut self, after: Midstate) {
+        assert!(!self.needs_every_byte(), "a checksum would miss a piece");
+        self.midstate = after;
+        self.size += PIECE_BYTES as u64;
+    }
+
+    pub fn size(&self) -> u64 {
+        self.size
     }
 
     /// Like [`Self::add`], but skips SHA-256 if the caller has verified that the piece leads from

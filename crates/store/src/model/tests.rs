@@ -163,15 +163,20 @@ impl Fixture {
         assert!(store.blobs().try_lock(key(file)).unwrap().is_none());
 
         let mut hasher = FileHasher::default();
-        let mut buffer = vec![0; PIECE_BYTES];
-        while partial.resume_piece(&mut hasher, &mut buffer).unwrap() {}
+        for run in partial.listed_from(0) {
+            let right = partial.data().count_right(&run);
+            if run.offset == hasher.size() {
+                run.entries()[..right]
+                    .iter()
+                    .for_each(|entry| hasher.skip(*entry));
+            }
+        }
+        partial.resume_at(hasher.size()).unwrap();
         let resumed_pieces = partial.length() as usize / PIECE_BYTES;
 
         let missing_pieces = self.contents[file].chunks(PIECE_BYTES).skip(resumed_pieces);
         for piece in missing_pieces.take(pieces) {
-            partial
-                .write(partial.length(), piece, hasher.add(piece))
-                .unwrap();
+            partial.append(piece, hasher.add(piece)).unwrap();
         }
         if partial.length() < size {
             return FetchOutcome {

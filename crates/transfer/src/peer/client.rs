@@ -1,6 +1,9 @@
 //! The connections to one peer. They never go through a proxy.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use modelcache_manifest::{NodeName, Peer, Result, causes};
 use modelcache_store::{blob::Piece, hash::Midstate};
@@ -41,6 +44,8 @@ pub enum PeerError {
     /// The peer's earlier pieces differ from ours. One of the two readings was wrong, and the
     /// peer's is the later one.
     Diverged,
+    /// A lender has long had nothing new, or is too slow.
+    Idle,
 }
 
 /// Clones share the connections.
@@ -133,23 +138,42 @@ impl PeerClient {
         serde_json::from_slice(&content).map_err(unreachable)
     }
 
-    /// Reads a piece into `buffer`, and reports each chunk's length. The caller verifies the piece.
-    pub(crate) async fn piece(
-        &self,
-        path: &str,
-        index: u64,
-        mut buffer: Buffer,
-        on_received: impl Fn(usize),
-    ) -> Result<Piece<Buffer>, PeerError> {
-        let mut response = loop {
+    /// Requests a piece, and waits for the head of the answer.
+    pub(crate) async fn piece(&self, path: &str, index: u64) -> Result<PieceResponse, PeerError> {
+        loop {
+            let asked_at = Instant::now();
             match self.send(Method::GET, &format!("{path}/{index}")).await {
                 Err(PeerError::Busy) => tokio::time::sleep(BUSY_RETRY_DELAY).await,
-                outcome => break outcome?,
+                outcome => {
+                    return Ok(PieceResponse {
+                        response: outcome?,
+                        round_trip: asked_at.elapsed(),
+                    });
+                }
             }
-        };
-        let before = state_in(&response, BEFORE_HEADER)?;
-        let after = state_in(&response, AFTER_HEADER)?;
-        while let Some(chunk) = response.chunk().await.map_err(unreachable)? {
+        }
+    }
+
+    pub(crate) async fn report_corruption(&self, path: &str) {
+        let _ = self.send(Method::PUT, &format!("{path}/doubt")).await;
+    }
+}
+
+pub(crate) struct PieceResponse {
+    response: Response,
+    pub round_trip: Duration,
+}
+
+impl PieceResponse {
+    /// Reports each chunk's length. The caller verifies the piece.
+    pub async fn read_into(
+        mut self,
+        mut buffer: Buffer,
+        mut on_received: impl FnMut(usize),
+    ) -> Result<Piece<Buffer>, PeerError> {
+        let before = state_in(&self.response, BEFORE_HEADER)?;
+        let after = state_in(&self.response, AFTER_HEADER)?;
+        while let Some(chunk) = self.response.chunk().await.map_err(unreachable)? {
             on_received(buffer.fill(&chunk));
         }
         Ok(Piece {
@@ -157,10 +181,6 @@ impl PeerClient {
             before,
             after,
         })
-    }
-
-    pub(crate) async fn report_corruption(&self, path: &str) {
-        let _ = self.send(Method::PUT, &format!("{path}/doubt")).await;
     }
 }
 

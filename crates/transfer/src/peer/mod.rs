@@ -14,6 +14,7 @@
 
 mod client;
 mod isolation;
+mod link;
 mod selector;
 mod server;
 
@@ -22,11 +23,14 @@ use std::time::Duration;
 use modelcache_manifest::Digest;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::selector::Upstream;
 pub use self::{
     client::{PeerClient, PeerError, PeerTrust},
     selector::{PeerHealth, Routing, UpstreamSelector},
     server::{Catalog, Offer, routes},
+};
+pub(crate) use self::{
+    link::PeerLink,
+    selector::{Peers, Upstream, Wanted},
 };
 
 const BEFORE_HEADER: &str = "modelcache-before";

@@ -2,16 +2,16 @@
 //! usable one it waits a while, and then takes a spare peer or the origin.
 
 use std::{
-    collections::{BTreeSet, HashMap},
-    sync::Mutex,
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
-use modelcache_manifest::{NodeName, Peer, Route, Supply};
+use modelcache_manifest::{NodeName, Peer, PeerSet, Route, Supply};
 use prometheus_client::metrics::counter::Counter;
 use tokio::{sync::watch, time::Instant};
 
-use super::{PeerClient, PeerError, PeerTrust, isolation::Isolation};
+use super::{PeerClient, PeerError, PeerLink, PeerTrust, isolation::Isolation};
 use crate::Counters;
 
 /// How long a share waits for a usable route, before it chooses an upstream by itself.
@@ -28,11 +28,54 @@ pub struct Routing {
     pub received_at: Option<Instant>,
 }
 
-/// The server that a download reads from.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// What a download reads from.
+#[derive(Clone, Debug)]
 pub enum Upstream {
     Origin,
-    Peer(Peer),
+    Peers(Peers),
+}
+
+/// The usable peers for one blob.
+#[derive(Clone, Debug)]
+pub struct Peers {
+    pub set: PeerSet,
+    /// The URL path at which they serve it.
+    pub path: String,
+    /// Whether it is one lender, in the place of the origin.
+    pub is_loan: bool,
+}
+
+/// The blob that an upstream is chosen for.
+#[derive(Clone, Copy)]
+pub struct Wanted<'a> {
+    pub share: usize,
+    pub path: &'a str,
+    /// The number by which loans name it. It is `None` once it takes no loan.
+    pub file: Option<usize>,
+}
+
+impl Upstream {
+    pub fn is_origin(&self) -> bool {
+        matches!(self, Self::Origin)
+    }
+
+    /// Other spares are no reason to interrupt a download.
+    fn is_same_as(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Peers(one), Self::Peers(other)) => {
+                one.set.parents == other.set.parents && one.path == other.path
+            }
+            _ => self.is_origin() && other.is_origin(),
+        }
+    }
+
+    fn of(parents: Vec<Peer>, spares: Vec<Peer>, wanted: Wanted) -> Self {
+        Self::Peers(Peers {
+            set: PeerSet { parents, spares },
+            path: wanted.path.into(),
+            is_loan: false,
+        })
+    }
 }
 
 /// What a batch has learnt about its peers. The control plane routes by it.
@@ -40,6 +83,8 @@ pub enum Upstream {
 pub struct PeerHealth {
     pub unusable: BTreeSet<NodeName>,
     pub slow: BTreeSet<NodeName>,
+    /// The measured rates, in bytes a second.
+    pub rates: BTreeMap<NodeName, u64>,
     /// Some share was last read from the origin because no peer was usable.
     pub is_falling_back: bool,
 }
@@ -62,8 +107,15 @@ struct State {
     has_fallen_back: bool,
     /// Since when each share has had no usable route.
     unrouted_since: HashMap<usize, Instant>,
-    clients: HashMap<Peer, PeerClient>,
+    links: HashMap<Peer, Arc<PeerLink>>,
     isolation: Isolation,
+}
+
+impl State {
+    fn is_usable(&self, node: &NodeName) -> bool {
+        let is_over = |penalty: &Penalty| Instant::now() >= penalty.until;
+        !self.corrupt.contains(node) && self.unreachable.get(node).is_none_or(is_over)
+    }
 }
 
 struct Penalty {
@@ -91,18 +143,15 @@ impl UpstreamSelector {
 
     pub fn health(&self) -> PeerHealth {
         let state = self.state.lock().unwrap();
-        let now = Instant::now();
-        let avoided = state
-            .unreachable
-            .iter()
-            .filter(|(_, penalty)| now < penalty.until);
+        let known = state.unreachable.keys().chain(&state.corrupt);
+        let rate_of = |link: &Arc<PeerLink>| Some((link.peer.node.clone(), link.rate()? as u64));
         PeerHealth {
-            unusable: avoided
-                .map(|(node, _)| node)
-                .chain(&state.corrupt)
+            unusable: known
+                .filter(|node| !state.is_usable(node))
                 .cloned()
                 .collect(),
             slow: state.slow.clone(),
+            rates: state.links.values().filter_map(rate_of).collect(),
             is_falling_back: !state.fallback_shares.is_empty(),
         }
     }
@@ -117,7 +166,7 @@ impl UpstreamSelector {
     }
 
     /// Whether the route has any node read the batch from this one.
-    pub(crate) fn has_readers(&self) -> bool {
+    fn has_readers(&self) -> bool {
         self.routing
             .borrow()
             .route
@@ -154,11 +203,11 @@ impl UpstreamSelector {
         self.state.lock().unwrap().isolation = Isolation::default();
     }
 
-    pub(crate) async fn choose(&self, share: usize) -> Upstream {
+    pub(crate) async fn choose(&self, wanted: Wanted<'_>) -> Upstream {
         let mut routing = self.routing.clone();
         loop {
             let is_connected = routing.borrow_and_update().is_connected;
-            if let Some(upstream) = self.routed_upstream(share) {
+            if let Some(upstream) = self.routed_upstream(wanted) {
                 return upstream;
             }
             let wait = if is_connected {
@@ -171,22 +220,22 @@ impl UpstreamSelector {
                 .lock()
                 .unwrap()
                 .unrouted_since
-                .entry(share)
+                .entry(wanted.share)
                 .or_insert_with(Instant::now);
             let change = tokio::time::timeout_at(since + wait, routing.changed()).await;
             if !matches!(change, Ok(Ok(()))) {
-                return self.spare_upstream(share);
+                return self.spare_upstream(wanted);
             }
         }
     }
 
     /// Ends when the route names another usable upstream than `current`.
-    pub(crate) async fn until_rerouted(&self, share: usize, current: &Upstream) {
+    pub(crate) async fn until_rerouted(&self, wanted: Wanted<'_>, current: &Upstream) {
         let mut routing = self.routing.clone();
         routing.mark_unchanged();
         while self
-            .routed_upstream(share)
-            .is_none_or(|upstream| upstream == *current)
+            .routed_upstream(wanted)
+            .is_none_or(|upstream| upstream.is_same_as(current))
         {
             if routing.changed().await.is_err() {
                 std::future::pending().await
@@ -204,34 +253,63 @@ impl UpstreamSelector {
             .cloned()
     }
 
-    fn is_usable(&self, peer: &Peer) -> bool {
-        !self.health().unusable.contains(&peer.node)
+    fn usable(&self, mut peers: Vec<Peer>) -> Vec<Peer> {
+        let state = self.state.lock().unwrap();
+        peers.retain(|peer| state.is_usable(&peer.node));
+        peers
     }
 
     /// The upstream that the route names, if there is a route and that upstream is usable.
-    fn routed_upstream(&self, share: usize) -> Option<Upstream> {
-        let supply = self.supply(share)?;
-        let upstream = match &supply {
-            Supply::Origin | Supply::Fallback => Upstream::Origin,
-            Supply::Peers(peers) => Upstream::Peer(
-                peers
-                    .first()
-                    .filter(|parent| self.is_usable(parent))?
-                    .clone(),
-            ),
+    fn routed_upstream(&self, wanted: Wanted) -> Option<Upstream> {
+        let supply = self.supply(wanted.share)?;
+        let is_fallback = supply == Supply::Fallback;
+        let upstream = match supply {
+            Supply::Origin => self.lender(wanted).unwrap_or(Upstream::Origin),
+            Supply::Fallback => Upstream::Origin,
+            Supply::Peers(set) => {
+                let parents =
+                    Some(self.usable(set.parents)).filter(|parents| !parents.is_empty())?;
+                Upstream::of(parents, self.usable(set.spares), wanted)
+            }
         };
-        self.note_fallback(share, supply == Supply::Fallback);
-        self.state.lock().unwrap().unrouted_since.remove(&share);
+        self.note_fallback(wanted.share, is_fallback);
+        self.state
+            .lock()
+            .unwrap()
+            .unrouted_since
+            .remove(&wanted.share);
         Some(upstream)
     }
 
-    fn spare_upstream(&self, share: usize) -> Upstream {
-        let spare = match self.supply(share) {
-            Some(Supply::Peers(peers)) => peers.into_iter().find(|peer| self.is_usable(peer)),
-            _ => None,
+    fn lender(&self, wanted: Wanted) -> Option<Upstream> {
+        let loan = {
+            let routing = self.routing.borrow();
+            let mut loans = routing.route.as_ref()?.loans.iter();
+            loans.find(|loan| Some(loan.file) == wanted.file)?.clone()
         };
-        self.note_fallback(share, spare.is_none());
-        spare.map_or(Upstream::Origin, Upstream::Peer)
+        let path = loan.path();
+        let lender = self.usable(vec![loan.lender]).pop()?;
+        Some(Upstream::Peers(Peers {
+            set: PeerSet {
+                parents: vec![lender],
+                spares: Vec::new(),
+            },
+            path,
+            is_loan: true,
+        }))
+    }
+
+    fn spare_upstream(&self, wanted: Wanted) -> Upstream {
+        let mut peers = match self.supply(wanted.share) {
+            Some(Supply::Peers(set)) => self.usable([set.parents, set.spares].concat()),
+            _ => Vec::new(),
+        };
+        self.note_fallback(wanted.share, peers.is_empty());
+        if peers.is_empty() {
+            return Upstream::Origin;
+        }
+        let spares = peers.split_off(1);
+        Upstream::of(peers, spares, wanted)
     }
 
     fn note_fallback(&self, share: usize, is_fallback: bool) {
@@ -251,19 +329,14 @@ impl UpstreamSelector {
         }
     }
 
-    pub(crate) async fn connect(&self, peer: &Peer) -> Result<PeerClient, PeerError> {
-        if let Some(client) = self.state.lock().unwrap().clients.get(peer) {
-            return Ok(client.clone());
+    pub(crate) async fn link(&self, peer: &Peer) -> Result<Arc<PeerLink>, PeerError> {
+        if let Some(link) = self.state.lock().unwrap().links.get(peer) {
+            return Ok(link.clone());
         }
         let client = PeerClient::connect(peer, &self.trust).await?;
-        Ok(self
-            .state
-            .lock()
-            .unwrap()
-            .clients
-            .entry(peer.clone())
-            .or_insert(client)
-            .clone())
+        let link = Arc::new(PeerLink::new(peer.clone(), client));
+        let links = &mut self.state.lock().unwrap().links;
+        Ok(links.entry(peer.clone()).or_insert(link).clone())
     }
 
     /// Avoids a peer for as long as this selector lives.

@@ -52,7 +52,7 @@ pub fn routes(fetcher: &Fetcher, blob_path: &str, catalog: impl Catalog + 'stati
     let server = Server {
         catalog: Box::new(catalog),
         resources: fetcher.resources.clone(),
-        slots: Arc::new(Semaphore::new(fetcher.limits().served_pieces_at_once)),
+        slots: Arc::new(Semaphore::new(fetcher.limits().served_pieces())),
     };
     Router::new()
         .route(blob_path, get(status))

@@ -4,11 +4,10 @@
 //! chains, so that each sends what it receives only once. The chains branch only as much as is
 //! needed to keep them short.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::HashMap};
 
 pub const MAX_CHILDREN: usize = 2;
-/// Giving a parent a second child costs as much as this many additional hops.
-const HOPS_PER_BRANCH: usize = 8;
+const MAX_PARENTS: usize = 8;
 /// A node that cannot use this many peers counts as cut off, since trying the remaining peers would
 /// only waste time.
 const MAX_UNUSABLE: usize = 3;
@@ -24,6 +23,14 @@ pub struct Vertex<'a> {
     pub unusable: Vec<usize>,
     /// The peers that the node uses only if there is no other.
     pub slow: Vec<usize>,
+    /// Whether the node should leave the origin to another. If it has the complete revision, it is
+    /// too slow to be the only source.
+    pub is_poor_reader: bool,
+    pub is_poor_parent: bool,
+    /// Whether the node receives so fast that its child would gain nothing from sharing its parent.
+    pub keeps_pace: bool,
+    /// A higher rank makes a better next reader of the origin.
+    pub reader_rank: i64,
     /// A number that decides between equal nodes. It is different for each share.
     pub tie_breaker: u64,
     /// How many other shares the node reads from the origin.
@@ -64,14 +71,33 @@ impl Edge {
     }
 }
 
-/// Returns the edge of each node. A node counts as far behind another if it trails by more than
-/// `max_lag` bytes.
+/// How a share's size shapes its tree.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    /// A node that trails another by more than this many bytes is far behind it.
+    pub max_lag: u64,
+    /// Giving a parent a second child costs as much as this many additional hops.
+    pub hops_per_branch: usize,
+}
+
+impl Shape {
+    /// A hop delays a share by about two pieces, while a branch halves its rate on a full link. So
+    /// a larger share gets longer chains.
+    pub fn for_share(bytes: u64) -> Self {
+        Self {
+            max_lag: (bytes / 4).max(32 << 20),
+            hops_per_branch: (bytes / (8 << 20)).clamp(8, 64) as usize,
+        }
+    }
+}
+
+/// Returns the edge of each node.
 ///
 /// A node keeps its previous edge unless its parent has gone, has failed the node or has fallen
 /// behind, or the origin is no longer needed. The result has no cycle, since a node is only ever
 /// attached to one that is attached already.
-pub fn plan(nodes: &[Vertex], max_lag: u64) -> Vec<Edge> {
-    let mut planner = Planner::new(nodes, max_lag);
+pub fn plan(nodes: &[Vertex], shape: Shape) -> Vec<Edge> {
+    let mut planner = Planner::new(nodes, shape);
     planner.attach_roots();
 
     let order = attachment_order(nodes);
@@ -90,6 +116,40 @@ pub fn plan(nodes: &[Vertex], max_lag: u64) -> Vec<Edge> {
     planner.edges.into_iter().flatten().collect()
 }
 
+/// Returns each node's parents beyond the first.
+///
+/// A complete node with no children has bandwidth to spare. It also serves one node of its zone
+/// that reads from a complete node. Nodes further down a chain could not use it as well, since
+/// they would all ask it for the same pieces.
+pub fn extra_parents(nodes: &[Vertex], edges: &[Edge]) -> Vec<Vec<usize>> {
+    let mut is_idle: Vec<_> = nodes
+        .iter()
+        .map(|node| node.is_complete && !node.is_poor_parent)
+        .collect();
+    let mut heads_by_zone = HashMap::<_, Vec<_>>::new();
+    for (index, edge) in edges.iter().enumerate() {
+        if let Some(parent) = edge.parent().filter(|parent| nodes[*parent].is_complete) {
+            is_idle[parent] = false;
+            heads_by_zone
+                .entry(nodes[index].zone)
+                .or_default()
+                .push(index);
+        }
+    }
+
+    let mut extra = vec![Vec::new(); nodes.len()];
+    for idle in (0..nodes.len()).filter(|index| is_idle[*index]) {
+        let heads = heads_by_zone.get(nodes[idle].zone).into_iter().flatten();
+        let neediest = heads
+            .filter(|head| !nodes[**head].unusable.contains(&idle))
+            .min_by_key(|head| extra[**head].len());
+        if let Some(&head) = neediest.filter(|head| extra[**head].len() + 1 < MAX_PARENTS) {
+            extra[head].push(idle);
+        }
+    }
+    extra
+}
+
 /// Puts the nodes without a usable previous parent first. Each of those heads a subtree of the
 /// previous plan, and attaching it attaches that whole subtree.
 fn attachment_order(nodes: &[Vertex]) -> Vec<usize> {
@@ -103,14 +163,22 @@ fn attachment_order(nodes: &[Vertex]) -> Vec<usize> {
 }
 
 fn choose_origin_reader(nodes: &[Vertex]) -> Option<usize> {
-    (0..nodes.len()).max_by_key(|index| {
+    // A node that is known to be fast is worth its lag only in the place of a slow one.
+    let is_replacing = nodes
+        .iter()
+        .any(|node| node.previous == Some(Edge::Origin) && node.is_poor_reader);
+    let highest_rank = i64::from(is_replacing);
+    let fetching = (0..nodes.len()).filter(|index| !nodes[*index].is_complete);
+    fetching.max_by_key(|index| {
         let node = &nodes[*index];
         let reads_origin_already = node.previous == Some(Edge::Origin);
         // Among nodes that report equal progress, the one whose parent has gone is in fact ahead,
         // since the others read through it.
         let has_no_parent = node.previous_parent().is_none();
         (
+            !node.is_poor_reader,
             reads_origin_already,
+            node.reader_rank.min(highest_rank),
             node.bytes_done,
             has_no_parent,
             Reverse(node.origin_load),
@@ -134,8 +202,7 @@ struct ParentCost {
 /// A plan in the making. Each vector has one item for each node.
 struct Planner<'a> {
     nodes: &'a [Vertex<'a>],
-    /// A parent that trails another node by more than this many bytes delays its children.
-    max_lag: u64,
+    shape: Shape,
     /// The progress of the most advanced node that is still fetching.
     most_bytes_done: u64,
     /// An item is `None` until its node is attached.
@@ -147,7 +214,7 @@ struct Planner<'a> {
 }
 
 impl<'a> Planner<'a> {
-    fn new(nodes: &'a [Vertex<'a>], max_lag: u64) -> Self {
+    fn new(nodes: &'a [Vertex<'a>], shape: Shape) -> Self {
         let count = nodes.len();
         let mut previous_children = vec![Vec::new(); count];
         let mut most_bytes_done: u64 = 0;
@@ -162,7 +229,7 @@ impl<'a> Planner<'a> {
         }
         Self {
             nodes,
-            max_lag,
+            shape,
             most_bytes_done,
             edges: vec![None; count],
             depths: vec![0; count],
@@ -171,20 +238,26 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// Attaches the nodes that have the complete revision or, if there are none, one node that
-    /// reads the origin.
+    /// Attaches the nodes that have the complete revision. If none of those is fit to be the only
+    /// source, it also attaches one node that reads the origin.
     fn attach_roots(&mut self) {
         let nodes = self.nodes;
+        if !nodes
+            .iter()
+            .any(|node| node.is_complete && !node.is_poor_reader)
+            && let Some(reader) = choose_origin_reader(nodes)
+        {
+            self.attach(reader, Edge::Origin);
+        }
         for (index, node) in nodes.iter().enumerate() {
             if node.is_complete {
                 self.attach(index, Edge::Complete);
             }
         }
-        if !nodes.iter().any(|node| node.is_complete)
-            && let Some(reader) = choose_origin_reader(nodes)
-        {
-            self.attach(reader, Edge::Origin);
-        }
+    }
+
+    fn is_slow_for(&self, index: usize, parent: usize) -> bool {
+        self.nodes[parent].is_poor_parent || self.nodes[index].slow.contains(&parent)
     }
 
     /// Attaches a node, together with its subtree from the previous plan.
@@ -222,7 +295,7 @@ impl<'a> Planner<'a> {
         } else {
             self.nodes[other].bytes_done
         };
-        node.bytes_done.saturating_add(self.max_lag) < other_bytes_done
+        node.bytes_done.saturating_add(self.shape.max_lag) < other_bytes_done
     }
 
     /// The attached nodes that the node at `index` can use as its parent.
@@ -237,11 +310,11 @@ impl<'a> Planner<'a> {
         let node = &self.nodes[index];
         let parent_node = &self.nodes[parent];
         ParentCost {
-            is_slow: node.slow.contains(&parent),
+            is_slow: self.is_slow_for(index, parent),
             is_full: self.child_counts[parent] >= MAX_CHILDREN,
             is_far_behind: self.is_far_behind(parent, index),
             is_in_other_zone: node.zone != parent_node.zone,
-            hops: self.depths[parent] + HOPS_PER_BRANCH * self.child_counts[parent],
+            hops: self.depths[parent] + self.shape.hops_per_branch * self.child_counts[parent],
             tie_breaker: parent_node.tie_breaker,
         }
     }
@@ -268,10 +341,11 @@ impl<'a> Planner<'a> {
             return;
         };
         let node = &self.nodes[index];
-        let sends_slowly = node.slow.contains(&parent);
-        let receives_slowly = self
-            .parent_of(parent)
-            .is_some_and(|grandparent| self.is_far_behind(parent, grandparent));
+        let sends_slowly = self.is_slow_for(index, parent);
+        let receives_slowly = !self.nodes[parent].keeps_pace
+            && self
+                .parent_of(parent)
+                .is_some_and(|grandparent| self.is_far_behind(parent, grandparent));
         if !sends_slowly && !receives_slowly {
             return;
         }
@@ -279,8 +353,8 @@ impl<'a> Planner<'a> {
         let is_in_zone = |other: usize| self.nodes[other].zone == node.zone;
         let is_better = |other: usize| {
             let leaves_zone = is_in_zone(parent) && !is_in_zone(other);
-            self.child_counts[other] < MAX_CHILDREN
-                && !node.slow.contains(&other)
+            (self.child_counts[other] < MAX_CHILDREN || self.nodes[parent].is_poor_parent)
+                && !self.is_slow_for(index, other)
                 && (sends_slowly || (self.is_far_behind(parent, other) && !leaves_zone))
                 && !self.reads_through(other, index)
         };
@@ -292,199 +366,10 @@ impl<'a> Planner<'a> {
             self.child_counts[parent] -= 1;
             self.child_counts[new_parent] += 1;
             self.edges[index] = Some(Edge::Parent(new_parent));
+            self.depths[index] = self.depths[new_parent] + 1;
         }
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use proptest::{
-        prelude::*,
-        test_runner::{Config, RngSeed},
-    };
-
-    use super::*;
-
-    const LAG: u64 = 100;
-
-    fn cold_nodes(count: usize) -> Vec<Vertex<'static>> {
-        (0..count as u64)
-            .map(|tie_breaker| Vertex {
-                tie_breaker,
-                ..Vertex::default()
-            })
-            .collect()
-    }
-
-    /// Counts the hops from each node to its root. Panics if there is a cycle.
-    fn depths(edges: &[Edge]) -> Vec<usize> {
-        let mut depths = Vec::new();
-        for edge in edges {
-            let ancestors = std::iter::successors(edge.parent(), |index| edges[*index].parent());
-            let depth = ancestors.take(edges.len() + 1).count();
-            assert!(depth < edges.len(), "a cycle in {edges:?}");
-            depths.push(depth);
-        }
-        depths
-    }
-
-    fn set_previous_plan(nodes: &mut [Vertex], edges: &[Edge]) {
-        for (node, edge) in nodes.iter_mut().zip(edges) {
-            node.previous = Some(*edge);
-        }
-    }
-
-    /// Generates nodes in three zones, with no lag, no slow or unusable peers and no previous plan.
-    fn healthy_nodes() -> impl Strategy<Value = Vec<Vertex<'static>>> {
-        let node = (
-            prop::sample::select(vec!["a", "b", "c"]),
-            prop::bool::weighted(0.05),
-            0..LAG,
-            any::<u64>(),
-        );
-        let vertex = |(zone, is_complete, bytes_done, tie_breaker)| Vertex {
-            zone,
-            is_complete,
-            bytes_done: if is_complete { u64::MAX } else { bytes_done },
-            tie_breaker,
-            ..Vertex::default()
-        };
-        prop::collection::vec(node.prop_map(vertex), 2..40)
-    }
-
-    /// Generates nodes with any slow and unusable peers, and any previous plan, even a cyclic one.
-    fn arbitrary_nodes() -> impl Strategy<Value = Vec<Vertex<'static>>> {
-        let peers = || prop::collection::vec(0..12usize, 0..3);
-        let edge = prop_oneof![
-            1 => Just(Edge::Origin),
-            1 => Just(Edge::Fallback),
-            6 => (0..12usize).prop_map(Edge::Parent),
-        ];
-        let node = (
-            prop::bool::weighted(0.05),
-            0..5 * LAG,
-            peers(),
-            peers(),
-            any::<u64>(),
-            prop::option::of(edge),
-        );
-        let vertex = |(is_complete, bytes_done, unusable, slow, tie_breaker, previous)| Vertex {
-            is_complete,
-            bytes_done,
-            unusable,
-            slow,
-            tie_breaker,
-            previous,
-            ..Vertex::default()
-        };
-        prop::collection::vec(node.prop_map(vertex), 12)
-    }
-
-    proptest! {
-        #![proptest_config(Config {
-            cases: 1000,
-            rng_seed: RngSeed::Fixed(7070),
-            failure_persistence: None,
-            ..Config::default()
-        })]
-
-        #[test]
-        fn every_node_is_attached_without_a_cycle(nodes in arbitrary_nodes()) {
-            let edges = plan(&nodes, LAG);
-            prop_assert_eq!(depths(&edges).len(), nodes.len());
-            let readers = edges.iter().filter(|edge| **edge == Edge::Origin).count();
-            prop_assert_eq!(readers, usize::from(!nodes.iter().any(|node| node.is_complete)));
-            for (node, edge) in nodes.iter().zip(edges) {
-                prop_assert_eq!(edge == Edge::Complete, node.is_complete);
-                let has_unusable_parent =
-                    matches!(edge, Edge::Parent(parent) if node.unusable.contains(&parent));
-                prop_assert!(!has_unusable_parent);
-                prop_assert!(edge != Edge::Fallback || !node.unusable.is_empty());
-            }
-        }
-
-        #[test]
-        fn a_fresh_plan_is_narrow_and_enters_each_zone_once(nodes in healthy_nodes()) {
-            let edges = plan(&nodes, LAG);
-            for index in 0..nodes.len() {
-                let children = edges.iter().filter(|edge| **edge == Edge::Parent(index)).count();
-                prop_assert!(children <= MAX_CHILDREN);
-            }
-            for zone in ["a", "b", "c"] {
-                let edges_into_zone = nodes
-                    .iter()
-                    .zip(&edges)
-                    .filter(|(node, _)| node.zone == zone)
-                    .filter_map(|(_, edge)| edge.parent())
-                    .filter(|parent| nodes[*parent].zone != zone)
-                    .count();
-                // A second edge is needed only if both other zones have taken the places for
-                // children at this zone's last node.
-                prop_assert!(edges_into_zone <= 2);
-            }
-        }
-
-        #[test]
-        fn a_new_node_changes_no_edge(mut nodes in healthy_nodes(), tie_breaker: u64) {
-            let before = plan(&nodes, LAG);
-            set_previous_plan(&mut nodes, &before);
-            nodes.push(Vertex { tie_breaker, ..Vertex::default() });
-            prop_assert_eq!(&plan(&nodes, LAG)[..before.len()], &before[..]);
-        }
-
-        #[test]
-        fn removing_a_node_moves_only_its_children_and_a_new_reader(mut nodes in healthy_nodes()) {
-            let before = plan(&nodes, LAG);
-            let gone = nodes.len() - 1;
-            set_previous_plan(&mut nodes, &before);
-            nodes.pop();
-            for node in &mut nodes {
-                if node.previous == Some(Edge::Parent(gone)) {
-                    node.previous = None;
-                }
-            }
-            for (old, new) in before.iter().zip(plan(&nodes, LAG)) {
-                prop_assert!(*old == new || *old == Edge::Parent(gone) || new == Edge::Origin);
-            }
-        }
-    }
-
-    #[test]
-    fn a_few_nodes_form_one_chain_and_a_thousand_a_shallow_tree() {
-        assert_eq!(
-            depths(&plan(&cold_nodes(8), LAG)).into_iter().max(),
-            Some(7)
-        );
-        assert!(depths(&plan(&cold_nodes(1000), LAG)).into_iter().max() < Some(50));
-    }
-
-    #[test]
-    fn the_most_advanced_node_replaces_a_lost_origin_reader() {
-        let mut nodes = cold_nodes(3);
-        nodes[0].bytes_done = 5;
-        nodes[1].bytes_done = 9;
-        nodes[2].bytes_done = 7;
-        assert_eq!(plan(&nodes, LAG)[1], Edge::Origin);
-    }
-
-    #[test]
-    fn a_slow_parent_is_left_for_another_but_never_for_the_origin() {
-        let mut nodes = cold_nodes(3);
-        set_previous_plan(
-            &mut nodes,
-            &[Edge::Origin, Edge::Parent(0), Edge::Parent(1)],
-        );
-        nodes[1].slow = vec![0];
-        nodes[2].slow = vec![1];
-        assert_eq!(
-            plan(&nodes, LAG),
-            [Edge::Origin, Edge::Parent(0), Edge::Parent(0)]
-        );
-
-        nodes[2].slow.clear();
-        nodes[1].slow.clear();
-        assert_eq!(plan(&nodes, LAG)[2], Edge::Parent(1));
-        nodes[0].bytes_done = 2 * LAG;
-        assert_eq!(plan(&nodes, LAG)[2], Edge::Parent(0));
-    }
-}
+mod tests;
