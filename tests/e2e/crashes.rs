@@ -9,7 +9,7 @@ use std::{
 use crate::harness::*;
 
 const WEIGHTS: &str = "model.safetensors";
-const MOST_REFETCHED: u64 = 128 << 20;
+const MOST_REFETCHED: u64 = 512 << 20;
 
 /// How many pieces of partial files are on disk, according to their piece tables.
 pub fn pieces_kept(cache: &Path) -> u64 {
@@ -31,17 +31,14 @@ pub fn partial_weights(cache: &Path) -> PathBuf {
 }
 
 #[test]
-fn sigkill_at_the_worst_moment_costs_at_most_128_mib() {
+fn sigkill_at_the_worst_moment_costs_at_most_512_mib() {
     let sandbox = Sandbox::new();
-    let model = sandbox.model("o/m", 400 * MIB);
-    // The origin never sends one piece, so the pieces after it fill all the buffers.
-    sandbox
-        .origin
-        .inject(Fault::Silence.on(WEIGHTS).after(80).times(1));
+    let model = sandbox.model("o/m", 640 * MIB);
+    // The origin never sends one byte, so the ranges after it use up the read-ahead.
+    let hold = sandbox.origin.hold_byte(WEIGHTS, 41 * MIB as u64);
     let mut pull = sandbox.spawn(&["pull", "o/m", "--stall-timeout", "1h"]);
-    eventually("memory is full", || {
-        pieces_kept(&sandbox.cache()) > 20
-            && sandbox.origin.bytes_sent() >= (pieces_kept(&sandbox.cache()) + 51) << 21
+    eventually("it is far ahead, and has long been held", || {
+        sandbox.origin.bytes_sent() >= 440 << 20 && hold.waiting() >= 3
     });
     assert_eq!(pull.kill().code, None);
     sandbox
@@ -49,9 +46,10 @@ fn sigkill_at_the_worst_moment_costs_at_most_128_mib() {
         .fails(1, &["miss"]);
     sandbox.assert_nothing_published();
 
+    sandbox.origin.clear_faults();
     model.assert_in(sandbox.pull("o/m"));
     let again = sandbox.origin.bytes_sent_of(WEIGHTS) - model.weights.size();
-    assert!((100 << 20..=MOST_REFETCHED).contains(&again), "{again}");
+    assert!((400 << 20..=MOST_REFETCHED).contains(&again), "{again}");
 }
 
 /// strace delivers the kill as the nth system call of one kind begins, so each step of the store is

@@ -9,6 +9,7 @@
 mod archives;
 mod aws_config;
 mod bad_input;
+mod bottlenecks;
 mod buckets;
 mod budget;
 #[cfg(target_os = "linux")]
@@ -31,6 +32,7 @@ mod grpc;
 mod harness;
 mod hub;
 mod identity;
+mod limits;
 #[cfg(target_os = "linux")]
 mod liveness;
 mod loading;
@@ -40,6 +42,7 @@ mod network;
 mod origin_access;
 mod packers;
 mod peers;
+mod priorities;
 mod real_hub;
 mod refusals;
 mod registries;

@@ -12,17 +12,17 @@ use nix::sys::signal::Signal;
 use crate::{crashes::pieces_kept, harness::*};
 
 const WEIGHTS: &str = "model.safetensors";
-const FROM_ORIGIN: &str = "modelcache_received_bytes_total{source=\"origin\"}";
-const FROM_PEERS: &str = "modelcache_received_bytes_total{source=\"peer\"}";
-const SENT: &str = "modelcache_peer_sent_bytes_total";
+pub const FROM_ORIGIN: &str = "modelcache_received_bytes_total{source=\"origin\"}";
+pub const FROM_PEERS: &str = "modelcache_received_bytes_total{source=\"peer\"}";
+pub const SENT: &str = "modelcache_peer_sent_bytes_total";
 
-fn daemons<'a>(sandbox: &'a Sandbox, control_plane: &Server, count: usize) -> Vec<Server<'a>> {
+pub fn daemons<'a>(sandbox: &'a Sandbox, control_plane: &Server, count: usize) -> Vec<Server<'a>> {
     (0..count)
         .map(|index| sandbox.daemon(control_plane, &format!("n{index}"), "g"))
         .collect()
 }
 
-fn by_name() -> Value {
+pub fn by_name() -> Value {
     json!({ "name": "m" })
 }
 
@@ -41,7 +41,7 @@ fn reader(nodes: &[Server]) -> usize {
 }
 
 #[track_caller]
-fn assert_origin_sent_at_most(sandbox: &Sandbox, times: f64, size: u64) {
+pub fn assert_origin_sent_at_most(sandbox: &Sandbox, times: f64, size: u64) {
     let ratio = sandbox.origin.bytes_sent() as f64 / size as f64;
     println!("the origin sent {ratio:.3} times the size");
     assert!(ratio <= times, "the origin sent {ratio:.3} times the size");
@@ -356,6 +356,25 @@ fn a_node_reads_within_its_zone_and_leaves_a_slow_parent() {
     model.assert_in(newcomer.ensure(by_name()));
     newcomer.process.logged("the peer near is slow");
     assert!(near.metric(SENT) > 0 && far.metric(SENT) - sent_from_afar > 30 * MIB as u64);
+    assert_eq!(newcomer.metric(FROM_ORIGIN), 0);
+}
+
+#[test]
+fn a_new_node_reads_one_file_from_all_warm_peers() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", 48 * MIB);
+    let control_plane = sandbox.control_plane();
+    let flags = ["--group", "g", "--peer-bandwidth", "8M"];
+    let warm = ["a", "b", "c"].map(|node| sandbox.daemon_with(&control_plane, node, &flags));
+    control_plane.assign("m", "o/m", "g");
+    control_plane.wait("m", 3).succeeds();
+    let sent_before = warm.each_ref().map(|node| node.metric(SENT));
+
+    let newcomer = sandbox.daemon(&control_plane, "new", "g");
+    model.assert_in(newcomer.ensure(by_name()));
+    for (node, before) in warm.iter().zip(sent_before) {
+        assert!(node.metric(SENT) - before >= 2 * MIB as u64);
+    }
     assert_eq!(newcomer.metric(FROM_ORIGIN), 0);
 }
 

@@ -2,7 +2,10 @@
 
 use std::{os::unix::fs::MetadataExt, path::Path};
 
-use crate::harness::*;
+use crate::{
+    harness::*,
+    peers::{FROM_ORIGIN, FROM_PEERS},
+};
 
 const WEIGHTS: &str = "model.safetensors";
 
@@ -133,6 +136,57 @@ fn two_models_and_two_revisions_share_a_file() {
         sandbox.origin.bytes_sent(),
         weights.size() + old.size() + new.size()
     );
+}
+
+#[test]
+fn namespaces_on_other_nodes_borrow_a_file_that_is_arriving_or_stored() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", 12 * MIB);
+    sandbox.model_beside("o/tuned", 12 * MIB, &[("adapter", &Content::new("a"))]);
+    let control_plane = sandbox.control_plane();
+    let [first, second, third] =
+        ["a", "b", "c"].map(|team| sandbox.daemon(&control_plane, team, team));
+    let assign = |team: &str, source: &str| {
+        let spec = json!({ "source": source, "nodeGroups": [team] });
+        let request = json!({ "namespace": team, "name": "m", "spec": spec });
+        control_plane.call("ControlPlane/AssignModel", request);
+    };
+    let weights_on = |node: &Server, team: &str| {
+        Path::new(&node.ensure(json!({ "namespace": team, "name": "m" }))).join(WEIGHTS)
+    };
+
+    let hold = sandbox.origin.hold(WEIGHTS, 8 * MIB as u64);
+    assign("a", "o/m");
+    eventually("it is held", || hold.waiting() > 0);
+    assign("b", "o/m");
+    eventually("the second has the start", || second.metric(FROM_PEERS) > 0);
+    drop(hold);
+    assert!(model.weights.is_in(&weights_on(&first, "a")));
+    assert!(model.weights.is_in(&weights_on(&second, "b")));
+
+    assign("c", "o/tuned");
+    assert!(model.weights.is_in(&weights_on(&third, "c")));
+    assert!(second.metric(FROM_ORIGIN) + third.metric(FROM_ORIGIN) < 100);
+}
+
+#[test]
+fn a_file_is_not_lent_to_a_namespace_that_the_origin_refuses() {
+    let sandbox = Sandbox::new();
+    sandbox.model("o/open", 3 * MIB);
+    sandbox.model("o/gated", 3 * MIB);
+    let gated = Access::Gated {
+        token: "secret".into(),
+        masks: false,
+    };
+    sandbox.origin.restrict("o/gated", gated);
+    let control_plane = sandbox.control_plane();
+    let _holder = sandbox.daemon(&control_plane, "a", "default");
+    control_plane.cache("open", 1);
+
+    let outsider = sandbox.daemon(&control_plane, "b", "other");
+    control_plane.assign("gated", "o/gated", "other");
+    control_plane.wait("gated", 1).fails(1, &["gated"]);
+    assert_eq!(outsider.metric(FROM_PEERS), 0);
 }
 
 #[test]

@@ -91,7 +91,7 @@ fn a_tainted_node_works_with_the_longest_names_and_a_security_context_as_written
     assert_eq!(pod["securityContext"], json!({ "runAsUser": 1234 }));
     let resources = json!({
         "requests": { "cpu": "100m", "memory": "256Mi" },
-        "limits": { "cpu": "4", "memory": "700Mi" },
+        "limits": { "memory": "700Mi" },
     });
     assert_eq!(pod["containers"][0]["resources"], resources);
     lab.sh(&format!("kubectl taint node {node} gpu-"));

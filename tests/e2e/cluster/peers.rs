@@ -71,6 +71,22 @@ fn groups_share_one_copy_through_a_reader_that_is_cut_off_and_a_late_node_needs_
     assert!(ratio(&model, sent) <= 1.3, "{}", ratio(&model, sent));
 }
 
+#[test]
+fn a_model_of_another_group_borrows_the_same_file() {
+    let lab = turn();
+    lab.group("borrowing", &["node2"], json!({}));
+    let model = lab.cache("lent", 6 * MIB + 1, &["h100"]);
+    lab.await_condition("cmodel lent", "Ready=True/Cached");
+    let sent = lab.sandbox.origin.bytes_sent_of(WEIGHTS);
+
+    let source = lab.get("cmodel lent")["spec"]["source"].clone();
+    let spec = json!({ "source": source, "nodeGroups": ["borrowing"], "priority": 5 });
+    lab.try_resource("CachedModel", "borrowed", spec).succeeds();
+    lab.await_condition("cmodel borrowed", "Ready=True/Cached");
+    model.assert_in(current("node2", "borrowing", "borrowed"));
+    assert_eq!(lab.sandbox.origin.bytes_sent_of(WEIGHTS), sent);
+}
+
 impl Lab {
     fn peer_bytes(&self, node: &str, model: &str) -> u64 {
         let models = self.get(&format!("cnode {}", node_name(node)))["status"]["models"].clone();

@@ -33,7 +33,11 @@ impl Sandbox {
     /// Starts a server, and waits until it listens. Each has a loopback address of its own, so that
     /// nothing can take its port while it restarts.
     pub fn server_of(&self, program: &str, args: &[&str]) -> Server<'_> {
-        let listen = format!("{}:0", own_loopback());
+        self.server_on(&own_loopback(), program, args)
+    }
+
+    pub fn server_on(&self, host: &str, program: &str, args: &[&str]) -> Server<'_> {
+        let listen = format!("{host}:0");
         let mut process = self.spawn_program(program, &[args, &["--listen", &listen]].concat());
 
         // In a JSON log, a quote and more fields follow the address.

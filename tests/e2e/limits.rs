@@ -1,0 +1,98 @@
+//! How many connections a download opens, how long its ranges are, and when it asks twice.
+
+use std::time::Duration;
+
+use crate::harness::*;
+
+const WEIGHTS: &str = "model.safetensors";
+
+/// The first and the last byte of each request for the weights.
+fn requested_ranges(sandbox: &Sandbox) -> Vec<(usize, usize)> {
+    let requests = sandbox.origin.requests().into_iter();
+    requests
+        .filter(|request| request.on_cdn && request.path.contains(WEIGHTS))
+        .filter_map(|request| {
+            let (first, last) = request.range.as_ref()?[6..].split_once('-')?;
+            Some((first.parse().ok()?, last.parse().ok()?))
+        })
+        .collect()
+}
+
+#[test]
+fn a_late_or_slow_request_is_made_again_long_before_it_times_out() {
+    let faults = [
+        Fault::Silence,
+        Fault::StallAfter(1000),
+        Fault::Trickle(5000),
+    ];
+    at_once(faults, |fault| {
+        let sandbox = Sandbox::new();
+        let model = sandbox.model("o/m", 40 * MIB);
+        sandbox.origin.inject(fault.on(WEIGHTS).after(3).times(1));
+        let pull = sandbox.run(&["pull", "o/m", "--stall-timeout", "1h"]);
+        model.assert_in(pull.folder());
+    });
+}
+
+#[test]
+fn a_far_origin_gets_more_connections_than_a_download_starts_with() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", 200 * MIB);
+    sandbox
+        .origin
+        .behave(|it| it.delay = Duration::from_millis(200));
+    let hold = sandbox.origin.hold(WEIGHTS, 4 * MIB as u64);
+    let mut pull = sandbox.spawn(&["pull", "o/m", "--stall-timeout", "1h"]);
+    eventually("it has 64 ranges in flight", || {
+        let starts = requested_ranges(&sandbox).into_iter().map(|range| range.0);
+        starts.collect::<std::collections::HashSet<_>>().len() >= 64
+    });
+    drop(hold);
+    model.assert_in(pull.finish().folder());
+}
+
+#[test]
+fn flags_limit_the_connections_the_ranges_and_the_read_ahead() {
+    let pull_with = |flags: &[&str], furthest_mib: usize| {
+        let sandbox = Sandbox::new();
+        let model = sandbox.model("o/m", 60 * MIB);
+        let hold = sandbox.origin.hold(WEIGHTS, 2 * MIB as u64);
+        let args = [
+            "pull",
+            "o/m",
+            "--stall-timeout",
+            "1h",
+            "--range-size",
+            "2Mi",
+        ];
+        let mut pull = sandbox.spawn(&[&args, flags].concat());
+        // A range is asked for a third time only after the download has stood still for a while.
+        eventually("it stands still", || {
+            let ranges = requested_ranges(&sandbox);
+            ranges.iter().filter(|range| range.0 == 2 * MIB).count() >= 3
+        });
+        let furthest = requested_ranges(&sandbox).into_iter().map(|range| range.1);
+        assert_eq!(furthest.max(), Some(furthest_mib * MIB - 1), "{flags:?}");
+
+        drop(hold);
+        model.assert_in(pull.finish().folder());
+        let is_short = |(first, last): &(usize, usize)| last - first < 2 * MIB;
+        assert!(requested_ranges(&sandbox).iter().all(is_short));
+    };
+    pull_with(&["--origin-connections", "3"], 8);
+    pull_with(&["--read-ahead", "10Mi"], 12);
+}
+
+#[test]
+fn a_limit_out_of_range_is_refused_with_the_range() {
+    let sandbox = Sandbox::new();
+    for (flag, value, remedy) in [
+        ("--origin-connections", "0", "1..=1024"),
+        ("--range-size", "1Mi", "from 2Mi to 1Ti"),
+        ("--read-ahead", "50%", "from 2Mi to 1Ti"),
+        ("--transfer-memory", "1024", "from 32Mi to 1Ti"),
+    ] {
+        let ran = sandbox.run(&["pull", "o/m", flag, value]);
+        ran.fails(2, &[flag, remedy]);
+    }
+}
