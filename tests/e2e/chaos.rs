@@ -213,9 +213,11 @@ fn no_hit_is_wrong_nothing_in_use_goes_and_all_converges() {
     let calm = std::time::Instant::now();
     sandbox.origin.clear_faults();
     sandbox.origin.set_down(false);
-    for node in &nodes {
+    for node in &mut nodes {
         node.connect(Some(&control_plane));
         node.empty_disk();
+        // A repair needs room for a second copy, which a reader's unassigned model may be taking.
+        node.readers.clear();
     }
     for (node, index) in nodes
         .iter()

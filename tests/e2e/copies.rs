@@ -58,17 +58,17 @@ fn with_no_copies_a_node_fetches_when_asked_and_ahead_of_its_queue() {
     let control_plane = sandbox.control_plane();
     let daemon = sandbox.daemon(&control_plane, "n", "g");
     let hold = sandbox.origin.hold("prefetch", 0);
-    for index in 0..6 {
+    for index in 0..17 {
         control_plane.assign(
             &format!("p{index}"),
             &sandbox
                 .origin
-                .put(&format!("prefetch{index}"), &Content::noise(index, 99)),
+                .put(&format!("prefetch{index}"), &Content::noise(index, 2 * MIB)),
             "g",
         );
-        // Four are fetched at once, and the last two queue.
+        // Sixteen stalled downloads run at once, and the last one queues.
         eventually("it has its slot", || {
-            index >= 4 || hold.waiting() > index as usize
+            index >= 16 || hold.waiting() > index as usize
         });
     }
     control_plane.assign_spec(
@@ -95,7 +95,7 @@ fn with_no_copies_a_node_fetches_when_asked_and_ahead_of_its_queue() {
             .json()
     };
     model.assert_in(text(&ensure("m")["path"]));
-    assert_eq!(daemon.miss(json!({ "name": "p5" })), "Queued");
+    assert_eq!(daemon.miss(json!({ "name": "p16" })), "Queued");
     assert_eq!(ensure("absent")["reason"], "ModelNotFound");
 }
 

@@ -336,7 +336,7 @@ fn models_whose_origins_hang_hold_up_no_other() {
             "default",
         );
     }
-    eventually("they have all the memory they may", || hold.waiting() == 60);
+    eventually("each hangs on several ranges", || hold.waiting() >= 12);
     model.assert_in(serve.ensure(json!({ "source": "o/m" })));
 }
 

@@ -33,6 +33,13 @@ fn await_pieces(sandbox: &Sandbox, count: usize, pieces: u64) {
     });
 }
 
+/// The default read-ahead would cover all of a small model. `crashes` tests its size.
+fn with_short_read_ahead() -> Sandbox {
+    let mut sandbox = Sandbox::new();
+    sandbox.set("MODELCACHE_READ_AHEAD", "8Mi");
+    sandbox
+}
+
 /// The index of the node that reads the weights from the origin.
 fn reader(nodes: &[Server]) -> usize {
     (0..nodes.len())
@@ -41,7 +48,7 @@ fn reader(nodes: &[Server]) -> usize {
 }
 
 #[track_caller]
-pub fn assert_origin_sent_at_most(sandbox: &Sandbox, times: f64, size: u64) {
+fn assert_origin_sent_at_most(sandbox: &Sandbox, times: f64, size: u64) {
     let ratio = sandbox.origin.bytes_sent() as f64 / size as f64;
     println!("the origin sent {ratio:.3} times the size");
     assert!(ratio <= times, "the origin sent {ratio:.3} times the size");
@@ -120,7 +127,7 @@ fn cold_nodes_cost_one_copy_and_a_late_one_needs_no_origin() {
 fn when_the_origin_reader_is_killed_or_cut_off_a_follower_goes_on() {
     // A stopped process keeps its sockets open and answers nothing, as a node that is cut off does.
     for signal in [Signal::SIGKILL, Signal::SIGSTOP] {
-        let sandbox = Sandbox::new();
+        let sandbox = with_short_read_ahead();
         let model = sandbox.model("o/m", 60 * MIB);
         let control_plane = sandbox.control_plane();
         let mut nodes = daemons(&sandbox, &control_plane, 4);
@@ -142,7 +149,7 @@ fn when_the_origin_reader_is_killed_or_cut_off_a_follower_goes_on() {
 
 #[test]
 fn a_reader_that_was_cut_off_does_not_read_what_its_follower_has_read_meanwhile() {
-    let sandbox = Sandbox::new();
+    let sandbox = with_short_read_ahead();
     let model = sandbox.model("o/m", 60 * MIB);
     let mut control_plane = sandbox.control_plane();
     let mut nodes = daemons(&sandbox, &control_plane, 2);
@@ -400,8 +407,9 @@ fn a_parent_with_more_readers_than_slots_is_not_taken_for_dead() {
     );
     control_plane.assign("m", "o/m", "g");
     holder.ensure(by_name());
-    sandbox.daemon(&control_plane, "new", "g").ensure(by_name());
-    assert_origin_sent_at_most(&sandbox, 1.0, 72 * MIB as u64);
+    let newcomer = sandbox.daemon(&control_plane, "new", "g");
+    newcomer.ensure(by_name());
+    assert_eq!(newcomer.metric(FROM_ORIGIN), 0);
 }
 
 /// If the follower did not make way, two nodes could each follow the other for one of two models,

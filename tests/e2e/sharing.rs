@@ -190,6 +190,27 @@ fn a_file_is_not_lent_to_a_namespace_that_the_origin_refuses() {
 }
 
 #[test]
+fn a_mirror_that_lists_a_file_and_answers_404_for_it_grants_nothing() {
+    let mut sandbox = Sandbox::new();
+    let mirror = Mock::start(|request| {
+        let lfs = json!({ "oid": "b".repeat(64), "size": 9 });
+        let file =
+            json!({ "type": "file", "path": "w", "oid": "c".repeat(40), "size": 9, "lfs": lfs });
+        if request.contains("/revision/") {
+            (200, json!({ "sha": "a".repeat(40) }).to_string())
+        } else if request.contains("/tree/") {
+            (200, json!([file]).to_string())
+        } else {
+            (404, String::new())
+        }
+    });
+    sandbox.set("HF_ENDPOINT", &mirror.url);
+    sandbox
+        .run(&["plan", "o/m"])
+        .fails(1, &["no such file, though it was listed"]);
+}
+
+#[test]
 fn a_digest_from_another_origin_is_fetched_before_the_copy_is_shared() {
     let mut sandbox = Sandbox::new();
     let model = sandbox.model("o/m", 3 * MIB);

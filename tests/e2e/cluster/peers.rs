@@ -36,7 +36,7 @@ fn groups_share_one_copy_through_a_reader_that_is_cut_off_and_a_late_node_needs_
     assert!((100..150).contains(&from_peers), "{status}");
 
     let sent = lab.sandbox.origin.bytes_sent();
-    let hold = lab.sandbox.origin.hold_byte(WEIGHTS, 21 * MIB as u64);
+    let hold = lab.sandbox.origin.hold(WEIGHTS, 21 * MIB as u64);
     let model = lab.cache("cut", 60 * MIB, &["seed"]);
     let nodes = ["node2", "node3"];
     eventually("both have the start", || {

@@ -142,6 +142,10 @@ impl OriginLink {
             .note_bytes(bytes, waited, Instant::now());
     }
 
+    pub fn note_end(&self, bytes: u64, time: Duration) {
+        self.window.lock().unwrap().note_end(bytes, time);
+    }
+
     pub fn note_throttled(&self) {
         self.window.lock().unwrap().note_throttled(Instant::now());
     }

@@ -92,6 +92,7 @@ async fn receive(
         match event {
             None => {
                 current.report_pace(reader);
+                link.note_end(current.received, current.asked_at.elapsed());
                 return Ok(None);
             }
             Some(Event::WholeFile(body)) => return Ok(Some(body)),

@@ -105,6 +105,8 @@ pub struct Window {
     latency: Option<Duration>,
     /// The latest samples of all connections. Older ones fade.
     recent: Tally,
+    /// The pace of the latest response that has ended.
+    ended_pace: f64,
     round: Option<Round>,
     /// The pace in the last round.
     pace: f64,
@@ -149,6 +151,7 @@ impl Window {
             latencies: VecDeque::new(),
             latency: None,
             recent: Tally::default(),
+            ended_pace: 0.0,
             round: None,
             pace: 0.0,
             best_pace: 0.0,
@@ -229,6 +232,11 @@ impl Window {
             let ended = std::mem::replace(round, Round::new(now));
             self.end_round(ended, now);
         }
+    }
+
+    /// Notes that a response has ended, with these bytes, this long after its request.
+    pub fn note_end(&mut self, bytes: u64, time: Duration) {
+        self.ended_pace = bytes as f64 / time.as_secs_f64().max(1e-6);
     }
 
     fn end_round(&mut self, round: Round, now: Instant) {
@@ -349,6 +357,8 @@ impl Window {
             return false;
         }
 
+        // Once only slow requests are left, the recent pace is their own.
+        let pace = pace.max(self.ended_pace / 4.0);
         let usual_time_for = |bytes: u64| latency + Duration::from_secs_f64(bytes as f64 / pace);
         let usual = usual_time_for(request.received + (256 << 10));
         let budget = (self.announced_bytes as f64 * HEDGED_PART) as u64;

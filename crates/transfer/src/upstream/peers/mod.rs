@@ -91,6 +91,7 @@ pub async fn read(
 
 /// A failure, with the index of the source that it is about.
 type Failure = (usize, PeerError);
+type LinkStatus = (Arc<PeerLink>, BlobStatus);
 type Answer<T> = (usize, Result<T, PeerError>);
 
 struct Source {
@@ -149,7 +150,7 @@ struct PeerReader<'a> {
     /// The offset of the first piece that is not requested.
     next: u64,
     pending: BTreeMap<u64, Pending>,
-    statuses: FuturesUnordered<BoxFuture<'a, Answer<(Arc<PeerLink>, BlobStatus)>>>,
+    statuses: FuturesUnordered<BoxFuture<'a, Answer<LinkStatus>>>,
     tickets: FuturesUnordered<BoxFuture<'a, Answer<Ticket>>>,
     requests: JoinSet<(u64, Answer<Piece<Buffer>>)>,
 }
@@ -241,7 +242,7 @@ impl PeerReader<'_> {
     fn note_status(
         &mut self,
         index: usize,
-        answer: Result<(Arc<PeerLink>, BlobStatus), PeerError>,
+        answer: Result<LinkStatus, PeerError>,
     ) -> Result<(), Failure> {
         let source = &mut self.sources[index];
         source.awaits_status = false;
