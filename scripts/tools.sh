@@ -80,7 +80,9 @@ debian_server() { # package, then the program to take from it
   mkdir -p "$folder"
   (cd "$folder" && { apt-get download -qq "$1" || { apt-get update -qq && apt-get download -qq "$1"; }; } && dpkg -x ./*.deb .) 2>/dev/null ||
     die "cannot download $1; run apt-get update"
-  ln -sfn "$folder/usr/bin/$2" "$TOOLS/bin/$2"
+  local program=$folder/usr/bin/$2
+  [[ -e $program ]] || program=$folder/usr/sbin/$2
+  ln -sfn "$program" "$TOOLS/bin/$2"
 }
 
 need_azurite() {

@@ -84,7 +84,7 @@ pub async fn measure() -> Report {
     }
 }
 
-fn channel_to(server: &Server) -> Channel {
+pub fn channel_to(server: &Server) -> Channel {
     let remote = Remote::new("the server", &server.address, Default::default()).unwrap();
     remote.channel()
 }
@@ -114,7 +114,7 @@ async fn add_models(
 }
 
 /// Assigns the repository `o/<name>` to the daemon's group.
-async fn assign(admin: &mut ControlPlaneClient<Channel>, name: String) {
+pub async fn assign(admin: &mut ControlPlaneClient<Channel>, name: String) {
     let spec = ModelSpec {
         source: format!("o/{name}"),
         node_groups: vec!["g".into()],

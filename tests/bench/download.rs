@@ -11,10 +11,14 @@ use std::{
 use crate::{
     harness::{BINARY, Content, TestOrigin},
     median,
+    report::Times,
+    version,
 };
 
 /// The repository that has the files on the test origin.
 pub const REPO: &str = "bench/model";
+/// A folder that is on a disk, and not on tmpfs.
+pub const DISK: &str = "/var/tmp";
 /// The size of the usual model, however many files it has.
 const MODEL_MIB: u64 = 2048;
 /// The file in the output folder to which GNU time writes the peak memory, in KiB.
@@ -22,20 +26,6 @@ const PEAK_MEMORY_FILE: &str = "peak";
 
 const KSERVE_SCRIPT: &str =
     "import sys, kserve_storage; kserve_storage.Storage.download(sys.argv[1], '.')";
-/// Calls hf_transfer as huggingface_hub did: with these settings, and with the download link from a
-/// HEAD request. The link from hf_transfer's own first request would be valid for that range alone.
-const HF_TRANSFER_SCRIPT: &str = r#"
-import sys, hf_transfer
-from http.client import HTTPConnection
-from urllib.parse import urljoin, urlsplit
-
-for url in sys.argv[1:]:
-    parts = urlsplit(url)
-    origin = HTTPConnection(parts.netloc)
-    origin.request("HEAD", parts.path)
-    link = urljoin(url, origin.getresponse().getheader("Location"))
-    hf_transfer.download(link, url.split("/")[-1], 100, 10 << 20, 3, 5)
-"#;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Tool {
@@ -46,6 +36,8 @@ pub enum Tool {
     Kserve,
     HfTransfer,
     Aria2,
+    Aria2Unverified,
+    AwsCrt,
     /// Copies the first file from the scratch folder, and downloads nothing.
     Dd,
 }
@@ -84,6 +76,8 @@ pub struct Workload {
     pub source: String,
     /// More environment variables for each tool.
     pub variables: Vec<(&'static str, String)>,
+    /// The other tools get the settings that are best for the far origin, and not their usual ones.
+    pub is_far: bool,
 }
 
 /// The result of one run of a tool.
@@ -101,6 +95,15 @@ pub struct Summary {
     pub peak_memory_mib: f64,
 }
 
+impl Summary {
+    pub fn against(&self, other: &Self) -> Times {
+        Times {
+            ours: self.seconds,
+            other: other.seconds,
+        }
+    }
+}
+
 impl Workload {
     /// Creates the usual model: 2 GiB of random bytes, in files of equal size.
     pub fn new(scratch: &Path, file_count: u64) -> Self {
@@ -115,7 +118,10 @@ impl Workload {
     }
 
     pub fn with_files(scratch: &Path, files: Vec<ModelFile>) -> Self {
-        let origin = TestOrigin::start();
+        Self::on(TestOrigin::start(), scratch, files)
+    }
+
+    pub fn on(origin: TestOrigin, scratch: &Path, files: Vec<ModelFile>) -> Self {
         push_model(&origin, &files);
         Self {
             origin,
@@ -124,7 +130,27 @@ impl Workload {
             output: scratch.join("output"),
             source: format!("hf://{REPO}"),
             variables: Vec::new(),
+            is_far: false,
         }
+    }
+
+    /// Makes the test origin's bucket the source.
+    pub fn use_bucket(&mut self) {
+        for file in &self.files {
+            self.origin.put(&format!("m/{}", file.name), &file.content);
+        }
+        self.source = "s3://bucket/m".into();
+        self.variables = vec![
+            ("AWS_ENDPOINT_URL", self.origin.endpoint()),
+            ("S3_ENDPOINT_URL", self.origin.endpoint()),
+            ("AWS_REGION", "us-east-1".into()),
+            ("AWS_ACCESS_KEY_ID", "bench".into()),
+            ("AWS_SECRET_ACCESS_KEY", "bench".into()),
+        ];
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.files.iter().map(|file| file.content.size()).sum()
     }
 
     /// Runs each tool `rounds` times. The tools take turns, so that a period in which the machine
@@ -151,7 +177,7 @@ impl Workload {
         fs::create_dir(&self.output).unwrap();
         // Sync now, so that this run's time does not include removing the previous run's files.
         nix::unistd::sync();
-        warm_up_memory(&self.scratch.join("warm"));
+        warm_up_memory(&self.scratch.join("warm"), self.bytes().min(12 << 30));
 
         let mut command = self.gnu_time_command();
         self.add_tool_args(&mut command, tool);
@@ -204,6 +230,17 @@ impl Workload {
     /// Adds a tool's command line to `command`. For aria2c, this also writes its input file.
     fn add_tool_args(&self, command: &mut Command, tool: Tool) {
         let urls = self.files.iter().map(|file| self.url_of(file));
+        let takes_urls = matches!(tool, Tool::HfTransfer | Tool::Aria2 | Tool::Aria2Unverified);
+        if self.is_far && takes_urls {
+            // Every tool starts from the model's name, so these must first ask for its files.
+            let listing = format!("{}/api/models/{REPO}/tree/main", self.origin.endpoint());
+            command.args([
+                "sh",
+                "-c",
+                r#"curl -fs -o listing "$0" && exec "$@""#,
+                &listing,
+            ]);
+        }
         match tool {
             Tool::Modelcache => {
                 command.args([BINARY, "pull", &self.source]);
@@ -217,18 +254,37 @@ impl Workload {
             }
             Tool::S5cmd => {
                 let pattern = format!("{}/*", self.source);
-                command.args(["s5cmd", "--log", "error", "cp", &pattern, "./"]);
+                command.args(["s5cmd", "--log", "error", "cp"]);
+                if self.is_far {
+                    command.args(["--concurrency", "48", "--part-size", "5"]);
+                }
+                command.args([&pattern, "./"]);
+            }
+            Tool::AwsCrt => {
+                command.args(["kserve-python", &script("aws_crt.py")]);
+                command.args(["60", "8"]);
+                command.arg(&self.source);
             }
             Tool::Kserve => {
                 command.args(["kserve-python", "-c", KSERVE_SCRIPT, &self.source]);
             }
             Tool::HfTransfer => {
-                command.args(["hf-transfer-python", "-c", HF_TRANSFER_SCRIPT]);
+                command.args(["hf-transfer-python", &script("hf_transfer_files.py")]);
+                // The usual settings are those with which huggingface_hub called it.
+                command.args(if self.is_far {
+                    ["32", "8", "6"]
+                } else {
+                    ["100", "10", "1"]
+                });
                 command.args(urls);
             }
-            Tool::Aria2 => {
-                fs::write(self.output.join("list"), self.aria2_input()).unwrap();
+            Tool::Aria2 | Tool::Aria2Unverified => {
+                let input = self.aria2_input(tool == Tool::Aria2);
+                fs::write(self.output.join("list"), input).unwrap();
                 command.args(["aria2c", "-q", "-x16", "-s16"]);
+                if self.is_far {
+                    command.arg("-j6");
+                }
                 command.args(["--file-allocation=none", "--input-file=list"]);
             }
             Tool::Dd => {
@@ -240,24 +296,28 @@ impl Workload {
         }
     }
 
-    /// Returns an input file for aria2c, with each file's URL, name and checksum.
-    fn aria2_input(&self) -> String {
+    /// Returns an input file for aria2c, with each file's URL, name and maybe checksum.
+    fn aria2_input(&self, is_verified: bool) -> String {
         let mut input = String::new();
         for file in &self.files {
             let url = self.url_of(file);
             let name = &file.name;
             let sha256 = file.content.sha256();
-            input += &format!("{url}\n out={name}\n checksum=sha-256={sha256}\n");
+            input += &format!("{url}\n out={name}\n");
+            if is_verified {
+                input += &format!(" checksum=sha-256={sha256}\n");
+            }
         }
         input
     }
 
     fn url_of(&self, file: &ModelFile) -> String {
-        format!(
-            "{}/{REPO}/resolve/main/{}",
-            self.origin.endpoint(),
-            file.name
-        )
+        let folder = if self.source.starts_with("s3:") {
+            "files/m".to_owned()
+        } else {
+            format!("{REPO}/resolve/main")
+        };
+        format!("{}/{folder}/{}", self.origin.endpoint(), file.name)
     }
 }
 
@@ -265,11 +325,30 @@ impl Workload {
 ///
 /// A virtual machine returns idle memory to its host. The page faults from using that memory again
 /// can double any tool's time at random.
-fn warm_up_memory(path: &Path) {
+pub fn warm_up_memory(path: &Path, bytes: u64) {
     let mut file = fs::File::create(path).unwrap();
     let mebibyte = vec![1_u8; 1 << 20];
-    for _ in 0..MODEL_MIB + 512 {
+    for _ in 0..(bytes >> 20) + 512 {
         file.write_all(&mebibyte).unwrap();
     }
     fs::remove_file(path).unwrap();
+}
+
+/// Creates a temporary folder on tmpfs.
+pub fn scratch_folder() -> tempfile::TempDir {
+    tempfile::tempdir_in("/dev/shm").expect("/dev/shm exists")
+}
+
+/// The path of one of the benchmark's Python scripts.
+pub fn script(name: &str) -> String {
+    format!(
+        "{}/../tests/bench/scripts/{name}",
+        env!("CARGO_MANIFEST_DIR")
+    )
+}
+
+/// Returns the version of a package that is installed for the interpreter `python`.
+pub fn python_package_version(python: &str, package: &str) -> String {
+    let script = format!("from importlib.metadata import version; print(version('{package}'))");
+    version(python, &["-c", &script])
 }

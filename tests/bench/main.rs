@@ -5,15 +5,20 @@
 //! printed with their targets, and written into the page without them. A missed target does not
 //! change the exit status. A failed check, such as one for wrong bytes, is a panic.
 
+mod costs;
 mod daemon;
 mod download;
+mod far;
 mod fleet;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../e2e/harness/mod.rs"]
 mod harness;
+mod hindered;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../e2e/cluster/lab.rs"]
 mod lab;
+mod network;
+mod nodes;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../e2e/cluster/pod.rs"]
 mod pod;
@@ -44,12 +49,15 @@ impl Part {
 }
 
 const PARTS: &[Part] = &[
+    Part::new("far", far::measure),
+    Part::new("fleet", fleet::measure),
+    Part::new("hindered", hindered::measure),
+    Part::new("costs", costs::measure),
     Part::new("pull", pull::measure),
     Part::new("minio", pull::measure_from_minio),
     Part::new("checksums", pull::measure_checksums),
     Part::new("shapes", pull::measure_other_shapes),
     Part::new("daemon", daemon::measure),
-    Part::new("fleet", fleet::measure),
     Part::new("transport", transport::measure),
     Part::new("pods", pods::measure),
     Part::new("scale", scale::measure),

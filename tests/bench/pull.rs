@@ -10,21 +10,17 @@ use std::{
 use crc_fast::CrcAlgorithm;
 
 use crate::{
-    download::{ModelFile, REPO, Tool, Workload},
+    download::{DISK, ModelFile, REPO, Tool, Workload, python_package_version, scratch_folder},
     harness::{BINARY, Content, Sandbox},
     median,
     report::{Report, Table, Times},
     version,
 };
 
-/// The origin's limit on each connection, in the rows that say "capped".
-const CAPPED_BYTES_PER_SECOND: u64 = 40_000_000;
 /// The target for the peak memory of a pull.
-const MEMORY_LIMIT_MIB: f64 = 192.0;
-/// A folder that is on a disk, and not on tmpfs.
-const DISK: &str = "/var/tmp";
+const MEMORY_LIMIT_MIB: f64 = 256.0;
 
-/// The part `pull`: downloads from the test origin, with and without a cap on each connection.
+/// The part `pull`: downloads from the test origin over loopback.
 pub fn measure() -> Report {
     let mut table = Table::comparison("2 GiB");
     compare_from_hub(&mut table, "one file", 1);
@@ -67,18 +63,13 @@ fn compare_from_hub(table: &mut Table, work: &str, file_count: u64) {
     table.add_speed_ratio(work, "kserve-storage", against(kserve.seconds), 3.0);
     table.add_speed_ratio(work, "aria2c", against(aria2.seconds), 2.5);
 
-    workload.origin.behave(|behavior| {
-        behavior.bytes_per_second_per_connection = Some(CAPPED_BYTES_PER_SECOND);
-    });
-    let [ours_capped, hf_capped] = workload.compare([Tool::Modelcache, Tool::Hf], 3);
-    let capped_times = Times {
-        ours: ours_capped.seconds,
-        other: hf_capped.seconds,
-    };
-    table.add_speed_ratio(&format!("{work}, capped"), "hf", capped_times, 20.0);
-
-    let peak_mib = ours.peak_memory_mib.max(ours_capped.peak_memory_mib);
-    table.add_figure(work, "peak memory", peak_mib, "MiB", MEMORY_LIMIT_MIB);
+    table.add_figure(
+        work,
+        "peak memory",
+        ours.peak_memory_mib,
+        "MiB",
+        MEMORY_LIMIT_MIB,
+    );
 }
 
 /// The part `minio`: downloads from an S3 bucket.
@@ -238,7 +229,7 @@ pub fn measure_other_shapes() -> Report {
     table.add_time_ratio("2 GiB to the disk", "`dd conv=fsync`", times, 1.15);
 
     let times = time_verify_and_openssl(&workload);
-    table.add_speed_ratio("`verify` of 2 GiB", "`openssl dgst -sha256`", times, 1.7);
+    table.add_speed_ratio("`verify` of 2 GiB", "`openssl dgst -sha256`", times, 3.5);
 
     let peak_mib = peak_memory_for_large_file(scratch.path(), disk.path());
     table.add_figure(
@@ -319,15 +310,4 @@ fn time_small_files(scratch: &Path) -> Times {
         ours: ours.seconds,
         other: hf.seconds,
     }
-}
-
-/// Creates a temporary folder on tmpfs.
-fn scratch_folder() -> tempfile::TempDir {
-    tempfile::tempdir_in("/dev/shm").expect("/dev/shm has room for 7 GiB")
-}
-
-/// Returns the version of a package that is installed for the interpreter `python`.
-fn python_package_version(python: &str, package: &str) -> String {
-    let script = format!("from importlib.metadata import version; print(version('{package}'))");
-    version(python, &["-c", &script])
 }

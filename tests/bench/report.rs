@@ -56,8 +56,6 @@ pub struct Times {
 pub struct Table {
     headers: Vec<String>,
     rows: Vec<Row>,
-    /// The index at which the columns for the target and the verdict are inserted, if shown.
-    target_column: usize,
 }
 
 struct Row {
@@ -70,7 +68,6 @@ impl Table {
         Self {
             headers: headers.iter().map(|header| header.to_string()).collect(),
             rows: Vec::new(),
-            target_column: headers.len(),
         }
     }
 
@@ -78,11 +75,6 @@ impl Table {
     /// [`Self::add_figure`].
     pub fn comparison(title: &str) -> Self {
         Self::new(&[title, "Measure", "modelcache", "The other", "Ratio"])
-    }
-
-    /// Shows the targets before the column with this index, instead of after the last column.
-    pub fn show_targets_before(&mut self, column: usize) {
-        self.target_column = column;
     }
 
     /// Adds a row. If it has fewer cells than the table has columns, the last columns stay empty.
@@ -98,7 +90,7 @@ impl Table {
             description: format!("at most {max_ratio}"),
             is_met: ratio <= max_ratio,
         };
-        self.add_row(ratio_cells(work, &measure, times, ratio), Some(target));
+        self.add_times(work, &measure, times, format!("{ratio:.2}"), target);
     }
 
     /// Adds a row whose ratio is the other's time divided by modelcache's, so higher is better.
@@ -109,7 +101,26 @@ impl Table {
             description: format!("at least {min_ratio}"),
             is_met: ratio >= min_ratio,
         };
-        self.add_row(ratio_cells(work, &measure, times, ratio), Some(target));
+        self.add_times(work, &measure, times, format!("{ratio:.2}"), target);
+    }
+
+    /// Adds a row with both times, and the figure that is made of them.
+    pub fn add_times(
+        &mut self,
+        work: &str,
+        measure: &str,
+        times: Times,
+        figure: String,
+        target: Target,
+    ) {
+        let cells = vec![
+            work.to_owned(),
+            measure.to_owned(),
+            format_seconds(times.ours),
+            format_seconds(times.other),
+            figure,
+        ];
+        self.add_row(cells, Some(target));
     }
 
     /// Adds a row with a figure of modelcache alone, whose target is to stay under `limit`.
@@ -159,20 +170,10 @@ impl Table {
         let mut rendered: Vec<String> = cells.iter().map(|cell| format!(" {cell} |")).collect();
         rendered.resize(self.headers.len(), " |".to_owned());
         if matches!(destination, Destination::Stdout) {
-            rendered.insert(self.target_column, target_cells.to_owned());
+            rendered.push(target_cells.to_owned());
         }
         format!("|{}\n", rendered.concat())
     }
-}
-
-fn ratio_cells(work: &str, measure: &str, times: Times, ratio: f64) -> Vec<String> {
-    vec![
-        work.to_owned(),
-        measure.to_owned(),
-        format_seconds(times.ours),
-        format_seconds(times.other),
-        format!("{ratio:.2}"),
-    ]
 }
 
 fn format_seconds(seconds: f64) -> String {
