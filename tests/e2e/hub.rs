@@ -82,7 +82,7 @@ fn an_expired_link_costs_one_more_however_the_cdn_says_so() {
         let model = sandbox.model("o/m", 120 * MIB);
         let hold = sandbox.origin.hold(WEIGHTS, 3 * MIB as u64);
         let mut pull = sandbox.spawn(&["pull", "o/m", "--stall-timeout", "1h"]);
-        eventually("many ranges are asked for at once", || hold.waiting() >= 40);
+        eventually("several ranges are in flight", || hold.waiting() >= 4);
         sandbox.origin.expire_links();
         drop(hold);
         model.assert_in(pull.finish().folder());

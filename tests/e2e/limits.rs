@@ -40,7 +40,7 @@ fn a_far_origin_gets_more_connections_than_a_download_starts_with() {
     let model = sandbox.model("o/m", 200 * MIB);
     sandbox
         .origin
-        .behave(|it| it.delay = Duration::from_millis(200));
+        .behave(|it| it.delay = Duration::from_secs(1));
     let hold = sandbox.origin.hold(WEIGHTS, 4 * MIB as u64);
     let mut pull = sandbox.spawn(&["pull", "o/m", "--stall-timeout", "1h"]);
     eventually("it has 64 ranges in flight", || {

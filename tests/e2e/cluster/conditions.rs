@@ -133,7 +133,7 @@ fn a_malformed_value_leaves_the_daemon_running_and_a_wrong_image_is_named() {
         &lab.await_condition("cng typo", "Stalled=True/InvalidSpec"),
         &["daemon.resources.requests.memory", "1GB"],
     );
-    set(json!({ "resources": { "requests": { "memory": "2Gi" } } }));
+    set(json!({ "resources": { "requests": { "memory": "8Gi" } } }));
     assert_says(
         &lab.await_condition("cng typo", "Stalled=True/KubernetesRefused"),
         &["less than or equal to memory limit"],
