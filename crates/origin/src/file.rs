@@ -83,6 +83,16 @@ impl HttpFile {
         }
     }
 
+    /// Marks the file's URL as one that serves the bytes itself. No range then waits for the first
+    /// one's answer to learn a download link.
+    pub fn without_download_link(self) -> Self {
+        let own_url = Some(self.call.url.clone());
+        Self {
+            download_link: DownloadLink::new(&self.http, Lookup::WithRequest, own_url),
+            ..self
+        }
+    }
+
     /// Accepts any `Content-Encoding`. It suits stores that always send the bytes as uploaded.
     pub fn allowing_compression(self) -> Self {
         Self {

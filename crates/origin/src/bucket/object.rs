@@ -224,7 +224,7 @@ impl BucketClient {
     }
 
     fn http_file(&self, call: Call, file: &PinnedFile) -> HttpFile {
-        let http_file = HttpFile::new(&self.http, call, file, refusal);
+        let http_file = HttpFile::new(&self.http, call, file, refusal).without_download_link();
         match self.cloud() {
             Cloud::Gcs => http_file,
             Cloud::S3 | Cloud::Azure => http_file.allowing_compression(),
