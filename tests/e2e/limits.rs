@@ -42,13 +42,37 @@ fn a_far_origin_gets_more_connections_than_a_download_starts_with() {
         .origin
         .behave(|it| it.delay = Duration::from_secs(1));
     let hold = sandbox.origin.hold(WEIGHTS, 4 * MIB as u64);
-    let mut pull = sandbox.spawn(&["pull", "o/m", "--stall-timeout", "1h"]);
+    let mut pull = sandbox.spawn(&[
+        "pull",
+        "o/m",
+        "--stall-timeout",
+        "1h",
+        "--range-size",
+        "2Mi",
+    ]);
     eventually("it has 64 ranges in flight", || {
         let starts = requested_ranges(&sandbox).into_iter().map(|range| range.0);
         starts.collect::<std::collections::HashSet<_>>().len() >= 64
     });
     drop(hold);
     model.assert_in(pull.finish().folder());
+}
+
+#[test]
+fn the_ranges_of_a_large_object_do_not_wait_for_the_first_ones_answer() {
+    let sandbox = Sandbox::new();
+    let weights = Content::zeros_on_disk(256, sandbox.path("zeros").as_ref());
+    sandbox.origin.put(&format!("m/{WEIGHTS}"), &weights);
+    sandbox.origin.inject(Fault::Silence.on(WEIGHTS));
+
+    let endpoint = sandbox.origin.endpoint();
+    let variables = [&MINIO_KEYS[..], &[("AWS_ENDPOINT_URL", &endpoint)]].concat();
+    let args = ["pull", "s3://bucket/m", "--stall-timeout", "1h"];
+    let _pull = sandbox.spawn_with(&variables, BINARY, &args);
+    eventually("it has eight ranges in flight", || {
+        let requests = sandbox.origin.requests().into_iter();
+        requests.filter(|request| request.range.is_some()).count() >= 8
+    });
 }
 
 #[test]

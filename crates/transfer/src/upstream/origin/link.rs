@@ -11,7 +11,10 @@ use tokio::{
     time::Instant,
 };
 
-use super::window::{Bounds, Request, Window};
+use super::{
+    hedging::{Hedging, Request},
+    window::{Bounds, Window},
+};
 use crate::{
     Limits,
     pipeline::Input,
@@ -23,6 +26,7 @@ const PIECE: u64 = PIECE_BYTES as u64;
 
 pub struct OriginLink {
     window: Mutex<Window>,
+    hedging: Mutex<Hedging>,
     connections: Arc<Slots>,
     /// It bounds the requests of both kinds of [`RequestSlot`] together.
     connection_limit: Arc<Semaphore>,
@@ -57,12 +61,14 @@ impl OriginLink {
     pub fn new(limits: &Limits, batch_bytes: u64) -> Self {
         let read_ahead_bytes = read_ahead_bytes(limits, batch_bytes);
         let bounds = Bounds {
-            connections: limits.origin_connections,
+            // A file's own request is outside the window.
+            connections: (limits.origin_connections - 1).max(1),
             range_bytes: limits.max_range_bytes,
             read_ahead_bytes,
         };
         Self {
             window: Mutex::new(Window::new(bounds)),
+            hedging: Mutex::default(),
             connections: Arc::default(),
             connection_limit: Arc::new(Semaphore::new(limits.origin_connections)),
             read_ahead: Arc::new(Semaphore::new((read_ahead_bytes / PIECE) as usize)),
@@ -80,7 +86,7 @@ impl OriginLink {
         let has_room = |taken| {
             let share = context.resources.limits.origin_connections
                 / batch.contender.moving_batches().max(1);
-            taken + 1 < share && self.window.lock().unwrap().has_room(taken, Instant::now())
+            self.window.lock().unwrap().has_room(taken, Instant::now()) && taken + 1 < share
         };
         let slot = tokio::select! {
             biased;
@@ -97,9 +103,9 @@ impl OriginLink {
         let mut bytes = self.window.lock().unwrap().range_bytes(bytes_left);
         // A limit on bandwidth is spent in short steps, so that an urgent request soon has a turn.
         if let Some(rate) = throttle.bytes_per_second() {
-            bytes = bytes.min(rate / 16);
+            bytes = bytes.min((rate / 16 / PIECE).max(1) * PIECE);
         }
-        let bytes = ((bytes / PIECE).max(1) * PIECE).min(at_most);
+        let bytes = bytes.min(at_most);
 
         // A file's only piece is hashed as soon as it arrives, so it is never ahead.
         let is_one_piece = context.request.file.size <= Some(PIECE);
@@ -143,25 +149,23 @@ impl OriginLink {
     }
 
     pub fn note_end(&self, bytes: u64, time: Duration) {
-        self.window.lock().unwrap().note_end(bytes, time);
+        self.hedging.lock().unwrap().note_end(bytes, time);
     }
 
     pub fn note_throttled(&self) {
-        self.window.lock().unwrap().note_throttled(Instant::now());
+        self.hedging.lock().unwrap().note_throttled(Instant::now());
     }
 
     pub fn hedge_if_late(self: &Arc<Self>, request: Request) -> Option<Hedge> {
-        let is_hedged = self
-            .window
-            .lock()
-            .unwrap()
-            .start_hedge(request, Instant::now());
+        let conditions = self.window.lock().unwrap().conditions()?;
+        let mut hedging = self.hedging.lock().unwrap();
+        let is_hedged = hedging.start(request, conditions, Instant::now());
         is_hedged.then(|| Hedge(self.clone()))
     }
 }
 
 impl Drop for Hedge {
     fn drop(&mut self) {
-        self.0.window.lock().unwrap().end_hedge();
+        self.0.hedging.lock().unwrap().end();
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! | Module | Does |
 //! | --- | --- |
-//! | `window` | Decides from measurements how many ranges to request, how long, and which are late |
+//! | `window` | Decides from measurements how many ranges to request, and how long |
+//! | `hedging` | Decides which requests are late, and are sent again |
 //! | `link` | Makes a batch's requests wait for that window, and for the read-ahead |
 //! | `range` | Reads one range, with its retries and its hedged requests |
 //! | `stream` | Reads a whole file over one connection |
@@ -10,6 +11,7 @@
 //! A request for a resumable file that fails or stalls is retried here, for as long as the
 //! `RetryPolicy` allows. For any other file, `download.rs` starts over.
 
+mod hedging;
 mod link;
 mod range;
 mod stream;

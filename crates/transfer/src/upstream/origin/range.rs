@@ -16,8 +16,8 @@ use tokio::time::Instant;
 
 use super::{
     OriginReader, WholeFile,
+    hedging::Request,
     link::{Grant, Hedge},
-    window::Request,
 };
 use crate::pipeline::PieceWriter;
 

@@ -1,4 +1,4 @@
-//! Decides how many ranges a batch has in flight, how long they are, and which are late. No I/O.
+//! Decides how many ranges a batch has in flight, and how long they are. No I/O.
 //!
 //! It measures the *latency*, which is the time to an answer's head, and the *pace*, which is the
 //! rate of one connection while a body arrives. While more connections leave the pace as it is, the
@@ -7,13 +7,14 @@
 //!
 //! A far origin cannot afford the round trips of that search, so the window *opens wide* at once if
 //! the latency is long. But a congested link has a long latency too, and more connections would
-//! make it collapse. The first pace that is measured tells the two apart.
+//! make it collapse. The pace of the first bodies tells the two apart.
 
 use std::{collections::VecDeque, time::Duration};
 
 use modelcache_store::hash::PIECE_BYTES;
 use tokio::time::Instant;
 
+const PIECE: u64 = PIECE_BYTES as u64;
 const MIN_CONNECTIONS: f64 = 4.0;
 /// A wide window has one connection for each such part of the latency.
 const OPENING_INTERVAL: Duration = Duration::from_millis(2);
@@ -44,13 +45,6 @@ const LATENCY_SAMPLES: usize = 31;
 /// A longer latency is a pause of the origin, and says nothing of the link.
 const MAX_LATENCY: Duration = Duration::from_secs(5);
 
-/// No request counts as late before this.
-const MIN_LATE_TIME: Duration = Duration::from_millis(200);
-/// Hedges may ask for this part of the bytes. Beyond it, only a stalled request gets one.
-const HEDGED_PART: f64 = 0.04;
-const MIN_STALLED_TIME: Duration = Duration::from_secs(3);
-const NO_HEDGES_AFTER_THROTTLING: Duration = Duration::from_secs(10);
-
 #[derive(Clone, Copy)]
 pub struct Bounds {
     pub connections: usize,
@@ -58,14 +52,15 @@ pub struct Bounds {
     pub read_ahead_bytes: u64,
 }
 
-/// A request that is in flight.
+/// What a request can expect at present.
 #[derive(Clone, Copy)]
-pub struct Request {
-    pub waited: Duration,
-    pub received: u64,
-    pub missing: u64,
-    /// How often its range has been hedged.
-    pub hedges: u32,
+pub struct Conditions {
+    pub latency: Duration,
+    /// In bytes a second.
+    pub pace: f64,
+    pub connections: usize,
+    /// What the batch is to read from its origin in all.
+    pub announced_bytes: u64,
 }
 
 /// Some bytes, and the time that connections waited for them.
@@ -105,9 +100,11 @@ pub struct Window {
     latency: Option<Duration>,
     /// The latest samples of all connections. Older ones fade.
     recent: Tally,
-    /// The pace of the latest response that has ended.
-    ended_pace: f64,
     round: Option<Round>,
+    /// When the first bytes came.
+    first_bytes_at: Option<Instant>,
+    /// Whether it is still undecided whether the origin is far.
+    is_opening: bool,
     /// The pace in the last round.
     pace: f64,
     /// The best pace that two rounds in a row have reached. One alone may have had a burst.
@@ -117,9 +114,6 @@ pub struct Window {
     /// The connections and their rate when the window began to shrink, or was last halved.
     before_shrinking: Option<(f64, f64)>,
     rate_before_doubling: f64,
-    hedges_in_flight: usize,
-    hedged_bytes: u64,
-    throttled_at: Option<Instant>,
     random: fastrand::Rng,
 }
 
@@ -151,16 +145,14 @@ impl Window {
             latencies: VecDeque::new(),
             latency: None,
             recent: Tally::default(),
-            ended_pace: 0.0,
             round: None,
+            first_bytes_at: None,
+            is_opening: true,
             pace: 0.0,
             best_pace: 0.0,
             rate: None,
             before_shrinking: None,
             rate_before_doubling: 0.0,
-            hedges_in_flight: 0,
-            hedged_bytes: 0,
-            throttled_at: None,
             random: fastrand::Rng::with_seed(0),
         }
     }
@@ -219,11 +211,12 @@ impl Window {
         self.recent.seconds = self.recent.seconds * kept + waited.as_secs_f64();
 
         // A change of the window shows only after a round trip, so later rounds last for two.
-        let (round_time, samples) = match self.rate.and(self.latency) {
+        let (round_time, samples) = match self.latency.filter(|_| !self.is_opening) {
             Some(_) if self.seems_congested() => (CONGESTED_ROUND_TIME, self.connections),
             Some(latency) => (MIN_ROUND_TIME.max(2 * latency), self.connections),
             None => (MIN_ROUND_TIME, MIN_CONNECTIONS),
         };
+        self.first_bytes_at.get_or_insert(now);
         let round = self.round.get_or_insert_with(|| Round::new(now));
         round.tally.bytes += bytes as f64;
         round.tally.seconds += waited.as_secs_f64();
@@ -234,22 +227,17 @@ impl Window {
         }
     }
 
-    /// Notes that a response has ended, with these bytes, this long after its request.
-    pub fn note_end(&mut self, bytes: u64, time: Duration) {
-        self.ended_pace = bytes as f64 / time.as_secs_f64().max(1e-6);
-    }
-
     fn end_round(&mut self, round: Round, now: Instant) {
         let Some(pace) = round.tally.pace() else {
             return;
         };
         let rate = round.tally.bytes / (now - round.started).as_secs_f64();
-        let is_first = self.rate.replace(rate).is_none();
-        self.best_pace = self.best_pace.max(pace.min(self.pace));
-        self.pace = pace;
-        if is_first {
-            return self.open_measured();
+        self.rate = Some(rate);
+        let earlier_pace = std::mem::replace(&mut self.pace, pace);
+        if self.is_opening {
+            return self.open_measured(now);
         }
+        self.best_pace = self.best_pace.max(pace.min(earlier_pace));
         if !round.was_full || round.was_overfull {
             return;
         }
@@ -268,13 +256,17 @@ impl Window {
         }
     }
 
-    fn open_measured(&mut self) {
+    /// The origin has one latency to show that it is far, since connections that start together
+    /// lose packets at first.
+    fn open_measured(&mut self, now: Instant) {
         let latency = self.latency.unwrap_or_default();
         if self.pace * latency.as_secs_f64() >= FAR_FROM_BYTES {
+            self.is_opening = false;
             self.best_pace = self.pace;
             // The further requests are answered while the first ones wait for their successors.
             self.resize(wide_window(latency) * 1.5);
         } else {
+            self.is_opening = self.first_bytes_at.is_some_and(|at| now < at + latency);
             self.resize(MIN_CONNECTIONS);
         }
     }
@@ -307,30 +299,60 @@ impl Window {
         }
     }
 
-    /// The length of the next range. `bytes_left` is what the batch has yet to receive.
+    /// The length of the next range, in whole pieces. `bytes_left` is what the batch has yet to
+    /// receive.
     pub fn range_bytes(&mut self, bytes_left: u64) -> u64 {
-        let wanted = match self.latency.zip(self.recent.pace()) {
+        let wanted = match self.conditions() {
             None => {
                 let wanted = self.unmeasured_bytes() / MAX_WIDE_CONNECTIONS;
-                MAX_UNMEASURED_RANGE_BYTES.min(wanted as u64)
+                let affordable = self.read_ahead_share() / 2;
+                MAX_UNMEASURED_RANGE_BYTES
+                    .min(wanted as u64)
+                    .min(affordable)
             }
-            Some((latency, pace)) => {
-                // A connection should spend about three quarters of its time on bodies.
-                // The lengths vary, or all connections would wait for their answers together.
-                let latencies = 2.0 + 2.0 * self.random.f64();
-                let mut seconds = MIN_BODY_TIME.max(latency.mul_f64(latencies)).as_secs_f64();
-                // The last ranges are shorter, so that they end together and leave little to hash.
-                if let Some(rate) = self.rate {
-                    let latency = latency.as_secs_f64();
-                    let time_left = bytes_left as f64 / rate - latency;
-                    seconds = seconds.min((time_left / 3.0).max(latency)).min(time_left);
-                }
-                ((pace * seconds) as u64).min(bytes_left / self.connections as u64 * 2)
+            Some(conditions) => {
+                let wanted = self.efficient_bytes(conditions, bytes_left);
+                // The random part keeps the average when the length is rounded down.
+                wanted.min(self.affordable_bytes(conditions)) + self.random.u64(..PIECE)
             }
         };
-        // Half of the read-ahead is left for what arrives while a range is late.
-        let affordable = self.bounds.read_ahead_bytes / 2 / self.connections as u64;
-        wanted.min(affordable).min(self.bounds.range_bytes)
+        let most = self.bounds.range_bytes.min(self.bounds.read_ahead_bytes);
+        (wanted.min(most) / PIECE).max(1) * PIECE
+    }
+
+    /// The length with which a connection spends about three quarters of its time on bodies.
+    fn efficient_bytes(&mut self, conditions: Conditions, bytes_left: u64) -> u64 {
+        let latency = conditions.latency.as_secs_f64();
+        // The lengths vary, or all connections would wait for their answers together.
+        let latencies = 2.0 + 2.0 * self.random.f64();
+        let seconds = MIN_BODY_TIME.as_secs_f64().max(latency * latencies);
+        let mut bytes = conditions.pace * seconds;
+
+        // The last ranges are shorter, so that they end together and leave little to hash.
+        if let Some(rate) = self.rate {
+            let time_left = bytes_left as f64 / rate - latency;
+            // With less than this, more than half of the connections would wait for answers.
+            let least = 2.0 * rate * latency / self.connections;
+            let last = (conditions.pace * time_left / 3.0).max(least);
+            bytes = bytes
+                .min(last)
+                .min(self.best_pace.max(conditions.pace) * time_left);
+        }
+        (bytes as u64).min(bytes_left / conditions.connections as u64 * 2)
+    }
+
+    /// The longest range that the read-ahead allows each connection.
+    ///
+    /// Half of the read-ahead is left for what arrives while a range is late. But that reserve is
+    /// used rather than let a connection wait for answers more than half of its time.
+    fn affordable_bytes(&self, conditions: Conditions) -> u64 {
+        let share = self.read_ahead_share();
+        let in_one_latency = conditions.pace * conditions.latency.as_secs_f64();
+        (in_one_latency as u64).clamp(share / 2, share)
+    }
+
+    fn read_ahead_share(&self) -> u64 {
+        self.bounds.read_ahead_bytes / self.connections as u64
     }
 
     /// While more than this waits for the hash, the hash is the bottleneck, and no request starts.
@@ -340,44 +362,14 @@ impl Window {
         (12 << 20) + (shortest.as_secs_f64() * 4e9) as u64
     }
 
-    pub fn note_throttled(&mut self, now: Instant) {
-        self.throttled_at = Some(now);
-    }
-
-    /// Decides whether to hedge a request. If so, call [`Self::end_hedge`] once that is answered.
-    pub fn start_hedge(&mut self, request: Request, now: Instant) -> bool {
-        let Some((latency, pace)) = self.latency.zip(self.recent.pace()) else {
-            return false;
-        };
-        let is_throttled = self
-            .throttled_at
-            .is_some_and(|at| now < at + NO_HEDGES_AFTER_THROTTLING);
-        let most_in_flight = (self.connections as usize / 4).max(2);
-        if request.missing == 0 || is_throttled || self.hedges_in_flight >= most_in_flight {
-            return false;
-        }
-
-        // Once only slow requests are left, the recent pace is their own.
-        let pace = pace.max(self.ended_pace / 4.0);
-        let usual_time_for = |bytes: u64| latency + Duration::from_secs_f64(bytes as f64 / pace);
-        let usual = usual_time_for(request.received + (256 << 10));
-        let budget = (self.announced_bytes as f64 * HEDGED_PART) as u64;
-        let allowed = if self.hedged_bytes + request.missing <= budget {
-            MIN_LATE_TIME.max(2 * usual)
-        } else {
-            MIN_STALLED_TIME.max(5 * usual)
-        };
-        // The time allowed doubles with each hedge, in case the whole link has slowed.
-        if request.waited <= allowed * (1 << request.hedges) {
-            return false;
-        }
-        self.hedges_in_flight += 1;
-        self.hedged_bytes += request.missing;
-        true
-    }
-
-    pub fn end_hedge(&mut self) {
-        self.hedges_in_flight -= 1;
+    /// It is `None` until a body has begun to arrive.
+    pub fn conditions(&self) -> Option<Conditions> {
+        Some(Conditions {
+            latency: self.latency?,
+            pace: self.recent.pace()?,
+            connections: self.connections as usize,
+            announced_bytes: self.announced_bytes,
+        })
     }
 }
 
@@ -405,10 +397,14 @@ mod tests {
 
     impl Simulation {
         fn new() -> Self {
+            Self::within(1024, 32 << 30)
+        }
+
+        fn within(connections: usize, read_ahead_bytes: u64) -> Self {
             let bounds = Bounds {
-                connections: 1024,
+                connections,
                 range_bytes: 32 * MIB,
-                read_ahead_bytes: 32 << 30,
+                read_ahead_bytes,
             };
             let mut window = Window::new(bounds);
             window.announce(1000 * MIB);
@@ -425,7 +421,7 @@ mod tests {
             let mut received = 0.0;
             for _ in 0..seconds * 200 {
                 while self.window.has_room(self.requests.len(), self.now) {
-                    let bytes = self.window.range_bytes(1 << 50).max(2 * MIB);
+                    let bytes = self.window.range_bytes(1 << 50);
                     self.requests.push((self.now + latency, bytes as f64));
                 }
                 self.now += STEP;
@@ -481,54 +477,39 @@ mod tests {
     }
 
     #[test]
+    fn a_small_read_ahead_still_fills_most_of_a_far_link() {
+        let mut simulation = Simulation::within(95, 550 * MIB);
+        let far = link(1000, 8.0, 312.0);
+        simulation.run(far, 5);
+        let used = simulation.run(far, 20);
+        assert!(used > 0.85, "{used}");
+    }
+
+    #[test]
+    fn a_far_origin_whose_first_bytes_come_slowly_still_gets_a_wide_window() {
+        let mut simulation = Simulation::new();
+        simulation.run(link(1700, 0.1, 312.0), 2);
+        let far = link(1700, 8.0, 312.0);
+        simulation.run(far, 1);
+        assert_eq!(simulation.requests.len(), 96);
+    }
+
+    #[test]
+    fn no_range_is_longer_than_the_read_ahead() {
+        let mut simulation = Simulation::within(1, 5 * MIB);
+        for _ in 0..100 {
+            let bytes = simulation.window.range_bytes(1 << 50);
+            assert!([2 * MIB, 4 * MIB].contains(&bytes), "{bytes}");
+            simulation.run(link(100, 80.0, 1000.0), 1);
+        }
+    }
+
+    #[test]
     fn the_window_follows_an_origin_whose_connections_become_slower() {
         let mut simulation = Simulation::new();
         simulation.run(link(50, 80.0, 1000.0), 5);
         let slower = link(50, 10.0, 1000.0);
         simulation.run(slower, 3);
         assert!(simulation.run(slower, 5) > 0.93);
-    }
-
-    #[test]
-    fn a_late_request_is_hedged_within_a_budget_and_a_stalled_one_beyond_it() {
-        let mut simulation = Simulation::new();
-        simulation.run(link(100, 80.0, 1e6), 1);
-        let Simulation {
-            mut window, now, ..
-        } = simulation;
-        let mut is_hedged = |waited_ms, received_mib: u64, hedges| {
-            let request = Request {
-                waited: Duration::from_millis(waited_ms),
-                received: received_mib * MIB,
-                missing: 16 * MIB,
-                hedges,
-            };
-            window.start_hedge(request, now)
-        };
-        assert!(!is_hedged(190, 0, 0), "it is not late yet");
-        assert!(!is_hedged(400, 16, 0), "its body comes at the usual pace");
-        assert!(!is_hedged(400, 0, 1), "a second hedge waits twice as long");
-        assert!(is_hedged(250, 0, 0), "its head is late");
-        assert!(is_hedged(400, 2, 0), "its body is slow");
-        assert!(!is_hedged(400, 0, 0), "the budget is spent");
-        assert!(is_hedged(3100, 0, 0), "it has stalled");
-    }
-
-    #[test]
-    fn an_origin_that_throttles_gets_no_hedges() {
-        let mut simulation = Simulation::new();
-        simulation.run(link(100, 80.0, 1000.0), 1);
-        let Simulation {
-            mut window, now, ..
-        } = simulation;
-        let stalled = Request {
-            waited: Duration::from_secs(60),
-            received: 0,
-            missing: MIB,
-            hedges: 0,
-        };
-        window.note_throttled(now);
-        assert!(!window.start_hedge(stalled, now));
-        assert!(window.start_hedge(stalled, now + NO_HEDGES_AFTER_THROTTLING));
     }
 }
