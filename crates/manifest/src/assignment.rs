@@ -104,16 +104,17 @@ impl Desired {
     pub fn update(&mut self, changes: Self, previous: &Self) {
         self.epoch = changes.epoch;
         for model in changes.models {
-            let before = previous
-                .index_of(&model.key)
-                .ok()
-                .map(|index| &previous.models[index]);
+            let before = previous.model(&model.key);
             let model = model.inherit_if_frozen(before);
             match self.index_of(&model.key) {
                 Ok(index) => self.models[index] = model,
                 Err(index) => self.models.insert(index, model),
             }
         }
+    }
+
+    pub fn model(&self, key: &ModelKey) -> Option<&Assignment> {
+        Some(&self.models[self.index_of(key).ok()?])
     }
 
     /// Returns the index of a model, or as an error the index at which to insert it.

@@ -7,7 +7,11 @@
     reason = "rustls marks ring so for its lack of post-quantum key exchange"
 )]
 
-use std::{fs, path::Path, sync::Arc};
+use std::{
+    fs,
+    path::Path,
+    sync::{Arc, LazyLock},
+};
 
 use modelcache_manifest::{Error, Result, pem_text};
 pub use rustls::{ClientConfig, ServerConfig};
@@ -68,15 +72,22 @@ fn key_mismatch(error: rustls::Error) -> Error {
     ))
 }
 
-/// Returns the roots to trust: only `authorities` if they are given, and otherwise the system's.
-fn roots(authorities: Option<&[u8]>) -> Result<RootCertStore> {
-    let trusted = match authorities {
-        Some(pem) => certificates("--tls-ca", pem)?,
-        None => rustls_native_certs::load_native_certs().certs,
-    };
+/// They are read once, since parsing them takes longer than fetching a small model.
+static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> =
+    LazyLock::new(|| root_store(rustls_native_certs::load_native_certs().certs));
+
+fn root_store(certificates: Vec<CertificateDer<'static>>) -> Arc<RootCertStore> {
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(trusted);
-    Ok(roots)
+    roots.add_parsable_certificates(certificates);
+    Arc::new(roots)
+}
+
+/// Returns the roots to trust: only `authorities` if they are given, and otherwise the system's.
+fn roots(authorities: Option<&[u8]>) -> Result<Arc<RootCertStore>> {
+    match authorities {
+        Some(pem) => Ok(root_store(certificates("--tls-ca", pem)?)),
+        None => Ok(SYSTEM_ROOTS.clone()),
+    }
 }
 
 fn server_config_with_verifier(
@@ -106,7 +117,7 @@ pub fn mutual_configs(
     key: &[u8],
     authorities: &[u8],
 ) -> Result<(Arc<ServerConfig>, Arc<ClientConfig>)> {
-    let roots = Arc::new(roots(Some(authorities))?);
+    let roots = roots(Some(authorities))?;
 
     let verifier = WebPkiClientVerifier::builder(roots.clone())
         .allow_unauthenticated()

@@ -168,17 +168,11 @@ fn build_view(
     changed: &watch::Sender<()>,
     shutdown: &CancellationToken,
 ) -> Update {
-    let previous_models: HashMap<_, _> = previous
-        .desired
-        .models
-        .iter()
-        .map(|model| (&model.key, model))
-        .collect();
     let mut replicas = HashMap::new();
     let mut added = Vec::new();
     let mut altered = Vec::new();
     for model in &desired.models {
-        let is_altered = previous_models.get(&model.key) != Some(&model);
+        let is_altered = previous.model(&model.key) != Some(model);
         if is_altered && let Err(error) = model_dir::prepare(store, model) {
             tracing::warn!(model = %model.key, "{error}");
         }

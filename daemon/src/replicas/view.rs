@@ -18,7 +18,7 @@ pub struct View {
 
 impl View {
     pub fn model(&self, key: &ModelKey) -> Option<&Assignment> {
-        self.desired.models.iter().find(|model| model.key == *key)
+        self.desired.model(key)
     }
 
     pub fn revision(&self, id: &ReplicaId) -> Option<&Revision> {
