@@ -19,7 +19,7 @@ use crate::{
     policy::{
         bottleneck::{Fault, Observer},
         member::Member,
-        routes::{Routes, routes, should_wait_for_nodes},
+        routes::{Routes, has_warm_node, routes, should_wait_for_nodes},
     },
 };
 
@@ -50,8 +50,9 @@ pub struct Router {
 struct Download {
     /// When a node was first seen to fetch the revision.
     started_at: Instant,
-    /// It is `None` while the first routes wait for more nodes.
-    overlaps: Option<Overlaps>,
+    /// Whether the first routes still wait for more nodes.
+    is_gathering: bool,
+    overlaps: Overlaps,
     observer: Observer,
     faults: BTreeMap<NodeName, Fault>,
 }
@@ -94,7 +95,7 @@ impl Router {
         if self
             .downloads
             .values()
-            .any(|download| download.overlaps.is_none())
+            .any(|download| download.is_gathering)
         {
             GATHERING_POLL_INTERVAL
         } else if self.downloads.is_empty() {
@@ -111,21 +112,19 @@ impl Router {
             .entry(revision.pin)
             .or_insert_with(|| Download {
                 started_at: Instant::now(),
-                overlaps: None,
+                is_gathering: true,
+                overlaps: Overlaps::default(),
                 observer: Observer::default(),
                 faults: BTreeMap::new(),
             });
         let is_early = download.started_at.elapsed() < GATHERING_TIME;
-        if download.overlaps.is_none() && !should_wait_for_nodes(revision, members, is_early) {
-            let is_warm = members
-                .iter()
-                .any(|member| member.is_connected && member.has(revision.pin));
-            download.overlaps = Some(if is_warm {
-                Overlaps::default()
-            } else {
-                self.lending.find_overlaps(entry, revision).await
-            });
+        if !download.is_gathering || should_wait_for_nodes(revision, members, is_early) {
+            return;
         }
+        if !has_warm_node(revision, members) {
+            download.overlaps = self.lending.find_overlaps(entry, revision).await;
+        }
+        download.is_gathering = false;
     }
 
     fn route(&mut self, entry: &ModelEntry, fetched: &[&Revision], members: &[Member]) {
@@ -136,7 +135,7 @@ impl Router {
                 .downloads
                 .get_mut(&revision.pin)
                 .expect("it was gathered");
-            if download.overlaps.is_some() {
+            if !download.is_gathering {
                 let earlier = previous.get(&revision.pin);
                 planned.push((revision.pin, download.plan(revision, members, earlier)));
             }
@@ -153,10 +152,9 @@ impl Router {
                     **last_turn += 1;
                     **last_turn
                 });
-            if let Some(overlaps) = &self.downloads[&pin].overlaps {
-                self.lending
-                    .add_loans(entry, overlaps, turn, members, &mut routes);
-            }
+            let overlaps = &self.downloads[&pin].overlaps;
+            self.lending
+                .add_loans(entry, overlaps, turn, members, &mut routes);
             let loans = loans_in(&routes);
             current.insert(
                 pin,

@@ -34,13 +34,17 @@ fn active_replica<'a>(member: &'a Member, revision: &Revision) -> Option<&'a Rep
         .filter(|replica| replica.fetch.is_some() || replica.state == ReplicaState::Ready)
 }
 
+/// Whether a connected node has the complete revision.
+pub fn has_warm_node(revision: &Revision, members: &[Member]) -> bool {
+    members
+        .iter()
+        .any(|member| member.is_connected && member.has(revision.pin))
+}
+
 /// Whether to wait before choosing the nodes that read the origin, because no node has the revision
 /// and some node is about to take part. `is_early` means that the first node has only just begun.
 pub fn should_wait_for_nodes(revision: &Revision, members: &[Member], is_early: bool) -> bool {
-    let has_warm_node = members
-        .iter()
-        .any(|member| member.is_connected && member.has(revision.pin));
-    if has_warm_node {
+    if has_warm_node(revision, members) {
         return false;
     }
 
