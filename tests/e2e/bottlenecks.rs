@@ -23,7 +23,7 @@ fn others_finish(sandbox: &Sandbox, control_plane: &Server, model: &Model, reaso
     eventually("it is reported", || {
         let log = control_plane.process.stderr();
         log.lines()
-            .any(|line| line.contains("on sick: ") && line.contains(reason))
+            .any(|line| line.contains(" sick: ") && line.contains(reason))
     });
     drop(hold);
     for node in &healthy {

@@ -367,9 +367,15 @@ fn log_changed_conditions(previous: &Status, status: &Status) {
     } else if let Some(ready) = changed("Ready") {
         tracing::info!(reason = %ready.reason, "{}", ready.message);
     }
-    for type_ in ["SlowNode", "Warning"] {
-        if let Some(warning) = changed(type_).filter(|condition| condition.is_true) {
-            tracing::warn!(reason = %warning.reason, "{}", warning.message);
-        }
+    if let Some(warning) = changed("Warning").filter(|condition| condition.is_true) {
+        tracing::warn!(reason = %warning.reason, "{}", warning.message);
+    }
+    // The message names the nodes, so a further one changes it and not the reason.
+    if let Some(slow) = status.condition("SlowNode").filter(|slow| slow.is_true)
+        && previous
+            .condition("SlowNode")
+            .is_none_or(|old| old.message != slow.message)
+    {
+        tracing::warn!(reason = %slow.reason, "{}", slow.message);
     }
 }

@@ -4,7 +4,10 @@
 //! measurement clears the receiver. Until then the receiver counts as slow. It moves to another
 //! parent or its children move to the sender, which gives that second measurement.
 
-use std::collections::{BTreeSet, HashMap};
+use std::{
+    collections::{BTreeSet, HashMap},
+    time::{Duration, Instant},
+};
 
 use modelcache_manifest::NodeName;
 
@@ -17,6 +20,9 @@ const SLOWER_BY: u64 = 8;
 const MIN_BACKLOG_BYTES: u64 = 4 << 20;
 const MIN_BACKLOG_SECONDS: u64 = 1;
 const MIN_SECONDS_LEFT: u64 = 5;
+/// A suspected node is reported, or replaced as a reader, only after this long. A node that is busy
+/// for a moment shows a fast transfer sooner.
+const CONFIRMED_AFTER: Duration = Duration::from_millis(1500);
 const RANK_OF_A_SLOW_LINK: i64 = -2;
 
 /// A node stays in these sets after the routes have changed, until it shows a fast transfer.
@@ -25,6 +31,8 @@ pub struct Links {
     slow_senders: BTreeSet<NodeName>,
     /// Each slow receiver, with the senders that were slow to it.
     slow_receivers: HashMap<NodeName, BTreeSet<NodeName>>,
+    /// Since when each node in those sets has been at either end of a slow transfer.
+    suspected_since: HashMap<NodeName, Instant>,
     /// The latest rate from each sender to each receiver. They are kept here, since a node's rates
     /// leave its reports when it finishes.
     rates: HashMap<(NodeName, NodeName), u64>,
@@ -35,7 +43,13 @@ pub struct Links {
 }
 
 impl Links {
-    pub(super) fn observe(&mut self, swarm: &Swarm, readers: &Readers, findings: &mut Findings) {
+    pub(super) fn observe(
+        &mut self,
+        swarm: &Swarm,
+        readers: &Readers,
+        now: Instant,
+        findings: &mut Findings,
+    ) {
         let witnesses = self.sort_rates(swarm);
         for (receiver, node, fetch) in swarm.fetching() {
             for (sender, backlog) in swarm.backlogs(node) {
@@ -67,7 +81,21 @@ impl Links {
         self.slow_receivers.retain(|node, senders| {
             !senders.is_subset(&self.slow_senders) && swarm.0.contains_key(node)
         });
-        self.add_to(findings, readers);
+        self.update_suspects(now);
+        self.add_to(findings, readers, now);
+    }
+
+    fn update_suspects(&mut self, now: Instant) {
+        let earlier = std::mem::take(&mut self.suspected_since);
+        let senders = self
+            .slow_receivers
+            .values()
+            .flatten()
+            .chain(&self.slow_senders);
+        for node in senders.chain(self.slow_receivers.keys()) {
+            let since = earlier.get(node).copied().unwrap_or(now);
+            self.suspected_since.insert(node.clone(), since);
+        }
     }
 
     fn is_slow(&self, rate: u64) -> bool {
@@ -105,14 +133,15 @@ impl Links {
         witnesses
     }
 
-    fn add_to(&self, findings: &mut Findings, readers: &Readers) {
+    fn add_to(&self, findings: &mut Findings, readers: &Readers, now: Instant) {
+        let is_confirmed = |node: &NodeName| now >= self.suspected_since[node] + CONFIRMED_AFTER;
         for node in self.slow_senders.iter().chain(self.slow_receivers.keys()) {
             findings.poor_parents.insert(node.clone());
             findings
                 .reader_ranks
                 .insert(node.clone(), RANK_OF_A_SLOW_LINK);
         }
-        for node in &self.slow_senders {
+        for node in self.slow_senders.iter().filter(|node| is_confirmed(node)) {
             findings.faults.insert(node.clone(), Fault::SlowLink);
             // A node that had the revision before is never replaced by the origin, which may be
             // out of reach by now.
@@ -121,7 +150,8 @@ impl Links {
             }
         }
         for (node, senders) in &self.slow_receivers {
-            if senders.len() > 1 || !senders.is_disjoint(&self.fast_senders) {
+            let is_at_fault = senders.len() > 1 || !senders.is_disjoint(&self.fast_senders);
+            if is_at_fault && is_confirmed(node) {
                 findings.faults.insert(node.clone(), Fault::SlowLink);
             } else {
                 findings

@@ -75,7 +75,8 @@ impl Observer {
     ) -> Findings {
         let swarm = Swarm::of(pin, members, routes);
         let mut findings = Findings::default();
-        self.links.observe(&swarm, &self.readers, &mut findings);
+        self.links
+            .observe(&swarm, &self.readers, now, &mut findings);
         self.stalls.observe(&swarm, now, &mut findings);
         self.readers.observe(&swarm, now, &mut findings);
 

@@ -17,6 +17,8 @@ struct Node {
     send_rate: u64,
     receive_rate: u64,
     joins_at_second: u64,
+    /// From then on, its transfers with peers are those of a healthy node.
+    recovers_at_second: u64,
     is_yielding: bool,
 }
 
@@ -25,6 +27,7 @@ const HEALTHY: Node = Node {
     send_rate: 1000,
     receive_rate: 1000,
     joins_at_second: 2,
+    recovers_at_second: u64::MAX,
     is_yielding: false,
 };
 /// It starts alone, and so becomes the reader.
@@ -90,7 +93,14 @@ impl Simulation<'_> {
         Member::reporting(name(index), replica)
     }
 
-    fn transfer(&mut self, index: usize, supply: &Supply) {
+    fn transfer(&mut self, index: usize, supply: &Supply, second: u64) {
+        let link_of = |node: Node| {
+            if second < node.recovers_at_second {
+                node
+            } else {
+                HEALTHY
+            }
+        };
         let node = self.nodes[index];
         let done = self.done(index);
         let Supply::Peers(peers) = supply else {
@@ -99,7 +109,10 @@ impl Simulation<'_> {
             return;
         };
         let parent = index_of(&peers.parents[0].node);
-        let rate = node.receive_rate.min(self.nodes[parent].send_rate) * MB;
+        let rate = link_of(node)
+            .receive_rate
+            .min(link_of(self.nodes[parent]).send_rate)
+            * MB;
         let bytes = (rate / TICKS_A_SECOND).min(self.done(parent).saturating_sub(done));
         if bytes > 0 {
             self.traffic[index].peer_bytes += bytes;
@@ -160,7 +173,7 @@ fn download(megabytes: u64, nodes: &[Node]) -> Outcome {
             if *supply == Supply::Origin && outcome.readers.last() != Some(&index) {
                 outcome.readers.push(index);
             }
-            simulation.transfer(index, supply);
+            simulation.transfer(index, supply, outcome.seconds);
         }
     }
     outcome
@@ -230,6 +243,26 @@ fn a_slow_node_is_reported_and_costs_the_others_a_few_seconds() {
         let outcome = download(4000, &[first, second, HEALTHY, HEALTHY]);
         assert_eq!(outcome.faults, [fault]);
         assert!(outcome.seconds <= 47, "{fault:?}: {}", outcome.seconds);
+    }
+}
+
+#[test]
+fn a_node_that_is_slow_for_a_moment_is_neither_reported_nor_replaced() {
+    let recovering = |node| Node {
+        recovers_at_second: 3,
+        ..node
+    };
+    let slow_sender = recovering(Node {
+        send_rate: 2,
+        ..FIRST
+    });
+    let slow_receiver = recovering(Node {
+        receive_rate: 2,
+        ..SECOND
+    });
+    for (first, second) in [(slow_sender, SECOND), (FIRST, slow_receiver)] {
+        let outcome = download(4000, &[first, second, HEALTHY, HEALTHY]);
+        assert_eq!((outcome.readers, outcome.faults), (vec![0], vec![]));
     }
 }
 
