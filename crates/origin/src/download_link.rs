@@ -113,6 +113,17 @@ impl DownloadLink {
         }
     }
 
+    /// Looks up the download link now, if that takes a request of its own.
+    pub async fn prepare(&self, call: &Call) {
+        let mut state = self.state.lock().await;
+        if state.current.is_none()
+            && state.lookup == Lookup::ByHead
+            && let Ok(reply) = look_up(&self.http, call, Method::HEAD).await
+        {
+            state.current = found_in(&reply).map(SignedLink::new);
+        }
+    }
+
     /// Sends the call to the download link, which is looked up or replaced as needed.
     pub async fn send(&self, call: &Call) -> Result<Reply> {
         let started = Instant::now();

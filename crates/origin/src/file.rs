@@ -254,6 +254,10 @@ pub fn source_changed(how: String) -> Error {
 
 #[async_trait::async_trait]
 impl FileSource for HttpFile {
+    async fn prepare(&self) {
+        self.download_link.prepare(&self.call).await;
+    }
+
     async fn open(&self, range: Option<Range<u64>>) -> Result<Body> {
         let is_mid_file = range.as_ref().is_some_and(|range| range.start > 0);
         let mut pauses = PAUSES_BEFORE_GIVING_UP.into_iter();

@@ -9,6 +9,10 @@ use crate::Body;
 /// One pinned file at its origin.
 #[async_trait::async_trait]
 pub trait FileSource: Send + Sync {
+    /// Does what the first range would have to wait for, such as looking up a download link. It is
+    /// optional, and leaves any failure to [`Self::open`].
+    async fn prepare(&self) {}
+
     /// Starts to read a range, or the entire file. A source that cannot serve ranges answers with
     /// the entire file.
     async fn open(&self, range: Option<Range<u64>>) -> Result<Body>;
