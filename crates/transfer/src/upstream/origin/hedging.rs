@@ -8,8 +8,11 @@ use super::window::Conditions;
 
 /// No request counts as late before this.
 const MIN_LATE_TIME: Duration = Duration::from_millis(200);
-/// Hedges may ask for this part of the bytes. Beyond it, only a stalled request gets one.
+/// Hedges may waste this part of the bytes. Beyond it, only a stalled request gets one.
 const HEDGED_PART: f64 = 0.04;
+/// A request is dropped once its hedge is answered. So it wastes only the bytes that were on their
+/// way, which are about this many at most.
+const MAX_WASTED_BYTES: u64 = 8 << 20;
 const MIN_STALLED_TIME: Duration = Duration::from_secs(3);
 const NO_HEDGES_AFTER_THROTTLING: Duration = Duration::from_secs(10);
 /// A request is allowed the time for this many bytes more than it has received.
@@ -25,11 +28,17 @@ pub struct Request {
     pub hedges: u32,
 }
 
+impl Request {
+    fn wasted_by_a_hedge(self) -> u64 {
+        self.missing.min(MAX_WASTED_BYTES)
+    }
+}
+
 /// The hedges of one batch.
 #[derive(Default)]
 pub struct Hedging {
     in_flight: usize,
-    hedged_bytes: u64,
+    wasted_bytes: u64,
     throttled_at: Option<Instant>,
     /// The pace of the latest response that has ended.
     ended_pace: f64,
@@ -58,7 +67,7 @@ impl Hedging {
             return false;
         }
         self.in_flight += 1;
-        self.hedged_bytes += request.missing;
+        self.wasted_bytes += request.wasted_by_a_hedge();
         true
     }
 
@@ -73,7 +82,7 @@ impl Hedging {
         let usual = conditions.latency + Duration::from_secs_f64(body_seconds);
 
         let budget = (conditions.announced_bytes as f64 * HEDGED_PART) as u64;
-        let allowed = if self.hedged_bytes + request.missing <= budget {
+        let allowed = if self.wasted_bytes + request.wasted_by_a_hedge() <= budget {
             MIN_LATE_TIME.max(2 * usual)
         } else {
             MIN_STALLED_TIME.max(5 * usual)
@@ -92,7 +101,7 @@ mod tests {
         latency: Duration::from_millis(100),
         pace: 80e6,
         connections: 64,
-        announced_bytes: 1000 * MIB,
+        announced_bytes: 500 * MIB,
     };
     const STALLED: Request = Request {
         waited: Duration::from_secs(60),
