@@ -96,13 +96,22 @@ impl Budget {
     }
 
     pub fn has_room_for_a_piece(&self) -> bool {
-        self.bytes.available_permits() >= PIECE_BYTES
+        self.free_bytes() >= PIECE_BYTES
+    }
+
+    pub fn free_bytes(&self) -> usize {
+        self.bytes.available_permits()
+    }
+
+    /// Takes bytes out of the budget until the permit is dropped, if there is room now.
+    pub fn try_reserve(&self, bytes: u32) -> Option<OwnedSemaphorePermit> {
+        self.bytes.clone().try_acquire_many_owned(bytes).ok()
     }
 
     /// Returns `None` if there is no room now.
     pub fn try_buffer(&self, capacity: usize) -> Option<Buffer> {
-        let room = self.bytes.clone().try_acquire_many_owned(cost_of(capacity));
-        self.buffer_with(room.ok()?, capacity).ok()
+        let room = self.try_reserve(cost_of(capacity))?;
+        self.buffer_with(room, capacity).ok()
     }
 
     fn buffer_with(&self, permit: OwnedSemaphorePermit, capacity: usize) -> Result<Buffer> {

@@ -17,7 +17,7 @@ pub struct Limits {
     pub hashing_threads: usize,
     /// These mostly wait for the disk, so there may be more of them than cores.
     pub disk_threads: usize,
-    /// Downloads from origins get a quarter of it for pieces, and the rest for their connections.
+    /// Downloads from origins use it for their connections and their pieces.
     /// Beyond that, pieces from peers may take half as much, and pieces for peers a quarter.
     pub memory_bytes: u64,
     /// The requests to origins that are in flight. The downloads that are moving share them.
@@ -37,6 +37,9 @@ pub struct Limits {
 impl Limits {
     /// It keeps a command's whole process under 256 MiB.
     pub const COMMAND_MEMORY_BYTES: u64 = 192 * MIB;
+
+    /// With all connections in use, this leaves the pieces a sixth of the memory.
+    pub(crate) const PIECE_BYTES_CEDED_TO_A_REQUEST: u32 = (BYTES_PER_CONNECTION / 3) as u32;
 
     /// The memory for a daemon: 64 MiB for each core, but at most a quarter of the machine's.
     pub fn daemon_memory_bytes(machine: Machine) -> u64 {
@@ -59,9 +62,10 @@ impl Limits {
         }
     }
 
-    /// The pieces from origins that may wait in memory to be hashed. Others wait on disk.
+    /// The pieces from origins that may wait in memory to be hashed. Others wait on disk. Each
+    /// request in flight takes [`Self::PIECE_BYTES_CEDED_TO_A_REQUEST`] of it.
     pub(crate) fn origin_piece_bytes(&self) -> usize {
-        (self.memory_bytes / 6) as usize
+        (self.memory_bytes / 2) as usize
     }
 
     pub(crate) fn peer_piece_bytes(&self) -> usize {

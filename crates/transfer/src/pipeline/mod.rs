@@ -50,18 +50,21 @@ struct Arrived {
     _read_ahead: Option<OwnedSemaphorePermit>,
 }
 
-/// How far the stages have come, as offsets in the file.
+/// How far the stages have come.
 #[derive(Clone, Copy)]
 pub struct Position {
-    /// The first byte that is not written.
+    /// The offset of the first byte that is not written.
     pub written: u64,
+    /// The offset of the first byte that is not hashed.
     pub hashed: u64,
+    /// The bytes of the pieces that wait for the first stage.
+    queued: u64,
 }
 
 impl Position {
-    /// How many written bytes wait only for the hash.
+    /// How many bytes wait only for this node: for the disk, or for the hash.
     pub fn backlog(&self) -> u64 {
-        self.written.saturating_sub(self.hashed)
+        self.queued + self.written.saturating_sub(self.hashed)
     }
 }
 
@@ -79,7 +82,7 @@ pub struct Pipeline {
 pub struct Input {
     resources: Arc<Resources>,
     writes: UnboundedSender<Write>,
-    position: watch::Receiver<Position>,
+    position: watch::Sender<Position>,
     hashing_ended: CancellationToken,
 }
 
@@ -102,9 +105,10 @@ impl Pipeline {
     ) -> Self {
         let data = partial.data().clone();
         let needs_every_byte = hasher.needs_every_byte();
-        let (position_sender, position) = watch::channel(Position {
+        let position = watch::Sender::new(Position {
             written: partial.length(),
             hashed: partial.length(),
+            queued: 0,
         });
 
         let slow_checksummer = hasher
@@ -115,7 +119,7 @@ impl Pipeline {
             .unzip();
 
         let (to_hashing, queue) = unbounded_channel();
-        let hashed_position = position_sender.clone();
+        let hashed_position = position.clone();
         let hash = move |(hasher, partial): &mut (FileHasher, Partial), piece: Arrived| {
             let after = hash_piece(hasher, &piece);
             partial.record(piece.length, after)?;
@@ -142,7 +146,7 @@ impl Pipeline {
         let reading_back = read_back(resources.clone(), data.clone(), queue, to_hashing);
 
         let (writes, queue) = unbounded_channel();
-        let stage = WriteStage::new(data, needs_every_byte, position_sender, to_reading_back);
+        let stage = WriteStage::new(data, needs_every_byte, position.clone(), to_reading_back);
         let writing = resources
             .disk
             .clone()
@@ -188,7 +192,7 @@ impl Input {
     }
 
     pub async fn until_backlog_is_at_most(&self, bytes: u64) {
-        let mut position = self.position.clone();
+        let mut position = self.position.subscribe();
         let caught_up = async { position.wait_for(|at| at.backlog() <= bytes).await.is_ok() };
         // If a stage has failed, a later write reports that.
         self.hashing_ended.run_until_cancelled(caught_up).await;
@@ -206,6 +210,8 @@ impl Input {
     }
 
     fn push(&self, piece: Arrived) -> Result<()> {
+        self.position
+            .send_modify(|position| position.queued += piece.length as u64);
         send(&self.writes, Write::Piece(piece))
     }
 

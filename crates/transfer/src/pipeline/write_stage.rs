@@ -1,4 +1,4 @@
-//! The pipeline's first stage. It writes bytes as they come, and passes pieces on in order.
+//! The pipeline's first stage. It writes parts as they come, and whole pieces in order.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -66,8 +66,14 @@ impl WriteStage {
                 let _ = done.send(());
                 Ok(())
             }
-            Write::Piece(piece) if self.has_piece_with(piece.offset) => Ok(()),
-            Write::Piece(piece) => self.add(piece),
+            Write::Piece(piece) => {
+                self.position
+                    .send_modify(|position| position.queued -= piece.length as u64);
+                if self.has_piece_with(piece.offset) {
+                    return Ok(());
+                }
+                self.add(piece)
+            }
         }
     }
 
@@ -76,16 +82,17 @@ impl WriteStage {
         start < self.next || self.waiting.contains_key(&start)
     }
 
-    fn add(&mut self, mut piece: Arrived) -> Result<()> {
-        if let Some(bytes) = &piece.bytes {
-            self.data.write_at(bytes, piece.offset)?;
-        }
-        if piece.after.is_some() && piece.length == PIECE_BYTES && !self.needs_every_byte {
-            piece.bytes = None;
-        }
-
+    /// A piece in memory is written only in its turn. Written sooner, it would delay the pieces
+    /// that the hash needs first.
+    fn add(&mut self, piece: Arrived) -> Result<()> {
         self.waiting.insert(piece.offset, piece);
-        while let Some(piece) = self.waiting.remove(&self.next) {
+        while let Some(mut piece) = self.waiting.remove(&self.next) {
+            if let Some(bytes) = &piece.bytes {
+                self.data.write_at(bytes, piece.offset)?;
+            }
+            if piece.after.is_some() && piece.length == PIECE_BYTES && !self.needs_every_byte {
+                piece.bytes = None;
+            }
             self.next += piece.length as u64;
             self.position
                 .send_modify(|position| position.written = self.next);

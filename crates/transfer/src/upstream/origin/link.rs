@@ -37,12 +37,19 @@ pub struct OriginLink {
 /// The right to request one range.
 pub struct Grant {
     pub bytes: u64,
-    pub slot: (RequestSlot, Option<OwnedSemaphorePermit>),
+    pub connection: Connection,
     pub read_ahead: Option<OwnedSemaphorePermit>,
 }
 
+/// What a request holds until its range has arrived.
+pub struct Connection {
+    _slot: RequestSlot,
+    _within_limit: Option<OwnedSemaphorePermit>,
+    _memory: Option<OwnedSemaphorePermit>,
+}
+
 /// Each file may have one request outside the window, since small files mostly wait for round trips.
-pub enum RequestSlot {
+enum RequestSlot {
     OfFile { _permit: OwnedSemaphorePermit },
     OfWindow { _slot: Slot },
 }
@@ -93,10 +100,7 @@ impl OriginLink {
             Ok(_permit) = own_slot.clone().acquire_owned() => RequestSlot::OfFile { _permit },
             _slot = self.connections.acquire(has_room) => RequestSlot::OfWindow { _slot },
         };
-        let slot = (
-            slot,
-            self.connection_limit.clone().acquire_owned().await.ok(),
-        );
+        let within_limit = self.connection_limit.clone().acquire_owned().await.ok();
 
         let throttle = &context.resources.from_origins;
         let bytes_left = batch.progress.total().saturating_sub(batch.progress.done());
@@ -121,16 +125,24 @@ impl OriginLink {
             .await
             .ok();
         context.admit(throttle, bytes as usize).await;
+        let pieces = &context.resources.origin_pieces;
+        let connection = Connection {
+            _slot: slot,
+            _within_limit: within_limit,
+            _memory: pieces.try_reserve(Limits::PIECE_BYTES_CEDED_TO_A_REQUEST),
+        };
         Grant {
             bytes,
-            slot,
+            connection,
             read_ahead,
         }
     }
 
     /// Waits while the file's hash is the bottleneck.
-    pub async fn until_hash_keeps_up(&self, input: &Input) {
-        let allowed = self.window.lock().unwrap().max_backlog_bytes();
+    pub async fn until_hash_keeps_up(&self, context: &Context, input: &Input) {
+        // Free memory allows a longer backlog, which keeps the hash busy while a request is late.
+        let spare = context.resources.origin_pieces.free_bytes() as u64 / 2;
+        let allowed = self.window.lock().unwrap().max_backlog_bytes() + spare;
         if input.position().backlog() > allowed {
             input.until_backlog_is_at_most(allowed).await;
             self.window.lock().unwrap().note_backlog();
@@ -141,11 +153,11 @@ impl OriginLink {
         self.window.lock().unwrap().note_answer(latency);
     }
 
-    pub fn note_bytes(&self, bytes: u64, waited: Duration) {
-        self.window
-            .lock()
-            .unwrap()
-            .note_bytes(bytes, waited, Instant::now());
+    /// `for_disk` is the part of `waited` in which the bytes were being written.
+    pub fn note_bytes(&self, bytes: u64, waited: Duration, for_disk: Duration) {
+        let mut window = self.window.lock().unwrap();
+        window.note_disk_wait(for_disk);
+        window.note_bytes(bytes, waited, Instant::now());
     }
 
     pub fn note_end(&self, bytes: u64, time: Duration) {

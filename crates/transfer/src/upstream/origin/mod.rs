@@ -124,8 +124,12 @@ impl OriginReader {
         let mut next = self.input.position().written;
         self.link().announce(size.saturating_sub(next));
         let mut awaits_first_answer = size < RANGES_ASSUMED_FROM_BYTES;
+        if !awaits_first_answer {
+            // Ranges that waited for this would hold connections which other files can use.
+            self.source.prepare().await;
+        }
         while next < size && !self.has_bad_range.load(Relaxed) {
-            self.link().until_hash_keeps_up(&self.input).await;
+            self.link().until_hash_keeps_up(context, &self.input).await;
 
             let piece_length = (size - next).min(PIECE_BYTES as u64);
             if let Some(piece) = context.salvage(next, piece_length as usize).await {

@@ -37,7 +37,7 @@ pub async fn read(
     grant: Grant,
 ) -> Result<Option<WholeFile>> {
     let retry_policy = &reader.context.retry_policy;
-    let _slot = grant.slot;
+    let _connection = grant.connection;
     let input = reader.input.clone();
     let mut writer = PieceWriter::new(input, range.start, Some(range.end), grant.read_ahead);
     let mut failures = 0;
@@ -149,6 +149,8 @@ struct Response {
     waited: Duration,
     /// The bytes that have come since the pace was last reported.
     unreported_bytes: u64,
+    /// The time that writing those has taken.
+    unreported_disk_wait: Duration,
     reported_at: Instant,
 }
 
@@ -165,6 +167,7 @@ impl Response {
             received: 0,
             waited: Duration::ZERO,
             unreported_bytes: 0,
+            unreported_disk_wait: Duration::ZERO,
             reported_at: Instant::now(),
         }
     }
@@ -189,7 +192,9 @@ impl Response {
         self.unreported_bytes += chunk.len() as u64;
         chunk.advance(chunk.len().min(known as usize));
         reader.context.progress.add_from_origin(chunk.len());
+        let writing_since = Instant::now();
         writer.write(chunk).await?;
+        self.unreported_disk_wait += writing_since.elapsed();
 
         if self.unreported_bytes >= SAMPLE_BYTES || self.reported_at.elapsed() >= SAMPLE_TIME {
             self.report_pace(reader);
@@ -200,9 +205,12 @@ impl Response {
     /// The pace includes the wait for the disk, since more connections would not shorten that.
     fn report_pace(&mut self, reader: &OriginReader) {
         let bytes = std::mem::take(&mut self.unreported_bytes);
+        let for_disk = std::mem::take(&mut self.unreported_disk_wait);
         let since = std::mem::replace(&mut self.reported_at, Instant::now());
         if bytes > 0 {
-            reader.link().note_bytes(bytes, self.reported_at - since);
+            reader
+                .link()
+                .note_bytes(bytes, self.reported_at - since, for_disk);
         }
     }
 

@@ -5,6 +5,9 @@
 //! link has room, and the window grows. Once they only share the link, the pace falls. The window
 //! then settles where the pace is two thirds of its best.
 //!
+//! It also shrinks while the hash or the disk is the bottleneck. Further connections would then only
+//! push pieces out of memory, which must be read back for the hash.
+//!
 //! A far origin cannot afford the round trips of that search, so the window *opens wide* at once if
 //! the latency is long. But a congested link has a long latency too, and more connections would
 //! make it collapse. The pace of the first bodies tells the two apart.
@@ -40,7 +43,11 @@ const CONGESTED: (f64, Duration) = (800_000.0, Duration::from_millis(20));
 const CONGESTED_ROUND_TIME: Duration = Duration::from_secs(1);
 
 const MAX_UNMEASURED_RANGE_BYTES: u64 = 8 << 20;
-const MIN_BODY_TIME: Duration = Duration::from_millis(15);
+/// A request lasts at least this long, since each costs both ends some processor time.
+const MIN_REQUEST_TIME: Duration = Duration::from_millis(30);
+/// On a busy node, up to this much of a latency is a wait for the processor. Longer ranges would not
+/// hide it.
+const SCHEDULING_DELAY: Duration = Duration::from_millis(20);
 const LATENCY_SAMPLES: usize = 31;
 /// A longer latency is a pause of the origin, and says nothing of the link.
 const MAX_LATENCY: Duration = Duration::from_secs(5);
@@ -85,8 +92,10 @@ struct Round {
     was_full: bool,
     /// Whether more requests were in flight than the window allows, as after it has shrunk.
     was_overfull: bool,
-    /// Whether the hash was the bottleneck. More connections would then gain nothing.
+    /// Whether a request has had to wait for the hash.
     had_backlog: bool,
+    /// The part of the tally's time in which connections waited for the disk.
+    disk_seconds: f64,
 }
 
 pub struct Window {
@@ -131,7 +140,12 @@ impl Round {
             was_full: false,
             was_overfull: false,
             had_backlog: false,
+            disk_seconds: 0.0,
         }
+    }
+
+    fn was_limited_by_node(&self) -> bool {
+        self.had_backlog || self.disk_seconds > self.tally.seconds / 2.0
     }
 }
 
@@ -243,9 +257,12 @@ impl Window {
         }
 
         let load = self.best_pace / pace;
-        if load >= TARGET_LOAD {
+        if round.was_limited_by_node() {
+            self.before_shrinking = None;
+            self.resize(self.connections / SMALL_STEP);
+        } else if load >= TARGET_LOAD {
             self.shrink(rate);
-        } else if !round.had_backlog {
+        } else {
             self.before_shrinking = None;
             let has_gained = rate >= self.rate_before_doubling * GAIN_OF_DOUBLING;
             let doubles = load < LIGHT_LOAD && has_gained && !self.seems_congested();
@@ -299,6 +316,13 @@ impl Window {
         }
     }
 
+    /// Notes that a connection has waited this long for the disk to take its bytes.
+    pub fn note_disk_wait(&mut self, time: Duration) {
+        if let Some(round) = &mut self.round {
+            round.disk_seconds += time.as_secs_f64();
+        }
+    }
+
     /// The length of the next range, in whole pieces. `bytes_left` is what the batch has yet to
     /// receive.
     pub fn range_bytes(&mut self, bytes_left: u64) -> u64 {
@@ -322,14 +346,15 @@ impl Window {
 
     /// The length with which a connection spends about three quarters of its time on bodies.
     fn efficient_bytes(&mut self, conditions: Conditions, bytes_left: u64) -> u64 {
-        let latency = conditions.latency.as_secs_f64();
+        let latency = conditions.latency.saturating_sub(SCHEDULING_DELAY);
+        let latency = latency.max(self.shortest_latency()).as_secs_f64();
         // The lengths vary, or all connections would wait for their answers together.
         let latencies = 2.0 + 2.0 * self.random.f64();
-        let seconds = MIN_BODY_TIME.as_secs_f64().max(latency * latencies);
-        let mut bytes = conditions.pace * seconds;
+        let mut bytes = conditions.pace * latency * latencies;
 
-        // The last ranges are shorter, so that they end together and leave little to hash.
         if let Some(rate) = self.rate {
+            bytes = bytes.max(rate / self.connections * MIN_REQUEST_TIME.as_secs_f64());
+            // The last ranges are shorter, so that they end together and leave little to hash.
             let time_left = bytes_left as f64 / rate - latency;
             // With less than this, more than half of the connections would wait for answers.
             let least = 2.0 * rate * latency / self.connections;
@@ -358,8 +383,11 @@ impl Window {
     /// While more than this waits for the hash, the hash is the bottleneck, and no request starts.
     /// It lasts a fast core for longer than a request takes to bring more.
     pub fn max_backlog_bytes(&self) -> u64 {
-        let shortest = self.latencies.iter().min().copied().unwrap_or_default();
-        (12 << 20) + (shortest.as_secs_f64() * 4e9) as u64
+        (12 << 20) + (self.shortest_latency().as_secs_f64() * 4e9) as u64
+    }
+
+    fn shortest_latency(&self) -> Duration {
+        self.latencies.iter().min().copied().unwrap_or_default()
     }
 
     /// It is `None` until a body has begun to arrive.
@@ -393,6 +421,7 @@ mod tests {
         now: Instant,
         /// When each request in flight is answered, and how many bytes it lacks.
         requests: Vec<(Instant, f64)>,
+        on_step: fn(&mut Window),
     }
 
     impl Simulation {
@@ -412,6 +441,7 @@ mod tests {
                 window,
                 now: Instant::now(),
                 requests: Vec::new(),
+                on_step: |_| (),
             }
         }
 
@@ -424,6 +454,7 @@ mod tests {
                     let bytes = self.window.range_bytes(1 << 50);
                     self.requests.push((self.now + latency, bytes as f64));
                 }
+                (self.on_step)(&mut self.window);
                 self.now += STEP;
                 let now = self.now;
                 let streaming = self.requests.iter().filter(|(at, _)| *at < now).count();
@@ -492,6 +523,21 @@ mod tests {
         let far = link(1700, 8.0, 312.0);
         simulation.run(far, 1);
         assert_eq!(simulation.requests.len(), 96);
+    }
+
+    #[test]
+    fn the_window_shrinks_while_the_hash_or_the_disk_is_the_bottleneck() {
+        let hindrances: [fn(&mut Window); 2] = [Window::note_backlog, |window| {
+            window.note_disk_wait(Duration::from_secs(3600))
+        }];
+        for hinder in hindrances {
+            let mut simulation = Simulation::new();
+            let cloud = link(100, 80.0, 3125.0);
+            simulation.run(cloud, 5);
+            simulation.on_step = hinder;
+            simulation.run(cloud, 20);
+            assert_eq!(simulation.requests.len(), 4);
+        }
     }
 
     #[test]
