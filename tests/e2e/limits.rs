@@ -35,6 +35,23 @@ fn a_late_or_slow_request_is_made_again_long_before_it_times_out() {
 }
 
 #[test]
+fn a_hedge_that_is_late_too_is_made_again_long_before_it_times_out() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", 40 * MIB);
+    // With one connection, the request that follows a silent one is its hedge.
+    let two_in_a_row = Fault::Silence.on(WEIGHTS).after(10).times(2);
+    sandbox.origin.inject(two_in_a_row);
+    let pull = sandbox.run(&[
+        "pull",
+        "o/m",
+        "--stall-timeout=1h",
+        "--origin-connections=1",
+        "--range-size=2Mi",
+    ]);
+    model.assert_in(pull.folder());
+}
+
+#[test]
 fn a_far_origin_gets_more_connections_than_a_download_starts_with() {
     let sandbox = Sandbox::new();
     let model = sandbox.model("o/m", 200 * MIB);

@@ -26,6 +26,8 @@ pub struct Request {
     pub missing: u64,
     /// How often its range has been hedged.
     pub hedges: u32,
+    /// Whether it is an unanswered hedge. The next hedge then takes its place.
+    pub is_hedge: bool,
 }
 
 impl Request {
@@ -60,7 +62,8 @@ impl Hedging {
             .throttled_at
             .is_some_and(|at| now < at + NO_HEDGES_AFTER_THROTTLING);
         let most_in_flight = (conditions.connections / 4).max(2);
-        if request.missing == 0 || is_throttled || self.in_flight >= most_in_flight {
+        let has_room = request.is_hedge || self.in_flight < most_in_flight;
+        if request.missing == 0 || is_throttled || !has_room {
             return false;
         }
         if request.waited <= self.allowed_time(request, conditions) {
@@ -108,6 +111,7 @@ mod tests {
         received: 0,
         missing: MIB,
         hedges: 0,
+        is_hedge: false,
     };
 
     #[test]
@@ -119,6 +123,7 @@ mod tests {
                 received: received_mib * MIB,
                 missing: 16 * MIB,
                 hedges,
+                is_hedge: false,
             };
             hedging.start(request, CLOUD, Instant::now())
         };
@@ -139,6 +144,19 @@ mod tests {
         assert_eq!(started.count(), 16);
         hedging.end();
         assert!(hedging.start(STALLED, CLOUD, now));
+    }
+
+    #[test]
+    fn a_late_hedge_is_replaced_when_no_further_one_has_room() {
+        let mut hedging = Hedging::default();
+        let now = Instant::now();
+        while hedging.start(STALLED, CLOUD, now) {}
+        let late_hedge = Request {
+            hedges: 1,
+            is_hedge: true,
+            ..STALLED
+        };
+        assert!(hedging.start(late_hedge, CLOUD, now));
     }
 
     #[test]

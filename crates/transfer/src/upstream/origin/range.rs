@@ -1,7 +1,8 @@
 //! Reads one range of a file.
 //!
 //! One late range holds up the hash of all that follows it. So its missing bytes are requested a
-//! second time, as a *hedge*. The first request goes on until the hedge is answered.
+//! second time, as a *hedge*. The first request goes on until the hedge is answered. A hedge that
+//! is late too is replaced by another.
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
@@ -87,7 +88,7 @@ async fn receive(
             }
             () = tokio::time::sleep_until(next_check) => Some(Event::Nothing),
         };
-        current.count_wait(waiting_since.elapsed());
+        current.waited += waiting_since.elapsed();
 
         match event {
             None => {
@@ -98,8 +99,9 @@ async fn receive(
             Some(Event::WholeFile(body)) => return Ok(Some(body)),
             Some(Event::Answered) => {
                 current.is_answered = true;
+                current.waited = current.asked_at.elapsed();
                 current.reported_at = Instant::now();
-                link.note_answer(current.asked_at.elapsed());
+                link.note_answer(current.waited);
                 reader.range_arrived.notify_one();
             }
             Some(Event::Bytes(chunk)) => current.write(reader, writer, chunk).await?,
@@ -108,9 +110,16 @@ async fn receive(
 
         if Instant::now() >= next_check {
             next_check = Instant::now() + LATENESS_CHECK_INTERVAL;
-            if hedge.is_none()
-                && hedges < MAX_HEDGES
-                && let Some(permit) = link.hedge_if_late(current.state(end, hedges))
+            let latest = hedge.as_ref().map_or(&current, |(response, _)| response);
+            let request = Request {
+                waited: latest.waited_so_far(),
+                received: latest.received,
+                missing: end - latest.start - latest.received,
+                hedges,
+                is_hedge: hedge.is_some(),
+            };
+            if hedges < MAX_HEDGES
+                && let Some(permit) = link.hedge_if_late(request)
             {
                 tracing::debug!("asking again for the bytes from {}", writer.position());
                 let response = Response::request(&reader.source, writer.position()..end);
@@ -172,11 +181,11 @@ impl Response {
         }
     }
 
-    fn count_wait(&mut self, time: Duration) {
+    fn waited_so_far(&self) -> Duration {
         if self.is_answered {
-            self.waited += time;
+            self.waited
         } else {
-            self.waited = self.asked_at.elapsed();
+            self.asked_at.elapsed()
         }
     }
 
@@ -211,15 +220,6 @@ impl Response {
             reader
                 .link()
                 .note_bytes(bytes, self.reported_at - since, for_disk);
-        }
-    }
-
-    fn state(&self, end: u64, hedges: u32) -> Request {
-        Request {
-            waited: self.waited,
-            received: self.received,
-            missing: end - self.start - self.received,
-            hedges,
         }
     }
 }
