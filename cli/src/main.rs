@@ -175,12 +175,12 @@ fn exit_on_panic(log_format: Output) {
 }
 
 /// Raises the soft limit on open files, as far as the hard limit allows. The usual soft limit is
-/// about a thousand, and four downloads at once can hold that many files and sockets open.
+/// about a thousand, and a control plane has a socket for each node.
 fn raise_open_file_limit() {
     let Ok((soft_limit, hard_limit)) = getrlimit(Resource::RLIMIT_NOFILE) else {
         return;
     };
-    let wanted = hard_limit.min(10_240);
+    let wanted = hard_limit.min(65_536);
     let _ = setrlimit(Resource::RLIMIT_NOFILE, soft_limit.max(wanted), hard_limit);
 }
 

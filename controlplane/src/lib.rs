@@ -19,7 +19,7 @@
 //! # What runs concurrently
 //!
 //! One task for each model, and two for each daemon's stream. In Kubernetes there is also one loop
-//! that runs all controllers in turn. Only the leader runs any of these.
+//! that plans for all controllers. Only the leader runs any of these.
 //!
 //! # What a crash can lose
 //!
@@ -29,6 +29,7 @@
 
 mod authority;
 mod engine;
+mod index;
 pub mod kubernetes;
 mod metrics;
 mod model;

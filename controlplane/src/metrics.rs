@@ -14,7 +14,7 @@ type Labelled<M> = Family<Vec<(&'static str, String)>, M>;
 
 #[derive(Default)]
 pub struct Metrics {
-    pub collections: Counter,
+    collections: Counter,
     pub writable_mounts: Gauge,
     deletions: Labelled<Counter>,
     /// It is set once this instance leads.
@@ -30,6 +30,11 @@ fn gauge(value: i64) -> Gauge {
 impl Metrics {
     pub fn lead(&self, engine: Arc<Engine>) {
         let _ = self.engine.set(engine);
+    }
+
+    pub fn note_collection(&self, deleted: usize) {
+        tracing::info!(deleted, "the garbage collector has run");
+        self.collections.inc();
     }
 
     pub fn count_deletion(&self, kind: &str) {

@@ -210,6 +210,7 @@ impl Node {
                 address: settings.address,
                 zone: settings.zone,
                 defers_access: true,
+                takes_removals: true,
             },
         };
         tasks.spawn_until_shutdown(stream.stay_connected());

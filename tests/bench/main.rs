@@ -8,6 +8,8 @@
 mod costs;
 mod daemon;
 mod download;
+mod fake_cluster;
+mod fake_objects;
 mod far;
 mod fleet;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
@@ -17,6 +19,7 @@ mod hindered;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../e2e/cluster/lab.rs"]
 mod lab;
+mod large;
 mod network;
 mod nodes;
 #[allow(dead_code, reason = "the tests use the rest")]
@@ -61,6 +64,7 @@ const PARTS: &[Part] = &[
     Part::new("transport", transport::measure),
     Part::new("pods", pods::measure),
     Part::new("scale", scale::measure),
+    Part::new("large", large::measure),
 ];
 
 fn main() {

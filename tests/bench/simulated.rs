@@ -5,14 +5,17 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
 use futures::TryStreamExt;
 use modelcache_manifest::{
     Capacity, Desired, FetchReport, ModelKey, NodeReport, Pin, PinId, PinnedFile, ReplicaReport,
-    ReplicaState, Revision, Seal, SealedFile,
+    ReplicaState, Revision, Seal, SealedFile, causes,
 };
 use modelcache_proto::fleet::{self, ConnectRequest, RevisionRef, fleet_client::FleetClient};
 use modelcache_transport::{Channel, Remote};
@@ -31,7 +34,12 @@ const MIN_REPORT_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct SimulatedDaemon {
     node_name: String,
-    control_plane: Remote,
+    pub group: String,
+    /// It goes on to the next replica whenever one cannot be reached, as a Service would.
+    control_planes: Vec<Remote>,
+    current_replica: AtomicUsize,
+    messages: AtomicU64,
+    removals: AtomicU64,
     replicas: watch::Sender<BTreeMap<ReplicaId, ReplicaReport>>,
     /// The replicas that have a route in the control plane's latest directions.
     routed: watch::Sender<HashSet<ReplicaId>>,
@@ -41,10 +49,14 @@ pub struct SimulatedDaemon {
 }
 
 impl SimulatedDaemon {
-    pub fn start(node_name: String, control_plane: Remote) -> Arc<Self> {
+    pub fn start(node_name: String, group: String, control_planes: Vec<Remote>) -> Arc<Self> {
         let daemon = Arc::new(Self {
             node_name,
-            control_plane,
+            group,
+            control_planes,
+            current_replica: Default::default(),
+            messages: Default::default(),
+            removals: Default::default(),
             replicas: Default::default(),
             routed: Default::default(),
             fetch_slots: Semaphore::new(MODELS_AT_ONCE),
@@ -59,14 +71,32 @@ impl SimulatedDaemon {
         *self.connected.borrow()
     }
 
+    /// How many messages the control plane has sent.
+    pub fn messages(&self) -> u64 {
+        self.messages.load(Relaxed)
+    }
+
+    /// How many replicas have stopped being assigned.
+    pub fn removals(&self) -> u64 {
+        self.removals.load(Relaxed)
+    }
+
+    pub fn replica_count(&self) -> usize {
+        self.replicas.borrow().len()
+    }
+
     fn client(&self) -> FleetClient<Channel> {
-        FleetClient::new(self.control_plane.channel())
+        let replica = self.current_replica.load(Relaxed) % self.control_planes.len();
+        FleetClient::new(self.control_planes[replica].channel())
     }
 
     /// Opens a stream to the control plane, and after a random delay another whenever one ends.
     async fn stay_connected(self: Arc<Self>) {
         loop {
-            let _ = self.run_stream().await;
+            let ended = self.run_stream().await;
+            if ended.is_err_and(|status| causes(&status).contains("Connection refused")) {
+                self.current_replica.fetch_add(1, Relaxed);
+            }
             self.connected.send_replace(false);
 
             let delay = Duration::from_millis(fastrand::u64(1500..3000));
@@ -88,11 +118,12 @@ impl SimulatedDaemon {
         // Only the first request of a stream has the hello.
         let mut hello = Some(fleet::Hello {
             node: self.node_name.clone(),
-            group: "g".into(),
+            group: self.group.clone(),
             instance: "1".into(),
             address: format!("https://{}:7070", self.node_name),
             zone: String::new(),
             defers_access: true,
+            takes_removals: true,
         });
         let capacity = Capacity {
             total_bytes: 1 << 40,
@@ -128,9 +159,13 @@ impl SimulatedDaemon {
         let mut messages = response.into_inner();
 
         while let Some(message) = messages.message().await? {
+            self.messages.fetch_add(1, Relaxed);
             match message.directions {
                 Some(directions) => self.apply_directions(directions),
-                None => self.apply_desired(message.desired(&mut Default::default())),
+                None => {
+                    self.apply_removals(&message);
+                    self.apply_desired(message.desired(&mut Default::default()));
+                }
             }
             self.connected.send_replace(true);
         }
@@ -146,6 +181,26 @@ impl SimulatedDaemon {
             routed.insert(replica_id);
         }
         self.routed.send_replace(routed);
+    }
+
+    fn apply_removals(&self, message: &fleet::ConnectResponse) {
+        let is_removed = |key: &ModelKey| {
+            if message.is_partial {
+                message.removed.contains(&key.into())
+            } else {
+                !message
+                    .models
+                    .iter()
+                    .any(|model| model.name == key.name.as_str())
+            }
+        };
+        self.replicas.send_if_modified(|replicas| {
+            let removed = replicas
+                .extract_if(.., |(key, _), _| is_removed(key))
+                .count();
+            self.removals.fetch_add(removed as u64, Relaxed);
+            removed > 0
+        });
     }
 
     /// Starts to fetch each assigned revision that the daemon does not know yet.
@@ -211,10 +266,10 @@ impl SimulatedDaemon {
     /// Records a replica's state, which the next report sends to the control plane.
     fn set_state(&self, key: &ModelKey, revision: &Revision, state: ReplicaState) {
         let fetch = if state == ReplicaState::Fetching {
-            Some(FetchReport {
+            Some(Box::new(FetchReport {
                 shares_done: vec![0],
                 ..Default::default()
-            })
+            }))
         } else {
             None
         };

@@ -42,7 +42,7 @@ END
   mkdir etcd
   mount -t tmpfs -o mode=700 tmpfs etcd
   etcd --data-dir etcd --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379 \
-    >etcd.log 2>&1 &
+    --quota-backend-bytes 8000000000 >etcd.log 2>&1 &
   kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address "$HEAD_IP" --bind-address "$HEAD_IP" \
     --tls-cert-file "$pki/server.crt" --tls-private-key-file "$pki/server.key" --client-ca-file "$pki/ca.crt" \
     --kubelet-client-certificate "$pki/admin.crt" --kubelet-client-key "$pki/admin.key" \

@@ -40,6 +40,12 @@ impl ModelSnapshot {
         }
     }
 
+    /// Whether the model's writer runs, or may have to.
+    pub fn needs_writer(&self) -> bool {
+        let is_everywhere = self.status.ready_nodes == self.status.desired_nodes;
+        self.model.spec.writer.is_some() && (self.assignment.writing.is_some() || !is_everywhere)
+    }
+
     pub fn demand(&self) -> Demand<'_> {
         Demand {
             model: &self.model,
@@ -77,6 +83,8 @@ pub struct ModelEntry {
     /// The value of `retries` for the last attempt to resolve whose outcome is in the snapshot.
     pub(super) attempted: watch::Sender<u64>,
     pub(super) wake: Notify,
+    /// It wakes the task too, but less urgently.
+    pub(super) members_changed: Notify,
     pub(super) stop: CancellationToken,
 }
 
@@ -96,6 +104,7 @@ impl ModelEntry {
             large_files: Mutex::default(),
             attempted: watch::Sender::new(0),
             wake: Notify::new(),
+            members_changed: Notify::new(),
             stop,
         }
     }
@@ -104,9 +113,8 @@ impl ModelEntry {
         self.snapshot.lock().unwrap().clone()
     }
 
-    /// Returns the previous snapshot.
-    pub(super) fn replace_snapshot(&self, snapshot: Arc<ModelSnapshot>) -> Arc<ModelSnapshot> {
-        std::mem::replace(&mut self.snapshot.lock().unwrap(), snapshot)
+    pub(super) fn set_snapshot(&self, snapshot: Arc<ModelSnapshot>) {
+        *self.snapshot.lock().unwrap() = snapshot;
     }
 
     pub(super) fn routes(&self) -> Arc<HashMap<PinId, Routed>> {
@@ -118,8 +126,12 @@ impl ModelEntry {
         Some(self.routes().get(&pin)?.turn)
     }
 
-    pub(super) fn set_routes(&self, routes: HashMap<PinId, Routed>) {
-        *self.routes.lock().unwrap() = Arc::new(routes);
+    /// Returns the previous routes.
+    pub(super) fn replace_routes(
+        &self,
+        routes: Arc<HashMap<PinId, Routed>>,
+    ) -> Arc<HashMap<PinId, Routed>> {
+        std::mem::replace(&mut self.routes.lock().unwrap(), routes)
     }
 
     pub(super) fn inputs(&self) -> Inputs {

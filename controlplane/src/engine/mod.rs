@@ -2,8 +2,9 @@
 //!
 //! | Part | Owns |
 //! | --- | --- |
-//! | [`models`] | An [`entry`] for each model, and the log of changed assignments |
+//! | [`models`] | An [`entry`] for each model, and the indexes by group and by routed node |
 //! | [`nodes`] | The nodes, their daemons' connections, and their last reports |
+//! | [`outbox`] | What each connected daemon has yet to be told |
 //! | [`manifests`] | Storing pins and seals |
 //! | `lending` | The order in which revisions got their routes, by which they borrow files |
 //! | [`admin_ops`] | Admins' requests that daemons have not answered yet |
@@ -14,8 +15,8 @@
 //! # Lock order
 //!
 //! An entry's manifests, which is held across calls to the storage. Then the turns of `lending`.
-//! Then the table of models, and then one of an entry's other locks. No lock is taken while the
-//! table of nodes is held.
+//! Then the table of models, and then one of an entry's other locks, the outboxes or a [`feed`]. No
+//! lock is taken while the table of nodes is held.
 //!
 //! # What a crash can lose
 //!
@@ -23,13 +24,15 @@
 //! is in a snapshot, so no daemon hears of one that a new leader would not know.
 
 pub mod admin_ops;
-pub mod change_log;
 pub mod entry;
+pub mod feed;
 mod lending;
 pub mod manifests;
 mod model_reconciler;
 pub mod models;
 pub mod nodes;
+pub mod outbox;
+pub mod replicas;
 mod resolver;
 mod router;
 
@@ -39,7 +42,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use modelcache_manifest::{Desired, InUse, ModelKey, Name, NodeName, PinId, Supply};
+use modelcache_manifest::{Assignment, InUse, ModelKey, Name, NodeName, PinId, Supply};
 use modelcache_origin::Origins;
 use modelcache_proto::Skipped;
 use prometheus_client::metrics::counter::Counter;
@@ -55,6 +58,7 @@ use self::{
     model_reconciler::ModelReconciler,
     models::Models,
     nodes::Nodes,
+    outbox::Outboxes,
     router::Router,
 };
 use crate::{
@@ -71,13 +75,14 @@ const FALLBACK_POLL_INTERVAL: Duration = Duration::from_millis(50);
 pub struct Engine {
     pub models: Arc<Models>,
     pub nodes: Arc<Nodes>,
+    pub outboxes: Arc<Outboxes>,
     pub manifests: Arc<Manifests>,
     pub admin_ops: AdminOps,
     pub origins: Origins,
     pub shutdown: CancellationToken,
     pub skipped_items: Counter,
     lending: Arc<Lending>,
-    epoch: u64,
+    pub epoch: u64,
     storage: Arc<dyn Storage>,
     /// It changes when daemons need new certificates.
     credentials_version: Mutex<String>,
@@ -92,15 +97,16 @@ impl Engine {
         origins: Origins,
         shutdown: CancellationToken,
     ) -> Arc<Self> {
-        let models = Arc::new(Models::new(shutdown.clone()));
+        let outboxes = Arc::<Outboxes>::default();
+        let models = Arc::new(Models::new(outboxes.clone(), shutdown.clone()));
         let nodes = Arc::new(Nodes::new(models.clone(), shutdown.clone()));
 
         // An origin's pause goes to the daemons together with their routes.
         let mut throttling_events = origins.throttling_events();
-        let routes_changed = models.routes_changed.clone();
+        let all_nodes = outboxes.clone();
         tokio::spawn(shutdown.clone().run_until_cancelled_owned(async move {
             while throttling_events.recv().await != Err(RecvError::Closed) {
-                routes_changed.send_replace(());
+                all_nodes.post_to_all(|pending| pending.has_directions = true);
             }
         }));
 
@@ -115,6 +121,7 @@ impl Engine {
             admin_ops: AdminOps::new(nodes.clone()),
             models,
             nodes,
+            outboxes,
             origins,
             shutdown,
             skipped_items: Counter::default(),
@@ -213,23 +220,14 @@ impl Engine {
         }
     }
 
-    /// A node's assignments: those of all models, unless `only` names some.
-    pub fn desired(&self, node: &NodeName, group: &Name, only: Option<&[ModelKey]>) -> Desired {
-        let snapshots = match only {
-            Some(keys) => keys
-                .iter()
-                .filter_map(|key| Some(self.models.get(key).ok()?.snapshot()))
-                .collect(),
-            None => self.models.snapshots(),
-        };
-        let models = snapshots
-            .iter()
-            .filter_map(|snapshot| snapshot.assignment_for(node, group))
-            .collect();
-        Desired {
-            epoch: self.epoch,
-            models,
-        }
+    /// It is `None` if the model is not assigned to the node.
+    pub fn assignment(
+        &self,
+        model: &ModelKey,
+        node: &NodeName,
+        group: &Name,
+    ) -> Option<Assignment> {
+        self.models.snapshot(model)?.assignment_for(node, group)
     }
 
     pub fn in_use(&self, node: &NodeName) -> Option<InUse> {
@@ -237,14 +235,27 @@ impl Engine {
         Some(by_node.as_ref()?.get(node).cloned().unwrap_or_default())
     }
 
-    /// The map must be complete, since daemons may remove any folder that it leaves out.
-    pub fn set_in_use(&self, by_node: HashMap<NodeName, InUse>) {
-        let mut in_use = self.in_use.lock().unwrap();
-        if in_use.as_ref() != Some(&by_node) {
-            *in_use = Some(by_node);
-            drop(in_use);
-            self.models.wake_streams();
+    /// Says that pods mount the nodes' folders. From then on, a node for which
+    /// [`Self::set_in_use`] has not been called has no mounts.
+    pub fn track_mounts(&self) {
+        self.in_use.lock().unwrap().get_or_insert_default();
+    }
+
+    /// It must be complete, since the daemon may remove any folder that it leaves out.
+    pub fn set_in_use(&self, node: &NodeName, in_use: InUse) {
+        let mut guard = self.in_use.lock().unwrap();
+        let by_node = guard.get_or_insert_default();
+        if *by_node.get(node).unwrap_or(&InUse::new()) == in_use {
+            return;
         }
+        if in_use.is_empty() {
+            by_node.remove(node);
+        } else {
+            by_node.insert(node.clone(), in_use);
+        }
+        drop(guard);
+        self.outboxes
+            .post(node, |pending| pending.has_node_state = true);
     }
 
     pub fn credentials_version(&self) -> String {
@@ -257,7 +268,8 @@ impl Engine {
             version.into(),
         );
         if previous != version {
-            self.models.wake_streams();
+            self.outboxes
+                .post_to_all(|pending| pending.has_node_state = true);
         }
     }
 
@@ -295,11 +307,7 @@ impl Engine {
         let Some(node) = self.nodes.get(name) else {
             return false;
         };
-        let mut replicas = node
-            .replicas
-            .get(&entry.snapshot().model.key)
-            .into_iter()
-            .flatten();
+        let mut replicas = node.replicas.of(&entry.snapshot().model.key).iter();
         replicas.any(|replica| replica.pin == pin && replica.fetch.is_some() && replica.is_fallback)
     }
 }

@@ -13,7 +13,7 @@ use super::{
     entry::{Inputs, ModelEntry, ModelSnapshot},
     manifests::Manifests,
     models::Models,
-    nodes::Nodes,
+    nodes::{Nodes, min_interval},
     resolver::Resolver,
     router::Router,
 };
@@ -32,6 +32,7 @@ use crate::{
 
 /// The delay before each round, so that one round covers the reports of many nodes.
 const DEBOUNCE: Duration = Duration::from_millis(20);
+const MAX_MEMBER_CHANGE_DELAY: Duration = Duration::from_secs(3);
 /// A status that differs only in progress and counts is stored at most this often.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(3);
 /// How often a failing model's credentials are read, to notice a change. Secrets are not watched.
@@ -54,6 +55,8 @@ pub struct ModelReconciler {
     stored_at: Instant,
     disk_failed_at: HashMap<NodeName, Instant>,
     credentials: Option<CredentialsRead>,
+    /// How many nodes the last round covered.
+    member_count: usize,
 }
 
 struct CredentialsRead {
@@ -91,19 +94,17 @@ impl ModelReconciler {
             stored_at: Instant::now(),
             disk_failed_at: HashMap::new(),
             credentials: None,
+            member_count: 0,
         }
     }
 
     pub async fn run(mut self) {
         loop {
             let requeue_after = self.reconcile().await;
-            let woken = async {
-                tokio::time::sleep(DEBOUNCE + self.nodes.min_interval()).await;
-                tokio::time::timeout(requeue_after, self.entry.wake.notified()).await
-            };
+            let woken = until_woken(&self.entry, self.member_count, requeue_after);
             tokio::select! {
                 resolution = self.resolver.outcome() => self.resolution = resolution,
-                _ = woken => {}
+                () = woken => {}
             }
         }
     }
@@ -112,6 +113,7 @@ impl ModelReconciler {
     async fn reconcile(&mut self) -> Duration {
         let inputs = self.entry.inputs();
         let mut members = self.nodes.members(&inputs.model.key, &inputs.placement);
+        self.member_count = members.len();
         let decision = self.decide(&inputs, &mut members);
         let route_again_after = self
             .router
@@ -319,6 +321,22 @@ impl ModelReconciler {
         if previous.is_some_and(|previous| previous.fingerprint != fingerprint) {
             self.entry.retry_now();
         }
+    }
+}
+
+/// Waits until the next round is due.
+///
+/// A node that connects concerns every model of its group, and after a change of leader all nodes
+/// do. So such a change waits ten times as long as any other.
+async fn until_woken(entry: &ModelEntry, members: usize, requeue_after: Duration) {
+    tokio::time::sleep(DEBOUNCE + min_interval(members)).await;
+    let members_changed = async {
+        tokio::time::sleep((9 * min_interval(members)).min(MAX_MEMBER_CHANGE_DELAY)).await;
+        entry.members_changed.notified().await;
+    };
+    tokio::select! {
+        _ = tokio::time::timeout(requeue_after, entry.wake.notified()) => {}
+        () = members_changed => {}
     }
 }
 

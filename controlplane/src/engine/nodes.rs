@@ -1,19 +1,17 @@
 //! The nodes that exist, their daemons' connections, and what they last reported.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
-use modelcache_manifest::{
-    Capacity, Error, ModelKey, Name, NodeName, NodeReport, ReplicaReport, Result,
-};
+use modelcache_manifest::{Capacity, Error, ModelKey, Name, NodeName, NodeReport, Result};
 use modelcache_proto::fleet::Errand;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::models::Models;
+use super::{feed::Feed, models::Models, replicas::Replicas};
 use crate::policy::{member::Member, placement::Placement};
 
 /// How long a new leader expects a daemon to connect. It is longer than a daemon's longest delay
@@ -50,7 +48,7 @@ pub struct Greeting {
 pub struct Node {
     pub membership: Membership,
     pub capacity: Capacity,
-    pub replicas: Arc<HashMap<ModelKey, Vec<ReplicaReport>>>,
+    pub replicas: Replicas,
     /// It is `None` while a daemon is connected.
     pub silent_since: Option<Instant>,
     pub greeting: Greeting,
@@ -64,7 +62,7 @@ impl Node {
         Self {
             membership,
             capacity: Capacity::default(),
-            replicas: Arc::default(),
+            replicas: Replicas::default(),
             silent_since: Some(Instant::now()),
             greeting: Greeting::default(),
             admin_ops: None,
@@ -77,32 +75,14 @@ impl Node {
             .is_some_and(|since| since.elapsed() >= time)
     }
 
-    /// Returns the models whose replicas have changed.
-    fn apply_whole_report(&mut self, report: NodeReport) -> Vec<ModelKey> {
-        let previous = std::mem::take(&mut self.replicas);
-        self.apply_partial_report(report);
-        let keys = self.replicas.keys().chain(previous.keys());
-        keys.filter(|key| self.replicas.get(key) != previous.get(key))
-            .cloned()
-            .collect()
-    }
-
-    /// Returns the models that the report names.
-    fn apply_partial_report(&mut self, report: NodeReport) -> Vec<ModelKey> {
+    /// Returns the models whose replicas may have changed.
+    fn apply_report(&mut self, report: NodeReport, is_partial: bool) -> Vec<ModelKey> {
         self.capacity = report.capacity;
-        let mut changed = Vec::new();
-        for replica in report.replicas {
-            changed.push(replica.key.clone());
-            // Most models have one replica on a node, and a default Vec would reserve four.
-            let of_model = Arc::make_mut(&mut self.replicas)
-                .entry(replica.key.clone())
-                .or_insert_with(|| Vec::with_capacity(1));
-            match of_model.iter_mut().find(|known| known.pin == replica.pin) {
-                Some(known) => *known = replica,
-                None => of_model.push(replica),
-            }
+        if is_partial {
+            self.replicas.update(report.replicas)
+        } else {
+            self.replicas.replace(report.replicas)
         }
-        changed
     }
 
     fn as_member(&self, name: &NodeName, model: &ModelKey) -> Member {
@@ -123,128 +103,168 @@ impl Node {
             free_bytes: (self.capacity.total_bytes > 0).then_some(self.capacity.free_bytes),
             address: self.greeting.address.clone(),
             zone: zone.clone(),
-            replicas: self.replicas.get(model).cloned().unwrap_or_default(),
+            replicas: self.replicas.of(model).into(),
         }
     }
 }
 
 pub struct Nodes {
-    by_name: Mutex<BTreeMap<NodeName, Node>>,
-    /// It fires for each report too.
-    pub changed: watch::Sender<()>,
+    table: Mutex<Table>,
+    /// The nodes that have come, gone, connected, disconnected or reported.
+    pub changed: Feed<NodeName>,
     models: Arc<Models>,
     shutdown: CancellationToken,
+}
+
+#[derive(Default)]
+struct Table {
+    by_name: HashMap<NodeName, Node>,
+    by_group: HashMap<Name, BTreeSet<NodeName>>,
+}
+
+impl Table {
+    fn insert(&mut self, name: &NodeName, node: Node) {
+        let of_group = self.by_group.entry(node.membership.group.clone());
+        of_group.or_default().insert(name.clone());
+        self.by_name.insert(name.clone(), node);
+    }
+
+    /// It ends the daemon's stream, and returns the node's group.
+    fn remove(&mut self, name: &NodeName) -> Option<Name> {
+        let node = self.by_name.remove(name)?;
+        node.hang_up.cancel();
+        let group = node.membership.group;
+        let of_group = self.by_group.get_mut(&group)?;
+        of_group.remove(name);
+        if of_group.is_empty() {
+            self.by_group.remove(&group);
+        }
+        Some(group)
+    }
+}
+
+/// The least time between two rounds of work that concern this many nodes: one millisecond for each
+/// beyond 16, up to two seconds. More nodes make both more rounds and dearer ones, so without it
+/// the load would grow with their square.
+pub fn min_interval(nodes: usize) -> Duration {
+    Duration::from_millis(nodes.saturating_sub(16).min(2000) as u64)
 }
 
 impl Nodes {
     pub(super) fn new(models: Arc<Models>, shutdown: CancellationToken) -> Self {
         Self {
-            by_name: Mutex::default(),
-            changed: watch::Sender::new(()),
+            table: Mutex::default(),
+            changed: Feed::default(),
             models,
             shutdown,
         }
     }
 
     pub fn get(&self, name: &NodeName) -> Option<Node> {
-        self.by_name.lock().unwrap().get(name).cloned()
+        self.table.lock().unwrap().by_name.get(name).cloned()
     }
 
     /// They are sorted by name.
     pub fn all(&self) -> Vec<(NodeName, Node)> {
-        self.by_name
-            .lock()
-            .unwrap()
-            .iter()
-            .map(|(name, node)| (name.clone(), node.clone()))
-            .collect()
+        let nodes = self.table.lock().unwrap().by_name.clone();
+        BTreeMap::from_iter(nodes).into_iter().collect()
+    }
+
+    pub fn count_in(&self, group: &Name) -> usize {
+        let table = self.table.lock().unwrap();
+        table.by_group.get(group).map_or(0, BTreeSet::len)
     }
 
     /// Adds or updates a node. `stored_report` is called only for a node that is new to the engine,
-    /// and stands in until its daemon reports.
+    /// and stands in until its daemon reports. A backend must not make two calls for one node at
+    /// once.
     pub fn put(
         &self,
         name: NodeName,
         membership: Membership,
         stored_report: impl FnOnce() -> NodeReport,
     ) {
-        let mut nodes = self.by_name.lock().unwrap();
-        match nodes.get_mut(&name) {
+        let group = membership.group.clone();
+        let mut table = self.table.lock().unwrap();
+        let mut former_group = None;
+        match table.by_name.get_mut(&name) {
             Some(node) if node.membership == membership => return,
             Some(node)
-                if node.membership.uid == membership.uid
-                    && node.membership.group == membership.group =>
+                if node.membership.uid == membership.uid && node.membership.group == group =>
             {
                 node.membership = membership;
             }
             _ => {
                 let mut node = Node::new(membership);
-                node.apply_partial_report(stored_report());
-                if let Some(replaced) = nodes.insert(name, node) {
-                    replaced.hang_up.cancel();
-                }
+                node.apply_report(stored_report(), false);
+                former_group = table.remove(&name);
+                table.insert(&name, node);
             }
         }
-        drop(nodes);
-        self.announce_change();
-    }
-
-    /// Removes the other nodes, and returns whether there were any.
-    pub fn retain(&self, mut keep: impl FnMut(&NodeName, &Node) -> bool) -> bool {
-        let removed: Vec<_> = self
-            .by_name
-            .lock()
-            .unwrap()
-            .extract_if(.., |name, node| !keep(name, node))
-            .collect();
-        if removed.is_empty() {
-            return false;
-        }
-        for (_, node) in removed {
-            node.hang_up.cancel();
-        }
-        self.announce_change();
-        true
-    }
-
-    /// Forgets the replicas of each node whose daemon has been silent for this long.
-    pub fn forget_replicas_after(&self, silence: Duration) {
-        let mut has_changed = false;
-        for node in self.by_name.lock().unwrap().values_mut() {
-            if node.is_silent_for(silence) && !node.replicas.is_empty() {
-                node.replicas = Arc::default();
-                has_changed = true;
-            }
-        }
-        if has_changed {
-            self.announce_change();
+        drop(table);
+        for group in former_group.iter().chain([&group]) {
+            self.announce_change(&name, group);
         }
     }
 
-    fn announce_change(&self) {
-        self.models.wake_all();
-        self.changed.send_replace(());
+    pub fn remove(&self, name: &NodeName) {
+        let group = self.table.lock().unwrap().remove(name);
+        if let Some(group) = group {
+            self.announce_change(name, &group);
+        }
     }
 
-    /// The least time between two rounds of work of a stream, a model or the backend: one
-    /// millisecond for each node beyond 16, up to two seconds. More nodes make both more rounds and
-    /// dearer ones, so without it the load would grow with their square.
-    pub fn min_interval(&self) -> Duration {
-        let nodes = self.by_name.lock().unwrap().len();
-        Duration::from_millis(nodes.saturating_sub(16).min(2000) as u64)
+    /// Removes the nodes whose daemons have been silent for this long, and returns whether there
+    /// were any.
+    pub fn remove_silent(&self, silence: Duration) -> bool {
+        let mut table = self.table.lock().unwrap();
+        let silent = table.by_name.iter();
+        let silent = silent.filter(|(_, node)| node.is_silent_for(silence));
+        let names: Vec<_> = silent.map(|(name, _)| name.clone()).collect();
+        let groups: Vec<_> = names.iter().filter_map(|name| table.remove(name)).collect();
+        drop(table);
+        for (name, group) in names.iter().zip(&groups) {
+            self.announce_change(name, group);
+        }
+        !names.is_empty()
     }
 
-    /// The live nodes of the model's groups.
+    /// Forgets the node's replicas, if its daemon has been silent for this long.
+    pub fn forget_replicas_after(&self, name: &NodeName, silence: Duration) {
+        let mut table = self.table.lock().unwrap();
+        if let Some(node) = table.by_name.get_mut(name)
+            && node.is_silent_for(silence)
+            && !node.replicas.all().is_empty()
+        {
+            node.replicas = Replicas::default();
+            let group = node.membership.group.clone();
+            drop(table);
+            self.announce_change(name, &group);
+        }
+    }
+
+    fn announce_change(&self, node: &NodeName, group: &Name) {
+        self.models.note_member_change(group);
+        self.changed.publish(node);
+    }
+
+    /// The live nodes of the model's groups, sorted by name.
     pub(super) fn members(&self, model: &ModelKey, placement: &Placement) -> Vec<Member> {
-        let is_member = |node: &Node| {
-            node.membership.is_live && placement.groups.contains_key(&node.membership.group)
-        };
-        let nodes = self.by_name.lock().unwrap();
-        nodes
-            .iter()
-            .filter(|(_, node)| is_member(node))
-            .map(|(name, node)| node.as_member(name, model))
-            .collect()
+        let table = self.table.lock().unwrap();
+        let groups = placement.groups.keys();
+        let mut members = Vec::new();
+        for name in groups
+            .filter_map(|group| table.by_group.get(group))
+            .flatten()
+        {
+            let node = &table.by_name[name];
+            if node.membership.is_live {
+                members.push(node.as_member(name, model));
+            }
+        }
+        drop(table);
+        members.sort_by(|a, b| a.name.cmp(&b.name));
+        members
     }
 
     /// A daemon's new stream replaces its old one. A second daemon under the same name is refused.
@@ -252,11 +272,13 @@ impl Nodes {
         self: &Arc<Self>,
         name: &NodeName,
         greeting: Greeting,
-        report: NodeReport,
+        mut report: NodeReport,
         admin_ops: mpsc::Sender<Errand>,
     ) -> Result<Session> {
-        let mut nodes = self.by_name.lock().unwrap();
-        let node = nodes
+        self.models.share_keys(&mut report.replicas);
+        let mut table = self.table.lock().unwrap();
+        let node = table
+            .by_name
             .get_mut(name)
             .ok_or_else(|| Error::invalid(format!("node {name} is in no group")))?;
         if node.silent_since.is_none() && node.greeting.instance != greeting.instance {
@@ -269,13 +291,15 @@ impl Nodes {
         node.silent_since = None;
         node.greeting = greeting;
         node.admin_ops = Some(admin_ops);
-        node.apply_whole_report(report);
-        drop(nodes);
+        node.apply_report(report, false);
+        let group = node.membership.group.clone();
+        drop(table);
 
-        self.announce_change();
+        self.announce_change(name, &group);
         Ok(Session {
             nodes: self.clone(),
             node: name.clone(),
+            group,
             hang_up,
         })
     }
@@ -290,34 +314,30 @@ pub fn name_taken(name: &NodeName) -> Error {
 /// One daemon's stream. Dropping it marks the node as disconnected.
 pub struct Session {
     nodes: Arc<Nodes>,
-    node: NodeName,
+    pub node: NodeName,
+    pub group: Name,
     pub hang_up: CancellationToken,
 }
 
 impl Session {
     /// Does nothing once the stream has been replaced.
     fn with_node<T>(&self, change: impl FnOnce(&mut Node) -> T) -> Option<T> {
-        let mut nodes = self.nodes.by_name.lock().unwrap();
+        let mut table = self.nodes.table.lock().unwrap();
         if self.hang_up.is_cancelled() {
             return None;
         }
-        nodes.get_mut(&self.node).map(change)
+        table.by_name.get_mut(&self.node).map(change)
     }
 
-    pub fn report(&self, report: NodeReport, is_partial: bool) {
-        let changed = self.with_node(|node| {
-            if is_partial {
-                node.apply_partial_report(report)
-            } else {
-                node.apply_whole_report(report)
-            }
-        });
+    pub fn report(&self, mut report: NodeReport, is_partial: bool) {
+        self.nodes.models.share_keys(&mut report.replicas);
+        let changed = self.with_node(|node| node.apply_report(report, is_partial));
         for key in changed.unwrap_or_default() {
             if let Ok(entry) = self.nodes.models.get(&key) {
                 entry.wake.notify_one();
             }
         }
-        self.nodes.changed.send_replace(());
+        self.nodes.changed.publish(&self.node);
     }
 }
 
@@ -328,73 +348,7 @@ impl Drop for Session {
             .is_some()
         {
             tracing::info!(node = %self.node, "the daemon has disconnected");
-            self.nodes.announce_change();
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use modelcache_manifest::{Digest, PinId, ReplicaState};
-    use proptest::{prelude::*, test_runner::RngSeed};
-
-    use super::*;
-
-    /// Three models have two replicas each. A replica is absent, or has done zero or one byte.
-    fn report_of(states: [Option<bool>; 6]) -> NodeReport {
-        let mut report = NodeReport::default();
-        for (index, state) in states.into_iter().enumerate() {
-            let Some(is_done) = state else { continue };
-            let key = ModelKey::parse("", &format!("m{}", index / 2)).unwrap();
-            let pin = PinId(Digest([index as u8; 32]));
-            report.replicas.push(ReplicaReport::new(
-                key,
-                pin,
-                ReplicaState::Fetching,
-                is_done.into(),
-                1,
-            ));
-        }
-        report
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(7070),
-            failure_persistence: None,
-            ..Default::default()
-        })]
-
-        #[test]
-        fn changes_add_up_to_the_last_report(steps: Vec<[Option<bool>; 6]>) {
-            let mut node = Node::new(Membership {
-                group: "g".parse().unwrap(),
-                uid: String::new(),
-                is_live: true,
-                zone: String::new(),
-            });
-            let mut sent = NodeReport::default();
-            let mut states = [None; 6];
-            for step in steps {
-                // Only some steps drop replicas, or few reports would be partial.
-                if step[0].is_none() {
-                    states = [None; 6];
-                }
-                states = std::array::from_fn(|index| step[index].or(states[index]));
-                let report = report_of(states);
-                match report.changes_since(&sent) {
-                    Some(changes) => {
-                        prop_assert!(changes.replicas.iter().all(|new| !sent.replicas.contains(new)));
-                        node.apply_partial_report(changes)
-                    }
-                    None => node.apply_whole_report(report.clone()),
-                };
-
-                let mut known: Vec<_> = node.replicas.values().flatten().cloned().collect();
-                known.sort_by_key(|replica| replica.pin);
-                prop_assert_eq!(&known, &report.replicas);
-                sent = report;
-            }
+            self.nodes.announce_change(&self.node, &self.group);
         }
     }
 }

@@ -166,8 +166,7 @@ impl Router {
             );
         }
         if current != *previous {
-            entry.set_routes(current);
-            self.models.routes_changed.send_replace(());
+            self.models.set_routes(entry, current);
         }
     }
 }

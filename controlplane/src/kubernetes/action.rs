@@ -31,7 +31,7 @@ pub enum Change {
     Apply {
         object: Value,
         /// The live object. It is deleted if it cannot be changed into `object`, so that a later
-        /// pass creates it again.
+        /// round creates it again.
         replaces_uid: Option<String>,
     },
     /// A JSON merge patch.

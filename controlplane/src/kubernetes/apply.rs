@@ -1,10 +1,10 @@
 //! Sends actions to the API server. It remembers recent ones, since a watch shows a write only a
-//! moment later, and the next pass would plan the same write again.
+//! moment later, and the next round would plan the same write again.
 
 use std::{
     collections::HashMap,
     mem::{Discriminant, discriminant},
-    sync::Arc,
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
@@ -27,15 +27,25 @@ use crate::metrics::Metrics;
 
 const WRITES_AT_ONCE: usize = 8;
 /// The same write is not repeated within this time, whether it succeeded or failed.
-const MIN_REPEAT_INTERVAL: Duration = Duration::from_secs(3);
+pub const MIN_REPEAT_INTERVAL: Duration = Duration::from_secs(3);
 const ATTEMPTS_KEPT_FOR: Duration = Duration::from_secs(600);
+const CLEANUP_INTERVAL: Duration = Duration::from_secs(60);
 
 pub struct Applier {
     client: Client,
     metrics: Arc<Metrics>,
-    /// How many objects it has deleted.
-    pub deleted: u64,
-    recent: HashMap<AttemptKey, Attempt>,
+    recent: Mutex<Recent>,
+}
+
+struct Recent {
+    attempts: HashMap<AttemptKey, Attempt>,
+    cleaned_at: Instant,
+}
+
+#[derive(Default)]
+struct Tally {
+    sent: usize,
+    deleted: usize,
 }
 
 /// An object, and a kind of change to it.
@@ -52,7 +62,7 @@ fn key_of(action: &Action) -> AttemptKey {
     (action.target.clone(), discriminant(&action.change))
 }
 
-/// A status has no such digest, since its times differ from one pass to the next.
+/// A status has no such digest, since its times differ from one round to the next.
 fn body_digest(action: &Action) -> Option<Digest> {
     match &action.change {
         Change::Apply { object: body, .. } | Change::Merge(body) => {
@@ -75,72 +85,22 @@ impl Attempt {
     }
 }
 
-impl Applier {
-    pub fn new(client: Client, metrics: Arc<Metrics>) -> Self {
-        Self {
-            client,
-            metrics,
-            deleted: 0,
-            recent: HashMap::new(),
-        }
+impl Recent {
+    fn makes_redundant(&self, action: &Action) -> bool {
+        let attempt = self.attempts.get(&key_of(action));
+        attempt.is_some_and(|attempt| attempt.makes_redundant(action))
     }
 
-    /// Sends the actions concurrently, and returns the first refusal that needs a person. Any other
-    /// failure is only logged, since a later pass plans the action again.
-    pub async fn apply(&mut self, actions: &[Action]) -> Option<Error> {
-        self.recent
-            .retain(|_, attempt| attempt.at.elapsed() < ATTEMPTS_KEPT_FOR);
-        let is_redundant = |action| {
-            self.recent
-                .get(&key_of(action))
-                .is_some_and(|attempt| attempt.makes_redundant(action))
-        };
-        let due: Vec<_> = actions
-            .iter()
-            .filter(|action| !is_redundant(action))
-            .collect();
-
-        let requests: Vec<_> = due
-            .iter()
-            .map(|action| send(&self.client, action).boxed())
-            .collect();
-        let outcomes: Vec<_> = stream::iter(requests)
-            .buffered(WRITES_AT_ONCE)
-            .collect()
-            .await;
-        for (action, outcome) in due.into_iter().zip(outcomes) {
-            self.record(action, outcome);
-        }
-        actions
-            .iter()
-            .filter_map(|action| self.failure_of(action))
-            .find(|error| !error.reason.is_transient())
-            .cloned()
-    }
-
-    /// Like [`Self::apply`], but sends an action only if all before it have succeeded.
-    pub async fn apply_in_order(&mut self, actions: &[Action]) -> Option<Error> {
-        for action in actions {
-            let refusal = self.apply(std::slice::from_ref(action)).await;
-            if self.failure_of(action).is_some() {
-                return refusal;
-            }
-        }
-        None
-    }
-
+    /// Why this very write failed the last time.
     fn failure_of(&self, action: &Action) -> Option<&Error> {
-        self.recent.get(&key_of(action))?.failure.as_ref()
+        let attempt = self.attempts.get(&key_of(action))?;
+        attempt
+            .failure
+            .as_ref()
+            .filter(|_| attempt.body == body_digest(action))
     }
 
-    fn record(&mut self, action: &Action, outcome: kube::Result<()>) {
-        if outcome.is_ok() && matches!(action.change, Change::Delete { .. }) {
-            self.metrics.count_deletion(&action.target.resource.kind);
-            self.deleted += 1;
-        }
-        let failure = outcome
-            .err()
-            .and_then(|error| describe_failure(action, &error));
+    fn record(&mut self, action: &Action, failure: Option<Error>) {
         if let Some(error) = &failure
             && self.failure_of(action) != Some(error)
         {
@@ -152,7 +112,96 @@ impl Applier {
             at: Instant::now(),
             failure,
         };
-        self.recent.insert(key_of(action), attempt);
+        self.attempts.insert(key_of(action), attempt);
+
+        if self.cleaned_at.elapsed() >= CLEANUP_INTERVAL {
+            self.attempts
+                .retain(|_, attempt| attempt.at.elapsed() < ATTEMPTS_KEPT_FOR);
+            self.attempts.shrink_to_fit();
+            self.cleaned_at = Instant::now();
+        }
+    }
+}
+
+impl Applier {
+    pub fn new(client: Client, metrics: Arc<Metrics>) -> Self {
+        Self {
+            client,
+            metrics,
+            recent: Mutex::new(Recent {
+                attempts: HashMap::new(),
+                cleaned_at: Instant::now(),
+            }),
+        }
+    }
+
+    /// Sends the actions that are due, concurrently, and returns how many those were. A failure is
+    /// logged and remembered, and a later round plans the action again.
+    pub async fn apply(&self, actions: &[Action]) -> usize {
+        self.send_due(actions).await.sent
+    }
+
+    /// Like [`Self::apply`], but sends an action only if all before it have succeeded.
+    pub async fn apply_in_order(&self, actions: &[Action]) -> usize {
+        let mut sent = 0;
+        for action in actions {
+            sent += self.apply(std::slice::from_ref(action)).await;
+            if self.recent.lock().unwrap().failure_of(action).is_some() {
+                break;
+            }
+        }
+        sent
+    }
+
+    /// Like [`Self::apply`], and counts as a run of the garbage collector if it deletes anything.
+    pub async fn collect(&self, garbage: &[Action]) -> usize {
+        let Tally { sent, deleted } = self.send_due(garbage).await;
+        if deleted > 0 {
+            self.metrics.note_collection(deleted);
+        }
+        sent
+    }
+
+    /// Whether [`Self::apply`] would send any of these.
+    pub fn is_any_due(&self, actions: &[Action]) -> bool {
+        let recent = self.recent.lock().unwrap();
+        actions.iter().any(|action| !recent.makes_redundant(action))
+    }
+
+    /// The first refusal of one of these actions that needs a person.
+    pub fn refusal_of(&self, actions: &[Action]) -> Option<Error> {
+        let recent = self.recent.lock().unwrap();
+        let mut failures = actions
+            .iter()
+            .filter_map(|action| recent.failure_of(action));
+        failures.find(|error| !error.reason.is_transient()).cloned()
+    }
+
+    async fn send_due(&self, actions: &[Action]) -> Tally {
+        let is_due = |action: &&Action| !self.recent.lock().unwrap().makes_redundant(action);
+        let due: Vec<_> = actions.iter().filter(is_due).collect();
+        let requests: Vec<_> = due
+            .iter()
+            .map(|action| send(&self.client, action).boxed())
+            .collect();
+        let outcomes: Vec<_> = stream::iter(requests)
+            .buffered(WRITES_AT_ONCE)
+            .collect()
+            .await;
+
+        let mut tally = Tally::default();
+        for (action, outcome) in due.into_iter().zip(outcomes) {
+            tally.sent += 1;
+            if outcome.is_ok() && matches!(action.change, Change::Delete { .. }) {
+                self.metrics.count_deletion(&action.target.resource.kind);
+                tally.deleted += 1;
+            }
+            let failure = outcome
+                .err()
+                .and_then(|error| describe_failure(action, &error));
+            self.recent.lock().unwrap().record(action, failure);
+        }
+        tally
     }
 }
 

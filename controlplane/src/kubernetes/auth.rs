@@ -44,6 +44,8 @@ const REVIEW_REUSED_FOR: Duration = Duration::from_secs(60);
 /// Limits concurrent pod listings. After a model is deleted, all of its nodes ask for their pods at
 /// the same moment.
 const LISTINGS_AT_ONCE: usize = 16;
+/// Limits concurrent reviews of tokens. After a change of leader, all daemons connect at once.
+const REVIEWS_AT_ONCE: usize = 32;
 /// How often the write of a CachedModel is retried after a conflict.
 const MAX_CONFLICTS: u32 = 5;
 
@@ -54,6 +56,9 @@ pub struct ClusterAuthority {
     /// The daemons whose tokens were recently reviewed, by the digest of the token.
     daemons: Mutex<HashMap<Digest, ReviewedDaemon>>,
     listing_slots: Semaphore,
+    /// Daemons and admins have slots of their own, so that neither waits for the other.
+    daemon_review_slots: Semaphore,
+    admin_review_slots: Semaphore,
 }
 
 struct ReviewedDaemon {
@@ -165,6 +170,8 @@ impl ClusterAuthority {
             certs,
             daemons: Mutex::default(),
             listing_slots: Semaphore::new(LISTINGS_AT_ONCE),
+            daemon_review_slots: Semaphore::new(REVIEWS_AT_ONCE),
+            admin_review_slots: Semaphore::new(REVIEWS_AT_ONCE),
         }
     }
 
@@ -294,7 +301,12 @@ impl ClusterAuthority {
 
     fn remember_review(&self, token_digest: Digest, node: NodeName) {
         let mut daemons = self.daemons.lock().unwrap();
-        daemons.retain(|_, daemon| daemon.is_recent());
+        // Old reviews are dropped whenever the map would otherwise grow.
+        if daemons.len() == daemons.capacity() {
+            daemons.retain(|_, daemon| daemon.is_recent());
+            let recent = daemons.len();
+            daemons.reserve(recent);
+        }
         let reviewed_at = Instant::now();
         daemons.insert(token_digest, ReviewedDaemon { node, reviewed_at });
     }
@@ -311,6 +323,7 @@ impl Authority for ClusterAuthority {
         // A token for our own audience is never accepted here, because pods hand those tokens to
         // their node's daemon.
         let token = bearer_token(caller)?;
+        let _slot = self.admin_review_slots.acquire().await;
         let Some(user) = self.review_token(token, None).await? else {
             return Err(Status::unauthenticated(
                 "Kubernetes does not accept the token; get a new one",
@@ -333,6 +346,7 @@ impl Authority for ClusterAuthority {
             return Ok(Some(node));
         }
 
+        let _slot = self.daemon_review_slots.acquire().await;
         let Some(user) = self.review_token(token, Some(PRODUCT)).await? else {
             return Err(Status::unauthenticated(
                 "the token is not a valid one for the audience modelcache",

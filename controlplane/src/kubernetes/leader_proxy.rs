@@ -3,7 +3,10 @@
 //! The leader handles a call itself. A follower forwards the call to the leader unchanged,
 //! including the caller's token.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use axum::{
     Router,
@@ -11,9 +14,9 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use http::HeaderValue;
-use modelcache_manifest::causes;
+use modelcache_manifest::{Result, causes};
 use modelcache_proto::{fleet::fleet_server, v1::control_plane_server};
-use modelcache_transport::{Remote, Services};
+use modelcache_transport::{Remote, Services, Trust, hold_until_sent};
 use tokio::sync::watch;
 use tonic::Status;
 use tower::ServiceExt;
@@ -22,6 +25,8 @@ use tower::ServiceExt;
 const FORWARDED: &str = "modelcache-forwarded";
 /// How long a call waits for a leader. It is longer than an election takes.
 const LEADER_WAIT: Duration = Duration::from_secs(25);
+
+const CALLS_PER_CONNECTION: usize = 100;
 
 /// Where this instance sends the calls that it receives.
 #[derive(Clone, Default)]
@@ -33,7 +38,41 @@ pub enum Upstream {
     /// This instance is the leader, and these are its services.
     Local(Router),
     /// Another instance is the leader.
-    Leader(Remote),
+    Leader(Arc<LeaderConnections>),
+}
+
+/// The connections to the leader. A server takes 200 calls on each, and every daemon that reaches
+/// this instance keeps a call open.
+pub struct LeaderConnections {
+    address: String,
+    trust: Trust,
+    /// Each call in progress holds a clone of its connection.
+    open: Mutex<Vec<Arc<Remote>>>,
+}
+
+impl LeaderConnections {
+    pub fn new(address: String, trust: Trust) -> Self {
+        Self {
+            address,
+            trust,
+            open: Mutex::default(),
+        }
+    }
+
+    fn with_room(&self) -> Result<Arc<Remote>> {
+        let mut open = self.open.lock().unwrap();
+        let has_room = |remote: &&Arc<Remote>| Arc::strong_count(remote) <= CALLS_PER_CONNECTION;
+        if let Some(remote) = open.iter().find(has_room) {
+            return Ok(remote.clone());
+        }
+        let remote = Arc::new(Remote::new(
+            "the leader",
+            &self.address,
+            self.trust.clone(),
+        )?);
+        open.push(remote.clone());
+        Ok(remote)
+    }
 }
 
 /// Returns the control plane's gRPC services, each of which passes its calls to `upstream`.
@@ -70,7 +109,7 @@ async fn handle_call(
 
     match tokio::time::timeout(LEADER_WAIT, usable_upstream).await {
         Ok(Ok(Upstream::Local(services))) => services.oneshot(request).await.into_response(),
-        Ok(Ok(Upstream::Leader(leader))) => forward(leader, request).await,
+        Ok(Ok(Upstream::Leader(leader))) => forward(&leader, request).await,
         _ => {
             Status::unavailable("no replica is leading; try again, or read the control plane's log")
                 .into_http()
@@ -78,10 +117,14 @@ async fn handle_call(
     }
 }
 
-async fn forward(leader: Remote, request: Request) -> Response {
+async fn forward(connections: &LeaderConnections, request: Request) -> Response {
+    let leader = match connections.with_room() {
+        Ok(leader) => leader,
+        Err(error) => return Status::unavailable(error.message).into_http(),
+    };
     let request = request.map(tonic::body::Body::new);
     match leader.channel().oneshot(request).await {
-        Ok(response) => response.into_response(),
+        Ok(response) => hold_until_sent(response.into_response(), leader),
         Err(error) => {
             let message = format!("{leader} does not answer ({}); try again", causes(&error));
             Status::unavailable(message).into_http()

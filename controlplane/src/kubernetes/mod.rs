@@ -4,9 +4,9 @@
 //! | Module | Does |
 //! | --- | --- |
 //! | `server` | Runs one instance: it follows the leader until it wins the `lease` |
-//! | `cluster` | Watches the cluster, and derives one view of it for each pass |
+//! | `cluster` | Watches the cluster, and indexes what it has seen |
 //! | `controllers` | Decide what should exist, one folder for each subject |
-//! | `reconcile` | The leader's loop, which runs the controllers in turn |
+//! | `reconcile`, `queue` | The leader's loop, which gives each change to the controllers it concerns |
 //! | `action`, `drift`, `apply` | Describe a write, find whether it is needed, and send it |
 //! | `objects` | The volumes and Jobs that several controllers build |
 //! | `crds` | The custom resources |
@@ -16,10 +16,10 @@
 //! | `webhook` | The admission webhooks for pods |
 //! | [`plugin`] | The client side of `kubectl modelcache` |
 //!
-//! Every instance serves the webhooks and the proxy, and may create or rotate the CA. Only the
-//! leader watches the cluster and writes anything else. A crash loses nothing, since every plan is
-//! made from the cluster's state. A leader that loses the Lease exits, so that nothing of its term
-//! goes on.
+//! Every instance watches the cluster, serves the webhooks and the proxy, and may create or rotate
+//! the CA. Only the leader writes anything else. A crash loses nothing, since every plan is made
+//! from the cluster's state. A leader that loses the Lease exits, so that nothing of its term goes
+//! on.
 
 mod action;
 mod api;
@@ -38,6 +38,7 @@ mod names;
 mod objects;
 pub mod plugin;
 mod quantity;
+mod queue;
 mod reconcile;
 mod server;
 mod settings;

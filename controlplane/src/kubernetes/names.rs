@@ -1,6 +1,6 @@
 //! The names and labels that the control plane and the chart agree on.
 
-use modelcache_manifest::Name;
+use modelcache_manifest::{ModelKey, Name};
 
 pub const GROUP: &str = "modelcache.dev/group";
 /// An annotation on a model. A new value makes the control plane resolve the source again.
@@ -82,6 +82,26 @@ pub fn model_volume(namespace: &str, claim: &str) -> String {
 pub fn parse_model_claim(claim: &str) -> Option<(Name, Name)> {
     let (model, group) = claim.split_once('.')?;
     Some((model.parse().ok()?, group.parse().ok()?))
+}
+
+/// Returns the models that a claim of this name may be for: the namespace's, and the cluster's.
+pub fn models_of_claim(namespace: &str, claim: &str) -> Vec<ModelKey> {
+    let Some((name, _)) = parse_model_claim(claim) else {
+        return Vec::new();
+    };
+    let of_namespace = ModelKey::parse(namespace, name.as_str());
+    of_namespace
+        .into_iter()
+        .chain([ModelKey::of_cluster(name)])
+        .collect()
+}
+
+/// Undoes [`model_volume`], and returns the namespace and the claim.
+pub fn parse_model_volume(volume: &str) -> Option<(&str, &str)> {
+    volume
+        .strip_prefix(PRODUCT)?
+        .strip_prefix('.')?
+        .split_once('.')
 }
 
 /// Returns the group from the name of a model's volume or claim.

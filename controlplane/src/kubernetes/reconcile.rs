@@ -1,138 +1,245 @@
-//! The leader's loop. Each pass takes one view of the cluster, and runs the controllers in turn.
+//! The leader's loop. It turns each change into the keys that it concerns, plans one key at a time,
+//! and sends the writes of several keys at once.
+//!
+//! A plan runs between two events, so it sees one state of the cluster. It looks only at its own
+//! key's objects, so its cost follows the change and not the fleet.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use k8s_openapi::jiff::Timestamp;
 use kube::Client;
-use tokio::sync::watch;
+use modelcache_manifest::{ModelKey, NodeName};
+use tokio::{sync::watch, task::JoinSet};
 
 use super::{
     apply::Applier,
     certs::Certificates,
-    cluster::{snapshot::Snapshot, view::ClusterView, watches::Watches},
-    controllers::{
-        ca_bundle,
-        claims::{pod_checks::PodChecks, read_only},
-        gc::GarbageCollector,
-        group,
-        model::ModelController,
-        node::{self, NodeController},
-        scheduling,
+    cluster::{
+        view::ClusterView,
+        watches::{Changed, Watches},
     },
+    controllers::{
+        Controllers,
+        keys::{self, Key},
+        node,
+    },
+    queue::Queue,
     settings::Settings,
 };
-use crate::{engine::Engine, metrics::Metrics};
+use crate::{
+    engine::{Engine, feed::Subscription},
+    metrics::Metrics,
+};
 
-/// The delay after each pass, so that the next one covers a burst of changes.
-const DEBOUNCE: Duration = Duration::from_millis(200);
-/// A pass runs at least this often, since some decisions depend on how long something has lasted.
-const MAX_INTERVAL: Duration = Duration::from_secs(2);
+/// The least time between two rounds of one key, so that the next one covers a burst of changes.
+const MIN_PAUSE: Duration = Duration::from_millis(200);
+/// A key pauses for at least this many times as long as its plan took, so that no key takes more
+/// than about a tenth of the loop.
+const PAUSE_PER_PLANNING_TIME: u32 = 10;
+/// Every key is planned again within this time, in case a change has been overlooked.
+const RESYNC_INTERVAL: Duration = Duration::from_secs(600);
+/// The nodes have a queue of their own, so that thousands of them never hold up a model.
+const NODES_AT_ONCE: usize = 4;
+const OTHERS_AT_ONCE: usize = 8;
 
 pub struct Reconciler {
     settings: Settings,
     watches: Watches,
     engine: Arc<Engine>,
     certs: watch::Receiver<Option<Arc<Certificates>>>,
-    applier: Applier,
-    models: ModelController,
-    nodes: NodeController,
-    pod_checks: PodChecks,
-    collector: GarbageCollector,
+    controllers: Controllers,
+    applier: Arc<Applier>,
+    queues: Queues,
+    /// Each round returns its key, and when that should be planned again.
+    rounds: JoinSet<(Key, Option<Duration>)>,
+    changed_daemons: Arc<Subscription<NodeName>>,
+    changed_models: Arc<Subscription<ModelKey>>,
+}
+
+struct Queues {
+    nodes: Queue<Key>,
+    others: Queue<Key>,
+}
+
+impl Queues {
+    fn of(&mut self, key: &Key) -> &mut Queue<Key> {
+        match key {
+            Key::Node(_) => &mut self.nodes,
+            _ => &mut self.others,
+        }
+    }
+
+    fn add(&mut self, key: Key, delay: Duration) {
+        self.of(&key).add(key, delay);
+    }
+
+    fn add_all(&mut self, keys: impl IntoIterator<Item = Key>) {
+        for key in keys {
+            self.add(key, Duration::ZERO);
+        }
+    }
+}
+
+fn view_of<'a>(
+    settings: &'a Settings,
+    watches: &'a Watches,
+    engine: &'a Engine,
+) -> ClusterView<'a> {
+    ClusterView {
+        settings,
+        cluster: &watches.state,
+        members: &watches.members,
+        daemons: engine.nodes.as_ref(),
+        now: Timestamp::now(),
+    }
 }
 
 impl Reconciler {
     pub fn new(
         client: &Client,
         settings: Settings,
+        watches: Watches,
         engine: Arc<Engine>,
         certs: watch::Receiver<Option<Arc<Certificates>>>,
         metrics: Arc<Metrics>,
     ) -> Self {
+        let applier = Arc::new(Applier::new(client.clone(), metrics.clone()));
         Self {
-            watches: Watches::start(client, &settings),
-            applier: Applier::new(client.clone(), metrics.clone()),
-            models: ModelController::new(client.clone(), settings.clone(), engine.clone()),
-            nodes: NodeController::default(),
-            pod_checks: PodChecks::new(
-                client.clone(),
-                metrics.writable_mounts.clone(),
-                engine.skipped_items.clone(),
-            ),
-            collector: GarbageCollector::new(metrics.collections.clone()),
+            controllers: Controllers::new(client, &settings, &engine, &applier, &metrics),
+            queues: Queues {
+                nodes: Queue::new(NODES_AT_ONCE),
+                others: Queue::new(OTHERS_AT_ONCE),
+            },
+            rounds: JoinSet::new(),
+            changed_daemons: engine.nodes.changed.subscribe(|_| true),
+            changed_models: engine.models.changed.subscribe(|_| true),
             settings,
+            watches,
             engine,
             certs,
+            applier,
         }
     }
 
     /// Tells the engine of every node and model. No daemon may connect before this has returned,
     /// since it would take a missing model for a deleted one.
-    pub async fn load_cluster(&self) {
-        self.watches.synced().await;
-        let cluster = self.watches.snapshot();
-        let view = ClusterView::new(&self.settings, &cluster, Timestamp::now());
-        self.update_credentials_version();
-        node::update_engine(&self.engine, &view);
-        self.models.update_engine(&view, self.pod_checks.checked());
+    pub async fn load_cluster(&mut self) {
+        self.watches.list_models_again().await;
+        self.take_certificates();
+        self.engine.track_mounts();
+
+        let view = view_of(&self.settings, &self.watches, &self.engine);
+        // The nodes come first. Without them, a model would count as ready on all of none.
+        for name in view
+            .cluster
+            .nodes
+            .iter()
+            .filter_map(|node| node.metadata.name.as_ref())
+        {
+            node::update_engine(&self.engine, name, &view);
+        }
+        for model in view.cluster.model_keys() {
+            self.controllers.plan(&Key::Model(model), &view);
+        }
+        self.queues.add_all(keys::all(view.cluster));
     }
 
     pub async fn run(mut self) -> Infallible {
-        let mut reports = self.engine.nodes.changed.subscribe();
-        let mut assignments = self.engine.models.assignments_changed.subscribe();
+        let first_resync = tokio::time::Instant::now() + RESYNC_INTERVAL;
+        let mut resync = tokio::time::interval_at(first_resync, RESYNC_INTERVAL);
         loop {
-            self.models.read_writer_secrets().await;
-            let has_more_work = self.pass(&self.watches.snapshot()).await;
-            tokio::time::sleep(DEBOUNCE + self.engine.nodes.min_interval()).await;
-            if has_more_work {
-                continue;
-            }
             tokio::select! {
-                () = self.watches.changed() => {}
-                _ = reports.changed() => {}
-                _ = assignments.changed() => {}
-                () = tokio::time::sleep(MAX_INTERVAL) => {}
+                changes = self.watches.next() => self.take_changes(changes),
+                nodes = self.changed_daemons.next() => self.take_daemons(nodes),
+                models = self.changed_models.next() => self.take_models(models),
+                Ok(()) = self.certs.changed() => self.take_certificates(),
+                key = self.queues.nodes.next() => self.start_round(key),
+                key = self.queues.others.next() => self.start_round(key),
+                Some(Ok((key, requeue_after))) = self.rounds.join_next() => {
+                    self.end_round(key, requeue_after);
+                }
+                _ = resync.tick() => self.schedule_resync(),
             }
+            // The renewal of the Lease shares this task, and must not wait for a long queue.
+            tokio::task::consume_budget().await;
         }
     }
 
-    /// Returns whether the next pass has work to do, even if nothing changes.
-    async fn pass(&mut self, cluster: &Snapshot) -> bool {
-        let mut view = ClusterView::new(&self.settings, cluster, Timestamp::now());
-        self.update_credentials_version();
-        // The nodes come first. Without them, a new model would count as ready on all of none.
-        node::update_engine(&self.engine, &view);
-        view.daemons = node::daemons(&self.engine);
-        self.pod_checks.forget_unlisted(cluster);
-        let models = self.models.update_engine(&view, self.pod_checks.checked());
-
-        let applier = &mut self.applier;
-        let certs = self.certs.borrow().clone();
-        if let Some(certs) = certs {
-            applier
-                .apply(&ca_bundle::plan_config_maps(&view, &certs.bundle))
-                .await;
-            applier
-                .apply(&ca_bundle::plan_webhooks(cluster, &certs.bundle))
-                .await;
+    /// The engine learns of nodes and their mounts at once, so before any model is planned.
+    fn take_changes(&mut self, changes: Vec<Changed>) {
+        let view = view_of(&self.settings, &self.watches, &self.engine);
+        for changed in changes {
+            for name in keys::nodes_for_engine(&changed, view.cluster) {
+                node::update_engine(&self.engine, &name, &view);
+            }
+            if matches!(changed, Changed::StorageClass) {
+                self.controllers.forget_unlisted_groups(view.cluster);
+            }
+            self.queues.add_all(keys::concerned_by(&changed, &view));
         }
-        let listing_refusal = applier
-            .apply(read_only::plan_group_list(cluster).as_slice())
-            .await;
-        group::reconcile(&view, listing_refusal, applier).await;
-        self.models.apply(&models, applier).await;
-        applier.apply(&scheduling::plan(&view)).await;
-        self.pod_checks.warn(&view).await;
-        self.nodes.reconcile(&view, applier).await;
-        self.collector
-            .collect(&view, &models.active_runs, models.unused_claims, applier)
-            .await;
-        self.pod_checks.check(models.unchecked, cluster).await
     }
 
-    fn update_credentials_version(&self) {
-        if let Some(certs) = &*self.certs.borrow() {
-            self.engine
-                .set_credentials_version(&certs.credentials_version);
+    fn take_daemons(&mut self, nodes: impl IntoIterator<Item = NodeName>) {
+        let view = view_of(&self.settings, &self.watches, &self.engine);
+        for name in nodes {
+            self.queues
+                .add_all(self.controllers.note_daemon(name.as_str(), &view));
+        }
+    }
+
+    /// Of all that the engine decides, only a writer's run needs objects in the cluster.
+    fn take_models(&mut self, models: impl IntoIterator<Item = ModelKey>) {
+        let has_writer = |key: &ModelKey| {
+            let snapshot = self.engine.models.snapshot(key);
+            snapshot.is_some_and(|snapshot| snapshot.model.spec.writer.is_some())
+        };
+        self.queues
+            .add_all(models.into_iter().filter(has_writer).map(Key::Model));
+    }
+
+    fn take_certificates(&mut self) {
+        let Some(certs) = self.certs.borrow_and_update().clone() else {
+            return;
+        };
+        self.engine
+            .set_credentials_version(&certs.credentials_version);
+        self.controllers.ca_bundle = Some(certs.bundle.clone());
+        self.queues
+            .add_all(keys::holding_the_ca(&self.watches.state));
+    }
+
+    fn schedule_resync(&mut self) {
+        for key in keys::all(&self.watches.state) {
+            self.queues
+                .add(key, RESYNC_INTERVAL.mul_f64(fastrand::f64()));
+        }
+    }
+
+    fn start_round(&mut self, key: Key) {
+        let view = view_of(&self.settings, &self.watches, &self.engine);
+        let started = Instant::now();
+        let mut work = self.controllers.plan(&key, &view);
+        let pause = MIN_PAUSE.max(started.elapsed() * PAUSE_PER_PLANNING_TIME);
+        self.queues.of(&key).pause(key.clone(), pause);
+        self.queues.add_all(std::mem::take(&mut work.next_keys));
+
+        if work.is_empty() {
+            self.end_round(key, work.requeue_after);
+        } else {
+            let applier = self.applier.clone();
+            self.rounds
+                .spawn(async move { (key, work.run(&applier).await) });
+        }
+    }
+
+    fn end_round(&mut self, key: Key, requeue_after: Option<Duration>) {
+        self.queues.of(&key).finish(&key);
+        if let Some(delay) = requeue_after {
+            self.queues.add(key, delay);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, sync::Arc};
 use kube::{Api, Client};
 use modelcache_manifest::{Error, Result};
 use modelcache_origin::Origins;
-use modelcache_transport::{Authorities, Listener, Remote, Trust};
+use modelcache_transport::{Authorities, Listener, Trust};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -13,8 +13,8 @@ use super::{
     api,
     auth::ClusterAuthority,
     certs::{self, Certificates},
-    credentials::CredentialResolver,
-    leader_proxy::{self, Upstream},
+    cluster::watches::Watches,
+    leader_proxy::{self, LeaderConnections, Upstream},
     lease::Election,
     names,
     reconcile::Reconciler,
@@ -104,10 +104,11 @@ impl Instance {
     async fn follow_then_lead(&self, origins: Origins, running: CancellationToken) -> Error {
         let _ = self.certs.clone().wait_for(Option::is_some).await;
         let mut followed = None;
-        let term = self
-            .election
-            .win(|leader| self.follow(leader, &mut followed))
-            .await;
+        let mut watches = Watches::start(&self.client, &self.settings);
+        let term = tokio::select! {
+            term = self.election.win(|leader| self.follow(leader, &mut followed)) => term,
+            never = watches.follow() => match never {},
+        };
         self.upstream.send_replace(Upstream::Starting);
         tracing::info!("this replica leads");
 
@@ -118,15 +119,12 @@ impl Instance {
             metrics,
             ..
         } = self;
-        let storage = ClusterStorage {
-            client: client.clone(),
-            namespace: settings.namespace.clone(),
-            credential_resolver: CredentialResolver::new(client.clone(), settings.clone()),
-        };
+        let storage = ClusterStorage::new(client.clone(), settings);
         let engine = Engine::new(term.epoch, Arc::new(storage), origins, running.clone());
-        let reconciler = Reconciler::new(
+        let mut reconciler = Reconciler::new(
             client,
             settings.clone(),
+            watches,
             engine.clone(),
             certs.clone(),
             metrics.clone(),
@@ -173,12 +171,9 @@ impl Instance {
             server_name: Some(names::control_plane_host(&self.settings.namespace)),
             ..Trust::default()
         };
-        match Remote::new("the leader", &leader.address, trust) {
-            Ok(remote) => Upstream::Leader(remote),
-            Err(error) => {
-                tracing::warn!("{error}");
-                Upstream::NoLeader
-            }
-        }
+        Upstream::Leader(Arc::new(LeaderConnections::new(
+            leader.address.clone(),
+            trust,
+        )))
     }
 }

@@ -6,7 +6,7 @@
 //! A large manifest is split over several ConfigMaps. The first of them, the *head*, is written
 //! last, so a manifest exists once its head does and a crash cannot leave a partial one.
 
-use std::{collections::BTreeMap, str::FromStr};
+use std::{collections::BTreeMap, str::FromStr, sync::Arc};
 
 use k8s_openapi::{
     ByteString,
@@ -18,6 +18,7 @@ use kube::{
 };
 use modelcache_manifest::{Digest, Error, PinId, Reason, Result};
 use modelcache_origin::Credentials;
+use tokio::sync::Semaphore;
 
 use super::{
     api,
@@ -25,6 +26,7 @@ use super::{
     credentials::CredentialResolver,
     events,
     names::{MANAGED_BY, MODEL, MODEL_UID, PARTS, PIN, PRODUCT},
+    settings::Settings,
 };
 use crate::{
     model::{Model, Status},
@@ -38,10 +40,14 @@ const PART_KEY: &str = "part";
 /// An annotation that holds the SHA-256 of the whole manifest.
 const DIGEST: &str = "modelcache.dev/sha256";
 
+/// Every model has a task of its own, and each call to the API server takes a connection.
+const CALLS_AT_ONCE: usize = 32;
+
 pub struct ClusterStorage {
-    pub client: Client,
-    pub namespace: String,
-    pub credential_resolver: CredentialResolver,
+    client: Client,
+    namespace: String,
+    credential_resolver: CredentialResolver,
+    slots: Arc<Semaphore>,
 }
 
 /// Returns the name of the ConfigMap that holds a manifest's first part.
@@ -115,11 +121,21 @@ where
 }
 
 impl ClusterStorage {
+    pub fn new(client: Client, settings: &Settings) -> Self {
+        Self {
+            namespace: settings.namespace.clone(),
+            credential_resolver: CredentialResolver::new(client.clone(), settings.clone()),
+            client,
+            slots: Arc::new(Semaphore::new(CALLS_AT_ONCE)),
+        }
+    }
+
     fn config_maps(&self) -> Api<ConfigMap> {
         Api::namespaced(self.client.clone(), &self.namespace)
     }
 
     async fn read_config_map(&self, name: &str) -> Result<Option<ConfigMap>> {
+        let _slot = self.slots.acquire().await;
         let config_maps = self.config_maps();
         api::call("read a manifest", config_maps.get_opt(name)).await
     }
@@ -128,6 +144,7 @@ impl ClusterStorage {
 #[async_trait::async_trait]
 impl Storage for ClusterStorage {
     async fn save_status(&self, model: &Model, previous: &Status, status: &Status) -> Result<()> {
+        let slot = self.slots.clone().acquire_owned().await;
         let client = self.client.clone();
         let resource_status = CachedModelStatus::new(model, status);
         let object = if model.key.is_cluster_wide() {
@@ -140,7 +157,10 @@ impl Storage for ClusterStorage {
         };
 
         let changes = events::for_changes(&previous.conditions, &status.conditions);
-        tokio::spawn(async move { events::publish(&client, &object, &changes).await });
+        tokio::spawn(async move {
+            events::publish(&client, &object, &changes).await;
+            drop(slot);
+        });
         Ok(())
     }
 
@@ -175,7 +195,10 @@ impl Storage for ClusterStorage {
                 data: None,
             };
 
-            match api::with_timeout(config_maps.create(&params, &config_map)).await {
+            let slot = self.slots.acquire().await;
+            let created = api::with_timeout(config_maps.create(&params, &config_map)).await;
+            drop(slot);
+            match created {
                 Ok(_) => {}
                 Err(error) if api::status_code(&error) != Some(409) => {
                     return Err(api::describe("store a manifest", &error));
@@ -223,6 +246,7 @@ impl Storage for ClusterStorage {
         let selected = ListParams::default().labels(&selector);
         let config_maps = self.config_maps();
         let params = DeleteParams::default();
+        let _slot = self.slots.acquire().await;
         api::call(
             "remove a manifest",
             config_maps.delete_collection(&params, &selected),

@@ -1,23 +1,23 @@
 //! Builds clusters for the unit tests of plans.
 
-use std::sync::Arc;
-
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
-use kube::Resource;
+use kube::{Resource, runtime::watcher::Event};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{
     action::{Action, Change},
-    cluster::{snapshot::Snapshot, view::ClusterView},
+    cluster::{
+        membership::GroupMembers, state::ClusterState, store::Store, terms::Indexed,
+        view::ClusterView,
+    },
     names::{COMPONENT, GROUP, MODEL, SPEC_HASH, component},
     settings::{DaemonDefaults, Settings},
 };
 
-/// Adds an object to a snapshot's list, which stays sorted.
-pub fn add<K: Resource + DeserializeOwned>(objects: &mut Vec<Arc<K>>, object: Value) {
-    objects.push(Arc::new(serde_json::from_value(object).unwrap()));
-    objects.sort_by(|a, b| a.meta().name.cmp(&b.meta().name));
+/// Adds an object to a store, or replaces the one of that name.
+pub fn add<K: Resource + Indexed + DeserializeOwned>(store: &mut Store<K>, object: Value) {
+    store.apply(Event::Apply(serde_json::from_value(object).unwrap()));
 }
 
 fn now() -> Timestamp {
@@ -100,14 +100,14 @@ impl With for Value {
 
 pub struct TestCluster {
     pub settings: Settings,
-    pub objects: Snapshot,
+    pub objects: ClusterState,
 }
 
 impl TestCluster {
     /// A cluster with the namespaces `own`, `init` and `team`, and the group `g`. That has the live
     /// node `up` and the dead node `down`, and its cache in `/cache`.
     pub fn new() -> Self {
-        let mut objects = Snapshot::default();
+        let mut objects = ClusterState::default();
         for namespace in ["own", "init", "team"] {
             add(&mut objects.namespaces, plain(namespace));
         }
@@ -144,8 +144,17 @@ impl TestCluster {
         add(&mut self.objects.groups, group);
     }
 
+    /// A view that knows of no daemon.
     pub fn view(&self) -> ClusterView<'_> {
-        ClusterView::new(&self.settings, &self.objects, now())
+        let members = Box::leak(Box::<GroupMembers>::default());
+        members.update_groups(&self.objects);
+        ClusterView {
+            settings: &self.settings,
+            cluster: &self.objects,
+            members,
+            daemons: &None,
+            now: now(),
+        }
     }
 
     /// Adds the volume behind the claim `team/m.g`, which shows the folder of `model`.

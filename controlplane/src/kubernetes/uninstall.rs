@@ -2,7 +2,7 @@
 //! So it also works when the control plane does not.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashSet},
+    collections::{BTreeMap, HashSet},
     time::{Duration, Instant},
 };
 
@@ -16,8 +16,9 @@ use super::{
     apply::Applier,
     cluster::{
         membership::{GroupMembers, nodes_of},
-        object::{each, label, named, node_of},
-        snapshot::Snapshot,
+        object::{label, node_of},
+        state::ClusterState,
+        usage,
         view::ClusterView,
         watches::Watches,
     },
@@ -42,18 +43,25 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 pub async fn uninstall(settings: Settings) -> Result<Vec<String>> {
     let client = api::connect().await?;
     let started = Instant::now();
-    let watches = Watches::start(&client, &settings);
-    watches.synced().await;
-    let contents = describe_caches(&watches.snapshot());
+    let mut watches = Watches::start(&client, &settings);
+    watches.until_synced().await;
+    let contents = describe_caches(&watches.state);
     stop_control_plane(&client, &settings).await?;
 
-    let mut applier = Applier::new(client, Default::default());
+    // Every group is going, so no node belongs to one.
+    let no_members = GroupMembers::default();
+    let applier = Applier::new(client, Default::default());
     let mut unpurged = BTreeMap::new();
     let mut report = loop {
-        tokio::time::sleep(POLL_INTERVAL).await;
-        let cluster = watches.snapshot();
+        let _ = tokio::time::timeout(POLL_INTERVAL, watches.follow()).await;
         let is_late = started.elapsed() > TIME_LIMIT;
-        let view = without_members(ClusterView::new(&settings, &cluster, Timestamp::now()));
+        let view = ClusterView {
+            settings: &settings,
+            cluster: &watches.state,
+            members: &no_members,
+            daemons: &None,
+            now: Timestamp::now(),
+        };
         if !is_late && is_control_plane_running(&view) {
             continue;
         }
@@ -88,14 +96,6 @@ pub async fn uninstall(settings: Settings) -> Result<Vec<String>> {
     Ok(report)
 }
 
-/// Every group is going, so no node belongs to one.
-fn without_members(view: ClusterView) -> ClusterView {
-    ClusterView {
-        members: GroupMembers::default(),
-        ..view
-    }
-}
-
 async fn stop_control_plane(client: &Client, settings: &Settings) -> Result<()> {
     let deployments = Api::<Deployment>::namespaced(client.clone(), &settings.namespace);
     match api::with_timeout(deployments.delete(PRODUCT, &DeleteParams::background())).await {
@@ -107,7 +107,10 @@ async fn stop_control_plane(client: &Client, settings: &Settings) -> Result<()> 
 }
 
 fn is_control_plane_running(view: &ClusterView) -> bool {
-    let pods = each(&view.cluster.pods)
+    let pods = view
+        .cluster
+        .pods
+        .iter()
         .filter(|pod| label(*pod, COMPONENT) == Some(component::CONTROL_PLANE));
     pods.filter_map(node_of).any(|node| view.is_live(node))
 }
@@ -122,18 +125,22 @@ struct UninstallPlan {
 
 fn plan(view: &ClusterView) -> UninstallPlan {
     let mut plan = UninstallPlan {
-        actions: gc::plan::plan(view, &HashSet::new()),
+        actions: gc::plan::everything(view, &HashSet::new()),
         unfinished: Vec::new(),
         unpurged: BTreeMap::new(),
     };
-    plan.actions
-        .extend(each(&view.cluster.nodes).filter_map(|node| node::plan::warm_labels(node, view)));
+    plan.actions.extend(
+        view.cluster
+            .nodes
+            .iter()
+            .filter_map(|node| node::plan::warm_labels(node, view)),
+    );
 
     let options = TeardownOptions {
         waits_for_pods: false,
         purges: view.settings.purges_on_delete,
     };
-    for group in each(&view.cluster.groups) {
+    for group in view.cluster.groups.iter() {
         let name = group.name_any();
         let teardown = teardown::plan(group, options, view);
         plan.actions.extend(teardown.actions);
@@ -150,21 +157,16 @@ fn plan(view: &ClusterView) -> UninstallPlan {
 }
 
 /// Says for each group that has nodes what their disks hold.
-fn describe_caches(cluster: &Snapshot) -> BTreeMap<String, String> {
+fn describe_caches(cluster: &ClusterState) -> BTreeMap<String, String> {
     let mut contents = BTreeMap::new();
-    for group in each(&cluster.groups) {
+    for group in cluster.groups.iter() {
         let nodes: Vec<_> = nodes_of(group, cluster)
             .map(ResourceExt::name_any)
             .collect();
         if nodes.is_empty() {
             continue;
         }
-        let cached_bytes = |node: &String| {
-            named(&cluster.cache_nodes, node)?
-                .status
-                .as_ref()?
-                .cached_bytes
-        };
+        let cached_bytes = |node: &String| cluster.cache_nodes.named(node)?.status().cached_bytes;
         let size = human(
             nodes
                 .iter()
@@ -183,7 +185,9 @@ fn describe_caches(cluster: &Snapshot) -> BTreeMap<String, String> {
 }
 
 fn describe_remaining_pods(view: &ClusterView) -> Option<String> {
-    let pods: BTreeSet<_> = view.usage.by_volume.values().flatten().collect();
+    let volumes = view.cluster.volumes.iter();
+    let pods =
+        usage::ids(volumes.flat_map(|volume| usage::holders(&volume.name_any(), view.cluster)));
     if pods.is_empty() {
         return None;
     }
@@ -224,7 +228,10 @@ mod tests {
             plain("warm").labelled(&warm_label("abc"), "true"),
         );
 
-        let plan = plan(&without_members(cluster.view()));
+        let plan = plan(&ClusterView {
+            members: &GroupMembers::default(),
+            ..cluster.view()
+        });
         assert_eq!(
             deletions(&plan.actions),
             [

@@ -153,6 +153,12 @@ impl Demand<'_> {
         })
     }
 
+    /// Whether [`Self::for_node`] adds anything else for this node than it does for `other`.
+    pub fn differs_on(&self, node: &NodeName, other: &Demand) -> bool {
+        self.needs_of(node) != other.needs_of(node)
+            || self.staging_on(node) != other.staging_on(node)
+    }
+
     /// The revisions that the node's pods mount.
     fn mounted_on(&self, node: &NodeName) -> impl Iterator<Item = PinId> {
         let names = self.placement.pods.by_node.get(node).into_iter().flatten();

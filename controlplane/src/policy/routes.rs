@@ -139,7 +139,7 @@ impl<'a> RouteBuilder<'a> {
             }
             participants.push(Participant {
                 member,
-                fetch: replica.fetch.as_ref(),
+                fetch: replica.fetch.as_deref(),
                 seed: Digest::of_fields([member.name.as_str().as_bytes(), &revision.pin.0.0]),
                 previous_route: previous.get(&member.name),
                 route: Route::default(),

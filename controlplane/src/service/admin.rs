@@ -8,25 +8,18 @@ use modelcache_proto::{
     status::from_error,
     v1::{self, control_plane_server::ControlPlane},
 };
-use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 
 use super::{
     RpcResult, Service,
     maintenance::{NodeResponses, diagnosis_task},
     render,
+    watchers::ModelEvents,
 };
-use crate::{
-    authority::Operation,
-    engine::{Engine, entry::ModelSnapshot},
-    model::Spec,
-};
+use crate::{authority::Operation, engine::entry::ModelSnapshot, model::Spec};
 
 /// How long `AssignModel` waits for the model's source to be resolved.
 const RESOLVE_WAIT: Duration = Duration::from_secs(5);
-
-type EventSender = mpsc::Sender<Result<v1::WatchModelsResponse, Status>>;
 
 fn parse_key(namespace: &str, name: &str) -> Result<ModelKey, Status> {
     ModelKey::parse(namespace, name).map_err(from_error)
@@ -49,7 +42,7 @@ fn parse_filter(text: &str) -> Result<Option<Name>, Status> {
     text.parse::<Name>().map(Some).map_err(from_error)
 }
 
-fn matches_filter(filter: &Option<Name>, name: &Name) -> bool {
+pub(super) fn matches_filter(filter: &Option<Name>, name: &Name) -> bool {
     filter.as_ref().is_none_or(|only| only == name)
 }
 
@@ -71,7 +64,9 @@ impl Service {
         spec: Spec,
         refresh: bool,
     ) -> Result<Arc<ModelSnapshot>, Error> {
-        let Self { engine, authority } = self;
+        let Self {
+            engine, authority, ..
+        } = self;
         let entry = engine.models.get(&key).ok();
         let previous = entry.as_ref().map(|entry| entry.snapshot());
         let model = authority.assign(&engine, &key, spec, refresh).await?;
@@ -95,7 +90,7 @@ impl Service {
 
 #[tonic::async_trait]
 impl ControlPlane for Service {
-    type WatchModelsStream = ReceiverStream<Result<v1::WatchModelsResponse, Status>>;
+    type WatchModelsStream = ModelEvents;
     type ListStorageStream = NodeResponses<v1::ListStorageResponse>;
     type VerifyStream = NodeResponses<v1::VerifyResponse>;
     type CollectGarbageStream = NodeResponses<v1::CollectGarbageResponse>;
@@ -129,7 +124,9 @@ impl ControlPlane for Service {
             .authorize(&caller, Operation::Unassign(&key))
             .await?;
 
-        let Self { engine, authority } = self.clone();
+        let Self {
+            engine, authority, ..
+        } = self.clone();
         let removal = async move { authority.unassign(&engine, &key).await };
         let existed = run_to_completion(removal).await?;
         Ok(Response::new(v1::UnassignModelResponse { existed }))
@@ -181,22 +178,8 @@ impl ControlPlane for Service {
             .authorize(&caller, Operation::Watch(namespace.as_ref()))
             .await?;
 
-        let (events, stream) = mpsc::channel(1);
-        let engine = self.engine.clone();
-        tokio::spawn(async move {
-            let is_watched = |key: &ModelKey| {
-                matches_filter(&namespace, &key.namespace) && matches_filter(&name, &key.name)
-            };
-            tokio::select! {
-                _ = send_model_events(&engine, is_watched, &events) => {}
-                () = events.closed() => {}
-                () = engine.shutdown.cancelled() => {
-                    let message = "the control plane is shutting down; watch again";
-                    let _ = events.try_send(Err(Status::unavailable(message)));
-                }
-            }
-        });
-        Ok(Response::new(ReceiverStream::new(stream)))
+        let events = self.watchers.watch(self.engine.clone(), namespace, name)?;
+        Ok(Response::new(events))
     }
 
     async fn list_nodes(
@@ -271,48 +254,4 @@ impl ControlPlane for Service {
             .await?;
         self.ask_nodes(&request.get_ref().node, diagnosis_task)
     }
-}
-
-/// Sends an event for each watched model that exists, and then one for each change. Returns `None`
-/// when the watcher has gone.
-async fn send_model_events(
-    engine: &Arc<Engine>,
-    is_watched: impl Fn(&ModelKey) -> bool,
-    events: &EventSender,
-) -> Option<()> {
-    let mut changes = engine.models.statuses_changed.subscribe();
-    let mut sent = BTreeMap::<ModelKey, v1::Model>::new();
-    loop {
-        let mut current = BTreeMap::<ModelKey, v1::Model>::new();
-        for snapshot in engine.models.snapshots() {
-            if is_watched(&snapshot.model.key) {
-                current.insert(snapshot.model.key.clone(), render::model(&snapshot));
-            }
-        }
-
-        for (key, model) in &current {
-            match sent.remove(key) {
-                None => send_event(events, "Added", model).await?,
-                Some(previous) if previous != *model => {
-                    send_event(events, "Modified", model).await?
-                }
-                Some(_) => {}
-            }
-        }
-        // The loop above has removed every model that still exists.
-        for deleted in sent.into_values() {
-            send_event(events, "Deleted", &deleted).await?;
-        }
-        sent = current;
-
-        changes.changed().await.ok()?;
-    }
-}
-
-async fn send_event(events: &EventSender, event_type: &str, model: &v1::Model) -> Option<()> {
-    let event = v1::WatchModelsResponse {
-        r#type: event_type.into(),
-        model: Some(model.clone()),
-    };
-    events.send(Ok(event)).await.ok()
 }

@@ -4,7 +4,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures::{StreamExt, stream::BoxStream};
+use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use modelcache_manifest::{Error, ModelKey, Name, NodeName, Pin, PinId, Reason, Seal};
 use modelcache_proto::{
     Skipped,
@@ -118,7 +118,7 @@ fn missing_hello() -> Status {
 
 #[tonic::async_trait]
 impl Fleet for Service {
-    type ConnectStream = ReceiverStream<Result<fleet::ConnectResponse, Status>>;
+    type ConnectStream = BoxStream<'static, Result<fleet::ConnectResponse, Status>>;
     type GetPinStream = ChunkStream<fleet::GetPinResponse>;
     type GetSealStream = ChunkStream<fleet::GetSealResponse>;
 
@@ -166,19 +166,21 @@ impl Fleet for Service {
             .map_err(from_error)?;
         tracing::info!(%node, %group, "a daemon has connected");
 
+        // The messages are boxed, since a channel allocates room for 32 of them.
         let (responses, stream) = mpsc::channel(1);
         let engine = self.engine.clone();
         tokio::spawn(async move {
             tokio::select! {
-                _ = send_changes(&engine, &node, &group, admin_ops, &responses) => {}
-                Err(status) = receive_reports(&engine, &node, &session, reports) => {
+                _ = send_changes(&engine, &session, hello.takes_removals, admin_ops, &responses) => {}
+                Err(status) = receive_reports(&engine, &session, reports) => {
                     let _ = responses.try_send(Err(status));
                 }
                 () = responses.closed() => {}
                 () = session.hang_up.cancelled() => {}
             }
         });
-        Ok(Response::new(ReceiverStream::new(stream)))
+        let unboxed = ReceiverStream::new(stream).map_ok(|message| *message);
+        Ok(Response::new(unboxed.boxed()))
     }
 
     async fn get_pin(
@@ -352,7 +354,9 @@ impl Fleet for Service {
             name: spec.request().map_err(from_error)?.default_name(),
         };
         let name = key.name.to_string();
-        let Self { engine, authority } = self.clone();
+        let Self {
+            engine, authority, ..
+        } = self.clone();
         authority
             .request(engine, key, spec)
             .await

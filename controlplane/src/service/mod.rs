@@ -8,6 +8,7 @@ mod fleet;
 mod maintenance;
 mod render;
 mod stream;
+mod watchers;
 
 use std::sync::Arc;
 
@@ -31,13 +32,18 @@ use crate::{authority::Authority, engine::Engine};
 struct Service {
     engine: Arc<Engine>,
     authority: Arc<dyn Authority>,
+    watchers: Arc<watchers::Watchers>,
 }
 
 /// What a gRPC method returns.
 type RpcResult<T> = Result<tonic::Response<T>, tonic::Status>;
 
 pub fn services(engine: Arc<Engine>, authority: Arc<dyn Authority>) -> Services {
-    let service = Service { engine, authority };
+    let service = Service {
+        engine,
+        authority,
+        watchers: Arc::default(),
+    };
     let server = FleetServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let authentication = middleware::from_fn_with_state(service.authority.clone(), only_daemons);
     let fleet = post_service(server).layer(authentication);

@@ -140,11 +140,11 @@ pub fn node(
     models: &BTreeMap<ModelKey, Arc<ModelSnapshot>>,
 ) -> v1::Node {
     let mut node_models = Vec::new();
-    for (key, snapshot) in models {
-        for replica in node.replicas.get(key).into_iter().flatten() {
-            if let Some(revision) = snapshot.status.rollout.revision(replica.pin) {
-                node_models.push(v1::NodeModel::new(revision, replica));
-            }
+    for replica in node.replicas.all() {
+        if let Some(snapshot) = models.get(&replica.key)
+            && let Some(revision) = snapshot.status.rollout.revision(replica.pin)
+        {
+            node_models.push(v1::NodeModel::new(revision, replica));
         }
     }
     v1::Node {

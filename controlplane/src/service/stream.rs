@@ -1,87 +1,100 @@
 //! Runs the two directions of one daemon's stream. The control plane sends assignments, routes and
 //! admin operations, and the daemon sends reports.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
-use modelcache_manifest::{Digest, Name, NodeName, quoted};
+use modelcache_manifest::{Digest, ModelKey, NodeName, quoted};
 use modelcache_proto::{Skipped, fleet};
 use tokio::sync::mpsc;
 use tonic::{Status, Streaming};
 
-use crate::engine::{Engine, change_log::Cursor, nodes::Session};
+use crate::engine::{
+    Engine,
+    nodes::{Session, min_interval},
+};
 
 /// Sends the node's assignments and routes, at first and after each change, and forwards admin
 /// operations. Returns `None` when the daemon has gone.
 pub async fn send_changes(
     engine: &Engine,
-    node: &NodeName,
-    group: &Name,
+    session: &Session,
+    takes_removals: bool,
     mut admin_ops: mpsc::Receiver<fleet::Errand>,
-    responses: &mpsc::Sender<Result<fleet::ConnectResponse, Status>>,
+    responses: &mpsc::Sender<Result<Box<fleet::ConnectResponse>, Status>>,
 ) -> Option<()> {
-    let mut assignments = engine.models.assignments_changed.subscribe();
-    let mut routes = engine.models.routes_changed.subscribe();
-    assignments.mark_changed();
-    routes.mark_changed();
+    let send = async |message| responses.send(Ok(Box::new(message))).await.ok();
+    // The outbox is opened first, so that it has every change that the first messages miss.
+    let outbox = engine.outboxes.open(&session.node, &session.group);
+    send(all_assignments(engine, session)).await?;
 
-    // Only a digest of the last message of each kind is kept, since the messages of all nodes would
-    // take most of the control plane's memory.
-    let mut last_assignments: Option<Digest> = None;
-    let mut last_directions: Option<Digest> = None;
-    let mut has_just_assigned = false;
-    let mut cursor = Cursor::default();
+    // Only a digest of the last directions is kept, since those of all nodes can be large.
+    let mut last_directions = None;
+    let mut has_directions = true;
     loop {
-        // Assignments go first, so that a daemon knows each revision that a route names. But routes
-        // get a turn after each assignment, so that a run of assignments cannot delay them forever.
-        let is_routes_turn = has_just_assigned && routes.has_changed().unwrap_or(false);
-        has_just_assigned = false;
-
-        let (message, last_digest) = tokio::select! {
-            biased;
-            _ = assignments.changed(), if !is_routes_turn => {
-                has_just_assigned = true;
-                let message = assignments_message(engine, node, group, &mut cursor);
-                (message, &mut last_assignments)
+        if has_directions {
+            let message = directions_message(engine, &session.node);
+            let digest = Digest::of(prost::Message::encode_to_vec(&message));
+            if last_directions.replace(digest) != Some(digest) {
+                send(message).await?;
             }
-            Some(admin_op) = admin_ops.recv() => {
-                let message = fleet::ConnectResponse {
-                    errand: Some(admin_op),
-                    ..Default::default()
-                };
-                responses.send(Ok(message)).await.ok()?;
-                continue;
-            }
-            _ = routes.changed() => (directions_message(engine, node), &mut last_directions),
-        };
-
-        let digest = Digest::of(prost::Message::encode_to_vec(&message));
-        if *last_digest != Some(digest) {
-            *last_digest = Some(digest);
-            responses.send(Ok(message)).await.ok()?;
         }
-        tokio::time::sleep(engine.nodes.min_interval()).await;
+        tokio::time::sleep(min_interval(engine.nodes.count_in(&session.group))).await;
+
+        let pending = loop {
+            tokio::select! {
+                pending = outbox.next() => break pending,
+                Some(admin_op) = admin_ops.recv() => send(admin_op_message(admin_op)).await?,
+            }
+        };
+        // Assignments go first, so that a daemon knows each revision that a route names.
+        if !pending.models.is_empty() || pending.has_node_state {
+            let mut message = changed_assignments(engine, session, &pending.models);
+            if !message.removed.is_empty() && !takes_removals {
+                message = all_assignments(engine, session);
+            }
+            send(message).await?;
+        }
+        has_directions = pending.has_directions;
     }
 }
 
-/// Builds a message with the assignments that have changed since the cursor, or with all of them if
-/// a partial message is not enough. Moves the cursor to the end.
-fn assignments_message(
-    engine: &Engine,
-    node: &NodeName,
-    group: &Name,
-    cursor: &mut Cursor,
-) -> fleet::ConnectResponse {
-    let credentials_version = engine.credentials_version();
-    let in_use = engine.in_use(node).map(Into::into);
-    let changed = engine.models.assignments_changed.borrow().changes(cursor);
-    let desired = engine.desired(node, group, changed.as_deref());
-    let message: fleet::ConnectResponse = (&desired).into();
+fn admin_op_message(admin_op: fleet::Errand) -> fleet::ConnectResponse {
     fleet::ConnectResponse {
-        passport_version: credentials_version,
-        in_use,
-        is_partial: changed.is_some(),
-        ..message
+        errand: Some(admin_op),
+        ..Default::default()
     }
+}
+
+fn all_assignments(engine: &Engine, session: &Session) -> fleet::ConnectResponse {
+    let models = engine.models.keys_in(&session.group);
+    fleet::ConnectResponse {
+        is_partial: false,
+        removed: Vec::new(),
+        ..changed_assignments(engine, session, &models)
+    }
+}
+
+fn changed_assignments(
+    engine: &Engine,
+    session: &Session,
+    models: &BTreeSet<ModelKey>,
+) -> fleet::ConnectResponse {
+    let mut message = fleet::ConnectResponse {
+        epoch: engine.epoch,
+        passport_version: engine.credentials_version(),
+        is_partial: true,
+        ..Default::default()
+    };
+    for key in models {
+        match engine.assignment(key, &session.node, &session.group) {
+            Some(assignment) => message.models.push((&assignment).into()),
+            None => message.removed.push(key.into()),
+        }
+    }
+    // The mounts are read last. No daemon may hear that a model is gone before it hears who still
+    // has that model mounted.
+    message.in_use = engine.in_use(&session.node).map(Into::into);
+    message
 }
 
 /// Builds a message with the node's routes, and the origins to which requests are paused.
@@ -107,7 +120,6 @@ fn directions_message(engine: &Engine, node: &NodeName) -> fleet::ConnectRespons
 /// Passes the daemon's reports to the engine, until the daemon ends its side of the stream.
 pub async fn receive_reports(
     engine: &Engine,
-    node: &NodeName,
     session: &Session,
     mut reports: Streaming<fleet::ConnectRequest>,
 ) -> Result<(), Status> {
@@ -119,13 +131,15 @@ pub async fn receive_reports(
             tracing::warn!(
                 "pausing all nodes' requests to {origin} for {time:?}, as it asked of one (429)"
             );
-            engine.models.routes_changed.send_replace(());
+            engine
+                .outboxes
+                .post_to_all(|pending| pending.has_directions = true);
         }
 
         let is_partial = report.is_partial;
         let mut skipped = Skipped::default();
         session.report(report.report(&mut skipped), is_partial);
-        engine.note_skipped(node, skipped);
+        engine.note_skipped(&session.node, skipped);
     }
     Err(Status::cancelled("the daemon ended its stream"))
 }

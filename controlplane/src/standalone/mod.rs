@@ -234,11 +234,7 @@ impl Standalone {
         let interval = (timeout / 10).max(MIN_NODE_CHECK_INTERVAL);
         loop {
             tokio::time::sleep(interval).await;
-            let has_removed_any = engine.nodes.retain(|_, node| {
-                node.silent_since
-                    .is_none_or(|since| since.elapsed() < timeout)
-            });
-            if has_removed_any {
+            if engine.nodes.remove_silent(timeout) {
                 self.save_nodes(&engine).await;
             }
         }

@@ -113,6 +113,12 @@ impl Desired {
         }
     }
 
+    pub fn remove(&mut self, key: &ModelKey) {
+        if let Ok(index) = self.index_of(key) {
+            self.models.remove(index);
+        }
+    }
+
     pub fn model(&self, key: &ModelKey) -> Option<&Assignment> {
         Some(&self.models[self.index_of(key).ok()?])
     }

@@ -34,8 +34,9 @@ pub struct ReplicaReport {
     /// Whether the node reads the origin, or did so recently, because it has no usable peer.
     pub is_fallback: bool,
     /// The progress of the fetch. It is present while files are being fetched, even if `state`
-    /// still shows an earlier failure.
-    pub fetch: Option<FetchReport>,
+    /// still shows an earlier failure. It is boxed, since the control plane keeps every replica's
+    /// report, and few have one.
+    pub fetch: Option<Box<FetchReport>>,
     /// The writer's run whose staging folder is open, or that the failure is about.
     pub run: Option<Name>,
     /// When the replica was published on this node, in seconds since 1970.

@@ -229,7 +229,7 @@ impl Remote {
             let (client_end, server_end) = tokio::io::duplex(64 << 10);
             tokio::spawn(server::serve_http(
                 server_end,
-                routes.clone(),
+                server::Handler::in_process(routes.clone()),
                 CancellationToken::new(),
             ));
             std::future::ready(Ok::<_, io::Error>(TokioIo::new(client_end)))

@@ -6,6 +6,7 @@
 //! needed. The crate writes nothing to disk, so a crash loses only the open connections.
 //!
 //! - `server`: the listener, and the set of services that it serves.
+//! - `limits`: what callers can make a listener hold.
 //! - `client`: channels to a server.
 //! - [`tls`]: TLS configurations from PEM.
 //! - `token`: bearer tokens, and the middleware that requires one.
@@ -13,6 +14,7 @@
 //! This crate is internal to modelcache and has no stable API.
 
 mod client;
+mod limits;
 mod server;
 pub mod tls;
 mod token;
@@ -20,6 +22,7 @@ mod token;
 use std::time::Duration;
 
 pub use client::{Authorities, Channel, Remote, Trust};
+pub use limits::hold_until_sent;
 pub use server::{Listener, Services, metrics_page};
 pub use tls::ClientCertificate;
 pub use token::{Token, bearer};

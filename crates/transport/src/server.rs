@@ -1,6 +1,11 @@
 //! Serves gRPC, with its reflection and health services, and plain HTTP routes on one port.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use axum::{
     Router,
@@ -9,6 +14,7 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{self, MethodRouter},
 };
+use futures::FutureExt;
 use http::{Method, StatusCode, Version};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
@@ -19,14 +25,20 @@ use modelcache_manifest::{Error, Result};
 use rustls::ServerConfig;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpListener, TcpStream},
+    net::{TcpListener, TcpSocket, TcpStream},
 };
 use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::service::Routes;
 use tonic_health::ServingStatus;
 
-use crate::{ClientCertificate, KEEPALIVE, Token};
+use crate::{
+    ClientCertificate, KEEPALIVE, Token,
+    limits::{
+        calls::Calls,
+        connections::{Connection, Connections},
+    },
+};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long an HTTP/1 connection may wait for its next request. It is longer than the 90 s for
@@ -36,6 +48,18 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long calls in progress may take to finish at shutdown.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(200);
+const REFUSAL_LOG_INTERVAL: Duration = Duration::from_secs(10);
+/// The connections that may wait to be accepted. After a change of leader, all daemons come at once.
+const BACKLOG: u32 = 4096;
+/// The most bytes of an HTTP/1 request's line and headers.
+const MAX_HEAD_BYTES: usize = 128 << 10;
+/// What one HTTP/2 connection may send before its handlers read it.
+const CONNECTION_WINDOW_BYTES: u32 = 256 << 10;
+/// A streamed response is produced no further ahead of its caller than this.
+const SEND_BUFFER_BYTES: usize = 32 << 10;
+const MAX_CALLS_PER_CONNECTION: u32 = 200;
+/// The largest request to the services that need no token.
+const MAX_ANONYMOUS_MESSAGE_BYTES: usize = 16 << 10;
 
 /// gRPC services and HTTP routes, with the names that health and reflection report.
 #[derive(Clone, Default)]
@@ -49,12 +73,7 @@ impl Services {
     /// Adds a gRPC service.
     pub fn grpc<S>(self, service: S) -> Self
     where
-        S: tower::Service<
-                Request,
-                Error = std::convert::Infallible,
-                Response: IntoResponse,
-                Future: Send,
-            >,
+        S: tower::Service<Request, Error = Infallible, Response: IntoResponse, Future: Send>,
         S: tonic::server::NamedService + Clone + Send + Sync + 'static,
     {
         self.grpc_handler(S::NAME, routing::post_service(service))
@@ -127,17 +146,20 @@ impl Services {
             }
             builder
         };
-        let unauthenticated = Routes::new(health)
-            .add_service(
-                reflection()
-                    .build_v1()
-                    .expect("the descriptors are generated"),
-            )
-            .add_service(
-                reflection()
-                    .build_v1alpha()
-                    .expect("the descriptors are generated"),
-            );
+        let unauthenticated =
+            Routes::new(health.max_decoding_message_size(MAX_ANONYMOUS_MESSAGE_BYTES))
+                .add_service(
+                    reflection()
+                        .build_v1()
+                        .expect("the descriptors are generated")
+                        .max_decoding_message_size(MAX_ANONYMOUS_MESSAGE_BYTES),
+                )
+                .add_service(
+                    reflection()
+                        .build_v1alpha()
+                        .expect("the descriptors are generated")
+                        .max_decoding_message_size(MAX_ANONYMOUS_MESSAGE_BYTES),
+                );
 
         // `/healthz` exists beside gRPC health, because the kubelet's gRPC probe does not speak
         // TLS.
@@ -197,6 +219,16 @@ pub struct Listener {
     tls: Option<TlsSource>,
 }
 
+fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
+    let socket = match address {
+        SocketAddr::V4(_) => TcpSocket::new_v4()?,
+        SocketAddr::V6(_) => TcpSocket::new_v6()?,
+    };
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
 impl Listener {
     pub async fn bind(address: SocketAddr) -> Result<Self> {
         let failed = |error| {
@@ -204,7 +236,7 @@ impl Listener {
                 "cannot listen on {address}: {error}; choose another --listen"
             ))
         };
-        let socket = TcpListener::bind(address).await.map_err(failed)?;
+        let socket = listen(address).map_err(failed)?;
         Ok(Self {
             address: socket.local_addr().map_err(failed)?,
             socket,
@@ -232,27 +264,61 @@ impl Listener {
     /// finish.
     pub async fn serve(self, services: Services, shutdown: CancellationToken) {
         let routes = services.with_health_and_reflection().await;
-        let connections = TaskTracker::new();
+        let calls = Arc::<Calls>::default();
+        let connections = Connections::new();
+        let tasks = TaskTracker::new();
+        let mut refusal_logged_at = None::<Instant>;
         while let Some(accepted) = shutdown.run_until_cancelled(self.socket.accept()).await {
-            match accepted {
-                Ok((stream, _)) => {
-                    connections.spawn(handle_connection(
-                        stream,
-                        self.tls.clone(),
-                        routes.clone(),
-                        shutdown.clone(),
-                    ));
-                }
+            let stream = match accepted {
+                Ok((stream, _)) => stream,
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
                     tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
+                    continue;
                 }
-            }
+            };
+            let Some(connection) = connections.admit().await else {
+                if refusal_logged_at.is_none_or(|time| time.elapsed() >= REFUSAL_LOG_INTERVAL) {
+                    tracing::warn!(
+                        "refusing connections, since {} have calls in progress, which is the limit",
+                        connections.limit
+                    );
+                    refusal_logged_at = Some(Instant::now());
+                }
+                continue;
+            };
+
+            let closed = connection.closed.clone();
+            let handler = Handler {
+                routes: routes.clone(),
+                calls: calls.clone(),
+                connection: Some(connection),
+            };
+            let serving = handle_connection(stream, self.tls.clone(), handler, shutdown.clone());
+            tasks.spawn(closed.run_until_cancelled_owned(serving));
         }
 
         drop(self.socket);
-        connections.close();
-        let _ = tokio::time::timeout(SHUTDOWN_GRACE, connections.wait()).await;
+        tasks.close();
+        let _ = tokio::time::timeout(SHUTDOWN_GRACE, tasks.wait()).await;
+    }
+}
+
+/// Answers the requests of one connection.
+pub(crate) struct Handler {
+    routes: Router,
+    calls: Arc<Calls>,
+    connection: Option<Arc<Connection>>,
+}
+
+impl Handler {
+    /// For a connection within this process.
+    pub(crate) fn in_process(routes: Router) -> Self {
+        Self {
+            routes,
+            calls: Arc::default(),
+            connection: None,
+        }
     }
 }
 
@@ -260,18 +326,19 @@ impl Listener {
 async fn handle_connection(
     stream: TcpStream,
     tls: Option<TlsSource>,
-    routes: Router,
+    mut handler: Handler,
     shutdown: CancellationToken,
 ) {
     let _ = stream.set_nodelay(true);
     let Some(tls) = tls else {
-        return serve_http(stream, routes, shutdown).await;
+        // The futures are boxed, or each connection would have room for all of them.
+        return Box::pin(serve_http(stream, handler, shutdown)).await;
     };
     let Some(config) = tls() else { return };
 
-    let handshake = TlsAcceptor::from(config).accept(stream);
+    let handshake = Box::pin(TlsAcceptor::from(config).accept(stream));
     let stream = match tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await {
-        Ok(Ok(stream)) => stream,
+        Ok(Ok(stream)) => Box::new(stream),
         Ok(Err(error)) => {
             tracing::debug!("a TLS handshake failed: {error}");
             return;
@@ -284,35 +351,49 @@ async fn handle_connection(
 
     let (_, session) = stream.get_ref();
     let client_certificate = session.peer_certificates().and_then(<[_]>::first).cloned();
-    let routes = match client_certificate {
-        Some(certificate) => {
-            routes.layer(axum::Extension(ClientCertificate(Arc::new(certificate))))
-        }
-        None => routes,
-    };
-    serve_http(stream, routes, shutdown).await;
+    if let Some(certificate) = client_certificate {
+        let extension = axum::Extension(ClientCertificate(Arc::new(certificate)));
+        handler.routes = handler.routes.layer(extension);
+    }
+    Box::pin(serve_http(stream, handler, shutdown)).await;
 }
 
 /// Serves HTTP/1 or HTTP/2 on one connection until it closes. When `shutdown` is cancelled, it
 /// closes the connection gracefully.
 pub(crate) async fn serve_http(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    routes: Router,
+    handler: Handler,
     shutdown: CancellationToken,
 ) {
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder
         .http1()
         .timer(TokioTimer::new())
+        .max_buf_size(MAX_HEAD_BYTES)
         .header_read_timeout(IDLE_TIMEOUT);
     builder
         .http2()
         .timer(TokioTimer::new())
+        .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+        .max_send_buf_size(SEND_BUFFER_BYTES)
         .keep_alive_interval(KEEPALIVE)
         .keep_alive_timeout(KEEPALIVE);
 
+    let Handler {
+        routes,
+        calls,
+        connection,
+    } = handler;
+    let service = tower::service_fn(move |request: Request<_>| {
+        let request = request.map(axum::body::Body::new);
+        let response = calls
+            .clone()
+            .serve(connection.clone(), routes.clone(), request);
+        Box::pin(response.map(Ok::<_, Infallible>))
+    });
     let mut connection = std::pin::pin!(
-        builder.serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes))
+        builder.serve_connection(TokioIo::new(stream), TowerToHyperService::new(service))
     );
     let is_interrupted = shutdown
         .run_until_cancelled(connection.as_mut())

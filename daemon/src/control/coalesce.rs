@@ -1,10 +1,10 @@
 //! Merges the messages that have queued up, since applying assignments costs a write to the disk.
 
-use modelcache_proto::fleet::{ConnectResponse, Directions, Errand};
+use modelcache_proto::fleet::{Assignment, ConnectResponse, Directions, Errand};
 
 #[derive(Default)]
 pub struct Coalesced {
-    /// A model may be in it twice. The later entry counts.
+    /// A model may be in it twice. The later entry counts, and the removals come before all.
     pub assignments: Option<ConnectResponse>,
     pub directions: Option<Directions>,
     pub admin_ops: Vec<Errand>,
@@ -21,6 +21,8 @@ pub fn coalesce(messages: Vec<ConnectResponse>) -> Coalesced {
             if message.is_partial
                 && let Some(mut earlier) = merged.assignments
             {
+                earlier.models.retain(|model| !removes(&message, model));
+                message.removed.append(&mut earlier.removed);
                 earlier.models.append(&mut message.models);
                 message.models = earlier.models;
                 message.is_partial = earlier.is_partial;
@@ -31,9 +33,14 @@ pub fn coalesce(messages: Vec<ConnectResponse>) -> Coalesced {
     merged
 }
 
+fn removes(message: &ConnectResponse, model: &Assignment) -> bool {
+    let mut removed = message.removed.iter();
+    removed.any(|other| other.namespace == model.namespace && other.name == model.name)
+}
+
 #[cfg(test)]
 mod tests {
-    use modelcache_proto::fleet::Assignment;
+    use modelcache_proto::fleet::ModelRef;
 
     use super::*;
 
@@ -56,6 +63,23 @@ mod tests {
             is_partial: true,
             ..whole(names)
         }
+    }
+
+    #[test]
+    fn a_removal_undoes_only_what_came_before_it() {
+        let mut removal = partial(&[]);
+        removal.removed.push(ModelRef {
+            name: "a".into(),
+            ..Default::default()
+        });
+        let merged = |messages| coalesce(messages).assignments.unwrap();
+
+        let removed = merged(vec![partial(&["a", "b"]), removal.clone()]);
+        assert_eq!(removed.models, partial(&["b"]).models);
+        assert_eq!(removed.removed, removal.removed);
+
+        let is_back = merged(vec![removal, partial(&["a"])]);
+        assert_eq!(is_back.models, partial(&["a"]).models);
     }
 
     #[test]

@@ -131,6 +131,11 @@ impl ControlStream {
         } else {
             Desired::default()
         };
+        for model in &message.removed {
+            if let Some(key) = skipped.ok_or_record("a removed model", model.parse()) {
+                desired.remove(&key);
+            }
+        }
         desired.update(message.desired(skipped), &previous);
         if desired.epoch < history.highest_epoch {
             return Err(self.unavailable("it is no longer the leader"));

@@ -346,7 +346,9 @@ impl Replica {
                 report.traffic = record.traffic;
                 report.ready_since = record.published_at;
             }
-            State::Downloading { download, .. } => report.fetch = self.fetch_report(download),
+            State::Downloading { download, .. } => {
+                report.fetch = self.fetch_report(download).map(Box::new)
+            }
             State::Writing { .. } | State::Failed { .. } => {}
         }
         report

@@ -54,6 +54,21 @@ fn parse_optional<T: FromStr<Err = Error>>(text: &str) -> Result<Option<T>> {
     text.parse().map(Some)
 }
 
+impl From<&ModelKey> for fleet::ModelRef {
+    fn from(key: &ModelKey) -> Self {
+        Self {
+            namespace: key.namespace.to_string(),
+            name: key.name.to_string(),
+        }
+    }
+}
+
+impl fleet::ModelRef {
+    pub fn parse(&self) -> Result<ModelKey> {
+        ModelKey::parse(&self.namespace, &self.name)
+    }
+}
+
 impl fleet::RevisionRef {
     pub fn new(key: &ModelKey, pin: PinId) -> Self {
         Self {

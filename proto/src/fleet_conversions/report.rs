@@ -34,7 +34,7 @@ impl From<fleet::Warnings> for Vec<Warning> {
 
 fn encode_replica(replica: &ReplicaReport) -> fleet::Copy {
     let no_fetch = FetchReport::default();
-    let fetch = replica.fetch.as_ref().unwrap_or(&no_fetch);
+    let fetch = replica.fetch.as_deref().unwrap_or(&no_fetch);
     fleet::Copy {
         revision: Some(fleet::RevisionRef::new(&replica.key, replica.pin)),
         state: replica.state.as_str().into(),
@@ -96,7 +96,7 @@ impl TryFrom<fleet::Copy> for ReplicaReport {
             run: parse_optional(&replica.run)?,
             ready_since: replica.ready_since,
             warnings: replica.warnings.map(Into::into),
-            fetch: is_fetching.then_some(fetch),
+            fetch: is_fetching.then(|| Box::new(fetch)),
             ..Self::new(key, pin, state, replica.bytes_done, replica.bytes_total)
         })
     }

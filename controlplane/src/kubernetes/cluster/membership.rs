@@ -3,10 +3,7 @@
 //! It follows the rules of Kubernetes' DaemonSet controller. So a model waits for a daemon exactly
 //! on the nodes where one will run.
 
-use std::{
-    cmp::Ordering,
-    collections::{BTreeMap, HashMap},
-};
+use std::{cmp::Ordering, collections::BTreeMap, sync::Arc};
 
 use k8s_openapi::api::core::v1::{
     Node, NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, Pod, Taint, Toleration,
@@ -14,9 +11,11 @@ use k8s_openapi::api::core::v1::{
 use kube::ResourceExt;
 
 use super::{
-    object::{daemon_group, each, is_deleted, is_live, label, node_of},
-    snapshot::Snapshot,
+    object::{daemon_group, is_deleted, is_live, label},
+    state::ClusterState,
+    terms::Term,
 };
+use crate::index::Index;
 use crate::kubernetes::{
     crds::group::{CacheNodeGroup, ManagementState},
     names::GROUP,
@@ -33,100 +32,194 @@ const ALWAYS_TOLERATED: [&str; 6] = [
 ];
 
 #[derive(Default)]
-pub struct GroupMembers<'a> {
-    pub by_node: BTreeMap<String, GroupMember<'a>>,
-    pub tainted: Vec<TaintedNode<'a>>,
+pub struct GroupMembers {
+    /// The active groups with their selectors, from the oldest.
+    groups: Vec<(Arc<CacheNodeGroup>, NodeSelector)>,
+    /// The nodes that any of them selects.
+    by_node: BTreeMap<String, SelectedNode>,
+    /// The nodes that each of them selects.
+    by_group: Index<String, String>,
 }
 
-/// A node, with the one group that it belongs to.
-pub struct GroupMember<'a> {
-    pub node: &'a Node,
-    pub group: &'a CacheNodeGroup,
+#[derive(Default)]
+struct SelectedNode {
+    member: Option<GroupMember>,
+    tainted: Vec<TaintedNode>,
+}
+
+/// A node, with the one group that it belongs to. Only the specs of these groups are current.
+pub struct GroupMember {
+    pub node: Arc<Node>,
+    pub group: Arc<CacheNodeGroup>,
     /// The other groups that select the node too.
-    pub other_groups: Vec<&'a CacheNodeGroup>,
+    pub other_groups: Vec<Arc<CacheNodeGroup>>,
     pub is_live: bool,
-    pub daemon_pod: Option<&'a Pod>,
+    pub daemon_pod: Option<Arc<Pod>>,
 }
 
 /// A node that a group selects, but cannot use because of a taint.
-pub struct TaintedNode<'a> {
-    pub group: &'a CacheNodeGroup,
-    pub node: &'a Node,
-    pub taint: &'a Taint,
+pub struct TaintedNode {
+    pub group: Arc<CacheNodeGroup>,
+    pub node: String,
+    pub taint_key: String,
 }
 
-impl<'a> GroupMembers<'a> {
+/// A node that has changed in a way that concerns these groups.
+pub struct MemberChange {
+    pub node: String,
+    pub groups: Vec<String>,
+}
+
+impl SelectedNode {
+    fn groups(&self) -> impl Iterator<Item = &Arc<CacheNodeGroup>> {
+        let member = self.member.iter();
+        let candidates =
+            member.flat_map(|member| [&member.group].into_iter().chain(&member.other_groups));
+        candidates.chain(self.tainted.iter().map(|tainted| &tainted.group))
+    }
+
+    /// What the groups' plans depend on, apart from the daemon's pod.
+    fn summary(&self) -> impl PartialEq + use<> {
+        let groups: Vec<_> = self.groups().map(|group| group.uid()).collect();
+        let taints: Vec<_> = self
+            .tainted
+            .iter()
+            .map(|tainted| tainted.taint_key.clone())
+            .collect();
+        let member = self
+            .member
+            .as_ref()
+            .map(|member| (member.node.uid(), member.is_live));
+        (groups, taints, member)
+    }
+}
+
+impl GroupMembers {
+    pub fn get(&self, node: &str) -> Option<&GroupMember> {
+        self.by_node.get(node)?.member.as_ref()
+    }
+
+    pub fn in_group(&self, group: &CacheNodeGroup) -> impl Iterator<Item = &GroupMember> {
+        self.selected_by(group)
+            .filter(|member| member.group.metadata.name == group.metadata.name)
+    }
+
+    /// The members that the group selects and tolerates, even if they belong to another.
+    pub fn selected_by(&self, group: &CacheNodeGroup) -> impl Iterator<Item = &GroupMember> {
+        let is_group = |other: &Arc<CacheNodeGroup>| other.metadata.name == group.metadata.name;
+        self.nodes_of(group)
+            .filter_map(|node| node.member.as_ref())
+            .filter(move |member| {
+                is_group(&member.group) || member.other_groups.iter().any(is_group)
+            })
+    }
+
+    pub fn tainted_for(&self, group: &CacheNodeGroup) -> impl Iterator<Item = &TaintedNode> {
+        let tainted = self.nodes_of(group).flat_map(|node| &node.tainted);
+        tainted.filter(|tainted| tainted.group.metadata.name == group.metadata.name)
+    }
+
+    fn nodes_of(&self, group: &CacheNodeGroup) -> impl Iterator<Item = &SelectedNode> {
+        let names = self.by_group.get(&group.name_any());
+        names.map(|name| &self.by_node[name])
+    }
+
+    /// Call this when a group has changed. It looks at the nodes only if an active spec has.
+    pub fn update_groups(&mut self, cluster: &ClusterState) -> Vec<MemberChange> {
+        let mut active: Vec<_> = cluster
+            .groups
+            .shared()
+            .filter(|group| is_active(group))
+            .collect();
+        active.sort_by_key(|group| group.creation_timestamp());
+        let version = |group: &CacheNodeGroup| (group.uid(), group.metadata.generation);
+        let known = self.groups.iter().map(|(group, _)| version(group));
+        if known.eq(active.iter().map(|group| version(group))) {
+            return Vec::new();
+        }
+
+        let with_selector = |group: &Arc<CacheNodeGroup>| (group.clone(), node_selector(group));
+        self.groups = active.into_iter().map(with_selector).collect();
+        let nodes = cluster.nodes.iter();
+        nodes
+            .filter_map(|node| self.update_node(&node.name_any(), cluster))
+            .collect()
+    }
+
+    /// Call this when a node has changed or gone, or one of our pods on it has.
+    pub fn update_node(&mut self, name: &str, cluster: &ClusterState) -> Option<MemberChange> {
+        let name = name.to_owned();
+        let old = self.by_node.remove(&name).unwrap_or_default();
+        let node = cluster.nodes.all_named(&name).next();
+        let new = node
+            .map(|node| self.select(node, cluster))
+            .unwrap_or_default();
+        let change = (old.summary() != new.summary()).then(|| MemberChange {
+            node: name.clone(),
+            groups: old
+                .groups()
+                .chain(new.groups())
+                .map(|group| group.name_any())
+                .collect(),
+        });
+
+        for group in old.groups() {
+            self.by_group.remove(&group.name_any(), &name);
+        }
+        for group in new.groups() {
+            self.by_group.insert(group.name_any(), name.clone());
+        }
+        if new.groups().next().is_some() {
+            self.by_node.insert(name, new);
+        }
+        change
+    }
+
     /// A node runs only one daemon. So a node that two groups select stays with the one whose
     /// daemon is there, and until then belongs to the older group.
-    pub fn of(cluster: &'a Snapshot) -> Self {
-        let active = each(&cluster.groups).filter(|group| is_active(group));
-        let mut groups: Vec<_> = active.map(|group| (group, node_selector(group))).collect();
-        groups.sort_by_key(|(group, _)| group.creation_timestamp());
-        let daemon_pods = daemon_pods(cluster);
-
-        let mut members = Self::default();
-        for node in each(&cluster.nodes) {
-            let name = node.name_any();
-            let pod_of = |group: &CacheNodeGroup| {
-                daemon_pods
-                    .get(&(name.as_str(), group.metadata.name.as_deref()?))
-                    .copied()
-            };
-            let mut candidates = Vec::new();
-            for &(group, ref selector) in &groups {
-                if !selects(selector, node) {
-                    continue;
-                }
-                match untolerated_taint(group, node, pod_of(group).is_some()) {
-                    Some(taint) => members.tainted.push(TaintedNode { group, node, taint }),
-                    None => candidates.push(group),
-                }
-            }
-            if candidates.is_empty() {
+    fn select(&self, node: &Arc<Node>, cluster: &ClusterState) -> SelectedNode {
+        let mut selected = SelectedNode::default();
+        let mut candidates = Vec::new();
+        for (group, selector) in &self.groups {
+            if !selects(selector, node) {
                 continue;
             }
-
-            let winner = candidates
-                .iter()
-                .position(|group| pod_of(group).is_some())
-                .unwrap_or(0);
-            let group = candidates.remove(winner);
-            let member = GroupMember {
-                node,
-                group,
-                other_groups: candidates,
-                is_live: is_live(node),
-                daemon_pod: pod_of(group),
-            };
-            members.by_node.insert(name, member);
+            let has_daemon = daemon_pod(node, group, cluster).is_some();
+            match untolerated_taint(group, node, has_daemon) {
+                Some(taint) => selected.tainted.push(TaintedNode {
+                    group: group.clone(),
+                    node: node.name_any(),
+                    taint_key: taint.key.clone(),
+                }),
+                None => candidates.push(group.clone()),
+            }
         }
-        members
-    }
+        if candidates.is_empty() {
+            return selected;
+        }
 
-    pub fn in_group(&self, group: &CacheNodeGroup) -> impl Iterator<Item = &GroupMember<'a>> {
-        self.by_node
-            .values()
-            .filter(move |member| member.group.metadata.name == group.metadata.name)
-    }
-
-    pub fn tainted_for(&self, group: &CacheNodeGroup) -> impl Iterator<Item = &TaintedNode<'a>> {
-        self.tainted
-            .iter()
-            .filter(move |tainted| tainted.group.metadata.name == group.metadata.name)
+        let has_daemon = |group: &Arc<CacheNodeGroup>| daemon_pod(node, group, cluster).is_some();
+        let group = candidates.remove(candidates.iter().position(has_daemon).unwrap_or(0));
+        selected.member = Some(GroupMember {
+            node: node.clone(),
+            other_groups: candidates,
+            is_live: is_live(node),
+            daemon_pod: daemon_pod(node, &group, cluster).cloned(),
+            group,
+        });
+        selected
     }
 }
 
-/// The daemons' pods, by node and group. A pod that is being deleted yields to its replacement.
-fn daemon_pods(cluster: &Snapshot) -> HashMap<(&str, &str), &Pod> {
-    let mut pods = HashMap::new();
-    for pod in each(&cluster.pods) {
-        if let Some(key) = node_of(pod).zip(daemon_group(pod))
-            && (!is_deleted(pod) || !pods.contains_key(&key))
-        {
-            pods.insert(key, pod);
-        }
-    }
-    pods
+/// The group's daemon on the node. A pod that is being deleted yields to its replacement.
+fn daemon_pod<'a>(
+    node: &Node,
+    group: &CacheNodeGroup,
+    cluster: &'a ClusterState,
+) -> Option<&'a Arc<Pod>> {
+    let pods = cluster.pods.shared_with(Term::Node(node.name_any()));
+    pods.filter(|pod| daemon_group(pod) == group.metadata.name.as_deref())
+        .max_by_key(|pod| !is_deleted(pod.as_ref()))
 }
 
 pub fn is_active(group: &CacheNodeGroup) -> bool {
@@ -163,10 +256,10 @@ pub fn node_selector(group: &CacheNodeGroup) -> NodeSelector {
 /// The nodes that the group selects and can stay on, whether or not the group is active.
 pub fn nodes_of<'a>(
     group: &'a CacheNodeGroup,
-    cluster: &'a Snapshot,
+    cluster: &'a ClusterState,
 ) -> impl Iterator<Item = &'a Node> {
     let selector = node_selector(group);
-    each(&cluster.nodes).filter(move |node| {
+    cluster.nodes.iter().filter(move |node| {
         selects(&selector, node) && untolerated_taint(group, node, true).is_none()
     })
 }
@@ -251,12 +344,12 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::kubernetes::{names::COMPONENT, testing::add};
+    use crate::kubernetes::{names::COMPONENT, testing::*};
 
     /// Returns the group of a node that has the label `gpus=8` and these taints. The groups are
     /// named g0, g1 and so on, from the oldest.
     fn owner(specs: &[Value], taints: Value, daemon_of: Option<&str>) -> Option<String> {
-        let mut cluster = Snapshot::default();
+        let mut cluster = ClusterState::default();
         for (index, spec) in specs.iter().enumerate() {
             let created = format!("202{index}-01-01T00:00:00Z");
             let metadata = json!({ "name": format!("g{index}"), "creationTimestamp": created });
@@ -265,7 +358,6 @@ mod tests {
                 json!({ "metadata": metadata, "spec": spec }),
             );
         }
-        cluster.groups.reverse();
         let metadata = json!({ "name": "n", "labels": { "gpus": "8", GROUP: "g0" } });
         add(
             &mut cluster.nodes,
@@ -278,10 +370,29 @@ mod tests {
                 json!({ "metadata": metadata, "spec": { "nodeName": "n" } }),
             );
         }
-        GroupMembers::of(&cluster)
-            .by_node
-            .get("n")
-            .map(|member| member.group.name_any())
+        let mut members = GroupMembers::default();
+        members.update_groups(&cluster);
+        members.get("n").map(|member| member.group.name_any())
+    }
+
+    #[test]
+    fn only_a_change_that_concerns_a_group_is_reported() {
+        let mut cluster = TestCluster::new().objects;
+        let mut members = GroupMembers::default();
+        assert_eq!(members.update_groups(&cluster).len(), 2);
+        assert!(members.update_groups(&cluster).is_empty());
+
+        let node = json!(cluster.nodes.named("up"));
+        add(&mut cluster.nodes, node.clone().labelled("other", "label"));
+        assert!(members.update_node("up", &cluster).is_none());
+
+        add(&mut cluster.nodes, node.labelled(GROUP, "h"));
+        assert_eq!(members.update_node("up", &cluster).unwrap().groups, ["g"]);
+        let left = members.in_group(cluster.groups.named("g").unwrap());
+        assert_eq!(
+            Vec::from_iter(left.map(|member| member.node.name_any())),
+            ["down"]
+        );
     }
 
     #[test]

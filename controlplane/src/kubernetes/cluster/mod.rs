@@ -1,16 +1,19 @@
 //! What the control plane knows of the cluster.
 //!
-//! [`watches`] keep a copy of each kind of object, on a task each. A [`snapshot`] is those copies
-//! at one moment. A [`view`] adds what follows from it: each node's group ([`membership`]), and
-//! what pods mount ([`usage`]). A snapshot may lag, so [`pods`] reads the API server where that
-//! matters.
+//! [`watches`] keep the [`state`] current: a [`slim`] copy of each object, in [`store`]s with
+//! indexes. They also keep each node's group ([`membership`]). What pods mount ([`usage`]) is read
+//! from the indexes. A [`view`] lends all of that to a plan. The state may lag, so [`pods`] reads
+//! the API server where that matters.
 
 mod lean;
 pub mod membership;
 pub mod object;
 pub mod pods;
+pub mod slim;
 pub mod slim_pod;
-pub mod snapshot;
+pub mod state;
+pub mod store;
+pub mod terms;
 pub mod usage;
 pub mod view;
 pub mod watches;

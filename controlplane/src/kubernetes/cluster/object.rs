@@ -1,7 +1,5 @@
 //! Reads single facts from Kubernetes objects.
 
-use std::sync::Arc;
-
 use k8s_openapi::api::{
     batch::v1::{Job, JobCondition},
     core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Pod},
@@ -19,19 +17,6 @@ const IMAGE_FAILURES: [&str; 5] = [
     "InvalidImageName",
     "ImageInspectError",
 ];
-
-/// Finds an object in one of a snapshot's lists. The list must not have two of one name.
-pub fn named<'a, K: Resource>(objects: &'a [Arc<K>], name: &str) -> Option<&'a K> {
-    let index = objects
-        .binary_search_by(|object| object.meta().name.as_deref().cmp(&Some(name)))
-        .ok()?;
-    Some(&objects[index])
-}
-
-/// Iterates over one of a snapshot's lists.
-pub fn each<K>(objects: &[Arc<K>]) -> impl Iterator<Item = &K> {
-    objects.iter().map(Arc::as_ref)
-}
 
 pub fn label<'a>(object: &'a impl ResourceExt, name: &str) -> Option<&'a str> {
     object.labels().get(name).map(String::as_str)
@@ -52,6 +37,16 @@ pub fn is_live(node: &Node) -> bool {
 
 pub fn node_of(pod: &Pod) -> Option<&str> {
     pod.spec.as_ref()?.node_name.as_deref()
+}
+
+pub fn node_of_job(job: &Job) -> Option<&str> {
+    job.spec
+        .as_ref()?
+        .template
+        .spec
+        .as_ref()?
+        .node_name
+        .as_deref()
 }
 
 /// The names of the claims that the pod's volumes refer to.
@@ -133,9 +128,17 @@ pub fn path_of(volume: &PersistentVolume) -> Option<&str> {
     Some(&volume.spec.as_ref()?.local.as_ref()?.path)
 }
 
-/// The model whose folder the volume shows. It is read from the volume, since a tenant can edit a
-/// claim. The volume outlasts the model for as long as a pod has it.
-pub fn model_of(volume: &PersistentVolume) -> Option<ModelKey> {
-    let (namespace, name) = volume.annotations().get(MODEL)?.split_once('/')?;
+/// The key of a CachedModel or a ClusterCachedModel. The CRDs admit only names that parse.
+pub fn model_key(model: &impl ResourceExt) -> Option<ModelKey> {
+    match model.namespace() {
+        Some(namespace) => ModelKey::parse(&namespace, &model.name_any()).ok(),
+        None => model.name_any().parse().ok().map(ModelKey::of_cluster),
+    }
+}
+
+/// The model that a manifest is of, or whose folder a volume shows. It is never read from a claim,
+/// since a tenant can edit that. A volume outlasts its model for as long as a pod has it.
+pub fn model_of(object: &impl ResourceExt) -> Option<ModelKey> {
+    let (namespace, name) = object.annotations().get(MODEL)?.split_once('/')?;
     ModelKey::parse(namespace, name).ok()
 }

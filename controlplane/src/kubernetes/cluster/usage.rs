@@ -1,102 +1,108 @@
 //! Which pods mount which revisions. Daemons evict by this. No I/O.
 
-use std::{collections::HashMap, sync::Arc};
+use std::collections::BTreeSet;
 
 use kube::ResourceExt;
-use modelcache_manifest::{CURRENT, InUse, ModelKey, Mounts, NodeName, link};
+use modelcache_manifest::{CURRENT, InUse, ModelKey, Mounts, link};
 
-use super::{
-    object::{model_of, named},
-    slim_pod::SlimPod,
-    snapshot::Snapshot,
-};
+use super::{object::model_of, slim_pod::SlimPod, state::ClusterState, terms::Term};
 use crate::{kubernetes::names, policy::placement::MountedNames};
 
 /// The most names that are listed for one model on one node. With more, all of the model's
 /// revisions count as mounted there.
 const MAX_NAMES: usize = 256;
 
-#[derive(Default)]
-pub struct PodUsage {
-    pub by_model: HashMap<ModelKey, MountedNames>,
-    pub by_node: HashMap<NodeName, InUse>,
-    /// For each volume, the pods that hold its claim, as `<namespace>/<name>`.
-    pub by_volume: HashMap<String, Vec<String>>,
-    /// For each group, the pods that use one of its models and have not ended.
-    pub by_group: HashMap<String, Vec<PodOnNode>>,
-    /// For each volume's name, the pods that could write to it. The volume may not exist yet.
-    pub writable_by_volume: HashMap<String, Vec<Arc<SlimPod>>>,
-    /// The pods with a `subPath` that can never lead to a revision, each with its first such name.
-    pub unknown_sub_paths: Vec<(Arc<SlimPod>, String)>,
+/// One of a pod's volumes, which shows a model's folder.
+struct ModelMount<'a> {
+    model: ModelKey,
+    pod_volume: &'a str,
 }
 
-pub struct PodOnNode {
-    /// It has the form `<namespace>/<name>`.
-    pub pod: String,
-    pub node: NodeName,
-}
-
-impl PodUsage {
-    pub fn of(cluster: &Snapshot) -> Self {
-        let mut usage = Self::default();
-        for pod in &cluster.model_pods {
-            usage.add_pod(pod, cluster);
-        }
-        usage
+/// A pod that has ended has none.
+fn model_mounts<'a>(pod: &'a SlimPod, cluster: &ClusterState) -> Vec<ModelMount<'a>> {
+    if pod.has_ended() {
+        return Vec::new();
     }
+    let namespace = pod.namespace().unwrap_or_default();
+    let mount = |(claim, pod_volume): (String, &'a str)| {
+        let volume = cluster
+            .volumes
+            .named(&names::model_volume(&namespace, &claim))?;
+        let model = model_of(volume)?;
+        Some(ModelMount { model, pod_volume })
+    };
+    pod.claims().filter_map(mount).collect()
+}
 
-    fn add_pod(&mut self, pod: &Arc<SlimPod>, cluster: &Snapshot) {
-        let namespace = pod.namespace().unwrap_or_default();
-        let node: Option<NodeName> = pod.node().and_then(|name| name.parse().ok());
-        if !pod.has_ended() {
-            for claim in pod.writable_claims() {
-                let volume = names::model_volume(&namespace, &claim);
-                self.writable_by_volume
-                    .entry(volume)
-                    .or_default()
-                    .push(pod.clone());
-            }
-        }
-
-        for (claim, pod_volume) in pod.claims() {
-            let volume = names::model_volume(&namespace, &claim);
-            let Some(model) = named(&cluster.volumes, &volume).and_then(model_of) else {
-                continue;
-            };
-            // For Kubernetes, a pod holds its claim from when it has a node until it is deleted.
-            if node.is_some() {
-                self.by_volume.entry(volume).or_default().push(pod.id());
-            }
-            if pod.has_ended() {
-                continue;
-            }
-
-            let names = pod
-                .names_mounted(pod_volume)
-                .map(|name| name.unwrap_or(CURRENT).to_owned());
-            let (names, unknown): (Vec<_>, Vec<_>) =
-                names.partition(|name| link::is_mountable(name));
-            if let Some(name) = unknown.into_iter().next() {
-                self.unknown_sub_paths.push((pod.clone(), name));
-            }
-            let mounted = self.by_model.entry(model.clone()).or_default();
-            mounted.anywhere.extend(names.clone());
-
-            let Some(node) = &node else { continue };
-            mounted
-                .by_node
-                .entry(node.clone())
-                .or_default()
-                .extend(names);
-            let group = names::group_of(&claim).into();
-            self.by_group.entry(group).or_default().push(PodOnNode {
-                pod: pod.id(),
-                node: node.clone(),
-            });
-            let in_use = self.by_node.entry(node.clone()).or_default();
+/// What the node's pods mount.
+pub fn on_node(node: &str, cluster: &ClusterState) -> InUse {
+    let mut in_use = InUse::new();
+    for pod in cluster.model_pods.with(Term::Node(node.into())) {
+        for ModelMount { model, pod_volume } in model_mounts(pod, cluster) {
             add_mounts(in_use.entry(model).or_default(), pod, pod_volume);
         }
     }
+    in_use
+}
+
+/// The names by which pods mount the model.
+pub fn of_model(model: &ModelKey, cluster: &ClusterState) -> MountedNames {
+    let mut mounted = MountedNames::default();
+    let volumes = cluster.volumes.with(Term::Model(model.clone()));
+    for pod in volumes.flat_map(|volume| cluster.model_pods.with(Term::Volume(volume.name_any()))) {
+        for mount in model_mounts(pod, cluster) {
+            if mount.model != *model {
+                continue;
+            }
+            let names = mounted_names(pod, &mount).filter(|name| link::is_mountable(name));
+            let names: Vec<_> = names.map(String::from).collect();
+            mounted.anywhere.extend(names.clone());
+            if let Some(Ok(node)) = pod.node().map(str::parse) {
+                mounted.by_node.entry(node).or_default().extend(names);
+            }
+        }
+    }
+    mounted
+}
+
+fn mounted_names<'a>(
+    pod: &'a SlimPod,
+    mount: &ModelMount<'a>,
+) -> impl Iterator<Item = &'a str> + use<'a> {
+    let names = pod.names_mounted(mount.pod_volume);
+    names.map(|name| name.unwrap_or(CURRENT))
+}
+
+/// The pod's first `subPath` that can never lead to a revision.
+pub fn unknown_sub_path<'a>(pod: &'a SlimPod, cluster: &ClusterState) -> Option<&'a str> {
+    let mounts = model_mounts(pod, cluster);
+    let mut names = mounts.iter().flat_map(|mount| mounted_names(pod, mount));
+    names.find(|name| !link::is_mountable(name))
+}
+
+/// The pods that hold the claim of a model's volume. For Kubernetes, a pod holds its claim from
+/// when it has a node until it is deleted.
+pub fn holders<'a>(volume: &str, cluster: &'a ClusterState) -> Vec<&'a SlimPod> {
+    if cluster.volumes.named(volume).and_then(model_of).is_none() {
+        return Vec::new();
+    }
+    let pods = cluster.model_pods.with(Term::Volume(volume.into()));
+    pods.filter(|pod| pod.node().is_some()).collect()
+}
+
+/// The ids of these pods, sorted and each once.
+pub fn ids<'a>(pods: impl IntoIterator<Item = &'a SlimPod>) -> BTreeSet<String> {
+    pods.into_iter().map(SlimPod::id).collect()
+}
+
+/// The pods that could write to a volume of this name. The volume may not exist yet.
+pub fn writers<'a>(volume: &str, cluster: &'a ClusterState) -> Vec<&'a SlimPod> {
+    let Some((_, claim)) = names::parse_model_volume(volume) else {
+        return Vec::new();
+    };
+    let pods = cluster.model_pods.with(Term::Volume(volume.into()));
+    pods.filter(|pod| !pod.has_ended() && pod.writable_claims().contains(claim))
+        .collect()
 }
 
 /// All that these pods can have mounted.
@@ -107,11 +113,7 @@ pub fn possible_mounts(pods: &[SlimPod]) -> InUse {
     let mut in_use = InUse::new();
     for pod in pods {
         for (claim, pod_volume) in pod.claims() {
-            let Some((name, _)) = names::parse_model_claim(&claim) else {
-                continue;
-            };
-            let of_namespace = ModelKey::parse(&pod.namespace().unwrap_or_default(), name.as_str());
-            for model in of_namespace.into_iter().chain([ModelKey::of_cluster(name)]) {
+            for model in names::models_of_claim(&pod.namespace().unwrap_or_default(), &claim) {
                 add_mounts(in_use.entry(model).or_default(), pod, pod_volume);
             }
         }
@@ -148,6 +150,7 @@ fn hold_current_since(mounts: &mut Mounts, time: u64) {
 
 #[cfg(test)]
 mod tests {
+    use kube::runtime::watcher::Event;
     use serde_json::{from_value, json};
 
     use super::*;
@@ -176,16 +179,15 @@ mod tests {
 
     /// What the pods mount of the model `team/m`.
     fn mounts_of(pods: impl IntoIterator<Item = SlimPod>) -> Mounts {
-        let mut cluster = Snapshot {
-            model_pods: pods.into_iter().map(Arc::new).collect(),
-            ..Snapshot::default()
-        };
+        let mut cluster = ClusterState::default();
+        for (index, mut pod) in pods.into_iter().enumerate() {
+            pod.metadata.name = Some(format!("p{index}"));
+            cluster.model_pods.apply(Event::Apply(pod));
+        }
         let metadata = json!({ "name": "modelcache.team.m.g", "annotations": { MODEL: "team/m" } });
         add(&mut cluster.volumes, json!({ "metadata": metadata }));
-        PodUsage::of(&cluster)
-            .by_node
+        on_node("n", &cluster)
             .into_values()
-            .flat_map(InUse::into_values)
             .next()
             .unwrap_or_default()
     }

@@ -1,63 +1,59 @@
-//! All that a controller's plan may look at. It is plain data, so a test can build one.
+//! All that a controller's plan may look at. A test can build one without a cluster.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-    time::Duration,
-};
+use std::time::Duration;
 
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use kube::ResourceExt;
-use modelcache_manifest::{Capacity, Error, ModelKey, Reason, ReplicaReport};
+use modelcache_manifest::{Capacity, Error, Reason};
 
-use super::{
-    membership::GroupMembers,
-    object::{is_live, named},
-    snapshot::Snapshot,
-    usage::PodUsage,
+use super::{membership::GroupMembers, object::is_live, state::ClusterState};
+use crate::{
+    engine::{nodes::Nodes, replicas::Replicas},
+    kubernetes::settings::Settings,
 };
-use crate::kubernetes::settings::Settings;
 
 pub struct ClusterView<'a> {
     pub settings: &'a Settings,
-    pub cluster: &'a Snapshot,
-    pub members: GroupMembers<'a>,
-    pub usage: PodUsage,
-    /// They are keyed by the node's name.
-    pub daemons: BTreeMap<String, DaemonState>,
+    pub cluster: &'a ClusterState,
+    pub members: &'a GroupMembers,
+    pub daemons: &'a dyn Daemons,
     pub now: Timestamp,
 }
 
+pub trait Daemons {
+    fn on(&self, node: &str) -> Option<DaemonState>;
+}
+
 /// What the engine knows of a node's daemon.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct DaemonState {
     /// It is `None` while the daemon is connected.
     pub silent_for: Option<Duration>,
     pub capacity: Capacity,
-    pub replicas: Arc<HashMap<ModelKey, Vec<ReplicaReport>>>,
+    pub replicas: Replicas,
 }
 
-impl DaemonState {
-    pub fn all_replicas(&self) -> impl Iterator<Item = &ReplicaReport> {
-        self.replicas.values().flatten()
+impl Daemons for Nodes {
+    fn on(&self, node: &str) -> Option<DaemonState> {
+        let node = self.get(&node.parse().ok()?)?;
+        Some(DaemonState {
+            silent_for: node.silent_since.map(|since| since.elapsed()),
+            capacity: node.capacity,
+            replicas: node.replicas,
+        })
     }
 }
 
-impl<'a> ClusterView<'a> {
-    /// Makes a view that knows of no daemon.
-    pub fn new(settings: &'a Settings, cluster: &'a Snapshot, now: Timestamp) -> Self {
-        Self {
-            settings,
-            cluster,
-            members: GroupMembers::of(cluster),
-            usage: PodUsage::of(cluster),
-            daemons: BTreeMap::new(),
-            now,
-        }
+/// Every node has this daemon, or none has any.
+impl Daemons for Option<DaemonState> {
+    fn on(&self, _: &str) -> Option<DaemonState> {
+        self.clone()
     }
+}
 
+impl ClusterView<'_> {
     pub fn is_live(&self, node: &str) -> bool {
-        named(&self.cluster.nodes, node).is_some_and(is_live)
+        self.cluster.nodes.named(node).is_some_and(is_live)
     }
 
     /// Fails if no Job can be created, because the init namespace is gone or going.

@@ -1,34 +1,41 @@
-//! Keeps a copy of the cluster's objects current, with one watch and one task for each kind.
+//! Keeps the cluster's state current, with one watch and one task for each kind. The tasks only
+//! parse. Their events are applied one at a time, by whoever owns the [`Watches`].
+//!
+//! Every instance watches, so that a new leader need not list a large cluster first.
 
-use std::{fmt::Debug, sync::Arc};
+use std::{convert::Infallible, fmt::Debug, sync::Arc};
 
 use futures::{StreamExt, TryStreamExt};
 use k8s_openapi::api::{
-    admissionregistration::v1::MutatingWebhookConfiguration,
     apps::v1::DaemonSet,
     batch::v1::Job,
-    core::v1::{self, ConfigMap, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod},
-    storage::v1::StorageClass,
+    core::v1::{ConfigMap, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod},
 };
 use kube::{
     Api, Client, Resource,
     core::{NamespaceResourceScope, PartialObjectMeta},
     runtime::{
         WatchStreamExt,
-        reflector::{self, Store},
         watcher::{self, Config, Event},
     },
 };
 use serde::de::DeserializeOwned;
-use tokio::{sync::Notify, task::JoinSet};
+use tokio::{sync::mpsc, task::JoinSet};
 
-use super::{lean::Lean, slim_pod::SlimPod, snapshot::Snapshot};
+use super::{
+    lean::Lean,
+    membership::{GroupMembers, MemberChange},
+    object::node_of,
+    slim::{self, SlimCacheNode},
+    slim_pod::SlimPod,
+    state::ClusterState,
+    store::Store,
+    terms::Indexed,
+};
 use crate::kubernetes::{
     crds::{
         group::CacheNodeGroup,
         model::{CachedModel, ClusterCachedModel},
-        node::CacheNode,
-        writer::CacheWriter,
     },
     names::{
         CA, COMPONENT, MANAGED_BY_SELECTOR, MODEL_UID, PRODUCT, READ_ONLY, STORAGE_CLASS, component,
@@ -36,200 +43,330 @@ use crate::kubernetes::{
     settings::Settings,
 };
 
-/// Declares a store for each field of [`Snapshot`]. They are read in the order given.
-macro_rules! watched {
-    ($($field:ident: $kind:ty,)*) => {
-        pub struct Watches {
-            $($field: Store<$kind>,)*
-            /// It is not awaited at the start. The right to read these events goes with the init
-            /// namespace, and everything else must work without that.
-            job_refusals: Store<v1::Event>,
-            watcher: Watcher,
-        }
+/// The watches wait while this many events are not applied yet.
+const MAX_WAITING_EVENTS: usize = 256;
 
-        impl Watches {
-            /// Waits until each watch has listed its objects.
-            pub async fn synced(&self) {
-                $(let _ = self.$field.wait_until_ready().await;)*
-            }
+/// An object that has come, changed or gone. A changed one is reported as it was and as it is.
+pub enum Changed {
+    Manifest(Arc<PartialObjectMeta<ConfigMap>>),
+    Model(Arc<CachedModel>),
+    ClusterModel(Arc<ClusterCachedModel>),
+    Group(Arc<CacheNodeGroup>),
+    CacheNode(Arc<SlimCacheNode>),
+    Writer,
+    Node(Arc<Node>),
+    Namespace(Arc<PartialObjectMeta<Namespace>>),
+    Volume(Arc<PersistentVolume>),
+    Claim(Arc<PersistentVolumeClaim>),
+    DaemonSet(Arc<DaemonSet>),
+    Pod(Arc<Pod>),
+    Job(Arc<Job>),
+    JobPod(Arc<Pod>),
+    JobClaim(Arc<PersistentVolumeClaim>),
+    JobRefusal,
+    CaConfigMap(Arc<ConfigMap>),
+    ModelClaim(Arc<PersistentVolumeClaim>),
+    ModelPod(Arc<SlimPod>),
+    Webhook,
+    StorageClass,
+    /// It follows from the change of a node, a group or a daemon's pod.
+    Member(MemberChange),
+}
 
-            pub fn snapshot(&self) -> Snapshot {
-                Snapshot {
-                    $($field: sorted(&self.$field),)*
-                    job_refusals: sorted(&self.job_refusals),
-                }
-            }
-        }
+/// Applies one event of a watch.
+type Update = Box<dyn FnOnce(&mut ClusterState) -> Vec<Changed> + Send>;
+
+pub struct Watches {
+    pub state: ClusterState,
+    /// It is empty until every kind has been listed.
+    pub members: GroupMembers,
+    is_synced: bool,
+    updates: mpsc::Receiver<Update>,
+    watcher: Watcher,
+    /// The watches that [`Self::list_models_again`] replaces.
+    of_models: Watcher,
+}
+
+/// Watches the objects of `$selection` into the state's `$field`.
+macro_rules! watch {
+    ($watcher:expr, $field:ident, $changed:expr, $selection:expr) => {
+        $watcher.spawn($selection, |state| &mut state.$field, $changed)
     };
-}
-
-// The manifests are read before the models. So a manifest's model is in the snapshot, unless that
-// model is gone.
-watched! {
-    manifests: PartialObjectMeta<ConfigMap>,
-    models: CachedModel,
-    cluster_models: ClusterCachedModel,
-    groups: CacheNodeGroup,
-    cache_nodes: CacheNode,
-    nodes: Node,
-    namespaces: PartialObjectMeta<Namespace>,
-    volumes: PersistentVolume,
-    claims: PersistentVolumeClaim,
-    daemon_sets: DaemonSet,
-    pods: Pod,
-    jobs: Job,
-    job_pods: Pod,
-    job_claims: PersistentVolumeClaim,
-    writers: CacheWriter,
-    ca_config_maps: ConfigMap,
-    model_claims: PersistentVolumeClaim,
-    model_pods: SlimPod,
-    webhooks: MutatingWebhookConfiguration,
-    read_only_webhooks: MutatingWebhookConfiguration,
-    storage_classes: StorageClass,
-}
-
-fn sorted<K: Watchable>(store: &Store<K>) -> Vec<Arc<K>> {
-    let mut objects = store.state();
-    objects.sort_by(|a, b| a.meta().name.cmp(&b.meta().name));
-    objects
 }
 
 impl Watches {
     pub fn start(client: &Client, settings: &Settings) -> Self {
-        let mut watcher = Watcher {
+        let (sender, updates) = mpsc::channel(MAX_WAITING_EVENTS);
+        let new_watcher = || Watcher {
             client: client.clone(),
-            changed: Arc::default(),
+            updates: sender.clone(),
             tasks: JoinSet::new(),
         };
+        let mut watches = Self {
+            state: ClusterState::default(),
+            members: GroupMembers::default(),
+            is_synced: false,
+            updates,
+            watcher: new_watcher(),
+            of_models: new_watcher(),
+        };
+        watches.watch_models();
+        watches.watch_the_rest(settings);
+        watches
+    }
+
+    fn watch_models(&mut self) {
+        let watcher = &mut self.of_models;
+        let client = &watcher.client.clone();
+        watch!(watcher, models, Changed::Model, everywhere(client));
+        watch!(
+            watcher,
+            cluster_models,
+            Changed::ClusterModel,
+            everywhere(client)
+        );
+        watch!(watcher, groups, Changed::Group, everywhere(client));
+    }
+
+    fn watch_the_rest(&mut self, settings: &Settings) {
+        let watcher = &mut self.watcher;
+        let client = &watcher.client.clone();
         let own = settings.namespace.as_str();
         let init = settings.init_namespace.as_str();
-        let all = Config::default;
-        let ours = || all().labels(MANAGED_BY_SELECTOR);
-        let ours_with = |selector: &str| all().labels(&format!("{MANAGED_BY_SELECTOR},{selector}"));
-        let only = |name: &str| all().fields(&format!("metadata.name={name}"));
-        let has_model_claim = |pod: &SlimPod| pod.claims().next().is_some();
-        Self {
-            manifests: watcher.in_namespace(own, ours_with(MODEL_UID)),
-            models: watcher.everywhere(all()),
-            cluster_models: watcher.everywhere(all()),
-            groups: watcher.everywhere(all()),
-            cache_nodes: watcher.everywhere(all()),
-            nodes: watcher.watch(Api::all(client.clone()), all(), drop_images, |_| true),
-            namespaces: watcher.everywhere(all()),
-            volumes: watcher.everywhere(ours()),
-            claims: watcher.in_namespace(own, ours()),
-            daemon_sets: watcher.in_namespace(own, ours()),
-            pods: watcher.in_namespace(own, all()),
-            jobs: watcher.in_namespace(init, ours()),
-            job_pods: watcher.in_namespace(init, ours()),
-            job_claims: watcher.in_namespace(init, ours()),
-            job_refusals: watcher.in_namespace(init, all().fields("reason=FailedCreate")),
-            writers: watcher.everywhere(all()),
-            ca_config_maps: watcher.everywhere(only(CA)),
-            model_claims: watcher
-                .everywhere(ours_with(&format!("{COMPONENT}={}", component::MODEL))),
-            model_pods: watcher.watch(
-                Api::all(client.clone()),
-                all(),
-                drop_pod_metadata,
-                has_model_claim,
-            ),
-            webhooks: watcher.everywhere(only(PRODUCT)),
-            read_only_webhooks: watcher.everywhere(only(READ_ONLY)),
-            storage_classes: watcher.everywhere(only(STORAGE_CLASS)),
+
+        let manifests = within(client, own).ours_with(MODEL_UID);
+        watch!(watcher, manifests, Changed::Manifest, manifests);
+        watch!(watcher, cache_nodes, Changed::CacheNode, everywhere(client));
+        watch!(watcher, writers, |_| Changed::Writer, everywhere(client));
+        watch!(
             watcher,
+            nodes,
+            Changed::Node,
+            everywhere(client).shrunk(slim::shrink_node)
+        );
+        watch!(watcher, namespaces, Changed::Namespace, everywhere(client));
+        watch!(watcher, volumes, Changed::Volume, everywhere(client).ours());
+        watch!(watcher, claims, Changed::Claim, within(client, own).ours());
+        watch!(
+            watcher,
+            daemon_sets,
+            Changed::DaemonSet,
+            within(client, own).ours()
+        );
+        watch!(
+            watcher,
+            pods,
+            Changed::Pod,
+            within(client, own).shrunk(slim::shrink_own_pod)
+        );
+
+        watch!(watcher, jobs, Changed::Job, within(client, init).ours());
+        let job_pods = within(client, init).ours().shrunk(slim::shrink_own_pod);
+        watch!(watcher, job_pods, Changed::JobPod, job_pods);
+        watch!(
+            watcher,
+            job_claims,
+            Changed::JobClaim,
+            within(client, init).ours()
+        );
+        let refusals = within(client, init).with_field("reason=FailedCreate");
+        watch!(watcher, job_refusals, |_| Changed::JobRefusal, refusals);
+
+        watch!(
+            watcher,
+            ca_config_maps,
+            Changed::CaConfigMap,
+            everywhere(client).named(CA)
+        );
+        let claims = everywhere(client).ours_with(&format!("{COMPONENT}={}", component::MODEL));
+        watch!(watcher, model_claims, Changed::ModelClaim, claims);
+        let model_pods = Selection {
+            keep: |pod: &SlimPod| pod.claims().next().is_some(),
+            ..everywhere(client).shrunk(slim::shrink_model_pod)
+        };
+        watch!(watcher, model_pods, Changed::ModelPod, model_pods);
+
+        watch!(
+            watcher,
+            webhooks,
+            |_| Changed::Webhook,
+            everywhere(client).named(PRODUCT)
+        );
+        let read_only = everywhere(client).named(READ_ONLY);
+        watch!(watcher, read_only_webhooks, |_| Changed::Webhook, read_only);
+        let class = everywhere(client).named(STORAGE_CLASS);
+        watch!(watcher, storage_classes, |_| Changed::StorageClass, class);
+    }
+
+    /// Waits for one event, applies it, and returns what has changed. Nothing is lost if the wait
+    /// is cancelled.
+    pub async fn next(&mut self) -> Vec<Changed> {
+        let update = self
+            .updates
+            .recv()
+            .await
+            .expect("the watchers hold senders");
+        self.apply(update)
+    }
+
+    fn apply(&mut self, update: Update) -> Vec<Changed> {
+        let mut changed = update(&mut self.state);
+        if !self.is_synced {
+            self.is_synced = self.state.is_synced();
+            if self.is_synced {
+                self.members.update_groups(&self.state);
+            }
+            return changed;
+        }
+
+        let mut member_changes = Vec::new();
+        for object in &changed {
+            let node = match object {
+                Changed::Node(node) => node.metadata.name.as_deref(),
+                Changed::Pod(pod) => node_of(pod),
+                Changed::Group(_) => {
+                    member_changes.extend(self.members.update_groups(&self.state));
+                    None
+                }
+                _ => None,
+            };
+            member_changes
+                .extend(node.and_then(|node| self.members.update_node(node, &self.state)));
+        }
+        changed.extend(member_changes.into_iter().map(Changed::Member));
+        changed
+    }
+
+    /// Applies events, and never returns.
+    pub async fn follow(&mut self) -> Infallible {
+        loop {
+            self.next().await;
         }
     }
 
-    pub async fn changed(&self) {
-        self.watcher.changed.notified().await;
+    /// Applies events until each watch has listed its objects.
+    pub async fn until_synced(&mut self) {
+        while !self.state.is_synced() {
+            self.next().await;
+        }
+    }
+
+    /// Lists the models and the groups afresh. A watch can lag unnoticed, and a new leader must
+    /// not start from a rollout that its predecessor has replaced.
+    pub async fn list_models_again(&mut self) {
+        self.of_models.tasks.shutdown().await;
+        for _ in 0..self.updates.len() {
+            self.next().await;
+        }
+        self.state.models.is_synced = false;
+        self.state.cluster_models.is_synced = false;
+        self.state.groups.is_synced = false;
+        self.watch_models();
+        self.until_synced().await;
     }
 }
 
-fn drop_images(node: &mut Node) {
-    if let Some(status) = &mut node.status {
-        status.images = None;
+/// Which objects of a kind are watched, and how much of each is kept.
+struct Selection<K> {
+    api: Api<Lean<K>>,
+    config: Config,
+    shrink: fn(&mut K),
+    /// Its answer must not change during an object's life, or the deletion could be missed.
+    keep: fn(&K) -> bool,
+}
+
+fn everywhere<K: Resource<DynamicType = ()>>(client: &Client) -> Selection<K> {
+    Selection {
+        api: Api::all(client.clone()),
+        config: Config::default(),
+        shrink: |_| (),
+        keep: |_| true,
     }
 }
 
-fn drop_pod_metadata(pod: &mut SlimPod) {
-    pod.metadata.labels = None;
-    pod.metadata.annotations = None;
-    pod.metadata.owner_references = None;
-}
-
-trait Watchable:
-    Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static
+fn within<K>(client: &Client, namespace: &str) -> Selection<K>
+where
+    K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
 {
+    Selection {
+        api: Api::namespaced(client.clone(), namespace),
+        ..everywhere(client)
+    }
 }
 
-impl<K> Watchable for K where
-    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static
-{
+impl<K> Selection<K> {
+    fn ours(mut self) -> Self {
+        self.config = self.config.labels(MANAGED_BY_SELECTOR);
+        self
+    }
+
+    fn ours_with(mut self, labels: &str) -> Self {
+        self.config = self
+            .config
+            .labels(&format!("{MANAGED_BY_SELECTOR},{labels}"));
+        self
+    }
+
+    fn with_field(mut self, selector: &str) -> Self {
+        self.config = self.config.fields(selector);
+        self
+    }
+
+    fn named(self, name: &str) -> Self {
+        self.with_field(&format!("metadata.name={name}"))
+    }
+
+    fn shrunk(self, shrink: fn(&mut K)) -> Self {
+        Self { shrink, ..self }
+    }
 }
 
-/// Owns the watches' tasks, which end when it is dropped.
+/// Owns the tasks of some watches, which end when it is dropped.
 struct Watcher {
     client: Client,
-    changed: Arc<Notify>,
+    updates: mpsc::Sender<Update>,
     tasks: JoinSet<()>,
 }
 
 impl Watcher {
-    fn everywhere<K: Watchable>(&mut self, config: Config) -> Store<K> {
-        self.watch(Api::all(self.client.clone()), config, |_| (), |_| true)
-    }
-
-    fn in_namespace<K: Watchable<Scope = NamespaceResourceScope>>(
+    fn spawn<K>(
         &mut self,
-        namespace: &str,
-        config: Config,
-    ) -> Store<K> {
-        self.watch(
-            Api::namespaced(self.client.clone(), namespace),
+        selection: Selection<K>,
+        store: fn(&mut ClusterState) -> &mut Store<K>,
+        changed: fn(Arc<K>) -> Changed,
+    ) where
+        K: Resource<DynamicType = ()> + Indexed + Clone + DeserializeOwned + Debug,
+        K: Send + Sync + 'static,
+    {
+        let Selection {
+            api,
             config,
-            |_| (),
-            |_| true,
-        )
-    }
-
-    /// `shrink` drops fields to save memory. The answer of `keep` must not change during an
-    /// object's life, or the object's deletion could be missed.
-    fn watch<K: Watchable>(
-        &mut self,
-        api: Api<Lean<K>>,
-        config: Config,
-        shrink: fn(&mut K),
-        keep: fn(&K) -> bool,
-    ) -> Store<K> {
-        let is_kept = move |event: &Event<K>| {
-            std::future::ready(match event {
-                Event::Apply(object) | Event::InitApply(object) | Event::Delete(object) => {
-                    keep(object)
-                }
-                Event::Init | Event::InitDone => true,
-            })
-        };
-        let (store, store_writer) = reflector::store();
-        let events = watcher::watcher(api, config)
+            shrink,
+            keep,
+        } = selection;
+        let mut events = watcher::watcher(api, config)
             .default_backoff()
             .map_ok(unwrap_lean)
             .modify(shrink)
-            .try_filter(is_kept)
-            .reflect(store_writer);
-
-        let changed = self.changed.clone();
-        self.tasks.spawn(events.for_each(move |event| {
-            match event {
-                Ok(_) => changed.notify_one(),
-                Err(error) => {
-                    tracing::warn!("the watch of {} is starting again: {error}", K::plural(&()))
+            .boxed();
+        let updates = self.updates.clone();
+        self.tasks.spawn(async move {
+            while let Some(event) = events.next().await {
+                match event {
+                    Ok(Event::Apply(object) | Event::InitApply(object) | Event::Delete(object))
+                        if !keep(&object) => {}
+                    Ok(event) => {
+                        let update = move |state: &mut ClusterState| {
+                            store(state).apply(event).into_iter().map(changed).collect()
+                        };
+                        let _ = updates.send(Box::new(update)).await;
+                    }
+                    Err(error) => {
+                        tracing::warn!("the watch of {} is starting again: {error}", K::plural(&()))
+                    }
                 }
             }
-            std::future::ready(())
-        }));
-        store
+        });
     }
 }
 

@@ -1,7 +1,5 @@
 //! Puts our CA where clients need it: in ConfigMaps for pods, and in the webhooks' configurations.
 
-use std::collections::{BTreeSet, HashMap};
-
 use k8s_openapi::{
     ByteString,
     api::{admissionregistration::v1::MutatingWebhookConfiguration, core::v1::ConfigMap},
@@ -11,54 +9,45 @@ use serde_json::json;
 
 use crate::kubernetes::{
     action::Action,
-    cluster::{
-        object::{each, label},
-        snapshot::Snapshot,
-        view::ClusterView,
-    },
+    cluster::{object::label, state::ClusterState, terms::Term, view::ClusterView},
     drift,
     names::{CA, CA_KEY, MANAGED_BY, PRODUCT, WEBHOOK_PATH},
     objects::metadata::string_map,
 };
 
 /// Our own namespace gets the ConfigMap, and so does each that has a model or a model's claim.
-pub fn plan_config_maps(view: &ClusterView, bundle: &str) -> Vec<Action> {
+pub fn plan_config_map(namespace: &str, view: &ClusterView, bundle: &str) -> Option<Action> {
     let cluster = view.cluster;
-    let mut namespaces = BTreeSet::from([view.settings.namespace.clone()]);
-    namespaces.extend(each(&cluster.models).filter_map(ResourceExt::namespace));
-    namespaces.extend(each(&cluster.model_claims).filter_map(ResourceExt::namespace));
-    namespaces.retain(|namespace| cluster.has_namespace(namespace));
+    let live = cluster.ca_config_maps.get(namespace, CA);
+    let inside = || Term::Namespace(namespace.into());
+    let is_needed = namespace == view.settings.namespace
+        || cluster.models.with(inside()).next().is_some()
+        || cluster.model_claims.with(inside()).next().is_some();
+    if !is_needed || !cluster.has_namespace(namespace) {
+        let ours = live.filter(|live| label(*live, MANAGED_BY) == Some(PRODUCT));
+        return Action::delete_if_ours(ours?);
+    }
 
-    let mut existing: HashMap<_, _> = each(&cluster.ca_config_maps)
-        .map(|live| (live.namespace().unwrap_or_default(), live))
-        .collect();
-    let mut actions = Vec::new();
-    for namespace in namespaces {
-        let live = existing.remove(&namespace);
-        let wanted = ConfigMap {
-            metadata: ObjectMeta {
-                name: Some(CA.into()),
-                namespace: Some(namespace),
-                labels: Some(string_map([(MANAGED_BY, PRODUCT)])),
-                ..ObjectMeta::default()
-            },
-            data: Some(string_map([(CA_KEY, bundle)])),
-            ..ConfigMap::default()
-        };
-        actions.extend(drift::apply(&wanted, live));
-    }
-    for unneeded in existing.into_values() {
-        if label(unneeded, MANAGED_BY) == Some(PRODUCT) {
-            actions.extend(Action::delete_if_ours(unneeded));
-        }
-    }
-    actions
+    let wanted = ConfigMap {
+        metadata: ObjectMeta {
+            name: Some(CA.into()),
+            namespace: Some(namespace.into()),
+            labels: Some(string_map([(MANAGED_BY, PRODUCT)])),
+            ..ObjectMeta::default()
+        },
+        data: Some(string_map([(CA_KEY, bundle)])),
+        ..ConfigMap::default()
+    };
+    drift::apply(&wanted, live)
 }
 
 /// The chart owns the configurations, and may have left them out. It leaves two fields to us: the
 /// CA, and the path of the webhook for labelled pods.
-pub fn plan_webhooks(cluster: &Snapshot, bundle: &str) -> Vec<Action> {
-    let configurations = each(&cluster.webhooks).chain(each(&cluster.read_only_webhooks));
+pub fn plan_webhooks(cluster: &ClusterState, bundle: &str) -> Vec<Action> {
+    let configurations = cluster
+        .webhooks
+        .iter()
+        .chain(cluster.read_only_webhooks.iter());
     configurations
         .filter_map(|live| complete_configuration(live, bundle))
         .collect()
@@ -87,6 +76,11 @@ fn complete_configuration(live: &MutatingWebhookConfiguration, bundle: &str) -> 
 mod tests {
     use super::*;
     use crate::kubernetes::testing::*;
+
+    fn plan_config_maps(view: &ClusterView, bundle: &str) -> Vec<Action> {
+        let plan = |namespace| plan_config_map(namespace, view, bundle);
+        ["own", "team"].into_iter().filter_map(plan).collect()
+    }
 
     fn config_map(namespace: &str) -> serde_json::Value {
         ours(&format!("{namespace}/{CA}"), "").labelled(MANAGED_BY, PRODUCT)

@@ -11,9 +11,9 @@
 //! | [`ca_bundle`] | Our CA in ConfigMaps and in the webhooks' configurations |
 //! | [`gc`] | The cluster free of our objects that nothing owns any more |
 //!
-//! A *plan* is a pure function from a view of the cluster to a list of actions. `group`, `node` and
-//! `gc` apply their own plans. `model` gathers and applies those of `claims` and `writer`, since
-//! their results also go to the engine. The reconciler applies the rest.
+//! Each controller plans one key at a time, such as one model or one node. [`keys`] says which keys
+//! a change concerns. A *plan* is a pure function from a view of the cluster to a list of actions.
+//! A controller gathers its plans into one round of [`Work`], which the reconciler runs.
 //!
 //! Files on nodes are not evicted here. That is the daemon's `gc`, to which the control plane only
 //! supplies what pods mount (`cluster/usage.rs`).
@@ -22,7 +22,94 @@ pub mod ca_bundle;
 pub mod claims;
 pub mod gc;
 pub mod group;
+pub mod keys;
 pub mod model;
 pub mod node;
 pub mod scheduling;
+mod work;
 pub mod writer;
+
+use std::sync::Arc;
+
+use kube::Client;
+
+pub use self::work::Work;
+use self::{
+    claims::{pod_warnings::PodWarnings, read_only},
+    gc::GarbageCollector,
+    group::GroupController,
+    keys::Key,
+    model::ModelController,
+    node::NodeController,
+};
+use super::{
+    apply::Applier,
+    cluster::{state::ClusterState, view::ClusterView},
+    settings::Settings,
+};
+use crate::{engine::Engine, metrics::Metrics};
+
+pub struct Controllers {
+    /// It is `None` until the CA has been read.
+    pub ca_bundle: Option<String>,
+    groups: GroupController,
+    models: ModelController,
+    nodes: NodeController,
+    pod_warnings: PodWarnings,
+    collector: GarbageCollector,
+}
+
+impl Controllers {
+    pub fn new(
+        client: &Client,
+        settings: &Settings,
+        engine: &Arc<Engine>,
+        applier: &Arc<Applier>,
+        metrics: &Arc<Metrics>,
+    ) -> Self {
+        Self {
+            ca_bundle: None,
+            groups: GroupController::new(applier.clone()),
+            models: ModelController::new(client, settings, engine.clone(), applier.clone()),
+            nodes: NodeController::new(engine.clone()),
+            pod_warnings: PodWarnings::new(
+                client.clone(),
+                metrics.writable_mounts.clone(),
+                engine.skipped_items.clone(),
+            ),
+            collector: GarbageCollector::new(metrics.clone()),
+        }
+    }
+
+    pub fn plan(&mut self, key: &Key, view: &ClusterView) -> Work {
+        match key {
+            Key::Admission => {
+                let mut actions = Vec::from_iter(read_only::plan_group_list(view.cluster));
+                if let Some(bundle) = &self.ca_bundle {
+                    actions.extend(ca_bundle::plan_webhooks(view.cluster, bundle));
+                }
+                Work::of(actions)
+            }
+            Key::Group(name) => self.groups.plan(name, view),
+            Key::Model(model) => self.models.plan(model, view),
+            Key::Namespace(name) => {
+                let bundle = self.ca_bundle.as_ref();
+                Work::of(bundle.and_then(|bundle| ca_bundle::plan_config_map(name, view, bundle)))
+            }
+            Key::Node(name) => self.nodes.plan(name, view),
+            Key::Pod { namespace, name } => self.pod_warnings.plan(namespace, name, view.cluster),
+            Key::Claim(claim) => scheduling::plan(claim, view),
+            Key::Jobs => self.collector.plan(&self.models.active_runs(), view),
+        }
+    }
+
+    /// Returns the keys that a daemon's report, or a change of its connection, concerns.
+    pub fn note_daemon(&mut self, node: &str, view: &ClusterView) -> Vec<Key> {
+        self.nodes.note_daemon(node, view)
+    }
+
+    /// Call this when the admission policy's list of groups may have changed, before any plan.
+    pub fn forget_unlisted_groups(&mut self, cluster: &ClusterState) {
+        self.models.pod_checks.forget_unlisted(cluster);
+    }
+}

@@ -10,17 +10,19 @@
 //! A writer's Job is created only once its claim is bound. It needs this too, since the scheduler
 //! may learn of the binding later than we do.
 
-use std::collections::HashSet;
+use std::time::Duration;
 
 use k8s_openapi::{api::core::v1::PersistentVolumeClaim, jiff::Timestamp};
 use kube::ResourceExt;
 use serde_json::json;
 
+use super::Work;
 use crate::kubernetes::{
     action::{Action, Change, is_ours},
     cluster::{
-        object::{claims_of, each, is_bound, is_deleted, label, named, node_of},
-        snapshot::Snapshot,
+        object::{is_bound, is_deleted, label},
+        state::ClusterState,
+        terms::{ClaimId, Term},
         view::ClusterView,
     },
     crds::group::ManagementState,
@@ -33,38 +35,41 @@ const RETRIES_SINCE: &str = "modelcache.dev/scheduling-retries-since";
 const RETRY: &str = "modelcache.dev/scheduling-retry";
 const LAST_RETRY_SECONDS: i64 = 256;
 
-pub fn plan(view: &ClusterView) -> Vec<Action> {
-    let cluster = view.cluster;
-    let awaited = awaited_claims(cluster);
-    each(&cluster.claims)
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+pub fn plan(id: &ClaimId, view: &ClusterView) -> Work {
+    let Some(claim) = awaited_claim(id, view.cluster) else {
+        return Work::default();
+    };
+    let mut work = Work::of(ask_for_retry(claim, view.now));
+    if claim.annotations().get(RETRY) != Some(&retry_number(LAST_RETRY_SECONDS)) {
+        work.requeue_within(CHECK_INTERVAL);
+    }
+    work
+}
+
+/// Returns the claim if it is a usable one of ours, and a pod without a node mounts it.
+fn awaited_claim<'a>(id: &ClaimId, cluster: &'a ClusterState) -> Option<&'a PersistentVolumeClaim> {
+    let ClaimId { namespace, name } = id;
+    let of_group = cluster.claims.get(namespace, name);
+    let claim = of_group
         .filter(|claim| !is_unmanaged(claim, cluster))
-        .chain(each(&cluster.job_claims))
-        .chain(each(&cluster.model_claims))
-        .filter(|claim| is_ours(*claim) && is_bound(claim) && !is_deleted(*claim))
-        .filter(|claim| awaited.contains(&(claim.namespace(), claim.name_any())))
-        .filter_map(|claim| ask_for_retry(claim, view.now))
-        .collect()
+        .or(cluster.job_claims.get(namespace, name))
+        .or(cluster.model_claims.get(namespace, name))?;
+    let awaits = || Term::Awaits(id.clone());
+    let is_awaited = cluster.pods.with(awaits()).next().is_some()
+        || cluster.job_pods.with(awaits()).next().is_some()
+        || cluster.model_pods.with(awaits()).next().is_some();
+    (is_awaited && is_ours(claim) && is_bound(claim) && !is_deleted(claim)).then_some(claim)
 }
 
-/// The namespace and name of each claim that a pod without a node mounts.
-fn awaited_claims(cluster: &Snapshot) -> HashSet<(Option<String>, String)> {
-    let mut awaited = HashSet::new();
-    for pod in each(&cluster.pods).chain(each(&cluster.job_pods)) {
-        if node_of(pod).is_none() {
-            awaited.extend(claims_of(pod).map(|claim| (pod.namespace(), claim.into())));
-        }
-    }
-    for pod in each(&cluster.model_pods) {
-        if pod.node().is_none() {
-            awaited.extend(pod.claims().map(|(claim, _)| (pod.namespace(), claim)));
-        }
-    }
-    awaited
+fn retry_number(seconds: i64) -> String {
+    (seconds.clamp(1, LAST_RETRY_SECONDS).ilog2() + 1).to_string()
 }
 
-fn is_unmanaged(claim: &PersistentVolumeClaim, cluster: &Snapshot) -> bool {
+fn is_unmanaged(claim: &PersistentVolumeClaim, cluster: &ClusterState) -> bool {
     label(claim, GROUP)
-        .and_then(|name| named(&cluster.groups, name))
+        .and_then(|name| cluster.groups.named(name))
         .is_some_and(|group| group.spec.management_state == ManagementState::Unmanaged)
 }
 
@@ -72,8 +77,7 @@ fn ask_for_retry(claim: &PersistentVolumeClaim, now: Timestamp) -> Option<Action
     let annotations = claim.annotations();
     let since = annotations.get(RETRIES_SINCE);
     let since = since.and_then(|time| time.parse().ok()).unwrap_or(now);
-    let seconds = now.duration_since(since).as_secs();
-    let due = (seconds.clamp(1, LAST_RETRY_SECONDS).ilog2() + 1).to_string();
+    let due = retry_number(now.duration_since(since).as_secs());
     if annotations.get(RETRY) == Some(&due) {
         return None;
     }
@@ -96,8 +100,17 @@ mod tests {
     use super::*;
     use crate::kubernetes::{names::component, testing::*};
 
+    fn actions(view: &ClusterView) -> Vec<Action> {
+        let claims = [("own", "modelcache-g"), ("init", "run"), ("team", "m.g")];
+        let ids = claims.map(|(namespace, name)| ClaimId {
+            namespace: namespace.into(),
+            name: name.into(),
+        });
+        ids.iter().flat_map(|id| plan(id, view).actions).collect()
+    }
+
     fn annotated(cluster: &TestCluster) -> Vec<String> {
-        let actions = plan(&cluster.view()).into_iter();
+        let actions = actions(&cluster.view()).into_iter();
         actions.map(|action| action.target.name).collect()
     }
 
@@ -151,7 +164,7 @@ mod tests {
             let cluster = with_model_pod(claim.clone(), server());
             let mut view = cluster.view();
             view.now = seconds_ago(1200 - second);
-            for action in plan(&view) {
+            for action in actions(&view) {
                 let Change::Merge(patch) = action.change else {
                     panic!("not a merge patch")
                 };

@@ -19,11 +19,7 @@ use serde_json::json;
 use super::metadata::{owned_by, string_map};
 use crate::kubernetes::{
     action::{Action, Change},
-    cluster::{
-        membership::node_selector,
-        object::{is_bound, named},
-        view::ClusterView,
-    },
+    cluster::{membership::node_selector, object::is_bound, view::ClusterView},
     crds::group::CacheNodeGroup,
     drift,
     names::{self, MODEL, STORAGE_CLASS},
@@ -73,8 +69,8 @@ impl<'a> LocalVolume<'a> {
         view: &ClusterView<'a>,
         actions: &mut Vec<Action>,
     ) -> Option<&'a PersistentVolumeClaim> {
-        let volume = named(&view.cluster.volumes, &self.volume_name);
-        let claim = named(&view.cluster.job_claims, &self.claim_name);
+        let volume = view.cluster.volumes.named(&self.volume_name);
+        let claim = view.cluster.job_claims.named(&self.claim_name);
         actions.extend(self.apply(volume, claim));
         let claim = claim?;
         if is_bound(claim) {

@@ -144,7 +144,7 @@ impl<'a> Swarm<'a> {
     fn fetching(&self) -> impl Iterator<Item = (&'a NodeName, &Participant<'a>, &'a FetchReport)> {
         self.0
             .iter()
-            .filter_map(|(name, node)| Some((*name, node, node.replica.fetch.as_ref()?)))
+            .filter_map(|(name, node)| Some((*name, node, node.replica.fetch.as_deref()?)))
     }
 
     fn is_fetching(&self, name: &NodeName) -> bool {

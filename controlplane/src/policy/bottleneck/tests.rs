@@ -81,12 +81,14 @@ impl Simulation<'_> {
         let key = ModelKey::parse("", "m").unwrap();
         let replica = ReplicaReport {
             traffic: self.traffic[index],
-            fetch: (done < size).then(|| FetchReport {
-                shares_done: vec![done],
-                shares_left: vec![size - done],
-                peer_rates: self.peer_rates[index].clone(),
-                is_yielding: self.nodes[index].is_yielding,
-                ..FetchReport::default()
+            fetch: (done < size).then(|| {
+                Box::new(FetchReport {
+                    shares_done: vec![done],
+                    shares_left: vec![size - done],
+                    peer_rates: self.peer_rates[index].clone(),
+                    is_yielding: self.nodes[index].is_yielding,
+                    ..FetchReport::default()
+                })
             }),
             ..ReplicaReport::new(key, self.revision.pin, state, done, size)
         };

@@ -1,6 +1,6 @@
 //! Decides the models' claims and volumes: one pair for each model, group and namespace.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashSet};
 
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use kube::ResourceExt;
@@ -12,9 +12,11 @@ use crate::{
         action::Action,
         cluster::{
             object::{
-                each, expected_volume, is_bound, is_deleted, is_lost, is_on_its_own_volume,
-                model_of, named, path_of,
+                expected_volume, is_bound, is_deleted, is_lost, is_on_its_own_volume, model_of,
+                path_of,
             },
+            terms::Term,
+            usage,
             view::ClusterView,
         },
         crds::group::CacheNodeGroup,
@@ -24,19 +26,16 @@ use crate::{
     policy::{condition::name_some, placement::Placement},
 };
 
-/// Plans one pass. Call [`Self::plan_model`] for every model, and then [`Self::plan_unused`].
+/// Plans one model. Call [`Self::plan_model`] if the model exists, and then [`Self::plan_unused`].
 pub struct ClaimPlanner<'a> {
+    model: &'a ModelKey,
     view: &'a ClusterView<'a>,
     /// The scopes in which the watch is known to have every pod that could write to a claim.
     checked: &'a HashSet<Scope>,
-    /// The live claims, by the name of the volume that each should have.
-    claims: HashMap<String, &'a PersistentVolumeClaim>,
-    /// Each model's volumes that pods hold.
-    held_volumes: HashMap<ModelKey, Vec<&'a String>>,
-    /// The volumes that the models planned so far need.
+    /// The volumes that the model needs.
     wanted_volumes: HashSet<String>,
-    /// The groups of each model planned so far.
-    planned_groups: HashMap<ModelKey, HashSet<String>>,
+    /// The groups that the model is on.
+    groups: HashSet<String>,
 }
 
 #[derive(Default)]
@@ -50,34 +49,28 @@ pub struct ClaimsPlan {
 }
 
 impl<'a> ClaimPlanner<'a> {
-    pub fn new(view: &'a ClusterView<'a>, checked: &'a HashSet<Scope>) -> Self {
-        let mut held_volumes = HashMap::<_, Vec<_>>::new();
-        for volume in view.usage.by_volume.keys() {
-            if let Some(model) = named(&view.cluster.volumes, volume).and_then(model_of) {
-                held_volumes.entry(model).or_default().push(volume);
-            }
-        }
+    pub fn new(
+        model: &'a ModelKey,
+        view: &'a ClusterView<'a>,
+        checked: &'a HashSet<Scope>,
+    ) -> Self {
         Self {
+            model,
             view,
             checked,
-            claims: each(&view.cluster.model_claims)
-                .map(|claim| (expected_volume(claim), claim))
-                .collect(),
-            held_volumes,
             wanted_volumes: HashSet::new(),
-            planned_groups: HashMap::new(),
+            groups: HashSet::new(),
         }
     }
 
-    pub fn plan_model(&mut self, model: &ModelKey, placement: &Placement) -> ClaimsPlan {
+    pub fn plan_model(&mut self, placement: &Placement) -> ClaimsPlan {
+        let model = self.model;
         let cluster = self.view.cluster;
         let mut plan = ClaimsPlan::default();
-        self.planned_groups.insert(
-            model.clone(),
-            placement.groups.keys().map(Name::to_string).collect(),
-        );
+        self.groups = placement.groups.keys().map(Name::to_string).collect();
+
         for (group_name, selected_namespaces) in &placement.groups {
-            let Some(group) = named(&cluster.groups, group_name.as_str()) else {
+            let Some(group) = cluster.groups.named(group_name.as_str()) else {
                 continue;
             };
             let mut namespaces: Vec<_> = selected_namespaces.iter().collect();
@@ -96,7 +89,7 @@ impl<'a> ClaimPlanner<'a> {
                 plan.bound.push(claim_name);
             }
         }
-        plan.error = plan.error.or_else(|| self.revoked_pods_error(model));
+        plan.error = plan.error.or_else(|| self.revoked_pods_error());
         plan
     }
 
@@ -121,8 +114,12 @@ impl<'a> ClaimPlanner<'a> {
     /// Returns whether pods can use the claim.
     fn plan_claim(&mut self, wanted: &LocalVolume, plan: &mut ClaimsPlan) -> bool {
         self.wanted_volumes.insert(wanted.volume_name.clone());
-        let volume = named(&self.view.cluster.volumes, &wanted.volume_name);
-        let claim = self.claims.get(&wanted.volume_name).copied();
+        let volume = self.view.cluster.volumes.named(&wanted.volume_name);
+        let claim = self
+            .view
+            .cluster
+            .model_claims
+            .get(wanted.claim_namespace, &wanted.claim_name);
 
         // A volume's path cannot be changed, and a volume goes only after its claim.
         let outdated_volume =
@@ -138,8 +135,8 @@ impl<'a> ClaimPlanner<'a> {
         if !is_ready && !self.may_create(wanted, plan) {
             return false;
         }
-        let writable = self.view.usage.writable_by_volume.get(&wanted.volume_name);
-        if let Some(error) = read_only::writable_mounts_error(writable.into_iter().flatten()) {
+        let writable = usage::writers(&wanted.volume_name, self.view.cluster);
+        if let Some(error) = read_only::writable_mounts_error(writable) {
             plan.error = Some(error);
         }
         plan.actions.extend(wanted.apply(volume, claim));
@@ -161,7 +158,8 @@ impl<'a> ClaimPlanner<'a> {
         plan.actions.extend(claim.and_then(Action::delete));
         plan.actions
             .extend(outdated_volume.and_then(Action::delete));
-        if let Some(pods) = self.view.usage.by_volume.get(&wanted.volume_name) {
+        let pods = usage::ids(usage::holders(&wanted.volume_name, self.view.cluster));
+        if !pods.is_empty() {
             let message = format!(
                 "the claim {}/{} has to be made anew, and new pods cannot use it until these are \
                  gone; delete {}",
@@ -176,8 +174,8 @@ impl<'a> ClaimPlanner<'a> {
 
     /// Whether it is certain that a new claim would give no pod a writable mount.
     fn may_create(&self, wanted: &LocalVolume, plan: &mut ClaimsPlan) -> bool {
-        if let Some(pods) = self.view.usage.writable_by_volume.get(&wanted.volume_name) {
-            let pods: BTreeSet<_> = pods.iter().map(|pod| pod.id()).collect();
+        let pods = usage::ids(usage::writers(&wanted.volume_name, self.view.cluster));
+        if !pods.is_empty() {
             let message = format!(
                 "the claim {}/{} is not made while pods would mount it without readOnly; delete {}",
                 wanted.claim_namespace,
@@ -204,22 +202,22 @@ impl<'a> ClaimPlanner<'a> {
     }
 
     /// Whether a cluster-wide model is still on the volume's group, but no longer selects the
-    /// volume's namespace. The model must have been planned.
-    fn is_revoked(&self, model: &ModelKey, volume: &str) -> bool {
-        let is_on_group = self
-            .planned_groups
-            .get(model)
-            .is_some_and(|groups| groups.contains(names::group_of(volume)));
-        model.is_cluster_wide() && is_on_group && !self.wanted_volumes.contains(volume)
+    /// volume's namespace.
+    fn is_revoked(&self, volume: &str) -> bool {
+        self.model.is_cluster_wide()
+            && self.groups.contains(names::group_of(volume))
+            && !self.wanted_volumes.contains(volume)
     }
 
-    fn revoked_pods_error(&self, model: &ModelKey) -> Option<Error> {
-        let revoked = self
-            .held_volumes
-            .get(model)?
-            .iter()
-            .filter(|volume| self.is_revoked(model, volume));
-        let pods = name_some(revoked.flat_map(|volume| &self.view.usage.by_volume[*volume]));
+    fn revoked_pods_error(&self) -> Option<Error> {
+        let cluster = self.view.cluster;
+        let volumes = cluster.volumes.with(Term::Model(self.model.clone()));
+        let revoked = volumes
+            .map(ResourceExt::name_any)
+            .filter(|volume| self.is_revoked(volume));
+        let pods = name_some(usage::ids(
+            revoked.flat_map(|volume| usage::holders(&volume, cluster)),
+        ));
         if pods.is_empty() {
             return None;
         }
@@ -229,37 +227,51 @@ impl<'a> ClaimPlanner<'a> {
         Some(Error::new(Reason::ClaimInUse, message))
     }
 
-    /// Deletes the claims and volumes that no model needs.
+    /// Deletes the model's claims and volumes that it does not need.
     ///
     /// A claim that pods hold outlasts its model, so that a model that was deleted by mistake can
     /// come back under them. A revoked claim goes at once.
-    pub fn plan_unused(mut self) -> Vec<Action> {
+    pub fn plan_unused(self) -> Vec<Action> {
+        let cluster = self.view.cluster;
+        let of_model = || Term::Model(self.model.clone());
         let mut actions = Vec::new();
-        for volume in each(&self.view.cluster.volumes) {
+        for volume in cluster.volumes.with(of_model()) {
             let name = volume.name_any();
-            if self.wanted_volumes.contains(&name) {
+            let is_held = || !usage::holders(&name, cluster).is_empty() && !self.is_revoked(&name);
+            if self.wanted_volumes.contains(&name) || is_held() {
                 continue;
             }
-            let Some(model) = model_of(volume) else {
-                continue;
-            };
-            let claim = self.claims.remove(&name);
-            if self.view.usage.by_volume.contains_key(&name) && !self.is_revoked(&model, &name) {
-                continue;
-            }
+            let claim = names::parse_model_volume(&name)
+                .and_then(|(namespace, claim)| cluster.model_claims.get(namespace, claim));
             actions.extend(match claim {
                 Some(claim) => Action::delete_if_ours(claim),
                 None => Action::delete_if_ours(volume),
             });
         }
 
-        // The unwanted claims that are left have lost their volumes.
-        for (volume_name, claim) in self.claims {
-            if !self.wanted_volumes.contains(&volume_name) && is_on_its_own_volume(claim) {
+        for claim in cluster.model_claims.with(of_model()) {
+            let volume = expected_volume(claim);
+            let has_volume = cluster.volumes.named(&volume).and_then(model_of).is_some();
+            if !has_volume
+                && !self.wanted_volumes.contains(&volume)
+                && is_on_its_own_volume(claim)
+                && self.answers_for(claim)
+            {
                 actions.extend(Action::delete_if_ours(claim));
             }
         }
         actions
+    }
+
+    /// Whether a claim that has no volume is this model's to delete. Its name fits two models, and
+    /// the other may have just created it. The namespace's own model comes first.
+    fn answers_for(&self, claim: &PersistentVolumeClaim) -> bool {
+        let namespace = claim.namespace().unwrap_or_default();
+        let models = names::models_of_claim(&namespace, &claim.name_any());
+        let existing = models
+            .iter()
+            .find(|model| self.view.cluster.model(model).is_some());
+        existing.or(models.first()) == Some(self.model)
     }
 }
 
@@ -292,15 +304,16 @@ mod tests {
             group: "g".into(),
         }]
         .into();
-        let mut planner = ClaimPlanner::new(&view, &checked);
+        let model = ModelKey::parse(namespace.unwrap_or("team"), "m").unwrap();
+        let mut planner = ClaimPlanner::new(&model, &view, &checked);
         let mut plan = ClaimsPlan::default();
-        if let Some(namespace) = namespace {
+        if namespace.is_some() {
             let selected = selected.iter().map(|name| name.parse().unwrap()).collect();
             let placement = Placement {
                 groups: [("g".parse().unwrap(), selected)].into(),
                 ..Placement::default()
             };
-            plan = planner.plan_model(&ModelKey::parse(namespace, "m").unwrap(), &placement);
+            plan = planner.plan_model(&placement);
         }
         plan.actions.extend(planner.plan_unused());
         plan
@@ -357,7 +370,7 @@ mod tests {
             TestCluster::model_claim().in_phase("Lost"),
         );
         let mut without_volume = with_claim_on("team/m");
-        let volume = json!(*without_volume.objects.volumes.remove(0));
+        let volume = json!(without_volume.objects.volumes.iter().next());
         add(&mut without_volume.objects.volumes, volume.deleted());
         for cluster in [lost, without_volume] {
             assert_eq!(
@@ -380,6 +393,25 @@ mod tests {
             add(&mut cluster.objects.model_claims, claim);
             assert_eq!(deletions(&plan_for(&cluster, None, &[]).actions), deleted);
         }
+    }
+
+    #[test]
+    fn a_new_claim_of_a_cluster_model_is_not_taken_for_a_deleted_namesakes() {
+        let mut cluster = TestCluster::new();
+        add(
+            &mut cluster.objects.model_claims,
+            TestCluster::model_claim(),
+        );
+        let spec = json!({ "source": "o/m", "nodeGroups": ["g"], "namespaceSelector": {} });
+        add(
+            &mut cluster.objects.cluster_models,
+            plain("m").with(&["spec"], spec),
+        );
+        assert_eq!(deletions(&plan_for(&cluster, None, &[]).actions), NOTHING);
+        assert_eq!(
+            deletions(&plan_for(&cluster, Some("_cluster"), &[]).actions),
+            [CLAIM]
+        );
     }
 
     #[test]

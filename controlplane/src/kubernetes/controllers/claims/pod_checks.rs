@@ -1,58 +1,46 @@
-//! Checks a namespace's pods before it gets claims, and warns pods whose mounts are wrong.
+//! Checks a namespace's pods before it gets claims.
 
-use std::collections::{BTreeSet, HashSet};
-
-use futures::{StreamExt, future::join_all, stream};
-use kube::{
-    Client, Resource, ResourceExt,
-    runtime::events::{Event, EventType},
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    sync::Arc,
+    time::{Duration, Instant},
 };
-use modelcache_manifest::{Reason, quoted};
-use prometheus_client::metrics::{counter::Counter, gauge::Gauge};
+
+use futures::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, Shared},
+    stream,
+};
+use kube::Client;
 
 use super::read_only::{self, Scope};
-use crate::kubernetes::{
-    cluster::{pods, slim_pod::SlimPod, snapshot::Snapshot, view::ClusterView},
-    events,
-};
+use crate::kubernetes::cluster::{pods, slim_pod::SlimPod, state::ClusterState};
 
 const NAMESPACES_AT_ONCE: usize = 8;
-/// These two limit how long a pass takes. The rest follows in the next one.
-const NAMESPACES_PER_PASS: usize = 64;
-const WARNINGS_PER_PASS: usize = 16;
-const UNKNOWN_SUB_PATH: &str = "UnknownSubPath";
+/// After a failed check, the namespace's pods are listed again no sooner than this.
+pub const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct PodChecks {
     client: Client,
-    writable_mounts: Gauge,
-    skipped_items: Counter,
     checked: HashSet<Scope>,
-    warned: HashSet<WarningId>,
+    /// They are keyed by namespace.
+    listings: HashMap<String, Listing>,
 }
 
-/// A pod's uid, and the reason of a warning.
-type WarningId = (String, &'static str);
-
-struct PodWarning<'a> {
-    pod: &'a SlimPod,
-    reason: &'static str,
-    message: String,
-}
-
-impl PodWarning<'_> {
-    fn id(&self) -> WarningId {
-        (self.pod.uid().unwrap_or_default(), self.reason)
-    }
+struct Listing {
+    /// The groups that the admission policy knew before the listing began.
+    groups: Vec<String>,
+    started_at: Instant,
+    /// It gives `None` after an error.
+    pods: Shared<BoxFuture<'static, Option<Arc<[SlimPod]>>>>,
 }
 
 impl PodChecks {
-    pub fn new(client: Client, writable_mounts: Gauge, skipped_items: Counter) -> Self {
+    pub fn new(client: Client) -> Self {
         Self {
             client,
-            writable_mounts,
-            skipped_items,
             checked: HashSet::new(),
-            warned: HashSet::new(),
+            listings: HashMap::new(),
         }
     }
 
@@ -61,113 +49,75 @@ impl PodChecks {
         &self.checked
     }
 
-    /// Call this for each snapshot, before any plan. Pods may get past the admission policy while
-    /// their group is not listed.
-    pub fn forget_unlisted(&mut self, cluster: &Snapshot) {
+    /// Pods may get past the admission policy while their group is not listed.
+    pub fn forget_unlisted(&mut self, cluster: &ClusterState) {
         let listed = read_only::listed_groups(cluster);
         self.checked
             .retain(|scope| listed.contains(scope.group.as_str()));
+        self.listings.clear();
     }
 
-    /// Lists the pods of each scope whose group the policy knows, and compares them with those of
-    /// the watch. Returns whether any scope has passed.
-    pub async fn check(&mut self, mut scopes: BTreeSet<Scope>, cluster: &Snapshot) -> bool {
-        let listed = read_only::listed_groups(cluster);
-        scopes.retain(|scope| listed.contains(scope.group.as_str()));
-        let namespaces: BTreeSet<_> = scopes.iter().map(|scope| scope.namespace.clone()).collect();
-        let client = self.client.clone();
-        let requests = stream::iter(namespaces)
-            .take(NAMESPACES_PER_PASS)
-            .map(move |namespace| {
-                let client = client.clone();
-                async move { (pods::in_namespace(&client, &namespace).await, namespace) }
+    /// Compares the listings that have ended with the pods of the watch.
+    pub fn take_listings(&mut self, cluster: &ClusterState) {
+        let known_scopes = self.checked.len();
+        self.listings
+            .retain(|namespace, listing| match listing.pods.peek() {
+                Some(Some(pods)) if read_only::are_all_watched(pods, cluster) => {
+                    self.checked
+                        .extend(listing.groups.iter().map(|group| Scope {
+                            namespace: namespace.clone(),
+                            group: group.clone(),
+                        }));
+                    false
+                }
+                Some(_) => listing.started_at.elapsed() < RETRY_INTERVAL,
+                None => true,
             });
-        let listings: Vec<_> = requests
-            .buffer_unordered(NAMESPACES_AT_ONCE)
-            .collect()
-            .await;
-
-        let checked_before = self.checked.len();
-        for (listing, namespace) in listings {
-            match listing {
-                Ok(pods) if read_only::are_all_watched(&pods, cluster) => {
-                    self.checked.extend(
-                        scopes
-                            .iter()
-                            .filter(|scope| scope.namespace == namespace)
-                            .cloned(),
-                    );
-                }
-                Ok(_) => {}
-                Err(error) => {
-                    tracing::warn!("the claims of namespace {namespace} have to wait: {error}")
-                }
-            }
+        if self.checked.len() > known_scopes && self.listings.is_empty() {
+            self.checked
+                .retain(|scope| cluster.has_namespace(&scope.namespace));
         }
-        self.checked.len() > checked_before
     }
 
-    /// Gives each pod whose mount is wrong one event, and one line in the log.
-    pub async fn warn(&mut self, view: &ClusterView<'_>) {
-        let warnings = pod_warnings(view);
-        let ids: HashSet<_> = warnings.iter().map(PodWarning::id).collect();
-        let writable_pods = ids
+    /// Returns a call that lists the pods of these scopes, as far as the policy knows their groups.
+    /// Models that wait for the same namespace share its listing.
+    pub fn list(
+        &mut self,
+        scopes: &BTreeSet<Scope>,
+        cluster: &ClusterState,
+    ) -> Option<BoxFuture<'static, ()>> {
+        let listed = read_only::listed_groups(cluster);
+        let mut unfinished = Vec::new();
+        for scope in scopes
             .iter()
-            .filter(|(_, reason)| *reason != UNKNOWN_SUB_PATH)
-            .count();
-        self.writable_mounts.set(writable_pods as i64);
-        self.warned.retain(|id| ids.contains(id));
-
-        let mut new = Vec::new();
-        for warning in warnings {
-            if new.len() < WARNINGS_PER_PASS && self.warned.insert(warning.id()) {
-                new.push(warning);
+            .filter(|scope| listed.contains(scope.group.as_str()))
+        {
+            let listing = self.listings.entry(scope.namespace.clone());
+            let listing = listing.or_insert_with_key(|namespace| Listing {
+                groups: listed.iter().map(ToString::to_string).collect(),
+                started_at: Instant::now(),
+                pods: list_pods(self.client.clone(), namespace.clone())
+                    .boxed()
+                    .shared(),
+            });
+            if listing.pods.peek().is_none() {
+                unfinished.push(listing.pods.clone());
             }
         }
-        join_all(new.into_iter().map(|warning| self.publish(warning))).await;
-    }
-
-    async fn publish(&self, warning: PodWarning<'_>) {
-        let PodWarning {
-            pod,
-            reason,
-            message,
-        } = warning;
-        tracing::warn!(pod = %pod.id(), %reason, "{message}");
-        if reason == UNKNOWN_SUB_PATH {
-            self.skipped_items.inc();
+        if unfinished.is_empty() {
+            return None;
         }
-        let event = Event {
-            type_: EventType::Warning,
-            reason: reason.into(),
-            note: Some(message),
-            action: "Reconcile".into(),
-            secondary: None,
-        };
-        events::publish(&self.client, &pod.object_ref(&()), &[event]).await;
+        let listings = stream::iter(unfinished).buffer_unordered(NAMESPACES_AT_ONCE);
+        Some(listings.for_each(|_| std::future::ready(())).boxed())
     }
 }
 
-fn pod_warnings<'a>(view: &'a ClusterView) -> Vec<PodWarning<'a>> {
-    let mut warnings = Vec::new();
-    for mount in read_only::writable_mounts(view) {
-        warnings.push(PodWarning {
-            pod: mount.pod,
-            reason: Reason::WritableMount.as_str(),
-            message:
-                "it can change a model's files; delete it, and set readOnly: true on its claim"
-                    .into(),
-        });
+async fn list_pods(client: Client, namespace: String) -> Option<Arc<[SlimPod]>> {
+    match pods::in_namespace(&client, &namespace).await {
+        Ok(pods) => Some(pods.into()),
+        Err(error) => {
+            tracing::warn!("the claims of namespace {namespace} have to wait: {error}");
+            None
+        }
     }
-    for (pod, name) in &view.usage.unknown_sub_paths {
-        warnings.push(PodWarning {
-            pod,
-            reason: UNKNOWN_SUB_PATH,
-            message: format!(
-                "its subPath {} is no revision; write current, a revision or a commit",
-                quoted(name)
-            ),
-        });
-    }
-    warnings
 }

@@ -7,10 +7,7 @@
 //! The policy has not seen the pods that were created before it knew their group. So a claim is
 //! created only after its group is listed, and its namespace has been checked for such pods.
 
-use std::{
-    collections::{BTreeSet, HashSet},
-    sync::Arc,
-};
+use std::collections::BTreeSet;
 
 use kube::ResourceExt;
 use modelcache_manifest::{Error, Reason, Result};
@@ -19,12 +16,7 @@ use serde_json::json;
 use crate::{
     kubernetes::{
         action::{Action, Change},
-        cluster::{
-            object::{each, model_of, named},
-            slim_pod::SlimPod,
-            snapshot::Snapshot,
-            view::ClusterView,
-        },
+        cluster::{object::model_of, slim_pod::SlimPod, state::ClusterState, terms::Term, usage},
         names::{self, READ_ONLY_GROUPS, STORAGE_CLASS},
     },
     policy::condition::name_some,
@@ -37,15 +29,9 @@ pub struct Scope {
     pub group: String,
 }
 
-/// A pod that can write to a model now.
-pub struct WritableMount<'a> {
-    pub group: &'a str,
-    pub pod: &'a Arc<SlimPod>,
-}
-
 /// The groups that the admission policy knows.
-pub fn listed_groups(cluster: &Snapshot) -> BTreeSet<&str> {
-    let class = named(&cluster.storage_classes, STORAGE_CLASS);
+pub fn listed_groups(cluster: &ClusterState) -> BTreeSet<&str> {
+    let class = cluster.storage_classes.named(STORAGE_CLASS);
     let list = class.and_then(|class| class.annotations().get(READ_ONLY_GROUPS));
     list.into_iter()
         .flat_map(|list| list.split_terminator(','))
@@ -53,14 +39,18 @@ pub fn listed_groups(cluster: &Snapshot) -> BTreeSet<&str> {
 }
 
 /// Lists every group. A deleted group stays listed for as long as it has a model's volume.
-pub fn plan_group_list(cluster: &Snapshot) -> Option<Action> {
-    let class = named(&cluster.storage_classes, STORAGE_CLASS)?;
-    let mut groups: BTreeSet<_> = each(&cluster.groups)
+pub fn plan_group_list(cluster: &ClusterState) -> Option<Action> {
+    let class = cluster.storage_classes.named(STORAGE_CLASS)?;
+    let mut groups: BTreeSet<_> = cluster
+        .groups
+        .iter()
         .filter_map(|group| group.metadata.name.as_deref())
         .collect();
-    for volume in each(&cluster.volumes).filter(|volume| model_of(volume).is_some()) {
-        groups.extend(volume.metadata.name.as_deref().map(names::group_of));
-    }
+    let has_model_volume = |group: &&str| {
+        let mut volumes = cluster.volumes.with(Term::Group((*group).into()));
+        volumes.any(|volume| model_of(volume).is_some())
+    };
+    groups.extend(cluster.volumes.groups().filter(has_model_volume));
     if groups == listed_groups(cluster) {
         return None;
     }
@@ -71,7 +61,7 @@ pub fn plan_group_list(cluster: &Snapshot) -> Option<Action> {
     ))
 }
 
-pub fn check_storage_class(cluster: &Snapshot) -> Result<()> {
+pub fn check_storage_class(cluster: &ClusterState) -> Result<()> {
     if !cluster.storage_classes.is_empty() {
         return Ok(());
     }
@@ -83,33 +73,37 @@ pub fn check_storage_class(cluster: &Snapshot) -> Result<()> {
 }
 
 /// Whether the watch has shown each of `pods` that could write to a claim.
-pub fn are_all_watched(pods: &[SlimPod], cluster: &Snapshot) -> bool {
-    let watched: HashSet<_> = each(&cluster.model_pods)
-        .map(|pod| &pod.metadata.uid)
-        .collect();
-    pods.iter()
-        .all(|pod| watched.contains(&pod.metadata.uid) || pod.writable_claims().is_empty())
+pub fn are_all_watched(pods: &[SlimPod], cluster: &ClusterState) -> bool {
+    pods.iter().all(|pod| {
+        let watched = cluster
+            .model_pods
+            .get(&pod.namespace().unwrap_or_default(), &pod.name_any());
+        watched.is_some_and(|watched| watched.uid() == pod.uid())
+            || pod.writable_claims().is_empty()
+    })
 }
 
-pub fn writable_mounts<'a>(view: &'a ClusterView) -> Vec<WritableMount<'a>> {
-    let mut mounts = Vec::new();
-    for (volume, pods) in &view.usage.writable_by_volume {
-        if named(&view.cluster.volumes, volume)
-            .and_then(model_of)
-            .is_some()
-        {
-            let group = names::group_of(volume);
-            mounts.extend(pods.iter().map(|pod| WritableMount { group, pod }));
-        }
+/// The claims through which the pod can write to a model now.
+pub fn writable_model_claims(pod: &SlimPod, cluster: &ClusterState) -> Vec<String> {
+    if pod.has_ended() {
+        return Vec::new();
     }
-    mounts
+    let namespace = pod.namespace().unwrap_or_default();
+    let is_of_model = |claim: &String| {
+        let volume = cluster
+            .volumes
+            .named(&names::model_volume(&namespace, claim));
+        volume.and_then(model_of).is_some()
+    };
+    pod.writable_claims()
+        .into_iter()
+        .filter(is_of_model)
+        .collect()
 }
 
 /// Returns `None` if there are no such pods.
-pub fn writable_mounts_error<'a>(
-    pods: impl IntoIterator<Item = &'a Arc<SlimPod>>,
-) -> Option<Error> {
-    let pods: BTreeSet<_> = pods.into_iter().map(|pod| pod.id()).collect();
+pub fn writable_mounts_error<'a>(pods: impl IntoIterator<Item = &'a SlimPod>) -> Option<Error> {
+    let pods = usage::ids(pods);
     if pods.is_empty() {
         return None;
     }
@@ -122,10 +116,16 @@ pub fn writable_mounts_error<'a>(
 }
 
 /// Why the group's models may not be safe from writes.
-pub fn error_of_group(group: &str, view: &ClusterView) -> Option<Error> {
-    let mounts = writable_mounts(view)
-        .into_iter()
-        .filter(|mount| mount.group == group);
-    writable_mounts_error(mounts.map(|mount| mount.pod))
-        .or_else(|| check_storage_class(view.cluster).err())
+pub fn error_of_group(group: &str, cluster: &ClusterState) -> Option<Error> {
+    let writes_to_group = |pod: &&SlimPod| {
+        let claims = writable_model_claims(pod, cluster);
+        claims.iter().any(|claim| names::group_of(claim) == group)
+    };
+    writable_mounts_error(
+        cluster
+            .model_pods
+            .with(Term::Writable)
+            .filter(writes_to_group),
+    )
+    .or_else(|| check_storage_class(cluster).err())
 }

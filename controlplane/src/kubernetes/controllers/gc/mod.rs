@@ -1,54 +1,50 @@
 //! Deletes the Kubernetes objects that we created, and that nothing owns any more.
+//!
+//! What a model, a group or a node has left is planned with its key. The rest is planned here.
 
 pub mod plan;
 
 use std::{
     collections::HashSet,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use prometheus_client::metrics::counter::Counter;
+use super::Work;
+use crate::{kubernetes::cluster::view::ClusterView, metrics::Metrics};
 
-use crate::kubernetes::{action::Action, apply::Applier, cluster::view::ClusterView};
-
-/// The collector runs in every pass. A run that deletes nothing is logged and counted this often.
+/// A run is logged and counted this often, even if nothing is deleted.
 const IDLE_REPORT_INTERVAL: Duration = Duration::from_secs(600);
+/// A Job's pod becomes garbage with time, or when its node goes down.
+const POD_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct GarbageCollector {
-    runs: Counter,
+    metrics: Arc<Metrics>,
     reported_at: Option<Instant>,
 }
 
 impl GarbageCollector {
-    pub fn new(runs: Counter) -> Self {
+    pub fn new(metrics: Arc<Metrics>) -> Self {
         Self {
-            runs,
+            metrics,
             reported_at: None,
         }
     }
 
-    /// `unused_claims` deletes the models' claims and volumes, which have a plan of their own.
-    pub async fn collect(
-        &mut self,
-        view: &ClusterView<'_>,
-        active_runs: &HashSet<String>,
-        unused_claims: Vec<Action>,
-        applier: &mut Applier,
-    ) {
-        let mut actions = unused_claims;
-        actions.extend(plan::plan(view, active_runs));
-        let deleted_before = applier.deleted;
-        applier.apply(&actions).await;
-
-        let deleted = applier.deleted - deleted_before;
-        if deleted > 0
-            || self
-                .reported_at
-                .is_none_or(|time| time.elapsed() >= IDLE_REPORT_INTERVAL)
-        {
-            tracing::info!(deleted, "the garbage collector has run");
-            self.runs.inc();
+    pub fn plan(&mut self, active_runs: &HashSet<String>, view: &ClusterView) -> Work {
+        let since_report = self.reported_at.map(|time| time.elapsed());
+        if since_report.is_none_or(|time| time >= IDLE_REPORT_INTERVAL) {
+            self.metrics.note_collection(0);
             self.reported_at = Some(Instant::now());
         }
+
+        let mut work = Work {
+            garbage: plan::of_jobs(view, active_runs),
+            ..Work::default()
+        };
+        if !view.cluster.job_pods.is_empty() {
+            work.requeue_within(POD_CHECK_INTERVAL);
+        }
+        work
     }
 }

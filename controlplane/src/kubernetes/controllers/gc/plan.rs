@@ -1,18 +1,16 @@
 //! Decides which of our objects are garbage. A namespace never is, whatever its labels.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashSet, time::Duration};
 
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, Secret};
 use kube::{Resource, ResourceExt, api::ApiResource};
+use modelcache_manifest::ModelKey;
 
 use crate::kubernetes::{
     action::{Action, Change},
     cluster::{
-        object::{each, is_deleted, label, named},
+        object::{is_deleted, label, model_of},
+        terms::Term,
         view::ClusterView,
     },
     crds::model::AnyModel,
@@ -24,55 +22,101 @@ const UNNAMED_PIN_GRACE_PERIOD: Duration = Duration::from_secs(600);
 /// A pod whose Job is unknown is kept this long, since the watch of Jobs may lag.
 const JOB_POD_GRACE_PERIOD: Duration = Duration::from_secs(10);
 
-/// `active_runs` has the ids of the writers' runs that still need their objects.
-pub fn plan(view: &ClusterView, active_runs: &HashSet<String>) -> Vec<Action> {
+/// All garbage in the cluster, apart from the models' claims and volumes. It looks at every object.
+pub fn everything(view: &ClusterView, active_runs: &HashSet<String>) -> Vec<Action> {
+    let cluster = view.cluster;
+    let mut actions = of_jobs(view, active_runs);
+    let models: HashSet<_> = cluster.manifests.iter().filter_map(model_of).collect();
+    for model in &models {
+        actions.extend(unused_manifests(model, view));
+    }
+    for group in cluster.group_names() {
+        actions.extend(of_deleted_group(&group, view));
+    }
+    for cache_node in cluster.cache_nodes.iter() {
+        actions.extend(unused_cache_node(&cache_node.name_any(), view));
+    }
+    actions
+}
+
+/// The objects of runs that have ended, and the pods of Jobs that are gone. `active_runs` has the
+/// ids of the writers' runs that still need their objects.
+pub fn of_jobs(view: &ClusterView, active_runs: &HashSet<String>) -> Vec<Action> {
     let cluster = view.cluster;
     let run_objects: HashSet<_> = active_runs
         .iter()
         .flat_map(|id| [id.clone(), names::job_volume(id)])
         .collect();
 
-    let mut actions = unused_manifests(view);
-    actions.extend(ownerless(&cluster.jobs, &run_objects, view));
-    for claim in each(&cluster.job_claims) {
+    let mut actions = of_ended_runs(cluster.jobs.iter(), &run_objects);
+    for claim in cluster.job_claims.iter() {
         if !run_objects.contains(&claim.name_any()) {
             actions.extend(delete_run_secret(claim));
         }
     }
-    actions.extend(ownerless(&cluster.job_claims, &run_objects, view));
-    actions.extend(ownerless(&cluster.daemon_sets, &run_objects, view));
-    actions.extend(ownerless(&cluster.claims, &run_objects, view));
-    actions.extend(ownerless(&cluster.volumes, &run_objects, view));
-    for pod in each(&cluster.job_pods).chain(each(&cluster.pods)) {
-        if !has_owner(pod, view) {
-            actions.extend(Action::end_pod(pod, view));
-        }
-    }
-    for cache_node in each(&cluster.cache_nodes) {
-        if !view.members.by_node.contains_key(&cache_node.name_any()) {
-            actions.extend(Action::delete_if_ours(cache_node));
-        }
+    actions.extend(of_ended_runs(cluster.job_claims.iter(), &run_objects));
+    actions.extend(of_ended_runs(
+        cluster.volumes.with(Term::OfWriter),
+        &run_objects,
+    ));
+    for pod in cluster.job_pods.iter().filter(|pod| !has_owner(pod, view)) {
+        actions.extend(Action::end_pod(pod, view));
     }
     actions
 }
 
-/// Deletes the objects whose run has ended, or whose group is gone.
-fn ownerless<K: Resource<DynamicType = ()>>(
-    objects: &[Arc<K>],
+fn of_ended_runs<'a, K: Resource<DynamicType = ()> + 'a>(
+    objects: impl Iterator<Item = &'a K>,
     run_objects: &HashSet<String>,
-    view: &ClusterView,
 ) -> Vec<Action> {
-    let is_ownerless = |object: &&K| match label(*object, COMPONENT) {
-        Some(component::MODEL) => false,
-        Some(component::WRITER) => !run_objects.contains(&object.name_any()),
-        _ => {
-            label(*object, GROUP).is_some_and(|group| named(&view.cluster.groups, group).is_none())
-        }
-    };
-    each(objects)
-        .filter(is_ownerless)
+    objects
+        .filter(|object| label(*object, COMPONENT) == Some(component::WRITER))
+        .filter(|object| !run_objects.contains(&object.name_any()))
         .filter_map(Action::delete_if_ours)
         .collect()
+}
+
+/// There is nothing to delete while the group exists.
+pub fn of_deleted_group(name: &str, view: &ClusterView) -> Vec<Action> {
+    let cluster = view.cluster;
+    if cluster.groups.named(name).is_some() {
+        return Vec::new();
+    }
+    let group = || Term::Group(name.into());
+    let mut actions = unless_of_model_or_run(cluster.jobs.with(group()));
+    actions.extend(unless_of_model_or_run(cluster.job_claims.with(group())));
+    actions.extend(unless_of_model_or_run(cluster.daemon_sets.with(group())));
+    actions.extend(unless_of_model_or_run(cluster.claims.with(group())));
+    actions.extend(unless_of_model_or_run(cluster.volumes.with(group())));
+    actions.extend(
+        cluster
+            .pods
+            .with(group())
+            .filter_map(|pod| Action::end_pod(pod, view)),
+    );
+    actions
+}
+
+fn unless_of_model_or_run<'a, K: Resource<DynamicType = ()> + 'a>(
+    objects: impl Iterator<Item = &'a K>,
+) -> Vec<Action> {
+    objects
+        .filter(|object| {
+            !matches!(
+                label(*object, COMPONENT),
+                Some(component::MODEL | component::WRITER)
+            )
+        })
+        .filter_map(Action::delete_if_ours)
+        .collect()
+}
+
+/// Deletes the CacheNode of a node that is in no group.
+pub fn unused_cache_node(name: &str, view: &ClusterView) -> Option<Action> {
+    if view.members.get(name).is_some() {
+        return None;
+    }
+    Action::delete_if_ours(view.cluster.cache_nodes.named(name)?)
 }
 
 /// We may not list Secrets. So a run's claim stands for its Secret, which has the same name.
@@ -96,26 +140,21 @@ fn has_owner(pod: &Pod, view: &ClusterView) -> bool {
     match label(pod, JOB_NAME) {
         // A Job's pod that is being deleted counts as ownerless, so that it is forced if need be.
         Some(_) if is_deleted(pod) => false,
-        Some(job) => {
-            named(&view.cluster.jobs, job).is_some() || view.age(pod) < JOB_POD_GRACE_PERIOD
-        }
-        None => named(&view.cluster.groups, group).is_some(),
+        Some(job) => view.cluster.jobs.named(job).is_some() || view.age(pod) < JOB_POD_GRACE_PERIOD,
+        None => view.cluster.groups.named(group).is_some(),
     }
 }
 
 /// We delete a model's pins and seals ourselves, since an owner reference cannot cross namespaces.
-fn unused_manifests(view: &ClusterView) -> Vec<Action> {
-    let models: HashMap<_, _> = view
-        .cluster
-        .all_models()
-        .map(|model| (model.metadata.uid.as_deref(), model))
-        .collect();
+pub fn unused_manifests(key: &ModelKey, view: &ClusterView) -> Vec<Action> {
+    let model = view.cluster.model(key);
     let mut actions = Vec::new();
-    for manifest in each(&view.cluster.manifests) {
-        let is_unused = match models.get(&label(manifest, MODEL_UID)) {
+    for manifest in view.cluster.manifests.with(Term::Model(key.clone())) {
+        let uid = label(manifest, MODEL_UID);
+        let is_unused = match model.filter(|model| model.metadata.uid.as_deref() == uid) {
             None => true,
             Some(model) => {
-                label(manifest, PIN).is_some_and(|pin| has_dropped(*model, pin))
+                label(manifest, PIN).is_some_and(|pin| has_dropped(model, pin))
                     && view.age(manifest) > UNNAMED_PIN_GRACE_PERIOD
             }
         };
@@ -142,7 +181,7 @@ mod tests {
 
     fn garbage(cluster: &TestCluster, active_runs: &[&str]) -> Vec<String> {
         let active_runs = active_runs.iter().map(|id| id.to_string()).collect();
-        deletions(&plan(&cluster.view(), &active_runs))
+        deletions(&everything(&cluster.view(), &active_runs))
     }
 
     #[test]
@@ -239,6 +278,10 @@ mod tests {
         plain(&format!("own/{name}"))
             .labelled(MODEL_UID, model_uid)
             .labelled(PIN, pin)
+            .with(
+                &["metadata", "annotations", names::MODEL],
+                format!("team/{model_uid}"),
+            )
             .with(&["metadata", "annotations", PARTS], "1")
     }
 
@@ -269,7 +312,13 @@ mod tests {
             manifests,
             manifest("of-deleted", "deleted", &pin[..40]).aged(0),
         );
-        add(manifests, manifest("copy", "deleted", "cdcd").copied());
+        add(
+            manifests,
+            manifest("copy", "deleted", "cdcd").with(
+                &["metadata", "annotations"],
+                json!({ names::MODEL: "team/deleted" }),
+            ),
+        );
         assert_eq!(
             garbage(&cluster, &[]),
             ["ConfigMap dropped", "ConfigMap of-deleted"]

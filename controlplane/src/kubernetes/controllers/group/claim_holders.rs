@@ -4,13 +4,15 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
 use crate::kubernetes::cluster::{
-    object::{claims_of, daemon_group, each, node_of},
+    object::{claims_of, daemon_group, node_of},
     view::ClusterView,
 };
 
 /// The pods of our own namespace that have a node, and mount the claim.
 pub fn all<'a>(claim: &str, view: &ClusterView<'a>) -> Vec<&'a Pod> {
-    each(&view.cluster.pods)
+    view.cluster
+        .pods
+        .iter()
         .filter(|pod| node_of(pod).is_some() && claims_of(pod).any(|name| name == claim))
         .collect()
 }

@@ -12,7 +12,7 @@ use crate::{
     kubernetes::{
         action::Action,
         cluster::{
-            object::{is_bound, is_deleted, is_lost, named},
+            object::{is_bound, is_deleted, is_lost},
             view::ClusterView,
         },
         crds::group::{CacheNodeGroup, ManagementState},
@@ -98,9 +98,9 @@ fn validate<'a>(group: &'a CacheNodeGroup, view: &ClusterView<'a>) -> Result<Gro
 fn provision(templates: &GroupTemplates, view: &ClusterView) -> GroupPlan {
     let group = templates.group;
     let name = names::group_object(&group.name_any());
-    let volume = named(&view.cluster.volumes, &name);
-    let claim = named(&view.cluster.claims, &name);
-    let live_daemon_set = named(&view.cluster.daemon_sets, &name);
+    let volume = view.cluster.volumes.named(&name);
+    let claim = view.cluster.claims.named(&name);
+    let live_daemon_set = view.cluster.daemon_sets.named(&name);
     let wanted_volume = LocalVolume {
         group,
         component: component::CACHE,
@@ -144,7 +144,7 @@ fn is_observed(daemon_set: &DaemonSet) -> bool {
 
 fn has_outdated_daemon(group: &CacheNodeGroup, wanted: &DaemonSet, view: &ClusterView) -> bool {
     let live_members = view.members.in_group(group).filter(|member| member.is_live);
-    let mut pods = live_members.filter_map(|member| member.daemon_pod);
+    let mut pods = live_members.filter_map(|member| member.daemon_pod.as_deref());
     pods.any(|pod| pod.annotations().get(SPEC_HASH) != daemon_set::pod_hash(wanted))
 }
 
@@ -177,7 +177,7 @@ mod tests {
     use crate::kubernetes::{action::Change, names::FINALIZER, testing::*};
 
     fn plan_of(cluster: &TestCluster) -> GroupPlan {
-        plan(&cluster.objects.groups[0], &cluster.view())
+        plan(cluster.objects.groups.named("g").unwrap(), &cluster.view())
     }
 
     fn volume() -> Value {

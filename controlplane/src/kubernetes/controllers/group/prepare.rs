@@ -50,7 +50,7 @@ pub fn plan(templates: &GroupTemplates, view: &ClusterView) -> Vec<Action> {
             continue;
         }
         let template = pod_template(templates, member.node.name_any());
-        let name = templates.node_job_name(PREPARE, member.node, &template);
+        let name = templates.node_job_name(PREPARE, member.node.as_ref(), &template);
         if let Some(job) = unmatched.remove(&name) {
             if time_since_end(job, view).is_some_and(|time| has_daemon || time >= REPEAT_AFTER) {
                 actions.extend(Action::delete(job));
@@ -75,13 +75,13 @@ fn time_since_end(job: &Job, view: &ClusterView) -> Option<Duration> {
 fn has_daemon(member: &GroupMember, view: &ClusterView) -> bool {
     let is_connected = view
         .daemons
-        .get(&member.node.name_any())
+        .on(&member.node.name_any())
         .is_some_and(|daemon| daemon.silent_for.is_none());
-    is_connected || member.daemon_pod.is_some_and(is_running)
+    is_connected || member.daemon_pod.as_deref().is_some_and(is_running)
 }
 
 fn may_be_restarting(member: &GroupMember, view: &ClusterView) -> bool {
-    let Some(daemon) = view.daemons.get(&member.node.name_any()) else {
+    let Some(daemon) = view.daemons.on(&member.node.name_any()) else {
         return false;
     };
     let has_reported = daemon.capacity.total_bytes > 0;
@@ -163,12 +163,17 @@ mod tests {
         if let Some(job) = job {
             add(&mut cluster.objects.jobs, job);
         }
+        let connected = Some(DaemonState::default());
         let mut view = cluster.view();
         if is_connected {
-            view.daemons.insert("up".into(), DaemonState::default());
+            view.daemons = &connected;
         }
         plan(
-            &GroupTemplates::new(&cluster.objects.groups[0], &cluster.settings).unwrap(),
+            &GroupTemplates::new(
+                cluster.objects.groups.named("g").unwrap(),
+                &cluster.settings,
+            )
+            .unwrap(),
             &view,
         )
     }

@@ -13,7 +13,8 @@ use crate::kubernetes::{
     action::Action,
     cluster::{
         membership::nodes_of,
-        object::{end_of, is_complete, named},
+        object::{end_of, is_complete},
+        usage,
         view::ClusterView,
     },
     crds::group::CacheNodeGroup,
@@ -60,7 +61,7 @@ pub fn plan(group: &CacheNodeGroup, view: &ClusterView) -> Purge {
         let node_name = node.name_any();
         let template = pod_template(&templates, node_name.clone(), &claim);
         let job_name = templates.node_job_name(PURGE, node, &template);
-        let job = named(&view.cluster.jobs, &job_name);
+        let job = view.cluster.jobs.named(&job_name);
         if job.is_some_and(is_complete) {
             continue;
         }
@@ -92,7 +93,7 @@ pub fn plan(group: &CacheNodeGroup, view: &ClusterView) -> Purge {
 
 /// The purge's own volume dates its start. If not even that could be created, it is given up.
 fn is_overdue(volume: &LocalVolume, view: &ClusterView) -> bool {
-    if let Some(live) = named(&view.cluster.volumes, &volume.volume_name) {
+    if let Some(live) = view.cluster.volumes.named(&volume.volume_name) {
         return view.age(live).as_secs() > TIME_LIMIT.as_secs();
     }
     let mut conditions = volume
@@ -104,18 +105,12 @@ fn is_overdue(volume: &LocalVolume, view: &ClusterView) -> bool {
 }
 
 fn has_model_pods(node: &str, view: &ClusterView) -> bool {
-    view.usage
-        .by_group
-        .values()
-        .flatten()
-        .any(|pod| pod.node.as_str() == node)
+    !usage::on_node(node, view.cluster).is_empty()
 }
 
 fn has_other_group_at(node: &str, path: &str, view: &ClusterView) -> bool {
-    view.members
-        .by_node
-        .get(node)
-        .is_some_and(|member| view.cluster.cache_path(member.group) == path)
+    let member = view.members.get(node);
+    member.is_some_and(|member| view.cluster.cache_path(&member.group) == path)
 }
 
 fn new_job(templates: &GroupTemplates, name: &str, template: PodTemplateSpec) -> Job {
@@ -168,7 +163,7 @@ mod tests {
     }
 
     fn plan_of(cluster: &TestCluster) -> Purge {
-        plan(&cluster.objects.groups[0], &cluster.view())
+        plan(cluster.objects.groups.named("g").unwrap(), &cluster.view())
     }
 
     #[test]

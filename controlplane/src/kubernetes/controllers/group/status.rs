@@ -55,7 +55,7 @@ impl Daemons {
             }
             if view
                 .daemons
-                .get(&node)
+                .on(&node)
                 .is_some_and(|daemon| daemon.capacity.is_on_root_disk)
             {
                 daemons.on_root_disk.push(node);
@@ -99,7 +99,7 @@ pub fn plan(
         .unwrap_or(&at_rest)
         .reason
         .clone();
-    let error = read_only::error_of_group(&group.name_any(), view)
+    let error = read_only::error_of_group(&group.name_any(), view.cluster)
         .or_else(|| view.check_init_namespace().err());
     let root_disk = if daemons.on_root_disk.is_empty() {
         None
@@ -192,8 +192,8 @@ fn state_at_rest(group: &CacheNodeGroup, daemons: &Daemons, view: &ClusterView) 
 
     let tainted: Vec<_> = view.members.tainted_for(group).collect();
     if let Some(first) = tainted.first() {
-        let nodes = name_some(tainted.iter().map(|tainted| tainted.node.name_any()));
-        let taint = &first.taint.key;
+        let nodes = name_some(tainted.iter().map(|tainted| &tainted.node));
+        let taint = &first.taint_key;
         cause.message +=
             &format!("; left out for the taint {taint}, which its tolerations lack: {nodes}");
     }
@@ -207,8 +207,7 @@ fn overlap(group: &CacheNodeGroup, view: &ClusterView) -> Option<Cause> {
     let mut other_groups = BTreeSet::new();
     for member in view
         .members
-        .by_node
-        .values()
+        .selected_by(group)
         .filter(|member| !member.other_groups.is_empty())
     {
         let selecting = member.other_groups.iter().chain([&member.group]);

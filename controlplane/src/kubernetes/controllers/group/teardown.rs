@@ -1,10 +1,8 @@
 //! Takes a group down, in this order: the models' claims, the Jobs, the daemons, the files if they
 //! are to be purged, and last the volumes.
 //!
-//! The stage is read from the cluster in each pass, so a new leader continues from any point.
+//! The stage is read from the cluster in each round, so a new leader continues from any point.
 //! Nothing on a dead node is ever waited for.
-
-use std::{collections::BTreeSet, sync::Arc};
 
 use k8s_openapi::api::core::v1::{PersistentVolume, Pod};
 use kube::{Resource, ResourceExt};
@@ -14,11 +12,14 @@ use crate::{
     kubernetes::{
         action::{Action, is_ours},
         cluster::{
-            object::{daemon_group, each, is_deleted, is_on_its_own_volume, label, named, node_of},
+            object::{daemon_group, is_deleted, is_on_its_own_volume, label, node_of},
+            store::Store,
+            terms::{Indexed, Term},
+            usage,
             view::ClusterView,
         },
         crds::group::CacheNodeGroup,
-        names::{self, COMPONENT, GROUP, component},
+        names::{self, COMPONENT, component},
     },
     policy::condition::{Cause, name_some},
 };
@@ -92,12 +93,10 @@ impl<'a> Stages<'a> {
         self.delete_volumes()
     }
 
-    /// The objects of this list that we created for the group.
-    fn owned<K: Resource>(&self, objects: &'a [Arc<K>]) -> Vec<&'a K> {
-        let group = self.group.metadata.name.as_deref();
-        each(objects)
-            .filter(|object| label(*object, GROUP) == group && is_ours(*object))
-            .collect()
+    /// The objects of this store that we created for the group.
+    fn owned<K: Resource + Indexed>(&self, objects: &'a Store<K>) -> Vec<&'a K> {
+        let of_group = objects.with(Term::Group(self.group.name_any()));
+        of_group.filter(|object| is_ours(*object)).collect()
     }
 
     fn delete<K: Resource<DynamicType = ()> + 'a>(
@@ -126,17 +125,12 @@ impl<'a> Stages<'a> {
     }
 
     fn wait_for_model_pods(&self) -> StageResult {
-        let users = self
-            .view
-            .usage
-            .by_group
-            .get(&self.group.name_any())
-            .into_iter()
-            .flatten();
-        let pods: BTreeSet<_> = users
-            .filter(|user| self.view.is_live(user.node.as_str()))
-            .map(|user| &user.pod)
-            .collect();
+        let cluster = self.view.cluster;
+        let volumes = cluster.volumes.with(Term::Group(self.group.name_any()));
+        let holders = volumes.flat_map(|volume| usage::holders(&volume.name_any(), cluster));
+        let pods = usage::ids(holders.filter(|pod| {
+            !pod.has_ended() && pod.node().is_some_and(|node| self.view.is_live(node))
+        }));
         wait_for(
             "WaitingForPods",
             "the pods that use its models; delete",
@@ -164,7 +158,7 @@ impl<'a> Stages<'a> {
     }
 
     fn stop_daemons(&mut self) -> StageResult {
-        let daemon_set = named(&self.view.cluster.daemon_sets, &self.name);
+        let daemon_set = self.view.cluster.daemon_sets.named(&self.name);
         self.delete(daemon_set);
         wait_for(
             "StoppingDaemons",
@@ -188,7 +182,7 @@ impl<'a> Stages<'a> {
 
     /// The group's own volume is deleted right after the purge, and so records that there was one.
     fn purge(&mut self) -> StageResult {
-        let volume = named(&self.view.cluster.volumes, &self.name);
+        let volume = self.view.cluster.volumes.named(&self.name);
         if volume.is_none_or(is_deleted) {
             return Ok(());
         }
@@ -225,14 +219,16 @@ impl<'a> Stages<'a> {
     fn is_held_by_others(&self, volume: &PersistentVolume) -> bool {
         let cluster = self.view.cluster;
         let name = volume.name_any();
-        if self.view.usage.by_volume.contains_key(&name) {
+        if !usage::holders(&name, cluster).is_empty() {
             return true;
         }
         if name == self.name {
             return !claim_holders::blocking(&self.name, self.view).is_empty();
         }
-        let is_of_job =
-            each(&cluster.job_claims).any(|claim| names::job_volume(&claim.name_any()) == name);
+        let is_of_job = cluster
+            .job_claims
+            .iter()
+            .any(|claim| names::job_volume(&claim.name_any()) == name);
         is_of_job
             && self
                 .owned(&cluster.job_pods)
@@ -243,7 +239,7 @@ impl<'a> Stages<'a> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{names::GROUP, *};
     use crate::kubernetes::testing::*;
 
     const WAITING: TeardownOptions = TeardownOptions {
@@ -268,7 +264,11 @@ mod tests {
         reason: &str,
         deleted: &[&str],
     ) {
-        let teardown = plan(&cluster.objects.groups[0], options, &cluster.view());
+        let teardown = plan(
+            cluster.objects.groups.named("g").unwrap(),
+            options,
+            &cluster.view(),
+        );
         assert_eq!(
             teardown
                 .waiting
@@ -407,10 +407,9 @@ mod tests {
             ours("init/purge.g", component::PURGE),
         );
         assert_stage(&cluster, options, "Purging", &[]);
-        cluster
-            .objects
-            .nodes
-            .retain(|node| node.name_any() == "down");
+        let down = serde_json::json!(cluster.objects.nodes.named("down"));
+        cluster.objects.nodes.clear();
+        add(&mut cluster.objects.nodes, down);
         assert_stage(
             &cluster,
             options,

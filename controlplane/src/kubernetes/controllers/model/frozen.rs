@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::{
     kubernetes::{
         action::{Action, Change, Target},
-        cluster::{object::each, snapshot::Snapshot, view::ClusterView},
+        cluster::{state::ClusterState, view::ClusterView},
         crds::{
             common::{read_conditions, write_conditions},
             model::{AnyModel, CachedModel, ClusterCachedModel},
@@ -20,11 +20,13 @@ use crate::{
 
 /// The ids of the runs that the rollout's text names. Their Jobs go on, and their output is kept
 /// until the model can be read again.
-pub fn runs(object: AnyModel, cluster: &Snapshot) -> Vec<String> {
+pub fn runs(object: AnyModel, cluster: &ClusterState) -> Vec<String> {
     let Some(rollout) = object.status.and_then(|status| status.rollout.as_ref()) else {
         return Vec::new();
     };
-    each(&cluster.job_claims)
+    cluster
+        .job_claims
+        .iter()
         .map(ResourceExt::name_any)
         .filter(|id| rollout.mentions(id))
         .collect()
@@ -92,7 +94,7 @@ mod tests {
         add(&mut cluster.job_claims, ours("init/write-m-1", WRITER));
         add(&mut cluster.job_claims, ours("init/write-m-2", WRITER));
 
-        let object = cluster.models[0].any();
+        let object = cluster.models.iter().next().unwrap().any();
         assert!(object.unreadable().is_some());
         assert_eq!(runs(object, &cluster), ["write-m-1"]);
     }

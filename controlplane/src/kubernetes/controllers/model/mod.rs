@@ -1,120 +1,164 @@
-//! Tells the engine of each CachedModel and ClusterCachedModel, and applies the plans for their
+//! Tells the engine of each CachedModel and ClusterCachedModel, and gathers the plans for their
 //! claims and writers. The engine itself writes a model's status.
 //!
-//! A write that the API server refuses is remembered for one pass, and shown in the next status.
+//! A write that the API server refuses is shown in the status after the next round.
 
 mod frozen;
 pub mod placement;
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
+    collections::{HashMap, HashSet},
     sync::Arc,
+    time::Duration,
 };
 
 use kube::Client;
-use modelcache_manifest::{Error, ModelKey};
+use modelcache_manifest::ModelKey;
 
 use self::placement::Placer;
 use super::{
-    claims::{plan::ClaimPlanner, read_only::Scope},
+    Work,
+    claims::{
+        plan::ClaimPlanner,
+        pod_checks::{self, PodChecks},
+    },
+    gc,
+    keys::Key,
     writer::{plan::WriterModel, secrets::WriterSecrets},
 };
 use crate::{
     engine::Engine,
     kubernetes::{
-        action::Action, apply::Applier, cluster::view::ClusterView, crds::model::AnyModel,
-        settings::Settings,
+        apply::Applier, cluster::view::ClusterView, crds::model::AnyModel, settings::Settings,
     },
     model::{Model, Run},
-    policy::writer::WriterFacts,
+    policy::{placement::Placement, writer::WriterFacts},
 };
 
+/// A writer's run depends on how long things have lasted, and on a Secret, which is not watched.
+const WRITER_INTERVAL: Duration = Duration::from_secs(1);
+
 pub struct ModelController {
+    pub pod_checks: PodChecks,
     engine: Arc<Engine>,
+    applier: Arc<Applier>,
     secrets: WriterSecrets,
-    claim_refusals: HashMap<ModelKey, Error>,
-    writer_refusals: HashMap<ModelKey, Error>,
+    /// For each model that has any, the ids of the writers' runs whose objects must stay.
+    active_runs: HashMap<ModelKey, Vec<String>>,
 }
 
-/// What all models need of the cluster in one pass.
+/// One round of one model.
 #[derive(Default)]
-pub struct ModelsPlan {
-    claims: Vec<(ModelKey, Vec<Action>)>,
-    writers: Vec<(ModelKey, Vec<Action>)>,
-    frozen_statuses: Vec<Action>,
-    /// The ids of the writers' runs whose objects must stay.
-    pub active_runs: HashSet<String>,
-    /// Deletes the claims and volumes that no model needs.
-    pub unused_claims: Vec<Action>,
-    /// The scopes whose pods must be checked before they get claims.
-    pub unchecked: BTreeSet<Scope>,
+struct Round {
+    work: Work,
+    active_runs: Vec<String>,
 }
 
 impl ModelController {
-    pub fn new(client: Client, settings: Settings, engine: Arc<Engine>) -> Self {
+    pub fn new(
+        client: &Client,
+        settings: &Settings,
+        engine: Arc<Engine>,
+        applier: Arc<Applier>,
+    ) -> Self {
         Self {
+            pod_checks: PodChecks::new(client.clone()),
             engine,
-            secrets: WriterSecrets::new(client, settings),
-            claim_refusals: HashMap::new(),
-            writer_refusals: HashMap::new(),
+            applier,
+            secrets: WriterSecrets::new(client.clone(), settings.clone()),
+            active_runs: HashMap::new(),
         }
     }
 
-    pub async fn read_writer_secrets(&mut self) {
-        self.secrets.refresh(&self.engine.models.snapshots()).await;
+    pub fn active_runs(&self) -> HashSet<String> {
+        self.active_runs.values().flatten().cloned().collect()
     }
 
-    /// Adds, updates and removes the engine's models, and returns what they need of the cluster.
-    pub fn update_engine(&self, view: &ClusterView, checked: &HashSet<Scope>) -> ModelsPlan {
-        // The mounts go first. No daemon may hear that a model is gone before it hears who still
-        // has that model mounted.
-        self.engine.set_in_use(view.usage.by_node.clone());
+    /// Adds, updates or removes the engine's model, and returns what it needs of the cluster.
+    pub fn plan(&mut self, key: &ModelKey, view: &ClusterView) -> Work {
+        let mut round = Round::default();
+        round.work.garbage = gc::plan::unused_manifests(key, view);
 
-        let placer = Placer::new(view);
-        let mut claim_planner = ClaimPlanner::new(view, checked);
-        let mut plan = ModelsPlan::default();
-        let mut present = HashSet::new();
-        for object in view.cluster.all_models() {
-            // The CRDs admit only names that parse.
-            let Ok(model) = object.model() else { continue };
-            if object.metadata.deletion_timestamp.is_some() {
-                continue;
+        let object = view.cluster.model(key);
+        let object = object.filter(|object| object.metadata.deletion_timestamp.is_none());
+        match object.and_then(|object| Some((object, object.model().ok()?))) {
+            Some((object, model)) => self.plan_model(object, model, view, &mut round),
+            None => {
+                self.engine.models.remove(key);
+                let claims = ClaimPlanner::new(key, view, self.pod_checks.checked());
+                round.work.garbage.extend(claims.plan_unused());
             }
-            let key = model.key.clone();
-            present.insert(key.clone());
-
-            let mut placement = placer.place(object, &model);
-            let claims = claim_planner.plan_model(&key, &placement);
-            placement.claims = claims.bound;
-            placement.claim_error = claims
-                .error
-                .or_else(|| self.claim_refusals.get(&key).cloned());
-            plan.unchecked.extend(claims.unchecked);
-            if !claims.actions.is_empty() {
-                plan.claims.push((key, claims.actions));
-            }
-
-            if let Some(unreadable) = object.unreadable() {
-                plan.frozen_statuses
-                    .extend(frozen::plan_status(object, &model, &unreadable, view));
-                plan.active_runs.extend(frozen::runs(object, view.cluster));
-                self.engine.freeze_model(model, placement, &unreadable);
-                continue;
-            }
-            if model.spec.writer.is_some() {
-                placement.writer = Some(self.plan_writer(object, &model, view, &mut plan));
-            }
-            self.engine
-                .put_model(model, placement, || object.stored_status());
         }
 
-        for snapshot in self.engine.models.snapshots() {
-            if !present.contains(&snapshot.model.key) {
-                self.engine.models.remove(&snapshot.model.key);
+        let snapshot = self.engine.models.snapshot(key);
+        match snapshot.filter(|snapshot| snapshot.needs_writer()) {
+            Some(snapshot) => {
+                round
+                    .work
+                    .calls
+                    .extend(self.secrets.refresh(&snapshot.model));
+                round.work.requeue_within(WRITER_INTERVAL);
             }
+            None => self.secrets.forget(key),
         }
-        plan.unused_claims = claim_planner.plan_unused();
-        plan
+
+        if self.active_runs.remove(key).unwrap_or_default() != round.active_runs {
+            round.work.next_keys.push(Key::Jobs);
+        }
+        if !round.active_runs.is_empty() {
+            self.active_runs.insert(key.clone(), round.active_runs);
+        }
+        round.work
+    }
+
+    fn plan_model(
+        &mut self,
+        object: AnyModel,
+        model: Model,
+        view: &ClusterView,
+        round: &mut Round,
+    ) {
+        let mut placement = Placer::new(view).place(object, &model);
+        self.plan_claims(&model.key, view, &mut placement, &mut round.work);
+
+        if let Some(unreadable) = object.unreadable() {
+            round
+                .work
+                .actions
+                .extend(frozen::plan_status(object, &model, &unreadable, view));
+            round.active_runs = frozen::runs(object, view.cluster);
+            self.engine.freeze_model(model, placement, &unreadable);
+            return;
+        }
+        if model.spec.writer.is_some() {
+            placement.writer = Some(self.plan_writer(object, &model, view, round));
+        }
+        self.engine
+            .put_model(model, placement, || object.stored_status());
+    }
+
+    fn plan_claims(
+        &mut self,
+        key: &ModelKey,
+        view: &ClusterView,
+        placement: &mut Placement,
+        work: &mut Work,
+    ) {
+        self.pod_checks.take_listings(view.cluster);
+        let mut planner = ClaimPlanner::new(key, view, self.pod_checks.checked());
+        let claims = planner.plan_model(placement);
+        work.garbage.extend(planner.plan_unused());
+
+        placement.claims = claims.bound;
+        placement.claim_error = claims
+            .error
+            .or_else(|| self.applier.refusal_of(&claims.actions));
+        work.actions.extend(claims.actions);
+        if !claims.unchecked.is_empty() {
+            work.calls
+                .extend(self.pod_checks.list(&claims.unchecked, view.cluster));
+            work.requeue_within(pod_checks::RETRY_INTERVAL);
+        }
     }
 
     fn plan_writer(
@@ -122,49 +166,32 @@ impl ModelController {
         object: AnyModel,
         model: &Model,
         view: &ClusterView,
-        plan: &mut ModelsPlan,
+        round: &mut Round,
     ) -> WriterFacts {
         let run = self.current_run(object, model);
+        let secret = self.secrets.get(model);
         let writer = WriterModel {
             model,
             run: run.as_ref(),
-            secret: self.secrets.get(model),
+            secret: secret.as_deref(),
             view,
         };
-        plan.active_runs
+        round
+            .active_runs
             .extend(writer.active_run().map(|run| run.id.to_string()));
-        if let Some(actions) = writer.plan() {
-            plan.writers.push((model.key.clone(), actions));
-        }
-        writer.facts(self.writer_refusals.get(&model.key))
+        round.work.ordered_actions = writer.plan().unwrap_or_default();
+        writer.facts(
+            self.applier
+                .refusal_of(&round.work.ordered_actions)
+                .as_ref(),
+        )
     }
 
     /// The engine's run is preferred, since the watch may not have shown the latest status yet.
     fn current_run(&self, object: AnyModel, model: &Model) -> Option<Run> {
-        match self
-            .engine
-            .models
-            .get(&model.key)
-            .map(|entry| entry.snapshot())
-        {
-            Ok(snapshot) if snapshot.is_running(model) => snapshot.status.rollout.run.clone(),
+        match self.engine.models.snapshot(&model.key) {
+            Some(snapshot) if snapshot.is_running(model) => snapshot.status.rollout.run.clone(),
             _ => object.stored_status().rollout.run,
         }
-    }
-
-    pub async fn apply(&mut self, plan: &ModelsPlan, applier: &mut Applier) {
-        self.claim_refusals.clear();
-        for (model, actions) in &plan.claims {
-            if let Some(refusal) = applier.apply(actions).await {
-                self.claim_refusals.insert(model.clone(), refusal);
-            }
-        }
-        self.writer_refusals.clear();
-        for (model, actions) in &plan.writers {
-            if let Some(refusal) = applier.apply_in_order(actions).await {
-                self.writer_refusals.insert(model.clone(), refusal);
-            }
-        }
-        applier.apply(&plan.frozen_statuses).await;
     }
 }

@@ -1,6 +1,6 @@
 //! Decides which of the groups that a model names it may use, and for which namespaces.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
 use kube::{
     ResourceExt,
@@ -10,50 +10,32 @@ use modelcache_manifest::{Error, Name, Reason, Result};
 
 use crate::{
     kubernetes::{
-        cluster::{
-            membership::is_active,
-            object::{each, is_deleted, named},
-            view::ClusterView,
-        },
+        cluster::{membership::is_active, object::is_deleted, usage, view::ClusterView},
         crds::{group::CacheNodeGroup, model::AnyModel},
     },
     model::Model,
     policy::{condition::name_some, placement::Placement},
 };
 
-/// Places the models of one pass.
 pub struct Placer<'a> {
     view: &'a ClusterView<'a>,
-    /// Why each group has no usable node, unless it has one or is simply scaled to zero.
-    vacancies: HashMap<String, String>,
 }
 
 impl<'a> Placer<'a> {
     pub fn new(view: &'a ClusterView<'a>) -> Self {
-        let mut vacancies = HashMap::new();
-        for group in each(&view.cluster.groups) {
-            if let Some(cause) = vacancy(group, view) {
-                let name = group.name_any();
-                let message =
-                    format!("the group {name} has no usable node: {cause}; see its conditions");
-                vacancies.insert(name, message);
-            }
-        }
-        Self { view, vacancies }
+        Self { view }
     }
 
     /// A group that cannot be used does not keep the model from its other groups.
     pub fn place(&self, object: AnyModel, model: &Model) -> Placement {
-        let namespace = named(&self.view.cluster.namespaces, model.key.namespace.as_str());
+        let namespace = self
+            .view
+            .cluster
+            .namespaces
+            .named(model.key.namespace.as_str());
         let mut placement = Placement {
             tenant: namespace.and_then(ResourceExt::uid).unwrap_or_default(),
-            pods: self
-                .view
-                .usage
-                .by_model
-                .get(&model.key)
-                .cloned()
-                .unwrap_or_default(),
+            pods: usage::of_model(&model.key, self.view.cluster),
             ..Placement::default()
         };
         let groups = match model.spec.groups() {
@@ -76,11 +58,12 @@ impl<'a> Placer<'a> {
                 }
             }
         }
-        placement.vacancy = placement
-            .groups
-            .keys()
-            .find_map(|group| self.vacancies.get(group.as_str()))
-            .cloned();
+        placement.vacancy = placement.groups.keys().find_map(|name| {
+            let cause = vacancy(self.view.cluster.groups.named(name.as_str())?, self.view)?;
+            Some(format!(
+                "the group {name} has no usable node: {cause}; see its conditions"
+            ))
+        });
         placement
     }
 
@@ -92,8 +75,12 @@ impl<'a> Placer<'a> {
             return self.selected_namespaces(group, object);
         }
         let namespace = &model.key.namespace;
-        let labels =
-            named(&self.view.cluster.namespaces, namespace.as_str()).map(ResourceExt::labels);
+        let labels = self
+            .view
+            .cluster
+            .namespaces
+            .named(namespace.as_str())
+            .map(ResourceExt::labels);
         if allows(group, labels.unwrap_or(&BTreeMap::new())) {
             return Ok(BTreeSet::new());
         }
@@ -112,13 +99,14 @@ impl<'a> Placer<'a> {
     ) -> Result<BTreeSet<Name>> {
         let cluster = self.view.cluster;
         let selects = object.selector()?;
-        let namesakes =
-            each(&cluster.models).filter(|model| model.metadata.name == object.metadata.name);
-        let mut excluded: BTreeSet<_> = namesakes.filter_map(ResourceExt::namespace).collect();
+        let namesakes = cluster
+            .models
+            .all_named(object.metadata.name.as_deref().unwrap_or_default());
+        let mut excluded: BTreeSet<_> = namesakes.filter_map(|model| model.namespace()).collect();
         excluded.insert(self.view.settings.init_namespace.clone());
 
         let mut selected = BTreeSet::new();
-        for namespace in each(&cluster.namespaces) {
+        for namespace in cluster.namespaces.iter() {
             let name = namespace.name_any();
             let labels = namespace.labels();
             if !is_deleted(namespace)
@@ -134,12 +122,12 @@ impl<'a> Placer<'a> {
 
     fn usable_group(&self, name: &Name) -> Result<&'a CacheNodeGroup> {
         let groups = &self.view.cluster.groups;
-        let Some(group) = named(groups, name.as_str()) else {
+        let Some(group) = groups.named(name.as_str()) else {
             let mut message = format!("there is no CacheNodeGroup {name}; create it");
             if !groups.is_empty() {
                 message += &format!(
                     ", or name one of {}",
-                    name_some(each(groups).map(ResourceExt::name_any))
+                    name_some(groups.iter().map(ResourceExt::name_any))
                 );
             }
             return Err(Error::new(Reason::UnknownGroup, message));
@@ -154,12 +142,9 @@ impl<'a> Placer<'a> {
     }
 }
 
-fn vacancy(group: &CacheNodeGroup, view: &ClusterView) -> Option<&'static str> {
-    let members = &view.members;
-    let mut outvoted = members
-        .by_node
-        .values()
-        .flat_map(|member| &member.other_groups);
+/// Why the group has no usable node, unless it has one or is simply scaled to zero.
+pub fn vacancy(group: &CacheNodeGroup, view: &ClusterView) -> Option<&'static str> {
+    let members = view.members;
     let mut conditions = group.status.iter().flat_map(|status| &status.conditions);
     if members.in_group(group).any(|member| member.is_live) {
         None
@@ -167,7 +152,7 @@ fn vacancy(group: &CacheNodeGroup, view: &ClusterView) -> Option<&'static str> {
         Some("none of its nodes is ready")
     } else if members.tainted_for(group).next().is_some() {
         Some("it does not tolerate the taints of its nodes")
-    } else if outvoted.any(|other| other.metadata.name == group.metadata.name) {
+    } else if members.selected_by(group).next().is_some() {
         Some("another group has its nodes")
     } else if conditions
         .any(|condition| condition.r#type == "Stalled" && condition.status == "True")

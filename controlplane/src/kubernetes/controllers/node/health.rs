@@ -12,17 +12,20 @@ use crate::{
     kubernetes::{
         cluster::{
             membership::GroupMember,
-            object::{is_deleted, is_image_failure, is_running, named},
+            object::{is_deleted, is_image_failure, is_running, label},
+            slim::SlimCacheNode,
+            terms::Term,
             view::ClusterView,
         },
-        crds::node::CacheNode,
-        names::{self, component},
+        names::{self, COMPONENT, GROUP, component},
     },
     policy::condition::Cause,
 };
 
-/// A daemon that is silent for less than this counts as reconnecting, as after a change of leader.
-pub const RECONNECT_TIME: Duration = Duration::from_secs(10);
+const MIN_RECONNECT_TIME: Duration = Duration::from_secs(10);
+/// After a change of leader all daemons connect at once, and each costs a handshake and a review of
+/// its token.
+const RECONNECT_TIME_PER_NODE: Duration = Duration::from_millis(10);
 /// A pod that takes longer than this to start is probably not just pulling its image.
 const START_TIME: Duration = Duration::from_secs(90);
 /// A Job that has no pod after this long is probably being refused one.
@@ -35,11 +38,39 @@ pub enum Health {
 }
 
 /// The node's CacheNode, unless that is left over from another machine or group.
-pub fn cache_node_of<'a>(member: &GroupMember, view: &ClusterView<'a>) -> Option<&'a CacheNode> {
-    named(&view.cluster.cache_nodes, &member.node.name_any()).filter(|cache_node| {
-        Some(&cache_node.spec.node_uid) == member.node.metadata.uid.as_ref()
-            && cache_node.spec.group == member.group.name_any()
-    })
+pub fn cache_node_of<'a>(
+    member: &GroupMember,
+    view: &ClusterView<'a>,
+) -> Option<&'a SlimCacheNode> {
+    view.cluster
+        .cache_nodes
+        .named(&member.node.name_any())
+        .filter(|cache_node| {
+            Some(&cache_node.spec.node_uid) == member.node.metadata.uid.as_ref()
+                && cache_node.spec.group == member.group.name_any()
+        })
+}
+
+/// A daemon that is silent for less than this counts as reconnecting, as after a change of leader.
+pub fn reconnect_time(view: &ClusterView) -> Duration {
+    let for_all_nodes = RECONNECT_TIME_PER_NODE * view.cluster.nodes.len() as u32;
+    (MIN_RECONNECT_TIME + for_all_nodes).min(START_TIME)
+}
+
+/// When [`of_daemon`] may give another answer, although nothing has changed but the time.
+pub fn changes_after(member: &GroupMember, view: &ClusterView) -> Option<Duration> {
+    let silent_for = view.daemons.on(&member.node.name_any())?.silent_for?;
+    let until = |limit: Duration| limit.checked_sub(silent_for);
+    // A Job's age is known only to the second.
+    let job_age = prepare_job(member, view).map(|job| view.age(job));
+    let until_job_is_late =
+        job_age.and_then(|age| (JOB_POD_TIME + Duration::from_secs(1)).checked_sub(age));
+    let times = [
+        until(reconnect_time(view)),
+        until(START_TIME),
+        until_job_is_late,
+    ];
+    times.into_iter().flatten().min()
 }
 
 pub fn of_daemon(member: &GroupMember, view: &ClusterView) -> Health {
@@ -49,16 +80,16 @@ pub fn of_daemon(member: &GroupMember, view: &ClusterView) -> Health {
             "Kubernetes says that the node is not ready",
         ));
     }
-    let silent_for = match view.daemons.get(&member.node.name_any()) {
+    let silent_for = match view.daemons.on(&member.node.name_any()) {
         Some(daemon) => daemon.silent_for,
         None => Some(Duration::ZERO),
     };
     let Some(silent_for) = silent_for else {
         return Health::Connected;
     };
-    let pod = member.daemon_pod.filter(|pod| !is_deleted(*pod));
+    let pod = member.daemon_pod.as_deref().filter(|pod| !is_deleted(*pod));
     let is_pod_running = pod.is_some_and(is_running);
-    if silent_for < RECONNECT_TIME && is_pod_running && was_connected(member, view) {
+    if silent_for < reconnect_time(view) && is_pod_running && was_connected(member, view) {
         return Health::Connected;
     }
 
@@ -77,14 +108,15 @@ pub fn of_daemon(member: &GroupMember, view: &ClusterView) -> Health {
 }
 
 fn was_connected(member: &GroupMember, view: &ClusterView) -> bool {
-    let status = cache_node_of(member, view).and_then(|cache_node| cache_node.status.as_ref());
-    let mut conditions = status.into_iter().flat_map(|status| &status.conditions);
+    let mut conditions = cache_node_of(member, view)
+        .into_iter()
+        .flat_map(|cache_node| cache_node.status().conditions);
     conditions.any(|condition| condition.r#type == "Ready" && condition.status == "True")
 }
 
 fn where_to_look(member: &GroupMember, is_pod_running: bool, view: &ClusterView) -> String {
     let namespace = &view.settings.namespace;
-    let Some(pod) = member.daemon_pod else {
+    let Some(pod) = &member.daemon_pod else {
         let name = names::group_object(&member.group.name_any());
         return format!(
             "no daemon pod is on the node; \
@@ -105,19 +137,16 @@ fn where_to_look(member: &GroupMember, is_pod_running: bool, view: &ClusterView)
     }
 }
 
-fn node_of_job(job: &Job) -> Option<&String> {
-    job.spec
-        .as_ref()?
-        .template
-        .spec
-        .as_ref()?
-        .node_name
-        .as_ref()
+fn prepare_job<'a>(member: &GroupMember, view: &ClusterView<'a>) -> Option<&'a Job> {
+    let mut jobs = view.cluster.jobs.with(Term::Node(member.node.name_any()));
+    jobs.find(|job| {
+        label(*job, GROUP) == member.group.metadata.name.as_deref()
+            && label(*job, COMPONENT) == Some(component::PREPARE)
+    })
 }
 
 fn prepare_failure(member: &GroupMember, view: &ClusterView) -> Option<String> {
-    let mut jobs = view.cluster.jobs_of(member.group, component::PREPARE);
-    let job = jobs.find(|job| node_of_job(job) == member.node.metadata.name.as_ref())?;
+    let job = prepare_job(member, view)?;
     if job
         .status
         .as_ref()

@@ -1,128 +1,153 @@
-//! Tells the engine which nodes exist, and writes what their daemons report into CacheNodes and
-//! node labels.
+//! Tells the engine which nodes exist and what their pods mount. It writes what their daemons
+//! report into CacheNodes and node labels.
 
 pub mod health;
 pub mod plan;
 mod status;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{HashMap, HashSet},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use kube::ResourceExt;
 use modelcache_manifest::ReplicaState;
 
-use self::health::{RECONNECT_TIME, cache_node_of};
+use self::health::cache_node_of;
+use super::{Work, gc, keys::Key};
 use crate::{
     engine::{Engine, nodes::Membership},
-    kubernetes::{
-        action::Action,
-        apply::Applier,
-        cluster::{
-            object::label,
-            view::{ClusterView, DaemonState},
-        },
+    kubernetes::cluster::{
+        object::label,
+        usage,
+        view::{ClusterView, DaemonState},
     },
 };
 
-const MAX_WRITES_PER_PASS: usize = 64;
-/// A node that is fetching is written at most once in this time for each node beyond the eighth. At
-/// 1,000 nodes, that is about once in 100 s.
-const INTERVAL_PER_NODE: Duration = Duration::from_millis(100);
+/// A node that is fetching is written at most once in this time for each fetching node beyond the
+/// eighth. With 1,000 of them, that is about once in 100 s.
+const INTERVAL_PER_FETCHING_NODE: Duration = Duration::from_millis(100);
 
-pub fn update_engine(engine: &Engine, view: &ClusterView) {
-    for (name, member) in &view.members.by_node {
-        let (Ok(node), Ok(group)) = (name.parse(), member.group.name_any().parse()) else {
-            continue;
-        };
-        let membership = Membership {
-            group,
-            uid: member.node.uid().unwrap_or_default(),
-            is_live: member.is_live,
-            zone: label(member.node, "topology.kubernetes.io/zone")
-                .unwrap_or_default()
-                .into(),
-        };
-        let stored_report = || {
-            let status =
-                cache_node_of(member, view).and_then(|cache_node| cache_node.status.as_ref());
-            status.map(|status| status.to_report()).unwrap_or_default()
-        };
-        engine.nodes.put(node, membership, stored_report);
-    }
-    engine
-        .nodes
-        .retain(|name, _| view.members.by_node.contains_key(name.as_str()));
-    // A node that has been silent for this long may come back with another disk.
-    engine.nodes.forget_replicas_after(RECONNECT_TIME);
-}
+pub fn update_engine(engine: &Engine, name: &str, view: &ClusterView) {
+    let Ok(node) = name.parse() else { return };
+    engine.set_in_use(&node, usage::on_node(name, view.cluster));
 
-pub fn daemons(engine: &Engine) -> BTreeMap<String, DaemonState> {
-    let mut daemons = BTreeMap::new();
-    for (name, node) in engine.nodes.all() {
-        let daemon = DaemonState {
-            silent_for: node.silent_since.map(|since| since.elapsed()),
-            capacity: node.capacity,
-            replicas: node.replicas,
-        };
-        daemons.insert(name.to_string(), daemon);
-    }
-    daemons
+    let member = view.members.get(name);
+    let Some((member, Ok(group))) = member.map(|member| (member, member.group.name_any().parse()))
+    else {
+        engine.nodes.remove(&node);
+        return;
+    };
+    let zone = label(member.node.as_ref(), "topology.kubernetes.io/zone");
+    let membership = Membership {
+        group,
+        uid: member.node.uid().unwrap_or_default(),
+        is_live: member.is_live,
+        zone: zone.unwrap_or_default().into(),
+    };
+    let stored_report = || {
+        let cache_node = cache_node_of(member, view);
+        cache_node
+            .map(|cache_node| cache_node.status().to_report())
+            .unwrap_or_default()
+    };
+    engine.nodes.put(node, membership, stored_report);
 }
 
 /// Paces the nodes' statuses and labels, which are the largest and the most frequent writes.
-#[derive(Default)]
 pub struct NodeController {
+    engine: Arc<Engine>,
+    /// What each node's group last learnt of its daemon.
+    for_groups: HashMap<String, GroupFacts>,
+    fetching: HashSet<String>,
+    /// When each of the fetching nodes was last written.
     written_at: HashMap<String, Instant>,
-    /// The index of the node that was looked at last. The next pass continues after it.
-    cursor: usize,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct GroupFacts {
+    is_connected: bool,
+    is_on_root_disk: bool,
 }
 
 impl NodeController {
-    pub async fn reconcile(&mut self, view: &ClusterView<'_>, applier: &mut Applier) {
-        applier.apply(&plan::cache_nodes(view)).await;
-        let updates = self.next_updates(view);
-        applier.apply(&updates).await;
+    pub fn new(engine: Arc<Engine>) -> Self {
+        Self {
+            engine,
+            for_groups: HashMap::new(),
+            fetching: HashSet::new(),
+            written_at: HashMap::new(),
+        }
     }
 
-    fn next_updates(&mut self, view: &ClusterView) -> Vec<Action> {
-        let nodes = &view.cluster.nodes;
-        let interval = INTERVAL_PER_NODE * nodes.len().saturating_sub(8) as u32;
-        self.written_at.retain(|_, time| time.elapsed() < interval);
-
-        let mut actions = Vec::new();
-        for _ in 0..nodes.len() {
-            self.cursor = (self.cursor + 1) % nodes.len();
-            let node = &nodes[self.cursor];
-            let name = node.name_any();
-            if self.written_at.contains_key(&name)
-                && view.daemons.get(&name).is_some_and(is_fetching)
-            {
-                continue;
-            }
-
-            let labels = plan::warm_labels(node, view);
-            let status = view
-                .members
-                .by_node
-                .get(&name)
-                .and_then(|member| status::plan(member, view));
-            if labels.is_some() || status.is_some() {
-                self.written_at.insert(name, Instant::now());
-            }
-            actions.extend(labels);
-            actions.extend(status);
-            if actions.len() >= MAX_WRITES_PER_PASS {
-                break;
-            }
+    /// Returns the keys that a change of the node's daemon concerns.
+    pub fn note_daemon(&mut self, name: &str, view: &ClusterView) -> Vec<Key> {
+        let daemon = view.daemons.on(name);
+        if daemon.as_ref().is_some_and(is_fetching) {
+            self.fetching.insert(name.into());
+        } else {
+            self.fetching.remove(name);
+            self.written_at.remove(name);
         }
-        actions
+
+        let facts = daemon.map(|daemon| GroupFacts {
+            is_connected: daemon.silent_for.is_none(),
+            is_on_root_disk: daemon.capacity.is_on_root_disk,
+        });
+        let earlier_facts = match facts {
+            Some(facts) => self.for_groups.insert(name.into(), facts),
+            None => self.for_groups.remove(name),
+        };
+        let mut keys = vec![Key::Node(name.into())];
+        if facts != earlier_facts {
+            keys.extend(
+                view.members
+                    .get(name)
+                    .map(|member| Key::Group(member.group.name_any())),
+            );
+        }
+        keys
+    }
+
+    pub fn plan(&mut self, name: &str, view: &ClusterView) -> Work {
+        // A node that has been silent for this long may come back with another disk.
+        if let Ok(node) = name.parse() {
+            self.engine
+                .nodes
+                .forget_replicas_after(&node, health::reconnect_time(view));
+        }
+
+        let member = view.members.get(name);
+        let mut work = Work::of(member.and_then(|member| plan::cache_node(member, view)));
+        work.garbage.extend(gc::plan::unused_cache_node(name, view));
+        work.requeue_after = member.and_then(|member| health::changes_after(member, view));
+        if let Some(delay) = self.time_until_next_write(name) {
+            work.requeue_within(delay);
+            return work;
+        }
+
+        let labels = view
+            .cluster
+            .nodes
+            .named(name)
+            .and_then(|node| plan::warm_labels(node, view));
+        let status = member.and_then(|member| status::plan(member, view));
+        if self.fetching.contains(name) && (labels.is_some() || status.is_some()) {
+            self.written_at.insert(name.into(), Instant::now());
+        }
+        work.actions.extend(labels);
+        work.actions.extend(status);
+        work
+    }
+
+    fn time_until_next_write(&self, name: &str) -> Option<Duration> {
+        let interval = INTERVAL_PER_FETCHING_NODE * self.fetching.len().saturating_sub(8) as u32;
+        interval.checked_sub(self.written_at.get(name)?.elapsed())
     }
 }
 
 fn is_fetching(daemon: &DaemonState) -> bool {
-    daemon
-        .all_replicas()
-        .any(|replica| matches!(replica.state, ReplicaState::Queued | ReplicaState::Fetching))
+    let mut replicas = daemon.replicas.all().iter();
+    replicas.any(|replica| matches!(replica.state, ReplicaState::Queued | ReplicaState::Fetching))
 }

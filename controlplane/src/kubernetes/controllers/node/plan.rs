@@ -11,44 +11,37 @@ use serde_json::{Map, Value, json};
 use super::health::cache_node_of;
 use crate::kubernetes::{
     action::{Action, Change},
-    cluster::{object::named, view::ClusterView},
-    crds::node::{CacheNode, CacheNodeSpec},
+    cluster::{membership::GroupMember, slim::SlimCacheNode, view::ClusterView},
+    crds::node::CacheNodeSpec,
     drift,
     names::{WARM, component, warm_label},
     objects::metadata::owned_by,
 };
 
-pub fn cache_nodes(view: &ClusterView) -> Vec<Action> {
-    let mut actions = Vec::new();
-    for (name, member) in &view.members.by_node {
-        let live = named(&view.cluster.cache_nodes, name);
-        if let Some(outdated) = live
-            && cache_node_of(member, view).is_none()
-        {
-            // It is of another machine or group, whose status must not pass for this one's.
-            actions.extend(Action::delete(outdated));
-            continue;
-        }
-        let wanted = CacheNode {
-            metadata: owned_by(member.group, component::NODE, None, name),
-            spec: CacheNodeSpec {
-                group: member.group.name_any(),
-                node_uid: member.node.uid().unwrap_or_default(),
-            },
-            status: None,
-        };
-        actions.extend(drift::apply(&wanted, live));
+pub fn cache_node(member: &GroupMember, view: &ClusterView) -> Option<Action> {
+    let name = member.node.name_any();
+    let live = view.cluster.cache_nodes.named(&name);
+    if let Some(outdated) = live
+        && cache_node_of(member, view).is_none()
+    {
+        // It is of another machine or group, whose status must not pass for this one's.
+        return Action::delete(outdated);
     }
-    actions
+    let wanted = SlimCacheNode {
+        metadata: owned_by(&member.group, component::NODE, None, &name),
+        spec: CacheNodeSpec {
+            group: member.group.name_any(),
+            node_uid: member.node.uid().unwrap_or_default(),
+        },
+        status: None,
+    };
+    drift::apply(&wanted, live)
 }
 
 /// Gives the node a label for each revision that is ready on it, and removes all other such labels.
 pub fn warm_labels(node: &Node, view: &ClusterView) -> Option<Action> {
-    let replicas = view
-        .daemons
-        .get(&node.name_any())
-        .into_iter()
-        .flat_map(|daemon| daemon.all_replicas());
+    let daemon = view.daemons.on(&node.name_any()).unwrap_or_default();
+    let replicas = daemon.replicas.all().iter();
     let ready = replicas.filter(|replica| replica.state == ReplicaState::Ready);
     let wanted: BTreeSet<_> = ready
         .map(|replica| warm_label(&replica.pin.revision()))
@@ -82,7 +75,6 @@ pub fn warm_labels(node: &Node, view: &ClusterView) -> Option<Action> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
 
     use modelcache_manifest::{Digest, ModelKey, PinId, ReplicaReport};
     use serde_json::from_value;
@@ -99,7 +91,8 @@ mod tests {
                 &mut cluster.objects.cache_nodes,
                 ours("up", component::NODE).with(&["spec"], spec),
             );
-            deletions(&cache_nodes(&cluster.view()))
+            let view = cluster.view();
+            deletions(cache_node(view.members.get("up").unwrap(), &view).as_slice())
         };
         assert_eq!(deletes("g", "up"), NOTHING);
         assert_eq!(deletes("g", "earlier"), ["CacheNode up"]);
@@ -116,12 +109,12 @@ mod tests {
             replica(0x22, ReplicaState::Fetching),
         ];
         let cluster = TestCluster::new();
-        let mut view = cluster.view();
-        let daemon = DaemonState {
-            replicas: Arc::new([(key, replicas)].into()),
-            ..DaemonState::default()
+        let mut daemon = DaemonState::default();
+        daemon.replicas.update(replicas);
+        let view = ClusterView {
+            daemons: &Some(daemon),
+            ..cluster.view()
         };
-        view.daemons.insert("up".into(), daemon);
 
         let ready = warm_label("111111111111");
         let fetching = warm_label("222222222222");

@@ -29,11 +29,9 @@ struct Space {
 /// Returns `None` if the status needs no write.
 pub fn plan(member: &GroupMember, view: &ClusterView) -> Option<Action> {
     let cache_node = cache_node_of(member, view)?;
-    let daemon = view.daemons.get(&member.node.name_any())?;
-    let previous = cache_node.status.clone().unwrap_or_default();
-    let mut replicas: Vec<_> = daemon.all_replicas().collect();
-    replicas.sort_by_key(|replica| (&replica.key, replica.pin));
-
+    let daemon = view.daemons.on(&member.node.name_any())?;
+    let previous = cache_node.status();
+    let replicas = daemon.replicas.all();
     let (is_connected, connection) = match health::of_daemon(member, view) {
         Health::Connected => (true, Cause::new("Connected", "the daemon is connected")),
         Health::Starting(cause) | Health::Failing(cause) => (false, cause),
@@ -63,7 +61,7 @@ pub fn plan(member: &GroupMember, view: &ClusterView) -> Option<Action> {
         )
         .finish();
 
-    let models: Vec<_> = replicas.iter().copied().map(NodeModel::from).collect();
+    let models: Vec<_> = replicas.iter().map(NodeModel::from).collect();
     let ready_count = replicas
         .iter()
         .filter(|replica| replica.state == ReplicaState::Ready)

@@ -10,7 +10,7 @@ use modelcache_manifest::{Error, Reason, quoted};
 
 use crate::{
     kubernetes::cluster::{
-        object::{each, end_of, is_complete, is_deleted, is_image_failure},
+        object::{end_of, is_complete, is_deleted, is_image_failure},
         view::ClusterView,
     },
     policy::writer::JobState,
@@ -113,7 +113,10 @@ fn describe_exit(exit: &ContainerStateTerminated, secrets: Option<&[String]>) ->
 /// What keeps the writer's container from starting, if that is known.
 fn start_error(job: &Job, pod: Option<&Pod>, view: &ClusterView) -> Option<Error> {
     let Some(pod) = pod else {
-        let refusal = each(&view.cluster.job_refusals)
+        let refusal = view
+            .cluster
+            .job_refusals
+            .iter()
             .find(|event| event.involved_object.uid == job.metadata.uid)?;
         let message = format!(
             "Kubernetes refuses the writer's pod: {}",

@@ -24,10 +24,7 @@ use super::{
 use crate::{
     kubernetes::{
         action::Action,
-        cluster::{
-            object::{each, named},
-            view::ClusterView,
-        },
+        cluster::{terms::Term, view::ClusterView},
         crds::{common::Scalar, writer::CacheWriterSpec},
         drift,
         names::{MODEL, component::WRITER},
@@ -70,13 +67,13 @@ impl WriterModel<'_> {
         let run = self.run?;
         let id = run.id.as_str();
         if run.stage != Stage::Opened
-            || named(&view.cluster.jobs, id).is_some()
+            || view.cluster.jobs.named(id).is_some()
             || self.secret?.is_err()
         {
             return None;
         }
         let writer = self.writer().ok()?;
-        let group = view.members.by_node.get(run.node.as_str())?.group;
+        let group = &view.members.get(run.node.as_str())?.group;
         let templates = GroupTemplates::new(group, view.settings).ok()?;
 
         let mut actions = Vec::new();
@@ -157,11 +154,7 @@ impl WriterModel<'_> {
                 self.job_state(run, spec, inputs_hash, refusal)?,
             ))
         });
-        let cordoned = each(&self.view.cluster.nodes).filter(|node| {
-            node.spec
-                .as_ref()
-                .is_some_and(|spec| spec.unschedulable == Some(true))
-        });
+        let cordoned = self.view.cluster.nodes.with(Term::Cordoned);
         WriterFacts {
             obstacle: obstacle.or_else(|| self.view.check_init_namespace().err()),
             inputs_hash,
@@ -178,7 +171,7 @@ impl WriterModel<'_> {
     fn writer(&self) -> Result<&CacheWriterSpec> {
         let spec = &self.model.spec;
         let name = spec.writer.as_deref().unwrap_or_default();
-        let Some(writer) = named(&self.view.cluster.writers, name) else {
+        let Some(writer) = self.view.cluster.writers.named(name) else {
             let message = format!("there is no CacheWriter {name}; an admin can create it");
             return Err(Error::new(Reason::UnknownWriter, message));
         };
@@ -190,7 +183,11 @@ impl WriterModel<'_> {
                 ))
             })?;
         let namespace = &self.model.key.namespace;
-        let is_selected = named(&self.view.cluster.namespaces, namespace.as_str())
+        let is_selected = self
+            .view
+            .cluster
+            .namespaces
+            .named(namespace.as_str())
             .is_some_and(|object| selector.matches(object.labels()));
         if !is_selected && !self.model.key.is_cluster_wide() {
             let message = format!(
@@ -231,7 +228,7 @@ impl WriterModel<'_> {
             .and_then(ResourceExt::resource_version)
             .unwrap_or_default();
         let generation_of =
-            |name: &String| named(&self.view.cluster.groups, name)?.metadata.generation;
+            |name: &String| self.view.cluster.groups.named(name)?.metadata.generation;
         let group_generations: Vec<_> = self
             .model
             .spec
@@ -255,7 +252,7 @@ impl WriterModel<'_> {
         inputs_hash: Option<Digest>,
         refusal: Option<&Error>,
     ) -> Option<JobState> {
-        let Some(job) = named(&self.view.cluster.jobs, run.id.as_str()) else {
+        let Some(job) = self.view.cluster.jobs.named(run.id.as_str()) else {
             return refusal
                 .map(|error| JobState::Refused(Error::new(Reason::WriterRefused, &error.message)));
         };

@@ -3,16 +3,16 @@
 
 use std::{
     collections::HashMap,
-    sync::Arc,
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
+use futures::{FutureExt, future::BoxFuture};
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client};
-use modelcache_manifest::{Error, Reason, Result};
+use modelcache_manifest::{Error, ModelKey, Reason, Result};
 
 use crate::{
-    engine::entry::ModelSnapshot,
     kubernetes::{api, settings::Settings},
     model::Model,
 };
@@ -22,10 +22,10 @@ const READ_INTERVAL: Duration = Duration::from_secs(3);
 pub struct WriterSecrets {
     client: Client,
     settings: Settings,
-    known: HashMap<SecretId, Reading>,
+    known: HashMap<ModelKey, Arc<Mutex<Reading>>>,
 }
 
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq)]
 struct SecretId {
     namespace: String,
     /// It is `None` for a model that names no Secret.
@@ -33,14 +33,9 @@ struct SecretId {
 }
 
 struct Reading {
-    at: Instant,
-    secret: Result<Secret>,
-}
-
-fn needs_writer(snapshot: &ModelSnapshot) -> bool {
-    let is_everywhere = snapshot.status.ready_nodes == snapshot.status.desired_nodes;
-    snapshot.model.spec.writer.is_some()
-        && (snapshot.assignment.writing.is_some() || !is_everywhere)
+    id: SecretId,
+    tried_at: Option<Instant>,
+    secret: Option<Arc<Result<Secret>>>,
 }
 
 impl WriterSecrets {
@@ -53,40 +48,51 @@ impl WriterSecrets {
     }
 
     /// Returns `None` until the Secret has been read.
-    pub fn get(&self, model: &Model) -> Option<&Result<Secret>> {
-        self.known
-            .get(&self.id_of(model))
-            .map(|reading| &reading.secret)
+    pub fn get(&self, model: &Model) -> Option<Arc<Result<Secret>>> {
+        let reading = self.known.get(&model.key)?.lock().unwrap();
+        reading
+            .secret
+            .clone()
+            .filter(|_| reading.id == self.id_of(model))
     }
 
-    /// Reads the Secrets that are due, and forgets those that no model needs.
-    pub async fn refresh(&mut self, models: &[Arc<ModelSnapshot>]) {
-        let mut earlier = std::mem::take(&mut self.known);
-        for snapshot in models.iter().filter(|snapshot| needs_writer(snapshot)) {
-            let id = self.id_of(&snapshot.model);
-            if self.known.contains_key(&id) {
-                continue;
-            }
-            let mut reading = earlier.remove(&id);
-            if reading
-                .as_ref()
-                .is_none_or(|reading| reading.at.elapsed() >= READ_INTERVAL)
-            {
-                match self.read(&id).await {
-                    // The earlier reading stays, since a passing failure must not cancel a run.
-                    Err(error) if error.reason.is_transient() => {}
-                    secret => {
-                        reading = Some(Reading {
-                            at: Instant::now(),
-                            secret,
-                        })
-                    }
-                }
-            }
-            if let Some(reading) = reading {
-                self.known.insert(id, reading);
-            }
+    /// Returns the call that reads the model's Secret, if that is due.
+    pub fn refresh(&mut self, model: &Model) -> Option<BoxFuture<'static, ()>> {
+        let id = self.id_of(model);
+        self.known
+            .retain(|key, reading| *key != model.key || reading.lock().unwrap().id == id);
+        let unread = Reading {
+            id: id.clone(),
+            tried_at: None,
+            secret: None,
+        };
+        let reading = self.known.entry(model.key.clone());
+        let reading = reading
+            .or_insert_with(|| Arc::new(Mutex::new(unread)))
+            .clone();
+        let tried_at = reading.lock().unwrap().tried_at;
+        if tried_at.is_some_and(|time| time.elapsed() < READ_INTERVAL) {
+            return None;
         }
+
+        let client = self.client.clone();
+        let call = async move {
+            let secret = read(client, &id).await;
+            let mut reading = reading.lock().unwrap();
+            reading.tried_at = Some(Instant::now());
+            // The earlier reading stays, since a passing failure must not cancel a run.
+            if !secret
+                .as_ref()
+                .is_err_and(|error| error.reason.is_transient())
+            {
+                reading.secret = Some(Arc::new(secret));
+            }
+        };
+        Some(call.boxed())
+    }
+
+    pub fn forget(&mut self, model: &ModelKey) {
+        self.known.remove(model);
     }
 
     fn id_of(&self, model: &Model) -> SecretId {
@@ -95,22 +101,22 @@ impl WriterSecrets {
             name: model.spec.secret.clone(),
         }
     }
+}
 
-    async fn read(&self, id: &SecretId) -> Result<Secret> {
-        let SecretId {
-            namespace,
-            name: Some(name),
-        } = id
-        else {
-            return Ok(Secret::default());
-        };
-        let secrets = Api::namespaced(self.client.clone(), namespace);
-        api::call("read the Secret", secrets.get_opt(name))
-            .await?
-            .ok_or_else(|| {
-                let message =
-                    format!("there is no Secret {namespace}/{name}; create it, or fix secretRef");
-                Error::new(Reason::SecretUnusable, message)
-            })
-    }
+async fn read(client: Client, id: &SecretId) -> Result<Secret> {
+    let SecretId {
+        namespace,
+        name: Some(name),
+    } = id
+    else {
+        return Ok(Secret::default());
+    };
+    let secrets = Api::namespaced(client, namespace);
+    api::call("read the Secret", secrets.get_opt(name))
+        .await?
+        .ok_or_else(|| {
+            let message =
+                format!("there is no Secret {namespace}/{name}; create it, or fix secretRef");
+            Error::new(Reason::SecretUnusable, message)
+        })
 }
