@@ -106,8 +106,9 @@ fn fuzz_selection(text: &str) {
     let rebuilt = Selection::new(&selection.include(), &selection.exclude());
     assert_eq!(rebuilt.as_ref(), Ok(&selection));
 
+    let mut filter = modelcache_manifest::Filter::new(&selection);
     let listed: weights::Listed = lines
-        .map(|name| (name.into(), selection.selects(name)))
+        .map(|name| (name.into(), filter.list(name).unwrap_or(false)))
         .collect();
     let _ = weights::check_numbered_shards(&listed);
     for name in weights::indexes_to_check(&listed) {

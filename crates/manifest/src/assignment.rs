@@ -130,6 +130,26 @@ impl Desired {
 }
 
 impl Assignment {
+    /// Makes an assignment that has no revisions.
+    pub fn new(key: ModelKey, identity: Identity) -> Self {
+        Self {
+            key,
+            identity,
+            revisions: Vec::new(),
+            earlier: Vec::new(),
+            history: Vec::new(),
+            links: BTreeMap::new(),
+            needs: BTreeMap::new(),
+            namespaces: BTreeSet::new(),
+            tenant: String::new(),
+            error: None,
+            retry_token: String::new(),
+            writing: None,
+            priority: 0,
+            is_frozen: false,
+        }
+    }
+
     /// Gives a frozen assignment the revisions of the previous one, so that they are still served.
     /// The result is never frozen.
     fn inherit_if_frozen(mut self, previous: Option<&Self>) -> Self {

@@ -5,6 +5,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+/// A message is stored, logged and sent for each node, and may repeat text of any length.
+const MAX_MESSAGE_BYTES: usize = 8 << 10;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -22,7 +25,7 @@ impl Error {
     pub fn new(reason: Reason, message: impl Into<String>) -> Self {
         Self {
             reason,
-            message: message.into(),
+            message: shortened(message.into()),
             concerns_credentials: reason == Reason::AccessDenied,
         }
     }
@@ -52,10 +55,22 @@ impl Error {
     /// Prefixes the message with the object that the failure is about.
     pub fn about(self, object: impl fmt::Display) -> Self {
         Self {
-            message: format!("{object}: {}", self.message),
+            message: shortened(format!("{object}: {}", self.message)),
             ..self
         }
     }
+}
+
+/// Cuts the middle out of a message that is too long. Its start has the cause, and its end the
+/// remedy.
+fn shortened(message: String) -> String {
+    if message.len() <= MAX_MESSAGE_BYTES {
+        return message;
+    }
+    let kept = MAX_MESSAGE_BYTES / 8;
+    let start = &message[..message.floor_char_boundary(kept)];
+    let end = &message[message.ceil_char_boundary(message.len() - kept)..];
+    format!("{start} … {end}")
 }
 
 /// Defines [`Reason`] with the given variants, and its conversions to and from their names.
@@ -135,6 +150,7 @@ reasons![
     StorageClassMissing,
     RolloutUnreadable,
     AssignmentUnreadable,
+    StateLost,
 ];
 
 impl Reason {

@@ -15,7 +15,7 @@
 //! The modules, by subject:
 //!
 //! - Sources: `source`, with `hub`, `bucket`, `image`, `foreign`, `signed_url` and `uri`.
-//! - Requests: `request` and `selection`.
+//! - Requests: `request` and `selection`, which `filter` and `wildcard` apply.
 //! - Revisions: `pin`, `seal`, `archives`, `checksum` and `digest`.
 //! - Checks of a model's files: [`weights`], [`loading`] and `warning`.
 //! - Messages between the control plane and daemons: `assignment`, `report` and `route`.
@@ -30,6 +30,7 @@ mod bucket;
 mod checksum;
 mod digest;
 mod error;
+mod filter;
 mod foreign;
 mod hub;
 mod image;
@@ -51,6 +52,7 @@ mod text;
 mod uri;
 mod warning;
 pub mod weights;
+mod wildcard;
 
 pub use archives::{Archive, Archives, is_archive_name};
 pub use assignment::{
@@ -60,13 +62,14 @@ pub use bucket::{Bucket, BucketSource, Cloud};
 pub use checksum::{Algorithm, Checksum};
 pub use digest::{Digest, FetchKey, PinId, SealId};
 pub use error::{Error, Reason, Result, causes, find_cause, quoted};
+pub use filter::Filter;
 pub use foreign::ForeignSource;
 pub use hub::{HubSource, is_commit};
 pub use image::{ImageSource, Reference};
 pub use name::{ModelKey, Name, NodeName};
 pub use path::RelPath;
 pub use pin::{Check, MAX_FILES, Origin, Pin, PinnedFile, Verification};
-pub use report::{Capacity, FetchReport, NodeReport, ReplicaReport, ReplicaState, Traffic};
+pub use report::{Capacity, Damage, FetchReport, NodeReport, ReplicaReport, ReplicaState, Traffic};
 pub use request::{Identity, Match, Request};
 pub use route::{Loan, MAX_SHARES, Peer, PeerSet, Route, Supply, peer_path};
 pub use seal::{Seal, SealedFile};

@@ -9,6 +9,7 @@ use crate::{Error, Reason, Result, error::quoted};
 const MAX_PATH_BYTES: usize = 1024;
 const MAX_NAME_BYTES: usize = 255;
 const MAX_DEPTH: usize = 32;
+const MAX_FOLDERS: usize = 100_000;
 
 /// A file's path inside a model. Joined to any folder, it stays inside that folder.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -25,6 +26,20 @@ impl RelPath {
     /// Returns the paths of the folders above the file, outermost first.
     pub fn folders(&self) -> impl Iterator<Item = &str> {
         self.0.match_indices('/').map(|(end, _)| &self.0[..end])
+    }
+
+    /// Refuses paths that have more than [`MAX_FOLDERS`] folders between them.
+    pub fn check_folder_count<'a>(paths: impl Iterator<Item = &'a RelPath>) -> Result<()> {
+        let mut folders = HashSet::new();
+        for path in paths {
+            folders.extend(path.folders());
+            if folders.len() > MAX_FOLDERS {
+                let message = "the selected files lie in more than 100,000 folders, which is the \
+                               limit; narrow them with include or exclude";
+                return Err(Error::new(Reason::TooManyFiles, message));
+            }
+        }
+        Ok(())
     }
 
     /// Refuses paths that cannot exist side by side: a path that is listed twice, or one that is

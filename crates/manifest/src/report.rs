@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, ModelKey, Name, NodeName, PinId, Warning};
+use crate::{Error, ModelKey, Name, NodeName, PinId, RelPath, Warning};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeReport {
@@ -44,6 +44,17 @@ pub struct ReplicaReport {
     /// The warnings about a ready replica's files. It is `None` until they are checked, which
     /// release 0.1.0 never does.
     pub warnings: Option<Vec<Warning>>,
+    /// The last damage that was found in the published copy, if that was lately.
+    pub damage: Option<Box<Damage>>,
+}
+
+/// Files of a published copy that were found missing or wrong. The node repairs them by itself.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Damage {
+    /// In seconds since 1970. No pod has started on the copy between then and its repair.
+    pub found_at: u64,
+    pub first_file: RelPath,
+    pub files: u32,
 }
 
 /// Where a replica's bytes came from.
@@ -94,6 +105,7 @@ impl ReplicaReport {
             run: None,
             ready_since: None,
             warnings: None,
+            damage: None,
         }
     }
 }

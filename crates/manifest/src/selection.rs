@@ -1,10 +1,9 @@
-//! Selects the files of a source by include and exclude patterns.
+//! The include and exclude patterns of a model, as they are stored. A [`crate::Filter`] applies them.
 //!
 //! A pattern means the same as it does to `hf download`, which uses Python's `fnmatch`.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
-use glob::Pattern;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result, Warning, WarningReason, quoted, quoted_list};
@@ -17,8 +16,8 @@ const MAX_PATTERN_BYTES: usize = 1024;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Lists", into = "Lists")]
 pub struct Selection {
-    include: Vec<Pattern>,
-    exclude: Vec<Pattern>,
+    pub(crate) include: Arc<[String]>,
+    pub(crate) exclude: Arc<[String]>,
 }
 
 /// The serialized form of a [`Selection`].
@@ -31,30 +30,9 @@ struct Lists {
 impl Selection {
     pub fn new(include: &[String], exclude: &[String]) -> Result<Self> {
         Ok(Self {
-            include: compile(include)?,
-            exclude: compile(exclude)?,
+            include: normalize(include)?.into(),
+            exclude: normalize(exclude)?.into(),
         })
-    }
-
-    pub fn selects(&self, path: &str) -> bool {
-        let is_included =
-            self.include.is_empty() || self.include.iter().any(|pattern| matches(pattern, path));
-        is_included && !self.excludes(path)
-    }
-
-    pub fn excludes(&self, path: &str) -> bool {
-        self.exclude.iter().any(|pattern| matches(pattern, path))
-    }
-
-    /// Returns the patterns that match none of these paths.
-    pub fn unmatched<'a>(&self, paths: impl Iterator<Item = &'a str> + Clone) -> Vec<String> {
-        let is_unmatched = |pattern: &&Pattern| !paths.clone().any(|path| matches(pattern, path));
-        self.include
-            .iter()
-            .chain(&self.exclude)
-            .filter(is_unmatched)
-            .map(Pattern::to_string)
-            .collect()
     }
 
     /// Warns about patterns that match no file. The remedy is chosen for the first of them.
@@ -83,21 +61,11 @@ impl Selection {
     }
 
     pub fn include(&self) -> Vec<String> {
-        self.include.iter().map(Pattern::to_string).collect()
+        self.include.to_vec()
     }
 
     pub fn exclude(&self) -> Vec<String> {
-        self.exclude.iter().map(Pattern::to_string).collect()
-    }
-}
-
-/// Matches a path, with each backslash in it read as a slash. huggingface_hub does that in both
-/// paths and patterns.
-fn matches(pattern: &Pattern, path: &str) -> bool {
-    if path.contains('\\') {
-        pattern.matches(&path.replace('\\', "/"))
-    } else {
-        pattern.matches(path)
+        self.exclude.to_vec()
     }
 }
 
@@ -123,8 +91,8 @@ fn escape_open_brackets(mut rest: &str) -> String {
     escaped + rest
 }
 
-/// Compiles a list of patterns. Drops blank ones and duplicates, and sorts the rest.
-fn compile(texts: &[String]) -> Result<Vec<Pattern>> {
+/// Brings a list of patterns into its stored form: sorted, without blank ones and duplicates.
+fn normalize(texts: &[String]) -> Result<Vec<String>> {
     let too_large = || {
         Error::invalid(format!(
             "include and exclude each take up to {MAX_PATTERNS} patterns \
@@ -135,29 +103,29 @@ fn compile(texts: &[String]) -> Result<Vec<Pattern>> {
         return Err(too_large());
     }
 
-    let mut patterns = texts
+    let mut patterns: Vec<_> = texts
         .iter()
         .map(|text| text.trim())
         .filter(|text| !text.is_empty())
-        .map(compile_pattern)
-        .collect::<Result<Vec<_>>>()?;
+        .map(normalize_pattern)
+        .collect();
 
-    // The length is checked again, because compiling can lengthen a pattern: a folder's gains a
-    // `*`. The compiled form is what is stored and sent, so it must parse again.
+    // The length is checked again, because a pattern may have grown: a folder's gains a `*`. This
+    // form is what is stored and sent, so it must parse again.
     if patterns
         .iter()
-        .any(|pattern| pattern.as_str().len() > MAX_PATTERN_BYTES)
+        .any(|pattern| pattern.len() > MAX_PATTERN_BYTES)
     {
         return Err(too_large());
     }
 
-    patterns.sort_by(|a, b| a.as_str().cmp(b.as_str()));
+    patterns.sort();
     patterns.dedup();
     Ok(patterns)
 }
 
-/// Translates an `fnmatch` pattern into a glob that means the same.
-fn compile_pattern(text: &str) -> Result<Pattern> {
+/// Returns a pattern that means the same, with no backslash, no `**` and no unclosed `[`.
+fn normalize_pattern(text: &str) -> String {
     let mut glob = text.replace('\\', "/");
     if glob.ends_with('/') {
         glob.push('*');
@@ -167,13 +135,7 @@ fn compile_pattern(text: &str) -> Result<Pattern> {
         glob = glob.replace("**", "*");
     }
 
-    Pattern::new(&escape_open_brackets(&glob)).map_err(|error| {
-        Error::invalid(format!(
-            "the pattern {} is malformed: {}; write [[] for a plain [",
-            quoted(text),
-            error.msg
-        ))
-    })
+    escape_open_brackets(&glob)
 }
 
 impl TryFrom<Lists> for Selection {
@@ -238,7 +200,9 @@ mod tests {
             ("a/*", "a\\b", true),
         ] {
             assert_eq!(
-                including(&[pattern]).selects(path),
+                crate::Filter::new(&including(&[pattern]))
+                    .selects(path)
+                    .unwrap(),
                 selected,
                 "{pattern} on {path}"
             );

@@ -4,11 +4,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    Error, Pin, Reason, Result, Selection, Warning, WarningReason, error::quoted, human, loading,
-    path::split_folder,
+    Error, Filter, Pin, Reason, Result, Selection, Warning, WarningReason, error::quoted, human,
+    loading, path::split_folder,
 };
 
 const INDEX_SUFFIX: &str = ".safetensors.index.json";
+pub const MAX_INDEXES_CHECKED: usize = 256;
 
 /// Every path that the origin lists, and whether it is selected.
 pub type Listed = BTreeMap<String, bool>;
@@ -46,24 +47,18 @@ pub fn check_numbered_shards(listed: &Listed) -> Result<()> {
     Ok(())
 }
 
-/// Returns the warnings about the filters. `listed` must have every path of the model.
-pub fn filter_warnings(listed: &Listed, selection: &Selection) -> Vec<Warning> {
-    let unmatched = selection.unmatched(listed.keys().map(String::as_str));
-    Selection::warning_about(&unmatched)
+/// Returns the warnings about the filters. `filter` must have listed every path of the model.
+pub fn filter_warnings(listed: &Listed, filter: &Filter) -> Vec<Warning> {
+    Selection::warning_about(&filter.unmatched())
         .into_iter()
-        .chain(all_excluded(listed, selection))
+        .chain(all_excluded(listed, filter.excluded_weights()))
         .collect()
 }
 
-/// Returns the first weight file that `exclude` drops.
-pub fn some_excluded<'a>(listed: &'a Listed, selection: &Selection) -> Option<&'a String> {
-    listed
-        .keys()
-        .find(|path| loading::is_weights(path) && selection.excludes(path))
-}
-
-/// Warns if `exclude` drops all of a model's weights but keeps its configuration.
-pub fn all_excluded(listed: &Listed, selection: &Selection) -> Option<Warning> {
+/// Warns if `exclude` drops all of a model's weights but keeps its configuration. `dropped` is one
+/// of the weight files that it drops.
+pub fn all_excluded(listed: &Listed, dropped: Option<&str>) -> Option<Warning> {
+    let dropped = dropped?;
     let selected = || {
         listed
             .iter()
@@ -76,7 +71,6 @@ pub fn all_excluded(listed: &Listed, selection: &Selection) -> Option<Warning> {
         return None;
     }
 
-    let dropped = some_excluded(listed, selection)?;
     let message = format!(
         "exclude drops all weights, such as {}; keep those of one format",
         quoted(dropped)
@@ -86,25 +80,39 @@ pub fn all_excluded(listed: &Listed, selection: &Selection) -> Option<Warning> {
 
 /// Returns the safetensors indexes whose shards the selection may have dropped. Only an index's
 /// content can tell for sure, so the caller passes that to [`check_index`].
+///
+/// It returns the first [`MAX_INDEXES_CHECKED`]. A missing shard of any other gets a warning once
+/// the model is fetched.
 pub fn indexes_to_check(listed: &Listed) -> Vec<&str> {
+    let shards = |is_selected: bool| -> Vec<&str> {
+        listed
+            .iter()
+            .filter(|(path, selected)| **selected == is_selected && path.ends_with(".safetensors"))
+            .map(|(path, _)| path.as_str())
+            .collect()
+    };
+    let (selected_shards, dropped_shards) = (shards(true), shards(false));
+    let may_lack_shards = |index: &str, is_selected: bool| {
+        let (folder, _) = split_folder(index);
+        has_path_in(&dropped_shards, folder)
+            && (is_selected || has_path_in(&selected_shards, folder))
+    };
+
     listed
         .iter()
-        .filter(|(path, _)| path.ends_with(INDEX_SUFFIX))
-        .filter(|(path, selected)| may_lack_shards(listed, path, **selected))
+        .filter(|(path, selected)| {
+            path.ends_with(INDEX_SUFFIX) && may_lack_shards(path, **selected)
+        })
         .map(|(path, _)| path.as_str())
+        .take(MAX_INDEXES_CHECKED)
         .collect()
 }
 
-/// Whether a safetensors file under the index's folder is dropped, while the index or another such
-/// file is selected.
-fn may_lack_shards(listed: &Listed, index: &str, is_index_selected: bool) -> bool {
-    let (folder, _) = split_folder(index);
-    let shards = listed
-        .range(folder.to_owned()..)
-        .take_while(|(path, _)| path.starts_with(folder))
-        .filter(|(path, _)| path.ends_with(".safetensors"));
-    let is_any_dropped = shards.clone().any(|(_, selected)| !*selected);
-    is_any_dropped && (is_index_selected || shards.clone().any(|(_, selected)| *selected))
+fn has_path_in(sorted: &[&str], folder: &str) -> bool {
+    let first = sorted.partition_point(|path| *path < folder);
+    sorted
+        .get(first)
+        .is_some_and(|path| path.starts_with(folder))
 }
 
 /// Refuses a selection that takes an index or some of its shards, but not all of its shards.

@@ -1,6 +1,6 @@
 //! Extracts an origin's description of an error, and hides any secret in it. It does no I/O.
 
-use std::{cmp::Reverse, fmt};
+use std::fmt;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use modelcache_manifest::quoted;
@@ -11,6 +11,7 @@ use url::{Url, form_urlencoded};
 
 const HIDDEN: &str = "[hidden]";
 const MAX_CODE_BYTES: usize = 64;
+const MAX_MESSAGE_BYTES: usize = 2048;
 /// A shorter value is not treated as a secret, since hiding it would garble ordinary words.
 const MIN_SECRET_BYTES: usize = 6;
 /// This many letters and digits in a row count as a key or a signature. An AWS key's id has 20.
@@ -186,19 +187,30 @@ fn basic_auth_password(token: &str) -> Option<String> {
 }
 
 fn without_secrets(message: &str, secrets: &[String]) -> String {
-    let mut secrets: Vec<_> = secrets
+    // Only the start is shown. Secrets are sought there in the whole text, so none is cut in two.
+    let shown = &message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)];
+    let mut is_secret = vec![false; shown.len()];
+    for secret in secrets
         .iter()
         .filter(|secret| secret.len() >= MIN_SECRET_BYTES)
-        .collect();
-    // The longest is hidden first, since one secret may be part of another.
-    secrets.sort_by_key(|secret| Reverse(secret.len()));
-
-    let mut message = message.to_owned();
-    for secret in secrets {
-        message = message.replace(secret, HIDDEN);
+    {
+        let searched = &message[..message.floor_char_boundary(shown.len() + secret.len())];
+        for (start, _) in searched.match_indices(secret) {
+            let end = shown.len().min(start + secret.len());
+            is_secret[start.min(end)..end].fill(true);
+        }
     }
 
-    let words: Vec<_> = message.split(' ').map(without_keys).collect();
+    let mut text = String::new();
+    for (position, character) in shown.char_indices() {
+        if !is_secret[position] {
+            text.push(character);
+        } else if position == 0 || !is_secret[position - 1] {
+            text.push_str(HIDDEN);
+        }
+    }
+
+    let words: Vec<_> = text.split(' ').map(without_keys).collect();
     words.join(" ")
 }
 
@@ -250,6 +262,12 @@ mod tests {
         }
         assert_eq!(explained("<html><body>Forbidden</body></html>"), "");
         assert_eq!(explained("a\u{1b}[2J"), ", saying \"a\\u{1b}[2J\"");
+    }
+
+    #[test]
+    fn a_secret_that_is_part_of_the_replacement_is_replaced_once() {
+        let secrets = vec!["hidden".to_owned(); 100];
+        assert_eq!(without_secrets("a hidden b", &secrets), "a [hidden] b");
     }
 
     #[test]

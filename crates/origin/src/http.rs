@@ -21,6 +21,7 @@ use crate::{
     failure::{host, misbehaved, proxy_for, transport_error, unavailable},
     headers,
     host_limiter::Slot,
+    memory::{Account, Charge},
     network::Network,
     overload,
     retry::{RETRY_RESOLVE_FOR, RETRY_THROTTLED_FOR},
@@ -29,7 +30,6 @@ use crate::{
 };
 
 const MAX_REDIRECTS: usize = 10;
-const MAX_ANSWER_BYTES: u64 = 64 << 20;
 const MAX_ERROR_BYTES: u64 = 64 << 10;
 const ERROR_BODY_TIMEOUT: Duration = Duration::from_secs(2);
 /// A shorter pause is not reported, since it would be over before other nodes learned of it.
@@ -38,12 +38,34 @@ const MIN_REPORTED_PAUSE: Duration = Duration::from_secs(1);
 /// Turns an unsuccessful reply into an error with a remedy. Each kind of origin has its own.
 pub type RefusalMapper = fn(&Reply) -> Error;
 
+/// The kinds of response that are read into memory.
+#[derive(Clone, Copy)]
+pub enum Expected {
+    /// A token, or the description of one object.
+    Small,
+    /// A page of a listing, or a registry's manifest or config.
+    Page,
+    /// One of the model's own files, such as an index.
+    File,
+}
+
+impl Expected {
+    fn max_bytes(self) -> u64 {
+        match self {
+            Self::Small => 1 << 20,
+            Self::Page => 16 << 20,
+            Self::File => 64 << 20,
+        }
+    }
+}
+
 /// The HTTP client of one model, which trusts that model's CAs.
 pub struct Http {
     pub client: reqwest::Client,
     pub network: Arc<Network>,
     /// The secret values among the model's credentials, which no message may repeat.
     pub secrets: Vec<String>,
+    pub memory: Account,
 }
 
 /// A request that is not signed yet, and can be sent more than once.
@@ -77,6 +99,7 @@ pub struct Reply {
 pub struct Fetched {
     pub headers: HeaderMap,
     pub content: Vec<u8>,
+    _charge: Charge,
 }
 
 impl Call {
@@ -122,6 +145,7 @@ impl Http {
             client: network.client(credentials)?,
             network: network.clone(),
             secrets: credentials.secrets(),
+            memory: network.memory.account(),
         }))
     }
 
@@ -130,12 +154,16 @@ impl Http {
     }
 
     /// Reads a listing or another small response into memory, with retries.
-    pub async fn fetch(&self, call: &Call, map_refusal: RefusalMapper) -> Result<Fetched> {
-        let fetched = self
-            .fetch_start(call, map_refusal, MAX_ANSWER_BYTES + 1)
-            .await?;
-        if fetched.content.len() as u64 > MAX_ANSWER_BYTES {
-            let what = format!("sent an answer of more than {}", human(MAX_ANSWER_BYTES));
+    pub async fn fetch(
+        &self,
+        call: &Call,
+        kind: Expected,
+        map_refusal: RefusalMapper,
+    ) -> Result<Fetched> {
+        let limit = kind.max_bytes();
+        let fetched = self.fetch_start(call, map_refusal, limit + 1).await?;
+        if fetched.content.len() as u64 > limit {
+            let what = format!("sent an answer of more than {}", human(limit));
             return Err(misbehaved(&call.url, what));
         }
         Ok(fetched)
@@ -157,8 +185,13 @@ impl Http {
             }
 
             let headers = reply.response.headers().clone();
-            let content = reply.read(limit, self.stall_timeout()).await?;
-            Ok(Fetched { headers, content })
+            let mut charge = self.memory.charge();
+            let content = reply.read(limit, self.stall_timeout(), &mut charge).await?;
+            Ok(Fetched {
+                headers,
+                content,
+                _charge: charge,
+            })
         };
         RetryPolicy::new(RETRY_RESOLVE_FOR).retry(attempt).await
     }
@@ -246,7 +279,11 @@ impl Http {
 
         if reply.response.status().as_u16() >= 400 {
             let body = reply
-                .read(MAX_ERROR_BYTES, ERROR_BODY_TIMEOUT)
+                .read(
+                    MAX_ERROR_BYTES,
+                    ERROR_BODY_TIMEOUT,
+                    &mut self.memory.charge(),
+                )
                 .await
                 .unwrap_or_default();
             let mut secrets = secrets_of(&signed_url, &signed_headers, call.body.as_deref());
@@ -345,12 +382,18 @@ impl Reply {
     }
 
     /// Reads the body until it ends or `limit` bytes have arrived.
-    async fn read(&mut self, limit: u64, stall_timeout: Duration) -> Result<Vec<u8>> {
+    async fn read(
+        &mut self,
+        limit: u64,
+        stall_timeout: Duration,
+        charge: &mut Charge,
+    ) -> Result<Vec<u8>> {
         let mut detector = StallDetector::new(stall_timeout);
         let mut content = Vec::new();
         while (content.len() as u64) < limit
             && let Some(chunk) = detector.next_chunk(&mut self.response, &self.url).await?
         {
+            charge.add(chunk.len())?;
             content.extend_from_slice(&chunk);
         }
         Ok(content)

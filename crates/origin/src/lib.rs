@@ -14,7 +14,7 @@
 //! | Subject | Modules |
 //! |---|---|
 //! | Kinds of source | `hub`, `web`, `bucket`, `oci` |
-//! | Resolving | `listing`, `preview`, `resolved` |
+//! | Resolving | `listing`, `memory`, `preview`, `resolved` |
 //! | Reading a file | `file_source`, `file`, `download_link`, `body`, `stall` |
 //! | Sending a request | `http`, `network`, `egress`, `host_limiter`, `retry`, `roots`, `failure` |
 //! | Authentication | `credentials`, `signer` |
@@ -73,6 +73,7 @@ mod host_limiter;
 mod http;
 mod hub;
 mod listing;
+mod memory;
 mod network;
 mod oci;
 mod overload;
@@ -101,6 +102,9 @@ pub use retry::{RetryPolicy, backoff};
 use crate::{
     bucket::BucketClient, file::HttpFile, http::Http, hub::Hub, network::Network, oci::Repositories,
 };
+
+/// An origin could else keep a resolve going for ever, a few bytes at a time.
+const RESOLVE_TIMEOUT: Duration = Duration::from_secs(60 * 60);
 
 /// The connections of one process to every origin. Clones share them, and their limits.
 #[derive(Clone)]
@@ -143,11 +147,21 @@ impl Origins {
     pub async fn resolve(&self, request: &Request, credentials: &Credentials) -> Result<Resolved> {
         request.source.check_not_redacted()?;
 
-        let outcome = if request.unpack {
-            self.list_archive(request, credentials).await
-        } else {
-            self.list(request, credentials).await
+        let list = async {
+            if request.unpack {
+                self.list_archive(request, credentials).await
+            } else {
+                self.list(request, credentials).await
+            }
         };
+        let outcome = tokio::time::timeout(RESOLVE_TIMEOUT, list)
+            .await
+            .unwrap_or_else(|_| {
+                let message = "listing it takes more than an hour, which is the limit; \
+                           name a smaller part of it, or check the origin";
+                Err(Error::new(Reason::OriginUnavailable, message))
+            });
+        let outcome = outcome.and_then(|resolved| resolved.pin.check_limits().map(|()| resolved));
         let mut resolved = outcome.map_err(|error| error.about(&request.source))?;
 
         let pin = &resolved.pin;

@@ -1,71 +1,101 @@
 //! Applies a request's filters to what an origin lists.
 
+use std::collections::HashSet;
+
 use modelcache_manifest::{
-    Error, Pin, Reason, Request, Result, Warning, quoted,
+    Digest, Error, Filter, Pin, Reason, Request, Result, Warning, quoted,
     weights::{self, Listed},
 };
 
-use crate::http::{Call, Http, RefusalMapper};
+use crate::{
+    http::{Call, Expected, Http, RefusalMapper},
+    memory::Charge,
+};
 
 /// The limit on a listing's entries. It counts unselected names too, since they are kept to find
 /// dropped shards.
 const MAX_LISTED: usize = 1_000_000;
+/// The limit on all names of a listing together.
+const MAX_NAME_BYTES: usize = 128 << 20;
+const MAX_PAGES: usize = 50_000;
+/// What a listed name takes in memory, apart from its text.
+const BYTES_PER_NAME: usize = 80;
 const EXAMPLES_SHOWN: usize = 8;
+/// How many names are filtered before other tasks get a turn.
+pub const NAMES_PER_TURN: usize = 256;
 
 pub struct Listing<'a, T> {
     request: &'a Request,
+    pub filter: Filter<'a>,
     entries_seen: usize,
+    name_bytes: usize,
+    charge: Charge,
     /// Every path, and whether it is selected.
     pub listed: Listed,
     /// A description of each selected file.
     pub selected: Vec<T>,
 }
 
+/// The links or tokens that a listing has followed.
+#[derive(Default)]
+pub struct Pages(HashSet<Digest>);
+
+impl Pages {
+    /// Returns false if the listing goes in a circle, or has too many pages.
+    pub fn follow(&mut self, next: &str) -> bool {
+        self.0.insert(Digest::of(next)) && self.0.len() <= MAX_PAGES
+    }
+}
+
 impl<'a, T> Listing<'a, T> {
-    pub fn new(request: &'a Request) -> Self {
+    pub fn new(request: &'a Request, http: &Http) -> Self {
         Self {
             request,
+            filter: Filter::new(&request.selection),
             entries_seen: 0,
+            name_bytes: 0,
+            charge: http.memory.charge(),
             listed: Listed::new(),
             selected: Vec::new(),
         }
     }
 
-    /// Counts a page's entries against the limit. Pass all of them, not only the files.
-    pub fn count_entries(&mut self, entries: usize) -> Result<()> {
-        self.entries_seen += entries;
-        if self.entries_seen > MAX_LISTED {
-            let message = "the origin lists more than 1,000,000 entries, which is the limit; \
-                           name a smaller part of it";
+    /// Counts an entry against the limits. Pass all of them, not only the files.
+    pub fn count_entry(&mut self, name: &str) -> Result<()> {
+        self.entries_seen += 1;
+        self.name_bytes += name.len();
+        if self.entries_seen > MAX_LISTED || self.name_bytes > MAX_NAME_BYTES {
+            let message = "the origin lists more than 1,000,000 entries or 128 MiB of names, \
+                           which is the limit; name a smaller part of it";
             return Err(Error::new(Reason::TooManyFiles, message));
         }
-        Ok(())
+        self.charge.add(BYTES_PER_NAME + name.len())
     }
 
-    /// Records a file, and calls `describe` if it is selected. `is_covered` is false if the source
+    /// Records a path, and returns whether it is selected. `is_covered` is false if the source
     /// itself leaves the file out, whatever the filters say.
+    pub fn add_path(&mut self, path: &str, is_covered: bool) -> Result<bool> {
+        let is_selected = self.filter.list(path)? && is_covered;
+        self.listed.insert(path.into(), is_selected);
+        Ok(is_selected)
+    }
+
+    /// Records a file as [`Self::add_path`] does, and calls `describe` if it is selected.
     pub fn add(
         &mut self,
         path: &str,
         is_covered: bool,
         describe: impl FnOnce() -> Result<T>,
     ) -> Result<()> {
-        let is_selected = is_covered && self.request.selection.selects(path);
-        if is_selected {
+        if self.add_path(path, is_covered)? {
+            self.charge.add(size_of::<T>() + path.len())?;
             self.selected.push(describe()?);
         }
-        self.listed.insert(path.into(), is_selected);
         Pin::check_count(self.selected.len())
     }
 
-    pub fn unmatched_patterns(&self) -> Vec<String> {
-        self.request
-            .selection
-            .unmatched(self.listed.keys().map(String::as_str))
-    }
-
     pub fn warnings(&self) -> Vec<Warning> {
-        weights::filter_warnings(&self.listed, &self.request.selection)
+        weights::filter_warnings(&self.listed, &self.filter)
     }
 
     /// Fails if no file is selected, or if a `sha256` is given for several. `cause` names what left
@@ -108,7 +138,10 @@ pub async fn check_shards(
     weights::check_numbered_shards(listed)?;
     for index in weights::indexes_to_check(listed) {
         if let Some(call) = call_for(index) {
-            let content = http.fetch(&call, map_refusal).await?.content;
+            let content = http
+                .fetch(&call, Expected::File, map_refusal)
+                .await?
+                .content;
             weights::check_index(listed, index, &content)?;
         }
     }

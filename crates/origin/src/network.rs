@@ -16,6 +16,7 @@ use crate::{
     credentials::names::CA,
     egress::{NonLocalResolver, resolve_non_local},
     host_limiter::HostLimiter,
+    memory::Memory,
     roots,
 };
 
@@ -30,6 +31,8 @@ const PROXY_VARIABLES: [&str; 6] = [
     "all_proxy",
 ];
 const MAX_CLIENTS: usize = 64;
+/// From this many hosts on, the limiters of unused ones are dropped.
+const MAX_IDLE_LIMITERS: usize = 1024;
 const DNS_CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 const DNS_CHECK_TTL: Duration = Duration::from_secs(60);
 const DOWNLOAD_LINK_TTL: Duration = Duration::from_secs(60);
@@ -39,6 +42,7 @@ pub struct Network {
     pub throttling_events: broadcast::Sender<(String, Duration)>,
     pub limiters: Mutex<HashMap<String, Arc<HostLimiter>>>,
     pub stall_timeout: Duration,
+    pub memory: Memory,
     egress: EgressPolicy,
     has_proxy: bool,
     /// One client for each set of extra CAs, so that no model uses a connection that only another
@@ -60,6 +64,7 @@ impl Network {
             throttling_events: broadcast::Sender::new(64),
             limiters: Mutex::default(),
             stall_timeout,
+            memory: Memory::default(),
             egress,
             has_proxy,
             clients: Mutex::default(),
@@ -81,6 +86,11 @@ impl Network {
 
     pub fn limiter(&self, host: String) -> Arc<HostLimiter> {
         let mut limiters = self.limiters.lock().unwrap();
+        if limiters.len() >= MAX_IDLE_LIMITERS && !limiters.contains_key(&host) {
+            limiters.retain(|_, limiter| {
+                Arc::strong_count(limiter) > 1 || !limiter.paused_for().is_zero()
+            });
+        }
         limiters.entry(host).or_default().clone()
     }
 

@@ -11,6 +11,8 @@ use modelcache_manifest::{Pin, PinnedFile, Result, Warning, WarningReason, loadi
 use crate::{Files, RetryPolicy, retry::RETRY_RESOLVE_FOR};
 
 const MAX_FILES: usize = 64;
+/// The limit on all the files that are read.
+const MAX_BYTES: u64 = 128 << 20;
 const FILES_AT_ONCE: usize = 8;
 
 /// The size of each pinned file. An unknown size is given as `u64::MAX`.
@@ -32,8 +34,13 @@ pub async fn check(pin: &Pin, files: &Files) -> Vec<Warning> {
         .files()
         .iter()
         .filter(|file| loading::is_worth_previewing(file.path.as_str(), sizes[file.path.as_str()]));
-    let reads = stream::iter(small_files.take(MAX_FILES))
-        .map(async |file| (file.path.as_str(), read(files, file).await));
+    let mut total_bytes = 0;
+    let small_files = small_files.take(MAX_FILES).take_while(|file| {
+        total_bytes += sizes[file.path.as_str()];
+        total_bytes <= MAX_BYTES
+    });
+    let reads =
+        stream::iter(small_files).map(async |file| (file.path.as_str(), read(files, file).await));
     let contents: HashMap<_, _> = reads.buffer_unordered(FILES_AT_ONCE).collect().await;
 
     loading::check(&sizes, |path| match contents.get(path)? {

@@ -32,10 +32,13 @@ fn parse_certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
     // no newline between them, do not affect the others.
     let text = pem_text(pem);
     let mut found = Vec::new();
+    let mut has_warned = false;
     for block in text.split(BEGIN).skip(1) {
         let single = format!("{BEGIN}{block}\n");
         let Ok(certificate) = CertificateDer::from_pem_slice(single.as_bytes()) else {
-            tracing::warn!("a CA bundle has a damaged certificate, which is left out");
+            if !std::mem::replace(&mut has_warned, true) {
+                tracing::warn!("a CA bundle has a damaged certificate, which is left out");
+            }
             continue;
         };
         let is_usable_as_root = RootCertStore::empty().add(certificate.clone()).is_ok();

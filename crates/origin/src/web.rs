@@ -7,8 +7,8 @@ use std::{
 };
 
 use modelcache_manifest::{
-    Check, Error, Origin, Pin, PinnedFile, Reason, RelPath, Request, Result, Selection, Source,
-    Warning, WarningReason, quoted,
+    Check, Error, Filter, Origin, Pin, PinnedFile, Reason, RelPath, Request, Result, Selection,
+    Source, Warning, WarningReason, quoted,
 };
 use reqwest::{
     Method, StatusCode,
@@ -84,18 +84,16 @@ fn parse_headers(json: &str) -> Result<HeaderMap> {
 
 /// The file's name is the one in the URL. If that has no file extension, a usable name in
 /// `Content-Disposition` is preferred.
-fn file_name(url: &Url, headers: &HeaderMap, selection: &Selection) -> Result<RelPath> {
+fn file_name(url: &Url, headers: &HeaderMap, filter: &Filter) -> Result<RelPath> {
     let in_url = Source::file_name(url);
     if in_url.as_ref().is_ok_and(has_file_extension) {
         return in_url;
     }
 
-    let in_headers = headers::file_name(headers)
-        .filter(|name| selection.selects(name))
-        .and_then(|name| name.parse::<RelPath>().ok());
+    let in_headers = headers::file_name(headers).and_then(|name| name.parse::<RelPath>().ok());
     match in_headers {
-        Some(name) => Ok(name),
-        None => in_url,
+        Some(name) if filter.selects(name.as_str())? => Ok(name),
+        _ => in_url,
     }
 }
 
@@ -116,8 +114,9 @@ pub async fn resolve(
 ) -> Result<Resolved> {
     let call = call(url, credentials)?;
     let Probe { headers, size } = probe_with_retries(http, &call, refusal).await?;
-    let path = file_name(url, &headers, &request.selection)?;
-    check_is_wanted(&path, &headers, request)?;
+    let mut filter = Filter::new(&request.selection);
+    let path = file_name(url, &headers, &filter)?;
+    check_is_wanted(&path, &headers, request, &mut filter)?;
 
     let validator = validator(&headers, SystemTime::now());
     let version = match &validator {
@@ -145,7 +144,7 @@ pub async fn resolve(
         checksum = None;
     }
 
-    let unmatched = request.selection.unmatched([path.as_str()].into_iter());
+    let unmatched = filter.unmatched();
     let mut warnings = Vec::from_iter(Selection::warning_about(&unmatched));
     if !check.is_resumable() {
         let message =
@@ -166,8 +165,13 @@ pub async fn resolve(
 }
 
 /// Fails if the filters leave the file out, or if it is a web page that was not asked for.
-fn check_is_wanted(path: &RelPath, headers: &HeaderMap, request: &Request) -> Result<()> {
-    if !request.selection.selects(path.as_str()) {
+fn check_is_wanted(
+    path: &RelPath,
+    headers: &HeaderMap,
+    request: &Request,
+    filter: &mut Filter,
+) -> Result<()> {
+    if !filter.list(path.as_str())? {
         let message = format!(
             "{} leaves out the one file, {}; drop it",
             request.selection,

@@ -1,24 +1,29 @@
 //! Parses the JSON files that name a model's other files.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     io::{self, Read},
 };
 
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 
-use super::needs::{Needs, malformed};
-use crate::decoded_text;
+use super::{
+    needs::{NeededFiles, Needs, malformed},
+    object_values::{Collector, ObjectValues},
+};
+use crate::{decoded_text, human};
 
-pub const MAX_BYTES: u64 = 64 << 20;
+pub const MAX_INDEX_BYTES: u64 = 64 << 20;
+/// The limit for a list of components.
+pub const MAX_LIST_BYTES: u64 = 1 << 20;
 
-/// Reads a file to its end, and refuses one that is larger than [`MAX_BYTES`].
-pub fn read(file: impl Read) -> io::Result<Vec<u8>> {
+/// Reads a file to its end, and refuses one that is larger than `limit`.
+pub fn read(file: impl Read, limit: u64) -> io::Result<Vec<u8>> {
     let mut content = Vec::new();
-    file.take(MAX_BYTES + 1).read_to_end(&mut content)?;
-    if content.len() as u64 > MAX_BYTES {
-        return Err(malformed("it is larger than 64 MiB"));
+    file.take(limit + 1).read_to_end(&mut content)?;
+    if content.len() as u64 > limit {
+        return Err(malformed(&format!("it is larger than {}", human(limit))));
     }
     Ok(content)
 }
@@ -28,25 +33,29 @@ fn parse<T: DeserializeOwned>(content: &[u8]) -> io::Result<T> {
     serde_json::from_str(&text).map_err(|error| malformed(&error.to_string()))
 }
 
-/// Returns the names of the shards that an index refers to.
-pub fn shards_of_index(content: &[u8]) -> io::Result<BTreeSet<String>> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
-    }
+impl Collector for NeededFiles {
+    type Value = String;
 
-    let index: Index = parse(content)?;
-    Ok(index.weight_map.into_values().collect())
+    fn collect(&mut self, shard: String) -> io::Result<()> {
+        self.add(shard, 0)
+    }
+}
+
+/// Returns the names of the shards that an index refers to.
+pub fn shards_of_index(content: &[u8]) -> io::Result<Vec<String>> {
+    Ok(shard_index(content)?.files.min_sizes.into_keys().collect())
 }
 
 /// Returns the needs of a shard index: all of its shards, of any size.
 pub fn shard_index(content: &[u8]) -> io::Result<Needs> {
-    let files = shards_of_index(content)?
-        .into_iter()
-        .map(|shard| (shard, 0))
-        .collect();
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: ObjectValues<NeededFiles>,
+    }
+
+    let index: Index = parse(content)?;
     Ok(Needs {
-        files,
+        files: index.weight_map.0,
         ..Needs::default()
     })
 }

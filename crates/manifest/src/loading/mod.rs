@@ -8,12 +8,15 @@
 //! - `names`: what file names alone show, such as a missing shard.
 //! - `json`: shard indexes, and the lists of components of diffusers and sentence-transformers.
 //! - `gguf`, `onnx` and `safetensors`: the headers of weight files.
+//! - `object_values` and `read_limit`: the bounds on memory and on reading.
 
 mod gguf;
 mod json;
 mod names;
 mod needs;
+mod object_values;
 mod onnx;
+mod read_limit;
 mod safetensors;
 mod sizes;
 #[cfg(test)]
@@ -27,7 +30,7 @@ pub(crate) use self::{
     json::shards_of_index,
     names::{ShardSet, is_weights, shard_set},
 };
-use self::{needs::Needs, warnings::broken};
+use self::{needs::Needs, read_limit::ReadLimit, warnings::broken};
 use crate::{Warning, WarningReason, path::split_folder, quoted};
 
 /// The possible sizes of a Git LFS pointer. Git LFS writes no smaller pointer, and takes no larger
@@ -36,6 +39,8 @@ const LFS_POINTER_BYTES: std::ops::Range<u64> = 100..1024;
 const LFS_POINTER_START: &[u8] = b"version https://git-lfs.github.com/spec/";
 /// How much of a file is read to recognise a pointer or a failed download.
 const START_BYTES: u64 = 64;
+/// The most indexes and lists of components that are checked. Each may cost a pass over all paths.
+const MAX_JSON_FILES: usize = 256;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Format {
@@ -66,11 +71,15 @@ impl Format {
         }
     }
 
+    fn is_json(self) -> bool {
+        matches!(self, Self::ShardIndex | Self::Pipeline | Self::Modules)
+    }
+
     fn needs(self, file: &mut BufReader<impl Read + Seek>, size: u64) -> io::Result<Needs> {
         match self {
-            Self::ShardIndex => json::shard_index(&json::read(file)?),
-            Self::Pipeline => json::pipeline(&json::read(file)?),
-            Self::Modules => json::modules(&json::read(file)?),
+            Self::ShardIndex => json::shard_index(&json::read(file, json::MAX_INDEX_BYTES)?),
+            Self::Pipeline => json::pipeline(&json::read(file, json::MAX_LIST_BYTES)?),
+            Self::Modules => json::modules(&json::read(file, json::MAX_LIST_BYTES)?),
             Self::Gguf => gguf::needs(file),
             Self::Onnx => onnx::needs(file, size),
             Self::Safetensors => safetensors::needs(file),
@@ -86,12 +95,8 @@ fn is_shard_index(name: &str) -> bool {
 
 /// Whether a preview should read the file from the origin, because it is small and shows much.
 pub fn is_worth_previewing(path: &str, size: u64) -> bool {
-    let is_json = matches!(
-        Format::of(path),
-        Format::ShardIndex | Format::Pipeline | Format::Modules
-    );
     let may_be_lfs_pointer = is_weights(path) && LFS_POINTER_BYTES.contains(&size);
-    (is_json && size <= json::MAX_BYTES) || may_be_lfs_pointer
+    (Format::of(path).is_json() && size <= json::MAX_INDEX_BYTES) || may_be_lfs_pointer
 }
 
 /// Checks a model by the names of its files alone.
@@ -114,6 +119,8 @@ pub fn check<F: Read + Seek>(
         .collect();
 
     let mut warnings = Vec::new();
+    let limit = ReadLimit::new();
+    let mut json_files = 0;
     for (&path, &size) in files {
         if !is_worth_reading(path, size) {
             continue;
@@ -121,7 +128,16 @@ pub fn check<F: Read + Seek>(
         let Some(opened) = open(path) else {
             continue;
         };
-        match opened.and_then(|file| check_file(files, path, BufReader::new(file))) {
+        if Format::of(path).is_json() {
+            json_files += 1;
+            if json_files > MAX_JSON_FILES {
+                warnings.push(not_checked(path, "the model has more than 256 indexes"));
+                continue;
+            }
+        }
+
+        let buffered = opened.map(|file| BufReader::new(limit.apply_to(file)));
+        match buffered.and_then(|file| check_file(files, path, file)) {
             Ok(Some(warning)) => warnings.push(warning),
             Ok(None) => {}
             Err(error) => warnings.push(not_checked(path, &error.to_string())),

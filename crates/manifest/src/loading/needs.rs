@@ -1,19 +1,24 @@
 //! What a file requires of its model, and whether the model has it.
 
-use std::{collections::BTreeMap, io};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+};
 
 use super::{
     names::{is_weights, shard_set},
     sizes::{Sizes, starting_with},
     warnings::{broken, missing},
 };
-use crate::{Warning, path::split_folder, quoted, quoted_list};
+use crate::{MAX_FILES, Warning, path::split_folder, quoted, quoted_list};
+
+/// The most bytes in all the names that one file refers to.
+const MAX_NAME_BYTES: usize = 16 << 20;
 
 /// What one file requires of the model that it is in. Paths are relative to the file's folder.
 #[derive(Default)]
 pub struct Needs {
-    /// The files that must exist, each with its minimum size.
-    pub files: BTreeMap<String, u64>,
+    pub files: NeededFiles,
     /// The folders that must exist.
     pub folders: Vec<String>,
     /// The folders that must hold weights if they have a `config.json`.
@@ -22,6 +27,28 @@ pub struct Needs {
     pub own_bytes: u64,
     /// The number of shards in the set that the file belongs to.
     pub shards: u64,
+}
+
+/// The files that must exist, each with its minimum size.
+#[derive(Default)]
+pub struct NeededFiles {
+    pub min_sizes: BTreeMap<String, u64>,
+    name_bytes: usize,
+}
+
+impl NeededFiles {
+    pub fn add(&mut self, name: String, min_bytes: u64) -> io::Result<()> {
+        if !self.min_sizes.contains_key(&name) {
+            self.name_bytes += name.len();
+        }
+        let known = self.min_sizes.entry(name).or_default();
+        *known = min_bytes.max(*known);
+
+        if self.min_sizes.len() > MAX_FILES || self.name_bytes > MAX_NAME_BYTES {
+            return Err(malformed("it refers to too many files"));
+        }
+        Ok(())
+    }
 }
 
 pub fn malformed(what: &str) -> io::Error {
@@ -37,7 +64,7 @@ impl Needs {
         let absent = self.absent(files, folder);
         if !absent.is_empty() {
             let is_unused_index =
-                absent.len() == self.files.len() && is_superseded_index(files, path);
+                absent.len() == self.files.min_sizes.len() && is_superseded_index(files, path);
             if is_unused_index {
                 return None;
             }
@@ -56,7 +83,7 @@ impl Needs {
             )));
         }
 
-        for (name, min_bytes) in &self.files {
+        for (name, min_bytes) in &self.files.min_sizes {
             if let Some(warning) = check_size(files, &resolve(folder, name), *min_bytes) {
                 return Some(warning);
             }
@@ -68,7 +95,7 @@ impl Needs {
     fn absent(&self, files: &Sizes, folder: &str) -> Vec<String> {
         let mut absent = Vec::new();
 
-        for name in self.files.keys() {
+        for name in self.files.min_sizes.keys() {
             let path = resolve(folder, name);
             if !files.contains_key(path.as_str()) {
                 absent.push(path);
@@ -83,8 +110,11 @@ impl Needs {
             }
         }
 
-        for name in &self.model_folders {
-            let prefix = resolve(folder, name) + "/";
+        let model_folders = self
+            .model_folders
+            .iter()
+            .map(|name| resolve(folder, name) + "/");
+        for prefix in BTreeSet::from_iter(model_folders) {
             let has_config = files.contains_key(format!("{prefix}config.json").as_str());
             if has_config && !starting_with(files, &prefix).any(is_weights) {
                 absent.push(format!("the weights in {prefix}"));

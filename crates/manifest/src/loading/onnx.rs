@@ -11,7 +11,6 @@ use super::needs::{Needs, malformed};
 /// The limit that protobuf itself sets.
 const MAX_NESTING: u32 = 100;
 const MAX_ENTRY_BYTES: u64 = 4096;
-const MAX_EXTERNAL_FILES: usize = crate::MAX_FILES;
 
 // The wire types of protobuf.
 const VARINT: u64 = 0;
@@ -155,10 +154,8 @@ impl<F: Read + Seek> Reader<'_, F> {
 
     /// Reads the message that ends at `end`, and adds the external files in it to `self.needs`.
     fn read_message(&mut self, kind: Message, end: u64, depth: u32) -> io::Result<()> {
-        if depth > MAX_NESTING || self.needs.files.len() > MAX_EXTERNAL_FILES {
-            return Err(malformed(
-                "it is nested too deeply, or refers to too many files",
-            ));
+        if depth > MAX_NESTING {
+            return Err(malformed("it is nested too deeply"));
         }
 
         let mut external = ExternalData::default();
@@ -174,8 +171,7 @@ impl<F: Read + Seek> Reader<'_, F> {
 
         if let Some(location) = external.location {
             let data_end = external.offset.saturating_add(external.length);
-            let min_bytes = self.needs.files.entry(location).or_default();
-            *min_bytes = data_end.max(*min_bytes);
+            self.needs.files.add(location, data_end)?;
         }
         Ok(())
     }

@@ -3,14 +3,14 @@
 //! The file has the length of a JSON header, then that header, then the tensors at the offsets that
 //! the header gives.
 
-use std::{
-    collections::BTreeMap,
-    io::{self, Read},
-};
+use std::io::{self, Read};
 
 use serde::Deserialize;
 
-use super::needs::{Needs, malformed};
+use super::{
+    needs::{Needs, malformed},
+    object_values::{Collector, ObjectValues},
+};
 
 /// The size of the little-endian number that starts the file and gives the header's length.
 const LENGTH_BYTES: u64 = 8;
@@ -22,6 +22,19 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 struct Entry {
     #[serde(default)]
     data_offsets: [u64; 2],
+}
+
+/// Where the last tensor ends, counted from the end of the header.
+#[derive(Default)]
+struct DataBytes(u64);
+
+impl Collector for DataBytes {
+    type Value = Option<Entry>;
+
+    fn collect(&mut self, entry: Option<Entry>) -> io::Result<()> {
+        self.0 = self.0.max(entry.map_or(0, |entry| entry.data_offsets[1]));
+        Ok(())
+    }
 }
 
 /// Returns the size that the file must have to hold all of its tensors.
@@ -37,18 +50,12 @@ pub fn needs(file: &mut impl Read) -> io::Result<Needs> {
 
     // The opening brace is put back, because it was read along with the length.
     let header = b"{".chain(file.take(header_bytes - 1));
-    let entries: BTreeMap<String, Option<Entry>> = match serde_json::from_reader(header) {
-        Ok(entries) => entries,
+    let data_bytes = match serde_json::from_reader(header) {
+        Ok(ObjectValues(DataBytes(bytes))) => bytes,
         Err(error) if error.is_eof() => return Err(io::ErrorKind::UnexpectedEof.into()),
         Err(error) => return Err(malformed(&error.to_string())),
     };
 
-    let data_bytes = entries
-        .values()
-        .flatten()
-        .map(|entry| entry.data_offsets[1])
-        .max()
-        .unwrap_or(0);
     Ok(Needs {
         own_bytes: data_bytes.saturating_add(LENGTH_BYTES + header_bytes),
         ..Needs::default()

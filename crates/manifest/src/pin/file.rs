@@ -3,7 +3,10 @@
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use crate::{Checksum, Digest, RelPath};
+use crate::{Checksum, Digest, Error, Reason, RelPath, Result};
+
+/// S3 allows a version id of this length.
+const MAX_VALIDATOR_BYTES: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PinnedFile {
@@ -59,6 +62,30 @@ impl PinnedFile {
         self.check
             .sha256()
             .or_else(|| self.checksum.as_ref()?.sha256())
+    }
+
+    /// Refuses an ETag, a date or a version that is longer than any real one. A pin keeps them for
+    /// each file.
+    pub fn check_limits(&self) -> Result<()> {
+        let validator = match &self.check {
+            Check::Sha256(_) => "",
+            Check::GitBlob(text)
+            | Check::Etag(text)
+            | Check::EtagAndSha256(text, _)
+            | Check::Generation(text)
+            | Check::LastModified(text)
+            | Check::Reading(text) => text,
+        };
+        let version = self.version.as_deref().unwrap_or_default();
+        if validator.len().max(version.len()) <= MAX_VALIDATOR_BYTES {
+            return Ok(());
+        }
+        let message = format!(
+            "the origin gives {} an ETag or a version of more than 1,024 bytes, which is the \
+             limit; check the origin, and any proxy between",
+            self.path
+        );
+        Err(Error::new(Reason::OriginMisbehaved, message))
     }
 
     pub fn has_digest(&self) -> bool {

@@ -128,6 +128,21 @@ impl Pin {
         }
     }
 
+    /// Returns a pin that a node may store. It is `None` if the origin's address has a password
+    /// that [`Self::redacted`] cannot take out.
+    pub fn without_secrets(&self) -> Option<Self> {
+        let pin = self.redacted();
+        let address = match &pin.origin {
+            Origin::Hub { endpoint: url, .. }
+            | Origin::Http { url }
+            | Origin::Bucket { url, .. }
+            | Origin::Image { url, .. } => Some(url),
+            Origin::RedactedHttp { .. } | Origin::Writer { .. } => None,
+        };
+        let has_secret = address.is_some_and(|url| url.as_str() != redact(url));
+        (!has_secret).then_some(pin)
+    }
+
     /// Undoes [`Self::redacted`]. Returns `None` unless `url` is the URL that was left out.
     pub fn with_secret_url(&self, url: &str) -> Option<Self> {
         let restored = Self {
@@ -147,6 +162,12 @@ impl Pin {
         let message = "more than 100,000 files are selected, which is the limit; \
             narrow them with include or exclude";
         Err(Error::new(Reason::TooManyFiles, message))
+    }
+
+    /// Checks the limits that hold for a new pin only. A stored one may be older than they are.
+    pub fn check_limits(&self) -> Result<()> {
+        self.files.iter().try_for_each(PinnedFile::check_limits)?;
+        RelPath::check_folder_count(self.files.iter().map(|file| &file.path))
     }
 
     pub fn origin(&self) -> &Origin {

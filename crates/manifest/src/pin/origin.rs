@@ -20,8 +20,8 @@ pub enum Origin {
     Http {
         url: Url,
     },
-    /// An `Http` origin without its URL's password and query, for nodes that read from peers. It is
-    /// never stored.
+    /// An `Http` origin without its URL's password and query, for nodes that read from peers, and
+    /// for their disks.
     RedactedHttp {
         url: String,
         pin: PinId,

@@ -1,6 +1,6 @@
 //! Addresses and lists the objects of one bucket.
 
-use std::{collections::HashSet, sync::Arc};
+use std::sync::Arc;
 
 use modelcache_manifest::{Bucket, Cloud, Error, RelPath, Request, Result};
 use url::Url;
@@ -16,11 +16,9 @@ use super::{
 use crate::{
     Credentials,
     failure::misbehaved,
-    http::{Call, Http},
-    listing::Listing,
+    http::{Call, Expected, Http},
+    listing::{Listing, NAMES_PER_TURN, Pages},
 };
-
-const MAX_PAGES: usize = 50_000;
 
 /// Returns `None` if the content is not a complete page.
 type PageParser = fn(&[u8]) -> Option<Page>;
@@ -101,29 +99,32 @@ impl BucketClient {
         folder: &str,
         request: &'a Request,
     ) -> Result<Listing<'a, RelPath>> {
-        let mut listing = Listing::new(request);
+        let mut listing = Listing::new(request, &self.http);
         let mut found = Vec::new();
-        let mut seen_tokens = HashSet::new();
+        let mut pages = Pages::default();
         let mut token = None::<String>;
         loop {
             let page = self.fetch_page(folder, token.as_deref()).await?;
-            listing.count_entries(page.objects.len())?;
             for (key, size) in page.objects {
                 let Some(path) = key.strip_prefix(folder) else {
                     return Err(self.bad_listing("strays from the folder"));
                 };
+                listing.count_entry(path)?;
                 found.push((path.to_owned(), size));
             }
 
             let Some(next) = page.next_token else { break };
-            if !seen_tokens.insert(next.clone()) || seen_tokens.len() > MAX_PAGES {
+            if !pages.follow(&next) {
                 return Err(self.bad_listing("never ends"));
             }
             token = Some(next);
         }
 
-        for path in without_markers(&found) {
-            listing.add(path, true, || path.parse())?;
+        for (number, path) in without_markers(found).enumerate() {
+            listing.add(&path, true, || path.parse())?;
+            if number % NAMES_PER_TURN == 0 {
+                tokio::task::yield_now().await;
+            }
         }
         Ok(listing)
     }
@@ -138,7 +139,11 @@ impl BucketClient {
             query.push_str(&format!("&{}={}", api.token_parameter, escape(token)));
         }
 
-        let content = self.http.fetch(&self.call(&query), refusal).await?.content;
+        let content = self
+            .http
+            .fetch(&self.call(&query), Expected::Page, refusal)
+            .await?
+            .content;
         (api.parse_page)(&content).ok_or_else(|| self.bad_listing("is cut off or malformed"))
     }
 
@@ -149,21 +154,26 @@ impl BucketClient {
 
 /// Drops the markers, which are the empty objects that tools create to represent a folder. A
 /// marker's name ends in a slash or in Hadoop's suffix, or equals the name of a folder.
-fn without_markers(found: &[(String, u64)]) -> impl Iterator<Item = &str> {
-    let folders: HashSet<_> = found
-        .iter()
-        .flat_map(|(path, _)| path.match_indices('/').map(|(end, _)| &path[..end]))
-        .collect();
-    let is_marker = move |path: &str, size| {
+fn without_markers(mut found: Vec<(String, u64)>) -> impl Iterator<Item = String> {
+    found.sort_unstable();
+    let is_folder = |path: &str| {
+        let folder = format!("{path}/");
+        let first = found.partition_point(|(other, _)| *other < folder);
+        found
+            .get(first)
+            .is_some_and(|(other, _)| other.starts_with(&folder))
+    };
+    let is_marker = |(path, size): &(String, u64)| {
         path.is_empty()
             || path.ends_with('/')
-            || (size == 0 && (path.ends_with("_$folder$") || folders.contains(path)))
+            || (*size == 0 && (path.ends_with("_$folder$") || is_folder(path)))
     };
 
+    let markers: Vec<_> = found.iter().map(is_marker).collect();
     found
-        .iter()
-        .filter(move |(path, size)| !is_marker(path, *size))
-        .map(|(path, _)| path.as_str())
+        .into_iter()
+        .zip(markers)
+        .filter_map(|((path, _), is_marker)| (!is_marker).then_some(path))
 }
 
 #[cfg(test)]
@@ -183,7 +193,7 @@ mod tests {
         ];
         let found = found.map(|(path, size)| (path.to_owned(), size));
         assert_eq!(
-            without_markers(&found).collect::<Vec<_>>(),
+            without_markers(found.into()).collect::<Vec<_>>(),
             ["b/empty", "d", "dd/x"]
         );
     }

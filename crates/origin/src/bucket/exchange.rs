@@ -18,7 +18,7 @@ use url::Url;
 
 use crate::{
     failure::{host, misbehaved},
-    http::{Call, Http, Reply},
+    http::{Call, Expected, Http, Reply},
     roots,
 };
 
@@ -67,7 +67,7 @@ pub fn refusal(reply: &Reply) -> Error {
 }
 
 pub async fn fetch_json<T: DeserializeOwned>(http: &Http, call: &Call) -> Result<T> {
-    let content = http.fetch(call, refusal).await?.content;
+    let content = http.fetch(call, Expected::Small, refusal).await?.content;
     serde_json::from_slice(&content).map_err(|_| unreadable(call))
 }
 

@@ -30,7 +30,10 @@ mod sts;
 
 use std::sync::Arc;
 
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{
+    StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
 use modelcache_manifest::{
     BucketSource, Check, Cloud, Digest, Error, Origin, Pin, PinnedFile, Reason, RelPath, Request,
     Result, Warning, WarningReason, quoted,
@@ -67,11 +70,16 @@ pub async fn resolve(
     check_shards(&listing.listed, &client.http, call_for, refusal).await?;
 
     let mut warnings = listing.warnings();
-    let described = describe_all(&client, &folder, listing.selected).await?;
     let mut files = Vec::new();
-    for (path, description) in described {
+    let mut described = describe_all(&client, &folder, listing.selected);
+    while let Some((path, description)) = described.try_next().await? {
+        let Some(description) = description else {
+            continue;
+        };
         warnings.extend(compression_warning(&path, &description));
-        files.push(pinned_file(path, description, request.sha256)?);
+        let file = pinned_file(path, description, request.sha256)?;
+        file.check_limits()?;
+        files.push(file);
     }
     if files.is_empty() {
         return Err(not_found());
@@ -137,18 +145,19 @@ async fn list_one_object<'a>(
 
     let name_start = key.rfind('/').map_or(0, |slash| slash + 1);
     let (folder, name) = key.split_at(name_start);
-    let mut listing = Listing::new(request);
+    let mut listing = Listing::new(request, &client.http);
     listing.add(name, true, || name.parse())?;
     Ok((folder.into(), listing))
 }
 
-/// Describes the objects concurrently, and drops any that turns out to be a folder's marker.
-async fn describe_all(
+/// Describes the objects concurrently. One that turns out to be a folder's marker has `None`.
+fn describe_all(
     client: &BucketClient,
     folder: &str,
     paths: Vec<RelPath>,
-) -> Result<Vec<(RelPath, Description)>> {
-    let describe = |path: RelPath| {
+) -> BoxStream<'static, Result<(RelPath, Option<Description>)>> {
+    let (client, folder) = (client.clone(), folder.to_owned());
+    let describe = move |path: RelPath| {
         let client = client.clone();
         let key = format!("{folder}{path}");
         async move {
@@ -156,15 +165,13 @@ async fn describe_all(
                 .describe(&key)
                 .await
                 .map_err(|error| error.about(&path))?;
-            Ok::<_, Error>(description.map(|description| (path, description)))
+            Ok((path, description))
         }
     };
-    let described: Vec<_> = stream::iter(paths)
+    stream::iter(paths)
         .map(describe)
         .buffered(PROBES_AT_ONCE)
-        .try_collect()
-        .await?;
-    Ok(described.into_iter().flatten().collect())
+        .boxed()
 }
 
 /// Warns of an object that is stored compressed although its name does not say so. It is delivered

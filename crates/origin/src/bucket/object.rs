@@ -24,7 +24,7 @@ use crate::{
     Body, FileSource, RetryPolicy, checksums,
     file::{HttpFile, source_changed},
     headers,
-    http::Call,
+    http::{Call, Expected},
     retry::RETRY_RESOLVE_FOR,
     web::{self, Probe},
 };
@@ -127,7 +127,11 @@ impl BucketClient {
     }
 
     async fn describe_at_gcs(&self, call: &Call) -> Result<Description> {
-        let content = self.http.fetch(call, refusal).await?.content;
+        let content = self
+            .http
+            .fetch(call, Expected::Small, refusal)
+            .await?
+            .content;
         gcs::parse_description(&content, &self.session.url)
     }
 

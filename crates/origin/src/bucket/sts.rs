@@ -18,7 +18,7 @@ use super::{
 use crate::{
     Credentials,
     credentials::{Role, names::AWS_ENDPOINT_URL_STS},
-    http::{Call, Http},
+    http::{Call, Expected, Http},
     signer::Signer,
     xml::from_xml,
 };
@@ -109,7 +109,11 @@ impl<'a> TokenService<'a> {
     }
 
     async fn request_key(&self, call: Call) -> Result<IssuedKey> {
-        let content = self.http.fetch(&call, exchange::refusal).await?.content;
+        let content = self
+            .http
+            .fetch(&call, Expected::Small, exchange::refusal)
+            .await?
+            .content;
         let keys = match from_xml::<Answer>(&content) {
             Ok(answer) if answer.result.keys.fit_in_headers() => answer.result.keys,
             _ => return Err(exchange::unreadable(&call)),

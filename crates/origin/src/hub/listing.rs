@@ -25,13 +25,15 @@ struct Lfs {
     size: Option<u64>,
 }
 
-pub fn add_page(
+pub fn add_entries(
     listing: &mut Listing<PinnedFile>,
     source: &HubSource,
-    page: &[Entry],
+    entries: &[Entry],
 ) -> Result<()> {
-    listing.count_entries(page.len())?;
-    for entry in page.iter().filter(|entry| entry.r#type == "file") {
+    for entry in entries {
+        listing.count_entry(&entry.path)?;
+    }
+    for entry in entries.iter().filter(|entry| entry.r#type == "file") {
         listing.add(&entry.path, source.covers(&entry.path), || entry.pinned())?;
     }
     Ok(())

@@ -11,7 +11,7 @@ mod endpoint;
 mod listing;
 mod refusal;
 
-use std::{collections::HashSet, sync::Arc};
+use std::sync::Arc;
 
 use modelcache_manifest::{
     Check, Digest, Error, HubSource, Origin, Pin, PinnedFile, Reason, Request, Result, Source,
@@ -30,13 +30,11 @@ use crate::{
     failure::{host, misbehaved},
     file::HttpFile,
     headers,
-    http::{Call, Fetched, Http, Reply},
-    listing::{Listing, check_shards},
+    http::{Call, Expected, Fetched, Http, Reply},
+    listing::{Listing, NAMES_PER_TURN, Pages, check_shards},
     retry::RETRY_RESOLVE_FOR,
     signer::{HeaderSigner, Signer},
 };
-
-const MAX_PAGES: usize = 50_000;
 
 pub struct Hub {
     http: Arc<Http>,
@@ -186,11 +184,14 @@ impl Hub {
         let mut call = self.api_call(&source.repo, "tree", commit);
         call.url.set_query(Some("recursive=true"));
 
-        let mut listing = Listing::new(request);
-        let mut visited = HashSet::new();
+        let mut listing = Listing::new(request, &self.http);
+        let mut pages = Pages::default();
         loop {
             let (headers, entries) = self.fetch_json::<Vec<listing::Entry>>(&call).await?;
-            listing::add_page(&mut listing, source, &entries)?;
+            for entries in entries.chunks(NAMES_PER_TURN) {
+                listing::add_entries(&mut listing, source, entries)?;
+                tokio::task::yield_now().await;
+            }
 
             let Some(next_page) = headers::next_page(&headers) else {
                 return Ok(listing);
@@ -199,7 +200,7 @@ impl Hub {
                 let what = "continues its listing at a link that names no page";
                 return Err(misbehaved(&self.endpoint, what));
             };
-            if !visited.insert(url.clone()) || visited.len() > MAX_PAGES {
+            if !pages.follow(url.as_str()) {
                 let what = "gives a listing that never ends";
                 return Err(misbehaved(&self.endpoint, what));
             }
@@ -212,7 +213,12 @@ impl Hub {
     async fn check_digest(&self, call: Call, file: &PinnedFile, asked: Digest) -> Result<()> {
         let actual = match file.check {
             Check::Sha256(listed) => listed,
-            _ => Digest::of(self.http.fetch(&call, refusal).await?.content),
+            _ => Digest::of(
+                self.http
+                    .fetch(&call, Expected::File, refusal)
+                    .await?
+                    .content,
+            ),
         };
         if actual == asked {
             return Ok(());
@@ -255,7 +261,9 @@ impl Hub {
     }
 
     async fn fetch_json<T: DeserializeOwned>(&self, call: &Call) -> Result<(HeaderMap, T)> {
-        let Fetched { headers, content } = self.http.fetch(call, refusal).await?;
+        let Fetched {
+            headers, content, ..
+        } = self.http.fetch(call, Expected::Page, refusal).await?;
         let value = serde_json::from_slice(&content).map_err(|error| {
             let what = format!(
                 "does not answer as a Hub does ({})",

@@ -53,13 +53,17 @@ fn is_model(layer: &Descriptor) -> bool {
 
 impl Kitfile {
     pub fn parse(json: &[u8]) -> Result<Self> {
-        serde_json::from_slice(json).map_err(|error| {
+        let kitfile: Self = serde_json::from_slice(json).map_err(|error| {
             let message = format!(
                 "its Kitfile is malformed ({}); pack the kit again",
                 quoted(&error.to_string())
             );
             Error::new(Reason::UnsafeArchive, message)
-        })
+        })?;
+
+        let kinds = ["modelpart", "code", "dataset", "docs"];
+        super::check_layer_count(kinds.iter().map(|kind| kitfile.items(kind).len()).sum())?;
+        Ok(kitfile)
     }
 
     fn items(&self, kind: &str) -> &[Item] {

@@ -25,7 +25,7 @@ use crate::{
     credentials::names::DOCKER_CONFIG_JSON,
     failure::misbehaved,
     headers,
-    http::{Call, Http},
+    http::{Call, Expected, Http},
     signer::{Signer, secret_header},
 };
 
@@ -196,7 +196,11 @@ impl Login {
         }
 
         let call = self.token_call(challenge, &entry)?;
-        let content = self.http.fetch(&call, refusal).await?.content;
+        let content = self
+            .http
+            .fetch(&call, Expected::Small, refusal)
+            .await?
+            .content;
         let answer: Value = serde_json::from_slice(&content).unwrap_or_default();
         let token = answer["token"]
             .as_str()

@@ -23,11 +23,13 @@ mod select;
 
 use std::{io::Read, sync::Arc};
 
-use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
 use modelcache_manifest::{
-    Check, Digest, Error, ImageSource, Origin, Pin, Reason, Request, Result, Selection, Warning,
+    Check, Digest, Error, Filter, ImageSource, Origin, Pin, Reason, Request, Result, Warning,
     WarningReason,
 };
+use serde::{Deserialize, de::IgnoredAny};
+use serde_json::value::RawValue;
 use tar::EntryType;
 
 pub use self::repository::Repositories;
@@ -41,6 +43,9 @@ use self::{
 };
 use crate::{Credentials, Resolved, http::Http, listing::check_shards};
 
+/// The limit for one manifest, and for all that a kit inherits. Ollama has a layer for each tensor.
+const MAX_LAYERS: usize = 20_000;
+const PEEKS_AT_ONCE: usize = 16;
 /// The longest chain of parent kits that is followed. KitOps has the same limit.
 const MAX_PARENTS: usize = 10;
 /// How much of a layer is read to find its first tar header. It covers a whole zstd block, since
@@ -57,6 +62,24 @@ struct Artifact {
     parent: Option<ImageSource>,
     /// Whether Ollama has stored each tensor as a layer.
     has_tensor_layers: bool,
+}
+
+/// The parts of a config that are read. Each is parsed alone, since any tool may put anything under
+/// these names.
+#[derive(Default, Deserialize)]
+struct ConfigJson {
+    rootfs: Option<Box<RawValue>>,
+    config: Option<Box<RawValue>>,
+}
+
+#[derive(Deserialize)]
+struct RootFs {
+    diff_ids: Vec<IgnoredAny>,
+}
+
+#[derive(Deserialize)]
+struct ModelConfig {
+    format: String,
 }
 
 /// The header of an entry in a tar.
@@ -78,15 +101,16 @@ pub async fn resolve(
     request: &Request,
     credentials: &Credentials,
 ) -> Result<Resolved> {
-    let selection = &request.selection;
+    let filter = &Filter::new(&request.selection);
     let repositories = Repositories::new(http.clone(), credentials);
     let repository = repositories.of(source)?;
 
-    let mut artifact = read_artifact(&repository, source, selection).await?;
-    let inherited = inherited_layers(&repositories, artifact.parent.take(), selection).await?;
+    let mut artifact = read_artifact(&repository, source, filter).await?;
+    let inherited = inherited_layers(&repositories, artifact.parent.take(), filter).await?;
     artifact.layers.extend(inherited);
 
-    let selected = select::select_layers(&artifact.layers, &artifact.remote_paths, request)?;
+    let selected =
+        select::select_layers(&artifact.layers, &artifact.remote_paths, request, &http).await?;
 
     // Only a safetensors index that is a layer of its own can be read here. An index inside an
     // archive is checked when the archive is unpacked.
@@ -137,17 +161,22 @@ fn check_sha256(selected: &SelectedLayers, expected: Digest) -> Result<()> {
 async fn read_artifact(
     repository: &Repository,
     source: &ImageSource,
-    selection: &Selection,
+    filter: &Filter<'_>,
 ) -> Result<Artifact> {
     let (digest, manifest) = repository.manifest(&source.reference).await?;
+    check_layer_count(manifest.layers().len())?;
     let config = read_config(repository, &manifest).await?;
 
     let mut layers = layers::classify(&manifest, &config);
     if config.kitfile.is_none() {
-        let peeks = layers
+        let peeks: Vec<_> = layers
             .iter_mut()
-            .map(|layer| peek(repository, layer, selection));
-        try_join_all(peeks).await?;
+            .map(|layer| peek(repository, layer, filter))
+            .collect();
+        stream::iter(peeks)
+            .buffer_unordered(PEEKS_AT_ONCE)
+            .try_collect::<()>()
+            .await?;
     }
 
     let kitfile = config.kitfile.unwrap_or_default();
@@ -158,6 +187,14 @@ async fn read_artifact(
         parent: kitfile.parent(manifest.layers())?,
         has_tensor_layers: manifest.layers().iter().any(default_names::is_tensor),
     })
+}
+
+fn check_layer_count(layers: usize) -> Result<()> {
+    if layers <= MAX_LAYERS {
+        return Ok(());
+    }
+    let message = "it has more than 20,000 layers, which is the limit; pack its files into fewer";
+    Err(Error::new(Reason::TooManyFiles, message))
 }
 
 /// Reads the manifest's config. Its blob is fetched only if the layers are ambiguous without it.
@@ -177,14 +214,19 @@ async fn read_config(repository: &Repository, manifest: &Manifest) -> Result<Con
         None
     };
 
-    let json: serde_json::Value = serde_json::from_slice(&content).unwrap_or_default();
-    let lists_layers = json["rootfs"]["diff_ids"]
-        .as_array()
-        .is_some_and(|ids| ids.len() == manifest.layers().len());
+    let json: ConfigJson = serde_json::from_slice(&content).unwrap_or_default();
+    let diff_ids = json
+        .rootfs
+        .and_then(|rootfs| serde_json::from_str::<RootFs>(rootfs.get()).ok());
+    let lists_layers =
+        diff_ids.is_some_and(|rootfs| rootfs.diff_ids.len() == manifest.layers().len());
+    let model = json
+        .config
+        .and_then(|config| serde_json::from_str::<ModelConfig>(config.get()).ok());
     Ok(Config {
         is_image: manifest.has_image_config() && (lists_layers || layers::is_from_olot(manifest)),
         kitfile,
-        weights_format: json["config"]["format"].as_str().unwrap_or_default().into(),
+        weights_format: model.map(|model| model.format).unwrap_or_default(),
     })
 }
 
@@ -192,7 +234,7 @@ async fn read_config(repository: &Repository, manifest: &Manifest) -> Result<Con
 async fn inherited_layers(
     repositories: &Repositories,
     mut parent: Option<ImageSource>,
-    selection: &Selection,
+    filter: &Filter<'_>,
 ) -> Result<Vec<Layer>> {
     let mut layers = Vec::new();
     for _ in 0..=MAX_PARENTS {
@@ -200,7 +242,7 @@ async fn inherited_layers(
             return Ok(layers);
         };
         let repository = repositories.of(&source)?;
-        let artifact = read_artifact(&repository, &source, selection)
+        let artifact = read_artifact(&repository, &source, filter)
             .await
             .map_err(|error| error.about(format!("its model is in {source}")))?;
 
@@ -210,6 +252,7 @@ async fn inherited_layers(
                 layers.push(layer);
             }
         }
+        check_layer_count(layers.len())?;
         parent = artifact.parent;
     }
 
@@ -220,7 +263,7 @@ async fn inherited_layers(
 }
 
 /// Corrects a tar layer's description from its first entry, where the manifest is ambiguous.
-async fn peek(repository: &Repository, layer: &mut Layer, selection: &Selection) -> Result<()> {
+async fn peek(repository: &Repository, layer: &mut Layer, filter: &Filter<'_>) -> Result<()> {
     let Content::Tar(tar) = &mut layer.content else {
         return Ok(());
     };
@@ -239,7 +282,7 @@ async fn peek(repository: &Repository, layer: &mut Layer, selection: &Selection)
     let Some(path) = &tar.path else {
         return Ok(());
     };
-    if tar.is_one_file && !selection.selects(path) {
+    if tar.is_one_file && !filter.selects(path)? {
         return Ok(());
     }
     let Some((folder, base_name)) = path.rsplit_once('/') else {

@@ -17,7 +17,7 @@ use crate::{
     credentials::names::OCI_PLAIN_HTTP,
     failure::misbehaved,
     file::HttpFile,
-    http::{Call, Http},
+    http::{Call, Expected, Http},
 };
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.manifest.v1+json, \
@@ -103,7 +103,11 @@ impl Repository {
     /// Reads a manifest's config into memory, and verifies it.
     pub async fn config_blob(&self, digest: Digest) -> Result<Vec<u8>> {
         let call = self.blob_call(digest);
-        let content = self.http.fetch(&call, refusal).await?.content;
+        let content = self
+            .http
+            .fetch(&call, Expected::Page, refusal)
+            .await?
+            .content;
         check_digest("config", digest, &content)?;
         Ok(content)
     }
@@ -148,7 +152,11 @@ impl Repository {
         let mut call = self.call("manifests", reference);
         call.headers
             .insert(ACCEPT, HeaderValue::from_static(MANIFEST_TYPES));
-        let content = self.http.fetch(&call, refusal).await?.content;
+        let content = self
+            .http
+            .fetch(&call, Expected::Page, refusal)
+            .await?
+            .content;
 
         if let Reference::Digest(expected) = reference {
             check_digest("manifest", *expected, &content)?;

@@ -6,11 +6,14 @@ use std::collections::HashSet;
 
 use modelcache_manifest::{
     Archive, Archives, Check, Digest, Error, PinnedFile, Reason, RelPath, Request, Result,
-    Selection, Warning, WarningReason, quoted, weights,
+    Selection, Warning, WarningReason, quoted,
 };
 
 use super::layers::{Content, Layer, Tar};
-use crate::listing::Listing;
+use crate::{
+    http::Http,
+    listing::{Listing, NAMES_PER_TURN},
+};
 
 /// The folder in which KServe's modelcar images keep the model.
 const MODELCAR_ROOT: &str = "models";
@@ -25,14 +28,18 @@ pub struct SelectedLayers<'a> {
 
 /// Selects the layers to download. `remote_paths` are the paths of content that has no layer, which
 /// modelcache does not fetch.
-pub fn select_layers<'a>(
+pub async fn select_layers<'a>(
     layers: &[Layer],
     remote_paths: &[String],
     request: &'a Request,
+    http: &Http,
 ) -> Result<SelectedLayers<'a>> {
-    let mut selector = Selector::new(request);
+    let mut selector = Selector::new(request, http);
     for (index, layer) in layers.iter().enumerate() {
         selector.add_layer(index, layer)?;
+        if index % NAMES_PER_TURN == 0 {
+            tokio::task::yield_now().await;
+        }
     }
     for path in remote_paths {
         selector.add_remote_path(path)?;
@@ -53,10 +60,10 @@ struct Selector<'a> {
 }
 
 impl<'a> Selector<'a> {
-    fn new(request: &'a Request) -> Self {
+    fn new(request: &'a Request, http: &Http) -> Self {
         Self {
             selection: &request.selection,
-            listing: Listing::new(request),
+            listing: Listing::new(request, http),
             archives: Vec::new(),
             warnings: Vec::new(),
             seen_files: HashSet::new(),
@@ -91,7 +98,7 @@ impl<'a> Selector<'a> {
         self.listing
             .add(&name, true, || Ok(pinned_file(layer, name.parse()?)))?;
 
-        if self.selection.selects(&name) {
+        if self.listing.listed[&name] {
             let message = format!(
                 "a layer of the type {} has no name, and is delivered as {}; \
                  give it a title, or exclude it",
@@ -108,7 +115,7 @@ impl<'a> Selector<'a> {
     /// hold any file.
     fn add_unsupported(&mut self, index: usize, problem: &str) -> Result<()> {
         let name = placeholder_name(index);
-        if !self.selection.excludes(&name) {
+        if !self.listing.filter.excludes(&name)? {
             let message = format!(
                 "layer {index} {problem}; pack it anew, or exclude {}",
                 quoted(&name)
@@ -116,14 +123,12 @@ impl<'a> Selector<'a> {
             return Err(Error::new(Reason::UnsafeArchive, message));
         }
 
-        self.listing.listed.insert(name, false);
+        self.listing.add_path(&name, false)?;
         Ok(())
     }
 
     fn add_compressed(&mut self, index: usize, layer: &Layer, path: &str) -> Result<()> {
-        let is_selected = self.selection.selects(path);
-        self.listing.listed.insert(path.into(), is_selected);
-        if !is_selected {
+        if !self.listing.add_path(path, true)? {
             return Ok(());
         }
 
@@ -136,12 +141,9 @@ impl<'a> Selector<'a> {
     fn add_tar(&mut self, index: usize, layer: &Layer, tar: &Tar) -> Result<()> {
         if tar.is_one_file
             && let Some(path) = &tar.path
+            && !self.listing.add_path(path, true)?
         {
-            let is_selected = self.selection.selects(path);
-            self.listing.listed.insert(path.clone(), is_selected);
-            if !is_selected {
-                return Ok(());
-            }
+            return Ok(());
         }
 
         // In release 0.1.0, a filter could drop a link to a folder, and all the files in it.
@@ -174,15 +176,13 @@ impl<'a> Selector<'a> {
     /// Fails if the filters select content that is kept outside the registry.
     fn add_remote_path(&mut self, path: &str) -> Result<()> {
         let path = path.trim_start_matches("./").trim_end_matches('/');
-        if self.selection.selects(path) {
+        if self.listing.add_path(path, true)? {
             let message = format!(
                 "the kit keeps the dataset {} elsewhere, which is not supported; exclude that path",
                 quoted(path)
             );
             return Err(Error::new(Reason::UnsafeArchive, message));
         }
-
-        self.listing.listed.insert(path.into(), false);
         Ok(())
     }
 
@@ -203,8 +203,8 @@ impl<'a> Selector<'a> {
             Some(Archives {
                 layers: self.archives,
                 selection: self.selection.clone(),
-                unmatched: listing.unmatched_patterns(),
-                excluded_weights: weights::some_excluded(&listing.listed, self.selection).cloned(),
+                unmatched: listing.filter.unmatched(),
+                excluded_weights: listing.filter.excluded_weights().map(String::from),
                 is_strict: true,
                 is_revised: self.is_revised,
             })
