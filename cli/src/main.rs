@@ -103,6 +103,7 @@ async fn run(command: Command, output: Output) -> Result<ExitCode> {
         Command::Verify(args) => return commands::verify::run(args, output).await,
         Command::Gc(args) => return commands::gc::run(args, output).await,
         Command::Doctor(args) => return commands::doctor::run(args, output).await,
+        Command::AcceptState(args) => return commands::accept_state::run(args, output).await,
         Command::Why(args) => return commands::why::run(args, output).await,
         Command::Wait(args) => commands::wait::run(args, output).await?,
         Command::Convert(args) => commands::convert::run(args, output)?,

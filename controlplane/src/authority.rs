@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use modelcache_manifest::{InUse, ModelKey, Name, NodeName, Result};
+use modelcache_manifest::{InUse, ModelKey, Name, NodeName, NodeReport, Result};
 use modelcache_proto::fleet::GetPassportResponse;
 use tonic::metadata::MetadataMap;
 
@@ -35,8 +35,14 @@ pub trait Authority: Send + Sync {
     /// Returns the node that a daemon may speak for, or `None` if it may speak for any.
     async fn identify(&self, caller: &MetadataMap) -> Result<Option<NodeName>, tonic::Status>;
 
-    /// Lets a daemon connect. After a success, the engine knows its node.
-    async fn admit(&self, engine: &Engine, node: &NodeName, group: &Name) -> Result<()>;
+    /// Lets a daemon connect with its first report. After a success, the engine knows its node.
+    async fn admit(
+        &self,
+        engine: &Engine,
+        node: &NodeName,
+        group: &Name,
+        report: &NodeReport,
+    ) -> Result<()>;
 
     /// Whether daemons are given the credentials of a model.
     fn shares_credentials(&self) -> bool;
@@ -63,6 +69,11 @@ pub trait Authority: Send + Sync {
 
     /// Returns whether the model existed.
     async fn unassign(&self, engine: &Engine, key: &ModelKey) -> Result<bool>;
+
+    /// Drops the nodes' copies that the state does not know, and returns their models.
+    async fn accept_state(&self, _: &Engine) -> Vec<ModelKey> {
+        Vec::new()
+    }
 
     /// Handles a daemon's request for a source, by adding the spec's groups to its model.
     async fn request(self: Arc<Self>, engine: Arc<Engine>, key: ModelKey, spec: Spec)

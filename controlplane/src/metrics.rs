@@ -80,6 +80,17 @@ impl Metrics {
                 "Malformed parts of messages, and subPaths that name nothing",
                 engine.skipped_items.clone(),
             );
+            let unknown: usize = engine
+                .unknown_copies
+                .all()
+                .values()
+                .map(|copies| copies.len())
+                .sum();
+            registry.register(
+                "unknown_copies",
+                "Copies that nodes serve, and that the control plane's state does not know",
+                gauge(unknown as i64),
+            );
             register_models(&mut registry, engine);
             register_nodes(&mut registry, engine);
         }

@@ -39,6 +39,14 @@ pub trait Storage: Send + Sync {
         content: Vec<u8>,
     ) -> Result<Vec<u8>>;
 
+    /// Stores `content` in place of a manifest that is missing, damaged or outdated.
+    async fn replace_manifest(
+        &self,
+        model: &Model,
+        manifest: Manifest,
+        content: Vec<u8>,
+    ) -> Result<()>;
+
     async fn read_manifest(&self, model: &Model, manifest: Manifest) -> Result<Vec<u8>>;
 
     async fn remove_manifests(&self, model: &Model, pin: PinId) -> Result<()>;

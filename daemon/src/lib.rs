@@ -17,6 +17,7 @@
 //! | `api` | The gRPC, HTTP and peer routes. It has no state of its own |
 //! | `auth` | The node's certificate, and the checks on callers |
 //! | `workloads` | What is known of those who read the model folders |
+//! | `mend` | Putting back the files and links that the cache folder has lost |
 //! | `scrub` | Finding files that were damaged on the disk |
 //!
 //! In a cluster, callers and readers are pods. `node.rs` chooses the implementations of `Auth` and
@@ -53,6 +54,7 @@ mod auth;
 mod cache;
 mod control;
 mod gc;
+mod mend;
 mod metrics;
 mod node;
 pub mod offline;

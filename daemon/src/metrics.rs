@@ -23,12 +23,14 @@ pub struct Metrics {
     pub collected_folders: Counter,
     pub evictions: Counter,
     pub evicted_bytes: Counter,
+    pub read_errors: Counter,
     pub scrubbed_bytes: Counter,
     pub skipped_items: Counter,
     hits: Counter,
     misses: Labelled<Counter>,
     failures: Labelled<Counter>,
     failed_checks: Labelled<Counter>,
+    mended: Labelled<Counter>,
     time_to_ready: Labelled<Histogram>,
     space: Labelled<Gauge>,
     replicas: Labelled<Gauge>,
@@ -79,8 +81,17 @@ impl Default for Metrics {
             "Files that were found missing, changed or wrong",
         );
         // Each series starts at zero, since an alert cannot see one rise from nothing.
-        for found_by in ["inspection", "lookup", "peer", "scrub"] {
+        for found_by in ["inspection", "lookup", "peer", "reuse", "scrub"] {
             series(&failed_checks, "found_by", found_by);
+        }
+
+        let mended = register(
+            registry,
+            "mended",
+            "Kinds of files and links that a copy had lost, and got back",
+        );
+        for what in ["blob", "link", "piece table", "provenance", "record"] {
+            series(&mended, "what", what);
         }
 
         let transfer = Counters {
@@ -106,7 +117,13 @@ impl Default for Metrics {
         Self {
             transfer,
             failed_checks,
+            mended,
             time_to_ready,
+            read_errors: register(
+                registry,
+                "read_errors",
+                "Times that a file could not be read to check it",
+            ),
             collected_folders: register(
                 registry,
                 "collected_staging_folders",
@@ -177,6 +194,10 @@ impl Metrics {
 
     pub fn count_failure(&self, reason: Reason) {
         series(&self.failures, "reason", reason.as_str()).inc();
+    }
+
+    pub fn count_mended(&self, what: &'static str) {
+        series(&self.mended, "what", what).inc();
     }
 
     pub fn count_failed_check(&self, found_by: &'static str) {

@@ -1,9 +1,9 @@
 //! Wires the daemon's parts together, and starts their tasks.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use modelcache_manifest::{Name, NodeName, Source};
-use modelcache_store::{DaemonLock, StateFile, model::Withdrawn};
+use modelcache_manifest::{Desired, Name, NodeName, Source};
+use modelcache_store::{DaemonLock, model::Withdrawn};
 use modelcache_transport::{Remote, Services, Trust, tls};
 use tokio_util::sync::CancellationToken;
 
@@ -19,8 +19,9 @@ use crate::{
         status::ControlStatus, stream::ControlStream,
     },
     gc::{quota::Quota, run::Evictor, unpublish::Unpublisher},
+    mend::Mender,
     replicas::{
-        download::Downloader, progress_file, reconcile::Reconciler, set::Replicas,
+        download::Downloader, model_dir, progress_file, reconcile::Reconciler, set::Replicas,
         writer_run::WriterHost,
     },
     scrub::{ScrubSettings, Scrubber},
@@ -77,11 +78,7 @@ impl ModeParts {
         let status = base.status.clone();
         match settings.mode {
             Mode::Cluster => {
-                let saved = SavedState::start(
-                    base.cache.store().clone(),
-                    StateFile::Credentials,
-                    &base.tasks,
-                );
+                let saved = SavedState::start(base.cache.store().clone(), &base.tasks);
                 Self {
                     auth: Arc::new(
                         ClusterAuth::load(name, trust, base.control.clone(), saved).await,
@@ -117,7 +114,8 @@ pub struct Node {
     services: Services,
     auth: Arc<dyn Auth>,
     tasks: Tasks,
-    _lock: DaemonLock,
+    assignments: Arc<SavedState<Desired>>,
+    _lock: Arc<Mutex<DaemonLock>>,
 }
 
 impl Node {
@@ -156,7 +154,20 @@ impl Node {
             mode.workloads.clone(),
             tasks.clone(),
         ));
-        let scrubber = Arc::new(Scrubber::new(cache.clone(), replicas.clone()));
+        let lock = Arc::new(Mutex::new(lock));
+        let mender = Arc::new(Mender {
+            cache: cache.clone(),
+            control: control.clone(),
+            status: status.clone(),
+            replicas: replicas.clone(),
+            workloads: mode.workloads.clone(),
+            lock: lock.clone(),
+        });
+        let scrubber = Arc::new(Scrubber::new(
+            cache.clone(),
+            replicas.clone(),
+            mender.clone(),
+        ));
         let reconciler = wire_reconciler(&base, &mode, &evictor);
         let lookups = Arc::new(Lookups {
             node: settings.name.clone(),
@@ -172,10 +183,10 @@ impl Node {
             evictor: evictor.clone(),
         });
 
-        let assignments = SavedState::start(cache.store().clone(), StateFile::Assignments, tasks);
-        if let Some(desired) = assignments.load().await {
-            reconciler.apply(Arc::new(desired)).await;
-        }
+        let assignments = SavedState::start(cache.store().clone(), tasks);
+        reconciler
+            .apply(load_assignments(&assignments, cache).await)
+            .await;
 
         let stream = ControlStream {
             cache: cache.clone(),
@@ -184,13 +195,15 @@ impl Node {
             auth: mode.auth.clone(),
             replicas: replicas.clone(),
             reconciler,
-            assignments,
+            assignments: assignments.clone(),
             reporter: Reporter {
                 cache: cache.clone(),
                 replicas: replicas.clone(),
                 evictor: evictor.clone(),
             },
             admin_ops: Arc::new(AdminOps {
+                cache: cache.clone(),
+                replicas: replicas.clone(),
                 control: control.clone(),
                 lister: lister.clone(),
                 scrubber: scrubber.clone(),
@@ -214,7 +227,7 @@ impl Node {
             },
         };
         tasks.spawn_until_shutdown(stream.stay_connected());
-        tasks.spawn_until_shutdown(scrubber.clone().inspect_periodically());
+        tasks.spawn_until_shutdown(mender.inspect_periodically(settings.scrub.check_interval()));
         tasks.spawn_until_shutdown(scrubber.clone().scrub_periodically(settings.scrub));
         if mode.trims_to_budget {
             tasks.spawn_until_shutdown(evictor.trim_periodically());
@@ -245,6 +258,7 @@ impl Node {
             services: wire_services(&base, handler, peers),
             auth: mode.auth,
             tasks: base.tasks,
+            assignments,
             _lock: lock,
         }
     }
@@ -263,7 +277,29 @@ impl Node {
     /// Waits for the shutdown, and then until all bytes that have arrived are on disk.
     pub async fn until_stopped(&self) {
         self.tasks.until_stopped().await;
+        // After a failure, the snapshot and its log stay as they are.
+        let _ = self.assignments.save_whole().await;
     }
+}
+
+/// Assignments that are lost are made up from the model folders, so that those still give hits.
+async fn load_assignments(saved: &SavedState<Desired>, cache: &Cache) -> Arc<Desired> {
+    if let Some(desired) = saved.load().await {
+        return desired;
+    }
+    let rebuilt = cache.with_store(model_dir::assignments_from_folders).await;
+    let desired = Arc::new(
+        rebuilt
+            .inspect_err(|error| tracing::error!("{error}"))
+            .unwrap_or_default(),
+    );
+    if !desired.models.is_empty() {
+        tracing::warn!(
+            "the saved assignments are lost; serving each model's current revision until the control plane answers"
+        );
+        let _ = saved.save(desired.clone()).await;
+    }
+    desired
 }
 
 fn wire_reconciler(base: &Base, mode: &ModeParts, evictor: &Arc<Evictor>) -> Arc<Reconciler> {

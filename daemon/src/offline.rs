@@ -6,9 +6,10 @@ use modelcache_proto::v1::{
     VerifyRequest,
 };
 use modelcache_store::{
-    ModelId, StateFile, Store,
+    ModelId, Store,
     blob::Effort,
     model::{Eviction, Record},
+    space::Footprint,
 };
 
 pub use crate::cache::checks::check_store as diagnose;
@@ -18,7 +19,8 @@ use crate::{
         query::{Query, Subject},
     },
     gc::{plan::GcRoots, remove, report},
-    scrub::{is_selected, verification_threads, verified_model},
+    replicas::model_dir,
+    scrub::{is_selected, verified_model},
 };
 
 /// The result of verifying one revision, with what is needed to repair it.
@@ -44,7 +46,7 @@ pub fn lookup(store: &Store, request: &LookupRequest) -> Result<LookupResponse> 
         if !answers(&query, store, model, record) {
             continue;
         }
-        if store.revision(model, record).is_intact() {
+        if store.revision(model, record).is_intact()? {
             return Ok(answer::hit(store, model, record));
         }
         is_damaged = true;
@@ -89,7 +91,7 @@ pub fn list(store: &Store, namespace: &str) -> Result<ListResponse> {
         .collect();
     report::add_usage(
         &mut models,
-        &roots(store),
+        &roots(store)?,
         &store.models().inventory()?,
         namespace,
     );
@@ -116,7 +118,7 @@ fn describe(store: &Store, model: &ModelId, record: &Record) -> NodeModel {
         ..NodeModel::default()
     };
     let folder = store.revision(model, record);
-    if folder.is_intact() {
+    if folder.is_intact() == Ok(true) {
         entry.state = "Ready".into();
         entry.bytes_done = revision.bytes;
         entry.path = folder.path().display().to_string();
@@ -129,9 +131,15 @@ fn describe(store: &Store, model: &ModelId, record: &Record) -> NodeModel {
 }
 
 /// Keeps the assignments that a daemon has last saved in this folder.
-fn roots(store: &Store) -> GcRoots {
-    let desired = store.read_state(StateFile::Assignments).unwrap_or_default();
-    GcRoots::new(std::sync::Arc::new(desired), Some(InUse::new()))
+fn roots(store: &Store) -> Result<GcRoots> {
+    let desired = match store.read_assignments()? {
+        Some(desired) => desired,
+        None => model_dir::assignments_from_folders(store)?,
+    };
+    Ok(GcRoots::new(
+        std::sync::Arc::new(desired),
+        Some(InUse::new()),
+    ))
 }
 
 pub struct GcOptions {
@@ -141,11 +149,7 @@ pub struct GcOptions {
 }
 
 pub fn collect_garbage(store: &Store, options: GcOptions) -> Result<CollectGarbageResponse> {
-    // Only a daemon in a cluster has credentials.
-    if store
-        .read_state::<serde_json::Value>(StateFile::Credentials)
-        .is_some()
-    {
+    if store.has_credentials() {
         let message = "pods may be using this folder, and only the control plane knows; run \
                        `kubectl modelcache gc`";
         return Err(Error::new(Reason::CacheUnusable, message));
@@ -161,10 +165,10 @@ pub fn collect_garbage(store: &Store, options: GcOptions) -> Result<CollectGarba
     };
     let roots = GcRoots {
         drops_pulled: options.drops_pulled,
-        ..roots(store)
+        ..roots(store)?
     };
     let inventory = store.models().inventory()?;
-    let mut plan = roots.plan(&inventory, u64::MAX);
+    let mut plan = roots.plan(&inventory, Footprint::EVERYTHING);
     if let Some(eviction) = eviction {
         let withdrawn = eviction.withdraw(plan.folders());
         remove::carry_out(&eviction, &mut plan, withdrawn, &inventory)?;
@@ -174,19 +178,16 @@ pub fn collect_garbage(store: &Store, options: GcOptions) -> Result<CollectGarba
 
 /// Reads every file of the selected revisions. A damaged revision is a miss from then on.
 pub fn verify(store: &Store, request: &VerifyRequest) -> Result<Vec<Verified>> {
-    let effort = Effort {
-        threads: verification_threads(),
-        on_read: &|_| (),
-    };
     let mut verified = Vec::new();
     for (model, record) in store.models().records()? {
         if !is_selected(request, &model) {
             continue;
         }
         let revision = store.revision(&model, &record);
-        let corrupt = revision.find_corrupt_files(effort);
-        let mut result = verified_model(&model, &record, &corrupt);
-        if let Err(error) = corrupt
+        let findings = revision.find_corrupt_files(Effort::all_cores());
+        let mut result = verified_model(&model, &record, &findings);
+        if let Err(error) = findings
+            .corrupt
             .iter()
             .try_for_each(|file| revision.quarantine(file))
         {

@@ -7,13 +7,13 @@ use modelcache_manifest::{
     Error, Match, Pin, PinnedFile, Reason, Request, Result, Revision, Seal, Warning,
 };
 use modelcache_origin::{Credentials, FileSource, Files, Resolved};
-use modelcache_store::{ModelId, Store, model::Record};
+use modelcache_store::{ModelId, Store, blob::Acquired, model::Record};
 use modelcache_transfer::{OriginSource, Progress};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, error_span};
 
-use crate::cache::{Cache, fetch::RevisionFetch};
+use crate::cache::{Cache, fetch::RevisionFetch, publish::Unassembled};
 
 /// How often a pull starts again because its source has changed during the download.
 const MAX_SOURCE_CHANGES: u32 = 2;
@@ -200,19 +200,33 @@ impl Pull<'_> {
             address: pin.origin().to_string(),
             files: self.cache.origins.files(pin, self.credentials),
         };
+        let acquired = Arc::<Acquired>::default();
         let fetch = RevisionFetch {
             cache: self.cache,
-            model,
+            model: model.clone(),
             pin: Arc::new(pin.clone()),
             origin: Arc::new(origin),
             peers: None,
             progress: self.progress,
             priority: watch::Sender::default().subscribe(),
-            lease: Arc::new(self.cache.store().blobs().lease()),
+            lease: Arc::new(self.cache.store().blobs().lease_with(acquired.clone())),
             stop: self.stop,
         };
         let fetched = fetch.fetch_files(seal).await?;
-        fetch.publish(fetched, revision, warnings.into()).await
+        let (error, needs) = match fetch.assemble(fetched, revision, warnings.into()).await {
+            Ok(assembled) => return fetch.publish(assembled).await,
+            Err(Unassembled::Failed(error)) => return Err(error),
+            Err(Unassembled::Refused(error)) => (error, None),
+            Err(Unassembled::NoRoom(error, needs)) => (error, Some(needs)),
+        };
+
+        drop(fetch);
+        let explain_and_discard = move |store: &Store| {
+            let lack = needs.and_then(|needs| store.space().check(&needs).err());
+            store.blobs().discard(&acquired, [])?;
+            Err(lack.unwrap_or(error))
+        };
+        self.cache.with_store(explain_and_discard).await
     }
 }
 
@@ -236,8 +250,8 @@ impl OriginSource for DirectOrigin {
 }
 
 fn find_intact(store: &Store, model: ModelId, revision: &str) -> Option<Found> {
-    let record = store.model(&model).record(revision)?;
-    if !store.revision(&model, &record).is_intact() {
+    let record = store.model(&model).record(revision).ok()??;
+    if store.revision(&model, &record).is_intact() != Ok(true) {
         return None;
     }
     Some(Found {

@@ -10,23 +10,24 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use modelcache_manifest::Digest;
+use modelcache_manifest::{Digest, Error};
 use modelcache_proto::v1::{VerifiedModel, VerifyRequest};
 use modelcache_store::{
     ModelId, Store,
     blob::Effort,
-    model::{CorruptFile, Integrity, Record},
+    model::{CorruptFile, Findings, Record, UnreadableFile},
 };
 use tracing::Instrument;
 
 use crate::{
     cache::Cache,
+    mend::Mender,
     replicas::{id::ReplicaId, replica::Replica, set::Replicas},
 };
 
-/// How often every file's size and date are checked. Pods that mount a claim make no lookup, so
-/// nothing else would notice a missing file.
-const INSPECTION_INTERVAL: Duration = Duration::from_secs(60);
+const MAX_CHECK_INTERVAL: Duration = Duration::from_secs(60);
+/// A file counts as damaged once the disk has failed to give its bytes in this many scrubs in a row.
+const MAX_MEDIA_ERRORS: u32 = 3;
 
 #[derive(Clone, Copy)]
 pub struct ScrubSettings {
@@ -34,9 +35,19 @@ pub struct ScrubSettings {
     pub bytes_per_second: u64,
 }
 
+impl ScrubSettings {
+    /// How often the replicas are inspected, and those that are due are scrubbed.
+    pub fn check_interval(self) -> Duration {
+        self.interval.min(MAX_CHECK_INTERVAL)
+    }
+}
+
 pub struct Scrubber {
     cache: Cache,
     replicas: Arc<Replicas>,
+    mender: Arc<Mender>,
+    /// For each replica, in how many scrubs in a row the disk has failed to read one of its files.
+    media_errors: Mutex<HashMap<ReplicaId, u32>>,
     /// Lets one admin's request read at a time, since each uses all cores.
     verifying: tokio::sync::Mutex<()>,
     /// The blobs that are being hashed because of a peer's report.
@@ -52,32 +63,18 @@ enum Speed {
 
 struct Scrubbed {
     record: Arc<Record>,
-    corrupt: Vec<CorruptFile>,
+    findings: Findings,
 }
 
 impl Scrubber {
-    pub fn new(cache: Cache, replicas: Arc<Replicas>) -> Self {
+    pub fn new(cache: Cache, replicas: Arc<Replicas>, mender: Arc<Mender>) -> Self {
         Self {
             cache,
             replicas,
+            mender,
+            media_errors: Mutex::default(),
             verifying: tokio::sync::Mutex::default(),
             suspects: Mutex::default(),
-        }
-    }
-
-    pub async fn inspect_periodically(self: Arc<Self>) {
-        loop {
-            tokio::time::sleep(INSPECTION_INTERVAL).await;
-            for (replica, record) in self.replicas.view().ready() {
-                let model = replica.id.model_id();
-                let integrity = self
-                    .cache
-                    .with_store(move |store| store.revision(&model, &record).inspect())
-                    .await;
-                if integrity != Integrity::Intact {
-                    self.replicas.report_changed_file(&replica, "inspection");
-                }
-            }
         }
     }
 
@@ -85,12 +82,17 @@ impl Scrubber {
         // Scrubs are remembered here as well as on disk, since a full disk cannot record them.
         let mut recent = HashMap::<ReplicaId, Instant>::new();
         loop {
-            tokio::time::sleep(INSPECTION_INTERVAL.min(settings.interval)).await;
+            tokio::time::sleep(settings.check_interval()).await;
             recent.retain(|_, scrubbed_at| scrubbed_at.elapsed() < settings.interval);
             for replica in self.due_for_scrub(settings.interval).await {
-                if !recent.contains_key(&replica.id) {
-                    self.scrub(&replica, Speed::Limited(settings.bytes_per_second))
-                        .await;
+                if recent.contains_key(&replica.id) {
+                    continue;
+                }
+                let scrubbed = self
+                    .scrub(&replica, Speed::Limited(settings.bytes_per_second))
+                    .await;
+                // A file that could not be read is tried again at the next check.
+                if scrubbed.is_none_or(|scrubbed| scrubbed.findings.unreadable.is_empty()) {
                     recent.insert(replica.id.clone(), Instant::now());
                 }
             }
@@ -130,19 +132,19 @@ impl Scrubber {
             };
             let threads = match speed {
                 Speed::Limited(_) => 1,
-                Speed::Full => verification_threads(),
+                Speed::Full => Effort::all_cores().threads,
             };
             let revision = store.revision(&model, &record);
-            let corrupt = revision.find_corrupt_files(Effort {
+            let findings = revision.find_corrupt_files(Effort {
                 threads,
                 on_read: &on_read,
             });
-            if corrupt.is_empty() {
+            if findings.corrupt.is_empty() && findings.unreadable.is_empty() {
                 revision.note_scrub();
             }
-            Scrubbed { record, corrupt }
+            Scrubbed { record, findings }
         };
-        let scrubbed = self
+        let mut scrubbed = self
             .cache
             .with_store(read)
             .instrument(replica.id.span())
@@ -152,11 +154,41 @@ impl Scrubber {
         if replica.record().is_none() || replica.stop.is_cancelled() {
             return None;
         }
-        replica
-            .id
-            .span()
-            .in_scope(|| self.flag_corrupt(&scrubbed.corrupt));
+        let _span = replica.id.span().entered();
+        self.judge_read_errors(&replica.id, &mut scrubbed.findings);
+        self.flag_corrupt(&scrubbed.findings.corrupt);
         Some(scrubbed)
+    }
+
+    /// A failure to read is no damage, unless the disk keeps failing on that replica.
+    fn judge_read_errors(&self, replica: &ReplicaId, findings: &mut Findings) {
+        if let Some(first) = findings.unreadable.first() {
+            tracing::error!(
+                "{} files could not be checked: {}",
+                findings.unreadable.len(),
+                first.error
+            );
+            self.cache
+                .metrics
+                .read_errors
+                .inc_by(findings.unreadable.len() as u64);
+        }
+        let is_media_error = |unreadable: &UnreadableFile| unreadable.is_media_error;
+        let mut media_errors = self.media_errors.lock().unwrap();
+        let in_a_row = media_errors.remove(replica).unwrap_or(0) + 1;
+        if !findings.unreadable.iter().any(is_media_error) {
+            return;
+        }
+        if in_a_row < MAX_MEDIA_ERRORS {
+            media_errors.insert(replica.clone(), in_a_row);
+        } else {
+            let lost = findings
+                .unreadable
+                .extract_if(.., |unreadable| is_media_error(unreadable));
+            findings
+                .corrupt
+                .extend(lost.map(|unreadable| unreadable.file));
+        }
     }
 
     /// Flags the files in every replica that has them, since those share the blobs.
@@ -191,22 +223,26 @@ impl Scrubber {
         let span = replica.id.span();
         let scrubber = self.clone();
         let check = async move {
-            let outcome = scrubber
-                .cache
-                .with_store(move |store| store.blobs().scrub(sha256))
-                .await;
-            if outcome == Ok(true) {
-                tracing::info!("a peer doubted the file {sha256}, which is right here");
-            } else {
-                let detail = outcome
-                    .err()
-                    .map(|error| format!("; {error}"))
-                    .unwrap_or_default();
-                tracing::error!(
-                    "the file {sha256} is wrong on this disk; fetching it again{detail}"
-                );
-                scrubber.cache.metrics.count_failed_check("peer");
-                replica.invalidate();
+            // A blob or a table that is only lost is put back first.
+            scrubber.mender.inspect(&replica).await;
+            let scrub = move |store: &Store| {
+                let blobs = store.blobs();
+                Ok::<_, Error>(blobs.exists(sha256) && !blobs.scrub(sha256)?)
+            };
+            match scrubber.cache.with_store(scrub).await {
+                Ok(false) => {
+                    tracing::info!("a peer doubted the file {sha256}, which is not wrong here")
+                }
+                Ok(true) => {
+                    tracing::error!("the file {sha256} is wrong on this disk; fetching it again");
+                    scrubber.cache.metrics.count_failed_check("peer");
+                    replica.invalidate();
+                    scrubber.cache.damage_found.notify_one();
+                }
+                Err(error) => {
+                    tracing::error!("a peer doubted a file, which could not be checked: {error}");
+                    scrubber.cache.metrics.read_errors.inc();
+                }
             }
             scrubber.suspects.lock().unwrap().remove(&sha256);
         };
@@ -247,16 +283,25 @@ impl Scrubber {
     async fn verify_replica(&self, replica: &Replica) -> Option<VerifiedModel> {
         let model = replica.id.model_id();
         if let Some(scrubbed) = self.scrub(replica, Speed::Full).await {
-            return Some(verified_model(&model, &scrubbed.record, &scrubbed.corrupt));
+            self.mender.inspect(replica).await;
+            return Some(verified_model(&model, &scrubbed.record, &scrubbed.findings));
         }
         let revision = replica.id.revision();
         let known_damage = move |store: &Store| {
-            let record = store.model(&model).record(&revision)?;
+            let record = store.model(&model).record(&revision).ok()??;
             let corrupt = store.revision(&model, &record).known_corrupt_files();
             if corrupt.is_empty() {
                 None
             } else {
-                Some(verified_model(&model, &record, &corrupt))
+                let unreadable = Vec::new();
+                Some(verified_model(
+                    &model,
+                    &record,
+                    &Findings {
+                        corrupt,
+                        unreadable,
+                    },
+                ))
             }
         };
         self.cache.with_store(known_damage).await
@@ -294,25 +339,28 @@ impl Scrubber {
     }
 }
 
-pub fn verification_threads() -> usize {
-    std::thread::available_parallelism()
-        .map_or(1, usize::from)
-        .min(16)
-}
-
 /// An empty namespace or name in the request selects all.
 pub fn is_selected(request: &VerifyRequest, model: &ModelId) -> bool {
     let selects = |wanted: &str, actual: &str| wanted.is_empty() || wanted == actual;
     selects(&request.namespace, model.namespace()) && selects(&request.name, model.name().as_str())
 }
 
-pub fn verified_model(model: &ModelId, record: &Record, corrupt: &[CorruptFile]) -> VerifiedModel {
+pub fn verified_model(model: &ModelId, record: &Record, findings: &Findings) -> VerifiedModel {
     VerifiedModel {
         namespace: model.namespace().into(),
         name: model.name().to_string(),
         revision: record.name(),
         bytes: record.files().iter().map(|file| file.size).sum(),
-        damaged_files: corrupt.iter().map(|file| file.path.to_string()).collect(),
+        read_error: findings
+            .unreadable
+            .first()
+            .map(|first| first.error.to_string())
+            .unwrap_or_default(),
+        damaged_files: findings
+            .corrupt
+            .iter()
+            .map(|file| file.path.to_string())
+            .collect(),
         ..VerifiedModel::default()
     }
 }

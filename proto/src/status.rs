@@ -20,9 +20,11 @@ pub fn code(reason: Reason) -> Code {
         RateLimited | NoSpace => Code::ResourceExhausted,
         UnknownGroup | GroupRemoved | NamespaceNotAllowed | SecretUnusable | IdentityUnusable
         | KubernetesRefused | ClaimInUse => Code::FailedPrecondition,
-        WritableMount | StorageClassMissing | RolloutUnreadable | AssignmentUnreadable => {
-            Code::FailedPrecondition
-        }
+        WritableMount
+        | StorageClassMissing
+        | RolloutUnreadable
+        | AssignmentUnreadable
+        | Reason::StateLost => Code::FailedPrecondition,
         UnknownWriter
         | InitNamespaceMissing
         | WriterRefused

@@ -87,6 +87,15 @@ pub struct GcArgs {
 }
 
 #[derive(Args)]
+pub struct AcceptStateArgs {
+    /// The control plane whose state is meant as it is
+    #[arg(long, value_name = "URL")]
+    pub control_plane: String,
+    #[command(flatten)]
+    pub client: ClientArgs,
+}
+
+#[derive(Args)]
 pub struct WhyArgs {
     /// The pod, as pod/NAME
     pub pod: String,

@@ -101,6 +101,8 @@ pub enum Command {
     Gc(GcArgs),
     /// Check disks, permissions, origins, peers and the cluster's set-up, and suggest fixes
     Doctor(TargetArgs),
+    /// After a control plane's state was lost or restored, drop the copies that it does not know
+    AcceptState(AcceptStateArgs),
     /// Say whether a pod found its models on its node, how long it waited, and what caused a miss
     Why(WhyArgs),
     /// Convert KServe's LocalModel manifests to modelcache's, and say what is not carried over

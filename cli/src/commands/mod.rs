@@ -1,5 +1,6 @@
 //! Runs the commands. Each public module is one command, and the private modules are shared.
 
+pub mod accept_state;
 pub mod await_mounts;
 pub mod controlplane;
 pub mod convert;

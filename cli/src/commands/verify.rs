@@ -57,7 +57,12 @@ pub async fn run(args: VerifyArgs, output: Output) -> Result<ExitCode> {
 /// Whether the node answered, and none of its models is still damaged.
 fn is_intact(node: &VerifyResponse) -> bool {
     let is_usable = |model: &VerifiedModel| model.damaged_files.is_empty() || model.repaired;
-    node.error.is_empty() && node.models.iter().all(is_usable)
+    let was_read = |model: &VerifiedModel| model.read_error.is_empty();
+    node.error.is_empty()
+        && node
+            .models
+            .iter()
+            .all(|model| was_read(model) && is_usable(model))
 }
 
 async fn verify_folder(
@@ -117,7 +122,9 @@ fn print_results(nodes: &[VerifyResponse]) {
 
 fn describe_result(model: &VerifiedModel) -> String {
     let files = model.damaged_files.join(", ");
-    if files.is_empty() {
+    if files.is_empty() && !model.read_error.is_empty() {
+        format!("Not checked: {}", model.read_error)
+    } else if files.is_empty() {
         "Whole".to_owned()
     } else if model.repaired {
         format!("Repaired: {files}")

@@ -2,10 +2,13 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
-use modelcache_manifest::{Assignment, Name, NodeName, PinId, Result};
+use modelcache_manifest::{Assignment, Name, NodeName, PinId, Result, SealId};
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
@@ -46,6 +49,17 @@ impl ModelSnapshot {
         self.model.spec.writer.is_some() && (self.assignment.writing.is_some() || !is_everywhere)
     }
 
+    /// The manifests that nodes may ask for: those of the current revisions, and of the replaced ones
+    /// that pods mount.
+    pub fn manifests(&self) -> Vec<Manifest> {
+        let mut manifests = Vec::new();
+        for revision in self.assignment.all_revisions() {
+            manifests.push(Manifest::Pin(revision.pin));
+            manifests.extend(revision.seal.map(|_| Manifest::Seal(revision.pin)));
+        }
+        manifests
+    }
+
     pub fn demand(&self) -> Demand<'_> {
         Demand {
             model: &self.model,
@@ -76,8 +90,12 @@ pub struct ModelEntry {
     inputs: Mutex<Inputs>,
     snapshot: Mutex<Arc<ModelSnapshot>>,
     routes: Mutex<Arc<HashMap<PinId, Routed>>>,
-    /// The pins and seals that have been read from the storage.
-    pub(super) manifests: tokio::sync::Mutex<HashMap<Manifest, Arc<[u8]>>>,
+    /// The pins and seals that have lately been read from the storage.
+    pub(super) manifests: Arc<tokio::sync::Mutex<HashMap<Manifest, Arc<[u8]>>>>,
+    /// It is held while the stored manifests are checked.
+    pub(super) mending: Arc<tokio::sync::Mutex<()>>,
+    /// Whether the storage seems to have lost the status.
+    pub(super) is_status_lost: AtomicBool,
     /// What other revisions may borrow of each pin, as far as that has been asked.
     pub(super) large_files: Mutex<HashMap<PinId, Arc<LargeFiles>>>,
     /// The value of `retries` for the last attempt to resolve whose outcome is in the snapshot.
@@ -100,7 +118,9 @@ impl ModelEntry {
             inputs: Mutex::new(inputs),
             snapshot: Mutex::new(Arc::new(snapshot)),
             routes: Mutex::default(),
-            manifests: tokio::sync::Mutex::default(),
+            manifests: Arc::default(),
+            mending: Arc::default(),
+            is_status_lost: AtomicBool::new(false),
             large_files: Mutex::default(),
             attempted: watch::Sender::new(0),
             wake: Notify::new(),
@@ -147,8 +167,21 @@ impl ModelEntry {
         }
     }
 
-    pub(super) fn seal(&self, pin: PinId) -> Option<Sealed> {
-        self.inputs.lock().unwrap().seals.get(&pin).copied()
+    /// The id of the revision's seal, if one has been stored.
+    pub(super) fn committed_seal(&self, pin: PinId) -> Option<SealId> {
+        let in_rollout = self
+            .snapshot()
+            .status
+            .rollout
+            .revision(pin)
+            .and_then(|revision| revision.seal);
+        in_rollout.or_else(|| Some(self.inputs.lock().unwrap().seals.get(&pin)?.id))
+    }
+
+    /// Has the status stored again, unless it has only just been.
+    pub fn note_lost_status(&self) {
+        self.is_status_lost.store(true, Relaxed);
+        self.wake.notify_one();
     }
 
     pub(super) fn add_seal(&self, pin: PinId, sealed: Sealed) {

@@ -1,6 +1,7 @@
-//! Stores pins and seals. Each is read from the storage once, however many daemons ask for it.
+//! Stores pins and seals, and restores lost ones. Each is read from the storage once for all the
+//! daemons that ask for it within a minute.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use modelcache_manifest::{
     Error, Origin, Pin, PinId, Reason, Result, Revision, Seal, SealId, Source,
@@ -8,7 +9,10 @@ use modelcache_manifest::{
 use modelcache_origin::{Credentials, Origins, Resolved};
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::entry::ModelEntry;
+use super::{
+    entry::ModelEntry,
+    recovery::{self, Recovery},
+};
 use crate::{
     model::Model,
     policy::{
@@ -18,9 +22,16 @@ use crate::{
     storage::{Manifest, Storage},
 };
 
+const CACHED_FOR: Duration = Duration::from_secs(60);
+/// How long a manifest that could not be restored is left alone.
+const MEND_RETRY_DELAY: Duration = Duration::from_secs(30);
+/// The limit is far above the pin of 100,000 files with ordinary names, which has 20 MiB.
+const MAX_PIN_BYTES: usize = 64 << 20;
+
 pub struct Manifests {
     storage: Arc<dyn Storage>,
     origins: Origins,
+    recovery: Recovery,
 }
 
 fn parse<T: DeserializeOwned>(content: &[u8]) -> Result<T> {
@@ -32,13 +43,17 @@ fn parse<T: DeserializeOwned>(content: &[u8]) -> Result<T> {
     })
 }
 
-fn serialize(manifest: &impl Serialize) -> Vec<u8> {
+pub(super) fn serialize(manifest: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(manifest).expect("a manifest is plain data")
 }
 
 impl Manifests {
-    pub(super) fn new(storage: Arc<dyn Storage>, origins: Origins) -> Self {
-        Self { storage, origins }
+    pub(super) fn new(storage: Arc<dyn Storage>, origins: Origins, recovery: Recovery) -> Self {
+        Self {
+            storage,
+            origins,
+            recovery,
+        }
     }
 
     pub async fn credentials(&self, entry: &ModelEntry) -> Result<Credentials> {
@@ -50,17 +65,83 @@ impl Manifests {
         if let Some(content) = cached.get(&manifest) {
             return Ok(content.clone());
         }
-        let read = self
+        let content = self.read_or_restore(entry, manifest, None).await?.into();
+        remember(entry, &mut cached, manifest, &content);
+        Ok(content)
+    }
+
+    /// Returns `None` if the manifest is missing or damaged.
+    async fn read_stored(&self, entry: &ModelEntry, manifest: Manifest) -> Result<Option<Vec<u8>>> {
+        match self
             .storage
             .read_manifest(&entry.snapshot().model, manifest)
-            .await;
-        let content = match (read, manifest) {
-            (Err(error), Manifest::Pin(pin)) if error.reason == Reason::ManifestLost => {
-                self.recover_pin(entry, pin).await?.ok_or(error)?
+            .await
+        {
+            Ok(content) => {
+                Ok(Some(content).filter(|content| recovery::is_right(entry, manifest, content)))
             }
-            (read, _) => read?,
+            Err(error) if error.reason == Reason::ManifestLost => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The caller holds the entry's manifests, and gives their copy of this one as `cached`.
+    async fn read_or_restore(
+        &self,
+        entry: &ModelEntry,
+        manifest: Manifest,
+        cached: Option<Vec<u8>>,
+    ) -> Result<Vec<u8>> {
+        if let Some(content) = self.read_stored(entry, manifest).await? {
+            return Ok(content);
+        }
+        let revision = manifest.pin().revision();
+        let kind = manifest.kind();
+        let found = match cached {
+            Some(content) => Some(content),
+            None => self.recovery.find(entry, manifest).await,
         };
-        Ok(cached.entry(manifest).or_insert(content.into()).clone())
+        let Some(content) = found else {
+            let message = format!(
+                "the {kind} of revision {revision} is missing or damaged, and no node can give it; \
+                 refresh the model"
+            );
+            return Err(Error::new(Reason::ManifestLost, message));
+        };
+
+        let model = &entry.snapshot().model;
+        self.storage
+            .replace_manifest(model, manifest, content.clone())
+            .await?;
+        tracing::warn!(model = %model.key, "the {kind} of revision {revision} was missing or damaged, and is restored");
+        Ok(content)
+    }
+
+    /// Starts to check the model's stored manifests, and to restore the lost ones, unless that is
+    /// under way or has just failed.
+    pub fn mend(self: &Arc<Self>, entry: Arc<ModelEntry>) {
+        let Ok(turn) = entry.mending.clone().try_lock_owned() else {
+            return;
+        };
+        let manifests = self.clone();
+        tokio::spawn(entry.stop.clone().run_until_cancelled_owned(async move {
+            let _turn = turn;
+            let mut has_failed = false;
+            for manifest in entry.snapshot().manifests() {
+                let cached = entry.manifests.lock().await;
+                if !entry.snapshot().manifests().contains(&manifest) {
+                    continue;
+                }
+                let copy = cached.get(&manifest).map(|content| content.to_vec());
+                if let Err(error) = manifests.read_or_restore(&entry, manifest, copy).await {
+                    tracing::warn!(model = %entry.snapshot().model.key, "{error}");
+                    has_failed = true;
+                }
+            }
+            if has_failed {
+                tokio::time::sleep(MEND_RETRY_DELAY).await;
+            }
+        }));
     }
 
     async fn read_pin(&self, entry: &ModelEntry, pin: PinId) -> Result<Pin> {
@@ -134,10 +215,18 @@ impl Manifests {
     async fn store_pin(&self, entry: &ModelEntry, model: &Model, pin: Pin) -> Result<Pin> {
         let id = pin.id();
         let content = serialize(&pin);
-        let stored = self
+        if content.len() > MAX_PIN_BYTES {
+            let message = "the list of the selected files takes more than 64 MiB, which is the limit; narrow them with include or exclude";
+            return Err(Error::new(Reason::TooManyFiles, message));
+        }
+        let stored = match self
             .storage
             .create_manifest(model, Manifest::Pin(id), content.clone())
-            .await?;
+            .await
+        {
+            Err(error) if error.reason == Reason::ManifestLost => Vec::new(),
+            stored => stored?,
+        };
         if stored == content {
             return Ok(pin);
         }
@@ -147,51 +236,18 @@ impl Manifests {
         let has_seal = match self.storage.read_manifest(model, Manifest::Seal(id)).await {
             Ok(_) => true,
             Err(error) if error.reason == Reason::ManifestLost => {
-                seal_in_rollout(entry, id).is_some()
+                entry.committed_seal(id).is_some()
             }
             Err(error) => return Err(error),
         };
-        if has_seal {
-            return Ok(parse(&stored).unwrap_or(pin));
+        if has_seal && recovery::is_right(entry, Manifest::Pin(id), &stored) {
+            return parse(&stored);
         }
         cached.remove(&Manifest::Pin(id));
-        self.storage.remove_manifests(model, id).await?;
         self.storage
-            .create_manifest(model, Manifest::Pin(id), content)
+            .replace_manifest(model, Manifest::Pin(id), content)
             .await?;
         Ok(pin)
-    }
-
-    /// Resolves the revision's recorded commit again, to replace a lost pin. Returns `None` unless
-    /// that gives the very same pin.
-    async fn recover_pin(&self, entry: &ModelEntry, pin: PinId) -> Result<Option<Vec<u8>>> {
-        let snapshot = entry.snapshot();
-        let model = &snapshot.model;
-        if model.spec.writer.is_some() {
-            return Ok(None);
-        }
-        let Some(Ok(mut request)) = snapshot.status.rollout.revision(pin).map(Revision::request)
-        else {
-            return Ok(None);
-        };
-        if matches!(request.source, Source::Http(_)) {
-            // Only the spec has a URL's secrets.
-            request.source = model.spec.request()?.source;
-        }
-
-        let found = self
-            .origins
-            .resolve(&request, &self.credentials(entry).await?)
-            .await?
-            .pin;
-        if found.id() != pin {
-            return Ok(None);
-        }
-        let stored = self
-            .storage
-            .create_manifest(model, Manifest::Pin(pin), serialize(&found))
-            .await?;
-        Ok(Some(stored))
     }
 
     /// Returns the id of the revision's seal, which is the first one that any node offered.
@@ -201,13 +257,13 @@ impl Manifests {
         pin: PinId,
         offered: &Seal,
     ) -> Result<SealId> {
-        if let Some(committed) = committed_seal(entry, pin) {
+        if let Some(committed) = entry.committed_seal(pin) {
             return Ok(committed);
         }
         offered.check_against(&self.read_pin(entry, pin).await?)?;
 
         let mut cached = entry.manifests.lock().await;
-        if let Some(committed) = committed_seal(entry, pin) {
+        if let Some(committed) = entry.committed_seal(pin) {
             return Ok(committed);
         }
         let model = &entry.snapshot().model;
@@ -221,7 +277,7 @@ impl Manifests {
             bytes: seal.bytes(),
             files: seal.files.len() as u32,
         };
-        cached.insert(Manifest::Seal(pin), stored.into());
+        remember(entry, &mut cached, Manifest::Seal(pin), &stored.into());
         entry.add_seal(pin, sealed);
         Ok(sealed.id)
     }
@@ -251,10 +307,19 @@ fn remember_large_files(entry: &ModelEntry, id: PinId, pin: &Pin) -> Arc<LargeFi
     files
 }
 
-fn seal_in_rollout(entry: &ModelEntry, pin: PinId) -> Option<SealId> {
-    entry.snapshot().status.rollout.revision(pin)?.seal
-}
-
-fn committed_seal(entry: &ModelEntry, pin: PinId) -> Option<SealId> {
-    seal_in_rollout(entry, pin).or_else(|| entry.seal(pin).map(|sealed| sealed.id))
+/// Puts a manifest among the entry's for a while. All of them would not fit into memory.
+fn remember(
+    entry: &ModelEntry,
+    cached: &mut HashMap<Manifest, Arc<[u8]>>,
+    manifest: Manifest,
+    content: &Arc<[u8]>,
+) {
+    cached.insert(manifest, content.clone());
+    let cache = Arc::downgrade(&entry.manifests);
+    tokio::spawn(async move {
+        tokio::time::sleep(CACHED_FOR).await;
+        if let Some(cache) = cache.upgrade() {
+            cache.lock().await.remove(&manifest);
+        }
+    });
 }

@@ -5,7 +5,8 @@
 //! | [`models`] | An [`entry`] for each model, and the indexes by group and by routed node |
 //! | [`nodes`] | The nodes, their daemons' connections, and their last reports |
 //! | [`outbox`] | What each connected daemon has yet to be told |
-//! | [`manifests`] | Storing pins and seals |
+//! | [`manifests`] | Storing pins and seals. `recovery` finds lost ones again |
+//! | [`unknown`] | The nodes' copies that a lost state has forgotten |
 //! | `lending` | The order in which revisions got their routes, by which they borrow files |
 //! | [`admin_ops`] | Admins' requests that daemons have not answered yet |
 //!
@@ -32,9 +33,11 @@ mod model_reconciler;
 pub mod models;
 pub mod nodes;
 pub mod outbox;
+mod recovery;
 pub mod replicas;
 mod resolver;
 mod router;
+pub mod unknown;
 
 use std::{
     collections::HashMap,
@@ -59,7 +62,9 @@ use self::{
     models::Models,
     nodes::Nodes,
     outbox::Outboxes,
+    recovery::Recovery,
     router::Router,
+    unknown::UnknownCopies,
 };
 use crate::{
     model::{Model, Status, Unreadable},
@@ -77,7 +82,8 @@ pub struct Engine {
     pub nodes: Arc<Nodes>,
     pub outboxes: Arc<Outboxes>,
     pub manifests: Arc<Manifests>,
-    pub admin_ops: AdminOps,
+    pub admin_ops: Arc<AdminOps>,
+    pub unknown_copies: UnknownCopies,
     pub origins: Origins,
     pub shutdown: CancellationToken,
     pub skipped_items: Counter,
@@ -110,7 +116,14 @@ impl Engine {
             }
         }));
 
-        let manifests = Arc::new(Manifests::new(storage.clone(), origins.clone()));
+        let admin_ops = Arc::new(AdminOps::new(nodes.clone()));
+        let recovery = Recovery {
+            storage: storage.clone(),
+            origins: origins.clone(),
+            nodes: nodes.clone(),
+            admin_ops: admin_ops.clone(),
+        };
+        let manifests = Arc::new(Manifests::new(storage.clone(), origins.clone(), recovery));
         Arc::new(Self {
             lending: Arc::new(Lending::new(
                 models.clone(),
@@ -118,7 +131,8 @@ impl Engine {
                 manifests.clone(),
             )),
             manifests,
-            admin_ops: AdminOps::new(nodes.clone()),
+            admin_ops,
+            unknown_copies: UnknownCopies::new(outboxes.clone()),
             models,
             nodes,
             outboxes,
@@ -227,7 +241,8 @@ impl Engine {
         node: &NodeName,
         group: &Name,
     ) -> Option<Assignment> {
-        self.models.snapshot(model)?.assignment_for(node, group)
+        let kept = self.unknown_copies.assignment(node, model);
+        kept.or_else(|| self.models.snapshot(model)?.assignment_for(node, group))
     }
 
     pub fn in_use(&self, node: &NodeName) -> Option<InUse> {

@@ -3,7 +3,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant, SystemTime},
 };
 
@@ -256,9 +256,10 @@ impl ModelReconciler {
         status: &Status,
         error: Option<&Error>,
     ) -> Result<()> {
-        let is_due = status.differs_materially(&self.stored)
-            || self.stored_at.elapsed() >= PROGRESS_INTERVAL;
-        if *status == self.stored || !is_due {
+        let is_old = self.stored_at.elapsed() >= PROGRESS_INTERVAL;
+        let is_lost = self.entry.is_status_lost.swap(false, Relaxed) && is_old;
+        let is_due = status.differs_materially(&self.stored) || (is_old && *status != self.stored);
+        if !is_due && !is_lost {
             self.show(inputs, status.clone(), error);
             return Ok(());
         }

@@ -18,7 +18,9 @@ use kube::{
     Api, Client, ResourceExt,
     api::{DeleteParams, PostParams},
 };
-use modelcache_manifest::{Digest, Error, InUse, ModelKey, Name, NodeName, Reason, Result};
+use modelcache_manifest::{
+    Digest, Error, InUse, ModelKey, Name, NodeName, NodeReport, Reason, Result,
+};
 use modelcache_proto::{fleet::GetPassportResponse, status::from_error};
 use modelcache_transport::bearer;
 use tokio::sync::{Semaphore, watch};
@@ -362,7 +364,13 @@ impl Authority for ClusterAuthority {
         Ok(Some(node))
     }
 
-    async fn admit(&self, engine: &Engine, node: &NodeName, group: &Name) -> Result<()> {
+    async fn admit(
+        &self,
+        engine: &Engine,
+        node: &NodeName,
+        group: &Name,
+        _: &NodeReport,
+    ) -> Result<()> {
         match engine.nodes.get(node) {
             Some(known) if known.membership.group == *group => Ok(()),
             _ => Err(Error::new(

@@ -12,7 +12,10 @@ use kube::{
 };
 use modelcache_manifest::Digest;
 
-use super::{api::call, names::PRODUCT};
+use super::{
+    api::{call, describe, status_code, with_timeout},
+    names::PRODUCT,
+};
 use crate::model::Condition;
 
 const MAX_EVENT_BYTES: usize = 1000;
@@ -66,12 +69,10 @@ fn event_for(condition: &Condition, all: &[Condition]) -> Event {
     } else {
         EventType::Normal
     };
-    let note_length = condition.message.floor_char_boundary(MAX_EVENT_BYTES);
-
     Event {
         type_,
         reason: condition.reason.clone(),
-        note: Some(condition.message[..note_length].into()),
+        note: Some(condition.message.clone()),
         action: "Reconcile".into(),
         secondary: None,
     }
@@ -94,6 +95,22 @@ pub async fn publish(client: &Client, object: &ObjectReference, events: &[Event]
     }
 }
 
+/// Like [`publish`], but does nothing if the object has the event of this `id` already, as it may
+/// from an earlier leader.
+pub async fn publish_once(client: Client, object: ObjectReference, event: Event, id: String) {
+    let api =
+        Api::<EventObject>::namespaced(client, object.namespace.as_deref().unwrap_or("default"));
+    let hash = Digest::of_fields([&id, object.uid.as_deref().unwrap_or_default()]);
+    let mut event = event_object(&object, &event);
+    event.metadata.name = Some(format!("{PRODUCT}.{}", hash.prefix(24)));
+    match with_timeout(api.create(&PostParams::default(), &event)).await {
+        Err(error) if status_code(&error) != Some(409) => {
+            tracing::warn!("{}", describe("record an event", &error));
+        }
+        _ => {}
+    }
+}
+
 fn event_object(regarding: &ObjectReference, event: &Event) -> EventObject {
     let now = Timestamp::now();
     let name_hash = Digest::of(regarding.name.as_deref().unwrap_or_default()).prefix(8);
@@ -113,7 +130,10 @@ fn event_object(regarding: &ObjectReference, event: &Event) -> EventObject {
         event_time: Some(MicroTime(now)),
         type_: Some(type_.into()),
         reason: Some(event.reason.clone()),
-        note: event.note.clone(),
+        note: event
+            .note
+            .as_ref()
+            .map(|note| note[..note.floor_char_boundary(MAX_EVENT_BYTES)].into()),
         action: Some(event.action.clone()),
         reporting_controller: Some(PRODUCT.into()),
         reporting_instance: Some(PRODUCT.into()),

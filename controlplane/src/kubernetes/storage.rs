@@ -51,7 +51,7 @@ pub struct ClusterStorage {
 }
 
 /// Returns the name of the ConfigMap that holds a manifest's first part.
-fn head_name(model: &Model, manifest: Manifest) -> String {
+pub fn head_name(model: &Model, manifest: Manifest) -> String {
     let hash = Digest::of_fields([&model.uid, &manifest.pin().to_string()]).prefix(20);
     format!("modelcache-{}-{hash}", manifest.kind())
 }
@@ -210,6 +210,32 @@ impl Storage for ClusterStorage {
             }
         }
         Ok(content)
+    }
+
+    async fn replace_manifest(
+        &self,
+        model: &Model,
+        manifest: Manifest,
+        content: Vec<u8>,
+    ) -> Result<()> {
+        // The ConfigMaps are immutable, so those whose names the new content needs are deleted.
+        let head = head_name(model, manifest);
+        let digest = Digest::of(&content);
+        let parts =
+            (1..content.len().div_ceil(PART_BYTES)).map(|index| part_name(&head, digest, index));
+        let config_maps = self.config_maps();
+        let params = DeleteParams::default();
+        for name in [head.clone()].into_iter().chain(parts) {
+            let _slot = self.slots.acquire().await;
+            match api::with_timeout(config_maps.delete(&name, &params)).await {
+                Err(error) if api::status_code(&error) != Some(404) => {
+                    return Err(api::describe("replace a manifest", &error));
+                }
+                _ => {}
+            }
+        }
+        self.create_manifest(model, manifest, content).await?;
+        Ok(())
     }
 
     async fn read_manifest(&self, model: &Model, manifest: Manifest) -> Result<Vec<u8>> {

@@ -88,7 +88,7 @@ impl WriterRound<'_> {
                 Stage::Failed { .. } if run.inputs_hash != inputs_hash => predecessor = None,
                 Stage::Failed { at } => {
                     if run.failures >= self.writer.attempts
-                        || now < at + retry_delay_seconds(run.failures)
+                        || now.abs_diff(at) < retry_delay_seconds(run.failures)
                     {
                         return Some(run.clone());
                     }

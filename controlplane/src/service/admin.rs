@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use futures::{StreamExt, TryStreamExt};
 use modelcache_manifest::{Error, ModelKey, Name, Reason};
 use modelcache_proto::{
     fleet::errand::Task,
@@ -12,7 +13,7 @@ use tonic::{Request, Response, Status};
 
 use super::{
     RpcResult, Service,
-    maintenance::{NodeResponses, diagnosis_task},
+    maintenance::{NodeResponses, check_state, diagnosis_task},
     render,
     watchers::ModelEvents,
 };
@@ -252,6 +253,29 @@ impl ControlPlane for Service {
         self.authority
             .authorize(request.metadata(), Operation::Maintain)
             .await?;
-        self.ask_nodes(&request.get_ref().node, diagnosis_task)
+        let engine = self.engine.clone();
+        let responses = self.ask_nodes(&request.get_ref().node, diagnosis_task)?;
+        Ok(responses.map(|responses| {
+            responses
+                .map_ok(move |response| check_state(&engine, response))
+                .boxed()
+        }))
+    }
+
+    async fn accept_state(
+        &self,
+        request: Request<v1::AcceptStateRequest>,
+    ) -> RpcResult<v1::AcceptStateResponse> {
+        self.authority
+            .authorize(request.metadata(), Operation::Maintain)
+            .await?;
+        let Self {
+            engine, authority, ..
+        } = self.clone();
+        let models =
+            run_to_completion(async move { Ok(authority.accept_state(&engine).await) }).await?;
+        Ok(Response::new(v1::AcceptStateResponse {
+            models: models.iter().map(ToString::to_string).collect(),
+        }))
     }
 }

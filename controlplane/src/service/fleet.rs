@@ -148,7 +148,7 @@ impl Fleet for Service {
         let report = first_message.report(&mut skipped);
         self.engine.note_skipped(&node, skipped);
         self.authority
-            .admit(&self.engine, &node, &group)
+            .admit(&self.engine, &node, &group, &report)
             .await
             .map_err(from_error)?;
 

@@ -10,7 +10,7 @@ use modelcache_proto::{
 use tonic::{Response, Status};
 
 use super::{RpcResult, Service};
-use crate::engine::nodes::Node;
+use crate::engine::{Engine, nodes::Node, unknown::state_lost};
 
 /// How many daemons work on one call at the same time.
 const NODES_AT_ONCE: usize = 256;
@@ -65,6 +65,19 @@ pub fn diagnosis_task(index: usize, nodes: &NodeList) -> Task {
         })
         .collect();
     Task::Diagnose(fleet::Diagnosis { peers })
+}
+
+/// Adds a failed check, if the node has copies that the control plane's state does not know.
+pub fn check_state(engine: &Engine, mut response: v1::DiagnoseResponse) -> v1::DiagnoseResponse {
+    let copies = response
+        .node
+        .parse()
+        .map(|node| engine.unknown_copies.of(&node));
+    if let Some(copies) = copies.ok().filter(|copies| !copies.is_empty()) {
+        let outcome = Err::<&str, _>(state_lost(copies.keys()));
+        response.checks.push(v1::Check::new("state", outcome));
+    }
+    response
 }
 
 impl Service {

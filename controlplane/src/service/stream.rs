@@ -66,7 +66,8 @@ fn admin_op_message(admin_op: fleet::Errand) -> fleet::ConnectResponse {
 }
 
 fn all_assignments(engine: &Engine, session: &Session) -> fleet::ConnectResponse {
-    let models = engine.models.keys_in(&session.group);
+    let mut models = engine.models.keys_in(&session.group);
+    models.extend(engine.unknown_copies.of(&session.node).into_keys());
     fleet::ConnectResponse {
         is_partial: false,
         removed: Vec::new(),

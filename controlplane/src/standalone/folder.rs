@@ -8,7 +8,7 @@ use std::{
     collections::BTreeMap,
     fs::{self, DirBuilder, File, TryLockError},
     io::{self, ErrorKind, Write},
-    os::unix::fs::DirBuilderExt,
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
     path::{Path, PathBuf},
     time::SystemTime,
 };
@@ -25,6 +25,7 @@ use crate::{
 const FORMAT: u32 = 1;
 const HEADER: &str = "state.json";
 const NODES: &str = "nodes.json";
+const RETIRED: &str = "retired.log";
 const ASSIGNED: &str = "assigned";
 const MODEL: &str = "model.json";
 const STATUS: &str = "status.json";
@@ -44,6 +45,12 @@ pub struct Folder {
     _lock: File,
 }
 
+/// What a model's folder has lost, apart from its spec.
+pub struct Losses {
+    pub has_lost_status: bool,
+    pub has_lost_manifest: bool,
+}
+
 pub struct StoredModel {
     pub model: Model,
     pub status: Result<Status, Unreadable>,
@@ -53,9 +60,6 @@ fn io_error(operation: &str, path: &Path, error: io::Error) -> Error {
     let (reason, remedy) = match error.kind() {
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
             (Reason::NoSpace, "free some space on that disk")
-        }
-        ErrorKind::InvalidData | ErrorKind::UnexpectedEof => {
-            (Reason::CacheUnusable, "restore that file, or remove it")
         }
         _ => (
             Reason::CacheUnusable,
@@ -77,8 +81,20 @@ fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
     }
 }
 
+/// Returns `None` if the file is missing or damaged.
 fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    read_json(path).map_err(|error| io_error("read", path, error))
+    match read_json(path) {
+        Err(error)
+            if matches!(
+                error.kind(),
+                ErrorKind::InvalidData | ErrorKind::UnexpectedEof
+            ) =>
+        {
+            tracing::error!("ignoring {}, which is damaged: {error}", path.display());
+            Ok(None)
+        }
+        loaded => loaded.map_err(|error| io_error("read", path, error)),
+    }
 }
 
 fn load_status(path: &Path) -> Result<Status, Unreadable> {
@@ -202,8 +218,8 @@ impl Folder {
         self.model_folder(model).join(name)
     }
 
-    /// Loads every model. A damaged `model.json` is an error, since starting without that model
-    /// would unassign it from every node.
+    /// Loads every model. One whose `model.json` is damaged is left out, and its nodes then keep
+    /// their copies as unknown.
     pub fn models(&self) -> Result<Vec<StoredModel>> {
         let assigned = self.root.join(ASSIGNED);
         let listing = match fs::read_dir(&assigned) {
@@ -240,9 +256,12 @@ impl Folder {
     pub fn remove_model(&self, model: &Model) -> Result<()> {
         let folder = self.model_folder(model);
         let path = folder.join(MODEL);
-        fs::remove_file(&path)
-            .and_then(|()| sync_parent(&path))
-            .map_err(|error| io_error("remove", &path, error))?;
+        match fs::remove_file(&path).and_then(|()| sync_parent(&path)) {
+            Err(error) if error.kind() != ErrorKind::NotFound => {
+                return Err(io_error("remove", &path, error));
+            }
+            _ => {}
+        }
         // A failure here is harmless, since a folder without `model.json` is ignored.
         let _ = fs::remove_dir_all(&folder);
         Ok(())
@@ -265,6 +284,17 @@ impl Folder {
         }
     }
 
+    pub fn replace_manifest(
+        &self,
+        model: &Model,
+        manifest: Manifest,
+        content: &[u8],
+    ) -> Result<()> {
+        let path = self.manifest_path(model, manifest);
+        write_atomically(&path, content, IfExists::Replace)
+            .map_err(|error| io_error("write", &path, error))
+    }
+
     pub fn read_manifest(&self, model: &Model, manifest: Manifest) -> Result<Vec<u8>> {
         let path = self.manifest_path(model, manifest);
         fs::read(&path).map_err(|error| match error.kind() {
@@ -284,6 +314,68 @@ impl Folder {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Writes the header again if it is lost. Returns whether it, or the log of retired revisions,
+    /// was.
+    pub fn mend_header(&self) -> Result<bool> {
+        let path = self.root.join(HEADER);
+        if load::<Header>(&path)?.is_some() {
+            return Ok(!self.root.join(RETIRED).exists());
+        }
+        create_folder(&self.root)?;
+        let header = Header {
+            format: FORMAT,
+            epoch: self.epoch,
+        };
+        save(&path, &header)?;
+        Ok(true)
+    }
+
+    /// Writes the model's spec again if it is lost, and returns what else is.
+    pub fn mend_model(&self, model: &Model, manifests: &[Manifest]) -> Result<Losses> {
+        let folder = self.model_folder(model);
+        if load::<Model>(&folder.join(MODEL))?.as_ref() != Some(model) {
+            self.save_model(model)?;
+            tracing::warn!(model = %model.key, "its stored spec was missing or damaged, and is restored");
+        }
+        let is_lost = |manifest: &Manifest| {
+            let found = self.manifest_path(model, *manifest).metadata();
+            !found.is_ok_and(|found| found.len() > 0)
+        };
+        Ok(Losses {
+            has_lost_status: load::<Status>(&folder.join(STATUS))?.is_none(),
+            has_lost_manifest: manifests.iter().any(is_lost),
+        })
+    }
+
+    pub fn read_retired(&self) -> Result<String> {
+        let path = self.root.join(RETIRED);
+        match fs::read(&path) {
+            Ok(log) => Ok(String::from_utf8_lossy(&log).into()),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(String::new()),
+            Err(error) => Err(io_error("read", &path, error)),
+        }
+    }
+
+    pub fn save_retired(&self, log: &str) -> Result<()> {
+        let path = self.root.join(RETIRED);
+        write_atomically(&path, log.as_bytes(), IfExists::Replace)
+            .map_err(|error| io_error("write", &path, error))
+    }
+
+    pub fn append_retired(&self, lines: &str) -> Result<()> {
+        let path = self.root.join(RETIRED);
+        let append = || {
+            let mut log = File::options()
+                .append(true)
+                .create(true)
+                .mode(0o600)
+                .open(&path)?;
+            log.write_all(lines.as_bytes())?;
+            log.sync_data()
+        };
+        append().map_err(|error| io_error("write", &path, error))
     }
 
     /// Loads the group of each known node.

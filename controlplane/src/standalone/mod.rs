@@ -2,11 +2,13 @@
 //! node's daemon connects.
 //!
 //! Changes to models happen one at a time, and each is stored before the engine sees it, so a crash
-//! loses no change that was acknowledged. One background task forgets nodes that have been silent
-//! for too long. If the list of nodes cannot be stored, a restart forgets the latest nodes until
+//! loses no change that was acknowledged. Background tasks forget the nodes that have been silent
+//! for too long, and look after lost state (`lost_state`). If the list of nodes cannot be stored, a restart forgets the latest nodes until
 //! they connect again.
 
 mod folder;
+mod lost_state;
+mod retired;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -26,7 +28,10 @@ use tokio::{sync::Mutex, task::JoinError};
 use tokio_util::sync::CancellationToken;
 use tonic::metadata::MetadataMap;
 
-use self::folder::{Folder, StoredModel};
+use self::{
+    folder::{Folder, StoredModel},
+    retired::Retired,
+};
 use crate::{
     authority::{Authority, Operation},
     engine::{
@@ -75,6 +80,9 @@ struct Standalone {
     /// The group of each node, as it was last stored.
     saved_nodes: Mutex<BTreeMap<NodeName, Name>>,
     requests: Mutex<HashMap<RequestKey, PendingRequest>>,
+    retired: std::sync::Mutex<Retired>,
+    /// The models as admins have assigned them to this process.
+    assigned_since_start: std::sync::Mutex<HashMap<ModelKey, Model>>,
 }
 
 /// The result of creating or updating a model.
@@ -92,6 +100,10 @@ pub fn start(
     let folder = Arc::new(Folder::open(&settings.state_dir)?);
     let stored_models = folder.models()?;
     let nodes = folder.nodes()?;
+    let retired = Retired::parse(&folder.read_retired()?);
+    if let Err(error) = folder.save_retired(&retired.to_log()) {
+        tracing::warn!("{error}");
+    }
     let models_by_key = stored_models
         .iter()
         .map(|stored| (stored.model.key.clone(), stored.model.clone()))
@@ -102,6 +114,8 @@ pub fn start(
         models: Mutex::new(models_by_key),
         saved_nodes: Mutex::new(nodes.clone()),
         requests: Mutex::default(),
+        retired: retired.into(),
+        assigned_since_start: Default::default(),
     });
 
     let engine = Engine::new(folder.epoch, backend.clone(), origins, shutdown.clone());
@@ -115,8 +129,17 @@ pub fn start(
             Err(unreadable) => engine.freeze_model(model, placement, &unreadable),
         }
     }
-    let node_expiry = backend.clone().forget_silent_nodes(engine.clone());
-    tokio::spawn(shutdown.run_until_cancelled_owned(node_expiry));
+    let tasks = [
+        backend.clone().forget_silent_nodes(engine.clone()).boxed(),
+        backend
+            .clone()
+            .review_unknown_copies(engine.clone())
+            .boxed(),
+        backend.clone().mend_periodically(engine.clone()).boxed(),
+    ];
+    for task in tasks {
+        tokio::spawn(shutdown.clone().run_until_cancelled_owned(task));
+    }
 
     let metrics = Arc::new(Metrics::default());
     metrics.lead(engine.clone());
@@ -153,6 +176,24 @@ fn placement(model: &Model) -> Placement {
             ..Placement::default()
         },
     }
+}
+
+/// The model's revisions, and any others that nodes have under its name.
+fn revisions_of(engine: &Engine, key: &ModelKey) -> Vec<(ModelKey, PinId)> {
+    let mut pins = BTreeSet::new();
+    if let Some(snapshot) = engine.models.snapshot(key) {
+        pins.extend(
+            snapshot
+                .status
+                .rollout
+                .all_revisions()
+                .map(|revision| revision.pin),
+        );
+    }
+    for (_, node) in engine.nodes.all() {
+        pins.extend(node.replicas.of(key).iter().map(|replica| replica.pin));
+    }
+    pins.into_iter().map(|pin| (key.clone(), pin)).collect()
 }
 
 fn random_id() -> String {
@@ -358,8 +399,21 @@ impl Storage for Standalone {
         manifest: Manifest,
         content: Vec<u8>,
     ) -> Result<Vec<u8>> {
+        self.set_retired(vec![(model.key.clone(), manifest.pin())], false)
+            .await;
         let model = model.clone();
         self.with_folder(move |folder| folder.create_manifest(&model, manifest, content))
+            .await
+    }
+
+    async fn replace_manifest(
+        &self,
+        model: &Model,
+        manifest: Manifest,
+        content: Vec<u8>,
+    ) -> Result<()> {
+        let model = model.clone();
+        self.with_folder(move |folder| folder.replace_manifest(&model, manifest, &content))
             .await
     }
 
@@ -370,6 +424,7 @@ impl Storage for Standalone {
     }
 
     async fn remove_manifests(&self, model: &Model, pin: PinId) -> Result<()> {
+        self.set_retired(vec![(model.key.clone(), pin)], true).await;
         let model = model.clone();
         self.with_folder(move |folder| {
             folder.remove_manifest(&model, Manifest::Seal(pin))?;
@@ -395,7 +450,13 @@ impl Authority for Standalone {
         Ok(None)
     }
 
-    async fn admit(&self, engine: &Engine, node: &NodeName, group: &Name) -> Result<()> {
+    async fn admit(
+        &self,
+        engine: &Engine,
+        node: &NodeName,
+        group: &Name,
+        report: &NodeReport,
+    ) -> Result<()> {
         let is_connected_in_other_group = engine
             .nodes
             .get(node)
@@ -404,6 +465,7 @@ impl Authority for Standalone {
             return Err(name_taken(node));
         }
         put_node(engine, node.clone(), group.clone());
+        self.keep_unknown_copies(engine, node, report);
         self.save_nodes(engine).await;
         Ok(())
     }
@@ -420,11 +482,15 @@ impl Authority for Standalone {
         refresh: bool,
     ) -> Result<Model> {
         let saved = self.save_model(engine, key, refresh, |_| Ok(spec)).await?;
+        let mut assigned = self.assigned_since_start.lock().unwrap();
+        assigned.insert(key.clone(), saved.model.clone());
         Ok(saved.model)
     }
 
     async fn unassign(&self, engine: &Engine, key: &ModelKey) -> Result<bool> {
         let mut models = self.models.lock().await;
+        self.set_retired(revisions_of(engine, key), true).await;
+        self.assigned_since_start.lock().unwrap().remove(key);
         let Some(model) = models.get(key).cloned() else {
             return Ok(false);
         };
@@ -433,6 +499,10 @@ impl Authority for Standalone {
         models.remove(key);
         engine.models.remove(key);
         Ok(true)
+    }
+
+    async fn accept_state(&self, engine: &Engine) -> Vec<ModelKey> {
+        self.retire_unknown_copies(engine).await
     }
 
     /// Callers who ask for the same model and groups share one attempt, which continues even if

@@ -24,31 +24,32 @@ pub trait IoContext<T> {
 
 impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
     fn context(self, action: &str, path: &Path) -> Result<T> {
-        self.map_err(|error| {
-            let error = error.into();
-            let (reason, remedy) = match error.kind() {
-                ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
-                    (Reason::NoSpace, "free some space on that disk")
-                }
-                ErrorKind::ReadOnlyFilesystem => (
-                    Reason::CacheUnusable,
-                    "mount the disk writable, or choose another --cache-dir",
-                ),
-                ErrorKind::PermissionDenied => (
-                    Reason::CacheUnusable,
-                    "let this user write to the cache folder, or choose another --cache-dir",
-                ),
-                _ => (
-                    Reason::CacheUnusable,
-                    "check that path and its disk, or choose another --cache-dir",
-                ),
-            };
-            Error::new(
-                reason,
-                format!("cannot {action} {}: {error}; {remedy}", path.display()),
-            )
-        })
+        self.map_err(|error| describe(action, path, error.into()))
     }
+}
+
+pub fn describe(action: &str, path: &Path, error: io::Error) -> Error {
+    let (reason, remedy) = match error.kind() {
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
+            (Reason::NoSpace, "free some space on that disk")
+        }
+        ErrorKind::ReadOnlyFilesystem => (
+            Reason::CacheUnusable,
+            "mount the disk writable, or choose another --cache-dir",
+        ),
+        ErrorKind::PermissionDenied => (
+            Reason::CacheUnusable,
+            "let this user write to the cache folder, or choose another --cache-dir",
+        ),
+        _ => (
+            Reason::CacheUnusable,
+            "check that path and its disk, or choose another --cache-dir",
+        ),
+    };
+    Error::new(
+        reason,
+        format!("cannot {action} {}: {error}; {remedy}", path.display()),
+    )
 }
 
 pub fn absent_is_none<T>(result: io::Result<T>) -> io::Result<Option<T>> {
@@ -95,13 +96,35 @@ pub fn try_lock(file: &File, path: &Path) -> Result<bool> {
     }
 }
 
-/// Returns `None` for a missing file. An unreadable one is logged, and counts as missing.
-pub fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Option<T> {
-    let parsed = fs::read(path).and_then(|content| Ok(serde_json::from_slice(&content)?));
-    absent_is_none(parsed).unwrap_or_else(|error| {
-        tracing::warn!("ignoring {}, which cannot be read: {error}", path.display());
-        None
-    })
+/// Returns `None` for a file that is missing or damaged. A failure to read it is an error, since
+/// the file may well be right.
+pub fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    let Some(content) = absent_is_none(fs::read(path)).context("read", path)? else {
+        return Ok(None);
+    };
+    let parsed = serde_json::from_slice(&content);
+    Ok(parsed
+        .inspect_err(|error| {
+            tracing::warn!("ignoring {}, which is damaged: {error}", path.display())
+        })
+        .ok())
+}
+
+/// Returns `None` if nothing is at `path`. Links are not followed.
+pub fn metadata(path: &Path) -> Result<Option<fs::Metadata>> {
+    match path.symlink_metadata() {
+        Err(error) if error.kind() == ErrorKind::NotADirectory => Ok(None),
+        found => absent_is_none(found).context("read", path),
+    }
+}
+
+/// Whether the disk itself has failed to give a file's bytes. Any other error, such as a lack of
+/// descriptors or memory, says nothing about the file.
+pub fn is_media_error(error: &io::Error) -> bool {
+    matches!(
+        error.raw_os_error(),
+        Some(nix::libc::EIO | nix::libc::EBADMSG)
+    )
 }
 
 /// Lists a folder. A missing one has no entries.

@@ -14,6 +14,8 @@ pub const FOLDERS: [&str; 9] = [
     "blobs", "pieces", "origins", "partial", "staging", "writing", "records", "models", "locks",
 ];
 
+/// The files in `locks/` that an eviction needs. They exist beforehand, since a disk may be full.
+pub const LOCKS: [&str; 4] = ["activity", "daemon", "space", "publish"];
 /// The namespace of pulled models. No Kubernetes namespace can have this name.
 const PULLED: &str = "_pulled";
 /// The prefix of a revision's folder that is damaged, and hidden from new pods.
@@ -99,6 +101,11 @@ impl Layout {
         })
     }
 
+    /// The changes to the assignments since their file was written.
+    pub fn assignments_log(&self) -> PathBuf {
+        self.state(StateFile::Assignments).with_extension("log")
+    }
+
     pub fn lock(&self, name: &str) -> PathBuf {
         self.root.join("locks").join(name)
     }
@@ -176,6 +183,11 @@ impl Layout {
     /// An empty file whose date says when the revision was last read and found intact.
     pub fn scrubbed(&self, model: &ModelId, revision: &str) -> PathBuf {
         self.record(model, revision).with_extension("scrubbed")
+    }
+
+    /// A copy of the revision's pin, from which the control plane can restore its own.
+    pub fn pin(&self, model: &ModelId, revision: &str) -> PathBuf {
+        self.record(model, revision).with_extension("pin")
     }
 
     pub fn models(&self) -> PathBuf {

@@ -10,6 +10,7 @@
 //! | [`hash`] | SHA-256 by pieces, and origins' checksums |
 //! | [`blob`] | Blobs, partial files, piece tables and leases. It knows nothing of models |
 //! | [`space`] | The budget, and reservations against it |
+//! | [`state`] | The files that let a daemon restart without its control plane |
 //! | [`model`] | Model folders: publishing, verifying and removing revisions, and unpacking |
 //!
 //! [`Store`] is the handle to all of them. It carries out evictions, and the daemon decides them.
@@ -45,27 +46,28 @@ pub mod hash;
 mod layout;
 pub mod model;
 pub mod space;
+pub mod state;
 #[cfg(test)]
 mod testing;
 
 use std::{
     fs::File,
     io::Write,
-    os::unix::fs::OpenOptionsExt,
+    os::unix::fs::MetadataExt,
     path::Path,
     sync::{Arc, Mutex, Weak},
 };
 
 use modelcache_manifest::{Error, Reason, Result, quoted};
-use serde::{Serialize, de::DeserializeOwned};
+use serde::Serialize;
 
-pub use self::layout::{ModelId, StateFile};
+pub use self::layout::ModelId;
 use self::{
     blob::{BlobUsage, Blobs, Leases, WriteBack},
     fs::IoContext,
-    layout::{FOLDERS, Layout},
+    layout::{FOLDERS, LOCKS, Layout, StateFile},
     model::{ModelDir, Models, Record, RevisionDir, WriterRuns},
-    space::{Budget, Space},
+    space::{Bookkeeping, Budget, Space},
 };
 
 const FORMAT: u32 = 1;
@@ -76,6 +78,7 @@ pub struct Store {
     layout: Arc<Layout>,
     budget: Budget,
     usage: Arc<BlobUsage>,
+    bookkeeping: Arc<Bookkeeping>,
     leases: Arc<Leases>,
     write_back: Arc<WriteBack>,
     latest_activity: Arc<Mutex<Weak<File>>>,
@@ -83,7 +86,8 @@ pub struct Store {
 
 /// Keeps other daemons off the folder until it is dropped.
 pub struct DaemonLock {
-    _file: Option<File>,
+    file: Option<File>,
+    holder: String,
 }
 
 /// Marks reservations and scratch files as in use. When no process holds an activity, all of those
@@ -101,6 +105,7 @@ impl Store {
             usage: Arc::new(BlobUsage::new(layout.blobs())),
             layout: Arc::new(layout),
             budget,
+            bookkeeping: Arc::default(),
             leases: Arc::default(),
             write_back: Arc::default(),
             latest_activity: Arc::default(),
@@ -144,6 +149,10 @@ impl Store {
         let Some(text) = read.context("read", &path)? else {
             return Ok(false);
         };
+        // A full disk or a power cut can leave a file that is empty, or has only zeros.
+        if text.trim_matches('\0').is_empty() {
+            return Ok(false);
+        }
         if text.trim().parse() == Ok(FORMAT) {
             return Ok(true);
         }
@@ -167,7 +176,8 @@ impl Store {
         };
         let occupied = FOLDERS.iter().find(has_entries);
         if !self.exists()? {
-            if let Some(name) = occupied {
+            let has_lost_its_format = self.layout.lock("activity").exists();
+            if !has_lost_its_format && let Some(name) = occupied {
                 let message = format!(
                     "{} is no cache, yet holds {name}/; choose an empty --cache-dir",
                     root.display()
@@ -185,6 +195,11 @@ impl Store {
         for name in FOLDERS {
             fs::create_folders(&root.join(name))?;
         }
+        for path in LOCKS.map(|name| self.layout.lock(name)) {
+            if !path.exists() {
+                fs::open(&path)?;
+            }
+        }
         Ok(())
     }
 
@@ -199,9 +214,10 @@ impl Store {
 
         // What could still be served goes first. The format goes last, so that a purge that was
         // interrupted can be repeated.
-        fs::remove(&self.layout.state(StateFile::Assignments))?;
-        fs::remove(&self.layout.state(StateFile::Credentials))?;
         fs::remove(&self.layout.records())?;
+        fs::remove(&self.layout.state(StateFile::Assignments))?;
+        fs::remove(&self.layout.assignments_log())?;
+        fs::remove(&self.layout.state(StateFile::Credentials))?;
         for name in FOLDERS {
             fs::remove(&self.root().join(name))?;
         }
@@ -217,7 +233,10 @@ impl Store {
             Err(error) if self.exists()? => {
                 tracing::warn!("{error}");
                 let Ok(file) = File::open(&path) else {
-                    return Ok(DaemonLock { _file: None });
+                    return Ok(DaemonLock {
+                        file: None,
+                        holder: holder.into(),
+                    });
                 };
                 file
             }
@@ -234,7 +253,21 @@ impl Store {
         let _ = file
             .set_len(0)
             .and_then(|()| file.write_all(holder.as_bytes()));
-        Ok(DaemonLock { _file: Some(file) })
+        Ok(DaemonLock {
+            file: Some(file),
+            holder: holder.into(),
+        })
+    }
+
+    /// Puts back the format and the folders if they were removed, and takes the lock again if its
+    /// file was.
+    pub fn mend_layout(&self, lock: &mut DaemonLock) -> Result<()> {
+        self.create()?;
+        let is_removed = |file: &File| file.metadata().is_ok_and(|found| found.nlink() == 0);
+        if lock.file.as_ref().is_none_or(is_removed) {
+            *lock = self.lock_for_daemon(&lock.holder)?;
+        }
+        Ok(())
     }
 
     /// Prepares the folder for writing, and cleans up after a crash. Call it before any write.
@@ -276,28 +309,6 @@ impl Store {
         fs::remove(&file)?;
         fs::remove(&link)?;
         linked
-    }
-
-    /// Returns `None` if the file is missing or unreadable.
-    pub fn read_state<T: DeserializeOwned>(&self, file: StateFile) -> Option<T> {
-        fs::read_json(&self.layout.state(file))
-    }
-
-    pub fn write_state(&self, file: StateFile, value: &impl Serialize) -> Result<()> {
-        let _activity = self.begin()?;
-        let path = self.layout.state(file);
-        let scratch = self.layout.scratch();
-        if file == StateFile::Credentials {
-            // The file holds a private key, so other users must not be able to read it.
-            let created = File::options()
-                .write(true)
-                .create_new(true)
-                .mode(0o600)
-                .open(&scratch);
-            created.context("write", &path)?;
-        }
-        let content = serde_json::to_vec(value).context("write", &path)?;
-        fs::replace(&path, &content, &scratch)
     }
 
     /// Waits for one of the locks in `locks/`.

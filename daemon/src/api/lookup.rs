@@ -101,16 +101,17 @@ impl Lookups {
     pub async fn answer_for(&self, replica: &Replica, revision: &Revision) -> LookupResponse {
         let report = replica.report(revision);
         let answer = match replica.record() {
-            Some(record) => {
-                if let Some(hit) = self.hit_if_intact(replica, record).await {
-                    return hit;
+            Some(record) => match self.hit_if_intact(replica, record).await {
+                Ok(Some(hit)) => return hit,
+                Ok(None) => {
+                    self.replicas.report_changed_file(replica, "lookup");
+                    miss(
+                        "Damaged",
+                        "a file is missing or was changed, and is being restored; ask again, or wait",
+                    )
                 }
-                self.replicas.report_changed_file(replica, "lookup");
-                miss(
-                    "Damaged",
-                    "a file is missing or was changed, and is being restored; ask again, or wait",
-                )
-            }
+                Err(error) => miss(error.reason.as_str(), error.message),
+            },
             None => self.not_ready(replica, &report),
         };
         LookupResponse {
@@ -128,12 +129,12 @@ impl Lookups {
         &self,
         replica: &Replica,
         record: Arc<Record>,
-    ) -> Option<LookupResponse> {
+    ) -> Result<Option<LookupResponse>, Error> {
         let is_small = record.files().len() <= MAX_FILES_INSPECTED_INLINE;
         let model = replica.id.model_id();
-        let inspect = move |store: &Store| match store.revision(&model, &record).inspect() {
-            Integrity::Intact => Some(answer::hit(store, &model, &record)),
-            Integrity::Changed | Integrity::Unpublished => None,
+        let inspect = move |store: &Store| {
+            let is_intact = store.revision(&model, &record).inspect()? == Integrity::Intact;
+            Ok(is_intact.then(|| answer::hit(store, &model, &record)))
         };
         if is_small {
             inspect(self.cache.store())

@@ -19,7 +19,7 @@ pub fn routes(cache: Cache, replicas: Arc<Replicas>, status: Arc<ControlStatus>)
             excess_bytes: cache
                 .with_store(|store| store.space().excess())
                 .await
-                .unwrap_or(0),
+                .map_or(0, |excess| excess.bytes),
             replicas: replicas.view().reports(),
             is_connected: status.is_connected(),
         };

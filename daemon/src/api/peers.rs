@@ -13,7 +13,7 @@ use axum::{
     http::{StatusCode, request::Parts},
 };
 use modelcache_manifest::{ModelKey, NodeName, Result};
-use modelcache_store::blob::Blob;
+use modelcache_store::{Store, blob::Blob};
 use modelcache_transfer::{
     BlobReader,
     peer::{self, Catalog, Offer, STATUS_WAIT},
@@ -90,6 +90,7 @@ impl Catalog for PeerCatalog {
             let _ = tokio::time::timeout(STATUS_WAIT, download.until_offered(path.file)).await;
         }
 
+        self.restore_if_lost(&replica, path.file).await;
         let blob = offered_blob(&self.cache, &replica, path.file)?;
         let cache = self.cache.clone();
         let scrubber = self.scrubber.clone();
@@ -102,6 +103,31 @@ impl Catalog for PeerCatalog {
 }
 
 impl PeerCatalog {
+    /// Gives a lost blob its name back now, since the peer would otherwise turn to the origin.
+    async fn restore_if_lost(&self, replica: &Replica, file: usize) {
+        let Some(record) = replica.record() else {
+            return;
+        };
+        let blobs = self.cache.store().blobs();
+        if record
+            .seal
+            .files
+            .get(file)
+            .is_none_or(|sealed| blobs.exists(sealed.sha256))
+        {
+            return;
+        }
+        let model = replica.id.model_id();
+        let restore = move |store: &Store| {
+            store
+                .revision(&model, &record)
+                .restore_blob(&record.seal.files[file])
+        };
+        if self.cache.with_store(restore).await == Ok(true) {
+            self.cache.metrics.count_mended("blob");
+        }
+    }
+
     async fn until_allowed(&self, id: &ReplicaId, node: &NodeName, file: usize) {
         let mut routes = self.replicas.watch_routes();
         while !self

@@ -12,13 +12,17 @@ use async_trait::async_trait;
 use axum::http::{HeaderMap, StatusCode, request::Parts};
 use modelcache_manifest::{Error, NodeName, Origin, Reason, Result};
 use modelcache_origin::Credentials;
+use modelcache_store::{Store, state::Written};
 use modelcache_transfer::peer::{NODE_HEADER, PeerTrust};
 use modelcache_transport::{ClientCertificate, Trust, bearer, tls};
 use serde::{Deserialize, Serialize};
 use tonic::Status;
 
 use super::{Auth, PeerScope, Scope, jwt::TokenKeys};
-use crate::{control::client::ControlClient, state_file::SavedState};
+use crate::{
+    control::client::ControlClient,
+    state_file::{SavedState, Stored},
+};
 
 /// The node's credentials, as they are stored.
 #[derive(Serialize, Deserialize)]
@@ -36,6 +40,16 @@ struct NodeCredentials {
     server: Arc<tls::ServerConfig>,
     client: Arc<tls::ClientConfig>,
     token_keys: TokenKeys,
+}
+
+impl Stored for SavedCredentials {
+    fn read(store: &Store) -> Result<Option<Self>> {
+        store.read_credentials()
+    }
+
+    fn write(&self, store: &Store, _: Option<(&Self, &Written)>) -> Result<Written> {
+        store.write_credentials(self)
+    }
 }
 
 impl SavedCredentials {

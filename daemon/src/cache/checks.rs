@@ -19,10 +19,9 @@ pub fn check_store(store: &Store) -> Vec<Check> {
 fn check_space(store: &Store) -> Result<String> {
     let capacity = store.space().capacity()?;
     let excess = store.space().excess()?;
-    if excess > 0 {
+    if !excess.is_zero() {
         let message = format!(
-            "it is {} beyond its limit or keepFree; free some space, raise the limit, or run gc",
-            human(excess)
+            "it is {excess} beyond its limit or keepFree; free some space, raise the limit, or run gc"
         );
         return Err(Error::new(Reason::NoSpace, message));
     }

@@ -1,4 +1,5 @@
-//! Fetches one revision: a `Fetcher::get` for each distinct file, and then one publish.
+//! Fetches one revision's files, with a `Fetcher::get` for each distinct one. `publish.rs` makes
+//! them visible.
 
 use std::{
     cmp::Reverse,
@@ -8,14 +9,12 @@ use std::{
 
 use futures::{FutureExt, StreamExt, future::join_all, stream};
 use modelcache_manifest::{
-    Digest, Error, FetchKey, MAX_SHARES, Pin, PinnedFile, Result, Revision, Seal, SealedFile,
-    Warning,
+    Digest, Error, FetchKey, MAX_SHARES, Pin, PinnedFile, Result, Seal, SealedFile,
 };
 use modelcache_store::{
     Activity, ModelId, Store,
     blob::{Blob, Expected, Lease, SalvageSource},
-    model::{Record, unpack},
-    space::Reservation,
+    space::{Footprint, Needs, Reservation},
 };
 use modelcache_transfer::{Batch, BlobRequest, OriginSource, Priority, Progress, ShareProgress};
 use tokio::sync::watch;
@@ -30,11 +29,11 @@ const SMALL_FILES_IN_A_SHARE: usize = 3;
 
 pub struct RevisionFetch<'a> {
     pub cache: &'a Cache,
-    pub model: &'a ModelId,
+    pub model: ModelId,
     pub pin: Arc<Pin>,
     pub origin: Arc<dyn OriginSource>,
     /// Without it, every file comes from the origin.
-    pub peers: Option<&'a PeerSharing>,
+    pub peers: Option<Arc<PeerSharing>>,
     pub progress: &'a Progress,
     pub priority: watch::Receiver<Priority>,
     /// Gets every file that is found or fetched. It outlasts a failed attempt, so that an eviction
@@ -47,7 +46,7 @@ pub struct RevisionFetch<'a> {
 /// A revision whose files are all stored.
 pub struct Fetched {
     pub seal: Seal,
-    activity: Activity,
+    pub(super) activity: Activity,
 }
 
 /// One blob, which serves all paths of the pin that have the same fetch key.
@@ -72,6 +71,48 @@ struct Prepared {
 impl RevisionFetch<'_> {
     /// Gets every file into the store, verified. `seal` is the content that it must have, if known.
     pub async fn fetch_files(&self, seal: Option<&Seal>) -> Result<Fetched> {
+        loop {
+            let fetched = self.find_or_download(seal).await?;
+            if self
+                .recheck(fetched.seal.files.iter().map(Blob::from).collect())
+                .await?
+            {
+                return Ok(fetched);
+            }
+        }
+    }
+
+    /// Reads those of the blobs that were stored before this revision's download. Returns false if
+    /// any was wrong, and so is gone.
+    async fn recheck(&self, blobs: Vec<Blob>) -> Result<bool> {
+        let lease = self.lease.clone();
+        let stop = self.stop.clone();
+        let cache = self.cache.clone();
+        let recheck = move |store: &Store| {
+            let mut are_right = true;
+            for blob in blobs {
+                if stop.is_cancelled() {
+                    return Err(Error::stopped());
+                }
+                let is_stored = store.blobs().exists(blob.sha256);
+                if !store.blobs().recheck(blob, &lease)? {
+                    are_right = false;
+                    if is_stored {
+                        tracing::error!(
+                            "the file {} is wrong on this disk; fetching it again",
+                            blob.sha256
+                        );
+                        cache.metrics.count_failed_check("reuse");
+                        cache.damage_found.notify_one();
+                    }
+                }
+            }
+            Ok(are_right)
+        };
+        self.cache.with_store(recheck).await
+    }
+
+    async fn find_or_download(&self, seal: Option<&Seal>) -> Result<Fetched> {
         let files = distinct_files(&self.pin, seal);
         let Prepared {
             activity,
@@ -85,7 +126,9 @@ impl RevisionFetch<'_> {
             .filter(|file| !stored.contains_key(&file.key))
             .collect();
         let keys: Vec<_> = missing.iter().map(|file| file.key).collect();
-        let outcome = self.download_all(missing, &salvage).await;
+        // The stored files are read while the others arrive. The caller acts on what that finds.
+        let rechecking = self.recheck(stored.values().copied().collect());
+        let (outcome, _) = tokio::join!(self.download_all(missing, &salvage), rechecking);
         // Space is released after a success too, since another process may have stored a file
         // between the check and the reservation.
         let released = self
@@ -108,34 +151,6 @@ impl RevisionFetch<'_> {
             seal: Seal { files },
             activity,
         })
-    }
-
-    /// Unpacks the files if they are archives, and makes the revision visible.
-    pub async fn publish(
-        &self,
-        fetched: Fetched,
-        revision: Revision,
-        warnings: Vec<Warning>,
-    ) -> Result<Record> {
-        let Fetched { seal, activity } = fetched;
-        let mut record = Record::new(revision, &self.pin, seal, self.progress.traffic());
-        record.warnings = warnings;
-
-        let model = self.model.clone();
-        let pin = self.pin.clone();
-        let lease = self.lease.clone();
-        let stop = self.stop.clone();
-        let publish = move |store: &Store| {
-            if let Some(archives) = pin.archives() {
-                let unpacked = unpack(store, &pin, archives, &record.seal, &lease, &stop)?;
-                record.unpacked = Some(unpacked.files);
-                record.warnings =
-                    Warning::condense(record.warnings.into_iter().chain(unpacked.warnings));
-            }
-            store.revision(&model, &record).publish(&activity)?;
-            Ok(record)
-        };
-        self.cache.with_store(publish).await
     }
 
     /// Leases the files that are stored already, and reserves space for the others.
@@ -167,12 +182,17 @@ impl RevisionFetch<'_> {
                     });
                 }
             }
-            if let Err(error) = store.space().reserve(&missing) {
-                let _ = store.space().release(missing.iter().map(|file| file.key));
-                return Err(error);
-            }
+            let record = store.model(&model).record(&pin.id().revision())?;
+            store.space().reserve(&Needs {
+                files: missing,
+                revision: if record.is_some() {
+                    Footprint::default()
+                } else {
+                    footprint_of(&pin)
+                },
+            })?;
 
-            let salvage = match store.model(&model).record(&pin.id().revision()) {
+            let salvage = match record {
                 Some(record) => store.revision(&model, &record).salvage_sources(),
                 None => Vec::new(),
             };
@@ -200,7 +220,7 @@ impl RevisionFetch<'_> {
             shares[file.share].restarts_from_zero |= !self.pinned(file).check.is_resumable();
         }
         self.progress.start(&shares);
-        if let Some(peers) = self.peers {
+        if let Some(peers) = &self.peers {
             peers.request_route();
         }
     }
@@ -247,7 +267,7 @@ impl RevisionFetch<'_> {
     }
 
     fn offer_stored(&self, file: &DistinctFile, blob: Blob) {
-        if let Some(peers) = self.peers {
+        if let Some(peers) = &self.peers {
             peers.offer(file.index, self.cache.fetcher.reader(blob));
         }
     }
@@ -289,13 +309,13 @@ impl Attempt<'_> {
             file: fetch.pinned(file).clone(),
             sealed: file.sealed,
             origin: fetch.origin.clone(),
-            peers: fetch.peers.map(|peers| peers.source(file.index)),
+            peers: fetch.peers.as_ref().map(|peers| peers.source(file.index)),
             salvage: self.salvage.get(file.index).cloned(),
             batch: self.batch.clone(),
             share: file.share,
             stop: self.stop.clone(),
         });
-        if let Some(peers) = fetch.peers {
+        if let Some(peers) = &fetch.peers {
             peers.offer(file.index, handle.reader());
         }
 
@@ -341,4 +361,9 @@ pub fn space_needed(pin: &Pin, seal: Option<&Seal>) -> Vec<Reservation> {
         .into_iter()
         .map(reservation)
         .collect()
+}
+
+/// What the revision takes apart from its blobs, as far as the pin shows that.
+pub fn footprint_of(pin: &Pin) -> Footprint {
+    Footprint::of_revision(pin.files().iter().map(|file| &file.path))
 }

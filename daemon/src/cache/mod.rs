@@ -2,6 +2,7 @@
 
 pub mod checks;
 pub mod fetch;
+pub mod publish;
 pub mod sharing;
 
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use modelcache_manifest::Result;
 use modelcache_origin::Origins;
 use modelcache_store::Store;
 use modelcache_transfer::{Fetcher, Limits, task::blocking};
+use tokio::sync::Notify;
 
 use crate::metrics::Metrics;
 
@@ -19,6 +21,8 @@ pub struct Cache {
     pub(crate) fetcher: Fetcher,
     pub(crate) origins: Origins,
     pub(crate) metrics: Arc<Metrics>,
+    /// Fires when a blob has been quarantined, since any published revision may link to it.
+    pub(crate) damage_found: Arc<Notify>,
 }
 
 impl Cache {
@@ -29,6 +33,7 @@ impl Cache {
             fetcher,
             origins,
             metrics,
+            damage_found: Arc::default(),
         })
     }
 

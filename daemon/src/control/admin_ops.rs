@@ -2,16 +2,26 @@
 
 use std::sync::Arc;
 
-use modelcache_manifest::{Error, Result};
+use modelcache_manifest::{Error, Reason, Result};
 use modelcache_proto::{
-    fleet::{Errand, errand::Task, finish_errand_request::Outcome},
+    fleet::{Errand, RevisionRef, errand::Task, finish_errand_request::Outcome},
     v1::{DiagnoseResponse, VerifyResponse},
 };
+use modelcache_store::{ModelId, Store, model::Record};
+use serde::Serialize;
 
 use super::{client::ControlClient, diagnose::Doctor};
-use crate::{api::list::Lister, gc::run::Evictor, scrub::Scrubber};
+use crate::{
+    api::list::Lister,
+    cache::Cache,
+    gc::run::Evictor,
+    replicas::{id::ReplicaId, set::Replicas},
+    scrub::Scrubber,
+};
 
 pub struct AdminOps {
+    pub cache: Cache,
+    pub replicas: Arc<Replicas>,
     pub control: ControlClient,
     pub lister: Arc<Lister>,
     pub scrubber: Arc<Scrubber>,
@@ -49,6 +59,31 @@ impl AdminOps {
                 checks: self.doctor.diagnose(&request.peers).await,
                 ..Default::default()
             }),
+            Task::SendPin(revision) => {
+                let (model, record) = self.find_ready(revision)?;
+                let read = move |store: &Store| store.revision(&model, &record).pin();
+                as_manifest(&self.cache.with_store(read).await?.ok_or_else(not_here)?)
+            }
+            Task::SendSeal(revision) => as_manifest(&self.find_ready(revision)?.1.seal),
         })
     }
+
+    fn find_ready(&self, revision: RevisionRef) -> Result<(ModelId, Arc<Record>)> {
+        let (model, pin) = RevisionRef::parse(Some(revision))?;
+        let id = ReplicaId { model, pin };
+        let record = self
+            .replicas
+            .view()
+            .find(&id)
+            .and_then(|replica| replica.record());
+        Ok((id.model_id(), record.ok_or_else(not_here)?))
+    }
+}
+
+fn not_here() -> Error {
+    Error::new(Reason::ManifestLost, "this node does not have it")
+}
+
+fn as_manifest(manifest: &impl Serialize) -> Outcome {
+    Outcome::Manifest(serde_json::to_vec(manifest).expect("a manifest is plain data"))
 }

@@ -11,6 +11,7 @@ pub mod admin_ops;
 pub mod client;
 mod coalesce;
 pub mod diagnose;
+mod epochs;
 pub mod reporter;
 pub mod status;
 pub mod stream;

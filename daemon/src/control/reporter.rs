@@ -49,7 +49,8 @@ impl Reporter {
             if has_just_settled
                 || measured_at.is_none_or(|time| time.elapsed() >= CAPACITY_INTERVAL)
             {
-                report.capacity = self.measure_capacity().await;
+                // After a failure the last figures stay, since zeros would read as "unknown".
+                report.capacity = self.measure_capacity().await.unwrap_or(sent.capacity);
                 measured_at = Some(Instant::now());
                 tokio::task::spawn_blocking(return_free_memory);
             }
@@ -80,11 +81,11 @@ impl Reporter {
         }
     }
 
-    async fn measure_capacity(&self) -> Capacity {
+    async fn measure_capacity(&self) -> Option<Capacity> {
         self.cache
             .with_store(|store| store.space().capacity())
             .await
-            .unwrap_or_default()
+            .ok()
     }
 }
 

@@ -1,6 +1,11 @@
 //! Keeps the stream to the control plane open, and applies what comes down it.
 
-use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    convert::Infallible,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use futures::StreamExt;
 use modelcache_manifest::{Desired, Error, Reason, Result};
@@ -13,8 +18,8 @@ use tokio::sync::mpsc;
 use tonic::Status;
 
 use super::{
-    admin_ops::AdminOps, client::ControlClient, coalesce::coalesce, reporter::Reporter,
-    status::ControlStatus,
+    admin_ops::AdminOps, client::ControlClient, coalesce::coalesce, epochs::Epochs,
+    reporter::Reporter, status::ControlStatus,
 };
 use crate::{
     auth::Auth,
@@ -43,7 +48,7 @@ pub struct ControlStream {
 /// What outlives one connection.
 #[derive(Default)]
 struct History {
-    highest_epoch: u64,
+    epochs: Epochs,
     /// How many connections in a row have ended before they gave assignments.
     failures: u32,
 }
@@ -137,12 +142,11 @@ impl ControlStream {
             }
         }
         desired.update(message.desired(skipped), &previous);
-        if desired.epoch < history.highest_epoch {
-            return Err(self.unavailable("it is no longer the leader"));
+        if !history.epochs.accept(desired.epoch, Instant::now()) {
+            return Err(self.unavailable("it seems to be a former leader"));
         }
 
         self.auth.renew(&credentials_version).await?;
-        history.highest_epoch = desired.epoch;
         history.failures = 0;
         if is_first {
             tracing::info!("connected to {}", self.control.remote);

@@ -11,6 +11,7 @@ use modelcache_store::{
     ModelId,
     blob::Leased,
     model::{FileInfo, Inventory, Published, StoredRevision},
+    space::Footprint,
 };
 
 use super::mounts::is_in_use;
@@ -53,7 +54,10 @@ pub struct Plan {
     pub revisions: Vec<StoredRevision>,
     pub blobs: Vec<Digest>,
     pub partials: Vec<FetchKey>,
+    /// The length of those files.
     pub bytes: u64,
+    /// All that it was planned to free, with the bookkeeping.
+    pub footprint: Footprint,
     /// The part of `bytes` that belongs to no revision.
     pub unreferenced_bytes: u64,
 }
@@ -92,7 +96,7 @@ impl GcRoots {
             ModelId::Pulled(_) if is_current && !self.drops_pulled => return Usage::Assigned,
             ModelId::Pulled(_) => return Usage::Orphaned,
         };
-        let Some(model) = self.desired.models.iter().find(|model| model.key == *key) else {
+        let Some(model) = self.desired.model(key) else {
             return Usage::Orphaned;
         };
 
@@ -116,12 +120,12 @@ impl GcRoots {
         matches!(self.usage(stored), Usage::InUse | Usage::Assigned)
     }
 
-    /// Takes the least recently used first, until `bytes` are free or nothing more may go. With
-    /// `u64::MAX` it takes all that may go, even revisions whose removal frees nothing.
+    /// Takes the least recently used first, until `wanted` is free or nothing more may go. With
+    /// [`Footprint::EVERYTHING`] it takes all that may go, even revisions that free no blob.
     ///
     /// Age alone decides. Spare and orphaned revisions, blobs of no revision and partial files are
     /// all in one list.
-    pub fn plan(&self, inventory: &Inventory, bytes: u64) -> Plan {
+    pub fn plan(&self, inventory: &Inventory, wanted: Footprint) -> Plan {
         let (kept, evictable): (Vec<_>, Vec<_>) = inventory
             .revisions
             .iter()
@@ -138,7 +142,7 @@ impl GcRoots {
 
         let mut candidates = self.unreferenced_files(inventory, &references);
         for stored in evictable {
-            if bytes == u64::MAX || stored.blobs.iter().any(|blob| !kept_blobs.contains(blob)) {
+            if wanted.inodes > 0 || stored.blobs.iter().any(|blob| !kept_blobs.contains(blob)) {
                 candidates.push((stored.last_used, Candidate::Revision(stored)));
             }
         }
@@ -146,20 +150,21 @@ impl GcRoots {
 
         let mut plan = Plan::default();
         for (_, candidate) in candidates {
-            if plan.bytes >= bytes {
+            if plan.footprint.covers(wanted) {
                 break;
             }
             match candidate {
                 Candidate::Blob(blob) => {
                     plan.blobs.push(blob);
-                    plan.add_unreferenced(inventory.blobs[&blob].bytes);
+                    plan.add_unreferenced(&inventory.blobs[&blob]);
                 }
                 Candidate::Partial(key) => {
                     plan.partials.push(key);
-                    plan.add_unreferenced(inventory.partials[&key].bytes);
+                    plan.add_unreferenced(&inventory.partials[&key]);
                 }
                 Candidate::Revision(stored) => {
                     plan.revisions.push(stored.clone());
+                    plan.footprint += stored.footprint;
                     for blob in stored
                         .blobs
                         .iter()
@@ -169,7 +174,9 @@ impl GcRoots {
                         *count -= 1;
                         if *count == 0 {
                             plan.blobs.push(*blob);
-                            plan.bytes += inventory.bytes_of([blob]);
+                            if let Some(file) = inventory.blobs.get(blob) {
+                                plan.add_file(file);
+                            }
                         }
                     }
                 }
@@ -208,9 +215,18 @@ impl GcRoots {
 }
 
 impl Plan {
-    fn add_unreferenced(&mut self, bytes: u64) {
-        self.bytes += bytes;
-        self.unreferenced_bytes += bytes;
+    fn add_file(&mut self, file: &FileInfo) {
+        self.bytes += file.bytes;
+        self.footprint += Footprint::of_file(file.bytes);
+    }
+
+    fn add_unreferenced(&mut self, file: &FileInfo) {
+        self.add_file(file);
+        self.unreferenced_bytes += file.bytes;
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.revisions.is_empty() && self.blobs.is_empty() && self.partials.is_empty()
     }
 
     /// The folders that the plan removes.
@@ -229,6 +245,7 @@ impl Plan {
 
     /// Takes partial files out of the plan.
     pub fn keep_partials(&mut self, keys: &[FetchKey], inventory: &Inventory) {
+        let keys: HashSet<_> = keys.iter().collect();
         for key in self.partials.extract_if(.., |key| keys.contains(key)) {
             let bytes = inventory.partials[&key].bytes;
             self.bytes -= bytes;
@@ -264,6 +281,12 @@ mod tests {
         SystemTime::UNIX_EPOCH + Duration::from_secs(seconds)
     }
 
+    /// What this many blobs of ten bytes take.
+    fn blobs(count: usize) -> Footprint {
+        let bytes = Footprint::of_file(10).bytes * count as u64;
+        Footprint { bytes, inodes: 0 }
+    }
+
     fn no_roots() -> GcRoots {
         GcRoots::new(Arc::default(), Some(InUse::new()))
     }
@@ -289,6 +312,7 @@ mod tests {
                 revision: None,
                 published: None,
                 blobs: blobs.into_iter().collect(),
+                footprint: Footprint::default(),
                 last_used: at(index as u64),
                 is_locked: name.contains('-'),
             });
@@ -298,14 +322,19 @@ mod tests {
 
     #[test]
     fn the_oldest_goes_first_and_a_shared_file_is_free_only_with_its_last_user() {
-        let table: [(&[&str], u64, &str, u64); 4] = [
-            (&["a-", "b", "c", "d"], 15, "b c", 20),
-            (&["ab", "bc", "d"], 20, "ab bc", 30),
-            (&["a", "b", "a-"], 99, "b", 10),
-            (&["a", "b", "a-"], u64::MAX, "a b", 10),
+        let inodes = Footprint {
+            bytes: 0,
+            inodes: 3,
+        };
+        let table: [(&[&str], Footprint, &str, u64); 5] = [
+            (&["a-", "b", "c", "d"], blobs(2), "b c", 20),
+            (&["a-", "b", "c", "d"], inodes, "b c", 20),
+            (&["ab", "bc", "d"], blobs(2), "ab bc", 30),
+            (&["a", "b", "a-"], blobs(9), "b", 10),
+            (&["a", "b", "a-"], Footprint::EVERYTHING, "a b", 10),
         ];
-        for (names, wanted_bytes, evicted, freed_bytes) in table {
-            let plan = no_roots().plan(&cache(names), wanted_bytes);
+        for (names, wanted, evicted, freed_bytes) in table {
+            let plan = no_roots().plan(&cache(names), wanted);
             let planned: Vec<_> = plan
                 .revisions
                 .iter()
@@ -327,10 +356,10 @@ mod tests {
             links: Vec::new(),
             last_current: at(0),
         });
-        assert_eq!(no_roots().plan(&inventory, u64::MAX).bytes, 10);
+        assert_eq!(no_roots().plan(&inventory, Footprint::EVERYTHING).bytes, 10);
         assert_eq!(
             GcRoots::new(Arc::default(), None)
-                .plan(&inventory, u64::MAX)
+                .plan(&inventory, Footprint::EVERYTHING)
                 .bytes,
             0
         );
@@ -358,7 +387,7 @@ mod tests {
             leased,
             ..no_roots()
         }
-        .plan(&inventory, u64::MAX);
+        .plan(&inventory, Footprint::EVERYTHING);
         assert_eq!(plan.blobs, ["b", "abandoned"].map(Digest::of));
         assert_eq!(plan.partials, [key("abandoned")]);
         assert_eq!(plan.bytes, 12);
@@ -372,7 +401,7 @@ mod tests {
     #[test]
     fn a_revision_that_stays_after_all_keeps_the_blobs_that_it_shares() {
         let inventory = cache(&["ab", "bc"]);
-        let mut plan = no_roots().plan(&inventory, u64::MAX);
+        let mut plan = no_roots().plan(&inventory, Footprint::EVERYTHING);
         plan.keep_revision(&plan.revisions[0].clone(), &inventory);
         assert_eq!(plan.revisions[0].name, "bc");
         assert_eq!(plan.blobs, [Digest::of("c")]);
@@ -393,7 +422,7 @@ mod tests {
             bytes in 0..70u64,
         ) {
             let inventory = cache(&names.iter().map(String::as_str).collect::<Vec<_>>());
-            let plan = no_roots().plan(&inventory, bytes);
+            let plan = no_roots().plan(&inventory, Footprint { bytes: bytes, inodes: 0 });
             for stored in &inventory.revisions {
                 if plan.revisions.iter().any(|evicted| evicted.model == stored.model) {
                     prop_assert!(!stored.is_locked);
@@ -402,7 +431,7 @@ mod tests {
                 }
             }
             prop_assert_eq!(plan.bytes, 10 * plan.blobs.len() as u64);
-            prop_assert!(plan.bytes >= bytes.min(no_roots().plan(&inventory, u64::MAX).bytes));
+            prop_assert!(plan.bytes >= bytes.min(no_roots().plan(&inventory, Footprint::EVERYTHING).bytes));
         }
     }
 }

@@ -5,10 +5,7 @@
 
 use std::{
     collections::HashMap,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, Mutex},
 };
 
 use modelcache_manifest::{Amount, Digest, Error, FetchKey, Name, Reason, Result, human};
@@ -37,7 +34,6 @@ struct Pending {
 pub struct Charge<'a> {
     quota: &'a Quota,
     replica: ReplicaId,
-    was_refused: AtomicBool,
 }
 
 impl Quota {
@@ -54,7 +50,6 @@ impl Quota {
         Charge {
             quota: self,
             replica: replica.clone(),
-            was_refused: AtomicBool::new(false),
         }
     }
 
@@ -107,15 +102,7 @@ impl Charge<'_> {
     }
 
     async fn set(&self, pending: Pending) -> Result<()> {
-        let outcome = self.quota.admit(&self.replica, pending).await;
-        if outcome.is_err() {
-            self.was_refused.store(true, Relaxed);
-        }
-        outcome
-    }
-
-    pub fn was_refused(&self) -> bool {
-        self.was_refused.load(Relaxed)
+        self.quota.admit(&self.replica, pending).await
     }
 }
 

@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, time::SystemTime};
 
 use modelcache_proto::v1::{CollectGarbageResponse, NodeModel};
-use modelcache_store::model::{Inventory, StoredRevision};
+use modelcache_store::{
+    model::{Inventory, StoredRevision},
+    space::Footprint,
+};
 
 use super::plan::{GcRoots, Plan};
 
@@ -62,7 +65,9 @@ pub fn add_usage(
             .filter(|entry| namespace.is_empty() || entry.namespace == namespace),
     );
     if namespace.is_empty() {
-        listed.extend(describe_unreferenced(&roots.plan(inventory, u64::MAX)));
+        listed.extend(describe_unreferenced(
+            &roots.plan(inventory, Footprint::EVERYTHING),
+        ));
     }
 }
 

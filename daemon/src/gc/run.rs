@@ -7,7 +7,7 @@ use modelcache_proto::v1::CollectGarbageResponse;
 use modelcache_store::{
     ModelId, Store,
     model::{Eviction, Inventory},
-    space::Reservation,
+    space::{Footprint, Needs},
 };
 use modelcache_transfer::task::join;
 use tokio::sync::Notify;
@@ -30,11 +30,8 @@ const BUDGET_CHECK_INTERVAL_WHEN_STUCK: Duration = Duration::from_secs(15);
 /// How much an eviction is to free.
 #[derive(Clone)]
 enum Goal {
-    /// Room for these files, and at least `min_bytes`. If that cannot be had, nothing goes.
-    Room {
-        files: Vec<Reservation>,
-        min_bytes: u64,
-    },
+    /// Room for these needs. If that cannot be had, nothing goes.
+    Room(Needs),
     /// As much of the excess over the budget as may go.
     Budget,
     Everything {
@@ -45,17 +42,17 @@ enum Goal {
 impl Goal {
     fn plan(&self, store: &Store, roots: &GcRoots, inventory: &Inventory) -> Result<Plan> {
         match self {
-            Self::Room { files, min_bytes } => {
-                let bytes = store.space().shortfall(files)?.max(*min_bytes);
-                let plan = roots.plan(inventory, bytes);
-                Ok(if plan.bytes < bytes {
-                    Plan::default()
-                } else {
+            Self::Room(needs) => {
+                let shortfall = store.space().shortfall(needs)?;
+                let plan = roots.plan(inventory, shortfall);
+                Ok(if plan.footprint.covers(shortfall) {
                     plan
+                } else {
+                    Plan::default()
                 })
             }
             Self::Budget => Ok(roots.plan(inventory, store.space().excess()?)),
-            Self::Everything { .. } => Ok(roots.plan(inventory, u64::MAX)),
+            Self::Everything { .. } => Ok(roots.plan(inventory, Footprint::EVERYTHING)),
         }
     }
 }
@@ -106,38 +103,29 @@ impl Evictor {
         self.evicted.notified().await;
     }
 
-    /// Evicts for a download that lacked room, and returns whether that should be tried again.
-    pub async fn make_room(self: &Arc<Self>, files: &[Reservation], is_first_try: bool) -> bool {
-        if !self.may_evict() {
-            return false;
+    /// Evicts for a download that lacks room, if that is allowed and gives it enough.
+    pub async fn make_room(self: &Arc<Self>, needs: &Needs) {
+        if self.may_evict() {
+            self.try_evict(Goal::Room(needs.clone())).await;
         }
-        // After the first try, something must go even if the files seem to fit. An archive, or a
-        // file of unknown size, needs more room than could be known.
-        let min_bytes = if is_first_try { 0 } else { 1 };
-        let has_freed = self
-            .try_evict(Goal::Room {
-                files: files.into(),
-                min_bytes,
-            })
-            .await;
-        has_freed || is_first_try
     }
 
     /// Returns how far the cache is still beyond its budget.
-    pub async fn trim_to_budget(self: &Arc<Self>) -> Result<u64> {
+    pub async fn trim_to_budget(self: &Arc<Self>) -> Result<Footprint> {
         let measure_excess = || self.cache.with_store(|store| store.space().excess());
-        while measure_excess().await? > 0 {
+        while !measure_excess().await?.is_zero() {
             if !self.may_evict() || !self.try_evict(Goal::Budget).await {
                 // It is measured again, since another task may have evicted meanwhile.
                 return measure_excess().await;
             }
         }
-        Ok(0)
+        Ok(Footprint::default())
     }
 
     pub async fn trim_periodically(self: Arc<Self>) {
         loop {
-            let is_stuck = self.may_evict() && self.trim_to_budget().await != Ok(0);
+            let is_stuck =
+                self.may_evict() && self.trim_to_budget().await != Ok(Footprint::default());
             let interval = if is_stuck {
                 BUDGET_CHECK_INTERVAL_WHEN_STUCK
             } else {
@@ -152,13 +140,16 @@ impl Evictor {
         self: &Arc<Self>,
         is_dry_run: bool,
     ) -> Result<CollectGarbageResponse> {
-        self.evict(Goal::Everything { is_dry_run }).await
+        Ok(self
+            .evict(Goal::Everything { is_dry_run })
+            .await?
+            .unwrap_or_default())
     }
 
     /// Returns whether anything was freed.
     async fn try_evict(self: &Arc<Self>, goal: Goal) -> bool {
         match self.evict(goal).await {
-            Ok(report) => report.freed_bytes > 0,
+            Ok(report) => report.is_some(),
             Err(error) => {
                 tracing::warn!("cannot evict: {error}");
                 false
@@ -166,8 +157,9 @@ impl Evictor {
         }
     }
 
-    /// Runs on a task of its own, so that it finishes even if its caller is cancelled.
-    async fn evict(self: &Arc<Self>, goal: Goal) -> Result<CollectGarbageResponse> {
+    /// Runs on a task of its own, so that it finishes even if its caller is cancelled. Returns
+    /// `None` if it was to make room, and nothing could go.
+    async fn evict(self: &Arc<Self>, goal: Goal) -> Result<Option<CollectGarbageResponse>> {
         let evictor = self.clone();
         let evict = async move {
             let in_use = evictor.mounts_for(&goal).await?;
@@ -209,7 +201,7 @@ impl Evictor {
         store: &Store,
         goal: &Goal,
         in_use: InUse,
-    ) -> Result<CollectGarbageResponse> {
+    ) -> Result<Option<CollectGarbageResponse>> {
         let eviction = Eviction::begin(store)?;
         // The leases are read after the inventory, so that they cover every new blob in it.
         let inventory = store.models().inventory()?;
@@ -217,9 +209,9 @@ impl Evictor {
         let mut plan = goal.plan(store, &roots, &inventory)?;
         match goal {
             Goal::Everything { is_dry_run: true } => {
-                return Ok(report::of_plan(&plan, &roots, &inventory));
+                return Ok(Some(report::of_plan(&plan, &roots, &inventory)));
             }
-            Goal::Room { .. } | Goal::Budget if plan.bytes == 0 => return Ok(Default::default()),
+            Goal::Room(_) | Goal::Budget if plan.is_empty() => return Ok(None),
             _ => {}
         }
 
@@ -240,7 +232,8 @@ impl Evictor {
             .inc_by(plan.revisions.len() as u64);
         self.cache.metrics.evicted_bytes.inc_by(plan.bytes);
         self.evicted.notify_one();
-        Ok(report::of_plan(&plan, &roots, &inventory))
+        let is_for_admin = matches!(goal, Goal::Everything { .. });
+        Ok((is_for_admin || !plan.is_empty()).then(|| report::of_plan(&plan, &roots, &inventory)))
     }
 
     fn invalidate_replicas(&self, plan: &Plan) {

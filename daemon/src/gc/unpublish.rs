@@ -101,8 +101,11 @@ impl Unpublisher {
         let published = self
             .cache
             .with_store(|store| store.models().published())
-            .await
-            .unwrap_or_default();
+            .await;
+        let Ok(published) = published.inspect_err(|error| tracing::warn!("{error}")) else {
+            memory.orphaned_since = earlier;
+            return;
+        };
         let Some(in_use) = self.workloads.last_known_mounts() else {
             return;
         };

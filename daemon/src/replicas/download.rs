@@ -1,35 +1,26 @@
-//! One attempt to download a replica: get its pin, fetch its files, seal them and publish them.
-//!
-//! Within an attempt, files are fetched again after an eviction has made room, after a peer has
-//! shown one to be wrong on this disk, and when another node has sealed other content. Any other
-//! failure ends the attempt, and `reconcile.rs` starts the next.
+//! Starts one attempt to download a replica, and keeps what a failed one has found out.
+//! `reconcile.rs` decides when the next begins.
 
 use std::sync::Arc;
 
-use modelcache_manifest::{Error, Pin, Reason, Result, Revision, Seal, Verification, human};
-use modelcache_store::model::Record;
+use modelcache_manifest::{Error, Pin, Reason, Result, Revision, Seal, Verification};
+use modelcache_store::{Store, blob::Lease, model::Record, space::Needs};
 use modelcache_transfer::peer::UpstreamSelector;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    origin_access::OriginAccess,
-    queue::DownloadQueue,
-    replica::{Event, Replica},
-    seal::{self, Commit},
-    set::Replicas,
+    attempt::Attempt, earlier_attempts::EarlierAttempts, origin_access::OriginAccess,
+    queue::DownloadQueue, replica::Replica, room::Room, set::Replicas,
 };
 use crate::{
     auth::Auth,
     cache::{
         Cache,
-        fetch::{Fetched, RevisionFetch, space_needed},
+        fetch::{RevisionFetch, footprint_of, space_needed},
         sharing::PeerSharing,
     },
     control::client::ControlClient,
-    gc::{
-        quota::{Charge, Quota},
-        run::Evictor,
-    },
+    gc::{quota::Quota, run::Evictor},
 };
 
 pub struct Downloader {
@@ -50,15 +41,19 @@ struct Manifests {
 }
 
 impl Downloader {
-    pub async fn download(
+    pub(super) async fn download(
         &self,
         replica: &Replica,
         revision: &Revision,
+        earlier: &mut EarlierAttempts,
         stop: &CancellationToken,
     ) -> Result<Record> {
+        if let Some(refusal) = &earlier.refusal {
+            return Err(refusal.clone());
+        }
         let place = unless_stopped(stop, self.queue.enter(replica, revision.bytes)).await?;
         tokio::select! {
-            outcome = self.download_now(replica, revision, stop) => outcome,
+            outcome = self.download_now(replica, revision, earlier, stop) => outcome,
             never = place.keep_current() => match never {},
         }
     }
@@ -67,10 +62,62 @@ impl Downloader {
         &self,
         replica: &Replica,
         revision: &Revision,
+        earlier: &mut EarlierAttempts,
         stop: &CancellationToken,
     ) -> Result<Record> {
-        let Manifests { pin, seal } = unless_stopped(stop, self.get_manifests(replica)).await??;
+        let room = Room {
+            cache: &self.cache,
+            evictor: &self.evictor,
+            charge: self.quota.open_charge(&replica.id),
+        };
+        let lease = self
+            .cache
+            .store()
+            .blobs()
+            .lease_with(earlier.acquired.clone());
+        if let Some(needs) = &earlier.needs {
+            needs.files.iter().for_each(|file| lease.hold_key(file.key));
+            room.make(needs).await?;
+            earlier.needs = None;
+        }
 
+        let manifests = unless_stopped(stop, self.get_manifests(replica)).await??;
+        let mut attempt = self.prepare(replica, revision, manifests, room, lease, stop)?;
+        let error = match attempt.run().await {
+            Ok(record) => return Ok(record),
+            Err(error) => attempt.origin.explain(error),
+        };
+
+        let Attempt {
+            needs,
+            has_measured,
+            is_refused,
+            fetch,
+            ..
+        } = attempt;
+        drop(fetch);
+        let lacks_room = error.reason == Reason::NoSpace;
+        if is_refused || (lacks_room && has_measured) {
+            self.discard(earlier, &needs).await;
+        }
+        if is_refused {
+            earlier.refusal = Some(error.clone());
+        } else if lacks_room {
+            earlier.needs = Some(needs);
+        }
+        Err(error)
+    }
+
+    fn prepare<'a>(
+        &'a self,
+        replica: &'a Replica,
+        revision: &'a Revision,
+        manifests: Manifests,
+        room: Room<'a>,
+        lease: Lease,
+        stop: &'a CancellationToken,
+    ) -> Result<Attempt<'a>> {
+        let Manifests { pin, seal } = manifests;
         let has_digests = seal.is_some() || pin.verification() == Verification::Verified;
         let origin = Arc::new(OriginAccess::new(
             &self.cache,
@@ -81,47 +128,41 @@ impl Downloader {
             has_digests,
         ));
         let sharing = Arc::new(self.start_sharing(replica)?);
-        let files = space_needed(&pin, seal.as_ref());
-        let charge = self.quota.open_charge(&replica.id);
-        charge.set_files(files.clone()).await?;
-
-        tracing::info!("fetching {}", revision.identity);
-        replica.apply(Event::DownloadStarted(sharing.clone()));
-        let model = replica.id.model_id();
-        let download = Download {
+        Ok(Attempt {
             control: &self.control,
             replica,
             revision,
-            sharing: &sharing,
-            charge: &charge,
+            room,
+            needs: Needs {
+                files: space_needed(&pin, seal.as_ref()),
+                revision: footprint_of(&pin),
+            },
+            has_measured: false,
+            is_refused: false,
+            seal,
             fetch: RevisionFetch {
                 cache: &self.cache,
-                model: &model,
+                model: replica.id.model_id(),
                 pin,
                 origin: origin.clone(),
-                peers: Some(&sharing),
+                peers: Some(sharing.clone()),
                 progress: &replica.progress,
                 priority: replica.watch_priority(),
-                lease: Arc::new(self.cache.store().blobs().lease()),
+                lease: Arc::new(lease),
                 stop,
             },
-        };
+            origin,
+            sharing,
+        })
+    }
 
-        let mut is_first_try = true;
-        loop {
-            let error = match download.fetch_and_publish(seal.clone()).await {
-                Ok(record) => return Ok(record),
-                Err(error) => error,
-            };
-            // No eviction helps against the quota, since evictable files do not count for it.
-            let lacks_room = error.reason == Reason::NoSpace && !charge.was_refused();
-            if !lacks_room
-                || stop.is_cancelled()
-                || !self.evictor.make_room(&files, is_first_try).await
-            {
-                return Err(origin.explain(error));
-            }
-            is_first_try = false;
+    /// Removes what the attempts have stored.
+    async fn discard(&self, earlier: &EarlierAttempts, needs: &Needs) {
+        let acquired = earlier.acquired.clone();
+        let keys: Vec<_> = needs.files.iter().map(|file| file.key).collect();
+        let discard = move |store: &Store| store.blobs().discard(&acquired, keys);
+        if let Err(error) = self.cache.with_store(discard).await {
+            tracing::warn!("the files of a refused revision stay until an eviction: {error}");
         }
     }
 
@@ -173,82 +214,10 @@ impl Downloader {
     }
 }
 
-/// A download that has its turn and its manifests.
-struct Download<'a> {
-    control: &'a ControlClient,
-    replica: &'a Replica,
-    revision: &'a Revision,
-    sharing: &'a PeerSharing,
-    charge: &'a Charge<'a>,
-    fetch: RevisionFetch<'a>,
-}
-
-impl Download<'_> {
-    async fn fetch_and_publish(&self, seal: Option<Seal>) -> Result<Record> {
-        let fetched = self.fetch_sealed_content(seal).await?;
-
-        let pin = &self.fetch.pin;
-        if pin.files().iter().any(|file| file.size.is_none()) {
-            self.charge
-                .set_files(space_needed(pin, Some(&fetched.seal)))
-                .await?;
-        }
-        let record = self
-            .fetch
-            .publish(fetched, self.revision.clone(), Vec::new())
-            .await?;
-        tracing::info!("ready, {}", human(record.revision.bytes));
-        Ok(record)
-    }
-
-    /// Fetches until the stored files are those that the revision is sealed with.
-    async fn fetch_sealed_content(&self, mut seal: Option<Seal>) -> Result<Fetched> {
-        loop {
-            let fetched = self.fetch.fetch_files(seal.as_ref()).await?;
-            if !self.suspect_files_are_right(&fetched.seal).await? {
-                continue;
-            }
-            if seal.is_some() {
-                return Ok(fetched);
-            }
-            let committing =
-                seal::commit(self.control, self.replica, &self.fetch.pin, &fetched.seal);
-            match unless_stopped(self.fetch.stop, committing).await?? {
-                Commit::Accepted => return Ok(fetched),
-                Commit::Superseded(committed) => seal = Some(committed),
-            }
-        }
-    }
-
-    /// Rereads the files of which a peer has reported a wrong piece. A download hashes from memory,
-    /// so a peer that reads from this disk can see a fault there first.
-    async fn suspect_files_are_right(&self, seal: &Seal) -> Result<bool> {
-        let mut are_right = true;
-        for index in self.sharing.take_suspects() {
-            let Some(file) = seal.files.get(index) else {
-                continue;
-            };
-            let sha256 = file.sha256;
-            if !self
-                .fetch
-                .cache
-                .with_store(move |store| store.blobs().scrub(sha256))
-                .await?
-            {
-                tracing::error!(
-                    file = %file.path,
-                    "{} is wrong on this disk; fetching it again",
-                    file.path
-                );
-                self.sharing.withdraw_offer(index);
-                are_right = false;
-            }
-        }
-        Ok(are_right)
-    }
-}
-
-async fn unless_stopped<T>(stop: &CancellationToken, work: impl Future<Output = T>) -> Result<T> {
+pub(super) async fn unless_stopped<T>(
+    stop: &CancellationToken,
+    work: impl Future<Output = T>,
+) -> Result<T> {
     stop.run_until_cancelled(work)
         .await
         .ok_or_else(Error::stopped)

@@ -10,14 +10,17 @@
 //!
 //! No state here survives a crash. At the next start, a replica is ready if its folder is intact.
 
+mod attempt;
 pub mod download;
+mod earlier_attempts;
 pub mod id;
-mod model_dir;
+pub mod model_dir;
 pub mod origin_access;
 pub mod progress_file;
 pub mod queue;
 pub mod reconcile;
 pub mod replica;
+mod room;
 mod seal;
 pub mod set;
 pub mod state;

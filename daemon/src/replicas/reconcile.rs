@@ -13,6 +13,7 @@ use tracing::Instrument;
 
 use super::{
     download::Downloader,
+    earlier_attempts::EarlierAttempts,
     model_dir,
     replica::{Event, Replica},
     set::Replicas,
@@ -60,18 +61,29 @@ impl Reconciler {
     async fn run(self: Arc<Self>, replica: Arc<Replica>) {
         // When the first of the attempts that have failed in a row began.
         let mut missing_since = None;
+        let mut earlier = EarlierAttempts::default();
         loop {
-            let Some(revision) = self.replicas.view().revision(&replica.id).cloned() else {
+            let view = self.replicas.view();
+            let Some((model, revision)) = view
+                .model(&replica.id.model)
+                .zip(view.revision(&replica.id))
+            else {
                 return;
             };
+            if earlier.retry_token != model.retry_token {
+                earlier = EarlierAttempts::for_token(&model.retry_token);
+            }
+            let revision = revision.clone();
+            drop(view);
             let outcome = self
-                .make_ready(&replica, &revision, &mut missing_since)
+                .make_ready(&replica, &revision, &mut missing_since, &mut earlier)
                 .await;
             if replica.stop.is_cancelled() {
                 return;
             }
             if outcome.is_ok() {
                 missing_since = None;
+                earlier = EarlierAttempts::default();
             }
 
             let delay = match outcome {
@@ -100,6 +112,7 @@ impl Reconciler {
         replica: &Arc<Replica>,
         revision: &Revision,
         missing_since: &mut Option<Instant>,
+        earlier: &mut EarlierAttempts,
     ) -> Result<Option<Arc<Record>>> {
         if replica.has_flagged_files() {
             let replica = replica.clone();
@@ -108,13 +121,14 @@ impl Reconciler {
                 .await?;
         }
 
-        let record = match self.restore_from_disk(replica, revision).await {
+        let record = match self.restore_from_disk(replica, revision).await? {
             Some(record) => record,
             None => {
                 let since = *missing_since.get_or_insert_with(Instant::now);
                 replica.apply(Event::Invalidated);
                 self.hide_damaged(replica).await?;
-                let Some(record) = self.obtain_while_wanted(replica, revision).await? else {
+                let Some(record) = self.obtain_while_wanted(replica, revision, earlier).await?
+                else {
                     return Ok(None);
                 };
                 self.cache
@@ -126,22 +140,35 @@ impl Reconciler {
 
         let record = Arc::new(record);
         self.check_files(replica, &record).await;
-        self.set_links(replica, revision.clone()).await?;
+        self.replicas
+            .present(&replica.id, self.workloads.clone())
+            .await?;
         Ok(Some(record))
     }
 
     /// Succeeds if the replica is intact, or if the files that it lacks are still stored as blobs.
-    async fn restore_from_disk(&self, replica: &Replica, revision: &Revision) -> Option<Record> {
-        let model = replica.id.model_id();
+    async fn restore_from_disk(
+        &self,
+        replica: &Arc<Replica>,
+        revision: &Revision,
+    ) -> Result<Option<Record>> {
+        let replica = replica.clone();
         let revision = revision.clone();
         let restore = move |store: &Store| {
-            let record = model_dir::find_record(store, &model, &revision)?;
+            let model = replica.id.model_id();
+            let Some(record) = model_dir::find_record(store, &model, &revision)? else {
+                return Ok(None);
+            };
             let folder = store.revision(&model, &record);
-            if !folder.is_intact() {
-                let activity = store.begin().ok()?;
-                folder.publish(&activity).ok()?;
+            if folder.is_intact()? {
+                return Ok(Some(record));
             }
-            Some(record)
+            replica.note_damage(&folder.known_corrupt_files());
+            match folder.restore_from_blobs() {
+                Ok(is_restored) => Ok(is_restored.then_some(record)),
+                // A download hides the folder, makes room, and reports what still fails.
+                Err(_) => Ok(None),
+            }
         };
         let _slot = self.disk_slots.0.acquire().await;
         self.cache.with_store(restore).await
@@ -163,13 +190,14 @@ impl Reconciler {
         &self,
         replica: &Arc<Replica>,
         revision: &Revision,
+        earlier: &mut EarlierAttempts,
     ) -> Result<Option<Record>> {
         if !replica.is_wanted() {
             return Ok(None);
         }
         let stop = replica.stop.child_token();
         // It is boxed, or the task of every idle replica would have room for it.
-        let mut obtaining = Box::pin(self.obtain(replica, revision, &stop));
+        let mut obtaining = Box::pin(self.obtain(replica, revision, earlier, &stop));
         tokio::select! {
             outcome = &mut obtaining => outcome.map(Some),
             () = replica.until_unwanted() => {
@@ -184,13 +212,18 @@ impl Reconciler {
         &self,
         replica: &Arc<Replica>,
         revision: &Revision,
+        earlier: &mut EarlierAttempts,
         stop: &CancellationToken,
     ) -> Result<Record> {
         let waiting = stop.run_until_cancelled(self.writers.await_writer(replica, revision));
         let written = waiting.await.ok_or_else(Error::stopped)??;
         match written {
             Some(record) => Ok(record),
-            None => self.downloader.download(replica, revision, stop).await,
+            None => {
+                self.downloader
+                    .download(replica, revision, earlier, stop)
+                    .await
+            }
         }
     }
 
@@ -209,25 +242,6 @@ impl Reconciler {
         for warning in replica.warnings.get_or_init(|| warnings) {
             tracing::warn!(reason = %warning.reason, "{warning}");
         }
-    }
-
-    /// Gives a published revision the names by which it is mounted, and announces it.
-    async fn set_links(&self, replica: &Replica, revision: Revision) -> Result<()> {
-        let _folders = self.replicas.lock_folders().await;
-        let id = replica.id.clone();
-        let links = match self.replicas.view().model(&id.model) {
-            Some(model) => model_dir::links_to(model, id.pin),
-            None => Vec::new(),
-        };
-        let workloads = self.workloads.clone();
-        let set_links = move |store: &Store| {
-            let model = id.model_id();
-            for link in &links {
-                store.model(&model).set_link(link, &id.revision())?;
-            }
-            workloads.announce(store.model(&model), &revision)
-        };
-        self.cache.with_store(set_links).await
     }
 
     /// Commits the seal of a revision that was published while the control plane was unreachable.

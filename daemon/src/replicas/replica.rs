@@ -3,11 +3,11 @@
 use std::{
     collections::BTreeSet,
     sync::{Arc, Mutex, OnceLock},
-    time::{Duration, Instant},
+    time::{Duration, Instant, UNIX_EPOCH},
 };
 
 use modelcache_manifest::{
-    Error, FetchReport, Name, Need, NodeName, ReplicaReport, Result, Revision, Warning,
+    Damage, Error, FetchReport, Name, Need, NodeName, ReplicaReport, Result, Revision, Warning,
 };
 use modelcache_store::{
     Store,
@@ -24,6 +24,8 @@ use crate::cache::sharing::PeerSharing;
 /// take only seconds, and an admin should still see it.
 const FALLBACK_REPORTED_FOR: Duration = Duration::from_secs(600);
 
+/// Damage is reported this long after it was found, so that a control plane that is down hears of it.
+const DAMAGE_REPORTED_FOR: Duration = Duration::from_secs(24 * 3600);
 /// A replica's use is recorded on disk at most this often, so that not every hit is a write.
 const USE_RECORD_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -52,6 +54,7 @@ pub struct Replica {
     borrowers: Mutex<BTreeSet<(NodeName, usize)>>,
     /// What a scrub has found, until it is quarantined on disk.
     flagged: Mutex<Vec<FlaggedFile>>,
+    damage: Mutex<Option<FoundDamage>>,
     fell_back_at: Mutex<Option<Instant>>,
     use_recorded_at: Mutex<Option<Instant>>,
 }
@@ -89,6 +92,12 @@ impl Demand {
     }
 }
 
+struct FoundDamage {
+    damage: Box<Damage>,
+    found_at: Instant,
+    is_repaired: bool,
+}
+
 #[derive(Clone)]
 struct FlaggedFile {
     record: Arc<Record>,
@@ -118,6 +127,7 @@ impl Replica {
             allowed_peers: Mutex::default(),
             borrowers: Mutex::default(),
             flagged: Mutex::default(),
+            damage: Mutex::default(),
             fell_back_at: Mutex::default(),
             use_recorded_at: Mutex::default(),
         }
@@ -145,6 +155,9 @@ impl Replica {
 
         if is_published {
             self.change_demand(|demand| demand.is_requested = false);
+            if let Some(found) = &mut *self.damage.lock().unwrap() {
+                found.is_repaired = true;
+            }
         }
         if ends_attempt {
             self.progress.end();
@@ -297,6 +310,25 @@ impl Replica {
             .push(FlaggedFile { record, file });
     }
 
+    /// Notes that the published folder has these wrong files, unless their repair is under way.
+    pub fn note_damage(&self, files: &[CorruptFile]) {
+        let mut found = self.damage.lock().unwrap();
+        if let Some(first) = files.first()
+            && found.as_ref().is_none_or(|found| found.is_repaired)
+        {
+            let damage = Box::new(Damage {
+                found_at: UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+                first_file: first.path.clone(),
+                files: files.len() as u32,
+            });
+            *found = Some(FoundDamage {
+                damage,
+                found_at: Instant::now(),
+                is_repaired: false,
+            });
+        }
+    }
+
     pub fn has_flagged_files(&self) -> bool {
         !self.flagged.lock().unwrap().is_empty()
     }
@@ -337,6 +369,11 @@ impl Replica {
         report.traffic = self.progress.traffic();
         report.run = state.run().cloned();
         report.warnings = self.warnings.get().cloned();
+        if let Some(found) = &*self.damage.lock().unwrap()
+            && found.found_at.elapsed() < DAMAGE_REPORTED_FOR
+        {
+            report.damage = Some(found.damage.clone());
+        }
         report.is_fallback = is_falling_back(&state) || self.fell_back_recently();
         match &*state {
             State::Queued => report.bytes_done = 0,

@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, RwLock},
 };
 
-use modelcache_manifest::{Desired, Route};
+use modelcache_manifest::{Desired, Result, Route};
 use modelcache_store::Store;
 use modelcache_transfer::peer::Routing;
 use tokio::{
@@ -15,7 +15,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{id::ReplicaId, model_dir, replica::Replica, view::View};
-use crate::cache::Cache;
+use crate::{cache::Cache, workloads::Workloads};
 
 pub struct Replicas {
     cache: Cache,
@@ -111,6 +111,19 @@ impl Replicas {
         }
         self.changed.send_replace(());
         added
+    }
+
+    /// Links and announces a published replica as the assignments say now. Returns whether any link
+    /// was missing or wrong.
+    pub async fn present(&self, id: &ReplicaId, workloads: Arc<dyn Workloads>) -> Result<bool> {
+        let _folders = self.lock_folders().await;
+        let view = self.view();
+        let id = id.clone();
+        let present = move |store: &Store| match view.model(&id.model) {
+            Some(model) => model_dir::present(store, model, id.pin, workloads.as_ref()),
+            None => Ok(false),
+        };
+        self.cache.with_store(present).await
     }
 
     pub fn set_routes(&self, by_replica: HashMap<ReplicaId, Route>) {

@@ -102,15 +102,7 @@ impl WriterHost {
         let mut within_budget_at = Instant::now();
         while let Some(staging) = self.staging(&replica.id, run) {
             let bytes = self.measure(run, !is_open && !staging.is_written).await?;
-            if let Some(limit) = staging.most_bytes
-                && bytes > limit
-            {
-                let message = format!(
-                    "the writer wrote more than its {}; raise its maxSize",
-                    human(limit)
-                );
-                return Err(Error::new(Reason::WriterOutputTooLarge, message));
-            }
+            check_size(bytes, &staging)?;
             if bytes > previous_bytes {
                 charge.set_written_bytes(bytes).await?;
             }
@@ -124,7 +116,7 @@ impl WriterHost {
                 replica.apply(Event::RunOpened(run.clone()));
             }
             if staging.is_written {
-                match self.publish(replica, revision, run, &charge).await {
+                match self.publish(replica, revision, &staging, &charge).await {
                     Err(error) if error.reason == Reason::ControlPlaneUnavailable => {}
                     outcome => return outcome.map(Some),
                 }
@@ -151,7 +143,7 @@ impl WriterHost {
             if must_open {
                 store.writer_runs().open(&run)?;
             }
-            Ok(store.writer_runs().bytes_written(&run))
+            store.writer_runs().bytes_written(&run)
         };
         self.cache.with_store(measure).await
     }
@@ -159,7 +151,7 @@ impl WriterHost {
     /// Evicts to make room for what has been written, and fails if that is not enough.
     async fn keep_within_budget(&self, written: u64, within_budget_at: &mut Instant) -> Result<()> {
         let excess = self.evictor.trim_to_budget().await?;
-        if excess == 0 {
+        if excess.is_zero() {
             *within_budget_at = Instant::now();
             return Ok(());
         }
@@ -167,10 +159,9 @@ impl WriterHost {
             return Ok(());
         }
         let message = format!(
-            "with {} written, the cache is {} beyond its budget; \
+            "with {} written, the cache is {excess} beyond its budget; \
              free some space, or raise the limit",
-            human(written),
-            human(excess)
+            human(written)
         );
         Err(Error::new(Reason::NoSpace, message))
     }
@@ -179,17 +170,27 @@ impl WriterHost {
         &self,
         replica: &Replica,
         revision: &Revision,
-        run: &Name,
+        staging: &Staging,
         charge: &Charge<'_>,
     ) -> Result<Record> {
         let pin = self.control.pin(&replica.id).await?;
         let activity = Arc::new(self.cache.with_store(Store::begin).await?);
+        let lease = Arc::new(self.cache.store().blobs().lease());
         let ingest = {
             let activity = activity.clone();
-            let run = run.clone();
+            let lease = lease.clone();
+            let staging = staging.clone();
             let pin = pin.clone();
             let identity = revision.identity.clone();
-            move |store: &Store| store.writer_runs().ingest(&activity, &run, &pin, &identity)
+            move |store: &Store| {
+                let output =
+                    store
+                        .writer_runs()
+                        .ingest(&activity, &staging.run, &pin, &identity, &lease)?;
+                // The folders that the writer had locked are open now.
+                check_size(store.writer_runs().bytes_written(&staging.run)?, &staging)?;
+                Ok::<_, Error>(output)
+            }
         };
         let output = self.cache.with_store(ingest).await?;
 
@@ -214,7 +215,6 @@ impl WriterHost {
         tracing::info!("written, {}", human(record.revision.bytes));
 
         let model = replica.id.model_id();
-        let lease = output.lease;
         let publish = move |store: &Store| {
             store.revision(&model, &record).publish(&activity)?;
             drop(lease);
@@ -244,5 +244,18 @@ impl WriterHost {
             tokio::time::sleep(MEASURE_INTERVAL).await;
         }
         self.close_run(run).await;
+    }
+}
+
+fn check_size(bytes: u64, staging: &Staging) -> Result<()> {
+    match staging.most_bytes {
+        Some(limit) if bytes > limit => {
+            let message = format!(
+                "the writer wrote more than its {}; raise its maxSize",
+                human(limit)
+            );
+            Err(Error::new(Reason::WriterOutputTooLarge, message))
+        }
+        _ => Ok(()),
     }
 }

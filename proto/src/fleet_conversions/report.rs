@@ -1,8 +1,8 @@
 //! Converts the report that a daemon sends: its disk space, and its replicas.
 
 use modelcache_manifest::{
-    Capacity, Error, FetchReport, MAX_SHARES, NodeReport, ReplicaReport, ReplicaState, Result,
-    Traffic, Warning, WarningReason,
+    Capacity, Damage, Error, FetchReport, MAX_SHARES, NodeReport, ReplicaReport, ReplicaState,
+    Result, Traffic, Warning, WarningReason,
 };
 
 use super::{Skipped, convert_all, parse_optional};
@@ -47,6 +47,11 @@ fn encode_replica(replica: &ReplicaReport) -> fleet::Copy {
         run: replica.run.clone().map(String::from).unwrap_or_default(),
         ready_since: replica.ready_since,
         warnings: replica.warnings.as_ref().map(Into::into),
+        damage: replica.damage.as_ref().map(|damage| fleet::Damage {
+            found_at: damage.found_at,
+            first_file: damage.first_file.to_string(),
+            files: damage.files,
+        }),
         shares_done: fetch.shares_done.clone(),
         shares_left: fetch.shares_left.clone(),
         peer_rates: fetch
@@ -59,6 +64,14 @@ fn encode_replica(replica: &ReplicaReport) -> fleet::Copy {
         unusable_peers: fetch.unusable.iter().map(ToString::to_string).collect(),
         slow_peers: fetch.slow.iter().map(ToString::to_string).collect(),
     }
+}
+
+fn parse_damage(damage: fleet::Damage) -> Result<Box<Damage>> {
+    Ok(Box::new(Damage {
+        found_at: damage.found_at,
+        first_file: damage.first_file.parse()?,
+        files: damage.files,
+    }))
 }
 
 impl TryFrom<fleet::Copy> for ReplicaReport {
@@ -96,6 +109,7 @@ impl TryFrom<fleet::Copy> for ReplicaReport {
             run: parse_optional(&replica.run)?,
             ready_since: replica.ready_since,
             warnings: replica.warnings.map(Into::into),
+            damage: replica.damage.map(parse_damage).transpose()?,
             fetch: is_fetching.then(|| Box::new(fetch)),
             ..Self::new(key, pin, state, replica.bytes_done, replica.bytes_total)
         })

@@ -3,6 +3,9 @@
 //! An authority is valid for a year. At half that age its successor is published, and a month later
 //! the successor starts to sign. So clients have a month to learn of the successor, and the
 //! certificate of a daemon that cannot reach the control plane stays valid for five months.
+//!
+//! A clock that is wrong for a while must not cost the authority that everyone trusts. So an
+//! authority is dropped only once its successor signs, and one from the future is ignored.
 
 use std::time::{Duration, SystemTime};
 
@@ -85,6 +88,11 @@ impl CertificateAuthority {
         now.duration_since(self.created()).unwrap_or_default()
     }
 
+    /// Whether it was created by a clock that was ahead, so that its validity has not begun.
+    fn is_from_the_future(&self, now: SystemTime) -> bool {
+        self.created() > now + DAY
+    }
+
     /// Issues a server certificate for these DNS names. It is valid for as long as the authority.
     pub fn issue(&self, names: &[String]) -> Result<Leaf> {
         let issuer_params = authority_params(&self.name, self.created());
@@ -117,24 +125,33 @@ pub fn rotate(
     mut authorities: Vec<CertificateAuthority>,
     now: SystemTime,
 ) -> Result<Vec<CertificateAuthority>> {
-    authorities.retain(|authority| authority.age(now) < LIFETIME);
-
-    let needs_successor = authorities
-        .last()
-        .is_none_or(|newest| newest.age(now) >= SUCCESSOR_AGE);
+    let has_signer = authorities
+        .iter()
+        .any(|authority| (SIGNING_AGE..LIFETIME).contains(&authority.age(now)));
+    if has_signer {
+        authorities.retain(|authority| authority.age(now) < LIFETIME);
+    }
+    let is_young = |authority: &CertificateAuthority| {
+        !authority.is_from_the_future(now) && authority.age(now) < SUCCESSOR_AGE
+    };
+    let needs_successor = !authorities.iter().any(is_young);
     if needs_successor {
         authorities.push(CertificateAuthority::new(now)?);
     }
     Ok(authorities)
 }
 
-/// Returns the newest authority that is old enough to sign, or the oldest if none is. `authorities`
-/// must come from [`rotate`], so that it is not empty.
+/// Of the valid authorities, returns the last that is old enough to sign, or the first if none is.
+/// `authorities` must come from [`rotate`], so that one is valid.
 pub fn signer(authorities: &[CertificateAuthority], now: SystemTime) -> &CertificateAuthority {
-    authorities
-        .iter()
-        .rfind(|authority| authority.age(now) >= SIGNING_AGE)
-        .unwrap_or(&authorities[0])
+    let is_valid = |authority: &&CertificateAuthority| {
+        !authority.is_from_the_future(now) && authority.age(now) < LIFETIME
+    };
+    let mut valid = authorities.iter().filter(is_valid);
+    let old_enough = valid
+        .clone()
+        .rfind(|authority| authority.age(now) >= SIGNING_AGE);
+    old_enough.or(valid.next()).unwrap_or(&authorities[0])
 }
 
 #[cfg(test)]
@@ -171,6 +188,23 @@ mod tests {
                 now,
             )
             .is_ok()
+    }
+
+    #[test]
+    fn after_a_jump_of_the_clock_the_old_bundle_still_works() {
+        let now = SystemTime::now();
+        let before = rotate(Vec::new(), now).unwrap();
+        for wrong_time in [now + 200 * DAY, now + 3650 * DAY, now - 3650 * DAY] {
+            let meanwhile = rotate(before.clone(), wrong_time).unwrap();
+            let after = rotate(meanwhile, now).unwrap();
+            let leaf = signer(&after, now).issue(&["modelcache".into()]).unwrap();
+            assert!(trusts(&before, &leaf, now));
+        }
+
+        let installed_ahead = rotate(Vec::new(), now + 3650 * DAY).unwrap();
+        let after = rotate(installed_ahead, now).unwrap();
+        let leaf = signer(&after, now).issue(&["modelcache".into()]).unwrap();
+        assert!(trusts(&after, &leaf, now));
     }
 
     /// The authorities of one day, and a certificate that was issued on that day.

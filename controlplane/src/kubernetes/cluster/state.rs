@@ -6,10 +6,13 @@ use k8s_openapi::api::{
     admissionregistration::v1::MutatingWebhookConfiguration,
     apps::v1::DaemonSet,
     batch::v1::Job,
-    core::v1::{ConfigMap, Event, Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod},
+    core::v1::{
+        ConfigMap, Event, Namespace, Node, ObjectReference, PersistentVolume,
+        PersistentVolumeClaim, Pod,
+    },
     storage::v1::StorageClass,
 };
-use kube::{ResourceExt, core::PartialObjectMeta};
+use kube::{Resource, ResourceExt, core::PartialObjectMeta};
 use modelcache_manifest::ModelKey;
 
 use super::{
@@ -98,6 +101,22 @@ impl ClusterState {
                 self.models
                     .get(key.namespace.as_str(), key.name.as_str())?
                     .any(),
+            )
+        }
+    }
+
+    pub fn model_reference(&self, key: &ModelKey) -> Option<ObjectReference> {
+        if key.is_cluster_wide() {
+            Some(
+                self.cluster_models
+                    .named(key.name.as_str())?
+                    .object_ref(&()),
+            )
+        } else {
+            Some(
+                self.models
+                    .get(key.namespace.as_str(), key.name.as_str())?
+                    .object_ref(&()),
             )
         }
     }

@@ -50,19 +50,27 @@ pub fn of_model(model: &ModelKey, cluster: &ClusterState) -> MountedNames {
     let mut mounted = MountedNames::default();
     let volumes = cluster.volumes.with(Term::Model(model.clone()));
     for pod in volumes.flat_map(|volume| cluster.model_pods.with(Term::Volume(volume.name_any()))) {
-        for mount in model_mounts(pod, cluster) {
-            if mount.model != *model {
-                continue;
-            }
-            let names = mounted_names(pod, &mount).filter(|name| link::is_mountable(name));
-            let names: Vec<_> = names.map(String::from).collect();
-            mounted.anywhere.extend(names.clone());
-            if let Some(Ok(node)) = pod.node().map(str::parse) {
-                mounted.by_node.entry(node).or_default().extend(names);
-            }
+        let names = names_of_model(pod, model, cluster).filter(|name| link::is_mountable(name));
+        let names: Vec<_> = names.map(String::from).collect();
+        mounted.anywhere.extend(names.clone());
+        if let Some(Ok(node)) = pod.node().filter(|_| !names.is_empty()).map(str::parse) {
+            mounted.by_node.entry(node).or_default().extend(names);
         }
     }
     mounted
+}
+
+/// The names by which one pod mounts the model.
+pub fn names_of_model<'a>(
+    pod: &'a SlimPod,
+    model: &ModelKey,
+    cluster: &ClusterState,
+) -> impl Iterator<Item = &'a str> + use<'a> {
+    let mut mounts = model_mounts(pod, cluster);
+    mounts.retain(|mount| mount.model == *model);
+    mounts
+        .into_iter()
+        .flat_map(|mount| mounted_names(pod, &mount))
 }
 
 fn mounted_names<'a>(

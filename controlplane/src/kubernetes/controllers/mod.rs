@@ -71,7 +71,7 @@ impl Controllers {
             ca_bundle: None,
             groups: GroupController::new(applier.clone()),
             models: ModelController::new(client, settings, engine.clone(), applier.clone()),
-            nodes: NodeController::new(engine.clone()),
+            nodes: NodeController::new(client.clone(), engine.clone()),
             pod_warnings: PodWarnings::new(
                 client.clone(),
                 metrics.writable_mounts.clone(),

@@ -13,6 +13,7 @@ use super::Blob;
 use crate::{
     Store,
     fs::{self, IoContext},
+    space::Footprint,
 };
 
 /// Which blob a fetch key led to, and where it came from. It lets a later download be skipped.
@@ -80,6 +81,9 @@ impl FetchLock {
     pub(crate) fn record(&self, provenance: &Provenance) -> Result<()> {
         let path = self.store.layout.provenance(self.key);
         let content = serde_json::to_vec(provenance).context("write", &path)?;
+        if fs::length(&path) == 0 {
+            self.store.bookkeeping.add(Footprint::of_file(0));
+        }
         self.file.set_len(0).context("write", &path)?;
         self.file.write_all_at(&content, 0).context("write", &path)
     }

@@ -42,6 +42,53 @@ pub struct Leased {
 pub struct Lease {
     leases: Arc<Leases>,
     held: Mutex<HashSet<Resource>>,
+    pub(super) acquired: Arc<Acquired>,
+}
+
+/// What has been stored or verified for one revision. It may outlast a lease, so that a later
+/// attempt reads nothing twice, and a refused revision can be removed whole.
+#[derive(Default)]
+pub struct Acquired(Mutex<AcquiredSets>);
+
+#[derive(Clone, Default)]
+pub(super) struct AcquiredSets {
+    /// The blobs that were hashed, as they arrived or from the disk.
+    verified: HashSet<Digest>,
+    /// Those of them that were not in the store before.
+    pub stored: HashSet<Digest>,
+    /// The keys whose provenance was written.
+    pub keys: HashSet<FetchKey>,
+}
+
+impl Acquired {
+    pub(super) fn has_verified(&self, sha256: Digest) -> bool {
+        self.0.lock().unwrap().verified.contains(&sha256)
+    }
+
+    pub(super) fn note_verified(&self, sha256: Digest) {
+        self.0.lock().unwrap().verified.insert(sha256);
+    }
+
+    pub(super) fn note_stored(&self, sha256: Digest) {
+        self.note_verified(sha256);
+        self.0.lock().unwrap().stored.insert(sha256);
+    }
+
+    pub(super) fn note_key(&self, key: FetchKey) {
+        self.0.lock().unwrap().keys.insert(key);
+    }
+
+    pub(super) fn take(&self) -> AcquiredSets {
+        std::mem::take(&mut self.0.lock().unwrap())
+    }
+
+    fn add(&self, other: &Self) {
+        let other = other.0.lock().unwrap().clone();
+        let mut sets = self.0.lock().unwrap();
+        sets.verified.extend(other.verified);
+        sets.stored.extend(other.stored);
+        sets.keys.extend(other.keys);
+    }
 }
 
 impl Leases {
@@ -84,10 +131,11 @@ impl Leases {
 }
 
 impl Lease {
-    pub(super) fn new(leases: Arc<Leases>) -> Self {
+    pub(super) fn new(leases: Arc<Leases>, acquired: Arc<Acquired>) -> Self {
         let lease = Self {
             leases,
             held: Mutex::default(),
+            acquired,
         };
         lease.hold(Resource::Since(SystemTime::now() - FILE_CLOCK_LAG));
         lease
@@ -98,12 +146,13 @@ impl Lease {
         self.hold(Resource::Key(key));
     }
 
-    pub(super) fn hold_blob(&self, sha256: Digest) {
+    pub(crate) fn hold_blob(&self, sha256: Digest) {
         self.hold(Resource::Blob(sha256));
     }
 
     /// Takes over the keys and blobs that `other` holds.
     pub fn merge(&self, mut other: Self) {
+        self.acquired.add(&other.acquired);
         for resource in other.held.get_mut().unwrap().iter() {
             if !matches!(resource, Resource::Since(_)) {
                 self.hold(*resource);

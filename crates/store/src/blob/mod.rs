@@ -5,11 +5,13 @@
 //! The commit records a [`Provenance`], which leads from the key to the blob from then on. A
 //! [`Lease`] keeps a partial file or a blob from eviction until a model's folder links to it.
 
+mod checks;
 mod fetch_lock;
 mod lease;
 mod partial;
 mod partial_data;
 mod pieces;
+mod removal;
 pub(crate) mod stamp;
 #[cfg(test)]
 mod tests;
@@ -20,8 +22,8 @@ mod write_back;
 use std::{
     fs::File,
     io::{self, Read},
-    os::unix::fs::MetadataExt,
     path::Path,
+    sync::Arc,
     time::Duration,
 };
 
@@ -29,7 +31,7 @@ use modelcache_manifest::{Checksum, Digest, Error, FetchKey, RelPath, Result};
 
 pub use self::{
     fetch_lock::{FetchLock, Provenance},
-    lease::{Lease, Leased},
+    lease::{Acquired, Lease, Leased},
     partial::Partial,
     partial_data::PartialData,
     pieces::{Piece, PieceFiles, SalvageSource},
@@ -42,7 +44,6 @@ use crate::{
     Store,
     fs::{self, IoContext},
     hash::{Checksummer, FileHasher, PIECE_BYTES},
-    layout,
 };
 
 /// An import tries a fetch lock this often while someone else holds it.
@@ -87,7 +88,12 @@ impl<'a> Blobs<'a> {
 
     /// Starts a lease that holds nothing yet.
     pub fn lease(&self) -> Lease {
-        Lease::new(self.store.leases.clone())
+        self.lease_with(Arc::default())
+    }
+
+    /// Like [`Self::lease`], for a further attempt at the same revision.
+    pub fn lease_with(&self, acquired: Arc<Acquired>) -> Lease {
+        Lease::new(self.store.leases.clone(), acquired)
     }
 
     /// All that this process's leases hold now. That includes the blob that a leased key leads to,
@@ -120,6 +126,7 @@ impl<'a> Blobs<'a> {
     }
 
     /// Finds the intact blob that the key leads to, if it is as expected, and adds it to the lease.
+    /// It is not read, so [`Self::recheck`] must pass before it is published.
     pub fn find(&self, key: FetchKey, expected: &Expected, lease: &Lease) -> Option<Blob> {
         let provenance = self.provenance(key)?;
         let blob = provenance.blob();
@@ -134,8 +141,9 @@ impl<'a> Blobs<'a> {
         Some(blob)
     }
 
+    /// A blob that cannot be checked counts as absent, which costs only its download.
     fn is_intact(&self, blob: Blob) -> bool {
-        stamp::is_intact(&self.store.layout.blob(blob.sha256), blob)
+        stamp::is_intact(&self.store.layout.blob(blob.sha256), blob).unwrap_or(false)
     }
 
     fn is_as_expected(&self, provenance: &Provenance, expected: &Expected) -> bool {
@@ -174,7 +182,7 @@ impl<'a> Blobs<'a> {
     }
 
     /// Stores `content`, unless its key leads to a blob already. The blob is added to the lease.
-    pub fn import(&self, import: Import, mut content: impl Read, lease: &Lease) -> Result<Blob> {
+    pub fn import(&self, import: Import, content: impl Read, lease: &Lease) -> Result<Blob> {
         lease.hold_key(import.key);
         let lock = loop {
             match self.try_lock(import.key)? {
@@ -182,10 +190,27 @@ impl<'a> Blobs<'a> {
                 None => std::thread::sleep(LOCK_POLL_INTERVAL),
             }
         };
-        if let Some(blob) = self.find(import.key, &Expected::default(), lease) {
+        if let Some(blob) = self.find(import.key, &Expected::default(), lease)
+            && self.recheck(blob, lease)?
+        {
             return Ok(blob);
         }
 
+        let key = import.key;
+        let outcome = self.write(lock, import, content, lease);
+        if outcome.is_err() {
+            let _ = self.store.space().release([key]);
+        }
+        outcome
+    }
+
+    fn write(
+        &self,
+        lock: FetchLock,
+        import: Import,
+        mut content: impl Read,
+        lease: &Lease,
+    ) -> Result<Blob> {
         let mut partial = Partial::open(lock, import.size, false)?;
         let mut hasher = FileHasher::default();
         let capacity = import.size.unwrap_or(u64::MAX).min(PIECE_BYTES as u64);
@@ -219,7 +244,7 @@ impl<'a> Blobs<'a> {
     pub(crate) fn link(&self, file: &Path, blob: Blob, table: &[u8], lease: &Lease) -> Result<()> {
         let layout = &self.store.layout;
         lease.hold_blob(blob.sha256);
-        if self.is_intact(blob) {
+        if self.can_share(blob, lease) {
             return Ok(());
         }
         if !table.is_empty() {
@@ -229,7 +254,9 @@ impl<'a> Blobs<'a> {
 
         let scratch = layout.scratch();
         std::fs::hard_link(file, &scratch).context("write", &layout.blob(blob.sha256))?;
-        self.rename_into_place(&scratch, blob.sha256)
+        self.rename_into_place(&scratch, blob.sha256)?;
+        lease.acquired.note_stored(blob.sha256);
+        Ok(())
     }
 
     /// Gives a verified and synced file its name as a blob.
@@ -238,108 +265,5 @@ impl<'a> Blobs<'a> {
         self.store.usage.track(&path, || {
             std::fs::rename(file, &path).context("write", &path)
         })
-    }
-
-    /// Reads all of a blob, and returns whether it is right. A corrupt one is quarantined.
-    pub fn scrub(&self, sha256: Digest) -> Result<bool> {
-        let path = self.store.layout.blob(sha256);
-        let Ok(file) = File::open(&path) else {
-            return Ok(false);
-        };
-        if self.verify(&file, sha256, Effort::ONE_THREAD) {
-            return Ok(true);
-        }
-        let inode = file.metadata().ok().map(|found| found.ino());
-        self.quarantine(&path, sha256, inode)?;
-        Ok(false)
-    }
-
-    /// Reads all of `file`, whatever its date, and compares it with the digest. If the file is
-    /// right and its piece table is wrong, the table is rewritten.
-    pub(crate) fn verify(&self, file: &File, sha256: Digest, effort: Effort) -> bool {
-        let table_path = self.store.layout.table(sha256);
-        let table = std::fs::read(&table_path).unwrap_or_default();
-        if verify::matches_table(file, sha256, &table, effort) {
-            return true;
-        }
-
-        let (found, table) = hash_with_table(file, effort);
-        if found.sha256 != sha256 {
-            return false;
-        }
-        let rewrite = || {
-            let _activity = self.store.begin()?;
-            fs::replace(&table_path, &table, &self.store.layout.scratch())
-        };
-        if let Err(error) = rewrite() {
-            tracing::warn!("a damaged piece table stays: {error}");
-        }
-        true
-    }
-
-    /// Marks the file at `path` as corrupt, and removes the blob if it is the same file. Only the
-    /// file with this inode is touched, since a repair may have replaced it meanwhile.
-    pub(crate) fn quarantine(&self, path: &Path, sha256: Digest, inode: Option<u64>) -> Result<()> {
-        let has_inode = |path: &Path| {
-            path.symlink_metadata()
-                .is_ok_and(|found| Some(found.ino()) == inode)
-        };
-        if has_inode(path) {
-            stamp::mark_corrupt(path)?;
-        }
-        let blob = self.store.layout.blob(sha256);
-        if has_inode(&blob) {
-            self.store.usage.track(&blob, || fs::remove(&blob))?;
-        }
-        Ok(())
-    }
-
-    /// Removes a blob and its table. Returns false, and removes nothing, if the blob is leased.
-    pub(crate) fn remove(&self, sha256: Digest) -> Result<bool> {
-        let path = self.store.layout.blob(sha256);
-        // A large file's blocks are freed when it is closed, so that happens outside the locks.
-        let _open = File::open(&path);
-        self.store.usage.track(&path, || {
-            self.store.leases.unless_blob_is_leased(sha256, || {
-                fs::remove(&self.store.layout.table(sha256))?;
-                fs::remove(&path)
-            })
-        })
-    }
-
-    /// Removes a partial file. Returns false, and removes nothing, if it is leased or being
-    /// written.
-    pub(crate) fn remove_partial(&self, key: FetchKey) -> Result<bool> {
-        if self.store.leases.has_key(key) {
-            return Ok(false);
-        }
-        let Some(_lock) = self.try_lock(key)? else {
-            return Ok(false);
-        };
-        fs::remove(&self.store.layout.partial_table(key))?;
-        fs::remove(&self.store.layout.partial(key))?;
-        Ok(true)
-    }
-
-    /// Removes the provenance of each key that is not leased, and has neither blob nor partial
-    /// file.
-    pub(crate) fn remove_stale_provenance(&self) -> Result<()> {
-        let layout = &self.store.layout;
-        for key in layout::names_in(&layout.provenances())? {
-            let has_blob = || {
-                self.provenance(key)
-                    .is_some_and(|found| layout.blob(found.sha256).exists())
-            };
-            let is_stale =
-                || !self.store.leases.has_key(key) && !layout.partial(key).exists() && !has_blob();
-            // The second check is under the lock, since a download may have ended meanwhile.
-            if is_stale()
-                && let Some(_lock) = self.try_lock(key)?
-                && is_stale()
-            {
-                fs::remove(&layout.provenance(key))?;
-            }
-        }
-        Ok(())
     }
 }

@@ -2,10 +2,11 @@
 
 use std::{fs::File, os::unix::fs::FileExt, sync::Arc, time::Duration};
 
-use modelcache_manifest::{Error, Reason, Result};
+use modelcache_manifest::{Error, FetchKey, Reason, Result};
 
 use super::{FetchLock, Lease, PartialData, PieceFiles, PieceRun, Provenance, verify};
 use crate::{
+    Store,
     fs::{self, IoContext},
     hash::{Midstate, PIECE_BYTES},
 };
@@ -59,9 +60,10 @@ impl Partial {
     }
 
     /// Gives back the space of a key's partial file that holds no resumable bytes.
-    pub(crate) fn trim(lock: FetchLock) -> Result<()> {
-        let data = lock.store.layout.partial(lock.key);
-        let table = lock.store.layout.partial_table(lock.key);
+    /// The caller keeps others from the key.
+    pub(crate) fn trim(store: &Store, key: FetchKey) -> Result<()> {
+        let data = store.layout.partial(key);
+        let table = store.layout.partial_table(key);
         let recorded = fs::length(&table) / Midstate::BYTES as u64 * PIECE_BYTES as u64;
         let kept = recorded.min(fs::length(&data));
         let written_at = table.metadata().and_then(|found| found.modified());
@@ -156,7 +158,7 @@ impl Partial {
     }
 
     /// Stores the file under its digest, which the caller has verified, and adds it to the lease.
-    /// If that blob exists already, it is shared.
+    /// If that blob exists already, and is still right, it is shared.
     pub fn commit(self, provenance: &Provenance, lease: &Lease) -> Result<()> {
         if self.length != provenance.size {
             let message = format!(
@@ -172,7 +174,8 @@ impl Partial {
         } = &self.files;
         lease.hold_blob(provenance.sha256);
         self.lock.record(provenance)?;
-        if store.blobs().is_intact(provenance.blob()) {
+        if store.blobs().can_share(provenance.blob(), lease) {
+            lease.acquired.note_key(self.lock.key);
             fs::remove(table_path)?;
             return fs::remove(data_path);
         }
@@ -189,6 +192,8 @@ impl Partial {
         store
             .blobs()
             .rename_into_place(data_path, provenance.sha256)?;
+        lease.acquired.note_stored(provenance.sha256);
+        lease.acquired.note_key(self.lock.key);
         let stored = store.blobs().pieces(provenance.sha256);
         super::stamp::apply(data).context("protect", &stored.data)?;
         if self.table.is_some() {

@@ -18,8 +18,12 @@ use crate::{
     Store,
     fs::{self, IoContext},
     hash::PIECE_BYTES,
-    space::Reservation,
+    space::{Needs, Reservation},
 };
+
+/// A file of up to this size reserves nothing for itself. A download has reserved all its files
+/// beforehand, and an archive checks the budget once for many small ones.
+const MAX_UNRESERVED_BYTES: u64 = 64 << 10;
 
 /// A byte counts as part of the file only once its [`Partial`](super::Partial) has recorded it. It
 /// must not be written again after it was hashed.
@@ -96,9 +100,11 @@ impl PartialData {
 
     /// A file of unknown size reserves space as it grows.
     fn reserve(&self, size: u64) -> Result<()> {
-        if size > self.reserved.load(Relaxed) {
+        if size > self.reserved.load(Relaxed).max(MAX_UNRESERVED_BYTES) {
             let key = self.key;
-            self.store.space().reserve(&[Reservation { key, size }])?;
+            self.store
+                .space()
+                .reserve(&Needs::of_files([Reservation { key, size }]))?;
             self.reserved.fetch_max(size, Relaxed);
         }
         Ok(())

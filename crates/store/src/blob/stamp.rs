@@ -47,25 +47,23 @@ pub fn mark_corrupt(path: &Path) -> Result<()> {
 
 /// Whether `path` has the blob's content. Only a file with an unknown date, as after a plain copy
 /// of the cache, is read to find out.
-pub fn is_intact(path: &Path, blob: Blob) -> bool {
-    let Ok(found) = path.symlink_metadata() else {
-        return false;
+pub fn is_intact(path: &Path, blob: Blob) -> Result<bool> {
+    let Some(found) = fs::metadata(path)? else {
+        return Ok(false);
     };
     if !found.is_file() || found.len() != blob.size || is_dated(&found, CORRUPT) {
-        return false;
+        return Ok(false);
     }
     if is_stamped(&found) {
-        return true;
+        return Ok(true);
     }
 
-    let Ok(file) = File::open(path) else {
-        return false;
-    };
-    let (hashed, _) = hash_with_table(&file, Effort::ONE_THREAD);
+    let file = File::open(path).context("open", path)?;
+    let (hashed, _) = hash_with_table(&file, Effort::ONE_THREAD).context("read", path)?;
     if hashed.sha256 != blob.sha256 {
-        return false;
+        return Ok(false);
     }
     // If this fails, the next check reads the file again.
     let _ = apply(&file);
-    true
+    Ok(true)
 }

@@ -3,7 +3,7 @@
 
 use std::{
     fs::File,
-    io::Read,
+    io::{self, Read},
     os::unix::fs::FileExt,
     sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
 };
@@ -14,6 +14,8 @@ use crate::hash::{FileHasher, Hashed, Midstate, PIECE_BYTES, best_lane_count};
 
 /// This much is read of each piece in turn. The slices of all lanes fit the processor's cache.
 const SLICE_BYTES: usize = 64 << 10;
+
+const MAX_THREADS: usize = 16;
 
 /// How much of the machine a verification may use.
 #[derive(Clone, Copy)]
@@ -28,18 +30,23 @@ impl Effort<'_> {
         threads: 1,
         on_read: &|_| (),
     };
+
+    pub fn all_cores() -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Self {
+            threads: cores.min(MAX_THREADS),
+            ..Self::ONE_THREAD
+        }
+    }
 }
 
-/// Hashes a file to its end, or to the first read error, and also returns its piece table.
-pub fn hash_with_table(file: &File, effort: Effort) -> (Hashed, Vec<u8>) {
+/// Hashes a file to its end, and also returns its piece table.
+pub fn hash_with_table(file: &File, effort: Effort) -> io::Result<(Hashed, Vec<u8>)> {
     let mut hasher = FileHasher::default();
     let mut table = Vec::new();
     let mut piece = Vec::with_capacity(PIECE_BYTES);
-    while file
-        .take(PIECE_BYTES as u64)
-        .read_to_end(&mut piece)
-        .is_ok()
-    {
+    loop {
+        file.take(PIECE_BYTES as u64).read_to_end(&mut piece)?;
         let Some(after) = hasher.add(&piece) else {
             break;
         };
@@ -47,7 +54,7 @@ pub fn hash_with_table(file: &File, effort: Effort) -> (Hashed, Vec<u8>) {
         table.extend(after.to_bytes());
         piece.clear();
     }
-    (hasher.finish(), table)
+    Ok((hasher.finish(), table))
 }
 
 /// Full pieces that follow one another in a file, with their entries of the table.
@@ -155,7 +162,7 @@ mod tests {
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(&content).unwrap();
         file.rewind().unwrap();
-        let (hashed, table) = hash_with_table(&file, Effort::ONE_THREAD);
+        let (hashed, table) = hash_with_table(&file, Effort::ONE_THREAD).unwrap();
         let effort = Effort {
             threads: 2,
             ..Effort::ONE_THREAD

@@ -69,7 +69,8 @@ impl<'a> ModelDir<'a> {
         fs::create_folders(&self.path())
     }
 
-    pub fn record(&self, revision: &str) -> Option<Record> {
+    /// Returns `None` if the record is missing or damaged.
+    pub fn record(&self, revision: &str) -> Result<Option<Record>> {
         fs::read_json(&self.store.layout.record(self.id, revision))
     }
 
@@ -92,23 +93,25 @@ impl<'a> ModelDir<'a> {
     }
 
     pub fn set_current(&self, revision: &str) -> Result<()> {
-        self.set_link(CURRENT, revision)
+        self.set_link(CURRENT, revision)?;
+        Ok(())
     }
 
     /// Points the link `name` at a published revision. Only `current` ever moves, since any other
-    /// link is the only evidence of which revision a pod has mounted.
-    pub fn set_link(&self, name: &str, revision: &str) -> Result<()> {
+    /// link is the only evidence of which revision a pod has mounted. Returns whether it changed.
+    pub fn set_link(&self, name: &str, revision: &str) -> Result<bool> {
         if self
             .target_of(name)
             .is_some_and(|target| target == revision || name != CURRENT)
         {
-            return Ok(());
+            return Ok(false);
         }
         let _activity = self.store.begin()?;
         let link = self.store.layout.scratch();
         std::os::unix::fs::symlink(revision, &link).context("create", &link)?;
         self.date_target_of(name)?;
-        fs::rename_durably(&link, &self.path().join(name))
+        fs::rename_durably(&link, &self.path().join(name))?;
+        Ok(true)
     }
 
     pub fn clear_current(&self) -> Result<()> {
@@ -141,7 +144,7 @@ impl<'a> ModelDir<'a> {
             commit: revision.commit.clone(),
         };
         let path = self.store.layout.notice(self.id, &revision.pin.revision());
-        if fs::read_json(&path).as_ref() == Some(&notice) {
+        if fs::read_json(&path)?.as_ref() == Some(&notice) {
             return Ok(());
         }
         let _activity = self.store.begin()?;
@@ -186,7 +189,7 @@ impl<'a> ModelDir<'a> {
     /// name did. A namespace is deleted only after its pods, so no pod has those revisions mounted.
     pub fn set_tenant(&self, tenant: &str) -> Result<()> {
         let path = self.store.layout.tenant(self.id);
-        let earlier: Option<String> = fs::read_json(&path);
+        let earlier: Option<String> = fs::read_json(&path)?;
         if tenant.is_empty() || earlier.as_deref() == Some(tenant) {
             return Ok(());
         }
@@ -199,6 +202,24 @@ impl<'a> ModelDir<'a> {
         }
         fs::create_folders(&self.store.layout.records_of(self.id))?;
         self.store.write_json(&path, &tenant)
+    }
+
+    /// Removes the folder and its records' folder, if the model has left nothing in them.
+    pub fn remove_if_empty(&self) -> Result<()> {
+        let records = self.store.layout.records_of(self.id);
+        let _lock = self.store.lock("publish")?;
+        let is_progress = |path: &PathBuf| path.ends_with(PROGRESS);
+        if !fs::entries(&self.path())?.iter().all(is_progress) || !fs::entries(&records)?.is_empty()
+        {
+            return Ok(());
+        }
+        fs::remove(&self.store.layout.tenant(self.id))?;
+        for folder in [records, self.path()] {
+            fs::remove(&folder)?;
+            // The namespace's folder goes with its last model.
+            let _ = folder.parent().map(std::fs::remove_dir);
+        }
+        Ok(())
     }
 
     pub(super) fn published(&self) -> Result<Vec<Published>> {

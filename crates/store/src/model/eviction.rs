@@ -86,7 +86,9 @@ impl<'a> Eviction<'a> {
         let scratch = folder.as_ref().map(Withdrawn::move_out).transpose()?;
         self.store.model(model).remove_notice(name)?;
         fs::remove(&layout.scrubbed(model, name))?;
+        fs::remove(&layout.pin(model, name))?;
         fs::remove(&layout.record(model, name))?;
+        self.store.bookkeeping.invalidate();
         if stored.revision.is_some() {
             fs::sync_folder(&layout.records_of(model))?;
         }

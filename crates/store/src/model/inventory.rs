@@ -13,7 +13,7 @@ use std::{
 use modelcache_manifest::{Digest, FetchKey, Result, Revision};
 
 use super::{Published, Record, dir::name_of};
-use crate::{ModelId, Store, fs};
+use crate::{ModelId, Store, fs, space::Footprint};
 
 /// All that takes space in a cache folder. Evictions are planned from it.
 #[derive(Default)]
@@ -33,6 +33,8 @@ pub struct StoredRevision {
     pub published: Option<Published>,
     /// Its blobs, archives included, sorted and each once.
     pub blobs: Vec<Digest>,
+    /// What it takes apart from its blobs.
+    pub footprint: Footprint,
     pub last_used: SystemTime,
     /// Some process holds a `flock` on its folder.
     pub is_locked: bool,
@@ -79,18 +81,31 @@ impl<'a> Models<'a> {
         Ok(records)
     }
 
-    fn all_records(&self) -> Result<Vec<(ModelId, Record)>> {
-        let mut records = Vec::new();
+    /// Every model that has a folder, even an empty one.
+    pub fn ids(&self) -> Result<Vec<ModelId>> {
+        let folders = model_folders_in(&self.store.layout.models())?;
+        Ok(folders.into_iter().map(|(model, _)| model).collect())
+    }
+
+    pub(crate) fn record_paths(&self) -> Result<Vec<(ModelId, PathBuf)>> {
+        let mut paths = Vec::new();
         for (model, folder) in model_folders_in(&self.store.layout.records())? {
             for path in fs::entries(&folder)? {
                 if path
                     .extension()
                     .is_some_and(|extension| extension == "json")
-                    && let Some(record) = fs::read_json::<Record>(&path)
                 {
-                    records.push((model.clone(), record));
+                    paths.push((model.clone(), path));
                 }
             }
+        }
+        Ok(paths)
+    }
+
+    fn all_records(&self) -> Result<Vec<(ModelId, Record)>> {
+        let mut records = Vec::new();
+        for (model, path) in self.record_paths()? {
+            records.extend(fs::read_json::<Record>(&path)?.map(|record| (model, record)));
         }
         records.sort_by_cached_key(|(model, record)| (model.clone(), record.name()));
         Ok(records)
@@ -107,6 +122,7 @@ impl<'a> Models<'a> {
             stored.blobs = files.map(|file| file.sha256).collect();
             stored.blobs.sort();
             stored.blobs.dedup();
+            stored.footprint = record.footprint();
             stored.revision = Some(record.revision);
         }
         for published in self.published()? {
@@ -131,6 +147,7 @@ impl<'a> Models<'a> {
             revision: None,
             published: None,
             blobs: Vec::new(),
+            footprint: Footprint::default(),
             last_used: record
                 .and_then(|found| found.modified())
                 .unwrap_or(UNIX_EPOCH),

@@ -1,17 +1,34 @@
 //! Makes a revision visible, all at once: first its record, then its folder by one rename.
 
-use std::{io::ErrorKind, path::Path};
+use std::{
+    collections::HashMap,
+    io::ErrorKind,
+    path::{Path, PathBuf},
+};
 
-use modelcache_manifest::{Error, Reason, Result, SealedFile};
+use modelcache_manifest::{Digest, Error, Reason, Result, SealedFile};
 
 use super::RevisionDir;
 use crate::{
     Store,
     blob::stamp,
     fs::{self, IoContext},
+    space::{Footprint, Needs},
 };
 
 pub(super) fn publish(revision: &RevisionDir) -> Result<()> {
+    // A new folder is built before the lock is taken, since that is slow for a large revision.
+    let staged = revision.store.layout.scratch();
+    let mut outcome = Ok(());
+    if !revision.actual_path().is_dir() {
+        outcome = stage(revision, &staged);
+    }
+    let outcome = outcome.and_then(|()| commit(revision, &staged));
+    let _ = fs::remove(&staged);
+    outcome
+}
+
+fn commit(revision: &RevisionDir, staged: &Path) -> Result<()> {
     let RevisionDir {
         store,
         model,
@@ -20,7 +37,7 @@ pub(super) fn publish(revision: &RevisionDir) -> Result<()> {
     let _lock = store.lock("publish")?;
     let name = record.name();
     let existing = revision.actual_path();
-    let earlier = store.model(model).record(&name);
+    let earlier = store.model(model).record(&name)?;
     if existing.is_dir()
         && earlier
             .as_ref()
@@ -38,27 +55,28 @@ pub(super) fn publish(revision: &RevisionDir) -> Result<()> {
         fs::create_folders(&store.layout.records_of(model))?;
         store.write_json(&store.layout.record(model, &name), record)?;
     }
+    if earlier.is_none() {
+        store.bookkeeping.add(record.footprint());
+    }
     if existing.is_dir() {
         repair(revision, &existing)?;
     } else {
-        create(revision)?;
+        create(revision, staged)?;
     }
     store.model(model).note_use(&name);
     Ok(())
 }
 
-fn create(revision: &RevisionDir) -> Result<()> {
+fn create(revision: &RevisionDir, staged: &Path) -> Result<()> {
+    // The folder that was there before the lock was taken may have been evicted since.
+    if !staged.is_dir() {
+        stage(revision, staged)?;
+    }
     let folder = revision.path();
     revision.store.model(revision.model).create()?;
     // The `flock` command leaves an empty file where it finds no folder.
     fs::remove(&folder)?;
-
-    let staged = revision.store.layout.scratch();
-    let outcome = stage(revision, &staged).and_then(|()| fs::rename_durably(&staged, &folder));
-    if outcome.is_err() {
-        let _ = fs::remove(&staged);
-    }
-    outcome
+    fs::rename_durably(staged, &folder)
 }
 
 /// Builds the folder at a scratch path, and syncs all that it depends on.
@@ -73,8 +91,9 @@ fn stage(revision: &RevisionDir, staged: &Path) -> Result<()> {
     for folder in &folders {
         fs::create_folder(folder)?;
     }
+    let mut linker = Linker::new(revision.store);
     for file in revision.record.files() {
-        link(revision.store, file, &staged.join(&file.path))?;
+        linker.link(file, &staged.join(&file.path))?;
     }
     for folder in &folders {
         fs::sync_folder(folder)?;
@@ -87,9 +106,9 @@ fn stage(revision: &RevisionDir, staged: &Path) -> Result<()> {
 fn repair(revision: &RevisionDir, folder: &Path) -> Result<()> {
     for file in revision.record.files() {
         let path = folder.join(&file.path);
-        if !stamp::is_intact(&path, file.into()) {
+        if !stamp::is_intact(&path, file.into())? {
             let scratch = revision.store.layout.scratch();
-            link(revision.store, file, &scratch)?;
+            Linker::new(revision.store).link(file, &scratch)?;
             fs::create_folders(path.parent().unwrap_or(folder))?;
             fs::rename_durably(&scratch, &path)?;
         }
@@ -100,21 +119,41 @@ fn repair(revision: &RevisionDir, folder: &Path) -> Result<()> {
     Ok(())
 }
 
-fn link(store: &Store, file: &SealedFile, to: &Path) -> Result<()> {
-    let blob = store.layout.blob(file.sha256);
-    if !stamp::is_intact(&blob, file.into()) {
-        let message = format!(
-            "the stored copy of {} was changed or removed from outside; try again",
-            file.path
-        );
-        return Err(Error::new(Reason::CacheUnusable, message));
-    }
-    match std::fs::hard_link(&blob, to) {
-        // ext4 allows 65,000 links, and a model may have more empty files than that.
-        Err(error) if error.kind() == ErrorKind::TooManyLinks => {
-            std::fs::copy(&blob, to).context("copy to", to)?;
-            stamp::apply_and_sync(to).context("copy to", to)
+struct Linker<'a> {
+    store: &'a Store,
+    /// A copy of each blob that can have no more links. ext4 allows 65,000, and a model may have
+    /// more equal files than that.
+    copies: HashMap<Digest, PathBuf>,
+}
+
+impl<'a> Linker<'a> {
+    fn new(store: &'a Store) -> Self {
+        Self {
+            store,
+            copies: HashMap::new(),
         }
-        linked => linked.context("link", to),
+    }
+
+    fn link(&mut self, file: &SealedFile, to: &Path) -> Result<()> {
+        let blob = self.store.layout.blob(file.sha256);
+        if !stamp::is_intact(&blob, file.into())? {
+            let message = format!(
+                "the stored copy of {} was changed or removed from outside; try again",
+                file.path
+            );
+            return Err(Error::new(Reason::CacheUnusable, message));
+        }
+        match std::fs::hard_link(self.copies.get(&file.sha256).unwrap_or(&blob), to) {
+            Err(error) if error.kind() == ErrorKind::TooManyLinks => {
+                self.store.space().check(&Needs {
+                    files: Vec::new(),
+                    revision: Footprint::of_file(file.size),
+                })?;
+                std::fs::copy(&blob, to).context("copy to", to)?;
+                self.copies.insert(file.sha256, to.into());
+                stamp::apply_and_sync(to).context("copy to", to)
+            }
+            linked => linked.context("link", to),
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::time::UNIX_EPOCH;
 use modelcache_manifest::{Pin, Revision, Seal, SealedFile, Traffic, Warning};
 use serde::{Deserialize, Serialize};
 
-use crate::blob::Blob;
+use crate::{blob::Blob, space::Footprint};
 
 /// Says what a revision's folder holds, and where it came from. It holds no secret.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,6 +48,11 @@ impl Record {
     /// The files in the revision's folder.
     pub fn files(&self) -> &[SealedFile] {
         self.unpacked.as_ref().unwrap_or(&self.seal.files)
+    }
+
+    /// What the revision takes apart from its blobs.
+    pub fn footprint(&self) -> Footprint {
+        Footprint::of_revision(self.files().iter().map(|file| &file.path))
     }
 
     /// The revision's name, which is that of its folder.

@@ -3,17 +3,19 @@
 use std::{
     collections::BTreeSet,
     fs::{File, Metadata},
+    io::ErrorKind::{NotADirectory, NotFound},
     os::unix::fs::MetadataExt,
     path::PathBuf,
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use modelcache_manifest::{Digest, RelPath, Result, SealedFile, Warning, loading};
+use modelcache_manifest::{Digest, Error, RelPath, Result, SealedFile, Warning, loading};
 
 use super::{Record, publish};
 use crate::{
     Activity, ModelId, Store,
     blob::{Effort, PieceFiles, SalvageSource, stamp},
+    fs,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +33,21 @@ pub struct CorruptFile {
     pub sha256: Digest,
     /// The inode that was read, if any.
     inode: Option<u64>,
+}
+
+/// A file that could not be read, and so may well be right.
+#[derive(Clone, Debug)]
+pub struct UnreadableFile {
+    pub file: CorruptFile,
+    pub error: Error,
+    /// The disk itself has failed to give its bytes.
+    pub is_media_error: bool,
+}
+
+#[derive(Default)]
+pub struct Findings {
+    pub corrupt: Vec<CorruptFile>,
+    pub unreadable: Vec<UnreadableFile>,
 }
 
 #[derive(Clone, Copy)]
@@ -84,49 +101,67 @@ impl<'a> RevisionDir<'a> {
     }
 
     /// Checks each file's size and date, at the cost of one `stat` each.
-    pub fn inspect(&self) -> Integrity {
+    pub fn inspect(&self) -> Result<Integrity> {
         let folder = self.path();
-        let is_untouched = |file: &SealedFile| {
-            let found = folder.join(&file.path).symlink_metadata();
-            found.is_ok_and(|found| found.is_file() && has_size_and_stamp(&found, file))
-        };
-        if self.record.files().iter().all(is_untouched) {
-            Integrity::Intact
-        } else if folder.is_dir() {
-            Integrity::Changed
-        } else {
-            Integrity::Unpublished
+        for file in self.record.files() {
+            let found = fs::metadata(&folder.join(&file.path))?;
+            if !found.is_some_and(|found| found.is_file() && has_size_and_stamp(&found, file)) {
+                let has_folder = folder.is_dir();
+                return Ok(if has_folder {
+                    Integrity::Changed
+                } else {
+                    Integrity::Unpublished
+                });
+            }
         }
+        Ok(Integrity::Intact)
     }
 
     /// Like [`Self::inspect`], but hashes the files whose date has changed.
-    pub fn is_intact(&self) -> bool {
+    pub fn is_intact(&self) -> Result<bool> {
         let folder = self.path();
-        let mut files = self.record.files().iter();
-        files.all(|file| stamp::is_intact(&folder.join(&file.path), file.into()))
+        for file in self.record.files() {
+            if !stamp::is_intact(&folder.join(&file.path), file.into())? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Reads every byte. It reads what readers get and not the blobs, since after a plain copy of
     /// the cache those are other files.
-    pub fn find_corrupt_files(&self, effort: Effort) -> Vec<CorruptFile> {
+    pub fn find_corrupt_files(&self, effort: Effort) -> Findings {
         let folder = self.path();
-        let mut corrupt = Vec::new();
-        for file in self.record.files() {
-            let path = folder.join(&file.path);
-            let found = path.symlink_metadata().ok().filter(Metadata::is_file);
-            let is_right = found.is_some()
-                && File::open(&path)
-                    .is_ok_and(|opened| self.store.blobs().verify(&opened, file.sha256, effort));
-            if !is_right {
-                let inode = found.map(|found| found.ino());
-                corrupt.push(CorruptFile {
-                    path: file.path.clone(),
-                    sha256: file.sha256,
-                    inode,
-                });
+        let mut findings = Findings::default();
+        for sealed in self.record.files() {
+            let path = folder.join(&sealed.path);
+            let mut file = CorruptFile {
+                path: sealed.path.clone(),
+                sha256: sealed.sha256,
+                inode: None,
+            };
+            let is_right = path.symlink_metadata().and_then(|found| {
+                file.inode = Some(found.ino());
+                Ok(found.is_file()
+                    && self
+                        .store
+                        .blobs()
+                        .verify(&File::open(&path)?, sealed.sha256, effort)?)
+            });
+            match is_right {
+                Ok(true) => {}
+                Ok(false) => findings.corrupt.push(file),
+                Err(error) if matches!(error.kind(), NotFound | NotADirectory) => {
+                    findings.corrupt.push(file)
+                }
+                Err(error) => findings.unreadable.push(UnreadableFile {
+                    file,
+                    is_media_error: fs::is_media_error(&error),
+                    error: fs::describe("read", &path, error),
+                }),
             }
         }
-        corrupt
+        findings
     }
 
     /// The files that are missing or already known to be wrong, also in a hidden folder. It reads
@@ -183,12 +218,18 @@ impl<'a> RevisionDir<'a> {
         self.record.seal.files.iter().map(source).collect()
     }
 
-    /// When all its files were last read: by a scrub, or during their download.
+    /// When all its files were last read: by a scrub, or during their download. A date in the future
+    /// was written by a wrong clock, and counts as long ago.
     pub fn scrubbed_at(&self) -> SystemTime {
         let published_at = self.record.published_at.unwrap_or(0).min(u32::MAX.into());
         let marker = self.store.layout.scrubbed(self.model, &self.record.name());
         let date = marker.metadata().and_then(|found| found.modified());
-        date.unwrap_or(UNIX_EPOCH + Duration::from_secs(published_at))
+        let date = date.unwrap_or(UNIX_EPOCH + Duration::from_secs(published_at));
+        if date > SystemTime::now() {
+            UNIX_EPOCH
+        } else {
+            date
+        }
     }
 
     pub fn note_scrub(&self) {

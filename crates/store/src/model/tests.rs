@@ -204,7 +204,10 @@ impl Fixture {
                     key: key(file),
                     size: SIZES[file] as u64,
                 };
-                store.space().reserve(&[reservation]).unwrap();
+                store
+                    .space()
+                    .reserve(&crate::space::Needs::of_files([reservation]))
+                    .unwrap();
             }
             Step::Publish { revision } => self.apply_publish(store, expected, revision),
             Step::RemoveFile { revision } => {
@@ -323,12 +326,12 @@ impl Fixture {
 
             let record = self.record(revision);
             assert_eq!(
-                store.revision(&self.id, &record).inspect(),
+                store.revision(&self.id, &record).inspect().unwrap(),
                 integrity,
                 "revision {revision}"
             );
             assert_eq!(
-                store.revision(&self.id, &record).is_intact(),
+                store.revision(&self.id, &record).is_intact().unwrap(),
                 should_be_intact
             );
             if should_be_intact {
@@ -388,7 +391,7 @@ fn a_revision_never_changes_its_content() {
 
     assert_eq!(error.reason, Reason::DigestMismatch);
     assert_eq!(
-        store.model(&fixture.id).record(&forged.name()),
+        store.model(&fixture.id).record(&forged.name()).unwrap(),
         Some(fixture.record(0))
     );
 }

@@ -9,17 +9,19 @@
 //! the run, because its files may not have reached the disk.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, hash_map::Entry},
     fs::{File, Metadata, Permissions},
-    os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt},
+    os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
+    rc::Rc,
 };
 
 use modelcache_manifest::{
-    Error, Identity, Name, Pin, Reason, RelPath, Result, Seal, SealedFile, WRITER_FOLDER, Warning,
-    quoted, weights,
+    Error, Filter, Identity, Name, Pin, Reason, RelPath, Result, Seal, SealedFile, WRITER_FOLDER,
+    Warning, quoted, weights,
 };
 
+use super::writer_folder::{Purpose, Size, truncate_file, unusable, walk};
 use crate::{
     Activity, Store,
     blob::{Blob, Effort, Lease, Provenance, hash_with_table, stamp},
@@ -35,8 +37,6 @@ const HUB_CLIENT_METADATA: &str = ".cache/huggingface/";
 pub struct WriterOutput {
     pub seal: Seal,
     pub warnings: Vec<Warning>,
-    /// Keeps the blobs until the revision is published.
-    pub lease: Lease,
 }
 
 /// The writers' folders of one store. A *run* is one attempt of a writer's Job.
@@ -69,14 +69,22 @@ impl<'a> WriterRuns<'a> {
         std::fs::write(&marker, boot_id()).context("write", &marker)
     }
 
-    pub fn bytes_written(&self, run: &Name) -> u64 {
-        bytes_in(&self.store.layout.run(run), |_| true)
+    /// Fails if the writer has made more files, or deeper folders, than a run may have.
+    pub fn bytes_written(&self, run: &Name) -> Result<u64> {
+        let mut size = Size::default();
+        size.add(&self.store.layout.run(run), |_| true)?;
+        Ok(size.content)
     }
 
-    /// Returns the bytes in all runs' folders, without the files that are also blobs.
+    /// Returns the bytes that all runs' folders take, without the files that are also blobs.
     pub(crate) fn unstored_bytes(&self) -> u64 {
         let is_unstored = |file: &Metadata| !stamp::is_stamped(file) || file.nlink() == 1;
-        bytes_in(&self.store.layout.runs(), is_unstored)
+        let mut size = Size::default();
+        for folder in fs::entries(&self.store.layout.runs()).unwrap_or_default() {
+            // A run that is beyond its limits is about to fail.
+            let _ = size.add(&folder, is_unstored);
+        }
+        size.content.saturating_add(size.entries.bytes)
     }
 
     /// Frees the space of a failed run by truncating its files. Removing them would not be enough,
@@ -85,7 +93,7 @@ impl<'a> WriterRuns<'a> {
         let _ = fs::remove(&self.store.layout.run_marker(run));
 
         let folder = self.store.layout.run(run);
-        let _ = walk(&folder, LockedFolders::Unlock, |path, metadata| {
+        let _ = walk(&folder, Purpose::Remove, |path, metadata| {
             let _ = truncate_file(path, metadata);
             Ok(())
         });
@@ -96,9 +104,9 @@ impl<'a> WriterRuns<'a> {
     pub fn close(&self, run: &Name) -> Result<()> {
         fs::remove(&self.store.layout.run_marker(run))?;
 
-        // The walk only resets the permissions, which could otherwise prevent the removal.
+        // The walk resets permissions and lifts deep folders, which could prevent the removal.
         let folder = self.store.layout.run(run);
-        walk(&folder, LockedFolders::Unlock, |_, _| Ok(()))?;
+        walk(&folder, Purpose::Remove, |_, _| Ok(()))?;
         fs::remove(&folder)
     }
 
@@ -109,19 +117,19 @@ impl<'a> WriterRuns<'a> {
         runs.sort();
         runs.dedup();
 
-        for run in &runs {
-            self.close(run)?;
-        }
+        let outcomes: Vec<_> = runs.iter().map(|run| self.close(run)).collect();
+        outcomes.into_iter().collect::<Result<()>>()?;
         Ok(runs)
     }
 
-    /// Checks, hashes and stores the files that the writer has left.
+    /// Checks, hashes and stores the files that the writer has left, and adds them to the lease.
     pub fn ingest(
         &self,
         _: &Activity,
         run: &Name,
         pin: &Pin,
         identity: &Identity,
+        lease: &Lease,
     ) -> Result<WriterOutput> {
         if !self.is_open(run) {
             let message = "the node restarted or lost its disk after the writer began, so its \
@@ -132,9 +140,10 @@ impl<'a> WriterRuns<'a> {
         let folder = self.store.layout.run(run);
         let root = folder.canonicalize().context("find", &folder)?;
         let Listing { files, warnings } = list_output(&root, identity)?;
+        let mut by_inode = HashMap::new();
         let files: Vec<HashedFile> = files
             .into_iter()
-            .map(protect_and_hash)
+            .map(|listed| protect_and_hash(listed, &mut by_inode))
             .collect::<Result<_>>()?;
 
         let seal = Seal {
@@ -150,22 +159,17 @@ impl<'a> WriterRuns<'a> {
         }
 
         let pin = seal.fill_pin(pin.clone())?;
-        let lease = self.store_as_blobs(&files, &pin)?;
-        Ok(WriterOutput {
-            seal,
-            warnings,
-            lease,
-        })
+        self.store_as_blobs(&files, &pin, lease)?;
+        Ok(WriterOutput { seal, warnings })
     }
 
     /// Stores each file as a blob, and records it under its fetch key. `files` must be in the same
     /// order as the pin's files.
-    fn store_as_blobs(&self, files: &[HashedFile], pin: &Pin) -> Result<Lease> {
+    fn store_as_blobs(&self, files: &[HashedFile], pin: &Pin, lease: &Lease) -> Result<()> {
         let blobs = self.store.blobs();
-        let lease = blobs.lease();
         for (file, pinned) in files.iter().zip(pin.files()) {
             let blob = Blob::from(&file.sealed);
-            blobs.link(&file.real_path, blob, &file.piece_table, &lease)?;
+            blobs.link(&file.real_path, blob, &file.piece_table, lease)?;
 
             if let Some(lock) = blobs.try_lock(pin.fetch_key(pinned))? {
                 let provenance =
@@ -173,7 +177,7 @@ impl<'a> WriterRuns<'a> {
                 lock.record(&provenance)?;
             }
         }
-        Ok(lease)
+        Ok(())
     }
 }
 
@@ -181,82 +185,6 @@ impl<'a> WriterRuns<'a> {
 /// power cut can truncate them and leave no other sign.
 fn boot_id() -> String {
     std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
-}
-
-fn unusable(what: String) -> Error {
-    let message = format!("{what}; nothing was published; fix the writer");
-    Error::new(Reason::WriterOutputUnusable, message)
-}
-
-/// How [`walk`] treats folders whose permissions forbid access.
-#[derive(Clone, Copy)]
-enum LockedFolders {
-    /// Resets the permissions of every folder before listing it.
-    Unlock,
-    /// Skips a folder that cannot be listed, since a running writer may have locked it for a while.
-    Skip,
-}
-
-/// Visits everything below `root` that is not a folder. Links are not followed.
-fn walk(
-    root: &Path,
-    locked_folders: LockedFolders,
-    mut visit: impl FnMut(&Path, &Metadata) -> Result<()>,
-) -> Result<()> {
-    let mut pending = vec![root.to_owned()];
-    while let Some(path) = pending.pop() {
-        let Some(metadata) = fs::absent_is_none(path.symlink_metadata()).context("read", &path)?
-        else {
-            continue;
-        };
-        if !metadata.is_dir() {
-            visit(&path, &metadata)?;
-            continue;
-        }
-
-        let entries = match locked_folders {
-            LockedFolders::Unlock => {
-                let _ = std::fs::set_permissions(&path, Permissions::from_mode(0o755));
-                fs::entries(&path)?
-            }
-            LockedFolders::Skip => fs::entries(&path).unwrap_or_default(),
-        };
-        pending.extend(entries);
-    }
-    Ok(())
-}
-
-/// Returns the total length of the files below `folder` that `is_counted` accepts. A file with
-/// several hard links counts once.
-fn bytes_in(folder: &Path, is_counted: impl Fn(&Metadata) -> bool) -> u64 {
-    let mut seen_inodes = HashSet::new();
-    let mut bytes = 0_u64;
-    let _ = walk(folder, LockedFolders::Skip, |_, file| {
-        if !is_counted(file) {
-            return Ok(());
-        }
-        let is_first_name = file.nlink() == 1 || seen_inodes.insert(file.ino());
-        if is_first_name {
-            bytes = bytes.saturating_add(file.len());
-        }
-        Ok(())
-    });
-    bytes
-}
-
-/// Empties the file at `path`, if it is still the regular file that `listed` describes.
-fn truncate_file(path: &Path, listed: &Metadata) -> std::io::Result<()> {
-    // The writer may have replaced the file with a link since it was listed.
-    let flags = nix::libc::O_NOFOLLOW | nix::libc::O_NONBLOCK;
-    let file = File::options().write(true).custom_flags(flags).open(path)?;
-    let opened = file.metadata()?;
-    let is_listed_file = opened.ino() == listed.ino() && opened.is_file();
-
-    // A stamped file is left alone, since it may be a blob by now.
-    if is_listed_file && !stamp::is_stamped(&opened) {
-        file.set_len(0)?;
-    }
-    Ok(())
 }
 
 struct Listing {
@@ -276,9 +204,13 @@ struct ListedFile {
 /// Lists the files in a run's folder, and applies the filters to them.
 fn list_output(root: &Path, identity: &Identity) -> Result<Listing> {
     let selection = &identity.selection;
+    let mut filter = Filter::new(selection);
     let mut files = Vec::new();
     let mut listed = weights::Listed::new();
-    walk(root, LockedFolders::Unlock, |path, _| {
+    walk(root, Purpose::Read, |path, metadata| {
+        if metadata.is_dir() {
+            return Ok(());
+        }
         let relative = path.strip_prefix(root).unwrap_or(path);
         let Some(name) = relative.to_str() else {
             return Err(unusable(format!(
@@ -286,7 +218,7 @@ fn list_output(root: &Path, identity: &Identity) -> Result<Listing> {
             )));
         };
 
-        let is_selected = selection.selects(name) && !name.starts_with(HUB_CLIENT_METADATA);
+        let is_selected = filter.list(name)? && !name.starts_with(HUB_CLIENT_METADATA);
         listed.insert(name.into(), is_selected);
         if is_selected {
             files.push(ListedFile {
@@ -311,10 +243,11 @@ fn list_output(root: &Path, identity: &Identity) -> Result<Listing> {
         return Err(Error::new(Reason::NoFilesSelected, message));
     }
 
+    RelPath::check_folder_count(files.iter().map(|file| &file.path))?;
     files.sort();
     Ok(Listing {
         files,
-        warnings: weights::filter_warnings(&listed, selection),
+        warnings: weights::filter_warnings(&listed, &filter),
     })
 }
 
@@ -349,33 +282,46 @@ fn resolve_file(root: &Path, path: &Path, name: &str) -> Result<PathBuf> {
 struct HashedFile {
     sealed: SealedFile,
     real_path: PathBuf,
-    piece_table: Vec<u8>,
+    piece_table: Rc<[u8]>,
 }
 
-/// Makes a file read-only, and then hashes it.
-fn protect_and_hash(listed: ListedFile) -> Result<HashedFile> {
+/// Makes a file read-only, and then hashes it. A file with several names is hashed once.
+fn protect_and_hash(
+    listed: ListedFile,
+    by_inode: &mut HashMap<u64, (Blob, Rc<[u8]>)>,
+) -> Result<HashedFile> {
     let ListedFile { path, real_path } = listed;
     std::fs::set_permissions(&real_path, Permissions::from_mode(0o444))
         .context("protect", &real_path)?;
-
     let file = File::open(&real_path).context("open", &real_path)?;
-    let (hashed, piece_table) = hash_with_table(&file, Effort::ONE_THREAD);
-    let length = file.metadata().context("read", &real_path)?.len();
-    if length != hashed.size {
+    let found = file.metadata().context("read", &real_path)?;
+    let (blob, piece_table) = match by_inode.entry(found.ino()) {
+        Entry::Occupied(known) => known.into_mut(),
+        Entry::Vacant(entry) => {
+            let (hashed, table) =
+                hash_with_table(&file, Effort::ONE_THREAD).context("read", &real_path)?;
+            let blob = Blob {
+                sha256: hashed.sha256,
+                size: hashed.size,
+            };
+            entry.insert((blob, table.into()))
+        }
+    };
+    if found.len() != blob.size {
         return Err(unusable(format!(
-            "the writer's {path} cannot be read to its end"
+            "the writer's {path} has changed while it was read"
         )));
     }
 
     let sealed = SealedFile {
         path,
-        size: hashed.size,
-        sha256: hashed.sha256,
+        size: blob.size,
+        sha256: blob.sha256,
     };
     Ok(HashedFile {
         sealed,
         real_path,
-        piece_table,
+        piece_table: piece_table.clone(),
     })
 }
 
@@ -405,9 +351,13 @@ mod tests {
         let identity = Request::parse("o/m", &[], &["*.log".into()], "")
             .unwrap()
             .identity();
-        let outcome = store
-            .writer_runs()
-            .ingest(&store.begin().unwrap(), &run, &pin, &identity);
+        let outcome = store.writer_runs().ingest(
+            &store.begin().unwrap(),
+            &run,
+            &pin,
+            &identity,
+            &store.blobs().lease(),
+        );
         let blobs = fs::entries(&store.layout.blobs()).unwrap();
         assert_eq!(blobs.is_empty(), outcome.is_err());
 

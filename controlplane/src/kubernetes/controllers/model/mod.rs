@@ -30,6 +30,7 @@ use crate::{
     engine::Engine,
     kubernetes::{
         apply::Applier, cluster::view::ClusterView, crds::model::AnyModel, settings::Settings,
+        storage,
     },
     model::{Model, Run},
     policy::{placement::Placement, writer::WriterFacts},
@@ -37,6 +38,9 @@ use crate::{
 
 /// A writer's run depends on how long things have lasted, and on a Secret, which is not watched.
 const WRITER_INTERVAL: Duration = Duration::from_secs(1);
+
+const LOST_STATUS_INTERVAL: Duration = Duration::from_secs(4);
+const LOST_MANIFEST_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct ModelController {
     pub pod_checks: PodChecks,
@@ -133,8 +137,35 @@ impl ModelController {
         if model.spec.writer.is_some() {
             placement.writer = Some(self.plan_writer(object, &model, view, round));
         }
+        let key = model.key.clone();
         self.engine
             .put_model(model, placement, || object.stored_status());
+        self.mend(&key, object, view, &mut round.work);
+    }
+
+    /// Has the engine store again what somebody has deleted. The watch may only be lagging, so the
+    /// engine checks that first.
+    fn mend(&self, key: &ModelKey, object: AnyModel, view: &ClusterView, work: &mut Work) {
+        let Ok(entry) = self.engine.models.get(key) else {
+            return;
+        };
+        let snapshot = entry.snapshot();
+        let has_stored_rollout = object.status.is_some_and(|status| status.rollout.is_some());
+        if snapshot.status.rollout.serving.is_some() && !has_stored_rollout {
+            entry.note_lost_status();
+            work.requeue_within(LOST_STATUS_INTERVAL);
+        }
+
+        let manifests = &view.cluster.manifests;
+        let is_lost = |manifest| {
+            manifests
+                .named(&storage::head_name(&snapshot.model, manifest))
+                .is_none()
+        };
+        if snapshot.manifests().into_iter().any(is_lost) {
+            self.engine.manifests.mend(entry);
+            work.requeue_within(LOST_MANIFEST_INTERVAL);
+        }
     }
 
     fn plan_claims(

@@ -1,6 +1,7 @@
 //! Tells the engine which nodes exist and what their pods mount. It writes what their daemons
 //! report into CacheNodes and node labels.
 
+mod damage;
 pub mod health;
 pub mod plan;
 mod status;
@@ -11,7 +12,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use kube::ResourceExt;
+use futures::FutureExt;
+use kube::{Client, ResourceExt};
 use modelcache_manifest::ReplicaState;
 
 use self::health::cache_node_of;
@@ -23,6 +25,7 @@ use crate::{
         usage,
         view::{ClusterView, DaemonState},
     },
+    kubernetes::events,
 };
 
 /// A node that is fetching is written at most once in this time for each fetching node beyond the
@@ -57,7 +60,10 @@ pub fn update_engine(engine: &Engine, name: &str, view: &ClusterView) {
 
 /// Paces the nodes' statuses and labels, which are the largest and the most frequent writes.
 pub struct NodeController {
+    client: Client,
     engine: Arc<Engine>,
+    /// For each node that reports damage, the ids of the reports that have their events.
+    recorded_damage: HashMap<String, HashSet<String>>,
     /// What each node's group last learnt of its daemon.
     for_groups: HashMap<String, GroupFacts>,
     fetching: HashSet<String>,
@@ -72,8 +78,10 @@ struct GroupFacts {
 }
 
 impl NodeController {
-    pub fn new(engine: Arc<Engine>) -> Self {
+    pub fn new(client: Client, engine: Arc<Engine>) -> Self {
         Self {
+            client,
+            recorded_damage: HashMap::new(),
             engine,
             for_groups: HashMap::new(),
             fetching: HashSet::new(),
@@ -122,6 +130,7 @@ impl NodeController {
         let mut work = Work::of(member.and_then(|member| plan::cache_node(member, view)));
         work.garbage.extend(gc::plan::unused_cache_node(name, view));
         work.requeue_after = member.and_then(|member| health::changes_after(member, view));
+        self.record_damage(name, view, &mut work);
         if let Some(delay) = self.time_until_next_write(name) {
             work.requeue_within(delay);
             return work;
@@ -139,6 +148,32 @@ impl NodeController {
         work.actions.extend(labels);
         work.actions.extend(status);
         work
+    }
+
+    fn record_damage(&mut self, name: &str, view: &ClusterView, work: &mut Work) {
+        let recorded = self.recorded_damage.remove(name).unwrap_or_default();
+        let mut reported = HashSet::new();
+        for replica in view.daemons.on(name).unwrap_or_default().replicas.all() {
+            let Some(damage) = &replica.damage else {
+                continue;
+            };
+            let id = format!("{name} {} {} {}", replica.key, replica.pin, damage.found_at);
+            if !recorded.contains(&id)
+                && let Some(model) = self.engine.models.snapshot(&replica.key)
+            {
+                for (object, event) in
+                    damage::events(name, replica, damage, &model.status.rollout, view)
+                {
+                    let publishing =
+                        events::publish_once(self.client.clone(), object, event, id.clone());
+                    work.calls.push(publishing.boxed());
+                }
+            }
+            reported.insert(id);
+        }
+        if !reported.is_empty() {
+            self.recorded_damage.insert(name.into(), reported);
+        }
     }
 
     fn time_until_next_write(&self, name: &str) -> Option<Duration> {

@@ -5,7 +5,9 @@ use std::{
     io::{self, Read},
 };
 
-use modelcache_manifest::{Archive, Digest, Error, FetchKey, Origin, RelPath, Result, quoted};
+use modelcache_manifest::{
+    Archive, Digest, Error, FetchKey, MAX_FILES, Origin, Pin, RelPath, Result, quoted,
+};
 
 use super::{
     Unpacker,
@@ -13,7 +15,10 @@ use super::{
     tree::{DANGLING_LINK, EntryId, Node, Replaced, Tree, join, split},
     unsafe_archive,
 };
-use crate::blob::{Blob, Import};
+use crate::{
+    blob::{Blob, Import},
+    space::{Needs, Reservation},
+};
 
 /// An archive may unpack to this many times its size. Weights hardly compress, so an archive that
 /// grows more is not a model.
@@ -21,6 +26,13 @@ const MAX_GROWTH: u64 = 50;
 /// The bytes that are allowed in addition to [`MAX_GROWTH`]. The layers get equal parts of them.
 const EXTRA_BYTES: u64 = 256 << 20;
 
+/// The most entries that are stored. It is above the limit of a model's files, since a later layer
+/// may replace those of an earlier one.
+const MAX_STORED_ENTRIES: usize = MAX_FILES + MAX_FILES / 10;
+/// The budget is checked once for this many entries, since small ones reserve nothing.
+const ENTRIES_PER_BUDGET_CHECK: usize = 64;
+/// The longest name of an entry. Linux allows no longer path.
+const MAX_NAME_BYTES: usize = 4096;
 /// In an image, an entry named `.wh.<name>` is a *whiteout*. It deletes `<name>` of lower layers.
 const WHITEOUT_PREFIX: &str = ".wh.";
 /// A whiteout with this `<name>` deletes everything that lower layers have in its folder.
@@ -38,6 +50,8 @@ pub(super) enum FilesToStore<'a> {
 pub(super) struct Outcome {
     /// The blob of each entry that the pass has stored.
     pub stored: HashMap<EntryId, Blob>,
+    /// The space of each entry that the pass has stored or measured.
+    pub entries: HashMap<EntryId, Reservation>,
     /// The entries of lower layers that this layer has replaced.
     pub replaced: Vec<Replaced>,
 }
@@ -54,8 +68,7 @@ pub(super) fn read(
     let archive = &unpacker.archives.layers[layer];
     let pin_index = pin
         .files()
-        .iter()
-        .position(|file| file.path == archive.path)
+        .binary_search_by_key(&&archive.path, |file| &file.path)
         .unwrap_or_default();
     let sealed = &unpacker.seal.files[pin_index];
 
@@ -142,7 +155,8 @@ impl Pass<'_> {
         };
         self.entries_seen += 1;
 
-        let Some(path) = self.path_of(&name) else {
+        let path = self.path_of(&name).filter(|_| name.len() <= MAX_NAME_BYTES);
+        let Some(path) = path else {
             let name = quoted(&String::from_utf8_lossy(&name));
             return Err(unsafe_archive(format!(
                 "{} has the path {name}",
@@ -153,12 +167,14 @@ impl Pass<'_> {
         if self.is_image_layer()
             && let Some(deleted) = base_name.strip_prefix(WHITEOUT_PREFIX)
         {
+            self.tree.count_entry(&path)?;
             self.apply_whiteout(folder, deleted);
             return Ok(());
         }
 
         let node = match kind {
             Kind::Folder => {
+                self.tree.count_entry(&path)?;
                 self.add_folder(&path);
                 return Ok(());
             }
@@ -166,7 +182,7 @@ impl Pass<'_> {
                 Node::Unsupported("a file whose name is not UTF-8")
             }
             Kind::File { size } => {
-                if self.should_store(id, &path) {
+                if self.should_store(id, &path)? {
                     self.store_file(id, size, content)?;
                 }
                 Node::File(id)
@@ -207,27 +223,51 @@ impl Pass<'_> {
         }
     }
 
-    fn should_store(&self, id: EntryId, path: &str) -> bool {
+    fn should_store(&self, id: EntryId, path: &str) -> Result<bool> {
         match self.to_store {
             FilesToStore::Selected => self.unpacker.is_selected(id.layer, path),
-            FilesToStore::Numbers(numbers) => numbers.contains(&id.number),
+            FilesToStore::Numbers(numbers) => Ok(numbers.contains(&id.number)),
         }
     }
 
-    fn store_file(&mut self, id: EntryId, size: Option<u64>, content: impl Read) -> Result<()> {
+    fn store_file(&mut self, id: EntryId, size: Option<u64>, mut content: impl Read) -> Result<()> {
+        let count = self.unpacker.entries.len() + self.outcome.entries.len() + 1;
+        if count > MAX_STORED_ENTRIES {
+            Pin::check_count(count)?;
+        }
         let number = id.number;
-        let key = Digest::of_fields([format!("{} {number} {size:?}", self.archive_sha256)]);
+        let key = FetchKey(Digest::of_fields([format!(
+            "{} {number} {size:?}",
+            self.archive_sha256
+        )]));
+        let Some(lease) = self.unpacker.lease else {
+            let size = io::copy(&mut content, &mut io::sink()).map_err(self.read_error)?;
+            self.outcome.entries.insert(id, Reservation { key, size });
+            return Ok(());
+        };
+
+        let store = self.unpacker.store;
+        if count.is_multiple_of(ENTRIES_PER_BUDGET_CHECK) {
+            store
+                .space()
+                .check(&Needs::of_files([Reservation { key, size: 0 }]))?;
+        }
         let import = Import {
-            key: FetchKey(key),
+            key,
             size,
             origin: &self.origin,
             path: &self.archive.path,
             read_error: self.read_error,
         };
-
-        let blobs = self.unpacker.store.blobs();
-        let blob = blobs.import(import, content, self.unpacker.lease)?;
+        let blob = store.blobs().import(import, content, lease)?;
         self.outcome.stored.insert(id, blob);
+        self.outcome.entries.insert(
+            id,
+            Reservation {
+                key,
+                size: blob.size,
+            },
+        );
         Ok(())
     }
 

@@ -24,7 +24,8 @@ use std::{
 };
 
 use modelcache_manifest::{
-    Archives, Error, Pin, Reason, RelPath, Result, Seal, SealedFile, Selection, Warning, quoted,
+    Archives, Error, Filter, Pin, Reason, RelPath, Result, Seal, SealedFile, Selection, Warning,
+    quoted,
     weights::{self, Listed},
 };
 use tokio_util::sync::CancellationToken;
@@ -36,6 +37,7 @@ use self::{
 use crate::{
     Store,
     blob::{Blob, Lease},
+    space::{Footprint, Needs, Reservation},
 };
 
 /// The most bytes that are read of a safetensors index.
@@ -45,43 +47,65 @@ pub struct Unpacked {
     /// The selected files of the archives, and the pinned files that are not archives.
     pub files: Vec<SealedFile>,
     pub warnings: Vec<Warning>,
+    /// The entries that were stored.
+    pub entries: Vec<Reservation>,
 }
 
-/// Stores the selected files of the pin's archives as blobs, and adds them to the lease.
-pub fn unpack(
-    store: &Store,
-    pin: &Pin,
-    archives: &Archives,
-    seal: &Seal,
-    lease: &Lease,
-    stop: &CancellationToken,
-) -> Result<Unpacked> {
-    let selection = &archives.selection;
-    let mut unpacker = Unpacker {
+/// The archives of a pin, which are all stored.
+#[derive(Clone, Copy)]
+pub struct Unpacking<'a> {
+    pub store: &'a Store,
+    pub pin: &'a Pin,
+    pub archives: &'a Archives,
+    pub seal: &'a Seal,
+    pub stop: &'a CancellationToken,
+}
+
+impl Unpacking<'_> {
+    /// Stores the selected files as blobs, and adds them to the lease.
+    pub fn unpack(self, lease: &Lease) -> Result<Unpacked> {
+        unpack(Unpacker::new(self, Some(lease)))
+    }
+
+    /// Reads the archives and stores nothing, to learn what unpacking them needs.
+    pub fn measure(self) -> Result<Needs> {
+        let mut unpacker = Unpacker::new(self, None);
+        let tree = unpacker.read_layers()?;
+        let selected = select(unpacker.archived_files(&tree)?, &unpacker.filter)?;
+        unpacker.read_link_targets(&selected)?;
+        let plain_files = plain_files(self.seal, self.archives);
+        let paths = selected.iter().map(|file| &file.path);
+        Ok(Needs {
+            files: unpacker.entries.into_values().collect(),
+            revision: Footprint::of_revision(
+                paths.chain(plain_files.iter().map(|file| &file.path)),
+            ),
+        })
+    }
+}
+
+fn unpack(mut unpacker: Unpacker) -> Result<Unpacked> {
+    let Unpacker {
         store,
-        pin,
         archives,
         seal,
-        lease,
-        stop,
-        stored: HashMap::new(),
-    };
+        ..
+    } = unpacker;
     let tree = unpacker.read_layers()?;
-    let archived_files = tree.files(|layer| root_of(archives, layer), &|link: &str| {
-        follows_folder_link(archives, link)
-    })?;
+    let archived_files = unpacker.archived_files(&tree)?;
     let plain_files = plain_files(seal, archives);
 
     let mut listed = Listed::new();
     for file in &archived_files {
-        listed.insert(file.name.clone(), selection.selects(&file.name));
+        listed.insert(file.name.clone(), unpacker.filter.list(&file.name)?);
     }
     for file in &plain_files {
+        unpacker.filter.list(file.path.as_str())?;
         listed.insert(file.path.to_string(), true);
     }
     weights::check_numbered_shards(&listed)?;
 
-    let selected = select(archived_files, selection)?;
+    let selected = select(archived_files, &unpacker.filter)?;
     let mut files = unpacker.store_selected(selected)?;
     files.extend(plain_files);
 
@@ -90,6 +114,7 @@ pub fn unpack(
     files.retain(|file| seen.insert((file.path.clone(), file.sha256)));
 
     RelPath::check_no_clashes(files.iter().map(|file| &file.path))?;
+    RelPath::check_folder_count(files.iter().map(|file| &file.path))?;
     check_indexes(store, &listed, &files)?;
     if files.is_empty() {
         return Err(nothing_selected(archives));
@@ -97,7 +122,8 @@ pub fn unpack(
 
     Ok(Unpacked {
         files,
-        warnings: filter_warnings(archives, listed),
+        warnings: filter_warnings(archives, &listed, &unpacker.filter),
+        entries: unpacker.entries.into_values().collect(),
     })
 }
 
@@ -111,19 +137,20 @@ fn root_of(archives: &Archives, layer: usize) -> &str {
 
 /// Whether a link to a folder is followed. Release 0.1.0 required the filters to select the link's
 /// own name, and pins that are not revised keep that rule.
-fn follows_folder_link(archives: &Archives, link: &str) -> bool {
+fn follows_folder_link(archives: &Archives, filter: &Filter, link: &str) -> Result<bool> {
     if archives.is_revised {
-        !archives.selection.excludes(link)
+        Ok(!filter.excludes(link)?)
     } else {
-        archives.selection.selects(link)
+        filter.selects(link)
     }
 }
 
 /// Returns the sealed files that are not archives.
 fn plain_files(seal: &Seal, archives: &Archives) -> Vec<SealedFile> {
+    let layers: BTreeSet<_> = archives.layers.iter().map(|layer| &layer.path).collect();
     seal.files
         .iter()
-        .filter(|file| !archives.layers.iter().any(|layer| layer.path == file.path))
+        .filter(|file| !layers.contains(&file.path))
         .cloned()
         .collect()
 }
@@ -136,10 +163,10 @@ struct SelectedFile {
 }
 
 /// Returns the selected files, sorted by path. Fails if a selected name is not a usable file.
-fn select(files: Vec<ModelFile>, selection: &Selection) -> Result<Vec<SelectedFile>> {
+fn select(files: Vec<ModelFile>, filter: &Filter) -> Result<Vec<SelectedFile>> {
     let mut selected = Vec::new();
     for ModelFile { name, content } in files {
-        if !selection.selects(&name) {
+        if !filter.selects(&name)? {
             continue;
         }
         let path: RelPath = name.parse()?;
@@ -170,19 +197,16 @@ fn check_indexes(store: &Store, listed: &Listed, files: &[SealedFile]) -> Result
 
 /// Warns about patterns that match nothing, and about filters that drop all the weights. Both
 /// checks cover the files inside and outside the archives.
-fn filter_warnings(archives: &Archives, mut listed: Listed) -> Vec<Warning> {
-    let selection = &archives.selection;
-    let mut warnings = Vec::new();
-
-    let mut unmatched = selection.unmatched(listed.keys().map(String::as_str));
+fn filter_warnings(archives: &Archives, listed: &Listed, filter: &Filter) -> Vec<Warning> {
+    let mut unmatched = filter.unmatched();
     unmatched.retain(|pattern| archives.unmatched.contains(pattern));
-    warnings.extend(Selection::warning_about(&unmatched));
-
-    if let Some(name) = &archives.excluded_weights {
-        listed.insert(name.clone(), false);
-    }
-    warnings.extend(weights::all_excluded(&listed, selection));
-    warnings
+    let dropped = filter
+        .excluded_weights()
+        .or(archives.excluded_weights.as_deref());
+    Selection::warning_about(&unmatched)
+        .into_iter()
+        .chain(weights::all_excluded(listed, dropped))
+        .collect()
 }
 
 fn unsafe_archive(what: String) -> Error {
@@ -201,24 +225,60 @@ fn nothing_selected(archives: &Archives) -> Error {
     Error::new(Reason::NoFilesSelected, message)
 }
 
-/// The state of one call of [`unpack`].
+/// The state of one pass over all archives.
 struct Unpacker<'a> {
     store: &'a Store,
     pin: &'a Pin,
     archives: &'a Archives,
+    filter: Filter<'a>,
     seal: &'a Seal,
-    lease: &'a Lease,
+    /// Without it, entries are only measured.
+    lease: Option<&'a Lease>,
     stop: &'a CancellationToken,
     /// The blob of each entry that is stored so far.
     stored: HashMap<EntryId, Blob>,
+    /// The space of each entry that is stored or measured so far.
+    entries: HashMap<EntryId, Reservation>,
 }
 
-impl Unpacker<'_> {
+impl<'a> Unpacker<'a> {
+    fn new(unpacking: Unpacking<'a>, lease: Option<&'a Lease>) -> Self {
+        let Unpacking {
+            store,
+            pin,
+            archives,
+            seal,
+            stop,
+        } = unpacking;
+        Self {
+            store,
+            pin,
+            archives,
+            filter: Filter::new(&archives.selection),
+            seal,
+            lease,
+            stop,
+            stored: HashMap::new(),
+            entries: HashMap::new(),
+        }
+    }
+
+    fn archived_files(&self, tree: &Tree) -> Result<Vec<ModelFile>> {
+        let follows = |link: &str| {
+            if self.stop.is_cancelled() {
+                return Err(Error::stopped());
+            }
+            follows_folder_link(self.archives, &self.filter, link)
+        };
+        tree.files(|layer| root_of(self.archives, layer), &follows)
+    }
+
     /// Whether the entry at `path` belongs to the model, and the filters select it by that name.
-    fn is_selected(&self, layer: usize, path: &str) -> bool {
-        let root = root_of(self.archives, layer);
-        relative_to(root, path)
-            .is_some_and(|name| !name.is_empty() && self.archives.selection.selects(name))
+    fn is_selected(&self, layer: usize, path: &str) -> Result<bool> {
+        match relative_to(root_of(self.archives, layer), path) {
+            None | Some("") => Ok(false),
+            Some(name) => self.filter.selects(name),
+        }
     }
 
     /// Reads every layer into a tree, and stores the files that are selected by their own names.
@@ -228,7 +288,8 @@ impl Unpacker<'_> {
         for (index, archive) in archives.layers.iter().enumerate() {
             let outcome = layer::read(self, index, &mut tree, FilesToStore::Selected)?;
             self.stored.extend(outcome.stored);
-            if !archives.is_strict {
+            self.entries.extend(outcome.entries);
+            if !archives.is_strict || self.lease.is_none() {
                 continue;
             }
 
@@ -266,8 +327,10 @@ impl Unpacker<'_> {
         }
 
         for link in links {
-            let is_in_model = relative_to(root, link)
-                .is_some_and(|name| name.is_empty() || !self.archives.selection.excludes(name));
+            let is_in_model = match relative_to(root, link) {
+                Some(name) => name.is_empty() || !self.filter.excludes(name)?,
+                None => false,
+            };
             if is_in_model && tree.has_entries_below(link) {
                 let what = format!("{} is {LINK_WITH_ENTRIES_BELOW}", quoted(link));
                 return Err(unsafe_archive(what));
@@ -285,7 +348,7 @@ impl Unpacker<'_> {
             }
             (old, new) => Some(old) == new,
         };
-        if is_same || !self.is_selected(earlier.layer, &earlier.path) {
+        if is_same || !self.is_selected(earlier.layer, &earlier.path)? {
             return Ok(());
         }
 
@@ -293,14 +356,12 @@ impl Unpacker<'_> {
         Err(unsafe_archive(what))
     }
 
-    /// Stores the selected files that have no blob yet, and returns the digests of all of them.
-    ///
-    /// A blob is missing if a link leads to a file that was not selected by its own name. That
-    /// file's archive is read a second time.
-    fn store_selected(&mut self, selected: Vec<SelectedFile>) -> Result<Vec<SealedFile>> {
+    /// Reads an archive a second time, if a link leads to a file of it that was not selected by its
+    /// own name.
+    fn read_link_targets(&mut self, selected: &[SelectedFile]) -> Result<()> {
         let mut missing_by_layer = BTreeMap::<usize, BTreeSet<usize>>::new();
-        for SelectedFile { entry, .. } in &selected {
-            if !self.stored.contains_key(entry) {
+        for SelectedFile { entry, .. } in selected {
+            if !self.entries.contains_key(entry) {
                 missing_by_layer
                     .entry(entry.layer)
                     .or_default()
@@ -317,8 +378,15 @@ impl Unpacker<'_> {
                 FilesToStore::Numbers(&numbers),
             )?;
             self.stored.extend(outcome.stored);
+            self.entries.extend(outcome.entries);
         }
 
+        Ok(())
+    }
+
+    /// Stores the selected files that have no blob yet, and returns the digests of all of them.
+    fn store_selected(&mut self, selected: Vec<SelectedFile>) -> Result<Vec<SealedFile>> {
+        self.read_link_targets(&selected)?;
         let mut files = Vec::new();
         for SelectedFile { path, entry } in selected {
             let Blob { size, sha256 } = self.stored[&entry];

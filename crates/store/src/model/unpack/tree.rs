@@ -165,6 +165,11 @@ impl Tree {
         Ok(replaced)
     }
 
+    /// Counts an entry that adds no node, such as a folder or a whiteout.
+    pub fn count_entry(&mut self, path: &str) -> Result<()> {
+        self.size.add_entry(path.len())
+    }
+
     /// Applies a folder's own entry, which replaces a lower layer's link at the same path.
     pub fn insert_folder(&mut self, layer: usize, path: &str) -> Option<Replaced> {
         if !self.get(path)?.is_link() {
@@ -224,7 +229,7 @@ impl Tree {
     pub fn files<'a>(
         &self,
         root_of: impl Fn(usize) -> &'a str,
-        follows_folder_link: &dyn Fn(&str) -> bool,
+        follows_folder_link: &dyn Fn(&str) -> Result<bool>,
     ) -> Result<Vec<ModelFile>> {
         let mut walk = Walk {
             tree: self,
@@ -249,7 +254,7 @@ impl Tree {
 /// The state of one call of [`Tree::files`].
 struct Walk<'a> {
     tree: &'a Tree,
-    follows_folder_link: &'a dyn Fn(&str) -> bool,
+    follows_folder_link: &'a dyn Fn(&str) -> Result<bool>,
     files: Vec<ModelFile>,
     /// The paths of the links that have led to the folder that is being visited.
     link_stack: Vec<&'a str>,
@@ -317,7 +322,7 @@ impl<'a> Walk<'a> {
         if is_cycle {
             let content = Err("a link to a folder that it is in");
             self.files.push(ModelFile { name, content });
-        } else if name.is_empty() || (self.follows_folder_link)(&name) {
+        } else if name.is_empty() || (self.follows_folder_link)(&name)? {
             let tree = self.tree;
             for (path, found) in tree.nodes_below(folder) {
                 let relative_path = relative_to(folder, path).unwrap_or_default();
@@ -425,7 +430,7 @@ mod tests {
             Ok(entry) => format!("{}={}", file.name, entry.number),
             Err(what) => format!("{}={what}", file.name),
         };
-        let files = tree.files(|_| "m", &|_| true)?;
+        let files = tree.files(|_| "m", &|_| Ok(true))?;
         Ok(files.into_iter().map(describe).collect())
     }
 

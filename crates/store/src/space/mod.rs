@@ -3,19 +3,26 @@
 //! Space is reserved before a download, as partial files of full length, which every process on
 //! the folder can count. Partial files and writers' folders are measured on each call. Blobs come
 //! from a running count, so the cost follows the downloads under way and not the cache's size.
+//!
+//! The budget counts inodes too, and what the cache's own records and folders take.
+
+mod bookkeeping;
+mod footprint;
 
 use std::{fs::Metadata, os::unix::fs::MetadataExt, path::Path};
 
 use modelcache_manifest::{Amount, Capacity, Error, FetchKey, Reason, Result, human};
 
+pub(crate) use self::bookkeeping::Bookkeeping;
+pub use self::footprint::Footprint;
 use crate::{
     Store,
     blob::Partial,
     fs::{self, IoContext},
 };
 
-/// What a file costs beyond its bytes: its last block, its provenance, and its part of a record.
-const OVERHEAD_PER_FILE: u64 = 8 << 10;
+/// At least this many inodes stay free, for the daemon's own files.
+const MIN_FREE_INODES: u64 = 32;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Budget {
@@ -43,17 +50,28 @@ pub struct Reservation {
     pub size: u64,
 }
 
-/// What some reservations need beyond what they have.
+/// All that a revision needs in the cache. Some of it may be there already.
+#[derive(Clone, Debug, Default)]
+pub struct Needs {
+    pub files: Vec<Reservation>,
+    /// What its folder and its record take.
+    pub revision: Footprint,
+}
+
+impl Needs {
+    pub fn of_files(files: impl Into<Vec<Reservation>>) -> Self {
+        Self {
+            files: files.into(),
+            revision: Footprint::default(),
+        }
+    }
+}
+
+/// The part of some needs that is neither stored nor reserved.
 #[derive(Default)]
 struct Demand {
     files: Vec<Reservation>,
-    bytes: u64,
-}
-
-impl Demand {
-    fn bytes_on_disk(&self) -> u64 {
-        self.bytes + self.files.len() as u64 * OVERHEAD_PER_FILE
-    }
+    footprint: Footprint,
 }
 
 /// A measurement of the disk, with the budget in bytes.
@@ -65,8 +83,16 @@ struct Usage {
     keep_free: u64,
     /// It is `u64::MAX` if there is none.
     limit: u64,
-    /// It is measured only under a limit, and is zero otherwise.
+    /// It includes the bookkeeping. It is measured only under a limit, and is zero otherwise.
     cached: u64,
+    /// It is `None` on a file system that has no fixed number of them.
+    inodes: Option<Inodes>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Inodes {
+    total: u64,
+    free: u64,
 }
 
 impl Usage {
@@ -78,13 +104,28 @@ impl Usage {
         self.limit.saturating_sub(self.cached)
     }
 
-    fn shortfall(self, demand: &Demand) -> u64 {
-        let over_limit = (self.cached + demand.bytes).saturating_sub(self.limit);
-        let needed_on_disk = demand.bytes_on_disk().saturating_add(self.keep_free);
-        over_limit.max(needed_on_disk.saturating_sub(self.disk_free))
+    /// The same share of the inodes stays free as of the bytes.
+    fn inodes_kept_free(self, inodes: Inodes) -> u64 {
+        let share = self.keep_free as f64 / self.disk_total.max(1) as f64;
+        MIN_FREE_INODES.max((inodes.total as f64 * share) as u64)
     }
 
-    fn admit(self, demand: &Demand, root: &Path) -> Result<()> {
+    fn shortfall(self, demand: Footprint) -> Footprint {
+        let over_limit = self
+            .cached
+            .saturating_add(demand.bytes)
+            .saturating_sub(self.limit);
+        let needed_on_disk = demand.bytes.saturating_add(self.keep_free);
+        let inodes = self.inodes.map(|inodes| {
+            (demand.inodes + self.inodes_kept_free(inodes)).saturating_sub(inodes.free)
+        });
+        Footprint {
+            bytes: over_limit.max(needed_on_disk.saturating_sub(self.disk_free)),
+            inodes: inodes.unwrap_or(0),
+        }
+    }
+
+    fn admit(self, demand: Footprint, root: &Path) -> Result<()> {
         let needed = human(demand.bytes);
         let root = root.display();
         let message = if demand.bytes > self.room_under_limit() {
@@ -94,12 +135,23 @@ impl Usage {
                 human(self.room_under_limit()),
                 human(self.cached)
             )
-        } else if demand.bytes_on_disk() > self.room_on_disk() {
+        } else if demand.bytes > self.room_on_disk() {
             format!(
                 "{needed} is needed, but the disk of {root} has {} free, and keeps {} free; free \
                  some space, or use a larger disk",
                 human(self.disk_free),
                 human(self.keep_free)
+            )
+        } else if let Some(inodes) = self.inodes
+            && demand.inodes > 0
+            && self.shortfall(demand).inodes > 0
+        {
+            format!(
+                "{} inodes are needed, but the disk of {root} has {} free, and keeps {} free; \
+                 select fewer files, or use a disk with more inodes",
+                demand.inodes,
+                inodes.free,
+                self.inodes_kept_free(inodes)
             )
         } else {
             return Ok(());
@@ -123,41 +175,51 @@ impl<'a> Space<'a> {
         self.store.budget
     }
 
-    /// Reserves room for all of these files, or for none. The caller holds an activity.
-    pub fn reserve(&self, files: &[Reservation]) -> Result<()> {
+    /// Reserves room for all of the files, or for none. The rest of the needs must fit too, but is
+    /// not reserved. The caller holds an activity.
+    pub fn reserve(&self, needs: &Needs) -> Result<()> {
         let _lock = self.store.lock("space")?;
-        let demand = self.demand(files);
-        if demand.files.is_empty() {
+        let demand = self.demand(needs);
+        if demand.footprint.is_zero() {
             return Ok(());
         }
-        self.usage()?.admit(&demand, self.store.root())?;
-        for file in demand.files {
+        self.usage()?.admit(demand.footprint, self.store.root())?;
+
+        let allocate = |file: &Reservation| {
             let path = self.store.layout.partial(file.key);
             fs::keeping_date(&fs::open(&path)?, |opened| fs::allocate(opened, file.size))
-                .context("reserve space for", &path)?;
+                .context("reserve space for", &path)
+        };
+        let outcome = demand.files.iter().try_for_each(allocate);
+        if outcome.is_err() {
+            let _ = self.release(demand.files.iter().map(|file| file.key));
         }
-        Ok(())
+        outcome
+    }
+
+    /// Fails unless the needs fit now. It reserves nothing.
+    pub fn check(&self, needs: &Needs) -> Result<()> {
+        self.usage()?
+            .admit(self.demand(needs).footprint, self.store.root())
     }
 
     /// Gives back what is reserved and unused, except for files that someone is downloading.
     pub fn release(&self, keys: impl IntoIterator<Item = FetchKey>) -> Result<()> {
+        let blobs = self.store.blobs();
         for key in keys {
-            if let Some(lock) = self.store.blobs().try_lock(key)? {
-                Partial::trim(lock)?;
-            }
+            blobs.unless_locked(key, || Partial::trim(self.store, key))?;
         }
         Ok(())
     }
 
-    /// How many bytes must be evicted before these files fit.
-    pub fn shortfall(&self, files: &[Reservation]) -> Result<u64> {
-        let demand = self.demand(files);
-        Ok(self.usage()?.shortfall(&demand))
+    /// How much must be evicted before the needs fit.
+    pub fn shortfall(&self, needs: &Needs) -> Result<Footprint> {
+        Ok(self.usage()?.shortfall(self.demand(needs).footprint))
     }
 
     /// How far the cache is beyond its budget.
-    pub fn excess(&self) -> Result<u64> {
-        self.shortfall(&[])
+    pub fn excess(&self) -> Result<Footprint> {
+        self.shortfall(&Needs::default())
     }
 
     pub fn capacity(&self) -> Result<Capacity> {
@@ -172,14 +234,23 @@ impl<'a> Space<'a> {
         })
     }
 
-    fn demand(&self, files: &[Reservation]) -> Demand {
-        let mut demand = Demand::default();
-        for file in files {
-            let reserved = fs::length(&self.store.layout.partial(file.key));
+    fn demand(&self, needs: &Needs) -> Demand {
+        let mut demand = Demand {
+            files: Vec::new(),
+            footprint: needs.revision,
+        };
+        for file in &needs.files {
+            let lacking = match self.store.layout.partial(file.key).metadata() {
+                Ok(reserved) => Footprint {
+                    bytes: file.size.saturating_sub(reserved.len()),
+                    inodes: 0,
+                },
+                Err(_) => Footprint::of_file(file.size),
+            };
             // Another process may have finished the file since the caller looked.
-            if file.size > reserved && !self.store.blobs().contains(file.key) {
+            if !lacking.is_zero() && !self.store.blobs().contains(file.key) {
                 demand.files.push(*file);
-                demand.bytes += file.size - reserved;
+                demand.footprint += lacking;
             }
         }
         demand
@@ -198,6 +269,11 @@ impl<'a> Space<'a> {
     fn cached(&self, partial_files: &[Metadata]) -> Result<u64> {
         let partial_bytes: u64 = partial_files.iter().map(Metadata::len).sum();
         Ok(partial_bytes + self.store.usage.bytes()? + self.store.writer_runs().unstored_bytes())
+    }
+
+    fn bookkeeping(&self, partial_files: &[Metadata]) -> Result<u64> {
+        let of_partial_files = partial_files.len() as u64 * Footprint::of_file(0).bytes;
+        Ok(of_partial_files + self.store.bookkeeping.bytes(self.store)?)
     }
 
     #[allow(
@@ -220,10 +296,14 @@ impl<'a> Space<'a> {
             keep_free: budget.keep_free.of(disk_total),
             limit: budget.limit.map_or(u64::MAX, |limit| limit.of(disk_total)),
             cached: if budget.limit.is_some() {
-                self.cached(&partial_files)?
+                self.cached(&partial_files)? + self.bookkeeping(&partial_files)?
             } else {
                 0
             },
+            inodes: (disk.files() > 0).then(|| Inodes {
+                total: disk.files().into(),
+                free: disk.files_available().into(),
+            }),
         })
     }
 }
@@ -240,48 +320,65 @@ mod tests {
         }
     }
 
+    const GIB: u64 = 1 << 30;
+    const USAGE: Usage = Usage {
+        disk_total: 100 * GIB,
+        disk_free: 30 * GIB,
+        keep_free: 10 * GIB,
+        limit: u64::MAX,
+        cached: 10 * GIB,
+        inodes: Some(Inodes {
+            total: 1000,
+            free: 300,
+        }),
+    };
+
     #[test]
-    fn a_download_must_fit_both_the_limit_and_the_disk() {
-        const GIB: u64 = 1 << 30;
-        let refusal = |limit: u64, gib: u64| {
-            let usage = Usage {
-                disk_total: 100 * GIB,
-                disk_free: 30 * GIB,
-                keep_free: 10 * GIB,
-                limit,
-                cached: 10 * GIB,
-            };
-            let demand = Demand {
-                files: vec![file(0, gib * GIB)],
+    fn a_download_must_fit_the_limit_the_disk_and_its_inodes() {
+        let refusal = |limit: u64, gib: u64, inodes: u64| {
+            let usage = Usage { limit, ..USAGE };
+            let demand = Footprint {
                 bytes: gib * GIB,
+                inodes,
             };
-            let outcome = usage.admit(&demand, Path::new("/c"));
-            assert_eq!(outcome.is_err(), usage.shortfall(&demand) > 0);
+            let outcome = usage.admit(demand, Path::new("/c"));
+            assert_eq!(outcome.is_ok(), usage.shortfall(demand).is_zero());
             outcome.err().map(|error| error.message).unwrap_or_default()
         };
-        assert_eq!(refusal(15 * GIB, 5), "");
+        assert_eq!(refusal(15 * GIB, 5, 200), "");
         assert!(
-            refusal(15 * GIB, 6).contains("6.0 GiB is needed, but the limit of /c leaves 5.0 GiB")
+            refusal(15 * GIB, 6, 1)
+                .contains("6.0 GiB is needed, but the limit of /c leaves 5.0 GiB")
         );
-        assert_eq!(refusal(u64::MAX, 19), "");
-        assert!(refusal(u64::MAX, 21).contains("has 30.0 GiB free, and keeps 10.0 GiB free"));
+        assert_eq!(refusal(u64::MAX, 20, 1), "");
+        assert!(refusal(u64::MAX, 21, 1).contains("has 30.0 GiB free, and keeps 10.0 GiB free"));
+        assert!(
+            refusal(u64::MAX, 1, 201)
+                .contains("201 inodes are needed, but the disk of /c has 300 free, and keeps 100")
+        );
     }
 
     #[test]
-    fn a_reservation_counts_until_its_holder_is_gone() {
-        let limit = Some("1000".parse().unwrap());
+    fn a_reservation_counts_with_its_bookkeeping_until_its_holder_is_gone() {
+        let limit = Some("1000000".parse().unwrap());
         let (_folder, store) = new_store(Budget {
             limit,
             ..Budget::UNLIMITED
         });
         let holder = store.begin().unwrap();
-        store.space().reserve(&[file(1, 600)]).unwrap();
+        store
+            .space()
+            .reserve(&Needs::of_files([file(1, 600_000)]))
+            .unwrap();
         let reserve_more = || {
             let _activity = store.begin()?;
-            store.space().reserve(&[file(2, 300), file(3, 300)])
+            let empty_files = (2..100).map(|number| file(number, 0));
+            store
+                .space()
+                .reserve(&Needs::of_files(Vec::from_iter(empty_files)))
         };
         assert_eq!(reserve_more().unwrap_err().reason, Reason::NoSpace);
-        assert_eq!(store.space().capacity().unwrap().free_bytes, 400);
+        assert_eq!(store.space().capacity().unwrap().free_bytes, 400_000 - 8192);
         drop(holder);
         reserve_more().unwrap();
     }
