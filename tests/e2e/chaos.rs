@@ -10,7 +10,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::harness::*;
+use crate::harness::{registry::tar, *};
 
 const WEIGHTS: &str = "model.safetensors";
 const MODELS: usize = 7;
@@ -23,6 +23,7 @@ struct Node<'a> {
     /// The relays to the control plane and from peers, in that order.
     wires: [Wire; 2],
     readers: BTreeMap<usize, (PathBuf, File)>,
+    idle_connections: Vec<TcpStream>,
 }
 
 impl Node<'_> {
@@ -49,7 +50,29 @@ impl Node<'_> {
         self.wires[1].lead_to(control_plane.and(Some(&self.daemon.address)));
     }
 
+    fn fill_disk(&self, with_inodes: bool) {
+        let folder = format!("{}/../inodes", self.disk.cache());
+        if with_inodes {
+            let _ = fs::create_dir(&folder);
+            for number in 0..400 {
+                let _ = File::create(format!("{folder}/{number}"));
+            }
+        } else if !Path::new(&folder).exists() {
+            self.disk.fill();
+        }
+    }
+
+    /// Removes the cache's files of one kind.
+    fn lose(&self, kind: &str) {
+        let path = Path::new(&self.disk.cache()).join(kind);
+        let _ = fs::remove_file(&path);
+        for entry in fs::read_dir(&path).into_iter().flatten().flatten() {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+
     fn empty_disk(&self) {
+        let _ = fs::remove_dir_all(format!("{}/../inodes", self.disk.cache()));
         let _ = fs::remove_file(format!("{}/../filler", self.disk.cache()));
     }
 }
@@ -79,19 +102,39 @@ fn writable(path: &Path) -> &Path {
     path
 }
 
+/// Models that no node can ever have: one is too large, one has too many files, and one is an
+/// unsafe archive.
+fn refused_specs(sandbox: &Sandbox) -> [Value; 3] {
+    sandbox.model("o/large", 30 * MIB);
+    let names: Vec<_> = (0..500).map(|number| format!("f{number}")).collect();
+    let content = Content::new("x");
+    let files: Vec<_> = names.iter().map(|name| (name.as_str(), &content)).collect();
+    sandbox.origin.push("o/many", "main", &files);
+    let archive = tar(&[(tar::EntryType::Symlink, "outside", b"/etc/passwd")]);
+    let archive = sandbox.origin.put("unsafe.tar", &Content::new(archive));
+
+    let spec = |source: &str, unpack| json!({ "source": source, "unpack": unpack, "nodeGroups": ["default"] });
+    [
+        spec("o/large", false),
+        spec("o/many", false),
+        spec(&archive, true),
+    ]
+}
+
 #[test]
 fn no_hit_is_wrong_nothing_in_use_goes_and_all_converges() {
     let setting = |name, usual| std::env::var(name).map_or(usual, |it| it.parse().unwrap());
     let seed = setting("CHAOS_SEED", 7070);
-    let steps = setting("CHAOS_STEPS", 120);
+    let steps = setting("CHAOS_STEPS", 160);
     let sandbox = Sandbox::new().impatient();
     let mut random = fastrand::Rng::with_seed(seed);
     let models: Vec<_> = (0..MODELS)
         .map(|index| sandbox.model(&format!("o/m{index}"), 5 * MIB + index))
         .collect();
+    let refused_specs = refused_specs(&sandbox);
     let mut control_plane = sandbox.control_plane();
     let start = |name| {
-        let disk = Disk::new(&sandbox, "24m");
+        let disk = Disk::new(&sandbox, "24m,nr_inodes=400");
         let wires = [Wire::new(), Wire::new()];
         let places = [
             "--cache-dir",
@@ -113,6 +156,7 @@ fn no_hit_is_wrong_nothing_in_use_goes_and_all_converges() {
             disk,
             wires,
             readers: BTreeMap::new(),
+            idle_connections: Vec::new(),
         }
     };
     let mut nodes = ["a", "b", "c"].map(start);
@@ -128,7 +172,7 @@ fn no_hit_is_wrong_nothing_in_use_goes_and_all_converges() {
         let index = random.usize(..MODELS);
         let how = random.usize(..3);
         let of_assigned = assigned.iter().copied().cycle().nth(index).unwrap_or(index);
-        let action = match random.usize(..20) {
+        let action = match random.usize(..26) {
             0..=4 => {
                 if assigned.len() == MOST_ASSIGNED {
                     control_plane.unassign(&format!("m{}", assigned.take(&of_assigned).unwrap()));
@@ -154,7 +198,7 @@ fn no_hit_is_wrong_nothing_in_use_goes_and_all_converges() {
                 "partitions"
             }
             8 => {
-                node.disk.fill();
+                node.fill_disk(how == 0);
                 "full disks"
             }
             9 => {
@@ -190,6 +234,38 @@ fn no_hit_is_wrong_nothing_in_use_goes_and_all_converges() {
                 sandbox.run(&["gc", "--control-plane", &control_plane.address]);
                 "collections"
             }
+            16 | 17 => {
+                let kinds = [
+                    "blobs".into(),
+                    "pieces".into(),
+                    "origins".into(),
+                    "desired.json".into(),
+                    format!("records/default/m{of_assigned}"),
+                    format!("models/default/m{of_assigned}/current"),
+                ];
+                node.lose(&random.choice(kinds).unwrap());
+                "lost files"
+            }
+            18 => {
+                control_plane.process.kill();
+                fs::remove_dir_all(sandbox.path("state")).unwrap();
+                control_plane.start_again();
+                sandbox.origin.set_down(false);
+                for index in &assigned {
+                    control_plane.assign(&format!("m{index}"), &format!("o/m{index}"), "default");
+                }
+                "lost states"
+            }
+            19 => {
+                let spec = refused_specs[how].clone();
+                control_plane.assign_spec("refused", spec);
+                "refused models"
+            }
+            20 => {
+                let connect = |_| TcpStream::connect(&node.daemon.address).unwrap();
+                node.idle_connections = (0..100).map(connect).collect();
+                "idle connections"
+            }
             _ => {
                 node.connect(Some(&control_plane));
                 node.empty_disk();
@@ -216,9 +292,14 @@ fn no_hit_is_wrong_nothing_in_use_goes_and_all_converges() {
     for node in &mut nodes {
         node.connect(Some(&control_plane));
         node.empty_disk();
-        // A repair needs room for a second copy, which a reader's unassigned model may be taking.
+        // A reader's unassigned model may be taking the room that an assigned one needs.
         node.readers.clear();
     }
+    // A state that was lost has forgotten what was unassigned before, and the nodes keep that.
+    control_plane.await_connected(nodes.len());
+    sandbox
+        .run(&["accept-state", "--control-plane", &control_plane.address])
+        .succeeds();
     for (node, index) in nodes
         .iter()
         .flat_map(|node| (0..MODELS).map(move |index| (node, index)))
@@ -228,6 +309,14 @@ fn no_hit_is_wrong_nothing_in_use_goes_and_all_converges() {
         });
         node.open(index)
             .inspect(|(path, _)| models[index].assert_in(path));
+        if assigned.contains(&index) {
+            let cache = PathBuf::from(node.disk.cache());
+            let blob = cache.join("blobs").join(models[index].weights.sha256());
+            let current = cache.join(format!("models/default/m{index}/current"));
+            eventually("what was lost is back", || {
+                blob.exists() && current.exists()
+            });
+        }
     }
     assigned.iter().for_each(|index| {
         drop(control_plane.await_condition(&format!("m{index}"), "Ready=True/Cached"))

@@ -22,12 +22,15 @@ mod commands;
 mod compatibility;
 mod convert;
 mod copies;
+mod costs;
 mod crashes;
 mod credentials;
 #[cfg(target_os = "linux")]
 mod durability;
 mod faults;
 mod fleet;
+#[cfg(target_os = "linux")]
+mod full_disks;
 mod grpc;
 mod harness;
 mod hub;
@@ -36,6 +39,8 @@ mod limits;
 #[cfg(target_os = "linux")]
 mod liveness;
 mod loading;
+mod lost_state;
+mod mending;
 mod monitoring;
 mod mounts;
 mod network;

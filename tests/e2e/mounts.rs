@@ -151,9 +151,9 @@ fn a_daemon_on_a_full_or_read_only_disk_serves_hits_and_recovers() {
 
 #[track_caller]
 fn await_saved(disk: &Disk, model: &str) {
-    let saved = || fs::read_to_string(format!("{}/desired.json", disk.cache())).unwrap_or_default();
+    let read = |name| fs::read_to_string(format!("{}/{name}", disk.cache())).unwrap_or_default();
     eventually("the assignment is on disk", || {
-        saved().contains(&format!("o/{model}"))
+        (read("desired.json") + &read("desired.log")).contains(&format!("o/{model}"))
     });
 }
 

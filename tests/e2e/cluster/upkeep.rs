@@ -123,10 +123,47 @@ fn a_damaged_copy_is_kept_from_new_pods_and_repaired_under_running_ones() {
     }
     lab.assert_reads("running", "/mnt/models/rot", &model);
     assert!(lab.sandbox.origin.bytes_sent() - sent < 4 << 20);
+    let events_of = |name: &str| {
+        lab.sh(&format!(
+            "kubectl get events --field-selector reason=CopyDamaged,involvedObject.name={name}"
+        ))
+    };
+    eventually("events name the pod that started on the bad copy", || {
+        events_of("rot").contains("restart the pods that started on it: default/running\n")
+            && events_of("running").contains("may have read it")
+    });
     assert_says(
         &lab.plugin("verify rot").succeeds().stdout,
         &["node2", "Whole"],
     );
+}
+
+#[test]
+fn a_lost_status_pin_and_seal_come_back_without_the_origin() {
+    let lab = turn();
+    lab.group("mended", &["node2"], json!({}));
+    let model = lab.cache("mended", MIB + 75, &["mended"]);
+    lab.await_condition("cmodel mended", "Ready=True/Cached");
+    let revision = lab.revision("cmodel mended");
+    let uid = lab.get("cmodel mended")["metadata"]["uid"].clone();
+    let manifests = format!(
+        "configmaps -n modelcache -l modelcache.dev/model-uid={}",
+        text(&uid)
+    );
+    let count = lab.items(&manifests).len();
+    assert!(count >= 2);
+
+    lab.sandbox.origin.set_down(true);
+    lab.sh(&format!("kubectl delete {manifests}"));
+    lab.sh(r#"kubectl patch cmodel mended --subresource status --type json --patch '[{"op": "remove", "path": "/status"}]'"#);
+    lab.await_condition("cmodel mended", "Ready=True/Cached");
+    assert_eq!(lab.revision("cmodel mended"), revision);
+
+    lab.label("node1", "mended");
+    lab.await_nodes("cmodel mended", 2, 2);
+    model.assert_in(current("node1", "mended", "mended"));
+    assert_eq!(lab.items(&manifests).len(), count);
+    lab.sandbox.origin.set_down(false);
 }
 
 #[test]
