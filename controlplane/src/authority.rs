@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use modelcache_manifest::{InUse, ModelKey, Name, NodeName, NodeReport, Result};
+use modelcache_manifest::{InUse, ModelKey, Name, NodeName, Result};
 use modelcache_proto::fleet::GetPassportResponse;
 use tonic::metadata::MetadataMap;
 
@@ -36,13 +36,10 @@ pub trait Authority: Send + Sync {
     async fn identify(&self, caller: &MetadataMap) -> Result<Option<NodeName>, tonic::Status>;
 
     /// Lets a daemon connect with its first report. After a success, the engine knows its node.
-    async fn admit(
-        &self,
-        engine: &Engine,
-        node: &NodeName,
-        group: &Name,
-        report: &NodeReport,
-    ) -> Result<()>;
+    async fn admit(&self, engine: &Engine, node: &NodeName, group: &Name) -> Result<()>;
+
+    /// It is called when a daemon has connected, before the daemon is sent anything.
+    fn note_first_report(&self, _: &Engine, _: &NodeName) {}
 
     /// Whether daemons are given the credentials of a model.
     fn shares_credentials(&self) -> bool;

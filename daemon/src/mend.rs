@@ -4,7 +4,7 @@
 //! Pods that mount a claim make no lookup, so nothing else would notice a missing file or link.
 
 use std::{
-    collections::HashSet,
+    collections::{BTreeSet, HashSet},
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -19,7 +19,7 @@ use tracing::Instrument;
 use crate::{
     cache::Cache,
     control::{client::ControlClient, status::ControlStatus},
-    replicas::{replica::Replica, set::Replicas},
+    replicas::{model_dir, replica::Replica, set::Replicas},
     workloads::Workloads,
 };
 
@@ -87,27 +87,42 @@ impl Mender {
         }
 
         let pin = self.find_pin(replica, &record).await?;
-        let mend = move |store: &Store| {
-            let revision = store.revision(&model, &record);
-            let mended = revision.mend(pin.as_ref().map(|(pin, _)| pin))?;
-            if let Some((pin, Source::ControlPlane)) = pin {
-                revision.save_pin(&pin)?;
+        let folders = self.replicas.lock_folders().await;
+        let view = self.replicas.view();
+        let id = replica.id.clone();
+        let workloads = self.workloads.clone();
+        let mend = {
+            let (model, record) = (model.clone(), record.clone());
+            move |store: &Store| {
+                let revision = store.revision(&model, &record);
+                // It may have been evicted since it was inspected.
+                let Some(assignment) = view.model(&id.model).filter(|_| revision.path().is_dir())
+                else {
+                    return Ok(BTreeSet::new());
+                };
+                let has_linked = model_dir::present(store, assignment, id.pin, workloads.as_ref());
+                let mut mended = revision.mend(pin.as_ref().map(|(pin, _)| pin))?;
+                if let Some((pin, Source::ControlPlane)) = pin {
+                    revision.save_pin(&pin)?;
+                }
+                mended.extend(has_linked?.then_some("link"));
+                Ok::<_, Error>(mended)
             }
-            Ok::<_, Error>(mended)
         };
-        let mut mended = self.cache.with_store(mend).await?;
-        if self
-            .replicas
-            .present(&replica.id, self.workloads.clone())
-            .await?
-        {
-            mended.insert("link");
-        }
-        for what in mended {
-            tracing::warn!("a {what} was missing or damaged, and is restored");
-            self.cache.metrics.count_mended(what);
+        let mended = self.cache.with_store(mend).await?;
+        drop(folders);
+        mended.into_iter().for_each(|what| self.note_mended(what));
+
+        let mend_tables = move |store: &Store| store.revision(&model, &record).mend_tables();
+        if self.cache.with_store(mend_tables).await? {
+            self.note_mended("piece table");
         }
         Ok(())
+    }
+
+    fn note_mended(&self, what: &'static str) {
+        tracing::warn!("a {what} was missing or damaged, and is restored");
+        self.cache.metrics.count_mended(what);
     }
 
     /// The node's own copy of the pin, or else the control plane's.

@@ -283,6 +283,7 @@ impl Node {
 }
 
 /// Assignments that are lost are made up from the model folders, so that those still give hits.
+/// They are not saved, since the file may only have been unreadable for a moment.
 async fn load_assignments(saved: &SavedState<Desired>, cache: &Cache) -> Arc<Desired> {
     if let Some(desired) = saved.load().await {
         return desired;
@@ -297,7 +298,6 @@ async fn load_assignments(saved: &SavedState<Desired>, cache: &Cache) -> Arc<Des
         tracing::warn!(
             "the saved assignments are lost; serving each model's current revision until the control plane answers"
         );
-        let _ = saved.save(desired.clone()).await;
     }
     desired
 }

@@ -12,6 +12,7 @@ mod fake_cluster;
 mod fake_objects;
 mod far;
 mod fleet;
+mod growth;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../e2e/harness/mod.rs"]
 mod harness;
@@ -61,6 +62,7 @@ const PARTS: &[Part] = &[
     Part::new("checksums", pull::measure_checksums),
     Part::new("shapes", pull::measure_other_shapes),
     Part::new("daemon", daemon::measure),
+    Part::new("growth", growth::measure),
     Part::new("transport", transport::measure),
     Part::new("pods", pods::measure),
     Part::new("scale", scale::measure),

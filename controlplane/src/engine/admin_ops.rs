@@ -64,10 +64,10 @@ impl AdminOps {
         }
 
         to_daemon
-            .send(Errand {
+            .send(Box::new(Errand {
                 id,
                 task: Some(task),
-            })
+            }))
             .await
             .map_err(|_| not_connected())?;
         let outcome = tokio::select! {

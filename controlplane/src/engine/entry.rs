@@ -94,6 +94,7 @@ pub struct ModelEntry {
     pub(super) manifests: Arc<tokio::sync::Mutex<HashMap<Manifest, Arc<[u8]>>>>,
     /// It is held while the stored manifests are checked.
     pub(super) mending: Arc<tokio::sync::Mutex<()>>,
+    pub(super) failed_searches: std::sync::Mutex<HashMap<Manifest, super::recovery::FailedSearch>>,
     /// Whether the storage seems to have lost the status.
     pub(super) is_status_lost: AtomicBool,
     /// What other revisions may borrow of each pin, as far as that has been asked.
@@ -120,6 +121,7 @@ impl ModelEntry {
             routes: Mutex::default(),
             manifests: Arc::default(),
             mending: Arc::default(),
+            failed_searches: Default::default(),
             is_status_lost: AtomicBool::new(false),
             large_files: Mutex::default(),
             attempted: watch::Sender::new(0),

@@ -113,6 +113,10 @@ impl ModelReconciler {
     async fn reconcile(&mut self) -> Duration {
         let inputs = self.entry.inputs();
         let mut members = self.nodes.members(&inputs.model.key, &inputs.placement);
+        // The reason for having no members is given before they go, so it may just have been missed.
+        if members.is_empty() && self.entry.inputs().placement != inputs.placement {
+            return Duration::ZERO;
+        }
         self.member_count = members.len();
         let decision = self.decide(&inputs, &mut members);
         let route_again_after = self

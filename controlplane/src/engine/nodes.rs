@@ -52,7 +52,7 @@ pub struct Node {
     /// It is `None` while a daemon is connected.
     pub silent_since: Option<Instant>,
     pub greeting: Greeting,
-    pub(super) admin_ops: Option<mpsc::Sender<Errand>>,
+    pub(super) admin_ops: Option<mpsc::Sender<Box<Errand>>>,
     /// Cancelling it ends the daemon's stream.
     hang_up: CancellationToken,
 }
@@ -273,7 +273,7 @@ impl Nodes {
         name: &NodeName,
         greeting: Greeting,
         mut report: NodeReport,
-        admin_ops: mpsc::Sender<Errand>,
+        admin_ops: mpsc::Sender<Box<Errand>>,
     ) -> Result<Session> {
         self.models.share_keys(&mut report.replicas);
         let mut table = self.table.lock().unwrap();

@@ -8,6 +8,7 @@ use std::{
 
 use modelcache_manifest::{ModelKey, Name, NodeName};
 use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
 
 /// What has changed for one node. The messages are built from the engine's present state.
 #[derive(Debug, Default, PartialEq)]
@@ -51,19 +52,28 @@ impl Outbox {
 }
 
 impl Outboxes {
-    /// It replaces the outbox of the node's previous stream.
-    pub fn open(&self, node: &NodeName, group: &Name) -> OpenOutbox<'_> {
+    /// It replaces the outbox of the node's previous stream. A stream that has been hung up gets
+    /// none, since its successor may have opened one already.
+    pub fn open(
+        &self,
+        node: &NodeName,
+        group: &Name,
+        hang_up: &CancellationToken,
+    ) -> Option<OpenOutbox<'_>> {
         let outbox = Arc::<Outbox>::default();
         let mut table = self.0.lock().unwrap();
+        if hang_up.is_cancelled() {
+            return None;
+        }
         table.by_node.insert(node.clone(), outbox.clone());
         let of_group = table.by_group.entry(group.clone()).or_default();
         of_group.insert(node.clone(), outbox.clone());
-        OpenOutbox {
+        Some(OpenOutbox {
             outboxes: self,
             node: node.clone(),
             group: group.clone(),
             outbox,
-        }
+        })
     }
 
     pub fn post(&self, node: &NodeName, change: impl FnOnce(&mut Pending)) {
@@ -133,7 +143,13 @@ mod tests {
     fn a_model_reaches_only_its_groups_affected_nodes_on_their_latest_stream() {
         let outboxes = Outboxes::default();
         let open = |node: &str, group: &str| {
-            outboxes.open(&node.parse().unwrap(), &group.parse().unwrap())
+            outboxes
+                .open(
+                    &node.parse().unwrap(),
+                    &group.parse().unwrap(),
+                    &CancellationToken::new(),
+                )
+                .unwrap()
         };
         let replaced = open("a", "g");
         let [affected, unaffected, elsewhere] = [open("a", "g"), open("b", "g"), open("c", "h")];

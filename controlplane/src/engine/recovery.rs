@@ -3,7 +3,10 @@
 //! A revision's name is the hash of its pin, and the rollout has the hash of its seal. So whatever
 //! is found can be checked.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use modelcache_manifest::{Origin, Pin, PinId, Seal, Source};
 use modelcache_origin::Origins;
@@ -17,6 +20,14 @@ use crate::{
 
 const NODES_ASKED: usize = 3;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const MAX_PAUSE: Duration = Duration::from_secs(300);
+
+#[derive(Clone, Copy)]
+pub struct FailedSearch {
+    at: Instant,
+    pause: Duration,
+}
 
 pub struct Recovery {
     pub storage: Arc<dyn Storage>,
@@ -35,7 +46,31 @@ pub fn is_right(entry: &ModelEntry, manifest: Manifest, content: &[u8]) -> bool 
 }
 
 impl Recovery {
+    /// After a search in vain, it does not search for a while, since every node may ask.
     pub async fn find(&self, entry: &ModelEntry, manifest: Manifest) -> Option<Vec<u8>> {
+        let last_failure = entry
+            .failed_searches
+            .lock()
+            .unwrap()
+            .get(&manifest)
+            .copied();
+        if last_failure.is_some_and(|failure| failure.at.elapsed() < failure.pause) {
+            return None;
+        }
+        let found = self.search(entry, manifest).await;
+
+        let mut failures = entry.failed_searches.lock().unwrap();
+        if found.is_some() {
+            failures.remove(&manifest);
+        } else {
+            let pause = last_failure.map_or(FIRST_PAUSE, |last| MAX_PAUSE.min(2 * last.pause));
+            let at = Instant::now();
+            failures.insert(manifest, FailedSearch { at, pause });
+        }
+        found
+    }
+
+    async fn search(&self, entry: &ModelEntry, manifest: Manifest) -> Option<Vec<u8>> {
         match manifest {
             Manifest::Pin(id) => {
                 if let Some(pin) = self.resolve_again(entry, id).await {

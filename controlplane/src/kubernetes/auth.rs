@@ -18,9 +18,7 @@ use kube::{
     Api, Client, ResourceExt,
     api::{DeleteParams, PostParams},
 };
-use modelcache_manifest::{
-    Digest, Error, InUse, ModelKey, Name, NodeName, NodeReport, Reason, Result,
-};
+use modelcache_manifest::{Digest, Error, InUse, ModelKey, Name, NodeName, Reason, Result};
 use modelcache_proto::{fleet::GetPassportResponse, status::from_error};
 use modelcache_transport::bearer;
 use tokio::sync::{Semaphore, watch};
@@ -349,7 +347,12 @@ impl Authority for ClusterAuthority {
         }
 
         let _slot = self.daemon_review_slots.acquire().await;
-        let Some(user) = self.review_token(token, Some(PRODUCT)).await? else {
+        // Another call of the same daemon may have had the token reviewed meanwhile.
+        if let Some(node) = self.recently_reviewed(&token_digest) {
+            return Ok(Some(node));
+        }
+        // The review is boxed, since thousands of calls may wait for a slot.
+        let Some(user) = Box::pin(self.review_token(token, Some(PRODUCT))).await? else {
             return Err(Status::unauthenticated(
                 "the token is not a valid one for the audience modelcache",
             ));
@@ -364,13 +367,7 @@ impl Authority for ClusterAuthority {
         Ok(Some(node))
     }
 
-    async fn admit(
-        &self,
-        engine: &Engine,
-        node: &NodeName,
-        group: &Name,
-        _: &NodeReport,
-    ) -> Result<()> {
+    async fn admit(&self, engine: &Engine, node: &NodeName, group: &Name) -> Result<()> {
         match engine.nodes.get(node) {
             Some(known) if known.membership.group == *group => Ok(()),
             _ => Err(Error::new(

@@ -56,6 +56,8 @@ pub struct Reconciler {
     queues: Queues,
     /// Each round returns its key, and when that should be planned again.
     rounds: JoinSet<(Key, Option<Duration>)>,
+    /// Each returns the key that has waited.
+    waits: JoinSet<Key>,
     changed_daemons: Arc<Subscription<NodeName>>,
     changed_models: Arc<Subscription<ModelKey>>,
 }
@@ -115,6 +117,7 @@ impl Reconciler {
                 others: Queue::new(OTHERS_AT_ONCE),
             },
             rounds: JoinSet::new(),
+            waits: JoinSet::new(),
             changed_daemons: engine.nodes.changed.subscribe(|_| true),
             changed_models: engine.models.changed.subscribe(|_| true),
             settings,
@@ -162,6 +165,7 @@ impl Reconciler {
                 Some(Ok((key, requeue_after))) = self.rounds.join_next() => {
                     self.end_round(key, requeue_after);
                 }
+                Some(Ok(key)) = self.waits.join_next() => self.queues.add(key, Duration::ZERO),
                 _ = resync.tick() => self.schedule_resync(),
             }
             // The renewal of the Lease shares this task, and must not wait for a long queue.
@@ -169,9 +173,15 @@ impl Reconciler {
         }
     }
 
-    /// The engine learns of nodes and their mounts at once, so before any model is planned.
+    /// The engine learns of nodes and their mounts at once, so before any model is planned. The
+    /// exception is a group's last live node. Its models must first learn why it goes, or their next
+    /// revision would count as ready on all of none.
     fn take_changes(&mut self, changes: Vec<Changed>) {
         let view = view_of(&self.settings, &self.watches, &self.engine);
+        for key in keys::models_of_emptied_groups(&changes, &view) {
+            self.controllers.plan(&key, &view);
+            self.queues.add(key, Duration::ZERO);
+        }
         for changed in changes {
             for name in keys::nodes_for_engine(&changed, view.cluster) {
                 node::update_engine(&self.engine, &name, &view);
@@ -226,6 +236,13 @@ impl Reconciler {
         let pause = MIN_PAUSE.max(started.elapsed() * PAUSE_PER_PLANNING_TIME);
         self.queues.of(&key).pause(key.clone(), pause);
         self.queues.add_all(std::mem::take(&mut work.next_keys));
+        if let Some(wait) = work.wait.take() {
+            let key = key.clone();
+            self.waits.spawn(async move {
+                wait.await;
+                key
+            });
+        }
 
         if work.is_empty() {
             self.end_round(key, work.requeue_after);

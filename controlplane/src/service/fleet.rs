@@ -148,7 +148,7 @@ impl Fleet for Service {
         let report = first_message.report(&mut skipped);
         self.engine.note_skipped(&node, skipped);
         self.authority
-            .admit(&self.engine, &node, &group, &report)
+            .admit(&self.engine, &node, &group)
             .await
             .map_err(from_error)?;
 
@@ -164,6 +164,14 @@ impl Fleet for Service {
             .nodes
             .connect(&node, greeting, report, to_daemon)
             .map_err(from_error)?;
+        self.authority.note_first_report(&self.engine, &node);
+        // Release 0.1.0 would drop its unknown copies at the first message. It keeps them if refused.
+        let unknown_copies = self.engine.unknown_copies.of(&node);
+        if !hello.takes_removals && !unknown_copies.is_empty() {
+            return Err(from_error(crate::engine::unknown::state_lost(
+                unknown_copies.keys(),
+            )));
+        }
         tracing::info!(%node, %group, "a daemon has connected");
 
         // The messages are boxed, since a channel allocates room for 32 of them.

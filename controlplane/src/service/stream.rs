@@ -19,12 +19,14 @@ pub async fn send_changes(
     engine: &Engine,
     session: &Session,
     takes_removals: bool,
-    mut admin_ops: mpsc::Receiver<fleet::Errand>,
+    mut admin_ops: mpsc::Receiver<Box<fleet::Errand>>,
     responses: &mpsc::Sender<Result<Box<fleet::ConnectResponse>, Status>>,
 ) -> Option<()> {
     let send = async |message| responses.send(Ok(Box::new(message))).await.ok();
     // The outbox is opened first, so that it has every change that the first messages miss.
-    let outbox = engine.outboxes.open(&session.node, &session.group);
+    let outbox = engine
+        .outboxes
+        .open(&session.node, &session.group, &session.hang_up)?;
     send(all_assignments(engine, session)).await?;
 
     // Only a digest of the last directions is kept, since those of all nodes can be large.
@@ -43,7 +45,7 @@ pub async fn send_changes(
         let pending = loop {
             tokio::select! {
                 pending = outbox.next() => break pending,
-                Some(admin_op) = admin_ops.recv() => send(admin_op_message(admin_op)).await?,
+                Some(admin_op) = admin_ops.recv() => send(admin_op_message(*admin_op)).await?,
             }
         };
         // Assignments go first, so that a daemon knows each revision that a route names.

@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use modelcache_manifest::{ModelKey, NodeName, NodeReport, PinId, ReplicaState, Result};
+use modelcache_manifest::{ModelKey, NodeName, PinId, ReplicaState, Result};
 
 use super::Standalone;
 use crate::engine::{
@@ -20,15 +20,15 @@ const CHECK_INTERVAL_PER_MODEL: Duration = Duration::from_millis(10);
 
 impl Standalone {
     /// Keeps the node's copies that the state knows neither as current nor as removed.
-    pub(super) fn keep_unknown_copies(
-        &self,
-        engine: &Engine,
-        node: &NodeName,
-        report: &NodeReport,
-    ) {
+    pub(super) fn keep_unknown_copies(&self, engine: &Engine, node: &NodeName) {
+        let replicas = engine
+            .nodes
+            .get(node)
+            .map(|node| node.replicas)
+            .unwrap_or_default();
         let mut copies = Copies::new();
-        for replica in &report.replicas {
-            if replica.state == ReplicaState::Ready {
+        for replica in replicas.all() {
+            if replica.state == ReplicaState::Ready || replica.damage.is_some() {
                 copies
                     .entry(replica.key.clone())
                     .or_default()
@@ -141,6 +141,7 @@ impl Standalone {
         drop(saved_nodes);
         self.save_nodes(engine).await;
 
+        let mut outcome = Ok(());
         for entry in engine.models.entries() {
             let snapshot = entry.snapshot();
             // The lock keeps the model from being changed or removed meanwhile.
@@ -152,7 +153,10 @@ impl Standalone {
             let manifests = snapshot.manifests();
             let losses = self
                 .with_folder(move |folder| folder.mend_model(&model, &manifests))
-                .await?;
+                .await;
+            let Ok(losses) = losses.map_err(|error| outcome = Err(error)) else {
+                continue;
+            };
             if losses.has_lost_status {
                 entry.note_lost_status();
             }
@@ -160,6 +164,6 @@ impl Standalone {
                 engine.manifests.mend(entry);
             }
         }
-        Ok(())
+        outcome
     }
 }

@@ -359,10 +359,29 @@ impl Standalone {
         let Some(error) = snapshot.and_then(|snapshot| snapshot.assignment.error.clone()) else {
             return Ok(());
         };
+        // Nothing is retired, since nodes may have copies of this name that the state has lost.
         if saved.is_new {
-            self.unassign(engine, key).await?;
+            self.remove_model(engine, key, &mut *self.models.lock().await)
+                .await?;
         }
         Err(error)
+    }
+
+    /// Returns whether there was such a model.
+    async fn remove_model(
+        &self,
+        engine: &Engine,
+        key: &ModelKey,
+        models: &mut BTreeMap<ModelKey, Model>,
+    ) -> Result<bool> {
+        let Some(model) = models.get(key).cloned() else {
+            return Ok(false);
+        };
+        self.with_folder(move |folder| folder.remove_model(&model))
+            .await?;
+        models.remove(key);
+        engine.models.remove(key);
+        Ok(true)
     }
 
     /// Handles a request on a task of its own, which removes the request from `requests` when it
@@ -450,13 +469,7 @@ impl Authority for Standalone {
         Ok(None)
     }
 
-    async fn admit(
-        &self,
-        engine: &Engine,
-        node: &NodeName,
-        group: &Name,
-        report: &NodeReport,
-    ) -> Result<()> {
+    async fn admit(&self, engine: &Engine, node: &NodeName, group: &Name) -> Result<()> {
         let is_connected_in_other_group = engine
             .nodes
             .get(node)
@@ -465,9 +478,12 @@ impl Authority for Standalone {
             return Err(name_taken(node));
         }
         put_node(engine, node.clone(), group.clone());
-        self.keep_unknown_copies(engine, node, report);
         self.save_nodes(engine).await;
         Ok(())
+    }
+
+    fn note_first_report(&self, engine: &Engine, node: &NodeName) {
+        self.keep_unknown_copies(engine, node);
     }
 
     fn shares_credentials(&self) -> bool {
@@ -491,14 +507,7 @@ impl Authority for Standalone {
         let mut models = self.models.lock().await;
         self.set_retired(revisions_of(engine, key), true).await;
         self.assigned_since_start.lock().unwrap().remove(key);
-        let Some(model) = models.get(key).cloned() else {
-            return Ok(false);
-        };
-        self.with_folder(move |folder| folder.remove_model(&model))
-            .await?;
-        models.remove(key);
-        engine.models.remove(key);
-        Ok(true)
+        self.remove_model(engine, key, &mut models).await
     }
 
     async fn accept_state(&self, engine: &Engine) -> Vec<ModelKey> {

@@ -96,13 +96,16 @@ pub fn try_lock(file: &File, path: &Path) -> Result<bool> {
     }
 }
 
-/// Returns `None` for a file that is missing or damaged. A failure to read it is an error, since
-/// the file may well be right.
+/// Returns `None` for a file that is missing or damaged, or that the disk has lost. Any other
+/// failure to read it is an error, since the file may well be right.
 pub fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    let Some(content) = absent_is_none(fs::read(path)).context("read", path)? else {
-        return Ok(None);
+    let parsed = match fs::read(path) {
+        Err(error) if is_media_error(&error) => Err(serde_json::Error::io(error)),
+        outcome => match absent_is_none(outcome).context("read", path)? {
+            Some(content) => serde_json::from_slice(&content),
+            None => return Ok(None),
+        },
     };
-    let parsed = serde_json::from_slice(&content);
     Ok(parsed
         .inspect_err(|error| {
             tracing::warn!("ignoring {}, which is damaged: {error}", path.display())
@@ -121,9 +124,11 @@ pub fn metadata(path: &Path) -> Result<Option<fs::Metadata>> {
 /// Whether the disk itself has failed to give a file's bytes. Any other error, such as a lack of
 /// descriptors or memory, says nothing about the file.
 pub fn is_media_error(error: &io::Error) -> bool {
+    /// Linux's `EUCLEAN`, with which ext4 and XFS report damaged metadata.
+    const DAMAGED_METADATA: i32 = 117;
     matches!(
         error.raw_os_error(),
-        Some(nix::libc::EIO | nix::libc::EBADMSG)
+        Some(nix::libc::EIO | nix::libc::EBADMSG | DAMAGED_METADATA)
     )
 }
 
@@ -216,6 +221,10 @@ fn write_synced(path: &Path, content: &[u8]) -> io::Result<()> {
 pub fn allocate(file: &File, bytes: u64) -> io::Result<()> {
     use nix::{errno::Errno, fcntl, sys::statfs};
 
+    // `fallocate` refuses a length of zero.
+    if bytes == 0 {
+        return Ok(());
+    }
     if statfs::fstatfs(file)?.filesystem_type() == statfs::TMPFS_MAGIC {
         return file.set_len(bytes);
     }

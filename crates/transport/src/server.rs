@@ -293,6 +293,7 @@ impl Listener {
                 routes: routes.clone(),
                 calls: calls.clone(),
                 connection: Some(connection),
+                client_certificate: None,
             };
             let serving = handle_connection(stream, self.tls.clone(), handler, shutdown.clone());
             tasks.spawn(closed.run_until_cancelled_owned(serving));
@@ -309,6 +310,7 @@ pub(crate) struct Handler {
     routes: Router,
     calls: Arc<Calls>,
     connection: Option<Arc<Connection>>,
+    client_certificate: Option<ClientCertificate>,
 }
 
 impl Handler {
@@ -318,6 +320,7 @@ impl Handler {
             routes,
             calls: Arc::default(),
             connection: None,
+            client_certificate: None,
         }
     }
 }
@@ -350,11 +353,8 @@ async fn handle_connection(
     };
 
     let (_, session) = stream.get_ref();
-    let client_certificate = session.peer_certificates().and_then(<[_]>::first).cloned();
-    if let Some(certificate) = client_certificate {
-        let extension = axum::Extension(ClientCertificate(Arc::new(certificate)));
-        handler.routes = handler.routes.layer(extension);
-    }
+    let certificate = session.peer_certificates().and_then(<[_]>::first).cloned();
+    handler.client_certificate = certificate.map(Arc::new).map(ClientCertificate);
     Box::pin(serve_http(stream, handler, shutdown)).await;
 }
 
@@ -384,9 +384,13 @@ pub(crate) async fn serve_http(
         routes,
         calls,
         connection,
+        client_certificate,
     } = handler;
     let service = tower::service_fn(move |request: Request<_>| {
-        let request = request.map(axum::body::Body::new);
+        let mut request = request.map(axum::body::Body::new);
+        if let Some(certificate) = &client_certificate {
+            request.extensions_mut().insert(certificate.clone());
+        }
         let response = calls
             .clone()
             .serve(connection.clone(), routes.clone(), request);

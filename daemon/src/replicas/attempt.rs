@@ -86,10 +86,11 @@ impl Attempt<'_> {
     /// Makes room for a repair that has none for a second copy. Returns whether it removed any.
     async fn remove_corrupt_files(&self) -> Result<bool> {
         let id = self.replica.id.clone();
+        let needs = self.needs.clone();
         let remove = move |store: &Store| {
             let model = id.model_id();
             match store.model(&model).record(&id.revision())? {
-                Some(record) => store.revision(&model, &record).remove_corrupt_files(),
+                Some(record) => store.revision(&model, &record).remove_corrupt_files(&needs),
                 None => Ok(false),
             }
         };

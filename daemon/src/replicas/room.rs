@@ -1,5 +1,5 @@
-//! Finds out how much room a download needs, and gets it. Nothing is evicted for a revision before
-//! its whole size is known.
+//! Finds out how much room a download needs, and gets it. Nothing is evicted for a file, or for an
+//! archive's content, before its whole size is known.
 
 use std::sync::Arc;
 

@@ -113,15 +113,14 @@ impl Replicas {
         added
     }
 
-    /// Links and announces a published replica as the assignments say now. Returns whether any link
-    /// was missing or wrong.
-    pub async fn present(&self, id: &ReplicaId, workloads: Arc<dyn Workloads>) -> Result<bool> {
+    /// Links and announces a published replica as the assignments say now.
+    pub async fn present(&self, id: &ReplicaId, workloads: Arc<dyn Workloads>) -> Result<()> {
         let _folders = self.lock_folders().await;
         let view = self.view();
         let id = id.clone();
         let present = move |store: &Store| match view.model(&id.model) {
-            Some(model) => model_dir::present(store, model, id.pin, workloads.as_ref()),
-            None => Ok(false),
+            Some(model) => model_dir::present(store, model, id.pin, workloads.as_ref()).map(drop),
+            None => Ok(()),
         };
         self.cache.with_store(present).await
     }

@@ -177,6 +177,25 @@ pub fn holding_the_ca(cluster: &ClusterState) -> Vec<Key> {
         .collect()
 }
 
+/// The models of each group that a member has changed in, and that has no live member now.
+pub fn models_of_emptied_groups(changes: &[Changed], view: &ClusterView) -> Vec<Key> {
+    let mut groups = std::collections::BTreeSet::new();
+    for changed in changes {
+        if let Changed::Member(change) = changed {
+            groups.extend(&change.groups);
+        }
+    }
+    let has_live_member = |name: &str| {
+        let group = view.cluster.groups.named(name);
+        group.is_some_and(|group| view.members.in_group(group).any(|member| member.is_live))
+    };
+    groups
+        .into_iter()
+        .filter(|name| !has_live_member(name))
+        .flat_map(|name| models_naming(name, view.cluster))
+        .collect()
+}
+
 pub fn models_naming(group: &str, cluster: &ClusterState) -> Vec<Key> {
     let term = Term::Group(group.into());
     let of_namespaces = cluster.models.with(term.clone()).filter_map(model_key);

@@ -19,6 +19,9 @@ pub struct Work {
     pub garbage: Vec<Action>,
     /// Other calls to the API server. The key is planned again after them.
     pub calls: Vec<BoxFuture<'static, ()>>,
+    /// A slow read that several keys share. It runs beside the rounds, so that it holds up no other
+    /// key, and this key is planned again after it.
+    pub wait: Option<BoxFuture<'static, ()>>,
     /// When the plan may change, although no object does.
     pub requeue_after: Option<Duration>,
     /// Other keys whose plans this one has changed.

@@ -10,6 +10,8 @@ use super::manifest::Descriptor;
 pub const CONFIG_TYPE: &str = "application/vnd.kitops.modelkit.config.v1+json";
 /// The manifest's annotation that holds the Kitfile, if the kit is in ModelPack form.
 pub const ANNOTATION: &str = "ml.kitops.modelkit.kitfile";
+/// Parsed, a Kitfile can take thirty times its size.
+const MAX_BYTES: usize = 2 << 20;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -53,6 +55,10 @@ fn is_model(layer: &Descriptor) -> bool {
 
 impl Kitfile {
     pub fn parse(json: &[u8]) -> Result<Self> {
+        if json.len() > MAX_BYTES {
+            let message = "its Kitfile has more than 2 MiB, which is the limit; pack fewer items";
+            return Err(Error::new(Reason::UnsafeArchive, message));
+        }
         let kitfile: Self = serde_json::from_slice(json).map_err(|error| {
             let message = format!(
                 "its Kitfile is malformed ({}); pack the kit again",

@@ -128,11 +128,25 @@ impl Blobs<'_> {
         Ok(true)
     }
 
-    /// Whether the piece table has the length that it should. Its content is checked by a scrub.
-    pub(crate) fn has_table(&self, blob: Blob) -> bool {
-        let entries = blob.size / PIECE_BYTES as u64;
-        entries == 0
-            || fs::length(&self.store.layout.table(blob.sha256)) == entries * Midstate::BYTES as u64
+    /// Rebuilds a piece table that has the wrong length, and returns whether it did. A scrub checks
+    /// its content.
+    pub(crate) fn restore_table(&self, blob: Blob) -> Result<bool> {
+        let table_bytes = blob.size / PIECE_BYTES as u64 * Midstate::BYTES as u64;
+        let has_table =
+            || table_bytes == 0 || fs::length(&self.store.layout.table(blob.sha256)) == table_bytes;
+        if has_table() || !self.exists(blob.sha256) {
+            return Ok(false);
+        }
+
+        // The blob is read only if the disk can take the table.
+        let activity = self.store.begin()?;
+        let trial = self.store.layout.scratch();
+        let written = std::fs::write(&trial, vec![0; table_bytes as usize]);
+        fs::remove(&trial)?;
+        written.context("write", &trial)?;
+        drop(activity);
+
+        Ok(self.scrub(blob.sha256)? && has_table())
     }
 
     /// Writes the provenance of a key that has none. Returns whether it did.

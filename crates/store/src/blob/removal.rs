@@ -64,7 +64,16 @@ impl Blobs<'_> {
     ) -> Result<()> {
         let acquired = acquired.take();
         let leased = self.leased();
-        for sha256 in acquired.stored {
+        // An archive that was unpacked has no link, so only a record shows that it is used.
+        let mut sealed = std::collections::HashSet::new();
+        for (_, record) in self.store.models().records()? {
+            sealed.extend(record.seal.files.iter().map(|file| file.sha256));
+        }
+        for sha256 in acquired
+            .stored
+            .into_iter()
+            .filter(|sha256| !sealed.contains(sha256))
+        {
             let found = fs::metadata(&self.store.layout.blob(sha256))?;
             if found.is_some_and(|found| found.nlink() == 1) && !leased.blobs.contains(&sha256) {
                 self.remove(sha256)?;

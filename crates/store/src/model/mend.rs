@@ -8,7 +8,7 @@
 //! | A provenance | The record and the pin |
 //! | The record | The daemon's memory, or else the control plane's seal |
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use modelcache_manifest::{Pin, Result, SealedFile};
 
@@ -16,14 +16,14 @@ use super::RevisionDir;
 use crate::{
     blob::{Blob, Effort, Provenance, stamp},
     fs::{self, IoContext},
+    space::Needs,
 };
 
 impl RevisionDir<'_> {
-    /// Mends all that an intact revision has outside its folder. Returns the kinds of things that
-    /// it has put back.
+    /// Mends what an intact revision has outside its folder, apart from piece tables. Returns the
+    /// kinds of things that it has put back. No eviction may run meanwhile.
     pub fn mend(&self, pin: Option<&Pin>) -> Result<BTreeSet<&'static str>> {
         let mut mended = BTreeSet::new();
-        let blobs = self.store.blobs();
         if self.mend_record()? {
             mended.insert("record");
         }
@@ -39,20 +39,24 @@ impl RevisionDir<'_> {
                 mended.insert("blob");
             }
         }
-        seen.clear();
-        let files = self.record.files().iter().chain(&self.record.seal.files);
-        for file in files.filter(|file| seen.insert(file.sha256)) {
-            if !blobs.has_table(file.into()) && blobs.scrub(file.sha256)? {
-                mended.insert("piece table");
-            }
-        }
-
         if let Some(pin) = pin
             && self.restore_provenances(pin)?
         {
             mended.insert("provenance");
         }
         Ok(mended)
+    }
+
+    /// Rebuilds each missing piece table by reading its blob. Returns whether there was one.
+    pub fn mend_tables(&self) -> Result<bool> {
+        let blobs = self.store.blobs();
+        let mut has_mended = false;
+        let mut seen = HashSet::new();
+        let files = self.record.files().iter().chain(&self.record.seal.files);
+        for file in files.filter(|file| seen.insert(file.sha256)) {
+            has_mended |= blobs.restore_table(file.into())?;
+        }
+        Ok(has_mended)
     }
 
     fn mend_record(&self) -> Result<bool> {
@@ -151,23 +155,38 @@ impl RevisionDir<'_> {
         Ok(true)
     }
 
-    /// Removes the files that are known to be wrong, to make room for their replacements. Returns
-    /// whether there were any. A process that has one open keeps it, and its space.
-    pub fn remove_corrupt_files(&self) -> Result<bool> {
+    /// Removes the files that are known to be wrong, if that makes room on the disk for the needs
+    /// of their replacements. Returns whether it did. A process that has one open keeps it, and its
+    /// space.
+    pub fn remove_corrupt_files(&self, needs: &Needs) -> Result<bool> {
         let folder = self.actual_path();
-        let mut has_removed = false;
+        let mut corrupt = Vec::new();
+        let mut sizes = HashMap::new();
         for file in self.record.files() {
             let path = folder.join(&file.path);
-            let blob = self.store.layout.blob(file.sha256);
-            if fs::metadata(&path)?.is_some() && !stamp::is_intact(&path, file.into())? {
-                fs::remove(&path)?;
-                has_removed = true;
-            }
-            if blob.exists() && !stamp::is_intact(&blob, file.into())? {
-                has_removed |= self.store.blobs().remove(file.sha256)?;
+            if let Some(found) = fs::metadata(&path)?
+                && !stamp::is_intact(&path, file.into())?
+            {
+                sizes.insert(file.sha256, found.len());
+                corrupt.push((path, file));
             }
         }
-        Ok(has_removed)
+        if !self
+            .store
+            .space()
+            .would_fit_after_freeing(needs, sizes.values().sum())?
+        {
+            return Ok(false);
+        }
+
+        for (path, file) in corrupt {
+            fs::remove(&path)?;
+            let blob = self.store.layout.blob(file.sha256);
+            if blob.exists() && !stamp::is_intact(&blob, file.into())? {
+                self.store.blobs().remove(file.sha256)?;
+            }
+        }
+        Ok(true)
     }
 
     /// The stored copy of the revision's pin. It is `None` if that is missing or damaged.

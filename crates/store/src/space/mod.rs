@@ -203,6 +203,15 @@ impl<'a> Space<'a> {
             .admit(self.demand(needs).footprint, self.store.root())
     }
 
+    /// Whether only the disk's bytes keep the needs from fitting, and this many more would do.
+    pub(crate) fn would_fit_after_freeing(&self, needs: &Needs, bytes: u64) -> Result<bool> {
+        let mut usage = self.usage()?;
+        let demand = self.demand(needs).footprint;
+        let fits_now = usage.shortfall(demand).is_zero();
+        usage.disk_free += bytes;
+        Ok(!fits_now && usage.shortfall(demand).is_zero())
+    }
+
     /// Gives back what is reserved and unused, except for files that someone is downloading.
     pub fn release(&self, keys: impl IntoIterator<Item = FetchKey>) -> Result<()> {
         let blobs = self.store.blobs();

@@ -21,7 +21,9 @@ use tower::ServiceExt;
 
 use super::{Usage, connections::Connection, hold_until_sent};
 
-const MAX_CALLS: usize = 16_384;
+const MAX_GRPC_CALLS: usize = 16_384;
+/// Probes and webhooks use HTTP, so a busy fleet cannot keep them out.
+const MAX_HTTP_CALLS: usize = 4096;
 /// The limit for health and reflection, which need no token.
 const MAX_ANONYMOUS_CALLS: usize = 256;
 /// The most bytes that all requests and unread responses may hold together.
@@ -33,15 +35,36 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Calls {
-    calls: Usage,
+    grpc_calls: Usage,
+    http_calls: Usage,
     anonymous_calls: Usage,
     bytes: Usage,
+}
+
+/// Each kind of call has a limit of its own.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Grpc,
+    Anonymous,
+    Http,
+}
+
+impl Kind {
+    fn of(path: &str) -> Self {
+        if path.starts_with("/grpc.") {
+            Self::Anonymous
+        } else if path.starts_with("/modelcache.") {
+            Self::Grpc
+        } else {
+            Self::Http
+        }
+    }
 }
 
 /// One call in progress.
 struct Call {
     calls: Arc<Calls>,
-    is_anonymous: bool,
+    kind: Kind,
     request: Mutex<RequestState>,
 }
 
@@ -77,19 +100,18 @@ impl Calls {
         mut request: Request,
     ) -> Response {
         let path = request.uri().path();
-        let is_anonymous = path.starts_with("/grpc.");
-        let is_grpc = is_anonymous || path.starts_with("/modelcache.");
+        let kind = Kind::of(path);
         let is_public_grpc = path.starts_with("/modelcache.v1.");
-        let Some(call) = self.begin(is_anonymous) else {
+        let Some(call) = self.begin(kind) else {
             let refusal = overloaded("calls in progress");
-            if is_grpc {
+            if kind != Kind::Http {
                 return refusal.into_http();
             }
             let message = format!("{}\n", refusal.message());
             return (StatusCode::SERVICE_UNAVAILABLE, message).into_response();
         };
         let busy = connection
-            .filter(|_| !is_anonymous)
+            .filter(|_| kind != Kind::Anonymous)
             .map(|connection| connection.begin_call());
 
         if request.method() == Method::POST {
@@ -103,22 +125,22 @@ impl Calls {
         hold_until_sent(response, (call, busy))
     }
 
-    fn count_of(&self, is_anonymous: bool) -> (&Usage, usize) {
-        if is_anonymous {
-            (&self.anonymous_calls, MAX_ANONYMOUS_CALLS)
-        } else {
-            (&self.calls, MAX_CALLS)
+    fn count_of(&self, kind: Kind) -> (&Usage, usize) {
+        match kind {
+            Kind::Grpc => (&self.grpc_calls, MAX_GRPC_CALLS),
+            Kind::Anonymous => (&self.anonymous_calls, MAX_ANONYMOUS_CALLS),
+            Kind::Http => (&self.http_calls, MAX_HTTP_CALLS),
         }
     }
 
-    fn begin(self: &Arc<Self>, is_anonymous: bool) -> Option<Arc<Call>> {
-        let (count, limit) = self.count_of(is_anonymous);
+    fn begin(self: &Arc<Self>, kind: Kind) -> Option<Arc<Call>> {
+        let (count, limit) = self.count_of(kind);
         if !count.try_add(1, limit) {
             return None;
         }
         Some(Arc::new(Call {
             calls: self.clone(),
-            is_anonymous,
+            kind,
             request: Mutex::new(RequestState {
                 charge: Some(self.empty_charge()),
                 has_ended: false,
@@ -217,7 +239,7 @@ impl Call {
 
 impl Drop for Call {
     fn drop(&mut self) {
-        self.calls.count_of(self.is_anonymous).0.subtract(1);
+        self.calls.count_of(self.kind).0.subtract(1);
     }
 }
 

@@ -13,7 +13,8 @@ use nix::sys::resource::{Resource, getrlimit};
 use tokio_util::sync::CancellationToken;
 
 const MAX_CONNECTIONS: usize = 16_384;
-const MAX_IDLE_CONNECTIONS: usize = 1024;
+/// A handshake counts as idle, and thousands of daemons connect at once after a failover.
+const MAX_IDLE_CONNECTIONS: usize = 4096;
 /// A new connection has this long for its handshake and its first request.
 const MIN_IDLE_TIME: Duration = Duration::from_secs(1);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);

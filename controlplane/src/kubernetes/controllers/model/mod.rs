@@ -186,8 +186,7 @@ impl ModelController {
             .or_else(|| self.applier.refusal_of(&claims.actions));
         work.actions.extend(claims.actions);
         if !claims.unchecked.is_empty() {
-            work.calls
-                .extend(self.pod_checks.list(&claims.unchecked, view.cluster));
+            work.wait = self.pod_checks.list(&claims.unchecked, view.cluster);
             work.requeue_within(pod_checks::RETRY_INTERVAL);
         }
     }

@@ -56,6 +56,15 @@ pub(super) struct Outcome {
     pub replaced: Vec<Replaced>,
 }
 
+/// Whether a read has failed, as opposed to the bytes being wrong. A damaged zip can cause a seek
+/// that the system calls invalid.
+fn is_from_system(error: &io::Error) -> bool {
+    let first: &dyn std::error::Error = error;
+    std::iter::successors(Some(first), |error| error.source())
+        .filter_map(|cause| cause.downcast_ref::<io::Error>())
+        .any(|cause| cause.raw_os_error().is_some() && cause.kind() != io::ErrorKind::InvalidInput)
+}
+
 /// Records every entry of a layer in `tree`, and stores the files that `to_store` names.
 pub(super) fn read(
     unpacker: &Unpacker,
@@ -89,6 +98,10 @@ pub(super) fn read(
             return Error::stopped();
         }
         let cause = quoted(&error.to_string());
+        if is_from_system(&error) {
+            let message = format!("{description} cannot be read ({cause}); check the node's disk");
+            return Error::new(modelcache_manifest::Reason::CacheUnusable, message);
+        }
         unsafe_archive(format!("{description} cannot be unpacked ({cause})"))
     };
 
