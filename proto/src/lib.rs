@@ -8,6 +8,7 @@
 //! - [`v1`]: the public API, with helpers for its messages in `v1_conversions`.
 //! - `fleet`: the internal API between daemons and the control plane. `fleet_conversions` converts
 //!   its messages to and from the domain types.
+//! - `codec`: the buffers of the internal API.
 //! - `chunks`: splits and joins the JSON of pins and seals.
 //! - `status`: converts errors to and from gRPC statuses.
 
@@ -22,6 +23,7 @@ pub mod fleet {
 
 #[doc(hidden)]
 pub mod chunks;
+mod codec;
 mod fleet_conversions;
 #[doc(hidden)]
 pub mod status;

@@ -65,7 +65,10 @@ impl Manifests {
         if let Some(content) = cached.get(&manifest) {
             return Ok(content.clone());
         }
-        let content = self.read_or_restore(entry, manifest, None).await?.into();
+        // The future is boxed, since it is large and a call of each node may wait for the lock.
+        let content = Box::pin(self.read_or_restore(entry, manifest, None))
+            .await?
+            .into();
         remember(entry, &mut cached, manifest, &content);
         Ok(content)
     }

@@ -41,6 +41,9 @@ use crate::{
 const NODE_NAME: &str = "authentication.kubernetes.io/node-name";
 /// How long the review of a daemon's token is reused. A daemon makes several calls for each model.
 const REVIEW_REUSED_FOR: Duration = Duration::from_secs(60);
+/// In a fleet of more than 1,000, a review is reused for this long for each daemon. So a busy fleet
+/// of any size costs the API server at most 17 reviews a second.
+const REVIEW_REUSED_PER_DAEMON: Duration = Duration::from_millis(60);
 /// Limits concurrent pod listings. After a model is deleted, all of its nodes ask for their pods at
 /// the same moment.
 const LISTINGS_AT_ONCE: usize = 16;
@@ -67,8 +70,9 @@ struct ReviewedDaemon {
 }
 
 impl ReviewedDaemon {
-    fn is_recent(&self) -> bool {
-        self.reviewed_at.elapsed() < REVIEW_REUSED_FOR
+    fn is_recent(&self, daemons: usize) -> bool {
+        self.reviewed_at.elapsed()
+            < REVIEW_REUSED_FOR.max(REVIEW_REUSED_PER_DAEMON * daemons as u32)
     }
 }
 
@@ -292,7 +296,7 @@ impl ClusterAuthority {
     fn recently_reviewed(&self, token_digest: &Digest) -> Option<NodeName> {
         let daemons = self.daemons.lock().unwrap();
         let daemon = daemons.get(token_digest)?;
-        if daemon.is_recent() {
+        if daemon.is_recent(daemons.len()) {
             Some(daemon.node.clone())
         } else {
             None
@@ -303,7 +307,8 @@ impl ClusterAuthority {
         let mut daemons = self.daemons.lock().unwrap();
         // Old reviews are dropped whenever the map would otherwise grow.
         if daemons.len() == daemons.capacity() {
-            daemons.retain(|_, daemon| daemon.is_recent());
+            let known = daemons.len();
+            daemons.retain(|_, daemon| daemon.is_recent(known));
             let recent = daemons.len();
             daemons.reserve(recent);
         }

@@ -60,7 +60,9 @@ async fn only_daemons(
     next: Next,
 ) -> Response {
     let caller = MetadataMap::from_headers(request.headers().clone());
-    match authority.identify(&caller).await {
+    let identity = authority.identify(&caller).await;
+    drop(caller);
+    match identity {
         Ok(_) => next.run(request).await,
         Err(status) => status.into_http(),
     }
