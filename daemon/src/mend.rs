@@ -1,5 +1,5 @@
-//! Inspects the cache folder, and puts back whatever it has lost. It reads no file's content, except
-//! to rebuild a piece table. The `scrub` does that.
+//! Inspects the cache folder, and puts back whatever it has lost. It reads no file's content,
+//! except to rebuild a piece table. The `scrub` does that.
 //!
 //! Pods that mount a claim make no lookup, so nothing else would notice a missing file or link.
 
@@ -147,8 +147,8 @@ impl Mender {
             .map(|pin| (pin, Source::ControlPlane)))
     }
 
-    /// Removes the empty folders of models that were unneeded at the last inspection too. A pod that
-    /// has just mounted one may not be known yet. Returns the models that are unneeded now.
+    /// Removes the empty folders of models that were unneeded at the last inspection too. A pod
+    /// that has just mounted one may not be known yet. Returns the models that are unneeded now.
     async fn remove_empty_folders(&self, earlier: HashSet<ModelKey>) -> Result<HashSet<ModelKey>> {
         let Some(in_use) = self
             .workloads

@@ -26,7 +26,8 @@ use crate::{
 };
 
 const MAX_CHECK_INTERVAL: Duration = Duration::from_secs(60);
-/// A file counts as damaged once the disk has failed to give its bytes in this many scrubs in a row.
+/// A file counts as damaged once the disk has failed to give its bytes in this many scrubs in a
+/// row.
 const MAX_MEDIA_ERRORS: u32 = 3;
 
 #[derive(Clone, Copy)]

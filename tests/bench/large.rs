@@ -18,7 +18,7 @@ use crate::{
 
 const MODELS_PER_GROUP: usize = 40;
 /// How many models are added and deleted, one at a time.
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 9;
 const REST: Duration = Duration::from_secs(60);
 /// How often a kubelet writes its Node's status while nothing changes.
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(300);

@@ -78,7 +78,7 @@ fn without_pods_only_gc_removes_files_and_a_raised_limit_is_taken_up() {
     control_plane.assign("second", "o/second", "default");
     assert_says(
         &control_plane.await_condition("second", "Stalled=True/NoSpace"),
-        &["6.0 MiB is needed", "leaves 3.0 MiB"],
+        &["6.0 MiB is needed", "leaves 2.9 MiB"],
     );
     daemon.process.terminate();
     let daemon = sandbox.daemon_with(&control_plane, "n", &["--limit", "20Mi"]);

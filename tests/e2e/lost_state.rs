@@ -139,3 +139,22 @@ fn a_damaged_pin_or_seal_is_taken_from_a_node() {
     let late = sandbox.daemon(&control_plane, "late", "default");
     model.assert_in(late.ensure(by_name("m")));
 }
+
+#[test]
+fn a_spec_that_is_damaged_while_it_is_stopped_ends_no_hit() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", MIB);
+    let mut control_plane = sandbox.control_plane();
+    let daemon = sandbox.daemon(&control_plane, "n", "default");
+    control_plane.cache("m", 1);
+    control_plane.process.terminate();
+
+    sandbox.shell("truncate -s 1 state/state.json state/assigned/*/model.json");
+    control_plane.start_again();
+    await_unknown_copies(&control_plane, 1);
+    assert_says(&control_plane.process.stderr(), &["model.json", "damaged"]);
+    model.assert_in(daemon.hit(by_name("m")));
+
+    control_plane.cache("m", 1);
+    await_unknown_copies(&control_plane, 0);
+}

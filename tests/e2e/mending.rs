@@ -63,7 +63,11 @@ fn a_node_that_starts_with_damaged_assignments_serves_its_copies_with_no_control
     control_plane.cache("b", 1);
     control_plane.process.kill();
 
-    for damage in ["truncate -s 9 desired.json", "rm -f desired.*"] {
+    for damage in [
+        "truncate -s 9 desired.json",
+        "rm -f desired.*",
+        "rm -rf desired.* format locks",
+    ] {
         daemon.process.terminate();
         sandbox.shell(&format!("cd n && {damage}"));
         daemon.start_again();
@@ -88,7 +92,11 @@ fn a_node_writes_what_has_changed_and_has_it_after_a_kill() {
     }
     daemon.process.terminate();
     daemon.start_again();
-    daemon.process.logged("connected to");
+    // The first write after a start is of the whole state.
+    control_plane.unassign("m2");
+    eventually("it has saved that", || {
+        daemon.lookup(json!({ "name": "m2" }))["reason"] == "NotAssigned"
+    });
     let read = |name: &str| fs::read_to_string(sandbox.path(name)).unwrap_or_default();
     let snapshot = read("n/desired.json");
 

@@ -49,8 +49,8 @@ impl ModelSnapshot {
         self.model.spec.writer.is_some() && (self.assignment.writing.is_some() || !is_everywhere)
     }
 
-    /// The manifests that nodes may ask for: those of the current revisions, and of the replaced ones
-    /// that pods mount.
+    /// The manifests that nodes may ask for: those of the current revisions, and of the replaced
+    /// ones that pods mount.
     pub fn manifests(&self) -> Vec<Manifest> {
         let mut manifests = Vec::new();
         for revision in self.assignment.all_revisions() {

@@ -113,7 +113,8 @@ impl ModelReconciler {
     async fn reconcile(&mut self) -> Duration {
         let inputs = self.entry.inputs();
         let mut members = self.nodes.members(&inputs.model.key, &inputs.placement);
-        // The reason for having no members is given before they go, so it may just have been missed.
+        // The reason for having no members is given before they go, so it may just have been
+        // missed.
         if members.is_empty() && self.entry.inputs().placement != inputs.placement {
             return Duration::ZERO;
         }

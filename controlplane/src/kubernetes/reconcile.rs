@@ -174,8 +174,8 @@ impl Reconciler {
     }
 
     /// The engine learns of nodes and their mounts at once, so before any model is planned. The
-    /// exception is a group's last live node. Its models must first learn why it goes, or their next
-    /// revision would count as ready on all of none.
+    /// exception is a group's last live node. Its models must first learn why it goes, or their
+    /// next revision would count as ready on all of none.
     fn take_changes(&mut self, changes: Vec<Changed>) {
         let view = view_of(&self.settings, &self.watches, &self.engine);
         for key in keys::models_of_emptied_groups(&changes, &view) {

@@ -165,7 +165,8 @@ impl Fleet for Service {
             .connect(&node, greeting, report, to_daemon)
             .map_err(from_error)?;
         self.authority.note_first_report(&self.engine, &node);
-        // Release 0.1.0 would drop its unknown copies at the first message. It keeps them if refused.
+        // Release 0.1.0 would drop its unknown copies at the first message. It keeps them if
+        // refused.
         let unknown_copies = self.engine.unknown_copies.of(&node);
         if !hello.takes_removals && !unknown_copies.is_empty() {
             return Err(from_error(crate::engine::unknown::state_lost(

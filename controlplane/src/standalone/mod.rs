@@ -3,8 +3,8 @@
 //!
 //! Changes to models happen one at a time, and each is stored before the engine sees it, so a crash
 //! loses no change that was acknowledged. Background tasks forget the nodes that have been silent
-//! for too long, and look after lost state (`lost_state`). If the list of nodes cannot be stored, a restart forgets the latest nodes until
-//! they connect again.
+//! for too long, and look after lost state (`lost_state`). If the list of nodes cannot be stored, a
+//! restart forgets the latest nodes until they connect again.
 
 mod folder;
 mod lost_state;

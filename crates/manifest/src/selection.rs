@@ -1,4 +1,5 @@
-//! The include and exclude patterns of a model, as they are stored. A [`crate::Filter`] applies them.
+//! The include and exclude patterns of a model, as they are stored. A [`crate::Filter`] applies
+//! them.
 //!
 //! A pattern means the same as it does to `hf download`, which uses Python's `fnmatch`.
 

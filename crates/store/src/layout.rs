@@ -106,8 +106,12 @@ impl Layout {
         self.state(StateFile::Assignments).with_extension("log")
     }
 
+    pub fn locks(&self) -> PathBuf {
+        self.root.join("locks")
+    }
+
     pub fn lock(&self, name: &str) -> PathBuf {
-        self.root.join("locks").join(name)
+        self.locks().join(name)
     }
 
     pub fn blobs(&self) -> PathBuf {

@@ -176,8 +176,9 @@ impl Store {
         };
         let occupied = FOLDERS.iter().find(has_entries);
         if !self.exists()? {
-            let has_lost_its_format = self.layout.lock("activity").exists();
-            if !has_lost_its_format && let Some(name) = occupied {
+            if let Some(name) = occupied
+                && !self.has_lost_its_format()
+            {
                 let message = format!(
                     "{} is no cache, yet holds {name}/; choose an empty --cache-dir",
                     root.display()
@@ -195,6 +196,17 @@ impl Store {
         for name in FOLDERS {
             fs::create_folders(&root.join(name))?;
         }
+        self.create_locks()
+    }
+
+    /// Whether a folder without a format has a file that only a cache has.
+    fn has_lost_its_format(&self) -> bool {
+        self.layout.lock("activity").exists()
+            || self.models().records().is_ok_and(|found| !found.is_empty())
+    }
+
+    fn create_locks(&self) -> Result<()> {
+        fs::create_folders(&self.layout.locks())?;
         for path in LOCKS.map(|name| self.layout.lock(name)) {
             if !path.exists() {
                 fs::open(&path)?;
@@ -262,6 +274,8 @@ impl Store {
     /// Puts back the format and the folders if they were removed, and takes the lock again if its
     /// file was.
     pub fn mend_layout(&self, lock: &mut DaemonLock) -> Result<()> {
+        // The locks come first, since they show `create` that the folder is a cache.
+        self.create_locks()?;
         self.create()?;
         let is_removed = |file: &File| file.metadata().is_ok_and(|found| found.nlink() == 0);
         if lock.file.as_ref().is_none_or(is_removed) {

@@ -49,7 +49,8 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(200);
 const REFUSAL_LOG_INTERVAL: Duration = Duration::from_secs(10);
-/// The connections that may wait to be accepted. After a change of leader, all daemons come at once.
+/// The connections that may wait to be accepted. After a change of leader, all daemons come at
+/// once.
 const BACKLOG: u32 = 4096;
 /// The most bytes of an HTTP/1 request's line and headers.
 const MAX_HEAD_BYTES: usize = 128 << 10;

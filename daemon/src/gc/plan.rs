@@ -419,10 +419,10 @@ mod tests {
         #[test]
         fn no_revision_that_stays_loses_a_file(
             names in prop::collection::vec("[a-f]{0,3}-?", 0..8),
-            bytes in 0..70u64,
+            wanted in 0..7usize,
         ) {
             let inventory = cache(&names.iter().map(String::as_str).collect::<Vec<_>>());
-            let plan = no_roots().plan(&inventory, Footprint { bytes: bytes, inodes: 0 });
+            let plan = no_roots().plan(&inventory, blobs(wanted));
             for stored in &inventory.revisions {
                 if plan.revisions.iter().any(|evicted| evicted.model == stored.model) {
                     prop_assert!(!stored.is_locked);
@@ -431,7 +431,8 @@ mod tests {
                 }
             }
             prop_assert_eq!(plan.bytes, 10 * plan.blobs.len() as u64);
-            prop_assert!(plan.bytes >= bytes.min(no_roots().plan(&inventory, Footprint::EVERYTHING).bytes));
+            let most = no_roots().plan(&inventory, Footprint::EVERYTHING).blobs.len();
+            prop_assert!(plan.blobs.len() >= wanted.min(most));
         }
     }
 }

@@ -24,7 +24,8 @@ use crate::cache::sharing::PeerSharing;
 /// take only seconds, and an admin should still see it.
 const FALLBACK_REPORTED_FOR: Duration = Duration::from_secs(600);
 
-/// Damage is reported this long after it was found, so that a control plane that is down hears of it.
+/// Damage is reported this long after it was found, so that a control plane that is down hears of
+/// it.
 const DAMAGE_REPORTED_FOR: Duration = Duration::from_secs(24 * 3600);
 /// A replica's use is recorded on disk at most this often, so that not every hit is a write.
 const USE_RECORD_INTERVAL: Duration = Duration::from_secs(10);

@@ -66,8 +66,8 @@ pub struct ClusterState {
 }
 
 impl ClusterState {
-    /// Whether each watch has listed its objects. The Jobs' refusals do not count. The right to read
-    /// them goes with the init namespace, and everything else must work without that.
+    /// Whether each watch has listed its objects. The Jobs' refusals do not count. The right to
+    /// read them goes with the init namespace, and everything else must work without that.
     pub fn is_synced(&self) -> bool {
         self.manifests.is_synced
             && self.models.is_synced

@@ -196,8 +196,8 @@ impl RevisionDir<'_> {
         Ok(pin.filter(|pin| pin.id() == self.record.revision.pin))
     }
 
-    /// Keeps a copy of the pin, without any secret. It is not synced, since the control plane has it
-    /// too.
+    /// Keeps a copy of the pin, without any secret. It is not synced, since the control plane has
+    /// it too.
     pub fn save_pin(&self, pin: &Pin) -> Result<()> {
         let path = self.store.layout.pin(self.model, &self.record.name());
         let Some(pin) = pin.without_secrets() else {

@@ -218,8 +218,8 @@ impl<'a> RevisionDir<'a> {
         self.record.seal.files.iter().map(source).collect()
     }
 
-    /// When all its files were last read: by a scrub, or during their download. A date in the future
-    /// was written by a wrong clock, and counts as long ago.
+    /// When all its files were last read: by a scrub, or during their download. A date in the
+    /// future was written by a wrong clock, and counts as long ago.
     pub fn scrubbed_at(&self) -> SystemTime {
         let published_at = self.record.published_at.unwrap_or(0).min(u32::MAX.into());
         let marker = self.store.layout.scrubbed(self.model, &self.record.name());
