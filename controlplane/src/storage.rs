@@ -31,6 +31,11 @@ impl Manifest {
 pub trait Storage: Send + Sync {
     async fn save_status(&self, model: &Model, previous: &Status, status: &Status) -> Result<()>;
 
+    /// Whether a status would have to wait for the writes of others.
+    fn has_status_backlog(&self) -> bool {
+        false
+    }
+
     /// Stores `content` unless the manifest exists, and returns what is stored.
     async fn create_manifest(
         &self,

@@ -273,8 +273,13 @@ impl FakeCluster {
     /// Waits until the control plane has made no API write for [`QUIET_PERIOD`], and returns the
     /// number of its writes so far.
     pub async fn wait_for_writes_to_stop(&self) -> usize {
+        self.wait_for_quiet(QUIET_PERIOD).await
+    }
+
+    /// The same, with another period.
+    pub async fn wait_for_quiet(&self, period: Duration) -> usize {
         let mut writes = self.lab.writes().len();
-        wait_until("nothing is written", QUIET_PERIOD, async || {
+        wait_until("nothing is written", period, async || {
             let earlier = std::mem::replace(&mut writes, self.lab.writes().len());
             writes == earlier
         })

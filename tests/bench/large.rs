@@ -19,6 +19,7 @@ use crate::{
 const MODELS_PER_GROUP: usize = 40;
 /// How many models are added and deleted, one at a time.
 const ROUNDS: usize = 9;
+const QUIET_BETWEEN_ROUNDS: Duration = Duration::from_secs(4);
 const REST: Duration = Duration::from_secs(60);
 /// How often a kubelet writes its Node's status while nothing changes.
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(300);
@@ -28,6 +29,7 @@ const SLOW_POLL: Duration = Duration::from_secs(10);
 const MEMORY_LIMIT_MIB: f64 = 1024.0;
 
 struct Figures {
+    seconds_to_fill: f64,
     leader_mib: f64,
     follower_mib: f64,
     rest: Rest,
@@ -68,6 +70,12 @@ pub fn measure() -> Report {
     let seconds = |value| format!("{value:.2} s");
     let count = |value| format!("{value:.0}");
     let memory = Limit::AtMost(MEMORY_LIMIT_MIB);
+    add(
+        "Caching all models, created at once",
+        |value| format!("{value:.0} s"),
+        |it| it.seconds_to_fill,
+        Limit::None,
+    );
     add("Peak memory of the leader", mib, |it| it.leader_mib, memory);
     add(
         "Peak memory of the follower",
@@ -169,6 +177,7 @@ async fn run(cluster: &FakeCluster) -> Figures {
     wait_until_connected(&daemons).await;
 
     let models = MODELS_PER_GROUP * cluster.size.groups;
+    let started = Instant::now();
     for index in 0..models {
         cluster.create_model(index).await;
     }
@@ -181,11 +190,13 @@ async fn run(cluster: &FakeCluster) -> Figures {
             .all(|model| cluster.is_cached(model))
     })
     .await;
+    let seconds_to_fill = started.elapsed().as_secs_f64();
     cluster.wait_for_writes_to_stop().await;
 
     let rest = rest(cluster, &leader).await;
     let one_model = add_and_delete(cluster, &daemons, models).await;
     Figures {
+        seconds_to_fill,
         leader_mib: memory_mib(&leader, "VmHWM"),
         follower_mib: memory_mib(&follower, "VmHWM"),
         takeover: kill_leader(cluster, leader, &follower, &daemons, models + ROUNDS).await,
@@ -244,7 +255,7 @@ async fn add_and_delete(
         let is_cached = async || cluster.is_cached(&cluster.get(&path).await.unwrap());
         wait_until("the model is cached", QUICK_POLL, is_cached).await;
         adding.push(created.elapsed().as_secs_f64());
-        cluster.wait_for_writes_to_stop().await;
+        cluster.wait_for_quiet(QUIET_BETWEEN_ROUNDS).await;
 
         let deleted = Instant::now();
         cluster.delete(&path).await;
@@ -254,7 +265,7 @@ async fn add_and_delete(
         };
         wait_until("the model is gone", Duration::from_millis(1), is_gone).await;
         deleting.push(deleted.elapsed().as_secs_f64());
-        cluster.wait_for_writes_to_stop().await;
+        cluster.wait_for_quiet(QUIET_BETWEEN_ROUNDS).await;
 
         stray_messages += messages_to_others() - messages_before;
     }

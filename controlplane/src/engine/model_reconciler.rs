@@ -52,6 +52,7 @@ pub struct ModelReconciler {
     /// A resolution that is not in the stored rollout yet.
     resolution: Option<Resolution>,
     stored: Status,
+    /// When the status was last stored, or its progress was last put off.
     stored_at: Instant,
     disk_failed_at: HashMap<NodeName, Instant>,
     credentials: Option<CredentialsRead>,
@@ -263,8 +264,13 @@ impl ModelReconciler {
     ) -> Result<()> {
         let is_old = self.stored_at.elapsed() >= PROGRESS_INTERVAL;
         let is_lost = self.entry.is_status_lost.swap(false, Relaxed) && is_old;
-        let is_due = status.differs_materially(&self.stored) || (is_old && *status != self.stored);
-        if !is_due && !is_lost {
+        let mut has_progress = is_old && *status != self.stored;
+        // Progress is put off during a backlog, since it would delay other models' rollouts.
+        if has_progress && self.storage.has_status_backlog() {
+            has_progress = false;
+            self.stored_at = Instant::now();
+        }
+        if !has_progress && !is_lost && !status.differs_materially(&self.stored) {
             self.show(inputs, status.clone(), error);
             return Ok(());
         }

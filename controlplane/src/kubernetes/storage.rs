@@ -41,13 +41,15 @@ const PART_KEY: &str = "part";
 const DIGEST: &str = "modelcache.dev/sha256";
 
 /// Every model has a task of its own, and each call to the API server takes a connection.
-const CALLS_AT_ONCE: usize = 32;
+const CALLS_AT_ONCE: usize = 16;
 
 pub struct ClusterStorage {
     client: Client,
     namespace: String,
     credential_resolver: CredentialResolver,
-    slots: Arc<Semaphore>,
+    status_slots: Arc<Semaphore>,
+    /// Manifests never queue behind statuses, since a call of each of the model's nodes may wait.
+    manifest_slots: Semaphore,
 }
 
 /// Returns the name of the ConfigMap that holds a manifest's first part.
@@ -126,7 +128,8 @@ impl ClusterStorage {
             namespace: settings.namespace.clone(),
             credential_resolver: CredentialResolver::new(client.clone(), settings.clone()),
             client,
-            slots: Arc::new(Semaphore::new(CALLS_AT_ONCE)),
+            status_slots: Arc::new(Semaphore::new(CALLS_AT_ONCE)),
+            manifest_slots: Semaphore::new(CALLS_AT_ONCE),
         }
     }
 
@@ -135,7 +138,7 @@ impl ClusterStorage {
     }
 
     async fn read_config_map(&self, name: &str) -> Result<Option<ConfigMap>> {
-        let _slot = self.slots.acquire().await;
+        let _slot = self.manifest_slots.acquire().await;
         let config_maps = self.config_maps();
         api::call("read a manifest", config_maps.get_opt(name)).await
     }
@@ -144,7 +147,7 @@ impl ClusterStorage {
 #[async_trait::async_trait]
 impl Storage for ClusterStorage {
     async fn save_status(&self, model: &Model, previous: &Status, status: &Status) -> Result<()> {
-        let slot = self.slots.clone().acquire_owned().await;
+        let slot = self.status_slots.clone().acquire_owned().await;
         let client = self.client.clone();
         let resource_status = CachedModelStatus::new(model, status);
         let object = if model.key.is_cluster_wide() {
@@ -162,6 +165,10 @@ impl Storage for ClusterStorage {
             drop(slot);
         });
         Ok(())
+    }
+
+    fn has_status_backlog(&self) -> bool {
+        self.status_slots.available_permits() == 0
     }
 
     async fn create_manifest(
@@ -195,7 +202,7 @@ impl Storage for ClusterStorage {
                 data: None,
             };
 
-            let slot = self.slots.acquire().await;
+            let slot = self.manifest_slots.acquire().await;
             let created = api::with_timeout(config_maps.create(&params, &config_map)).await;
             drop(slot);
             match created {
@@ -226,7 +233,7 @@ impl Storage for ClusterStorage {
         let config_maps = self.config_maps();
         let params = DeleteParams::default();
         for name in [head.clone()].into_iter().chain(parts) {
-            let _slot = self.slots.acquire().await;
+            let _slot = self.manifest_slots.acquire().await;
             match api::with_timeout(config_maps.delete(&name, &params)).await {
                 Err(error) if api::status_code(&error) != Some(404) => {
                     return Err(api::describe("replace a manifest", &error));
@@ -272,7 +279,7 @@ impl Storage for ClusterStorage {
         let selected = ListParams::default().labels(&selector);
         let config_maps = self.config_maps();
         let params = DeleteParams::default();
-        let _slot = self.slots.acquire().await;
+        let _slot = self.manifest_slots.acquire().await;
         api::call(
             "remove a manifest",
             config_maps.delete_collection(&params, &selected),
