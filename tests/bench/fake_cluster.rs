@@ -207,6 +207,18 @@ impl FakeCluster {
         process
     }
 
+    /// Does what the DaemonSet controller would, which does not run here. Until then, a group
+    /// counts as provisioning.
+    pub async fn observe_daemon_sets(&self) {
+        for index in 0..self.size.groups {
+            let group = self.size.group_of(index);
+            let path = format!("/apis/apps/v1/namespaces/modelcache/daemonsets/modelcache-{group}");
+            while self.get(&path).await.is_none() {}
+            self.patch_status(&path, json!({ "observedGeneration": 1 }))
+                .await;
+        }
+    }
+
     /// Starts a daemon for each node. They are dealt out to the replicas, as by a Service.
     pub fn start_daemons(&self, replicas: usize) -> Vec<Arc<SimulatedDaemon>> {
         let ca_bundle = eventually_some("the CA is published", || {
@@ -325,6 +337,6 @@ pub async fn wait_until_connected(daemons: &[Arc<SimulatedDaemon>]) {
 pub fn statuses(models: Vec<Value>) -> Vec<Value> {
     models
         .into_iter()
-        .map(|mut model| model["status"].take())
+        .map(|model| model["status"].clone())
         .collect()
 }

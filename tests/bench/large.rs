@@ -18,7 +18,7 @@ use crate::{
 
 const MODELS_PER_GROUP: usize = 40;
 /// How many models are added and deleted, one at a time.
-const ROUNDS: usize = 9;
+const ROUNDS: usize = 15;
 const QUIET_BETWEEN_ROUNDS: Duration = Duration::from_secs(4);
 const REST: Duration = Duration::from_secs(60);
 /// How often a kubelet writes its Node's status while nothing changes.
@@ -104,7 +104,7 @@ pub fn measure() -> Report {
     );
     add(
         "Deleting a model",
-        seconds,
+        |seconds| format!("{:.0} ms", 1000.0 * seconds),
         |it| it.one_model.seconds_to_delete,
         Limit::Growth(1.5),
     );
@@ -173,6 +173,7 @@ fn measure_with_groups(groups: usize) -> Figures {
 async fn run(cluster: &FakeCluster) -> Figures {
     let mut leader = cluster.start_control_plane(0, "this replica leads");
     let follower = cluster.start_control_plane(1, "following the leader");
+    cluster.observe_daemon_sets().await;
     let daemons = cluster.start_daemons(2);
     wait_until_connected(&daemons).await;
 

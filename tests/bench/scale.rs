@@ -139,6 +139,7 @@ fn measure_in_new_cluster(nodes: usize) -> Figures {
 async fn run(cluster: &FakeCluster) -> Figures {
     let lab = &cluster.lab;
     let mut control_plane = cluster.start_control_plane(0, "this replica leads");
+    cluster.observe_daemon_sets().await;
     let daemons = cluster.start_daemons(1);
     wait_until_connected(&daemons).await;
     let writes_at_start = cluster.wait_for_writes_to_stop().await;

@@ -42,6 +42,8 @@ const MIN_PAUSE: Duration = Duration::from_millis(200);
 const PAUSE_PER_PLANNING_TIME: u32 = 10;
 /// Every key is planned again within this time, in case a change has been overlooked.
 const RESYNC_INTERVAL: Duration = Duration::from_secs(600);
+/// With many keys, the interval is this long for each of them instead.
+const RESYNC_INTERVAL_PER_KEY: Duration = Duration::from_millis(500);
 /// The nodes have a queue of their own, so that thousands of them never hold up a model.
 const NODES_AT_ONCE: usize = 4;
 const OTHERS_AT_ONCE: usize = 8;
@@ -152,8 +154,7 @@ impl Reconciler {
     }
 
     pub async fn run(mut self) -> Infallible {
-        let first_resync = tokio::time::Instant::now() + RESYNC_INTERVAL;
-        let mut resync = tokio::time::interval_at(first_resync, RESYNC_INTERVAL);
+        let mut resync = std::pin::pin!(tokio::time::sleep(RESYNC_INTERVAL));
         loop {
             tokio::select! {
                 changes = self.watches.next() => self.take_changes(changes),
@@ -166,7 +167,7 @@ impl Reconciler {
                     self.end_round(key, requeue_after);
                 }
                 Some(Ok(key)) = self.waits.join_next() => self.queues.add(key, Duration::ZERO),
-                _ = resync.tick() => self.schedule_resync(),
+                () = &mut resync => resync.set(tokio::time::sleep(self.schedule_resync())),
             }
             // The renewal of the Lease shares this task, and must not wait for a long queue.
             tokio::task::consume_budget().await;
@@ -222,11 +223,14 @@ impl Reconciler {
             .add_all(keys::holding_the_ca(&self.watches.state));
     }
 
-    fn schedule_resync(&mut self) {
-        for key in keys::all(&self.watches.state) {
-            self.queues
-                .add(key, RESYNC_INTERVAL.mul_f64(fastrand::f64()));
+    /// Spreads all keys over the time until the next resync, and returns that time.
+    fn schedule_resync(&mut self) -> Duration {
+        let keys = keys::all(&self.watches.state);
+        let interval = RESYNC_INTERVAL.max(RESYNC_INTERVAL_PER_KEY * keys.len() as u32);
+        for key in keys {
+            self.queues.add(key, interval.mul_f64(fastrand::f64()));
         }
+        interval
     }
 
     fn start_round(&mut self, key: Key) {

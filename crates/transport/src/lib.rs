@@ -28,5 +28,5 @@ pub use tls::ClientCertificate;
 pub use token::{Token, bearer};
 
 /// How often each end of a connection pings the other, and how long it waits for the answer before
-/// it drops the connection.
+/// it drops the connection. A listener with many connections pings less often.
 const KEEPALIVE: Duration = Duration::from_secs(10);

@@ -366,6 +366,10 @@ pub(crate) async fn serve_http(
     handler: Handler,
     shutdown: CancellationToken,
 ) {
+    let ping_interval = handler
+        .connection
+        .as_ref()
+        .map_or(KEEPALIVE, |connection| connection.ping_interval);
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder
         .http1()
@@ -378,7 +382,7 @@ pub(crate) async fn serve_http(
         .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
         .max_send_buf_size(SEND_BUFFER_BYTES)
-        .keep_alive_interval(KEEPALIVE)
+        .keep_alive_interval(ping_interval)
         .keep_alive_timeout(KEEPALIVE);
 
     let Handler {

@@ -12,12 +12,17 @@ use std::{
 use nix::sys::resource::{Resource, getrlimit};
 use tokio_util::sync::CancellationToken;
 
+use crate::KEEPALIVE;
+
 const MAX_CONNECTIONS: usize = 16_384;
 /// A handshake counts as idle, and thousands of daemons connect at once after a failover.
 const MAX_IDLE_CONNECTIONS: usize = 4096;
 /// A new connection has this long for its handshake and its first request.
 const MIN_IDLE_TIME: Duration = Duration::from_secs(1);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
+/// Each time that this many more connections are open, a new one is pinged less often.
+const CONNECTIONS_PER_PING_STEP: usize = 256;
+const MAX_PING_INTERVAL: Duration = Duration::from_secs(60);
 
 pub struct Connections {
     pub limit: usize,
@@ -39,6 +44,7 @@ pub struct Connection {
     connections: Arc<Connections>,
     id: u64,
     pub closed: CancellationToken,
+    pub ping_interval: Duration,
     state: Mutex<State>,
 }
 
@@ -49,6 +55,12 @@ struct State {
 
 /// Keeps its connection from counting as idle.
 pub struct Busy(Arc<Connection>);
+
+/// Pings are most of what a large fleet costs at rest.
+fn ping_interval(open: usize) -> Duration {
+    let steps = open.div_ceil(CONNECTIONS_PER_PING_STEP) as u32;
+    (KEEPALIVE * steps).min(MAX_PING_INTERVAL)
+}
 
 impl Connections {
     /// Half of the process's descriptors are left for files and for outgoing connections.
@@ -88,6 +100,7 @@ impl Connections {
             connections: self.clone(),
             id: table.last_id,
             closed,
+            ping_interval: ping_interval(table.open),
             state: Mutex::new(State {
                 calls: 0,
                 idle_since,
@@ -132,5 +145,16 @@ impl Drop for Connection {
         let mut table = self.connections.table.lock().unwrap();
         table.open -= 1;
         table.idle.remove(&self.state.get_mut().unwrap().idle_since);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_listener_with_many_connections_pings_less_often() {
+        let seconds = [1, 256, 257, 1280, 1281, 16_384].map(|open| ping_interval(open).as_secs());
+        assert_eq!(seconds, [10, 10, 20, 50, 60, 60]);
     }
 }

@@ -20,6 +20,9 @@ use crate::kubernetes::{apply::Applier, cluster::view::ClusterView, crds::group:
 /// How often a group that is not at rest is planned. Its plan then depends on how long things have
 /// lasted, and on pods that are not ours.
 const UNSETTLED_INTERVAL: Duration = Duration::from_secs(1);
+/// A large fleet waits this long for each of its nodes instead. Some node is always on its way in
+/// such a fleet, so its groups are seldom at rest.
+const UNSETTLED_INTERVAL_PER_NODE: Duration = Duration::from_millis(2);
 
 pub struct GroupController {
     applier: Arc<Applier>,
@@ -55,7 +58,8 @@ impl GroupController {
         let listing = Vec::from_iter(read_only::plan_group_list(view.cluster));
         let mut work = Work::default();
         if !listing.is_empty() || !is_at_rest(group, &plan, view) {
-            work.requeue_within(UNSETTLED_INTERVAL);
+            let nodes = view.cluster.nodes.len() as u32;
+            work.requeue_within(UNSETTLED_INTERVAL.max(UNSETTLED_INTERVAL_PER_NODE * nodes));
         }
 
         // The status waits for one round of actions, since it must show their refusal.
