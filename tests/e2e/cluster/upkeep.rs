@@ -129,7 +129,7 @@ fn a_damaged_copy_is_kept_from_new_pods_and_repaired_under_running_ones() {
         ))
     };
     eventually("events name the pod that started on the bad copy", || {
-        events_of("rot").contains("restart the pods that started on it: default/running\n")
+        events_of("rot").ends_with("restart the pods that started on it: default/running")
             && events_of("running").contains("may have read it")
     });
     assert_says(
@@ -142,7 +142,7 @@ fn a_damaged_copy_is_kept_from_new_pods_and_repaired_under_running_ones() {
 fn a_lost_status_pin_and_seal_come_back_without_the_origin() {
     let lab = turn();
     lab.group("mended", &["node2"], json!({}));
-    let model = lab.cache("mended", MIB + 75, &["mended"]);
+    let model = lab.cache("mended", MIB + 77, &["mended"]);
     lab.await_condition("cmodel mended", "Ready=True/Cached");
     let revision = lab.revision("cmodel mended");
     let uid = lab.get("cmodel mended")["metadata"]["uid"].clone();
@@ -159,9 +159,9 @@ fn a_lost_status_pin_and_seal_come_back_without_the_origin() {
     lab.await_condition("cmodel mended", "Ready=True/Cached");
     assert_eq!(lab.revision("cmodel mended"), revision);
 
-    lab.label("node1", "mended");
+    lab.label("node3", "mended");
     lab.await_nodes("cmodel mended", 2, 2);
-    model.assert_in(current("node1", "mended", "mended"));
+    model.assert_in(current("node3", "mended", "mended"));
     assert_eq!(lab.items(&manifests).len(), count);
     lab.sandbox.origin.set_down(false);
 }
