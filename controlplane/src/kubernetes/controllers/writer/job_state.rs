@@ -4,7 +4,7 @@ use std::{cmp::Reverse, time::Duration};
 
 use k8s_openapi::api::{
     batch::v1::Job,
-    core::v1::{ContainerState, ContainerStateTerminated, Pod},
+    core::v1::{ContainerState, ContainerStateTerminated, ContainerStatus, Pod},
 };
 use modelcache_manifest::{Error, Reason, quoted};
 
@@ -85,14 +85,12 @@ pub fn of_job(
     }))
 }
 
+fn container_status(pod: &Pod) -> Option<&ContainerStatus> {
+    pod.status.as_ref()?.container_statuses.as_ref()?.first()
+}
+
 fn container_state(pod: &Pod) -> Option<&ContainerState> {
-    pod.status
-        .as_ref()?
-        .container_statuses
-        .as_ref()?
-        .first()?
-        .state
-        .as_ref()
+    container_status(pod)?.state.as_ref()
 }
 
 fn describe_exit(exit: &ContainerStateTerminated, secrets: Option<&[String]>) -> String {
@@ -145,7 +143,7 @@ fn start_error(job: &Job, pod: Option<&Pod>, view: &ClusterView) -> Option<Error
     match waiting.reason.as_deref()? {
         "ContainerCreating" => None,
         reason if is_image_failure(reason) => {
-            let image = pod.spec.as_ref()?.containers.first()?.image.as_deref()?;
+            let image = &container_status(pod)?.image;
             let message =
                 format!("cannot get the writer's image {image}; check its name and pull secrets");
             Some(Error::new(Reason::WriterImageUnavailable, message))
