@@ -103,6 +103,7 @@ controlPlane:
       cpu: 100m
       memory: 128Mi
     limits:
+      # Enough for 5,000 nodes with 40 models each. docs/install.md has the rule.
       memory: 1Gi
   # Used as written. If null: user and group 65532.
   podSecurityContext: null
