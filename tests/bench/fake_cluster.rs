@@ -282,6 +282,15 @@ impl FakeCluster {
         list.unwrap()["items"].as_array().unwrap().clone()
     }
 
+    pub async fn wait_until_all_are_cached(&self, leader: &mut Process, interval: Duration) {
+        wait_until("all models are cached", interval, async || {
+            assert!(!leader.has_ended(), "{}", leader.stderr());
+            let models = self.models().await;
+            models.iter().all(|model| self.is_cached(model))
+        })
+        .await;
+    }
+
     /// Waits until the control plane has made no API write for [`QUIET_PERIOD`], and returns the
     /// number of its writes so far.
     pub async fn wait_for_writes_to_stop(&self) -> usize {

@@ -182,15 +182,9 @@ async fn run(cluster: &FakeCluster) -> Figures {
     for index in 0..models {
         cluster.create_model(index).await;
     }
-    wait_until("all models are cached", SLOW_POLL, async || {
-        assert!(!leader.has_ended(), "{}", leader.stderr());
-        cluster
-            .models()
-            .await
-            .iter()
-            .all(|model| cluster.is_cached(model))
-    })
-    .await;
+    cluster
+        .wait_until_all_are_cached(&mut leader, SLOW_POLL)
+        .await;
     let seconds_to_fill = started.elapsed().as_secs_f64();
     cluster.wait_for_writes_to_stop().await;
 

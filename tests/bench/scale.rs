@@ -149,15 +149,9 @@ async fn run(cluster: &FakeCluster) -> Figures {
     for index in 0..MODELS {
         cluster.create_model(index).await;
     }
-    wait_until("all models are everywhere", POLL_INTERVAL, async || {
-        assert!(!control_plane.has_ended(), "{}", control_plane.stderr());
-        cluster
-            .models()
-            .await
-            .iter()
-            .all(|model| cluster.is_cached(model))
-    })
-    .await;
+    cluster
+        .wait_until_all_are_cached(&mut control_plane, POLL_INTERVAL)
+        .await;
     let seconds = started.elapsed().as_secs_f64();
     let writes_when_cached = cluster.wait_for_writes_to_stop().await;
     let full_nodes = lab.sh("kubectl get cnode").matches("100/100").count();
