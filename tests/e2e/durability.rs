@@ -138,7 +138,8 @@ fn a_kill_at_any_step_of_eviction_loses_nothing_else_and_leaks_nothing() {
         let daemon = sandbox.daemon_with(&control_plane, "n", &tight);
         kept.assert_in(daemon.hit(json!({ "name": "kept" })));
         eventually("the eviction is finished", || {
-            is_done() && count("records") == count("records/default/kept")
+            // These are the record of `kept`, and the copy of its pin.
+            is_done() && count("records") == 2 && count("records/default/kept") == 2
         });
     };
     let kills = kill_at_each_step(&sandbox, &control_plane, &tight, is_done, check);
