@@ -173,6 +173,27 @@ fn a_namespace_is_held_to_its_own_limit_and_its_shared_files_count_once() {
 }
 
 #[test]
+fn a_copy_that_is_assigned_again_counts_against_its_namespace_at_once() {
+    let sandbox = Sandbox::new();
+    let control_plane = sandbox.control_plane();
+    let _daemon = sandbox.daemon_with(&control_plane, "n", &["--per-namespace-limit", "20Mi"]);
+    let _ = [("a", 12 * MIB), ("b", 10 * MIB), ("c", 9 * MIB)]
+        .map(|(name, size)| sandbox.model(&format!("o/{name}"), size));
+    // `b` does not fit beside `a`, so the namespace is counted again without `a`.
+    for name in ["a", "b"] {
+        control_plane.cache(name, 1);
+        control_plane.unassign(name);
+    }
+
+    control_plane.cache("a", 1);
+    control_plane.assign("c", "o/c", "default");
+    assert_says(
+        &control_plane.await_condition("c", "Stalled=True/NoSpace"),
+        &["9.0 MiB is needed", "namespace default leaves 8.0 MiB"],
+    );
+}
+
+#[test]
 fn gc_of_a_folder_keeps_each_sources_latest_pull_and_waits_for_no_other() {
     let sandbox = Sandbox::new();
     let gc =

@@ -2,24 +2,31 @@
 //!
 //! What counts is the namespace's revisions that cannot be evicted, and what its downloads and
 //! writers are about to store. A blob counts once, however many of those have it.
+//!
+//! An exact count reads every record in the cache. So each count leaves an [`UpperBound`], and the
+//! next is made only when that no longer shows that a charge fits.
 
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex},
+    time::{Duration, Instant},
 };
 
 use modelcache_manifest::{Amount, Digest, Error, FetchKey, Name, Reason, Result, human};
-use modelcache_store::{Store, space::Reservation};
+use modelcache_store::{Store, model::StoredRevision, space::Reservation};
 
-use super::run::Evictor;
+use super::{plan::GcRoots, run::Evictor};
 use crate::{cache::Cache, replicas::id::ReplicaId};
+
+/// A count is not relied on for longer, since it misses changes that are made from outside.
+const MAX_COUNT_AGE: Duration = Duration::from_secs(60);
 
 pub struct Quota {
     cache: Cache,
     evictor: Arc<Evictor>,
     pending: Mutex<HashMap<ReplicaId, Pending>>,
-    /// Lets one charge be checked at a time, so that two cannot both count on the last room.
-    admitting: tokio::sync::Mutex<()>,
+    /// It is locked while a charge is checked, so that two cannot both count on the last room.
+    bounds: tokio::sync::Mutex<HashMap<Name, UpperBound>>,
 }
 
 /// What one replica is about to store.
@@ -28,6 +35,39 @@ struct Pending {
     files: Vec<Reservation>,
     /// A writer's output, whose digests are not known yet.
     written_bytes: u64,
+}
+
+impl Pending {
+    /// It counts equal and stored files too.
+    fn bytes(&self) -> u64 {
+        let sizes = self.files.iter().map(|file| file.size);
+        sizes.fold(self.written_bytes, u64::saturating_add)
+    }
+}
+
+/// The most that a namespace has taken: its last exact count, and all that was admitted since.
+#[derive(Clone)]
+struct UpperBound {
+    bytes: u64,
+    /// The revisions that the count left out. One may be assigned again without a download.
+    evictable: Arc<[StoredRevision]>,
+    counted_at: Instant,
+}
+
+impl UpperBound {
+    fn is_recent(&self) -> bool {
+        self.counted_at.elapsed() < MAX_COUNT_AGE
+    }
+
+    /// Returns `None` if only a new count can tell whether the bytes fit.
+    fn raised_by(&self, bytes: u64, limit: u64, roots: &GcRoots) -> Option<Self> {
+        let raised = Self {
+            bytes: self.bytes.checked_add(bytes)?,
+            ..self.clone()
+        };
+        let is_complete = !self.evictable.iter().any(|stored| roots.keeps(stored));
+        (is_complete && raised.bytes <= limit).then_some(raised)
+    }
 }
 
 /// One replica's pending bytes. They count against its namespace until this is dropped.
@@ -42,7 +82,7 @@ impl Quota {
             cache,
             evictor,
             pending: Mutex::default(),
-            admitting: tokio::sync::Mutex::default(),
+            bounds: tokio::sync::Mutex::default(),
         }
     }
 
@@ -57,19 +97,30 @@ impl Quota {
         let Some(limit) = self.cache.store().space().budget().per_namespace else {
             return Ok(());
         };
-        let _admitting = self.admitting.lock().await;
+        let namespace = &replica.model.namespace;
+        let mut bounds = self.bounds.lock().await;
+        bounds.retain(|_, bound| bound.is_recent());
         let admission = Admission {
-            namespace: replica.model.namespace.clone(),
+            namespace: namespace.clone(),
             limit,
             evictor: self.evictor.clone(),
             others: self.pending_beside(replica),
             own: own.clone(),
+            added_bytes: own.bytes().saturating_sub(self.pending_bytes_of(replica)),
+            bound: bounds.get(namespace).cloned(),
         };
-        self.cache
+        let bound = self
+            .cache
             .with_store(move |store| admission.check(store))
             .await?;
+        bounds.insert(namespace.clone(), bound);
         self.pending.lock().unwrap().insert(replica.clone(), own);
         Ok(())
+    }
+
+    fn pending_bytes_of(&self, replica: &ReplicaId) -> u64 {
+        let pending = self.pending.lock().unwrap();
+        pending.get(replica).map_or(0, Pending::bytes)
     }
 
     /// What the other replicas of the same namespace are about to store.
@@ -119,14 +170,25 @@ struct Admission {
     evictor: Arc<Evictor>,
     others: Vec<Pending>,
     own: Pending,
+    /// How much more `own` is than the charge that it replaces.
+    added_bytes: u64,
+    bound: Option<UpperBound>,
 }
 
 impl Admission {
-    /// It blocks.
-    fn check(&self, store: &Store) -> Result<()> {
+    /// Returns the namespace's bound with this charge. It blocks.
+    fn check(&self, store: &Store) -> Result<UpperBound> {
         let roots = self.evictor.last_known_roots();
-        let inventory = store.models().inventory()?;
         let limit = self.limit.of(store.space().capacity()?.total_bytes);
+        let raise = |bound: &UpperBound| bound.raised_by(self.added_bytes, limit, &roots);
+        match self.bound.as_ref().and_then(raise) {
+            Some(raised) => Ok(raised),
+            None => self.count(store, limit, &roots),
+        }
+    }
+
+    fn count(&self, store: &Store, limit: u64, roots: &GcRoots) -> Result<UpperBound> {
+        let inventory = store.models().inventory()?;
         let known_digest = |key| {
             store
                 .blobs()
@@ -134,27 +196,33 @@ impl Admission {
                 .map(|provenance| provenance.sha256)
         };
 
+        let (kept, evictable): (Vec<_>, Vec<_>) = inventory
+            .revisions
+            .iter()
+            .filter(|stored| stored.model.namespace() == self.namespace.as_str())
+            .partition(|stored| roots.keeps(stored));
         let mut tally = Tally::default();
-        for stored in &inventory.revisions {
-            if stored.model.namespace() == self.namespace.as_str() && roots.keeps(stored) {
-                for blob in &stored.blobs {
-                    tally
-                        .files
-                        .insert(Content::Blob(*blob), inventory.bytes_of([blob]));
-                }
-            }
+        for blob in kept.iter().flat_map(|stored| &stored.blobs) {
+            tally
+                .files
+                .insert(Content::Blob(*blob), inventory.bytes_of([blob]));
         }
+        let stored_bytes = tally.bytes();
+
         for pending in &self.others {
             tally.add(pending, known_digest);
         }
         let used = tally.bytes();
         tally.add(&self.own, known_digest);
-        check_room(
-            &self.namespace,
-            limit,
-            used,
-            tally.bytes().saturating_sub(used),
-        )
+        let needed = tally.bytes().saturating_sub(used);
+        check_room(&self.namespace, limit, used, needed)?;
+
+        let charges = self.others.iter().chain([&self.own]).map(Pending::bytes);
+        Ok(UpperBound {
+            bytes: charges.fold(stored_bytes, u64::saturating_add),
+            evictable: evictable.into_iter().cloned().collect(),
+            counted_at: Instant::now(),
+        })
     }
 }
 
@@ -241,6 +309,20 @@ mod tests {
             known_digest,
         );
         assert_eq!(tally.bytes(), 35);
+    }
+
+    #[test]
+    fn a_bound_admits_charges_until_their_sum_passes_the_limit() {
+        let roots = GcRoots::new(Arc::default(), None);
+        let counted = UpperBound {
+            bytes: 60,
+            evictable: Arc::new([]),
+            counted_at: Instant::now(),
+        };
+        let raised = counted.raised_by(30, 100, &roots).unwrap();
+        assert_eq!(raised.raised_by(10, 100, &roots).unwrap().bytes, 100);
+        assert!(raised.raised_by(11, 100, &roots).is_none());
+        assert!(raised.raised_by(u64::MAX, 100, &roots).is_none());
     }
 
     #[test]
