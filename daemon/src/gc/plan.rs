@@ -16,6 +16,9 @@ use modelcache_store::{
 
 use super::mounts::is_in_use;
 
+/// An eviction for a download may free up to this share of the cache, even if less is needed.
+const BATCH_PERCENT: u64 = 1;
+
 /// Why a stored revision stays, or that it need not.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Usage {
@@ -67,6 +70,25 @@ enum Candidate<'a> {
     /// A blob that belongs to no revision.
     Blob(Digest),
     Partial(FetchKey),
+}
+
+impl Candidate<'_> {
+    /// The most that its eviction can free.
+    fn most_bytes(&self, inventory: &Inventory, kept_blobs: &HashSet<&Digest>) -> u64 {
+        let of_file = |file: &FileInfo| Footprint::of_file(file.bytes).bytes;
+        match self {
+            Self::Blob(blob) => of_file(&inventory.blobs[blob]),
+            Self::Partial(key) => of_file(&inventory.partials[key]),
+            Self::Revision(stored) => {
+                let blobs = stored
+                    .blobs
+                    .iter()
+                    .filter(|blob| !kept_blobs.contains(blob));
+                let files = blobs.filter_map(|blob| inventory.blobs.get(blob));
+                stored.footprint.bytes + files.map(of_file).sum::<u64>()
+            }
+        }
+    }
 }
 
 impl GcRoots {
@@ -126,6 +148,24 @@ impl GcRoots {
     /// Age alone decides. Spare and orphaned revisions, blobs of no revision and partial files are
     /// all in one list.
     pub fn plan(&self, inventory: &Inventory, wanted: Footprint) -> Plan {
+        self.plan_batch(inventory, wanted, 0)
+    }
+
+    /// Plans room for a download. The plan is empty if the shortfall cannot be covered.
+    ///
+    /// Each eviction reads every record. So small copies go in batches, or a full cache would be
+    /// read once for each small download.
+    pub fn plan_room(&self, inventory: &Inventory, shortfall: Footprint) -> Plan {
+        let batch_bytes = inventory.footprint().bytes / 100 * BATCH_PERCENT;
+        let plan = self.plan_batch(inventory, shortfall, batch_bytes);
+        if shortfall.is_zero() || !plan.footprint.covers(shortfall) {
+            return Plan::default();
+        }
+        plan
+    }
+
+    /// Once `wanted` is free, it takes more only while the whole stays under `batch_bytes`.
+    fn plan_batch(&self, inventory: &Inventory, wanted: Footprint, batch_bytes: u64) -> Plan {
         let (kept, evictable): (Vec<_>, Vec<_>) = inventory
             .revisions
             .iter()
@@ -150,7 +190,8 @@ impl GcRoots {
 
         let mut plan = Plan::default();
         for (_, candidate) in candidates {
-            if plan.footprint.covers(wanted) {
+            let bytes_with_it = plan.footprint.bytes + candidate.most_bytes(inventory, &kept_blobs);
+            if plan.footprint.covers(wanted) && bytes_with_it >= batch_bytes {
                 break;
             }
             match candidate {
@@ -343,6 +384,23 @@ mod tests {
             assert_eq!(planned.join(" "), evicted);
             assert_eq!(plan.bytes, freed_bytes);
         }
+    }
+
+    #[test]
+    fn small_copies_go_in_a_batch_but_a_large_one_only_when_it_is_needed() {
+        let mut inventory = cache(&["a", "b", "c", "d", "e", "f", "z-"]);
+        let mut evicted = |resized: &str, bytes: u64, shortfall: Footprint| {
+            inventory.blobs.get_mut(&Digest::of(resized)).unwrap().bytes = bytes;
+            let plan = no_roots().plan_room(&inventory, shortfall);
+            let names = plan.revisions.iter().map(|stored| stored.name.as_str());
+            names.collect::<String>()
+        };
+        assert_eq!(evicted("z", 10, blobs(1)), "a");
+        assert_eq!(evicted("z", blobs(450).bytes, blobs(1)), "abcd");
+        assert_eq!(evicted("z", blobs(450).bytes, blobs(0)), "");
+        assert_eq!(evicted("z", blobs(450).bytes, blobs(7)), "");
+        assert_eq!(evicted("c", blobs(9).bytes, blobs(1)), "ab");
+        assert_eq!(evicted("c", blobs(9).bytes, blobs(3)), "abc");
     }
 
     #[test]

@@ -10,7 +10,7 @@ use modelcache_store::{
     space::{Footprint, Needs},
 };
 use modelcache_transfer::task::join;
-use tokio::sync::Notify;
+use tokio::sync::{Mutex, Notify};
 
 use super::{
     plan::{GcRoots, Plan},
@@ -42,15 +42,7 @@ enum Goal {
 impl Goal {
     fn plan(&self, store: &Store, roots: &GcRoots, inventory: &Inventory) -> Result<Plan> {
         match self {
-            Self::Room(needs) => {
-                let shortfall = store.space().shortfall(needs)?;
-                let plan = roots.plan(inventory, shortfall);
-                Ok(if plan.footprint.covers(shortfall) {
-                    plan
-                } else {
-                    Plan::default()
-                })
-            }
+            Self::Room(needs) => Ok(roots.plan_room(inventory, store.space().shortfall(needs)?)),
             Self::Budget => Ok(roots.plan(inventory, store.space().excess()?)),
             Self::Everything { .. } => Ok(roots.plan(inventory, Footprint::EVERYTHING)),
         }
@@ -63,6 +55,8 @@ pub struct Evictor {
     workloads: Arc<dyn Workloads>,
     tasks: Tasks,
     evicted: Notify,
+    /// Downloads that lack room take turns, since one eviction may be enough for all of them.
+    making_room: Mutex<()>,
 }
 
 impl Evictor {
@@ -78,6 +72,7 @@ impl Evictor {
             workloads,
             tasks,
             evicted: Notify::new(),
+            making_room: Mutex::new(()),
         }
     }
 
@@ -105,7 +100,12 @@ impl Evictor {
 
     /// Evicts for a download that lacks room, if that is allowed and gives it enough.
     pub async fn make_room(self: &Arc<Self>, needs: &Needs) {
-        if self.may_evict() {
+        let _turn = self.making_room.lock().await;
+        let check = {
+            let needs = needs.clone();
+            move |store: &Store| store.space().check(&needs)
+        };
+        if self.may_evict() && self.cache.with_store(check).await.is_err() {
             self.try_evict(Goal::Room(needs.clone())).await;
         }
     }

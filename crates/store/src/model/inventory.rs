@@ -47,6 +47,16 @@ pub struct FileInfo {
 }
 
 impl Inventory {
+    /// What all blobs and revisions take.
+    pub fn footprint(&self) -> Footprint {
+        let blobs = self
+            .blobs
+            .values()
+            .map(|blob| Footprint::of_file(blob.bytes));
+        let revisions = self.revisions.iter().map(|stored| stored.footprint);
+        blobs.chain(revisions).sum()
+    }
+
     /// The size of these blobs, as far as they are stored.
     pub fn bytes_of<'a>(&self, blobs: impl IntoIterator<Item = &'a Digest>) -> u64 {
         let stored = blobs.into_iter().filter_map(|blob| self.blobs.get(blob));
