@@ -11,8 +11,8 @@ const INITIAL_BUFFER_BYTES: usize = 512;
 /// This is tonic's default.
 const YIELD_THRESHOLD_BYTES: usize = 32 << 10;
 
-/// Protobuf, with small buffers. tonic's own take 16 KiB for each call, and a large fleet has tens
-/// of thousands of calls open.
+/// Protobuf, with small buffers. tonic's own take 16 KiB for each call, and a large fleet has
+/// thousands of calls open.
 pub struct SmallBuffers<T, U>(PhantomData<(T, U)>);
 
 impl<T, U> Default for SmallBuffers<T, U> {
