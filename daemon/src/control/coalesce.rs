@@ -1,6 +1,17 @@
 //! Merges the messages that have queued up, since applying assignments costs a write to the disk.
 
+use std::time::Duration;
+
 use modelcache_proto::fleet::{Assignment, ConnectResponse, Directions, Errand};
+
+const INTERVAL_PER_MODEL: Duration = Duration::from_micros(100);
+const MAX_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The least time between two changes of a node's assignments. It grows with the node's models,
+/// since a change looks at each.
+pub fn assignment_interval(models: usize) -> Duration {
+    (INTERVAL_PER_MODEL * models as u32).min(MAX_INTERVAL)
+}
 
 #[derive(Default)]
 pub struct Coalesced {

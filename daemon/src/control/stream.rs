@@ -14,12 +14,16 @@ use modelcache_proto::{
     Skipped,
     fleet::{ConnectRequest, ConnectResponse, Directions, Hello},
 };
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, time::timeout_at};
 use tonic::Status;
 
 use super::{
-    admin_ops::AdminOps, client::ControlClient, coalesce::coalesce, epochs::Epochs,
-    reporter::Reporter, status::ControlStatus,
+    admin_ops::AdminOps,
+    client::ControlClient,
+    coalesce::{assignment_interval, coalesce},
+    epochs::Epochs,
+    reporter::Reporter,
+    status::ControlStatus,
 };
 use crate::{
     auth::Auth,
@@ -94,15 +98,31 @@ impl ControlStream {
             .await?
             .ready_chunks(MAX_COALESCED_MESSAGES);
         let mut is_first = true;
-        while let Some(arrived) = incoming.next().await {
-            let messages: Result<Vec<_>, Status> = arrived.into_iter().collect();
+        // Assignments that came before they were due. They are merged with the next messages.
+        let mut deferred = None;
+        let mut due_at = Instant::now();
+        loop {
+            let arrived = if deferred.is_some() {
+                let next = timeout_at(due_at.into(), incoming.next()).await;
+                next.unwrap_or(Some(Vec::new()))
+            } else {
+                incoming.next().await
+            };
+            let arrived = arrived.ok_or_else(|| self.unavailable("it hung up"))?;
+            let messages: Result<Vec<_>, Status> =
+                deferred.take().map(Ok).into_iter().chain(arrived).collect();
             let merged = coalesce(messages.map_err(|status| self.control.remote.error(status))?);
 
             let mut skipped = Skipped::default();
-            if let Some(message) = merged.assignments {
+            // An admin's operation must see all assignments that came before it.
+            if Instant::now() < due_at && merged.admin_ops.is_empty() {
+                deferred = merged.assignments;
+            } else if let Some(message) = merged.assignments {
                 self.apply_assignments(message, is_first, history, &mut skipped)
                     .await?;
                 is_first = false;
+                let models = self.replicas.view().desired.models.len();
+                due_at = Instant::now() + assignment_interval(models);
             }
             if let Some(directions) = merged.directions {
                 self.apply_directions(directions, &mut skipped);
@@ -115,7 +135,6 @@ impl ControlStream {
                 tokio::spawn(self.admin_ops.clone().run(admin_op));
             }
         }
-        Err(self.unavailable("it hung up"))
     }
 
     async fn apply_assignments(
