@@ -312,5 +312,7 @@ fn a_large_file_comes_whole_in_long_ranges_through_cuts() {
                 .join("w.bin")
         )
     );
-    assert!(sandbox.origin.bytes_sent() < content.size() + MIB as u64);
+    // On a busy machine, hedges may waste 4%. Starting the cut ranges again would waste 5.2%.
+    let wasted = sandbox.origin.bytes_sent() - content.size();
+    assert!(wasted <= content.size() / 20, "{wasted} bytes came twice");
 }
