@@ -22,6 +22,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     tonic_prost_build::configure()
         .build_transport(false)
         .btree_map(".")
+        .bytes(".modelcache.internal.v1.UploadRequest")
         .codec_path("crate::codec::SmallBuffers")
         .extern_path(".modelcache.v1", "crate::v1")
         .compile_fds(protox::compile([INTERNAL], ["."])?)?;

@@ -11,6 +11,7 @@
 //! | Flags, their variables and `--help` | `args/` |
 //! | Building stores, listeners and clients from flags | `wiring` |
 //! | Running each command | `commands/` |
+//! | Sending files to a fleet or a cluster | `upload/` |
 //! | Reports on stdout; logs and progress on stderr | `console`, `logging`, `meter` |
 //!
 //! # Signals and exit statuses
@@ -27,6 +28,7 @@ mod commands;
 mod console;
 mod logging;
 mod meter;
+mod upload;
 mod wiring;
 
 use std::{process::ExitCode, time::Duration};
@@ -94,6 +96,10 @@ fn run_on_new_runtime(command: Command, output: Output) -> Result<ExitCode> {
 async fn run(command: Command, output: Output) -> Result<ExitCode> {
     match command {
         Command::Pull(args) => commands::pull::run(args, output, stop_on_signal()?).await?,
+        Command::Push(args) => commands::push::run(args, output).await?,
+        Command::ReadVolume(args) => commands::push::read_volume(args, output).await?,
+        Command::Export(args) => commands::export::run(args, output, stop_on_signal()?).await?,
+        Command::Import(args) => commands::import::run(args, output).await?,
         Command::Plan(args) => commands::plan::run(args, output).await?,
         Command::Serve(args) => commands::serve::run(args, output, stop_on_signal()?).await?,
         Command::Controlplane(args) => commands::controlplane::run(args, stop_on_signal()?).await?,

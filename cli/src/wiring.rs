@@ -126,28 +126,35 @@ impl FilterArgs {
         let request = Request::parse(uri, &self.include, &self.exclude, sha256)?;
         Ok(request.with_unpack(self.unpack))
     }
-}
 
-impl ModelArgs {
-    pub fn lookup_request(&self) -> Result<LookupRequest> {
+    /// `model` is a source or a name.
+    pub fn lookup_request(&self, model: &str, namespace: Option<&str>) -> Result<LookupRequest> {
         let mut request = LookupRequest {
-            namespace: self.namespace.clone().unwrap_or_default(),
-            include: self.filter.include.clone(),
-            exclude: self.filter.exclude.clone(),
-            sha256: self.filter.sha256.clone().unwrap_or_default(),
-            unpack: self.filter.unpack,
+            namespace: namespace.unwrap_or_default().into(),
+            include: self.include.clone(),
+            exclude: self.exclude.clone(),
+            sha256: self.sha256.clone().unwrap_or_default(),
+            unpack: self.unpack,
             ..Default::default()
         };
 
         // A source always contains a slash, and a name never does.
-        if self.model.contains('/') {
+        if model.contains('/') {
             // Parsing the source here reports a malformed one before any server is asked.
-            self.filter.request(&self.model)?;
-            request.source = self.model.clone();
+            self.request(model)?;
+            request.source = model.into();
         } else {
-            request.name = self.model.parse::<Name>()?.to_string();
+            request.name = model.parse::<Name>()?.to_string();
         }
+
         Ok(request)
+    }
+}
+
+impl ModelArgs {
+    pub fn lookup_request(&self) -> Result<LookupRequest> {
+        self.filter
+            .lookup_request(&self.model, self.namespace.as_deref())
     }
 }
 

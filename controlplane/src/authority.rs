@@ -32,6 +32,21 @@ pub trait Authority: Send + Sync {
         operation: Operation<'_>,
     ) -> Result<(), tonic::Status>;
 
+    /// Checks that the caller may write the model, and returns that. `proof` is empty unless the
+    /// caller has no token.
+    async fn authorize_upload(
+        &self,
+        caller: &MetadataMap,
+        proof: &str,
+        engine: &Engine,
+        key: &ModelKey,
+    ) -> Result<Model, tonic::Status>;
+
+    /// The name in a daemon's certificate, if the backend has issued that.
+    fn certificate_name(&self, _: &NodeName) -> Option<String> {
+        None
+    }
+
     /// Returns the node that a daemon may speak for, or `None` if it may speak for any.
     async fn identify(&self, caller: &MetadataMap) -> Result<Option<NodeName>, tonic::Status>;
 

@@ -1,6 +1,6 @@
 //! What the engine needs a backend to store, and to look up.
 
-use modelcache_manifest::{PinId, Result};
+use modelcache_manifest::{Error, PinId, Result, VolumeSource};
 use modelcache_origin::Credentials;
 
 use crate::model::{Model, Status};
@@ -57,6 +57,15 @@ pub trait Storage: Send + Sync {
     async fn remove_manifests(&self, model: &Model, pin: PinId) -> Result<()>;
 
     async fn credentials(&self, model: &Model) -> Result<Credentials>;
+
+    /// Has a volume's files uploaded for the model, unless that is under way. It returns how far
+    /// that is, since the upload itself resolves the model.
+    async fn read_volume(&self, model: &Model, volume: &VolumeSource) -> Error;
+
+    /// Whether any model may be given what `pull` has left on a node.
+    fn trusts_cache_folders(&self) -> bool {
+        false
+    }
 
     /// Says where the model's credentials are, or belong. It is added to errors about access.
     fn credentials_hint(&self, _: &Model) -> Option<String> {

@@ -1,6 +1,6 @@
 //! The daemon: it keeps one node's cache in line with the control plane's assignments, and answers
-//! for what is there. It never calls Kubernetes. [`Pull`] and [`offline`] work on a cache folder
-//! without a daemon.
+//! for what is there. It never calls Kubernetes. [`Pull`], [`offline`] and [`carry`] work on a
+//! cache folder without a daemon.
 //!
 //! This crate is internal to modelcache and has no stable API.
 //!
@@ -12,6 +12,8 @@
 //! | --- | --- |
 //! | `cache` | The store, the fetcher and the origins. It fetches and publishes one revision |
 //! | `replicas` | The assignments, and each replica's state. It downloads, and retries |
+//! | `upload` | The uploads in progress, which bring revisions that have no origin |
+//! | `views` | The folders of collections, and the Hub caches |
 //! | `gc` | Eviction, which `gc/plan.rs` decides, and the namespaces' quota |
 //! | `control` | The connection to the control plane, and what admins ask through it |
 //! | `api` | The gRPC, HTTP and peer routes. It has no state of its own |
@@ -27,7 +29,8 @@
 //!
 //! - One task for each replica (`replicas/reconcile.rs`), and one for each file that it downloads.
 //! - One task for the stream to the control plane. Only it changes the assignments and routes.
-//! - Periodic tasks: inspection, scrub, the budget, unpublishing, progress files, and saving state.
+//! - Periodic tasks: inspection, scrub, the budget, unpublishing, progress files, views, and saving
+//!   state.
 //! - One task for each request of a caller, a peer or an admin.
 //!
 //! # Lock order
@@ -52,6 +55,7 @@
 mod api;
 mod auth;
 mod cache;
+pub mod carry;
 mod control;
 mod disk_advice;
 mod gc;
@@ -64,11 +68,13 @@ mod replicas;
 mod scrub;
 mod state_file;
 mod tasks;
+mod upload;
+mod views;
 mod workloads;
 
 pub use self::{
     cache::Cache,
     node::{Mode, Node, NodeSettings},
-    pull::{Pull, Pulled},
+    pull::{Pull, Pulled, TakeFrom},
     scrub::ScrubSettings,
 };

@@ -1,6 +1,9 @@
 //! Wires the daemon's parts together, and starts their tasks.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use modelcache_manifest::{Desired, Name, NodeName, Source};
 use modelcache_store::{DaemonLock, model::Withdrawn};
@@ -27,6 +30,8 @@ use crate::{
     scrub::{ScrubSettings, Scrubber},
     state_file::SavedState,
     tasks::Tasks,
+    upload::{self, receiver::Receiver},
+    views::Views,
     workloads::{HostProcesses, Pods, Workloads},
 };
 
@@ -41,6 +46,8 @@ pub struct NodeSettings {
     /// How to check peers, while the node has no certificate from the control plane.
     pub trust: Trust,
     pub scrub: ScrubSettings,
+    /// How long the files of a collection's replaced or deleted member stay.
+    pub keep_replaced_members: Duration,
 }
 
 #[derive(Clone, Copy)]
@@ -168,7 +175,14 @@ impl Node {
             replicas.clone(),
             mender.clone(),
         ));
-        let reconciler = wire_reconciler(&base, &mode, &evictor);
+        let quota = Arc::new(Quota::new(cache.clone(), evictor.clone()));
+        let reconciler = wire_reconciler(&base, &mode, &evictor, quota.clone());
+        let receiver = Arc::new(Receiver {
+            cache: cache.clone(),
+            replicas: replicas.clone(),
+            evictor: evictor.clone(),
+            quota,
+        });
         let lookups = Arc::new(Lookups {
             node: settings.name.clone(),
             group: settings.group.clone(),
@@ -208,6 +222,7 @@ impl Node {
                 lister: lister.clone(),
                 scrubber: scrubber.clone(),
                 evictor: evictor.clone(),
+                receiver: receiver.clone(),
                 doctor: Doctor {
                     cache: cache.clone(),
                     control: control.clone(),
@@ -229,6 +244,14 @@ impl Node {
         tasks.spawn_until_shutdown(stream.stay_connected());
         tasks.spawn_until_shutdown(mender.inspect_periodically(settings.scrub.check_interval()));
         tasks.spawn_until_shutdown(scrubber.clone().scrub_periodically(settings.scrub));
+        let views = Views {
+            cache: cache.clone(),
+            replicas: replicas.clone(),
+            status: status.clone(),
+            keep_replaced: settings.keep_replaced_members,
+            has_pods: mode.has_pods,
+        };
+        tasks.spawn_until_shutdown(views.run());
         if mode.trims_to_budget {
             tasks.spawn_until_shutdown(evictor.trim_periodically());
         }
@@ -255,7 +278,7 @@ impl Node {
             scrubber,
         };
         Self {
-            services: wire_services(&base, handler, peers),
+            services: wire_services(&base, handler, peers, receiver),
             auth: mode.auth,
             tasks: base.tasks,
             assignments,
@@ -302,8 +325,12 @@ async fn load_assignments(saved: &SavedState<Desired>, cache: &Cache) -> Arc<Des
     desired
 }
 
-fn wire_reconciler(base: &Base, mode: &ModeParts, evictor: &Arc<Evictor>) -> Arc<Reconciler> {
-    let quota = Arc::new(Quota::new(base.cache.clone(), evictor.clone()));
+fn wire_reconciler(
+    base: &Base,
+    mode: &ModeParts,
+    evictor: &Arc<Evictor>,
+    quota: Arc<Quota>,
+) -> Arc<Reconciler> {
     let writers = WriterHost {
         cache: base.cache.clone(),
         control: base.control.clone(),
@@ -348,10 +375,20 @@ fn start_pod_tasks(base: &Base, mode: &ModeParts) {
         ));
 }
 
-fn wire_services(base: &Base, handler: Handler, peers: PeerCatalog) -> Services {
+fn wire_services(
+    base: &Base,
+    handler: Handler,
+    peers: PeerCatalog,
+    receiver: Arc<Receiver>,
+) -> Services {
     let handler = Arc::new(handler);
     Services::default()
         .grpc(api::grpc::server(handler.clone()))
+        .grpc(upload::call::server(
+            receiver,
+            base.control.clone(),
+            base.tasks.clone(),
+        ))
         .http(api::http::routes(handler))
         .http(api::metrics::routes(
             base.cache.clone(),

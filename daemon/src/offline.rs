@@ -37,6 +37,22 @@ fn records(store: &Store, namespace: &str) -> Result<Vec<(ModelId, Record)>> {
     Ok(records)
 }
 
+/// Finds the revision that a lookup would, whether or not it is intact.
+pub fn find(store: &Store, request: &LookupRequest) -> Result<Option<(ModelId, Record)>> {
+    let query = Query::parse(request, str::parse)?;
+    let mut records = records(store, request.namespace.trim())?;
+    records.retain(|(model, record)| answers(&query, store, model, record));
+    if let [(first, one), others @ ..] = &records[..]
+        && let Some((second, _)) = others.iter().find(|(_, other)| other.seal != one.seal)
+    {
+        return Err(Error::invalid(format!(
+            "{query} may mean {first} or {second}; give its name and --namespace"
+        )));
+    }
+
+    Ok(records.into_iter().next())
+}
+
 pub fn lookup(store: &Store, request: &LookupRequest) -> Result<LookupResponse> {
     let query = Query::parse(request, str::parse)?;
     let records = records(store, request.namespace.trim())?;

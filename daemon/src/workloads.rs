@@ -5,7 +5,7 @@
 use std::{path::Path, sync::Arc};
 
 use async_trait::async_trait;
-use modelcache_manifest::{Error, InUse, ModelKey, Name, Result, Revision};
+use modelcache_manifest::{Assignment, Error, InUse, ModelKey, Name, Result, Revision};
 use modelcache_proto::v1::Check;
 use modelcache_store::{
     model::ModelDir,
@@ -30,7 +30,7 @@ pub trait Workloads: Send + Sync {
     async fn read_mounts(&self) -> Result<InUse>;
 
     /// Lets them start on a published revision. It blocks.
-    fn announce(&self, model: ModelDir, revision: &Revision) -> Result<()>;
+    fn announce(&self, folder: ModelDir, model: &Assignment, revision: &Revision) -> Result<()>;
 
     /// Keeps new ones off a revision that is about to be repaired. It blocks.
     fn hide_damaged(&self, model: ModelDir, revision: &str) -> Result<()>;
@@ -71,8 +71,8 @@ impl Workloads for Pods {
         })
     }
 
-    fn announce(&self, model: ModelDir, revision: &Revision) -> Result<()> {
-        model.post_notice(revision)
+    fn announce(&self, folder: ModelDir, model: &Assignment, revision: &Revision) -> Result<()> {
+        folder.post_notice(model, revision)
     }
 
     fn hide_damaged(&self, model: ModelDir, revision: &str) -> Result<()> {
@@ -116,7 +116,7 @@ impl Workloads for HostProcesses {
         Ok(InUse::new())
     }
 
-    fn announce(&self, _: ModelDir, _: &Revision) -> Result<()> {
+    fn announce(&self, _: ModelDir, _: &Assignment, _: &Revision) -> Result<()> {
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 const CHUNK_BYTES: usize = 1 << 20;
 /// The limit is above the size of a manifest that has the most files with the longest names.
-const MAX_BYTES: usize = 256 << 20;
+pub const MAX_BYTES: usize = 256 << 20;
 
 /// Splits `content` into chunks. Only one chunk is copied at a time, so a thousand streams can
 /// share one manifest.

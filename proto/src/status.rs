@@ -34,6 +34,9 @@ pub fn code(reason: Reason) -> Code {
         | WriterFailed
         | WriterOutputTooLarge
         | WriterOutputUnusable => Code::FailedPrecondition,
+        AwaitingUpload | SourceUnreadable | SingleCopy => Code::FailedPrecondition,
+        ReadingVolume => Code::Unavailable,
+        UploadLost => Code::DataLoss,
         TimedOut | WriterTimedOut => Code::DeadlineExceeded,
         Internal => Code::Internal,
     }

@@ -132,7 +132,7 @@ fn an_archive_gets_unpack_and_each_uri_that_we_read_differently_gets_a_note() {
             "as the server does",
         ),
         ("s3://b/m?x", false, "end the key"),
-        ("pvc://claim/m", false, "upload the files"),
+        ("pvc://claim/m", false, "a Job copies the claim"),
         ("s3://b/m", false, ""),
         ("hf://o/m:v1", false, ""),
         ("oci+native://ghcr.io/o/m:v1", false, ""),

@@ -18,6 +18,7 @@ mod chart;
 mod checksums;
 #[cfg(target_os = "linux")]
 mod cluster;
+mod collections;
 mod commands;
 mod compatibility;
 mod convert;
@@ -27,6 +28,7 @@ mod crashes;
 mod credentials;
 #[cfg(target_os = "linux")]
 mod durability;
+mod exports;
 mod faults;
 mod fleet;
 #[cfg(target_os = "linux")]
@@ -48,6 +50,8 @@ mod origin_access;
 mod packers;
 mod peers;
 mod priorities;
+mod pull_from;
+mod push;
 mod real_hub;
 mod refusals;
 mod registries;
@@ -56,4 +60,6 @@ mod security;
 mod sharing;
 mod unreadable;
 mod upgrades;
+mod upload_copies;
+mod upload_protocol;
 mod web;

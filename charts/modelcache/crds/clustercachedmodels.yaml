@@ -53,6 +53,14 @@ spec:
           spec:
             description: Which model to cache, on which nodes, and which namespaces may use it.
             properties:
+              collection:
+                description: |-
+                  A folder that the model shares with others of its namespace and group, in
+                  place of a claim of its own. It appears there under its name, and changes
+                  while pods run. A ClusterCachedModel cannot have one.
+                maxLength: 52
+                pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?)?$
+                type: string
               copies:
                 description: |-
                   How many nodes of each group download the model ahead of time. By default,
@@ -69,6 +77,13 @@ spec:
                   type: string
                 maxItems: 256
                 type: array
+              hubName:
+                description: |-
+                  The owner/model by which Hugging Face clients in a pod find the model,
+                  whatever its source is.
+                maxLength: 193
+                pattern: ^(([-._a-zA-Z0-9]+/)?[-._a-zA-Z0-9]+)?$
+                type: string
               include:
                 description: |-
                   Download only the files that match one of these globs. They are interpreted
@@ -209,8 +224,9 @@ spec:
               source:
                 description: |-
                   Where to download the model from. It is one of: hf://owner/model, with an
-                  optional /path and @revision; an s3://, gs://, az:// or oci:// URI; or the
-                  http(s) URL of a single file.
+                  optional /path and @revision; an s3://, gs://, az:// or oci:// URI; the
+                  http(s) URL of a single file; pvc://claim/path; or push://name, for what
+                  `modelcache push` sends.
                 maxLength: 8192
                 minLength: 1
                 type: string

@@ -42,3 +42,15 @@ rules:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [modelcache-ca], verbs: [get]}
   - {apiGroups: [""], resources: [pods], verbs: [list]}
   - {apiGroups: [""], resources: [pods/portforward], verbs: [get, create]}
+---
+# What it takes to push or import with the plugin. It opens a way to modelcache's pods, and grants nothing there.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: modelcache-upload
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "modelcache.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [modelcache-ca], verbs: [get]}
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [""], resources: [pods/portforward], verbs: [get, create]}

@@ -82,7 +82,7 @@ pub struct GcArgs {
     /// List what would be removed, and remove nothing
     #[arg(long, value_parser = BoolishValueParser::new())]
     pub dry_run: bool,
-    /// In a cache folder, also remove the latest copy of each pulled model
+    /// Also remove the latest copy of each pulled model
     #[arg(long, value_parser = BoolishValueParser::new())]
     pub pulled: bool,
     #[command(flatten)]

@@ -5,6 +5,7 @@
 
 mod admin;
 mod shared;
+mod uploads;
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -18,7 +19,7 @@ use clap::{
 };
 use modelcache_manifest::{Amount, Name, NodeName};
 
-pub use self::{admin::*, shared::*};
+pub use self::{admin::*, shared::*, uploads::*};
 
 /// The default address of a daemon, and of `serve`.
 pub const NODE_ADDRESS: &str = "127.0.0.1:7070";
@@ -83,6 +84,12 @@ pub enum Command {
     Pull(PullArgs),
     /// Show what a source resolves to, and download nothing
     Plan(PlanArgs),
+    /// Send a folder to a fleet or a cluster, as a model's next revision
+    Push(PushArgs),
+    /// Write models to one file, to carry them to a site that cannot reach their origin
+    Export(ExportArgs),
+    /// Take in an export, so that its sources resolve with no origin
+    Import(ImportArgs),
     /// Run a control plane and one daemon, in one process on one port
     Serve(ServeArgs),
     /// Run the control plane, which assigns models to node groups
@@ -121,6 +128,9 @@ pub enum Command {
     /// Download a source into a folder; a writer with no container of its own runs this
     #[command(hide = true)]
     Write(WriteArgs),
+    /// Send the files of a volume to its model; the Job of a pvc:// source runs this
+    #[command(hide = true)]
+    ReadVolume(ReadVolumeArgs),
     /// Stop the control plane and tear down every node group; the chart's hook runs this
     #[command(hide = true)]
     Uninstall(ClusterArgs),
@@ -140,6 +150,10 @@ pub struct PullArgs {
     /// The model's source: hf://owner/model[/path][@revision], owner/model, a huggingface.co page,
     /// s3://, gs://, az://, oci://, or a file's URL
     pub uri: String,
+    /// Take files from this folder or Hugging Face cache where their bytes are right; it is only
+    /// read
+    #[arg(long, value_parser = parse_path, value_name = "DIR")]
+    pub from: Option<PathBuf>,
     #[command(flatten)]
     pub filter: FilterArgs,
     #[command(flatten)]

@@ -80,6 +80,9 @@ pub struct UpkeepArgs {
     /// The rate at which stored files are reread, in bytes a second
     #[arg(long, default_value = "50M", value_name = "RATE")]
     pub scrub_rate: Rate,
+    /// How long the files of a collection's replaced or deleted member stay readable
+    #[arg(long, default_value = "10m", value_parser = parse_duration, value_name = "TIME")]
+    pub keep_replaced_members: Duration,
 }
 
 #[derive(Args)]

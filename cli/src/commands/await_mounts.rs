@@ -12,8 +12,8 @@ use std::{
 };
 
 use modelcache_manifest::{
-    Error, HubSource, Reason, Result, Source,
-    notice::{self, Notice, PROGRESS, WaitReport},
+    Error, Reason, Result,
+    notice::{self, HubEntry, Notice, PROGRESS, WaitReport},
     quoted,
 };
 use tokio_util::sync::CancellationToken;
@@ -66,12 +66,11 @@ pub async fn run(args: AwaitMountsArgs, stop: CancellationToken) -> Result<()> {
         };
         let notice = notice?;
 
-        if let Some(hub_cache) = &args.hub_cache
-            && let Ok(Source::Hub(source)) = notice.source.parse::<Source>()
-            && let Some(commit) = &notice.commit
-        {
-            add_to_hub_cache(hub_cache, &source, commit, mount_path)
-                .map_err(|error| cannot_write(hub_cache, error))?;
+        if let Some(hub_cache) = &args.hub_cache {
+            for (entry, branch) in notice.hub_entries() {
+                add_to_hub_cache(hub_cache, &entry, &branch, mount_path)
+                    .map_err(|error| cannot_write(hub_cache, error))?;
+            }
         }
     }
     if let Some(path) = &args.report_to {
@@ -173,16 +172,17 @@ fn file_name(path: &Path) -> String {
 /// finds it. If two models come from one repository, the first keeps any name that both need.
 fn add_to_hub_cache(
     hub_cache: &Path,
-    source: &HubSource,
-    commit: &str,
+    entry: &HubEntry,
+    branch: &str,
     mount_path: &str,
 ) -> io::Result<()> {
-    let repository = hub_cache.join(format!("models--{}", source.repo.replace('/', "--")));
+    let HubEntry { name, commit } = entry;
+    let repository = hub_cache.join(name.cache_folder());
 
     let snapshot = repository.join("snapshots").join(commit);
     ignore_already_exists(create_snapshot(&snapshot, mount_path))?;
 
-    for ref_name in ["main", &source.revision] {
+    for ref_name in ["main", branch] {
         let ref_path = repository.join("refs").join(ref_name);
         ignore_already_exists(create_ref(&ref_path, commit))?;
     }

@@ -73,6 +73,7 @@ async fn serve(args: DaemonArgs, stop: CancellationToken) -> Result<()> {
         trust: args.client.trust()?,
         mode,
         scrub: args.upkeep.scrub_settings(),
+        keep_replaced_members: args.upkeep.keep_replaced_members,
     };
     let node = Node::start(settings, cache, lock, stop.clone()).await;
     tracing::info!("the daemon is listening on {}", listener.address());
@@ -85,6 +86,9 @@ async fn serve(args: DaemonArgs, stop: CancellationToken) -> Result<()> {
     } else {
         services = services.require_token(token);
     }
-    tokio::join!(listener.serve(services, stop), node.until_stopped());
+    tokio::join!(
+        listener.taking_uploads().serve(services, stop),
+        node.until_stopped()
+    );
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use modelcache_daemon::offline::{self, GcOptions};
-use modelcache_manifest::{Error, Result, human};
+use modelcache_manifest::{Result, human};
 use modelcache_proto::v1::{CollectGarbageRequest, CollectGarbageResponse};
 use serde_json::json;
 
@@ -34,13 +34,12 @@ async fn collect_garbage(args: &GcArgs) -> Result<Vec<CollectGarbageResponse>> {
             };
             Ok(vec![offline::collect_garbage(&store, options)?])
         }
-        Target::ControlPlane(_) if args.pulled => Err(Error::invalid(
-            "--pulled is for a cache folder; give --cache-dir",
-        )),
+
         Target::ControlPlane(remote) => {
             let request = CollectGarbageRequest {
                 node: args.target.node_filter(),
                 dry_run: args.dry_run,
+                pulled: args.pulled,
             };
             let mut client = rpc::control_plane_client(&remote);
             rpc::call_nodes(&remote, client.collect_garbage(request)).await

@@ -1,4 +1,5 @@
-//! Runs the commands. Each public module is one command, and the private modules are shared.
+//! Runs the commands. Each module is one command, apart from `disk` and the last three, which are
+//! shared.
 
 pub mod accept_state;
 pub mod adopt;
@@ -8,12 +9,15 @@ pub mod convert;
 pub mod daemon;
 mod disk;
 pub mod doctor;
+pub mod export;
 pub mod gc;
+pub mod import;
 pub mod lookup;
 pub mod ls;
 pub mod plan;
 pub mod prepare;
 pub mod pull;
+pub mod push;
 pub mod serve;
 pub mod verify;
 pub mod wait;
@@ -21,5 +25,5 @@ pub mod why;
 pub mod write;
 
 mod report;
-mod rpc;
-mod target;
+pub mod rpc;
+pub mod target;

@@ -2,19 +2,20 @@
 
 use std::{
     convert::Infallible,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use modelcache_daemon::{Pull, Pulled};
-use modelcache_manifest::{Result, Revision, Verification, human};
-use modelcache_origin::Credentials;
+use modelcache_daemon::{Pull, Pulled, TakeFrom};
+use modelcache_manifest::{Request, Result, Revision, Verification, human};
+use modelcache_origin::{Credentials, local::EarlierCache};
 use modelcache_transfer::Progress;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use super::report::{describe_checksums, revision_summary};
 use crate::{
-    args::{Output, PullArgs},
+    args::{CacheArgs, Output, PullArgs},
     console,
     meter::Meter,
 };
@@ -23,34 +24,63 @@ const REDRAW_INTERVAL: Duration = Duration::from_millis(100);
 
 pub async fn run(args: PullArgs, output: Output, stop: CancellationToken) -> Result<()> {
     let request = args.filter.request(&args.uri)?;
-    let store = args.cache.open_store()?;
-    let cache = args
-        .cache
-        .build_for_command(store, args.cache.origins.build())?;
-    let credentials = Credentials::from_env(&request.source).await?;
-
-    let progress = Progress::default();
+    let earlier_cache = args.from.as_deref().map(EarlierCache::open).transpose()?;
     let started = Instant::now();
+    let outcome = fetch(
+        &args.cache,
+        &request,
+        earlier_cache.map(TakeFrom::new),
+        &stop,
+    )
+    .await?;
+    report_pulled(
+        &outcome.pulled,
+        outcome.fetched_bytes,
+        started.elapsed(),
+        output,
+    );
+    Ok(())
+}
+
+pub struct Outcome {
+    pub pulled: Pulled,
+    /// What came from the origin.
+    fetched_bytes: u64,
+}
+
+pub async fn fetch(
+    args: &CacheArgs,
+    request: &Request,
+    take_from: Option<Arc<TakeFrom>>,
+    stop: &CancellationToken,
+) -> Result<Outcome> {
+    let cache = args.build_for_command(args.open_store()?, args.origins.build())?;
+    let credentials = Credentials::from_env(&request.source).await?;
+    let progress = Progress::default();
     let pull = Pull {
         cache: &cache,
-        request: &request,
+        request,
         credentials: &credentials,
         progress: &progress,
-        stop: &stop,
+        stop,
+        take_from,
     };
+
     let meter = Meter::new(request.source.short_name());
     let pulled = tokio::select! {
         outcome = pull.run() => outcome?,
         never = show_progress(meter, &progress) => match never {},
     };
-
-    let fetched_bytes = progress.traffic().origin_bytes;
-    report_pulled(&pulled, fetched_bytes, started.elapsed(), output);
-    Ok(())
+    let taken_bytes = pull.take_from.map_or(0, |folder| folder.bytes_read());
+    let fetched_bytes = progress.traffic().origin_bytes.saturating_sub(taken_bytes);
+    Ok(Outcome {
+        pulled,
+        fetched_bytes,
+    })
 }
 
 /// Updates the meter until this future is dropped.
-async fn show_progress(mut meter: Meter, progress: &Progress) -> Infallible {
+pub async fn show_progress(mut meter: Meter, progress: &Progress) -> Infallible {
     loop {
         tokio::time::sleep(REDRAW_INTERVAL).await;
         let fetched_bytes = progress.traffic().origin_bytes;

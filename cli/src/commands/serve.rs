@@ -59,6 +59,7 @@ pub async fn run(args: ServeArgs, output: Output, stop: CancellationToken) -> Re
         },
         mode: args.upkeep.standalone_mode(),
         scrub: args.upkeep.scrub_settings(),
+        keep_replaced_members: args.upkeep.keep_replaced_members,
     };
     let cache = args
         .cache
@@ -90,7 +91,9 @@ pub async fn run(args: ServeArgs, output: Output, stop: CancellationToken) -> Re
     let services = control_plane_services
         .merge(node.services())
         .require_token(token);
-    let serving = listener.serve(services, stop_servers.clone());
+    let serving = listener
+        .taking_uploads()
+        .serve(services, stop_servers.clone());
     let (outcome, (), ()) = tokio::join!(fetching, serving, node.until_stopped());
     outcome
 }

@@ -9,7 +9,7 @@ use modelcache_transport::Remote;
 
 use super::rpc;
 use crate::{
-    args::{CONTROL_PLANE_ADDRESS, NODE_ADDRESS, TargetArgs},
+    args::{CONTROL_PLANE_ADDRESS, ClientArgs, NODE_ADDRESS, TargetArgs},
     wiring,
 };
 
@@ -53,15 +53,24 @@ impl TargetArgs {
             return Ok(Target::ControlPlane(cluster.control_plane().await?));
         }
 
-        // `serve` runs its control plane on the daemon's address.
-        for address in [CONTROL_PLANE_ADDRESS, NODE_ADDRESS] {
-            let remote = self.client.control_plane(address)?;
-            if has_control_plane(&remote).await {
-                return Ok(Target::ControlPlane(remote));
-            }
+        match local_control_plane(&self.client).await? {
+            Some(remote) => Ok(Target::ControlPlane(remote)),
+            None => Ok(Target::Folder(open_folder(None)?)),
         }
-        Ok(Target::Folder(open_folder(None)?))
     }
+}
+
+/// Finds the control plane that runs on this machine, if one does.
+pub async fn local_control_plane(client: &ClientArgs) -> Result<Option<Remote>> {
+    // `serve` runs its control plane on the daemon's address.
+    for address in [CONTROL_PLANE_ADDRESS, NODE_ADDRESS] {
+        let remote = client.control_plane(address)?;
+        if has_control_plane(&remote).await {
+            return Ok(Some(remote));
+        }
+    }
+
+    Ok(None)
 }
 
 /// Whether a control plane answers at `remote`. A refusal, such as for a missing token, counts as

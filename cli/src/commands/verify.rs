@@ -98,6 +98,7 @@ async fn repair(cache: &Cache, verified: &Verified) -> Result<()> {
         credentials: &credentials,
         progress: &progress,
         stop: &never_cancelled,
+        take_from: None,
     };
     pull.repair(&verified.model, &verified.record).await
 }

@@ -371,6 +371,7 @@ fn model_readiness(model: Model, min_nodes: u32) -> Result<Readiness<Model>> {
     for kind in ["Stalled", "Degraded"] {
         if let Some(failure) = model.condition(kind)
             && failure.is_true()
+            && failure.reason != Reason::SingleCopy.as_str()
         {
             if !is_retrying(&model, &failure.reason) {
                 fail_unless_transient(&failure.reason, &failure.message)?;

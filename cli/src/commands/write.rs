@@ -29,6 +29,7 @@ pub async fn run(mut args: WriteArgs, stop: CancellationToken) -> Result<()> {
         credentials: &credentials,
         progress: &progress,
         stop: &stop,
+        take_from: None,
     };
     let pulled = pull.run().await?;
 

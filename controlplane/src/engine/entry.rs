@@ -12,10 +12,15 @@ use modelcache_manifest::{Assignment, Name, NodeName, PinId, Result, SealId};
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
-use super::router::Routed;
+use super::{router::Routed, uploads::Grants};
 use crate::{
     model::{Model, Status},
-    policy::{assignment::Demand, loans::LargeFiles, placement::Placement, rollout::Sealed},
+    policy::{
+        assignment::Demand,
+        loans::LargeFiles,
+        placement::Placement,
+        rollout::{Resolution, Sealed},
+    },
     storage::Manifest,
 };
 
@@ -86,6 +91,12 @@ pub(super) struct Inputs {
     pub retries: u64,
 }
 
+/// A revision that a node has received, and whose pin and seal are stored.
+pub(super) struct Uploaded {
+    pub resolution: Resolution,
+    pub receiver: NodeName,
+}
+
 pub struct ModelEntry {
     inputs: Mutex<Inputs>,
     snapshot: Mutex<Arc<ModelSnapshot>>,
@@ -95,6 +106,10 @@ pub struct ModelEntry {
     /// It is held while the stored manifests are checked.
     pub(super) mending: Arc<tokio::sync::Mutex<()>>,
     pub(super) failed_searches: std::sync::Mutex<HashMap<Manifest, super::recovery::FailedSearch>>,
+    pub(super) grants: Mutex<Grants>,
+    /// It is held from storing an upload's manifests until it is in the status.
+    pub(super) committing: tokio::sync::Mutex<()>,
+    uploaded: Mutex<Option<Uploaded>>,
     /// Whether the storage seems to have lost the status.
     pub(super) is_status_lost: AtomicBool,
     /// What other revisions may borrow of each pin, as far as that has been asked.
@@ -122,6 +137,9 @@ impl ModelEntry {
             manifests: Arc::default(),
             mending: Arc::default(),
             failed_searches: Default::default(),
+            grants: Mutex::default(),
+            committing: Default::default(),
+            uploaded: Mutex::default(),
             is_status_lost: AtomicBool::new(false),
             large_files: Mutex::default(),
             attempted: watch::Sender::new(0),
@@ -193,6 +211,16 @@ impl ModelEntry {
 
     pub(super) fn remove_seal(&self, pin: PinId) {
         self.inputs.lock().unwrap().seals.remove(&pin);
+    }
+
+    /// The nodes that have failed to get this revision before try again at once.
+    pub(super) fn deliver_upload(&self, uploaded: Uploaded) {
+        *self.uploaded.lock().unwrap() = Some(uploaded);
+        self.retry_now();
+    }
+
+    pub(super) fn take_upload(&self) -> Option<Uploaded> {
+        self.uploaded.lock().unwrap().take()
     }
 
     pub fn retry_now(&self) {

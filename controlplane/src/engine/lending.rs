@@ -44,7 +44,7 @@ struct Other {
 
 /// A revision of unknown size has zero bytes until it is sealed.
 fn may_have_large_files(revision: &Revision) -> bool {
-    revision.files > 0 && !(1..MIN_LENT_BYTES).contains(&revision.bytes)
+    revision.is_uploaded || (revision.files > 0 && !(1..MIN_LENT_BYTES).contains(&revision.bytes))
 }
 
 impl Lending {

@@ -4,14 +4,15 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use modelcache_manifest::{
-    Error, Origin, Pin, PinId, Reason, Result, Revision, Seal, SealId, Source,
+    Error, Offer, Pin, PinId, Reason, Result, Revision, Seal, SealId, Source, weights,
 };
-use modelcache_origin::{Credentials, Origins, Resolved};
+use modelcache_origin::{Credentials, Resolved};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    entry::ModelEntry,
+    entry::{ModelEntry, ModelSnapshot},
     recovery::{self, Recovery},
+    uploads::Accepted,
 };
 use crate::{
     model::Model,
@@ -30,7 +31,6 @@ const MAX_PIN_BYTES: usize = 64 << 20;
 
 pub struct Manifests {
     storage: Arc<dyn Storage>,
-    origins: Origins,
     recovery: Recovery,
 }
 
@@ -48,12 +48,8 @@ pub(super) fn serialize(manifest: &impl Serialize) -> Vec<u8> {
 }
 
 impl Manifests {
-    pub(super) fn new(storage: Arc<dyn Storage>, origins: Origins, recovery: Recovery) -> Self {
-        Self {
-            storage,
-            origins,
-            recovery,
-        }
+    pub(super) fn new(storage: Arc<dyn Storage>, recovery: Recovery) -> Self {
+        Self { storage, recovery }
     }
 
     pub async fn credentials(&self, entry: &ModelEntry) -> Result<Credentials> {
@@ -147,7 +143,11 @@ impl Manifests {
         }));
     }
 
-    async fn read_pin(&self, entry: &ModelEntry, pin: PinId) -> Result<Pin> {
+    pub(super) async fn read_seal(&self, entry: &ModelEntry, pin: PinId) -> Result<Seal> {
+        parse(&self.read(entry, Manifest::Seal(pin)).await?)
+    }
+
+    pub(super) async fn read_pin(&self, entry: &ModelEntry, pin: PinId) -> Result<Pin> {
         parse(&self.read(entry, Manifest::Pin(pin)).await?)
     }
 
@@ -183,46 +183,64 @@ impl Manifests {
         Ok(Some(pin).filter(|pin| pin.secret_url().is_some()))
     }
 
-    /// Resolves the model's source, and stores the pin. A writer's pin is new each time, and empty.
-    /// A remembered revision that the spec names needs no origin.
-    pub(super) async fn resolve(&self, entry: &ModelEntry, model: &Model) -> Result<Resolution> {
-        let request = model.spec.request()?;
-        let version = model.spec.wanted_version()?;
-        let history = &entry.snapshot().status.rollout;
-        if let Some(resolution) = rollout::resolve_from_history(model, history) {
-            return Ok(resolution);
-        }
-        let resolved = match &model.spec.writer {
-            None => {
-                self.origins
-                    .resolve(&request, &self.storage.credentials(model).await?)
-                    .await?
-            }
-            Some(name) => {
-                let origin = Origin::Writer {
-                    name: name.parse()?,
-                    id: format!("{:032x}", fastrand::u128(..)),
-                };
-                Resolved {
-                    request,
-                    pin: Pin::new(origin, Vec::new())?,
-                    warnings: Vec::new(),
-                }
-            }
-        };
+    /// Stores the pin that the model's source has resolved to.
+    pub(super) async fn store_resolved(
+        &self,
+        entry: &ModelEntry,
+        model: &Model,
+        resolved: Resolved,
+    ) -> Result<Resolution> {
+        let Resolved {
+            request,
+            pin,
+            warnings,
+        } = resolved;
         rollout::check_version(
             model,
-            history,
-            &Revision::new(&resolved.request, &resolved.pin),
+            &entry.snapshot().status.rollout,
+            &Revision::new(&request, &pin),
         )?;
-        let pin = self.store_pin(entry, model, resolved.pin).await?;
+
+        let pin = self.store_pin(entry, model, pin).await?;
         remember_large_files(entry, pin.id(), &pin);
-        Ok(Resolution {
-            key: model.resolution_key().expect("the request has parsed"),
-            revision: Revision::new(&resolved.request, &pin),
-            warnings: resolved.warnings,
-            version,
-        })
+        Ok(Resolution::new(
+            model,
+            Revision::new(&request, &pin),
+            warnings,
+        ))
+    }
+
+    /// Stores the pin and the seal of an offer.
+    pub(super) async fn store_upload(
+        &self,
+        entry: &ModelEntry,
+        snapshot: &ModelSnapshot,
+        offer: &Offer,
+    ) -> Result<Resolution> {
+        let Accepted { request, pin } = snapshot.accept(offer)?;
+        let mut warnings = Vec::from_iter(weights::duplicate_formats(&pin));
+        warnings.extend(
+            pin.archives()
+                .is_none()
+                .then(|| weights::lone_archive(&pin))
+                .flatten(),
+        );
+
+        let resolution = self
+            .store_resolved(
+                entry,
+                &snapshot.model,
+                Resolved {
+                    request,
+                    pin,
+                    warnings,
+                },
+            )
+            .await?;
+        self.commit_seal(entry, resolution.revision.pin, &offer.seal)
+            .await?;
+
+        Ok(resolution)
     }
 
     /// Returns the pin that is stored afterwards. An earlier pin of the same revision may have

@@ -6,6 +6,8 @@
 //! | [`nodes`] | The nodes, their daemons' connections, and their last reports |
 //! | [`outbox`] | What each connected daemon has yet to be told |
 //! | [`manifests`] | Storing pins and seals. `recovery` finds lost ones again |
+//! | `sources` | Resolving a source, at its origin or to an upload |
+//! | [`uploads`] | The grants for uploads, and committing those |
 //! | [`unknown`] | The nodes' copies that a lost state has forgotten |
 //! | `lending` | The order in which revisions got their routes, by which they borrow files |
 //! | [`admin_ops`] | Admins' requests that daemons have not answered yet |
@@ -15,7 +17,8 @@
 //!
 //! # Lock order
 //!
-//! An entry's manifests, which is held across calls to the storage. Then the turns of `lending`.
+//! An entry's turn to commit an upload, and then its manifests. Both are held across calls to the
+//! storage. Then the turns of `lending`.
 //! Then the table of models, and then one of an entry's other locks, the outboxes or a [`feed`]. No
 //! lock is taken while the table of nodes is held.
 //!
@@ -37,7 +40,9 @@ mod recovery;
 pub mod replicas;
 mod resolver;
 mod router;
+mod sources;
 pub mod unknown;
+pub mod uploads;
 
 use std::{
     collections::HashMap,
@@ -64,10 +69,12 @@ use self::{
     outbox::Outboxes,
     recovery::Recovery,
     router::Router,
+    sources::Sources,
     unknown::UnknownCopies,
 };
 use crate::{
     model::{Model, Status, Unreadable},
+    policy,
     policy::{assignment, placement::Placement, status},
     storage::Storage,
 };
@@ -88,8 +95,8 @@ pub struct Engine {
     pub shutdown: CancellationToken,
     pub skipped_items: Counter,
     lending: Arc<Lending>,
+    sources: Arc<Sources>,
     pub epoch: u64,
-    storage: Arc<dyn Storage>,
     /// It changes when daemons need new certificates.
     credentials_version: Mutex<String>,
     /// What each node's pods mount. It is `None` for a backend without pods.
@@ -123,8 +130,16 @@ impl Engine {
             nodes: nodes.clone(),
             admin_ops: admin_ops.clone(),
         };
-        let manifests = Arc::new(Manifests::new(storage.clone(), origins.clone(), recovery));
+        let manifests = Arc::new(Manifests::new(storage.clone(), recovery));
         Arc::new(Self {
+            sources: Arc::new(Sources {
+                storage,
+                origins: origins.clone(),
+                manifests: manifests.clone(),
+                models: models.clone(),
+                nodes: nodes.clone(),
+                admin_ops: admin_ops.clone(),
+            }),
             lending: Arc::new(Lending::new(
                 models.clone(),
                 nodes.clone(),
@@ -140,7 +155,6 @@ impl Engine {
             shutdown,
             skipped_items: Counter::default(),
             epoch,
-            storage,
             credentials_version: Mutex::default(),
             in_use: Mutex::default(),
         })
@@ -164,7 +178,12 @@ impl Engine {
         }
 
         let stored = stored_status();
-        let assignment = assignment::common(&model, &stored.rollout, &placement, None, 0);
+        let assignment = Assignment {
+            protected: policy::uploads::protected(&model.spec, &stored.rollout, &[]),
+            ..assignment::common(&model, &stored.rollout, &placement, None, 0)
+        };
+        let with_former =
+            policy::uploads::with_former_groups(placement.clone(), &model, &stored.rollout);
         let is_new = stored.conditions.is_empty();
         let status = if is_new {
             status::unresolved(&model, &stored, None, SystemTime::now())
@@ -173,20 +192,18 @@ impl Engine {
         };
         let span = tracing::error_span!(parent: None, "model", model = %model.key);
         let entry = self.models.insert(ModelSnapshot {
-            model,
-            placement,
+            model: model.clone(),
+            placement: with_former,
             status,
             assignment,
         });
+        entry.set_spec(model, placement);
 
         let stop = entry.stop.clone();
         let reconciler = ModelReconciler::new(
             entry,
             stored,
-            self.models.clone(),
-            self.nodes.clone(),
-            self.manifests.clone(),
-            self.storage.clone(),
+            self.sources.clone(),
             Router::new(self.models.clone(), self.lending.clone()),
         );
         tokio::spawn(stop.run_until_cancelled_owned(reconciler.run().instrument(span)));

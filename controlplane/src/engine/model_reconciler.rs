@@ -2,12 +2,13 @@
 //! only then updates the snapshot that daemons and callers see.
 
 use std::{
+    borrow::Cow,
     collections::{BTreeSet, HashMap},
     sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant, SystemTime},
 };
 
-use modelcache_manifest::{Digest, Error, Name, NodeName, Reason, Result, Revision};
+use modelcache_manifest::{Assignment, Digest, Error, Name, NodeName, Reason, Result, Revision};
 
 use super::{
     entry::{Inputs, ModelEntry, ModelSnapshot},
@@ -16,6 +17,7 @@ use super::{
     nodes::{Nodes, min_interval},
     resolver::Resolver,
     router::Router,
+    sources::Sources,
 };
 use crate::{
     model::{Model, Rollout, Run, Status},
@@ -28,6 +30,7 @@ use crate::{
         rollout::{self, Resolution},
         spread,
         status::{self, Facts},
+        uploads,
         writer::WriterRound,
     },
     storage::Storage,
@@ -50,11 +53,16 @@ pub struct ModelReconciler {
     nodes: Arc<Nodes>,
     manifests: Arc<Manifests>,
     storage: Arc<dyn Storage>,
+    sources: Arc<Sources>,
     resolver: Resolver,
     router: Router,
     rates: Rates,
     /// A resolution that is not in the stored rollout yet.
     resolution: Option<Resolution>,
+    /// The node that has received that revision, if it is an upload.
+    receiver: Option<NodeName>,
+    /// See [`uploads::protected`].
+    protected: Vec<String>,
     stored: Status,
     /// When the status was last stored, or its progress was last put off.
     stored_at: Instant,
@@ -80,18 +88,18 @@ impl ModelReconciler {
     pub fn new(
         entry: Arc<ModelEntry>,
         stored: Status,
-        models: Arc<Models>,
-        nodes: Arc<Nodes>,
-        manifests: Arc<Manifests>,
-        storage: Arc<dyn Storage>,
+        sources: Arc<Sources>,
         router: Router,
     ) -> Self {
         Self {
             entry,
-            models,
-            nodes,
-            manifests,
-            storage,
+            models: sources.models.clone(),
+            nodes: sources.nodes.clone(),
+            manifests: sources.manifests.clone(),
+            storage: sources.storage.clone(),
+            sources,
+            receiver: None,
+            protected: Vec::new(),
             resolver: Resolver::default(),
             router,
             rates: Rates::default(),
@@ -117,15 +125,28 @@ impl ModelReconciler {
 
     /// Returns how long the task may sleep if nothing wakes it.
     async fn reconcile(&mut self) -> Duration {
-        let inputs = self.entry.inputs();
+        // The upload is taken first, so that the inputs have its seal.
+        if let Some(uploaded) = self.entry.take_upload() {
+            self.resolution = Some(uploaded.resolution);
+            self.receiver = Some(uploaded.receiver);
+        }
+        let mut inputs = self.entry.inputs();
+        let given_placement = inputs.placement.clone();
+        inputs.placement =
+            uploads::with_former_groups(inputs.placement, &inputs.model, &self.stored.rollout);
         let mut members = self.nodes.members(&inputs.model.key, &inputs.placement);
         // The reason for having no members is given before they go, so it may just have been
         // missed.
-        if members.is_empty() && self.entry.inputs().placement != inputs.placement {
+        if members.is_empty() && self.entry.inputs().placement != given_placement {
             return Duration::ZERO;
         }
         self.member_count = members.len();
         let decision = self.decide(&inputs, &mut members);
+        self.protected = uploads::protected(&inputs.model.spec, &decision.rollout, &members);
+        let releases_a_group = !decision
+            .rollout
+            .keeping_groups
+            .is_superset(&inputs.placement.former_groups);
         let route_again_after = self
             .router
             .update(&self.entry, &self.stored.rollout, &members)
@@ -136,7 +157,7 @@ impl ModelReconciler {
         self.resolver.follow(&inputs);
         if needs_resolving {
             self.resolver
-                .start(&self.manifests, &self.entry, &inputs.model);
+                .start(&self.sources, &self.entry, &inputs.model);
         } else {
             self.resolver.cancel();
         }
@@ -157,6 +178,7 @@ impl ModelReconciler {
             return STORE_RETRY_DELAY;
         }
         self.resolution = None;
+        self.receiver = None;
         if !needs_resolving || self.resolver.has_tried() {
             self.entry.attempted.send_replace(inputs.retries);
         }
@@ -168,12 +190,14 @@ impl ModelReconciler {
         let may_lack_credentials = error
             .iter()
             .chain(replica_errors)
-            .any(|error| error.reason != Reason::NoSpace);
+            .any(|error| !matches!(error.reason, Reason::NoSpace | Reason::AwaitingUpload));
         if may_lack_credentials {
             self.retry_if_credentials_changed(&inputs.model).await;
         }
 
-        let requeue_after = if status != self.stored {
+        let requeue_after = if releases_a_group {
+            Duration::ZERO
+        } else if status != self.stored {
             PROGRESS_INTERVAL.saturating_sub(self.stored_at.elapsed())
         } else if may_lack_credentials {
             CREDENTIALS_POLL_INTERVAL
@@ -205,8 +229,7 @@ impl ModelReconciler {
             self.mark_failed_disks(members, target);
             self.rates.update(target.pin, members, Instant::now());
             if let Some(copies) = model.spec.copies {
-                holders =
-                    spread::holders(&model.key, copies, target, members, &self.stored.holders);
+                holders = self.choose_holders(inputs, copies, &rollout, target, members);
             }
         }
         let demand = Demand {
@@ -228,8 +251,32 @@ impl ModelReconciler {
         };
         let mut rollout = rollout::advance(rollout, seals, &promoter);
         rollout::record_groups(&mut rollout, &model.spec);
+        rollout.keeping_groups = uploads::keeping_groups(&rollout, placement, members);
         rollout.run = next_writer_run(inputs, &rollout, members);
         Decision { rollout, holders }
+    }
+
+    /// The node that has just received an upload counts as a holder, though it has not reported.
+    fn choose_holders(
+        &self,
+        inputs: &Inputs,
+        copies: u32,
+        rollout: &Rollout,
+        target: &Revision,
+        members: &[Member],
+    ) -> BTreeSet<NodeName> {
+        let former_groups = &inputs.placement.former_groups;
+        let mut members = Cow::Borrowed(members);
+        if !former_groups.is_empty() {
+            members
+                .to_mut()
+                .retain(|member| !former_groups.contains(&member.group));
+        }
+
+        let mut previous = self.stored.holders.clone();
+        previous.extend(self.receiver.clone());
+        let copies = uploads::copies_per_group(copies, rollout, &members);
+        spread::holders(&inputs.model.key, copies, target, &members, &previous)
     }
 
     /// Counts a node as lost for a while after its disk has failed. The node itself forgets that
@@ -317,7 +364,10 @@ impl ModelReconciler {
         } else {
             error
         };
-        let assignment = assignment::common(model, &status.rollout, placement, error, *retries);
+        let assignment = Assignment {
+            protected: self.protected.clone(),
+            ..assignment::common(model, &status.rollout, placement, error, *retries)
+        };
         let snapshot = ModelSnapshot {
             model: model.clone(),
             placement: placement.clone(),
@@ -389,7 +439,8 @@ fn unix_time() -> u64 {
 }
 
 /// Whether the decision may change with no event at all. A silent holder is replaced after a time,
-/// and a writer's failed run is retried after one. A rollout also leaves a silent node behind.
+/// and a writer's failed run is retried after one. A rollout also leaves a silent node behind,
+/// and its copy of an upload stops counting.
 fn depends_on_time(inputs: &Inputs, status: &Status, members: &[Member]) -> bool {
     let has_silent_holder = members
         .iter()
@@ -397,10 +448,11 @@ fn depends_on_time(inputs: &Inputs, status: &Status, members: &[Member]) -> bool
     let awaits_writer =
         inputs.placement.writer.is_some() && status.ready_nodes < status.desired_nodes;
     let is_rolling_out = status.rollout.next.is_some() || !status.rollout.by_group.is_empty();
+    let has_uploads = !status.rollout.keeping_groups.is_empty();
     let may_fall_sick = members
         .iter()
         .any(|member| !member.is_connected && !member.is_sick);
-    has_silent_holder || awaits_writer || (is_rolling_out && may_fall_sick)
+    has_silent_holder || awaits_writer || ((is_rolling_out || has_uploads) && may_fall_sick)
 }
 
 fn log_changed_conditions(previous: &Status, status: &Status) {

@@ -94,6 +94,20 @@ impl Models {
         table.entries.values().cloned().collect()
     }
 
+    pub fn entries_in(&self, namespace: &Name) -> Vec<Arc<ModelEntry>> {
+        // No name sorts before this one.
+        let first = ModelKey {
+            namespace: namespace.clone(),
+            name: "0".parse().expect("a valid name"),
+        };
+        let table = self.table.lock().unwrap();
+        let entries = table
+            .entries
+            .range(first..)
+            .take_while(|(key, _)| key.namespace == *namespace);
+        entries.map(|(_, entry)| entry.clone()).collect()
+    }
+
     pub fn keys_in(&self, group: &Name) -> BTreeSet<ModelKey> {
         let table = self.table.lock().unwrap();
         table.by_group.get(group).cloned().collect()
@@ -260,20 +274,31 @@ impl Models {
         model: &Model,
         limit: Duration,
     ) -> Option<Arc<ModelSnapshot>> {
+        let has_outcome = |snapshot: &ModelSnapshot| {
+            snapshot.status.observed_generation >= model.generation
+                && snapshot.model.refresh == model.refresh
+                && (snapshot.status.rollout.is_resolved_for(&snapshot.model)
+                    || snapshot.assignment.error.is_some())
+        };
+        self.wait_for(model, limit, has_outcome).await
+    }
+
+    /// Waits until the model's snapshot meets the condition, for at most `limit`. Returns the
+    /// snapshot at that time.
+    pub async fn wait_for(
+        &self,
+        model: &Model,
+        limit: Duration,
+        condition: impl Fn(&ModelSnapshot) -> bool,
+    ) -> Option<Arc<ModelSnapshot>> {
         let key = model.key.clone();
         let changes = self.changed.subscribe(move |changed| *changed == key);
         let find = || {
             let snapshot = self.snapshot(&model.key)?;
             Some(snapshot).filter(|snapshot| snapshot.model.uid == model.uid)
         };
-        let has_outcome = |snapshot: Arc<ModelSnapshot>| {
-            snapshot.status.observed_generation >= model.generation
-                && snapshot.model.refresh == model.refresh
-                && (snapshot.status.rollout.is_resolved_for(&snapshot.model)
-                    || snapshot.assignment.error.is_some())
-        };
         let waiting = async {
-            while !find().is_some_and(has_outcome) {
+            while !find().is_some_and(|snapshot| condition(&snapshot)) {
                 changes.next().await;
             }
         };

@@ -90,7 +90,7 @@ impl Recovery {
     async fn resolve_again(&self, entry: &ModelEntry, id: PinId) -> Option<Pin> {
         let snapshot = entry.snapshot();
         let model = &snapshot.model;
-        if model.spec.writer.is_some() {
+        if model.spec.writer.is_some() || snapshot.status.rollout.revision(id)?.is_uploaded {
             return None;
         }
         let mut request = snapshot.status.rollout.revision(id)?.request().ok()?;

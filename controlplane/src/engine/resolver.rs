@@ -2,14 +2,14 @@
 
 use std::{sync::Arc, time::Duration};
 
-use modelcache_manifest::{Error, Result};
+use modelcache_manifest::{Error, Reason, Result};
 use modelcache_origin::backoff;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::{
     entry::{Inputs, ModelEntry},
-    manifests::Manifests,
+    sources::Sources,
 };
 use crate::{model::Model, policy::rollout::Resolution};
 
@@ -48,17 +48,17 @@ impl Resolver {
     }
 
     /// Schedules an attempt, unless one is scheduled or under way.
-    pub fn start(&mut self, manifests: &Arc<Manifests>, entry: &Arc<ModelEntry>, model: &Model) {
+    pub fn start(&mut self, sources: &Arc<Sources>, entry: &Arc<ModelEntry>, model: &Model) {
         if self.attempt.is_some() {
             return;
         }
-        let manifests = manifests.clone();
+        let sources = sources.clone();
         let entry = entry.clone();
         let model = model.clone();
         let delay = self.delay();
         let attempt = async move {
             tokio::time::sleep(delay).await;
-            manifests.resolve(&entry, &model).await
+            sources.resolve(&entry, &model).await
         };
         self.attempt = Some(AbortOnDropHandle::new(tokio::spawn(
             attempt.in_current_span(),
@@ -81,7 +81,14 @@ impl Resolver {
             return Duration::ZERO;
         };
         let seconds = Duration::from_secs;
+        let is_on_volume = self
+            .model
+            .as_ref()
+            .is_some_and(|model| model.spec.identity().source.starts_with("pvc://"));
         match &self.error {
+            // Each attempt only looks at the Job that reads the volume.
+            Some(error) if error.reason == Reason::ReadingVolume => seconds(2),
+            _ if is_on_volume => backoff(seconds(1), seconds(10), earlier_attempts),
             Some(error) if !error.reason.is_transient() => {
                 backoff(seconds(5), seconds(300), earlier_attempts)
             }

@@ -15,7 +15,10 @@ use axum::{
 };
 use http::HeaderValue;
 use modelcache_manifest::{Result, causes};
-use modelcache_proto::{fleet::fleet_server, v1::control_plane_server};
+use modelcache_proto::{
+    fleet::{fleet_server, upload_grants_server},
+    v1::control_plane_server,
+};
 use modelcache_transport::{Remote, Services, Trust, hold_until_sent};
 use tokio::sync::watch;
 use tonic::Status;
@@ -80,6 +83,7 @@ pub fn services(upstream: Arc<watch::Sender<Upstream>>) -> Services {
     let handler = axum::routing::post(handle_call).with_state(upstream);
     Services::default()
         .grpc_handler(control_plane_server::SERVICE_NAME, handler.clone())
+        .grpc_handler(upload_grants_server::SERVICE_NAME, handler.clone())
         .grpc_handler(fleet_server::SERVICE_NAME, handler)
 }
 

@@ -11,6 +11,8 @@
 //! | `objects` | The volumes and Jobs that several controllers build |
 //! | `crds` | The custom resources |
 //! | `storage`, `credentials`, `auth` | What the engine and the gRPC services need of a backend |
+//! | `volume_reader` | The Jobs that upload `pvc://` sources |
+//! | `write_proof` | How a caller with no token shows that it may write a model |
 //! | `certs` | The certificate authority |
 //! | `leader_proxy` | Passes a follower's calls on to the leader |
 //! | `webhook` | The admission webhooks for pods |
@@ -47,7 +49,9 @@ mod storage;
 mod testing;
 mod uninstall;
 mod upgrade;
+mod volume_reader;
 mod webhook;
+mod write_proof;
 
 pub use self::{
     server::{PodIdentity, run},

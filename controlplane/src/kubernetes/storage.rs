@@ -16,7 +16,7 @@ use kube::{
     Api, Client, Resource, ResourceExt,
     api::{DeleteParams, ListParams, ObjectMeta, Patch, PostParams},
 };
-use modelcache_manifest::{Digest, Error, PinId, Reason, Result};
+use modelcache_manifest::{Digest, Error, PinId, Reason, Result, VolumeSource};
 use modelcache_origin::Credentials;
 use tokio::sync::Semaphore;
 
@@ -30,6 +30,7 @@ use super::{
     events,
     names::{MANAGED_BY, MODEL, MODEL_UID, PARTS, PIN, PRODUCT},
     settings::Settings,
+    volume_reader::VolumeReader,
 };
 use crate::{
     model::{Model, Status},
@@ -50,6 +51,7 @@ pub struct ClusterStorage {
     client: Client,
     namespace: String,
     credential_resolver: CredentialResolver,
+    volume_reader: VolumeReader,
     status_slots: Arc<Semaphore>,
     /// Manifests never queue behind statuses, since a call of each of the model's nodes may wait.
     manifest_slots: Semaphore,
@@ -130,6 +132,10 @@ impl ClusterStorage {
         Self {
             namespace: settings.namespace.clone(),
             credential_resolver: CredentialResolver::new(client.clone(), settings.clone()),
+            volume_reader: VolumeReader {
+                client: client.clone(),
+                settings: settings.clone(),
+            },
             client,
             status_slots: Arc::new(Semaphore::new(CALLS_AT_ONCE)),
             manifest_slots: Semaphore::new(CALLS_AT_ONCE),
@@ -293,6 +299,11 @@ impl Storage for ClusterStorage {
 
     async fn credentials(&self, model: &Model) -> Result<Credentials> {
         self.credential_resolver.credentials(model).await
+    }
+
+    async fn read_volume(&self, model: &Model, volume: &VolumeSource) -> Error {
+        let (Ok(status) | Err(status)) = self.volume_reader.read(model, volume).await;
+        status
     }
 
     fn credentials_hint(&self, model: &Model) -> Option<String> {

@@ -6,8 +6,8 @@ mod rollout;
 use std::collections::BTreeSet;
 
 use modelcache_manifest::{
-    Digest, Error, Identity, ModelKey, Name, NodeName, Request, Result, Source, Traffic, link,
-    quoted,
+    Collection, Digest, Error, HubName, Identity, ModelKey, Name, NodeName, Request, Result,
+    Source, Traffic, link, quoted,
 };
 use serde::{Deserialize, Serialize};
 
@@ -56,6 +56,10 @@ pub struct Spec {
     pub keep_revisions: Option<u32>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub promotion_threshold: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hub_name: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub collection: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,6 +75,7 @@ pub struct Status {
     /// The nodes that were chosen for the spec's `copies`.
     #[serde(default)]
     pub holders: BTreeSet<NodeName>,
+
     #[serde(default)]
     pub claims: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -131,7 +136,17 @@ impl Spec {
             ));
         }
         let request = Request::of(source?, &self.include, &self.exclude, &self.sha256)?;
-        Ok(request.with_unpack(self.unpack))
+        let request = request.with_unpack(self.unpack);
+        let is_filtered =
+            !request.selection.is_everything() || request.sha256.is_some() || request.unpack;
+        if is_filtered && matches!(request.source, Source::Push(_)) {
+            return Err(Error::invalid(
+                "a pushed model has all that was pushed; drop include, exclude, sha256 and unpack, \
+                 and give filters to `modelcache push`",
+            ));
+        }
+
+        Ok(request)
     }
 
     /// What the spec asks for, without any secret.
@@ -162,6 +177,26 @@ impl Spec {
     pub fn wanted_version(&self) -> Result<Option<String>> {
         let version = self.revision.as_deref().map(parse_version).transpose();
         version.map_err(|error| error.about("revision"))
+    }
+
+    pub fn hub_name(&self) -> Result<Option<HubName>> {
+        let name = self.hub_name.as_deref().map(str::parse).transpose();
+        name.map_err(|error: Error| error.about("hubName"))
+    }
+
+    pub fn collection(&self) -> Result<Option<Collection>> {
+        let Some(name) = &self.collection else {
+            return Ok(None);
+        };
+        if self.copies.is_some() {
+            return Err(Error::invalid(
+                "a collection's members are on every node of their groups; drop copies",
+            ));
+        }
+
+        name.parse()
+            .map(Some)
+            .map_err(|error: Error| error.about("collection"))
     }
 
     /// How many replaced revisions stay on the nodes until their disks are full.
@@ -208,6 +243,8 @@ impl Spec {
             exclude: request.selection.exclude(),
             sha256: request.sha256.map(String::from).unwrap_or_default(),
             revision: self.wanted_version()?,
+            hub_name: self.hub_name()?.map(String::from),
+            collection: self.collection()?.map(String::from),
             ..self.clone()
         })
     }
@@ -228,6 +265,16 @@ pub fn parse_version(text: &str) -> Result<String> {
 }
 
 impl Model {
+    pub fn collection(&self) -> Result<Option<Collection>> {
+        if self.key.is_cluster_wide() && self.spec.collection.is_some() {
+            return Err(Error::invalid(
+                "a collection belongs to one namespace; make this a CachedModel, or drop collection",
+            ));
+        }
+
+        self.spec.collection()
+    }
+
     /// Whether a resolution for this key and this `revision` field is one for the present spec.
     pub fn asks_for(&self, key: Digest, version: &Option<String>) -> bool {
         self.resolution_key() == Some(key) && self.spec.wanted_version().as_ref() == Ok(version)

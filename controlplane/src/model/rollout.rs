@@ -58,6 +58,13 @@ pub struct Rollout {
     /// The spec's groups, in the order in which they were added to it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub groups_by_age: Vec<Name>,
+    /// The revision that was uploaded last.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_upload: Option<PinId>,
+    /// The groups whose nodes keep the uploaded revisions. One that the spec no longer names stays
+    /// here until the others have enough copies.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub keeping_groups: BTreeSet<Name>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -59,6 +59,9 @@ pub fn common(
         key: model.key.clone(),
         identity: model.spec.identity(),
         kept,
+        protected: Vec::new(),
+        collection: model.collection().unwrap_or_default(),
+        hub_name: model.spec.hub_name().unwrap_or_default(),
         revisions: rollout.revisions().cloned().collect(),
         earlier,
         history,
@@ -124,6 +127,9 @@ impl Demand<'_> {
     /// A node with a pod on the serving revision takes part in a rollout even if it is not a
     /// holder, since that pod would otherwise find no files after a restart.
     pub fn wants(&self, node: &NodeName, group: &Name) -> bool {
+        if self.placement.former_groups.contains(group) {
+            return false;
+        }
         if self.model.spec.copies.is_none() || self.holders.contains(node) {
             return true;
         }

@@ -15,6 +15,7 @@ use super::{member::Member, routes::Routes};
 pub const MIN_LENT_BYTES: u64 = 1 << 20;
 /// Only this many of a revision's largest files are lent, which bounds the size of a route.
 const MAX_LENT_FILES: usize = 512;
+const MAX_LENT_UPLOADED_FILES: usize = 4096;
 /// A file's lender is chosen from this many nodes of each other revision.
 const MAX_HOLDERS: usize = 32;
 
@@ -35,12 +36,18 @@ pub type LargeFiles = HashMap<FetchKey, LargeFile>;
 pub fn large_files(pin: &Pin) -> LargeFiles {
     let shares = pin.shares();
     let mut files: Vec<_> = pin.files().iter().enumerate().collect();
-    files.retain(|(_, file)| file.size.is_none_or(|size| size >= MIN_LENT_BYTES));
+    // An upload's files have no origin, so even the smallest are lent.
+    let (least_bytes, most_files) = if pin.is_uploaded() {
+        (1, MAX_LENT_UPLOADED_FILES)
+    } else {
+        (MIN_LENT_BYTES, MAX_LENT_FILES)
+    };
+    files.retain(|(_, file)| file.size.is_none_or(|size| size >= least_bytes));
     files.sort_by_key(|(_, file)| std::cmp::Reverse(file.size));
 
     // A daemon fetches and serves the first of the paths that have the same key.
     let mut large = LargeFiles::new();
-    for (index, file) in files.into_iter().take(MAX_LENT_FILES) {
+    for (index, file) in files.into_iter().take(most_files) {
         large.entry(pin.fetch_key(file)).or_insert(LargeFile {
             index,
             share: shares[index],

@@ -10,6 +10,7 @@
 //! | Which nodes hold up a download | [`bottleneck`] |
 //! | Which files come from another model's copy | [`loans`] |
 //! | When and where a writer runs | [`writer`] |
+//! | Which node receives an upload, and how its copies are kept | [`uploads`] |
 //! | The model's conditions | [`status`], with [`progress`] |
 //!
 //! The inputs are the model's [`placement`], which the backend supplies, and a [`member`] for each
@@ -33,4 +34,5 @@ pub mod status;
 #[cfg(test)]
 mod tests;
 mod tree;
+pub mod uploads;
 pub mod writer;

@@ -11,6 +11,8 @@ use super::writer::WriterFacts;
 pub struct Placement {
     /// The usable groups. For a cluster-wide model, each has the namespaces that may use it there.
     pub groups: BTreeMap<Name, BTreeSet<Name>>,
+    /// Those of `groups` that the spec no longer names. Their nodes only serve uploads to the rest.
+    pub former_groups: BTreeSet<Name>,
     /// Why the model cannot go to some group that its spec names.
     pub obstacle: Option<Error>,
     /// Why one of its groups has no live node, unless that group is simply scaled to zero.

@@ -6,7 +6,9 @@ use modelcache_manifest::{
     CURRENT, Digest, Error, Name, PinId, Reason, Result, Revision, SealId, Warning, WarningReason,
 };
 
-use super::{condition::name_some, member::Member, placement::Placement, promotion::Promoter};
+use super::{
+    condition::name_some, member::Member, placement::Placement, promotion::Promoter, uploads,
+};
 use crate::model::{Model, REMEMBERED_REVISIONS, Rollout, Spec};
 
 /// A source that has just been resolved, and whose pin is stored.
@@ -17,6 +19,18 @@ pub struct Resolution {
     pub version: Option<String>,
     pub revision: Revision,
     pub warnings: Vec<Warning>,
+}
+
+impl Resolution {
+    /// The model's request and its `revision` must have parsed.
+    pub fn new(model: &Model, revision: Revision, warnings: Vec<Warning>) -> Self {
+        Self {
+            key: model.resolution_key().expect("the request has parsed"),
+            version: model.spec.wanted_version().unwrap_or_default(),
+            revision,
+            warnings,
+        }
+    }
 }
 
 /// A seal that has just been committed.
@@ -34,6 +48,13 @@ pub fn apply_resolution(rollout: &Rollout, resolution: Resolution) -> Rollout {
     let revision = Revision {
         seal: rollout.revision(pin).and_then(|known| known.seal),
         ..resolution.revision
+    };
+    // A return to an earlier upload by `spec.revision` does not make that the last one.
+    let last_upload = match (revision.is_uploaded, &resolution.version) {
+        (true, None) => Some(pin),
+        (true, Some(_)) => rollout.last_upload.or(Some(pin)),
+        (false, None) => None,
+        (false, Some(_)) => rollout.last_upload,
     };
     let (serving, next) = match &rollout.serving {
         Some(serving) if serving.pin != pin => (serving.clone(), Some(revision)),
@@ -81,6 +102,8 @@ pub fn apply_resolution(rollout: &Rollout, resolution: Resolution) -> Rollout {
         resolved_for: Some(resolution.key),
         resolved_version: resolution.version,
         groups_by_age: rollout.groups_by_age.clone(),
+        last_upload,
+        keeping_groups: rollout.keeping_groups.clone(),
         warnings: advice,
         listing_warnings,
         file_warnings,
@@ -205,7 +228,7 @@ pub(super) fn was_ever_complete(revision: &Revision, members: &[Member]) -> bool
 }
 
 /// Of the replaced revisions, keeps the latest sealed ones, and any that a pod mounts or that
-/// serves in a group.
+/// serves in a group, and an upload that `spec.revision` has put aside.
 fn forget_old_revisions(rollout: &mut Rollout, placement: &Placement) {
     let mounted: Vec<PinId> = placement
         .pods
@@ -214,6 +237,7 @@ fn forget_old_revisions(rollout: &mut Rollout, placement: &Placement) {
         .filter(|name| *name != CURRENT)
         .filter_map(|name| Some(rollout.mounted_as(name)?.pin))
         .chain(rollout.by_group.values().copied())
+        .chain(uploads::awaiting_return(rollout))
         .collect();
     let remembered: Vec<PinId> = rollout
         .earlier

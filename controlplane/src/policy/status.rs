@@ -15,6 +15,7 @@ use super::{
     member::Member,
     placement::Placement,
     progress::{self, Rates},
+    uploads,
     writer::{WriterError, WriterRound},
 };
 use crate::model::{Model, Rollout, Slowest, Status};
@@ -118,6 +119,8 @@ struct Assessment<'a> {
     writer_error: Option<WriterError>,
     /// Why the writer, or some lacking node, fails to get the target.
     fetch_error: Option<Error>,
+    /// It is present if the target has no origin, and no copy either.
+    loss: Option<Error>,
 }
 
 impl<'a> Assessment<'a> {
@@ -163,6 +166,7 @@ impl<'a> Assessment<'a> {
             resolve_error,
             writer_error,
             fetch_error,
+            loss: target.and_then(|target| uploads::loss(target, facts.members)),
         }
     }
 
@@ -178,7 +182,7 @@ impl<'a> Assessment<'a> {
             Some(target) if target.seal.is_none() => {
                 obstacle.or(self.writer_error.as_ref().map(|failure| &failure.error))
             }
-            Some(_) => obstacle,
+            Some(_) => obstacle.or(self.loss.as_ref()),
         }
     }
 
@@ -345,9 +349,15 @@ impl<'a> Assessment<'a> {
                 .all_revisions()
                 .find_map(|revision| node_failure(revision, &members, facts))
         };
-        self.fetch_error
-            .clone()
-            .or_else(of_any_revision)
+        // A lack of copies is graver than the failure that has caused it, so it names both.
+        let failure = self.fetch_error.clone().or_else(of_any_revision);
+        let risk = uploads::risk(&facts.rollout, facts.members).map(|risk| match &failure {
+            Some(cause) if risk.reason == Reason::SingleCopy => {
+                Error::new(risk.reason, format!("{risk}. Also, {cause}"))
+            }
+            _ => risk,
+        });
+        risk.or(failure)
             .or_else(|| facts.placement.claim_error.clone())
     }
 

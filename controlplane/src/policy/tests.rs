@@ -94,6 +94,7 @@ impl Scenario {
             files: 1,
             verification: Verification::Verified,
             checksums: Default::default(),
+            is_uploaded: false,
         };
         let resolution = Resolution {
             key: self.model.resolution_key().unwrap(),

@@ -338,6 +338,20 @@ impl Fleet for Service {
         Ok(Response::new(fleet::FinishErrandResponse {}))
     }
 
+    async fn open_upload(
+        &self,
+        request: Request<fleet::OpenUploadRequest>,
+    ) -> RpcResult<fleet::OpenUploadResponse> {
+        self.open_granted_upload(request).await
+    }
+
+    async fn commit_upload(
+        &self,
+        request: Request<Streaming<fleet::CommitUploadRequest>>,
+    ) -> RpcResult<fleet::CommitUploadResponse> {
+        self.commit_granted_upload(request).await
+    }
+
     async fn retry_model(
         &self,
         request: Request<fleet::RetryModelRequest>,

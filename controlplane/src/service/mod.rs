@@ -1,13 +1,14 @@
 //! The control plane's gRPC services, which are the same for every backend.
 //!
-//! `admin` serves operators, and `fleet` serves daemons. Both authenticate the caller through the
-//! backend's [`Authority`], and keep their state in the [`Engine`].
+//! `admin` serves operators, `fleet` serves daemons, and `uploads` serves those who send files.
+//! All authenticate the caller through the backend's [`Authority`], and keep their state in the [`Engine`].
 
 mod admin;
 mod fleet;
 mod maintenance;
 pub(crate) mod render;
 mod stream;
+mod uploads;
 mod watchers;
 
 use std::sync::Arc;
@@ -20,7 +21,10 @@ use axum::{
 };
 use modelcache_proto::{
     MAX_MESSAGE_BYTES,
-    fleet::fleet_server::{self, FleetServer},
+    fleet::{
+        fleet_server::{self, FleetServer},
+        upload_grants_server::UploadGrantsServer,
+    },
     v1::control_plane_server::ControlPlaneServer,
 };
 use modelcache_transport::Services;
@@ -48,6 +52,7 @@ pub fn services(engine: Arc<Engine>, authority: Arc<dyn Authority>) -> Services 
     let authentication = middleware::from_fn_with_state(service.authority.clone(), only_daemons);
     let fleet = post_service(server).layer(authentication);
     Services::default()
+        .grpc(UploadGrantsServer::new(service.clone()))
         .grpc(ControlPlaneServer::new(service))
         .grpc_handler(fleet_server::SERVICE_NAME, fleet)
 }

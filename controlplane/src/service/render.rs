@@ -26,6 +26,8 @@ pub fn spec(spec: Option<v1::ModelSpec>) -> Spec {
         revision,
         keep_revisions,
         promotion_threshold,
+        hub_name,
+        collection,
     } = spec.unwrap_or_default();
     Spec {
         source,
@@ -40,6 +42,8 @@ pub fn spec(spec: Option<v1::ModelSpec>) -> Spec {
         writer: non_empty(writer),
         priority: (priority != 0).then_some(priority),
         revision: non_empty(revision),
+        hub_name: non_empty(hub_name),
+        collection: non_empty(collection),
         keep_revisions,
         promotion_threshold,
     }
@@ -69,6 +73,8 @@ pub fn model_with_status(model: &Model, model_status: &Status) -> v1::Model {
         revision,
         keep_revisions,
         promotion_threshold,
+        hub_name,
+        collection,
         ..
     } = model.spec.clone();
     // The spec's own source is not shown, since it may be a signed URL.
@@ -91,6 +97,8 @@ pub fn model_with_status(model: &Model, model_status: &Status) -> v1::Model {
             unpack,
             priority: priority.unwrap_or(0),
             revision: revision.unwrap_or_default(),
+            hub_name: hub_name.unwrap_or_default(),
+            collection: collection.unwrap_or_default(),
             keep_revisions,
             promotion_threshold,
         }),

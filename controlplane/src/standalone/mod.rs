@@ -21,8 +21,11 @@ use futures::{
     FutureExt,
     future::{BoxFuture, Shared},
 };
-use modelcache_manifest::{Error, ModelKey, Name, NodeName, NodeReport, PinId, Reason, Result};
+use modelcache_manifest::{
+    Error, ModelKey, Name, NodeName, NodeReport, PinId, Reason, Result, Source, VolumeSource,
+};
 use modelcache_origin::{Credentials, Origins};
+use modelcache_proto::status::from_error;
 use modelcache_transport::Services;
 use tokio::{sync::Mutex, task::JoinError};
 use tokio_util::sync::CancellationToken;
@@ -213,12 +216,20 @@ fn check_supported(spec: &Spec) -> Result<()> {
              variables such as HF_TOKEN instead",
         ));
     }
+    if matches!(spec.request()?.source, Source::Volume(_)) {
+        return Err(needs_kubernetes());
+    }
+
     if spec.writer.is_some() {
         return Err(Error::invalid(
             "a writer needs Kubernetes; here, put its output where a source can name it",
         ));
     }
     Ok(())
+}
+
+fn needs_kubernetes() -> Error {
+    Error::invalid("pvc:// needs Kubernetes; here, send the folder with `modelcache push`")
 }
 
 fn new_model(key: &ModelKey, spec: Spec) -> Model {
@@ -456,6 +467,14 @@ impl Storage for Standalone {
     async fn credentials(&self, model: &Model) -> Result<Credentials> {
         Credentials::from_env(&model.spec.request()?.source).await
     }
+
+    async fn read_volume(&self, _: &Model, _: &VolumeSource) -> Error {
+        needs_kubernetes()
+    }
+
+    fn trusts_cache_folders(&self) -> bool {
+        true
+    }
 }
 
 /// Every caller may do anything, since the listener has already checked the shared token, if one is
@@ -464,6 +483,22 @@ impl Storage for Standalone {
 impl Authority for Standalone {
     async fn authorize(&self, _: &MetadataMap, _: Operation<'_>) -> Result<(), tonic::Status> {
         Ok(())
+    }
+
+    async fn authorize_upload(
+        &self,
+        _: &MetadataMap,
+        _: &str,
+        engine: &Engine,
+        key: &ModelKey,
+    ) -> Result<Model, tonic::Status> {
+        Ok(engine
+            .models
+            .get(key)
+            .map_err(from_error)?
+            .snapshot()
+            .model
+            .clone())
     }
 
     async fn identify(&self, _: &MetadataMap) -> Result<Option<NodeName>, tonic::Status> {

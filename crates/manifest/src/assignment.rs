@@ -6,7 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Identity, ModelKey, Name, Pin, PinId, Request, SealId, Source, Verification};
+use crate::{
+    Collection, Error, HubName, Identity, ModelKey, Name, Pin, PinId, Request, SealId, Verification,
+};
 
 /// The name of the link, in a model's folder, to the revision that new pods get.
 pub const CURRENT: &str = "current";
@@ -35,6 +37,14 @@ pub struct Assignment {
     /// Those of `history` that are evicted only when the disk is full.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub kept: Vec<String>,
+    /// The names of the revisions that no eviction may take from this node, since they have no
+    /// origin and too few other nodes are sure to keep them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub protected: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub collection: Option<Collection>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hub_name: Option<HubName>,
     /// Whether a pod on the node mounts `current`. That link then stays on a replaced revision
     /// until the node has the new one, so that the pod's containers can restart.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -153,6 +163,9 @@ impl Assignment {
             tenant: String::new(),
             error: None,
             retry_token: String::new(),
+            protected: Vec::new(),
+            collection: None,
+            hub_name: None,
             writing: None,
             priority: 0,
             is_frozen: false,
@@ -186,6 +199,9 @@ impl Assignment {
             earlier: previous.earlier.clone(),
             links: previous.links.clone(),
             kept: previous.kept.clone(),
+            protected: previous.protected.clone(),
+            collection: previous.collection.clone(),
+            hub_name: previous.hub_name.clone(),
             writing: previous.writing.clone(),
             history: history.into_iter().collect(),
             ..self
@@ -226,32 +242,27 @@ pub struct Revision {
     /// See [`Pin::checksums`]. Release 0.1.0 did not record it, and daemons are not told.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub checksums: BTreeMap<String, u32>,
+    /// Whether a caller has sent its files, so that it has no origin. Daemons are not told.
+    #[serde(
+        default,
+        rename = "isUploaded",
+        skip_serializing_if = "std::ops::Not::not"
+    )]
+    pub is_uploaded: bool,
 }
 
 impl Revision {
     /// Returns a request that resolves to this same revision, as far as that is possible without a
     /// URL's secrets.
     pub fn request(&self) -> crate::Result<Request> {
-        let source: Source = self.identity.source.parse()?;
-        let source = self
+        let request = self.identity.request()?;
+        let at_commit = self
             .commit
             .as_ref()
-            .and_then(|commit| source.at_commit(commit))
-            .unwrap_or(source);
-
-        let Identity {
-            selection,
-            sha256,
-            unpack,
-            ..
-        } = self.identity.clone();
+            .and_then(|commit| request.source.at_commit(commit));
         Ok(Request {
-            source,
-            selection,
-            sha256,
-            unpack,
-            has_empty_pattern: false,
-            written_as: None,
+            source: at_commit.unwrap_or(request.source),
+            ..request
         })
     }
 
@@ -270,16 +281,30 @@ impl Revision {
             && self.checksums.is_empty()
     }
 
+    /// The commit under which Hub clients find it. Unless its source is a Hub, that is the start of
+    /// its pin's id.
+    pub fn hub_commit(&self) -> String {
+        match &self.commit {
+            Some(commit) if self.identity.source.starts_with("hf://") => commit.clone(),
+            _ => self.pin.0.prefix(40),
+        }
+    }
+
     pub fn new(request: &Request, pin: &Pin) -> Self {
+        Self::of(request.identity(), pin)
+    }
+
+    pub fn of(identity: Identity, pin: &Pin) -> Self {
         Self {
             pin: pin.id(),
             seal: None,
-            identity: request.identity(),
+            identity,
             commit: pin.commit().map(Into::into),
             bytes: pin.bytes(),
             files: pin.files().len() as u32,
             verification: pin.verification(),
             checksums: pin.checksums(),
+            is_uploaded: pin.is_uploaded(),
         }
     }
 }
@@ -289,23 +314,11 @@ mod tests {
     use super::*;
 
     fn assignment(source: &str) -> Assignment {
+        let identity = Request::parse(source, &[], &[], "").unwrap().identity();
         Assignment {
-            key: ModelKey::parse("", "m").unwrap(),
-            identity: Request::parse(source, &[], &[], "").unwrap().identity(),
-            priority: 0,
-            revisions: Vec::new(),
-            earlier: Vec::new(),
-            history: Vec::new(),
-            kept: Vec::new(),
-            holds_current: false,
-            links: BTreeMap::new(),
-            needs: BTreeMap::new(),
-            namespaces: BTreeSet::new(),
             tenant: "tenant".into(),
-            error: None,
-            retry_token: String::new(),
-            writing: None,
             is_frozen: true,
+            ..Assignment::new(ModelKey::parse("", "m").unwrap(), identity)
         }
     }
 
@@ -324,6 +337,7 @@ mod tests {
             files: 1,
             verification,
             checksums: BTreeMap::new(),
+            is_uploaded: false,
         }];
         previous.needs.insert(pin, Need::Prefetch);
         previous.namespaces.insert("revoked".parse().unwrap());

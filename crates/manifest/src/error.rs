@@ -151,6 +151,11 @@ reasons![
     RolloutUnreadable,
     AssignmentUnreadable,
     StateLost,
+    AwaitingUpload,
+    ReadingVolume,
+    SourceUnreadable,
+    SingleCopy,
+    UploadLost,
 ];
 
 impl Reason {
@@ -158,7 +163,10 @@ impl Reason {
     pub fn is_transient(self) -> bool {
         matches!(
             self,
-            Self::OriginUnavailable | Self::RateLimited | Self::ControlPlaneUnavailable
+            Self::OriginUnavailable
+                | Self::RateLimited
+                | Self::ControlPlaneUnavailable
+                | Self::ReadingVolume
         )
     }
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use serde::{Deserialize, Serialize};
 use url::Url;
 
 use crate::{
@@ -141,6 +142,51 @@ impl HubSource {
             path.strip_prefix(subpath.as_str())
                 .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
         })
+    }
+}
+
+/// The `owner/model` by which Hub clients ask for a model.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct HubName(String);
+
+crate::text_type!(HubName);
+
+impl HubName {
+    /// The repository's folder in a Hub client's cache.
+    pub fn cache_folder(&self) -> String {
+        format!("models--{}", self.0.replace('/', "--"))
+    }
+}
+
+impl From<&HubSource> for HubName {
+    fn from(source: &HubSource) -> Self {
+        Self(source.repo.clone())
+    }
+}
+
+impl std::str::FromStr for HubName {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let name = text.trim();
+        let parts: Vec<_> = name.split('/').collect();
+        // Hub clients refuse a name with either of these pairs.
+        let is_refused = name.contains("--") || name.contains("..");
+        if parts.len() <= 2 && parts.into_iter().all(is_valid_repo_part) && !is_refused {
+            return Ok(Self(name.into()));
+        }
+
+        Err(Error::invalid(format!(
+            "{} is no name on a Hub; write owner/model",
+            quoted(name)
+        )))
+    }
+}
+
+impl fmt::Display for HubName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
     }
 }
 

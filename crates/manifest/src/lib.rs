@@ -14,12 +14,12 @@
 //!
 //! The modules, by subject:
 //!
-//! - Sources: `source`, with `hub`, `bucket`, `image`, `foreign`, `signed_url` and `uri`.
+//! - Sources: `source`, with `hub`, `bucket`, `image`, `volume`, `foreign`, `signed_url` and `uri`.
 //! - Requests: `request` and `selection`, which `filter` and `wildcard` apply.
-//! - Revisions: `pin`, `seal`, `archives`, `checksum` and `digest`.
+//! - Revisions: `pin`, `seal`, `upload`, `archives`, `checksum` and `digest`.
 //! - Checks of a model's files: [`weights`], [`loading`] and `warning`.
 //! - Messages between the control plane and daemons: `assignment`, `report` and `route`.
-//! - What pods see in a model's folder: [`link`] and [`notice`].
+//! - What pods see in a model's folder: [`link`], [`notice`] and `collection`.
 //! - Validated values and errors: `name`, `path`, `size`, `text` and `error`.
 //!
 //! This crate is internal to modelcache and has no stable API.
@@ -28,6 +28,7 @@ mod archives;
 mod assignment;
 mod bucket;
 mod checksum;
+mod collection;
 mod digest;
 mod error;
 mod filter;
@@ -50,7 +51,9 @@ mod signed_url;
 mod size;
 mod source;
 mod text;
+mod upload;
 mod uri;
+mod volume;
 mod warning;
 pub mod weights;
 mod wildcard;
@@ -61,11 +64,12 @@ pub use assignment::{
 };
 pub use bucket::{Bucket, BucketSource, Cloud};
 pub use checksum::{Algorithm, Checksum};
+pub use collection::Collection;
 pub use digest::{Digest, FetchKey, PinId, SealId};
 pub use error::{Error, Reason, Result, causes, find_cause, quoted};
 pub use filter::Filter;
 pub use foreign::ForeignSource;
-pub use hub::{HubSource, is_commit};
+pub use hub::{HubName, HubSource, is_commit};
 pub use image::{ImageSource, Reference};
 pub use name::{ModelKey, Name, NodeName};
 pub use path::RelPath;
@@ -78,7 +82,9 @@ pub use selection::Selection;
 pub use size::{Amount, Rate, human};
 pub use source::Source;
 pub use text::{decoded_text, pem_text, plain_text};
+pub use upload::{Offer, Original, Scope};
 pub use uri::redact;
+pub use volume::VolumeSource;
 pub use warning::{Warning, WarningReason, quoted_list};
 
 /// Converts a validated type from and to `String`, so that deserialising validates it too.

@@ -4,6 +4,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::{Assignment, HubName, Revision, Source};
+
 /// The name of the text file that says what is in progress or has failed. The file is absent when
 /// there is nothing to report.
 pub const PROGRESS: &str = "progress.txt";
@@ -14,6 +16,15 @@ pub const PROGRESS: &str = "progress.txt";
 pub struct Notice {
     pub source: String,
     pub commit: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hub: Option<HubEntry>,
+}
+
+/// Where a revision appears in a Hub client's cache, if its model has a `hubName`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HubEntry {
+    pub name: HubName,
+    pub commit: String,
 }
 
 /// Returns the name of the file that holds a revision's [`Notice`].
@@ -32,4 +43,32 @@ pub const BELOW_MOUNT_POINT: &str = "the folder is below the disk's mount point"
 pub struct WaitReport {
     /// The models that were not on the node when the container started.
     pub missed: Vec<String>,
+}
+
+impl Notice {
+    pub fn new(model: &Assignment, revision: &Revision) -> Self {
+        let hub = model.hub_name.clone().map(|name| HubEntry {
+            name,
+            commit: revision.hub_commit(),
+        });
+        Self {
+            source: revision.identity.source.clone(),
+            commit: revision.commit.clone(),
+            hub,
+        }
+    }
+
+    /// Each name by which Hub clients find the revision, with the branch that it was asked for by.
+    pub fn hub_entries(&self) -> Vec<(HubEntry, String)> {
+        let mut entries = Vec::from_iter(self.hub.clone().map(|entry| (entry, "main".to_owned())));
+        if let (Ok(Source::Hub(source)), Some(commit)) = (self.source.parse(), &self.commit) {
+            let entry = HubEntry {
+                name: (&source).into(),
+                commit: commit.clone(),
+            };
+            entries.push((entry, source.revision));
+        }
+
+        entries
+    }
 }

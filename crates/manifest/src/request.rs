@@ -161,6 +161,18 @@ impl Request {
 }
 
 impl Identity {
+    /// Returns the request that this is of, without a URL's secrets.
+    pub fn request(&self) -> Result<Request> {
+        Ok(Request {
+            source: self.source.parse()?,
+            selection: self.selection.clone(),
+            sha256: self.sha256,
+            unpack: self.unpack,
+            has_empty_pattern: false,
+            written_as: None,
+        })
+    }
+
     /// Returns a placeholder for a request that does not parse.
     pub fn malformed() -> Self {
         Self {

@@ -5,8 +5,8 @@ use std::{fmt, str::FromStr};
 use url::Url;
 
 use crate::{
-    BucketSource, Cloud, Digest, Error, ForeignSource, HubSource, ImageSource, Reference, RelPath,
-    Result,
+    BucketSource, Cloud, Digest, Error, ForeignSource, HubSource, ImageSource, Name, Reference,
+    RelPath, Result, VolumeSource,
     error::quoted,
     is_commit,
     uri::{FORMS, decode, is_fingerprint, redact},
@@ -24,6 +24,9 @@ pub enum Source {
     Bucket(BucketSource),
     Image(ImageSource),
     Foreign(ForeignSource),
+    /// What `modelcache push` has sent.
+    Push(Name),
+    Volume(VolumeSource),
 }
 
 impl Source {
@@ -31,7 +34,7 @@ impl Source {
     /// not.
     pub fn of_any_scheme(text: &str) -> Result<Self> {
         match text.parse() {
-            Err(_) if text.len() <= MAX_URI_BYTES => {
+            Ok(Self::Push(_) | Self::Volume(_)) | Err(_) if text.len() <= MAX_URI_BYTES => {
                 ForeignSource::new(text.trim()).map(Self::Foreign)
             }
             parsed => parsed,
@@ -70,7 +73,11 @@ impl Source {
                 reference: Reference::Digest(commit.parse().ok()?),
                 ..image.clone()
             })),
-            Self::Http(_) | Self::Bucket(_) | Self::Foreign(_) => None,
+            Self::Http(_)
+            | Self::Bucket(_)
+            | Self::Foreign(_)
+            | Self::Push(_)
+            | Self::Volume(_) => None,
         }
     }
 
@@ -79,7 +86,11 @@ impl Source {
         match self {
             Self::Hub(hub) => is_commit(&hub.revision),
             Self::Image(image) => matches!(image.reference, Reference::Digest(_)),
-            Self::Http(_) | Self::Bucket(_) | Self::Foreign(_) => false,
+            Self::Http(_)
+            | Self::Bucket(_)
+            | Self::Foreign(_)
+            | Self::Push(_)
+            | Self::Volume(_) => false,
         }
     }
 
@@ -93,6 +104,8 @@ impl Source {
                 .as_ref()
                 .map_or(&*source.bucket.name, RelPath::as_str),
             Self::Image(image) => &image.repository,
+            Self::Push(name) => name.as_str(),
+            Self::Volume(volume) => volume.path.as_ref().map_or(&*volume.claim, RelPath::as_str),
             Self::Foreign(source) => after_last(source.without_query(), '@'),
         };
         after_last(path, '/')
@@ -192,10 +205,11 @@ impl FromStr for Source {
             "gs" => BucketSource::new(Cloud::Gcs, None, rest).map(Self::Bucket),
             "az" => BucketSource::new(Cloud::Azure, None, rest).map(Self::Bucket),
             "oci" => ImageSource::new(rest).map(Self::Image),
-            "file" | "pvc" => Err(Error::invalid(format!(
-                "the scheme {} is not supported; upload the files to a bucket or a registry",
-                quoted(scheme)
-            ))),
+            "push" => rest.trim_end_matches('/').parse().map(Self::Push),
+            "pvc" => rest.parse().map(Self::Volume),
+            "file" => Err(Error::invalid(
+                "the scheme \"file\" is not supported; send the folder with `modelcache push`",
+            )),
             _ => Err(Error::invalid(format!(
                 "the scheme {} is not supported; {FORMS}, or in Kubernetes name a writer",
                 quoted(scheme)
@@ -211,6 +225,8 @@ impl fmt::Display for Source {
             Self::Bucket(source) => source.fmt(f),
             Self::Image(source) => source.fmt(f),
             Self::Foreign(source) => source.fmt(f),
+            Self::Push(name) => write!(f, "push://{name}"),
+            Self::Volume(source) => source.fmt(f),
             // A fingerprint replaces the query, because the query may tell two files apart.
             Self::Http(url) => match url.query() {
                 Some(query) if is_fingerprint(query) => write!(f, "{}?{query}", redact(url)),

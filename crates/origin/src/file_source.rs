@@ -9,6 +9,11 @@ use crate::Body;
 /// One pinned file at its origin.
 #[async_trait::async_trait]
 pub trait FileSource: Send + Sync {
+    /// Whether parallel ranges gain nothing. If so, the rest of the file is read as one range.
+    fn is_sequential(&self) -> bool {
+        false
+    }
+
     /// Does what the first range would have to wait for, such as looking up a download link. It is
     /// optional, and leaves any failure to [`Self::open`].
     async fn prepare(&self) {}

@@ -7,13 +7,14 @@
 //! [`Origins`] is the entry point. [`Origins::resolve`] lists a source and returns its pin, and
 //! [`Origins::files`] opens each pinned file as a [`FileSource`].
 //!
-//! The crate writes nothing to disk, so a crash loses only what is in memory: connections, each
+//! The crate writes only exports to disk, so a crash loses only what is in memory: connections, each
 //! host's limit and pause, tokens, and download links. It runs no background work of its own.
 //! Callers decide how many ranges to read at once, and a limiter bounds the requests to each host.
 //!
 //! | Subject | Modules |
 //! |---|---|
 //! | Kinds of source | `hub`, `web`, `bucket`, `oci` |
+//! | Files on this machine: a folder to push, an export, an earlier cache | [`local`] |
 //! | Resolving | `listing`, `memory`, `preview`, `resolved` |
 //! | Reading a file | `file_source`, `file`, `download_link`, `body`, `stall` |
 //! | Sending a request | `http`, `network`, `egress`, `host_limiter`, `retry`, `roots`, `failure` |
@@ -48,7 +49,7 @@
 //!
 //! Two cases need more, and the compiler does not point them out:
 //!
-//! - **A protocol other than HTTP.** [`Body`] wraps an HTTP response, so it needs a second form.
+//! - **A protocol other than HTTP.** Its ranges are made with [`Body::streamed`].
 //!   `Http::send` applies the egress policy, so the new client must call `Network::check_egress`
 //!   itself, and resolve names with `egress::resolve_non_local`.
 //! - **A URI that can hold a secret.** Only an HTTP origin with one file is redacted. Extend:
@@ -73,6 +74,7 @@ mod host_limiter;
 mod http;
 mod hub;
 mod listing;
+pub mod local;
 mod memory;
 mod network;
 mod oci;
@@ -207,6 +209,11 @@ impl Origins {
             Source::Http(url) => web::resolve(&http, url, request, credentials).await,
             Source::Bucket(source) => bucket::resolve(http, source, request, credentials).await,
             Source::Image(source) => oci::resolve(http, source, request, credentials).await,
+            Source::Push(_) | Source::Volume(_) => {
+                let message =
+                    "it has no origin to read; look it up on a node of its groups, or import it";
+                Err(Error::new(Reason::AwaitingUpload, message))
+            }
             Source::Foreign(_) => Err(Error::invalid("only a writer can fetch this; name one")),
         }
     }
@@ -252,6 +259,11 @@ impl Origins {
             }
             Origin::Writer { .. } => {
                 let message = "a writer made it, and no peer that has it is in reach; \
+                               see the other nodes' conditions";
+                return Err(Error::new(Reason::OriginUnavailable, message));
+            }
+            Origin::Upload { .. } => {
+                let message = "it has no origin, and no peer that has it is in reach; \
                                see the other nodes' conditions";
                 return Err(Error::new(Reason::OriginUnavailable, message));
             }

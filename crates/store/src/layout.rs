@@ -194,6 +194,18 @@ impl Layout {
         self.record(model, revision).with_extension("pin")
     }
 
+    pub fn views(&self) -> PathBuf {
+        self.root.join("views")
+    }
+
+    pub fn collections(&self) -> PathBuf {
+        self.root.join(modelcache_manifest::Collection::FOLDER)
+    }
+
+    pub fn hub_caches(&self) -> PathBuf {
+        self.views().join("hub")
+    }
+
     pub fn models(&self) -> PathBuf {
         self.root.join("models")
     }

@@ -12,6 +12,7 @@
 //! | [`space`] | The budget, and reservations against it |
 //! | [`state`] | The files that let a daemon restart without its control plane |
 //! | [`model`] | Model folders: publishing, verifying and removing revisions, and unpacking |
+//! | [`view`] | The folders of collections, and Hub caches, which link to revisions |
 //!
 //! [`Store`] is the handle to all of them. It carries out evictions, and the daemon decides them.
 //!
@@ -50,6 +51,7 @@ pub mod space;
 pub mod state;
 #[cfg(test)]
 mod testing;
+pub mod view;
 
 use std::{
     fs::File,
@@ -228,6 +230,7 @@ impl Store {
         // What could still be served goes first. The format goes last, so that a purge that was
         // interrupted can be repeated.
         fs::remove(&self.layout.records())?;
+        fs::remove(&self.layout.views())?;
         fs::remove(&self.layout.state(StateFile::Assignments))?;
         fs::remove(&self.layout.assignments_log())?;
         fs::remove(&self.layout.state(StateFile::Credentials))?;

@@ -56,6 +56,9 @@ const BACKLOG: u32 = 4096;
 const MAX_HEAD_BYTES: usize = 128 << 10;
 /// What one HTTP/2 connection may send before its handlers read it.
 const CONNECTION_WINDOW_BYTES: u32 = 256 << 10;
+/// The same for a listener that takes uploads. It allows 80 MB a second at a round trip of 50 ms.
+const UPLOAD_WINDOW_BYTES: u32 = 4 << 20;
+const UPLOAD_FRAME_BYTES: u32 = 256 << 10;
 /// A streamed response is produced no further ahead of its caller than this.
 const SEND_BUFFER_BYTES: usize = 32 << 10;
 const MAX_CALLS_PER_CONNECTION: u32 = 200;
@@ -218,6 +221,7 @@ pub struct Listener {
     socket: TcpListener,
     address: SocketAddr,
     tls: Option<TlsSource>,
+    takes_uploads: bool,
 }
 
 fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
@@ -242,6 +246,7 @@ impl Listener {
             address: socket.local_addr().map_err(failed)?,
             socket,
             tls: None,
+            takes_uploads: false,
         })
     }
 
@@ -253,6 +258,14 @@ impl Listener {
     ) -> Self {
         Self {
             tls: Some(Arc::new(current)),
+            ..self
+        }
+    }
+
+    /// Lets a caller have more bytes in flight.
+    pub fn taking_uploads(self) -> Self {
+        Self {
+            takes_uploads: true,
             ..self
         }
     }
@@ -294,6 +307,7 @@ impl Listener {
                 routes: routes.clone(),
                 calls: calls.clone(),
                 connection: Some(connection),
+                takes_uploads: self.takes_uploads,
                 client_certificate: None,
             };
             let serving = handle_connection(stream, self.tls.clone(), handler, shutdown.clone());
@@ -311,6 +325,7 @@ pub(crate) struct Handler {
     routes: Router,
     calls: Arc<Calls>,
     connection: Option<Arc<Connection>>,
+    takes_uploads: bool,
     client_certificate: Option<ClientCertificate>,
 }
 
@@ -321,6 +336,7 @@ impl Handler {
             routes,
             calls: Arc::default(),
             connection: None,
+            takes_uploads: false,
             client_certificate: None,
         }
     }
@@ -385,11 +401,20 @@ pub(crate) async fn serve_http(
         .keep_alive_interval(ping_interval)
         .keep_alive_timeout(KEEPALIVE);
 
+    if handler.takes_uploads {
+        builder
+            .http2()
+            .initial_connection_window_size(UPLOAD_WINDOW_BYTES)
+            .initial_stream_window_size(UPLOAD_WINDOW_BYTES)
+            .max_frame_size(UPLOAD_FRAME_BYTES);
+    }
+
     let Handler {
         routes,
         calls,
         connection,
         client_certificate,
+        ..
     } = handler;
     let service = tower::service_fn(move |request: Request<_>| {
         let mut request = request.map(axum::body::Body::new);

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use modelcache_manifest::{Error, Name, NodeName, ReplicaReport, ReplicaState, Revision, human};
+use modelcache_manifest::{
+    Error, ModelKey, Name, NodeName, ReplicaReport, ReplicaState, Revision, human,
+};
 use modelcache_proto::v1::LookupResponse;
 use modelcache_store::{
     Store,
@@ -56,7 +58,7 @@ impl Lookups {
         let mut found = self.find(query).await;
         found.answer.node = self.node.to_string();
         if let Target::Replica(replica) = &found.target {
-            found.answer.claim_name = self.workloads.claim_name(&replica.id.model);
+            self.say_how_to_mount(&replica.id.model, &mut found.answer);
             if found.answer.hit && replica.should_record_use() {
                 let store = self.cache.store().clone();
                 let id = replica.id.clone();
@@ -66,6 +68,25 @@ impl Lookups {
             }
         }
         found
+    }
+
+    /// A member of a collection is mounted through the collection's claim.
+    fn say_how_to_mount(&self, model: &ModelKey, answer: &mut LookupResponse) {
+        let view = self.replicas.view();
+        let Some(collection) = view
+            .model(model)
+            .and_then(|model| model.collection.as_ref())
+        else {
+            answer.claim_name = self.workloads.claim_name(model);
+            return;
+        };
+
+        answer.claim_name = self
+            .workloads
+            .claim_name(&collection.key_in(&model.namespace));
+        if answer.hit && !answer.claim_name.is_empty() {
+            answer.sub_path = model.name.to_string();
+        }
     }
 
     /// Returns the first hit, or else the miss of the best candidate.

@@ -5,6 +5,7 @@
 //! | `modelcache.v1.NodeCache` | [`grpc`] |
 //! | `/v1/lookup`, `/v1/ensure` | [`http`] |
 //! | `/peer/v1/…` | [`peers`] |
+//! | `modelcache.internal.v1.Uploads` | `upload/call.rs`, in the crate's root |
 //! | `/healthz` | [`health`] |
 //! | `/metrics` | [`metrics`] |
 //!

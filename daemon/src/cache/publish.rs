@@ -100,4 +100,16 @@ impl RevisionFetch<'_> {
         };
         self.cache.with_store(publish).await
     }
+
+    /// Keeps a copy of the pin beside the record. A failure is ignored, since a daemon's next
+    /// inspection saves it, and an export can do without.
+    pub async fn save_pin(&self, record: Record) -> Record {
+        let model = self.model.clone();
+        let pin = self.pin.clone();
+        let save = move |store: &Store| {
+            let _ = store.revision(&model, &record).save_pin(&pin);
+            record
+        };
+        self.cache.with_store(save).await
+    }
 }

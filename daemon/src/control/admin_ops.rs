@@ -17,6 +17,7 @@ use crate::{
     gc::run::Evictor,
     replicas::{id::ReplicaId, set::Replicas},
     scrub::Scrubber,
+    upload::receiver::Receiver,
 };
 
 pub struct AdminOps {
@@ -27,6 +28,7 @@ pub struct AdminOps {
     pub scrubber: Arc<Scrubber>,
     pub evictor: Arc<Evictor>,
     pub doctor: Doctor,
+    pub receiver: Arc<Receiver>,
 }
 
 impl AdminOps {
@@ -49,7 +51,7 @@ impl AdminOps {
                 Outcome::Listed(self.lister.list_storage(&request.namespace).await?)
             }
             Task::Collect(request) => {
-                Outcome::Collected(self.evictor.collect_garbage(request.dry_run).await?)
+                Outcome::Collected(self.evictor.collect_garbage(&request).await?)
             }
             Task::Verify(request) => Outcome::Verified(VerifyResponse {
                 models: self.scrubber.verify(request).await,
@@ -64,6 +66,7 @@ impl AdminOps {
                 let read = move |store: &Store| store.revision(&model, &record).pin();
                 as_manifest(&self.cache.with_store(read).await?.ok_or_else(not_here)?)
             }
+            Task::TakeUp(task) => as_manifest(&self.receiver.take_up(task).await?),
             Task::SendSeal(revision) => as_manifest(&self.find_ready(revision)?.1.seal),
         })
     }

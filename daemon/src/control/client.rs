@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use modelcache_manifest::{
-    Error, InUse, Name, NodeName, Pin, Reason, Request, Result, Seal, SealId,
+    Error, Identity, InUse, Name, NodeName, Offer, Pin, Reason, Request, Result, Scope, Seal,
+    SealId,
 };
 use modelcache_origin::Credentials;
 use modelcache_proto::{
@@ -36,6 +37,12 @@ pub struct Access {
     pub credentials: Credentials,
     /// It is empty unless the pin's URL is redacted.
     pub secret_url: String,
+}
+
+/// What the control plane says of a grant that it accepts.
+pub struct OpenedUpload {
+    pub identity: Identity,
+    pub scope: Scope,
 }
 
 fn reference(replica: &ReplicaId) -> Option<RevisionRef> {
@@ -193,6 +200,47 @@ impl ControlClient {
                 Err(Error::new(Reason::ControlPlaneUnavailable, message))
             }
         }
+    }
+
+    pub async fn open_upload(&self, grant: &fleet::UploadGrant) -> Result<OpenedUpload> {
+        let request = fleet::OpenUploadRequest {
+            grant: Some(grant.clone()),
+        };
+        let opened = self
+            .call(self.grpc().open_upload(request))
+            .await?
+            .into_inner();
+        Ok(OpenedUpload {
+            identity: opened.identity.unwrap_or_default().try_into()?,
+            scope: Scope(opened.scope.parse()?),
+        })
+    }
+
+    /// Fails if committing the offer would.
+    pub async fn check_upload(&self, grant: &fleet::UploadGrant, offer: &Offer) -> Result<()> {
+        self.send_offer(grant, offer, true).await
+    }
+
+    pub async fn commit_upload(&self, grant: &fleet::UploadGrant, offer: &Offer) -> Result<()> {
+        self.send_offer(grant, offer, false).await
+    }
+
+    async fn send_offer(
+        &self,
+        grant: &fleet::UploadGrant,
+        offer: &Offer,
+        is_dry_run: bool,
+    ) -> Result<()> {
+        let content = serde_json::to_vec(offer).expect("an offer is plain data");
+        let mut grant = Some(grant.clone());
+        let parts = chunks::split(content.into()).map(move |chunk| fleet::CommitUploadRequest {
+            grant: grant.take(),
+            is_dry_run,
+            chunk,
+        });
+        self.call(self.grpc().commit_upload(tokio_stream::iter(parts)))
+            .await?;
+        Ok(())
     }
 
     pub async fn finish_admin_op(&self, id: String, outcome: Outcome) -> Result<()> {

@@ -135,6 +135,7 @@ impl GcRoots {
         // The current folder of an unresolved model stays, since it may well be that model's.
         let is_unresolved = model.revisions.is_empty();
         if (is_unresolved && is_current)
+            || model.protected.contains(&stored.name)
             || model.needs.keys().any(|pin| pin.revision() == stored.name)
         {
             Usage::Assigned

@@ -6,7 +6,7 @@ use std::{
 };
 
 use modelcache_manifest::{Error, InUse, Reason, Result, human};
-use modelcache_proto::v1::CollectGarbageResponse;
+use modelcache_proto::v1::{CollectGarbageRequest, CollectGarbageResponse};
 use modelcache_store::{
     ModelId, Store,
     model::{Eviction, Inventory},
@@ -41,10 +41,21 @@ enum Goal {
     Margin,
     Everything {
         is_dry_run: bool,
+        drops_pulled: bool,
     },
 }
 
 impl Goal {
+    fn drops_pulled(&self) -> bool {
+        matches!(
+            self,
+            Self::Everything {
+                drops_pulled: true,
+                ..
+            }
+        )
+    }
+
     fn plan(&self, store: &Store, roots: &GcRoots, inventory: &Inventory) -> Result<Plan> {
         match self {
             Self::Room(needs) => Ok(roots.plan_room(inventory, store.space().shortfall(needs)?)),
@@ -96,6 +107,13 @@ impl Evictor {
         GcRoots {
             leased: self.cache.store().blobs().leased(),
             ..GcRoots::new(desired, in_use)
+        }
+    }
+
+    fn roots_for(&self, goal: &Goal, in_use: Option<InUse>) -> GcRoots {
+        GcRoots {
+            drops_pulled: goal.drops_pulled(),
+            ..self.roots(in_use)
         }
     }
 
@@ -159,10 +177,13 @@ impl Evictor {
     /// Evicts all that may go, for an admin.
     pub async fn collect_garbage(
         self: &Arc<Self>,
-        is_dry_run: bool,
+        request: &CollectGarbageRequest,
     ) -> Result<CollectGarbageResponse> {
         Ok(self
-            .evict(Goal::Everything { is_dry_run })
+            .evict(Goal::Everything {
+                is_dry_run: request.dry_run,
+                drops_pulled: request.pulled,
+            })
             .await?
             .unwrap_or_default())
     }
@@ -206,7 +227,11 @@ impl Evictor {
             let goal = goal.clone();
             let in_use = Some(last_known.clone());
             move |store: &Store| {
-                goal.plan(store, &evictor.roots(in_use), &store.models().inventory()?)
+                goal.plan(
+                    store,
+                    &evictor.roots_for(&goal, in_use),
+                    &store.models().inventory()?,
+                )
             }
         };
         let plan = self.cache.with_store(make_plan).await?;
@@ -226,10 +251,12 @@ impl Evictor {
         let eviction = Eviction::begin(store)?;
         // The leases are read after the inventory, so that they cover every new blob in it.
         let inventory = store.models().inventory()?;
-        let roots = self.roots(Some(in_use));
+        let roots = self.roots_for(goal, Some(in_use));
         let mut plan = goal.plan(store, &roots, &inventory)?;
         match goal {
-            Goal::Everything { is_dry_run: true } => {
+            Goal::Everything {
+                is_dry_run: true, ..
+            } => {
                 return Ok(Some(report::of_plan(&plan, &roots, &inventory)));
             }
             Goal::Room(_) | Goal::Budget | Goal::Margin if plan.is_empty() => return Ok(None),

@@ -133,7 +133,7 @@ impl Attempt<'_> {
 
         let record = self.fetch.publish(assembled).await?;
         tracing::info!("ready, {}", human(record.revision.bytes));
-        self.save_pin(record).await
+        Ok(self.fetch.save_pin(record).await)
     }
 
     /// A node that may not read the origin knows only how much of the file had arrived.
@@ -152,17 +152,6 @@ impl Attempt<'_> {
             .unwrap_or(self.replica.progress.done());
         self.needs.files[0].size = size;
         self.has_measured = true;
-    }
-
-    async fn save_pin(&self, record: Record) -> Result<Record> {
-        let model = self.fetch.model.clone();
-        let pin = self.fetch.pin.clone();
-        let save = move |store: &Store| {
-            // After a failure, the next inspection saves it.
-            let _ = store.revision(&model, &record).save_pin(&pin);
-            Ok(record)
-        };
-        self.fetch.cache.with_store(save).await
     }
 
     /// Fetches until the stored files are those that the revision is sealed with.

@@ -20,7 +20,7 @@ pub mod progress_file;
 pub mod queue;
 pub mod reconcile;
 pub mod replica;
-mod room;
+pub mod room;
 mod seal;
 pub mod set;
 pub mod state;

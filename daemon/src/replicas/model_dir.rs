@@ -78,7 +78,7 @@ pub fn present(
     for link in named.chain(is_current(model, pin).then_some(CURRENT)) {
         has_linked |= folder.set_link(link, &pin.revision())?;
     }
-    workloads.announce(folder, revision)?;
+    workloads.announce(folder, model, revision)?;
     Ok(has_linked)
 }
 

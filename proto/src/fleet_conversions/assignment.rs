@@ -73,6 +73,7 @@ impl TryFrom<fleet::Revision> for Revision {
             files: revision.files,
             verification,
             checksums: BTreeMap::new(),
+            is_uploaded: false,
         })
     }
 }
@@ -98,6 +99,13 @@ impl From<&Assignment> for fleet::Assignment {
             earlier: model.earlier.iter().map(Into::into).collect(),
             history: model.history.clone(),
             kept: model.kept.clone(),
+            protected: model.protected.clone(),
+            collection: model
+                .collection
+                .clone()
+                .map(String::from)
+                .unwrap_or_default(),
+            hub_name: model.hub_name.clone().map(String::from).unwrap_or_default(),
             holds_current: model.holds_current,
             links,
             needs,
@@ -203,6 +211,9 @@ impl fleet::Assignment {
             history: self.history.clone(),
             links: BTreeMap::new(),
             kept: self.kept.clone(),
+            protected: self.protected.clone(),
+            collection: parse_optional(&self.collection)?,
+            hub_name: parse_optional(&self.hub_name)?,
             holds_current: self.holds_current,
             needs: self
                 .needs
@@ -245,6 +256,9 @@ impl fleet::Assignment {
 
         Assignment {
             kept: Vec::new(),
+            protected: Vec::new(),
+            collection: None,
+            hub_name: None,
             holds_current: false,
             key,
             identity,

@@ -12,6 +12,7 @@
 //! - `registry`: builds images and artifacts, and pushes them to a registry.
 //! - `mock`: an HTTP server whose responses a test writes itself.
 //! - `wire`: a TCP relay that cuts, records or corrupts connections.
+//! - `uploads`: folders to push, and the commands that send them.
 //! - `disk`: a small real file system, and damage to files.
 
 mod backends;
@@ -20,6 +21,7 @@ mod mock;
 mod process;
 pub mod registry;
 mod servers;
+mod uploads;
 mod wire;
 
 use std::{
@@ -38,6 +40,7 @@ pub use disk::{Disk, flip_bit};
 pub use mock::{Mock, Reply, S3_LISTING};
 pub use process::{Process, Ran};
 pub use servers::{Server, condition, own_loopback};
+pub use uploads::resumable_bytes;
 pub use wire::{Towards, Wire};
 
 pub const MIB: usize = 1 << 20;

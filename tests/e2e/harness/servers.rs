@@ -5,7 +5,7 @@ use super::{BINARY, Process, Ran, Sandbox, Value, eventually, eventually_some, j
 
 /// A modelcache server process: a control plane, a daemon, or `serve`.
 pub struct Server<'a> {
-    sandbox: &'a Sandbox,
+    pub(super) sandbox: &'a Sandbox,
     args: Vec<String>,
     pub process: Process,
     pub address: String,

@@ -69,7 +69,16 @@ fn find_difference(uri: &str, source: &Source) -> Option<Difference> {
             let host = url.host_str().unwrap_or_default();
             find_url_difference(host, url.path(), url.query())
         }
-        Source::Hub(_) | Source::Bucket(_) | Source::Image(_) | Source::Foreign(_) => None,
+        Source::Volume(_) => Some(Difference::Other(
+            "a Job copies the claim's files once, where KServe mounts it; the claim must be in \
+             the model's namespace, or for a ClusterCachedModel in modelcache's, and the model's \
+             status gives the command that allows the Job",
+        )),
+        Source::Hub(_)
+        | Source::Bucket(_)
+        | Source::Image(_)
+        | Source::Foreign(_)
+        | Source::Push(_) => None,
     }
 }
 

@@ -40,6 +40,8 @@ pub enum Term {
     Job(String),
     /// A volume or a manifest of the model, or a claim that is named like one of its claims.
     Model(ModelKey),
+    /// A member of the collection whose claims are named after this key.
+    Collection(ModelKey),
     /// A pod whose claim would be bound to the model's volume of this name.
     Volume(String),
     /// A pod that has no node, and mounts the claim.
@@ -88,6 +90,7 @@ impl Indexed for CachedModel {
     fn terms(&self) -> Vec<Term> {
         let mut terms = spec_terms(&self.spec);
         terms.extend(self.namespace().map(Term::Namespace));
+        terms.extend(self.collection_key().map(Term::Collection));
         terms
     }
 }

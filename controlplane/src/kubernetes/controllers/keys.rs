@@ -30,7 +30,8 @@ pub enum Key {
     Catalogs,
     FormerCache(String),
     Group(String),
-    /// A model with its claims, its writer's run and its manifests.
+    /// A model with its claims, its writer's run and its manifests. A collection has such a key
+    /// too, for its claims.
     Model(ModelKey),
     /// The CA's ConfigMap and the catalog in a namespace.
     Namespace(String),
@@ -59,6 +60,7 @@ pub fn concerned_by(changed: &Changed, view: &ClusterView) -> Vec<Key> {
             keys.extend(model_key(&**model).map(Key::Model));
             keys.extend(namesake.and_then(model_key).map(Key::Model));
             keys.extend(model.namespace().map(Key::Namespace));
+            keys.extend(model.collection_key().map(Key::Model));
         }
         Changed::ClusterModel(model) => {
             keys.push(Key::Catalogs);

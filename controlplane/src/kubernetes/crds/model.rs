@@ -8,7 +8,7 @@ use kube::{
     api::ObjectMeta,
     core::{Selector, SelectorExt},
 };
-use modelcache_manifest::{Error, ModelKey, Result};
+use modelcache_manifest::{Collection, Error, ModelKey, Result};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -64,8 +64,9 @@ use crate::{
 #[serde(rename_all = "camelCase")]
 pub struct CachedModelSpec {
     /// Where to download the model from. It is one of: hf://owner/model, with an
-    /// optional /path and @revision; an s3://, gs://, az:// or oci:// URI; or the
-    /// http(s) URL of a single file.
+    /// optional /path and @revision; an s3://, gs://, az:// or oci:// URI; the
+    /// http(s) URL of a single file; pvc://claim/path; or push://name, for what
+    /// `modelcache push` sends.
     #[schemars(length(min = 1, max = 8192))]
     pub source: String,
     /// The CacheNodeGroups whose nodes should hold the model.
@@ -150,6 +151,23 @@ pub struct CachedModelSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<i32>", range(min = 1, max = 100))]
     pub promotion_threshold: Option<i64>,
+    /// The owner/model by which Hugging Face clients in a pod find the model,
+    /// whatever its source is.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    #[schemars(
+        length(max = 193),
+        regex(pattern = "^(([-._a-zA-Z0-9]+/)?[-._a-zA-Z0-9]+)?$")
+    )]
+    pub hub_name: String,
+    /// A folder that the model shares with others of its namespace and group, in
+    /// place of a claim of its own. It appears there under its name, and changes
+    /// while pods run. A ClusterCachedModel cannot have one.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    #[schemars(
+        length(max = 52),
+        regex(pattern = "^([a-z0-9]([-a-z0-9]*[a-z0-9])?)?$")
+    )]
+    pub collection: String,
 }
 
 /// Which model to cache, on which nodes, and which namespaces may use it.
@@ -210,6 +228,8 @@ impl From<Spec> for CachedModelSpec {
             revision,
             keep_revisions,
             promotion_threshold,
+            hub_name,
+            collection,
         } = spec;
         let secret_ref = secret.map(|name| SecretRef { name });
         let copies = copies.map(|copies| i64::from(copies).min(i32::MAX.into()));
@@ -229,11 +249,20 @@ impl From<Spec> for CachedModelSpec {
             revision: revision.unwrap_or_default(),
             keep_revisions: keep_revisions.map(i64::from),
             promotion_threshold: promotion_threshold.map(i64::from),
+            hub_name: hub_name.unwrap_or_default(),
+            collection: collection.unwrap_or_default(),
         }
     }
 }
 
 impl CachedModel {
+    /// The key that the claims of its collection are named after.
+    pub fn collection_key(&self) -> Option<ModelKey> {
+        let name = Some(&self.spec.collection).filter(|name| !name.is_empty())?;
+        let namespace = self.metadata.namespace.as_ref()?.parse().ok()?;
+        Some(name.parse::<Collection>().ok()?.key_in(&namespace))
+    }
+
     pub fn any(&self) -> AnyModel<'_> {
         AnyModel {
             metadata: &self.metadata,
@@ -273,6 +302,8 @@ impl AnyModel<'_> {
             revision,
             keep_revisions,
             promotion_threshold,
+            hub_name,
+            collection,
         } = self.spec.clone();
         let ObjectMeta {
             namespace,
@@ -312,6 +343,8 @@ impl AnyModel<'_> {
                 revision: non_empty(revision.trim().into()),
                 keep_revisions: keep_revisions.map(saturating),
                 promotion_threshold: promotion_threshold.map(saturating),
+                hub_name: non_empty(hub_name),
+                collection: non_empty(collection),
             },
             refresh: refresh.cloned().unwrap_or_default(),
         })

@@ -11,7 +11,7 @@ use kube::{
     api::{ListParams, PostParams},
     config::{KubeConfigOptions, Kubeconfig},
 };
-use modelcache_manifest::{Error, Reason, Result, causes};
+use modelcache_manifest::{Error, NodeName, Reason, Result, causes};
 use modelcache_proto::v1::{Check, Model};
 use modelcache_transport::{Authorities, Remote, Token, Trust};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -30,11 +30,12 @@ use crate::kubernetes::{
 /// The token must last longer than anyone waits for a model. It is never stored.
 const TOKEN_SECONDS: i64 = 12 * 3600;
 const CONTROL_PLANE_PORT: u16 = 7071;
+const DAEMON_PORT: u16 = 7070;
 
 /// A cluster in which modelcache is installed.
 #[derive(Clone)]
 pub struct Cluster {
-    client: Client,
+    pub(super) client: Client,
     install_namespace: String,
 }
 
@@ -118,18 +119,65 @@ impl Cluster {
     /// Returns a route to the control plane that is tunnelled through the API server.
     pub async fn control_plane(&self) -> Result<Remote> {
         let ca_bundle = self.read_ca_bundle().await?;
-        let token = self.request_token().await?;
+        self.tunnel_to_control_plane(ca_bundle, self.request_token().await?)
+    }
+
+    /// Like [`Self::control_plane`], for a caller that brings its own proof.
+    pub async fn control_plane_without_token(&self) -> Result<Remote> {
+        self.tunnel_to_control_plane(self.read_ca_bundle().await?, None)
+    }
+
+    fn tunnel_to_control_plane(&self, ca_bundle: String, token: Option<Token>) -> Result<Remote> {
         let trust = Trust {
             authorities: Some(Authorities::Pem(ca_bundle)),
             server_name: Some(names::control_plane_host(&self.install_namespace)),
             token,
             insecure: false,
         };
+        let instances =
+            ListParams::default().labels(&format!("{COMPONENT}={}", component::CONTROL_PLANE));
+        self.tunnel(
+            "the cluster's control plane",
+            trust,
+            instances,
+            CONTROL_PLANE_PORT,
+        )
+    }
 
+    /// Returns a tunnelled route to a node's daemon. It carries no token.
+    pub async fn daemon(&self, node: &NodeName) -> Result<Remote> {
+        let trust = Trust {
+            authorities: Some(Authorities::Pem(self.read_ca_bundle().await?)),
+            server_name: Some(node.certificate_name()),
+            ..Trust::default()
+        };
+        let on_node = ListParams::default()
+            .labels(&format!("{COMPONENT}={}", component::DAEMON))
+            .fields(&format!("spec.nodeName={node}"));
+        self.tunnel(
+            &format!("the daemon of {node}"),
+            trust,
+            on_node,
+            DAEMON_PORT,
+        )
+    }
+
+    fn tunnel(&self, role: &str, trust: Trust, pods: ListParams, port: u16) -> Result<Remote> {
         let cluster = self.clone();
-        Remote::tunnelled("the cluster's control plane", trust, move || {
-            cluster.clone().dial()
+        Remote::tunnelled(role, trust, move || {
+            cluster.clone().dial(pods.clone(), port)
         })
+    }
+
+    /// Whether the user may open tunnels to modelcache's pods.
+    pub async fn may_tunnel(&self) -> Result<bool> {
+        doctor::may_create(
+            &self.client,
+            &self.install_namespace,
+            "pods/portforward",
+            None,
+        )
+        .await
     }
 
     async fn read_ca_bundle(&self) -> Result<String> {
@@ -169,22 +217,25 @@ impl Cluster {
         Ok(response.status.map(|status| Token::Fixed(status.token)))
     }
 
-    /// Opens a forwarded connection to any control-plane instance that is ready.
-    async fn dial(self) -> io::Result<impl AsyncRead + AsyncWrite + Unpin + Send + use<>> {
+    /// Opens a forwarded connection to any of these pods that is ready.
+    async fn dial(
+        self,
+        params: ListParams,
+        port: u16,
+    ) -> io::Result<impl AsyncRead + AsyncWrite + Unpin + Send + use<>> {
         let pods = Api::<Pod>::namespaced(self.client.clone(), &self.install_namespace);
-        let selector = format!("{COMPONENT}={}", component::CONTROL_PLANE);
-        let params = ListParams::default().labels(&selector);
+
         let instances = pods.list(&params).await.map_err(io::Error::other)?;
         let Some(instance) = instances.into_iter().find(is_ready) else {
             return Err(io::Error::other("no replica is ready"));
         };
 
         let mut forwarder = pods
-            .portforward(&instance.name_any(), &[CONTROL_PLANE_PORT])
+            .portforward(&instance.name_any(), &[port])
             .await
             .map_err(io::Error::other)?;
         forwarder
-            .take_stream(CONTROL_PLANE_PORT)
+            .take_stream(port)
             .ok_or_else(|| io::Error::other("the port was not forwarded"))
     }
 }

@@ -5,6 +5,7 @@
 //! | --- | --- |
 //! | `cluster` | Connects, and tunnels to the control plane for those who may call it |
 //! | `namespace` | Reads what a tenant may read: its own models and its catalog |
+//! | `writing` | Writes the model that `push` or `import` sends to |
 //! | `why`, `verdict`, `pod_state` | Gather the facts about a pod, and explain them |
 //! | `doctor`, `workloads` | Check the installation, and the models and pods that use it |
 
@@ -15,6 +16,7 @@ mod pod_state;
 mod verdict;
 mod why;
 mod workloads;
+mod writing;
 
 pub use self::{
     cluster::Cluster,

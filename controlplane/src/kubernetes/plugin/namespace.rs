@@ -34,7 +34,7 @@ pub async fn models(client: &Client, namespace: &str) -> Result<Vec<v1::Model>> 
         .collect())
 }
 
-fn describe(object: AnyModel) -> Option<v1::Model> {
+pub fn describe(object: AnyModel) -> Option<v1::Model> {
     let model = object.model().ok()?;
     Some(render::model_with_status(
         &model,

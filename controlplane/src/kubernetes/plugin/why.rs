@@ -12,7 +12,7 @@ use kube::{
     Api, Client, ResourceExt,
     api::{ListParams, LogParams},
 };
-use modelcache_manifest::{CURRENT, Error, ModelKey, Name, Reason, Result};
+use modelcache_manifest::{CURRENT, Collection, Error, ModelKey, Name, Reason, Result};
 
 use super::{
     namespace, pod_state,
@@ -67,6 +67,9 @@ pub async fn explain_pod(client: &Client, pod: Pod) -> Result<Vec<Explanation>> 
             continue;
         };
         let (key, model) = read_model(client, &namespace, name).await?;
+        if matches!(model, ModelFacts::Missing) && Collection::of_claim_owner(&key.name).is_some() {
+            continue;
+        }
         let claim = api::call("read the claim", claims.get_opt(&claim_name)).await?;
         let mounted: BTreeSet<_> = slim_pod
             .names_mounted(volume)

@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
-use modelcache_manifest::{Error, Name, RelPath, Result, quoted};
+use modelcache_manifest::{Collection, Error, Name, RelPath, Result, quoted};
 use serde_json::Value;
 
 use crate::{kubernetes::names::GROUP, model::parse_version};
 
 pub const MODELS: &str = "modelcache.dev/models";
+pub const COLLECTIONS: &str = "modelcache.dev/collections";
 pub const CONTAINERS: &str = "modelcache.dev/containers";
 const MOUNT_PATH: &str = "modelcache.dev/mount-path";
 const HUB_CACHE: &str = "modelcache.dev/hub-cache";
@@ -21,8 +22,10 @@ const MAX_MODELS: usize = 64;
 const MAX_CONTAINERS: usize = 256;
 
 pub struct Annotations {
-    /// There is always at least one model.
+    /// There is always at least one model or collection.
     pub models: Vec<RequestedModel>,
+    /// Each has the name that its claims are named after, and no version.
+    pub collections: Vec<RequestedModel>,
     pub group: Option<Name>,
     /// The containers that get the models. An empty list means all but the init containers.
     pub containers: Vec<String>,
@@ -53,6 +56,19 @@ impl Annotations {
 
         let models = value_of(annotations, MODELS).unwrap_or_default();
         let models = parse_models(models, &mount_path).map_err(|error| error.about(MODELS))?;
+        let collections = value_of(annotations, COLLECTIONS).unwrap_or_default();
+        let collections =
+            parse_models(collections, &mount_path).map_err(|error| error.about(COLLECTIONS))?;
+        if models.is_empty() && collections.is_empty() {
+            return Err(count_out_of_range().about(MODELS));
+        }
+        check_no_overlap(&Vec::from_iter(models.iter().chain(&collections)))
+            .map_err(|error| error.about(MODELS))?;
+        let collections = collections
+            .into_iter()
+            .map(RequestedModel::into_collection)
+            .collect::<Result<_>>();
+        let collections = collections.map_err(|error| error.about(COLLECTIONS))?;
 
         let containers = parse_containers(value_of(annotations, CONTAINERS).unwrap_or_default())?;
         let group = match value_of(annotations, GROUP) {
@@ -62,6 +78,7 @@ impl Annotations {
 
         Ok(Self {
             models,
+            collections,
             group,
             containers,
             wants_hub_cache: parse_flag(annotations, HUB_CACHE)?.unwrap_or(true),
@@ -93,6 +110,20 @@ impl RequestedModel {
             name,
             version,
             path,
+        })
+    }
+
+    fn into_collection(self) -> Result<Self> {
+        if self.version.is_some() {
+            return Err(Error::invalid(
+                "a collection has no version; set spec.revision on its member",
+            ));
+        }
+
+        let collection: Collection = self.name.as_str().parse()?;
+        Ok(Self {
+            name: collection.claim_owner().clone(),
+            ..self
         })
     }
 
@@ -131,17 +162,21 @@ fn parse_models(text: &str, mount_path: &str) -> Result<Vec<RequestedModel>> {
         models.push(RequestedModel::parse(item, mount_path)?);
     }
 
-    if !(1..=MAX_MODELS).contains(&models.len()) {
-        return Err(Error::invalid(format!(
-            "name 1 to {MAX_MODELS} models in this annotation, like \"qwen3,lora\""
-        )));
+    if models.len() > MAX_MODELS {
+        return Err(count_out_of_range());
     }
-    check_no_overlap(&models)?;
+
     Ok(models)
 }
 
+fn count_out_of_range() -> Error {
+    Error::invalid(format!(
+        "name 1 to {MAX_MODELS} models in this annotation, like \"qwen3,lora\""
+    ))
+}
+
 /// No model can be mounted inside another, since the mounts are read-only.
-fn check_no_overlap(models: &[RequestedModel]) -> Result<()> {
+fn check_no_overlap(models: &[&RequestedModel]) -> Result<()> {
     for (index, model) in models.iter().enumerate() {
         for earlier in &models[..index] {
             if model.overlaps(earlier) {

@@ -73,7 +73,8 @@ pub fn wait(
     }
     for MountWithVolume { mount, volume } in mounts {
         let claim_path = format!("{CLAIMS_PATH}/{}", mount.model);
-        args.push(format!("{claim_path}/{}:{}", mount.sub_path, mount.path));
+        let sub_path = mount.sub_path.as_deref().unwrap_or_default();
+        args.push(format!("{claim_path}/{sub_path}:{}", mount.path));
         let volume_mount = json!({ "name": volume, "mountPath": claim_path, "readOnly": true });
         find_or_push(&mut volume_mounts, "mountPath", volume_mount);
     }

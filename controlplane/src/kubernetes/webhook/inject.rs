@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::{
     annotations::{Annotations, HOLD_REVISION},
-    claim,
+    claim, collections,
     group::{self, Candidate},
     hold,
     init_containers::WaitSettings,
@@ -46,17 +46,33 @@ pub async fn admit(client: &Client, settings: &Settings, request: &Request) -> R
     } else {
         None
     };
-    let first_model = &annotations.models[0].name;
+    let first = annotations
+        .models
+        .first()
+        .unwrap_or_else(|| &annotations.collections[0]);
+    let first_model = &first.name;
 
     let Some(namespace) = read_namespace(client, &request.namespace).await? else {
         return Err(no_model(request.namespace.as_str(), first_model));
     };
     let models = find_models(client, &namespace, &annotations).await?;
 
-    let names = group::names(&annotations, &models)?;
+    models
+        .iter()
+        .try_for_each(collections::check_is_no_member)?;
+    let names = match &annotations.group {
+        _ if !models.is_empty() => group::names(&annotations, &models)?,
+        Some(group) => vec![group.clone()],
+        None => collections::groups(client, &request.namespace, first).await?,
+    };
     let candidates = usable_groups(client, &namespace, &names).await?;
     let chosen = group::choose(client, candidates, &pod, first_model, &mut warnings).await;
-    let group = chosen.as_ref().map_or(&names[0], |chosen| &chosen.name);
+    if chosen.is_none() && models.is_empty() && annotations.group.is_none() {
+        return Err(collections::no_group());
+    }
+    let group = chosen
+        .as_ref()
+        .map_or_else(|| &names[0], |chosen| &chosen.name);
     if chosen.is_none() {
         warnings.push(format!(
             "the group {group} is missing, removed or closed to this namespace, so the pod will \
@@ -78,6 +94,11 @@ pub async fn admit(client: &Client, settings: &Settings, request: &Request) -> R
     let mut mounts = Vec::new();
     for ((requested, resolved), claim) in annotations.models.iter().zip(&models).zip(claims) {
         mounts.push(selector.mount(requested, resolved, claim)?);
+    }
+    for requested in &annotations.collections {
+        mounts.push(
+            collections::mount(client, &request.namespace, group, requested, &mut warnings).await?,
+        );
     }
 
     let wait_settings = wait_settings(chosen.as_ref().map(|chosen| &chosen.object), settings)?;
@@ -191,7 +212,7 @@ pub fn no_model_phrase(model: &str) -> String {
     format!("no model {model}")
 }
 
-fn wait_settings(group: Option<&CacheNodeGroup>, settings: &Settings) -> Result<WaitSettings> {
+pub fn wait_settings(group: Option<&CacheNodeGroup>, settings: &Settings) -> Result<WaitSettings> {
     let webhook = &settings.webhook;
     let image = match webhook.image.clone().filter(|image| !image.is_empty()) {
         Some(image) => image,

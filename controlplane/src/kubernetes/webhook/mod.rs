@@ -7,6 +7,7 @@
 //! | `inject` | The webhook that gives a labelled pod its models |
 //! | `annotations`, `select`, `pod` | The steps of `inject`: parse, choose and edit |
 //! | `group`, `node_terms` | Choose among several groups, by the nodes that the pod asks for |
+//! | `collections` | Finds the group and the claim for a collection |
 //! | `hold` | Finds what holds a pod to the revision of its owner's other pods |
 //! | `claim` | Finds the claim that a new pod can use |
 //! | `init_containers`, `affinity` | What `pod` adds apart from the mounts |
@@ -23,6 +24,7 @@
 mod affinity;
 mod annotations;
 mod claim;
+mod collections;
 mod group;
 mod handler;
 mod hold;
@@ -38,4 +40,8 @@ mod select;
 #[cfg(test)]
 mod tests;
 
-pub use self::{handler::routes, inject::no_model_phrase};
+pub use self::{
+    handler::routes,
+    init_containers::WaitSettings,
+    inject::{no_model_phrase, wait_settings},
+};

@@ -30,8 +30,8 @@ const CONTAINER_FIELDS: [&str; 2] = ["initContainers", "containers"];
 pub struct Mount {
     pub model: Name,
     pub claim: String,
-    /// The revision or link to mount from the model's folder.
-    pub sub_path: String,
+    /// The revision or link to mount from the model's folder. It is `None` for a collection.
+    pub sub_path: Option<String>,
     /// Where the containers see the model.
     pub path: String,
     /// The revision that `sub_path` leads to, or `None` if that is not known yet.
@@ -149,20 +149,23 @@ pub fn inject(
     }
 
     let mut added = init_containers::prepull(&spec, &servers);
-    added.push(init_containers::wait(
-        &spec,
-        &with_volumes,
-        has_hub_cache,
-        settings,
-    ));
-    items_mut(&mut spec["initContainers"]).splice(0..0, added);
-    for name in &settings.pull_secrets {
-        find_or_push(
-            &mut spec["imagePullSecrets"],
-            "name",
-            json!({ "name": name }),
-        );
+    with_volumes.retain(|with_volume| with_volume.mount.sub_path.is_some());
+    if !with_volumes.is_empty() {
+        added.push(init_containers::wait(
+            &spec,
+            &with_volumes,
+            has_hub_cache,
+            settings,
+        ));
+        for name in &settings.pull_secrets {
+            find_or_push(
+                &mut spec["imagePullSecrets"],
+                "name",
+                json!({ "name": name }),
+            );
+        }
     }
+    items_mut(&mut spec["initContainers"]).splice(0..0, added);
 
     if annotations
         .prefers_warm
@@ -266,12 +269,10 @@ fn check_not_nested(container: &Value, mounts: &[Mount], model_volumes: &[Value]
 
 fn mount_models(container: &mut Value, mounts: &[MountWithVolume]) -> Result<()> {
     for MountWithVolume { mount, volume } in mounts {
-        let volume_mount = json!({
-            "name": volume,
-            "mountPath": mount.path,
-            "subPath": mount.sub_path,
-            "readOnly": true,
-        });
+        let mut volume_mount = json!({ "name": volume, "mountPath": mount.path, "readOnly": true });
+        if let Some(sub_path) = &mount.sub_path {
+            volume_mount["subPath"] = json!(sub_path);
+        }
         set_volume_mount(container, volume_mount)?;
     }
     Ok(())

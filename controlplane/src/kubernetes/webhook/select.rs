@@ -122,7 +122,8 @@ impl ResolvedModel {
 
     fn is_from_hub(&self) -> bool {
         let request = self.model.spec.request();
-        request.is_ok_and(|request| matches!(request.source, Source::Hub(_)))
+        self.model.spec.hub_name.is_some()
+            || request.is_ok_and(|request| matches!(request.source, Source::Hub(_)))
     }
 
     pub fn describe_groups(&self) -> String {
@@ -175,7 +176,7 @@ impl Selector<'_> {
             claim: claim.name,
             path: requested.path.clone(),
             revision: revision.map(|revision| revision.pin.revision()),
-            sub_path,
+            sub_path: Some(sub_path),
             is_from_hub: resolved.is_from_hub(),
         })
     }

@@ -43,6 +43,7 @@ fn resolved_model(name: &str) -> ResolvedModel {
         files: 1,
         verification: Verification::Verified,
         checksums: Default::default(),
+        is_uploaded: false,
     };
     let rollout = Rollout {
         serving: Some(version("2")),

@@ -136,6 +136,7 @@ fn download(megabytes: u64, nodes: &[Node]) -> Outcome {
             files: 1,
             verification: Verification::Verified,
             checksums: Default::default(),
+            is_uploaded: false,
         },
         traffic: vec![Traffic::default(); nodes.len()],
         peer_rates: vec![BTreeMap::new(); nodes.len()],

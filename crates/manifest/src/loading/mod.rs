@@ -25,11 +25,11 @@ mod warnings;
 
 use std::io::{self, BufReader, Read, Seek};
 
-pub use self::sizes::Sizes;
 pub(crate) use self::{
     json::shards_of_index,
-    names::{ShardSet, is_weights, shard_set},
+    names::{ShardSet, shard_set},
 };
+pub use self::{names::is_weights, sizes::Sizes};
 use self::{needs::Needs, read_limit::ReadLimit, warnings::broken};
 use crate::{Warning, WarningReason, path::split_folder, quoted};
 

@@ -17,6 +17,24 @@ impl Pin {
             } => Digest::of_fields(["hub", endpoint.as_str(), repo, commit]),
             Origin::Http { url } => Digest::of_fields(["http", url.as_str()]),
             Origin::RedactedHttp { pin, .. } => return *pin,
+            // The scope keeps an import from passing for the origin's own revision, and other
+            // namespaces from guessing its name.
+            Origin::Upload {
+                scope,
+                commit,
+                archives,
+            } => {
+                let mut fields = vec![
+                    "upload".to_owned(),
+                    scope.0.to_string(),
+                    commit.clone().unwrap_or_default(),
+                ];
+                if let Some(archives) = archives {
+                    fields.extend(archives.id_fields());
+                    fields.extend(archives.layers.iter().map(|layer| layer.path.to_string()));
+                }
+                Digest::of_fields(fields)
+            }
             Origin::Writer { name, id } => {
                 return PinId(Digest::of_fields(["writer", name.as_str(), id]));
             }
@@ -60,7 +78,7 @@ impl Pin {
     ///
     /// A Hub's digests are trusted across its repositories, a registry's within one repository, and
     /// those of a URL or an object only for itself. Otherwise, knowing a digest would be enough to
-    /// get someone else's file.
+    /// get someone else's file. An upload's digests are trusted within its namespace.
     ///
     /// A URL's signature is left out of the key if the origin has accepted it and stated a strong
     /// ETag.
@@ -79,6 +97,7 @@ impl Pin {
                 ("image", file.repository.as_ref().unwrap_or(url).to_string())
             }
             Origin::Writer { id, .. } => ("writer", id.clone()),
+            Origin::Upload { scope, .. } => ("upload", scope.0.to_string()),
         };
 
         let content = content_field(file);

@@ -102,6 +102,10 @@ impl Pin {
         matches!(self.origin, Origin::Writer { .. })
     }
 
+    pub fn is_uploaded(&self) -> bool {
+        matches!(self.origin, Origin::Upload { .. })
+    }
+
     /// Returns the URL of an HTTP origin if it has a password or a query, either of which may grant
     /// access.
     pub fn secret_url(&self) -> Option<&Url> {
@@ -137,7 +141,7 @@ impl Pin {
             | Origin::Http { url }
             | Origin::Bucket { url, .. }
             | Origin::Image { url, .. } => Some(url),
-            Origin::RedactedHttp { .. } | Origin::Writer { .. } => None,
+            Origin::RedactedHttp { .. } | Origin::Writer { .. } | Origin::Upload { .. } => None,
         };
         let has_secret = address.is_some_and(|url| url.as_str() != redact(url));
         (!has_secret).then_some(pin)
@@ -183,6 +187,7 @@ impl Pin {
     pub fn commit(&self) -> Option<&str> {
         match &self.origin {
             Origin::Hub { commit, .. } | Origin::Image { digest: commit, .. } => Some(commit),
+            Origin::Upload { commit, .. } => commit.as_deref(),
             Origin::Http { .. }
             | Origin::RedactedHttp { .. }
             | Origin::Bucket { .. }
@@ -193,6 +198,10 @@ impl Pin {
     pub fn archives(&self) -> Option<&Archives> {
         match &self.origin {
             Origin::Image {
+                archives: Some(layers),
+                ..
+            }
+            | Origin::Upload {
                 archives: Some(layers),
                 ..
             } => Some(layers),

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use crate::{Archives, Bucket, FetchKey, Name, PinId, redact};
+use crate::{Archives, Bucket, FetchKey, Name, PinId, Scope, redact};
 
 /// Where a pin's files are fetched from. `Display` and `Debug` never show a URL's password or
 /// query.
@@ -47,6 +47,12 @@ pub enum Origin {
         /// A random value.
         id: String,
     },
+    /// A caller has sent the files to a node. Other nodes get them only from peers.
+    Upload {
+        scope: Scope,
+        commit: Option<String>,
+        archives: Option<Archives>,
+    },
 }
 
 impl fmt::Display for Origin {
@@ -65,6 +71,7 @@ impl fmt::Display for Origin {
             }
             Self::Http { url } => f.write_str(&redact(url)),
             Self::RedactedHttp { url, .. } => f.write_str(url),
+            Self::Upload { .. } => f.write_str("an upload"),
             Self::Writer { name, .. } => write!(f, "the writer {name}"),
             Self::Bucket { url, folder, .. } => {
                 write!(f, "{}/{folder}", redact(url).trim_end_matches('/'))

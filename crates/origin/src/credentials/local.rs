@@ -72,7 +72,7 @@ async fn load(service: Service) -> Result<Credentials> {
             let token_file = path_variable("AZURE_FEDERATED_TOKEN_FILE");
             from_file(AZURE_FEDERATED_TOKEN, token_file, None)?
         }
-        Service::Web | Service::Writer => Credentials::default(),
+        Service::Web | Service::Writer | Service::Upload => Credentials::default(),
     };
     let ca_bundle = from_file(CA, path_variable("AWS_CA_BUNDLE"), None)?;
 

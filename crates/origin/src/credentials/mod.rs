@@ -35,6 +35,7 @@ pub enum Service {
     Registry,
     Bucket(Cloud),
     Writer,
+    Upload,
 }
 
 impl From<&Source> for Service {
@@ -45,6 +46,7 @@ impl From<&Source> for Service {
             Source::Image(_) => Self::Registry,
             Source::Bucket(source) => Self::Bucket(source.bucket.cloud),
             Source::Foreign(_) => Self::Writer,
+            Source::Push(_) | Source::Volume(_) => Self::Upload,
         }
     }
 }
@@ -57,6 +59,7 @@ impl From<&Origin> for Service {
             Origin::Image { .. } => Self::Registry,
             Origin::Bucket { bucket, .. } => Self::Bucket(bucket.cloud),
             Origin::Writer { .. } => Self::Writer,
+            Origin::Upload { .. } => Self::Upload,
         }
     }
 }
@@ -71,7 +74,7 @@ impl Service {
             Self::Bucket(Cloud::S3) => names::S3,
             Self::Bucket(Cloud::Gcs) => names::GCS,
             Self::Bucket(Cloud::Azure) => names::AZURE,
-            Self::Writer => &[],
+            Self::Writer | Self::Upload => &[],
         }
     }
 }

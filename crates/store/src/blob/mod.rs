@@ -170,6 +170,10 @@ impl<'a> Blobs<'a> {
             .is_ok_and(|computed| computed == *stated)
     }
 
+    pub fn path(&self, sha256: Digest) -> std::path::PathBuf {
+        self.store.layout.blob(sha256)
+    }
+
     pub fn open(&self, sha256: Digest) -> Result<File> {
         let path = self.store.layout.blob(sha256);
         File::open(&path).context("open", &path)

@@ -9,7 +9,7 @@ use std::{
 };
 
 use modelcache_manifest::{
-    CURRENT, Result, Revision,
+    Assignment, CURRENT, Result, Revision,
     notice::{Notice, PROGRESS},
 };
 
@@ -138,11 +138,8 @@ impl<'a> ModelDir<'a> {
     }
 
     /// Lets waiting pods start on a published revision.
-    pub fn post_notice(&self, revision: &Revision) -> Result<()> {
-        let notice = Notice {
-            source: revision.identity.source.clone(),
-            commit: revision.commit.clone(),
-        };
+    pub fn post_notice(&self, model: &Assignment, revision: &Revision) -> Result<()> {
+        let notice = Notice::new(model, revision);
         let path = self.store.layout.notice(self.id, &revision.pin.revision());
         if fs::read_json(&path)?.as_ref() == Some(&notice) {
             return Ok(());

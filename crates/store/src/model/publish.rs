@@ -80,7 +80,7 @@ fn create(revision: &RevisionDir, staged: &Path) -> Result<()> {
 }
 
 /// Builds the folder at a scratch path, and syncs all that it depends on.
-fn stage(revision: &RevisionDir, staged: &Path) -> Result<()> {
+pub(super) fn stage(revision: &RevisionDir, staged: &Path) -> Result<()> {
     let mut folders = vec![staged.to_owned()];
     folders.extend(
         revision

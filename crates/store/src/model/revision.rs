@@ -5,7 +5,7 @@ use std::{
     fs::{File, Metadata},
     io::ErrorKind::{NotADirectory, NotFound},
     os::unix::fs::MetadataExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
@@ -16,6 +16,7 @@ use crate::{
     Activity, ModelId, Store,
     blob::{Effort, PieceFiles, SalvageSource, stamp},
     fs,
+    fs::IoContext,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,21 +101,49 @@ impl<'a> RevisionDir<'a> {
         publish::publish(self)
     }
 
-    /// Checks each file's size and date, at the cost of one `stat` each.
-    pub fn inspect(&self) -> Result<Integrity> {
-        let folder = self.path();
+    pub(crate) fn name(&self) -> String {
+        self.record.name()
+    }
+
+    /// Makes a further folder of hard links to the revision's blobs. It appears at once.
+    pub(crate) fn link_into(&self, folder: &Path, _: &Activity) -> Result<()> {
+        let staged = self.store.layout.scratch();
+        let outcome =
+            publish::stage(self, &staged).and_then(|()| fs::rename_durably(&staged, folder));
+        let _ = fs::remove(&staged);
+        outcome
+    }
+
+    /// Whether `folder` has each file, with its size and date.
+    pub(crate) fn is_linked_in(&self, folder: &Path) -> Result<bool> {
         for file in self.record.files() {
             let found = fs::metadata(&folder.join(&file.path))?;
             if !found.is_some_and(|found| found.is_file() && has_size_and_stamp(&found, file)) {
-                let has_folder = folder.is_dir();
-                return Ok(if has_folder {
-                    Integrity::Changed
-                } else {
-                    Integrity::Unpublished
-                });
+                return Ok(false);
             }
         }
-        Ok(Integrity::Intact)
+
+        Ok(true)
+    }
+
+    /// Checks each file's size and date, at the cost of one `stat` each.
+    pub fn inspect(&self) -> Result<Integrity> {
+        let folder = self.path();
+        Ok(if self.is_linked_in(&folder)? {
+            Integrity::Intact
+        } else if folder.is_dir() {
+            Integrity::Changed
+        } else {
+            Integrity::Unpublished
+        })
+    }
+
+    /// Keeps the folder from eviction until the result is dropped.
+    pub fn lock_shared(&self) -> Result<File> {
+        let path = self.path();
+        let folder = File::open(&path).context("open", &path)?;
+        folder.lock_shared().context("lock", &path)?;
+        Ok(folder)
     }
 
     /// Like [`Self::inspect`], but hashes the files whose date has changed.

@@ -1,10 +1,11 @@
-//! Decides the models' claims and volumes: one pair for each model, group and namespace.
+//! Decides the models' claims and volumes: one pair for each model or collection, group and
+//! namespace.
 
 use std::collections::{BTreeSet, HashSet};
 
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use kube::ResourceExt;
-use modelcache_manifest::{Error, ModelKey, Name, Reason};
+use modelcache_manifest::{Collection, Error, ModelKey, Name, Reason};
 
 use super::read_only::{self, Scope};
 use crate::{
@@ -20,6 +21,7 @@ use crate::{
             usage,
             view::ClusterView,
         },
+        controllers::model::collection,
         crds::group::CacheNodeGroup,
         names::{self, component},
         objects::{
@@ -126,13 +128,17 @@ impl<'a> ClaimPlanner<'a> {
         namespace: &'b Name,
         claim_name: &str,
     ) -> LocalVolume<'b> {
+        let folder = match collection::of_key(model, self.view.cluster) {
+            Some(collection) => format!("{}/{namespace}/{collection}", Collection::FOLDER),
+            None => format!("models/{model}"),
+        };
         LocalVolume {
             owner: Owner::group(group, component::MODEL),
             nodes: node_selector(group),
             volume_name: names::model_volume(namespace.as_str(), claim_name),
             claim_namespace: namespace.as_str(),
             claim_name: claim_name.into(),
-            path: format!("{}/models/{model}", self.view.cluster.cache_path(group)),
+            path: format!("{}/{folder}", self.view.cluster.cache_path(group)),
             model: Some(model),
         }
     }

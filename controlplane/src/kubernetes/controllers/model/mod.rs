@@ -3,6 +3,7 @@
 //!
 //! A write that the API server refuses is shown in the status after the next round.
 
+pub mod collection;
 mod frozen;
 pub mod placement;
 
@@ -13,9 +14,9 @@ use std::{
 };
 
 use kube::Client;
-use modelcache_manifest::ModelKey;
+use modelcache_manifest::{Collection, ModelKey};
 
-use self::placement::Placer;
+use self::{collection::SharedClaims, placement::Placer};
 use super::{
     Work,
     claims::{
@@ -49,6 +50,8 @@ pub struct ModelController {
     secrets: WriterSecrets,
     /// For each model that has any, the ids of the writers' runs whose objects must stay.
     active_runs: HashMap<ModelKey, Vec<String>>,
+    /// The claims of each collection that has members.
+    collections: HashMap<ModelKey, SharedClaims>,
 }
 
 /// One round of one model.
@@ -71,6 +74,7 @@ impl ModelController {
             applier,
             secrets: WriterSecrets::new(client.clone(), settings.clone()),
             active_runs: HashMap::new(),
+            collections: HashMap::new(),
         }
     }
 
@@ -89,10 +93,12 @@ impl ModelController {
             Some((object, model)) => self.plan_model(object, model, view, &mut round),
             None => {
                 self.engine.models.remove(key);
-                let claims = ClaimPlanner::new(key, view, self.pod_checks.checked());
-                round.work.garbage.extend(claims.plan_unused());
+                if collection::of_key(key, view.cluster).is_none() {
+                    self.plan_no_claims(key, view, &mut round.work);
+                }
             }
         }
+        self.plan_collection(key, view, &mut round.work);
 
         let snapshot = self.engine.models.snapshot(key);
         match snapshot.filter(|snapshot| snapshot.needs_writer()) {
@@ -123,7 +129,18 @@ impl ModelController {
         round: &mut Round,
     ) {
         let mut placement = Placer::new(view).place(object, &model);
-        self.plan_claims(&model.key, view, &mut placement, &mut round.work);
+        match model.collection() {
+            Ok(Some(collection)) => {
+                self.plan_no_claims(&model.key, view, &mut round.work);
+                self.join_collection(
+                    collection.key_in(&model.key.namespace),
+                    view,
+                    &mut placement,
+                    &mut round.work,
+                );
+            }
+            _ => self.plan_claims(&model.key, view, &mut placement, &mut round.work),
+        }
 
         if let Some(unreadable) = object.unreadable() {
             round
@@ -166,6 +183,56 @@ impl ModelController {
             self.engine.manifests.mend(entry);
             work.requeue_within(LOST_MANIFEST_INTERVAL);
         }
+    }
+
+    fn plan_no_claims(&self, key: &ModelKey, view: &ClusterView, work: &mut Work) {
+        work.garbage
+            .extend(ClaimPlanner::new(key, view, self.pod_checks.checked()).plan_unused());
+    }
+
+    /// Plans the claims of the collection that the key stands for, if it does. Its members are
+    /// planned again when what they show of those claims has changed.
+    fn plan_collection(&mut self, key: &ModelKey, view: &ClusterView, work: &mut Work) {
+        if Collection::of_claim_owner(&key.name).is_none() {
+            return;
+        }
+
+        let mut claims = SharedClaims {
+            bound: Vec::new(),
+            error: Some(collection::name_taken(key)),
+        };
+        if collection::of_key(key, view.cluster).is_some() {
+            let mut placement = collection::placement(key, view.cluster);
+            self.plan_claims(key, view, &mut placement, work);
+            claims = SharedClaims {
+                bound: placement.claims,
+                error: placement.claim_error,
+            };
+        }
+
+        let members = collection::members(key, view.cluster);
+        if members.is_empty() {
+            self.collections.remove(key);
+        } else if self.collections.insert(key.clone(), claims.clone()) != Some(claims) {
+            work.next_keys.extend(members.into_iter().map(Key::Model));
+        }
+    }
+
+    fn join_collection(
+        &mut self,
+        key: ModelKey,
+        view: &ClusterView,
+        member: &mut Placement,
+        work: &mut Work,
+    ) {
+        // A new leader would otherwise take the claims out of every member's status for a moment.
+        if !self.collections.contains_key(&key) {
+            self.plan_collection(&key, view, &mut Work::default());
+        }
+        if let Some(claims) = self.collections.get(&key) {
+            claims.show_in(member);
+        }
+        work.next_keys.push(Key::Model(key));
     }
 
     fn plan_claims(

@@ -58,6 +58,8 @@ impl<'a> Placer<'a> {
                 }
             }
         }
+        let malformed = model.collection().and(model.spec.hub_name()).err();
+        placement.obstacle = placement.obstacle.or(malformed);
         placement.vacancy = placement.groups.keys().find_map(|name| {
             let cause = vacancy(self.view.cluster.groups.named(name.as_str())?, self.view)?;
             Some(format!(

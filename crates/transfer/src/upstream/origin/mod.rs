@@ -58,6 +58,13 @@ pub async fn read(context: &Arc<Context>, input: &Input) -> Result<End> {
         has_bad_range: AtomicBool::new(false),
     });
     let end = match file.size {
+        Some(size) if reader.source.is_sequential() => {
+            let rest = reader
+                .source
+                .open(Some(input.position().written..size))
+                .await?;
+            stream::read(&reader, Some(Box::new(rest))).await?
+        }
         Some(size) if context.is_resumable() => match reader.read_ranges(size).await? {
             None => End::Certain,
             Some(whole_file) => stream::read(&reader, Some(whole_file)).await?,

@@ -43,10 +43,14 @@ pub async fn read(reader: &OriginReader, mut opened: Option<WholeFile>) -> Resul
     }
 }
 
-/// Reads from the file's start, and skips what the writer has already.
+/// A range starts where the writer is. Of an entire file, it skips what the writer has already.
 async fn receive(reader: &OriginReader, mut body: Body, writer: &mut PieceWriter) -> Result<End> {
     let context = &reader.context;
-    let mut to_skip = writer.position();
+    let mut to_skip = if body.is_range() {
+        0
+    } else {
+        writer.position()
+    };
     while let Some(chunk) = body.next().await? {
         context.resources.from_origins.admit(chunk.len()).await;
         let skipped = to_skip.min(chunk.len() as u64);

@@ -4,6 +4,8 @@
 //! A TokenReview says who a caller is, and a SubjectAccessReview says whether RBAC allows the call.
 //! The only state is a short-lived cache of the daemons' reviews, which concurrent calls share.
 
+mod uploads;
+
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex},
@@ -93,6 +95,20 @@ impl<'a> Permission<'a> {
         }
     }
 
+    /// The model may be cluster-wide.
+    fn on_any_model(verbs: &'static [&'static str], key: &'a ModelKey) -> Self {
+        if !key.is_cluster_wide() {
+            return Self::on_model(verbs, key);
+        }
+
+        Self {
+            verbs,
+            resource: "clustercachedmodels",
+            namespace: None,
+            name: Some(&key.name),
+        }
+    }
+
     fn on_models(verbs: &'static [&'static str], namespace: Option<&'a Name>) -> Self {
         Self {
             verbs,
@@ -124,13 +140,7 @@ impl<'a> Permission<'a> {
 }
 
 /// Returns the error for a user who lacks the permission that an operation needs.
-fn denied(user: UserInfo, operation: Operation<'_>, permission: &Permission<'_>) -> Status {
-    // The message is the same whether or not the model exists, which this caller may not learn.
-    let verb = if matches!(operation, Operation::Assign(_)) {
-        "create or update"
-    } else {
-        permission.verbs[0]
-    };
+fn denied(user: UserInfo, verb: &str, permission: &Permission<'_>) -> Status {
     let resource = permission.resource;
     let place = match permission.namespace {
         Some(namespace) => format!("in namespace {namespace}"),
@@ -142,6 +152,10 @@ fn denied(user: UserInfo, operation: Operation<'_>, permission: &Permission<'_>)
     Status::permission_denied(format!(
         "{user} may not {verb} {resource} {place}; {remedy}"
     ))
+}
+
+fn unknown_token() -> Status {
+    Status::unauthenticated("Kubernetes does not accept the token; get a new one")
 }
 
 fn bearer_token(caller: &MetadataMap) -> Result<&str, Status> {
@@ -251,6 +265,20 @@ impl ClusterAuthority {
         Ok(review.status.is_some_and(|status| status.allowed))
     }
 
+    async fn has_permission(
+        &self,
+        user: &UserInfo,
+        permission: &Permission<'_>,
+    ) -> Result<bool, Status> {
+        for verb in permission.verbs {
+            if self.is_allowed(user, permission.attributes(verb)).await? {
+                return Ok(true);
+            }
+        }
+
+        Ok(false)
+    }
+
     async fn read_model(&self, key: &ModelKey) -> Result<Option<CachedModel>> {
         let models = self.models(key);
         api::call("read the model", models.get_opt(key.name.as_str())).await
@@ -268,13 +296,7 @@ impl ClusterAuthority {
                 }
             }
             Operation::Unassign(key) => Permission::on_model(&["delete"], key),
-            Operation::Get(key) if key.is_cluster_wide() => Permission {
-                verbs: &["get"],
-                resource: "clustercachedmodels",
-                namespace: None,
-                name: Some(&key.name),
-            },
-            Operation::Get(key) => Permission::on_model(&["get"], key),
+            Operation::Get(key) => Permission::on_any_model(&["get"], key),
             Operation::List(namespace) => Permission::on_models(&["list"], namespace),
             Operation::Watch(namespace) => Permission::on_models(&["watch"], namespace),
             Operation::ListNodes => Permission::on_nodes(&["list"]),
@@ -330,18 +352,35 @@ impl Authority for ClusterAuthority {
         let token = bearer_token(caller)?;
         let _slot = self.admin_review_slots.acquire().await;
         let Some(user) = self.review_token(token, None).await? else {
-            return Err(Status::unauthenticated(
-                "Kubernetes does not accept the token; get a new one",
-            ));
+            return Err(unknown_token());
         };
 
         let permission = self.permission_for(operation).await.map_err(from_error)?;
-        for verb in permission.verbs {
-            if self.is_allowed(&user, permission.attributes(verb)).await? {
-                return Ok(());
-            }
+        if self.has_permission(&user, &permission).await? {
+            return Ok(());
         }
-        Err(denied(user, operation, &permission))
+
+        // The message is the same whether or not the model exists, which this caller may not learn.
+        let verb = if matches!(operation, Operation::Assign(_)) {
+            "create or update"
+        } else {
+            permission.verbs[0]
+        };
+        Err(denied(user, verb, &permission))
+    }
+
+    async fn authorize_upload(
+        &self,
+        caller: &MetadataMap,
+        proof: &str,
+        _: &Engine,
+        key: &ModelKey,
+    ) -> Result<Model, Status> {
+        self.model_to_upload_to(caller, proof, key).await
+    }
+
+    fn certificate_name(&self, node: &NodeName) -> Option<String> {
+        Some(node.certificate_name())
     }
 
     async fn identify(&self, caller: &MetadataMap) -> Result<Option<NodeName>, Status> {

@@ -1,19 +1,25 @@
 //! Fetches one source into a cache folder, with no daemon and no control plane.
 
+mod sources;
+
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use async_trait::async_trait;
 use modelcache_manifest::{
-    Error, Match, Pin, PinnedFile, Reason, Request, Result, Revision, Seal, Warning,
+    Error, Match, Pin, Reason, Request, Result, Revision, Scope, Seal, Warning,
 };
-use modelcache_origin::{Credentials, FileSource, Files, Resolved};
+use modelcache_origin::{Credentials, Resolved, local::export::Packed};
 use modelcache_store::{ModelId, Store, blob::Acquired, model::Record};
 use modelcache_transfer::{OriginSource, Progress};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, error_span};
 
-use crate::cache::{Cache, fetch::RevisionFetch, publish::Unassembled};
+use self::sources::DirectOrigin;
+pub use self::sources::TakeFrom;
+use crate::{
+    cache::{Cache, fetch::RevisionFetch, publish::Unassembled},
+    upload::sender::{LocalSender, SentFiles},
+};
 
 /// How often a pull starts again because its source has changed during the download.
 const MAX_SOURCE_CHANGES: u32 = 2;
@@ -27,9 +33,11 @@ pub struct Pull<'a> {
     pub credentials: &'a Credentials,
     pub progress: &'a Progress,
     pub stop: &'a CancellationToken,
+    pub take_from: Option<Arc<TakeFrom>>,
 }
 
 pub struct Pulled {
+    pub model: ModelId,
     pub folder: PathBuf,
     pub record: Record,
     /// These have been logged already.
@@ -37,9 +45,9 @@ pub struct Pulled {
 }
 
 /// An intact revision, and the model whose folder it is in.
-struct Found {
-    model: ModelId,
-    record: Record,
+pub(crate) struct Found {
+    pub model: ModelId,
+    pub record: Record,
     /// The warnings of resolving the source, if that was done.
     warnings: Vec<Warning>,
 }
@@ -62,6 +70,31 @@ impl Pull<'_> {
             .await;
         pulled.warnings.extend(self.request.warning());
         Ok(pulled)
+    }
+
+    /// Stores an exported revision as the latest pull of its source, which the request must name.
+    pub async fn import(&self, packed: Packed) -> Result<Pulled> {
+        let model = self.model();
+        let offer = packed.exported.offer;
+        let pin = Arc::new(offer.pin(Scope::new(model.namespace(), ""), &self.request.identity())?);
+        let origin = Arc::new(SentFiles::new(pin.clone(), LocalSender::new(packed.files)));
+        let revision = Revision::new(self.request, &pin);
+        let record = self
+            .download_from(origin, &model, &pin, revision, Some(&offer.seal), &[])
+            .await?;
+
+        let finish = move |store: &Store| {
+            store.model(&model).set_current(&record.name())?;
+            Ok(check_files(
+                store,
+                Found {
+                    model,
+                    record,
+                    warnings: Vec::new(),
+                },
+            ))
+        };
+        self.cache.with_store(finish).await
     }
 
     /// Fetches the damaged pieces of a revision whose source the request names.
@@ -102,7 +135,11 @@ impl Pull<'_> {
                 return Ok(found);
             }
             Some(found) => match self.resolve(RESOLVE_TIMEOUT_WITH_FALLBACK).await {
-                Err(error) if error.reason.is_transient() || is_immutable => {
+                Err(error)
+                    if error.reason.is_transient()
+                        || is_immutable
+                        || found.record.revision.is_uploaded =>
+                {
                     tracing::warn!(
                         "using the copy that was pulled before, which may be out of date: {error}"
                     );
@@ -196,16 +233,30 @@ impl Pull<'_> {
         seal: Option<&Seal>,
         warnings: &[Warning],
     ) -> Result<Record> {
-        let origin = DirectOrigin {
-            address: pin.origin().to_string(),
+        let origin = Arc::new(DirectOrigin {
+            origin: pin.origin().clone(),
             files: self.cache.origins.files(pin, self.credentials),
-        };
+            take_from: self.take_from.clone(),
+        });
+        self.download_from(origin, model, pin, revision, seal, warnings)
+            .await
+    }
+
+    async fn download_from(
+        &self,
+        origin: Arc<dyn OriginSource>,
+        model: &ModelId,
+        pin: &Pin,
+        revision: Revision,
+        seal: Option<&Seal>,
+        warnings: &[Warning],
+    ) -> Result<Record> {
         let acquired = Arc::<Acquired>::default();
         let fetch = RevisionFetch {
             cache: self.cache,
             model: model.clone(),
             pin: Arc::new(pin.clone()),
-            origin: Arc::new(origin),
+            origin,
             peers: None,
             progress: self.progress,
             priority: watch::Sender::default().subscribe(),
@@ -214,7 +265,7 @@ impl Pull<'_> {
         };
         let fetched = fetch.fetch_files(seal).await?;
         let (error, needs) = match fetch.assemble(fetched, revision, warnings.into()).await {
-            Ok(assembled) => return fetch.publish(assembled).await,
+            Ok(assembled) => return Ok(fetch.save_pin(fetch.publish(assembled).await?).await),
             Err(Unassembled::Failed(error)) => return Err(error),
             Err(Unassembled::Refused(error)) => (error, None),
             Err(Unassembled::NoRoom(error, needs)) => (error, Some(needs)),
@@ -227,25 +278,6 @@ impl Pull<'_> {
             Err(lack.unwrap_or(error))
         };
         self.cache.with_store(explain_and_discard).await
-    }
-}
-
-/// An origin that is read with the user's own credentials.
-struct DirectOrigin {
-    address: String,
-    /// An error here matters only if some file must be read from the origin.
-    files: Result<Files>,
-}
-
-#[async_trait]
-impl OriginSource for DirectOrigin {
-    fn address(&self) -> String {
-        self.address.clone()
-    }
-
-    async fn open(&self, file: &PinnedFile) -> Result<Arc<dyn FileSource>> {
-        let open = self.files.as_ref().map_err(Clone::clone)?;
-        open(file)
     }
 }
 
@@ -262,7 +294,7 @@ fn find_intact(store: &Store, model: ModelId, revision: &str) -> Option<Found> {
 }
 
 /// Finds what the last pull of this request gave.
-fn last_pulled(store: &Store, request: &Request) -> Option<Found> {
+pub(crate) fn last_pulled(store: &Store, request: &Request) -> Option<Found> {
     let fits = |record: &Record| {
         request.matches(&record.revision.identity, record.revision.commit.as_deref())
             == Match::Exact
@@ -301,6 +333,7 @@ fn check_files(store: &Store, found: Found) -> Pulled {
     }
     Pulled {
         folder: revision.path(),
+        model,
         record,
         warnings,
     }

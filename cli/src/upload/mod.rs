@@ -1,0 +1,117 @@
+//! Sends an offer's files to a fleet or a cluster.
+//!
+//! [`destination`] writes the model and gets a grant from the control plane. `call` then streams
+//! the files to the daemon that the grant names. [`hash`] makes the offer of a folder.
+
+mod call;
+pub mod destination;
+pub mod hash;
+
+use std::time::{Duration, Instant};
+
+use modelcache_manifest::{ModelKey, Offer, Reason, Result, human};
+use modelcache_origin::{backoff, local::LocalFile};
+use serde::Serialize;
+
+use self::destination::Destination;
+
+/// How long an upload is tried again while a server restarts, and nothing gets through.
+const RETRY_FOR: Duration = Duration::from_secs(60);
+
+pub struct Upload<'a> {
+    pub model: &'a ModelKey,
+    pub offer: &'a Offer,
+    /// They are in the offer's order.
+    pub files: &'a [LocalFile],
+    /// It is called before the revision is published, and may block.
+    pub check_unchanged: &'a dyn Fn() -> Result<()>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Uploaded {
+    pub namespace: String,
+    pub name: String,
+    pub revision: String,
+    pub node: String,
+    pub size_bytes: u64,
+    pub sent_bytes: u64,
+}
+
+impl Upload<'_> {
+    pub async fn run(&self, destination: &Destination<'_>) -> Result<Uploaded> {
+        let started = Instant::now();
+        let mut sent_bytes = 0;
+        let mut last_progress = Instant::now();
+        let mut failures = 0;
+        let (revision, node) = loop {
+            let sent_before = sent_bytes;
+            let error = match self.attempt(destination, &mut sent_bytes).await {
+                Ok(outcome) => break outcome,
+                Err(error) => error,
+            };
+            if sent_bytes > sent_before {
+                last_progress = Instant::now();
+            }
+            // Until something has got through, a wrong address is likelier than a restart.
+            let limit = if sent_bytes == 0 {
+                RETRY_FOR / 6
+            } else {
+                RETRY_FOR
+            };
+            if error.reason != Reason::ControlPlaneUnavailable || last_progress.elapsed() >= limit {
+                return Err(error);
+            }
+
+            tracing::warn!("trying again: {error}");
+            tokio::time::sleep(backoff(
+                Duration::from_millis(500),
+                Duration::from_secs(5),
+                failures,
+            ))
+            .await;
+            failures += 1;
+        };
+
+        let size_bytes = self.offer.seal.bytes();
+        tracing::info!(
+            "{}: {}; sent {} to {node} in {:.1} s",
+            self.model,
+            human(size_bytes),
+            human(sent_bytes),
+            started.elapsed().as_secs_f64()
+        );
+        Ok(Uploaded {
+            namespace: self.model.namespace.to_string(),
+            name: self.model.name.to_string(),
+            revision,
+            node,
+            size_bytes,
+            sent_bytes,
+        })
+    }
+
+    /// Returns the revision and the node.
+    async fn attempt(
+        &self,
+        destination: &Destination<'_>,
+        sent_bytes: &mut u64,
+    ) -> Result<(String, String)> {
+        let granted = destination
+            .grant(self.model, self.offer.seal.bytes())
+            .await?;
+        let daemon = destination.daemon(&granted).await?;
+        let revision = call::run(self, &daemon, granted.grant, sent_bytes).await?;
+        Ok((revision, granted.node))
+    }
+}
+
+impl std::fmt::Display for Uploaded {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "{}/{} has revision {}",
+            self.namespace, self.name, self.revision
+        )
+    }
+}

@@ -1,0 +1,234 @@
+//! Grants the right to upload, and makes what a daemon has received a model's target revision.
+//!
+//! Grants live in memory. After a change of leader, a caller gets a new one and sends nothing
+//! twice.
+
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
+
+use modelcache_manifest::{
+    Digest, Error, NodeName, Offer, Pin, Reason, Request, Result, Revision, Scope,
+};
+
+use super::{
+    Engine,
+    entry::{ModelEntry, ModelSnapshot, Uploaded},
+};
+use crate::policy::{member::Member, rollout::Resolution, uploads};
+
+/// A daemon must open a grant within this time.
+const GRANT_LIFETIME: Duration = Duration::from_secs(120);
+const UPLOAD_LIFETIME: Duration = Duration::from_secs(7 * 24 * 3600);
+/// A further grant for the same model takes the place of the oldest.
+const MAX_GRANTS: usize = 16;
+const STORE_WAIT: Duration = Duration::from_secs(20);
+
+#[derive(Default)]
+pub struct Grants(VecDeque<Grant>);
+
+struct Grant {
+    secret_hash: Digest,
+    node: NodeName,
+    /// The model's resolution key. The grant is void once the spec asks for other files.
+    key: Option<Digest>,
+    issued_at: Instant,
+    is_open: bool,
+}
+
+/// What a daemon shows of a grant.
+pub struct Bearer<'a> {
+    pub secret: &'a str,
+    /// It is `None` for a daemon that may speak for any node.
+    pub node: Option<NodeName>,
+}
+
+/// An offer that fits its model.
+pub(super) struct Accepted {
+    pub request: Request,
+    pub pin: Pin,
+}
+
+/// It is transient, so that an honest caller asks for a new grant.
+pub fn no_grant() -> Error {
+    let message = "the grant for this upload is unknown, used or out of date; upload again";
+    Error::new(Reason::ControlPlaneUnavailable, message)
+}
+
+/// A random value that cannot be guessed.
+pub fn new_secret() -> String {
+    let random = ring::rand::generate::<[u8; 32]>(&ring::rand::SystemRandom::new());
+    Digest(random.expect("the system has random numbers").expose()).to_string()
+}
+
+impl ModelSnapshot {
+    pub fn upload_scope(&self) -> Scope {
+        Scope::new(self.model.key.namespace.as_str(), &self.placement.tenant)
+    }
+
+    pub(super) fn accept(&self, offer: &Offer) -> Result<Accepted> {
+        let request = self.upload_request()?;
+        offer.check_against(&request)?;
+        let pin = offer.pin(self.upload_scope(), &request.identity())?;
+        uploads::check_would_serve(&self.model, &Revision::new(&request, &pin))?;
+        Ok(Accepted { request, pin })
+    }
+
+    fn upload_request(&self) -> Result<Request> {
+        self.check_readable()?;
+        if self.model.spec.writer.is_some() {
+            return Err(Error::invalid(
+                "a writer makes its files; drop the writer, or give another --name",
+            ));
+        }
+
+        self.model.spec.request()
+    }
+}
+
+impl ModelEntry {
+    /// Returns the node that the grant is for.
+    fn redeem(&self, bearer: &Bearer, opens: bool) -> Result<NodeName> {
+        let key = self.snapshot().model.resolution_key();
+        let lifetime = if opens {
+            GRANT_LIFETIME
+        } else {
+            UPLOAD_LIFETIME
+        };
+        let secret_hash = Digest::of(bearer.secret);
+        let mut grants = self.grants.lock().unwrap();
+        let found = grants.0.iter_mut().find(|grant| {
+            grant.secret_hash == secret_hash
+                && bearer.node.as_ref().is_none_or(|node| *node == grant.node)
+                && grant.key == key
+                && grant.is_open != opens
+                && grant.issued_at.elapsed() < lifetime
+        });
+
+        let grant = found.ok_or_else(no_grant)?;
+        grant.is_open = true;
+        Ok(grant.node.clone())
+    }
+
+    pub fn open_upload(&self, bearer: &Bearer) -> Result<()> {
+        self.redeem(bearer, true).map(drop)
+    }
+
+    pub fn check_upload(&self, bearer: &Bearer, offer: &Offer) -> Result<()> {
+        self.redeem(bearer, false)?;
+        self.snapshot().accept(offer).map(drop)
+    }
+}
+
+impl Engine {
+    /// Returns the grant's secret, and the node that it is for.
+    pub fn grant_upload(
+        &self,
+        entry: &ModelEntry,
+        bytes: u64,
+        only_node: Option<&NodeName>,
+    ) -> Result<(String, Member)> {
+        let snapshot = entry.snapshot();
+        snapshot.upload_request()?;
+        let ModelSnapshot {
+            model,
+            placement,
+            status,
+            ..
+        } = &*snapshot;
+
+        let mut members = self.nodes.members(&model.key, placement);
+        members.retain(|member| !placement.former_groups.contains(&member.group));
+        if let Some(node) = only_node {
+            members.retain(|member| member.name == *node);
+            if members.is_empty() {
+                return Err(Error::invalid(format!(
+                    "{node} is no live node of its groups; give another --node"
+                )));
+            }
+        }
+        let Some(receiver) = uploads::receiver(&model.key, &status.rollout, members.iter(), bytes)
+        else {
+            let message = format!(
+                "no daemon of {} is connected to receive it; check the group's name, or start a node",
+                model.spec.node_groups.join(" or ")
+            );
+            let reason = if members.is_empty() {
+                Reason::UnknownGroup
+            } else {
+                Reason::ControlPlaneUnavailable
+            };
+            return Err(placement
+                .obstacle
+                .clone()
+                .unwrap_or(Error::new(reason, message)));
+        };
+
+        let secret = new_secret();
+        let mut grants = entry.grants.lock().unwrap();
+        grants.0.push_front(Grant {
+            secret_hash: Digest::of(&secret),
+            node: receiver.name.clone(),
+            key: model.resolution_key(),
+            issued_at: Instant::now(),
+            is_open: false,
+        });
+        grants.0.truncate(MAX_GRANTS);
+        Ok((secret, receiver.clone()))
+    }
+
+    /// Returns once the revision is the stored target of the model.
+    pub async fn commit_upload(
+        &self,
+        entry: &ModelEntry,
+        bearer: &Bearer<'_>,
+        offer: &Offer,
+    ) -> Result<()> {
+        let _turn = entry.committing.lock().await;
+        let snapshot = entry.snapshot();
+        let receiver = entry.redeem(bearer, false)?;
+        let resolution = self.manifests.store_upload(entry, &snapshot, offer).await?;
+
+        let Resolution { key, revision, .. } = resolution.clone();
+        entry.deliver_upload(Uploaded {
+            resolution,
+            receiver,
+        });
+        let is_stored = |snapshot: &ModelSnapshot| {
+            let rollout = &snapshot.status.rollout;
+            rollout.resolved_for == Some(key)
+                && rollout
+                    .target()
+                    .is_some_and(|target| target.pin == revision.pin)
+        };
+        let latest = self
+            .models
+            .wait_for(&snapshot.model, STORE_WAIT, is_stored)
+            .await;
+        if !latest.is_some_and(|latest| is_stored(&latest)) {
+            let message = "the files have arrived, but the model's status does not have them yet; upload again";
+            return Err(Error::new(Reason::ControlPlaneUnavailable, message));
+        }
+
+        let secret_hash = Digest::of(bearer.secret);
+        entry
+            .grants
+            .lock()
+            .unwrap()
+            .0
+            .retain(|grant| grant.secret_hash != secret_hash);
+        // The namespace's other models may have been waiting for this import.
+        if offer.original.is_some() {
+            let others = self
+                .models
+                .entries_in(&snapshot.model.key.namespace)
+                .into_iter();
+            others
+                .filter(|other| other.snapshot().assignment.error.is_some())
+                .for_each(|other| other.retry_now());
+        }
+
+        Ok(())
+    }
+}
