@@ -32,6 +32,7 @@ mod report;
 mod scale;
 mod simulated;
 mod transport;
+mod uploads;
 
 use std::{fs, process::Command};
 
@@ -65,6 +66,8 @@ const PARTS: &[Part] = &[
     Part::new("growth", growth::measure),
     Part::new("transport", transport::measure),
     Part::new("pods", pods::measure),
+    Part::new("uploads", uploads::measure),
+    Part::new("adapters", uploads::measure_adapters),
     Part::new("scale", scale::measure),
     Part::new("large", large::measure),
 ];

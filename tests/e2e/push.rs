@@ -7,6 +7,7 @@ use nix::sys::signal::Signal;
 use crate::harness::*;
 
 const SLOW: [&str; 2] = ["--origin-bandwidth", "4Mi"];
+const RECEIVED: &str = r#"modelcache_received_bytes_total{source="origin"}"#;
 
 fn sent(report: &Value) -> usize {
     report["sentBytes"].as_u64().unwrap() as usize
@@ -217,7 +218,7 @@ fn a_push_past_the_namespaces_limit_is_refused_at_once() {
     let earlier = sandbox.folder_with_model("m", 5 * MIB);
     let report = control_plane.push("m", &[]);
     daemon.await_revision(&report);
-    let received = daemon.metric("modelcache_origin_bytes_total");
+    let received = daemon.metric(RECEIVED);
 
     sandbox.folder_with_model("m", 4 * MIB);
     let refused = control_plane.command(&["push", "m", "--name", "m"]);
@@ -225,7 +226,7 @@ fn a_push_past_the_namespaces_limit_is_refused_at_once() {
         1,
         &["the limit of namespace default", "remove one of its models"],
     );
-    assert_eq!(daemon.metric("modelcache_origin_bytes_total"), received);
+    assert_eq!(daemon.metric(RECEIVED), received);
     earlier.assert_in(daemon.await_revision(&report));
     control_plane.push("m", &["-n", "other"]);
 }

@@ -11,6 +11,7 @@
 //! `lab` drives the cluster, and `pod` builds and inspects pods. The other modules are tests.
 
 mod access;
+mod collections;
 mod conditions;
 mod diagnosis;
 mod disks;
@@ -38,4 +39,6 @@ mod tenants;
 mod updates;
 mod upgrade;
 mod upkeep;
+mod uploads;
+mod volumes;
 mod writers;

@@ -48,6 +48,13 @@ impl Pod {
         self
     }
 
+    /// Asks the webhook to mount these collections.
+    pub fn with_collections(mut self, collections: &str) -> Self {
+        self.0["metadata"]["labels"]["modelcache.dev/inject"] = json!("true");
+        self.0["metadata"]["annotations"]["modelcache.dev/collections"] = json!(collections);
+        self
+    }
+
     /// Mounts a claim at /model, without asking for read-only.
     pub fn claiming(self, claim: &str, sub_path: &str) -> Self {
         let volume = json!({ "name": "model", "persistentVolumeClaim": { "claimName": claim } });

@@ -283,6 +283,7 @@ fn the_examples_are_admitted() {
     });
     for (example, mount) in [
         ("vllm", "qwen3"),
+        ("vllm-adapters", "adapters"),
         ("sglang", "qwen3"),
         ("llama-cpp", "qwen3-gguf"),
     ] {

@@ -3,9 +3,9 @@
 use super::{lab::*, pod::Pod};
 use crate::harness::*;
 
-const AS_TENANT: &str = "--kubeconfig tenant.conf";
+pub const AS_TENANT: &str = "--kubeconfig tenant.conf";
 
-fn become_admin_of(lab: &Lab, namespace: &str) {
+pub fn become_admin_of(lab: &Lab, namespace: &str) {
     lab.sh(&format!(
         "kubectl -n {namespace} create serviceaccount owner
          kubectl -n {namespace} create rolebinding owner --clusterrole admin \
