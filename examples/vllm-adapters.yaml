@@ -19,7 +19,9 @@ spec:
     metadata:
       labels: {app: vllm-adapters, modelcache.dev/inject: "true"}
       annotations:
-        modelcache.dev/models: qwen3
+        # vLLM compares an adapter's base_model_name_or_path with its model argument, and would replace a Hub name by
+        # a snapshot's path. So the argument is a relative path that is spelled like that name.
+        modelcache.dev/models: qwen3:/models/Qwen/Qwen3-8B
         modelcache.dev/collections: adapters
         modelcache.dev/hold-revision: "true"
         modelcache.dev/prepull: "true"
@@ -29,8 +31,9 @@ spec:
       containers:
         - name: server
           image: vllm/vllm-openai:latest
+          workingDir: /models
           command: [vllm, serve]
-          args: [Qwen/Qwen3-8B, --served-model-name=Qwen/Qwen3-8B, --enable-lora, --port=8000]
+          args: [Qwen/Qwen3-8B, --enable-lora, --port=8000]
           env:
             - {name: VLLM_LORA_RESOLVER_CACHE_DIR, value: /mnt/models/adapters}
             # This also opens the routes that load and unload adapters. Keep untrusted callers from them.

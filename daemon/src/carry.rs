@@ -18,7 +18,8 @@ fn describe(store: &Store, model: &ModelId, record: &Record) -> Result<Exported>
     let archives = pin.as_ref().and_then(Pin::archives).cloned();
     if record.unpacked.is_some() && archives.is_none() {
         let message = format!(
-            "the cache does not say how {model} was unpacked; pull it into an empty folder, and use that"
+            "the cache does not say how {model} was unpacked; pull it into an empty folder, and \
+             use that"
         );
         return Err(Error::new(Reason::ManifestLost, message));
     }

@@ -39,11 +39,18 @@ pub struct Views {
 #[derive(Clone, Default, PartialEq)]
 struct Wanted {
     /// A collection that pods mount is here even with no member.
-    collections: BTreeMap<CollectionId, BTreeMap<Name, Entry>>,
+    collections: BTreeMap<CollectionId, WantedCollection>,
     hub_caches: BTreeMap<Name, Vec<(HubName, Entry)>>,
     is_connected: bool,
     /// Whether any collection that is left out is known to be mounted by no pod.
     knows_mounts: bool,
+}
+
+#[derive(Clone, Default, PartialEq)]
+struct WantedCollection {
+    /// The UID of its namespace, or empty.
+    tenant: String,
+    members: BTreeMap<Name, Entry>,
 }
 
 #[derive(Clone)]
@@ -137,14 +144,15 @@ impl Views {
         for model in &view.desired.models {
             let namespace = || model.key.namespace.clone();
             if let Some(collection) = &model.collection {
-                let members = wanted
-                    .collections
-                    .entry(CollectionId {
-                        namespace: namespace(),
-                        name: collection.clone(),
-                    })
-                    .or_default();
-                members.insert(model.key.name.clone(), Entry::of(model, &view));
+                let id = CollectionId {
+                    namespace: namespace(),
+                    name: collection.clone(),
+                };
+                let collection = wanted.collections.entry(id).or_default();
+                collection.tenant.clone_from(&model.tenant);
+                collection
+                    .members
+                    .insert(model.key.name.clone(), Entry::of(model, &view));
             }
             if let Some(name) = model.hub_name.as_ref().filter(|_| !self.has_pods) {
                 let entries = wanted.hub_caches.entry(namespace()).or_default();
@@ -154,17 +162,19 @@ impl Views {
             }
         }
 
-        for key in mounts.into_iter().flat_map(InUse::into_keys) {
-            if let Some(collection) =
+        for (key, mounts) in mounts.into_iter().flatten() {
+            if let Some(name) =
                 Collection::of_claim_owner(&key.name).filter(|_| !key.is_cluster_wide())
             {
-                wanted
-                    .collections
-                    .entry(CollectionId {
-                        namespace: key.namespace,
-                        name: collection,
-                    })
-                    .or_default();
+                let id = CollectionId {
+                    namespace: key.namespace,
+                    name,
+                };
+                let without_members = WantedCollection {
+                    tenant: mounts.tenant,
+                    members: BTreeMap::new(),
+                };
+                wanted.collections.entry(id).or_insert(without_members);
             }
         }
 
@@ -197,8 +207,12 @@ impl Wanted {
         keep_replaced: Duration,
     ) -> Result<()> {
         let folder = store.collection(id);
-        let members = self.collections.get(id);
+        let wanted = self.collections.get(id);
+        let members = wanted.map(|wanted| &wanted.members);
         folder.create()?;
+        if let Some(wanted) = wanted {
+            folder.set_tenant(&wanted.tenant)?;
+        }
 
         for (name, revision) in folder.members()? {
             let stays = match members.and_then(|members| members.get(&name)) {
@@ -218,12 +232,12 @@ impl Wanted {
         }
 
         // With no pod and no member left, the namespace may be about to pass to another tenant.
-
-        folder.remove_replaced(if self.is_abandoned(id) {
+        let age = if self.is_abandoned(id) {
             Duration::ZERO
         } else {
             keep_replaced
-        })?;
+        };
+        folder.remove_replaced(age)?;
         outcome
     }
 

@@ -77,7 +77,8 @@ fn a_member_appears_changes_and_goes_whole_on_every_node() {
 
     control_plane.unassign("sql");
     await_version(None);
-    control_plane.command(&["gc"]).succeeds();
+    let report = control_plane.command(&["gc"]).succeeds().stdout;
+    assert!(!report.contains("sql"), "it would free nothing: {report}");
     assert_eq!(version_of(&first), Some(1), "a reader can finish");
 }
 

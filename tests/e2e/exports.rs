@@ -50,7 +50,8 @@ fn the_same_specs_become_ready_with_no_origin_and_only_in_that_namespace() {
         model.assert_in(daemon.hit(json!({ "name": name })));
     }
 
-    let request = json!({ "namespace": "other", "name": "m", "spec": { "source": "hf://o/a", "nodeGroups": ["g"] } });
+    let spec = json!({ "source": "hf://o/a", "nodeGroups": ["g"] });
+    let request = json!({ "namespace": "other", "name": "m", "spec": spec });
     control_plane.call("ControlPlane/AssignModel", request);
     eventually("only the origin could answer", || {
         let model = control_plane.call(
@@ -284,4 +285,19 @@ fn a_fleet_takes_up_a_carried_cache_folder() {
     control_plane
         .command(&["wait", "o/m", "-n", "team", "--nodes", "2"])
         .succeeds();
+}
+
+#[test]
+fn two_namespaces_models_of_one_source_are_not_imported_into_one() {
+    let sandbox = Sandbox::new();
+    let server = sandbox.server(&["serve"]);
+    for (namespace, size) in [("a", 1), ("b", 2)] {
+        sandbox.folder_with_model("tuned", size);
+        server.await_revision(&server.push("tuned", &["-n", namespace]));
+    }
+
+    let carried = sandbox.cache().display().to_string();
+    server
+        .command(&["import", &carried])
+        .fails(1, &["two different revisions of push://tuned"]);
 }

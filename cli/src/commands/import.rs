@@ -24,6 +24,7 @@ use crate::{
 
 pub async fn run(args: ImportArgs, output: Output) -> Result<()> {
     let models = read(&args.file)?;
+    check_unambiguous(&models)?;
     if args.name.is_some() && models.len() > 1 {
         return Err(Error::invalid(format!(
             "--name is for one model, but there are {}; drop it",
@@ -73,6 +74,25 @@ fn read(path: &Path) -> Result<Vec<Packed>> {
         return Err(Error::new(Reason::ModelNotFound, message));
     }
     Ok(models)
+}
+
+/// Two revisions of one source would go to the same model, and the last would win.
+fn check_unambiguous(models: &[Packed]) -> Result<()> {
+    for (index, Packed { exported, .. }) in models.iter().enumerate() {
+        let identity = &original_of(exported).identity;
+        let conflicts = |other: &Packed| {
+            original_of(&other.exported).identity == *identity
+                && other.exported.offer.seal != exported.offer.seal
+        };
+        if models[..index].iter().any(conflicts) {
+            return Err(Error::invalid(format!(
+                "it has two different revisions of {identity}; export the one that you want, and \
+                 import that"
+            )));
+        }
+    }
+
+    Ok(())
 }
 
 /// With no flag, the import goes to a control plane on this machine, or else to the default folder.

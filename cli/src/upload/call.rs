@@ -23,7 +23,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
-use super::Upload;
+use super::{Tally, Upload};
 use crate::{commands::rpc, meter::Meter};
 
 /// How many chunks are read ahead of the connection.
@@ -36,12 +36,12 @@ enum Task {
     Confirm,
 }
 
-/// Returns the name of the revision. It adds to `sent_bytes` after a failure too.
+/// Returns the name of the revision. It adds to the tally after a failure too.
 pub async fn run(
     upload: &Upload<'_>,
     daemon: &Remote,
     grant: Option<UploadGrant>,
-    sent_bytes: &mut u64,
+    tally: &mut Tally,
 ) -> Result<String> {
     let offer: Arc<[u8]> = serde_json::to_vec(upload.offer)
         .expect("an offer is plain data")
@@ -57,6 +57,7 @@ pub async fn run(
 
     let mut client = UploadsClient::new(daemon.channel());
     let responses = rpc::call(daemon, client.upload(ReceiverStream::new(outgoing))).await?;
+    tally.has_reached_daemon = true;
 
     let (tasks, queue) = mpsc::unbounded_channel();
     let _ = tasks.send(Task::Offer(offer));
@@ -65,7 +66,7 @@ pub async fn run(
         outcome = follow(upload, daemon, responses, &tasks, &sent) => outcome,
         Err(error) = answer(queue, requests, sent.clone()) => Err(error),
     };
-    *sent_bytes += sent.load(Relaxed);
+    tally.sent_bytes += sent.load(Relaxed);
     outcome
 }
 

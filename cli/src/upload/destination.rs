@@ -47,7 +47,10 @@ impl DestinationArgs {
             cluster.control_plane_without_token().await?
         } else {
             local_control_plane(&self.client).await?.ok_or_else(|| {
-                let message = format!("no control plane runs at {CONTROL_PLANE_ADDRESS}; start `modelcache serve`, or give --control-plane or --kube");
+                let message = format!(
+                    "no control plane runs at {CONTROL_PLANE_ADDRESS}; start `modelcache serve`, \
+                     or give --control-plane or --kube"
+                );
                 Error::new(Reason::ControlPlaneUnavailable, message)
             })?
         };

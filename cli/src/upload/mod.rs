@@ -18,6 +18,13 @@ use self::destination::Destination;
 /// How long an upload is tried again while a server restarts, and nothing gets through.
 const RETRY_FOR: Duration = Duration::from_secs(60);
 
+/// What the attempts of an upload have achieved.
+#[derive(Default)]
+struct Tally {
+    has_reached_daemon: bool,
+    sent_bytes: u64,
+}
+
 pub struct Upload<'a> {
     pub model: &'a ModelKey,
     pub offer: &'a Offer,
@@ -41,25 +48,26 @@ pub struct Uploaded {
 impl Upload<'_> {
     pub async fn run(&self, destination: &Destination<'_>) -> Result<Uploaded> {
         let started = Instant::now();
-        let mut sent_bytes = 0;
-        let mut last_progress = Instant::now();
+        let mut tally = Tally::default();
+        let mut failing_since = None;
         let mut failures = 0;
         let (revision, node) = loop {
-            let sent_before = sent_bytes;
-            let error = match self.attempt(destination, &mut sent_bytes).await {
+            let sent_before = tally.sent_bytes;
+            let error = match self.attempt(destination, &mut tally).await {
                 Ok(outcome) => break outcome,
                 Err(error) => error,
             };
-            if sent_bytes > sent_before {
-                last_progress = Instant::now();
+            if tally.sent_bytes > sent_before {
+                failing_since = None;
             }
+            let failing_for = failing_since.get_or_insert_with(Instant::now).elapsed();
             // Until something has got through, a wrong address is likelier than a restart.
-            let limit = if sent_bytes == 0 {
-                RETRY_FOR / 6
-            } else {
+            let limit = if tally.has_reached_daemon {
                 RETRY_FOR
+            } else {
+                RETRY_FOR / 6
             };
-            if error.reason != Reason::ControlPlaneUnavailable || last_progress.elapsed() >= limit {
+            if error.reason != Reason::ControlPlaneUnavailable || failing_for >= limit {
                 return Err(error);
             }
 
@@ -73,6 +81,7 @@ impl Upload<'_> {
             failures += 1;
         };
 
+        let sent_bytes = tally.sent_bytes;
         let size_bytes = self.offer.seal.bytes();
         tracing::info!(
             "{}: {}; sent {} to {node} in {:.1} s",
@@ -95,13 +104,13 @@ impl Upload<'_> {
     async fn attempt(
         &self,
         destination: &Destination<'_>,
-        sent_bytes: &mut u64,
+        tally: &mut Tally,
     ) -> Result<(String, String)> {
         let granted = destination
             .grant(self.model, self.offer.seal.bytes())
             .await?;
         let daemon = destination.daemon(&granted).await?;
-        let revision = call::run(self, &daemon, granted.grant, sent_bytes).await?;
+        let revision = call::run(self, &daemon, granted.grant, tally).await?;
         Ok((revision, granted.node))
     }
 }

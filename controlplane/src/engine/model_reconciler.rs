@@ -275,7 +275,9 @@ impl ModelReconciler {
 
         let mut previous = self.stored.holders.clone();
         previous.extend(self.receiver.clone());
-        let copies = uploads::copies_per_group(copies, rollout, &members);
+        let can_hold =
+            |member: &Member| spread::can_hold(member, target, previous.contains(&member.name));
+        let copies = uploads::copies_per_group(copies, rollout, &members, can_hold);
         spread::holders(&inputs.model.key, copies, target, &members, &previous)
     }
 

@@ -14,7 +14,11 @@ use super::{
 };
 use crate::{
     model::Model,
-    policy::rollout::{self, Resolution},
+    policy::{
+        member::Member,
+        rollout::{self, Resolution},
+        uploads,
+    },
     storage::Storage,
 };
 
@@ -54,32 +58,38 @@ impl Sources {
             return self.manifests.store_resolved(entry, model, resolved).await;
         }
 
-        // An import answers for its source, unless a refresh asks for what the origin has now.
-        let is_pushed = matches!(request.source, Source::Push(_));
-        let prefers_upload = model.refresh.is_empty() || is_pushed;
-        if prefers_upload && let Some(resolution) = self.find_upload(entry, model, &request).await?
-        {
-            return Ok(resolution);
+        // An upload answers for its source, unless a refresh asks for what the source has now.
+        let prefers_upload = model.refresh.is_empty() || matches!(request.source, Source::Push(_));
+        if prefers_upload && let Some(found) = self.find_upload(entry, model, &request).await? {
+            return Ok(found);
         }
 
-        let error = match &request.source {
-            Source::Push(_) => not_pushed(model),
-            Source::Volume(volume) => return Err(self.storage.read_volume(model, volume).await),
+        match &request.source {
+            Source::Push(_) => Err(not_pushed(model)),
+            Source::Volume(volume) => Err(self.storage.read_volume(model, volume).await),
             _ => match self.ask_origin(model, &request).await {
-                Ok(resolved) => return self.manifests.store_resolved(entry, model, resolved).await,
-                Err(error) => error,
+                Ok(resolved) => self.manifests.store_resolved(entry, model, resolved).await,
+                Err(error) => self.without_origin(entry, model, &request, error).await,
             },
-        };
-
-        let mut found = if prefers_upload {
-            None
-        } else {
-            self.find_upload(entry, model, &request).await?
-        };
-        if found.is_none() && error.reason.is_transient() && request.source.names_a_commit() {
-            found = self.take_up_from_nodes(entry, &request).await?;
         }
-        found.ok_or(error)
+    }
+
+    /// Falls back to an import, or to a carried cache folder. `error` is the origin's.
+    async fn without_origin(
+        &self,
+        entry: &ModelEntry,
+        model: &Model,
+        request: &Request,
+        error: Error,
+    ) -> Result<Resolution> {
+        if let Some(found) = self.find_upload(entry, model, request).await? {
+            return Ok(found);
+        }
+        if error.reason != Reason::OriginUnavailable || !request.source.names_a_commit() {
+            return Err(error);
+        }
+
+        self.take_up_from_nodes(entry, request).await?.ok_or(error)
     }
 
     async fn ask_origin(&self, model: &Model, request: &Request) -> Result<Resolved> {
@@ -111,9 +121,13 @@ impl Sources {
         for other in self.models.entries_in(&model.key.namespace) {
             if let Some(revision) = last_upload(&other, request)
                 && other.snapshot().upload_scope() == scope
+                && uploads::check_would_serve(model, &revision).is_ok()
             {
-                let offer = self.offer_of(&other, &revision).await?;
-                return self.store(entry, &offer).await.map(Some);
+                match self.offer_of(&other, &revision).await {
+                    Ok(offer) => return self.store(entry, &offer).await.map(Some),
+                    Err(error) if error.reason == Reason::ManifestLost => {}
+                    Err(error) => return Err(error),
+                }
             }
         }
 
@@ -157,7 +171,7 @@ impl Sources {
             scope: snapshot.upload_scope().0.to_string(),
         });
         let members = self.nodes.members(key, &snapshot.placement).into_iter();
-        let ask = |member: crate::policy::member::Member| {
+        let ask = |member: Member| {
             let task = task.clone();
             async move { self.admin_ops.run(&member.name, task).await }
         };
@@ -166,6 +180,7 @@ impl Sources {
             .map(ask)
             .buffer_unordered(NODES_ASKED_AT_ONCE)
             .boxed();
+        let mut outcome = Ok(None);
         while let Some(answer) = answers.next().await {
             match answer {
                 Ok(Outcome::Manifest(content)) => {
@@ -173,12 +188,12 @@ impl Sources {
                         return self.store(entry, &offer).await.map(Some);
                     }
                 }
-                Err(error) if error.reason == Reason::NoSpace => return Err(error),
+                Err(error) if error.reason == Reason::NoSpace => outcome = Err(error),
                 _ => {}
             }
         }
 
-        Ok(None)
+        outcome
     }
 }
 

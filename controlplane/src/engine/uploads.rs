@@ -18,9 +18,6 @@ use super::{
 };
 use crate::policy::{member::Member, rollout::Resolution, uploads};
 
-/// A daemon must open a grant within this time.
-const GRANT_LIFETIME: Duration = Duration::from_secs(120);
-const UPLOAD_LIFETIME: Duration = Duration::from_secs(7 * 24 * 3600);
 /// A further grant for the same model takes the place of the oldest.
 const MAX_GRANTS: usize = 16;
 const STORE_WAIT: Duration = Duration::from_secs(20);
@@ -34,7 +31,34 @@ struct Grant {
     /// The model's resolution key. The grant is void once the spec asks for other files.
     key: Option<Digest>,
     issued_at: Instant,
-    is_open: bool,
+    stage: Stage,
+    /// The size of the upload, if the node had room for it.
+    fitting_bytes: Option<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Issued,
+    Open,
+}
+
+impl Stage {
+    /// How long after its issue a grant is good in this stage.
+    fn lifetime(self) -> Duration {
+        match self {
+            Self::Issued => Duration::from_secs(120),
+            Self::Open => Duration::from_secs(7 * 24 * 3600),
+        }
+    }
+}
+
+impl Grants {
+    /// What an interrupted upload has sent takes up room, but is not needed a second time.
+    fn has_room(&self, member: &Member, bytes: u64) -> bool {
+        let had_room =
+            |grant: &Grant| grant.node == member.name && grant.fitting_bytes == Some(bytes);
+        member.free_bytes.is_none_or(|free| free > bytes) || self.0.iter().any(had_room)
+    }
 }
 
 /// What a daemon shows of a grant.
@@ -88,35 +112,33 @@ impl ModelSnapshot {
 }
 
 impl ModelEntry {
-    /// Returns the node that the grant is for.
-    fn redeem(&self, bearer: &Bearer, opens: bool) -> Result<NodeName> {
+    /// Opens a grant that is in this stage, and returns the node that it is for.
+    fn redeem(&self, bearer: &Bearer, stage: Stage) -> Result<NodeName> {
         let key = self.snapshot().model.resolution_key();
-        let lifetime = if opens {
-            GRANT_LIFETIME
-        } else {
-            UPLOAD_LIFETIME
-        };
         let secret_hash = Digest::of(bearer.secret);
         let mut grants = self.grants.lock().unwrap();
         let found = grants.0.iter_mut().find(|grant| {
             grant.secret_hash == secret_hash
                 && bearer.node.as_ref().is_none_or(|node| *node == grant.node)
                 && grant.key == key
-                && grant.is_open != opens
-                && grant.issued_at.elapsed() < lifetime
+                && grant.stage == stage
+                && grant.issued_at.elapsed() < stage.lifetime()
         });
 
         let grant = found.ok_or_else(no_grant)?;
-        grant.is_open = true;
+        grant.stage = Stage::Open;
         Ok(grant.node.clone())
     }
 
     pub fn open_upload(&self, bearer: &Bearer) -> Result<()> {
-        self.redeem(bearer, true).map(drop)
+        self.redeem(bearer, Stage::Issued).map(drop)
     }
 
-    pub fn check_upload(&self, bearer: &Bearer, offer: &Offer) -> Result<()> {
-        self.redeem(bearer, false)?;
+    pub fn check_upload_is_open(&self, bearer: &Bearer) -> Result<()> {
+        self.redeem(bearer, Stage::Open).map(drop)
+    }
+
+    pub fn check_offer(&self, offer: &Offer) -> Result<()> {
         self.snapshot().accept(offer).map(drop)
     }
 }
@@ -148,10 +170,13 @@ impl Engine {
                 )));
             }
         }
-        let Some(receiver) = uploads::receiver(&model.key, &status.rollout, members.iter(), bytes)
+        let mut grants = entry.grants.lock().unwrap();
+        let has_room = |member: &Member| grants.has_room(member, bytes);
+        let Some(receiver) = uploads::receiver(&model.key, &status.rollout, &members, has_room)
         else {
             let message = format!(
-                "no daemon of {} is connected to receive it; check the group's name, or start a node",
+                "no daemon of {} is connected to receive it; check the group's name, or start a \
+                 node",
                 model.spec.node_groups.join(" or ")
             );
             let reason = if members.is_empty() {
@@ -166,13 +191,14 @@ impl Engine {
         };
 
         let secret = new_secret();
-        let mut grants = entry.grants.lock().unwrap();
+        let fitting_bytes = has_room(receiver).then_some(bytes);
         grants.0.push_front(Grant {
             secret_hash: Digest::of(&secret),
             node: receiver.name.clone(),
             key: model.resolution_key(),
             issued_at: Instant::now(),
-            is_open: false,
+            stage: Stage::Issued,
+            fitting_bytes,
         });
         grants.0.truncate(MAX_GRANTS);
         Ok((secret, receiver.clone()))
@@ -187,7 +213,7 @@ impl Engine {
     ) -> Result<()> {
         let _turn = entry.committing.lock().await;
         let snapshot = entry.snapshot();
-        let receiver = entry.redeem(bearer, false)?;
+        let receiver = entry.redeem(bearer, Stage::Open)?;
         let resolution = self.manifests.store_upload(entry, &snapshot, offer).await?;
 
         let Resolution { key, revision, .. } = resolution.clone();
@@ -207,19 +233,20 @@ impl Engine {
             .wait_for(&snapshot.model, STORE_WAIT, is_stored)
             .await;
         if !latest.is_some_and(|latest| is_stored(&latest)) {
-            let message = "the files have arrived, but the model's status does not have them yet; upload again";
+            let message = "the files have arrived, but the model's status does not have them yet; \
+                           upload again";
             return Err(Error::new(Reason::ControlPlaneUnavailable, message));
         }
 
+        let mut grants = entry.grants.lock().unwrap();
         let secret_hash = Digest::of(bearer.secret);
-        entry
-            .grants
-            .lock()
-            .unwrap()
-            .0
-            .retain(|grant| grant.secret_hash != secret_hash);
-        // The namespace's other models may have been waiting for this import.
+        grants.0.retain(|grant| grant.secret_hash != secret_hash);
         if offer.original.is_some() {
+            // A Job that still reads the model's volume must not replace the import.
+            grants.0.clear();
+            drop(grants);
+
+            // The namespace's other models may have been waiting for it.
             let others = self
                 .models
                 .entries_in(&snapshot.model.key.namespace)
@@ -230,5 +257,35 @@ impl Engine {
         }
 
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use modelcache_manifest::{ModelKey, PinId, ReplicaReport, ReplicaState};
+
+    use super::*;
+
+    #[test]
+    fn a_node_still_has_room_for_the_upload_that_has_filled_it() {
+        let key = ModelKey::parse("", "m").unwrap();
+        let report = ReplicaReport::new(key, PinId(Digest::of("")), ReplicaState::Ready, 0, 0);
+        let node = Member {
+            free_bytes: Some(90),
+            ..Member::reporting("a".parse().unwrap(), report)
+        };
+        let after_grant = |fitting_bytes| {
+            Grants(VecDeque::from([Grant {
+                secret_hash: Digest::of(""),
+                node: node.name.clone(),
+                key: None,
+                issued_at: Instant::now(),
+                stage: Stage::Open,
+                fitting_bytes,
+            }]))
+        };
+        assert!(after_grant(Some(100)).has_room(&node, 100));
+        assert!(!after_grant(Some(100)).has_room(&node, 200));
+        assert!(!after_grant(None).has_room(&node, 100));
     }
 }

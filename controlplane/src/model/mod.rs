@@ -75,7 +75,6 @@ pub struct Status {
     /// The nodes that were chosen for the spec's `copies`.
     #[serde(default)]
     pub holders: BTreeSet<NodeName>,
-
     #[serde(default)]
     pub claims: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -268,7 +267,8 @@ impl Model {
     pub fn collection(&self) -> Result<Option<Collection>> {
         if self.key.is_cluster_wide() && self.spec.collection.is_some() {
             return Err(Error::invalid(
-                "a collection belongs to one namespace; make this a CachedModel, or drop collection",
+                "a collection belongs to one namespace; make this a CachedModel, or drop \
+                 collection",
             ));
         }
 

@@ -22,6 +22,13 @@ fn has_room(member: &Member, target: &Revision) -> bool {
     member.replica(target.pin).is_some() || member.free_bytes.is_none_or(|free| free > target.bytes)
 }
 
+pub fn can_hold(member: &Member, target: &Revision, is_holder: bool) -> bool {
+    !member.is_lost
+        && !member.is_cordoned
+        && !has_disk_failure(member, target)
+        && (is_holder || has_room(member, target))
+}
+
 /// Scores a node by rendezvous hashing, weighted by its free space. Models that are placed at the
 /// same time therefore favour the emptier nodes, but do not all choose the same one.
 fn rendezvous_score(key: &ModelKey, member: &Member) -> u64 {
@@ -60,10 +67,7 @@ pub fn holders(
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for member in members {
         let is_holder = previous.contains(&member.name);
-        let can_hold = !member.is_lost
-            && !member.is_cordoned
-            && !has_disk_failure(member, target)
-            && (is_holder || has_room(member, target));
+        let can_hold = can_hold(member, target, is_holder);
         let candidate = Candidate {
             member,
             suitability: Suitability {

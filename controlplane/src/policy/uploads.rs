@@ -12,36 +12,44 @@ use crate::model::{Model, Rollout, Spec};
 /// With this many copies, a revision survives the loss of any one node.
 const SAFE_COPIES: usize = 2;
 
-/// Chooses the node that receives an upload of this size.
+/// Chooses the node that receives an upload.
 ///
 /// A node that has the last revision lacks only what has changed. The choice is otherwise the same
 /// each time, so that an interrupted upload finds what it has sent.
 pub fn receiver<'a>(
     model: &ModelKey,
     rollout: &Rollout,
-    members: impl Iterator<Item = &'a Member>,
-    bytes: u64,
+    members: &'a [Member],
+    has_room: impl Fn(&Member) -> bool,
 ) -> Option<&'a Member> {
     members
+        .iter()
         .filter(|member| member.is_connected)
         .max_by_key(|member| {
             let has = |revision: &Revision| member.has(revision.pin);
             (
                 !member.is_cordoned,
                 rollout.revisions().any(has),
-                member.free_bytes.is_none_or(|free| free > bytes),
+                has_room(member),
                 Digest::of_fields([&model.to_string(), member.name.as_str()]),
             )
         })
 }
 
-/// How many nodes of each group hold a model that asks for `copies`.
-pub fn copies_per_group(copies: u32, rollout: &Rollout, members: &[Member]) -> u32 {
+/// How many nodes of each group hold a model that asks for `copies`. A group in which no node can
+/// hold it adds nothing to its safety.
+pub fn copies_per_group(
+    copies: u32,
+    rollout: &Rollout,
+    members: &[Member],
+    can_hold: impl Fn(&Member) -> bool,
+) -> u32 {
     if live_uploads(rollout).next().is_none() {
         return copies;
     }
 
-    let groups: BTreeSet<_> = members.iter().map(|member| &member.group).collect();
+    let able = members.iter().filter(|member| can_hold(member));
+    let groups: BTreeSet<_> = able.map(|member| &member.group).collect();
     copies.max(SAFE_COPIES.div_ceil(groups.len().max(1)) as u32)
 }
 
@@ -160,7 +168,7 @@ pub fn loss(revision: &Revision, members: &[Member]) -> Option<Error> {
     let mut remedy = match revision.identity.source.parse() {
         Ok(Source::Push(_)) => "push it again".to_owned(),
         Ok(Source::Volume(_)) => "refresh the model, to read the volume again".into(),
-        _ => "import it again".into(),
+        _ => "import it again, or refresh the model if its source is in reach".into(),
     };
     let silent = name_some(
         members
@@ -173,7 +181,7 @@ pub fn loss(revision: &Revision, members: &[Member]) -> Option<Error> {
     }
 
     let message = format!(
-        "no node has revision {} any more, and it has no origin; {remedy}",
+        "no node has revision {} any more, and it was uploaded; {remedy}",
         pin.revision()
     );
     Some(Error::new(Reason::UploadLost, message))
@@ -317,12 +325,17 @@ mod tests {
             group: "h".parse().unwrap(),
             ..ready("b")
         };
-        assert_eq!(
-            copies_per_group(0, &serving(), &[ready("a"), ready("b")]),
-            2
-        );
-        assert_eq!(copies_per_group(0, &serving(), &[ready("a"), elsewhere]), 1);
-        assert_eq!(copies_per_group(0, &Rollout::default(), &[ready("a")]), 0);
+        let lost = Member {
+            is_lost: true,
+            ..elsewhere.clone()
+        };
+        let copies = |rollout: Rollout, other: Member| {
+            copies_per_group(0, &rollout, &[ready("a"), other], |member| !member.is_lost)
+        };
+        assert_eq!(copies(serving(), ready("b")), 2);
+        assert_eq!(copies(serving(), elsewhere), 1);
+        assert_eq!(copies(serving(), lost), 2);
+        assert_eq!(copies(Rollout::default(), ready("b")), 0);
     }
 
     #[test]
@@ -335,7 +348,7 @@ mod tests {
                     failed(other)
                 }
             });
-            let chosen = receiver(&key(), &serving(), members.iter(), 10).unwrap();
+            let chosen = receiver(&key(), &serving(), &members, |_| true).unwrap();
             assert_eq!(chosen.name.as_str(), name);
         }
     }

@@ -117,6 +117,12 @@ impl Service {
         let grant = first.grant.unwrap_or_default();
         let entry = self.model_of(&grant).map_err(from_error)?;
 
+        let bearer = Bearer {
+            secret: &grant.secret,
+            node,
+        };
+        entry.check_upload_is_open(&bearer).map_err(from_error)?;
+
         let mut joiner = Joiner::default();
         joiner.push(&first.chunk).map_err(from_error)?;
         while let Some(message) = messages.message().await? {
@@ -124,12 +130,8 @@ impl Service {
         }
         let offer: Offer = joiner.finish().map_err(from_error)?;
 
-        let bearer = Bearer {
-            secret: &grant.secret,
-            node,
-        };
         let outcome = if first.is_dry_run {
-            entry.check_upload(&bearer, &offer)
+            entry.check_offer(&offer)
         } else {
             self.engine.commit_upload(&entry, &bearer, &offer).await
         };

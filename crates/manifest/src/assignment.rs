@@ -110,6 +110,8 @@ pub struct Mounts {
     pub names: BTreeSet<String>,
     /// When the oldest pod that mounts `current` was created, in seconds since 1970.
     pub current_since: Option<u64>,
+    /// For a collection, the UID of its namespace. It may have no member that would state that.
+    pub tenant: String,
 }
 
 /// What the pods of one node mount, including models that have been deleted.

@@ -87,7 +87,7 @@ impl Offer {
     pub fn check_against(&self, request: &Request) -> Result<()> {
         let identity = request.identity();
         match &self.original {
-            Some(original) if original.answers(request) => Ok(()),
+            Some(original) if original.answers(request) => self.check_sha256(request),
             Some(original) => Err(Error::invalid(format!(
                 "its source is {identity}, and the import is of {}; give another --name",
                 original.identity
@@ -249,5 +249,24 @@ mod tests {
         ] {
             assert!(pin_in(&offer, "team", "").is_err(), "{offer:?}");
         }
+    }
+
+    #[test]
+    fn an_import_must_have_the_digest_that_it_claims() {
+        let pinned = Request::parse("https://h/a", &[], &[], &Digest::of("a").to_string()).unwrap();
+        let original = Original {
+            identity: pinned.identity(),
+            commit: None,
+            archives: None,
+        };
+        let check = |path| {
+            let offer = Offer {
+                original: Some(original.clone()),
+                ..folder(&[path])
+            };
+            offer.check_against(&pinned).map_err(|error| error.reason)
+        };
+        assert_eq!(check("a"), Ok(()));
+        assert_eq!(check("b"), Err(Reason::DigestMismatch));
     }
 }

@@ -7,8 +7,8 @@
 //! [`Origins`] is the entry point. [`Origins::resolve`] lists a source and returns its pin, and
 //! [`Origins::files`] opens each pinned file as a [`FileSource`].
 //!
-//! The crate writes only exports to disk, so a crash loses only what is in memory: connections, each
-//! host's limit and pause, tokens, and download links. It runs no background work of its own.
+//! The crate writes only exports to disk, so a crash loses only what is in memory: connections,
+//! each host's limit and pause, tokens, and download links. It runs no background work of its own.
 //! Callers decide how many ranges to read at once, and a limiter bounds the requests to each host.
 //!
 //! | Subject | Modules |

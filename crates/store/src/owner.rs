@@ -43,13 +43,14 @@ impl Store {
         }
         // The folder itself comes last, so that an interrupted change is repeated.
         let layout = &self.layout;
-        let files = [
+        let others = [
+            layout.views(),
             layout.format(),
             layout.assignments_log(),
             layout.state(StateFile::Assignments),
             layout.state(StateFile::Credentials),
         ];
-        for path in FOLDERS.map(|name| root.join(name)).iter().chain(&files) {
+        for path in FOLDERS.map(|name| root.join(name)).iter().chain(&others) {
             give_tree(path, owner)?;
         }
         fchown(&folder, Some(owner.uid), owner.gid)

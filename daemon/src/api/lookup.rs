@@ -70,7 +70,7 @@ impl Lookups {
         found
     }
 
-    /// A member of a collection is mounted through the collection's claim.
+    /// A member has only its collection's claim. A `subPath` of that would not outlast a change.
     fn say_how_to_mount(&self, model: &ModelKey, answer: &mut LookupResponse) {
         let view = self.replicas.view();
         let Some(collection) = view
@@ -84,8 +84,8 @@ impl Lookups {
         answer.claim_name = self
             .workloads
             .claim_name(&collection.key_in(&model.namespace));
-        if answer.hit && !answer.claim_name.is_empty() {
-            answer.sub_path = model.name.to_string();
+        if !answer.claim_name.is_empty() {
+            answer.sub_path.clear();
         }
     }
 

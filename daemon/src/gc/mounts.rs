@@ -59,6 +59,7 @@ mod tests {
             let mounts = Mounts {
                 names: [mounted_name.into()].into(),
                 current_since: (mounted_name == CURRENT).then_some(pod_created_at),
+                ..Mounts::default()
             };
             assert_eq!(
                 is_mounted(&published, &mounts),

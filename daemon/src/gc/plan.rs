@@ -118,7 +118,7 @@ impl GcRoots {
                 .as_ref()
                 .is_none_or(|in_use| is_in_use(published, in_use))
         };
-        if stored.is_locked || stored.published.as_ref().is_some_and(may_be_mounted) {
+        if stored.is_held || stored.published.as_ref().is_some_and(may_be_mounted) {
             return Usage::InUse;
         }
 
@@ -387,7 +387,7 @@ mod tests {
                 blobs: blobs.into_iter().collect(),
                 footprint: Footprint::default(),
                 last_used: at(index as u64),
-                is_locked: name.contains('-'),
+                is_held: name.contains('-'),
             });
         }
         inventory
@@ -515,7 +515,7 @@ mod tests {
             let plan = no_roots().plan(&inventory, blobs(wanted));
             for stored in &inventory.revisions {
                 if plan.revisions.iter().any(|evicted| evicted.model == stored.model) {
-                    prop_assert!(!stored.is_locked);
+                    prop_assert!(!stored.is_held);
                 } else {
                     prop_assert!(stored.blobs.iter().all(|blob| !plan.blobs.contains(blob)));
                 }

@@ -76,6 +76,7 @@ impl Pull<'_> {
     pub async fn import(&self, packed: Packed) -> Result<Pulled> {
         let model = self.model();
         let offer = packed.exported.offer;
+        offer.check_against(self.request)?;
         let pin = Arc::new(offer.pin(Scope::new(model.namespace(), ""), &self.request.identity())?);
         let origin = Arc::new(SentFiles::new(pin.clone(), LocalSender::new(packed.files)));
         let revision = Revision::new(self.request, &pin);

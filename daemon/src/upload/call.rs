@@ -23,7 +23,7 @@ use tonic::{Request, Response, Status, Streaming};
 use tracing::Instrument;
 
 use super::{
-    caller::{Requests, Responses, interrupted},
+    caller::{MAX_OFFER_BYTES, Requests, Responses, interrupted},
     receiver::{Incoming, Receiver},
 };
 use crate::{
@@ -32,7 +32,7 @@ use crate::{
 };
 
 /// Further uploads of a namespace wait for their turn.
-const UPLOADS_PER_NAMESPACE: usize = 8;
+const UPLOADS_PER_NAMESPACE: u64 = 8;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
@@ -121,7 +121,7 @@ impl Service {
             return slots;
         }
 
-        let slots = Arc::new(Semaphore::new(UPLOADS_PER_NAMESPACE));
+        let slots = Arc::new(Semaphore::new(UPLOADS_PER_NAMESPACE as usize));
         by_namespace.retain(|_, slots| slots.strong_count() > 0);
         by_namespace.insert(namespace.clone(), Arc::downgrade(&slots));
         slots
@@ -151,7 +151,7 @@ impl Service {
         } = call;
         let slots = self.slots_of(&model.namespace);
         let beginning = async {
-            let slot = slots.acquire().await;
+            let slot = slots.acquire_many(slots_needed(offer_bytes)).await;
             let offer = requests.offer(offer_bytes).await?;
             self.control.check_upload(&grant, &offer).await?;
             Ok((
@@ -195,6 +195,13 @@ impl Service {
             .await;
         Ok(())
     }
+}
+
+/// A long offer takes several slots, so that a namespace's offers together stay within the limit
+/// of one.
+fn slots_needed(offer_bytes: u64) -> u32 {
+    let slots = offer_bytes.div_ceil(MAX_OFFER_BYTES / UPLOADS_PER_NAMESPACE);
+    slots.clamp(1, UPLOADS_PER_NAMESPACE) as u32
 }
 
 async fn report_progress(progress: &Progress, responses: &Responses) -> Infallible {

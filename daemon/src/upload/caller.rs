@@ -17,8 +17,10 @@ use super::sender::Sender;
 
 /// A caller that owes a message and sends none for this long has gone.
 const SILENCE_LIMIT: Duration = Duration::from_secs(60);
+/// Before it confirms, a caller lists its folder again, which is slow on a network's filesystem.
+const CONFIRMATION_LIMIT: Duration = Duration::from_secs(600);
 /// It is the limit on a pin too.
-const MAX_OFFER_BYTES: u64 = 64 << 20;
+pub const MAX_OFFER_BYTES: u64 = 64 << 20;
 
 /// What a caller sends.
 pub struct Requests(pub Streaming<UploadRequest>);
@@ -90,22 +92,22 @@ impl Sender for RangeRequester {
 }
 
 impl Requests {
-    async fn next(&mut self) -> Result<Said> {
-        match tokio::time::timeout(SILENCE_LIMIT, self.0.message()).await {
+    async fn next(&mut self, within: Duration) -> Result<Said> {
+        match tokio::time::timeout(within, self.0.message()).await {
             Ok(Ok(Some(request))) => request.step.ok_or_else(out_of_turn),
             _ => Err(interrupted()),
         }
     }
 
     async fn data(&mut self, most_bytes: u64) -> Result<Bytes> {
-        match self.next().await? {
+        match self.next(SILENCE_LIMIT).await? {
             Said::Data(data) if (1..=most_bytes).contains(&(data.len() as u64)) => Ok(data),
             _ => Err(out_of_turn()),
         }
     }
 
     pub async fn header(&mut self) -> Result<UploadHeader> {
-        match self.next().await? {
+        match self.next(SILENCE_LIMIT).await? {
             Said::Header(header) => Ok(header),
             _ => Err(out_of_turn()),
         }
@@ -126,7 +128,7 @@ impl Requests {
     }
 
     pub async fn confirmation(&mut self) -> Result<()> {
-        match self.next().await? {
+        match self.next(CONFIRMATION_LIMIT).await? {
             Said::Confirm(true) => Ok(()),
             _ => Err(out_of_turn()),
         }

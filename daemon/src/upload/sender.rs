@@ -35,8 +35,8 @@ impl Sender for LocalSender {
 pub struct SentFiles {
     pin: Arc<Pin>,
     sender: Arc<dyn Sender>,
-    /// The files that have been read from their first byte to their last.
-    sent_whole: Arc<Mutex<HashSet<usize>>>,
+    /// The files that the caller was asked for from their first byte.
+    begun: Arc<Mutex<HashSet<usize>>>,
 }
 
 struct SentFile {
@@ -50,7 +50,7 @@ impl SentFiles {
         Self {
             pin,
             sender: Arc::new(sender),
-            sent_whole: Arc::default(),
+            begun: Arc::default(),
         }
     }
 }
@@ -83,7 +83,7 @@ impl FileSource for SentFile {
     /// The fetcher asks again for a file whose digest is wrong. It would get the same bytes.
     async fn open(&self, range: Option<Range<u64>>) -> Result<Body> {
         let range = range.unwrap_or(0..self.size);
-        if range.start == 0 && !self.files.sent_whole.lock().unwrap().insert(self.index) {
+        if range.start == 0 && !self.files.begun.lock().unwrap().insert(self.index) {
             let message = "it does not have the SHA-256 that was stated for it, so nothing was \
                            published; copy a damaged export again, or push a changed folder again";
             return Err(Error::new(Reason::DigestMismatch, message));

@@ -311,6 +311,7 @@ impl From<InUse> for fleet::InUse {
                 name: key.name.into(),
                 names: mounts.names.into_iter().collect(),
                 current_since: mounts.current_since,
+                tenant: mounts.tenant,
             })
             .collect();
         Self { models }
@@ -326,6 +327,7 @@ impl fleet::InUse {
             let mounts = Mounts {
                 names: model.names.into_iter().collect(),
                 current_since: model.current_since,
+                tenant: model.tenant,
             };
             in_use.insert(key, mounts);
         }

@@ -1,5 +1,7 @@
 //! Collections, as running pods see them.
 
+use std::fs;
+
 use super::{lab::*, pod::Pod};
 use crate::harness::*;
 
@@ -51,11 +53,25 @@ fn a_running_pod_sees_its_namespaces_adapters_appear_change_and_go() {
     );
     assert_eq!(listed.succeeds().stdout, "sql\n2\n");
     let found = lab.lookup("node1", "sql");
-    assert_eq!(
-        (text(&found["claimName"]), text(&found["subPath"])),
-        ("collection-adapters.h100", "sql")
+    assert_eq!(found["claimName"], "collection-adapters.h100");
+    assert!(
+        found["subPath"].as_str().is_none_or(str::is_empty),
+        "{found}"
     );
-    lab.try_out(Pod::new("direct").labelled("sql"))
+    assert_says(
+        &lab.plugin("why pod/server").succeeds().stdout,
+        &["the collection is mounted"],
+    );
+    lab.try_sh(r#"kubectl patch cmodel sql --type merge -p '{"spec": {"copies": 1}}'"#)
+        .fails(1, &["drop copies"]);
+    lab.cache("collection-taken", 206, &["h100"]);
+    lab.try_out(Pod::new("misled").with_collections("taken"))
+        .fails(1, &["rename one of them"]);
+    lab.sh("kubectl delete cmodel collection-taken");
+    let new_owner = "cp -a /srv/h100 /srv/moved; modelcache prepare /srv/moved --uid 4321
+        find /srv/moved/views ! -uid 4321; rm -r /srv/moved";
+    assert_eq!(lab.spawn_on("node1", &format!("set -e; {new_owner}")).finish().succeeds().stdout, "");
+lab.try_out(Pod::new("direct").labelled("sql"))
         .fails(1, &["modelcache.dev/collections"]);
 
     lab.sh("kubectl delete cmodel sql");
@@ -64,8 +80,31 @@ fn a_running_pod_sees_its_namespaces_adapters_appear_change_and_go() {
     eventually("the claim has gone with the last user", || {
         claims(&lab).is_empty()
     });
-    let folder = on_disk("node1", "/srv/h100/views/collections/default");
+    let folder = on_disk("node1", "/srv/h100/views/collections/default/adapters");
     eventually("and so have the files", || files_in(&folder).is_empty());
+}
+
+#[test]
+fn a_new_namespace_of_the_same_name_inherits_no_member() {
+    let lab = turn();
+    lab.namespace("heir");
+    push(&lab, "sql", 1, "-n heir");
+    let folder = on_disk("node1", "/srv/h100/views/collections/heir");
+    eventually("it shows", || folder.join("adapters/sql").exists());
+    let mut pod = Pod::new("server").with_collections("adapters");
+    pod.0["metadata"]["namespace"] = json!("heir");
+    lab.create(pod);
+    lab.sh("kubectl -n heir wait pod server --for condition=Ready --timeout 100s");
+    lab.sh("kubectl -n heir delete cmodel sql");
+    eventually("it is hidden", || !folder.join("adapters/sql").exists());
+    assert_eq!(files_in(&folder.join("adapters")).len(), 2);
+
+    // A daemon that was down while the namespace was made anew finds this.
+    fs::write(folder.join(".adapters.tenant"), r#""an earlier UID""#).unwrap();
+    push(&lab, "wakes-the-daemon", 1, "");
+    eventually("the files have gone", || {
+        files_in(&folder.join("adapters")).is_empty()
+    });
 }
 
 #[test]
@@ -80,7 +119,8 @@ fn a_thousand_members_make_one_claim() {
             "spec": { "source": url, "nodeGroups": ["h100"], "collection": "adapters" },
         })
     };
-    let members = json!({ "apiVersion": "v1", "kind": "List", "items": Vec::from_iter((0..1000).map(member)) });
+    let items = Vec::from_iter((0..1000).map(member));
+    let members = json!({ "apiVersion": "v1", "kind": "List", "items": items });
     lab.sandbox.write("members.json", members.to_string());
     lab.sh("kubectl create -f members.json");
     let _delete = lab.afterwards(

@@ -10,7 +10,8 @@ use super::{
 };
 use crate::harness::*;
 
-const FIND_BY_HUB_NAME: &str = r#"cd "$(python -c 'import sys, huggingface_hub as hub; print(hub.snapshot_download(sys.argv[1]))' "$NAME")"
+const FIND_BY_HUB_NAME: &str = r#"
+    cd "$(python -c "import huggingface_hub as hub; print(hub.snapshot_download('$NAME'))")"
     pwd; sha256sum model.safetensors"#;
 
 #[test]
@@ -83,7 +84,10 @@ fn only_whoever_may_write_the_model_uploads_and_a_digest_gives_nothing() {
     };
 
     push(AS_TENANT).fails(1, &["--role=modelcache-upload"]);
-    lab.sh("kubectl -n modelcache create rolebinding pusher --role=modelcache-upload --serviceaccount pusher:owner");
+    lab.sh(
+        "kubectl -n modelcache create rolebinding pusher --role=modelcache-upload \
+         --serviceaccount pusher:owner",
+    );
     let _unbind = lab.afterwards("kubectl -n modelcache delete rolebinding pusher");
     let own = push(AS_TENANT).succeeds().json();
     push(&format!("{AS_TENANT} -n onlooker")).fails(1, &["Kubernetes refuses"]);
@@ -127,8 +131,9 @@ fn only_whoever_may_write_the_model_uploads_and_a_digest_gives_nothing() {
     lab.sandbox.write("private/notes", "from CI");
     lab.sh("kubectl -n pusher create token owner > token");
     let in_cluster = format!(
-        "modelcache push private --name m -n pusher -o json --control-plane {address} --tls-ca ca.crt \
-         --tls-server-name modelcache --token-file token"
+        "cd {}; modelcache push private --name m -n pusher -o json --control-plane {address} \
+         --tls-ca ca.crt --tls-server-name modelcache --token-file token",
+        lab.sandbox.path("")
     );
     assert_eq!(
         lab.spawn_on("node2", &in_cluster)
@@ -178,7 +183,12 @@ fn an_export_makes_the_same_manifests_ready_with_no_origin_and_pods_find_hub_nam
         .collect();
     lab.sh(&format!("kubectl create secret generic mirror{keys}"));
     let _forget = lab.afterwards("kubectl delete secret mirror");
-    let spec = json!({ "source": minio.uri("m"), "nodeGroups": ["gapped"], "secretRef": { "name": "mirror" }, "hubName": "acme/mirrored" });
+    let spec = json!({
+        "source": minio.uri("m"),
+        "nodeGroups": ["gapped"],
+        "secretRef": { "name": "mirror" },
+        "hubName": "acme/mirrored",
+    });
     lab.try_resource("CachedModel", "mirrored", spec).succeeds();
 
     lab.create(

@@ -20,8 +20,18 @@ fn create_claim(lab: &Lab) -> Undo<'_> {
         "/srv/training",
     ]);
     let modes = json!(["ReadWriteOnce"]);
-    let volume = json!({ "accessModes": modes, "storageClassName": "training", "capacity": { "storage": "1Gi" }, "hostPath": { "path": "/srv/training", "type": "Directory" } });
-    let claim = json!({ "accessModes": modes, "storageClassName": "training", "volumeName": "training", "resources": { "requests": { "storage": "1Gi" } } });
+    let volume = json!({
+        "accessModes": modes,
+        "storageClassName": "training",
+        "capacity": { "storage": "1Gi" },
+        "hostPath": { "path": "/srv/training", "type": "Directory" },
+    });
+    let claim = json!({
+        "accessModes": modes,
+        "storageClassName": "training",
+        "volumeName": "training",
+        "resources": { "requests": { "storage": "1Gi" } },
+    });
     for (kind, spec) in [
         ("PersistentVolume", volume),
         ("PersistentVolumeClaim", claim),

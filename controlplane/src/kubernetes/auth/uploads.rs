@@ -4,7 +4,7 @@ use std::time::UNIX_EPOCH;
 
 use k8s_openapi::api::{authentication::v1::UserInfo, core::v1::Pod};
 use kube::{Api, ResourceExt};
-use modelcache_manifest::{Error, ModelKey, Reason, Result};
+use modelcache_manifest::{Error, ModelKey, Reason, Result, Source};
 use modelcache_proto::status::from_error;
 use tonic::{Status, metadata::MetadataMap};
 
@@ -22,10 +22,11 @@ use crate::{
 const POD_NAME: &str = "authentication.kubernetes.io/pod-name";
 const POD_UID: &str = "authentication.kubernetes.io/pod-uid";
 
-/// A model, and whether it has the annotation of the caller's proof.
 struct Found {
     model: Model,
+    /// The model has the annotation of the caller's proof.
     is_proven: bool,
+    is_resolved: bool,
 }
 
 impl ClusterAuthority {
@@ -39,8 +40,12 @@ impl ClusterAuthority {
         let _slot = self.admin_review_slots.acquire().await;
         if !proof.is_empty() {
             let found = self.find(key, proof).await.map_err(from_error)?;
-            return found.filter(|found| found.is_proven).map(|found| found.model).ok_or_else(|| {
-                Status::permission_denied("the model lacks the annotation that shows your right to write it; check this machine's clock")
+            let proven = found.filter(|found| found.is_proven);
+            return proven.map(|found| found.model).ok_or_else(|| {
+                Status::permission_denied(
+                    "the model lacks the annotation that shows your right to write it; check this \
+                     machine's clock",
+                )
             });
         }
 
@@ -77,9 +82,12 @@ impl ClusterAuthority {
         let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let describe = |object: AnyModel| {
             let is_proven = write_proof::holds(proof, object.metadata.annotations.as_ref(), now);
+            let model = object.model()?;
+            let is_resolved = object.stored_status().rollout.is_resolved_for(&model);
             Ok(Found {
-                model: object.model()?,
+                model,
                 is_proven,
+                is_resolved,
             })
         };
 
@@ -95,18 +103,21 @@ impl ClusterAuthority {
         }
     }
 
-    /// Returns the model if its source is a volume, and the token's pod is of the Job that reads it.
-    /// Whoever could forge that could also write to the volume.
+    /// Returns the model if it waits for a volume, and the token's pod is of the volume's Job.
+    /// Whoever could forge such a pod could also write to the volume.
     async fn model_of_reader(&self, user: &UserInfo, key: &ModelKey) -> Result<Option<Model>> {
         let extra = |name: &str| user.extra.as_ref()?.get(name)?.first().cloned();
-        let (Some(pod), Some(Found { model, .. })) = (extra(POD_NAME), self.find(key, "").await?)
-        else {
+        let Some(pod) = extra(POD_NAME) else {
+            return Ok(None);
+        };
+        let unresolved = self.find(key, "").await?.filter(|found| !found.is_resolved);
+        let Some(Found { model, .. }) = unresolved else {
             return Ok(None);
         };
         let is_volume = model
             .spec
             .request()
-            .is_ok_and(|request| matches!(request.source, modelcache_manifest::Source::Volume(_)));
+            .is_ok_and(|request| matches!(request.source, Source::Volume(_)));
 
         let namespace = if key.is_cluster_wide() {
             &self.namespace

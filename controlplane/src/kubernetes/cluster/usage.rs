@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use kube::ResourceExt;
-use modelcache_manifest::{CURRENT, InUse, ModelKey, Mounts, link};
+use modelcache_manifest::{CURRENT, Collection, InUse, ModelKey, Mounts, link};
 
 use super::{object::model_of, slim_pod::SlimPod, state::ClusterState, terms::Term};
 use crate::{kubernetes::names, policy::placement::MountedNames};
@@ -40,6 +40,12 @@ pub fn on_node(node: &str, cluster: &ClusterState) -> InUse {
     for pod in cluster.model_pods.with(Term::Node(node.into())) {
         for ModelMount { model, pod_volume } in model_mounts(pod, cluster) {
             add_mounts(in_use.entry(model).or_default(), pod, pod_volume);
+        }
+    }
+    for (key, mounts) in &mut in_use {
+        if Collection::of_claim_owner(&key.name).is_some() {
+            let namespace = cluster.namespaces.named(key.namespace.as_str());
+            mounts.tenant = namespace.and_then(ResourceExt::uid).unwrap_or_default();
         }
     }
     in_use
@@ -90,11 +96,13 @@ pub fn mounted_by<'a>(pod: &'a SlimPod, cluster: &ClusterState) -> Vec<(ModelKey
         .collect()
 }
 
-/// The pod's first `subPath` that can never lead to a revision.
-pub fn unknown_sub_path<'a>(pod: &'a SlimPod, cluster: &ClusterState) -> Option<&'a str> {
-    let mounts = model_mounts(pod, cluster);
-    let mut names = mounts.iter().flat_map(|mount| mounted_names(pod, mount));
-    names.find(|name| !link::is_mountable(name))
+/// The pod's first `subPath` that can never lead to a revision, with the model of its claim.
+pub fn unknown_sub_path<'a>(
+    pod: &'a SlimPod,
+    cluster: &ClusterState,
+) -> Option<(ModelKey, &'a str)> {
+    let mut mounted = mounted_by(pod, cluster).into_iter();
+    mounted.find(|(_, name)| !link::is_mountable(name))
 }
 
 /// The pods that hold the claim of a model's volume. For Kubernetes, a pod holds its claim from
@@ -213,6 +221,7 @@ mod tests {
         Mounts {
             names: [name.into()].into(),
             current_since,
+            ..Mounts::default()
         }
     }
 

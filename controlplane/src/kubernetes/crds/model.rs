@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::{
     CustomResource,
     api::ObjectMeta,
-    core::{Selector, SelectorExt},
+    core::{Rule, Selector, SelectorExt},
 };
 use modelcache_manifest::{Collection, Error, ModelKey, Result};
 use schemars::JsonSchema;
@@ -40,6 +40,7 @@ use crate::{
     doc = "A model that is kept, verified, on every node of some groups."
 )]
 #[kube(validation = name_rule())]
+#[kube(validation = member_rule())]
 #[kube(printcolumn = r#"{"name": "Revision", "type": "string", "jsonPath": ".status.revision"}"#)]
 #[kube(printcolumn = r#"{"name": "Size", "type": "string", "jsonPath": ".status.display.size"}"#)]
 #[kube(printcolumn = r#"{"name": "Nodes", "type": "string", "jsonPath": ".status.display.nodes"}"#)]
@@ -422,4 +423,10 @@ fn saturating(number: i64) -> u32 {
 
 fn non_empty(text: String) -> Option<String> {
     if text.is_empty() { None } else { Some(text) }
+}
+
+/// The API server refuses such a change, which would take the member away from running pods.
+fn member_rule() -> Rule {
+    Rule::new("!has(self.spec.collection) || !has(self.spec.copies)")
+        .message("a collection's members are on every node of their groups; drop copies")
 }

@@ -48,6 +48,8 @@ pub enum Outcome {
 /// What the caller may read of a model.
 pub enum ModelFacts {
     Missing,
+    /// The claim is a collection's, and no pod waits for a member.
+    Collection,
     /// A tenant sees only the revision of a cluster-wide model.
     Shared {
         revision: String,
@@ -96,11 +98,19 @@ impl MountFacts<'_> {
     pub fn explain(&self) -> Explanation {
         let pod = &self.pod.pod;
         let since = pod_state::waiting_since(pod).unwrap_or(self.pod.now);
+        let is_collection = matches!(self.model, ModelFacts::Collection);
         let verdict = match pod_state::first_container_start(pod) {
+            Some(_) if is_collection && pod_state::has_started(pod) => Verdict {
+                result: Outcome::Hit,
+                cause: "the collection is mounted; a pod waits for no member".into(),
+                waited_until: since,
+                waits_for_model: false,
+            },
             Some(started_at) if pod_state::has_started(pod) => {
                 self.of_started_pod(since, started_at)
             }
             _ if node_of(pod).is_none() => self.of_unscheduled_pod(),
+            _ if is_collection => self.of_pod_with_collection(),
             _ => self.of_waiting_pod(),
         };
         Explanation {
@@ -220,6 +230,14 @@ impl MountFacts<'_> {
         let is_kept_off_by_volume =
             detail.to_lowercase().contains("volume") && !detail.contains("Insufficient");
         self.waiting(Outcome::Miss, cause, is_kept_off_by_volume)
+    }
+
+    fn of_pod_with_collection(&self) -> Verdict {
+        let mut cause = "the pod has not started, and it waits for no member".to_owned();
+        if let Some((reason, message)) = &self.pod.last_warning {
+            cause += &format!("; {reason}: {message}");
+        }
+        self.waiting(Outcome::Blocked, cause, false)
     }
 
     fn of_waiting_pod(&self) -> Verdict {
@@ -352,7 +370,7 @@ impl MountFacts<'_> {
     /// Returns the revision that the mounted name leads to.
     fn revision(&self) -> Option<String> {
         match self.model {
-            ModelFacts::Missing => None,
+            ModelFacts::Missing | ModelFacts::Collection => None,
             ModelFacts::Shared { revision }
                 if self.mounted_as == CURRENT || link::is_first(self.mounted_as) =>
             {

@@ -66,9 +66,9 @@ pub async fn explain_pod(client: &Client, pod: Pod) -> Result<Vec<Explanation>> 
         let Some((name, group)) = names::parse_model_claim(&claim_name) else {
             continue;
         };
-        let (key, model) = read_model(client, &namespace, name).await?;
+        let (key, mut model) = read_model(client, &namespace, name).await?;
         if matches!(model, ModelFacts::Missing) && Collection::of_claim_owner(&key.name).is_some() {
-            continue;
+            model = ModelFacts::Collection;
         }
         let claim = api::call("read the claim", claims.get_opt(&claim_name)).await?;
         let mounted: BTreeSet<_> = slim_pod

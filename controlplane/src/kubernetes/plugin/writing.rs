@@ -78,7 +78,11 @@ impl Cluster {
 
     /// Sets the fields that an upload's flags can change, and no other.
     pub async fn update_model(&self, key: &ModelKey, spec: v1::ModelSpec) -> Result<()> {
-        let fields = json!({ "nodeGroups": spec.node_groups, "hubName": spec.hub_name, "collection": spec.collection });
+        let fields = json!({
+            "nodeGroups": spec.node_groups,
+            "hubName": spec.hub_name,
+            "collection": spec.collection,
+        });
         let given = fields
             .as_object()
             .into_iter()

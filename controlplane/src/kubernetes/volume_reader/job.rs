@@ -58,7 +58,11 @@ impl ReaderJob<'_> {
         } else {
             "CachedModel"
         };
-        let labels = json!({ APP_NAME: PRODUCT, COMPONENT: "volume-reader", "sidecar.istio.io/inject": "false" });
+        let labels = json!({
+            APP_NAME: PRODUCT,
+            COMPONENT: "volume-reader",
+            "sidecar.istio.io/inject": "false",
+        });
         let job = json!({
             "metadata": {
                 "name": job_name(self.model),
@@ -77,7 +81,10 @@ impl ReaderJob<'_> {
                 "ttlSecondsAfterFinished": KEPT_SECONDS,
                 "template": {
                     // A mesh's sidecar would keep the Job from ending.
-                    "metadata": { "labels": labels, "annotations": { "linkerd.io/inject": "disabled" } },
+                    "metadata": {
+                        "labels": labels,
+                        "annotations": { "linkerd.io/inject": "disabled" },
+                    },
                     "spec": self.pod()?,
                 },
             },
@@ -106,7 +113,10 @@ impl ReaderJob<'_> {
             "securityContext": self.security_context(),
             "containers": [self.container()?],
             "volumes": [
-                { "name": "volume", "persistentVolumeClaim": { "claimName": self.volume.claim, "readOnly": true } },
+                { "name": "volume", "persistentVolumeClaim": {
+                    "claimName": self.volume.claim,
+                    "readOnly": true,
+                } },
                 { "name": "trust", "projected": { "sources": [
                     { "serviceAccountToken": { "audience": AUDIENCE, "path": "token" } },
                     { "configMap": { "name": CA } },
@@ -118,16 +128,15 @@ impl ReaderJob<'_> {
     /// A volume that only one node can have is read on the node that has it.
     fn affinity(&self) -> Option<Value> {
         let modes = self.claim.spec.as_ref()?.access_modes.as_ref()?;
-        if modes.iter().any(|mode| mode.ends_with("Many")) {
+        if modes.iter().any(|mode| mode == "ReadWriteMany") {
             return None;
         }
 
         let node = node_of(self.user_pod.as_ref()?)?;
-        let term = json!({ "matchFields": [{ "key": "metadata.name", "operator": "In", "values": [node] }] });
-        let required = json!({ "nodeSelectorTerms": [term] });
-        Some(
-            json!({ "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": required } }),
-        )
+        let is_node = json!({ "key": "metadata.name", "operator": "In", "values": [node] });
+        let required = json!({ "nodeSelectorTerms": [{ "matchFields": [is_node] }] });
+        let affinity = json!({ "requiredDuringSchedulingIgnoredDuringExecution": required });
+        Some(json!({ "nodeAffinity": affinity }))
     }
 
     /// It reads as the pod that uses the volume, since that has probably written the files. It has

@@ -80,7 +80,12 @@ impl VolumeReader {
 
     fn refusal(&self, action: &str, namespace: &str, error: &kube::Error) -> Error {
         // A quota or an admission policy refuses with the same code, in other words.
-        let lacks_role = matches!(error, kube::Error::Api(status) if status.code == 403 && status.message.contains("resource \"jobs\""));
+        let lacks_role = match error {
+            kube::Error::Api(status) => {
+                status.code == 403 && status.message.contains("resource \"jobs\"")
+            }
+            _ => false,
+        };
         if !lacks_role {
             return api::describe(action, error);
         }

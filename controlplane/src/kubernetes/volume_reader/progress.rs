@@ -14,6 +14,8 @@ use crate::kubernetes::cluster::object::{
 
 /// A pod that has not started is reported after this long.
 const START_TIME: SignedDuration = SignedDuration::from_secs(15);
+/// Pulling an image and attaching a volume may take this long.
+const CREATION_TIME: SignedDuration = SignedDuration::from_secs(120);
 /// It is replaced after this long, since the volume may have moved to another node.
 const START_DEADLINE: SignedDuration = SignedDuration::from_secs(600);
 
@@ -57,7 +59,7 @@ pub fn of_job(job: &Job, pod: Option<&Pod>, now: Timestamp) -> Progress {
     let age = job
         .creation_timestamp()
         .map_or(SignedDuration::ZERO, |time| now.duration_since(time.0));
-    let obstacle = why_not_started(pod).filter(|_| !has_started && age >= START_TIME);
+    let obstacle = why_not_started(pod, age).filter(|_| !has_started && age >= START_TIME);
     Progress {
         status: match obstacle {
             Some(cause) => failed(format!(
@@ -73,7 +75,7 @@ fn phase(pod: &Pod) -> Option<&str> {
     pod.status.as_ref()?.phase.as_deref()
 }
 
-fn why_not_started(pod: Option<&Pod>) -> Option<String> {
+fn why_not_started(pod: Option<&Pod>, age: SignedDuration) -> Option<String> {
     let Some(pod) = pod else {
         return Some("Kubernetes refuses its pod, as for a quota or a policy".into());
     };
@@ -94,14 +96,15 @@ fn why_not_started(pod: Option<&Pod>) -> Option<String> {
         .as_ref()?
         .waiting
         .as_ref()?;
-    let reason = waiting
-        .reason
-        .as_deref()
-        .filter(|reason| *reason != "ContainerCreating")?;
-    Some(format!(
-        "{reason}, {}",
-        waiting.message.as_deref().unwrap_or_default()
-    ))
+    match waiting.reason.as_deref()? {
+        "ContainerCreating" => {
+            (age >= CREATION_TIME).then(|| "it still waits for its volume or its image".into())
+        }
+        reason => Some(format!(
+            "{reason}, {}",
+            waiting.message.as_deref().unwrap_or_default()
+        )),
+    }
 }
 
 #[cfg(test)]
@@ -126,7 +129,12 @@ mod tests {
 
     #[test]
     fn a_pod_that_does_not_start_is_reported_and_then_replaced() {
-        let condition = json!({ "type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "in use" });
+        let condition = json!({
+            "type": "PodScheduled",
+            "status": "False",
+            "reason": "Unschedulable",
+            "message": "in use",
+        });
         let pending = json!({ "conditions": [condition] });
         assert_eq!(
             progress(1, json!({}), pending.clone()).0,
@@ -155,5 +163,14 @@ mod tests {
 
         let complete = json!({ "conditions": [{ "type": "Complete", "status": "True" }] });
         assert!(progress(30, complete, Value::Null).2);
+    }
+
+    #[test]
+    fn a_volume_that_does_not_attach_is_reported_in_the_end() {
+        let state = json!({ "waiting": { "reason": "ContainerCreating" } });
+        let creating = json!({ "containerStatuses": [{ "state": state }] });
+        let reason_at = |seconds| progress(seconds, json!({}), creating.clone()).0;
+        assert_eq!(reason_at(60), Reason::ReadingVolume);
+        assert_eq!(reason_at(120), Reason::SourceUnreadable);
     }
 }

@@ -12,40 +12,46 @@ use super::{
     pod::Mount,
     select::ResolvedModel,
 };
-use crate::kubernetes::{api, crds::group::CacheNodeGroup, names::GROUP};
+use crate::kubernetes::{
+    api,
+    controllers::model::collection::name_taken,
+    crds::{
+        group::CacheNodeGroup,
+        model::{CachedModel, ClusterCachedModel},
+    },
+    names::GROUP,
+};
 
-/// The groups to choose from for a pod that has only collections: those in which the first has a
-/// claim, or else all.
-pub async fn groups(
-    client: &Client,
-    namespace: &Name,
-    first: &RequestedModel,
-) -> Result<Vec<Name>> {
+pub async fn all_groups(client: &Client) -> Result<Vec<Name>> {
     let groups = Api::<CacheNodeGroup>::all(client.clone());
     let listed = api::call(
         "list the groups",
         groups.list_metadata(&ListParams::default()),
     )
     .await?;
-    let all: Vec<Name> = listed
+    Ok(listed
         .iter()
         .filter_map(|group| group.name_any().parse().ok())
-        .collect();
+        .collect())
+}
 
-    let mut with_claim = Vec::new();
-    for group in &all {
-        if claim::read(client, namespace, &format!("{}.{group}", first.name))
-            .await?
-            .is_some()
-        {
-            with_claim.push(group.clone());
+/// Moves the groups in which the collection has a claim to the front.
+pub async fn sort_groups(
+    client: &Client,
+    namespace: &Name,
+    collection: &RequestedModel,
+    groups: &mut [Name],
+) -> Result<()> {
+    let mut without_claim = Vec::new();
+    for group in groups.iter() {
+        let name = format!("{}.{group}", collection.name);
+        if claim::read(client, namespace, &name).await?.is_none() {
+            without_claim.push(group.clone());
         }
     }
-    Ok(if with_claim.is_empty() {
-        all
-    } else {
-        with_claim
-    })
+
+    groups.sort_by_key(|group| without_claim.contains(group));
+    Ok(())
 }
 
 pub fn no_group() -> Error {
@@ -61,11 +67,15 @@ pub async fn mount(
     requested: &RequestedModel,
     warnings: &mut Vec<String>,
 ) -> Result<Mount> {
+    check_is_no_model(client, namespace, &requested.name).await?;
     let claim = claim::find_usable(client, namespace, &requested.name, group).await?;
     if claim.object.is_none()
         && let Some(collection) = Collection::of_claim_owner(&requested.name)
     {
-        warnings.push(format!("the collection {collection} may have no member on the group {group} yet, so its folder starts empty"));
+        warnings.push(format!(
+            "the collection {collection} may have no member on the group {group} yet, so its \
+             folder starts empty"
+        ));
     }
 
     Ok(Mount {
@@ -78,11 +88,30 @@ pub async fn mount(
     })
 }
 
+/// A model that has the name of the collection's claims would be mounted in its place.
+async fn check_is_no_model(client: &Client, namespace: &Name, name: &Name) -> Result<()> {
+    let own = Api::<CachedModel>::namespaced(client.clone(), namespace.as_str());
+    let shared = Api::<ClusterCachedModel>::all(client.clone());
+    let action = "read the model";
+    if api::call(action, own.get_metadata_opt(name.as_str()))
+        .await?
+        .is_some()
+        || api::call(action, shared.get_metadata_opt(name.as_str()))
+            .await?
+            .is_some()
+    {
+        return Err(name_taken(name));
+    }
+
+    Ok(())
+}
+
 /// A member has no claim of its own.
 pub fn check_is_no_member(resolved: &ResolvedModel) -> Result<()> {
     match resolved.model.collection() {
         Ok(Some(collection)) => Err(Error::invalid(format!(
-            "{} is a member of the collection {collection}; name that in the annotation {COLLECTIONS}",
+            "{} is a member of the collection {collection}; name that in the annotation \
+             {COLLECTIONS}",
             resolved.model.key.name
         ))),
         _ => Ok(()),

@@ -127,12 +127,14 @@ pub fn narrow(candidates: &mut Vec<Candidate>, pod: &PodSpec) {
     prefer(candidates, |group| group.is_named_by(&terms));
 }
 
-/// Returns `None` if there is no candidate. `model` is the pod's first.
+/// Returns `None` if there is no candidate. `model` is the pod's first, and `order` says why the
+/// first candidate comes first.
 pub async fn choose(
     client: &Client,
     mut candidates: Vec<Candidate>,
     pod: &PodSpec,
     model: &Name,
+    order: &str,
     warnings: &mut Vec<String>,
 ) -> Option<Candidate> {
     let terms = NodeTerm::of_pod(pod);
@@ -157,8 +159,8 @@ pub async fn choose(
         ));
     } else if is_ambiguous && fitting.is_none() {
         warnings.push(format!(
-            "the pod gets the group {name}, which has had {model} the longest; for another, give \
-             it a nodeSelector or the annotation {GROUP}"
+            "the pod gets the group {name}, which {order}; for another, give it a nodeSelector \
+             or the annotation {GROUP}"
         ));
     }
     Some(chosen)

@@ -60,13 +60,18 @@ pub async fn admit(client: &Client, settings: &Settings, request: &Request) -> R
     models
         .iter()
         .try_for_each(collections::check_is_no_member)?;
-    let names = match &annotations.group {
+    let mut names = match &annotations.group {
         _ if !models.is_empty() => group::names(&annotations, &models)?,
         Some(group) => vec![group.clone()],
-        None => collections::groups(client, &request.namespace, first).await?,
+        None => collections::all_groups(client).await?,
     };
+    let mut order = format!("has had {first_model} the longest");
+    if let Some(collection) = annotations.collections.first().filter(|_| names.len() > 1) {
+        collections::sort_groups(client, &request.namespace, collection, &mut names).await?;
+        order = "is the first choice for its collection".into();
+    }
     let candidates = usable_groups(client, &namespace, &names).await?;
-    let chosen = group::choose(client, candidates, &pod, first_model, &mut warnings).await;
+    let chosen = group::choose(client, candidates, &pod, first_model, &order, &mut warnings).await;
     if chosen.is_none() && models.is_empty() && annotations.group.is_none() {
         return Err(collections::no_group());
     }

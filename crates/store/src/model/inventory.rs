@@ -36,8 +36,8 @@ pub struct StoredRevision {
     /// What it takes apart from its blobs.
     pub footprint: Footprint,
     pub last_used: SystemTime,
-    /// Some process holds a `flock` on its folder.
-    pub is_locked: bool,
+    /// Some process holds a `flock` on its folder, or a collection has it as a replaced member.
+    pub is_held: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -138,9 +138,14 @@ impl<'a> Models<'a> {
         for published in self.published()? {
             let id = (published.model.clone(), published.revision.clone());
             let stored = revisions.entry(id).or_insert_with_key(blank);
-            stored.is_locked =
+            stored.is_held =
                 File::open(&published.folder).is_ok_and(|folder| folder.try_lock().is_err());
             stored.published = Some(published);
+        }
+        for id in self.store.replaced_members()? {
+            revisions
+                .entry(id)
+                .and_modify(|stored| stored.is_held = true);
         }
         Ok(Inventory {
             revisions: revisions.into_values().collect(),
@@ -161,7 +166,7 @@ impl<'a> Models<'a> {
             last_used: record
                 .and_then(|found| found.modified())
                 .unwrap_or(UNIX_EPOCH),
-            is_locked: false,
+            is_held: false,
         }
     }
 }

@@ -11,7 +11,7 @@ use modelcache_manifest::{Collection, Name, Result};
 
 use super::{set_link, target_of};
 use crate::{
-    Store,
+    ModelId, Store,
     fs::{self, IoContext},
     layout,
     model::RevisionDir,
@@ -55,6 +55,21 @@ impl Store {
 
         Ok(found)
     }
+
+    /// The replaced members whose files collections still have, each with its revision's name.
+    pub(crate) fn replaced_members(&self) -> Result<Vec<(ModelId, String)>> {
+        let mut found = Vec::new();
+        for id in self.collections()? {
+            let folders = self.collection(&id).replaced()?;
+            found.extend(folders.iter().filter_map(|folder| {
+                let name = folder.file_name()?.to_str()?;
+                let model = ModelId::parse(id.namespace.as_str(), name.split('.').next()?)?;
+                Some((model, revision_in(name).to_owned()))
+            }));
+        }
+
+        Ok(found)
+    }
 }
 
 fn revision_in(target: &str) -> &str {
@@ -65,6 +80,30 @@ impl CollectionDir<'_> {
     /// Creates the folder. It is never replaced, since a running pod would keep the old one.
     pub fn create(&self) -> Result<()> {
         fs::create_folders(&self.path.join(REVISIONS))
+    }
+
+    /// It is beside the folder, where pods do not see it.
+    fn tenant_file(&self) -> PathBuf {
+        let name = self.path.file_name().unwrap_or_default().display();
+        self.path.with_file_name(format!(".{name}.tenant"))
+    }
+
+    /// Records which namespace owns the folder, and empties it if an earlier namespace of the same
+    /// name did.
+    pub fn set_tenant(&self, tenant: &str) -> Result<()> {
+        let earlier: Option<String> = fs::read_json(&self.tenant_file())?;
+        if tenant.is_empty() || earlier.as_deref() == Some(tenant) {
+            return Ok(());
+        }
+
+        if earlier.is_some() {
+            for member in self.targets()?.keys() {
+                self.hide(member)?;
+            }
+            self.remove_replaced(Duration::ZERO)?;
+        }
+        let _activity = self.store.begin()?;
+        self.store.write_json(&self.tenant_file(), &tenant)
     }
 
     fn targets(&self) -> Result<BTreeMap<Name, String>> {
@@ -125,15 +164,18 @@ impl CollectionDir<'_> {
         Ok(())
     }
 
-    /// Removes the folders that were replaced or hidden at least this long ago.
-    pub fn remove_replaced(&self, age: Duration) -> Result<()> {
+    /// The folders that no member's link leads to.
+    fn replaced(&self) -> Result<Vec<PathBuf>> {
         let targets = self.targets()?.into_values();
         let shown: HashSet<_> = targets.map(|target| self.path.join(target)).collect();
-        for folder in fs::entries(&self.path.join(REVISIONS))? {
-            if shown.contains(&folder) {
-                continue;
-            }
+        let mut folders = fs::entries(&self.path.join(REVISIONS))?;
+        folders.retain(|folder| !shown.contains(folder));
+        Ok(folders)
+    }
 
+    /// Removes the folders that were replaced or hidden at least this long ago.
+    pub fn remove_replaced(&self, age: Duration) -> Result<()> {
+        for folder in self.replaced()? {
             let date = folder
                 .metadata()
                 .and_then(|found| found.modified())
@@ -159,6 +201,7 @@ impl CollectionDir<'_> {
         if std::fs::remove_dir(self.path.join(REVISIONS)).is_ok()
             && std::fs::remove_dir(&self.path).is_ok()
         {
+            let _ = std::fs::remove_file(self.tenant_file());
             // The namespace's folder goes with its last collection.
             let _ = self.path.parent().map(std::fs::remove_dir);
         }

@@ -4,7 +4,10 @@ use kube::ResourceExt;
 
 use crate::{
     engine::models::Models,
-    kubernetes::cluster::{slim_pod::SlimPod, usage, view::ClusterView},
+    kubernetes::{
+        cluster::{slim_pod::SlimPod, usage, view::ClusterView},
+        controllers::model::collection,
+    },
 };
 
 /// Returns the seconds from a pod's arrival on its node until the last of its models was there.
@@ -23,6 +26,10 @@ pub fn of_started_pod(before: &SlimPod, models: &Models, view: &ClusterView) -> 
 
     let mut last_ready_at = None;
     for (key, name) in usage::mounted_by(pod, view.cluster) {
+        if collection::of_key(&key, view.cluster).is_some() {
+            continue;
+        }
+
         let pin = models
             .snapshot(&key)?
             .status

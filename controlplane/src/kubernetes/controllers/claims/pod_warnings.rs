@@ -13,7 +13,7 @@ use prometheus_client::metrics::{counter::Counter, gauge::Gauge};
 use super::read_only;
 use crate::kubernetes::{
     cluster::{slim_pod::SlimPod, state::ClusterState, usage},
-    controllers::Work,
+    controllers::{Work, model::collection},
     events,
 };
 
@@ -105,13 +105,14 @@ fn warnings_about(pod: &SlimPod, cluster: &ClusterState) -> Vec<Warning> {
                     .into(),
         });
     }
-    if let Some(name) = usage::unknown_sub_path(pod, cluster) {
+    if let Some((key, name)) = usage::unknown_sub_path(pod, cluster) {
+        let fault = match collection::of_key(&key, cluster) {
+            Some(_) => "is emptied after the member changes; mount the collection with no subPath",
+            None => "is no revision; write current, a revision or a commit",
+        };
         warnings.push(Warning {
             reason: UNKNOWN_SUB_PATH,
-            message: format!(
-                "its subPath {} is no revision; write current, a revision or a commit",
-                quoted(name)
-            ),
+            message: format!("its subPath {} {fault}", quoted(name)),
         });
     }
     warnings

@@ -49,10 +49,9 @@ pub fn of_key(key: &ModelKey, cluster: &ClusterState) -> Option<Collection> {
     (!is_taken && !key.is_cluster_wide()).then_some(collection)
 }
 
-pub fn name_taken(key: &ModelKey) -> Error {
+pub fn name_taken(model: &Name) -> Error {
     Error::invalid(format!(
-        "the model {} has the name of the collection's claims; rename one of them",
-        key.name
+        "the model {model} has the name of the collection's claims; rename one of them"
     ))
 }
 

@@ -199,7 +199,7 @@ impl ModelController {
 
         let mut claims = SharedClaims {
             bound: Vec::new(),
-            error: Some(collection::name_taken(key)),
+            error: Some(collection::name_taken(&key.name)),
         };
         if collection::of_key(key, view.cluster).is_some() {
             let mut placement = collection::placement(key, view.cluster);

@@ -50,7 +50,8 @@ impl Layout {
             tar::Archive::new(File::open(path).map_err(|error| unreadable(path, error))?);
         let no_tar = |error: std::io::Error| {
             let message = format!(
-                "{} is no tar, or is damaged ({}); decompress it if it is compressed, or copy it again",
+                "{} is no tar, or is damaged ({}); decompress it if it is compressed, or copy \
+                 it again",
                 shown(path),
                 quoted(&error.to_string())
             );
