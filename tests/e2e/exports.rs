@@ -299,5 +299,5 @@ fn two_namespaces_models_of_one_source_are_not_imported_into_one() {
     let carried = sandbox.cache().display().to_string();
     server
         .command(&["import", &carried])
-        .fails(1, &["two different revisions of push://tuned"]);
+        .fails(2, &["two different revisions of push://tuned"]);
 }

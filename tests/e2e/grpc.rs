@@ -15,12 +15,14 @@ fn reflection_and_health_cover_what_each_server_offers() {
     let daemon = sandbox.daemon(&control_plane, "a", "g");
     let serve = sandbox.server(&["serve"]);
     let fleet = "modelcache.internal.v1.Fleet";
+    let grants = "modelcache.internal.v1.UploadGrants";
+    let uploads = "modelcache.internal.v1.Uploads";
     let admin = "modelcache.v1.ControlPlane";
     let node = "modelcache.v1.NodeCache";
     for (server, offered) in [
-        (&control_plane, &[fleet, admin][..]),
-        (&daemon, &[node]),
-        (&serve, &[fleet, admin, node]),
+        (&control_plane, &[fleet, grants, admin][..]),
+        (&daemon, &[uploads, node]),
+        (&serve, &[fleet, grants, uploads, admin, node]),
     ] {
         let listed = server.grpcurl(&["list"]).succeeds().stdout;
         assert_eq!(

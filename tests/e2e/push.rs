@@ -132,7 +132,8 @@ fn a_push_outlasts_a_restart_of_the_daemon_and_of_the_control_plane() {
 
 #[test]
 fn a_folder_that_changes_meanwhile_is_refused_and_the_last_revision_stays() {
-    let changes: [(&str, fn(&Sandbox)); 3] = [
+    type Change = fn(&Sandbox);
+    let changes: [(&str, Change); 3] = [
         ("model.safetensors", |sandbox| {
             drop(sandbox.folder_with_model("m", 20 * MIB))
         }),

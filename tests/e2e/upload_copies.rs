@@ -43,7 +43,7 @@ fn it_survives_the_loss_of_any_node_and_says_when_it_is_at_risk_or_lost() {
     daemons.clear();
     let fresh = sandbox.daemon(&control_plane, "fresh", "g");
     let lost = control_plane.await_condition("m", "Ready=False/UploadLost");
-    assert_says(&lost, &["has no origin", "push it again"]);
+    assert_says(&lost, &["no node has", "push it again"]);
     control_plane.wait("m", 1).fails(1, &["push it again"]);
 
     assert_eq!(control_plane.push("m", &[])["revision"], report["revision"]);

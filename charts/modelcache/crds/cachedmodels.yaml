@@ -465,6 +465,8 @@ spec:
         x-kubernetes-validations:
         - message: "the name must be a DNS label: at most 63 characters, and no dot"
           rule: self.metadata.name.size() <= 63 && !self.metadata.name.contains('.')
+        - message: a collection's members are on every node of their groups; drop copies
+          rule: "!has(self.spec.collection) || !has(self.spec.copies)"
     served: true
     storage: true
     subresources:

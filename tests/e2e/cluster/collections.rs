@@ -68,10 +68,14 @@ fn a_running_pod_sees_its_namespaces_adapters_appear_change_and_go() {
     lab.try_out(Pod::new("misled").with_collections("taken"))
         .fails(1, &["rename one of them"]);
     lab.sh("kubectl delete cmodel collection-taken");
-    let new_owner = "cp -a /srv/h100 /srv/moved; modelcache prepare /srv/moved --uid 4321
+
+    let not_given_over = "set -e; cp -a /srv/h100 /srv/moved
+        modelcache prepare /srv/moved --uid 4321
         find /srv/moved/views ! -uid 4321; rm -r /srv/moved";
-    assert_eq!(lab.spawn_on("node1", &format!("set -e; {new_owner}")).finish().succeeds().stdout, "");
-lab.try_out(Pod::new("direct").labelled("sql"))
+    let found = lab.spawn_on("node1", not_given_over).finish().succeeds();
+    assert_eq!(found.stdout, "");
+
+    lab.try_out(Pod::new("direct").labelled("sql"))
         .fails(1, &["modelcache.dev/collections"]);
 
     lab.sh("kubectl delete cmodel sql");
