@@ -310,8 +310,19 @@ impl Lab {
     /// Sends a signal to the first container of a pod, from its node.
     #[track_caller]
     pub fn signal(&self, node: &str, pod: &Value, signal: &str) {
-        let container = text(&pod["status"]["containerStatuses"][0]["containerID"])
-            .trim_start_matches("containerd://");
+        // A container can be at work before its kubelet has reported it.
+        let metadata = &pod["metadata"];
+        let what = format!(
+            "pod {} -n {}",
+            text(&metadata["name"]),
+            text(&metadata["namespace"])
+        );
+        let status = eventually_some("its container is reported to run", || {
+            let status = self.get(&what)["status"]["containerStatuses"][0].clone();
+            status["state"]["running"].is_object().then_some(status)
+        });
+
+        let container = text(&status["containerID"]).trim_start_matches("containerd://");
         self.lab(&[
             "on", node, "ctr", "-n", "k8s.io", "tasks", "kill", "--signal", signal, container,
         ]);
