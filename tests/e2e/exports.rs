@@ -86,10 +86,58 @@ fn an_import_never_answers_for_the_origin_and_a_refresh_returns_to_that() {
         "ControlPlane/AssignModel",
         json!({ "namespace": "forger", "name": "m", "spec": spec, "refresh": true }),
     );
+    let lookup = json!({ "namespace": "forger", "name": "m" });
+    eventually("the origin's revision serves", || {
+        let answer = daemon.lookup(lookup.clone());
+        answer["hit"] == true && answer["revision"] != imported["models"][0]["revision"]
+    });
+    real.assert_in(daemon.hit(lookup));
+}
+
+#[test]
+fn a_failed_refresh_does_not_fall_back_to_another_models_import() {
+    let site = Sandbox::new();
+    site.model("o/m", MIB);
+    let file = export(&site, &["o/m"]);
+    let newer = site.model("o/m", 2 * MIB);
+    let control_plane = site.control_plane();
+    let _daemon = site.daemon(&control_plane, "n", "default");
+    control_plane.cache("m", 1);
     control_plane
-        .command(&["wait", "m", "-n", "forger"])
+        .command(&["import", &file, "--name", "older"])
         .succeeds();
-    real.assert_in(daemon.hit(json!({ "namespace": "forger", "name": "m" })));
+
+    site.origin.set_down(true);
+    let spec = json!({ "source": "o/m", "nodeGroups": ["default"] });
+    control_plane.call(
+        "ControlPlane/AssignModel",
+        json!({ "name": "m", "spec": spec, "refresh": true }),
+    );
+    control_plane.await_condition("m", "Resolved=False/OriginUnavailable");
+    assert_eq!(control_plane.model("m")["status"]["commit"], newer.commit);
+}
+
+#[test]
+fn the_last_import_serves_once_the_spec_names_no_commit() {
+    let connected = Sandbox::new();
+    let site = air_gapped();
+    let server = site.server(&["serve"]);
+    let assign = |revision: &str| {
+        let spec = json!({ "source": "o/m", "nodeGroups": ["default"], "revision": revision });
+        server.assign_spec("m", spec);
+    };
+    let [_, last] = [1, 2].map(|size| {
+        let model = connected.model("o/m", size);
+        connected.pull("o/m");
+        assign(&model.commit);
+        let file = export(&connected, &["o/m"]);
+        server.command(&["import", &file]).succeeds();
+        model
+    });
+
+    assign("");
+    server.wait("m", 1).succeeds();
+    assert_eq!(server.model("m")["status"]["commit"], last.commit);
 }
 
 #[test]

@@ -52,6 +52,21 @@ fn it_survives_the_loss_of_any_node_and_says_when_it_is_at_risk_or_lost() {
 }
 
 #[test]
+fn a_node_with_no_room_for_the_second_copy_ends_a_wait() {
+    let sandbox = Sandbox::new();
+    let control_plane = sandbox.control_plane();
+    let _roomy = sandbox.daemon(&control_plane, "roomy", "default");
+    sandbox.folder_with_model("m", 3 * MIB);
+    control_plane.push("m", &[]);
+    control_plane.wait("m", 1).succeeds();
+
+    let _tight = sandbox.daemon_with(&control_plane, "tight", &["--limit", "1Mi"]);
+    control_plane
+        .wait("m", 2)
+        .fails(1, &["only roomy has", "the limit of"]);
+}
+
+#[test]
 fn neither_gc_nor_a_full_cache_takes_it_or_the_revision_before() {
     let sandbox = Sandbox::new();
     let control_plane = sandbox.control_plane();
@@ -76,7 +91,7 @@ fn neither_gc_nor_a_full_cache_takes_it_or_the_revision_before() {
 }
 
 #[test]
-fn a_former_group_keeps_it_until_the_new_one_has_it() {
+fn a_former_group_keeps_it_until_two_nodes_of_the_new_one_have_it() {
     let sandbox = Sandbox::new();
     let mut control_plane = sandbox.control_plane();
     let old = sandbox.daemon(&control_plane, "old", "old");
@@ -87,14 +102,17 @@ fn a_former_group_keeps_it_until_the_new_one_has_it() {
     control_plane.assign("m", "push://m", "new");
     control_plane.process.kill();
     control_plane.start_again();
-    control_plane.await_connected(1);
+    let first = sandbox.daemon(&control_plane, "first", "new");
+    model.assert_in(first.await_revision(&report));
+    control_plane.await_connected(2);
+    control_plane.wait("m", 1).succeeds();
     eventually("gc has run", || {
         control_plane.command(&["gc"]).code == Some(0)
     });
     model.assert_in(&folder);
 
-    let new = sandbox.daemon(&control_plane, "new", "new");
-    model.assert_in(new.await_revision(&report));
+    let second = sandbox.daemon(&control_plane, "second", "new");
+    model.assert_in(second.await_revision(&report));
     eventually("the old node has let go", || {
         old.lookup(json!({ "name": "m" }))["reason"] == "NotAssigned"
     });

@@ -113,7 +113,7 @@ impl Sources {
             };
             return Ok(Some(Resolution::new(model, revision, Vec::new())));
         }
-        if request.source.is_sent_by_a_caller() {
+        if !uploads::may_take_an_import(model, request, &entry.snapshot().status.rollout) {
             return Ok(None);
         }
 

@@ -52,6 +52,7 @@ pub fn apply_resolution(rollout: &Rollout, resolution: Resolution) -> Rollout {
     // A return to an earlier upload by `spec.revision` does not make that the last one.
     let last_upload = match (revision.is_uploaded, &resolution.version) {
         (true, None) => Some(pin),
+        (true, Some(_)) if rollout.revision(pin).is_none() => Some(pin),
         (true, Some(_)) => rollout.last_upload.or(Some(pin)),
         (false, None) => None,
         (false, Some(_)) => rollout.last_upload,

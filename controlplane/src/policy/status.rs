@@ -349,11 +349,17 @@ impl<'a> Assessment<'a> {
                 .all_revisions()
                 .find_map(|revision| node_failure(revision, &members, facts))
         };
-        // A lack of copies is graver than the failure that has caused it, so it names both.
+        // A lack of copies is named with the failure that has caused it. If that needs a person, it
+        // keeps its reason, by which `wait` knows to give up.
         let failure = self.fetch_error.clone().or_else(of_any_revision);
         let risk = uploads::risk(&facts.rollout, facts.members).map(|risk| match &failure {
             Some(cause) if risk.reason == Reason::SingleCopy => {
-                Error::new(risk.reason, format!("{risk}. Also, {cause}"))
+                let reason = if cause.reason.is_transient() {
+                    risk.reason
+                } else {
+                    cause.reason
+                };
+                Error::new(reason, format!("{risk}. Also, {cause}"))
             }
             _ => risk,
         });

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use modelcache_manifest::{
-    Digest, Error, ModelKey, Name, NodeName, PinId, Reason, Result, Revision, Source,
+    Digest, Error, Match, ModelKey, Name, NodeName, PinId, Reason, Request, Result, Revision,
+    Source,
 };
 
 use super::{condition::name_some, member::Member, placement::Placement};
@@ -113,10 +114,8 @@ pub fn keeping_groups(
         return BTreeSet::new();
     }
 
-    let wanted = members.iter().filter(|member| member.is_wanted).count();
-    let enough = wanted.clamp(1, SAFE_COPIES);
-    let is_safe =
-        live_uploads(rollout).all(|revision| holders_with(revision, members).count() >= enough);
+    let is_safe = live_uploads(rollout)
+        .all(|revision| holders_with(revision, members).count() >= SAFE_COPIES);
     let groups = placement.groups.keys();
     groups
         .filter(|group| !is_safe || !placement.former_groups.contains(group))
@@ -204,6 +203,18 @@ pub fn risk(rollout: &Rollout, members: &[Member]) -> Option<Error> {
         );
         Some(Error::new(Reason::SingleCopy, message))
     })
+}
+
+/// Whether another model's import may answer for this one. A model that has its source from the
+/// origin takes none unless its spec names a revision, since the import may be older.
+pub fn may_take_an_import(model: &Model, request: &Request, rollout: &Rollout) -> bool {
+    let is_from_origin = |target: &Revision| {
+        !target.is_uploaded
+            && request.matches(&target.identity, target.commit.as_deref()) == Match::Exact
+    };
+    let names_a_revision = matches!(model.spec.wanted_version(), Ok(Some(_)));
+    !request.source.is_sent_by_a_caller()
+        && (names_a_revision || !rollout.target().is_some_and(is_from_origin))
 }
 
 /// Refuses a revision that the model would not serve.

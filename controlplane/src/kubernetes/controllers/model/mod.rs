@@ -232,7 +232,10 @@ impl ModelController {
         if let Some(claims) = self.collections.get(&key) {
             claims.show_in(member);
         }
-        work.next_keys.push(Key::Model(key));
+        // If a model has taken the name, it could be this member, and would be planned for ever.
+        if collection::of_key(&key, view.cluster).is_some() {
+            work.next_keys.push(Key::Model(key));
+        }
     }
 
     fn plan_claims(
