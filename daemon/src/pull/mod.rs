@@ -81,7 +81,7 @@ impl Pull<'_> {
         let origin = Arc::new(SentFiles::new(pin.clone(), LocalSender::new(packed.files)));
         let revision = Revision::new(self.request, &pin);
         let record = self
-            .download_from(origin, &model, &pin, revision, Some(&offer.seal), &[])
+            .download(origin, &model, &pin, revision, Some(&offer.seal), &[])
             .await?;
 
         let finish = move |store: &Store| {
@@ -108,6 +108,7 @@ impl Pull<'_> {
             ));
         }
         let download = self.download(
+            self.origin_of(&pin),
             model,
             &pin,
             record.revision.clone(),
@@ -205,6 +206,7 @@ impl Pull<'_> {
             // A revision that may be misread still has its layers stored. They are unpacked again.
             _ => {
                 self.download(
+                    self.origin_of(&pin),
                     &self.model(),
                     &pin,
                     Revision::new(&request, &pin),
@@ -226,24 +228,15 @@ impl Pull<'_> {
         })
     }
 
-    async fn download(
-        &self,
-        model: &ModelId,
-        pin: &Pin,
-        revision: Revision,
-        seal: Option<&Seal>,
-        warnings: &[Warning],
-    ) -> Result<Record> {
-        let origin = Arc::new(DirectOrigin {
+    fn origin_of(&self, pin: &Pin) -> Arc<DirectOrigin> {
+        Arc::new(DirectOrigin {
             origin: pin.origin().clone(),
             files: self.cache.origins.files(pin, self.credentials),
             take_from: self.take_from.clone(),
-        });
-        self.download_from(origin, model, pin, revision, seal, warnings)
-            .await
+        })
     }
 
-    async fn download_from(
+    async fn download(
         &self,
         origin: Arc<dyn OriginSource>,
         model: &ModelId,
