@@ -37,6 +37,7 @@ mod grpc;
 mod harness;
 mod hub;
 mod identity;
+mod layers;
 mod limits;
 #[cfg(target_os = "linux")]
 mod liveness;
