@@ -169,3 +169,33 @@ fn a_copy_is_repaired_on_a_disk_that_has_no_room_for_a_second() {
     });
     model.assert_in(serve.ensure(json!({ "name": "m" })));
 }
+
+#[test]
+fn a_full_disk_takes_no_pushed_revision_and_refuses_the_next_push() {
+    let sandbox = Sandbox::new();
+    sandbox.model("o/spare", MIB);
+    let disk = Disk::new(&sandbox, "32m");
+    let serve = serve_on(&sandbox, &disk, &["--evict", "--keep-free", "4Mi"]);
+    serve.cache("spare", 1);
+    let pushed = [2, 3].map(|mebibytes| {
+        let model = sandbox.folder_with_model("m", mebibytes * MIB);
+        (model, serve.await_revision(&serve.push("m", &[])))
+    });
+    let spare_folder = make_evictable(&serve, "spare");
+
+    let filler = disk.fill();
+    let next = sandbox.folder_with_model("m", 4 * MIB);
+    serve
+        .command(&["push", "m", "--name", "m"])
+        .fails(1, &["free some space"]);
+    eventually("the daemon has evicted what it can", || {
+        !spare_folder.exists()
+    });
+    serve.command(&["gc"]).succeeds();
+    for (model, folder) in &pushed {
+        model.assert_in(folder);
+    }
+
+    fs::remove_file(filler).unwrap();
+    next.assert_in(serve.await_revision(&serve.push("m", &[])));
+}

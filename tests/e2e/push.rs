@@ -49,7 +49,8 @@ fn a_folder_reaches_every_node_and_a_second_push_sends_only_what_changed() {
         control_plane.model("m")["status"]["revision"],
         second["revision"]
     );
-    let folder = late.hit(json!({ "source": "push://m" }));
+    let folder = late.await_revision(&second);
+    assert_eq!(late.hit(json!({ "source": "push://m" })), folder);
     assert_eq!(
         fs::read_to_string(Path::new(&folder).join("notes.txt")).unwrap(),
         "tuned"
@@ -251,6 +252,18 @@ fn a_wrong_destination_is_explained() {
         json!({ "name": "v", "spec": spec }),
         &["needs Kubernetes", "push"],
     );
+}
+
+#[test]
+fn a_push_gives_up_on_a_daemon_that_it_cannot_reach() {
+    let sandbox = Sandbox::new();
+    let control_plane = sandbox.control_plane();
+    let _daemon = sandbox.daemon_with(&control_plane, "n", &["--advertise", "127.0.0.1:1"]);
+    sandbox.folder_with_model("m", MIB);
+
+    control_plane
+        .command(&["push", "m", "--name", "m"])
+        .fails(1, &["trying again", "the daemon of n", "127.0.0.1:1"]);
 }
 
 #[test]

@@ -153,3 +153,22 @@ async fn a_grant_opens_once_and_only_for_its_model() {
         refusal
     );
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_import_voids_the_grants_before_it() {
+    let connected = Sandbox::new();
+    let server = connected.server(&["serve"]);
+    connected.folder_with_model("m", MIB);
+    server.await_revision(&server.push("m", &[]));
+    let export = connected.path("m.tar");
+    connected.run(&["export", "m", "--to", &export]).succeeds();
+
+    let site = Sandbox::new();
+    let server = site.server(&["serve"]);
+    server.await_connected(1);
+    let earlier = grant(&server, "default").await;
+    server.command(&["import", &export]).succeeds();
+
+    let (_, outcome) = offer_without_the_bytes(&server, earlier, &Content::new([0; 9])).await;
+    assert_says(&outcome, &["out of date"]);
+}

@@ -69,7 +69,7 @@ fn a_running_pod_sees_its_namespaces_adapters_appear_change_and_go() {
         .fails(1, &["rename one of them"]);
     lab.sh("kubectl delete cmodel collection-taken");
 
-    let not_given_over = "set -e; cp -a /srv/h100 /srv/moved
+    let not_given_over = "set -e; mkdir /srv/moved; cp -a /srv/h100/{format,views} /srv/moved
         modelcache prepare /srv/moved --uid 4321
         find /srv/moved/views ! -uid 4321; rm -r /srv/moved";
     let found = lab.spawn_on("node1", not_given_over).finish().succeeds();
@@ -86,6 +86,25 @@ fn a_running_pod_sees_its_namespaces_adapters_appear_change_and_go() {
     });
     let folder = on_disk("node1", "/srv/h100/views/collections/default/adapters");
     eventually("and so have the files", || files_in(&folder).is_empty());
+}
+
+#[test]
+fn a_pod_with_only_a_collection_gets_a_group_that_has_a_member() {
+    let lab = turn();
+    lab.group("lora", &["node2"], json!({}));
+    let url = lab.sandbox.origin.put("chat.json", &Content::new("{}"));
+    let spec = json!({ "source": url, "nodeGroups": ["lora"], "collection": "chats" });
+    lab.try_resource("CachedModel", "chat", spec).succeeds();
+    lab.await_condition("cmodel chat", "Ready=True/Cached");
+    eventually("it has its claim", || {
+        !lab.get("pvc collection-chats.lora").is_null()
+    });
+
+    let pod = Pod::new("server").with_collections("chats");
+    assert_says(
+        &lab.try_out(pod).succeeds().stdout,
+        &["collection-chats.lora"],
+    );
 }
 
 #[test]

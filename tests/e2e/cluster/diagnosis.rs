@@ -95,7 +95,11 @@ fn a_wait_has_its_cause_its_slowest_node_and_its_metrics() {
     );
 
     lab.assert_reads("waiting", MOUNT, &model);
-    lab.create(Pod::new("prompt").labelled("slow"));
+    lab.create(
+        Pod::new("prompt")
+            .labelled("slow")
+            .with_collections("unawaited"),
+    );
     eventually("each pod is counted once", || {
         ["hit", "miss"].map(waits) == before.map(|count| count + 1.0)
     });

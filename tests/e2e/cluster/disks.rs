@@ -171,3 +171,43 @@ fn on_the_kubelets_disk_spare_files_go_while_downloads_still_have_room() {
     eventually("its files are evicted", || !spare.exists());
     assert!(assigned.exists());
 }
+
+#[test]
+fn a_full_disk_takes_no_pushed_revision_and_refuses_the_next_push() {
+    let lab = turn();
+    let _disk = mount_disk(&lab, "node2", "/srv/small");
+    let storage = json!({ "local": { "path": "/srv/small/cache" } });
+    group_at(&lab, "small", &["node2"], storage);
+    lab.cache("spare", MIB + 212, &["small"]);
+    lab.await_condition("cmodel spare", "Ready=True/Cached");
+    let push = || lab.plugin("push kept --name kept --group small -o json");
+    let pushed = [213, 214].map(|more| {
+        let model = lab.sandbox.folder_with_model("kept", 3 * MIB + more);
+        let report = push().succeeds().json();
+        lab.await_revision("kept", text(&report["revision"]));
+        (model, report)
+    });
+    lab.sh("kubectl delete cmodel spare");
+
+    let on_node = |script: &str| {
+        let script = format!("cd /srv/small/cache/models/default; {script}");
+        lab.spawn_on("node2", &script).finish()
+    };
+    on_node("cat /dev/zero > /srv/small/filler").fails(1, &["No space left"]);
+    lab.sandbox.folder_with_model("kept", 3 * MIB + 215);
+    push().fails(1, &["free some space"]);
+    eventually("the daemon has evicted what it can", || {
+        on_node("test -e spare").code == Some(1)
+    });
+    lab.plugin("gc").succeeds();
+
+    for (model, report) in &pushed {
+        let hashed = on_node(&format!(
+            "sha256sum kept/{}/*.safetensors",
+            text(&report["revision"])
+        ));
+        assert_says(&hashed.stdout, &[model.weights.sha256()]);
+    }
+    lab.create(Pod::new("server").labelled("kept"));
+    lab.assert_reads("server", "/mnt/models/kept", &pushed[1].0);
+}

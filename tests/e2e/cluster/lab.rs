@@ -299,7 +299,7 @@ impl Lab {
         let install = format!("mkdir -p plugins; ln -sf {BINARY} plugins/kubectl-modelcache");
         self.spawn_on(
             "head",
-            &format!("{install}; PATH=$PWD/plugins:$PATH kubectl modelcache {args}"),
+            &format!("{install}; PATH=$PWD/plugins:$PATH exec kubectl modelcache {args}"),
         )
     }
 

@@ -18,6 +18,7 @@ mod disks;
 mod endings;
 mod engines;
 mod eviction;
+mod exports;
 mod failover;
 mod install;
 mod isolation;

@@ -1,18 +1,13 @@
-//! Pushes, exports and imports, on a cluster.
+//! Pushes, on a cluster.
 
-use std::fs;
+use nix::sys::signal::Signal;
 
 use super::{
     lab::*,
     pod::Pod,
     self_service::{AS_TENANT, become_admin_of},
-    sources::site,
 };
 use crate::harness::*;
-
-const FIND_BY_HUB_NAME: &str = r#"
-    cd "$(python -c "import huggingface_hub as hub; print(hub.snapshot_download('$NAME'))")"
-    pwd; sha256sum model.safetensors"#;
 
 #[test]
 fn a_pushed_model_reaches_every_node_rolls_and_outlasts_its_nodes() {
@@ -67,6 +62,60 @@ fn a_pushed_model_reaches_every_node_rolls_and_outlasts_its_nodes() {
         &lab.await_condition("cmodel tuned", "Ready=False/UploadLost"),
         &["push it again"],
     );
+}
+
+#[test]
+fn an_interrupted_push_resumes_and_a_folder_that_is_unsafe_or_changes_is_refused() {
+    const PUSH: &str = "push slow --name slow --group slow -o json";
+    let lab = turn();
+    lab.group(
+        "slow",
+        &["node2"],
+        json!({ "bandwidth": { "origin": "4Mi" } }),
+    );
+    lab.await_condition("cng slow", "Ready=True/Running");
+    let begin_push = || {
+        let push = lab.spawn_plugin(PUSH);
+        eventually("some pieces have arrived", || {
+            resumable_bytes(on_disk("node2", "/srv/slow")) >= 8 * MIB as u64
+        });
+        push
+    };
+    let served = current("node2", "slow", "slow");
+
+    let model = lab.sandbox.folder_with_model("slow", 48 * MIB + 207);
+    let mut push = begin_push();
+    push.logged(" of 48.0 MiB, ");
+    push.kill();
+    lab.await_condition("cmodel slow", "Stalled=True/AwaitingUpload");
+    assert!(!served.exists());
+
+    let report = lab.plugin(PUSH).succeeds().json();
+    assert!(
+        report["sentBytes"].as_u64() < Some(41 * MIB as u64),
+        "{report}"
+    );
+    lab.await_condition("cmodel slow", "Ready=True/Cached");
+
+    for (command, cause) in [
+        ("ln -s ../values.json", "leaves the folder"),
+        ("mkfifo", "no regular file"),
+    ] {
+        lab.sh(&format!("{command} slow/bad"));
+        lab.plugin(PUSH).fails(1, &["slow/bad", cause]);
+        lab.sh("rm slow/bad");
+    }
+
+    lab.sandbox.folder_with_model("slow", 48 * MIB + 208);
+    let mut push = begin_push();
+    push.signal(Signal::SIGSTOP);
+    lab.sandbox.folder_with_model("slow", MIB);
+    push.signal(Signal::SIGCONT);
+    push.finish().fails(1, &["has changed meanwhile"]);
+
+    let status = &lab.get("cmodel slow")["status"];
+    assert_eq!(status["targetRevision"], report["revision"]);
+    model.assert_in(served);
 }
 
 #[test]
@@ -142,119 +191,4 @@ fn only_whoever_may_write_the_model_uploads_and_a_digest_gives_nothing() {
             .json()["sentBytes"],
         7
     );
-}
-
-#[test]
-fn an_export_makes_the_same_manifests_ready_with_no_origin_and_pods_find_hub_names() {
-    let lab = turn();
-    let model = lab.cache("carried", 3 * MIB + 203, &["h100"]);
-    lab.await_condition("cmodel carried", "Ready=True/Cached");
-    let daemon = lab.daemon_pod("node1");
-    lab.sh(&documented("export from a node")
-        .replace("DAEMON_POD", text(&daemon["metadata"]["name"]))
-        .replace("qwen3", "carried")
-        .replace("team-a", "default"));
-    lab.sh("kubectl delete cmodel carried");
-    lab.sandbox.origin.set_down(true);
-
-    lab.group("gapped", &["node2"], json!({}));
-    lab.namespace("outsider");
-    let spec = json!({ "source": "hf://lab/carried", "nodeGroups": ["gapped"] });
-    for namespace in ["default", "outsider"] {
-        lab.cache_in(namespace, "carried", spec.clone());
-    }
-    lab.await_condition("cng gapped", "Ready=True/Running");
-    let mut damaged = fs::read(lab.sandbox.path("carried.tar")).unwrap();
-    damaged[2 * MIB] ^= 1;
-    lab.sandbox.write("damaged.tar", damaged);
-    lab.plugin("import damaged.tar")
-        .fails(1, &["does not have the SHA-256"]);
-    lab.plugin("import carried.tar").succeeds();
-    lab.await_condition("cmodel carried", "Ready=True/Cached");
-    assert_eq!(lab.get("cmodel carried")["status"]["commit"], model.commit);
-
-    let minio = site(&lab).minio(&[]);
-    let mirrored = Content::noise(204, MIB);
-    minio.upload(&[("m/model.safetensors", &mirrored)]);
-    let keys: String = minio
-        .access()
-        .iter()
-        .map(|(name, value)| format!(" --from-literal {name}={value}"))
-        .collect();
-    lab.sh(&format!("kubectl create secret generic mirror{keys}"));
-    let _forget = lab.afterwards("kubectl delete secret mirror");
-    let spec = json!({
-        "source": minio.uri("m"),
-        "nodeGroups": ["gapped"],
-        "secretRef": { "name": "mirror" },
-        "hubName": "acme/mirrored",
-    });
-    lab.try_resource("CachedModel", "mirrored", spec).succeeds();
-
-    lab.create(
-        Pod::new("server")
-            .labelled("carried,mirrored")
-            .with_tools(&lab),
-    );
-    lab.await_running("server");
-    let find = |name: &str| {
-        lab.exec("server", &format!("NAME={name}\n{FIND_BY_HUB_NAME}"))
-            .succeeds()
-            .stdout
-    };
-    assert_says(
-        &find("lab/carried"),
-        &[&model.commit, model.weights.sha256()],
-    );
-    assert_says(&find("acme/mirrored"), &[mirrored.sha256()]);
-    lab.await_condition(
-        "cmodel carried -n outsider",
-        "Resolved=False/OriginUnavailable",
-    );
-
-    let shared =
-        json!({ "source": "hf://lab/carried", "nodeGroups": ["gapped"], "namespaceSelector": {} });
-    lab.try_resource("ClusterCachedModel", "base", shared)
-        .succeeds();
-    lab.plugin("import carried.tar -n _cluster").succeeds();
-    lab.await_condition("ccmodel base", "Ready=True/Cached");
-}
-
-#[test]
-fn a_node_adopts_the_hub_cache_that_it_had_before() {
-    let lab = turn();
-    let model = lab.sandbox.model("lab/adopted", 3 * MIB + 205);
-    let script =
-        "HF_HUB_CACHE=/srv/huggingface/hub hf download lab/adopted; chmod -R a+rX /srv/huggingface";
-    lab.spawn_on("node1", script).finish().succeeds();
-    let sent = lab.sandbox.origin.bytes_sent_of(WEIGHTS);
-
-    let job = documented("adopt a cache")
-        .replace("gpu-node-1", "node1")
-        .replace("MODELCACHE_IMAGE", "lab.local/modelcache:1")
-        .replace("Qwen/Qwen3-8B", "lab/adopted")
-        .replace("https://huggingface.co", &lab.sandbox.origin.endpoint())
-        .replace("/mnt/nvme/modelcache", "/srv/h100")
-        .replace("/mnt/nvme/huggingface", "/srv/huggingface");
-    lab.sh(&format!(
-        "kubectl apply -f {}",
-        lab.sandbox.write("adopt.yaml", job)
-    ));
-    let _delete = lab.afterwards("kubectl delete -f adopt.yaml");
-    lab.sh("kubectl wait -f adopt.yaml --for condition=Complete --timeout 200s");
-
-    lab.try_resource(
-        "CachedModel",
-        "adopted",
-        json!({ "source": "hf://lab/adopted", "nodeGroups": ["h100"] }),
-    )
-    .succeeds();
-    lab.await_condition("cmodel adopted", "Ready=True/Cached");
-    lab.plugin("gc --pulled").succeeds();
-    assert_eq!(
-        files_in(&on_disk("node1", "/srv/h100/models/_pulled")),
-        [""; 0]
-    );
-    model.assert_in(current("node1", "h100", "adopted"));
-    assert_eq!(lab.sandbox.origin.bytes_sent_of(WEIGHTS), sent);
 }
