@@ -42,7 +42,7 @@ pub fn offer(folder: &Folder) -> Result<Offer> {
         for results in vec![results; Effort::all_cores().threads] {
             let (queue, hashing) = (&queue, &hashing);
             scope.spawn(move || {
-                let mut piece = Vec::new();
+                let mut buffers = Default::default();
                 for (path, file) in std::iter::from_fn(|| queue.lock().unwrap().next()) {
                     let sealed = |sha256| SealedFile {
                         path: path.clone(),
@@ -50,7 +50,7 @@ pub fn offer(folder: &Folder) -> Result<Offer> {
                         sha256,
                     };
                     if results
-                        .send(hashing.digest(file, &mut piece).map(sealed))
+                        .send(hashing.digest(file, &mut buffers).map(sealed))
                         .is_err()
                     {
                         return;
@@ -83,17 +83,29 @@ pub fn offer(folder: &Folder) -> Result<Offer> {
 }
 
 impl Hashing {
-    fn digest(&self, file: &LocalFile, piece: &mut Vec<u8>) -> Result<Digest> {
+    /// Another thread reads the next piece while this one hashes.
+    fn digest(&self, file: &LocalFile, [piece, next]: &mut [Vec<u8>; 2]) -> Result<Digest> {
         let mut reader = file.reader(0..file.size())?;
-        let mut hasher = FileHasher::default();
-        while !self.has_failed.load(Relaxed) {
-            reader.fill(piece, PIECE_BYTES as u64)?;
-            self.bytes_done.fetch_add(piece.len() as u64, Relaxed);
-            if hasher.add(piece).is_none() {
-                return Ok(hasher.finish().sha256);
+        let mut read = |buffer: &mut Vec<u8>| {
+            if self.has_failed.load(Relaxed) {
+                return Err(Error::stopped());
             }
-        }
+            reader.fill(buffer, PIECE_BYTES as u64)?;
+            self.bytes_done.fetch_add(buffer.len() as u64, Relaxed);
+            Ok(())
+        };
 
-        Err(Error::stopped())
+        let mut hasher = FileHasher::default();
+        read(piece)?;
+        while piece.len() == PIECE_BYTES {
+            std::thread::scope(|scope| {
+                let reading = scope.spawn(|| read(next));
+                hasher.add(piece);
+                reading.join().expect("reading does not panic")
+            })?;
+            std::mem::swap(piece, next);
+        }
+        hasher.add(piece);
+        Ok(hasher.finish().sha256)
     }
 }
