@@ -108,6 +108,26 @@ fn a_pod_with_only_a_collection_gets_a_group_that_has_a_member() {
 }
 
 #[test]
+fn a_member_with_the_name_of_its_collections_claims_says_so_until_it_goes() {
+    let lab = turn();
+    let url = lab.sandbox.origin.put("own.json", &Content::new("{}"));
+    let spec = json!({ "source": url, "nodeGroups": ["h100"], "collection": "own" });
+    for name in ["collection-own", "other"] {
+        lab.try_resource("CachedModel", name, spec.clone())
+            .succeeds();
+        eventually("it names the cause", || {
+            let status = lab.get(&format!("cmodel {name}"))["status"].to_string();
+            status.contains("rename one of them")
+        });
+    }
+
+    lab.sh("kubectl delete cmodel collection-own");
+    eventually("the other member has the claim", || {
+        lab.get("cmodel other")["status"]["claims"] == json!(["collection-own.h100"])
+    });
+}
+
+#[test]
 fn a_new_namespace_of_the_same_name_inherits_no_member() {
     let lab = turn();
     lab.namespace("heir");
