@@ -23,6 +23,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .build_transport(false)
         .btree_map(".")
         .bytes(".modelcache.internal.v1.UploadRequest")
+        .bytes(".modelcache.internal.v1.RestoreResponse")
         .codec_path("crate::codec::SmallBuffers")
         .extern_path(".modelcache.v1", "crate::v1")
         .compile_fds(protox::compile([INTERNAL], ["."])?)?;

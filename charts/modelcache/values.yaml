@@ -146,11 +146,19 @@ webhook:
   # and EKS's usual security groups leave 10250 open. 7071 means one port for all.
   port: 10250
   # The image of the init container that waits for the models. If empty, the one that the group's daemons run.
+  # A compile cache takes its program from this image too, or else from the chart's.
   image: ""
   # Added to labelled pods, such as [{name: registry}]. Each Secret must be in those pods' namespaces.
   imagePullSecrets: []
   # The init container's requests and limits. If empty, the CPU and memory of the pod's largest container.
   resources: {}
+
+# For pods that have the annotation modelcache.dev/compile-cache. They need the webhook.
+compileCaches:
+  # An archive is dropped once no pod has had its key for this long, such as 36h or 14d. The most is 365d.
+  keepUnused: 14d
+  # Beyond this many, a namespace loses the archives that it has used least recently.
+  maxPerNamespace: 32
 
 networkPolicy:
   # Allows our pods the traffic that they need, and no other, in the release's and the init namespace. The four lists
@@ -159,7 +167,7 @@ networkPolicy:
   # Who may call the control plane, besides our own pods: Prometheus and admins' tools. Unless apiServer covers it, add
   # where the API server's calls come from. On GKE and AKS that can be the konnectivity agents in kube-system.
   controlPlaneCallers: []
-  # Who may call the daemons, besides each other: Prometheus, and pods that look models up.
+  # Who may call the daemons, besides each other: Prometheus, and pods that look models up or have a compile cache.
   daemonCallers: []
   # The API server's own addresses and ports, not its Service's. See `kubectl get endpointslice kubernetes -n default`.
   apiServer: []

@@ -12,6 +12,7 @@
 //! | Building stores, listeners and clients from flags | `wiring` |
 //! | Running each command | `commands/` |
 //! | Sending files to a fleet or a cluster | `upload/` |
+//! | Filling and saving a pod's compile cache | `kernels/` |
 //! | Reports on stdout; logs and progress on stderr | `console`, `logging`, `meter` |
 //!
 //! # Signals and exit statuses
@@ -26,6 +27,7 @@
 mod args;
 mod commands;
 mod console;
+mod kernels;
 mod logging;
 mod meter;
 mod upload;
@@ -124,6 +126,9 @@ async fn run(command: Command, output: Output) -> Result<ExitCode> {
             }
         }
         Command::AwaitMounts(args) => commands::await_mounts::run(args, stop_on_signal()?).await?,
+        Command::InstallTools { folder } => kernels::install::run(&folder)?,
+        Command::RestoreKernels(args) => kernels::restore::run(args).await,
+        Command::SaveKernels(args) => kernels::save::run(args).await?,
         Command::ApplyCrds => kubernetes::apply_definitions().await?,
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -84,6 +84,11 @@ impl ClusterArgs {
             init_namespace: self.init_namespace.to_string(),
             daemon: kubernetes::DaemonDefaults::parse(&self.daemon_defaults),
             webhook: kubernetes::WebhookSettings::parse(&self.webhook_settings)?,
+            compile_caches: kubernetes::CompileCacheSettings {
+                image: self.compile_cache_image.clone(),
+                keep_unused: self.keep_unused_compile_caches,
+                max_per_namespace: self.max_compile_caches,
+            },
             cluster_domain: self.cluster_domain.clone(),
             instance_identity_for: self.instance_identity_for.clone(),
             hub_endpoint: env::var("HF_ENDPOINT").ok(),

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use modelcache_manifest::{InUse, ModelKey, Name, NodeName, Result};
-use modelcache_proto::fleet::GetPassportResponse;
+use modelcache_proto::fleet::{
+    AdviseRequest, AdviseResponse, Finding, GetPassportResponse, PodRef,
+};
 use tonic::metadata::MetadataMap;
 
 use crate::{
@@ -22,6 +24,19 @@ pub enum Operation<'a> {
     ListNodes,
     /// Anything that has daemons work on their disks, or call other servers.
     Maintain,
+}
+
+/// Answers the pods that have a compile cache. `node` is that of the daemon which asks for one.
+#[async_trait::async_trait]
+pub trait CompileCaches: Send + Sync {
+    async fn find(&self, node: &NodeName, pod: &PodRef) -> Result<Finding>;
+
+    async fn advise(
+        &self,
+        node: &NodeName,
+        pod: &PodRef,
+        request: &AdviseRequest,
+    ) -> Result<AdviseResponse>;
 }
 
 #[async_trait::async_trait]
@@ -62,6 +77,11 @@ pub trait Authority: Send + Sync {
     /// Reads what a node's pods mount, as of the start of the call or later. It is `None` for a
     /// backend without pods.
     async fn read_in_use(&self, _: &NodeName) -> Option<Result<InUse>> {
+        None
+    }
+
+    /// It is `None` for a backend without pods.
+    fn compile_caches(&self) -> Option<&dyn CompileCaches> {
         None
     }
 

@@ -44,11 +44,55 @@ impl PodWaits {
     }
 }
 
+pub struct CompileCacheCounts {
+    starts: Labelled<Counter>,
+    drops: Labelled<Counter>,
+}
+
+impl Default for CompileCacheCounts {
+    fn default() -> Self {
+        let starts = Labelled::default();
+        for result in ["hit", "miss", "failed"] {
+            drop(starts.get_or_create(&vec![("result", result.into())]));
+        }
+        Self {
+            starts,
+            drops: Labelled::default(),
+        }
+    }
+}
+
+impl CompileCacheCounts {
+    pub fn count_start(&self, result: &str) {
+        self.starts
+            .get_or_create(&vec![("result", result.into())])
+            .inc();
+    }
+
+    pub fn count_drop(&self, reason: String) {
+        self.drops.get_or_create(&vec![("reason", reason)]).inc();
+    }
+
+    fn register(&self, registry: &mut Registry) {
+        registry.register(
+            "compile_cache_starts",
+            "Pods that have started with a compile cache, by what they found",
+            self.starts.clone(),
+        );
+        registry.register(
+            "compile_cache_drops",
+            "Compile caches that the control plane has dropped",
+            self.drops.clone(),
+        );
+    }
+}
+
 #[derive(Default)]
 pub struct Metrics {
     collections: Counter,
     pub writable_mounts: Gauge,
     pub pod_waits: PodWaits,
+    pub compile_caches: CompileCacheCounts,
     deletions: Labelled<Counter>,
     /// It is set once this instance leads.
     engine: OnceLock<Arc<Engine>>,
@@ -129,6 +173,7 @@ impl Metrics {
                 "From a pod's arrival on its node until its models were there",
                 self.pod_waits.0.clone(),
             );
+            self.compile_caches.register(&mut registry);
             register_namespaces(&mut registry, engine);
             register_models(&mut registry, engine);
             register_nodes(&mut registry, engine);
@@ -142,7 +187,14 @@ impl Metrics {
 }
 
 fn register_models(registry: &mut Registry, engine: &Engine) {
-    let models = engine.models.snapshots();
+    let snapshots = engine.models.snapshots().into_iter();
+    let (compile_caches, models): (Vec<_>, Vec<_>) =
+        snapshots.partition(|snapshot| snapshot.model.key.is_compile_cache());
+    registry.register(
+        "compile_caches",
+        "Compile caches that exist",
+        gauge(compile_caches.len() as i64),
+    );
     let conditions = Labelled::<Gauge>::default();
     for condition in models.iter().flat_map(|model| &model.status.conditions) {
         if condition.is_true {

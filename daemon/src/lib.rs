@@ -63,6 +63,7 @@ mod mend;
 mod metrics;
 mod node;
 pub mod offline;
+mod processor;
 mod pull;
 mod replicas;
 mod scrub;

@@ -23,6 +23,7 @@ use crate::{
     },
     gc::{quota::Quota, run::Evictor, unpublish::Unpublisher},
     mend::Mender,
+    processor,
     replicas::{
         download::Downloader, model_dir, progress_file, reconcile::Reconciler, set::Replicas,
         writer_run::WriterHost,
@@ -239,6 +240,7 @@ impl Node {
                 zone: settings.zone,
                 defers_access: true,
                 takes_removals: true,
+                processor: processor::describe(),
             },
         };
         tasks.spawn_until_shutdown(stream.stay_connected());
@@ -384,6 +386,7 @@ fn wire_services(
     let handler = Arc::new(handler);
     Services::default()
         .grpc(api::grpc::server(handler.clone()))
+        .grpc(api::compile_caches::server(handler.clone()))
         .grpc(upload::call::server(
             receiver,
             base.control.clone(),

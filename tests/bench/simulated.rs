@@ -117,6 +117,7 @@ impl SimulatedDaemon {
     async fn send_reports(&self, requests: mpsc::Sender<ConnectRequest>) {
         // Only the first request of a stream has the hello.
         let mut hello = Some(fleet::Hello {
+            processor: String::new(),
             node: self.node_name.clone(),
             group: self.group.clone(),
             instance: "1".into(),

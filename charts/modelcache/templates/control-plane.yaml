@@ -60,6 +60,14 @@ spec:
             - {name: MODELCACHE_CLUSTER_DOMAIN, value: {{ .Values.clusterDomain | default "cluster.local" | quote }}}
             - name: MODELCACHE_WEBHOOK_SETTINGS
               value: {{ include "modelcache.webhookSettings" . | replace "$" "$$" | quote }}
+            - name: MODELCACHE_COMPILE_CACHE_IMAGE
+              value: {{ .Values.webhook.image | default (include "modelcache.image" .) | quote }}
+            {{- with (.Values.compileCaches).keepUnused }}
+            - {name: MODELCACHE_KEEP_UNUSED_COMPILE_CACHES, value: {{ . | quote }}}
+            {{- end }}
+            {{- with (.Values.compileCaches).maxPerNamespace }}
+            - {name: MODELCACHE_MAX_COMPILE_CACHES, value: {{ int . | quote }}}
+            {{- end }}
             {{- if ne $webhookPort "7071" }}
             - {name: MODELCACHE_WEBHOOK_LISTEN, value: ":{{ $webhookPort }}"}
             {{- end }}

@@ -32,10 +32,16 @@ rules:
     resources: [cachedmodels]
     verbs: [get, list, watch, create, update, delete]
   - apiGroups: [modelcache.dev]
-    resources: [cachenodes, formercaches, modelcatalogs]
+    resources: [cachenodes, compilecaches, formercaches, modelcatalogs]
     verbs: [list, watch, create, patch, delete]
   - apiGroups: [modelcache.dev]
-    resources: [cachenodegroups/status, cachedmodels/status, clustercachedmodels/status, cachenodes/status, formercaches/status]
+    resources:
+      - cachedmodels/status
+      - cachenodegroups/status
+      - cachenodes/status
+      - clustercachedmodels/status
+      - compilecaches/status
+      - formercaches/status
     verbs: [patch]
   - apiGroups: [""]
     resources: [namespaces]

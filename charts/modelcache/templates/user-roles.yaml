@@ -11,12 +11,16 @@ metadata:
     {{- end }}
 rules:
   - apiGroups: [modelcache.dev]
-    resources: [cachedmodels, clustercachedmodels, cachenodegroups, cachenodes, formercaches, modelcatalogs]
+    resources: [cachedmodels, clustercachedmodels, cachenodegroups, cachenodes, compilecaches, formercaches, modelcatalogs]
     verbs: [get, list, watch]
   {{- if ne $role "view" }}
   # Never groups: whoever writes one chooses a host path and an image that runs as root.
   - apiGroups: [modelcache.dev]
     resources: [cachedmodels]
     verbs: [create, update, patch, delete, deletecollection]
+  # Only the control plane writes one, since its key says who gets the archive.
+  - apiGroups: [modelcache.dev]
+    resources: [compilecaches]
+    verbs: [delete, deletecollection]
   {{- end }}
 {{- end }}

@@ -27,6 +27,22 @@ webhooks:
     sideEffects: None
     timeoutSeconds: 10
     admissionReviewVersions: [v1]
+  # It comes second, since it builds on the container that waits for the models.
+  - name: compile-cache.modelcache.dev
+    clientConfig:
+      service: {name: modelcache, namespace: {{ .Release.Namespace | quote }}, port: 443, path: /compile-cache}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE], scope: Namespaced}
+    matchConditions:
+      - name: outside-the-init-namespace
+        expression: request.namespace != {{ .Values.initNamespace.name | toJson }}
+      - name: asks-for-a-compile-cache
+        expression: "'modelcache.dev/compile-cache' in object.metadata.?annotations.orValue({})"
+    # Without it, a pod only starts more slowly.
+    failurePolicy: Ignore
+    sideEffects: None
+    timeoutSeconds: 3
+    admissionReviewVersions: [v1]
 ---
 # Sets readOnly for a pod that omits it, so that the policy in read-only.yaml admits the pod. It also sends a
 # new pod from a claim that is being deleted to its substitute, so it sees read-only volumes too.

@@ -4,6 +4,7 @@
 //! The doc comments on commands and on fields are the text of `--help`.
 
 mod admin;
+mod kernels;
 mod shared;
 mod uploads;
 
@@ -19,7 +20,7 @@ use clap::{
 };
 use modelcache_manifest::{Amount, Name, NodeName};
 
-pub use self::{admin::*, shared::*, uploads::*};
+pub use self::{admin::*, kernels::*, shared::*, uploads::*};
 
 /// The default address of a daemon, and of `serve`.
 pub const NODE_ADDRESS: &str = "127.0.0.1:7070";
@@ -110,7 +111,7 @@ pub enum Command {
     Doctor(DoctorArgs),
     /// After a control plane's state was lost or restored, drop the copies that it does not know
     AcceptState(AcceptStateArgs),
-    /// Say whether a pod found its models on its node, how long it waited, and what caused a miss
+    /// Say whether a pod found its models and its kernels, how long it waited, and what caused a miss
     Why(WhyArgs),
     /// Convert KServe's LocalModel manifests to modelcache's, and say what is not carried over
     Convert(ConvertArgs),
@@ -137,6 +138,15 @@ pub enum Command {
     /// Wait until a pod's models are complete; the init container that the webhook adds runs this
     #[command(hide = true)]
     AwaitMounts(AwaitMountsArgs),
+    /// Copy this program into a pod that has a compile cache; its first init container runs this
+    #[command(hide = true)]
+    InstallTools { folder: PathBuf },
+    /// Fill a pod's compile cache; an init container that the webhook adds runs this
+    #[command(hide = true)]
+    RestoreKernels(RestoreKernelsArgs),
+    /// Upload a pod's compile cache; a container that the webhook adds runs this
+    #[command(hide = true)]
+    SaveKernels(SaveKernelsArgs),
     /// Wait until the daemons work with the chart's new values; the chart's hook runs this
     #[command(hide = true)]
     AwaitDaemons(ClusterArgs),
@@ -254,6 +264,15 @@ pub struct ClusterArgs {
     /// The chart's settings for the container that the webhook adds
     #[arg(long, default_value = "{}", value_name = "JSON")]
     pub webhook_settings: String,
+    /// The image from which pods that have a compile cache get this program
+    #[arg(long, default_value = "modelcache", value_name = "IMAGE")]
+    pub compile_cache_image: String,
+    /// How long a compile cache stays after a pod last had its key
+    #[arg(long, default_value = "14d", value_parser = parse_duration, value_name = "TIME")]
+    pub keep_unused_compile_caches: Duration,
+    /// How many compile caches one namespace keeps
+    #[arg(long, default_value_t = 32, value_name = "N")]
+    pub max_compile_caches: usize,
     /// The cluster's DNS domain, for the names in certificates
     #[arg(long, default_value = "cluster.local", value_name = "DOMAIN")]
     pub cluster_domain: String,
@@ -317,6 +336,9 @@ pub struct AwaitMountsArgs {
     /// Write to this file which models were not here at first
     #[arg(long, value_name = "FILE")]
     pub report_to: Option<PathBuf>,
+    /// Also do what install-tools does
+    #[arg(long, value_name = "DIR")]
+    pub install_tools: Option<PathBuf>,
 }
 
 #[derive(Args)]

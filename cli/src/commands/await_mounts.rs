@@ -18,7 +18,7 @@ use modelcache_manifest::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::args::AwaitMountsArgs;
+use crate::{args::AwaitMountsArgs, kernels};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const LOG_INTERVAL: Duration = Duration::from_secs(5);
@@ -44,6 +44,10 @@ impl LoggedProgress {
 }
 
 pub async fn run(args: AwaitMountsArgs, stop: CancellationToken) -> Result<()> {
+    if let Some(folder) = &args.install_tools {
+        kernels::install::run(folder)?;
+    }
+
     let mut mounts = Vec::new();
     let mut report = WaitReport::default();
     for mount in &args.mounts {

@@ -1,6 +1,6 @@
 //! Runs `import`, which takes an export into a cache folder, a fleet or a namespace.
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 use modelcache_daemon::{Pull, carry};
 use modelcache_manifest::{Error, ModelKey, Original, Reason, Request, Result};
@@ -155,7 +155,7 @@ async fn import_into_fleet(
         let upload = Upload {
             model: &model,
             offer: &packed.exported.offer,
-            files: &packed.files,
+            content: Arc::new(packed.files.clone()),
             check_unchanged: &|| Ok(()),
         };
         let uploaded = upload.run(destination).await?;

@@ -2,13 +2,15 @@
 
 use std::process::ExitCode;
 
-use modelcache_controlplane::kubernetes::plugin::{CatalogGroup, Cluster, FormerCacheSpec};
+use modelcache_controlplane::kubernetes::plugin::{
+    CatalogGroup, Cluster, FormerCacheSpec, ListedCompileCache,
+};
 use modelcache_daemon::offline;
 use modelcache_manifest::{Error, Name, Result, human};
 use modelcache_proto::v1::{
     ListModelsRequest, ListRequest, ListResponse, ListStorageRequest, ListStorageResponse, Model,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{
     report::{REPLICA_HEADER, describe_source, exit_code, or_dash, replica_row},
@@ -35,12 +37,14 @@ const MODEL_HEADER: [&str; 9] = [
 
 pub async fn run(args: LsArgs, output: Output) -> Result<ExitCode> {
     let mut former_caches = Vec::new();
+    let mut compile_caches = Vec::new();
     if args.daemon.is_none() && args.target.is_kubernetes() {
         let cluster = args.target.kube.connect().await?;
         if args.groups || !cluster.is_operator().await? {
             report_namespace(&cluster, &args, output).await?;
             return Ok(ExitCode::SUCCESS);
         }
+        compile_caches = cluster.compile_caches(args.namespace.as_deref()).await?;
         former_caches = cluster.former_caches().await?;
         former_caches.retain(|cache| {
             args.target
@@ -63,8 +67,10 @@ pub async fn run(args: LsArgs, output: Output) -> Result<ExitCode> {
     if !former_caches.is_empty() {
         report["formerCaches"] = json!(former_caches);
     }
+    add_compile_caches(&mut report, &compile_caches);
     output.report(&report, || {
         print_replicas(&nodes);
+        print_compile_caches(&compile_caches);
         console::print("");
         print_space(&nodes);
         print_former_caches(&former_caches);
@@ -85,8 +91,12 @@ async fn report_namespace(cluster: &Cluster, args: &LsArgs, output: Output) -> R
         });
     } else {
         let models = cluster.models_of(namespace.as_str()).await?;
-        output.report(&json!({ "models": models }), || {
-            console::table(MODEL_HEADER, models.iter().map(model_row))
+        let compile_caches = cluster.compile_caches(Some(namespace.as_str())).await?;
+        let mut report = json!({ "models": models });
+        add_compile_caches(&mut report, &compile_caches);
+        output.report(&report, || {
+            console::table(MODEL_HEADER, models.iter().map(model_row));
+            print_compile_caches(&compile_caches);
         });
     }
     Ok(())
@@ -109,6 +119,42 @@ fn group_row(group: &CatalogGroup) -> [String; 3] {
         nodes,
         or_dash(&Vec::from_iter(taints).join(",")),
     ]
+}
+
+fn add_compile_caches(report: &mut Value, caches: &[ListedCompileCache]) {
+    if !caches.is_empty() {
+        report["compileCaches"] = json!(caches);
+    }
+}
+
+fn print_compile_caches(caches: &[ListedCompileCache]) {
+    if caches.is_empty() {
+        return;
+    }
+    let header = [
+        "NAMESPACE",
+        "COMPILE CACHE",
+        "ACCOUNT",
+        "IMAGE",
+        "MODELS",
+        "SIZE",
+        "NODES",
+        "LAST USED",
+    ];
+    let row = |cache: &ListedCompileCache| {
+        [
+            cache.namespace.clone(),
+            cache.name.clone(),
+            cache.key.service_account.clone(),
+            cache.image.clone(),
+            or_dash(&cache.key.models),
+            or_dash(&cache.size_bytes.map(human).unwrap_or_default()),
+            or_dash(&cache.nodes),
+            cache.last_used.clone(),
+        ]
+    };
+    console::print("");
+    console::table(header, caches.iter().map(row));
 }
 
 fn print_former_caches(caches: &[FormerCacheSpec]) {

@@ -1,7 +1,7 @@
 //! Runs `push`, which sends a folder as a model's next revision, and `read-volume`, which does the
 //! same in the Job of a `pvc://` source.
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 use modelcache_manifest::{Error, ModelKey, Reason, Result, Selection, Source};
 use modelcache_origin::local::Folder;
@@ -85,7 +85,7 @@ async fn send(
     let upload = Upload {
         model,
         offer: &block_in_place(|| hash::offer(folder))?,
-        files: &Vec::from_iter(folder.files.values().cloned()),
+        content: Arc::new(Vec::from_iter(folder.files.values().cloned())),
         check_unchanged: &|| folder.check_unchanged(),
     };
 

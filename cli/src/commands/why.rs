@@ -1,10 +1,9 @@
-//! Runs `why`, which says whether a pod found its models on its node, and why not.
+//! Runs `why`, which says whether a pod found its models and its kernels, and why not.
 
 use std::{process::ExitCode, time::Duration};
 
-use modelcache_controlplane::kubernetes::plugin::{Explanation, Outcome};
+use modelcache_controlplane::kubernetes::plugin::{CompileExplanation, Explanation, Outcome};
 use modelcache_manifest::{Error, NodeName, Result, quoted};
-use serde_json::json;
 
 use super::report::{exit_code, or_dash};
 use crate::{
@@ -19,15 +18,22 @@ pub async fn run(args: WhyArgs, output: Output) -> Result<ExitCode> {
         Some(namespace) => namespace.as_str(),
         None => cluster.namespace(),
     };
-    let models = cluster.explain(namespace, pod_name.as_str()).await?;
+    let pod = cluster.explain(namespace, pod_name.as_str()).await?;
 
-    output.report(&json!({ "models": models }), || {
+    output.report(&pod, || {
         let header = ["MODEL", "REVISION", "NODE", "RESULT", "WAITED", "CAUSE"];
-        console::table(header, models.iter().map(row));
+        console::table(
+            header,
+            pod.models
+                .iter()
+                .map(row)
+                .chain(pod.compile_cache.iter().map(compile_row)),
+        );
     });
-    let has_failure = models
-        .iter()
-        .any(|model| matches!(model.result, Outcome::Miss | Outcome::Blocked));
+    let of_models = pod.models.iter().map(|model| model.result);
+    let has_failure = of_models
+        .chain(pod.compile_cache.map(|cache| cache.result))
+        .any(|result| matches!(result, Outcome::Miss | Outcome::Blocked));
     Ok(exit_code(!has_failure))
 }
 
@@ -44,6 +50,18 @@ fn parse_pod_name(text: &str) -> Result<NodeName> {
             quoted(text)
         ))
     })
+}
+
+fn compile_row(explanation: &CompileExplanation) -> [String; 6] {
+    let waited = Duration::from_millis(explanation.waited_milliseconds);
+    [
+        "(compile cache)".into(),
+        or_dash(""),
+        or_dash(""),
+        format!("{:?}", explanation.result),
+        humantime::format_duration(waited).to_string(),
+        explanation.cause.clone(),
+    ]
 }
 
 fn row(explanation: &Explanation) -> [String; 6] {

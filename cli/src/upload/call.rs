@@ -9,7 +9,6 @@ use std::{
 };
 
 use modelcache_manifest::{Error, Reason, Result};
-use modelcache_origin::local::LocalFile;
 use modelcache_proto::{
     chunks,
     fleet::{
@@ -23,7 +22,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
-use super::{Tally, Upload};
+use super::{Content, Tally, Upload};
 use crate::{commands::rpc, meter::Meter};
 
 /// How many chunks are read ahead of the connection.
@@ -32,7 +31,7 @@ const READ_AHEAD: usize = 4;
 /// What the daemon has asked for, in the order in which it must be answered.
 enum Task {
     Offer(Arc<[u8]>),
-    Range(LocalFile, FileRange),
+    Range(Arc<dyn Content>, FileRange),
     Confirm,
 }
 
@@ -79,8 +78,6 @@ async fn follow(
 ) -> Result<String> {
     let mut meter = Meter::new(upload.model.name.as_str());
     let total = upload.offer.seal.bytes();
-    let broken =
-        |what: &str| Error::new(Reason::ControlPlaneUnavailable, format!("{daemon} {what}"));
 
     while let Some(response) = responses
         .message()
@@ -88,14 +85,7 @@ async fn follow(
         .map_err(|status| daemon.error(status))?
     {
         let task = match response.step {
-            Some(Asked::Send(range)) => {
-                let file = upload.files.get(range.file as usize);
-                Task::Range(
-                    file.ok_or_else(|| broken("asks for a file that was not offered"))?
-                        .clone(),
-                    range,
-                )
-            }
+            Some(Asked::Send(range)) => Task::Range(upload.content.clone(), range),
             Some(Asked::Confirm(_)) => {
                 tokio::task::block_in_place(upload.check_unchanged)?;
                 Task::Confirm
@@ -110,7 +100,8 @@ async fn follow(
         let _ = tasks.send(task);
     }
 
-    Err(broken("has hung up"))
+    let message = format!("{daemon} has hung up");
+    Err(Error::new(Reason::ControlPlaneUnavailable, message))
 }
 
 /// It returns only if a file cannot be read. If the call ends, the daemon's answer says why.
@@ -133,16 +124,14 @@ async fn answer(
                 Task::Confirm => {
                     send(Step::Confirm(true));
                 }
-                Task::Range(file, range) => {
-                    let mut reader = file.reader(range.start..range.end)?;
-                    while let Some(chunk) = reader.next_chunk()? {
-                        let length = chunk.len() as u64;
-                        if !send(Step::Data(chunk)) {
-                            return Ok(());
-                        }
+                Task::Range(content, range) => content.send(&range, &mut |chunk| {
+                    let length = chunk.len() as u64;
+                    let is_sent = send(Step::Data(chunk));
+                    if is_sent {
                         sent.fetch_add(length, Relaxed);
                     }
-                }
+                    is_sent
+                })?,
             }
         }
         Ok::<_, Error>(())

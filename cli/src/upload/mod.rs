@@ -1,16 +1,21 @@
 //! Sends an offer's files to a fleet or a cluster.
 //!
-//! [`destination`] writes the model and gets a grant from the control plane. `call` then streams
+//! [`destination`] writes the model and gets a grant from the control plane. [`call`] then streams
 //! the files to the daemon that the grant names. [`hash`] makes the offer of a folder.
 
-mod call;
+pub mod call;
 pub mod destination;
 pub mod hash;
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use modelcache_manifest::{ModelKey, Offer, Reason, Result, human};
+use bytes::Bytes;
+use modelcache_manifest::{Error, ModelKey, Offer, Reason, Result, human};
 use modelcache_origin::{backoff, local::LocalFile};
+use modelcache_proto::fleet::FileRange;
 use serde::Serialize;
 
 use self::destination::Destination;
@@ -20,16 +25,38 @@ const RETRY_FOR: Duration = Duration::from_secs(60);
 
 /// What the attempts of an upload have achieved.
 #[derive(Default)]
-struct Tally {
+pub struct Tally {
     has_reached_daemon: bool,
     sent_bytes: u64,
+}
+
+/// The bytes of an offer's files.
+pub trait Content: Send + Sync {
+    /// Passes the range to `send` in chunks, until that returns false. It blocks.
+    fn send(&self, range: &FileRange, send: &mut dyn FnMut(Bytes) -> bool) -> Result<()>;
+}
+
+/// The files are in the offer's order.
+impl Content for Vec<LocalFile> {
+    fn send(&self, range: &FileRange, send: &mut dyn FnMut(Bytes) -> bool) -> Result<()> {
+        let file = self.get(range.file as usize).ok_or_else(|| {
+            let message = "the daemon asks for a file that was not offered";
+            Error::new(Reason::ControlPlaneUnavailable, message)
+        })?;
+        let mut reader = file.reader(range.start..range.end)?;
+        while let Some(chunk) = reader.next_chunk()? {
+            if !send(chunk) {
+                break;
+            }
+        }
+        Ok(())
+    }
 }
 
 pub struct Upload<'a> {
     pub model: &'a ModelKey,
     pub offer: &'a Offer,
-    /// They are in the offer's order.
-    pub files: &'a [LocalFile],
+    pub content: Arc<dyn Content>,
     /// It is called before the revision is published, and may block.
     pub check_unchanged: &'a dyn Fn() -> Result<()>,
 }

@@ -220,8 +220,7 @@ impl Manifests {
         let Accepted { request, pin } = snapshot.accept(offer)?;
         let mut warnings = Vec::from_iter(weights::duplicate_formats(&pin));
         warnings.extend(
-            pin.archives()
-                .is_none()
+            (pin.archives().is_none() && !snapshot.model.key.is_compile_cache())
                 .then(|| weights::lone_archive(&pin))
                 .flatten(),
         );

@@ -45,6 +45,8 @@ pub struct Greeting {
     pub zone: String,
     /// The daemon asks for credentials only when it reads the origin. Release 0.1.0 always asks.
     pub defers_access: bool,
+    /// It is empty for a daemon that knows no compile caches.
+    pub processor: String,
 }
 
 #[derive(Clone)]
@@ -299,6 +301,7 @@ impl Nodes {
         node.hang_up.cancel();
         node.hang_up = hang_up.clone();
         node.silent_since = None;
+        let takes_compile_caches = !greeting.processor.is_empty();
         node.greeting = greeting;
         node.admin_ops = Some(admin_ops);
         node.apply_report(report, false);
@@ -310,6 +313,7 @@ impl Nodes {
             nodes: self.clone(),
             node: name.clone(),
             group,
+            takes_compile_caches,
             hang_up,
         })
     }
@@ -326,6 +330,8 @@ pub struct Session {
     nodes: Arc<Nodes>,
     pub node: NodeName,
     pub group: Name,
+    /// Release 0.1.0 cannot parse the key of a compile cache.
+    pub takes_compile_caches: bool,
     pub hang_up: CancellationToken,
 }
 

@@ -9,7 +9,7 @@ use std::{
 };
 
 use modelcache_manifest::{
-    Digest, Error, NodeName, Offer, Pin, Reason, Request, Result, Revision, Scope,
+    Digest, Error, NodeName, Offer, Pin, Reason, Request, Result, Revision, Scope, compile_cache,
 };
 
 use super::{
@@ -87,13 +87,22 @@ pub fn new_secret() -> String {
 }
 
 impl ModelSnapshot {
+    /// A compile cache has a scope of its own, so that another ServiceAccount of its namespace
+    /// cannot get the archive by offering its digest.
     pub fn upload_scope(&self) -> Scope {
-        Scope::new(self.model.key.namespace.as_str(), &self.placement.tenant)
+        let key = &self.model.key;
+        if key.is_compile_cache() {
+            return Scope::new(&key.to_string(), &self.model.uid);
+        }
+        Scope::new(key.namespace.as_str(), &self.placement.tenant)
     }
 
     pub(super) fn accept(&self, offer: &Offer) -> Result<Accepted> {
         let request = self.upload_request()?;
         offer.check_against(&request)?;
+        if self.model.key.is_compile_cache() {
+            compile_cache::check_offer(offer)?;
+        }
         let pin = offer.pin(self.upload_scope(), &request.identity())?;
         uploads::check_would_serve(&self.model, &Revision::new(&request, &pin))?;
         Ok(Accepted { request, pin })
@@ -105,6 +114,11 @@ impl ModelSnapshot {
             return Err(Error::invalid(
                 "a writer makes its files; drop the writer, or give another --name",
             ));
+        }
+
+        if self.model.key.is_compile_cache() && self.status.rollout.target().is_some() {
+            let message = "another pod has uploaded its archive first";
+            return Err(Error::new(Reason::SourceChanged, message));
         }
 
         self.model.spec.request()

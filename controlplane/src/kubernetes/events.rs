@@ -69,10 +69,14 @@ fn event_for(condition: &Condition, all: &[Condition]) -> Event {
     } else {
         EventType::Normal
     };
+    event(type_, &condition.reason, &condition.message)
+}
+
+pub fn event(type_: EventType, reason: &str, note: &str) -> Event {
     Event {
         type_,
-        reason: condition.reason.clone(),
-        note: Some(condition.message.clone()),
+        reason: reason.into(),
+        note: Some(note.into()),
         action: "Reconcile".into(),
         secondary: None,
     }
@@ -96,19 +100,24 @@ pub async fn publish(client: &Client, object: &ObjectReference, events: &[Event]
 }
 
 /// Like [`publish`], but does nothing if the object has the event of this `id` already, as it may
-/// from an earlier leader.
-pub async fn publish_once(client: Client, object: ObjectReference, event: Event, id: String) {
+/// from an earlier leader. It returns false in that case.
+pub async fn publish_once(
+    client: Client,
+    object: ObjectReference,
+    event: Event,
+    id: String,
+) -> bool {
     let api =
         Api::<EventObject>::namespaced(client, object.namespace.as_deref().unwrap_or("default"));
     let hash = Digest::of_fields([&id, object.uid.as_deref().unwrap_or_default()]);
     let mut event = event_object(&object, &event);
     event.metadata.name = Some(format!("{PRODUCT}.{}", hash.prefix(24)));
     match with_timeout(api.create(&PostParams::default(), &event)).await {
-        Err(error) if status_code(&error) != Some(409) => {
-            tracing::warn!("{}", describe("record an event", &error));
-        }
-        _ => {}
+        Err(error) if status_code(&error) == Some(409) => return false,
+        Err(error) => tracing::warn!("{}", describe("record an event", &error)),
+        Ok(_) => {}
     }
+    true
 }
 
 fn event_object(regarding: &ObjectReference, event: &Event) -> EventObject {

@@ -12,6 +12,7 @@
 //! | `crds` | The custom resources |
 //! | `storage`, `credentials`, `auth` | What the engine and the gRPC services need of a backend |
 //! | `volume_reader` | The Jobs that upload `pvc://` sources |
+//! | `compile_cache` | Which archive of kernels a pod gets, and which pod may upload one |
 //! | `write_proof` | How a caller with no token shows that it may write a model |
 //! | `certs` | The certificate authority |
 //! | `leader_proxy` | Passes a follower's calls on to the leader |
@@ -29,6 +30,7 @@ mod apply;
 mod auth;
 mod certs;
 mod cluster;
+mod compile_cache;
 mod controllers;
 mod crds;
 mod credentials;
@@ -55,7 +57,7 @@ mod write_proof;
 
 pub use self::{
     server::{PodIdentity, run},
-    settings::{DaemonDefaults, Settings, WebhookSettings},
+    settings::{CompileCacheSettings, DaemonDefaults, Settings, WebhookSettings},
     uninstall::uninstall,
     upgrade::{apply_definitions, await_daemons},
 };

@@ -22,6 +22,8 @@ pub const PURGED: &str = "modelcache.dev/purged";
 pub const BACKUP_EXCLUDES: &str = "backup.velero.io/backup-volumes-excludes";
 /// How many substitutes a model's claim can have. The chart's `read-only.yaml` has the same limit.
 const SUBSTITUTES: u8 = 8;
+/// An annotation on a CompileCache. It has the time at which a pod last had its key.
+pub const LAST_USED: &str = "modelcache.dev/last-used";
 pub const WAIT_CONTAINER: &str = "modelcache-wait";
 pub const APP_NAME: &str = "app.kubernetes.io/name";
 /// Kubernetes puts this label on a Job's pods.
@@ -48,6 +50,18 @@ pub mod component {
     pub const PREPARE: &str = "prepare";
     pub const PURGE: &str = "purge";
     pub const WRITER: &str = "writer";
+}
+
+/// What a pod that has a compile cache is given.
+pub mod compile_cache {
+    /// The annotation by which a pod asks for one. The webhook adds a label of the same name.
+    pub const ANNOTATION: &str = "modelcache.dev/compile-cache";
+    pub const INSTALL_CONTAINER: &str = "modelcache-tools";
+    pub const RESTORE_CONTAINER: &str = "modelcache-restore";
+    pub const SAVE_CONTAINER: &str = "modelcache-save";
+    pub const FOLDER_VOLUME: &str = "modelcache-compile";
+    pub const TOOLS_VOLUME: &str = "modelcache-tools";
+    pub const TOKEN_VOLUME: &str = "modelcache-token";
 }
 
 pub const NODE_SERVICE: &str = "modelcache-node";

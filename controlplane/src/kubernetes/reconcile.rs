@@ -22,6 +22,7 @@ use super::{
         view::ClusterView,
         watches::{Changed, Watches},
     },
+    compile_cache::table::Table,
     controllers::{
         Controllers,
         claims::pod_waits,
@@ -113,10 +114,18 @@ impl Reconciler {
         engine: Arc<Engine>,
         certs: watch::Receiver<Option<Arc<Certificates>>>,
         metrics: Arc<Metrics>,
+        compile_caches: Arc<Table>,
     ) -> Self {
         let applier = Arc::new(Applier::new(client.clone(), metrics.clone()));
         Self {
-            controllers: Controllers::new(client, &settings, &engine, &applier, &metrics),
+            controllers: Controllers::new(
+                client,
+                &settings,
+                &engine,
+                &applier,
+                &metrics,
+                compile_caches,
+            ),
             queues: Queues {
                 nodes: Queue::new(NODES_AT_ONCE),
                 others: Queue::new(OTHERS_AT_ONCE),
@@ -153,6 +162,11 @@ impl Reconciler {
         }
         for model in view.cluster.model_keys() {
             self.controllers.plan(&Key::Model(model), &view);
+        }
+        // The pods come before the compile caches, which would otherwise count as unused.
+        let pods = view.cluster.compile_pods.iter().map(keys::of_compile_pod);
+        for key in pods.chain(keys::of_all_compile_caches(view.cluster)) {
+            self.controllers.plan(&key, &view);
         }
         self.queues.add_all(keys::all(view.cluster));
     }
@@ -214,14 +228,16 @@ impl Reconciler {
         }
     }
 
-    /// Of all that the engine decides, only a writer's run needs objects in the cluster.
+    /// Of all that the engine decides, only a writer's run and a compile cache's fate concern
+    /// objects in the cluster.
     fn take_models(&mut self, models: impl IntoIterator<Item = ModelKey>) {
-        let has_writer = |key: &ModelKey| {
+        let concerns_objects = |key: &ModelKey| {
             let snapshot = self.engine.models.snapshot(key);
-            snapshot.is_some_and(|snapshot| snapshot.model.spec.writer.is_some())
+            key.is_compile_cache()
+                || snapshot.is_some_and(|snapshot| snapshot.model.spec.writer.is_some())
         };
         self.queues
-            .add_all(models.into_iter().filter(has_writer).map(Key::Model));
+            .add_all(models.into_iter().filter(concerns_objects).map(Key::Model));
     }
 
     fn take_certificates(&mut self) {

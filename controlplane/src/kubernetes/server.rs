@@ -15,6 +15,7 @@ use super::{
     auth::ClusterAuthority,
     certs::{self, Certificates},
     cluster::watches::Watches,
+    compile_cache::{advisor::Advisor, table::Table},
     leader_proxy::{self, LeaderConnections, Upstream},
     lease::Election,
     names,
@@ -76,6 +77,7 @@ pub async fn run(
         .http(webhook::routes(
             instance.client.clone(),
             instance.settings.clone(),
+            certs.clone(),
         ))
         .http(instance.metrics.routes());
     let serving = join_all(listeners.into_iter().map(|listener| {
@@ -124,6 +126,7 @@ impl Instance {
         } = self;
         let storage = ClusterStorage::new(client.clone(), settings);
         let engine = Engine::new(term.epoch, Arc::new(storage), origins, running.clone());
+        let compile_caches = Arc::<Table>::default();
         let mut reconciler = Reconciler::new(
             client,
             settings.clone(),
@@ -131,12 +134,15 @@ impl Instance {
             engine.clone(),
             certs.clone(),
             metrics.clone(),
+            compile_caches.clone(),
         );
         let leading = async {
             reconciler.load_cluster().await;
             metrics.lead(engine.clone());
+            let advisor = Advisor::new(client.clone(), engine.clone(), compile_caches);
+            let namespace = settings.namespace.clone();
             let authority =
-                ClusterAuthority::new(client.clone(), settings.namespace.clone(), certs.clone());
+                ClusterAuthority::new(client.clone(), namespace, certs.clone(), advisor);
             let routes = service::services(engine, Arc::new(authority)).into_routes();
             self.upstream.send_replace(Upstream::Local(routes));
             reconciler.run().await

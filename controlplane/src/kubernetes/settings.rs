@@ -1,5 +1,7 @@
 //! What the chart tells the control plane.
 
+use std::time::Duration;
+
 use k8s_openapi::api::core::v1::{EnvVar, LocalObjectReference, VolumeProjection};
 use modelcache_manifest::{Error, ModelKey, Result};
 use modelcache_origin::Credentials;
@@ -14,6 +16,7 @@ pub struct Settings {
     pub init_namespace: String,
     pub daemon: DaemonDefaults,
     pub webhook: WebhookSettings,
+    pub compile_caches: CompileCacheSettings,
     /// The suffix of Services' full names, such as `cluster.local`.
     pub cluster_domain: String,
     /// The Hub for models whose Secret names none.
@@ -57,6 +60,15 @@ impl WebhookSettings {
             ))
         })
     }
+}
+
+/// The chart's `compileCaches` values.
+#[derive(Clone)]
+pub struct CompileCacheSettings {
+    /// The image from which pods get our program. The daemons' may be of an earlier release.
+    pub image: String,
+    pub keep_unused: Duration,
+    pub max_per_namespace: usize,
 }
 
 /// The chart's `daemon` values.

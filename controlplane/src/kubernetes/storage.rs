@@ -1,7 +1,7 @@
 //! The engine's durable storage in Kubernetes.
 //!
-//! A model's status is written to its CachedModel or ClusterCachedModel. Its manifests (pins and
-//! seals) are written to ConfigMaps in our own namespace, where tenants cannot change them.
+//! A model's status is written to its resource, which may also be a CompileCache. Its manifests
+//! (pins and seals) are written to ConfigMaps in our own namespace, where tenants cannot change them.
 //!
 //! A large manifest is split over several ConfigMaps. The first of them, the *head*, is written
 //! last, so a manifest exists once its head does and a crash cannot leave a partial one.
@@ -23,6 +23,7 @@ use tokio::sync::Semaphore;
 use super::{
     api,
     crds::{
+        compile_cache::{CompileCache, CompileCacheStatus},
         model::{CachedModel, ClusterCachedModel},
         model_status::CachedModelStatus,
     },
@@ -111,12 +112,13 @@ fn into_part(config_map: ConfigMap) -> Option<Vec<u8>> {
 async fn write_status<K>(
     models: Api<K>,
     model: &Model,
-    status: &CachedModelStatus,
+    status: &impl serde::Serialize,
 ) -> Result<ObjectReference>
 where
     K: Resource<DynamicType = ()> + serde::de::DeserializeOwned,
 {
-    let name = model.key.name.as_str();
+    let key = &model.key;
+    let name = key.compile_cache_name().unwrap_or(key.name.as_str());
     let params = api::apply_params();
     let patch = Patch::Apply(api::status_patch::<K>(&model.uid, status));
     let object = api::call(
@@ -158,12 +160,19 @@ impl Storage for ClusterStorage {
     async fn save_status(&self, model: &Model, previous: &Status, status: &Status) -> Result<()> {
         let slot = self.status_slots.clone().acquire_owned().await;
         let client = self.client.clone();
+        let namespace = model.key.namespace.as_str();
+        if model.key.is_compile_cache() {
+            // Its conditions get no events, since they ask nothing of a person.
+            let caches = Api::<CompileCache>::namespaced(client, namespace);
+            write_status(caches, model, &CompileCacheStatus::new(model, status)).await?;
+            return Ok(());
+        }
+
         let resource_status = CachedModelStatus::new(model, status);
         let object = if model.key.is_cluster_wide() {
             let models = Api::<ClusterCachedModel>::all(client.clone());
             write_status(models, model, &resource_status).await?
         } else {
-            let namespace = model.key.namespace.as_str();
             let models = Api::<CachedModel>::namespaced(client.clone(), namespace);
             write_status(models, model, &resource_status).await?
         };

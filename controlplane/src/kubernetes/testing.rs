@@ -12,7 +12,7 @@ use super::{
         view::ClusterView,
     },
     names::{COMPONENT, GROUP, MODEL, SPEC_HASH, component},
-    settings::{DaemonDefaults, Settings},
+    settings::{CompileCacheSettings, DaemonDefaults, Settings},
 };
 
 /// Adds an object to a store, or replaces the one of that name.
@@ -128,6 +128,11 @@ impl TestCluster {
             daemon: DaemonDefaults::parse(r#"{"image": "modelcache:1"}"#),
             hub_endpoint: None,
             webhook: Default::default(),
+            compile_caches: CompileCacheSettings {
+                image: "modelcache:1".into(),
+                keep_unused: std::time::Duration::from_secs(86_400),
+                max_per_namespace: 2,
+            },
             cluster_domain: "cluster.local".into(),
             instance_identity_for: Vec::new(),
             identity_defaults: Default::default(),

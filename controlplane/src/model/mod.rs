@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::rollout::{Promotion, Rollout, Run, Stage, Unreadable};
 
-const MAX_GROUPS: usize = 64;
+pub const MAX_GROUPS: usize = 64;
 /// How many replaced revisions a model remembers, apart from those that pods mount.
 pub const REMEMBERED_REVISIONS: usize = 10;
 const DEFAULT_KEEP_REVISIONS: u32 = 1;

@@ -130,7 +130,10 @@ impl Demand<'_> {
         if self.placement.former_groups.contains(group) {
             return false;
         }
-        if self.model.spec.copies.is_none() || self.holders.contains(node) {
+        if self.model.spec.copies.is_none()
+            || self.holders.contains(node)
+            || self.placement.fetched_ahead.contains(node)
+        {
             return true;
         }
         let Some(serving) = self.rollout.serving_in(group) else {

@@ -20,6 +20,8 @@ pub struct Placement {
     /// The uid of its namespace.
     pub tenant: String,
     pub pods: MountedNames,
+    /// The nodes that should hold it, apart from those that are chosen for its `copies`.
+    pub fetched_ahead: BTreeSet<NodeName>,
     /// The claims that are ready for pods.
     pub claims: Vec<String>,
     /// Why some claim is not ready.

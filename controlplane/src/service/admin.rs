@@ -162,6 +162,7 @@ impl ControlPlane for Service {
         let snapshots = self.engine.models.snapshots();
         let models = snapshots
             .into_iter()
+            .filter(|snapshot| !snapshot.model.key.is_compile_cache())
             .filter(|snapshot| matches_filter(&namespace, &snapshot.model.key.namespace))
             .map(|snapshot| render::model(&snapshot))
             .collect();

@@ -21,6 +21,7 @@ use super::{
     stream::{receive_reports, send_changes},
 };
 use crate::{
+    authority::CompileCaches,
     engine::{entry::ModelEntry, nodes::Greeting},
     storage::Manifest,
 };
@@ -78,6 +79,18 @@ impl Service {
             return Err(not_assigned(key));
         }
         Ok(entry)
+    }
+
+    async fn compile_caches_for(
+        &self,
+        caller: &MetadataMap,
+    ) -> Result<(&dyn CompileCaches, NodeName), Status> {
+        let node = self.authority.identify(caller).await?;
+        let no_pods = || Status::unimplemented("this control plane runs without Kubernetes");
+        self.authority
+            .compile_caches()
+            .zip(node)
+            .ok_or_else(no_pods)
     }
 
     /// Returns the caller's node if its daemon asks for access only when it reads the origin.
@@ -157,6 +170,7 @@ impl Fleet for Service {
             address: hello.address,
             zone: hello.zone,
             defers_access: hello.defers_access,
+            processor: hello.processor,
         };
         let (to_daemon, admin_ops) = mpsc::channel(4);
         let session = self
@@ -352,13 +366,40 @@ impl Fleet for Service {
         self.commit_granted_upload(request).await
     }
 
+    async fn find_compile_cache(
+        &self,
+        request: Request<fleet::FindCompileCacheRequest>,
+    ) -> RpcResult<fleet::FindCompileCacheResponse> {
+        let (caches, node) = self.compile_caches_for(request.metadata()).await?;
+        let pod = request.into_inner().pod.unwrap_or_default();
+        let finding = caches.find(&node, &pod).await.map_err(from_error)?;
+        Ok(Response::new(fleet::FindCompileCacheResponse {
+            finding: Some(finding),
+        }))
+    }
+
+    async fn advise_compile_cache(
+        &self,
+        request: Request<fleet::AdviseCompileCacheRequest>,
+    ) -> RpcResult<fleet::AdviseCompileCacheResponse> {
+        let (caches, node) = self.compile_caches_for(request.metadata()).await?;
+        let fleet::AdviseCompileCacheRequest { pod, request } = request.into_inner();
+        let pod = pod.unwrap_or_default();
+        let response = caches
+            .advise(&node, &pod, &request.unwrap_or_default())
+            .await;
+        Ok(Response::new(fleet::AdviseCompileCacheResponse {
+            response: Some(response.map_err(from_error)?),
+        }))
+    }
+
     async fn retry_model(
         &self,
         request: Request<fleet::RetryModelRequest>,
     ) -> RpcResult<fleet::RetryModelResponse> {
         let (caller, _, request) = request.into_parts();
         let node = self.authority.identify(&caller).await?;
-        let key = ModelKey::parse(&request.namespace, &request.name).map_err(from_error)?;
+        let key = ModelKey::parse_stored(&request.namespace, &request.name).map_err(from_error)?;
         let entry = self.assigned_model(node, &key)?;
         entry.resolve_again().await.map_err(from_error)?;
         Ok(Response::new(fleet::RetryModelResponse {}))

@@ -89,6 +89,9 @@ fn changed_assignments(
         ..Default::default()
     };
     for key in models {
+        if key.is_compile_cache() && !session.takes_compile_caches {
+            continue;
+        }
         match engine.assignment(key, &session.node, &session.group) {
             Some(assignment) => message.models.push((&assignment).into()),
             None => message.removed.push(key.into()),

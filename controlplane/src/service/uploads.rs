@@ -82,7 +82,7 @@ impl Service {
 
     /// Anyone can have a daemon ask, so a missing model gives the same error as a wrong secret.
     fn model_of(&self, grant: &UploadGrant) -> Result<Arc<ModelEntry>> {
-        let key = ModelKey::parse(&grant.namespace, &grant.name)?;
+        let key = ModelKey::parse_stored(&grant.namespace, &grant.name)?;
         self.engine.models.get(&key).map_err(|_| no_grant())
     }
 

@@ -40,7 +40,9 @@ impl Watchers {
             None => Some(self.count_broad_watch(namespace.clone())?),
         };
         let is_watched = move |key: &ModelKey| {
-            matches_filter(&namespace, &key.namespace) && matches_filter(&name, &key.name)
+            !key.is_compile_cache()
+                && matches_filter(&namespace, &key.namespace)
+                && matches_filter(&name, &key.name)
         };
         // The events are boxed, since a channel allocates room for 32 of them.
         let (events, stream) = mpsc::channel(1);

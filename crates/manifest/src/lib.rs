@@ -20,6 +20,7 @@
 //! - Checks of a model's files: [`weights`], [`loading`] and `warning`.
 //! - Messages between the control plane and daemons: `assignment`, `report` and `route`.
 //! - What pods see in a model's folder: [`link`], [`notice`] and `collection`.
+//! - A pod's folder of compiled kernels: [`compile_cache`].
 //! - Validated values and errors: `name`, `path`, `size`, `text` and `error`.
 //!
 //! This crate is internal to modelcache and has no stable API.
@@ -29,6 +30,7 @@ mod assignment;
 mod bucket;
 mod checksum;
 mod collection;
+pub mod compile_cache;
 mod digest;
 mod error;
 mod filter;

@@ -21,6 +21,7 @@ pub struct NodeName(Arc<str>);
 pub struct ModelKey {
     #[serde(deserialize_with = "deserialize_namespace")]
     pub namespace: Name,
+    #[serde(deserialize_with = "deserialize_stored_name")]
     pub name: Name,
 }
 
@@ -29,6 +30,28 @@ const MAX_SUBDOMAIN_BYTES: usize = 253;
 
 /// The placeholder namespace of cluster-wide models. No real namespace can have this name.
 const CLUSTER: &str = "_cluster";
+
+/// It comes before a CompileCache's name in its key. No model and no claim can have such a name, so
+/// no pod can mount the archive.
+const COMPILE_CACHE_MARK: char = '_';
+
+fn parse_stored_name(text: &str) -> Result<Name> {
+    match text.strip_prefix(COMPILE_CACHE_MARK) {
+        Some(name) => Ok(marked(&name.parse()?)),
+        None => text.parse(),
+    }
+}
+
+fn marked(name: &Name) -> Name {
+    Name(format!("{COMPILE_CACHE_MARK}{name}").into())
+}
+
+fn deserialize_stored_name<'de, D: serde::Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Name, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    parse_stored_name(&text).map_err(serde::de::Error::custom)
+}
 
 /// Deserialises a namespace, which unlike other names may be [`CLUSTER`].
 fn deserialize_namespace<'de, D: serde::Deserializer<'de>>(
@@ -115,6 +138,32 @@ impl ModelKey {
         })
     }
 
+    /// Like [`Self::parse`], for a key that modelcache itself has written. That may be a compile
+    /// cache's.
+    pub fn parse_stored(namespace: &str, name: &str) -> Result<Self> {
+        Ok(Self {
+            namespace: Name::namespace(namespace)?,
+            name: parse_stored_name(name)?,
+        })
+    }
+
+    /// Returns the key under which the archive of a CompileCache is stored.
+    pub fn of_compile_cache(namespace: &str, name: &str) -> Result<Self> {
+        Ok(Self {
+            namespace: namespace.parse()?,
+            name: marked(&name.parse()?),
+        })
+    }
+
+    /// Undoes [`Self::of_compile_cache`]. It is `None` for a model.
+    pub fn compile_cache_name(&self) -> Option<&str> {
+        self.name.as_str().strip_prefix(COMPILE_CACHE_MARK)
+    }
+
+    pub fn is_compile_cache(&self) -> bool {
+        self.compile_cache_name().is_some()
+    }
+
     /// Returns the key of a cluster-wide model.
     pub fn of_cluster(name: Name) -> Self {
         Self {
@@ -174,6 +223,15 @@ mod tests {
         for text in ["", "..", "a/b", "a..b", &"a".repeat(254)] {
             assert!(text.parse::<NodeName>().is_err(), "{text:?}");
         }
+    }
+
+    #[test]
+    fn the_key_of_a_compile_cache_can_be_stored_but_not_given() {
+        let key = ModelKey::of_compile_cache("team", "compile-1").unwrap();
+        let json = serde_json::to_string(&key).unwrap();
+        assert_eq!(serde_json::from_str::<ModelKey>(&json).unwrap(), key);
+        assert!(ModelKey::parse("team", key.name.as_str()).is_err());
+        assert!(ModelKey::parse_stored("team", "_../x").is_err());
     }
 
     proptest! {

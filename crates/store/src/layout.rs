@@ -44,7 +44,9 @@ impl ModelId {
     pub(crate) fn parse(namespace: &str, name: &str) -> Option<Self> {
         match namespace {
             PULLED => name.parse().ok().map(Self::Pulled),
-            _ => ModelKey::parse(namespace, name).ok().map(Self::Assigned),
+            _ => ModelKey::parse_stored(namespace, name)
+                .ok()
+                .map(Self::Assigned),
         }
     }
 

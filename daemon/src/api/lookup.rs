@@ -50,7 +50,9 @@ impl Lookups {
     /// Answers a caller, and counts the answer in the metrics.
     pub async fn lookup(&self, query: &Query) -> Found {
         let found = self.lookup_uncounted(query).await;
-        self.cache.metrics.count_lookup(&found.answer);
+        if !query.is_for_a_compile_cache() {
+            self.cache.metrics.count_lookup(&found.answer);
+        }
         found
     }
 

@@ -4,15 +4,17 @@
 //! | --- | --- |
 //! | `modelcache.v1.NodeCache` | [`grpc`] |
 //! | `/v1/lookup`, `/v1/ensure` | [`http`] |
+//! | `modelcache.internal.v1.CompileCaches` | [`compile_caches`] |
 //! | `/peer/v1/…` | [`peers`] |
 //! | `modelcache.internal.v1.Uploads` | `upload/call.rs`, in the crate's root |
 //! | `/healthz` | [`health`] |
 //! | `/metrics` | [`metrics`] |
 //!
-//! The first two share a [`handler`], which checks the caller and then uses [`lookup`], [`ensure`]
+//! The first three share a [`handler`], which checks the caller and then uses [`lookup`], [`ensure`]
 //! or [`list`]. A lookup needs neither the origin nor the control plane.
 
 pub mod answer;
+pub mod compile_caches;
 pub mod ensure;
 pub mod grpc;
 pub mod handler;

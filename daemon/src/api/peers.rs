@@ -60,7 +60,7 @@ struct FilePath {
 impl FilePath {
     fn replica(&self) -> Result<ReplicaId> {
         Ok(ReplicaId {
-            model: ModelKey::parse(&self.namespace, &self.name)?,
+            model: ModelKey::parse_stored(&self.namespace, &self.name)?,
             pin: self.pin.parse()?,
         })
     }

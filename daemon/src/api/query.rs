@@ -3,7 +3,7 @@
 use std::fmt;
 
 use modelcache_manifest::{
-    Assignment, Desired, Error, Match, Name, Request, Result, Revision, Source,
+    Assignment, Desired, Error, Match, ModelKey, Name, Request, Result, Revision, Source,
 };
 use modelcache_proto::v1::{LookupRequest, LookupResponse};
 
@@ -67,10 +67,25 @@ impl Query {
         })
     }
 
+    /// No caller can ask this, since a name that it gives is never a compile cache's.
+    pub fn is_for_a_compile_cache(&self) -> bool {
+        let Subject::Name(name) = &self.subject else {
+            return false;
+        };
+        let key = ModelKey {
+            namespace: self.namespace.clone(),
+            name: name.clone(),
+        };
+        key.is_compile_cache()
+    }
+
     /// Returns the best first. A name means the model's current revision. A source means any
     /// revision that was resolved from it.
     pub fn candidates<'a>(&self, desired: &'a Desired) -> Vec<Candidate<'a>> {
-        let is_visible = |model: &&Assignment| model.is_open_to(&self.namespace);
+        let wants_compile_cache = self.is_for_a_compile_cache();
+        let is_visible = |model: &&Assignment| {
+            model.is_open_to(&self.namespace) && model.key.is_compile_cache() == wants_compile_cache
+        };
         let mut candidates = Vec::new();
         match &self.subject {
             Subject::Name(name) => {

@@ -12,13 +12,17 @@ use async_trait::async_trait;
 use axum::http::{HeaderMap, StatusCode, request::Parts};
 use modelcache_manifest::{Error, NodeName, Origin, Reason, Result};
 use modelcache_origin::Credentials;
+use modelcache_proto::fleet::PodRef;
 use modelcache_store::{Store, state::Written};
 use modelcache_transfer::peer::{NODE_HEADER, PeerTrust};
 use modelcache_transport::{ClientCertificate, Trust, bearer, tls};
 use serde::{Deserialize, Serialize};
 use tonic::Status;
 
-use super::{Auth, PeerScope, Scope, jwt::TokenKeys};
+use super::{
+    Auth, PeerScope, Scope,
+    jwt::{Bearer, TokenKeys},
+};
 use crate::{
     control::client::ControlClient,
     state_file::{SavedState, Stored},
@@ -108,11 +112,8 @@ impl ClusterAuth {
     fn qualify(&self, version: &str) -> String {
         format!("{version} {}", self.name)
     }
-}
 
-#[async_trait]
-impl Auth for ClusterAuth {
-    fn authenticate_caller(&self, headers: &HeaderMap) -> Result<Scope, Status> {
+    fn verify_token(&self, headers: &HeaderMap) -> Result<Bearer, Status> {
         let refuse = |cause| {
             Status::unauthenticated(format!(
                 "{cause}; send a projected token for the audience modelcache"
@@ -121,11 +122,25 @@ impl Auth for ClusterAuth {
         let Some((token, credentials)) = bearer(headers).zip(self.credentials()) else {
             return Err(refuse("no token was sent"));
         };
-        let namespace = credentials
-            .token_keys
-            .namespace(token, SystemTime::now())
-            .map_err(refuse)?;
-        Ok(Scope::Namespace(namespace))
+        let outcome = credentials.token_keys.verify(token, SystemTime::now());
+        outcome.map_err(refuse)
+    }
+}
+
+#[async_trait]
+impl Auth for ClusterAuth {
+    fn authenticate_caller(&self, headers: &HeaderMap) -> Result<Scope, Status> {
+        Ok(Scope::Namespace(self.verify_token(headers)?.namespace))
+    }
+
+    fn authenticate_pod(&self, headers: &HeaderMap) -> Result<PodRef, Status> {
+        let Bearer { namespace, pod } = self.verify_token(headers)?;
+        let pod = pod.ok_or_else(|| Status::permission_denied("the token is bound to no pod"))?;
+        Ok(PodRef {
+            namespace: namespace.into(),
+            name: pod.name,
+            uid: pod.uid,
+        })
     }
 
     fn authenticate_peer(&self, request: &Parts) -> Result<PeerScope, StatusCode> {

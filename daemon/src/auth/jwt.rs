@@ -52,11 +52,33 @@ struct Payload {
     /// When the token becomes valid, in seconds since the Unix epoch.
     #[serde(default)]
     nbf: u64,
+    /// The objects that the token is bound to.
+    #[serde(default, rename = "kubernetes.io")]
+    bound: Bound,
+}
+
+#[derive(Default, Deserialize)]
+struct Bound {
+    pod: Option<BoundPod>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct BoundPod {
+    pub name: String,
+    pub uid: String,
+}
+
+/// Whom a valid token stands for.
+#[derive(Debug)]
+pub struct Bearer {
+    pub namespace: Name,
+    /// It is `None` for a token that is bound to no pod.
+    pub pod: Option<BoundPod>,
 }
 
 impl TokenKeys {
-    /// Returns the namespace of the token's service account, or what is wrong with the token.
-    pub fn namespace(&self, token: &str, now: SystemTime) -> Result<Name, &'static str> {
+    /// An error says what is wrong with the token.
+    pub fn verify(&self, token: &str, now: SystemTime) -> Result<Bearer, &'static str> {
         // A token is `header.payload.signature`, and the signature covers the first two parts.
         let (signed_part, signature) = token.rsplit_once('.').unwrap_or_default();
         let signature = decode(signature);
@@ -77,9 +99,11 @@ impl TokenKeys {
         if !payload.is_valid_at(now) {
             return Err("the token has expired, or the node's clock is wrong");
         }
-        payload
-            .namespace()
-            .ok_or("the token is not a service account's")
+        let namespace = payload.namespace();
+        Ok(Bearer {
+            namespace: namespace.ok_or("the token is not a service account's")?,
+            pod: payload.bound.pod,
+        })
     }
 }
 
@@ -204,7 +228,8 @@ mod tests {
         let keys = key_set(&cluster_key);
         let check = |unsigned: &str, signature: &str, seconds: u64| {
             let now = SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
-            keys.namespace(&format!("{unsigned}.{signature}"), now)
+            keys.verify(&format!("{unsigned}.{signature}"), now)
+                .map(|bearer| bearer.namespace)
         };
 
         let token = unsigned_token("team", AUDIENCE);

@@ -13,6 +13,7 @@ use async_trait::async_trait;
 use axum::http::{HeaderMap, StatusCode, request::Parts};
 use modelcache_manifest::{NodeName, Origin, Result};
 use modelcache_origin::Credentials;
+use modelcache_proto::fleet::PodRef;
 use modelcache_transfer::peer::PeerTrust;
 use modelcache_transport::tls;
 use tonic::Status;
@@ -35,6 +36,11 @@ pub enum PeerScope {
 #[async_trait]
 pub trait Auth: Send + Sync {
     fn authenticate_caller(&self, headers: &HeaderMap) -> Result<Scope, Status>;
+
+    /// Accepts only a caller whose token names its pod.
+    fn authenticate_pod(&self, _: &HeaderMap) -> Result<PodRef, Status> {
+        Err(Status::unimplemented("this daemon runs without Kubernetes"))
+    }
 
     fn authenticate_peer(&self, request: &Parts) -> Result<PeerScope, StatusCode>;
 

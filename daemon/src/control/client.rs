@@ -243,6 +243,25 @@ impl ControlClient {
         Ok(())
     }
 
+    pub async fn find_compile_cache(&self, pod: fleet::PodRef) -> Result<fleet::Finding> {
+        let request = fleet::FindCompileCacheRequest { pod: Some(pod) };
+        let response = self.call(self.grpc().find_compile_cache(request)).await?;
+        Ok(response.into_inner().finding.unwrap_or_default())
+    }
+
+    pub async fn advise_compile_cache(
+        &self,
+        pod: fleet::PodRef,
+        request: fleet::AdviseRequest,
+    ) -> Result<fleet::AdviseResponse> {
+        let request = fleet::AdviseCompileCacheRequest {
+            pod: Some(pod),
+            request: Some(request),
+        };
+        let response = self.call(self.grpc().advise_compile_cache(request)).await?;
+        Ok(response.into_inner().response.unwrap_or_default())
+    }
+
     pub async fn finish_admin_op(&self, id: String, outcome: Outcome) -> Result<()> {
         let request = fleet::FinishErrandRequest {
             id,

@@ -229,7 +229,7 @@ impl Reconciler {
 
     /// Looks for signs that the files will not load, once for each replica.
     async fn check_files(&self, replica: &Replica, record: &Arc<Record>) {
-        if replica.warnings.get().is_some() {
+        if replica.warnings.get().is_some() || replica.id.model.is_compile_cache() {
             return;
         }
         let model = replica.id.model_id();

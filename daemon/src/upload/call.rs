@@ -107,7 +107,7 @@ impl Service {
         let grant = header.grant.unwrap_or_default();
         Ok(Call {
             opened: self.control.open_upload(&grant).await?,
-            model: ModelKey::parse(&grant.namespace, &grant.name)?,
+            model: ModelKey::parse_stored(&grant.namespace, &grant.name)?,
             grant,
             offer_bytes: header.offer_bytes,
             requests,

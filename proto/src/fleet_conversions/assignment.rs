@@ -172,7 +172,7 @@ impl fleet::Assignment {
     /// A bad link is left out. A bad namespace or name gives `None`. Any other bad field gives a
     /// frozen assignment.
     fn parse(self, skipped: &mut Skipped) -> Option<Assignment> {
-        let key = ModelKey::parse(&self.namespace, &self.name);
+        let key = ModelKey::parse_stored(&self.namespace, &self.name);
         let key = skipped.ok_or_record("an assignment", key)?;
         let links = self.parse_links(&key, skipped);
 
@@ -323,7 +323,7 @@ impl fleet::InUse {
     pub fn parse(self) -> Result<InUse> {
         let mut in_use = InUse::new();
         for model in self.models {
-            let key = ModelKey::parse(&model.namespace, &model.name)?;
+            let key = ModelKey::parse_stored(&model.namespace, &model.name)?;
             let mounts = Mounts {
                 names: model.names.into_iter().collect(),
                 current_since: model.current_since,

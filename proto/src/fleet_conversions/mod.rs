@@ -65,7 +65,7 @@ impl From<&ModelKey> for fleet::ModelRef {
 
 impl fleet::ModelRef {
     pub fn parse(&self) -> Result<ModelKey> {
-        ModelKey::parse(&self.namespace, &self.name)
+        ModelKey::parse_stored(&self.namespace, &self.name)
     }
 }
 
@@ -80,7 +80,7 @@ impl fleet::RevisionRef {
 
     pub fn parse(reference: Option<Self>) -> Result<(ModelKey, PinId)> {
         let reference = reference.unwrap_or_default();
-        let key = ModelKey::parse(&reference.namespace, &reference.name)?;
+        let key = ModelKey::parse_stored(&reference.namespace, &reference.name)?;
         let pin = reference.pin.parse()?;
         Ok((key, pin))
     }

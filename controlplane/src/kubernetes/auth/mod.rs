@@ -30,11 +30,12 @@ use super::{
     api,
     certs::Certificates,
     cluster::{pods, usage},
+    compile_cache::advisor::Advisor,
     crds::model::CachedModel,
     names::{DAEMON_ACCOUNT, PRODUCT, REFRESH},
 };
 use crate::{
-    authority::{Authority, Operation},
+    authority::{Authority, CompileCaches, Operation},
     engine::Engine,
     model::{Model, Spec},
 };
@@ -58,6 +59,7 @@ pub struct ClusterAuthority {
     client: Client,
     namespace: String,
     certs: watch::Receiver<Option<Arc<Certificates>>>,
+    advisor: Advisor,
     /// The daemons whose tokens were recently reviewed, by the digest of the token.
     daemons: Mutex<HashMap<Digest, ReviewedDaemon>>,
     listing_slots: Semaphore,
@@ -181,11 +183,13 @@ impl ClusterAuthority {
         client: Client,
         namespace: String,
         certs: watch::Receiver<Option<Arc<Certificates>>>,
+        advisor: Advisor,
     ) -> Self {
         Self {
             client,
             namespace,
             certs,
+            advisor,
             daemons: Mutex::default(),
             listing_slots: Semaphore::new(LISTINGS_AT_ONCE),
             daemon_review_slots: Semaphore::new(REVIEWS_AT_ONCE),
@@ -429,6 +433,10 @@ impl Authority for ClusterAuthority {
         let _slot = self.listing_slots.acquire().await;
         let listing = pods::on_node(&self.client, node).await;
         Some(listing.map(|pods| usage::possible_mounts(&pods)))
+    }
+
+    fn compile_caches(&self) -> Option<&dyn CompileCaches> {
+        Some(&self.advisor)
     }
 
     fn node_credentials(&self, node: &NodeName) -> Option<Result<GetPassportResponse>> {

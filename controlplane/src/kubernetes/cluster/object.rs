@@ -196,5 +196,5 @@ pub fn model_key(model: &impl ResourceExt) -> Option<ModelKey> {
 /// since a tenant can edit that. A volume outlasts its model for as long as a pod has it.
 pub fn model_of(object: &impl ResourceExt) -> Option<ModelKey> {
     let (namespace, name) = object.annotations().get(MODEL)?.split_once('/')?;
-    ModelKey::parse(namespace, name).ok()
+    ModelKey::parse_stored(namespace, name).ok()
 }

@@ -23,8 +23,10 @@ use super::{
     terms::Term,
 };
 use crate::kubernetes::{
+    compile_cache::pod::CompilePod,
     crds::{
         catalog::ModelCatalog,
+        compile_cache::CompileCache,
         former::FormerCache,
         group::CacheNodeGroup,
         model::{AnyModel, CachedModel, ClusterCachedModel},
@@ -44,6 +46,8 @@ pub struct ClusterState {
     pub writers: Store<CacheWriter>,
     pub former_caches: Store<FormerCache>,
     pub catalogs: Store<ModelCatalog>,
+    pub compile_caches: Store<CompileCache>,
+    pub compile_pods: Store<CompilePod>,
     pub limit_ranges: Store<LimitRange>,
     pub nodes: Store<Node>,
     pub namespaces: Store<PartialObjectMeta<Namespace>>,
@@ -82,6 +86,8 @@ impl ClusterState {
             && self.writers.is_synced
             && self.former_caches.is_synced
             && self.catalogs.is_synced
+            && self.compile_caches.is_synced
+            && self.compile_pods.is_synced
             && self.limit_ranges.is_synced
             && self.nodes.is_synced
             && self.namespaces.is_synced
@@ -132,6 +138,10 @@ impl ClusterState {
     pub fn model_keys(&self) -> impl Iterator<Item = ModelKey> {
         let of_namespaces = self.models.iter().filter_map(model_key);
         of_namespaces.chain(self.cluster_models.iter().filter_map(model_key))
+    }
+
+    pub fn compile_caches_in(&self, namespace: &str) -> impl Iterator<Item = &CompileCache> {
+        self.compile_caches.with(Term::Namespace(namespace.into()))
     }
 
     /// The groups that exist, and the deleted ones of which some object is left.

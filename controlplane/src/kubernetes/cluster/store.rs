@@ -68,7 +68,12 @@ impl<K: Resource + Indexed> Store<K> {
     }
 
     pub fn get(&self, namespace: &str, name: &str) -> Option<&K> {
-        Some(self.objects.get(&id(namespace, name))?)
+        Some(self.get_shared(namespace, name)?)
+    }
+
+    /// Like [`Self::get`], for a caller that keeps the object.
+    pub fn get_shared(&self, namespace: &str, name: &str) -> Option<&Arc<K>> {
+        self.objects.get(&id(namespace, name))
     }
 
     /// Finds an object in a store that cannot have two of one name.

@@ -18,8 +18,10 @@ use super::{
     slim_pod::SlimPod,
 };
 use crate::kubernetes::{
+    compile_cache::pod::CompilePod,
     crds::{
         catalog::ModelCatalog,
+        compile_cache::CompileCache,
         former::FormerCache,
         group::CacheNodeGroup,
         model::{CachedModel, CachedModelSpec, ClusterCachedModel},
@@ -40,6 +42,8 @@ pub enum Term {
     Job(String),
     /// A volume or a manifest of the model, or a claim that is named like one of its claims.
     Model(ModelKey),
+    /// A CompileCache whose key has a model of this name.
+    ModelName(String),
     /// A member of the collection whose claims are named after this key.
     Collection(ModelKey),
     /// A pod whose claim would be bound to the model's volume of this name.
@@ -187,6 +191,23 @@ impl Indexed for SlimPod {
 impl Indexed for FormerCache {
     fn terms(&self) -> Vec<Term> {
         vec![Term::Node(self.spec.node.clone())]
+    }
+}
+
+impl Indexed for CompileCache {
+    fn terms(&self) -> Vec<Term> {
+        let models = self.spec.key.revisions();
+        let mut terms: Vec<_> = models
+            .map(|(name, _)| Term::ModelName(name.into()))
+            .collect();
+        terms.extend(self.namespace().map(Term::Namespace));
+        terms
+    }
+}
+
+impl Indexed for CompilePod {
+    fn terms(&self) -> Vec<Term> {
+        Vec::from_iter(self.mounts.node().map(|node| Term::Node(node.into())))
     }
 }
 

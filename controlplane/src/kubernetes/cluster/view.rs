@@ -31,6 +31,8 @@ pub struct DaemonState {
     pub silent_for: Option<Duration>,
     pub capacity: Capacity,
     pub replicas: Replicas,
+    /// It is empty until a daemon has stated it.
+    pub processor: String,
 }
 
 impl Daemons for Nodes {
@@ -40,6 +42,7 @@ impl Daemons for Nodes {
             silent_for: node.silent_since.map(|since| since.elapsed()),
             capacity: node.capacity,
             replicas: node.replicas,
+            processor: node.greeting.processor,
         })
     }
 }

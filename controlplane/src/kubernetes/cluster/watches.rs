@@ -35,14 +35,17 @@ use super::{
     terms::Indexed,
 };
 use crate::kubernetes::{
+    compile_cache::pod::CompilePod,
     crds::{
         catalog::ModelCatalog,
+        compile_cache::CompileCache,
         former::FormerCache,
         group::CacheNodeGroup,
         model::{CachedModel, ClusterCachedModel},
     },
     names::{
-        CA, COMPONENT, MANAGED_BY_SELECTOR, MODEL_UID, PRODUCT, READ_ONLY, STORAGE_CLASS, component,
+        CA, COMPONENT, MANAGED_BY_SELECTOR, MODEL_UID, PRODUCT, READ_ONLY, STORAGE_CLASS,
+        compile_cache, component,
     },
     settings::Settings,
 };
@@ -60,6 +63,8 @@ pub enum Changed {
     Writer,
     FormerCache(Arc<FormerCache>),
     Catalog(Arc<ModelCatalog>),
+    CompileCache(Arc<CompileCache>),
+    CompilePod(Arc<CompilePod>),
     LimitRange(Arc<LimitRange>),
     Node(Arc<Node>),
     Namespace(Arc<PartialObjectMeta<Namespace>>),
@@ -208,6 +213,15 @@ impl Watches {
 
         watch!(
             watcher,
+            compile_caches,
+            Changed::CompileCache,
+            everywhere(client)
+        );
+        let compile_pods = everywhere(client).labelled(compile_cache::ANNOTATION);
+        watch!(watcher, compile_pods, Changed::CompilePod, compile_pods);
+
+        watch!(
+            watcher,
             webhooks,
             |_| Changed::Webhook,
             everywhere(client).named(PRODUCT)
@@ -315,16 +329,17 @@ where
 }
 
 impl<K> Selection<K> {
-    fn ours(mut self) -> Self {
-        self.config = self.config.labels(MANAGED_BY_SELECTOR);
+    fn labelled(mut self, selector: &str) -> Self {
+        self.config = self.config.labels(selector);
         self
     }
 
-    fn ours_with(mut self, labels: &str) -> Self {
-        self.config = self
-            .config
-            .labels(&format!("{MANAGED_BY_SELECTOR},{labels}"));
-        self
+    fn ours(self) -> Self {
+        self.labelled(MANAGED_BY_SELECTOR)
+    }
+
+    fn ours_with(self, labels: &str) -> Self {
+        self.labelled(&format!("{MANAGED_BY_SELECTOR},{labels}"))
     }
 
     fn with_field(mut self, selector: &str) -> Self {

@@ -18,6 +18,8 @@ use crate::kubernetes::{
         view::ClusterView,
         watches::Changed,
     },
+    compile_cache::pod::CompilePod,
+    crds::compile_cache::CompileCache,
     names::{self, COMPONENT, GROUP, component},
 };
 
@@ -31,7 +33,7 @@ pub enum Key {
     FormerCache(String),
     Group(String),
     /// A model with its claims, its writer's run and its manifests. A collection has such a key
-    /// too, for its claims.
+    /// too, for its claims, and so has a CompileCache.
     Model(ModelKey),
     /// The CA's ConfigMap and the catalog in a namespace.
     Namespace(String),
@@ -39,6 +41,11 @@ pub enum Key {
     Node(String),
     /// The warnings about a pod's mounts.
     Pod {
+        namespace: String,
+        name: String,
+    },
+    /// The key of a pod's compile cache, and the event about its start.
+    CompilePod {
         namespace: String,
         name: String,
     },
@@ -61,15 +68,26 @@ pub fn concerned_by(changed: &Changed, view: &ClusterView) -> Vec<Key> {
             keys.extend(namesake.and_then(model_key).map(Key::Model));
             keys.extend(model.namespace().map(Key::Namespace));
             keys.extend(model.collection_key().map(Key::Model));
+            keys.extend(compile_caches_of(&model.name_any(), cluster));
         }
         Changed::ClusterModel(model) => {
             keys.push(Key::Catalogs);
+            keys.extend(compile_caches_of(&model.name_any(), cluster));
             keys.extend(model_key(&**model).map(Key::Model));
         }
         Changed::FormerCache(former) => keys.extend([
             Key::FormerCache(former.name_any()),
             Key::Node(former.spec.node.clone()),
         ]),
+        Changed::CompileCache(cache) => {
+            keys.extend(cache.model_key().map(Key::Model));
+            // The others of its namespace may now be too many.
+            keys.extend(compile_caches_in(
+                &cache.namespace().unwrap_or_default(),
+                cluster,
+            ));
+        }
+        Changed::CompilePod(pod) => keys.push(of_compile_pod(pod)),
         Changed::Catalog(catalog) => keys.extend(catalog.namespace().map(Key::Namespace)),
         Changed::LimitRange(range) => {
             keys = of_namespace(&range.namespace().unwrap_or_default(), view)
@@ -77,6 +95,7 @@ pub fn concerned_by(changed: &Changed, view: &ClusterView) -> Vec<Key> {
         Changed::Group(group) => {
             keys.extend([Key::Admission, Key::Catalogs, Key::Group(group.name_any())]);
             keys.extend(models_naming(&group.name_any(), cluster));
+            keys.extend(of_all_compile_caches(cluster));
         }
         Changed::CacheNode(cache_node) => {
             keys.push(Key::Node(cache_node.name_any()));
@@ -192,6 +211,8 @@ pub fn all(cluster: &ClusterState) -> BTreeSet<Key> {
             .map(|node| Key::Node(node.name_any())),
     );
     keys.extend(cluster.model_pods.iter().flat_map(of_model_pod));
+    keys.extend(cluster.compile_pods.iter().map(of_compile_pod));
+    keys.extend(of_all_compile_caches(cluster));
     let own_pods = cluster.pods.iter().chain(cluster.job_pods.iter());
     keys.extend(own_pods.flat_map(awaited_claims));
     keys
@@ -235,6 +256,33 @@ pub fn models_naming(group: &str, cluster: &ClusterState) -> Vec<Key> {
     of_namespaces.chain(of_cluster).map(Key::Model).collect()
 }
 
+pub fn of_compile_pod(pod: &CompilePod) -> Key {
+    Key::CompilePod {
+        namespace: pod.namespace().unwrap_or_default(),
+        name: pod.name_any(),
+    }
+}
+
+pub fn of_all_compile_caches(cluster: &ClusterState) -> Vec<Key> {
+    of_compile_caches(cluster.compile_caches.iter())
+}
+
+fn compile_caches_in(namespace: &str, cluster: &ClusterState) -> Vec<Key> {
+    of_compile_caches(cluster.compile_caches_in(namespace))
+}
+
+/// The compile caches whose key has a model of this name.
+fn compile_caches_of(model: &str, cluster: &ClusterState) -> Vec<Key> {
+    of_compile_caches(cluster.compile_caches.with(Term::ModelName(model.into())))
+}
+
+fn of_compile_caches<'a>(caches: impl Iterator<Item = &'a CompileCache>) -> Vec<Key> {
+    caches
+        .filter_map(CompileCache::model_key)
+        .map(Key::Model)
+        .collect()
+}
+
 fn models_with_writers(cluster: &ClusterState) -> Vec<Key> {
     let of_namespaces = cluster.models.with(Term::OfWriter).filter_map(model_key);
     let of_cluster = cluster
@@ -272,6 +320,7 @@ fn of_namespace(name: &str, view: &ClusterView) -> Vec<Key> {
     let cluster_models = cluster.cluster_models.iter().filter_map(model_key);
     let mut keys: Vec<_> = own_models.chain(cluster_models).map(Key::Model).collect();
     keys.push(Key::Namespace(name.into()));
+    keys.extend(compile_caches_in(name, cluster));
     if name == view.settings.init_namespace {
         keys.extend(
             cluster

@@ -8,6 +8,7 @@
 //! | [`writer`] | The Job, claim and Secret of a writer's run |
 //! | [`node`] | Each node's CacheNode, and its labels |
 //! | [`former`] | A record of each cache folder that a node has left, and the Jobs that clear it |
+//! | `compile_cache` | The keys of pods that have a compile cache, and the engine informed of each archive |
 //! | `catalog` | Each namespace's list of the groups and shared models that it may use |
 //! | [`scheduling`] | The annotations on claims that make the scheduler retry their pods |
 //! | [`ca_bundle`] | Our CA in ConfigMaps and in the webhooks' configurations |
@@ -23,6 +24,7 @@
 pub mod ca_bundle;
 mod catalog;
 pub mod claims;
+mod compile_cache;
 pub mod former;
 pub mod gc;
 pub mod group;
@@ -40,6 +42,7 @@ use kube::Client;
 pub use self::work::Work;
 use self::{
     claims::{pod_warnings::PodWarnings, read_only},
+    compile_cache::CompileCacheController,
     gc::GarbageCollector,
     group::GroupController,
     keys::Key,
@@ -49,6 +52,7 @@ use self::{
 use super::{
     apply::Applier,
     cluster::{state::ClusterState, view::ClusterView},
+    compile_cache::table::Table,
     settings::Settings,
 };
 use crate::{engine::Engine, metrics::Metrics};
@@ -59,6 +63,7 @@ pub struct Controllers {
     groups: GroupController,
     models: ModelController,
     nodes: NodeController,
+    compile_caches: CompileCacheController,
     pod_warnings: PodWarnings,
     collector: GarbageCollector,
     catalogs: catalog::Catalogs,
@@ -71,6 +76,7 @@ impl Controllers {
         engine: &Arc<Engine>,
         applier: &Arc<Applier>,
         metrics: &Arc<Metrics>,
+        compile_caches: Arc<Table>,
     ) -> Self {
         Self {
             ca_bundle: None,
@@ -78,6 +84,12 @@ impl Controllers {
             groups: GroupController::new(applier.clone()),
             models: ModelController::new(client, settings, engine.clone(), applier.clone()),
             nodes: NodeController::new(client.clone(), engine.clone()),
+            compile_caches: CompileCacheController::new(
+                client.clone(),
+                engine.clone(),
+                compile_caches,
+                metrics.clone(),
+            ),
             pod_warnings: PodWarnings::new(
                 client.clone(),
                 metrics.writable_mounts.clone(),
@@ -103,13 +115,22 @@ impl Controllers {
             Key::Catalogs => Work::default(),
             Key::FormerCache(name) => former::plan(name, view),
             Key::Group(name) => self.groups.plan(name, view),
+            Key::Model(key) if key.is_compile_cache() => self.compile_caches.plan_cache(key, view),
             Key::Model(model) => self.models.plan(model, view),
             Key::Namespace(name) => {
                 let bundle = self.ca_bundle.as_ref();
                 let ca = bundle.and_then(|bundle| ca_bundle::plan_config_map(name, view, bundle));
                 Work::of(ca.into_iter().chain(self.catalogs.plan(name, view)))
             }
-            Key::Node(name) => self.nodes.plan(name, view),
+            Key::Node(name) => {
+                let mut work = self.nodes.plan(name, view);
+                work.next_keys
+                    .extend(self.compile_caches.note_node(name, view));
+                work
+            }
+            Key::CompilePod { namespace, name } => {
+                self.compile_caches.plan_pod(namespace, name, view)
+            }
             Key::Pod { namespace, name } => self.pod_warnings.plan(namespace, name, view.cluster),
             Key::Claim(claim) => scheduling::plan(claim, view),
             Key::Jobs => self.collector.plan(&self.models.active_runs(), view),

@@ -8,6 +8,7 @@
 
 pub mod catalog;
 pub mod common;
+pub mod compile_cache;
 pub mod former;
 pub mod group;
 pub mod model;
@@ -22,7 +23,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 use kube::CustomResourceExt;
 
 /// Returns the CRDs of all our resources.
-pub fn definitions() -> [CustomResourceDefinition; 7] {
+pub fn definitions() -> [CustomResourceDefinition; 8] {
     let model = model::CachedModel::crd();
     let mut cluster_model = model::ClusterCachedModel::crd();
     cluster_model.spec.versions[0]
@@ -37,6 +38,7 @@ pub fn definitions() -> [CustomResourceDefinition; 7] {
         writer::CacheWriter::crd(),
         former::FormerCache::crd(),
         catalog::ModelCatalog::crd(),
+        compile_cache::CompileCache::crd(),
     ];
     let versions = all.iter_mut().flat_map(|crd| &mut crd.spec.versions);
     for status in versions.filter_map(status_schema) {

@@ -157,7 +157,7 @@ impl NodeModel {
             ("Fetching", _) => ReplicaState::Fetching,
             _ => ReplicaState::Queued,
         };
-        let key = ModelKey::parse(&self.namespace, &self.name).ok()?;
+        let key = ModelKey::parse_stored(&self.namespace, &self.name).ok()?;
         let pin = self.pin.parse().ok()?;
         let bytes_total = self.size_bytes as u64;
         let bytes_done = if state == ReplicaState::Ready {

@@ -16,7 +16,12 @@ use modelcache_proto::v1::{Check, Model};
 use modelcache_transport::{Authorities, Remote, Token, Trust};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::{doctor, namespace, verdict::Explanation, why, workloads};
+use super::{
+    compile_caches::{self, ListedCompileCache},
+    doctor, namespace,
+    why::{self, PodExplanation},
+    workloads,
+};
 use crate::kubernetes::{
     api,
     cluster::object::is_deleted,
@@ -106,13 +111,18 @@ impl Cluster {
         namespace::models(&self.client, namespace).await
     }
 
+    /// The compile caches of one namespace, or of all.
+    pub async fn compile_caches(&self, namespace: Option<&str>) -> Result<Vec<ListedCompileCache>> {
+        compile_caches::list(&self.client, namespace).await
+    }
+
     /// The groups that the namespace may use.
     pub async fn groups_of(&self, namespace: &str) -> Result<Vec<CatalogGroup>> {
         Ok(namespace::catalog(&self.client, namespace).await?.groups)
     }
 
-    /// Explains, for each model that the pod mounts, whether the pod found it on its node.
-    pub async fn explain(&self, namespace: &str, name: &str) -> Result<Vec<Explanation>> {
+    /// Explains whether the pod found each of its models on its node, and its compile cache.
+    pub async fn explain(&self, namespace: &str, name: &str) -> Result<PodExplanation> {
         why::explain(&self.client, namespace, name).await
     }
 

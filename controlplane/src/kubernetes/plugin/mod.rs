@@ -7,9 +7,11 @@
 //! | `namespace` | Reads what a tenant may read: its own models and its catalog |
 //! | `writing` | Writes the model that `push` or `import` sends to |
 //! | `why`, `verdict`, `pod_state` | Gather the facts about a pod, and explain them |
+//! | `compile_caches` | Lists those, and explains a pod's use of one |
 //! | `doctor`, `workloads` | Check the installation, and the models and pods that use it |
 
 mod cluster;
+mod compile_caches;
 mod doctor;
 mod namespace;
 mod pod_state;
@@ -20,6 +22,8 @@ mod writing;
 
 pub use self::{
     cluster::Cluster,
+    compile_caches::{CompileExplanation, ListedCompileCache},
     verdict::{Explanation, Outcome},
+    why::PodExplanation,
 };
 pub use super::crds::{catalog::CatalogGroup, former::FormerCacheSpec};

@@ -45,7 +45,7 @@ pub fn waiting_since(pod: &Pod) -> Option<Timestamp> {
     Some(time.or_else(|| pod.creation_timestamp())?.0)
 }
 
-fn init_containers(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
+pub fn init_containers(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
     pod.status
         .iter()
         .flat_map(|status| status.init_container_statuses.iter().flatten())

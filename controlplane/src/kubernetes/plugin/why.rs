@@ -13,8 +13,10 @@ use kube::{
     api::{ListParams, LogParams},
 };
 use modelcache_manifest::{CURRENT, Collection, Error, ModelKey, Name, Reason, Result};
+use serde::Serialize;
 
 use super::{
+    compile_caches::{self, CompileExplanation},
     namespace, pod_state,
     verdict::{Explanation, ModelFacts, MountFacts, NodeFacts, PodFacts},
 };
@@ -28,21 +30,33 @@ use crate::kubernetes::{
     names::{self, WAIT_CONTAINER},
 };
 
-pub async fn explain(client: &Client, namespace: &str, name: &str) -> Result<Vec<Explanation>> {
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PodExplanation {
+    pub models: Vec<Explanation>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compile_cache: Option<CompileExplanation>,
+}
+
+pub async fn explain(client: &Client, namespace: &str, name: &str) -> Result<PodExplanation> {
     let pods = Api::<Pod>::namespaced(client.clone(), namespace);
     let Some(pod) = api::call("read the pod", pods.get_opt(name)).await? else {
         let message = format!("there is no pod {namespace}/{name}; check its name and --namespace");
         return Err(Error::new(Reason::ModelNotFound, message));
     };
-    let explanations = explain_pod(client, pod).await?;
-    if explanations.is_empty() {
+    let compile_cache = compile_caches::explain(&pod);
+    let models = explain_pod(client, pod).await?;
+    if models.is_empty() && compile_cache.is_none() {
         let message = format!(
             "the pod {name} mounts no model; give it the label modelcache.dev/inject=true and the \
              annotation modelcache.dev/models, and make it anew"
         );
         return Err(Error::new(Reason::ModelNotFound, message));
     }
-    Ok(explanations)
+    Ok(PodExplanation {
+        models,
+        compile_cache,
+    })
 }
 
 pub fn slim(pod: &Pod) -> SlimPod {
@@ -105,12 +119,13 @@ async fn read_node(client: &Client, pod: &Pod) -> Result<NodeFacts> {
     )
 }
 
-/// The scheduler's warnings are left out, since the pod's status has the latest of those.
+/// The scheduler's warnings are left out, since the pod's status has the latest of those. So is
+/// a compile cache's, which never holds up a pod.
 async fn read_last_warning(client: &Client, pod: &Pod) -> Result<Option<(String, String)>> {
     let events = Api::<Event>::namespaced(client.clone(), &pod.namespace().unwrap_or_default());
     let uid = pod.uid().unwrap_or_default();
     let params = ListParams::default().fields(&format!(
-        "involvedObject.uid={uid},type=Warning,reason!=FailedScheduling"
+        "involvedObject.uid={uid},type=Warning,reason!=FailedScheduling,reason!=CompileCacheFailed"
     ));
     let listed = api::call_if_allowed("list the pod's events", events.list(&params)).await?;
     let last = listed

@@ -49,6 +49,12 @@ pub struct RequestedModel {
 }
 
 impl Annotations {
+    pub fn names_nothing(annotations: &Value) -> bool {
+        value_of(annotations, MODELS)
+            .or(value_of(annotations, COLLECTIONS))
+            .is_none()
+    }
+
     /// Parses a pod's `metadata.annotations`.
     pub fn parse(annotations: &Value) -> Result<Self> {
         let mount_path = value_of(annotations, MOUNT_PATH).unwrap_or(DEFAULT_MOUNT_PATH);
@@ -142,7 +148,7 @@ fn value_of<'a>(annotations: &'a Value, name: &str) -> Option<&'a str> {
 
 /// Splits a list at commas and white space. The punctuation of YAML and JSON lists is ignored,
 /// since some people write the annotation in those forms.
-fn split_list(text: &str) -> impl Iterator<Item = &str> {
+pub fn split_list(text: &str) -> impl Iterator<Item = &str> {
     text.split(|c: char| c == ',' || c.is_whitespace())
         .map(|item| item.trim_matches(['[', ']', '"', '\'']))
         .filter(|item| !item.is_empty() && *item != "-")

@@ -12,33 +12,40 @@ use axum::{
 use kube::Client;
 use modelcache_manifest::Result;
 use serde_json::Value;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 use super::{
-    inject,
+    compile_cache, inject,
     limits::{self, MAX_REVIEW_BYTES, TOTAL_WEIGHT},
     read_only,
     review::{self, Admission, Request, Review},
 };
-use crate::kubernetes::{names::WEBHOOK_PATH, settings::Settings};
+use crate::kubernetes::{certs::Certificates, names::WEBHOOK_PATH, settings::Settings};
 
 #[derive(Clone, Copy)]
 enum Webhook {
     Inject,
     ReadOnly,
+    CompileCache,
 }
 
 struct Handler {
     client: Client,
     settings: Settings,
+    certs: watch::Receiver<Option<Arc<Certificates>>>,
     /// Each review holds as many permits as its [weight](limits::weight) until it is answered.
     capacity: Semaphore,
 }
 
-pub fn routes(client: Client, settings: Settings) -> Router {
+pub fn routes(
+    client: Client,
+    settings: Settings,
+    certs: watch::Receiver<Option<Arc<Certificates>>>,
+) -> Router {
     let handler = Arc::new(Handler {
         client,
         settings,
+        certs,
         capacity: Semaphore::new(TOTAL_WEIGHT as usize),
     });
     let serve = |webhook: Webhook| {
@@ -54,6 +61,7 @@ pub fn routes(client: Client, settings: Settings) -> Router {
         // Release 0.1.0 gave the API server a longer path.
         .route(&format!("{WEBHOOK_PATH}/{{any}}"), serve(Webhook::Inject))
         .route("/read-only", serve(Webhook::ReadOnly))
+        .route("/compile-cache", serve(Webhook::CompileCache))
         .layer(DefaultBodyLimit::max(MAX_REVIEW_BYTES))
         .with_state(handler)
 }
@@ -84,6 +92,11 @@ impl Handler {
         match webhook {
             Webhook::Inject => inject::admit(&self.client, &self.settings, request).await,
             Webhook::ReadOnly => Ok(read_only::admit(&self.client, request).await),
+            Webhook::CompileCache => {
+                let certs = self.certs.borrow().clone();
+                let ca = certs.as_ref().map_or("", |certs| &certs.bundle);
+                Ok(compile_cache::admit(&self.client, &self.settings, ca, request).await)
+            }
         }
     }
 }

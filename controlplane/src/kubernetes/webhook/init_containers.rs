@@ -131,14 +131,19 @@ fn resources_like_containers(spec: &Value) -> Value {
     resources
 }
 
-fn wait_security_context(spec: &Value) -> Value {
-    let mut context = json!({
-        "runAsNonRoot": true,
+/// What Pod Security `restricted` asks of a container, apart from its user.
+pub fn restricted_security_context() -> Value {
+    json!({
         "allowPrivilegeEscalation": false,
         "readOnlyRootFilesystem": true,
         "capabilities": { "drop": ["ALL"] },
         "seccompProfile": { "type": "RuntimeDefault" },
-    });
+    })
+}
+
+pub fn wait_security_context(spec: &Value) -> Value {
+    let mut context = restricted_security_context();
+    context["runAsNonRoot"] = json!(true);
     // The pod's user is overridden only if it is root, since a platform may have assigned the user.
     if spec["securityContext"]["runAsUser"] == 0 {
         context["runAsUser"] = json!(USER);

@@ -3,21 +3,19 @@
 //! It reads from the API server for each pod, and not from the leader's watches. Every instance can
 //! therefore answer, and a model that was created a moment ago is found.
 
-use std::collections::BTreeSet;
-
 use futures::future::try_join_all;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, Client, ResourceExt};
 use modelcache_manifest::{Error, Name, Reason, Result};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::{
     annotations::{Annotations, HOLD_REVISION},
-    claim, collections,
+    claim, collections, compile_cache,
     group::{self, Candidate},
     hold,
     init_containers::WaitSettings,
-    pod,
+    patch, pod,
     review::{Admission, Request},
     select::{ResolvedModel, Selector},
 };
@@ -38,6 +36,10 @@ pub async fn admit(client: &Client, settings: &Settings, request: &Request) -> R
     let spec = &request.object["spec"];
     let metadata = &request.object["metadata"];
     let pod = pod::check_shape(spec)?;
+    let wants_compile_cache = compile_cache::requested_label(metadata).is_some();
+    if wants_compile_cache && Annotations::names_nothing(&metadata["annotations"]) {
+        return Ok(Admission::default());
+    }
     let annotations = Annotations::parse(&metadata["annotations"])?;
     let mut warnings = Vec::from_iter(mixed_revisions_warning(metadata, &annotations));
     // This comes before the models are read, since it may wait for a promotion to be stored.
@@ -108,11 +110,9 @@ pub async fn admit(client: &Client, settings: &Settings, request: &Request) -> R
 
     let wait_settings = wait_settings(chosen.as_ref().map(|chosen| &chosen.object), settings)?;
     let new_spec = pod::inject(spec, &annotations, &mounts, &wait_settings)?;
-    let mut patch = spec_patch(spec, &new_spec);
-    patch.push(exclude_from_backups(
-        metadata,
-        &pod::model_volumes(&new_spec, &mounts),
-    ));
+    let mut patch = patch::of_spec(spec, &new_spec);
+    let volumes = pod::model_volumes(&new_spec, &mounts);
+    patch.push(patch::extend_list(metadata, BACKUP_EXCLUDES, &volumes));
     Ok(Admission { patch, warnings })
 }
 
@@ -128,20 +128,6 @@ fn mixed_revisions_warning(metadata: &Value, annotations: &Annotations) -> Optio
              {HOLD_REVISION}: \"true\", or write name@commit"
         )
     })
-}
-
-/// Builds the operation that adds `volumes` to those whose files Velero does not copy.
-fn exclude_from_backups(metadata: &Value, volumes: &[&str]) -> Value {
-    let own = metadata["annotations"][BACKUP_EXCLUDES]
-        .as_str()
-        .unwrap_or_default();
-    let mut names: BTreeSet<_> = own.split_terminator(',').collect();
-    names.extend(volumes);
-    let path = format!(
-        "/metadata/annotations/{}",
-        BACKUP_EXCLUDES.replace('/', "~1")
-    );
-    json!({ "op": "add", "path": path, "value": Vec::from_iter(names).join(",") })
 }
 
 async fn read_namespace(client: &Client, name: &Name) -> Result<Option<Namespace>> {
@@ -244,15 +230,4 @@ fn daemon_image(group: Option<&CacheNodeGroup>, defaults: &DaemonDefaults) -> Re
     }
     let settings = DaemonSettings::merge(&CacheNodeGroupSpec::default(), defaults)?;
     Ok(settings.image)
-}
-
-/// Builds a JSON patch that sets each top-level field of the spec that has changed.
-fn spec_patch(old_spec: &Value, new_spec: &Value) -> Vec<Value> {
-    let mut patch = Vec::new();
-    for (field, value) in new_spec.as_object().into_iter().flatten() {
-        if old_spec[field] != *value {
-            patch.push(json!({ "op": "add", "path": format!("/spec/{field}"), "value": value }));
-        }
-    }
-    patch
 }

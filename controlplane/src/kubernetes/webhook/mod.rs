@@ -1,4 +1,4 @@
-//! The two admission webhooks for pods.
+//! The admission webhooks for pods.
 //!
 //! | Module | Does |
 //! | --- | --- |
@@ -12,7 +12,8 @@
 //! | `claim` | Finds the claim that a new pod can use |
 //! | `init_containers`, `affinity` | What `pod` adds apart from the mounts |
 //! | `read_only` | The webhook that sets `readOnly` and the usable claim where a pod mounts a model |
-//! | `json` | Reads and edits the lists in a pod's JSON |
+//! | `compile_cache` | The webhook that gives an annotated pod a folder for its kernels |
+//! | `json`, `patch` | Read and edit the lists in a pod's JSON, and describe the edits |
 //!
 //! The API server does not authenticate itself, so any pod can call the webhooks, for any
 //! namespace. Every request is therefore treated as untrusted, and no response contains a list of
@@ -25,6 +26,7 @@ mod affinity;
 mod annotations;
 mod claim;
 mod collections;
+mod compile_cache;
 mod group;
 mod handler;
 mod hold;
@@ -33,6 +35,7 @@ mod inject;
 mod json;
 mod limits;
 mod node_terms;
+mod patch;
 mod pod;
 mod read_only;
 mod review;

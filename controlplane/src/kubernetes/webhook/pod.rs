@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use super::{
     affinity,
     annotations::{Annotations, CONTAINERS, RequestedModel},
+    compile_cache,
     init_containers::{self, CLAIMS_PATH, WaitSettings},
     json::{find_or_push, items, items_mut},
 };
@@ -120,6 +121,8 @@ pub fn inject(
 
     // The init containers of an earlier admission are replaced below.
     items_mut(&mut spec["initContainers"]).retain(|container| !init_containers::is_ours(container));
+    // Those of a compile cache depend on the wait container. Their own webhook adds them again.
+    compile_cache::remove_containers(&mut spec);
     check_mount_count(&spec, mounts.len())?;
     check_containers_exist(&spec, &annotations.containers)?;
 

@@ -3,10 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use futures::FutureExt;
-use kube::{
-    Client, Resource, ResourceExt,
-    runtime::events::{Event, EventType},
-};
+use kube::{Client, Resource, ResourceExt, runtime::events::EventType};
 use modelcache_manifest::{Reason, quoted};
 use prometheus_client::metrics::{counter::Counter, gauge::Gauge};
 
@@ -82,13 +79,7 @@ impl PodWarnings {
         if reason == UNKNOWN_SUB_PATH {
             self.skipped_items.inc();
         }
-        let event = Event {
-            type_: EventType::Warning,
-            reason: reason.into(),
-            note: Some(message),
-            action: "Reconcile".into(),
-            secondary: None,
-        };
+        let event = events::event(EventType::Warning, reason, &message);
         let client = self.client.clone();
         let pod = pod.object_ref(&());
         async move { events::publish(&client, &pod, &[event]).await }

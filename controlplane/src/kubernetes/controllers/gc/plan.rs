@@ -148,11 +148,15 @@ fn has_owner(pod: &Pod, view: &ClusterView) -> bool {
 /// We delete a model's pins and seals ourselves, since an owner reference cannot cross namespaces.
 pub fn unused_manifests(key: &ModelKey, view: &ClusterView) -> Vec<Action> {
     let model = view.cluster.model(key);
+    let caches = &view.cluster.compile_caches;
+    let compile_cache = key
+        .compile_cache_name()
+        .and_then(|name| caches.get(key.namespace.as_str(), name));
     let mut actions = Vec::new();
     for manifest in view.cluster.manifests.with(Term::Model(key.clone())) {
         let uid = label(manifest, MODEL_UID);
         let is_unused = match model.filter(|model| model.metadata.uid.as_deref() == uid) {
-            None => true,
+            None => compile_cache.is_none_or(|cache| cache.metadata.uid.as_deref() != uid),
             Some(model) => {
                 label(manifest, PIN).is_some_and(|pin| has_dropped(model, pin))
                     && view.age(manifest) > UNNAMED_PIN_GRACE_PERIOD

@@ -173,7 +173,7 @@ impl NodeController {
                 {
                     let publishing =
                         events::publish_once(self.client.clone(), object, event, id.clone());
-                    work.calls.push(publishing.boxed());
+                    work.calls.push(publishing.map(drop).boxed());
                 }
             }
             reported.insert(id);

@@ -1,0 +1,280 @@
+//! Derives the key of each pod that has a compile cache, and tells the engine of each CompileCache.
+//! `kubernetes/compile_cache/` has the whole course.
+
+mod plan;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures::FutureExt;
+use kube::{Client, Resource, ResourceExt, runtime::events::EventType};
+use modelcache_manifest::{ModelKey, Name, compile_cache::Restored};
+
+use self::plan::{CachePlanner, DropReason, UPLOAD_TIME};
+use super::{Work, gc, keys, keys::Key};
+use crate::{
+    engine::Engine,
+    kubernetes::{
+        action::Action,
+        cluster::{object::is_deleted, terms::Term, view::ClusterView},
+        compile_cache::{
+            key::{self, Hardware},
+            pod::{CompilePod, MAX_FAILURES},
+            table::{KeyedPod, Stored, Table},
+        },
+        events,
+        names::WARM,
+    },
+    metrics::Metrics,
+};
+
+/// How soon a pod is planned again whose key depends on a model that is not resolved yet.
+const KEY_RETRY_INTERVAL: Duration = Duration::from_secs(3);
+/// An older start gets no event from a new leader. Its first event may have expired.
+const EVENT_TIME: Duration = Duration::from_secs(1800);
+
+pub struct CompileCacheController {
+    client: Client,
+    engine: Arc<Engine>,
+    table: Arc<Table>,
+    metrics: Arc<Metrics>,
+    /// For each node, a hash of what keys and placements depend on.
+    nodes: HashMap<String, u64>,
+    /// For each CompileCache's UID, the pods that have failed and ended since one last did well.
+    failed_pods: HashMap<String, BTreeSet<String>>,
+}
+
+impl CompileCacheController {
+    pub fn new(
+        client: Client,
+        engine: Arc<Engine>,
+        table: Arc<Table>,
+        metrics: Arc<Metrics>,
+    ) -> Self {
+        Self {
+            client,
+            engine,
+            table,
+            metrics,
+            nodes: HashMap::new(),
+            failed_pods: HashMap::new(),
+        }
+    }
+
+    /// Returns the keys that a change of the node or of its daemon concerns.
+    pub fn note_node(&mut self, name: &str, view: &ClusterView) -> Vec<Key> {
+        let cluster = view.cluster;
+        if cluster.compile_pods.is_empty() && cluster.compile_caches.is_empty() {
+            self.nodes.clear();
+            return Vec::new();
+        }
+        let hash = node_hash(name, view);
+        let previous = match hash {
+            Some(hash) => self.nodes.insert(name.into(), hash),
+            None => self.nodes.remove(name),
+        };
+        if hash == previous {
+            return Vec::new();
+        }
+        let pods = cluster.compile_pods.with(Term::Node(name.into()));
+        let pods = pods.map(keys::of_compile_pod);
+        pods.chain(keys::of_all_compile_caches(cluster)).collect()
+    }
+
+    pub fn plan_pod(&mut self, namespace: &str, name: &str, view: &ClusterView) -> Work {
+        let find_revision = |model: &ModelKey, group: &Name, mounted_as: &str| {
+            let snapshot = self.engine.models.snapshot(model)?;
+            let revision = snapshot.status.rollout.mounted_in(group, mounted_as)?;
+            Some(revision.pin.revision())
+        };
+        let pod = view.cluster.compile_pods.get_shared(namespace, name);
+        let keyed = pod.map(|pod| {
+            let located = key::locate(pod, view, &find_revision);
+            Arc::new(KeyedPod::new(pod.clone(), located))
+        });
+        let previous = self.table.pods.set(namespace, name, keyed.clone());
+
+        let mut work = Work::default();
+        for name in keyed.iter().chain(&previous).flat_map(|it| it.cache_name()) {
+            let key = ModelKey::of_compile_cache(namespace, name);
+            work.next_keys.extend(key.map(Key::Model));
+        }
+        let previous_pod = previous.as_ref().map(|previous| &*previous.pod);
+        let Some(keyed) = &keyed else {
+            if let Some(pod) = previous_pod.filter(|pod| pod.has_failed() && !pod.is_going()) {
+                self.count_failure(pod, view);
+            }
+            return work;
+        };
+
+        let pod = &keyed.pod;
+        self.table
+            .changed_pods
+            .publish(&pod.uid().unwrap_or_default());
+        let previous_pod = previous_pod.filter(|previous| previous.uid() == pod.uid());
+        if previous_pod.is_none_or(|previous| previous.restore != pod.restore) {
+            self.announce_start(pod, view, &mut work);
+        }
+        self.count_outcome(pod, previous_pod, view);
+        if !pod.is_going()
+            && keyed
+                .located
+                .as_ref()
+                .is_err_and(|it| it.reason.is_transient())
+        {
+            work.requeue_within(KEY_RETRY_INTERVAL);
+        }
+        work
+    }
+
+    fn count_outcome(&mut self, pod: &CompilePod, before: Option<&CompilePod>, view: &ClusterView) {
+        let does_well = |pod: &CompilePod| pod.has_succeeded() || (pod.has_probe && pod.is_ready);
+        let has_failed = |pod: &CompilePod| pod.is_going() && pod.has_failed() && !does_well(pod);
+        let is_new = |test: &dyn Fn(&CompilePod) -> bool| test(pod) && !before.is_some_and(test);
+        if is_new(&has_failed) && !before.is_some_and(does_well) {
+            self.count_failure(pod, view);
+        } else if is_new(&does_well)
+            && !pod.is_going()
+            && let Some(uid) = self.archive_on_probation(pod, view)
+        {
+            self.failed_pods.remove(&uid);
+        }
+    }
+
+    fn count_failure(&mut self, pod: &CompilePod, view: &ClusterView) {
+        if let Some(uid) = self.archive_on_probation(pod, view) {
+            let failed = self.failed_pods.entry(uid).or_default();
+            if failed.len() < MAX_FAILURES {
+                failed.extend(pod.uid());
+            }
+        }
+    }
+
+    /// The UID of the CompileCache that the pod has lately hit, if that still exists.
+    fn archive_on_probation(&self, pod: &CompilePod, view: &ClusterView) -> Option<String> {
+        let cache = self
+            .table
+            .caches
+            .get(&pod.namespace()?, &pod.report()?.name)?;
+        let stored = Stored::of(cache, &self.engine.models);
+        let counts = pod.is_on_probation(view.now) && stored.was_sent_to(pod);
+        stored.cache.uid().filter(|_| counts)
+    }
+
+    /// Gives the pod an event, and counts it, unless an earlier leader has.
+    fn announce_start(&self, pod: &CompilePod, view: &ClusterView, work: &mut Work) {
+        let restore = pod.restore.as_ref();
+        let Some(restore) = restore.filter(|restore| restore.age(view.now) < EVENT_TIME) else {
+            return;
+        };
+        let (type_, reason, result) = match restore.report.result {
+            Restored::Hit => (EventType::Normal, "CompileCacheHit", "hit"),
+            Restored::Miss => (EventType::Normal, "CompileCacheMiss", "miss"),
+            Restored::Failed => (EventType::Warning, "CompileCacheFailed", "failed"),
+        };
+        let message = restore.report.message.clone();
+        let event = events::event(type_, reason, &message);
+        let object = pod.object_ref(&());
+        let publishing = events::publish_once(self.client.clone(), object, event, reason.into());
+        let id = pod.mounts.id();
+        let metrics = self.metrics.clone();
+        let counting = publishing.map(move |is_new| {
+            if is_new {
+                tracing::info!(pod = %id, %reason, "{}", message.escape_debug());
+                metrics.compile_caches.count_start(result);
+            }
+        });
+        work.calls.push(counting.boxed());
+    }
+
+    /// Adds, updates or removes the engine's model for a CompileCache.
+    pub fn plan_cache(&mut self, key: &ModelKey, view: &ClusterView) -> Work {
+        let mut work = Work {
+            garbage: gc::plan::unused_manifests(key, view),
+            ..Work::default()
+        };
+        let namespace = key.namespace.as_str();
+        let name = key.compile_cache_name().unwrap_or_default();
+        let cache = view.cluster.compile_caches.get_shared(namespace, name);
+        let cache = cache.filter(|cache| !is_deleted(cache.as_ref())).cloned();
+        let previous = self.table.caches.set(namespace, name, cache.clone());
+        let uid = cache.as_ref().and_then(|cache| cache.uid());
+        if let Some(previous) = previous.and_then(|previous| previous.uid())
+            && uid.as_ref() != Some(&previous)
+        {
+            self.failed_pods.remove(&previous);
+        }
+        let (Some(cache), Some(uid)) = (cache, uid) else {
+            self.engine.models.remove(key);
+            return work;
+        };
+
+        let stored = Stored::of(cache.clone(), &self.engine.models);
+        let planner = CachePlanner {
+            stored: &stored,
+            pods: &self.table.pods.all_in(namespace),
+            failed_pods: self.failed_pods.get(&uid).map_or(0, BTreeSet::len),
+            view,
+        };
+        let model = planner.model(key);
+        // Until the engine has the model, it is not known whether there is an archive.
+        let snapshot = self.engine.models.snapshot(key);
+        let is_known = snapshot.is_some_and(|snapshot| snapshot.is_running(&model));
+        let placement = planner.placement(&model);
+        self.engine
+            .put_model(model, placement, || cache.stored_status());
+
+        match planner.drop_reason().filter(|_| is_known) {
+            Some(reason) => self.drop_cache(&stored, reason, &mut work),
+            None => work.actions.extend(planner.note_use()),
+        }
+        if stored.archive.is_none() {
+            work.requeue_within(UPLOAD_TIME / 10);
+        }
+        work
+    }
+
+    fn drop_cache(&self, stored: &Stored, reason: DropReason, work: &mut Work) {
+        let cache = stored.cache.as_ref();
+        work.actions.extend(Action::delete(cache));
+
+        let type_ = match reason {
+            DropReason::Unused => EventType::Normal,
+            _ => EventType::Warning,
+        };
+        let event = events::event(type_, "CompileCacheDropped", reason.explain());
+        let object = cache.object_ref(&());
+        let publishing = events::publish_once(self.client.clone(), object, event, "drop".into());
+        let id = format!(
+            "{}/{}",
+            cache.namespace().unwrap_or_default(),
+            cache.name_any()
+        );
+        let metrics = self.metrics.clone();
+        // It is no call of the round, which would be repeated at once while the deletion fails.
+        tokio::spawn(publishing.map(move |is_new| {
+            if is_new {
+                tracing::info!(cache = %id, "dropping it, since {}", reason.explain());
+                metrics.compile_caches.count_drop(format!("{reason:?}"));
+            }
+        }));
+    }
+}
+
+fn node_hash(name: &str, view: &ClusterView) -> Option<u64> {
+    let member = view.members.get(name)?;
+    let mut hasher = DefaultHasher::new();
+    member.group.name_any().hash(&mut hasher);
+    Hardware::of(member, view).hash(&mut hasher);
+    let labels = member.node.labels().keys();
+    for label in labels.filter(|label| label.starts_with(WARM)) {
+        label.hash(&mut hasher);
+    }
+    Some(hasher.finish())
+}
