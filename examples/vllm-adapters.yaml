@@ -23,6 +23,7 @@ spec:
         # a snapshot's path. So the argument is a relative path that is spelled like that name.
         modelcache.dev/models: qwen3:/models/Qwen/Qwen3-8B
         modelcache.dev/collections: adapters
+        modelcache.dev/compile-cache: "true"
         modelcache.dev/hold-revision: "true"
         modelcache.dev/prepull: "true"
     spec:

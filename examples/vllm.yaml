@@ -19,6 +19,7 @@ spec:
       labels: {app: vllm, modelcache.dev/inject: "true"}
       annotations:
         modelcache.dev/models: qwen3
+        modelcache.dev/compile-cache: "true"
         modelcache.dev/hold-revision: "true"
         modelcache.dev/prepull: "true"
     spec:

@@ -137,6 +137,14 @@ need_grpcurl() { conda_tool grpcurl=1.9 grpcurl; }
 need_hf() { python_tool huggingface_hub==2.8.0 hf; }
 need_helm() { conda_tool kubernetes-helm=4.2 helm; }
 need_llama_cpp() { conda_tool 'llama.cpp=9222=cpu*' llama-server; }
+
+need_pytorch() {
+  have g++ || debian_packages g++
+  conda_tool ninja=1.13 ninja
+  conda_tool pytorch-cpu=2.14
+  ln -sfn "$TOOLS/conda/pytorch-cpu-2.14/bin/python" "$TOOLS/bin/torch-python"
+}
+
 need_promtool() { debian_server prometheus promtool; }
 need_minio() { conda_tool minio-server=2025.01 minio; }
 # It brings the clouds' own SDKs along, which the tests upload with. boto3 needs awscrt for most CRCs.
@@ -183,4 +191,5 @@ need_cluster_tools() {
     conda_tool coredns=1.8 coredns
   fi
   need_llama_cpp
+  need_pytorch
 }

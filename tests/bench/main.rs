@@ -5,6 +5,9 @@
 //! printed with their targets, and written into the page without them. A missed target does not
 //! change the exit status. A failed check, such as one for wrong bytes, is a panic.
 
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../e2e/cluster/compiling.rs"]
+mod compiling;
 mod costs;
 mod daemon;
 mod download;
@@ -17,6 +20,7 @@ mod growth;
 #[path = "../e2e/harness/mod.rs"]
 mod harness;
 mod hindered;
+mod kernels;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../e2e/cluster/lab.rs"]
 mod lab;
@@ -66,6 +70,8 @@ const PARTS: &[Part] = &[
     Part::new("growth", growth::measure),
     Part::new("transport", transport::measure),
     Part::new("pods", pods::measure),
+    Part::new("kernels", kernels::measure_first_call),
+    Part::new("kernel-starts", kernels::measure_starts),
     Part::new("uploads", uploads::measure),
     Part::new("adapters", uploads::measure_adapters),
     Part::new("scale", scale::measure),

@@ -154,6 +154,11 @@ fn time_start(lab: &Lab, pod: Pod) -> f64 {
 fn create_pod(lab: &Lab, mut pod: Pod) -> PathBuf {
     pod.0["spec"]["containers"][0]["command"] =
         json!(["sh", "-c", "touch /tmp/started; sleep 600"]);
+    create_with_marker(lab, pod)
+}
+
+/// Like [`create_pod`], for a pod whose own command creates `/tmp/started`.
+pub fn create_with_marker(lab: &Lab, pod: Pod) -> PathBuf {
     let manifest = lab.sandbox.write("pod.json", pod.0.to_string());
     let uid = lab.sh(&format!(
         "kubectl create -f {manifest} -o 'jsonpath={{.metadata.uid}}'"
@@ -164,7 +169,7 @@ fn create_pod(lab: &Lab, mut pod: Pod) -> PathBuf {
 }
 
 /// Waits until `path` exists, and returns the time at which it was first seen.
-fn wait_for_path(path: &Path) -> Instant {
+pub fn wait_for_path(path: &Path) -> Instant {
     let started = Instant::now();
     while !path.exists() {
         assert!(

@@ -345,7 +345,10 @@ impl ModelReconciler {
         let previous = std::mem::replace(&mut self.stored, status.clone());
         self.stored_at = Instant::now();
         self.show(inputs, status.clone(), error);
-        log_changed_conditions(&previous, status);
+        // A compile cache's conditions ask nothing of a person, since the next pod replaces it.
+        if !inputs.model.key.is_compile_cache() {
+            log_changed_conditions(&previous, status);
+        }
         for revision in previous.rollout.all_revisions() {
             if status.rollout.revision(revision.pin).is_none() {
                 self.manifests.remove(&self.entry, revision.pin).await;

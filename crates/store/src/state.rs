@@ -148,7 +148,7 @@ impl Store {
                 let _activity = self.begin()?;
                 let snapshot = Snapshot {
                     epoch: desired.epoch,
-                    models: &desired.models,
+                    models: Vec::from_iter(saved_models(desired)),
                     id: fastrand::u64(1..),
                 };
                 self.write_json(&snapshot_path, &snapshot)?;
@@ -160,16 +160,23 @@ impl Store {
     }
 }
 
+/// Compile caches are left out. They are served only with the control plane, and release 0.1.0
+/// could not read a file that has one.
+fn saved_models(desired: &Desired) -> impl Iterator<Item = &Assignment> {
+    let models = desired.models.iter();
+    models.filter(|model| !model.key.is_compile_cache())
+}
+
 fn change_between<'a>(
     earlier: &Desired,
     desired: &'a Desired,
     snapshot: u64,
 ) -> Change<Vec<&'a Assignment>> {
     let is_changed = |model: &&Assignment| earlier.model(&model.key) != Some(model);
-    let earlier_keys = earlier.models.iter().map(|model| &model.key);
+    let earlier_keys = saved_models(earlier).map(|model| &model.key);
     Change {
         snapshot,
-        models: desired.models.iter().filter(is_changed).collect(),
+        models: saved_models(desired).filter(is_changed).collect(),
         removed: earlier_keys
             .filter(|key| desired.model(key).is_none())
             .cloned()
@@ -236,6 +243,25 @@ mod tests {
         save(desired(vec![1; 600]));
         save(desired(vec![1; 599]));
         assert!(!log.exists());
+    }
+
+    #[test]
+    fn a_compile_cache_is_in_neither_the_snapshot_nor_the_log() {
+        let (_folder, store) = new_store(Budget::UNLIMITED);
+        let with_cache = |name| {
+            let key = ModelKey::of_compile_cache("team", name).unwrap();
+            let mut desired = desired([0]);
+            desired
+                .models
+                .push(Assignment::new(key, Identity::malformed()));
+            desired
+        };
+        let first = with_cache("a");
+        let written = store.write_assignments(&first, None).unwrap();
+        store
+            .write_assignments(&with_cache("b"), Some((&first, &written)))
+            .unwrap();
+        assert_eq!(store.read_assignments().unwrap(), Some(desired([0])));
     }
 
     #[test]

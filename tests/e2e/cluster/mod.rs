@@ -8,10 +8,13 @@
 //! The release's group `h100` has node1. The other nodes (node2, node3 and node4) are for groups
 //! that a test creates itself.
 //!
-//! `lab` drives the cluster, and `pod` builds and inspects pods. The other modules are tests.
+//! `lab` drives the cluster, and `pod` and `compiling` build and inspect pods. The other modules
+//! are tests.
 
 mod access;
 mod collections;
+mod compile_caches;
+mod compiling;
 mod conditions;
 mod diagnosis;
 mod disks;

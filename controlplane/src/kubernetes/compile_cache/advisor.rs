@@ -17,6 +17,7 @@ use super::{
     advice::{self, Advice, SHORT_WAIT},
     key::Located,
     pod::{CompilePod, MAX_FAILURES},
+    recorder::Recorder,
     table::{KeyedPod, Stored, Table},
 };
 use crate::{
@@ -26,7 +27,7 @@ use crate::{
         api,
         crds::compile_cache::{CompileCache, CompileCacheSpec},
         events,
-        names::LAST_USED,
+        names::{LAST_USED, MANAGED_BY, PRODUCT},
     },
 };
 
@@ -39,6 +40,7 @@ const TURN_TIME: Duration = Duration::from_secs(300);
 const CREATION_WAIT: Duration = Duration::from_secs(1);
 
 pub struct Advisor {
+    recorder: Recorder,
     client: Client,
     engine: Arc<Engine>,
     table: Arc<Table>,
@@ -118,6 +120,7 @@ impl CompileCaches for Advisor {
 impl Advisor {
     pub fn new(client: Client, engine: Arc<Engine>, table: Arc<Table>) -> Self {
         Self {
+            recorder: Recorder::new(client.clone()),
             client,
             engine,
             table,
@@ -225,6 +228,7 @@ impl Advisor {
         let mut cache = CompileCache::new(name, spec);
         let now = format!("{:.0}", Timestamp::now());
         cache.annotations_mut().insert(LAST_USED.into(), now);
+        cache.labels_mut().insert(MANAGED_BY.into(), PRODUCT.into());
 
         let namespace = pod.namespace().unwrap_or_default();
         let caches = Api::<CompileCache>::namespaced(self.client.clone(), &namespace);
@@ -236,17 +240,8 @@ impl Advisor {
         }
     }
 
-    /// A pod gets at most one event for each reason.
     fn record(&self, pod: &CompilePod, type_: EventType, reason: &str, note: String) {
-        let id = pod.mounts.id();
         let event = events::event(type_, reason, &note);
-        let reason = reason.to_owned();
-        let object = pod.object_ref(&());
-        let publishing = events::publish_once(self.client.clone(), object, event, reason.clone());
-        tokio::spawn(async move {
-            if publishing.await {
-                tracing::info!(pod = %id, %reason, "{}", note.escape_debug());
-            }
-        });
+        self.recorder.record(pod.object_ref(&()), event, || ());
     }
 }

@@ -16,6 +16,7 @@ pub mod advice;
 pub mod advisor;
 pub mod key;
 pub mod pod;
+pub mod recorder;
 pub mod table;
 #[cfg(test)]
 pub mod tests;

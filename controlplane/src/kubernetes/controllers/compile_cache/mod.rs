@@ -12,7 +12,6 @@ use std::{
     time::Duration,
 };
 
-use futures::FutureExt;
 use kube::{Client, Resource, ResourceExt, runtime::events::EventType};
 use modelcache_manifest::{ModelKey, Name, compile_cache::Restored};
 
@@ -26,6 +25,7 @@ use crate::{
         compile_cache::{
             key::{self, Hardware},
             pod::{CompilePod, MAX_FAILURES},
+            recorder::Recorder,
             table::{KeyedPod, Stored, Table},
         },
         events,
@@ -40,7 +40,7 @@ const KEY_RETRY_INTERVAL: Duration = Duration::from_secs(3);
 const EVENT_TIME: Duration = Duration::from_secs(1800);
 
 pub struct CompileCacheController {
-    client: Client,
+    recorder: Recorder,
     engine: Arc<Engine>,
     table: Arc<Table>,
     metrics: Arc<Metrics>,
@@ -58,7 +58,7 @@ impl CompileCacheController {
         metrics: Arc<Metrics>,
     ) -> Self {
         Self {
-            client,
+            recorder: Recorder::new(client),
             engine,
             table,
             metrics,
@@ -119,7 +119,7 @@ impl CompileCacheController {
             .publish(&pod.uid().unwrap_or_default());
         let previous_pod = previous_pod.filter(|previous| previous.uid() == pod.uid());
         if previous_pod.is_none_or(|previous| previous.restore != pod.restore) {
-            self.announce_start(pod, view, &mut work);
+            self.announce_start(pod, view);
         }
         self.count_outcome(pod, previous_pod, view);
         if !pod.is_going()
@@ -168,7 +168,7 @@ impl CompileCacheController {
     }
 
     /// Gives the pod an event, and counts it, unless an earlier leader has.
-    fn announce_start(&self, pod: &CompilePod, view: &ClusterView, work: &mut Work) {
+    fn announce_start(&self, pod: &CompilePod, view: &ClusterView) {
         let restore = pod.restore.as_ref();
         let Some(restore) = restore.filter(|restore| restore.age(view.now) < EVENT_TIME) else {
             return;
@@ -178,19 +178,10 @@ impl CompileCacheController {
             Restored::Miss => (EventType::Normal, "CompileCacheMiss", "miss"),
             Restored::Failed => (EventType::Warning, "CompileCacheFailed", "failed"),
         };
-        let message = restore.report.message.clone();
-        let event = events::event(type_, reason, &message);
-        let object = pod.object_ref(&());
-        let publishing = events::publish_once(self.client.clone(), object, event, reason.into());
-        let id = pod.mounts.id();
+        let event = events::event(type_, reason, &restore.report.message);
         let metrics = self.metrics.clone();
-        let counting = publishing.map(move |is_new| {
-            if is_new {
-                tracing::info!(pod = %id, %reason, "{}", message.escape_debug());
-                metrics.compile_caches.count_start(result);
-            }
-        });
-        work.calls.push(counting.boxed());
+        let count = move || metrics.compile_caches.count_start(result);
+        self.recorder.record(pod.object_ref(&()), event, count);
     }
 
     /// Adds, updates or removes the engine's model for a CompileCache.
@@ -249,21 +240,9 @@ impl CompileCacheController {
             _ => EventType::Warning,
         };
         let event = events::event(type_, "CompileCacheDropped", reason.explain());
-        let object = cache.object_ref(&());
-        let publishing = events::publish_once(self.client.clone(), object, event, "drop".into());
-        let id = format!(
-            "{}/{}",
-            cache.namespace().unwrap_or_default(),
-            cache.name_any()
-        );
         let metrics = self.metrics.clone();
-        // It is no call of the round, which would be repeated at once while the deletion fails.
-        tokio::spawn(publishing.map(move |is_new| {
-            if is_new {
-                tracing::info!(cache = %id, "dropping it, since {}", reason.explain());
-                metrics.compile_caches.count_drop(format!("{reason:?}"));
-            }
-        }));
+        let count = move || metrics.compile_caches.count_drop(format!("{reason:?}"));
+        self.recorder.record(cache.object_ref(&()), event, count);
     }
 }
 
