@@ -20,7 +20,7 @@ const SCRIPT: &str = "touch /tmp/started; test $(hostname) = maker && cd /modelc
 
 pub fn measure_first_call() -> Report {
     let _cluster = Cluster::start("up");
-    let lab = turn();
+    let lab = Lab::on_new_cluster();
     lab.group("second", &["node2"], json!({}));
     lab.lookup("node2", "absent");
 
@@ -98,7 +98,7 @@ const CASES: [Case; 5] = [
         result: "Miss",
         most_added_seconds: 1.0,
         edit: |mut pod| {
-            pod.0["metadata"]["labels"].take();
+            pod.0["metadata"]["labels"] = Value::Null;
             pod
         },
     },
@@ -116,7 +116,7 @@ fn server(name: &str, label: &str) -> Pod {
 
 pub fn measure_starts() -> Report {
     let _cluster = Cluster::start("up");
-    let lab = turn();
+    let lab = Lab::on_new_cluster();
     lab.lab(&["busybox-image", "lab.local/other:1", "1"]);
     lab.cache(MODEL, MIB, &["h100"]);
     lab.await_condition(&format!("cmodel {MODEL}"), "Ready=True/Cached");

@@ -49,7 +49,7 @@ struct StartTimes {
 
 pub fn measure() -> Report {
     let _cluster = Cluster::start("up");
-    let lab = turn();
+    let lab = Lab::on_new_cluster();
 
     let rounds: Vec<_> = (0..ROUNDS).map(|index| run_round(&lab, index)).collect();
     let medians = StartTimes {

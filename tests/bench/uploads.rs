@@ -179,7 +179,7 @@ fn compare_with_tar(table: &mut Table, work: &str, workload: &Workload, parent: 
 /// The part `adapters`.
 pub fn measure_adapters() -> Report {
     let _cluster = Cluster::start("up");
-    let lab = turn();
+    let lab = Lab::on_new_cluster();
     for node in NODES {
         lab.label(node, "h100");
     }

@@ -84,6 +84,7 @@ async fn restore(
         ))
     })??;
     report.name.clone_from(&finding.name);
+    report.fingerprint = finding.fingerprint;
     if !finding.miss.is_empty() {
         report.result = Restored::Miss;
         report.message = finding.miss;

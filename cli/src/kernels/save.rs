@@ -17,7 +17,7 @@ use modelcache_transfer::task::blocking;
 use modelcache_transport::Remote;
 use sha2::{Digest as _, Sha256};
 use tokio::{
-    signal::unix::{SignalKind, signal},
+    signal::unix::{Signal, SignalKind, signal},
     time::{Instant, sleep, timeout},
 };
 
@@ -39,16 +39,21 @@ const LAST_POLL_INTERVAL: Duration = Duration::from_millis(200);
 const LAST_UPLOAD_LIMIT: Duration = Duration::from_secs(25);
 
 pub async fn run(args: SaveKernelsArgs) -> Result<()> {
-    let mut terminate = signal(SignalKind::terminate()).map_err(crate::cannot_start)?;
-    let mut saver = match connect(&args.daemon) {
-        Ok(daemon) => Saver::new(daemon),
-        Err(error) => {
-            tracing::error!("{error}");
-            terminate.recv().await;
-            return Ok(());
-        }
-    };
+    let terminate = || signal(SignalKind::terminate()).map_err(crate::cannot_start);
+    let mut idling = terminate()?;
+    // After a bug the container idles too, since its exit would take the pod out of service.
+    std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
+    match tokio::spawn(until_terminated(args, terminate()?)).await {
+        Ok(Ok(())) => return Ok(()),
+        Ok(Err(error)) => tracing::error!("{error}"),
+        Err(_panic) => {}
+    }
+    idling.recv().await;
+    Ok(())
+}
 
+async fn until_terminated(args: SaveKernelsArgs, mut terminate: Signal) -> Result<()> {
+    let mut saver = Saver::new(connect(&args.daemon)?);
     tokio::select! {
         () = saver.follow_advice() => {
             terminate.recv().await;
@@ -173,7 +178,7 @@ impl Saver {
         Ok(response.advice.unwrap_or_else(unknown))
     }
 
-    /// It looks more often than `time`, only while the folder is empty.
+    /// Notes the folder as quiet, if it has content and stays the same for `time`.
     async fn await_quiet(&mut self, time: Duration) -> Result<Next> {
         let before = list().await?;
         let fingerprint = before
@@ -185,7 +190,7 @@ impl Saver {
                 _ => Next::AskAfter(2 * RETRY_DELAY),
             });
         }
-        // A wait that began after the server's end would only be cut short.
+        // The control plane has not seen the server's end yet, after which no wait is needed.
         if self.last_wait_ends_at.is_some() && !time.is_zero() {
             return Ok(Next::AskAfter(time));
         }

@@ -58,7 +58,7 @@ pub struct Upload<'a> {
     pub offer: &'a Offer,
     pub content: Arc<dyn Content>,
     /// It is called before the revision is published, and may block.
-    pub check_unchanged: &'a dyn Fn() -> Result<()>,
+    pub check_unchanged: &'a (dyn Fn() -> Result<()> + Sync),
 }
 
 #[derive(Serialize)]

@@ -56,6 +56,8 @@ pub mod component {
 pub mod compile_cache {
     /// The annotation by which a pod asks for one. The webhook adds a label of the same name.
     pub const ANNOTATION: &str = "modelcache.dev/compile-cache";
+    /// An annotation that lists the variables whose values are not part of the key.
+    pub const IGNORED_VARIABLES: &str = "modelcache.dev/compile-cache-ignore";
     pub const INSTALL_CONTAINER: &str = "modelcache-tools";
     pub const RESTORE_CONTAINER: &str = "modelcache-restore";
     pub const SAVE_CONTAINER: &str = "modelcache-save";

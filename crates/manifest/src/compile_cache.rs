@@ -26,6 +26,8 @@ pub struct RestoreReport {
     pub message: String,
     /// The name of the CompileCache for the pod's key. It is empty if the key was not complete.
     pub name: String,
+    /// A hash of that key without the image's digest. It is empty if no answer came.
+    pub fingerprint: String,
     /// The UID of that CompileCache, if it had an archive.
     pub uid: String,
     /// Whether it failed because of the archive itself.

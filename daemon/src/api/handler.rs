@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use axum::http::HeaderMap;
+use modelcache_manifest::Name;
 use modelcache_proto::{
     status::from_error,
     v1::{ListRequest, ListResponse, LookupRequest},
@@ -66,6 +67,10 @@ impl Handler {
                 .list_assigned(&namespace)
                 .await
                 .map_err(from_error)?;
+            // The namespace's compile caches may be those of other ServiceAccounts.
+            response
+                .models
+                .retain(|model| model.name.parse::<Name>().is_ok());
         }
         Ok(response)
     }

@@ -53,6 +53,8 @@ pub struct GcRoots {
     pub leased: Leased,
     /// Unless this is set, the latest pull of each source counts as assigned.
     pub drops_pulled: bool,
+    /// If this is set, an assigned compile cache counts as a kept revision.
+    pub drops_compile_caches: bool,
 }
 
 #[derive(Debug, Default)]
@@ -109,6 +111,7 @@ impl GcRoots {
             in_use,
             leased: Leased::default(),
             drops_pulled: false,
+            drops_compile_caches: false,
         }
     }
 
@@ -134,10 +137,12 @@ impl GcRoots {
 
         // The current folder of an unresolved model stays, since it may well be that model's.
         let is_unresolved = model.revisions.is_empty();
-        if (is_unresolved && is_current)
+        let is_assigned = (is_unresolved && is_current)
             || model.protected.contains(&stored.name)
-            || model.needs.keys().any(|pin| pin.revision() == stored.name)
-        {
+            || model.needs.keys().any(|pin| pin.revision() == stored.name);
+        if is_assigned && self.drops_compile_caches && key.is_compile_cache() {
+            Usage::Kept
+        } else if is_assigned {
             Usage::Assigned
         } else if model.kept.contains(&stored.name) {
             Usage::Kept

@@ -75,7 +75,7 @@ impl UpperBound {
 /// One replica's pending bytes. They count against its namespace until this is dropped.
 pub struct Charge<'a> {
     quota: &'a Quota,
-    replica: ReplicaId,
+    pub replica: ReplicaId,
 }
 
 impl Quota {
@@ -263,7 +263,7 @@ fn check_room(namespace: &Name, limit: u64, used: u64, needed: u64) -> Result<()
     }
     let message = format!(
         "{} is needed, but the limit of namespace {namespace} leaves {}, with {} taken; remove one \
-         of its models, or have an admin raise {PER_NAMESPACE_LIMIT}",
+         of its models or compile caches, or have an admin raise {PER_NAMESPACE_LIMIT}",
         human(needed),
         human(room),
         human(used)

@@ -34,7 +34,7 @@ const BUDGET_CHECK_INTERVAL_WHEN_STUCK: Duration = Duration::from_secs(15);
 #[derive(Clone)]
 enum Goal {
     /// Room for these needs. If that cannot be had, nothing goes.
-    Room(Needs),
+    Room { needs: Needs, is_for_model: bool },
     /// As much of the excess over the budget as may go.
     Budget,
     /// As much as may go, until the margin above `keepFree` is free too.
@@ -56,9 +56,23 @@ impl Goal {
         )
     }
 
+    /// A pod can compile again, but it cannot start without its model.
+    fn drops_compile_caches(&self) -> bool {
+        matches!(
+            self,
+            Self::Budget
+                | Self::Room {
+                    is_for_model: true,
+                    ..
+                }
+        )
+    }
+
     fn plan(&self, store: &Store, roots: &GcRoots, inventory: &Inventory) -> Result<Plan> {
         match self {
-            Self::Room(needs) => Ok(roots.plan_room(inventory, store.space().shortfall(needs)?)),
+            Self::Room { needs, .. } => {
+                Ok(roots.plan_room(inventory, store.space().shortfall(needs)?))
+            }
             Self::Budget => Ok(roots.plan_excess(inventory, store.space().excess()?)),
             Self::Margin => Ok(roots.plan(inventory, store.space().excess_over_margin()?)),
             Self::Everything { .. } => Ok(roots.plan(inventory, Footprint::EVERYTHING)),
@@ -113,6 +127,7 @@ impl Evictor {
     fn roots_for(&self, goal: &Goal, in_use: Option<InUse>) -> GcRoots {
         GcRoots {
             drops_pulled: goal.drops_pulled(),
+            drops_compile_caches: goal.drops_compile_caches(),
             ..self.roots(in_use)
         }
     }
@@ -123,14 +138,18 @@ impl Evictor {
     }
 
     /// Evicts for a download that lacks room, if that is allowed and gives it enough.
-    pub async fn make_room(self: &Arc<Self>, needs: &Needs) {
+    pub async fn make_room(self: &Arc<Self>, replica: &ReplicaId, needs: &Needs) {
         let _turn = self.making_room.lock().await;
         let check = {
             let needs = needs.clone();
             move |store: &Store| store.space().check(&needs)
         };
         if self.may_evict() && self.cache.with_store(check).await.is_err() {
-            self.try_evict(Goal::Room(needs.clone())).await;
+            let goal = Goal::Room {
+                needs: needs.clone(),
+                is_for_model: !replica.model.is_compile_cache(),
+            };
+            self.try_evict(goal).await;
         }
     }
 
@@ -259,7 +278,7 @@ impl Evictor {
             } => {
                 return Ok(Some(report::of_plan(&plan, &roots, &inventory)));
             }
-            Goal::Room(_) | Goal::Budget | Goal::Margin if plan.is_empty() => return Ok(None),
+            Goal::Room { .. } | Goal::Budget | Goal::Margin if plan.is_empty() => return Ok(None),
             _ => {}
         }
 

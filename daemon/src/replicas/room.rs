@@ -27,7 +27,7 @@ impl Room<'_> {
         if self.check(needs).await.is_ok() {
             return Ok(false);
         }
-        self.evictor.make_room(needs).await;
+        self.evictor.make_room(&self.charge.replica, needs).await;
         self.check(needs).await?;
         Ok(true)
     }

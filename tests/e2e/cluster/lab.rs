@@ -181,6 +181,14 @@ impl Drop for Undo<'_> {
 }
 
 impl Lab {
+    /// Installs the chart on a new cluster, for a caller that has it to itself. Tests use [`turn`].
+    #[allow(dead_code, reason = "the benchmark starts a cluster for each part")]
+    pub fn on_new_cluster() -> Self {
+        let lab = Self::install();
+        lab.await_sole_daemon();
+        lab
+    }
+
     fn install() -> Self {
         let mut sandbox = Sandbox::with(origin_at(8080));
         let binaries = PathBuf::from(BINARY)

@@ -299,6 +299,8 @@ fn the_examples_are_admitted() {
             &pod["spec"]["containers"][0].to_string(),
             &[&format!("\"/mnt/models/{mount}\""), "HF_HUB_OFFLINE"],
         );
+        let has_compile_cache = pod["spec"]["containers"][1]["name"] == "modelcache-save";
+        assert_eq!(has_compile_cache, example != "llama-cpp");
     }
     lab.sh("kubectl -n examples delete deployments --all");
 }

@@ -4,14 +4,21 @@ import hashlib
 import json
 import os
 import subprocess
+import sys
 import time
 from pathlib import Path
 
+# conda-forge's PyTorch has Sleef as a separate library, which Inductor does not link. Without it, Inductor's test for
+# vector instructions fails, and is repeated at every start.
+libraries = f"-L{sys.prefix}/lib -Wl,-rpath,{sys.prefix}/lib -lsleef"
 # Each run of the compiler leaves a line in this file.
 runs = Path("/tmp/compiler-runs")
 runs.touch()
 compiler = Path("/tmp/g++")
-compiler.write_text(f'#!/bin/sh\necho "$*" >> {runs}\nexec g++ "$@"\n')
+compiler.write_text(f"""#!/bin/sh
+echo "$*" >> {runs}
+case "$*" in *-shared*) exec g++ "$@" {libraries} ;; *) exec g++ "$@" ;; esac
+""")
 compiler.chmod(0o755)
 os.environ["CXX"] = str(compiler)
 

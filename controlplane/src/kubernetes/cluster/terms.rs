@@ -44,6 +44,8 @@ pub enum Term {
     Model(ModelKey),
     /// A CompileCache whose key has a model of this name.
     ModelName(String),
+    /// A CompileCache whose key has this revision.
+    Revision(String),
     /// A member of the collection whose claims are named after this key.
     Collection(ModelKey),
     /// A pod whose claim would be bound to the model's volume of this name.
@@ -196,11 +198,11 @@ impl Indexed for FormerCache {
 
 impl Indexed for CompileCache {
     fn terms(&self) -> Vec<Term> {
-        let models = self.spec.key.revisions();
-        let mut terms: Vec<_> = models
-            .map(|(name, _)| Term::ModelName(name.into()))
-            .collect();
-        terms.extend(self.namespace().map(Term::Namespace));
+        let mut terms = Vec::from_iter(self.namespace().map(Term::Namespace));
+        for (name, revision) in self.spec.key.revisions() {
+            terms.push(Term::ModelName(name.into()));
+            terms.push(Term::Revision(revision.into()));
+        }
         terms
     }
 }

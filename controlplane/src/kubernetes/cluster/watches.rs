@@ -138,6 +138,12 @@ impl Watches {
             everywhere(client)
         );
         watch!(watcher, groups, Changed::Group, everywhere(client));
+        watch!(
+            watcher,
+            compile_caches,
+            Changed::CompileCache,
+            everywhere(client)
+        );
     }
 
     fn watch_the_rest(&mut self, settings: &Settings) {
@@ -211,12 +217,6 @@ impl Watches {
         };
         watch!(watcher, model_pods, Changed::ModelPod, model_pods);
 
-        watch!(
-            watcher,
-            compile_caches,
-            Changed::CompileCache,
-            everywhere(client)
-        );
         let compile_pods = everywhere(client).labelled(compile_cache::ANNOTATION);
         watch!(watcher, compile_pods, Changed::CompilePod, compile_pods);
 
@@ -285,8 +285,8 @@ impl Watches {
         }
     }
 
-    /// Lists the models and the groups afresh. A watch can lag unnoticed, and a new leader must
-    /// not start from a rollout that its predecessor has replaced.
+    /// Lists the models, the compile caches and the groups afresh. A watch can lag unnoticed, and a
+    /// new leader must not start from a rollout that its predecessor has replaced.
     pub async fn list_models_again(&mut self) {
         self.of_models.tasks.shutdown().await;
         for _ in 0..self.updates.len() {
@@ -295,6 +295,7 @@ impl Watches {
         self.state.models.is_synced = false;
         self.state.cluster_models.is_synced = false;
         self.state.groups.is_synced = false;
+        self.state.compile_caches.is_synced = false;
         self.watch_models();
         self.until_synced().await;
     }

@@ -29,6 +29,8 @@ pub enum Advice {
     Upload(u64),
     Clear,
     Stop(&'static str),
+    /// Like `Stop`, for a pod whose kernels will not be saved.
+    GiveUp(&'static str),
 }
 
 /// `caches` are those of the pod's namespace. It returns `None` if the answer depends on the image's
@@ -36,6 +38,7 @@ pub enum Advice {
 pub fn find(key: &CompileKey, caches: &[Stored]) -> Option<Finding> {
     let miss = |cause: String| Finding {
         name: key.name().unwrap_or_default(),
+        fingerprint: key.fingerprint(),
         miss: cause,
         ..Finding::default()
     };
@@ -61,6 +64,7 @@ pub fn find(key: &CompileKey, caches: &[Stored]) -> Option<Finding> {
         Some(archive) if archive.is_lost => miss("no node has the archive any more".into()),
         Some(archive) => Finding {
             name: nearest_name,
+            fingerprint: key.fingerprint(),
             miss: String::new(),
             uid: stored.cache.uid().unwrap_or_default(),
             pin: archive.pin.to_string(),
@@ -97,24 +101,37 @@ pub fn advise(
         }
         return Advice::Stop("the cluster has an archive for this key");
     }
-    if keyed.name.is_none() {
+    let (Ok(located), Some(_)) = (&keyed.located, &keyed.name) else {
         return Advice::Wait(LONG_WAIT);
-    }
-    if keyed.name.as_deref() != keyed.cache_name() || pod.has_another_image() {
-        return Advice::Stop("the image, a model or the node has changed since the pod started");
+    };
+    let at_start = &restore.report.fingerprint;
+    let has_changed = !at_start.is_empty() && *at_start != located.key.fingerprint();
+    if has_changed || pod.has_another_image() {
+        return Advice::GiveUp("the image, a model or the node has changed since the pod started");
     }
 
-    let quiet = match (pod.has_succeeded(), pod.has_probe) {
-        (true, false) => Duration::ZERO,
-        (true, true) => return Advice::Stop("the server has ended before its upload"),
-        _ if !pod.is_ready && restore.age(now) > USUAL_START => return Advice::Wait(LONG_WAIT),
-        _ if !pod.is_ready => return Advice::Wait(SHORT_WAIT),
-        (false, true) => QUIET_WITH_PROBE,
-        (false, false) => QUIET_WITHOUT_PROBE,
+    let quiet = if pod.has_succeeded() {
+        if pod.has_probe {
+            return Advice::GiveUp("the server has a probe, and has ended before its upload");
+        }
+        Duration::ZERO
+    } else if !pod.is_ready {
+        return until_ready(pod, now);
+    } else if pod.has_probe {
+        QUIET_WITH_PROBE
+    } else {
+        QUIET_WITHOUT_PROBE
     };
     match request.quiet_bytes {
         Some(bytes) => Advice::Upload(bytes),
         None => Advice::AwaitQuiet(quiet),
+    }
+}
+
+fn until_ready(pod: &CompilePod, now: Timestamp) -> Advice {
+    match &pod.restore {
+        Some(restore) if restore.age(now) > USUAL_START => Advice::Wait(LONG_WAIT),
+        _ => Advice::Wait(SHORT_WAIT),
     }
 }
 

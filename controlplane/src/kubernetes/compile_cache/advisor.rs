@@ -89,28 +89,25 @@ impl CompileCaches for Advisor {
         let stored = self.table.caches.get(&pod.namespace, name);
         let stored = stored.map(|cache| Stored::of(cache, &self.engine.models));
 
-        let answer = if request.failure.is_empty() {
-            match advice::advise(&keyed, stored.as_ref(), request, Timestamp::now()) {
-                Advice::Wait(time) => wait(time),
-                Advice::AwaitQuiet(time) => Answer::QuietSeconds(time.as_secs() as u32),
-                Advice::Upload(bytes) => self.let_upload(node, pod, &keyed, bytes).await?,
-                Advice::Clear => self.let_clear(&keyed.pod),
-                Advice::Stop(cause) => Answer::Stop(cause.into()),
+        let advice = advice::advise(&keyed, stored.as_ref(), request, Timestamp::now());
+        let answer = match advice {
+            _ if !request.failure.is_empty() => self.give_up(pod, &keyed, &request.failure),
+            Advice::Wait(time) => wait(time),
+            Advice::AwaitQuiet(time) => Answer::QuietSeconds(time.as_secs() as u32),
+            Advice::Upload(bytes) => self.let_upload(node, pod, &keyed, bytes).await?,
+            Advice::Clear => self.let_clear(&keyed.pod),
+            Advice::GiveUp(cause) => self.give_up(pod, &keyed, cause),
+            Advice::Stop(cause) => {
+                let archive = stored.and_then(|stored| stored.archive);
+                if self.end_turn(pod)
+                    && let Some(archive) = archive
+                {
+                    let note = format!("its kernels are saved as {name}, {}", human(archive.bytes));
+                    self.record(&keyed.pod, EventType::Normal, "CompileCacheSaved", note);
+                }
+                Answer::Stop(cause.into())
             }
-        } else {
-            let note = format!("its kernels are not saved: {}", request.failure);
-            self.record(&keyed.pod, EventType::Warning, "CompileCacheNotSaved", note);
-            Answer::Stop(request.failure.clone())
         };
-
-        if matches!(answer, Answer::Stop(_))
-            && self.end_turn(pod)
-            && request.failure.is_empty()
-            && let Some(archive) = stored.and_then(|stored| stored.archive)
-        {
-            let note = format!("its kernels are saved as {name}, {}", human(archive.bytes));
-            self.record(&keyed.pod, EventType::Normal, "CompileCacheSaved", note);
-        }
         Ok(AdviseResponse {
             advice: Some(answer),
         })
@@ -149,6 +146,13 @@ impl Advisor {
             let message = "the kubelet has not reported the image's digest; check the node's load";
             Error::new(Reason::ControlPlaneUnavailable, message)
         })
+    }
+
+    fn give_up(&self, pod: &PodRef, keyed: &KeyedPod, cause: &str) -> Answer {
+        self.end_turn(pod);
+        let note = format!("its kernels are not saved: {cause}");
+        self.record(&keyed.pod, EventType::Warning, "CompileCacheNotSaved", note);
+        Answer::Stop(cause.into())
     }
 
     fn let_clear(&self, pod: &CompilePod) -> Answer {

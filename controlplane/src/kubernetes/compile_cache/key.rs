@@ -38,7 +38,7 @@ const DRIVER_LABELS: [&str; 6] = [
 ];
 
 /// The parts of a key that a node decides.
-#[derive(Clone, Debug, PartialEq, Hash)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Hardware {
     processor: String,
     gpu: String,
@@ -128,9 +128,20 @@ fn is_open_to(member: &GroupMember, namespace: &str, view: &ClusterView) -> bool
 impl CompileKey {
     /// The name of the CompileCache for this key. It is `None` until the image's digest is known.
     pub fn name(&self) -> Option<String> {
-        let json = serde_json::to_vec(self).expect("a key is plain data");
-        let name = format!("compile-{}", Digest::of(json).prefix(20));
-        (!self.image_digest.is_empty()).then_some(name)
+        (!self.image_digest.is_empty()).then(|| format!("compile-{}", self.hash()))
+    }
+
+    /// A hash of all but the image's digest, which a pod that misses need not wait for.
+    pub fn fingerprint(&self) -> String {
+        let without_digest = Self {
+            image_digest: String::new(),
+            ..self.clone()
+        };
+        without_digest.hash()
+    }
+
+    fn hash(&self) -> String {
+        Digest::of(serde_json::to_vec(self).expect("a key is plain data")).prefix(20)
     }
 
     /// Each model's name and revision. Collections have none, and are left out.

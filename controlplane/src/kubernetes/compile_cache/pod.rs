@@ -1,6 +1,9 @@
 //! A pod that has a compile cache, reduced to what its key and its fate depend on.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use k8s_openapi::{
     api::core::v1::{ContainerStatus, Pod},
@@ -17,15 +20,19 @@ use serde_json::value::RawValue;
 use crate::kubernetes::{
     cluster::{
         object::{failed_exit, is_deleted},
+        slim::shrink_model_pod,
         slim_pod::SlimPod,
     },
     crds::compile_cache::CompileKey,
-    names::compile_cache::{ANNOTATION, FOLDER_VOLUME, RESTORE_CONTAINER, SAVE_CONTAINER},
+    names::compile_cache::{
+        ANNOTATION, FOLDER_VOLUME, IGNORED_VARIABLES, RESTORE_CONTAINER, SAVE_CONTAINER,
+    },
+    webhook::split_list,
 };
 
 /// This many failures after a hit count against the archive.
 pub const MAX_FAILURES: usize = 3;
-/// A failure that comes later than this after the hit is not taken for the archive's.
+/// Once a pod has been Ready, a failure later than this after its hit is not taken for the archive's.
 const PROBATION: Duration = Duration::from_secs(3600);
 const HASH_DIGITS: usize = 16;
 
@@ -43,8 +50,19 @@ pub struct CompilePod {
     pub has_probe: bool,
     pub is_ready: bool,
     pub restore: Option<Restore>,
-    never_restarts: bool,
+    /// When `is_ready` last changed.
+    readiness_since: Option<Timestamp>,
+    restart_policy: RestartPolicy,
     server: ContainerStatus,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+enum RestartPolicy {
+    Never,
+    OnFailure,
+    #[default]
+    #[serde(other)]
+    Always,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -65,7 +83,7 @@ struct Fields {
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
     service_account_name: String,
-    restart_policy: String,
+    restart_policy: RestartPolicy,
     containers: Vec<Container>,
 }
 
@@ -112,9 +130,12 @@ struct Status {
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct Condition {
     r#type: String,
     status: String,
+    /// It stays text, since a controller may write a date that does not parse.
+    last_transition_time: Option<String>,
 }
 
 /// The label in an annotation's value. It is `None` if the annotation asks for no cache.
@@ -142,7 +163,15 @@ impl Container {
         self.name != SAVE_CONTAINER && mounts.any(|mount| mount.name == FOLDER_VOLUME)
     }
 
-    fn partial_key(&self) -> CompileKey {
+    /// An ignored variable stays in the key by its name, so only pods that ignore it too match.
+    fn partial_key(&self, ignored: &str) -> CompileKey {
+        let ignored: BTreeSet<_> = split_list(ignored).collect();
+        let in_key = |variable: &Variable| {
+            if ignored.contains(variable.name.as_str()) {
+                return "ignored".into();
+            }
+            hash([&variable.value])
+        };
         let literal = self.env.iter().filter(|it| it.value_from.is_none());
         let limits = self.resources.limits.iter();
         let devices: Vec<_> = limits
@@ -153,7 +182,7 @@ impl Container {
             command: hash(self.command.iter().chain([&self.working_dir])),
             arguments: hash(&self.args),
             variables: literal
-                .map(|variable| (variable.name.clone(), hash([&variable.value])))
+                .map(|variable| (variable.name.clone(), in_key(variable)))
                 .collect(),
             devices: devices.join(","),
             ..CompileKey::default()
@@ -190,7 +219,12 @@ impl TryFrom<Box<RawValue>> for CompilePod {
         let mut mounts: SlimPod = serde_json::from_str(json.get())?;
         let annotation = mounts.annotations().get(ANNOTATION);
         let label = annotation.and_then(|text| label_of(text)).map(String::from);
-        crate::kubernetes::cluster::slim::shrink_model_pod(&mut mounts);
+        let ignored = mounts
+            .annotations()
+            .get(IGNORED_VARIABLES)
+            .cloned()
+            .unwrap_or_default();
+        shrink_model_pod(&mut mounts);
 
         let mut containers = spec.containers.into_iter();
         let server = containers.find(Container::is_server).unwrap_or_default();
@@ -198,7 +232,7 @@ impl TryFrom<Box<RawValue>> for CompilePod {
         let restoring = init_statuses.find(|it| it.name == RESTORE_CONTAINER);
         let pinned = server.image.split_once('@').map(|(_, digest)| digest);
         let digest = pinned.or_else(|| digest_of(&restoring?.image_id));
-        let mut conditions = status.conditions.iter();
+        let readiness = status.conditions.iter().find(|it| it.r#type == "Ready");
         let mut statuses = status.container_statuses.into_iter();
 
         Ok(Self {
@@ -207,12 +241,14 @@ impl TryFrom<Box<RawValue>> for CompilePod {
                 service_account: spec.service_account_name,
                 label: label.unwrap_or_default(),
                 image_digest: digest.unwrap_or_default().into(),
-                ..server.partial_key()
+                ..server.partial_key(&ignored)
             },
             has_probe: server.readiness_probe.is_some() || server.startup_probe.is_some(),
-            is_ready: conditions.any(|it| it.r#type == "Ready" && it.status == "True"),
+            is_ready: readiness.is_some_and(|it| it.status == "True"),
+            readiness_since: readiness
+                .and_then(|it| it.last_transition_time.as_ref()?.parse().ok()),
             restore: restoring.and_then(Restore::of),
-            never_restarts: spec.restart_policy == "Never",
+            restart_policy: spec.restart_policy,
             server: statuses
                 .find(|it| it.name == server.name)
                 .unwrap_or_default(),
@@ -247,29 +283,53 @@ impl CompilePod {
         Some(self.server.state.as_ref()?.terminated.as_ref()?.exit_code)
     }
 
+    /// Whether the server has ended well, and will not be restarted.
     pub fn has_succeeded(&self) -> bool {
-        self.exit_code() == Some(0)
+        self.restart_policy != RestartPolicy::Always && self.exit_code() == Some(0)
     }
 
     /// Whether the server has failed, and will not be restarted. A deletion is no failure.
     pub fn has_failed_for_good(&self) -> bool {
-        self.never_restarts && !is_deleted(self) && failed_exit(&self.server).is_some()
+        self.restart_policy == RestartPolicy::Never
+            && !is_deleted(self)
+            && failed_exit(&self.server).is_some()
     }
 
-    /// Whether the server has failed at all.
-    pub fn has_failed(&self) -> bool {
-        self.has_failed_for_good() || self.server.restart_count > 0
+    pub fn does_well(&self) -> bool {
+        self.has_succeeded() || (self.has_probe && self.is_ready)
     }
 
-    /// Whether the server has just failed for at least the third time, and does not run now.
+    /// Whether the server has failed at least once, and has not recovered.
+    pub fn does_badly(&self) -> bool {
+        self.has_failed_for_good() || (self.server.restart_count > 0 && !self.does_well())
+    }
+
+    /// Whether the server has ended at least three times, and is not Ready. The next run may have
+    /// begun, since a kubelet does not wait after a long one, such as a hang that a probe ends.
     pub fn is_crash_looping(&self) -> bool {
-        let failures = self.server.restart_count.unsigned_abs() as usize + 1;
-        failures >= MAX_FAILURES && !is_deleted(self) && failed_exit(&self.server).is_some()
+        let state = self.server.state.as_ref();
+        let is_running = state.is_some_and(|state| state.running.is_some());
+        let ends = self.server.restart_count.unsigned_abs() as usize + usize::from(!is_running);
+        ends >= MAX_FAILURES
+            && self.has_ended_since_restore()
+            && !(self.is_ready || self.has_succeeded() || is_deleted(self))
     }
 
-    /// Whether the pod had a hit so lately that a failure would count against the archive.
-    pub fn is_on_probation(&self, now: Timestamp) -> bool {
+    /// The count of restarts also has those from before a reboot of the node.
+    fn has_ended_since_restore(&self) -> bool {
+        let states = self.server.state.iter().chain(&self.server.last_state);
+        let mut ends = states.filter_map(|state| state.terminated.as_ref()?.finished_at.as_ref());
         let restore = self.restore.as_ref();
-        self.has_hit() && restore.is_some_and(|restore| restore.age(now) < PROBATION)
+        restore.is_some_and(|restore| ends.any(|end| end.0 >= restore.ended_at))
+    }
+
+    /// Whether a failure would count against the archive: the pod had a hit, and that was lately or
+    /// the pod has not been Ready since.
+    pub fn is_on_probation(&self, now: Timestamp) -> bool {
+        let Some(restore) = self.restore.as_ref().filter(|_| self.has_hit()) else {
+            return false;
+        };
+        let was_ready = self.is_ready || self.readiness_since > Some(restore.ended_at);
+        !was_ready || restore.age(now) < PROBATION
     }
 }

@@ -53,7 +53,7 @@ impl KeyedPod {
         Self { pod, located, name }
     }
 
-    /// The CompileCache that the pod started with, or else the one for its key.
+    /// The CompileCache that the pod looked for at its start, or else the one for its key now.
     pub fn cache_name(&self) -> Option<&str> {
         let reported = self.pod.report().map(|report| report.name.as_str());
         let reported = reported.filter(|name| !name.is_empty());

@@ -19,6 +19,8 @@ use crate::kubernetes::{
     testing::*,
 };
 
+const RESTORE_END: &str = "/status/initContainerStatuses/0/state/terminated/finishedAt";
+
 /// A pod on the node `up` that mounts the model `m`. Its folder is being filled.
 pub fn starting(name: &str) -> Value {
     let server = json!({
@@ -62,7 +64,8 @@ pub fn restored(mut pod: Value, report: Value) -> Value {
 }
 
 pub fn missed(name: &str) -> Value {
-    restored(starting(name), json!({ "result": "Miss" }))
+    let report = json!({ "result": "Miss", "fingerprint": usual_key().fingerprint() });
+    restored(starting(name), report)
 }
 
 pub fn hit(name: &str) -> Value {
@@ -75,7 +78,7 @@ pub fn exited(pod: Value, exit_code: i32, restarts: i32) -> Value {
     let status = json!({
         "name": "server",
         "restartCount": restarts,
-        "state": { "terminated": { "exitCode": exit_code } },
+        "state": { "terminated": { "exitCode": exit_code, "finishedAt": seconds_ago(1) } },
     });
     pod.with(&["status", "containerStatuses"], [status])
 }
@@ -224,6 +227,47 @@ fn a_pod_waits_for_its_digest_only_if_that_could_make_it_a_hit() {
 }
 
 #[test]
+fn an_ignored_variable_may_differ_among_the_pods_that_ignore_it() {
+    let ignoring = |value: &str| {
+        let pod = edited(
+            starting("p"),
+            "/spec/containers/0/env/0/value",
+            json!(value),
+        );
+        key_of(pod.with(
+            &["metadata", "annotations", IGNORED_VARIABLES],
+            "RANK, LEVEL",
+        ))
+    };
+    assert_eq!(ignoring("3"), ignoring("4"));
+    assert_ne!(ignoring("3"), usual_key());
+}
+
+#[test]
+fn a_server_that_hangs_gets_a_clean_start_however_long_its_probe_takes() {
+    let running = |restarts: i32, ended: i64, unready_since: i64| {
+        let last = json!({ "terminated": { "exitCode": 0, "finishedAt": seconds_ago(ended) } });
+        let server = json!({
+            "name": "server",
+            "restartCount": restarts,
+            "state": { "running": {} },
+            "lastState": last,
+        });
+        let since = seconds_ago(unready_since);
+        let unready = json!({ "type": "Ready", "status": "False", "lastTransitionTime": since });
+        let pod = edited(hit("p"), RESTORE_END, json!(seconds_ago(6000)))
+            .with(&["status", "containerStatuses"], [server])
+            .with(&["status", "conditions"], [unready]);
+        advise(pod, None, &AdviseRequest::default())
+    };
+    assert_eq!(running(3, 1, 6010), Advice::Clear);
+    assert_eq!(running(2, 1, 6010), Advice::Wait(SHORT_WAIT));
+    // These restarts came before a reboot, and then after a long time of being Ready.
+    assert_eq!(running(3, 6020, 6010), Advice::Wait(SHORT_WAIT));
+    assert!(matches!(running(3, 1, 100), Advice::Stop(_)));
+}
+
+#[test]
 fn a_pod_outside_the_groups_has_no_key() {
     let error = locate(starting("p").on_node("elsewhere"), &[], "1").unwrap_err();
     assert_eq!(error.reason, Reason::UnknownGroup);
@@ -248,16 +292,18 @@ fn without_probe(pod: Value) -> Value {
 fn only_a_ready_pod_or_one_that_has_succeeded_uploads_whatever_it_claims() {
     let uploads = |pod| advise(pod, None, &quiet()) == Advice::Upload(10);
     assert!(uploads(ready(missed("p"))));
-    assert!(uploads(exited(without_probe(missed("p")), 0, 0)));
+    let of_job = |pod: Value| pod.with(&["spec", "restartPolicy"], "Never");
+    assert!(uploads(of_job(exited(without_probe(missed("p")), 0, 0))));
 
     let moved_tag = json!([{ "name": "server", "imageID": "vllm@sha256:22" }]);
-    let other_key = json!({ "result": "Miss", "name": "compile-other" });
+    let other_key = json!({ "result": "Miss", "fingerprint": "of another revision" });
     for pod in [
         missed("p"),
         ready(starting("p")),
         ready(hit("p")),
-        exited(missed("p"), 0, 0),
-        exited(without_probe(missed("p")), 1, 0),
+        of_job(exited(missed("p"), 0, 0)),
+        of_job(exited(without_probe(missed("p")), 1, 0)),
+        exited(without_probe(missed("p")), 0, 0),
         ready(missed("p")).deleted(),
         ready(missed("p")).with(&["status", "containerStatuses"], moved_tag),
         ready(restored(starting("p"), other_key)),
@@ -284,13 +330,6 @@ fn the_third_failure_after_a_hit_clears_the_folder_and_the_pod_then_uploads() {
     let after = |restarts| advise(exited(hit("p"), 1, restarts), Some(&archive), &asking);
     assert_eq!(after(1), Advice::Wait(SHORT_WAIT));
     assert_eq!(after(2), Advice::Clear);
-
-    let ended = "/status/initContainerStatuses/0/state/terminated/finishedAt";
-    let old = edited(exited(hit("p"), 1, 9), ended, json!(seconds_ago(3600)));
-    assert!(matches!(
-        advise(old, Some(&archive), &asking),
-        Advice::Stop(_)
-    ));
 
     let cleared = AdviseRequest {
         has_cleared: true,

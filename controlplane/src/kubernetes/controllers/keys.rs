@@ -276,6 +276,11 @@ fn compile_caches_of(model: &str, cluster: &ClusterState) -> Vec<Key> {
     of_compile_caches(cluster.compile_caches.with(Term::ModelName(model.into())))
 }
 
+/// The compile caches whose key has this revision.
+pub fn compile_caches_with(revision: &str, cluster: &ClusterState) -> Vec<Key> {
+    of_compile_caches(cluster.compile_caches.with(Term::Revision(revision.into())))
+}
+
 fn of_compile_caches<'a>(caches: impl Iterator<Item = &'a CompileCache>) -> Vec<Key> {
     caches
         .filter_map(CompileCache::model_key)

@@ -49,12 +49,6 @@ pub struct RequestedModel {
 }
 
 impl Annotations {
-    pub fn names_nothing(annotations: &Value) -> bool {
-        value_of(annotations, MODELS)
-            .or(value_of(annotations, COLLECTIONS))
-            .is_none()
-    }
-
     /// Parses a pod's `metadata.annotations`.
     pub fn parse(annotations: &Value) -> Result<Self> {
         let mount_path = value_of(annotations, MOUNT_PATH).unwrap_or(DEFAULT_MOUNT_PATH);

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::{
     annotations::{Annotations, HOLD_REVISION},
-    claim, collections, compile_cache,
+    claim, collections,
     group::{self, Candidate},
     hold,
     init_containers::WaitSettings,
@@ -36,10 +36,6 @@ pub async fn admit(client: &Client, settings: &Settings, request: &Request) -> R
     let spec = &request.object["spec"];
     let metadata = &request.object["metadata"];
     let pod = pod::check_shape(spec)?;
-    let wants_compile_cache = compile_cache::requested_label(metadata).is_some();
-    if wants_compile_cache && Annotations::names_nothing(&metadata["annotations"]) {
-        return Ok(Admission::default());
-    }
     let annotations = Annotations::parse(&metadata["annotations"])?;
     let mut warnings = Vec::from_iter(mixed_revisions_warning(metadata, &annotations));
     // This comes before the models are read, since it may wait for a promotion to be stored.

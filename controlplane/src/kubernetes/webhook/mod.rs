@@ -44,6 +44,7 @@ mod select;
 mod tests;
 
 pub use self::{
+    annotations::split_list,
     handler::routes,
     init_containers::WaitSettings,
     inject::{no_model_phrase, wait_settings},

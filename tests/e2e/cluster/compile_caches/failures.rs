@@ -14,25 +14,34 @@ fn assert_started_cold(lab: &Lab, id: &str, cause: &str) {
 #[test]
 fn a_pod_starts_without_its_daemon_or_the_control_plane() {
     let lab = turn();
+    lab.group("down", &["node2"], json!({}));
     let cache = lab.save_kernels(server("first", "down"));
+    lab.lookup("node2", "absent");
+    let admit = |name| {
+        let gate = json!([{ "name": "test/admitted" }]);
+        lab.create(server(name, "down").with_spec("schedulingGates", gate));
+    };
+    let release = |name| {
+        let patch = json!({ "spec": { "schedulingGates": null } });
+        lab.patch(&format!("pod {name}"), patch);
+    };
 
-    // node2 has no daemon, and the one of node1 hangs.
+    // node3 has no daemon. The one of node1 hangs, and has the only copy.
     let daemon = lab.daemon_pod("node1");
     lab.signal("node1", &daemon, "SIGSTOP");
-    lab.create(server("no-daemon", "down").on("node2"));
+    lab.create(server("hung-peer", "down").on("node2"));
+    lab.create(server("no-daemon", "down").on("node3"));
     lab.create(server("hung-daemon", "down"));
+    lab.await_running("hung-peer");
     lab.await_running("hung-daemon");
     lab.signal("node1", &daemon, "SIGCONT");
+    assert_started_cold(&lab, "hung-peer", "the archive");
     assert_started_cold(&lab, "no-daemon", "the node's daemon");
     assert_started_cold(&lab, "hung-daemon", "the node's daemon");
 
-    let gate = json!([{ "name": "test/admitted" }]);
-    lab.create(server("no-control-plane", "down").with_spec("schedulingGates", gate));
+    admit("no-control-plane");
     lab.scale(0);
-    lab.patch(
-        "pod no-control-plane",
-        json!({ "spec": { "schedulingGates": null } }),
-    );
+    release("no-control-plane");
     lab.create(Pod::new("not-admitted").compiling("down", "true"));
     lab.await_server("no-control-plane");
     lab.await_server("not-admitted");
@@ -48,6 +57,18 @@ fn a_pod_starts_without_its_daemon_or_the_control_plane() {
     lab.create(server("afterwards", "down"));
     assert_eq!(lab.kernel_of("afterwards"), "first");
     assert!(!is_gone(&lab, &cache));
+
+    admit("no-answer");
+    let replicas = lab.items(REPLICAS);
+    replicas
+        .iter()
+        .for_each(|pod| lab.signal("node1", pod, "SIGSTOP"));
+    release("no-answer");
+    lab.await_running("no-answer");
+    replicas
+        .iter()
+        .for_each(|pod| lab.signal("node1", pod, "SIGCONT"));
+    assert_started_cold(&lab, "no-answer", "no answer came within 10s");
 }
 
 #[test]

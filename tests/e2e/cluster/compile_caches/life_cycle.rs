@@ -74,6 +74,31 @@ fn a_tenant_lists_explains_and_drops_an_archive_and_an_unused_one_goes() {
 }
 
 #[test]
+fn an_archive_gives_way_to_a_model_that_needs_its_room() {
+    let lab = turn();
+    let spec = json!({ "storage": { "limit": "12Mi" } });
+    group_on(&lab, "small", &["node2"], spec);
+    let script = "head -c 7000000 /dev/zero > /modelcache/compile/large";
+    let cache = lab.save_kernels(Pod::new("large").compiling("true", script).on("node2"));
+    let archive = archive_on("node2", "small", &cache);
+    lab.plugin("gc").succeeds();
+    assert!(archive.exists());
+
+    lab.cache("urgent", 7 * MIB + 301, &["small"]);
+    lab.await_condition("cmodel urgent", "Ready=True/Cached");
+    assert!(!archive.exists());
+    eventually("the node counts only its model", || {
+        let status = &lab.get("cachenode node2")["status"];
+        status["display"]["models"] == "1/1" && status["display"]["summary"] == "Connected"
+    });
+
+    // The next pod finds that no node has it, and replaces it from another group.
+    lab.create(Pod::new("next").compiling("true", script).on("node1"));
+    await_drop(&lab, &cache, "no node has the archive");
+    lab.await_saved("next");
+}
+
+#[test]
 fn pods_that_keep_failing_after_a_hit_get_a_clean_start_and_the_archive_goes() {
     let lab = turn();
     let _jobs = lab.afterwards("kubectl delete jobs --all");

@@ -17,8 +17,8 @@ fn server(id: &str, label: &str) -> Pod {
 fn run_job(lab: &Lab, name: &str, label: &str, script: &str) {
     let mut pod = server(name, label).with_spec("restartPolicy", json!("Never"));
     pod.server()["command"][2] = json!(script);
-    pod.server()["startupProbe"].take();
-    pod.0["spec"]["terminationGracePeriodSeconds"].take();
+    pod.server()["startupProbe"] = Value::Null;
+    pod.0["spec"]["terminationGracePeriodSeconds"] = Value::Null;
     let annotations = &pod.0["metadata"]["annotations"];
     let template = json!({ "metadata": { "annotations": annotations }, "spec": pod.0["spec"] });
     lab.try_apply(json!({

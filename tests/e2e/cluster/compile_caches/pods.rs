@@ -84,8 +84,7 @@ fn any_user_with_a_read_only_root_gets_it_and_the_pods_own_variables_stay() {
 
     let as_user = |name: &str, user: Value| {
         let mut pod = server(&format!("users/{name}"), "true");
-        pod.0["metadata"]["labels"]["modelcache.dev/inject"] = json!("true");
-        pod.0["spec"]["securityContext"]["runAsUser"].take();
+        pod.0["spec"]["securityContext"]["runAsUser"] = Value::Null;
         pod.set_variable("TRITON_CACHE_DIR", "/tmp/triton");
         let server = pod.server();
         server["image"] = json!("lab.local/as-user:1");

@@ -7,7 +7,6 @@ mod tests;
 
 use std::{
     collections::{BTreeSet, HashMap},
-    hash::{DefaultHasher, Hash, Hasher},
     sync::Arc,
     time::Duration,
 };
@@ -44,10 +43,34 @@ pub struct CompileCacheController {
     engine: Arc<Engine>,
     table: Arc<Table>,
     metrics: Arc<Metrics>,
-    /// For each node, a hash of what keys and placements depend on.
-    nodes: HashMap<String, u64>,
+    nodes: HashMap<String, NodeFacts>,
     /// For each CompileCache's UID, the pods that have failed and ended since one last did well.
     failed_pods: HashMap<String, BTreeSet<String>>,
+}
+
+/// What keys and placements depend on.
+#[derive(Default)]
+struct NodeFacts {
+    group: String,
+    hardware: Option<Hardware>,
+    /// Those of its models' revisions that are in some CompileCache's key.
+    revisions: BTreeSet<String>,
+}
+
+impl NodeFacts {
+    fn of(name: &str, view: &ClusterView) -> Option<Self> {
+        let member = view.members.get(name)?;
+        let labels = member.node.labels().keys();
+        let revisions = labels.filter_map(|label| label.strip_prefix(WARM));
+        Some(Self {
+            group: member.group.name_any(),
+            hardware: Hardware::of(member, view),
+            revisions: revisions
+                .filter(|revision| !keys::compile_caches_with(revision, view.cluster).is_empty())
+                .map(String::from)
+                .collect(),
+        })
+    }
 }
 
 impl CompileCacheController {
@@ -74,17 +97,26 @@ impl CompileCacheController {
             self.nodes.clear();
             return Vec::new();
         }
-        let hash = node_hash(name, view);
-        let previous = match hash {
-            Some(hash) => self.nodes.insert(name.into(), hash),
-            None => self.nodes.remove(name),
+        let before = self.nodes.remove(name).unwrap_or_default();
+        let facts = NodeFacts::of(name, view);
+        let unknown = NodeFacts::default();
+        let now = facts.as_ref().unwrap_or(&unknown);
+
+        let mut concerned = Vec::new();
+        let revisions: Vec<_> = if now.group == before.group && now.hardware == before.hardware {
+            now.revisions
+                .symmetric_difference(&before.revisions)
+                .collect()
+        } else {
+            let pods = cluster.compile_pods.with(Term::Node(name.into()));
+            concerned.extend(pods.map(keys::of_compile_pod));
+            now.revisions.union(&before.revisions).collect()
         };
-        if hash == previous {
-            return Vec::new();
+        for revision in revisions {
+            concerned.extend(keys::compile_caches_with(revision, cluster));
         }
-        let pods = cluster.compile_pods.with(Term::Node(name.into()));
-        let pods = pods.map(keys::of_compile_pod);
-        pods.chain(keys::of_all_compile_caches(cluster)).collect()
+        self.nodes.extend(facts.map(|facts| (name.into(), facts)));
+        concerned
     }
 
     pub fn plan_pod(&mut self, namespace: &str, name: &str, view: &ClusterView) -> Work {
@@ -107,7 +139,7 @@ impl CompileCacheController {
         }
         let previous_pod = previous.as_ref().map(|previous| &*previous.pod);
         let Some(keyed) = &keyed else {
-            if let Some(pod) = previous_pod.filter(|pod| pod.has_failed() && !pod.is_going()) {
+            if let Some(pod) = previous_pod.filter(|pod| pod.does_badly() && !pod.is_going()) {
                 self.count_failure(pod, view);
             }
             return work;
@@ -133,14 +165,16 @@ impl CompileCacheController {
         work
     }
 
+    /// Counts a pod that has just ended badly. One that has just begun to do well resets the count.
     fn count_outcome(&mut self, pod: &CompilePod, before: Option<&CompilePod>, view: &ClusterView) {
-        let does_well = |pod: &CompilePod| pod.has_succeeded() || (pod.has_probe && pod.is_ready);
-        let has_failed = |pod: &CompilePod| pod.is_going() && pod.has_failed() && !does_well(pod);
-        let is_new = |test: &dyn Fn(&CompilePod) -> bool| test(pod) && !before.is_some_and(test);
-        if is_new(&has_failed) && !before.is_some_and(does_well) {
+        let was_going = before.is_some_and(CompilePod::is_going);
+        let did_well = before.is_some_and(CompilePod::does_well);
+        if was_going || did_well {
+            return;
+        }
+        if pod.is_going() && pod.does_badly() {
             self.count_failure(pod, view);
-        } else if is_new(&does_well)
-            && !pod.is_going()
+        } else if pod.does_well()
             && let Some(uid) = self.archive_on_probation(pod, view)
         {
             self.failed_pods.remove(&uid);
@@ -158,11 +192,9 @@ impl CompileCacheController {
 
     /// The UID of the CompileCache that the pod has lately hit, if that still exists.
     fn archive_on_probation(&self, pod: &CompilePod, view: &ClusterView) -> Option<String> {
-        let cache = self
-            .table
-            .caches
-            .get(&pod.namespace()?, &pod.report()?.name)?;
-        let stored = Stored::of(cache, &self.engine.models);
+        let caches = &view.cluster.compile_caches;
+        let cache = caches.get_shared(&pod.namespace()?, &pod.report()?.name)?;
+        let stored = Stored::of(cache.clone(), &self.engine.models);
         let counts = pod.is_on_probation(view.now) && stored.was_sent_to(pod);
         stored.cache.uid().filter(|_| counts)
     }
@@ -244,16 +276,4 @@ impl CompileCacheController {
         let count = move || metrics.compile_caches.count_drop(format!("{reason:?}"));
         self.recorder.record(cache.object_ref(&()), event, count);
     }
-}
-
-fn node_hash(name: &str, view: &ClusterView) -> Option<u64> {
-    let member = view.members.get(name)?;
-    let mut hasher = DefaultHasher::new();
-    member.group.name_any().hash(&mut hasher);
-    Hardware::of(member, view).hash(&mut hasher);
-    let labels = member.node.labels().keys();
-    for label in labels.filter(|label| label.starts_with(WARM)) {
-        label.hash(&mut hasher);
-    }
-    Some(hasher.finish())
 }

@@ -39,11 +39,12 @@ pub fn cache_node(member: &GroupMember, view: &ClusterView) -> Option<Action> {
     drift::apply(&wanted, live)
 }
 
-/// Gives the node a label for each revision that is ready on it, and removes all other such labels.
+/// Gives the node a label for each model's revision that is ready on it, and removes all other
+/// such labels.
 pub fn warm_labels(node: &Node, view: &ClusterView) -> Option<Action> {
     let daemon = view.daemons.on(&node.name_any()).unwrap_or_default();
     let replicas = daemon.replicas.all().iter();
-    let ready = replicas.filter(|replica| replica.state == ReplicaState::Ready);
+    let ready = replicas.filter(|it| it.state == ReplicaState::Ready && !it.key.is_compile_cache());
     let wanted: BTreeSet<_> = ready
         .map(|replica| warm_label(&replica.pin.revision()))
         .collect();

@@ -36,14 +36,16 @@ pub fn plan(member: &GroupMember, view: &ClusterView) -> Option<Action> {
         Health::Connected => (true, Cause::new("Connected", "the daemon is connected")),
         Health::Starting(cause) | Health::Failing(cause) => (false, cause),
     };
-    let error = replicas
-        .iter()
+    // A compile cache that fails on a node costs a pod only time, and that pod gets an event.
+    let of_models = replicas.iter().filter(|it| !it.key.is_compile_cache());
+    let error = of_models
+        .clone()
         .find_map(|replica| Some(replica.state.error()?.clone().about(&replica.key)));
     let summary = match &error {
         Some(error) if is_connected => error.reason.to_string(),
         _ => connection.reason.clone(),
     };
-    let is_falling_back = replicas.iter().any(|replica| replica.is_fallback);
+    let is_falling_back = of_models.clone().any(|replica| replica.is_fallback);
     let previous_conditions = read_conditions(&previous.conditions);
     let conditions = Conditions::new(&previous_conditions, view.now.into())
         .add("Ready", is_connected, connection)
@@ -62,8 +64,8 @@ pub fn plan(member: &GroupMember, view: &ClusterView) -> Option<Action> {
         .finish();
 
     let models: Vec<_> = replicas.iter().map(NodeModel::from).collect();
-    let ready_count = replicas
-        .iter()
+    let ready_count = of_models
+        .clone()
         .filter(|replica| replica.state == ReplicaState::Ready)
         .count();
     let space = space_to_show(daemon.capacity, &models, &previous);
@@ -74,7 +76,7 @@ pub fn plan(member: &GroupMember, view: &ClusterView) -> Option<Action> {
         cached_bytes: space.cached,
         conditions: write_conditions(&conditions, cache_node.metadata.generation?),
         display: Some(Display {
-            models: Some(format!("{ready_count}/{}", models.len())),
+            models: Some(format!("{ready_count}/{}", of_models.count())),
             free: space.free.map(|free| human(free as u64)),
             summary: Some(summary),
         }),

@@ -10,9 +10,9 @@ use modelcache_manifest::{
 };
 use serde_json::{Value, json};
 
+use super::resources;
 use crate::kubernetes::{
     names::{NODE_SERVICE, compile_cache::*},
-    quantity,
     settings::Settings,
     webhook::{
         init_containers::{restricted_security_context, wait_security_context},
@@ -22,8 +22,6 @@ use crate::kubernetes::{
 
 pub const TOKEN_FILE: &str = "token";
 const TOKEN_FOLDER: &str = "/modelcache/token";
-/// What the saving container requests. Its limits are the same, so a Guaranteed pod stays one.
-const SAVE_RESOURCES: [(&str, &str); 2] = [("cpu", "100m"), ("memory", "128Mi")];
 /// The fields of the server's security context that our containers share.
 const SHARED_CONTEXT: [&str; 5] = [
     "runAsUser",
@@ -52,7 +50,7 @@ pub fn install(spec: &Value, server: &Value, surroundings: &Surroundings) -> Val
         "image": surroundings.settings.compile_caches.image,
         "imagePullPolicy": "IfNotPresent",
         "args": ["install-tools", TOOLS],
-        "resources": resources_like(server),
+        "resources": resources::like(server),
         "volumeMounts": [tools_mount()],
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": wait_security_context(spec),
@@ -68,7 +66,7 @@ pub fn add_install_to_wait(wait: &mut Value) {
 pub fn restore(server: &Value, surroundings: &Surroundings) -> Value {
     let mut container = in_servers_image(RESTORE_CONTAINER, server, surroundings);
     container["args"] = json!(["restore-kernels", format!("--report-to={TERMINATION_LOG}")]);
-    container["resources"] = resources_like(server);
+    container["resources"] = resources::like(server);
     if let Some(policy) = server.get("imagePullPolicy") {
         container["imagePullPolicy"] = policy.clone();
     }
@@ -84,10 +82,8 @@ pub fn save(spec: &Value, server: &Value, is_sidecar: bool, surroundings: &Surro
         container["restartPolicy"] = json!("Always");
         items_mut(&mut container["args"]).push(json!("--after-server"));
     }
-    // Resources of the whole pod are shared, and a further request could exceed them.
-    if spec.get("resources").is_none() {
-        let amounts = save_resources(surroundings.limit_ranges);
-        container["resources"] = json!({ "requests": amounts, "limits": amounts });
+    if let Some(resources) = resources::for_saving(spec, surroundings.limit_ranges) {
+        container["resources"] = resources;
     }
     container
 }
@@ -126,35 +122,4 @@ fn in_servers_image(name: &str, server: &Value, surroundings: &Surroundings) -> 
         ],
         "securityContext": context,
     })
-}
-
-/// An init container with the server's CPU and memory adds nothing to the pod's quota.
-fn resources_like(server: &Value) -> Value {
-    let mut resources = json!({});
-    for kind in ["requests", "limits"] {
-        for name in ["cpu", "memory"] {
-            if let Some(amount) = server["resources"][kind].get(name) {
-                resources[kind][name] = amount.clone();
-            }
-        }
-    }
-    resources
-}
-
-/// Each amount is raised to the namespace's minimum for a container.
-fn save_resources(ranges: &[LimitRange]) -> Value {
-    let mut amounts = json!({});
-    for (name, default) in SAVE_RESOURCES {
-        let limits = ranges.iter().flat_map(|range| &range.spec);
-        let limits = limits.flat_map(|spec| &spec.limits);
-        let minimums = limits
-            .filter(|limit| limit.type_ == "Container")
-            .filter_map(|limit| Some(limit.min.as_ref()?.get(name)?.0.as_str()));
-        let size = |text: &&str| quantity::parse(text).unwrap_or_default();
-        let largest = minimums
-            .chain([default])
-            .max_by(|a, b| size(a).total_cmp(&size(b)));
-        amounts[name] = json!(largest);
-    }
-    amounts
 }

@@ -4,6 +4,7 @@
 
 mod containers;
 mod pod;
+mod resources;
 #[cfg(test)]
 mod tests;
 
@@ -11,7 +12,7 @@ use std::collections::BTreeSet;
 
 use k8s_openapi::api::core::v1::{ConfigMap, LimitRange};
 use kube::{Api, Client, api::ListParams};
-use modelcache_manifest::Result;
+use modelcache_manifest::{Error, NodeName, Result};
 use serde_json::{Value, json};
 
 pub use self::pod::remove_containers;
@@ -35,11 +36,6 @@ const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-loca
 const MAX_CONFIG_MAPS: usize = 16;
 const MAX_LABEL_BYTES: usize = 256;
 
-/// The label of the cache that a pod asks for, if it does.
-pub fn requested_label(metadata: &Value) -> Option<&str> {
-    label_of(metadata["annotations"][ANNOTATION].as_str()?)
-}
-
 pub async fn admit(client: &Client, settings: &Settings, ca: &str, request: &Request) -> Admission {
     match build_patch(client, settings, ca, request).await {
         Ok(patch) => Admission {
@@ -61,11 +57,12 @@ async fn build_patch(
 ) -> Result<Vec<Value>> {
     let spec = &request.object["spec"];
     let metadata = &request.object["metadata"];
-    let Some(label) = requested_label(metadata) else {
+    let annotation = metadata["annotations"][ANNOTATION].as_str();
+    let Some(label) = annotation.and_then(label_of) else {
         return Ok(Vec::new());
     };
     if label.len() > MAX_LABEL_BYTES {
-        return Err(modelcache_manifest::Error::invalid(format!(
+        return Err(Error::invalid(format!(
             "{ANNOTATION} is too long; use up to {MAX_LABEL_BYTES} characters"
         )));
     }
@@ -108,7 +105,7 @@ async fn variables_from_config_maps(
     for source in items(&container["envFrom"]).iter().take(MAX_CONFIG_MAPS) {
         // The name goes into a URL. It follows the same rule as that of a node.
         let name = source["configMapRef"]["name"].as_str().unwrap_or_default();
-        let Ok(name) = name.parse::<modelcache_manifest::NodeName>() else {
+        let Ok(name) = name.parse::<NodeName>() else {
             continue;
         };
         let reading = config_maps.get_opt(name.as_str());

@@ -2,12 +2,15 @@
 //!
 //! Editing a spec for the second time changes nothing.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, path::Path};
 
 use modelcache_manifest::{Error, Result, compile_cache::FOLDER};
 use serde_json::{Value, json};
 
-use super::containers::{self, Surroundings, TOKEN_FILE};
+use super::{
+    containers::{self, Surroundings, TOKEN_FILE},
+    resources,
+};
 use crate::kubernetes::{
     names::{PRODUCT, WAIT_CONTAINER, compile_cache::*},
     webhook::{
@@ -103,6 +106,7 @@ pub fn inject(
     let save = containers::save(&spec, &server, ends, surroundings);
     let field = if ends { "initContainers" } else { "containers" };
     items_mut(&mut spec[field]).push(save);
+    resources::check_fits(&spec, surroundings.limit_ranges)?;
     Ok(spec)
 }
 
@@ -122,13 +126,19 @@ fn add_volumes(spec: &mut Value) -> Result<()> {
     Ok(())
 }
 
+/// A mount at the folder's path or above it would hide the folder, or leave it no mount point.
 fn mount_folder(server: &mut Value) -> Result<()> {
     let mount = json!({ "name": FOLDER_VOLUME, "mountPath": FOLDER });
-    if *find_or_push(&mut server["volumeMounts"], "mountPath", mount.clone()) != mount {
+    let others = items(&server["volumeMounts"])
+        .iter()
+        .filter(|it| **it != mount);
+    let mut paths = others.filter_map(|other| other["mountPath"].as_str());
+    if let Some(path) = paths.find(|path| Path::new(FOLDER).starts_with(path)) {
         return Err(Error::invalid(format!(
-            "it has a mount of its own at {FOLDER}; remove that"
+            "its own mount at {path} covers {FOLDER}; mount that elsewhere"
         )));
     }
+    find_or_push(&mut server["volumeMounts"], "mountPath", mount);
     Ok(())
 }
 

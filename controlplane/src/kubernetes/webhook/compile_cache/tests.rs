@@ -16,7 +16,8 @@ fn server() -> Value {
 
 fn inject(spec: &Value) -> Result<Value> {
     let minimum = json!({ "type": "Container", "min": { "cpu": "50m", "memory": "1Gi" } });
-    let range = json!({ "metadata": {}, "spec": { "limits": [minimum] } });
+    let maximum = json!({ "type": "Pod", "max": { "cpu": "16" } });
+    let range = json!({ "metadata": {}, "spec": { "limits": [minimum, maximum] } });
     let surroundings = Surroundings {
         settings: &TestCluster::new().settings,
         ca: "pem",
@@ -100,10 +101,18 @@ fn a_volume_that_others_may_share_is_never_taken_for_the_folder() {
     let error = inject(&server().with(&["volumes"], [claim])).unwrap_err();
     assert!(error.message.contains("no emptyDir"), "{error}");
 
+    for path in ["/modelcache/compile", "/modelcache/"] {
+        let mut spec = server();
+        spec["containers"][0]["volumeMounts"] = json!([{ "name": "shared", "mountPath": path }]);
+        assert!(inject(&spec).unwrap_err().message.contains("covers"));
+    }
+}
+
+#[test]
+fn a_pod_at_its_namespaces_maximum_gets_no_cache() {
     let mut spec = server();
-    let mount = json!({ "name": "shared", "mountPath": "/modelcache/compile" });
-    spec["containers"][0]["volumeMounts"] = json!([mount]);
-    assert!(inject(&spec).is_err());
+    spec["containers"][0]["resources"]["limits"]["cpu"] = json!("16");
+    assert!(inject(&spec).unwrap_err().message.contains("LimitRange"));
 }
 
 #[test]
