@@ -1,7 +1,6 @@
 //! Answers the questions that daemons pass on from pods, and lets one pod at a time upload.
 
 use std::{
-    collections::HashMap,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
@@ -19,6 +18,7 @@ use super::{
     pod::{CompilePod, MAX_FAILURES},
     recorder::Recorder,
     table::{KeyedPod, Stored, Table},
+    turns::{Turn, Turns},
 };
 use crate::{
     authority::CompileCaches,
@@ -34,8 +34,6 @@ use crate::{
 /// How long the watch may take to show a pod, and the digest of its image. It is shorter than a pod
 /// waits for its answer.
 const KEY_WAIT: Duration = Duration::from_secs(8);
-/// How long a pod keeps its turn to upload without asking again.
-const TURN_TIME: Duration = Duration::from_secs(300);
 /// How soon a pod asks again after its CompileCache was created.
 const CREATION_WAIT: Duration = Duration::from_secs(1);
 
@@ -44,13 +42,7 @@ pub struct Advisor {
     client: Client,
     engine: Arc<Engine>,
     table: Arc<Table>,
-    /// The pod that uploads each archive. A turn only saves work, since the first commit wins.
-    turns: Mutex<HashMap<ModelKey, Turn>>,
-}
-
-struct Turn {
-    pod: PodRef,
-    renewed_at: Instant,
+    turns: Mutex<Turns>,
 }
 
 fn unknown_pod() -> Error {
@@ -90,18 +82,18 @@ impl CompileCaches for Advisor {
         let stored = stored.map(|cache| Stored::of(cache, &self.engine.models));
 
         let advice = advice::advise(&keyed, stored.as_ref(), request, Timestamp::now());
+        let is_uploading = matches!(advice, Advice::Upload(_)) && request.failure.is_empty();
+        let had_turn = !is_uploading && self.turns.lock().unwrap().end(pod);
         let answer = match advice {
-            _ if !request.failure.is_empty() => self.give_up(pod, &keyed, &request.failure),
+            _ if !request.failure.is_empty() => self.give_up(&keyed.pod, &request.failure),
             Advice::Wait(time) => wait(time),
             Advice::AwaitQuiet(time) => Answer::QuietSeconds(time.as_secs() as u32),
             Advice::Upload(bytes) => self.let_upload(node, pod, &keyed, bytes).await?,
             Advice::Clear => self.let_clear(&keyed.pod),
-            Advice::GiveUp(cause) => self.give_up(pod, &keyed, cause),
+            Advice::GiveUp(cause) => self.give_up(&keyed.pod, cause),
             Advice::Stop(cause) => {
                 let archive = stored.and_then(|stored| stored.archive);
-                if self.end_turn(pod)
-                    && let Some(archive) = archive
-                {
+                if had_turn && let Some(archive) = archive {
                     let note = format!("its kernels are saved as {name}, {}", human(archive.bytes));
                     self.record(&keyed.pod, EventType::Normal, "CompileCacheSaved", note);
                 }
@@ -148,10 +140,9 @@ impl Advisor {
         })
     }
 
-    fn give_up(&self, pod: &PodRef, keyed: &KeyedPod, cause: &str) -> Answer {
-        self.end_turn(pod);
+    fn give_up(&self, pod: &CompilePod, cause: &str) -> Answer {
         let note = format!("its kernels are not saved: {cause}");
-        self.record(&keyed.pod, EventType::Warning, "CompileCacheNotSaved", note);
+        self.record(pod, EventType::Warning, "CompileCacheNotSaved", note);
         Answer::Stop(cause.into())
     }
 
@@ -175,11 +166,15 @@ impl Advisor {
         let located = keyed.located.as_ref().map_err(Error::clone)?;
         let name = keyed.name.as_deref().unwrap_or_default();
         let key = ModelKey::of_compile_cache(&pod.namespace, name)?;
-        if !self.take_turn(&key, pod) {
+        let entry = self.engine.models.get(&key).ok();
+        let cache_uid = entry
+            .as_ref()
+            .map(|entry| entry.snapshot().model.uid.clone());
+        if !self.take_turn(&key, pod, cache_uid) {
             return Ok(wait(SHORT_WAIT));
         }
 
-        let Ok(entry) = self.engine.models.get(&key) else {
+        let Some(entry) = entry else {
             self.create(name, &keyed.pod, located).await?;
             return Ok(wait(CREATION_WAIT));
         };
@@ -200,27 +195,14 @@ impl Advisor {
     }
 
     /// Returns false if another pod has the turn.
-    fn take_turn(&self, key: &ModelKey, pod: &PodRef) -> bool {
-        let mut turns = self.turns.lock().unwrap();
-        turns.retain(|_, turn| {
-            let holder = self.pod(&turn.pod);
-            turn.renewed_at.elapsed() < TURN_TIME && holder.is_some_and(|it| !it.pod.is_going())
-        });
-        if turns.get(key).is_some_and(|turn| turn.pod != *pod) {
-            return false;
-        }
+    fn take_turn(&self, key: &ModelKey, pod: &PodRef, cache_uid: Option<String>) -> bool {
         let turn = Turn {
             pod: pod.clone(),
-            renewed_at: Instant::now(),
+            cache_uid,
+            asked_at: Instant::now(),
         };
-        turns.insert(key.clone(), turn);
-        true
-    }
-
-    /// Returns whether the pod had a turn.
-    fn end_turn(&self, pod: &PodRef) -> bool {
-        let mut turns = self.turns.lock().unwrap();
-        turns.extract_if(|_, turn| turn.pod == *pod).count() > 0
+        let is_there = |other: &PodRef| self.pod(other).is_some_and(|it| !it.pod.is_going());
+        self.turns.lock().unwrap().take(key, turn, is_there)
     }
 
     async fn create(&self, name: &str, pod: &CompilePod, located: &Located) -> Result<()> {

@@ -20,3 +20,4 @@ pub mod recorder;
 pub mod table;
 #[cfg(test)]
 pub mod tests;
+mod turns;

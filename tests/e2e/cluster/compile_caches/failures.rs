@@ -72,10 +72,11 @@ fn a_pod_starts_without_its_daemon_or_the_control_plane() {
 }
 
 #[test]
-fn a_full_volume_or_namespace_and_an_oversized_folder_cost_only_the_cache() {
+fn a_full_disk_a_slow_link_and_an_oversized_folder_cost_only_the_cache() {
     let lab = turn();
     let spec = json!({ "storage": { "perNamespaceLimit": "2Mi" } });
     lab.group("tight", &["node2"], spec);
+    lab.group("far", &["node3"], json!({}));
     // The padding comes after the kernel in the archive, and a pod with no room does without it.
     let script = format!(
         "{COMPILE}; cd /modelcache/compile; test -e pad || head -c 3000000 /dev/zero > pad; true"
@@ -89,6 +90,12 @@ fn a_full_volume_or_namespace_and_an_oversized_folder_cost_only_the_cache() {
     lab.create(over_limit);
     let cache = lab.save_kernels(pod("first"));
 
+    // The archive would take a minute to reach node3.
+    lab.lookup("node3", "absent");
+    lab.sh("tc qdisc add dev to-node3 root tbf rate 400kbit burst 16kb latency 50ms");
+    let slow_link = lab.afterwards("tc qdisc del dev to-node3 root");
+    lab.create(pod("slow-link").on("node3"));
+
     let mut small = pod("small-volume");
     let memory = json!({ "medium": "Memory", "sizeLimit": "1Mi" });
     let volumes = small.0["spec"]["volumes"].as_array_mut().unwrap();
@@ -97,6 +104,9 @@ fn a_full_volume_or_namespace_and_an_oversized_folder_cost_only_the_cache() {
     lab.create(pod("no-room").on("node2"));
     assert_started_cold(&lab, "small-volume", "No space left");
     assert_started_cold(&lab, "no-room", "namespace");
+    lab.await_running("slow-link");
+    drop(slow_link);
+    assert_started_cold(&lab, "slow-link", "did not arrive within 30s");
     assert!(!is_gone(&lab, &cache));
 
     for (id, cause) in [
