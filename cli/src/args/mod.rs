@@ -111,7 +111,7 @@ pub enum Command {
     Doctor(DoctorArgs),
     /// After a control plane's state was lost or restored, drop the copies that it does not know
     AcceptState(AcceptStateArgs),
-    /// Say whether a pod found its models and its kernels, how long it waited, and what caused a miss
+    /// Say whether a pod found its models and kernels, how long it waited, and what caused a miss
     Why(WhyArgs),
     /// Convert KServe's LocalModel manifests to modelcache's, and say what is not carried over
     Convert(ConvertArgs),

@@ -4,7 +4,8 @@
 //! image. [`restore`] fills the folder before the server starts. [`save`] runs beside the server,
 //! and does what the control plane advises.
 //!
-//! Neither of those two ever fails, since that would keep the pod from starting or from being Ready.
+//! Neither of those two ever fails, since that would keep the pod from starting or from being
+//! Ready.
 
 pub mod install;
 pub mod restore;

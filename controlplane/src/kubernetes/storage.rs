@@ -1,7 +1,8 @@
 //! The engine's durable storage in Kubernetes.
 //!
 //! A model's status is written to its resource, which may also be a CompileCache. Its manifests
-//! (pins and seals) are written to ConfigMaps in our own namespace, where tenants cannot change them.
+//! (pins and seals) are written to ConfigMaps in our own namespace, where tenants cannot change
+//! them.
 //!
 //! A large manifest is split over several ConfigMaps. The first of them, the *head*, is written
 //! last, so a manifest exists once its head does and a crash cannot leave a partial one.

@@ -6,8 +6,8 @@
 //! - [`Listing`] reads the folder. It gives any range of the tar, which is never stored in the pod.
 //! - [`unpack`] treats the tar as untrusted, and writes only below its folder.
 //!
-//! The crate holds no state and starts no task. After a failure or a crash in [`unpack`], the folder
-//! is incomplete, and the caller must [`clear`] it.
+//! The crate holds no state and starts no task. After a failure or a crash in [`unpack`], the
+//! folder is incomplete, and the caller must [`clear`] it.
 //!
 //! This crate is internal to modelcache and has no stable API.
 

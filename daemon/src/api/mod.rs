@@ -10,8 +10,8 @@
 //! | `/healthz` | [`health`] |
 //! | `/metrics` | [`metrics`] |
 //!
-//! The first three share a [`handler`], which checks the caller and then uses [`lookup`], [`ensure`]
-//! or [`list`]. A lookup needs neither the origin nor the control plane.
+//! The first three share a [`handler`], which checks the caller and then uses [`lookup`],
+//! [`ensure`] or [`list`]. A lookup needs neither the origin nor the control plane.
 
 pub mod answer;
 pub mod compile_caches;

@@ -33,8 +33,8 @@ pub enum Advice {
     GiveUp(&'static str),
 }
 
-/// `caches` are those of the pod's namespace. It returns `None` if the answer depends on the image's
-/// digest, and that is not known yet.
+/// `caches` are those of the pod's namespace. It returns `None` if the answer depends on the
+/// image's digest, and that is not known yet.
 pub fn find(key: &CompileKey, caches: &[Stored]) -> Option<Finding> {
     let miss = |cause: String| Finding {
         name: key.name().unwrap_or_default(),

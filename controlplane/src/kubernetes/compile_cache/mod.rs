@@ -9,8 +9,8 @@
 //! 4. For the first upload, the advisor creates a CompileCache. The controller gives that to the
 //!    engine as a model, whose one revision is the archive. It also decides when that is dropped.
 //!
-//! The table is rebuilt from the cluster by each leader. A change of leader loses only whose turn it
-//! is to upload, and the count of failed pods that have since been deleted.
+//! The table is rebuilt from the cluster by each leader. A change of leader loses only whose turn
+//! it is to upload, and the count of failed pods that have since been deleted.
 
 pub mod advice;
 pub mod advisor;

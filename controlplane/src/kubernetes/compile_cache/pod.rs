@@ -32,7 +32,8 @@ use crate::kubernetes::{
 
 /// This many failures after a hit count against the archive.
 pub const MAX_FAILURES: usize = 3;
-/// Once a pod has been Ready, a failure later than this after its hit is not taken for the archive's.
+/// Once a pod has been Ready, a failure later than this after its hit is not taken for the
+/// archive's.
 const PROBATION: Duration = Duration::from_secs(3600);
 const HASH_DIGITS: usize = 16;
 

@@ -110,10 +110,12 @@ fn in_servers_image(name: &str, server: &Value, surroundings: &Surroundings) -> 
             context[field] = value.clone();
         }
     }
+    let loader = format!("{TOOLS}/{LOADER}");
+    let program = format!("{TOOLS}/{PROGRAM}");
     json!({
         "name": name,
         "image": server["image"],
-        "command": [format!("{TOOLS}/{LOADER}"), "--library-path", TOOLS, format!("{TOOLS}/{PROGRAM}")],
+        "command": [loader, "--library-path", TOOLS, program],
         "env": variables.map(|(name, value)| json!({ "name": name, "value": value })),
         "volumeMounts": [
             { "name": FOLDER_VOLUME, "mountPath": FOLDER },
