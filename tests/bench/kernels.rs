@@ -16,7 +16,7 @@ const START_ROUNDS: u32 = 9;
 const MODEL: &str = "weights";
 /// Only the pod `maker` compiles, and becomes Ready. It makes 1,600 files of 128 KiB.
 const SCRIPT: &str = "touch /tmp/started; test $(hostname) = maker && cd /modelcache/compile &&
-    head -c 209715200 /dev/urandom | split -a 4 -b 131072";
+    for name in $(seq 1600); do head -c 131072 /dev/urandom > $name; done";
 
 pub fn measure_first_call() -> Report {
     let _cluster = Cluster::start("up");
@@ -62,27 +62,37 @@ struct Case {
     title: &'static str,
     result: &'static str,
     most_added_seconds: f64,
-    edit: fn(Pod) -> Pod,
+    /// It is also given the name of the usual image by its digest.
+    edit: fn(Pod, &str) -> Pod,
 }
 
-const CASES: [Case; 5] = [
+const CASES: [Case; 6] = [
     Case {
         title: "A hit on 200 MiB",
         result: "Hit",
         most_added_seconds: 2.0,
-        edit: |pod| pod,
+        edit: |pod, _| pod,
+    },
+    Case {
+        title: "The same, with the image named by its digest",
+        result: "Hit",
+        most_added_seconds: 2.0,
+        edit: |mut pod, by_digest| {
+            pod.server()["image"] = json!(by_digest);
+            pod
+        },
     },
     Case {
         title: "A miss",
         result: "Miss",
         most_added_seconds: 1.0,
-        edit: with_other_arguments,
+        edit: |pod, _| with_other_arguments(pod),
     },
     Case {
         title: "A miss in which only the image's digest differs",
         result: "Miss",
         most_added_seconds: 1.0,
-        edit: |mut pod| {
+        edit: |mut pod, _| {
             pod.server()["image"] = json!("lab.local/other:1");
             pod
         },
@@ -91,13 +101,13 @@ const CASES: [Case; 5] = [
         title: "A miss in a Job",
         result: "Miss",
         most_added_seconds: 1.0,
-        edit: |pod| with_other_arguments(pod).with_spec("restartPolicy", json!("Never")),
+        edit: |pod, _| with_other_arguments(pod).with_spec("restartPolicy", json!("Never")),
     },
     Case {
         title: "A miss in a pod that has no wait container",
         result: "Miss",
         most_added_seconds: 1.0,
-        edit: |mut pod| {
+        edit: |mut pod, _| {
             pod.0["metadata"]["labels"] = Value::Null;
             pod
         },
@@ -114,10 +124,20 @@ fn server(name: &str, label: &str) -> Pod {
     pod.compiling(label, SCRIPT)
 }
 
+/// Gives the usual image on node1 the name that a pull would have added, and returns that.
+fn name_image_by_digest(lab: &Lab) -> String {
+    let script = "images='ctr -n k8s.io images'
+        digest=$($images ls name==lab.local/busybox:1 | grep -o 'sha256:[0-9a-f]*')
+        $images tag lab.local/busybox:1 lab.local/busybox@$digest";
+    let ran = lab.spawn_on("node1", script).finish().succeeds();
+    ran.stdout.trim().into()
+}
+
 pub fn measure_starts() -> Report {
     let _cluster = Cluster::start("up");
     let lab = Lab::on_new_cluster();
     lab.lab(&["busybox-image", "lab.local/other:1", "1"]);
+    let by_digest = name_image_by_digest(&lab);
     lab.cache(MODEL, MIB, &["h100"]);
     lab.await_condition(&format!("cmodel {MODEL}"), "Ready=True/Cached");
     let cache = lab.save_kernels(server("maker", "true"));
@@ -134,7 +154,7 @@ pub fn measure_starts() -> Report {
     let mut table = Table::new(&headers);
     for case in &CASES {
         let rounds: Vec<_> = (0..START_ROUNDS)
-            .map(|index| run_round(&lab, case, index))
+            .map(|index| run_round(&lab, case, &by_digest, index))
             .collect();
         let of_rounds = |figure: fn(&Round) -> f64| median(rounds.iter().map(figure));
         let added = of_rounds(|round| round.with - round.without);
@@ -168,7 +188,7 @@ struct Round {
 
 /// The kubelet works in rounds of one second. So both pods are created at the same point of such a
 /// round, and that point moves on with `index`.
-fn run_round(lab: &Lab, case: &Case, index: u32) -> Round {
+fn run_round(lab: &Lab, case: &Case, by_digest: &str, index: u32) -> Round {
     let offset = Duration::from_secs(1) + Duration::from_secs(index.into()) / START_ROUNDS;
     let time = |name: &str, label: &str| {
         // A server that follows an init container starts just after the beginning of a round.
@@ -177,7 +197,7 @@ fn run_round(lab: &Lab, case: &Case, index: u32) -> Round {
         std::thread::sleep(offset);
 
         let created_at = Instant::now();
-        let marker = create_with_marker(lab, (case.edit)(server(name, label)));
+        let marker = create_with_marker(lab, (case.edit)(server(name, label), by_digest));
         (wait_for_path(&marker) - created_at).as_secs_f64()
     };
     let without = time("without", "false");
