@@ -16,7 +16,7 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::engine::Engine;
+use crate::{engine::Engine, policy::drop_reason::DropReason};
 
 type Labelled<M> = Family<Vec<(&'static str, String)>, M>;
 
@@ -49,16 +49,21 @@ pub struct CompileCacheCounts {
     drops: Labelled<Counter>,
 }
 
+fn drop_labels(reason: DropReason) -> Vec<(&'static str, String)> {
+    vec![("reason", format!("{reason:?}"))]
+}
+
 impl Default for CompileCacheCounts {
     fn default() -> Self {
         let starts = Labelled::default();
         for result in ["hit", "miss", "failed"] {
             drop(starts.get_or_create(&vec![("result", result.into())]));
         }
-        Self {
-            starts,
-            drops: Labelled::default(),
+        let drops = Labelled::default();
+        for reason in DropReason::ALL {
+            drop(drops.get_or_create(&drop_labels(reason)));
         }
+        Self { starts, drops }
     }
 }
 
@@ -69,8 +74,8 @@ impl CompileCacheCounts {
             .inc();
     }
 
-    pub fn count_drop(&self, reason: String) {
-        self.drops.get_or_create(&vec![("reason", reason)]).inc();
+    pub fn count_drop(&self, reason: DropReason) {
+        self.drops.get_or_create(&drop_labels(reason)).inc();
     }
 
     fn register(&self, registry: &mut Registry) {

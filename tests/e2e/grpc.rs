@@ -14,6 +14,7 @@ fn reflection_and_health_cover_what_each_server_offers() {
     let control_plane = sandbox.control_plane();
     let daemon = sandbox.daemon(&control_plane, "a", "g");
     let serve = sandbox.server(&["serve"]);
+    let kernels = "modelcache.internal.v1.CompileCaches";
     let fleet = "modelcache.internal.v1.Fleet";
     let grants = "modelcache.internal.v1.UploadGrants";
     let uploads = "modelcache.internal.v1.Uploads";
@@ -21,8 +22,8 @@ fn reflection_and_health_cover_what_each_server_offers() {
     let node = "modelcache.v1.NodeCache";
     for (server, offered) in [
         (&control_plane, &[fleet, grants, admin][..]),
-        (&daemon, &[uploads, node]),
-        (&serve, &[fleet, grants, uploads, admin, node]),
+        (&daemon, &[kernels, uploads, node]),
+        (&serve, &[kernels, fleet, grants, uploads, admin, node]),
     ] {
         let listed = server.grpcurl(&["list"]).succeeds().stdout;
         assert_eq!(

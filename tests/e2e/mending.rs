@@ -2,6 +2,8 @@
 
 use std::{fs, path::PathBuf};
 
+use nix::sys::signal::Signal;
+
 use crate::harness::*;
 
 const WEIGHTS: &str = "model.safetensors";
@@ -20,7 +22,7 @@ fn whatever_a_running_node_loses_comes_back_without_the_origin() {
     let sandbox = Sandbox::new();
     let model = sandbox.model("o/m", 5 * MIB);
     let control_plane = sandbox.control_plane();
-    let daemon = sandbox.daemon_with(&control_plane, "n", &OFTEN);
+    let mut daemon = sandbox.daemon_with(&control_plane, "n", &OFTEN);
     control_plane.cache("m", 1);
     let kept = eventually_some("all is written", || {
         Some(kept_files(&sandbox, "n"))
@@ -41,7 +43,10 @@ fn whatever_a_running_node_loses_comes_back_without_the_origin() {
         "desired.*",
         "blobs pieces origins records",
     ] {
+        // The daemon is paused, since it would put files back into a folder that `rm` is emptying.
+        daemon.process.signal(Signal::SIGSTOP);
         sandbox.shell(&format!("cd n && chmod -R u+w . && rm -r {lost}"));
+        daemon.process.signal(Signal::SIGCONT);
         eventually(&format!("{lost} is back"), || {
             kept_files(&sandbox, "n") == kept
         });

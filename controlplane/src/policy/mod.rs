@@ -19,6 +19,7 @@
 pub mod assignment;
 pub mod bottleneck;
 pub mod condition;
+pub mod drop_reason;
 pub mod loans;
 pub mod member;
 mod meter;

@@ -14,7 +14,7 @@ use std::{
 use kube::{Client, Resource, ResourceExt, runtime::events::EventType};
 use modelcache_manifest::{ModelKey, Name, compile_cache::Restored};
 
-use self::plan::{CachePlanner, DropReason, UPLOAD_TIME};
+use self::plan::{CachePlanner, UPLOAD_TIME};
 use super::{Work, gc, keys, keys::Key};
 use crate::{
     engine::Engine,
@@ -31,6 +31,7 @@ use crate::{
         names::WARM,
     },
     metrics::Metrics,
+    policy::drop_reason::DropReason,
 };
 
 /// How soon a pod is planned again whose key depends on a model that is not resolved yet.
@@ -273,7 +274,7 @@ impl CompileCacheController {
         };
         let event = events::event(type_, "CompileCacheDropped", reason.explain());
         let metrics = self.metrics.clone();
-        let count = move || metrics.compile_caches.count_drop(format!("{reason:?}"));
+        let count = move || metrics.compile_caches.count_drop(reason);
         self.recorder.record(cache.object_ref(&()), event, count);
     }
 }

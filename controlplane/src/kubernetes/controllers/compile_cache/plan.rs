@@ -21,7 +21,7 @@ use crate::{
         names::{LAST_USED, warm_label},
     },
     model::{MAX_GROUPS, Model, Spec},
-    policy::placement::Placement,
+    policy::{drop_reason::DropReason, placement::Placement},
 };
 
 /// A CompileCache with no archive is deleted after this long. The next upload creates it again.
@@ -30,30 +30,6 @@ pub const UPLOAD_TIME: Duration = Duration::from_secs(600);
 const USE_INTERVAL: Duration = Duration::from_secs(3600);
 /// An archive is fetched ahead only while no model needs the node's bandwidth.
 const PRIORITY: i32 = -1000;
-
-/// The names are public, as the label of a metric.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum DropReason {
-    Unusable,
-    PodsFail,
-    Lost,
-    Unused,
-    TooMany,
-    NotUploaded,
-}
-
-impl DropReason {
-    pub fn explain(self) -> &'static str {
-        match self {
-            Self::Unusable => "a pod has found the archive damaged or malformed",
-            Self::PodsFail => "pods keep failing after they start with it",
-            Self::Lost => "no node has the archive any more",
-            Self::Unused => "no pod has used it for compileCaches.keepUnused",
-            Self::TooMany => "the namespace has more than compileCaches.maxPerNamespace",
-            Self::NotUploaded => "no pod has finished an upload",
-        }
-    }
-}
 
 pub struct CachePlanner<'a> {
     pub stored: &'a Stored,

@@ -3,13 +3,16 @@ use std::sync::Arc;
 use modelcache_manifest::ModelKey;
 use serde_json::{Value, json};
 
-use super::plan::{CachePlanner, DropReason};
-use crate::kubernetes::{
-    cluster::view::ClusterView,
-    compile_cache::{table::Stored, tests::*},
-    crds::compile_cache::CompileKey,
-    names::{GROUP, LAST_USED, warm_label},
-    testing::*,
+use super::plan::CachePlanner;
+use crate::{
+    kubernetes::{
+        cluster::view::ClusterView,
+        compile_cache::{table::Stored, tests::*},
+        crds::compile_cache::CompileKey,
+        names::{GROUP, LAST_USED, warm_label},
+        testing::*,
+    },
+    policy::drop_reason::DropReason,
 };
 
 fn plan<T>(
