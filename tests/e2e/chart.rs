@@ -4,6 +4,12 @@ use std::collections::BTreeSet;
 
 use crate::harness::*;
 
+const WEBHOOKS: [&str; 3] = [
+    "modelcache",
+    "modelcache-compile-cache",
+    "modelcache-read-only",
+];
+
 fn render(more: &[&str]) -> Ran {
     Sandbox::new()
         .spawn_program(
@@ -202,7 +208,7 @@ fn webhooks_reach_the_port_named_grpc_and_everyone_else_7071() {
             { "name": "webhook", "port": 443, "targetPort": "grpc" },
         ])
     );
-    for name in ["modelcache", "modelcache-read-only"] {
+    for name in WEBHOOKS {
         let webhook = &objects.get("MutatingWebhookConfiguration", name)["webhooks"][0];
         assert_eq!(webhook["clientConfig"]["service"]["port"], 443);
     }
@@ -378,9 +384,18 @@ fn the_notes_warn_of_a_private_image_that_tenants_cannot_pull() {
 }
 
 #[test]
-fn aks_is_told_to_leave_both_webhooks_alone() {
+fn each_webhook_has_a_configuration_that_a_rollback_can_remove_whole() {
     let objects = Objects::with(json!({}));
-    for name in ["modelcache", "modelcache-read-only"] {
+    for name in WEBHOOKS {
+        let configuration = objects.get("MutatingWebhookConfiguration", name);
+        assert_eq!(items(&configuration["webhooks"]).len(), 1, "{name}");
+    }
+}
+
+#[test]
+fn aks_is_told_to_leave_the_webhooks_alone() {
+    let objects = Objects::with(json!({}));
+    for name in WEBHOOKS {
         let metadata = &objects.get("MutatingWebhookConfiguration", name)["metadata"];
         assert_eq!(
             metadata["annotations"]["admissions.enforcer/disabled"],

@@ -3,6 +3,8 @@
 admissions.enforcer/disabled: "true"
 {{- end }}
 {{- if .Values.webhook.enabled }}
+# Each webhook has a configuration of its own. A rollback cannot remove one entry from a configuration, since
+# the control plane owns that entry's caBundle.
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
@@ -27,8 +29,18 @@ webhooks:
     sideEffects: None
     timeoutSeconds: 10
     admissionReviewVersions: [v1]
-  # It comes second, since it builds on the container that waits for the models.
+---
+# It builds on the container that waits for the models. The API server calls configurations in the order of
+# their names, so it comes second.
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: modelcache-compile-cache
+  labels: {{- include "modelcache.labels" . | nindent 4 }}
+  annotations: {{- include "modelcache.webhookAnnotations" . | nindent 4 }}
+webhooks:
   - name: compile-cache.modelcache.dev
+    # The control plane adds caBundle.
     clientConfig:
       service: {name: modelcache, namespace: {{ .Release.Namespace | quote }}, port: 443, path: /compile-cache}
     rules:

@@ -84,6 +84,7 @@ pub const READ_ONLY_GROUPS: &str = "modelcache.dev/read-only-groups";
 /// The name of the admission policy that keeps claims read-only, and of the webhook that helps pods
 /// to pass that policy.
 pub const READ_ONLY: &str = "modelcache-read-only";
+pub const COMPILE_CACHE_WEBHOOK: &str = "modelcache-compile-cache";
 pub const WEBHOOK_PATH: &str = "/webhook";
 
 /// Returns the name that a group's volume, claim and DaemonSet share.

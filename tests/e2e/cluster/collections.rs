@@ -166,8 +166,10 @@ fn a_thousand_members_make_one_claim() {
     let members = json!({ "apiVersion": "v1", "kind": "List", "items": items });
     lab.sandbox.write("members.json", members.to_string());
     lab.sh("kubectl create -f members.json");
+    // The API server ends a request after a minute, which a busy machine needs for fewer than all.
     let _delete = lab.afterwards(
-        "kubectl delete --raw /apis/modelcache.dev/v1alpha1/namespaces/default/cachedmodels",
+        "models=/apis/modelcache.dev/v1alpha1/namespaces/default/cachedmodels
+         for _ in 1 2 3 4; do kubectl delete --raw $models && exit; done; exit 1",
     );
 
     lab.create(Pod::new("server").with_collections("adapters"));

@@ -68,8 +68,9 @@ pub struct ClusterState {
     pub model_claims: Store<PersistentVolumeClaim>,
     /// The pods that may mount one of those.
     pub model_pods: Store<SlimPod>,
-    /// This and the next two have at most one object each, since we may watch only our own.
+    /// This and the next three have at most one object each, since we may watch only our own.
     pub webhooks: Store<MutatingWebhookConfiguration>,
+    pub compile_cache_webhooks: Store<MutatingWebhookConfiguration>,
     pub read_only_webhooks: Store<MutatingWebhookConfiguration>,
     pub storage_classes: Store<StorageClass>,
 }
@@ -102,6 +103,7 @@ impl ClusterState {
             && self.model_claims.is_synced
             && self.model_pods.is_synced
             && self.webhooks.is_synced
+            && self.compile_cache_webhooks.is_synced
             && self.read_only_webhooks.is_synced
             && self.storage_classes.is_synced
     }

@@ -44,8 +44,8 @@ use crate::kubernetes::{
         model::{CachedModel, ClusterCachedModel},
     },
     names::{
-        CA, COMPONENT, MANAGED_BY_SELECTOR, MODEL_UID, PRODUCT, READ_ONLY, STORAGE_CLASS,
-        compile_cache, component,
+        CA, COMPILE_CACHE_WEBHOOK, COMPONENT, MANAGED_BY_SELECTOR, MODEL_UID, PRODUCT, READ_ONLY,
+        STORAGE_CLASS, compile_cache, component,
     },
     settings::Settings,
 };
@@ -225,6 +225,13 @@ impl Watches {
             webhooks,
             |_| Changed::Webhook,
             everywhere(client).named(PRODUCT)
+        );
+        let compile = everywhere(client).named(COMPILE_CACHE_WEBHOOK);
+        watch!(
+            watcher,
+            compile_cache_webhooks,
+            |_| Changed::Webhook,
+            compile
         );
         let read_only = everywhere(client).named(READ_ONLY);
         watch!(watcher, read_only_webhooks, |_| Changed::Webhook, read_only);

@@ -47,6 +47,7 @@ pub fn plan_webhooks(cluster: &ClusterState, bundle: &str) -> Vec<Action> {
     let configurations = cluster
         .webhooks
         .iter()
+        .chain(cluster.compile_cache_webhooks.iter())
         .chain(cluster.read_only_webhooks.iter());
     configurations
         .filter_map(|live| complete_configuration(live, bundle))
