@@ -45,6 +45,9 @@ pub struct Assignment {
     pub collection: Option<Collection>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hub_name: Option<HubName>,
+    /// Whether the Hub endpoint may give the model to any caller.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_shared: bool,
     /// Whether a pod on the node mounts `current`. That link then stays on a replaced revision
     /// until the node has the new one, so that the pod's containers can restart.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -168,6 +171,7 @@ impl Assignment {
             protected: Vec::new(),
             collection: None,
             hub_name: None,
+            is_shared: false,
             writing: None,
             priority: 0,
             is_frozen: false,
@@ -204,6 +208,7 @@ impl Assignment {
             protected: previous.protected.clone(),
             collection: previous.collection.clone(),
             hub_name: previous.hub_name.clone(),
+            is_shared: self.is_shared && previous.is_shared,
             writing: previous.writing.clone(),
             history: history.into_iter().collect(),
             ..self

@@ -203,9 +203,12 @@ fn is_valid_repo_part(part: &str) -> bool {
             .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
 }
 
-/// Decodes and validates a revision. A commit id is turned to lower case.
 fn parse_revision(encoded: &str) -> Result<String> {
-    let revision = decode(encoded)?;
+    checked_revision(decode(encoded)?)
+}
+
+/// Validates a branch, a tag or a commit. A commit id is turned to lower case.
+pub fn checked_revision(revision: String) -> Result<String> {
     let has_bad_part = revision
         .split('/')
         .any(|part| matches!(part, "" | "." | ".."));

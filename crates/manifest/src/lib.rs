@@ -71,7 +71,7 @@ pub use digest::{Digest, FetchKey, PinId, SealId};
 pub use error::{Error, Reason, Result, causes, find_cause, quoted};
 pub use filter::Filter;
 pub use foreign::ForeignSource;
-pub use hub::{HubName, HubSource, is_commit};
+pub use hub::{HubName, HubSource, checked_revision, is_commit};
 pub use image::{ImageSource, Reference};
 pub use name::{ModelKey, Name, NodeName};
 pub use path::RelPath;

@@ -66,6 +66,8 @@ pub struct Http {
     /// The secret values among the model's credentials, which no message may repeat.
     pub secrets: Vec<String>,
     pub memory: Account,
+    /// Clients with different scopes are throttled separately by the same host.
+    limiter_scope: String,
 }
 
 /// A request that is not signed yet, and can be sent more than once.
@@ -141,7 +143,16 @@ impl Call {
 
 impl Http {
     pub fn new(network: &Arc<Network>, credentials: &Credentials) -> Result<Arc<Self>> {
+        Self::with_limiter_scope(network, credentials, String::new())
+    }
+
+    pub fn with_limiter_scope(
+        network: &Arc<Network>,
+        credentials: &Credentials,
+        limiter_scope: String,
+    ) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
+            limiter_scope,
             client: network.client(credentials)?,
             network: network.clone(),
             secrets: credentials.secrets(),
@@ -264,7 +275,8 @@ impl Http {
         let signed_url = request.url().clone();
         let signed_headers = request.headers().clone();
 
-        let slot = self.network.limiter(host(&url)).acquire().await;
+        let limiter = self.network.limiter(host(&url) + &self.limiter_scope);
+        let slot = limiter.acquire().await;
         let Ok(outcome) = timeout(self.stall_timeout(), self.client.execute(request)).await else {
             let what = format!("did not answer within {:?}", self.stall_timeout());
             return Err(unavailable(&url, what));
@@ -382,7 +394,7 @@ impl Reply {
     }
 
     /// Reads the body until it ends or `limit` bytes have arrived.
-    async fn read(
+    pub async fn read(
         &mut self,
         limit: u64,
         stall_timeout: Duration,

@@ -15,6 +15,7 @@
 //! |---|---|
 //! | Kinds of source | `hub`, `web`, `bucket`, `oci` |
 //! | Files on this machine: a folder to push, an export, an earlier cache | [`local`] |
+//! | Asking the Hub for the callers of the Hub endpoint | [`mirror`] |
 //! | Resolving | `listing`, `memory`, `preview`, `resolved` |
 //! | Reading a file | `file_source`, `file`, `download_link`, `body`, `stall` |
 //! | Sending a request | `http`, `network`, `egress`, `host_limiter`, `retry`, `roots`, `failure` |
@@ -76,6 +77,7 @@ mod hub;
 mod listing;
 pub mod local;
 mod memory;
+pub mod mirror;
 mod network;
 mod oci;
 mod overload;

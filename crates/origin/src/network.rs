@@ -73,6 +73,11 @@ impl Network {
         }
     }
 
+    /// Returns a network that shares no connection and no limit with this one.
+    pub fn with_same_settings(&self) -> Self {
+        Self::new(self.stall_timeout, self.egress.clone())
+    }
+
     pub fn keep_download_link(&self, key: Digest, url: Url) {
         let mut download_links = self.download_links.lock().unwrap();
         download_links.retain(|_, (_, kept_at)| kept_at.elapsed() < DOWNLOAD_LINK_TTL);

@@ -3,6 +3,8 @@
 //! Everything that is hashed here is a stored format: the same pin must give the same id and the
 //! same keys in every release.
 
+use url::Url;
+
 use super::{Check, Origin, Pin, PinnedFile};
 use crate::{Archives, Digest, FetchKey, PinId, signed_url};
 
@@ -84,7 +86,7 @@ impl Pin {
     /// ETag.
     pub fn fetch_key(&self, file: &PinnedFile) -> FetchKey {
         let (kind, scope) = match &self.origin {
-            Origin::Hub { endpoint, .. } => ("hub", endpoint.to_string()),
+            Origin::Hub { endpoint, .. } => return FetchKey::of_hub_file(endpoint, file),
             Origin::Http { url } => match (signed_url::unsigned(url), &file.version) {
                 (Some(unsigned), Some(etag)) => ("signed http", format!("{unsigned} {etag}")),
                 _ => ("http", url.to_string()),
@@ -99,9 +101,18 @@ impl Pin {
             Origin::Writer { id, .. } => ("writer", id.clone()),
             Origin::Upload { scope, .. } => ("upload", scope.0.to_string()),
         };
+        FetchKey::of(kind, &scope, file)
+    }
+}
 
-        let content = content_field(file);
-        FetchKey(Digest::of_fields([kind, scope.as_str(), content.as_str()]))
+impl FetchKey {
+    /// The key of a file in any repository of this Hub.
+    pub fn of_hub_file(endpoint: &Url, file: &PinnedFile) -> Self {
+        Self::of("hub", endpoint.as_str(), file)
+    }
+
+    fn of(kind: &str, scope: &str, file: &PinnedFile) -> Self {
+        Self(Digest::of_fields([kind, scope, &content_field(file)]))
     }
 }
 

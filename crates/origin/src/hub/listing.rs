@@ -70,33 +70,37 @@ pub fn next_page_url(endpoint: &Url, current: &Url, target: &str) -> Option<Url>
 
 impl Entry {
     fn pinned(&self) -> Result<PinnedFile> {
-        let path: RelPath = self.path.parse()?;
         let lfs = self.lfs.as_ref();
         let oid = lfs.map_or(&self.oid, |lfs| &lfs.oid);
         let size = lfs.and_then(|lfs| lfs.size).or(self.size);
-
-        // The Hub masks the digests of a gated repository with asterisks.
-        if oid.starts_with('*') {
-            return Err(super::refusal::gated());
-        }
-
-        let check = if lfs.is_some() {
-            oid.parse().ok().map(Check::Sha256)
-        } else if is_commit(oid) {
-            Some(Check::GitBlob(oid.to_ascii_lowercase()))
-        } else {
-            None
-        };
-        if let Some(check) = check
-            && size.is_some()
-        {
-            return Ok(PinnedFile::new(path, size, check));
-        }
-
-        let message = format!(
-            "the origin lists {path} without a size or a digest, so it cannot be verified; \
-             exclude it"
-        );
-        Err(Error::new(Reason::OriginMisbehaved, message))
+        pinned_file(&self.path, oid, lfs.is_some(), size)
     }
+}
+
+/// `oid` is the SHA-256 of a file in LFS, and the git blob id of any other.
+pub fn pinned_file(path: &str, oid: &str, is_lfs: bool, size: Option<u64>) -> Result<PinnedFile> {
+    let path: RelPath = path.parse()?;
+
+    // The Hub masks the digests of a gated repository with asterisks.
+    if oid.starts_with('*') {
+        return Err(super::refusal::gated());
+    }
+
+    let check = if is_lfs {
+        oid.parse().ok().map(Check::Sha256)
+    } else if is_commit(oid) {
+        Some(Check::GitBlob(oid.to_ascii_lowercase()))
+    } else {
+        None
+    };
+    if let Some(check) = check
+        && size.is_some()
+    {
+        return Ok(PinnedFile::new(path, size, check));
+    }
+
+    let message = format!(
+        "the origin lists {path} without a size or a digest, so it cannot be verified; exclude it"
+    );
+    Err(Error::new(Reason::OriginMisbehaved, message))
 }

@@ -8,7 +8,7 @@
 //! and `refusal` explains the Hub's errors.
 
 mod endpoint;
-mod listing;
+pub mod listing;
 mod refusal;
 
 use std::sync::Arc;
@@ -283,7 +283,7 @@ impl Hub {
         self.call(segments)
     }
 
-    fn file_call(&self, repo: &str, commit: &str, path: &str) -> Call {
+    pub fn file_call(&self, repo: &str, commit: &str, path: &str) -> Call {
         let segments = repo
             .split('/')
             .chain(["resolve", commit])
@@ -293,7 +293,7 @@ impl Hub {
 
     /// A GET of a path below the endpoint. Each segment is escaped, so that no name can change the
     /// structure of the URL.
-    fn call<'a>(&self, segments: impl Iterator<Item = &'a str>) -> Call {
+    pub fn call<'a>(&self, segments: impl Iterator<Item = &'a str>) -> Call {
         let mut url = self.endpoint.clone();
         if let Ok(mut path) = url.path_segments_mut() {
             path.pop_if_empty().extend(segments);
