@@ -6,6 +6,7 @@
 //! needed. The crate writes nothing to disk, so a crash loses only the open connections.
 //!
 //! - `server`: the listener, and the set of services that it serves.
+//! - [`file_server`]: another kind of server, for downloads.
 //! - `limits`: what callers can make a listener hold.
 //! - `client`: channels to a server.
 //! - [`tls`]: TLS configurations from PEM.
@@ -14,6 +15,7 @@
 //! This crate is internal to modelcache and has no stable API.
 
 mod client;
+pub mod file_server;
 mod limits;
 mod server;
 pub mod tls;

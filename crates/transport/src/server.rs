@@ -33,7 +33,7 @@ use tonic::service::Routes;
 use tonic_health::ServingStatus;
 
 use crate::{
-    ClientCertificate, KEEPALIVE, Token,
+    ClientCertificate, KEEPALIVE, Token, file_server,
     limits::{
         calls::Calls,
         connections::{Connection, Connections},
@@ -235,10 +235,11 @@ fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
 }
 
 impl Listener {
-    pub async fn bind(address: SocketAddr) -> Result<Self> {
+    /// `flag` is the one that gave the address.
+    pub async fn bind(address: SocketAddr, flag: &str) -> Result<Self> {
         let failed = |error| {
             Error::invalid(format!(
-                "cannot listen on {address}: {error}; choose another --listen"
+                "cannot listen on {address}: {error}; choose another {flag}"
             ))
         };
         let socket = listen(address).map_err(failed)?;
@@ -272,6 +273,15 @@ impl Listener {
 
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// Serves downloads until `shutdown` is cancelled. It ignores the settings for TLS.
+    pub async fn serve_files(
+        self,
+        handler: Arc<dyn file_server::Handler>,
+        shutdown: CancellationToken,
+    ) {
+        file_server::serve(self.socket, handler, shutdown).await;
     }
 
     /// Serves until `shutdown` is cancelled, and then gives open connections a short time to
