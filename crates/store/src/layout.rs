@@ -200,6 +200,10 @@ impl Layout {
         self.root.join("views")
     }
 
+    pub fn endpoint(&self) -> PathBuf {
+        self.root.join("endpoint")
+    }
+
     pub fn collections(&self) -> PathBuf {
         self.root.join(modelcache_manifest::Collection::FOLDER)
     }

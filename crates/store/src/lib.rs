@@ -13,6 +13,7 @@
 //! | [`state`] | The files that let a daemon restart without its control plane |
 //! | [`model`] | Model folders: publishing, verifying and removing revisions, and unpacking |
 //! | [`view`] | The folders of collections, and Hub caches, which link to revisions |
+//! | [`endpoint`] | Which blobs the Hub endpoint has fetched, and what it remembers |
 //!
 //! [`Store`] is the handle to all of them. It carries out evictions, and the daemon decides them.
 //!
@@ -42,6 +43,7 @@
 //! a download. Leases and the running count of space live in memory, and end with the process.
 
 pub mod blob;
+pub mod endpoint;
 mod fs;
 pub mod hash;
 mod layout;
@@ -59,6 +61,7 @@ use std::{
     os::unix::fs::MetadataExt,
     path::Path,
     sync::{Arc, Mutex, Weak},
+    time::SystemTime,
 };
 
 use modelcache_manifest::{Error, Reason, Result, quoted, setting::CACHE_FOLDER};
@@ -231,6 +234,7 @@ impl Store {
         // interrupted can be repeated.
         fs::remove(&self.layout.records())?;
         fs::remove(&self.layout.views())?;
+        fs::remove(&self.layout.endpoint())?;
         fs::remove(&self.layout.state(StateFile::Assignments))?;
         fs::remove(&self.layout.assignments_log())?;
         fs::remove(&self.layout.state(StateFile::Credentials))?;
@@ -341,5 +345,19 @@ impl Store {
     fn write_json(&self, path: &Path, value: &impl Serialize) -> Result<()> {
         let content = serde_json::to_vec(value).context("write", path)?;
         fs::replace(path, &content, &self.layout.scratch())
+    }
+
+    /// Replaces a file in one step, and gives it a date. A power cut may leave it damaged.
+    fn write_unsynced(&self, path: &Path, value: &impl Serialize, date: SystemTime) -> Result<()> {
+        let _activity = self.join_activity()?;
+        let content = serde_json::to_vec(value).context("write", path)?;
+        let scratch = self.layout.scratch();
+        let outcome = std::fs::write(&scratch, content)
+            .and_then(|()| fs::set_date(&scratch, date))
+            .and_then(|()| std::fs::rename(&scratch, path));
+        if outcome.is_err() {
+            let _ = fs::remove(&scratch);
+        }
+        outcome.context("write", path)
     }
 }

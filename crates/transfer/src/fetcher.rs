@@ -65,7 +65,6 @@ impl Fetcher {
     pub fn get(&self, mut request: BlobRequest) -> BlobHandle {
         request.stop = request.stop.child_token();
         let stop_on_drop = request.stop.clone().drop_guard();
-        let size = request.file.size;
         let span = tracing::error_span!("blob", file = %request.file.path);
         let flight = self.flights.join(request.key);
         let (outcome_sender, outcome) = watch::channel(None);
@@ -78,12 +77,7 @@ impl Fetcher {
             outcome_sender.send_replace(Some(blob));
             result
         };
-        BlobHandle::new(
-            reader,
-            size,
-            tokio::spawn(task.instrument(span)),
-            stop_on_drop,
-        )
+        BlobHandle::new(reader, tokio::spawn(task.instrument(span)), stop_on_drop)
     }
 
     /// Reads a blob that is stored already. The caller keeps it from eviction.

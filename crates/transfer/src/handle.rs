@@ -84,6 +84,43 @@ impl BlobReader {
         }
     }
 
+    /// How many bytes from the start can be read now.
+    pub fn readable_bytes(&self) -> u64 {
+        match self.availability() {
+            Availability::Partial(prefix) => prefix.bytes,
+            Availability::Complete(blob) => blob.size,
+            Availability::Nothing | Availability::Failed(_) => 0,
+        }
+    }
+
+    /// Waits until the start of a range has arrived, and returns as much of the range as has.
+    pub async fn read(&self, range: Range<u64>) -> Result<Reading> {
+        let has_start = |availability: &Availability| match availability {
+            Availability::Nothing => false,
+            Availability::Partial(prefix) => prefix.bytes > range.start,
+            Availability::Complete(_) | Availability::Failed(_) => true,
+        };
+        loop {
+            let availability = self.wait_for(has_start).await;
+            let prefix = match &availability {
+                Availability::Nothing => continue,
+                Availability::Partial(prefix) => prefix.clone(),
+                Availability::Complete(blob) => return Ok(Reading::Complete(*blob)),
+                Availability::Failed(error) => return Err(error.clone()),
+            };
+            let wanted = range.clone();
+            let read = blocking(move || read_prefix(&prefix, wanted)).await;
+
+            let has_moved = |later: &Availability| !availability.is_same_content(later);
+            if read.is_err() {
+                let _ = tokio::time::timeout(COMMIT_WAIT, self.wait_for(has_moved)).await;
+            }
+            if !has_moved(&self.availability()) {
+                return read.map_err(unreadable);
+            }
+        }
+    }
+
     pub(crate) fn availability(&self) -> Availability {
         let (flight, outcome) = match &self.state {
             State::Stored(blob) => return Availability::Complete(*blob),
@@ -131,18 +168,26 @@ impl BlobReader {
 }
 
 /// SHA-256's state after some full pieces. It stands for every byte before it.
-#[derive(Clone, Copy)]
-struct Checkpoint {
-    pieces: u64,
-    state: Midstate,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Checkpoint {
+    /// It changes whenever the file is started again.
+    pub attempt: u64,
+    pub pieces: u64,
+    pub state: Midstate,
+}
+
+/// What [`BlobReader::read`] finds.
+#[derive(Debug)]
+pub enum Reading {
+    /// The bytes are right only if the verified blob turns out to have the same checkpoint.
+    Unverified(Vec<u8>, Checkpoint),
+    /// The blob is verified and stored, and is to be read from there.
+    Complete(Blob),
 }
 
 /// One request's hold on a blob. The blob is leased for as long as the handle lives.
 pub struct BlobHandle {
     reader: BlobReader,
-    size: Option<u64>,
-    /// Covers all unverified bytes that [`Self::read`] has returned.
-    checkpoint: Checkpoint,
     task: JoinHandle<Result<(Blob, Lease)>>,
     _stop_on_drop: DropGuard,
 }
@@ -150,18 +195,11 @@ pub struct BlobHandle {
 impl BlobHandle {
     pub(crate) fn new(
         reader: BlobReader,
-        size: Option<u64>,
         task: JoinHandle<Result<(Blob, Lease)>>,
         stop_on_drop: DropGuard,
     ) -> Self {
-        let checkpoint = Checkpoint {
-            pieces: 0,
-            state: Midstate::START,
-        };
         Self {
             reader,
-            size,
-            checkpoint,
             task,
             _stop_on_drop: stop_on_drop,
         }
@@ -175,71 +213,23 @@ impl BlobHandle {
     pub async fn done(self) -> Result<(Blob, Lease)> {
         join(self.task).await
     }
-
-    /// Returns a range as soon as it has arrived, cut off at the blob's end.
-    ///
-    /// Early bytes are not yet verified. But the blob's last byte is returned only after the
-    /// verification, and a read fails if bytes that this handle returned before were wrong. So
-    /// whoever has read to the end has the right bytes.
-    pub async fn read(&mut self, range: Range<u64>) -> Result<Vec<u8>> {
-        let earlier = self.checkpoint;
-        let pieces = range.end.div_ceil(PIECE_BYTES as u64).max(earlier.pieces);
-        let size = self.size;
-        let is_enough = |availability: &Availability| match availability {
-            Availability::Nothing => false,
-            Availability::Partial(prefix) => {
-                let is_before_end = range.end < size.unwrap_or(prefix.bytes);
-                is_before_end && pieces <= prefix.bytes / PIECE_BYTES as u64
-            }
-            Availability::Complete(_) | Availability::Failed(_) => true,
-        };
-
-        loop {
-            let availability = self.reader.wait_for(is_enough).await;
-            let (end, pieces) = match &availability {
-                Availability::Failed(error) => return Err(error.clone()),
-                Availability::Complete(blob) => (range.end.min(blob.size), earlier.pieces),
-                _ => (range.end, pieces),
-            };
-            let files = self.reader.files(&availability).expect("it has bytes");
-            let start = range.start.min(end);
-            let read = blocking(move || read_range(&files, start..end, earlier, pieces)).await;
-
-            let has_moved = |later: &Availability| !availability.is_same_content(later);
-            if read.is_err() && matches!(availability, Availability::Partial(_)) {
-                let _ = tokio::time::timeout(COMMIT_WAIT, self.reader.wait_for(has_moved)).await;
-            }
-            if has_moved(&self.reader.availability()) {
-                continue;
-            }
-
-            let (bytes, checkpoint) = read?;
-            self.checkpoint = checkpoint;
-            return Ok(bytes);
-        }
-    }
 }
 
-/// Reads a range if the file still agrees with `earlier`, and takes a checkpoint after `pieces`.
-fn read_range(
-    files: &PieceFiles,
-    range: Range<u64>,
-    earlier: Checkpoint,
-    pieces: u64,
-) -> Result<(Vec<u8>, Checkpoint)> {
-    let unreadable = |error: io::Error| {
-        Error::new(
-            Reason::CacheUnusable,
-            format!("cannot read the file: {error}; check the cache's disk"),
-        )
+fn read_prefix(prefix: &Prefix, range: Range<u64>) -> io::Result<Reading> {
+    let end = range.end.min(prefix.bytes);
+    let bytes = prefix
+        .files
+        .read_at(range.start, (end - range.start) as usize)?;
+    let pieces = end.div_ceil(PIECE_BYTES as u64);
+    let checkpoint = Checkpoint {
+        attempt: prefix.attempt,
+        pieces,
+        state: prefix.files.state_after(pieces)?,
     };
-    if files.state_after(earlier.pieces).map_err(unreadable)? != earlier.state {
-        let message = "the bytes that were read before were wrong; read the file from its start";
-        return Err(Error::new(Reason::DigestMismatch, message));
-    }
-    let bytes = files
-        .read_at(range.start, (range.end - range.start) as usize)
-        .map_err(unreadable)?;
-    let state = files.state_after(pieces).map_err(unreadable)?;
-    Ok((bytes, Checkpoint { pieces, state }))
+    Ok(Reading::Unverified(bytes, checkpoint))
+}
+
+fn unreadable(error: io::Error) -> Error {
+    let message = format!("cannot read the file: {error}; check the cache's disk");
+    Error::new(Reason::CacheUnusable, message)
 }

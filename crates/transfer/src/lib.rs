@@ -107,7 +107,7 @@ mod workers;
 
 pub use self::{
     fetcher::Fetcher,
-    handle::{BlobHandle, BlobReader},
+    handle::{BlobHandle, BlobReader, Checkpoint, Reading},
     limits::Limits,
     machine::Machine,
     priority::{Priority, Urgency},

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use modelcache_manifest::Result;
 use modelcache_store::Store;
 use prometheus_client::metrics::counter::Counter;
+use tokio::sync::Semaphore;
 
 use crate::{
     Limits,
@@ -46,6 +47,8 @@ pub struct Resources {
     pub from_origins: Throttle,
     pub from_peers: Throttle,
     pub to_peers: Throttle,
+    /// It has a permit for each piece that may be on its way to a peer.
+    pub served_pieces: Arc<Semaphore>,
 }
 
 impl Resources {
@@ -68,6 +71,7 @@ impl Resources {
             from_origins: Throttle::new(limits.origin_bandwidth),
             from_peers: Throttle::new(limits.peer_bandwidth),
             to_peers: Throttle::new(limits.peer_bandwidth),
+            served_pieces: Arc::new(Semaphore::new(limits.served_pieces())),
         })
     }
 }

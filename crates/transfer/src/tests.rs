@@ -98,6 +98,14 @@ impl Sample {
     }
 }
 
+/// Reads from a download that is held before its end.
+async fn read_early(handle: &BlobHandle, range: std::ops::Range<u64>) -> (Vec<u8>, Checkpoint) {
+    match handle.reader().read(range).await.unwrap() {
+        Reading::Unverified(bytes, checkpoint) => (bytes, checkpoint),
+        Reading::Complete(_) => panic!("the download has ended"),
+    }
+}
+
 struct Node {
     folder: TempDir,
     fetcher: Fetcher,
@@ -128,7 +136,7 @@ impl Node {
             corruptions: corruptions.clone(),
         };
         let services = Services::default().http(routes(&self.fetcher, "/blobs/{grant}", catalog));
-        let listener = Listener::bind("127.0.0.1:0".parse().unwrap())
+        let listener = Listener::bind("127.0.0.1:0".parse().unwrap(), "--listen")
             .await
             .unwrap();
         let peer = Peer {
@@ -241,17 +249,17 @@ async fn requests_for_one_key_share_one_download_and_all_read_it_while_it_arrive
     let sample = Sample::of(3 * PIECE).await;
     let node = Node::new();
     let hold = sample.origin.hold_byte(NAME, 2 * PIECE);
-    let mut handles: Vec<_> = (0..5)
+    let handles: Vec<_> = (0..5)
         .map(|_| node.fetcher.get(sample.request(&node)))
         .collect();
-    for handle in &mut handles {
-        assert!(handle.read(100..PIECE + 100).await.unwrap() == sample.bytes(100..PIECE + 100));
+    for handle in &handles {
+        let (bytes, _) = read_early(handle, PIECE + 100..3 * PIECE).await;
+        assert!(bytes == sample.bytes(PIECE + 100..2 * PIECE));
         assert_eq!(handle.reader().blob(), None);
     }
 
     drop(hold);
-    for mut handle in handles {
-        assert!(handle.read(PIECE..u64::MAX).await.unwrap() == sample.bytes(PIECE..3 * PIECE));
+    for handle in handles {
         assert_eq!(handle.done().await.unwrap().0.sha256, sample.sha256());
     }
     assert_eq!(node.counters.origin_bytes.get(), 3 * PIECE);
@@ -262,8 +270,8 @@ async fn the_next_request_resumes_a_download_whose_handle_was_dropped() {
     let sample = Sample::of(3 * PIECE).await;
     let node = Node::new();
     let hold = sample.origin.hold_byte(NAME, 2 * PIECE);
-    let mut first = node.fetcher.get(sample.request(&node));
-    first.read(0..2 * PIECE).await.unwrap();
+    let first = node.fetcher.get(sample.request(&node));
+    read_early(&first, PIECE..2 * PIECE).await;
     let second = node.fetcher.get(sample.request(&node));
     drop(first);
     drop(hold);
@@ -286,8 +294,8 @@ async fn a_retry_reads_the_partial_file_only_in_a_new_process_or_if_it_was_modif
         let request = sample.request(&node);
         let partial = format!("partial/{}", request.key);
         let stop = request.stop.clone();
-        let mut first = node.fetcher.get(request);
-        first.read(0..2 * PIECE).await.unwrap();
+        let first = node.fetcher.get(request);
+        read_early(&first, PIECE..2 * PIECE).await;
         stop.cancel();
         assert!(first.done().await.is_err());
         drop(hold);
@@ -316,15 +324,13 @@ async fn a_retry_reads_the_partial_file_only_in_a_new_process_or_if_it_was_modif
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn the_last_byte_of_a_wrong_file_is_never_read() {
+async fn a_wrong_file_fails_its_readers_and_leaves_nothing() {
     let sample = Sample::of(2 * PIECE).await;
     let node = Node::new();
     sample.origin.inject(Fault::FlipBit(5).on(NAME));
-    let mut handle = node.fetcher.get(sample.request(&node));
-    assert_eq!(
-        handle.read(0..2 * PIECE).await.unwrap_err().reason,
-        Reason::DigestMismatch
-    );
+    let handle = node.fetcher.get(sample.request(&node));
+    let past_the_end = handle.reader().read(2 * PIECE..u64::MAX).await;
+    assert_eq!(past_the_end.unwrap_err().reason, Reason::DigestMismatch);
     assert_eq!(
         handle.done().await.err().unwrap().reason,
         Reason::DigestMismatch
@@ -341,20 +347,22 @@ async fn the_last_byte_of_a_wrong_file_is_never_read() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_reader_that_got_wrong_bytes_cannot_finish_from_the_second_reading() {
+async fn the_checkpoint_of_wrong_bytes_differs_from_that_of_the_second_reading() {
     let sample = Sample::of(3 * PIECE).await;
     let node = Node::new();
     sample.origin.inject(Fault::FlipBit(5).on(NAME).times(1));
     let hold = sample.origin.hold_byte(NAME, 2 * PIECE);
-    let mut handle = node.fetcher.get(sample.request(&node));
-    assert!(handle.read(0..100).await.unwrap() != sample.bytes(0..100));
+    let handle = node.fetcher.get(sample.request(&node));
+    let (bytes, checkpoint) = read_early(&handle, 0..100).await;
+    assert!(bytes != sample.bytes(0..100));
 
     drop(hold);
-    assert_eq!(
-        handle.read(100..3 * PIECE).await.unwrap_err().reason,
-        Reason::DigestMismatch
-    );
     assert_eq!(handle.done().await.unwrap().0.sha256, sample.sha256());
+    let verified = node.fetcher.store().blobs().pieces(sample.sha256());
+    assert_ne!(
+        verified.state_after(checkpoint.pieces).unwrap(),
+        checkpoint.state
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -367,11 +375,12 @@ async fn a_peer_is_served_while_the_blob_arrives() {
 
     let child = Node::new();
     let peers = child.peers(&server, "/blobs/granted");
-    let mut at_child = child.fetcher.get(BlobRequest {
+    let at_child = child.fetcher.get(BlobRequest {
         peers,
         ..sample.request(&child)
     });
-    assert!(at_child.read(0..2 * PIECE).await.unwrap() == sample.bytes(0..2 * PIECE));
+    let (bytes, _) = read_early(&at_child, PIECE..2 * PIECE).await;
+    assert!(bytes == sample.bytes(PIECE..2 * PIECE));
     assert_eq!(at_parent.reader().blob(), None);
 
     drop(hold);

@@ -35,7 +35,7 @@ pub use self::{
     lease::{Acquired, Lease, Leased},
     partial::Partial,
     partial_data::PartialData,
-    pieces::{Piece, PieceFiles, SalvageSource},
+    pieces::{OpenBlob, Piece, PieceFiles, SalvageSource},
     verify::{Effort, PieceRun},
 };
 pub(crate) use self::{
@@ -122,8 +122,18 @@ impl<'a> Blobs<'a> {
 
     /// Whether the key leads to an intact blob. Nothing keeps that blob from eviction.
     pub fn contains(&self, key: FetchKey) -> bool {
-        self.provenance(key)
-            .is_some_and(|provenance| self.is_intact(provenance.blob()))
+        self.stored(key).is_some()
+    }
+
+    /// The intact blob that the key leads to. Nothing keeps it from eviction.
+    pub fn stored(&self, key: FetchKey) -> Option<Blob> {
+        let blob = self.provenance(key)?.blob();
+        self.is_intact(blob).then_some(blob)
+    }
+
+    /// Whether a download of this process has the key, or is waiting to publish it.
+    pub fn is_leased(&self, key: FetchKey) -> bool {
+        self.store.leases.has_key(key)
     }
 
     /// Finds the intact blob that the key leads to, if it is as expected, and adds it to the lease.

@@ -48,12 +48,17 @@ impl PieceFiles {
 
     /// The recorded state after this many full pieces.
     pub fn state_after(&self, pieces: u64) -> io::Result<Midstate> {
-        let Some(entry) = pieces.checked_sub(1) else {
-            return Ok(Midstate::START);
-        };
-        let mut bytes = [0; Midstate::BYTES];
-        File::open(&self.table)?.read_exact_at(&mut bytes, entry * Midstate::BYTES as u64)?;
-        Ok(Midstate::from_bytes(bytes))
+        match pieces {
+            0 => Ok(Midstate::START),
+            _ => state_in(&File::open(&self.table)?, pieces),
+        }
+    }
+
+    pub fn open(&self) -> io::Result<OpenBlob> {
+        Ok(OpenBlob {
+            data: File::open(&self.data)?,
+            table: File::open(&self.table).ok(),
+        })
     }
 
     /// Reads a piece with its recorded states. A short piece needs the file's digest as `sha256`.
@@ -74,6 +79,25 @@ impl PieceFiles {
             after,
         })
     }
+}
+
+/// A blob that stays readable after its eviction.
+pub struct OpenBlob {
+    pub data: File,
+    table: Option<File>,
+}
+
+impl OpenBlob {
+    /// The recorded state after this many full pieces, of which there must be at least one.
+    pub fn state_after(&self, pieces: u64) -> io::Result<Midstate> {
+        state_in(self.table.as_ref().ok_or(io::ErrorKind::NotFound)?, pieces)
+    }
+}
+
+fn state_in(table: &File, pieces: u64) -> io::Result<Midstate> {
+    let mut bytes = [0; Midstate::BYTES];
+    table.read_exact_at(&mut bytes, (pieces - 1) * Midstate::BYTES as u64)?;
+    Ok(Midstate::from_bytes(bytes))
 }
 
 /// A file that may be damaged. Its pieces that are still right need not be downloaded again.

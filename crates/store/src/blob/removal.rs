@@ -1,6 +1,6 @@
 //! Removes blobs, partial files and provenances. None of that needs free space or a free inode.
 
-use std::{fs::File, os::unix::fs::MetadataExt};
+use std::{fs::File, os::unix::fs::MetadataExt, path::Path};
 
 use modelcache_manifest::{Digest, FetchKey, Reason, Result};
 
@@ -10,11 +10,25 @@ use crate::{fs, layout};
 impl Blobs<'_> {
     /// Removes a blob and its table. Returns false, and removes nothing, if the blob is leased.
     pub(crate) fn remove(&self, sha256: Digest) -> Result<bool> {
+        self.remove_if(sha256, |_| true)
+    }
+
+    /// Like [`Self::remove`], but leaves a blob that a model's folder links to.
+    pub(crate) fn remove_unless_linked(&self, sha256: Digest) -> Result<bool> {
+        self.remove_if(sha256, |path| {
+            path.metadata().is_ok_and(|found| found.nlink() == 1)
+        })
+    }
+
+    fn remove_if(&self, sha256: Digest, may_go: impl FnOnce(&Path) -> bool) -> Result<bool> {
         let path = self.store.layout.blob(sha256);
         // A large file's blocks are freed when it is closed, so that happens outside the locks.
         let _open = File::open(&path);
         self.store.usage.track(&path, || {
             self.store.leases.unless_blob_is_leased(sha256, || {
+                if !may_go(&path) {
+                    return Ok(());
+                }
                 fs::remove(&self.store.layout.table(sha256))?;
                 fs::remove(&path)
             })
@@ -91,7 +105,10 @@ impl Blobs<'_> {
         self.remove_provenance_if_stale(layout::names_in(&self.store.layout.provenances())?)
     }
 
-    fn remove_provenance_if_stale(&self, keys: impl IntoIterator<Item = FetchKey>) -> Result<()> {
+    pub(crate) fn remove_provenance_if_stale(
+        &self,
+        keys: impl IntoIterator<Item = FetchKey>,
+    ) -> Result<()> {
         let layout = &self.store.layout;
         for key in keys {
             let has_blob = || {

@@ -46,6 +46,16 @@ pub struct Hashed {
     pub checksum: Option<Checksum>,
 }
 
+impl Hashed {
+    /// It is false for a check that is no digest.
+    pub fn matches(&self, check: &Check) -> bool {
+        match check {
+            Check::GitBlob(id) => self.git_blob.as_ref() == Some(id),
+            _ => check.sha256() == Some(self.sha256),
+        }
+    }
+}
+
 impl Default for FileHasher {
     fn default() -> Self {
         Self {

@@ -13,7 +13,7 @@ use std::{
 use modelcache_manifest::{Digest, FetchKey, Result, Revision};
 
 use super::{Published, Record, dir::name_of};
-use crate::{ModelId, Store, fs, space::Footprint};
+use crate::{ModelId, Store, endpoint::EndpointFile, fs, space::Footprint};
 
 /// All that takes space in a cache folder. Evictions are planned from it.
 #[derive(Default)]
@@ -21,6 +21,8 @@ pub struct Inventory {
     pub revisions: Vec<StoredRevision>,
     pub blobs: HashMap<Digest, FileInfo>,
     pub partials: HashMap<FetchKey, FileInfo>,
+    /// The Hub endpoint's files. Their bytes are among those above.
+    pub endpoint_files: Vec<EndpointFile>,
 }
 
 /// A revision that has a record, a folder, or both.
@@ -151,6 +153,7 @@ impl<'a> Models<'a> {
             revisions: revisions.into_values().collect(),
             blobs: files_in(&self.store.layout.blobs())?,
             partials: files_in(&self.store.layout.partials())?,
+            endpoint_files: self.store.endpoint().files()?,
         })
     }
 

@@ -138,6 +138,15 @@ impl<'a> RevisionDir<'a> {
         })
     }
 
+    /// Returns `None` if the file is missing or was changed.
+    pub fn open_if_intact(&self, file: &SealedFile) -> Result<Option<File>> {
+        let path = self.path().join(file.path.as_str());
+        if !stamp::is_intact(&path, file.into())? {
+            return Ok(None);
+        }
+        File::open(&path).map(Some).context("open", &path)
+    }
+
     /// Keeps the folder from eviction until the result is dropped.
     pub fn lock_shared(&self) -> Result<File> {
         let path = self.path();

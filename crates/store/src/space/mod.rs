@@ -259,6 +259,12 @@ impl<'a> Space<'a> {
         })
     }
 
+    /// The cache's limit, or the size of its disk if that is less.
+    pub fn size(&self) -> Result<u64> {
+        let usage = self.usage()?;
+        Ok(usage.limit.min(usage.disk_total))
+    }
+
     pub fn capacity(&self) -> Result<Capacity> {
         let usage = self.usage()?;
 

@@ -15,6 +15,7 @@
 mod client;
 mod isolation;
 mod link;
+mod ranges;
 mod selector;
 mod server;
 

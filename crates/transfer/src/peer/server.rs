@@ -11,7 +11,7 @@ use axum::{
     routing::{get, put},
 };
 use modelcache_store::{blob::Piece, hash::PIECE_BYTES};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::{AFTER_HEADER, BEFORE_HEADER, BlobStatus, STATUS_WAIT};
@@ -43,7 +43,6 @@ pub struct Offer {
 struct Server {
     catalog: Box<dyn Catalog>,
     resources: Arc<Resources>,
-    slots: Arc<Semaphore>,
 }
 
 /// The routes of the peer protocol. `blob_path` is the axum pattern of one blob's path, whose
@@ -52,7 +51,6 @@ pub fn routes(fetcher: &Fetcher, blob_path: &str, catalog: impl Catalog + 'stati
     let server = Server {
         catalog: Box::new(catalog),
         resources: fetcher.resources.clone(),
-        slots: Arc::new(Semaphore::new(fetcher.limits().served_pieces())),
     };
     Router::new()
         .route(blob_path, get(status))
@@ -115,8 +113,8 @@ async fn piece(
     Path(path): Path<PiecePath>,
     offer: Offer,
 ) -> Result<Response, StatusCode> {
-    let Ok(Ok(slot)) = tokio::time::timeout(SLOT_WAIT, server.slots.clone().acquire_owned()).await
-    else {
+    let slots = server.resources.served_pieces.clone();
+    let Ok(Ok(slot)) = tokio::time::timeout(SLOT_WAIT, slots.acquire_owned()).await else {
         return Err(StatusCode::SERVICE_UNAVAILABLE);
     };
     let piece = read_piece(offer, path.piece).await?;
