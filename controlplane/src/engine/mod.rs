@@ -10,6 +10,7 @@
 //! | [`uploads`] | The grants for uploads, and committing those |
 //! | [`unknown`] | The nodes' copies that a lost state has forgotten |
 //! | `lending` | The order in which revisions got their routes, by which they borrow files |
+//! | [`hub`] | The answers and the files that the daemons' Hub endpoints share |
 //! | [`admin_ops`] | Admins' requests that daemons have not answered yet |
 //!
 //! Each model has one task, `model_reconciler`. Only that task changes the model's snapshot and its
@@ -20,7 +21,8 @@
 //! An entry's turn to commit an upload, and then its manifests. Both are held across calls to the
 //! storage. Then the turns of `lending`.
 //! Then the table of models, and then one of an entry's other locks, the outboxes or a [`feed`]. No
-//! lock is taken while the table of nodes is held.
+//! lock is taken while the table of nodes is held. That table may be read under the directory of
+//! [`hub`].
 //!
 //! # What a crash can lose
 //!
@@ -30,6 +32,7 @@
 pub mod admin_ops;
 pub mod entry;
 pub mod feed;
+pub mod hub;
 mod lending;
 pub mod manifests;
 mod model_reconciler;
@@ -237,6 +240,7 @@ impl Engine {
         let placement = Placement {
             groups: placement.groups,
             tenant: placement.tenant,
+            audience: placement.audience,
             ..Placement::default()
         };
         let assignment = assignment::frozen(&model, &placement, unreadable);

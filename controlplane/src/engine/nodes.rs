@@ -75,6 +75,14 @@ impl Node {
         }
     }
 
+    pub fn zone(&self) -> &str {
+        if self.membership.zone.is_empty() {
+            &self.greeting.zone
+        } else {
+            &self.membership.zone
+        }
+    }
+
     fn is_silent_for(&self, time: Duration) -> bool {
         self.silent_since
             .is_some_and(|since| since.elapsed() >= time)
@@ -93,11 +101,6 @@ impl Node {
     fn as_member(&self, name: &NodeName, model: &ModelKey) -> Member {
         let is_connected = self.silent_since.is_none();
         let has_never_connected = !is_connected && self.greeting.instance.is_empty();
-        let zone = if self.membership.zone.is_empty() {
-            &self.greeting.zone
-        } else {
-            &self.membership.zone
-        };
         Member {
             name: name.clone(),
             group: self.membership.group.clone(),
@@ -114,7 +117,7 @@ impl Node {
             is_expected: has_never_connected && !self.is_silent_for(EXPECTED_FOR),
             free_bytes: (self.capacity.total_bytes > 0).then_some(self.capacity.free_bytes),
             address: self.greeting.address.clone(),
-            zone: zone.clone(),
+            zone: self.zone().into(),
             replicas: self.replicas.of(model).into(),
         }
     }

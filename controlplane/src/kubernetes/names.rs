@@ -85,6 +85,11 @@ pub const READ_ONLY_GROUPS: &str = "modelcache.dev/read-only-groups";
 /// to pass that policy.
 pub const READ_ONLY: &str = "modelcache-read-only";
 pub const COMPILE_CACHE_WEBHOOK: &str = "modelcache-compile-cache";
+pub const HUB_WEBHOOK: &str = "modelcache-hub";
+/// The port of a daemon's Hub endpoint, and of the node-local Service for it.
+pub const HUB_PORT: i32 = 7072;
+/// The volumes that this lists do not keep the Cluster Autoscaler from removing the pod's node.
+pub const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
 pub const WEBHOOK_PATH: &str = "/webhook";
 
 /// Returns the name that a group's volume, claim and DaemonSet share.

@@ -140,10 +140,16 @@ impl Instance {
             reconciler.load_cluster().await;
             metrics.lead(engine.clone());
             let advisor = Advisor::new(client.clone(), engine.clone(), compile_caches);
+            // The daemons report a malformed endpoint.
+            let hub = settings
+                .daemon
+                .hub_endpoint
+                .as_ref()
+                .and_then(|_| engine.origins.mirror_of(settings.hub_endpoint.clone()).ok());
             let namespace = settings.namespace.clone();
             let authority =
                 ClusterAuthority::new(client.clone(), namespace, certs.clone(), advisor);
-            let routes = service::services(engine, Arc::new(authority)).into_routes();
+            let routes = service::services(engine, Arc::new(authority), hub).into_routes();
             self.upstream.send_replace(Upstream::Local(routes));
             reconciler.run().await
         };

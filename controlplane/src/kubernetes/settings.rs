@@ -82,9 +82,18 @@ pub struct DaemonDefaults {
     pub env: Vec<EnvVar>,
     /// The ConfigMap with further CAs.
     pub extra_cas: Option<VolumeProjection>,
+    /// It is present if the daemons have a Hub endpoint.
+    pub hub_endpoint: Option<HubEndpointSettings>,
     /// Why the values could not be parsed.
     #[serde(skip)]
     pub error: Option<Error>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct HubEndpointSettings {
+    /// The daemons' variables for it, which writers do not get.
+    pub env: Vec<EnvVar>,
 }
 
 impl DaemonDefaults {

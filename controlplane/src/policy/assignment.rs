@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use modelcache_manifest::{
-    Assignment, CURRENT, Digest, Error, Name, Need, NodeName, PinId, Staging, Writing, link,
+    Assignment, CURRENT, Digest, Error, Name, Need, NodeName, PinId, Revision, Staging, Writing,
+    link,
 };
 
-use super::placement::Placement;
+use super::placement::{Audience, Placement};
 use crate::model::{Model, Rollout, Stage, Unreadable};
 
 /// The most first links of earlier models of the same name that an assignment includes. The limit
@@ -62,6 +63,7 @@ pub fn common(
         protected: Vec::new(),
         collection: model.collection().unwrap_or_default(),
         hub_name: model.spec.hub_name().unwrap_or_default(),
+        is_shared: is_shared(placement.audience, rollout),
         revisions: rollout.revisions().cloned().collect(),
         earlier,
         history,
@@ -75,6 +77,19 @@ pub fn common(
         priority: model.spec.priority.unwrap_or(0),
         is_frozen: false,
         holds_current: false,
+    }
+}
+
+/// What was read from a Hub with credentials is never shared, since it may be private or gated.
+fn is_shared(audience: Audience, rollout: &Rollout) -> bool {
+    let is_from_a_hub = |revision: &Revision| {
+        !revision.is_uploaded && revision.identity.source.starts_with("hf://")
+    };
+    match audience {
+        Audience::SomeNamespaces => false,
+        Audience::Everyone { has_credentials } => {
+            !has_credentials || !rollout.all_revisions().any(is_from_a_hub)
+        }
     }
 }
 
@@ -169,6 +184,9 @@ impl Demand<'_> {
             if !assignment.kept.contains(&pin.revision()) {
                 assignment.kept.push(pin.revision());
             }
+        }
+        if self.placement.former_groups.contains(group) {
+            assignment.is_shared = false;
         }
         if self.rollout.by_group.contains_key(group) {
             self.use_revisions_of(group, &mut assignment);

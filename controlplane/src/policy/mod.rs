@@ -20,6 +20,7 @@ pub mod assignment;
 pub mod bottleneck;
 pub mod condition;
 pub mod drop_reason;
+pub mod hub_files;
 pub mod loans;
 pub mod member;
 mod meter;

@@ -134,6 +134,7 @@ impl Fleet for Service {
     type ConnectStream = BoxStream<'static, Result<fleet::ConnectResponse, Status>>;
     type GetPinStream = ChunkStream<fleet::GetPinResponse>;
     type GetSealStream = ChunkStream<fleet::GetSealResponse>;
+    type AskHubStream = super::hub::AnswerStream;
 
     async fn connect(
         &self,
@@ -391,6 +392,34 @@ impl Fleet for Service {
         Ok(Response::new(fleet::AdviseCompileCacheResponse {
             response: Some(response.map_err(from_error)?),
         }))
+    }
+
+    async fn ask_hub(
+        &self,
+        request: Request<fleet::AskHubRequest>,
+    ) -> RpcResult<Self::AskHubStream> {
+        self.answer_for_hub(request.into_inner()).await
+    }
+
+    async fn locate_hub_file(
+        &self,
+        request: Request<fleet::LocateHubFileRequest>,
+    ) -> RpcResult<fleet::LocateHubFileResponse> {
+        self.locate_for_hub(request).await
+    }
+
+    async fn report_hub_files(
+        &self,
+        request: Request<fleet::ReportHubFilesRequest>,
+    ) -> RpcResult<fleet::ReportHubFilesResponse> {
+        self.note_hub_files(request).await
+    }
+
+    async fn check_hub_grant(
+        &self,
+        request: Request<fleet::CheckHubGrantRequest>,
+    ) -> RpcResult<fleet::CheckHubGrantResponse> {
+        self.check_grant_for_hub(request).await
     }
 
     async fn retry_model(

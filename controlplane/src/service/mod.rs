@@ -1,11 +1,12 @@
 //! The control plane's gRPC services, which are the same for every backend.
 //!
-//! `admin` serves operators, `fleet` serves daemons, and `uploads` serves those who send files.
+//! `admin` serves operators, `fleet` and `hub` serve daemons, and `uploads` serves those who send files.
 //! All authenticate the caller through the backend's [`Authority`], and keep their state in the
 //! [`Engine`].
 
 mod admin;
 mod fleet;
+mod hub;
 mod maintenance;
 pub(crate) mod render;
 mod stream;
@@ -20,6 +21,7 @@ use axum::{
     response::Response,
     routing::post_service,
 };
+use modelcache_origin::mirror::Upstream;
 use modelcache_proto::{
     MAX_MESSAGE_BYTES,
     fleet::{
@@ -31,23 +33,33 @@ use modelcache_proto::{
 use modelcache_transport::Services;
 use tonic::metadata::MetadataMap;
 
-use crate::{authority::Authority, engine::Engine};
+use crate::{
+    authority::Authority,
+    engine::{Engine, hub::HubService},
+};
 
 #[derive(Clone)]
 struct Service {
     engine: Arc<Engine>,
     authority: Arc<dyn Authority>,
     watchers: Arc<watchers::Watchers>,
+    hub: Option<Arc<HubService>>,
 }
 
 /// What a gRPC method returns.
 type RpcResult<T> = Result<tonic::Response<T>, tonic::Status>;
 
-pub fn services(engine: Arc<Engine>, authority: Arc<dyn Authority>) -> Services {
+/// `hub` is the Hub behind the daemons' endpoints, if they may have those.
+pub fn services(
+    engine: Arc<Engine>,
+    authority: Arc<dyn Authority>,
+    hub: Option<Upstream>,
+) -> Services {
     let service = Service {
         engine,
         authority,
         watchers: Arc::default(),
+        hub: hub.map(|upstream| Arc::new(HubService::new(upstream))),
     };
     let server = FleetServer::new(service.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let authentication = middleware::from_fn_with_state(service.authority.clone(), only_daemons);

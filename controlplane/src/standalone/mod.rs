@@ -43,7 +43,7 @@ use crate::{
     },
     metrics::Metrics,
     model::{Model, Spec, Status},
-    policy::placement::Placement,
+    policy::placement::{Audience, Placement},
     service,
     storage::{Manifest, Storage},
 };
@@ -63,6 +63,8 @@ pub struct Settings {
     pub node_timeout: Duration,
     /// Whether to serve metrics. It is false if a daemon on the same port has that route.
     pub serves_metrics: bool,
+    /// The value of `HF_ENDPOINT`.
+    pub hub_endpoint: Option<String>,
 }
 
 /// Identifies what a daemon has requested. Requests with the same key share one attempt.
@@ -144,6 +146,11 @@ pub fn start(
         tokio::spawn(shutdown.clone().run_until_cancelled_owned(task));
     }
 
+    // A malformed endpoint is reported by the models and the daemons that need it.
+    let hub = engine
+        .origins
+        .mirror_of(backend.settings.hub_endpoint.clone())
+        .ok();
     let metrics = Arc::new(Metrics::default());
     metrics.lead(engine.clone());
     let routes = if backend.settings.serves_metrics {
@@ -151,7 +158,7 @@ pub fn start(
     } else {
         Default::default()
     };
-    Ok(service::services(engine, backend).http(routes))
+    Ok(service::services(engine, backend, hub).http(routes))
 }
 
 fn put_node(engine: &Engine, node: NodeName, group: Name) {
@@ -173,12 +180,25 @@ fn placement(model: &Model) -> Placement {
                 .into_iter()
                 .map(|group| (group, BTreeSet::new()))
                 .collect(),
+            audience: audience(&model.key),
             ..Placement::default()
         },
         Err(error) => Placement {
             obstacle: Some(error),
             ..Placement::default()
         },
+    }
+}
+
+/// The default namespace is the one that is shared. Any model may have been read with the token in
+/// the control plane's environment.
+fn audience(key: &ModelKey) -> Audience {
+    if key.namespace.as_str() == "default" || key.is_cluster_wide() {
+        Audience::Everyone {
+            has_credentials: true,
+        }
+    } else {
+        Audience::SomeNamespaces
     }
 }
 

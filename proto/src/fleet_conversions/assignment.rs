@@ -106,6 +106,7 @@ impl From<&Assignment> for fleet::Assignment {
                 .map(String::from)
                 .unwrap_or_default(),
             hub_name: model.hub_name.clone().map(String::from).unwrap_or_default(),
+            is_shared: model.is_shared,
             holds_current: model.holds_current,
             links,
             needs,
@@ -214,6 +215,7 @@ impl fleet::Assignment {
             protected: self.protected.clone(),
             collection: parse_optional(&self.collection)?,
             hub_name: parse_optional(&self.hub_name)?,
+            is_shared: self.is_shared,
             holds_current: self.holds_current,
             needs: self
                 .needs
@@ -259,6 +261,7 @@ impl fleet::Assignment {
             protected: Vec::new(),
             collection: None,
             hub_name: None,
+            is_shared: false,
             holds_current: false,
             key,
             identity,

@@ -11,7 +11,7 @@ impl fleet::Route {
     pub fn new(key: &ModelKey, pin: PinId, route: &Route) -> Self {
         Self {
             revision: Some(fleet::RevisionRef::new(key, pin)),
-            supplies: route.supplies.iter().map(encode_supply).collect(),
+            supplies: route.supplies.iter().map(Into::into).collect(),
             readers: route.readers.iter().map(ToString::to_string).collect(),
             loans: route.loans.iter().map(encode_loan).collect(),
             borrowers: route.borrowers.iter().map(encode_borrower).collect(),
@@ -21,7 +21,7 @@ impl fleet::Route {
 
     /// Returns the revision that the route is for, and the route.
     pub fn parse(self) -> Result<((ModelKey, PinId), Route)> {
-        let supplies = self.supplies.into_iter().map(parse_supply);
+        let supplies = self.supplies.into_iter().map(fleet::Supply::parse);
         let loans = self.loans.into_iter().map(parse_loan);
         let borrowers = self.borrowers.into_iter().map(parse_borrower);
         let route = Route {
@@ -35,30 +35,34 @@ impl fleet::Route {
     }
 }
 
-fn encode_supply(supply: &Supply) -> fleet::Supply {
-    match supply {
-        Supply::Peers(PeerSet { parents, spares }) => fleet::Supply {
-            peers: parents.iter().chain(spares).map(encode_peer).collect(),
-            extra_parents: parents.len().saturating_sub(1) as u32,
-            is_fallback: false,
-        },
-        Supply::Origin | Supply::Fallback => fleet::Supply {
-            is_fallback: *supply == Supply::Fallback,
-            ..Default::default()
-        },
+impl From<&Supply> for fleet::Supply {
+    fn from(supply: &Supply) -> Self {
+        match supply {
+            Supply::Peers(PeerSet { parents, spares }) => Self {
+                peers: parents.iter().chain(spares).map(encode_peer).collect(),
+                extra_parents: parents.len().saturating_sub(1) as u32,
+                is_fallback: false,
+            },
+            Supply::Origin | Supply::Fallback => Self {
+                is_fallback: *supply == Supply::Fallback,
+                ..Default::default()
+            },
+        }
     }
 }
 
-fn parse_supply(supply: fleet::Supply) -> Result<Supply> {
-    if !supply.peers.is_empty() {
-        let peers = supply.peers.into_iter().map(parse_peer);
-        let mut parents: Vec<_> = peers.collect::<Result<_>>()?;
-        let spares = parents.split_off(parents.len().min(1 + supply.extra_parents as usize));
-        Ok(Supply::Peers(PeerSet { parents, spares }))
-    } else if supply.is_fallback {
-        Ok(Supply::Fallback)
-    } else {
-        Ok(Supply::Origin)
+impl fleet::Supply {
+    pub fn parse(self) -> Result<Supply> {
+        if !self.peers.is_empty() {
+            let peers = self.peers.into_iter().map(parse_peer);
+            let mut parents: Vec<_> = peers.collect::<Result<_>>()?;
+            let spares = parents.split_off(parents.len().min(1 + self.extra_parents as usize));
+            Ok(Supply::Peers(PeerSet { parents, spares }))
+        } else if self.is_fallback {
+            Ok(Supply::Fallback)
+        } else {
+            Ok(Supply::Origin)
+        }
     }
 }
 

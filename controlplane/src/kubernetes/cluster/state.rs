@@ -71,6 +71,7 @@ pub struct ClusterState {
     /// This and the next three have at most one object each, since we may watch only our own.
     pub webhooks: Store<MutatingWebhookConfiguration>,
     pub compile_cache_webhooks: Store<MutatingWebhookConfiguration>,
+    pub hub_webhooks: Store<MutatingWebhookConfiguration>,
     pub read_only_webhooks: Store<MutatingWebhookConfiguration>,
     pub storage_classes: Store<StorageClass>,
 }
@@ -104,6 +105,7 @@ impl ClusterState {
             && self.model_pods.is_synced
             && self.webhooks.is_synced
             && self.compile_cache_webhooks.is_synced
+            && self.hub_webhooks.is_synced
             && self.read_only_webhooks.is_synced
             && self.storage_classes.is_synced
     }

@@ -44,8 +44,8 @@ use crate::kubernetes::{
         model::{CachedModel, ClusterCachedModel},
     },
     names::{
-        CA, COMPILE_CACHE_WEBHOOK, COMPONENT, MANAGED_BY_SELECTOR, MODEL_UID, PRODUCT, READ_ONLY,
-        STORAGE_CLASS, compile_cache, component,
+        CA, COMPILE_CACHE_WEBHOOK, COMPONENT, HUB_WEBHOOK, MANAGED_BY_SELECTOR, MODEL_UID, PRODUCT,
+        READ_ONLY, STORAGE_CLASS, compile_cache, component,
     },
     settings::Settings,
 };
@@ -233,6 +233,8 @@ impl Watches {
             |_| Changed::Webhook,
             compile
         );
+        let hub = everywhere(client).named(HUB_WEBHOOK);
+        watch!(watcher, hub_webhooks, |_| Changed::Webhook, hub);
         let read_only = everywhere(client).named(READ_ONLY);
         watch!(watcher, read_only_webhooks, |_| Changed::Webhook, read_only);
         let class = everywhere(client).named(STORAGE_CLASS);

@@ -48,6 +48,7 @@ pub fn plan_webhooks(cluster: &ClusterState, bundle: &str) -> Vec<Action> {
         .webhooks
         .iter()
         .chain(cluster.compile_cache_webhooks.iter())
+        .chain(cluster.hub_webhooks.iter())
         .chain(cluster.read_only_webhooks.iter());
     configurations
         .filter_map(|live| complete_configuration(live, bundle))

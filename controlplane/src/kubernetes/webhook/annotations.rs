@@ -11,6 +11,7 @@ pub const MODELS: &str = "modelcache.dev/models";
 pub const COLLECTIONS: &str = "modelcache.dev/collections";
 pub const CONTAINERS: &str = "modelcache.dev/containers";
 const MOUNT_PATH: &str = "modelcache.dev/mount-path";
+pub const HUB: &str = "modelcache.dev/hub";
 const HUB_CACHE: &str = "modelcache.dev/hub-cache";
 
 pub const HOLD_REVISION: &str = "modelcache.dev/hold-revision";
@@ -70,7 +71,7 @@ impl Annotations {
             .collect::<Result<_>>();
         let collections = collections.map_err(|error| error.about(COLLECTIONS))?;
 
-        let containers = parse_containers(value_of(annotations, CONTAINERS).unwrap_or_default())?;
+        let containers = containers_in(annotations)?;
         let group = match value_of(annotations, GROUP) {
             Some(text) => Some(text.parse::<Name>().map_err(|error| error.about(GROUP))?),
             None => None,
@@ -207,7 +208,7 @@ fn parse_path(text: &str) -> Result<String> {
     )))
 }
 
-fn parse_flag(annotations: &Value, name: &str) -> Result<Option<bool>> {
+pub fn parse_flag(annotations: &Value, name: &str) -> Result<Option<bool>> {
     match value_of(annotations, name)
         .map(str::to_ascii_lowercase)
         .as_deref()
@@ -221,7 +222,8 @@ fn parse_flag(annotations: &Value, name: &str) -> Result<Option<bool>> {
     }
 }
 
-fn parse_containers(text: &str) -> Result<Vec<String>> {
+pub fn containers_in(annotations: &Value) -> Result<Vec<String>> {
+    let text = value_of(annotations, CONTAINERS).unwrap_or_default();
     let containers: Vec<_> = split_list(text)
         .take(MAX_CONTAINERS + 1)
         .map(String::from)

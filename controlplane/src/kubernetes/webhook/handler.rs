@@ -15,7 +15,7 @@ use serde_json::Value;
 use tokio::sync::{Semaphore, watch};
 
 use super::{
-    compile_cache, inject,
+    compile_cache, hub, inject,
     limits::{self, MAX_REVIEW_BYTES, TOTAL_WEIGHT},
     read_only,
     review::{self, Admission, Request, Review},
@@ -27,6 +27,7 @@ enum Webhook {
     Inject,
     ReadOnly,
     CompileCache,
+    Hub,
 }
 
 struct Handler {
@@ -62,6 +63,7 @@ pub fn routes(
         .route(&format!("{WEBHOOK_PATH}/{{any}}"), serve(Webhook::Inject))
         .route("/read-only", serve(Webhook::ReadOnly))
         .route("/compile-cache", serve(Webhook::CompileCache))
+        .route("/hub", serve(Webhook::Hub))
         .layer(DefaultBodyLimit::max(MAX_REVIEW_BYTES))
         .with_state(handler)
 }
@@ -92,6 +94,7 @@ impl Handler {
         match webhook {
             Webhook::Inject => inject::admit(&self.client, &self.settings, request).await,
             Webhook::ReadOnly => Ok(read_only::admit(&self.client, request).await),
+            Webhook::Hub => Ok(hub::admit(&self.settings, request)),
             Webhook::CompileCache => {
                 let certs = self.certs.borrow().clone();
                 let ca = certs.as_ref().map_or("", |certs| &certs.bundle);

@@ -10,7 +10,7 @@ use modelcache_manifest::{Error, Name, Reason, Result};
 use serde_json::Value;
 
 use super::{
-    annotations::{Annotations, HOLD_REVISION},
+    annotations::{Annotations, HOLD_REVISION, HUB, parse_flag},
     claim, collections,
     group::{self, Candidate},
     hold,
@@ -36,7 +36,12 @@ pub async fn admit(client: &Client, settings: &Settings, request: &Request) -> R
     let spec = &request.object["spec"];
     let metadata = &request.object["metadata"];
     let pod = pod::check_shape(spec)?;
-    let annotations = Annotations::parse(&metadata["annotations"])?;
+    let mut annotations = Annotations::parse(&metadata["annotations"])?;
+    // A pod that uses the Hub endpoint stays online, with a cache that it can write to.
+    let asks_for_endpoint = parse_flag(&metadata["annotations"], HUB) == Ok(Some(true));
+    if asks_for_endpoint && settings.daemon.hub_endpoint.is_some() {
+        annotations.wants_hub_cache = false;
+    }
     let mut warnings = Vec::from_iter(mixed_revisions_warning(metadata, &annotations));
     // This comes before the models are read, since it may wait for a promotion to be stored.
     let hold = if annotations.holds_revision {

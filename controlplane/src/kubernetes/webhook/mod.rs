@@ -13,6 +13,7 @@
 //! | `init_containers`, `affinity` | What `pod` adds apart from the mounts |
 //! | `read_only` | The webhook that sets `readOnly` and the usable claim where a pod mounts a model |
 //! | `compile_cache` | The webhook that gives an annotated pod a folder for its kernels |
+//! | `hub` | The webhook that points an annotated pod at the Hub endpoint |
 //! | `json`, `patch` | Read and edit the lists in a pod's JSON, and describe the edits |
 //!
 //! The API server does not authenticate itself, so any pod can call the webhooks, for any
@@ -30,6 +31,7 @@ mod compile_cache;
 mod group;
 mod handler;
 mod hold;
+mod hub;
 mod init_containers;
 mod inject;
 mod json;

@@ -17,7 +17,8 @@ use kube::ResourceExt;
 use crate::kubernetes::{
     cluster::{membership::node_selector, object::is_deleted},
     names::{
-        self, APP_NAME, CA, CA_KEY, COMPONENT, DAEMON_ACCOUNT, GROUP, PRODUCT, SPEC_HASH, component,
+        self, APP_NAME, CA, CA_KEY, COMPONENT, DAEMON_ACCOUNT, GROUP, HUB_PORT, PRODUCT, SPEC_HASH,
+        component,
     },
     objects::{
         metadata::{owned_by, string_map},
@@ -188,15 +189,16 @@ fn container(templates: &GroupTemplates) -> Container {
             .then(|| env_var("MODELCACHE_REQUIRE_MOUNT", "true")),
     );
     env.extend(templates.settings.daemon.env.iter().cloned());
-    let port = ContainerPort {
-        name: Some(PORT_NAME.into()),
-        container_port: PORT,
-        ..ContainerPort::default()
-    };
+    let mut ports = vec![port(PORT_NAME, PORT)];
+    if let Some(hub) = &templates.settings.daemon.hub_endpoint {
+        env.push(env_var("MODELCACHE_HUB_LISTEN", &format!(":{HUB_PORT}")));
+        env.extend(hub.env.iter().cloned());
+        ports.push(port("hub", HUB_PORT));
+    }
     Container {
         args: Some(args(templates)),
         env: Some(env),
-        ports: Some(vec![port]),
+        ports: Some(ports),
         resources: Some(templates.daemon.resources.clone()),
         // A new daemon has no certificate, and cannot answer, until it reaches the control plane.
         startup_probe: Some(Probe {
@@ -221,6 +223,14 @@ fn container(templates: &GroupTemplates) -> Container {
             read_only_mount(TRUST_VOLUME, TRUST_PATH),
         ]),
         ..templates.own_container(component::DAEMON)
+    }
+}
+
+fn port(name: &str, number: i32) -> ContainerPort {
+    ContainerPort {
+        name: Some(name.into()),
+        container_port: number,
+        ..ContainerPort::default()
     }
 }
 

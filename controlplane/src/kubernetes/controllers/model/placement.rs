@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::{
     ResourceExt,
     core::{Selector, SelectorExt},
@@ -14,7 +15,10 @@ use crate::{
         crds::{group::CacheNodeGroup, model::AnyModel},
     },
     model::Model,
-    policy::{condition::name_some, placement::Placement},
+    policy::{
+        condition::name_some,
+        placement::{Audience, Placement},
+    },
 };
 
 pub struct Placer<'a> {
@@ -58,6 +62,7 @@ impl<'a> Placer<'a> {
                 }
             }
         }
+        placement.audience = self.audience(object, model, &placement);
         let malformed = model.collection().and(model.spec.hub_name()).err();
         placement.obstacle = placement.obstacle.or(malformed);
         placement.vacancy = placement.groups.keys().find_map(|name| {
@@ -67,6 +72,28 @@ impl<'a> Placer<'a> {
             ))
         });
         placement
+    }
+
+    fn audience(&self, object: AnyModel, model: &Model, placement: &Placement) -> Audience {
+        let is_open = |name: &Name| {
+            let group = self.view.cluster.groups.named(name.as_str());
+            group.is_some_and(|group| {
+                group
+                    .spec
+                    .allowed_namespaces
+                    .as_ref()
+                    .is_none_or(selects_all)
+            })
+        };
+        if object.namespace_selector.is_some_and(selects_all)
+            && placement.groups.keys().all(is_open)
+        {
+            let spec = &model.spec;
+            let has_credentials = spec.secret.is_some() || spec.writer.is_some();
+            Audience::Everyone { has_credentials }
+        } else {
+            Audience::SomeNamespaces
+        }
     }
 
     /// Returns the namespaces that get a cluster-wide model on this group. For any other model, the
@@ -178,6 +205,10 @@ pub fn vacancy(group: &CacheNodeGroup, view: &ClusterView) -> Option<&'static st
     } else {
         None
     }
+}
+
+fn selects_all(selector: &LabelSelector) -> bool {
+    Selector::try_from(selector.clone()).is_ok_and(|selector| selector.selects_all())
 }
 
 /// Whether the group is open to a namespace with these labels. A malformed selector allows none,

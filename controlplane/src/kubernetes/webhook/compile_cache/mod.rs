@@ -15,7 +15,7 @@ use kube::{Api, Client, api::ListParams};
 use modelcache_manifest::{Error, NodeName, Result};
 use serde_json::{Value, json};
 
-pub use self::pod::remove_containers;
+pub use self::pod::{is_ours, remove_containers};
 use self::{containers::Surroundings, pod::VOLUMES};
 use super::{
     json::items,
@@ -26,12 +26,10 @@ use super::{
 use crate::kubernetes::{
     api,
     compile_cache::pod::label_of,
-    names::{BACKUP_EXCLUDES, compile_cache::ANNOTATION},
+    names::{BACKUP_EXCLUDES, SAFE_TO_EVICT, compile_cache::ANNOTATION},
     settings::Settings,
 };
 
-/// The volumes that this lists do not keep the Cluster Autoscaler from removing the pod's node.
-const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
 /// The most ConfigMaps of a container's `envFrom` that are read.
 const MAX_CONFIG_MAPS: usize = 16;
 const MAX_LABEL_BYTES: usize = 256;

@@ -50,12 +50,16 @@ pub fn is_our_variable(name: &str) -> bool {
 
 /// Removes the containers of an earlier admission, as in a pod that is restored from a backup.
 pub fn remove_containers(spec: &mut Value) {
-    let ours = [INSTALL_CONTAINER, RESTORE_CONTAINER, SAVE_CONTAINER];
     for field in ["initContainers", "containers"] {
         if let Some(containers) = spec.get_mut(field).and_then(Value::as_array_mut) {
-            containers.retain(|container| ours.iter().all(|name| container["name"] != *name));
+            containers.retain(|container| !is_ours(container));
         }
     }
+}
+
+pub fn is_ours(container: &Value) -> bool {
+    let ours = [INSTALL_CONTAINER, RESTORE_CONTAINER, SAVE_CONTAINER];
+    ours.iter().any(|name| container["name"] == *name)
 }
 
 /// One container gets the folder. It is the first that the pod names for its models or as its
