@@ -59,14 +59,14 @@ pub fn lock_for_daemon(store: &Store, node: &NodeName) -> Result<DaemonLock> {
 ///
 /// An unspecified address is bound as `[::]`, which accepts both. If that fails, the address is
 /// bound as given, since the kernel may have no IPv6 at all.
-pub async fn bind_in_pod(address: SocketAddr) -> Result<Listener> {
+pub async fn bind_in_pod(address: SocketAddr, flag: &str) -> Result<Listener> {
     if address.ip().is_unspecified() {
         let dual_stack = SocketAddr::from((Ipv6Addr::UNSPECIFIED, address.port()));
-        if let Ok(listener) = Listener::bind(dual_stack).await {
+        if let Ok(listener) = Listener::bind(dual_stack, flag).await {
             return Ok(listener);
         }
     }
-    Listener::bind(address).await
+    Listener::bind(address, flag).await
 }
 
 /// The error for a missing flag that the Helm chart would have set.
@@ -91,12 +91,17 @@ impl ClusterArgs {
             },
             cluster_domain: self.cluster_domain.clone(),
             instance_identity_for: self.instance_identity_for.clone(),
-            hub_endpoint: env::var("HF_ENDPOINT").ok(),
+            hub_endpoint: hub_endpoint(),
             identity_defaults: identity_defaults(),
             purges_on_delete: self.purge_on_delete,
             ca_bundle: ca_bundle(),
         })
     }
+}
+
+/// The Hub that this process reads, unless it is the public one.
+pub fn hub_endpoint() -> Option<String> {
+    env::var(names::HF_ENDPOINT).ok()
 }
 
 /// Reads the defaults for workload identities from this process's environment.
@@ -322,10 +327,10 @@ impl ServerTlsArgs {
         }
 
         let (Some(chain), Some(key)) = (&self.tls_cert, &self.tls_key) else {
-            return Listener::bind(address).await;
+            return Listener::bind(address, "--listen").await;
         };
         let config = tls::server_config(&tls::read(chain)?, &tls::read(key)?)?;
-        let listener = Listener::bind(address).await?;
+        let listener = Listener::bind(address, "--listen").await?;
         Ok(listener.with_tls(move || Some(config.clone())))
     }
 }

@@ -17,6 +17,7 @@
 //! | `gc` | Eviction, which `gc/plan.rs` decides, and the namespaces' quota |
 //! | `control` | The connection to the control plane, and what admins ask through it |
 //! | `api` | The gRPC, HTTP and peer routes. It has no state of its own |
+//! | `hub` | The Hub endpoint: what it knows of the Hub, its downloads and its budget |
 //! | `auth` | The node's certificate, and the checks on callers |
 //! | `workloads` | What is known of those who read the model folders |
 //! | `mend` | Putting back the files and links that the cache folder has lost |
@@ -39,7 +40,8 @@
 //!
 //! 1. A download slot (`replicas/download.rs`), or the scrubber's lock for verifying.
 //! 2. The quota's lock for admitting (`gc/quota.rs`), or a state file's lock (`state_file.rs`).
-//! 3. `Replicas::lock_folders`, or a slot for checking the disk (`replicas/reconcile.rs`).
+//! 3. `Replicas::lock_folders`, the Hub endpoint's budget, or a slot for checking the disk
+//!    (`replicas/reconcile.rs`).
 //! 4. The store's file locks, in the order that its crate's documentation gives.
 //! 5. A replica's state.
 //! 6. Any other std mutex or watch channel. Each is held for a few statements, without an await.
@@ -59,6 +61,7 @@ pub mod carry;
 mod control;
 mod disk_advice;
 mod gc;
+mod hub;
 mod mend;
 mod metrics;
 mod node;
@@ -75,6 +78,7 @@ mod workloads;
 
 pub use self::{
     cache::Cache,
+    hub::HubSettings,
     node::{Mode, Node, NodeSettings},
     pull::{Pull, Pulled, TakeFrom},
     scrub::ScrubSettings,

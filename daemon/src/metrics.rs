@@ -15,11 +15,14 @@ use prometheus_client::{
     registry::{Metric, Registry},
 };
 
+use crate::hub::metrics::HubMetrics;
+
 /// A metric with one label.
-type Labelled<M> = Family<[(&'static str, String); 1], M>;
+pub type Labelled<M> = Family<[(&'static str, String); 1], M>;
 
 pub struct Metrics {
     pub transfer: Counters,
+    pub hub: HubMetrics,
     pub collected_folders: Counter,
     pub evictions: Counter,
     pub evicted_bytes: Counter,
@@ -47,13 +50,13 @@ pub struct Gauges {
     pub is_connected: bool,
 }
 
-fn register<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+pub fn register<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
     let metric = M::default();
     registry.register(name, help, metric.clone());
     metric
 }
 
-fn series(family: &Labelled<Counter>, label: &'static str, value: &str) -> Counter {
+pub fn series(family: &Labelled<Counter>, label: &'static str, value: &str) -> Counter {
     family.get_or_create(&[(label, value.into())]).clone()
 }
 
@@ -81,7 +84,14 @@ impl Default for Metrics {
             "Files that were found missing, changed or wrong",
         );
         // Each series starts at zero, since an alert cannot see one rise from nothing.
-        for found_by in ["inspection", "lookup", "peer", "reuse", "scrub"] {
+        for found_by in [
+            "hub client",
+            "inspection",
+            "lookup",
+            "peer",
+            "reuse",
+            "scrub",
+        ] {
             series(&failed_checks, "found_by", found_by);
         }
 
@@ -116,6 +126,7 @@ impl Default for Metrics {
         };
         Self {
             transfer,
+            hub: HubMetrics::register(registry),
             failed_checks,
             mended,
             time_to_ready,

@@ -7,7 +7,7 @@ use std::{
 
 use modelcache_manifest::{Desired, Name, NodeName, Source};
 use modelcache_store::{DaemonLock, model::Withdrawn};
-use modelcache_transport::{Remote, Services, Trust, tls};
+use modelcache_transport::{Remote, Services, Trust, file_server, tls};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -22,6 +22,7 @@ use crate::{
         status::ControlStatus, stream::ControlStream,
     },
     gc::{quota::Quota, run::Evictor, unpublish::Unpublisher},
+    hub::{self, HubSettings, HubSpace, Lender},
     mend::Mender,
     processor,
     replicas::{
@@ -49,6 +50,8 @@ pub struct NodeSettings {
     pub scrub: ScrubSettings,
     /// How long the files of a collection's replaced or deleted member stay.
     pub keep_replaced_members: Duration,
+    /// It is present if the node has a Hub endpoint.
+    pub hub: Option<HubSettings>,
 }
 
 #[derive(Clone, Copy)]
@@ -120,6 +123,7 @@ impl ModeParts {
 /// A running daemon.
 pub struct Node {
     services: Services,
+    hub_endpoint: Option<Arc<dyn file_server::Handler>>,
     auth: Arc<dyn Auth>,
     tasks: Tasks,
     assignments: Arc<SavedState<Desired>>,
@@ -156,10 +160,12 @@ impl Node {
             tasks,
         } = &base;
 
+        let hub_space = HubSpace::new(cache.clone(), settings.hub.as_ref().map(|hub| hub.limit));
         let evictor = Arc::new(Evictor::new(
             cache.clone(),
             replicas.clone(),
             mode.workloads.clone(),
+            hub_space.clone(),
             tasks.clone(),
         ));
         let lock = Arc::new(Mutex::new(lock));
@@ -255,21 +261,38 @@ impl Node {
         };
         tasks.spawn_until_shutdown(views.run());
         if mode.trims_to_budget {
-            tasks.spawn_until_shutdown(evictor.trim_periodically());
+            tasks.spawn_until_shutdown(evictor.clone().trim_periodically());
         }
         if mode.has_pods {
             start_pod_tasks(&base, &mode);
         }
 
+        let ensurer = Ensurer {
+            lookups: lookups.clone(),
+            control: control.clone(),
+            replicas: replicas.clone(),
+            shutdown: tasks.shutdown.clone(),
+        };
+        let mut hub_endpoint = None;
+        if let Some(hub_settings) = settings.hub {
+            let surroundings = hub::Surroundings {
+                cache: cache.clone(),
+                control: control.clone(),
+                status: status.clone(),
+                auth: mode.auth.clone(),
+                space: hub_space.clone(),
+                evictor,
+                ensurer: ensurer.clone(),
+                tasks: tasks.clone(),
+            };
+            hub_endpoint = Some(hub::start(hub_settings, settings.scrub, surroundings).await);
+        }
+        let lender = Lender::routes(cache.clone(), control.clone(), mode.auth.clone(), hub_space);
+
         let handler = Handler {
             auth: mode.auth.clone(),
             parse_source: mode.parse_source,
-            ensurer: Ensurer {
-                lookups: lookups.clone(),
-                control: control.clone(),
-                replicas: replicas.clone(),
-                shutdown: tasks.shutdown.clone(),
-            },
+            ensurer,
             lookups,
             lister,
         };
@@ -280,7 +303,8 @@ impl Node {
             scrubber,
         };
         Self {
-            services: wire_services(&base, handler, peers, receiver),
+            services: wire_services(&base, handler, peers, receiver).http(lender),
+            hub_endpoint,
             auth: mode.auth,
             tasks: base.tasks,
             assignments,
@@ -290,6 +314,10 @@ impl Node {
 
     pub fn services(&self) -> Services {
         self.services.clone()
+    }
+
+    pub fn hub_endpoint(&self) -> Option<Arc<dyn file_server::Handler>> {
+        self.hub_endpoint.clone()
     }
 
     /// Returns a function that gives the node's current certificate in a cluster. That gives `None`

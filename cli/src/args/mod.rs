@@ -204,6 +204,8 @@ pub struct ServeArgs {
     #[command(flatten)]
     pub upkeep: UpkeepArgs,
     #[command(flatten)]
+    pub hub: HubArgs,
+    #[command(flatten)]
     pub server_tls: ServerTlsArgs,
     #[command(flatten)]
     pub access: AccessArgs,
@@ -371,6 +373,8 @@ pub struct DaemonArgs {
     pub cache: CacheArgs,
     #[command(flatten)]
     pub upkeep: UpkeepArgs,
+    #[command(flatten)]
+    pub hub: HubArgs,
     #[command(flatten)]
     pub server_tls: ServerTlsArgs,
     #[command(flatten)]

@@ -86,6 +86,23 @@ pub struct UpkeepArgs {
 }
 
 #[derive(Args)]
+#[command(next_help_heading = "Hub endpoint")]
+pub struct HubArgs {
+    /// Answer Hugging Face clients on this address, as their HF_ENDPOINT
+    #[arg(long, value_parser = parse_address, value_name = "ADDR")]
+    pub hub_listen: Option<SocketAddr>,
+    /// How much of the cache the files that they download may take, such as 500Gi or 20%
+    #[arg(long, default_value = "20%", value_name = "SIZE")]
+    pub hub_limit: Amount,
+    /// How long a branch's commit, and a token's access, are trusted before the Hub is asked again
+    #[arg(long, default_value = "1m", value_parser = parse_duration, value_name = "TIME")]
+    pub hub_refresh_after: Duration,
+    /// How long a token's access is trusted while the Hub is down or throttling
+    #[arg(long, default_value = "1h", value_parser = parse_duration, value_name = "TIME")]
+    pub hub_token_grace: Duration,
+}
+
+#[derive(Args)]
 #[command(next_help_heading = "Peers")]
 pub struct PeerArgs {
     /// The address at which other daemons reach this one [default: the listening address, or the

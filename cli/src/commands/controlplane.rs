@@ -27,6 +27,7 @@ async fn run_standalone(
         share_credentials: true,
         node_timeout: args.node_timeout,
         serves_metrics: true,
+        hub_endpoint: wiring::hub_endpoint(),
     };
     let services = standalone::start(settings, args.origins.build(), stop.clone())?;
 
@@ -41,7 +42,7 @@ async fn run_in_kubernetes(mut args: ControlPlaneArgs, stop: CancellationToken) 
     let (Some(pod_name), Some(pod_ip)) = (args.cluster.pod_name, args.cluster.pod_ip) else {
         return Err(wiring::outside_kubernetes());
     };
-    let listener = wiring::bind_in_pod(args.listen).await?;
+    let listener = wiring::bind_in_pod(args.listen, "--listen").await?;
     let identity = kubernetes::PodIdentity {
         name: pod_name,
         address: SocketAddr::new(pod_ip, listener.address().port()),
@@ -50,7 +51,7 @@ async fn run_in_kubernetes(mut args: ControlPlaneArgs, stop: CancellationToken) 
     tracing::info!("the control plane is listening on {}", listener.address());
     let mut listeners = vec![listener];
     if let Some(address) = args.webhook_listen {
-        listeners.push(wiring::bind_in_pod(address).await?);
+        listeners.push(wiring::bind_in_pod(address, "--webhook-listen").await?);
     }
     kubernetes::run(settings, identity, listeners, args.origins.build(), stop).await
 }

@@ -4,7 +4,7 @@ use modelcache_daemon::{Mode, Node, NodeSettings};
 use modelcache_manifest::{Result, setting};
 use tokio_util::sync::CancellationToken;
 
-use super::disk;
+use super::{disk, hub_endpoint::HubEndpoint};
 use crate::{args::DaemonArgs, wiring};
 
 pub async fn run(mut args: DaemonArgs, stop: CancellationToken) -> Result<()> {
@@ -49,12 +49,17 @@ async fn serve(args: DaemonArgs, stop: CancellationToken) -> Result<()> {
 
     let lock = wiring::lock_for_daemon(&store, &name)?;
     let mut listener = if args.in_cluster {
-        wiring::bind_in_pod(args.listen).await?
+        wiring::bind_in_pod(args.listen, "--listen").await?
     } else {
         args.server_tls.listen(args.listen, access).await?
     };
 
     let origins = args.cache.origins.build();
+    let hub = if args.in_cluster {
+        HubEndpoint::in_pod(&args.hub, &origins).await?
+    } else {
+        HubEndpoint::standalone(&args.hub, &origins, access).await?
+    };
     let cache = args
         .cache
         .build_for_server(store, origins, args.peers.peer_bandwidth)?;
@@ -74,6 +79,7 @@ async fn serve(args: DaemonArgs, stop: CancellationToken) -> Result<()> {
         mode,
         scrub: args.upkeep.scrub_settings(),
         keep_replaced_members: args.upkeep.keep_replaced_members,
+        hub: hub.settings(),
     };
     let node = Node::start(settings, cache, lock, stop.clone()).await;
     tracing::info!("the daemon is listening on {}", listener.address());
@@ -87,7 +93,8 @@ async fn serve(args: DaemonArgs, stop: CancellationToken) -> Result<()> {
         services = services.require_token(token);
     }
     tokio::join!(
-        listener.taking_uploads().serve(services, stop),
+        listener.taking_uploads().serve(services, stop.clone()),
+        hub.serve(&node, stop),
         node.until_stopped()
     );
     Ok(())

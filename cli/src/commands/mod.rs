@@ -11,6 +11,7 @@ mod disk;
 pub mod doctor;
 pub mod export;
 pub mod gc;
+mod hub_endpoint;
 pub mod import;
 pub mod lookup;
 pub mod ls;

@@ -37,6 +37,11 @@ pub fn or_dash(text: &str) -> String {
 
 pub fn replica_row(node: &str, replica: &NodeModel) -> [String; 9] {
     let source = describe_source(&replica.source, &replica.include, &replica.exclude);
+    // The Hub endpoint's files have a commit, and no revision.
+    let revision = match replica.revision.as_str() {
+        "" => replica.commit.get(..12).unwrap_or_default(),
+        revision => revision,
+    };
     let state = match replica.state.as_str() {
         "Failed" => format!("{}: {}", replica.reason, replica.message),
         "Fetching" => format!("Fetching, {} so far", human(replica.bytes_done)),
@@ -47,7 +52,7 @@ pub fn replica_row(node: &str, replica: &NodeModel) -> [String; 9] {
         or_dash(&replica.namespace),
         or_dash(&replica.name),
         or_dash(&source),
-        or_dash(&replica.revision),
+        or_dash(revision),
         human(replica.bytes_total),
         or_dash(&replica.usage),
         or_dash(&replica.last_used),

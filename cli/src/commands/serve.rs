@@ -17,7 +17,7 @@ use modelcache_transport::{Remote, Trust};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use super::rpc;
+use super::{hub_endpoint::HubEndpoint, rpc};
 use crate::{
     args::{Output, ServeArgs},
     console,
@@ -37,6 +37,7 @@ pub async fn run(args: ServeArgs, output: Output, stop: CancellationToken) -> Re
     let lock = wiring::lock_for_daemon(&store, &name)?;
     let listener = args.server_tls.listen(args.listen, &args.access).await?;
     let address = listener.address();
+    let hub = HubEndpoint::standalone(&args.hub, &origins, &args.access).await?;
 
     // The servers get a child of the signal's token, so that a failed download can stop them too.
     let stop_servers = stop.child_token();
@@ -60,6 +61,7 @@ pub async fn run(args: ServeArgs, output: Output, stop: CancellationToken) -> Re
         mode: args.upkeep.standalone_mode(),
         scrub: args.upkeep.scrub_settings(),
         keep_replaced_members: args.upkeep.keep_replaced_members,
+        hub: hub.settings(),
     };
     let cache = args
         .cache
@@ -94,7 +96,8 @@ pub async fn run(args: ServeArgs, output: Output, stop: CancellationToken) -> Re
     let serving = listener
         .taking_uploads()
         .serve(services, stop_servers.clone());
-    let (outcome, (), ()) = tokio::join!(fetching, serving, node.until_stopped());
+    let serving_hub = hub.serve(&node, stop_servers.clone());
+    let (outcome, ..) = tokio::join!(fetching, serving, serving_hub, node.until_stopped());
     outcome
 }
 
@@ -106,6 +109,7 @@ fn control_plane_settings(store: &Store) -> standalone::Settings {
         share_credentials: false,
         node_timeout: Duration::from_secs(10),
         serves_metrics: false,
+        hub_endpoint: wiring::hub_endpoint(),
     }
 }
 

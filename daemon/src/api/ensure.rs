@@ -27,6 +27,7 @@ const REQUESTED_ASSIGNMENT_WAIT: Duration = Duration::from_secs(15);
 /// How often a caller waits for the new revision that follows a change of the source.
 const MAX_SOURCE_CHANGES: u32 = 2;
 
+#[derive(Clone)]
 pub struct Ensurer {
     pub lookups: Arc<Lookups>,
     pub control: ControlClient,

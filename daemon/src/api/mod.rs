@@ -6,6 +6,7 @@
 //! | `/v1/lookup`, `/v1/ensure` | [`http`] |
 //! | `modelcache.internal.v1.CompileCaches` | [`compile_caches`] |
 //! | `/peer/v1/…` | [`peers`] |
+//! | `/peer/hub/…` | `hub/files/lender.rs`, in the crate's root |
 //! | `modelcache.internal.v1.Uploads` | `upload/call.rs`, in the crate's root |
 //! | `/healthz` | [`health`] |
 //! | `/metrics` | [`metrics`] |

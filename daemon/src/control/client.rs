@@ -29,7 +29,7 @@ const IN_USE_TIMEOUT: Duration = Duration::from_secs(20);
 #[derive(Clone)]
 pub struct ControlClient {
     pub remote: Remote,
-    node: NodeName,
+    pub(super) node: NodeName,
 }
 
 /// What it takes to read a revision's origin.
@@ -54,7 +54,7 @@ impl ControlClient {
         Self { remote, node }
     }
 
-    fn grpc(&self) -> FleetClient<Channel> {
+    pub(super) fn grpc(&self) -> FleetClient<Channel> {
         FleetClient::new(self.remote.channel()).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
@@ -284,11 +284,11 @@ impl ControlClient {
         Ok(joiner)
     }
 
-    async fn call<T>(&self, call: impl Future<Output = Result<T, Status>>) -> Result<T> {
+    pub(super) async fn call<T>(&self, call: impl Future<Output = Result<T, Status>>) -> Result<T> {
         self.call_within(CALL_TIMEOUT, call).await
     }
 
-    async fn call_within<T>(
+    pub(super) async fn call_within<T>(
         &self,
         limit: Duration,
         call: impl Future<Output = Result<T, Status>>,

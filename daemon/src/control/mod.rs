@@ -12,6 +12,7 @@ pub mod client;
 mod coalesce;
 pub mod diagnose;
 mod epochs;
+pub mod hub;
 pub mod reporter;
 pub mod status;
 pub mod stream;

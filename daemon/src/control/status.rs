@@ -1,19 +1,21 @@
 //! What is known only while the daemon is connected. The stream writes it, and others read it.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
 use modelcache_manifest::InUse;
 use tokio::sync::watch;
 
 #[derive(Default)]
 pub struct ControlStatus {
-    is_connected: AtomicBool,
+    is_connected: watch::Sender<bool>,
     mounts: watch::Sender<Option<InUse>>,
 }
 
 impl ControlStatus {
     pub fn is_connected(&self) -> bool {
-        self.is_connected.load(Relaxed)
+        *self.is_connected.borrow()
+    }
+
+    pub fn watch_connection(&self) -> watch::Receiver<bool> {
+        self.is_connected.subscribe()
     }
 
     pub fn knows_mounts(&self) -> bool {
@@ -31,11 +33,12 @@ impl ControlStatus {
     }
 
     pub(super) fn set_connected(&self) {
-        self.is_connected.store(true, Relaxed);
+        self.is_connected
+            .send_if_modified(|is_connected| !std::mem::replace(is_connected, true));
     }
 
     pub(super) fn set_disconnected(&self) {
-        self.is_connected.store(false, Relaxed);
+        self.is_connected.send_replace(false);
         self.set_mounts(None);
     }
 

@@ -8,6 +8,7 @@
 //! | How is a folder removed without taking it from a pod? | [`remove`] |
 //! | When does a deleted model's folder go? | [`unpublish`] |
 //! | May a namespace store more? | [`quota`] |
+//! | When do the Hub endpoint's files go, apart from these evictions? | `hub/files/space.rs` |
 //! | How does `gc` work on a folder with no daemon? | `offline.rs`, in the crate's root |
 //!
 //! Downloads protect their files by leases in the store, and a plan knows nothing else of them.

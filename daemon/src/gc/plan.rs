@@ -179,8 +179,22 @@ impl GcRoots {
     /// Each eviction reads every record. So small copies go in batches, or a full cache would be
     /// read once for each small download.
     pub fn plan_room(&self, inventory: &Inventory, shortfall: Footprint) -> Plan {
+        self.plan_all_or_nothing(inventory, shortfall, Pressure::Full)
+    }
+
+    /// Like [`Self::plan_room`], but kept revisions stay.
+    pub fn plan_spare_room(&self, inventory: &Inventory, shortfall: Footprint) -> Plan {
+        self.plan_all_or_nothing(inventory, shortfall, Pressure::Low)
+    }
+
+    fn plan_all_or_nothing(
+        &self,
+        inventory: &Inventory,
+        shortfall: Footprint,
+        pressure: Pressure,
+    ) -> Plan {
         let batch_bytes = inventory.footprint().bytes / 100 * BATCH_PERCENT;
-        let plan = self.plan_batch(inventory, shortfall, batch_bytes, Pressure::Full);
+        let plan = self.plan_batch(inventory, shortfall, batch_bytes, pressure);
         if shortfall.is_zero() || !plan.footprint.covers(shortfall) {
             return Plan::default();
         }
@@ -274,12 +288,18 @@ impl GcRoots {
                 .since
                 .is_none_or(|since| file.changed_at < since)
         };
+        let of_endpoint = inventory.endpoint_files.iter();
+        let last_uses: HashMap<_, _> = of_endpoint
+            .filter_map(|file| Some((file.blob?, file.last_used)))
+            .collect();
         let mut candidates = Vec::new();
         for (blob, file) in &inventory.blobs {
-            if !references.contains_key(blob)
-                && !self.leased.blobs.contains(blob)
-                && predates_leases(file)
-            {
+            if references.contains_key(blob) || self.leased.blobs.contains(blob) {
+                continue;
+            }
+            if let Some(last_used) = last_uses.get(blob) {
+                candidates.push((*last_used, Candidate::Blob(*blob)));
+            } else if predates_leases(file) {
                 candidates.push((file.changed_at, Candidate::Blob(*blob)));
             }
         }

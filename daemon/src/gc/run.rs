@@ -21,6 +21,7 @@ use super::{
 };
 use crate::{
     cache::Cache,
+    hub::HubSpace,
     replicas::{id::ReplicaId, set::Replicas},
     tasks::Tasks,
     workloads::Workloads,
@@ -35,6 +36,8 @@ const BUDGET_CHECK_INTERVAL_WHEN_STUCK: Duration = Duration::from_secs(15);
 enum Goal {
     /// Room for these needs. If that cannot be had, nothing goes.
     Room { needs: Needs, is_for_model: bool },
+    /// The same for a file of the Hub endpoint, for which no kept revision goes.
+    RoomForEndpoint(Needs),
     /// As much of the excess over the budget as may go.
     Budget,
     /// As much as may go, until the margin above `keepFree` is free too.
@@ -73,6 +76,9 @@ impl Goal {
             Self::Room { needs, .. } => {
                 Ok(roots.plan_room(inventory, store.space().shortfall(needs)?))
             }
+            Self::RoomForEndpoint(needs) => {
+                Ok(roots.plan_spare_room(inventory, store.space().shortfall(needs)?))
+            }
             Self::Budget => Ok(roots.plan_excess(inventory, store.space().excess()?)),
             Self::Margin => Ok(roots.plan(inventory, store.space().excess_over_margin()?)),
             Self::Everything { .. } => Ok(roots.plan(inventory, Footprint::EVERYTHING)),
@@ -84,6 +90,7 @@ pub struct Evictor {
     cache: Cache,
     replicas: Arc<Replicas>,
     workloads: Arc<dyn Workloads>,
+    hub_space: Arc<HubSpace>,
     tasks: Tasks,
     evicted: Notify,
     /// Downloads that lack room take turns, since one eviction may be enough for all of them.
@@ -95,12 +102,14 @@ impl Evictor {
         cache: Cache,
         replicas: Arc<Replicas>,
         workloads: Arc<dyn Workloads>,
+        hub_space: Arc<HubSpace>,
         tasks: Tasks,
     ) -> Self {
         Self {
             cache,
             replicas,
             workloads,
+            hub_space,
             tasks,
             evicted: Notify::new(),
             making_room: Mutex::new(()),
@@ -140,17 +149,30 @@ impl Evictor {
     /// Evicts for a download that lacks room, if that is allowed and gives it enough.
     pub async fn make_room(self: &Arc<Self>, replica: &ReplicaId, needs: &Needs) {
         let _turn = self.making_room.lock().await;
-        let check = {
-            let needs = needs.clone();
-            move |store: &Store| store.space().check(&needs)
-        };
-        if self.may_evict() && self.cache.with_store(check).await.is_err() {
+        if self.may_evict() && self.check_room(needs).await.is_err() {
             let goal = Goal::Room {
                 needs: needs.clone(),
                 is_for_model: !replica.model.is_compile_cache(),
             };
             self.try_evict(goal).await;
         }
+        self.hub_space.give_way(needs).await;
+    }
+
+    /// Evicts only what no model needs. It does not wait for a model's turn, which may be waiting
+    /// for the endpoint's downloads to stop.
+    pub async fn make_room_for_endpoint(self: &Arc<Self>, needs: &Needs) -> Result<()> {
+        if self.may_evict() && self.check_room(needs).await.is_err() {
+            self.try_evict(Goal::RoomForEndpoint(needs.clone())).await;
+        }
+        self.hub_space.evict_for(needs).await;
+        self.check_room(needs).await
+    }
+
+    async fn check_room(&self, needs: &Needs) -> Result<()> {
+        let needs = needs.clone();
+        let check = move |store: &Store| store.space().check(&needs);
+        self.cache.with_store(check).await
     }
 
     /// Returns how far the cache is still beyond its budget.
@@ -278,7 +300,11 @@ impl Evictor {
             } => {
                 return Ok(Some(report::of_plan(&plan, &roots, &inventory)));
             }
-            Goal::Room { .. } | Goal::Budget | Goal::Margin if plan.is_empty() => return Ok(None),
+            Goal::Room { .. } | Goal::RoomForEndpoint(_) | Goal::Budget | Goal::Margin
+                if plan.is_empty() =>
+            {
+                return Ok(None);
+            }
             _ => {}
         }
 
@@ -299,6 +325,7 @@ impl Evictor {
             .inc_by(plan.revisions.len() as u64);
         self.cache.metrics.evicted_bytes.inc_by(plan.bytes);
         self.evicted.notify_one();
+        self.hub_space.outdated.notify_one();
         let is_for_admin = matches!(goal, Goal::Everything { .. });
         Ok((is_for_admin || !plan.is_empty()).then(|| report::of_plan(&plan, &roots, &inventory)))
     }
