@@ -26,6 +26,16 @@ hub:
   # A mirror of the Hugging Face Hub, for every model whose Secret names no HF_ENDPOINT. It then gets their HF_TOKEN.
   endpoint: ""
 
+# Each daemon answers as HF_ENDPOINT to the pods of its node. Changing these restarts the daemons.
+hubEndpoint:
+  enabled: false
+  # How much of a node's cache its files may take, such as 500Gi or 20%.
+  limit: 20%
+  # How long a branch's commit, and a token's access, are trusted before the Hub is asked again.
+  refreshAfter: 1m
+  # How long a token's access is trusted while the Hub is down or throttling.
+  tokenGrace: 1h
+
 origins:
   # The only hosts that sources may use, redirects and token services included, such as [huggingface.co, "*.hf.co"].
   # Empty means any. Loopback and link-local addresses are never allowed.
@@ -167,7 +177,8 @@ networkPolicy:
   # Who may call the control plane, besides our own pods: Prometheus and admins' tools. Unless apiServer covers it, add
   # where the API server's calls come from. On GKE and AKS that can be the konnectivity agents in kube-system.
   controlPlaneCallers: []
-  # Who may call the daemons, besides each other: Prometheus, and pods that look models up or have a compile cache.
+  # Who may call the daemons, besides each other: Prometheus, and pods that look models up, have a compile cache or
+  # use the Hub endpoint.
   daemonCallers: []
   # The API server's own addresses and ports, not its Service's. See `kubectl get endpointslice kubernetes -n default`.
   apiServer: []

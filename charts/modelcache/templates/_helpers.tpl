@@ -142,6 +142,14 @@ configMap:
 {{- end }}
 {{- end }}
 
+{{/* An empty variable counts as unset. */}}
+{{- define "modelcache.hubEndpointEnv" -}}
+- {name: HF_ENDPOINT, value: {{ (.Values.hub).endpoint | default "" | replace "$" "$$" | quote }}}
+{{- range $name, $field := dict "LIMIT" "limit" "REFRESH_AFTER" "refreshAfter" "TOKEN_GRACE" "tokenGrace" }}
+- {name: MODELCACHE_HUB_{{ $name }}, value: {{ get $.Values.hubEndpoint $field | default "" | quote }}}
+{{- end }}
+{{- end }}
+
 {{- define "modelcache.daemonDefaults" -}}
 {{- $daemon := deepCopy .Values.daemon }}
 {{- $_ := set $daemon "image" ($daemon.image | default (include "modelcache.image" .)) }}
@@ -151,6 +159,9 @@ configMap:
 {{- $_ = set $daemon "env" (include "modelcache.originEnv" . | fromYamlArray) }}
 {{- with include "modelcache.extraCAs" . }}
 {{- $_ = set $daemon "extraCas" (fromYaml .) }}
+{{- end }}
+{{- if (.Values.hubEndpoint).enabled }}
+{{- $_ = set $daemon "hubEndpoint" (dict "env" (include "modelcache.hubEndpointEnv" . | fromYamlArray)) }}
 {{- end }}
 {{- toJson $daemon }}
 {{- end }}

@@ -83,7 +83,7 @@ spec:
   {{- include "modelcache.peer" "daemon" | nindent 2 }}
   policyTypes: [Ingress, Egress]
   ingress:
-    - ports: [{port: 7070}]
+    - ports: [{port: 7070}{{ if (.Values.hubEndpoint).enabled }}, {port: 7072}{{ end }}]
       {{- with .Values.networkPolicy.daemonCallers }}
       from:
         - {{ include "modelcache.peer" "daemon" | indent 10 | trim }}

@@ -73,7 +73,7 @@ rules:
     verbs: [list, watch, create, patch, delete]
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
-    resourceNames: [modelcache, modelcache-compile-cache, modelcache-read-only]
+    resourceNames: [modelcache, modelcache-compile-cache, modelcache-hub, modelcache-read-only]
     verbs: [list, watch, patch]
   # The webhook tells a model's claim from someone else's of such a name.
   - apiGroups: [""]

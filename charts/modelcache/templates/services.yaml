@@ -24,3 +24,7 @@ spec:
     app.kubernetes.io/component: daemon
   ports:
     - {name: tls, port: 7070, targetPort: grpc}
+    {{- if (.Values.hubEndpoint).enabled }}
+    # Its name tells a mesh to pass the bytes on, since a proxy would swallow the 100 Continue of a slow answer.
+    - {name: tcp-hub, port: 7072, targetPort: hub}
+    {{- end }}

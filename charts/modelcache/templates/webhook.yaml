@@ -56,6 +56,31 @@ webhooks:
     timeoutSeconds: 3
     admissionReviewVersions: [v1]
 ---
+# It is installed even while the Hub endpoint is off, to say so to a pod that asks for it.
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: modelcache-hub
+  labels: {{- include "modelcache.labels" . | nindent 4 }}
+  annotations: {{- include "modelcache.webhookAnnotations" . | nindent 4 }}
+webhooks:
+  - name: hub.modelcache.dev
+    # The control plane adds caBundle.
+    clientConfig:
+      service: {name: modelcache, namespace: {{ .Release.Namespace | quote }}, port: 443, path: /hub}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE], scope: Namespaced}
+    matchConditions:
+      - name: outside-the-init-namespace
+        expression: request.namespace != {{ .Values.initNamespace.name | toJson }}
+      - name: asks-for-the-hub-endpoint
+        expression: "'modelcache.dev/hub' in object.metadata.?annotations.orValue({})"
+    # Without it, a pod downloads from the Hub itself.
+    failurePolicy: Ignore
+    sideEffects: None
+    timeoutSeconds: 3
+    admissionReviewVersions: [v1]
+---
 # Sets readOnly for a pod that omits it, so that the policy in read-only.yaml admits the pod. It also sends a
 # new pod from a claim that is being deleted to its substitute, so it sees read-only volumes too.
 apiVersion: admissionregistration.k8s.io/v1
