@@ -136,7 +136,8 @@ need_buf() { conda_tool buf=1.66 buf; }
 need_grpcurl() { conda_tool grpcurl=1.9 grpcurl; }
 need_hf() { python_tool huggingface_hub==2.8.0 hf; }
 need_helm() { conda_tool kubernetes-helm=4.2 helm; }
-need_llama_cpp() { conda_tool 'llama.cpp=9222=cpu*' llama-server; }
+need_llama_cpp() { conda_tool 'llama.cpp=9222=cpu*' llama-server llama-cli; }
+need_transformers() { python_tool "transformers==5.27.1 huggingface_hub==2.8.0" python transformers-python; }
 
 need_pytorch() {
   have g++ || debian_packages g++

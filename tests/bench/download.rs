@@ -223,6 +223,7 @@ impl Workload {
             .env("HOME", &self.output)
             .env("HF_ENDPOINT", self.origin.endpoint())
             .envs(self.variables.clone())
+            .env("HF_HUB_DISABLE_UPDATE_CHECK", "1")
             .env("AWS_EC2_METADATA_DISABLED", "true");
         command
     }

@@ -57,7 +57,9 @@ async fn start_server() -> SocketAddr {
         .grpc_handler("bench", grpc)
         .http(Router::new().route("/piece", http));
 
-    let listener = Listener::bind(([127, 0, 0, 1], 0).into()).await.unwrap();
+    let listener = Listener::bind(([127, 0, 0, 1], 0).into(), "--listen")
+        .await
+        .unwrap();
     let address = listener.address();
     tokio::spawn(listener.serve(services, Default::default()));
     address

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 
 use crate::harness::*;
 
-const WEBHOOKS: [&str; 3] = [
+const WEBHOOKS: [&str; 4] = [
     "modelcache",
     "modelcache-compile-cache",
+    "modelcache-hub",
     "modelcache-read-only",
 ];
 

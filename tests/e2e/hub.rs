@@ -32,7 +32,6 @@ fn by_hf(sandbox: &Sandbox, args: &[&str]) -> Vec<String> {
     let variables = [
         ("HF_HUB_DISABLE_XET", "1"),
         ("HF_HUB_DISABLE_TELEMETRY", "1"),
-        ("HF_HUB_DISABLE_UPDATE_CHECK", "1"),
     ];
     sandbox
         .spawn_with(
@@ -251,7 +250,7 @@ fn the_token_is_found_where_hf_finds_it() {
         let hf = ["download", "o/m", "config.json", "--force-download"];
         sandbox
             .spawn_with(
-                &[variables, &[("HF_HUB_DISABLE_UPDATE_CHECK", "1")]].concat(),
+                variables,
                 "hf",
                 &hf,
             )

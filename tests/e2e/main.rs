@@ -36,6 +36,7 @@ mod full_disks;
 mod grpc;
 mod harness;
 mod hub;
+mod hub_endpoint;
 mod identity;
 mod layers;
 mod limits;

@@ -13,10 +13,12 @@
 //! - `mock`: an HTTP server whose responses a test writes itself.
 //! - `wire`: a TCP relay that cuts, records or corrupts connections.
 //! - `uploads`: folders to push, and the commands that send them.
+//! - `hub_clients`: a Hub endpoint, and the real Hugging Face clients.
 //! - `disk`: a small real file system, and damage to files.
 
 mod backends;
 mod disk;
+mod hub_clients;
 mod mock;
 mod process;
 pub mod registry;
@@ -37,6 +39,7 @@ pub use serde_json::{Value, json};
 
 pub use backends::{Backend, MINIO_KEYS, Site};
 pub use disk::{Disk, flip_bit};
+pub use hub_clients::{Answer, Endpoint, GGUF_REPO, LLAMA_CLI};
 pub use mock::{Mock, Reply, S3_LISTING};
 pub use process::{Process, Ran};
 pub use servers::{Server, condition, own_loopback};
@@ -102,6 +105,8 @@ impl Sandbox {
             ("PATH", std::env::var("PATH").unwrap()),
             ("HOME", folder.path().display().to_string()),
             ("HF_ENDPOINT", origin.endpoint()),
+            // Otherwise `hf` asks a package index for its latest version.
+            ("HF_HUB_DISABLE_UPDATE_CHECK", "1".into()),
         ];
         Self {
             origin,

@@ -130,10 +130,14 @@ impl Wire {
 
     /// Starts recording, and returns a function that gives all that callers have received since.
     pub fn record(&self) -> impl Fn() -> String + use<> {
+        self.record_towards(Towards::Caller)
+    }
+
+    pub fn record_towards(&self, only: Towards) -> impl Fn() -> String + use<> {
         let received = Arc::<Mutex<Vec<u8>>>::default();
         let receiving = received.clone();
         self.state.lock().unwrap().tap = Some(Box::new(move |towards, bytes| {
-            if towards == Towards::Caller {
+            if towards == only {
                 receiving.lock().unwrap().extend(&*bytes);
             }
         }));

@@ -95,6 +95,13 @@ impl Content {
         )
     }
 
+    /// Like [`Self::zeros_on_disk`], but with a made-up digest, since hashing it would take long.
+    pub fn unhashed_zeros(size: u64, path: &Path) -> Self {
+        let file = File::create_new(path).unwrap();
+        file.set_len(size).unwrap();
+        Self::from_parts(size, "0".repeat(64), Bytes::Disk { file, start: 0 })
+    }
+
     /// A part of a file on disk. It takes no further space.
     pub fn part(&self, offset: u64, size: u64) -> Self {
         let Bytes::Disk { file, start } = self.bytes() else {

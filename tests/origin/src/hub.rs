@@ -20,10 +20,13 @@ pub struct Repo {
     pub access: Option<Access>,
 }
 
+/// A path with its content. A folder has none.
+type Entry = (String, Option<Content>);
+
 /// The files of one commit.
 struct Tree {
-    /// The paths, in the order of the listing. A folder has no content.
-    entries: Vec<(String, Option<Content>)>,
+    /// They are in the order of the listing.
+    entries: Vec<Entry>,
     by_path: HashMap<String, Content>,
     /// The list of files as JSON. It is prepared in advance, because for 100,000 files a busy
     /// machine would take longer to write it than a client waits.
@@ -48,7 +51,7 @@ impl Tree {
     fn new(files: &[(&str, &Content)]) -> Self {
         let folders: BTreeSet<_> = files
             .iter()
-            .filter_map(|(path, _)| Some(path.rsplit_once('/')?.0))
+            .flat_map(|(path, _)| path.match_indices('/').map(|(end, _)| &path[..end]))
             .collect();
         let owned = files
             .iter()
@@ -66,6 +69,28 @@ impl Tree {
             siblings: siblings.to_string(),
         }
     }
+
+    fn has_folder(&self, folder: &str) -> bool {
+        folder.is_empty() || self.entries.iter().any(|(path, _)| path == folder)
+    }
+
+    fn list(&self, folder: &str, request: &Request) -> Vec<&Entry> {
+        let is_recursive = is_recursive(request);
+        if folder.is_empty() && is_recursive {
+            return self.entries.iter().collect();
+        }
+        let prefix = format!("{folder}/");
+        let is_listed = |(path, _): &&Entry| {
+            let below = path.strip_prefix(prefix.trim_start_matches('/'));
+            below.is_some_and(|below| is_recursive || !below.contains('/'))
+        };
+        self.entries.iter().filter(is_listed).collect()
+    }
+}
+
+fn is_recursive(request: &Request) -> bool {
+    let value = request.query.get("recursive");
+    value.is_some_and(|value| value.eq_ignore_ascii_case("true"))
 }
 
 /// Percent-encodes a path, and keeps its slashes.
@@ -106,12 +131,12 @@ fn refuse(state: &State, status: u16, code: &str) -> Response {
 
 /// What the path of a request to the Hub names.
 struct Target<'a> {
-    /// The repository, as `owner/model`.
+    /// The repository, as `owner/model` or `datasets/owner/name`.
     repo: String,
-    /// `revision`, `tree` or `resolve`, in a valid request.
+    /// `revision`, `refs`, `tree` or `resolve`, in a valid request.
     view: &'a str,
     revision: &'a str,
-    /// The file's path. It is empty in a request to the API.
+    /// The path of the file, or of the folder to list.
     path: String,
 }
 
@@ -125,27 +150,27 @@ impl<'a> Target<'a> {
         }
 
         let segments: Vec<&'a str> = segments.collect();
-        match segments[..] {
-            ["api", "models", owner, model] => Some(Self {
-                repo: format!("{owner}/{model}"),
-                view: "revision",
-                revision: "main",
-                path: String::new(),
-            }),
-            ["api", "models", owner, model, view, revision] => Some(Self {
-                repo: format!("{owner}/{model}"),
-                view,
-                revision,
-                path: String::new(),
-            }),
-            [owner, model, "resolve", revision, ref path @ ..] => Some(Self {
-                repo: format!("{owner}/{model}"),
-                view: "resolve",
-                revision,
-                path: path.join("/"),
-            }),
-            _ => None,
-        }
+        let (kind, is_api, rest) = match &segments[..] {
+            ["api", "models", rest @ ..] => ("", true, rest),
+            ["api", "datasets", rest @ ..] => ("datasets/", true, rest),
+            ["datasets", rest @ ..] => ("datasets/", false, rest),
+            rest => ("", false, rest),
+        };
+        let [owner, name, rest @ ..] = rest else {
+            return None;
+        };
+        let (view, revision, path) = match rest {
+            [] => ("revision", "main", rest),
+            ["refs"] => ("refs", "main", &[][..]),
+            [view, revision, path @ ..] => (*view, *revision, path),
+            _ => return None,
+        };
+        (is_api != (view == "resolve")).then(|| Self {
+            repo: format!("{kind}{owner}/{name}"),
+            view,
+            revision,
+            path: path.join("/"),
+        })
     }
 }
 
@@ -154,15 +179,20 @@ pub fn respond(state: &State, shared: &Shared, request: &Request) -> Response {
     let Some(target) = Target::parse(request, &state.behavior.prefix) else {
         return Response::status(404);
     };
+    if let Some(seconds) = state.behavior.throttles_for {
+        return Response::status(429).with("RateLimit", format!(r#""api";r=0;t={seconds}"#));
+    }
     let Some(repo) = state.repos.get(&target.repo) else {
         return refuse(state, 404, "RepoNotFound");
     };
 
     let authorization = request.headers.get("authorization");
     let lacks = |token: &str| authorization != Some(&format!("Bearer {token}"));
+    // A gated repository's model card is public.
+    let is_behind_gate = target.view == "resolve" && target.path != "README.md";
     let masks = match &repo.access {
         Some(Access::Private { token }) if lacks(token) => return Response::status(401),
-        Some(Access::Gated { token, .. }) if lacks(token) && target.view == "resolve" => {
+        Some(Access::Gated { token, .. }) if lacks(token) && is_behind_gate => {
             return refuse(state, 403, "GatedRepo");
         }
         Some(Access::Gated { token, masks }) => *masks && lacks(token),
@@ -178,28 +208,59 @@ pub fn respond(state: &State, shared: &Shared, request: &Request) -> Response {
     };
 
     match (target.view, tree.by_path.get(&target.path)) {
-        ("revision", _) => as_json(format!(
-            r#"{{"id": {}, "sha": "{commit}", "siblings": {}}}"#,
-            json!(target.repo),
-            tree.siblings
-        )),
-        ("tree", _) => {
+        ("revision", _) => description(&target, repo, commit, tree),
+        ("refs", _) => refs(repo),
+        ("tree", None) if tree.has_folder(&target.path) => {
             let url = listing_url(state, shared, request, &target.repo, commit);
-            listing_page(state, request, tree, masks, &url)
+            listing_page(
+                state,
+                request,
+                &tree.list(&target.path, request),
+                masks,
+                &url,
+            )
         }
         ("resolve", Some(content)) if content.is_lfs() => {
             let link = signed_link(state, shared, request, &target, commit);
-            Response::status(302)
+            let redirect = Response::status(302)
                 .with("Location", link)
                 .with("X-Repo-Commit", commit)
                 .with("X-Linked-ETag", format!("\"{}\"", content.sha256()))
-                .with("X-Linked-Size", content.size())
+                .with("X-Linked-Size", content.size());
+            if state.behavior.offers_xet {
+                let hub = shared.url(shared.hub);
+                let route = format!("{hub}/api/models/{}/xet-read-token/{commit}", target.repo);
+                return redirect
+                    .with("X-Xet-Hash", content.sha256())
+                    .with("X-Xet-Refresh-Route", route);
+            }
+            redirect
         }
         ("resolve", Some(content)) => web::file(&state.behavior, request, &target.path, content)
             .with("X-Repo-Commit", commit)
             .with("ETag", format!("\"{}\"", content.git_blob())),
         _ => refuse(state, 404, "EntryNotFound"),
     }
+}
+
+fn description(target: &Target<'_>, repo: &Repo, commit: &str, tree: &Tree) -> Response {
+    let id = json!(target.repo.trim_start_matches("datasets/"));
+    let private = matches!(repo.access, Some(Access::Private { .. }));
+    let gated = match repo.access {
+        Some(Access::Gated { .. }) => json!("manual"),
+        _ => json!(false),
+    };
+    let access = format!(r#""private": {private}, "gated": {gated}"#);
+    let siblings = &tree.siblings;
+    as_json(format!(
+        r#"{{"id": {id}, "sha": "{commit}", {access}, "siblings": {siblings}}}"#
+    ))
+}
+
+fn refs(repo: &Repo) -> Response {
+    let branch = |(name, commit): (&String, &String)| json!({ "name": name, "ref": format!("refs/heads/{name}"), "targetCommit": commit });
+    let branches: Value = repo.branches.iter().map(branch).collect();
+    as_json(json!({ "branches": branches, "tags": [], "converts": [] }).to_string())
 }
 
 /// The URL, without its query, at which a listing's further pages are found.
@@ -217,22 +278,28 @@ fn listing_url(
 }
 
 /// The page of a listing that starts at the request's cursor. Its `Link` header names the next.
-fn listing_page(state: &State, request: &Request, tree: &Tree, masks: bool, url: &str) -> Response {
+fn listing_page(
+    state: &State,
+    request: &Request,
+    listed: &[&Entry],
+    masks: bool,
+    url: &str,
+) -> Response {
     let start: usize = request
         .query
         .get("cursor")
         .and_then(|cursor| cursor.parse().ok())
         .unwrap_or(0);
     let page_size = state.behavior.page_size.unwrap_or(1000);
-    let end = tree.entries.len().min(start + page_size);
+    let end = listed.len().min(start + page_size);
 
-    let entries: Value = tree.entries[start..end]
+    let entries: Value = listed[start..end]
         .iter()
-        .map(|(path, content)| entry(path, content.as_ref(), masks))
+        .map(|(path, content)| entry(state, path, content.as_ref(), masks))
         .collect();
     let page = as_json(entries.to_string());
-    if end < tree.entries.len() {
-        let next = format!("{url}?recursive=true&cursor={end}");
+    if end < listed.len() {
+        let next = format!("{url}?recursive={}&cursor={end}", is_recursive(request));
         page.with("Link", format!("<{next}>; rel=\"next\""))
     } else {
         page
@@ -263,7 +330,7 @@ fn signed_link(
 }
 
 /// One entry of a listing.
-fn entry(path: &str, content: Option<&Content>, masks: bool) -> Value {
+fn entry(state: &State, path: &str, content: Option<&Content>, masks: bool) -> Value {
     let Some(content) = content else {
         return json!({ "type": "directory", "oid": "0".repeat(40), "size": 0, "path": path });
     };
@@ -277,13 +344,20 @@ fn entry(path: &str, content: Option<&Content>, masks: bool) -> Value {
             content.sha256().into()
         };
         entry["lfs"] = json!({ "oid": oid, "size": content.size(), "pointerSize": 134 });
+        if state.behavior.offers_xet {
+            entry["xetHash"] = json!(oid);
+        }
     }
     entry
 }
 
 /// Answers a request to the CDN.
 pub fn cdn(state: &State, request: &Request) -> Response {
-    let [owner, model, commit, path @ ..] = &request.segments[..] else {
+    let is_dataset = request.segments[0] == "datasets";
+    let split = request
+        .segments
+        .split_at_checked(2 + usize::from(is_dataset));
+    let Some((repo, [commit, path @ ..])) = split else {
         return Response::status(404);
     };
 
@@ -310,7 +384,7 @@ pub fn cdn(state: &State, request: &Request) -> Response {
     let path = path.join("/");
     let content = state
         .repos
-        .get(&format!("{owner}/{model}"))
+        .get(&repo.join("/"))
         .and_then(|repo| repo.commits.get(commit)?.by_path.get(&path));
     let Some(content) = content else {
         return Response::status(403);

@@ -65,6 +65,10 @@ pub struct Behavior {
     pub signs_method: bool,
     /// The status with which the CDN refuses an expired signed link. The default is 403.
     pub status_of_expiry: Option<u16>,
+    /// Offers each large file by Xet too, as the real Hub does. Xet itself is not served.
+    pub offers_xet: bool,
+    /// Answers 429 to every request to the Hub, and asks for a pause of this many seconds.
+    pub throttles_for: Option<u64>,
     /// Headers that the file server sends with every file.
     pub headers: Vec<(&'static str, String)>,
 }
@@ -206,7 +210,8 @@ impl TestOrigin {
         change(&mut self.shared.state().behavior);
     }
 
-    /// Moves `branch` to a new commit with exactly these files, and returns the commit.
+    /// Moves `branch` to a new commit with exactly these files, and returns the commit. A dataset
+    /// is named `datasets/owner/name`.
     pub fn push(&self, repo: &str, branch: &str, files: &[(&str, &Content)]) -> String {
         self.shared
             .state()
