@@ -240,7 +240,9 @@ impl Engine {
         let placement = Placement {
             groups: placement.groups,
             tenant: placement.tenant,
-            audience: placement.audience,
+            is_for_everyone: placement.is_for_everyone,
+            // Only the rollout would tell that it has never had any.
+            has_credentials: true,
             ..Placement::default()
         };
         let assignment = assignment::frozen(&model, &placement, unreadable);

@@ -251,6 +251,7 @@ impl ModelReconciler {
         };
         let mut rollout = rollout::advance(rollout, seals, &promoter);
         rollout::record_groups(&mut rollout, &model.spec);
+        rollout.had_credentials |= placement.has_credentials && model.key.is_cluster_wide();
         rollout.keeping_groups = uploads::keeping_groups(&rollout, placement, members);
         rollout.run = next_writer_run(inputs, &rollout, members);
         Decision { rollout, holders }

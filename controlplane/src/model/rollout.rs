@@ -65,6 +65,9 @@ pub struct Rollout {
     /// here until the others have enough copies.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub keeping_groups: BTreeSet<Name>,
+    /// Whether a cluster-wide model has ever had credentials. What they fetched outlasts them.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub had_credentials: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

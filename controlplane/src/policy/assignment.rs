@@ -7,7 +7,7 @@ use modelcache_manifest::{
     link,
 };
 
-use super::placement::{Audience, Placement};
+use super::placement::Placement;
 use crate::model::{Model, Rollout, Stage, Unreadable};
 
 /// The most first links of earlier models of the same name that an assignment includes. The limit
@@ -63,7 +63,7 @@ pub fn common(
         protected: Vec::new(),
         collection: model.collection().unwrap_or_default(),
         hub_name: model.spec.hub_name().unwrap_or_default(),
-        is_shared: is_shared(placement.audience, rollout),
+        is_shared: is_shared(placement, rollout),
         revisions: rollout.revisions().cloned().collect(),
         earlier,
         history,
@@ -81,16 +81,13 @@ pub fn common(
 }
 
 /// What was read from a Hub with credentials is never shared, since it may be private or gated.
-fn is_shared(audience: Audience, rollout: &Rollout) -> bool {
+fn is_shared(placement: &Placement, rollout: &Rollout) -> bool {
     let is_from_a_hub = |revision: &Revision| {
         !revision.is_uploaded && revision.identity.source.starts_with("hf://")
     };
-    match audience {
-        Audience::SomeNamespaces => false,
-        Audience::Everyone { has_credentials } => {
-            !has_credentials || !rollout.all_revisions().any(is_from_a_hub)
-        }
-    }
+    let may_be_private = (placement.has_credentials || rollout.had_credentials)
+        && rollout.all_revisions().any(is_from_a_hub);
+    placement.is_for_everyone && !may_be_private
 }
 
 /// Builds the assignment for a model whose stored rollout cannot be read.

@@ -17,7 +17,10 @@ pub struct Placement {
     pub obstacle: Option<Error>,
     /// Why one of its groups has no live node, unless that group is simply scaled to zero.
     pub vacancy: Option<String>,
-    pub audience: Audience,
+    /// Whether every namespace may use it, in each of its groups. Only an admin can declare that.
+    pub is_for_everyone: bool,
+    /// Whether its source may be read with credentials, and so may be private.
+    pub has_credentials: bool,
     /// The uid of its namespace.
     pub tenant: String,
     pub pods: MountedNames,
@@ -28,18 +31,6 @@ pub struct Placement {
     /// Why some claim is not ready.
     pub claim_error: Option<Error>,
     pub writer: Option<WriterFacts>,
-}
-
-/// Who may read a model's files.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Audience {
-    #[default]
-    SomeNamespaces,
-    /// Every namespace, in each of its groups. Only an admin can declare such a model.
-    Everyone {
-        /// Whether its source is read with credentials, and so may be private.
-        has_credentials: bool,
-    },
 }
 
 /// The names of the revisions and links by which pods mount a model.

@@ -105,6 +105,7 @@ pub fn apply_resolution(rollout: &Rollout, resolution: Resolution) -> Rollout {
         groups_by_age: rollout.groups_by_age.clone(),
         last_upload,
         keeping_groups: rollout.keeping_groups.clone(),
+        had_credentials: rollout.had_credentials,
         warnings: advice,
         listing_warnings,
         file_warnings,

@@ -480,3 +480,25 @@ fn copies_are_spread_over_zones_avoid_full_disks_and_stay_put() {
         [&nodes[1].name]
     );
 }
+
+#[test]
+fn a_hub_model_is_shared_only_if_it_is_for_everyone_and_has_never_had_credentials() {
+    let is_shared = |change: fn(&mut Scenario)| {
+        let mut scenario = Scenario::resolved();
+        scenario.placement.is_for_everyone = true;
+        change(&mut scenario);
+        let rollout = &scenario.status.rollout;
+        assignment::common(&scenario.model, rollout, &scenario.placement, None, 0).is_shared
+    };
+    assert!(is_shared(|_| ()));
+    assert!(!is_shared(|it| it.placement.is_for_everyone = false));
+    assert!(!is_shared(|it| it.placement.has_credentials = true));
+    assert!(!is_shared(|it| {
+        it.status.rollout.had_credentials = true;
+        it.resolve("v2");
+    }));
+    assert!(is_shared(|it| {
+        it.placement.has_credentials = true;
+        it.status.rollout.serving.as_mut().unwrap().is_uploaded = true;
+    }));
+}

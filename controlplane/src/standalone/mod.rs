@@ -43,7 +43,7 @@ use crate::{
     },
     metrics::Metrics,
     model::{Model, Spec, Status},
-    policy::placement::{Audience, Placement},
+    policy::placement::Placement,
     service,
     storage::{Manifest, Storage},
 };
@@ -180,25 +180,16 @@ fn placement(model: &Model) -> Placement {
                 .into_iter()
                 .map(|group| (group, BTreeSet::new()))
                 .collect(),
-            audience: audience(&model.key),
+            is_for_everyone: model.key.namespace.as_str() == "default"
+                || model.key.is_cluster_wide(),
+            // The control plane and each daemon may have a token in their environment.
+            has_credentials: true,
             ..Placement::default()
         },
         Err(error) => Placement {
             obstacle: Some(error),
             ..Placement::default()
         },
-    }
-}
-
-/// The default namespace is the one that is shared. Any model may have been read with the token in
-/// the control plane's environment.
-fn audience(key: &ModelKey) -> Audience {
-    if key.namespace.as_str() == "default" || key.is_cluster_wide() {
-        Audience::Everyone {
-            has_credentials: true,
-        }
-    } else {
-        Audience::SomeNamespaces
     }
 }
 

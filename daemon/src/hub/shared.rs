@@ -10,7 +10,8 @@ use std::{fs::File, sync::Arc};
 
 use axum::http::StatusCode;
 use modelcache_manifest::{
-    Assignment, Desired, Error, Filter, HubSource, Reason, RelPath, Revision, SealedFile, Source,
+    Assignment, Desired, Error, Filter, HubSource, Identity, Reason, RelPath, Revision, SealedFile,
+    Source,
 };
 use modelcache_origin::mirror::{Entry, Repo, RepoKind, Tree};
 use modelcache_store::{Store, model::Record};
@@ -149,15 +150,16 @@ fn not_ready() -> Failure {
     Error::new(Reason::OriginUnavailable, message).into()
 }
 
-fn hub_source(revision: &Revision) -> Option<HubSource> {
-    match revision.identity.source.parse() {
+fn hub_source(identity: &Identity) -> Option<HubSource> {
+    match identity.source.parse() {
         Ok(Source::Hub(source)) => Some(source),
         _ => None,
     }
 }
 
 fn is_selected(revision: &Revision, path: &RelPath) -> bool {
-    let is_covered = hub_source(revision).is_none_or(|source| source.covers(path.as_str()));
+    let is_covered =
+        hub_source(&revision.identity).is_none_or(|source| source.covers(path.as_str()));
     is_covered && Filter::new(&revision.identity.selection).selects(path.as_str()) == Ok(true)
 }
 
@@ -175,8 +177,9 @@ fn find(desired: &Desired, repo: &Repo, wanted: &str) -> Result<Option<Found>, F
         .iter()
         .chain(&others)
         .find_map(|model| find_in(model, repo, wanted));
-    let source = format!("hf://{}", repo.name);
-    let is_taken = |model: &&&Assignment| !model.identity.source.starts_with(&source);
+    let is_taken = |model: &&&Assignment| {
+        hub_source(&model.identity).is_none_or(|source| source.repo != repo.name.to_string())
+    };
     match named.iter().find(is_taken) {
         Some(_) if found.as_ref().is_some_and(|found| !found.is_fallback) => Ok(found),
         Some(model) if model.revisions.is_empty() => Err(not_ready()),
@@ -198,7 +201,7 @@ fn find_in(model: &Assignment, repo: &Repo, wanted: &str) -> Option<Found> {
             if !has_hub_name && !revision.identity.source.contains(&name) {
                 return None;
             }
-            let source = hub_source(revision);
+            let source = hub_source(&revision.identity);
             if !has_hub_name && source.as_ref()?.repo != name {
                 return None;
             }

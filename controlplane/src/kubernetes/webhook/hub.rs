@@ -58,6 +58,8 @@ fn edit(settings: &Settings, pod: &Value) -> Result<Admission> {
                 continue;
             }
             if set_unless_given(container, "HF_ENDPOINT", &url) {
+                // A client's cache may hold a listing from the Hub itself, which offers Xet.
+                set_unless_given(container, "HF_HUB_DISABLE_XET", "1");
                 needs_volume |= give_cache(container);
             } else {
                 let name = &container["name"];
@@ -135,7 +137,10 @@ mod tests {
 
     #[test]
     fn a_container_keeps_the_endpoint_and_the_cache_that_it_has_chosen() {
-        let with = |name: &str, variable: &str| json!({ "name": name, "env": [{ "name": variable, "value": "own" }] });
+        let with = |name: &str, variable: &str| {
+            let variable = json!({ "name": variable, "value": "own" });
+            json!({ "name": name, "env": [variable] })
+        };
         let spec = json!({
             "initContainers": [{ "name": "modelcache-wait" }, { "name": "download" }],
             "containers": [with("home", "HF_HOME"), with("mirror", "HF_ENDPOINT")],
@@ -147,8 +152,14 @@ mod tests {
             Vec::from_iter(variables.map(|variable| variable["name"].as_str().unwrap())).join(" ")
         };
         assert_eq!(variables("initContainers", 0), "");
-        assert_eq!(variables("initContainers", 1), "HF_ENDPOINT HF_HUB_CACHE");
-        assert_eq!(variables("containers", 0), "HF_HOME HF_ENDPOINT");
+        assert_eq!(
+            variables("initContainers", 1),
+            "HF_ENDPOINT HF_HUB_DISABLE_XET HF_HUB_CACHE"
+        );
+        assert_eq!(
+            variables("containers", 0),
+            "HF_HOME HF_ENDPOINT HF_HUB_DISABLE_XET"
+        );
         assert_eq!(variables("containers", 1), "HF_ENDPOINT");
         assert_eq!(
             warnings,

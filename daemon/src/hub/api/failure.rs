@@ -19,7 +19,7 @@ pub struct Failure {
     /// It is empty unless it is one of the Hub's own.
     pub code: String,
     message: String,
-    /// Whether the Hub has given no answer, as opposed to a refusal.
+    /// Whether the Hub has given no answer. A rate limit does not count, since a caller can cause it.
     pub is_unanswered: bool,
     headers: Vec<(HeaderName, String)>,
 }
@@ -119,7 +119,7 @@ impl From<Error> for Failure {
             _ => StatusCode::BAD_GATEWAY,
         };
         Self {
-            is_unanswered: true,
+            is_unanswered: error.reason != Reason::RateLimited,
             ..Self::new(status, format!("modelcache: {}", error.message))
         }
     }

@@ -62,6 +62,10 @@ impl Route {
                            to change a repository";
             return Err(Failure::new(StatusCode::METHOD_NOT_ALLOWED, message));
         }
+        if segments.contains(&"xet-read-token") && parts.is_none() {
+            let message = "modelcache's Hub endpoint does not speak Xet; set HF_HUB_DISABLE_XET=1";
+            return Err(Failure::new(StatusCode::NOT_IMPLEMENTED, message));
+        }
         let query = uri.query().unwrap_or_default().as_bytes();
         parts.ok_or_else(unsupported)?.into_route(query, body)
     }

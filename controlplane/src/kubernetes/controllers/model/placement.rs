@@ -14,11 +14,8 @@ use crate::{
         cluster::{membership::is_active, object::is_deleted, usage, view::ClusterView},
         crds::{group::CacheNodeGroup, model::AnyModel},
     },
-    model::Model,
-    policy::{
-        condition::name_some,
-        placement::{Audience, Placement},
-    },
+    model::{Model, Spec},
+    policy::{condition::name_some, placement::Placement},
 };
 
 pub struct Placer<'a> {
@@ -62,7 +59,8 @@ impl<'a> Placer<'a> {
                 }
             }
         }
-        placement.audience = self.audience(object, model, &placement);
+        placement.is_for_everyone = self.is_for_everyone(object, &placement);
+        placement.has_credentials = self.has_credentials(&model.spec);
         let malformed = model.collection().and(model.spec.hub_name()).err();
         placement.obstacle = placement.obstacle.or(malformed);
         placement.vacancy = placement.groups.keys().find_map(|name| {
@@ -74,7 +72,7 @@ impl<'a> Placer<'a> {
         placement
     }
 
-    fn audience(&self, object: AnyModel, model: &Model, placement: &Placement) -> Audience {
+    fn is_for_everyone(&self, object: AnyModel, placement: &Placement) -> bool {
         let is_open = |name: &Name| {
             let group = self.view.cluster.groups.named(name.as_str());
             group.is_some_and(|group| {
@@ -85,15 +83,16 @@ impl<'a> Placer<'a> {
                     .is_none_or(selects_all)
             })
         };
-        if object.namespace_selector.is_some_and(selects_all)
-            && placement.groups.keys().all(is_open)
-        {
-            let spec = &model.spec;
-            let has_credentials = spec.secret.is_some() || spec.writer.is_some();
-            Audience::Everyone { has_credentials }
-        } else {
-            Audience::SomeNamespaces
-        }
+        object.namespace_selector.is_some_and(selects_all) && placement.groups.keys().all(is_open)
+    }
+
+    /// The URL of the chart's mirror may have a password.
+    fn has_credentials(&self, spec: &Spec) -> bool {
+        let mirror = self.view.settings.hub_endpoint.as_deref();
+        spec.secret.is_some()
+            || spec.service_account.is_some()
+            || spec.writer.is_some()
+            || mirror.is_some_and(|url| url.contains('@'))
     }
 
     /// Returns the namespaces that get a cluster-wide model on this group. For any other model, the
