@@ -221,6 +221,7 @@ impl Node {
                 cache: cache.clone(),
                 replicas: replicas.clone(),
                 evictor: evictor.clone(),
+                hub_space: hub_space.clone(),
             },
             admin_ops: Arc::new(AdminOps {
                 cache: cache.clone(),

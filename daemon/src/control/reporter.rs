@@ -10,7 +10,7 @@ use modelcache_manifest::{Capacity, NodeReport, ReplicaState};
 use modelcache_proto::fleet::{ConnectRequest, Hello};
 use tokio::sync::mpsc;
 
-use crate::{cache::Cache, gc::run::Evictor, replicas::set::Replicas};
+use crate::{cache::Cache, gc::run::Evictor, hub::HubSpace, replicas::set::Replicas};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
 const CAPACITY_INTERVAL: Duration = Duration::from_secs(15);
@@ -19,6 +19,7 @@ pub struct Reporter {
     pub cache: Cache,
     pub replicas: Arc<Replicas>,
     pub evictor: Arc<Evictor>,
+    pub hub_space: Arc<HubSpace>,
 }
 
 impl Reporter {
@@ -81,11 +82,12 @@ impl Reporter {
         }
     }
 
+    /// The Hub endpoint's files count as free, since they give way to any model.
     async fn measure_capacity(&self) -> Option<Capacity> {
-        self.cache
-            .with_store(|store| store.space().capacity())
-            .await
-            .ok()
+        let measuring = self.cache.with_store(|store| store.space().capacity());
+        let mut capacity = measuring.await.ok()?;
+        capacity.free_bytes += self.hub_space.used_bytes().await;
+        Some(capacity)
     }
 }
 

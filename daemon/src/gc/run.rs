@@ -36,8 +36,8 @@ const BUDGET_CHECK_INTERVAL_WHEN_STUCK: Duration = Duration::from_secs(15);
 enum Goal {
     /// Room for these needs. If that cannot be had, nothing goes.
     Room { needs: Needs, is_for_model: bool },
-    /// The same for a file of the Hub endpoint, for which no kept revision goes.
-    RoomForEndpoint(Needs),
+    /// The same, but no kept revision goes.
+    SpareRoom(Needs),
     /// As much of the excess over the budget as may go.
     Budget,
     /// As much as may go, until the margin above `keepFree` is free too.
@@ -76,7 +76,7 @@ impl Goal {
             Self::Room { needs, .. } => {
                 Ok(roots.plan_room(inventory, store.space().shortfall(needs)?))
             }
-            Self::RoomForEndpoint(needs) => {
+            Self::SpareRoom(needs) => {
                 Ok(roots.plan_spare_room(inventory, store.space().shortfall(needs)?))
             }
             Self::Budget => Ok(roots.plan_excess(inventory, store.space().excess()?)),
@@ -95,6 +95,8 @@ pub struct Evictor {
     evicted: Notify,
     /// Downloads that lack room take turns, since one eviction may be enough for all of them.
     making_room: Mutex<()>,
+    /// The Hub endpoint evicts nothing before this time. Each attempt reads every record.
+    endpoint_may_evict_at: Mutex<Instant>,
 }
 
 impl Evictor {
@@ -113,6 +115,7 @@ impl Evictor {
             tasks,
             evicted: Notify::new(),
             making_room: Mutex::new(()),
+            endpoint_may_evict_at: Mutex::new(Instant::now()),
         }
     }
 
@@ -150,6 +153,7 @@ impl Evictor {
     pub async fn make_room(self: &Arc<Self>, replica: &ReplicaId, needs: &Needs) {
         let _turn = self.making_room.lock().await;
         if self.may_evict() && self.check_room(needs).await.is_err() {
+            self.displace_endpoint_downloads(needs).await;
             let goal = Goal::Room {
                 needs: needs.clone(),
                 is_for_model: !replica.model.is_compile_cache(),
@@ -159,11 +163,36 @@ impl Evictor {
         self.hub_space.give_way(needs).await;
     }
 
+    /// Stops the Hub endpoint's downloads, so that no kept revision goes in their place. They go on
+    /// if spare files make the room, or if the needs would not fit without them either.
+    async fn displace_endpoint_downloads(self: &Arc<Self>, needs: &Needs) {
+        let downloading = self.hub_space.running.bytes();
+        if downloading == 0 || self.try_evict(Goal::SpareRoom(needs.clone())).await {
+            return;
+        }
+        let evictor = self.clone();
+        let needs = needs.clone();
+        let would_fit = move |store: &Store| {
+            let mut rest = store.space().shortfall(&needs)?;
+            rest.bytes = rest.bytes.saturating_sub(downloading);
+            let inventory = store.models().inventory()?;
+            let plan = evictor.last_known_roots().plan_room(&inventory, rest);
+            Ok::<_, Error>(plan.footprint.covers(rest))
+        };
+        if self.cache.with_store(would_fit).await == Ok(true) {
+            self.hub_space.stop_downloads().await;
+        }
+    }
+
     /// Evicts only what no model needs. It does not wait for a model's turn, which may be waiting
     /// for the endpoint's downloads to stop.
     pub async fn make_room_for_endpoint(self: &Arc<Self>, needs: &Needs) -> Result<()> {
         if self.may_evict() && self.check_room(needs).await.is_err() {
-            self.try_evict(Goal::RoomForEndpoint(needs.clone())).await;
+            let mut due_at = self.endpoint_may_evict_at.lock().await;
+            let is_due = Instant::now() >= *due_at && self.check_room(needs).await.is_err();
+            if is_due && !self.try_evict(Goal::SpareRoom(needs.clone())).await {
+                *due_at = Instant::now() + BUDGET_CHECK_INTERVAL;
+            }
         }
         self.hub_space.evict_for(needs).await;
         self.check_room(needs).await
@@ -180,6 +209,7 @@ impl Evictor {
         let measure_excess = || self.cache.with_store(|store| store.space().excess());
         while !measure_excess().await?.is_zero() {
             if !self.may_evict() || !self.try_evict(Goal::Budget).await {
+                self.hub_space.give_way(&Needs::default()).await;
                 // It is measured again, since another task may have evicted meanwhile.
                 return measure_excess().await;
             }
@@ -300,7 +330,7 @@ impl Evictor {
             } => {
                 return Ok(Some(report::of_plan(&plan, &roots, &inventory)));
             }
-            Goal::Room { .. } | Goal::RoomForEndpoint(_) | Goal::Budget | Goal::Margin
+            Goal::Room { .. } | Goal::SpareRoom(_) | Goal::Budget | Goal::Margin
                 if plan.is_empty() =>
             {
                 return Ok(None);

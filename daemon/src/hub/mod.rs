@@ -111,6 +111,7 @@ pub async fn start(
             peers,
             unverified,
             passing: Default::default(),
+            followers: Arc::default(),
         }),
         metrics: cache.metrics.hub.clone(),
         rates: rates::RateLimit::of_requests(),

@@ -88,9 +88,19 @@ pub struct OpenBlob {
 }
 
 impl OpenBlob {
-    /// The recorded state after this many full pieces, of which there must be at least one.
+    /// The state after this many full pieces, of which there must be at least one. Without a table,
+    /// they are hashed.
     pub fn state_after(&self, pieces: u64) -> io::Result<Midstate> {
-        state_in(self.table.as_ref().ok_or(io::ErrorKind::NotFound)?, pieces)
+        if let Some(table) = &self.table {
+            return state_in(table, pieces);
+        }
+        let mut state = Midstate::START;
+        let mut piece = vec![0; PIECE_BYTES];
+        for offset in (0..pieces).map(|index| index * PIECE_BYTES as u64) {
+            self.data.read_exact_at(&mut piece, offset)?;
+            state = state.after_piece(&piece, offset);
+        }
+        Ok(state)
     }
 }
 

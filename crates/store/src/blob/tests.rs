@@ -87,6 +87,20 @@ fn pieces_that_are_written_in_any_order_make_the_same_blob_and_table() {
 }
 
 #[test]
+fn a_blob_that_has_lost_its_table_gives_the_same_states() {
+    let sample = Sample::new();
+    let (_folder, store) = new_store(Budget::UNLIMITED);
+    let partial = sample.write(&store, &[0, 1, 2, 3]);
+    partial
+        .commit(&sample.provenance, &store.blobs().lease())
+        .unwrap();
+
+    let files = store.blobs().pieces(sample.provenance.sha256);
+    std::fs::remove_file(&files.table).unwrap();
+    assert_eq!(files.open().unwrap().state_after(3).ok(), sample.entries[2]);
+}
+
+#[test]
 fn a_file_with_a_gap_is_not_committed_and_resumes_before_the_gap() {
     let (_folder, store) = new_store(Budget::UNLIMITED);
     let sample = Sample::new();

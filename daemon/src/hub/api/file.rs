@@ -57,7 +57,7 @@ impl Api {
             size: sealed.size,
         };
         if request.method == Method::HEAD {
-            return Ok(described.head(true));
+            return Ok(described.head());
         }
         let (wanted, mut response) = described.get(&request.headers)?;
         let file = self.shared.open_file(shared, sealed).await?;
@@ -89,7 +89,7 @@ impl Api {
             size: file.size(),
         };
         if request.method == Method::HEAD {
-            return Ok(described.head(self.files.may_be_resumed(&file).await));
+            return Ok(described.head());
         }
         let (wanted, mut response) = described.get(&request.headers)?;
         if wanted.length() > 0 {
@@ -117,11 +117,10 @@ impl Api {
 }
 
 impl Described<'_> {
-    /// Told that there are no ranges, llama.cpp deletes what an earlier download has left.
-    fn head(&self, may_be_resumed: bool) -> Response {
+    /// It has no `Accept-Ranges`, so llama.cpp deletes what an earlier download has left. Those
+    /// bytes may have come unverified from another node.
+    fn head(&self) -> Response {
         let mut response = self.response();
-        let ranges = if may_be_resumed { "bytes" } else { "none" };
-        set_text(&mut response.headers, header::ACCEPT_RANGES, ranges);
         response.body = Body::Omitted(Some(self.size).filter(|size| *size <= MAX_STATED_BYTES));
         response
     }

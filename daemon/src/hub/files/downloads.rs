@@ -54,6 +54,7 @@ pub struct Running(Mutex<HashMap<FetchKey, Control>>);
 struct Control {
     state: watch::Sender<State>,
     stop: CancellationToken,
+    size: u64,
 }
 
 #[derive(Default)]
@@ -85,6 +86,17 @@ impl Running {
         Some(Download(
             self.0.lock().unwrap().get(&key)?.state.subscribe(),
         ))
+    }
+
+    /// The room of those that have started.
+    pub fn bytes(&self) -> u64 {
+        let has_started = |control: &&Control| control.state.borrow().reader.is_some();
+        let controls = self.0.lock().unwrap();
+        controls
+            .values()
+            .filter(has_started)
+            .map(|it| it.size)
+            .sum()
     }
 
     /// Returns once all have ended. Their callers get the rest by passthrough.
@@ -145,6 +157,7 @@ impl Downloads {
         let control = Control {
             state,
             stop: self.tasks.shutdown.child_token(),
+            size: file.size(),
         };
         running.insert(file.key, control.clone());
 
@@ -160,6 +173,11 @@ impl Downloads {
             Err(_) if control.stop.is_cancelled() => Ok(None),
             Err(error) if matches!(error.reason, Reason::NoSpace | Reason::CacheUnusable) => {
                 tracing::warn!("passing {path} through, since it cannot be stored: {error}");
+                Ok(None)
+            }
+            // The token was the first caller's. Each of the others may have a better one.
+            Err(error) if error.reason == Reason::AccessDenied => {
+                tracing::warn!("passing {path} through, with each caller's own token: {error}");
                 Ok(None)
             }
             Err(error) => {
@@ -239,6 +257,10 @@ impl Downloads {
             key: file.key,
             size: file.size(),
         }]);
+        // Some of the endpoint's own files must go anyway, and that may make the room.
+        if !self.space.has_room_for(file).await? {
+            self.space.evict_for(&needs).await;
+        }
         self.evictor.make_room_for_endpoint(&needs).await?;
         if !self.space.admit(file).await? {
             return Ok(None);
@@ -269,8 +291,9 @@ impl Downloads {
             size: file.size(),
             ..ShareProgress::default()
         }]);
+        // It yields to a model for which a pod waits on this node, and to no other.
         let (_, priority) = watch::channel(Priority {
-            urgency: Urgency::Awaited,
+            urgency: Urgency::AwaitedElsewhere,
             level: 0,
         });
         let handle = fetcher.get(BlobRequest {

@@ -45,8 +45,10 @@ use crate::cache::Cache;
 const SMALL_RANGE_BYTES: u64 = 8 << 20;
 /// A file is downloaded once small ranges have taken this much of it.
 const MAX_SAMPLED_BYTES: u64 = 64 << 20;
-/// A caller gets a running download in parts of this size, which is what it costs in memory.
-const PART_BYTES: u64 = 128 << 10;
+/// Callers get running downloads in parts, which together have about this size.
+const ALL_PARTS_BYTES: u64 = 4 << 20;
+const MIN_PART_BYTES: u64 = 16 << 10;
+const MAX_PART_BYTES: u64 = 256 << 10;
 
 pub struct Files {
     pub cache: Cache,
@@ -55,6 +57,8 @@ pub struct Files {
     pub peers: Arc<Peers>,
     pub unverified: Arc<Unverified>,
     pub passing: Passing,
+    /// Each caller that follows a download holds a reference, by which they are counted.
+    pub followers: Arc<()>,
 }
 
 /// A file that a caller may read.
@@ -151,15 +155,6 @@ impl Files {
         }
     }
 
-    /// Whether a client may safely add to what an earlier download has left it.
-    pub async fn may_be_resumed(&self, file: &HubFile) -> bool {
-        let key = file.key;
-        let is_stored = self
-            .cache
-            .with_store(move |store| store.blobs().contains(key));
-        is_stored.await && !self.unverified.has_incident(key)
-    }
-
     /// The stream ends with an error unless the caller may take what it has been sent as right.
     pub fn stream(
         self: Arc<Self>,
@@ -181,13 +176,7 @@ impl Files {
 
     async fn deliver(&self, delivery: &mut Delivery) -> Result<(), Failure> {
         let metrics = &self.cache.metrics.hub;
-        let key = delivery.file.key;
-        if let Some(blob) = self
-            .cache
-            .with_store(move |store| open_stored(store, key))
-            .await
-        {
-            let blob = Arc::new(blob);
+        if let Some(blob) = self.stored(delivery.file.key).await {
             self.settle(delivery, &blob).await?;
             metrics.files_from_disk.inc();
             delivery.send_rest(data_of(&blob)?).await;
@@ -235,11 +224,14 @@ impl Files {
         download: &Download,
         reader: &BlobReader,
     ) -> Result<bool, Failure> {
+        let followers = self.followers.clone();
         let mut own_claims = Vec::<Checkpoint>::new();
         let mut must_verify = delivery.wanted.extent != Extent::Part;
         while !delivery.wanted.range.is_empty() {
             let Range { start, end } = delivery.wanted.range;
-            let reading = reader.read(start..end.min(start + PART_BYTES)).await;
+            let share = ALL_PARTS_BYTES / Arc::strong_count(&followers) as u64;
+            let part_bytes = share.clamp(MIN_PART_BYTES, MAX_PART_BYTES);
+            let reading = reader.read(start..end.min(start + part_bytes)).await;
             let Ok(Reading::Unverified(bytes, checkpoint)) = reading else {
                 must_verify = true;
                 break;
@@ -252,6 +244,7 @@ impl Files {
             delivery.send(bytes).await;
         }
         if !must_verify {
+            self.end_unverified(delivery).await?;
             return Ok(true);
         }
 
@@ -267,17 +260,29 @@ impl Files {
         Ok(true)
     }
 
+    /// Ends a range that does not complete the file. The file may have been verified while the range
+    /// was on its way, and the record of the earlier ranges is then gone.
+    async fn end_unverified(&self, delivery: &Delivery) -> Result<(), Failure> {
+        match self.stored(delivery.file.key).await {
+            Some(blob) => self.settle(delivery, &blob).await,
+            None => self.unverified.check(delivery),
+        }
+    }
+
+    async fn stored(&self, key: FetchKey) -> Option<Arc<OpenBlob>> {
+        let open = move |store: &Store| {
+            let blob = store.blobs().stored(key)?;
+            store.endpoint().note_use(key);
+            store.blobs().pieces(blob.sha256).open().ok()
+        };
+        self.cache.with_store(open).await.map(Arc::new)
+    }
+
     /// Fails if the caller may have wrong bytes from earlier responses.
     async fn settle(&self, delivery: &Delivery, blob: &Arc<OpenBlob>) -> Result<(), Failure> {
         self.unverified.settle(delivery.file.key, blob).await;
         self.unverified.check(delivery)
     }
-}
-
-fn open_stored(store: &Store, key: FetchKey) -> Option<OpenBlob> {
-    let blob = store.blobs().stored(key)?;
-    store.endpoint().note_use(key);
-    store.blobs().pieces(blob.sha256).open().ok()
 }
 
 fn data_of(blob: &OpenBlob) -> Result<std::fs::File> {

@@ -90,7 +90,7 @@ impl Files {
         if delivery.wanted.extent == Extent::Part {
             // An empty rest is left by a download that was to verify the file, and has stopped.
             if !delivery.wanted.range.is_empty() && !self.pass_part(delivery, &remote).await? {
-                return Ok(());
+                return self.end_unverified(delivery).await;
             }
             if let Some(blob) = self.downloads.start(&delivery.file).verified().await? {
                 return self.settle(delivery, &blob).await;

@@ -171,8 +171,16 @@ impl HubSpace {
         })
     }
 
+    pub async fn used_bytes(&self) -> u64 {
+        self.used.lock().await.bytes
+    }
+
     pub(super) async fn could_hold(&self, file: &HubFile) -> Result<bool> {
         Ok(file.size() <= self.budget().await?.bytes)
+    }
+
+    pub(super) async fn has_room_for(&self, file: &HubFile) -> Result<bool> {
+        Ok(self.used_bytes().await + file.size() <= self.budget().await?.bytes)
     }
 
     /// Counts a file against the budget, and evicts older ones for it. Returns false, and evicts
@@ -289,10 +297,14 @@ impl HubSpace {
     /// Like [`Self::evict_for`], but stops the running downloads too if that takes it.
     pub async fn give_way(&self, needs: &Needs) {
         if self.evict_for(needs).await {
-            tracing::info!("stopping the Hub endpoint's downloads, to make room for a model");
-            self.running.stop_all().await;
+            self.stop_downloads().await;
             self.evict_for(needs).await;
         }
+    }
+
+    pub async fn stop_downloads(&self) {
+        tracing::info!("stopping the Hub endpoint's downloads, to make room for a model");
+        self.running.stop_all().await;
     }
 
     /// Returns whether any file was chosen.

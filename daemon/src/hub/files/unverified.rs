@@ -120,14 +120,6 @@ impl Unverified {
             .map_or(Vec::new(), |exposure| exposure.claims.clone())
     }
 
-    pub fn has_incident(&self, key: FetchKey) -> bool {
-        self.incidents
-            .lock()
-            .unwrap()
-            .get(&key)
-            .is_some_and(Incident::is_recent)
-    }
-
     /// Fails if the caller may be adding to wrong bytes. One that resumes may have another address
     /// by now, as a pod with a volume has.
     pub(super) fn check(&self, delivery: &Delivery) -> Result<(), Failure> {
@@ -212,7 +204,8 @@ impl Unverified {
             callers
         };
         tracing::error!(
-            "the Hub endpoint has sent wrong bytes of the file {key} to {callers:?}; they cannot complete it, and must download it again"
+            "the Hub endpoint has sent wrong bytes of the file {key} to {callers:?}; they cannot \
+             complete it, and must download it again"
         );
         self.cache.metrics.count_failed_check("hub client");
 
