@@ -62,6 +62,8 @@ fn a_typo_or_a_contradiction_fails_at_once() {
             "networkPolicy.apiServer",
         ),
         ("webhook.port=443", "port"),
+        ("hubEndpoint.limit=lots", "limit"),
+        ("hubEndpoint.tokenGrace=0s", "tokenGrace"),
         ("webhook.resources.limit.cpu=1", "limit"),
         ("networkPolicy.origins[0].cidr=10.0.0.0/8", "cidr"),
         ("initNamespace.name=modelcache", "release's own namespace"),
@@ -436,6 +438,21 @@ fn network_policies_are_optional_and_cover_the_hook_that_runs_first() {
         &policy["spec"]["podSelector"],
         &job["spec"]["template"]["metadata"]["labels"]
     ));
+}
+
+#[test]
+fn the_hub_endpoints_port_is_open_only_while_it_is_on() {
+    for (enabled, ports) in [(false, &[7070][..]), (true, &[7070, 7072])] {
+        let objects = Objects::with(json!({
+            "hubEndpoint": { "enabled": enabled },
+            "networkPolicy": { "enabled": true },
+        }));
+        let service = &objects.get("Service", "modelcache-node")["spec"];
+        for opening in [service, &objects.policy("modelcache-daemon")["ingress"][0]] {
+            let open = items(&opening["ports"]).iter().map(|it| it["port"].clone());
+            assert_eq!(Value::from_iter(open), json!(ports));
+        }
+    }
 }
 
 #[test]

@@ -248,14 +248,7 @@ fn the_token_is_found_where_hf_finds_it() {
         &[("HF_TOKEN", "new"), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")],
     ] {
         let hf = ["download", "o/m", "config.json", "--force-download"];
-        sandbox
-            .spawn_with(
-                variables,
-                "hf",
-                &hf,
-            )
-            .finish()
-            .succeeds();
+        sandbox.spawn_with(variables, "hf", &hf).finish().succeeds();
         let theirs = last_token();
         sandbox.pull_with(variables, &["o/m"]).succeeds();
         assert_eq!(last_token(), theirs, "{variables:?}");

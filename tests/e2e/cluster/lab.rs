@@ -77,6 +77,9 @@ impl Drop for Turn {
 
         self.sandbox.origin.clear_faults();
         self.sandbox.origin.set_down(false);
+        self.sandbox
+            .origin
+            .behave(|behavior| behavior.throttles_for = None);
         if has_failed {
             // This ends before the harness's deadline, since a second panic would abort all tests.
             self.try_sh(&format!("timeout 240 bash -c '{CLEAN_UP}'"));

@@ -46,6 +46,14 @@ fn the_commands_without_kubernetes_work_as_written() {
             &["TOTAL", "Whole", "freed 0 B", "it reaches b"],
         );
 
+        let block = documented("hub endpoint");
+        let (server, client) = block.split_once(" &\n").unwrap();
+        let mut endpoint = start(&format!("exec {server}"));
+        endpoint.logged("the Hub endpoint is at");
+        assert_says(&run(client), &[&model.commit]);
+        assert_says(&run("modelcache ls"), &["Hub"]);
+        endpoint.terminate();
+
         let mut serve = sandbox.spawn(&["serve"]);
         serve.logged("listening on");
         assert_says(

@@ -23,6 +23,7 @@ mod engines;
 mod eviction;
 mod exports;
 mod failover;
+mod hub_endpoint;
 mod install;
 mod isolation;
 mod lab;

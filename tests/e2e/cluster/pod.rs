@@ -125,8 +125,11 @@ impl Pod {
         }
 
         let path = format!("/bin:{bin}:{}", lab.sandbox.variables["PATH"]);
-        self.0["spec"]["containers"][0]["env"] =
-            json!([{ "name": "PATH", "value": path }, { "name": "HOME", "value": "/tmp" }]);
+        self.0["spec"]["containers"][0]["env"] = json!([
+            { "name": "PATH", "value": path },
+            { "name": "HOME", "value": "/tmp" },
+            { "name": "HF_HUB_DISABLE_UPDATE_CHECK", "value": "1" },
+        ]);
         self
     }
 }
@@ -244,7 +247,8 @@ impl Lab {
 
     pub fn exec(&self, id: &str, script: &str) -> Ran {
         let pod = kubectl_args(id);
-        let file = self.sandbox.write("script", script);
+        let name = format!("script-{:08x}", fastrand::u32(..));
+        let file = self.sandbox.write(&name, script);
         self.try_sh(&format!("kubectl exec -i -c app {pod} -- sh -e < {file}"))
     }
 

@@ -126,6 +126,31 @@ fn a_token_is_trusted_during_an_outage_only_for_its_grace_and_not_after_a_restar
 }
 
 #[test]
+fn a_caller_with_a_good_token_finishes_a_download_that_a_revoked_one_began() {
+    let sandbox = Sandbox::new();
+    let (_, weights) = weights_in(&sandbox, "o/m", 12 * MIB);
+    let origin = &sandbox.origin;
+    origin.restrict("o/m", private("hf_old"));
+    let hold = origin.hold(WEIGHTS, 8 * MIB as u64);
+    let endpoint =
+        Endpoint::of(sandbox.server(&["serve", "--hub-listen=127.0.0.1:0", "--stall-timeout=2s"]));
+    let begin = |token: &str| {
+        let file = sandbox.path(token);
+        let curl = endpoint.begin_curl(FILE, &file, &["--oauth2-bearer", token]);
+        await_bytes_in(&file, 7 * MIB);
+        (curl, file)
+    };
+    let revoked = begin("hf_old");
+    origin.restrict("o/m", private(TOKEN));
+    let good = begin(TOKEN);
+
+    origin.expire_links();
+    assert!(!Answer::of(revoked.0, &revoked.1).is_complete);
+    drop(hold);
+    Answer::of(good.0, &good.1).assert_is(&weights);
+}
+
+#[test]
 fn a_public_repository_that_turns_private_is_refused_and_stays_so_in_an_outage() {
     let sandbox = Sandbox::new();
     let model = sandbox.model("o/m", MIB);
@@ -179,9 +204,11 @@ fn a_token_reaches_only_the_hub_and_a_private_file_only_its_own_group() {
     }
     // This refusal repeats the token, as some servers do. The first request has no token.
     sandbox.origin.restrict("o/other", private(TOKEN));
-    sandbox
-        .origin
-        .inject(Fault::Saying(500, format!("no way, {TOKEN}")).on("/api/models/o/other").after(1));
+    sandbox.origin.inject(
+        Fault::Saying(500, format!("no way, {TOKEN}"))
+            .on("/api/models/o/other")
+            .after(1),
+    );
     let failure = endpoints[0].curl("/api/models/o/other", &WITH_TOKEN);
     failure.assert_refuses(503, &["no way"]);
 

@@ -117,6 +117,35 @@ fn a_running_download_gives_way_to_a_model_and_its_client_still_gets_the_file() 
 }
 
 #[test]
+fn a_running_download_goes_before_the_revision_that_is_kept_for_a_rollback() {
+    let sandbox = Sandbox::new();
+    let endpoint = sandbox.endpoint(&["--limit", "30Mi", "--hub-limit", "100%", "--evict"]);
+    let has_kept = || {
+        let listing = endpoint.server.command(&["ls"]).succeeds().stdout;
+        listing.contains("Kept")
+    };
+    sandbox.model("o/old", 8 * MIB);
+    endpoint.server.cache("old", 1);
+    sandbox.model("o/new", MIB);
+    endpoint.server.assign("old", "o/new", "default");
+    eventually("the old revision is kept", has_kept);
+
+    let weights = Content::noise(1, 16 * MIB);
+    let origin = &sandbox.origin;
+    origin.push("o/m", "main", &[("held.bin", &weights)]);
+    let hold = origin.hold("held.bin", 10 * MIB as u64);
+    let file = sandbox.path("got");
+    let curl = endpoint.begin_curl("/o/m/resolve/main/held.bin", &file, &[]);
+    await_bytes_in(&file, 9 * MIB);
+
+    sandbox.model("o/assigned", 9 * MIB);
+    endpoint.server.cache("assigned", 1);
+    drop(hold);
+    Answer::of(curl, &file).assert_is(&weights);
+    assert!(has_kept());
+}
+
+#[test]
 fn a_file_that_a_model_comes_to_share_is_the_models_and_a_deleted_model_makes_room() {
     let sandbox = Sandbox::new();
     let model = sandbox.model("o/m", 10 * MIB);

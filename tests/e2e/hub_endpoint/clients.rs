@@ -46,6 +46,22 @@ fn every_client_works_cold_warm_and_warm_with_the_hub_throttling_or_down() {
         .assert_refuses(503, &["modelcache: "]);
 }
 
+#[test]
+fn a_client_whose_cache_offers_xet_is_told_how_to_go_on() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.model("o/m", 3 * MIB);
+    sandbox.origin.behave(|hub| hub.offers_xet = true);
+    let cache = sandbox.path("earlier");
+    let args = ["download", "--quiet", "--cache-dir", &cache, "o/m"];
+    let direct = [&args[..], &["--include", "*.json"]].concat();
+    sandbox.spawn_program("hf", &direct).finish().succeeds();
+
+    let endpoint = sandbox.endpoint(&[]);
+    let download = |variables| endpoint.begin(variables, "hf", &args).finish();
+    download(&[]).fails(1, &["HF_HUB_DISABLE_XET=1"]);
+    model.assert_in(download(&[("HF_HUB_DISABLE_XET", "1")]).folder());
+}
+
 const ERRORS: &str = r#"
 import huggingface_hub as hub
 def outcome(call, *args, **kwargs):

@@ -54,8 +54,11 @@ fn in_an_air_gap_imported_models_are_served_by_name_unless_another_namespace_has
         503
     );
 
-    // Where the Hub answers, it decides.
+    // Where the Hub answers, it decides. A caller could cause a rate limit, so that is an answer.
+    site.origin.behave(|hub| hub.throttles_for = Some(1));
     site.origin.set_down(false);
+    endpoint.await_status(429, FILE, &[]);
+    site.origin.behave(|hub| hub.throttles_for = None);
     let (_, newer) = weights_in(&site, "o/m", MIB);
     eventually("the Hub's file is served", || {
         endpoint.curl(FILE, &[]).body.len() as u64 == newer.size()
@@ -86,6 +89,24 @@ fn a_filtered_model_never_passes_for_its_whole_commit() {
         answer.assert_refuses(404, &["its filters"]);
         assert!(!answer.headers.contains("x-repo-commit"));
     }
+}
+
+#[test]
+fn a_hub_name_that_begins_its_models_source_is_taken_all_the_same() {
+    let connected = Sandbox::new();
+    connected.model("acme/m-FP8", MIB);
+    let site = Sandbox::new();
+    let namesake = site.model("acme/m", 2 * MIB);
+    let endpoint = site.endpoint(&[]);
+    let spec = json!({ "source": "acme/m-FP8", "hubName": "acme/m", "nodeGroups": ["default"] });
+    endpoint.server.assign_spec("m", spec);
+    import(&connected, &["acme/m-FP8"], &endpoint, &[]);
+    endpoint.server.wait("m", 1).succeeds();
+
+    let by_commit = format!("/acme/m/resolve/{}/{WEIGHTS}", namesake.commit);
+    endpoint
+        .curl(&by_commit, &[])
+        .assert_refuses(404, &["revisionnotfound"]);
 }
 
 #[test]

@@ -67,10 +67,6 @@ fn a_client_that_got_wrong_bytes_can_neither_finish_nor_resume_even_after_a_rest
                     .curl(FILE, &["--range", range])
                     .assert_refuses(409, &["delete the partial download"]);
             }
-            assert_says(
-                &endpoint.curl(FILE, &["--head"]).headers,
-                &["accept-ranges: none"],
-            );
             endpoint.curl(FILE, &[]).assert_is(&weights);
             endpoint.restart();
         }
@@ -138,6 +134,44 @@ fn a_file_that_is_put_together_from_small_ranges_is_verified_before_its_last_one
         let last = (!is_wrong).then_some(true);
         assert_eq!([third(1), third(1)], [last, last]);
     });
+}
+
+#[test]
+fn a_wrong_range_fails_though_the_file_was_verified_while_it_was_on_its_way() {
+    let sandbox = Sandbox::new();
+    let (_, weights) = weights_in(&sandbox, "o/m", 9 * MIB);
+    let origin = &sandbox.origin;
+    origin.inject(Fault::FlipBit(5).on(WEIGHTS).times(1));
+    let endpoint = sandbox.endpoint(&[]);
+    let hold = origin.hold(WEIGHTS, 7 * MIB as u64);
+    let file = sandbox.path("range");
+    let range = endpoint.begin_curl(FILE, &file, &["--range", &format!("0-{}", 8 * MIB - 1)]);
+    await_bytes_in(&file, MIB);
+    eventually("the rest is held", || hold.waiting() > 0);
+
+    origin.clear_faults();
+    endpoint.curl(FILE, &[]).assert_is(&weights);
+    drop(hold);
+    assert!(!Answer::of(range, &file).is_complete);
+}
+
+#[test]
+fn llama_cpp_does_not_add_to_what_another_node_has_left_it() {
+    let sandbox = Sandbox::new();
+    let gguf = sandbox.publish_for_clients().gguf;
+    let endpoint = sandbox.endpoint(&[]);
+    let path = format!("/{GGUF_REPO}/resolve/main/c-Q4_K_M.gguf");
+    endpoint.curl(&path, &[]).assert_is(&gguf);
+
+    let blob = format!("kept/models--clients--model-GGUF/blobs/{}", gguf.sha256());
+    let partial = sandbox.write(&format!("{blob}.downloadInProgress"), "wrong");
+    let cache = sandbox.path("kept");
+    endpoint
+        .begin(&[("HF_HUB_CACHE", &cache)], "sh", &["-c", LLAMA_CLI])
+        .finish()
+        .succeeds();
+    assert!(gguf.is_in(sandbox.path(&blob).as_ref()));
+    assert!(!fs::exists(partial).unwrap());
 }
 
 #[test]

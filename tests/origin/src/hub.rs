@@ -133,7 +133,7 @@ fn refuse(state: &State, status: u16, code: &str) -> Response {
 struct Target<'a> {
     /// The repository, as `owner/model` or `datasets/owner/name`.
     repo: String,
-    /// `revision`, `refs`, `tree` or `resolve`, in a valid request.
+    /// `revision`, `refs`, `tree`, `paths-info` or `resolve`, in a valid request.
     view: &'a str,
     revision: &'a str,
     /// The path of the file, or of the folder to list.
@@ -210,6 +210,13 @@ pub fn respond(state: &State, shared: &Shared, request: &Request) -> Response {
     match (target.view, tree.by_path.get(&target.path)) {
         ("revision", _) => description(&target, repo, commit, tree),
         ("refs", _) => refs(repo),
+        // The Hub takes several paths. Olah, in the benchmark, asks for one at a time.
+        ("paths-info", _) => {
+            let is_asked_for = |(path, _): &&Entry| request.query.get("paths") == Some(path);
+            let found = tree.entries.iter().filter(is_asked_for);
+            let entries = found.map(|(path, content)| entry(state, path, content.as_ref(), masks));
+            as_json(Value::from_iter(entries).to_string())
+        }
         ("tree", None) if tree.has_folder(&target.path) => {
             let url = listing_url(state, shared, request, &target.repo, commit);
             listing_page(
@@ -258,7 +265,10 @@ fn description(target: &Target<'_>, repo: &Repo, commit: &str, tree: &Tree) -> R
 }
 
 fn refs(repo: &Repo) -> Response {
-    let branch = |(name, commit): (&String, &String)| json!({ "name": name, "ref": format!("refs/heads/{name}"), "targetCommit": commit });
+    let branch = |(name, commit): (&String, &String)| {
+        let reference = format!("refs/heads/{name}");
+        json!({ "name": name, "ref": reference, "targetCommit": commit })
+    };
     let branches: Value = repo.branches.iter().map(branch).collect();
     as_json(json!({ "branches": branches, "tags": [], "converts": [] }).to_string())
 }

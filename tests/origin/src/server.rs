@@ -19,6 +19,7 @@ pub struct Request {
     pub method: String,
     /// The segments of the path, percent-decoded.
     pub segments: Vec<String>,
+    /// The fields of the query, and those of a form in the body.
     pub query: HashMap<String, String>,
     pub headers: HashMap<String, String>,
 }
@@ -230,7 +231,7 @@ fn pick_fault(
 fn read_request(stream: &mut dyn Stream) -> io::Result<Request> {
     let mut head = Vec::new();
     let mut block = [0; 4096];
-    while !head.ends_with(b"\r\n\r\n") {
+    while !head.windows(4).any(|bytes| bytes == b"\r\n\r\n") {
         match stream.read(&mut block)? {
             0 => return Err(io::ErrorKind::UnexpectedEof.into()),
             length => head.extend_from_slice(&block[..length]),
@@ -239,7 +240,7 @@ fn read_request(stream: &mut dyn Stream) -> io::Result<Request> {
 
     let mut headers = [httparse::EMPTY_HEADER; 64];
     let mut parsed = httparse::Request::new(&mut headers);
-    parsed.parse(&head).map_err(io::Error::other)?;
+    let head_length = parsed.parse(&head).map_err(io::Error::other)?.unwrap();
     let target = parsed.path.unwrap_or_default();
     let (path, query) = target.split_once('?').unwrap_or((target, ""));
 
@@ -248,14 +249,23 @@ fn read_request(stream: &mut dyn Stream) -> io::Result<Request> {
         let value = String::from_utf8_lossy(header.value).into_owned();
         (header.name.to_lowercase(), value)
     };
+    let headers: HashMap<_, _> = parsed.headers.iter().map(name_and_value).collect();
+
+    let mut body = head[head_length..].to_vec();
+    let length = headers.get("content-length").and_then(|it| it.parse().ok());
+    let missing = length.unwrap_or(0_usize).saturating_sub(body.len());
+    stream.take(missing as u64).read_to_end(&mut body)?;
+    let form = String::from_utf8_lossy(&body).replace('+', " ");
+
     Ok(Request {
         method: parsed.method.unwrap_or_default().into(),
         segments: path.split('/').skip(1).map(decode).collect(),
         query: query
             .split('&')
+            .chain(form.split('&'))
             .filter_map(|pair| pair.split_once('='))
             .map(|(name, value)| (decode(name), decode(value)))
             .collect(),
-        headers: parsed.headers.iter().map(name_and_value).collect(),
+        headers,
     })
 }
