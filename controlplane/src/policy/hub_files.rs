@@ -1,7 +1,7 @@
 //! Decides from which peers a node reads a file for its Hub endpoint.
 //!
-//! The nodes that download a file form a binary tree, in the order in which they began. A node reads
-//! only from earlier ones, so no two wait for each other.
+//! The nodes that download a file form a binary tree, in the order in which they began. A node
+//! reads only from earlier ones, so no two wait for each other.
 
 use modelcache_manifest::{Peer, PeerSet, Supply};
 

@@ -1,8 +1,8 @@
 //! The control plane's gRPC services, which are the same for every backend.
 //!
-//! `admin` serves operators, `fleet` and `hub` serve daemons, and `uploads` serves those who send files.
-//! All authenticate the caller through the backend's [`Authority`], and keep their state in the
-//! [`Engine`].
+//! `admin` serves operators, `fleet` and `hub` serve daemons, and `uploads` serves those who send
+//! files. All authenticate the caller through the backend's [`Authority`], and keep their state in
+//! the [`Engine`].
 
 mod admin;
 mod fleet;

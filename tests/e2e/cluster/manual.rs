@@ -50,8 +50,9 @@ fn the_commands_without_kubernetes_work_as_written() {
         let (server, client) = block.split_once(" &\n").unwrap();
         let mut endpoint = start(&format!("exec {server}"));
         endpoint.logged("the Hub endpoint is at");
+        let sent = sandbox.origin.bytes_sent();
         assert_says(&run(client), &[&model.commit]);
-        assert_says(&run("modelcache ls"), &["Hub"]);
+        assert_eq!(sandbox.origin.bytes_sent(), sent, "it has the pulled files");
         endpoint.terminate();
 
         let mut serve = sandbox.spawn(&["serve"]);

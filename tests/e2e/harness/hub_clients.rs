@@ -21,7 +21,8 @@ impl Published {
     /// A script for `sh -e` that runs every client. Each run starts with an empty cache.
     pub fn script(&self) -> String {
         format!(
-            r#"export HF_HUB_CACHE="$(mkdir -p "${{HF_HUB_CACHE:=$HOME}}"; mktemp -d "$HF_HUB_CACHE/XXXXXX")"
+            r#"mkdir -p "${{HF_HUB_CACHE:=$HOME}}"
+export HF_HUB_CACHE="$(mktemp -d "$HF_HUB_CACHE/XXXXXX")"
 cd "$HF_HUB_CACHE"
 sha256sum "$(hf download --quiet clients/model)/model.safetensors"
 {LLAMA_CLI} </dev/null
@@ -71,7 +72,11 @@ impl Sandbox {
             "version": "1.0",
             "added_tokens": [],
             "pre_tokenizer": { "type": "Whitespace" },
-            "model": { "type": "WordLevel", "vocab": { "?": 0, "hello": 1, "world": 2 }, "unk_token": "?" },
+            "model": {
+                "type": "WordLevel",
+                "vocab": { "?": 0, "hello": 1, "world": 2 },
+                "unk_token": "?",
+            },
         });
         let files = [
             (

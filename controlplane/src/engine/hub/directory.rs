@@ -1,4 +1,5 @@
-//! Which nodes' endpoints have a file, or are downloading it. It is bounded, and may be out of date.
+//! Which nodes' endpoints have a file, or are downloading it. It is bounded, and may be out of
+//! date.
 
 use lru::LruCache;
 use modelcache_manifest::{FetchKey, Name, NodeName};

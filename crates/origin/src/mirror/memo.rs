@@ -1,7 +1,7 @@
 //! Remembers the Hub's answers, within a bound on memory.
 //!
-//! Callers that ask the same at once share one request. An answer that is due for a refresh is still
-//! given while the Hub fails or is slow.
+//! Callers that ask the same at once share one request. An answer that is due for a refresh is
+//! still given while the Hub fails or is slow.
 
 use std::{
     collections::HashMap,

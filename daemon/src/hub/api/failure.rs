@@ -19,7 +19,8 @@ pub struct Failure {
     /// It is empty unless it is one of the Hub's own.
     pub code: String,
     message: String,
-    /// Whether the Hub has given no answer. A rate limit does not count, since a caller can cause it.
+    /// Whether the Hub has given no answer. A rate limit does not count, since a caller can cause
+    /// it.
     pub is_unanswered: bool,
     headers: Vec<(HeaderName, String)>,
 }

@@ -1,6 +1,7 @@
 //! Serves files to other nodes' Hub endpoints. Every daemon does, since its models have files too.
 //!
-//! A path names the file by its fetch key, together with a grant that the control plane must confirm.
+//! A path names the file by its fetch key, together with a grant that the control plane must
+//! confirm.
 
 use std::{
     collections::HashSet,

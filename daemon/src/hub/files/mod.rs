@@ -4,7 +4,7 @@
 //! | --- | --- | --- |
 //! | Is stored | The disk | |
 //! | Can be stored | Its download, while that runs | `downloads`, within `space` |
-//! | Cannot be stored, or a small range of it is wanted | A peer or the Hub, as they are sent | `passthrough` |
+//! | Cannot be stored, or only a small range is wanted | A peer or the Hub | `passthrough` |
 //!
 //! Bytes are sent before the file is verified, but never all of them: `unverified` keeps track.
 //! `peers` finds other nodes that have a file, and `lender` serves them. `upkeep` has the periodic
@@ -260,8 +260,8 @@ impl Files {
         Ok(true)
     }
 
-    /// Ends a range that does not complete the file. The file may have been verified while the range
-    /// was on its way, and the record of the earlier ranges is then gone.
+    /// Ends a range that does not complete the file. The file may have been verified while the
+    /// range was on its way, and the record of the earlier ranges is then gone.
     async fn end_unverified(&self, delivery: &Delivery) -> Result<(), Failure> {
         match self.stored(delivery.file.key).await {
             Some(blob) => self.settle(delivery, &blob).await,

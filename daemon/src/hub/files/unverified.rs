@@ -140,8 +140,8 @@ impl Unverified {
         Err(Failure::new(StatusCode::CONFLICT, message))
     }
 
-    /// Compares all claims with the verified file. They stay until that is done, so that each caller
-    /// that comes meanwhile compares them too.
+    /// Compares all claims with the verified file. They stay until that is done, so that each
+    /// caller that comes meanwhile compares them too.
     pub async fn settle(&self, key: FetchKey, blob: &Arc<OpenBlob>) {
         let claims = self.claims(key);
         if claims.is_empty() {

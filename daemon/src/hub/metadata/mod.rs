@@ -1,8 +1,8 @@
 //! Finds out what the Hub has, and whether a caller may read it.
 //!
 //! Every repository is first asked about with no token, since `anonymous` shares those answers with
-//! the cluster. A caller's token is used only if that does not settle it, and the answer then serves
-//! only that token on this node.
+//! the cluster. A caller's token is used only if that does not settle it, and the answer then
+//! serves only that token on this node.
 
 mod anonymous;
 
