@@ -117,8 +117,10 @@ impl State {
 }
 
 impl Memo {
+    /// Whether the question has been asked, even if its answer is still to come.
     pub fn knows(&self, id: Digest) -> bool {
-        self.0.lock().unwrap().slots.contains(&id)
+        let state = self.0.lock().unwrap();
+        state.slots.contains(&id) || state.refreshes.contains_key(&id)
     }
 
     /// Takes in an answer that was stored elsewhere.
@@ -330,6 +332,15 @@ mod tests {
         let memo = knowing(&text("newer", 2));
         let answer = get(&memo, ready(Ok(text("older", 5)))).await;
         assert_eq!(answer.unwrap(), "newer");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_open_question_is_not_a_new_one() {
+        let memo = Memo::default();
+        let id = query("main").id(None);
+        assert!(!memo.knows(id));
+        assert_eq!(get(&memo, pending()).now_or_never(), None);
+        assert!(memo.knows(id));
     }
 
     #[tokio::test(start_paused = true)]

@@ -56,7 +56,8 @@ impl Anonymous {
             return true;
         }
         self.load(&query.repo.query(Subject::Visibility)).await;
-        self.load(query).await
+        // Another caller may have asked meanwhile.
+        self.load(query).await || self.memo.knows(query.id(None))
     }
 
     async fn load(&self, query: &Query) -> bool {
