@@ -20,6 +20,7 @@ mod growth;
 #[path = "../e2e/harness/mod.rs"]
 mod harness;
 mod hindered;
+mod hub;
 mod kernels;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../e2e/cluster/lab.rs"]
@@ -72,6 +73,8 @@ const PARTS: &[Part] = &[
     Part::new("pods", pods::measure),
     Part::new("kernels", kernels::measure_first_call),
     Part::new("kernel-starts", kernels::measure_starts),
+    Part::new("hub", hub::measure),
+    Part::new("hub-memory", hub::measure_memory),
     Part::new("uploads", uploads::measure),
     Part::new("adapters", uploads::measure_adapters),
     Part::new("scale", scale::measure),
