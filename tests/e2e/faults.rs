@@ -242,7 +242,7 @@ fn every_page_of_a_listing_counts_and_a_broken_one_yields_nothing() {
     let link = |target: &str| Fault::Header("Link", format!("<{target}>; rel=\"next\""));
     for (fault, cause) in [
         (Fault::status(500), "answered 500"),
-        (link("?cursor=20"), "never ends"),
+        (link("?recursive=true&cursor=20"), "never ends"),
         (link(&elsewhere.endpoint()), "names no page"),
     ] {
         sandbox.origin.inject(fault.on("/tree/").after(2));
