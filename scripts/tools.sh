@@ -174,6 +174,13 @@ need_packers() {
   conda_tool 'ollama=0.24.0=cpu*' ollama
 }
 
+# CycloneDX's own library checks a document against the schema.
+need_signing_tools() {
+  python_tool "model-signing==1.1.1 certifi pyopenssl blake3" model_signing
+  python_tool "cyclonedx-python-lib==11.14.0 jsonschema referencing" python cyclonedx-python
+  conda_tool cosign=3.0 cosign
+}
+
 need_cluster_tools() {
   debian_packages containerd containernetworking-plugins etcd-server iproute2 iptables nftables conntrack \
     busybox-static buildah openssl binutils

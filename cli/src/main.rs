@@ -30,6 +30,7 @@ mod console;
 mod kernels;
 mod logging;
 mod meter;
+mod policies;
 mod upload;
 mod wiring;
 
@@ -113,6 +114,7 @@ async fn run(command: Command, output: Output) -> Result<ExitCode> {
         Command::Doctor(args) => return commands::doctor::run(args, output).await,
         Command::AcceptState(args) => return commands::accept_state::run(args, output).await,
         Command::Why(args) => return commands::why::run(args, output).await,
+        Command::Inventory(args) => commands::inventory::run(args, output).await?,
         Command::Wait(args) => commands::wait::run(args, output).await?,
         Command::Convert(args) => commands::convert::run(args, output)?,
         Command::Prepare(args) => commands::prepare::run(args, stop_on_signal()?).await?,

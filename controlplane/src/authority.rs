@@ -1,6 +1,6 @@
 //! What the gRPC services need from a backend: who may call, and where a changed model goes.
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 use modelcache_manifest::{InUse, ModelKey, Name, NodeName, Result};
 use modelcache_proto::fleet::{
@@ -11,6 +11,7 @@ use tonic::metadata::MetadataMap;
 use crate::{
     engine::Engine,
     model::{Model, Spec},
+    policy::scope::Labels,
 };
 
 /// What an admin asks to do.
@@ -79,6 +80,13 @@ pub trait Authority: Send + Sync {
     async fn read_in_use(&self, _: &NodeName) -> Option<Result<InUse>> {
         None
     }
+
+    /// The labels of the namespace from which a node's Hub endpoint is called, if that is known.
+    async fn labels_of_hub_client(
+        &self,
+        node: Option<NodeName>,
+        client: IpAddr,
+    ) -> Result<Option<Labels>>;
 
     /// It is `None` for a backend without pods.
     fn compile_caches(&self) -> Option<&dyn CompileCaches> {

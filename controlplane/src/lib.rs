@@ -37,3 +37,5 @@ mod policy;
 mod service;
 pub mod standalone;
 mod storage;
+
+pub use self::{kubernetes::ModelPolicy, policy::scope::ScopedPolicy};

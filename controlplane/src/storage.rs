@@ -58,6 +58,11 @@ pub trait Storage: Send + Sync {
 
     async fn credentials(&self, model: &Model) -> Result<Credentials>;
 
+    /// The endpoints that a model has unless its owner chooses others. It is `None` if no owner can.
+    fn default_credentials(&self) -> Option<Credentials> {
+        None
+    }
+
     /// Has a volume's files uploaded for the model, unless that is under way. It returns how far
     /// that is, since the upload itself resolves the model.
     async fn read_volume(&self, model: &Model, volume: &VolumeSource) -> Error;

@@ -3,7 +3,7 @@
 
 use std::fs::File;
 
-use modelcache_manifest::{Error, Offer, Original, Pin, Reason, Result, SealedFile};
+use modelcache_manifest::{Error, Evidence, Offer, Original, Pin, Reason, Result, SealedFile};
 use modelcache_origin::local::{
     LocalFile,
     export::{Exported, Layer, Model, Packed},
@@ -12,6 +12,8 @@ use modelcache_store::{
     ModelId, Store,
     model::{Integrity, Record},
 };
+
+use crate::approval;
 
 fn describe(store: &Store, model: &ModelId, record: &Record) -> Result<Exported> {
     let pin = store.revision(model, record).pin()?;
@@ -30,16 +32,25 @@ fn describe(store: &Store, model: &ModelId, record: &Record) -> Result<Exported>
             .and_then(|desired| desired.model(key).cloned()),
         ModelId::Pulled(_) => None,
     };
+    let evidence = pin.as_ref().map(|pin| pin.evidence().untrusted());
+    let evidence = evidence.unwrap_or_default();
     Ok(Exported {
         name: model.name().clone(),
         offer: Offer {
             seal: record.seal.clone(),
             original: Some(Original::new(&record.revision, archives)),
+            evidence: signature_among(store, model, record)?.after(&evidence),
         },
         pin,
         hub_name: assignment.as_ref().and_then(|model| model.hub_name.clone()),
         collection: assignment.and_then(|model| model.collection),
     })
+}
+
+/// A folder that was carried here may have only its revisions, and no blobs.
+fn signature_among(store: &Store, model: &ModelId, record: &Record) -> Result<Evidence> {
+    let folder = store.revision(model, record).path();
+    approval::signature_among(record.files(), |file| folder.join(&file.path))
 }
 
 /// Where a sealed file is: in the revision's folder, unless it is an archive that was unpacked.

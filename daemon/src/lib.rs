@@ -55,6 +55,7 @@
 //! restarted daemon gives hits with no control plane. It evicts nothing until it has reconnected.
 
 mod api;
+mod approval;
 mod auth;
 mod cache;
 pub mod carry;

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use modelcache_manifest::{Assignment, Collection, HubName, InUse, Name, Result};
+use modelcache_manifest::{Assignment, Collection, HubName, InUse, Name, Result, Revision};
 use modelcache_store::{ModelId, Store, model::Record, view::CollectionId};
 
 use crate::{
@@ -76,10 +76,19 @@ impl PartialEq for Entry {
 impl Entry {
     fn of(model: &Assignment, view: &View) -> Self {
         let serving = model.revisions.first();
+        let mut history = model.history.clone();
+        // A forbidden revision stays where it is shown already, and is shown nowhere else.
+        let is_forbidden = |revision: &&Revision| {
+            model
+                .prohibition(revision.pin, &model.key.namespace)
+                .is_some()
+        };
+        history.extend(serving.filter(is_forbidden).map(|it| it.pin.revision()));
+        let allowed = serving.filter(|revision| !is_forbidden(revision));
         Self {
             model: ModelId::Assigned(model.key.clone()),
-            serving: serving.and_then(|revision| view.replica(model, revision).record()),
-            history: model.history.clone(),
+            serving: allowed.and_then(|revision| view.replica(model, revision).record()),
+            history,
             is_unresolved: serving.is_none(),
         }
     }

@@ -35,6 +35,10 @@ pub fn code(reason: Reason) -> Code {
         | WriterOutputTooLarge
         | WriterOutputUnusable => Code::FailedPrecondition,
         AwaitingUpload | SourceUnreadable | SingleCopy => Code::FailedPrecondition,
+        SourceNotAllowed | FileDenied | SignatureMissing | SignatureMalformed
+        | SignatureUnsupported | UnknownSigner | UnknownIdentity | ForeignCertificate
+        | CertificateExpired | UnsignedFile | SignedFileChanged | SignedFileRenamed
+        | PolicyUnchecked => Code::FailedPrecondition,
         ReadingVolume => Code::Unavailable,
         UploadLost => Code::DataLoss,
         TimedOut | WriterTimedOut => Code::DeadlineExceeded,

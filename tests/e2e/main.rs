@@ -60,6 +60,7 @@ mod registries;
 mod repair;
 mod security;
 mod sharing;
+mod signatures;
 mod unreadable;
 mod upgrades;
 mod upload_copies;

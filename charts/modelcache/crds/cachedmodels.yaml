@@ -236,7 +236,8 @@ spec:
                 default: []
                 description: |-
                   The model's conditions. The types are Ready, Resolved, Reconciling, Stalled,
-                  Degraded, ClaimFailed, OriginFallback, SlowNode and Warning.
+                  Degraded, ClaimFailed, OriginFallback, SlowNode and Warning. A model that
+                  has a ModelPolicy also has PolicyViolated.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -409,6 +410,11 @@ spec:
                   resolved to, as JSON.
                 nullable: true
                 type: string
+              signers:
+                description: Who has signed the target revision, as the enforced ModelPolicies name them.
+                items:
+                  type: string
+                type: array
               sizeBytes:
                 description: The size of the target revision.
                 format: int64
@@ -446,8 +452,8 @@ spec:
                 type: string
               verification:
                 description: |-
-                  Where the files' digests come from. Verified: the model's origin or the spec
-                  gave them. Recorded: they were recorded from the first download.
+                  Where the files' digests come from. Verified: the model's origin, the spec or
+                  a signature gave them. Recorded: they were recorded from the first download.
                 nullable: true
                 type: string
               warnings:

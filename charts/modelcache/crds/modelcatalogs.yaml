@@ -183,6 +183,76 @@ spec:
                       type: array
                   type: object
                 type: array
+              policies:
+                additionalProperties:
+                  properties:
+                    action:
+                      default: Enforce
+                      description: |-
+                        Enforce keeps a revision that breaks a rule from nodes and from new pods.
+                        Warn only sets the model's condition PolicyViolated.
+                      enum:
+                      - Enforce
+                      - Warn
+                      type: string
+                    allowedSources:
+                      description: |-
+                        Patterns such as hf://Qwen/*, of which a model's source must match one.
+                        Without this field, every source is allowed. An empty list allows none.
+                      items:
+                        type: string
+                      maxItems: 1024
+                      nullable: true
+                      type: array
+                    deniedFiles:
+                      description: |-
+                        Patterns such as *.bin. A model that has such a file is refused, until
+                        its own filters exclude that.
+                      items:
+                        type: string
+                      maxItems: 256
+                      type: array
+                    signers:
+                      description: |-
+                        One of these must have signed the model. Without this field, no signature
+                        is needed. An empty list accepts none.
+                      items:
+                        properties:
+                          identity:
+                            description: |-
+                              An email address, DNS name or URI that the signer's certificate must have
+                              as an alternative name. If it has no such names, its common name counts.
+                            nullable: true
+                            type: string
+                          name:
+                            description: The name by which a model's status calls the signer.
+                            maxLength: 253
+                            minLength: 1
+                            type: string
+                          publicKey:
+                            description: An ECDSA key on P-256, P-384 or P-521, in PEM.
+                            nullable: true
+                            type: string
+                          rootCertificate:
+                            description: |-
+                              The authority that has issued the signer's certificate, in PEM. It may be
+                              several certificates, each of which is trusted.
+                            nullable: true
+                            type: string
+                        required:
+                        - name
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give either publicKey, or both rootCertificate and identity
+                          rule: >-
+                            has(self.publicKey) != has(self.rootCertificate) && has(self.rootCertificate)
+                            == has(self.identity)
+                      maxItems: 64
+                      nullable: true
+                      type: array
+                  type: object
+                description: The ModelPolicies that select this namespace, by their names.
+                type: object
               sharedModels:
                 default: []
                 description: The ClusterCachedModels that this namespace's pods may mount.

@@ -20,6 +20,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Models fail with {{ $labels.reason }}; see kubectl get cachedmodels -A -o wide.
+      - alert: ModelcachePolicyViolated
+        expr: max by (reason) (modelcache_model_conditions{condition="PolicyViolated"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Models break a ModelPolicy with {{ $labels.reason }}; see kubectl modelcache inventory -A.
       - alert: ModelcacheOverBudget
         expr: modelcache_space_bytes{kind="excess"} > 0
         for: 15m

@@ -28,11 +28,12 @@ spec:
       expression: >-
         request.resource.resource in ['nodes', 'storageclasses']
         || [object, oldObject].all(it, it == null || it.spec.?storageClassName.orValue('') == 'modelcache-local')
-    - message: modelcache may change only its own annotation of its storage class
+    - message: modelcache may change only its own annotations of its storage class
       expression: >-
         request.resource.resource != 'storageclasses'
         || [object, oldObject].all(it, it.metadata.?annotations.orValue({}).all(key,
-          key == 'modelcache.dev/read-only-groups' || object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key]))
+          key in ['modelcache.dev/read-only-groups', 'modelcache.dev/restrictions']
+          || object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key]))
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -14,7 +14,7 @@ metadata:
   labels: {{- include "modelcache.labels" . | nindent 4 }}
 rules:
   - apiGroups: [modelcache.dev]
-    resources: [cachedmodels, clustercachedmodels, cachenodegroups, cachenodes, compilecaches, formercaches]
+    resources: [cachedmodels, clustercachedmodels, cachenodegroups, cachenodes, compilecaches, formercaches, modelpolicies]
     verbs: [get, list, watch]
   # Verify, CollectGarbage and Diagnose.
   - apiGroups: [modelcache.dev]

@@ -17,7 +17,7 @@ metadata:
   labels: {{- include "modelcache.labels" . | nindent 4 }}
 rules:
   - apiGroups: [modelcache.dev]
-    resources: [cachenodegroups, cachewriters, clustercachedmodels]
+    resources: [cachenodegroups, cachewriters, clustercachedmodels, modelpolicies]
     verbs: [get, list, watch]
   # For the finalizer.
   - apiGroups: [modelcache.dev]
@@ -42,6 +42,7 @@ rules:
       - clustercachedmodels/status
       - compilecaches/status
       - formercaches/status
+      - modelpolicies/status
     verbs: [patch]
   - apiGroups: [""]
     resources: [namespaces]
@@ -79,7 +80,7 @@ rules:
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
     verbs: [get]
-  # For the list of groups that the policy in read-only.yaml goes by. guard.yaml narrows it to that.
+  # For the lists that the policies in read-only.yaml and approved.yaml go by. guard.yaml narrows it to those.
   - apiGroups: [storage.k8s.io]
     resources: [storageclasses]
     resourceNames: [modelcache-local]

@@ -11,7 +11,8 @@ metadata:
     {{- end }}
 rules:
   - apiGroups: [modelcache.dev]
-    resources: [cachedmodels, clustercachedmodels, cachenodegroups, cachenodes, compilecaches, formercaches, modelcatalogs]
+    resources:
+      [cachedmodels, clustercachedmodels, cachenodegroups, cachenodes, compilecaches, formercaches, modelcatalogs, modelpolicies]
     verbs: [get, list, watch]
   {{- if ne $role "view" }}
   # Never groups: whoever writes one chooses a host path and an image that runs as root.

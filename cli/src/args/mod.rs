@@ -5,6 +5,7 @@
 
 mod admin;
 mod kernels;
+mod policy;
 mod shared;
 mod uploads;
 
@@ -20,7 +21,7 @@ use clap::{
 };
 use modelcache_manifest::{Amount, Name, NodeName};
 
-pub use self::{admin::*, kernels::*, shared::*, uploads::*};
+pub use self::{admin::*, kernels::*, policy::*, shared::*, uploads::*};
 
 /// The default address of a daemon, and of `serve`.
 pub const NODE_ADDRESS: &str = "127.0.0.1:7070";
@@ -113,6 +114,8 @@ pub enum Command {
     AcceptState(AcceptStateArgs),
     /// Say whether a pod found its models and kernels, how long it waited, and what caused a miss
     Why(WhyArgs),
+    /// List which pods have which revisions, with their sources, digests and signers
+    Inventory(InventoryArgs),
     /// Convert KServe's LocalModel manifests to modelcache's, and say what is not carried over
     Convert(ConvertArgs),
     /// Print a completion script for a shell
@@ -167,6 +170,8 @@ pub struct PullArgs {
     #[command(flatten)]
     pub filter: FilterArgs,
     #[command(flatten)]
+    pub approval: SignerArgs,
+    #[command(flatten)]
     pub cache: CacheArgs,
 }
 
@@ -175,10 +180,18 @@ pub struct PlanArgs {
     /// The model's source: hf://owner/model[/path][@revision], owner/model, a huggingface.co page,
     /// s3://, gs://, az://, oci://, or a file's URL
     pub uri: String,
+    /// In Kubernetes, the namespace whose policies to check [default: that of the kubeconfig's
+    /// context]
+    #[arg(short, long)]
+    pub namespace: Option<Name>,
     #[command(flatten)]
     pub filter: FilterArgs,
     #[command(flatten)]
+    pub approval: SignerArgs,
+    #[command(flatten)]
     pub origins: OriginArgs,
+    #[command(flatten)]
+    pub kube: KubeArgs,
 }
 
 #[derive(Args)]
@@ -206,6 +219,8 @@ pub struct ServeArgs {
     #[command(flatten)]
     pub hub: HubArgs,
     #[command(flatten)]
+    pub policies: PolicyFileArgs,
+    #[command(flatten)]
     pub server_tls: ServerTlsArgs,
     #[command(flatten)]
     pub access: AccessArgs,
@@ -230,6 +245,8 @@ pub struct ControlPlaneArgs {
     /// Without Kubernetes, how long a node stays in its group after its daemon disconnects
     #[arg(long, default_value = "30s", value_parser = parse_duration, value_name = "TIME")]
     pub node_timeout: Duration,
+    #[command(flatten)]
+    pub policies: PolicyFileArgs,
     #[command(flatten)]
     pub origins: OriginArgs,
     #[command(flatten)]

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use modelcache_manifest::{Collection, HubName, Name, NodeName, RelPath};
 
-use super::{CacheArgs, ClientArgs, FilterArgs, KubeArgs, parse_path};
+use super::{CacheArgs, ClientArgs, FilterArgs, KubeArgs, SignerArgs, parse_path};
 
 #[derive(Args)]
 pub struct PushArgs {
@@ -74,6 +74,8 @@ pub struct ExportArgs {
     pub namespace: Option<String>,
     #[command(flatten)]
     pub filter: FilterArgs,
+    #[command(flatten)]
+    pub approval: SignerArgs,
     #[command(flatten)]
     pub cache: CacheArgs,
 }

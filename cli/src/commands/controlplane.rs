@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, path::PathBuf};
 
 use modelcache_controlplane::{kubernetes, standalone};
-use modelcache_manifest::Result;
+use modelcache_manifest::{Error, Result};
 use tokio_util::sync::CancellationToken;
 
 use crate::{args::ControlPlaneArgs, wiring};
@@ -28,6 +28,7 @@ async fn run_standalone(
         node_timeout: args.node_timeout,
         serves_metrics: true,
         hub_endpoint: wiring::hub_endpoint(),
+        policies: args.policies.read()?,
     };
     let services = standalone::start(settings, args.origins.build(), stop.clone())?;
 
@@ -37,6 +38,11 @@ async fn run_standalone(
 }
 
 async fn run_in_kubernetes(mut args: ControlPlaneArgs, stop: CancellationToken) -> Result<()> {
+    if !args.policies.policy.is_empty() {
+        return Err(Error::invalid(
+            "--policy needs --state-dir; in Kubernetes, give the file to `kubectl apply`",
+        ));
+    }
     args.origins.deny_local_origins = true;
     let settings = args.cluster.settings()?;
     let (Some(pod_name), Some(pod_ip)) = (args.cluster.pod_name, args.cluster.pod_ip) else {

@@ -89,7 +89,16 @@ async fn find_or_pull(
     let lookup = args
         .filter
         .lookup_request(wanted, args.namespace.as_deref())?;
-    if let Some(found) = offline::find(store, &lookup)? {
+    // Only a pull fetches a signature, and saves it.
+    let policies = args.approval.policies()?;
+    if !policies.is_empty() && lookup.source.is_empty() {
+        return Err(Error::invalid(format!(
+            "a signature is checked at the model's source; give that in place of {wanted}"
+        )));
+    }
+    if policies.is_empty()
+        && let Some(found) = offline::find(store, &lookup)?
+    {
         return Ok(found);
     }
     if lookup.source.is_empty() {
@@ -101,7 +110,9 @@ async fn find_or_pull(
     }
 
     let request = args.filter.request(wanted)?;
-    let pulled = pull::fetch(&args.cache, &request, None, stop).await?.pulled;
+    let pulled = pull::fetch(&args.cache, &request, &policies, None, stop)
+        .await?
+        .pulled;
     Ok((pulled.model, pulled.record))
 }
 

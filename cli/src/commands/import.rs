@@ -131,6 +131,7 @@ async fn import_into_folder(args: &ImportArgs, packed: Packed) -> Result<Importe
         progress: &progress,
         stop: &CancellationToken::new(),
         take_from: None,
+        policies: &[],
     };
 
     let pulled = tokio::select! {

@@ -13,6 +13,7 @@ pub mod export;
 pub mod gc;
 mod hub_endpoint;
 pub mod import;
+pub mod inventory;
 pub mod lookup;
 pub mod ls;
 pub mod plan;

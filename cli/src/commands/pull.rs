@@ -7,7 +7,7 @@ use std::{
 };
 
 use modelcache_daemon::{Pull, Pulled, TakeFrom};
-use modelcache_manifest::{Request, Result, Revision, Verification, human};
+use modelcache_manifest::{Policy, Request, Result, Revision, Verification, human};
 use modelcache_origin::{Credentials, local::EarlierCache};
 use modelcache_transfer::Progress;
 use serde_json::json;
@@ -25,10 +25,12 @@ const REDRAW_INTERVAL: Duration = Duration::from_millis(100);
 pub async fn run(args: PullArgs, output: Output, stop: CancellationToken) -> Result<()> {
     let request = args.filter.request(&args.uri)?;
     let earlier_cache = args.from.as_deref().map(EarlierCache::open).transpose()?;
+    let policies = args.approval.policies()?;
     let started = Instant::now();
     let outcome = fetch(
         &args.cache,
         &request,
+        &policies,
         earlier_cache.map(TakeFrom::new),
         &stop,
     )
@@ -51,6 +53,7 @@ pub struct Outcome {
 pub async fn fetch(
     args: &CacheArgs,
     request: &Request,
+    policies: &[Policy],
     take_from: Option<Arc<TakeFrom>>,
     stop: &CancellationToken,
 ) -> Result<Outcome> {
@@ -64,6 +67,7 @@ pub async fn fetch(
         progress: &progress,
         stop,
         take_from,
+        policies,
     };
 
     let meter = Meter::new(request.source.short_name());
@@ -91,7 +95,10 @@ pub async fn show_progress(mut meter: Meter, progress: &Progress) -> Infallible 
 fn report_pulled(pulled: &Pulled, fetched_bytes: u64, elapsed: Duration, output: Output) {
     let revision = &pulled.record.revision;
     let size = human(revision.bytes);
-    let verification = describe_verification(revision);
+    let mut verification = describe_verification(revision);
+    if !pulled.signers.is_empty() {
+        verification += &format!(", signed by {}", pulled.signers.join(" and "));
+    }
     let fetched = human(fetched_bytes);
     let seconds = elapsed.as_secs_f64();
     tracing::info!(
@@ -101,6 +108,7 @@ fn report_pulled(pulled: &Pulled, fetched_bytes: u64, elapsed: Duration, output:
 
     let folder = pulled.folder.display().to_string();
     let mut report = revision_summary(revision, &pulled.warnings);
+    report["signers"] = json!(pulled.signers);
     report["path"] = json!(folder);
     report["fetchedBytes"] = json!(fetched_bytes);
     report["files"] = json!(pulled.record.files());

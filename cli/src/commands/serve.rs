@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use modelcache_controlplane::standalone;
+use modelcache_controlplane::{ScopedPolicy, standalone};
 use modelcache_daemon::{Node, NodeSettings};
 use modelcache_manifest::{Request, Result};
 use modelcache_proto::v1::{EnsureRequest, EnsureResponse};
@@ -30,6 +30,7 @@ pub async fn run(args: ServeArgs, output: Output, stop: CancellationToken) -> Re
     for uri in &args.uris {
         requests.push(args.filter.request(uri)?);
     }
+    let policies = args.policies.read()?;
     let name = wiring::node_name(args.node.clone());
     let store = args.cache.open_store()?;
     let origins = args.cache.origins.build();
@@ -42,7 +43,7 @@ pub async fn run(args: ServeArgs, output: Output, stop: CancellationToken) -> Re
     // The servers get a child of the signal's token, so that a failed download can stop them too.
     let stop_servers = stop.child_token();
     let control_plane_services = standalone::start(
-        control_plane_settings(&store),
+        control_plane_settings(&store, policies),
         origins.clone(),
         stop_servers.clone(),
     )?;
@@ -101,7 +102,7 @@ pub async fn run(args: ServeArgs, output: Output, stop: CancellationToken) -> Re
     outcome
 }
 
-fn control_plane_settings(store: &Store) -> standalone::Settings {
+fn control_plane_settings(store: &Store, policies: Vec<ScopedPolicy>) -> standalone::Settings {
     standalone::Settings {
         state_dir: store.root().join("controlplane"),
         // The daemon in this process already has the credentials. Not sharing them means that no
@@ -110,6 +111,7 @@ fn control_plane_settings(store: &Store) -> standalone::Settings {
         node_timeout: Duration::from_secs(10),
         serves_metrics: false,
         hub_endpoint: wiring::hub_endpoint(),
+        policies,
     }
 }
 

@@ -99,6 +99,7 @@ async fn repair(cache: &Cache, verified: &Verified) -> Result<()> {
         progress: &progress,
         stop: &never_cancelled,
         take_from: None,
+        policies: &[],
     };
     pull.repair(&verified.model, &verified.record).await
 }

@@ -30,6 +30,7 @@ pub async fn run(mut args: WriteArgs, stop: CancellationToken) -> Result<()> {
         progress: &progress,
         stop: &stop,
         take_from: None,
+        policies: &[],
     };
     let pulled = pull.run().await?;
 

@@ -226,6 +226,7 @@ impl Saver {
                 files: vec![archive],
             },
             original: None,
+            evidence: Default::default(),
         };
         let upload = Upload {
             model: &ModelKey::parse_stored(&grant.namespace, &grant.name)?,

@@ -79,6 +79,7 @@ pub fn offer(folder: &Folder) -> Result<Offer> {
     Ok(Offer {
         seal: Seal { files },
         original: None,
+        evidence: folder.evidence.clone(),
     })
 }
 

@@ -20,6 +20,7 @@ use crate::{
         loans::LargeFiles,
         placement::Placement,
         rollout::{Resolution, Sealed},
+        verdicts,
     },
     storage::Manifest,
 };
@@ -110,6 +111,8 @@ pub struct ModelEntry {
     /// It is held from storing an upload's manifests until it is in the status.
     pub(super) committing: tokio::sync::Mutex<()>,
     uploaded: Mutex<Option<Uploaded>>,
+    /// The revisions for which there is new evidence.
+    to_judge: Mutex<Vec<PinId>>,
     /// Whether the storage seems to have lost the status.
     pub(super) is_status_lost: AtomicBool,
     /// What other revisions may borrow of each pin, as far as that has been asked.
@@ -140,6 +143,7 @@ impl ModelEntry {
             grants: Mutex::default(),
             committing: Default::default(),
             uploaded: Mutex::default(),
+            to_judge: Mutex::default(),
             is_status_lost: AtomicBool::new(false),
             large_files: Mutex::default(),
             attempted: watch::Sender::new(0),
@@ -181,6 +185,10 @@ impl ModelEntry {
     pub(super) fn set_spec(&self, model: Model, placement: Placement) {
         let mut inputs = self.inputs.lock().unwrap();
         if inputs.model != model || inputs.placement != placement {
+            // What a policy has refused may pass now.
+            if !verdicts::enforced(&inputs.placement).eq(verdicts::enforced(&placement)) {
+                inputs.retries += 1;
+            }
             inputs.model = model;
             inputs.placement = placement;
             self.wake.notify_one();
@@ -221,6 +229,15 @@ impl ModelEntry {
 
     pub(super) fn take_upload(&self) -> Option<Uploaded> {
         self.uploaded.lock().unwrap().take()
+    }
+
+    pub(super) fn judge_again(&self, pin: PinId) {
+        self.to_judge.lock().unwrap().push(pin);
+        self.wake.notify_one();
+    }
+
+    pub(super) fn take_revisions_to_judge(&self) -> Vec<PinId> {
+        std::mem::take(&mut self.to_judge.lock().unwrap())
     }
 
     pub fn retry_now(&self) {

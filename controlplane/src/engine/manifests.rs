@@ -1,10 +1,14 @@
 //! Stores pins and seals, and restores lost ones. Each is read from the storage once for all the
 //! daemons that ask for it within a minute.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use modelcache_manifest::{
-    Error, Offer, Pin, PinId, Reason, Result, Revision, Seal, SealId, Source, weights,
+    Error, Evidence, Offer, Pin, PinId, Reason, Result, Revision, Seal, SealId, Source, weights,
 };
 use modelcache_origin::{Credentials, Resolved};
 use serde::{Serialize, de::DeserializeOwned};
@@ -45,6 +49,16 @@ fn parse<T: DeserializeOwned>(content: &[u8]) -> Result<T> {
 
 pub(super) fn serialize(manifest: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(manifest).expect("a manifest is plain data")
+}
+
+fn serialize_pin(pin: &Pin) -> Result<Vec<u8>> {
+    let content = serialize(pin);
+    if content.len() > MAX_PIN_BYTES {
+        let message = "the list of the selected files takes more than 64 MiB, which is the limit; \
+                       narrow them with include or exclude";
+        return Err(Error::new(Reason::TooManyFiles, message));
+    }
+    Ok(content)
 }
 
 impl Manifests {
@@ -216,8 +230,8 @@ impl Manifests {
         entry: &ModelEntry,
         snapshot: &ModelSnapshot,
         offer: &Offer,
+        Accepted { request, pin }: Accepted,
     ) -> Result<Resolution> {
-        let Accepted { request, pin } = snapshot.accept(offer)?;
         let mut warnings = Vec::from_iter(weights::duplicate_formats(&pin));
         warnings.extend(
             (pin.archives().is_none() && !snapshot.model.key.is_compile_cache())
@@ -243,14 +257,11 @@ impl Manifests {
     }
 
     /// Returns the pin that is stored afterwards. An earlier pin of the same revision may have
-    /// other checksums or versions. It is replaced, unless a seal has been checked against it.
+    /// other checksums or versions. It is replaced, unless a seal has been checked against it. It
+    /// then only gains the new evidence.
     async fn store_pin(&self, entry: &ModelEntry, model: &Model, pin: Pin) -> Result<Pin> {
         let id = pin.id();
-        let content = serialize(&pin);
-        if content.len() > MAX_PIN_BYTES {
-            let message = "the list of the selected files takes more than 64 MiB, which is the limit; narrow them with include or exclude";
-            return Err(Error::new(Reason::TooManyFiles, message));
-        }
+        let content = serialize_pin(&pin)?;
         let stored = match self
             .storage
             .create_manifest(model, Manifest::Pin(id), content.clone())
@@ -273,12 +284,51 @@ impl Manifests {
             Err(error) => return Err(error),
         };
         if has_seal && recovery::is_right(entry, Manifest::Pin(id), &stored) {
-            return parse(&stored);
+            drop(cached);
+            return self.add_evidence(entry, id, pin.evidence().clone()).await;
         }
         cached.remove(&Manifest::Pin(id));
         self.storage
             .replace_manifest(model, Manifest::Pin(id), content)
             .await?;
+        Ok(pin)
+    }
+
+    /// The evidence of a revision that the model may have had before.
+    pub(super) async fn stored_evidence(&self, entry: &ModelEntry, id: PinId) -> Result<Evidence> {
+        match self.read_stored(entry, Manifest::Pin(id)).await? {
+            Some(content) => Ok(parse::<Pin>(&content)?.evidence().clone()),
+            None => Ok(Evidence::default()),
+        }
+    }
+
+    /// Returns the pin that is stored afterwards.
+    pub(super) async fn add_evidence(
+        &self,
+        entry: &ModelEntry,
+        id: PinId,
+        found: Evidence,
+    ) -> Result<Pin> {
+        let manifest = Manifest::Pin(id);
+        let mut cached = entry.manifests.lock().await;
+        let stored: Pin = match cached.get(&manifest) {
+            Some(content) => parse(content)?,
+            None => parse(&Box::pin(self.read_or_restore(entry, manifest, None)).await?)?,
+        };
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        if !found.adds_to(stored.evidence()) {
+            return Ok(stored);
+        }
+        let pin = stored.with_evidence(found.seen_at(now));
+        let content = serialize_pin(&pin)?;
+        // The copy in memory restores the stored one, if this is cut off between its two steps.
+        remember(entry, &mut cached, manifest, &content.clone().into());
+        let model = &entry.snapshot().model;
+        let outcome = self
+            .storage
+            .replace_manifest(model, manifest, content)
+            .await;
+        outcome.inspect_err(|_| drop(cached.remove(&manifest)))?;
         Ok(pin)
     }
 

@@ -7,6 +7,7 @@
 //! | [`outbox`] | What each connected daemon has yet to be told |
 //! | [`manifests`] | Storing pins and seals. `recovery` finds lost ones again |
 //! | `sources` | Resolving a source, at its origin or to an upload |
+//! | `review`, `judge` | Holding revisions to their ModelPolicies: new ones, and the stored ones |
 //! | [`uploads`] | The grants for uploads, and committing those |
 //! | [`unknown`] | The nodes' copies that a lost state has forgotten |
 //! | `lending` | The order in which revisions got their routes, by which they borrow files |
@@ -33,6 +34,7 @@ pub mod admin_ops;
 pub mod entry;
 pub mod feed;
 pub mod hub;
+mod judge;
 mod lending;
 pub mod manifests;
 mod model_reconciler;
@@ -42,6 +44,7 @@ pub mod outbox;
 mod recovery;
 pub mod replicas;
 mod resolver;
+mod review;
 mod router;
 mod sources;
 pub mod unknown;
@@ -53,7 +56,9 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use modelcache_manifest::{Assignment, InUse, ModelKey, Name, NodeName, PinId, Supply};
+use modelcache_manifest::{
+    Assignment, Contents, InUse, ModelKey, Name, NodeName, PinId, Result, Supply,
+};
 use modelcache_origin::Origins;
 use modelcache_proto::Skipped;
 use prometheus_client::metrics::counter::Counter;
@@ -78,7 +83,7 @@ use self::{
 use crate::{
     model::{Model, Status, Unreadable},
     policy,
-    policy::{assignment, placement::Placement, status},
+    policy::{assignment, placement::Placement, scope::ScopedPolicy, status},
     storage::Storage,
 };
 
@@ -104,9 +109,21 @@ pub struct Engine {
     credentials_version: Mutex<String>,
     /// What each node's pods mount. It is `None` for a backend without pods.
     in_use: Mutex<Option<HashMap<NodeName, InUse>>>,
+    /// All ModelPolicies. It is `None` until the backend has read them.
+    pub policies: Mutex<Option<Vec<ScopedPolicy>>>,
 }
 
 impl Engine {
+    /// Fails if an enforced policy refuses what a node has unpacked, or what a writer has written.
+    pub async fn approve_contents(
+        &self,
+        entry: &ModelEntry,
+        pin: PinId,
+        contents: Contents,
+    ) -> Result<()> {
+        self.sources.approve_contents(entry, pin, contents).await
+    }
+
     pub fn new(
         epoch: u64,
         storage: Arc<dyn Storage>,
@@ -160,6 +177,7 @@ impl Engine {
             epoch,
             credentials_version: Mutex::default(),
             in_use: Mutex::default(),
+            policies: Mutex::default(),
         })
     }
 

@@ -12,6 +12,7 @@ use modelcache_manifest::{Assignment, Digest, Error, Name, NodeName, Reason, Res
 
 use super::{
     entry::{Inputs, ModelEntry, ModelSnapshot},
+    judge::Judge,
     manifests::Manifests,
     models::Models,
     nodes::{Nodes, min_interval},
@@ -30,7 +31,7 @@ use crate::{
         rollout::{self, Resolution},
         spread,
         status::{self, Facts},
-        uploads,
+        uploads, verdicts,
         writer::WriterRound,
     },
     storage::Storage,
@@ -55,6 +56,7 @@ pub struct ModelReconciler {
     storage: Arc<dyn Storage>,
     sources: Arc<Sources>,
     resolver: Resolver,
+    judge: Judge,
     router: Router,
     rates: Rates,
     /// A resolution that is not in the stored rollout yet.
@@ -101,6 +103,7 @@ impl ModelReconciler {
             receiver: None,
             protected: Vec::new(),
             resolver: Resolver::default(),
+            judge: Judge::default(),
             router,
             rates: Rates::default(),
             resolution: None,
@@ -118,6 +121,7 @@ impl ModelReconciler {
             let woken = until_woken(&self.entry, self.member_count, requeue_after);
             tokio::select! {
                 resolution = self.resolver.outcome() => self.resolution = resolution,
+                () = self.judge.finish() => {}
                 () = woken => {}
             }
         }
@@ -177,6 +181,7 @@ impl ModelReconciler {
             );
             return STORE_RETRY_DELAY;
         }
+        let judge_again_after = self.start_judging(&inputs, &members);
         self.resolution = None;
         self.receiver = None;
         if !needs_resolving || self.resolver.has_tried() {
@@ -206,7 +211,29 @@ impl ModelReconciler {
         } else {
             Duration::MAX
         };
-        requeue_after.min(route_again_after)
+        requeue_after.min(route_again_after).min(judge_again_after)
+    }
+
+    /// Call it once the rollout is stored. A resolution may have brought new signatures.
+    fn start_judging(&mut self, inputs: &Inputs, members: &[Member]) -> Duration {
+        self.judge.verdicts.clear();
+        let resolved = self.resolution.as_ref().map(|it| it.revision.pin);
+        for pin in self
+            .entry
+            .take_revisions_to_judge()
+            .into_iter()
+            .chain(resolved)
+        {
+            self.judge.repeat_now(pin);
+        }
+        let rollout = &self.stored.rollout;
+        self.judge.follow(
+            &self.sources,
+            &self.entry,
+            rollout,
+            &inputs.placement,
+            members,
+        )
     }
 
     /// Advances the rollout, and marks the members that should hold the model.
@@ -217,12 +244,13 @@ impl ModelReconciler {
             seals,
             ..
         } = inputs;
-        let rollout = match &self.resolution {
+        let mut rollout = match &self.resolution {
             Some(resolution) if model.asks_for(resolution.key, &resolution.version) => {
                 rollout::apply_resolution(&self.stored.rollout, resolution.clone())
             }
             _ => self.stored.rollout.clone(),
         };
+        verdicts::record(&mut rollout, &self.judge.verdicts, placement);
 
         let mut holders = BTreeSet::new();
         if let Some(target) = rollout.target() {
@@ -480,6 +508,9 @@ fn log_changed_conditions(previous: &Status, status: &Status) {
     }
     if let Some(warning) = changed("Warning").filter(|condition| condition.is_true) {
         tracing::warn!(reason = %warning.reason, "{}", warning.message);
+    }
+    if let Some(violation) = changed(verdicts::CONDITION).filter(|it| it.is_true) {
+        tracing::warn!(reason = %violation.reason, "{}", violation.message);
     }
     // The message names the nodes, so a further one changes it and not the reason.
     if let Some(slow) = status.condition("SlowNode").filter(|slow| slow.is_true)

@@ -11,13 +11,14 @@ use modelcache_proto::fleet::{ModelRef, TakeUp, errand::Task, finish_errand_requ
 
 use super::{
     admin_ops::AdminOps, entry::ModelEntry, manifests::Manifests, models::Models, nodes::Nodes,
+    uploads::Accepted,
 };
 use crate::{
     model::Model,
     policy::{
         member::Member,
         rollout::{self, Resolution},
-        uploads,
+        uploads, verdicts,
     },
     storage::Storage,
 };
@@ -42,7 +43,11 @@ impl Sources {
         if let Some(resolution) =
             rollout::resolve_from_history(model, &entry.snapshot().status.rollout)
         {
+            self.approve_again(entry, &resolution.revision).await?;
             return Ok(resolution);
+        }
+        for policy in verdicts::enforced(&entry.inputs().placement) {
+            policy.judge_source(&request.source.to_string())?;
         }
 
         if let Some(name) = &model.spec.writer {
@@ -55,7 +60,7 @@ impl Sources {
                 pin: Pin::new(origin, Vec::new())?,
                 warnings: Vec::new(),
             };
-            return self.manifests.store_resolved(entry, model, resolved).await;
+            return self.store_listing(entry, model, resolved).await;
         }
 
         // An upload answers for its source, unless a refresh asks for what the source has now.
@@ -68,10 +73,40 @@ impl Sources {
             Source::Push(_) => Err(not_pushed(model)),
             Source::Volume(volume) => Err(self.storage.read_volume(model, volume).await),
             _ => match self.ask_origin(model, &request).await {
-                Ok(resolved) => self.manifests.store_resolved(entry, model, resolved).await,
+                Ok(resolved) => self.store_listing(entry, model, resolved).await,
                 Err(error) => self.without_origin(entry, model, &request, error).await,
             },
         }
+    }
+
+    async fn store_listing(
+        &self,
+        entry: &ModelEntry,
+        model: &Model,
+        resolved: Resolved,
+    ) -> Result<Resolution> {
+        let source = resolved.request.source.to_string();
+        let (pin, approval) = self.approve(entry, &source, resolved.pin).await?;
+        let resolved = Resolved { pin, ..resolved };
+        let mut resolution = self
+            .manifests
+            .store_resolved(entry, model, resolved)
+            .await?;
+        resolution.revision = resolution.revision.approved(&approval);
+        Ok(resolution)
+    }
+
+    /// Fails unless the offer fits the model and its policies.
+    pub(super) async fn accept(&self, entry: &ModelEntry, offer: &Offer) -> Result<Accepted> {
+        let Accepted { request, pin } = entry.snapshot().accept(offer)?;
+        // A daemon states the contents itself, and passes on none from its caller.
+        let contents = offer.evidence.contents.clone();
+        let contents = contents.filter(|_| pin.has_hidden_contents());
+        let pin = pin.with_contents(contents);
+        let (pin, _) = self
+            .approve(entry, &request.source.to_string(), pin)
+            .await?;
+        Ok(Accepted { request, pin })
     }
 
     /// Falls back to an import, or to a carried cache folder. `error` is the origin's.
@@ -111,6 +146,7 @@ impl Sources {
                 identity: request.identity(),
                 ..revision
             };
+            self.approve_again(entry, &revision).await?;
             return Ok(Some(Resolution::new(model, revision, Vec::new())));
         }
         if !uploads::may_take_an_import(model, request, &entry.snapshot().status.rollout) {
@@ -140,12 +176,14 @@ impl Sources {
         Ok(Offer {
             seal,
             original: Some(Original::new(revision, pin.archives().cloned())),
+            evidence: pin.evidence().clone(),
         })
     }
 
-    async fn store(&self, entry: &ModelEntry, offer: &Offer) -> Result<Resolution> {
+    pub(super) async fn store(&self, entry: &ModelEntry, offer: &Offer) -> Result<Resolution> {
+        let accepted = self.accept(entry, offer).await?;
         self.manifests
-            .store_upload(entry, &entry.snapshot(), offer)
+            .store_upload(entry, &entry.snapshot(), offer, accepted)
             .await
     }
 

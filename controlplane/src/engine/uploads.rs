@@ -151,10 +151,6 @@ impl ModelEntry {
     pub fn check_upload_is_open(&self, bearer: &Bearer) -> Result<()> {
         self.redeem(bearer, Stage::Open).map(drop)
     }
-
-    pub fn check_offer(&self, offer: &Offer) -> Result<()> {
-        self.snapshot().accept(offer).map(drop)
-    }
 }
 
 impl Engine {
@@ -218,6 +214,10 @@ impl Engine {
         Ok((secret, receiver.clone()))
     }
 
+    pub async fn check_offer(&self, entry: &ModelEntry, offer: &Offer) -> Result<()> {
+        self.sources.accept(entry, offer).await.map(drop)
+    }
+
     /// Returns once the revision is the stored target of the model.
     pub async fn commit_upload(
         &self,
@@ -228,7 +228,7 @@ impl Engine {
         let _turn = entry.committing.lock().await;
         let snapshot = entry.snapshot();
         let receiver = entry.redeem(bearer, Stage::Open)?;
-        let resolution = self.manifests.store_upload(entry, &snapshot, offer).await?;
+        let resolution = self.sources.store(entry, offer).await?;
 
         let Resolution { key, revision, .. } = resolution.clone();
         entry.deliver_upload(Uploaded {

@@ -55,6 +55,8 @@ mod volume_reader;
 mod webhook;
 mod write_proof;
 
+pub use self::crds::policy::ModelPolicy;
+
 pub use self::{
     server::{PodIdentity, run},
     settings::{CompileCacheSettings, DaemonDefaults, Settings, WebhookSettings},

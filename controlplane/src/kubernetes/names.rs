@@ -81,6 +81,9 @@ pub const STORAGE_CLASS: &str = "modelcache-local";
 /// An annotation on the storage class. It lists the groups whose claims the admission policy keeps
 /// read-only, separated by commas.
 pub const READ_ONLY_GROUPS: &str = "modelcache.dev/read-only-groups";
+/// An annotation of our StorageClass, with what new pods may still mount of the models that have a
+/// forbidden revision.
+pub const RESTRICTIONS: &str = "modelcache.dev/restrictions";
 /// The name of the admission policy that keeps claims read-only, and of the webhook that helps pods
 /// to pass that policy.
 pub const READ_ONLY: &str = "modelcache-read-only";

@@ -130,6 +130,51 @@ where
     Ok(object.object_ref(&()))
 }
 
+async fn read_config_map(
+    config_maps: &Api<ConfigMap>,
+    slots: &Semaphore,
+    name: &str,
+) -> Result<Option<ConfigMap>> {
+    let _slot = slots.acquire().await;
+    api::call("read a manifest", config_maps.get_opt(name)).await
+}
+
+/// Each call to the API server takes one of `slots`.
+pub async fn read_manifest(
+    config_maps: &Api<ConfigMap>,
+    slots: &Semaphore,
+    model: &Model,
+    manifest: Manifest,
+) -> Result<Vec<u8>> {
+    let name = head_name(model, manifest);
+    let lost = || {
+        let message = format!(
+            "the ConfigMap {}/{name} is missing or damaged; refresh the model",
+            config_maps.namespace().unwrap_or_default()
+        );
+        Error::new(Reason::ManifestLost, message)
+    };
+
+    let head = read_config_map(config_maps, slots, &name)
+        .await?
+        .ok_or_else(lost)?;
+    let part_count: usize = parse_annotation(&head, PARTS).ok_or_else(lost)?;
+    let digest: Digest = parse_annotation(&head, DIGEST).ok_or_else(lost)?;
+
+    let mut content = into_part(head).ok_or_else(lost)?;
+    for index in 1..part_count {
+        let config_map =
+            read_config_map(config_maps, slots, &part_name(&name, digest, index)).await?;
+        let part = config_map.and_then(into_part).ok_or_else(lost)?;
+        content.extend(part);
+    }
+
+    if Digest::of(&content) != digest {
+        return Err(lost());
+    }
+    Ok(content)
+}
+
 impl ClusterStorage {
     pub fn new(client: Client, settings: &Settings) -> Self {
         Self {
@@ -147,12 +192,6 @@ impl ClusterStorage {
 
     fn config_maps(&self) -> Api<ConfigMap> {
         Api::namespaced(self.client.clone(), &self.namespace)
-    }
-
-    async fn read_config_map(&self, name: &str) -> Result<Option<ConfigMap>> {
-        let _slot = self.manifest_slots.acquire().await;
-        let config_maps = self.config_maps();
-        api::call("read a manifest", config_maps.get_opt(name)).await
     }
 }
 
@@ -265,32 +304,7 @@ impl Storage for ClusterStorage {
     }
 
     async fn read_manifest(&self, model: &Model, manifest: Manifest) -> Result<Vec<u8>> {
-        let name = head_name(model, manifest);
-        let lost = || {
-            let message = format!(
-                "the ConfigMap {}/{name} is missing or damaged; refresh the model",
-                self.namespace
-            );
-            Error::new(Reason::ManifestLost, message)
-        };
-
-        let head = self.read_config_map(&name).await?.ok_or_else(lost)?;
-        let part_count: usize = parse_annotation(&head, PARTS).ok_or_else(lost)?;
-        let digest: Digest = parse_annotation(&head, DIGEST).ok_or_else(lost)?;
-
-        let mut content = into_part(head).ok_or_else(lost)?;
-        for index in 1..part_count {
-            let config_map = self
-                .read_config_map(&part_name(&name, digest, index))
-                .await?;
-            let part = config_map.and_then(into_part).ok_or_else(lost)?;
-            content.extend(part);
-        }
-
-        if Digest::of(&content) != digest {
-            return Err(lost());
-        }
-        Ok(content)
+        read_manifest(&self.config_maps(), &self.manifest_slots, model, manifest).await
     }
 
     async fn remove_manifests(&self, model: &Model, pin: PinId) -> Result<()> {
@@ -309,6 +323,10 @@ impl Storage for ClusterStorage {
 
     async fn credentials(&self, model: &Model) -> Result<Credentials> {
         self.credential_resolver.credentials(model).await
+    }
+
+    fn default_credentials(&self) -> Option<Credentials> {
+        Some(self.credential_resolver.defaults())
     }
 
     async fn read_volume(&self, model: &Model, volume: &VolumeSource) -> Error {

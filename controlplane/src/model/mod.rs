@@ -2,6 +2,7 @@
 //! plane computes. Both are stored, so fields may only be added.
 
 mod rollout;
+mod verdict;
 
 use std::collections::BTreeSet;
 
@@ -11,7 +12,10 @@ use modelcache_manifest::{
 };
 use serde::{Deserialize, Serialize};
 
-pub use self::rollout::{Promotion, Rollout, Run, Stage, Unreadable};
+pub use self::{
+    rollout::{Promotion, Rollout, Run, Stage, Unreadable},
+    verdict::{Finding, Verdict},
+};
 
 pub const MAX_GROUPS: usize = 64;
 /// How many replaced revisions a model remembers, apart from those that pods mount.

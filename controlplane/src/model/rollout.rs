@@ -10,7 +10,7 @@ use modelcache_manifest::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Model, Spec};
+use super::{Model, Spec, Verdict};
 
 /// The revisions of a model.
 ///
@@ -68,6 +68,9 @@ pub struct Rollout {
     /// Whether a cluster-wide model has ever had credentials. What they fetched outlasts them.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub had_credentials: bool,
+    /// What the model's policies have found in each revision.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub verdicts: BTreeMap<PinId, Verdict>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -156,6 +159,23 @@ impl Rollout {
         self.serving.iter().chain(&self.next).chain(&self.earlier)
     }
 
+    pub fn all_revisions_mut(&mut self) -> impl Iterator<Item = &mut Revision> {
+        let current = self.serving.iter_mut().chain(&mut self.next);
+        current.chain(&mut self.earlier)
+    }
+
+    /// Whether the revision serves in some group, or is to.
+    pub fn is_live(&self, pin: PinId) -> bool {
+        self.revisions().any(|revision| revision.pin == pin)
+            || self.by_group.values().any(|serving| *serving == pin)
+    }
+
+    /// Who has signed the target revision.
+    pub fn signers(&self) -> Vec<String> {
+        let verdict = self.target().and_then(|it| self.verdicts.get(&it.pin));
+        verdict.map(Verdict::signers).unwrap_or_default()
+    }
+
     pub fn revision(&self, pin: PinId) -> Option<&Revision> {
         self.all_revisions().find(|revision| revision.pin == pin)
     }
@@ -183,6 +203,15 @@ impl Rollout {
                 .find(|promotion| promotion.at <= time)?
                 .pin,
         )
+    }
+
+    /// The revisions that have served in this group from a time on, as far as the promotions show.
+    pub fn served_since(&self, group: &Name, time: u64) -> Vec<PinId> {
+        let later = self.promotions_in(group).filter(|it| it.at >= time);
+        let later = later.map(|promotion| promotion.pin);
+        later
+            .chain(self.served_at(group, time.saturating_sub(1)))
+            .collect()
     }
 
     fn promotions_in<'a>(&'a self, group: &'a Name) -> impl Iterator<Item = &'a Promotion> {

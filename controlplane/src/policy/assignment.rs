@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use modelcache_manifest::{
-    Assignment, CURRENT, Digest, Error, Name, Need, NodeName, PinId, Revision, Staging, Writing,
-    link,
+    Assignment, CURRENT, Digest, Error, Name, Need, NodeName, PinId, Policy, Revision, Staging,
+    Writing, link,
 };
 
-use super::placement::Placement;
+use super::{placement::Placement, verdicts};
 use crate::model::{Model, Rollout, Stage, Unreadable};
 
 /// The most first links of earlier models of the same name that an assignment includes. The limit
@@ -29,9 +29,11 @@ pub fn common(
         .filter(|revision| mounted.values().any(|pin| *pin == revision.pin))
         .cloned()
         .collect();
+    let is_held = |revision: &&Revision| !verdicts::is_withdrawn(revision.pin, rollout, placement);
     let history = rollout
         .earlier
         .iter()
+        .filter(is_held)
         .map(|revision| revision.pin.revision())
         .collect();
     let links = mounted
@@ -48,6 +50,7 @@ pub fn common(
         });
     let kept = rollout
         .kept(&model.spec)
+        .filter(is_held)
         .map(|revision| revision.pin.revision())
         .collect();
     let retry_hash = Digest::of_fields([
@@ -64,6 +67,8 @@ pub fn common(
         collection: model.collection().unwrap_or_default(),
         hub_name: model.spec.hub_name().unwrap_or_default(),
         is_shared: is_shared(placement, rollout),
+        needs_approval: verdicts::enforced(placement).any(Policy::concerns_files),
+        forbidden: verdicts::forbidden(rollout, placement),
         revisions: rollout.revisions().cloned().collect(),
         earlier,
         history,
@@ -242,6 +247,7 @@ impl Demand<'_> {
         for pin in self.mounted_on(node, group) {
             needs.insert(pin, Need::Awaited);
         }
+        needs.retain(|pin, _| verdicts::ban(self.rollout, *pin, self.placement).is_none());
         needs
     }
 

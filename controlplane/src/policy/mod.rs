@@ -31,10 +31,12 @@ pub mod promotion;
 mod promotion_tests;
 pub mod rollout;
 pub mod routes;
+pub mod scope;
 pub mod spread;
 pub mod status;
 #[cfg(test)]
 mod tests;
 mod tree;
 pub mod uploads;
+pub mod verdicts;
 pub mod writer;

@@ -1,8 +1,11 @@
 //! What the backend tells the policy about a model's surroundings.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
-use modelcache_manifest::{Error, Name, NodeName};
+use modelcache_manifest::{Error, Name, NodeName, Policy};
 
 use super::writer::WriterFacts;
 
@@ -31,6 +34,34 @@ pub struct Placement {
     /// Why some claim is not ready.
     pub claim_error: Option<Error>,
     pub writer: Option<WriterFacts>,
+    /// They are sorted by name.
+    pub policies: Vec<AppliedPolicy>,
+    /// It is filled only if there are policies.
+    pub pod_mounts: BTreeSet<PodMount>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AppliedPolicy {
+    pub policy: Arc<Policy>,
+    /// Those of a cluster-wide model's namespaces that the policy selects. It is empty for all.
+    pub namespaces: BTreeSet<Name>,
+}
+
+impl AppliedPolicy {
+    pub fn applies_in(&self, namespace: &Name) -> bool {
+        self.namespaces.is_empty() || self.namespaces.contains(namespace)
+    }
+}
+
+/// One of the names by which a pod mounts a model.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PodMount {
+    pub namespace: Name,
+    pub pod: String,
+    pub group: Name,
+    pub name: String,
+    /// In seconds since 1970.
+    pub created_at: u64,
 }
 
 /// The names of the revisions and links by which pods mount a model.

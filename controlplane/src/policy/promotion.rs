@@ -5,9 +5,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use modelcache_manifest::{Name, PinId};
+use modelcache_manifest::{Name, PinId, Revision};
 
-use super::{member::Member, placement::Placement, rollout::was_ever_complete};
+use super::{member::Member, placement::Placement, rollout::was_ever_complete, verdicts};
 use crate::model::{Promotion, Rollout};
 
 const MAX_PROMOTIONS: usize = 64;
@@ -26,7 +26,9 @@ impl Promoter<'_> {
         if rollout.next.is_none() && rollout.by_group.is_empty() {
             return;
         }
-        let Some(target) = rollout.target().map(|target| target.pin) else {
+        let is_allowed =
+            |target: &&Revision| verdicts::may_promote(rollout, target, self.placement);
+        let Some(target) = rollout.target().filter(is_allowed).map(|target| target.pin) else {
             return;
         };
         // A revision that no node ever completed has no readers to protect.

@@ -106,6 +106,7 @@ pub fn apply_resolution(rollout: &Rollout, resolution: Resolution) -> Rollout {
         last_upload,
         keeping_groups: rollout.keeping_groups.clone(),
         had_credentials: rollout.had_credentials,
+        verdicts: rollout.verdicts.clone(),
         warnings: advice,
         listing_warnings,
         file_warnings,
@@ -183,12 +184,7 @@ pub fn record_groups(rollout: &mut Rollout, spec: &Spec) {
 }
 
 fn record_seals(rollout: &mut Rollout, seals: &HashMap<PinId, Sealed>) {
-    let revisions = rollout
-        .serving
-        .iter_mut()
-        .chain(&mut rollout.next)
-        .chain(&mut rollout.earlier);
-    for revision in revisions {
+    for revision in rollout.all_revisions_mut() {
         if revision.seal.is_none()
             && let Some(sealed) = seals.get(&revision.pin)
         {
@@ -258,7 +254,8 @@ fn forget_old_revisions(rollout: &mut Rollout, placement: &Placement) {
 }
 
 /// Whether the source must be resolved again, because it changed before any node had downloaded it
-/// completely. Once the revision is sealed, only a refresh resolves the source again.
+/// completely, or may have been signed anew. Once the revision is sealed, only a refresh resolves
+/// the source again.
 pub fn is_outdated(rollout: &Rollout, members: &[Member]) -> bool {
     let Some(target) = rollout.target() else {
         return false;
@@ -269,5 +266,10 @@ pub fn is_outdated(rollout: &Rollout, members: &[Member]) -> bool {
     members
         .iter()
         .filter_map(|member| member.failure(target.pin))
-        .any(|error| error.reason == Reason::SourceChanged)
+        .any(|error| {
+            matches!(
+                error.reason,
+                Reason::SourceChanged | Reason::SignedFileChanged
+            )
+        })
 }

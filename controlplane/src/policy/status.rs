@@ -15,7 +15,7 @@ use super::{
     member::Member,
     placement::Placement,
     progress::{self, Rates},
-    uploads,
+    uploads, verdicts,
     writer::{WriterError, WriterRound},
 };
 use crate::model::{Model, Rollout, Slowest, Status};
@@ -50,7 +50,7 @@ pub fn decide(facts: Facts) -> Status {
     } else {
         assessment.with_serving_revisions(assessment.why_not_ready())
     };
-    let conditions = Conditions::new(&facts.previous.conditions, facts.now)
+    let mut conditions = Conditions::new(&facts.previous.conditions, facts.now)
         .add("Ready", is_ready, summary.clone())
         .add(
             "Resolved",
@@ -66,8 +66,10 @@ pub fn decide(facts: Facts) -> Status {
         .add_abnormal("ClaimFailed", claim_failure(facts.placement))
         .add_abnormal("OriginFallback", assessment.fallback())
         .add_abnormal("SlowNode", slow_nodes(&facts.faults))
-        .add_abnormal("Warning", assessment.warning())
-        .finish();
+        .add_abnormal("Warning", assessment.warning());
+    if let Some((is_violated, cause)) = verdicts::condition(&facts.rollout, facts.placement) {
+        conditions = conditions.add(verdicts::CONDITION, is_violated, cause);
+    }
 
     Status {
         observed_generation: facts.model.generation,
@@ -77,7 +79,7 @@ pub fn decide(facts: Facts) -> Status {
         traffic: assessment.traffic(),
         slowest: assessment.slowest(),
         groups: progress::of_groups(&facts.rollout, assessment.target, &assessment.wanted),
-        conditions,
+        conditions: conditions.finish(),
         claims: facts.placement.claims.clone(),
         rollout: facts.rollout,
         holders: facts.holders,
@@ -176,7 +178,13 @@ impl<'a> Assessment<'a> {
 
     /// An error that keeps the model from being ready, whatever its nodes have.
     fn blocker(&self) -> Option<&Error> {
-        let obstacle = self.facts.placement.obstacle.as_ref();
+        let Facts {
+            placement, rollout, ..
+        } = self.facts;
+        let ban = self
+            .target
+            .and_then(|it| verdicts::ban(rollout, it.pin, placement));
+        let obstacle = placement.obstacle.as_ref().or(ban);
         match self.target {
             None => self.resolve_error.as_ref().or(obstacle),
             Some(target) if target.seal.is_none() => {
@@ -297,7 +305,9 @@ impl<'a> Assessment<'a> {
             return cause;
         };
         let revision = serving.pin.revision();
-        if !rollout.by_group.is_empty() {
+        if verdicts::ban(rollout, serving.pin, self.facts.placement).is_some() {
+            cause.message += &format!("; new pods do not get {revision}");
+        } else if !rollout.by_group.is_empty() {
             let own = rollout
                 .by_group
                 .iter()

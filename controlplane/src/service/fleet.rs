@@ -278,6 +278,26 @@ impl Fleet for Service {
         }))
     }
 
+    async fn approve_contents(
+        &self,
+        request: Request<Streaming<fleet::ApproveContentsRequest>>,
+    ) -> RpcResult<fleet::ApproveContentsResponse> {
+        let (caller, _, mut messages) = request.into_parts();
+        let mut message = messages.message().await?;
+        let revision = message.as_ref().and_then(|first| first.revision.clone());
+        let (entry, pin) = self.assigned_revision(&caller, revision).await?;
+
+        let mut joiner = Joiner::default();
+        while let Some(fleet::ApproveContentsRequest { chunk, .. }) = message {
+            joiner.push(&chunk).map_err(from_error)?;
+            message = messages.message().await?;
+        }
+        let contents = joiner.finish().map_err(from_error)?;
+        let approving = self.engine.approve_contents(&entry, pin, contents);
+        approving.await.map_err(from_error)?;
+        Ok(Response::new(fleet::ApproveContentsResponse {}))
+    }
+
     async fn get_access(
         &self,
         request: Request<fleet::GetAccessRequest>,
@@ -420,6 +440,13 @@ impl Fleet for Service {
         request: Request<fleet::CheckHubGrantRequest>,
     ) -> RpcResult<fleet::CheckHubGrantResponse> {
         self.check_grant_for_hub(request).await
+    }
+
+    async fn get_hub_policies(
+        &self,
+        request: Request<fleet::GetHubPoliciesRequest>,
+    ) -> RpcResult<fleet::GetHubPoliciesResponse> {
+        self.policies_for_hub(request).await
     }
 
     async fn retry_model(

@@ -58,6 +58,34 @@ impl Service {
         Ok(Response::new(messages))
     }
 
+    pub(super) async fn policies_for_hub(
+        &self,
+        request: Request<fleet::GetHubPoliciesRequest>,
+    ) -> RpcResult<fleet::GetHubPoliciesResponse> {
+        let (caller, _, request) = request.into_parts();
+        let all = self.engine.policies.lock().unwrap().clone();
+        let mut enforced =
+            all.ok_or_else(|| Status::unavailable("the policies are not read yet"))?;
+        enforced.retain(|scoped| !scoped.policy.only_warns);
+
+        let mut labels = None;
+        if let Ok(client) = request.client.parse()
+            && enforced
+                .iter()
+                .any(|scoped| !scoped.namespaces.selects_all())
+        {
+            let node = self.authority.identify(&caller).await?;
+            let finding = self.authority.labels_of_hub_client(node, client);
+            labels = finding.await.map_err(from_error)?;
+        }
+        let exempt = enforced.iter().filter(|it| !it.selects(labels.as_ref()));
+        let policies = Vec::from_iter(enforced.iter().map(|scoped| &scoped.policy));
+        Ok(Response::new(fleet::GetHubPoliciesResponse {
+            policies: serde_json::to_string(&policies).expect("policies are plain data"),
+            exemptions: exempt.map(|scoped| scoped.policy.name.clone()).collect(),
+        }))
+    }
+
     pub(super) async fn locate_for_hub(
         &self,
         request: Request<fleet::LocateHubFileRequest>,

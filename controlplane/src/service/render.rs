@@ -144,6 +144,7 @@ fn status(status: &Status, spec: &Spec) -> v1::ModelStatus {
             .into_iter()
             .map(|warning| warning.message)
             .collect(),
+        signers: status.rollout.signers(),
         checksums: target
             .into_iter()
             .flat_map(|target| target.checksums.clone())

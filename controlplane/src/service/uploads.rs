@@ -131,7 +131,7 @@ impl Service {
         let offer: Offer = joiner.finish().map_err(from_error)?;
 
         let outcome = if first.is_dry_run {
-            entry.check_offer(&offer)
+            self.engine.check_offer(&entry, &offer).await
         } else {
             self.engine.commit_upload(&entry, &bearer, &offer).await
         };

@@ -12,6 +12,7 @@ mod retired;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
+    net::IpAddr,
     path::PathBuf,
     sync::Arc,
     time::Duration,
@@ -43,7 +44,10 @@ use crate::{
     },
     metrics::Metrics,
     model::{Model, Spec, Status},
-    policy::placement::Placement,
+    policy::{
+        placement::Placement,
+        scope::{self, Labels, ScopedPolicy},
+    },
     service,
     storage::{Manifest, Storage},
 };
@@ -51,6 +55,7 @@ use crate::{
 /// How long a daemon's request waits for its source to be resolved. It is shorter than the daemon's
 /// own timeout for the call.
 const REQUEST_WAIT: Duration = Duration::from_secs(100);
+const DEFAULT_NAMESPACE: &str = "default";
 const MIN_NODE_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct Settings {
@@ -65,6 +70,8 @@ pub struct Settings {
     pub serves_metrics: bool,
     /// The value of `HF_ENDPOINT`.
     pub hub_endpoint: Option<String>,
+    /// They are sorted by name.
+    pub policies: Vec<ScopedPolicy>,
 }
 
 /// Identifies what a daemon has requested. Requests with the same key share one attempt.
@@ -124,11 +131,12 @@ pub fn start(
     });
 
     let engine = Engine::new(folder.epoch, backend.clone(), origins, shutdown.clone());
+    *engine.policies.lock().unwrap() = Some(backend.settings.policies.clone());
     for (node, group) in nodes {
         put_node(&engine, node, group);
     }
     for StoredModel { model, status } in stored_models {
-        let placement = placement(&model);
+        let placement = placement(&model, &backend.settings.policies);
         match status {
             Ok(status) => engine.put_model(model, placement, || status),
             Err(unreadable) => engine.freeze_model(model, placement, &unreadable),
@@ -173,21 +181,25 @@ fn put_node(engine: &Engine, node: NodeName, group: Name) {
 }
 
 /// Without Kubernetes, every group that the spec names is usable.
-fn placement(model: &Model) -> Placement {
+fn placement(model: &Model, policies: &[ScopedPolicy]) -> Placement {
+    let labels = scope::labels_by_name(model.key.namespace.as_str());
+    let policies = scope::applied_in(policies, Some(&labels));
     match model.spec.groups() {
         Ok(groups) => Placement {
             groups: groups
                 .into_iter()
                 .map(|group| (group, BTreeSet::new()))
                 .collect(),
-            is_for_everyone: model.key.namespace.as_str() == "default"
+            is_for_everyone: model.key.namespace.as_str() == DEFAULT_NAMESPACE
                 || model.key.is_cluster_wide(),
             // The control plane and each daemon may have a token in their environment.
             has_credentials: true,
+            policies,
             ..Placement::default()
         },
         Err(error) => Placement {
             obstacle: Some(error),
+            policies,
             ..Placement::default()
         },
     }
@@ -359,7 +371,11 @@ impl Standalone {
             .with_folder(move |folder| folder.save_model(&model).map(|()| model))
             .await?;
         let is_new = models.insert(key.clone(), model.clone()).is_none();
-        engine.put_model(model.clone(), placement(&model), Status::default);
+        engine.put_model(
+            model.clone(),
+            placement(&model, &self.settings.policies),
+            Status::default,
+        );
         Ok(SavedModel { model, is_new })
     }
 
@@ -531,6 +547,11 @@ impl Authority for Standalone {
 
     fn note_first_report(&self, engine: &Engine, node: &NodeName) {
         self.keep_unknown_copies(engine, node);
+    }
+
+    /// The Hub endpoint serves the default namespace's models, and so has its policies.
+    async fn labels_of_hub_client(&self, _: Option<NodeName>, _: IpAddr) -> Result<Option<Labels>> {
+        Ok(Some(scope::labels_by_name(DEFAULT_NAMESPACE)))
     }
 
     fn shares_credentials(&self) -> bool {

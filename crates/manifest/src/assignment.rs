@@ -7,7 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Collection, Error, HubName, Identity, ModelKey, Name, Pin, PinId, Request, SealId, Verification,
+    Approval, Collection, Error, HubName, Identity, ModelKey, Name, Pin, PinId, Request, SealId,
+    Verification,
 };
 
 /// The name of the link, in a model's folder, to the revision that new pods get.
@@ -48,6 +49,13 @@ pub struct Assignment {
     /// Whether the Hub endpoint may give the model to any caller.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_shared: bool,
+    /// Whether the control plane must approve what archives or a writer give, before that is
+    /// published.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub needs_approval: bool,
+    /// The revisions that a policy keeps from new readers.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub forbidden: Vec<Forbidden>,
     /// Whether a pod on the node mounts `current`. That link then stays on a replaced revision
     /// until the node has the new one, so that the pod's containers can restart.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -77,6 +85,21 @@ pub struct Assignment {
     /// of their names that are known.
     #[serde(skip)]
     pub is_frozen: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Forbidden {
+    pub pin: PinId,
+    pub policy: String,
+    /// Those of a cluster-wide model's namespaces that the policy selects. It is empty for all.
+    pub namespaces: BTreeSet<Name>,
+    pub error: Error,
+}
+
+impl Forbidden {
+    pub fn applies_in(&self, namespace: &Name) -> bool {
+        self.namespaces.is_empty() || self.namespaces.contains(namespace)
+    }
 }
 
 /// A revision that no node has yet, and that a writer is to produce. Nodes wait for it.
@@ -172,6 +195,8 @@ impl Assignment {
             collection: None,
             hub_name: None,
             is_shared: false,
+            needs_approval: false,
+            forbidden: Vec::new(),
             writing: None,
             priority: 0,
             is_frozen: false,
@@ -209,6 +234,7 @@ impl Assignment {
             collection: previous.collection.clone(),
             hub_name: previous.hub_name.clone(),
             is_shared: self.is_shared && previous.is_shared,
+            forbidden: previous.forbidden.clone(),
             writing: previous.writing.clone(),
             history: history.into_iter().collect(),
             ..self
@@ -228,6 +254,13 @@ impl Assignment {
 
     pub fn all_revisions(&self) -> impl Iterator<Item = &Revision> {
         self.revisions.iter().chain(&self.earlier)
+    }
+
+    /// Why new readers in the namespace may not have the revision.
+    pub fn prohibition(&self, pin: PinId, namespace: &Name) -> Option<&Error> {
+        let mut forbidden = self.forbidden.iter();
+        let found = forbidden.find(|it| it.pin == pin && it.applies_in(namespace));
+        found.map(|forbidden| &forbidden.error)
     }
 
     pub fn is_open_to(&self, namespace: &Name) -> bool {
@@ -295,6 +328,14 @@ impl Revision {
             Some(commit) if self.identity.source.starts_with("hf://") => commit.clone(),
             _ => self.pin.0.prefix(40),
         }
+    }
+
+    /// A signature verifies every file that its signer has not chosen to ignore.
+    pub fn approved(mut self, approval: &Approval) -> Self {
+        if !approval.signers.is_empty() {
+            self.verification = Verification::Verified;
+        }
+        self
     }
 
     pub fn new(request: &Request, pin: &Pin) -> Self {

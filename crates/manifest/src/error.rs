@@ -156,6 +156,19 @@ reasons![
     SourceUnreadable,
     SingleCopy,
     UploadLost,
+    SourceNotAllowed,
+    FileDenied,
+    SignatureMissing,
+    SignatureMalformed,
+    SignatureUnsupported,
+    UnknownSigner,
+    UnknownIdentity,
+    ForeignCertificate,
+    CertificateExpired,
+    UnsignedFile,
+    SignedFileChanged,
+    SignedFileRenamed,
+    PolicyUnchecked,
 ];
 
 impl Reason {

@@ -18,6 +18,7 @@
 //! - Requests: `request` and `selection`, which `filter` and `wildcard` apply.
 //! - Revisions: `pin`, `seal`, `upload`, `archives`, `checksum` and `digest`.
 //! - Checks of a model's files: [`weights`], [`loading`] and `warning`.
+//! - Which revisions may be published: `policy` and [`signature`].
 //! - Messages between the control plane and daemons: `assignment`, `report` and `route`.
 //! - What pods see in a model's folder: [`link`], [`notice`] and `collection`.
 //! - A pod's folder of compiled kernels: [`compile_cache`].
@@ -43,12 +44,14 @@ mod name;
 pub mod notice;
 mod path;
 mod pin;
+mod policy;
 mod report;
 mod request;
 mod route;
 mod seal;
 mod selection;
 pub mod setting;
+pub mod signature;
 mod signed_url;
 mod size;
 mod source;
@@ -62,7 +65,8 @@ mod wildcard;
 
 pub use archives::{Archive, Archives, is_archive_name};
 pub use assignment::{
-    Assignment, CURRENT, Desired, InUse, Mounts, Need, Revision, Staging, WRITER_FOLDER, Writing,
+    Assignment, CURRENT, Desired, Forbidden, InUse, Mounts, Need, Revision, Staging, WRITER_FOLDER,
+    Writing,
 };
 pub use bucket::{Bucket, BucketSource, Cloud};
 pub use checksum::{Algorithm, Checksum};
@@ -76,11 +80,13 @@ pub use image::{ImageSource, Reference};
 pub use name::{ModelKey, Name, NodeName};
 pub use path::RelPath;
 pub use pin::{Check, MAX_FILES, Origin, Pin, PinnedFile, Verification};
+pub use policy::{Approval, Candidate, Policy};
 pub use report::{Capacity, Damage, FetchReport, NodeReport, ReplicaReport, ReplicaState, Traffic};
 pub use request::{Identity, Match, Request};
 pub use route::{Loan, MAX_SHARES, Peer, PeerSet, Route, Supply, peer_path};
 pub use seal::{Seal, SealedFile};
 pub use selection::Selection;
+pub use signature::{Contents, Evidence, Signer};
 pub use size::{Amount, Rate, human};
 pub use source::Source;
 pub use text::{decoded_text, pem_text, plain_text};

@@ -56,7 +56,7 @@ impl Seal {
                 )
             })
             .collect();
-        Pin::new(pin.origin().clone(), files)
+        Ok(Pin::new(pin.origin().clone(), files)?.with_evidence(pin.evidence().clone()))
     }
 
     /// Refuses a seal that contradicts the origin's listing in `pin`.

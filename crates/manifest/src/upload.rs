@@ -6,8 +6,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Archives, Check, Digest, Error, Identity, Match, Origin, Pin, PinnedFile, Reason, Request,
-    Result, Revision, Seal, Source, quoted,
+    Archives, Check, Digest, Error, Evidence, Identity, Match, Origin, Pin, PinnedFile, Reason,
+    Request, Result, Revision, Seal, Source, quoted,
 };
 
 /// The namespace that an upload belongs to. It is part of each file's fetch key.
@@ -28,6 +28,9 @@ pub struct Offer {
     pub seal: Seal,
     /// It is `None` for the files of a folder.
     pub original: Option<Original>,
+    /// The signatures, which the seal need not have among its files.
+    #[serde(default, skip_serializing_if = "Evidence::is_empty")]
+    pub evidence: Evidence,
 }
 
 /// What an imported revision was where it was exported.
@@ -138,7 +141,7 @@ impl Offer {
                 Check::Sha256(file.sha256),
             )
         });
-        let pin = Pin::new(origin, files.collect())?;
+        let pin = Pin::new(origin, files.collect())?.with_evidence(self.evidence.untrusted());
         pin.check_limits()?;
         self.seal.check_against(&pin)?;
 
@@ -179,6 +182,7 @@ mod tests {
                 files: paths.iter().map(file).collect(),
             },
             original: None,
+            evidence: Evidence::default(),
         }
     }
 

@@ -17,6 +17,7 @@
 //! | Files on this machine: a folder to push, an export, an earlier cache | [`local`] |
 //! | Asking the Hub for the callers of the Hub endpoint | [`mirror`] |
 //! | Resolving | `listing`, `memory`, `preview`, `resolved` |
+//! | Judging a source by a policy | `approval`, `signatures` |
 //! | Reading a file | `file_source`, `file`, `download_link`, `body`, `stall` |
 //! | Sending a request | `http`, `network`, `egress`, `host_limiter`, `retry`, `roots`, `failure` |
 //! | Authentication | `credentials`, `signer` |
@@ -40,7 +41,8 @@
 //!   commit, if it has one.
 //! - This crate: a module that resolves the source and opens its files; `Origins::list` and
 //!   `Origins::files` in this file; `credentials/mod.rs`, for `Service`; `credentials/names.rs`,
-//!   for its variables; and `credentials/local.rs`, for its login files.
+//!   for its variables; `credentials/local.rs`, for its login files; `signatures.rs`; and
+//!   `chosen_endpoint` in `approval.rs`, if credentials can choose its endpoint.
 //! - `cli/src/commands/convert/uri.rs`, which matches on every `Source`.
 //! - `controlplane/src/kubernetes/credentials/identity.rs`, if it supports a workload identity.
 //! - The texts that list the schemes: `cli/src/args/mod.rs`, `proto/modelcache/v1/model.proto`, and
@@ -60,6 +62,7 @@
 //!   - `pin_with_secret` and the match on `Source::Http` in `controlplane/src/engine/manifests.rs`;
 //!   - `daemon/src/replicas/origin_access.rs`.
 
+mod approval;
 mod body;
 mod bucket;
 mod checksums;
@@ -85,6 +88,7 @@ mod preview;
 mod resolved;
 mod retry;
 mod roots;
+mod signatures;
 mod signer;
 mod stall;
 mod web;
@@ -96,6 +100,7 @@ use modelcache_manifest::{
     Error, Origin, Pin, Reason, Request, Result, Selection, Source, Warning, loading, weights,
 };
 
+pub use approval::{Review, chosen_endpoint};
 pub use body::Body;
 pub use credentials::{Credentials, Service, names};
 pub use egress::{EgressPolicy, HostPattern};

@@ -1,18 +1,22 @@
 //! Checks a model before it is fetched, by reading only its small files from the origin.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     io::{self, Cursor},
 };
 
-use futures::{StreamExt, stream};
-use modelcache_manifest::{Pin, PinnedFile, Result, Warning, WarningReason, loading};
+use futures::{StreamExt, TryStreamExt, stream};
+use modelcache_manifest::{
+    Digest, Pin, PinnedFile, RelPath, Result, Warning, WarningReason, loading,
+};
 
 use crate::{Files, RetryPolicy, retry::RETRY_RESOLVE_FOR};
 
 const MAX_FILES: usize = 64;
 /// The limit on all the files that are read.
 const MAX_BYTES: u64 = 128 << 20;
+/// The limit on one file that is read for its digest.
+const MAX_HASHED_BYTES: u64 = MAX_BYTES / MAX_FILES as u64;
 const FILES_AT_ONCE: usize = 8;
 
 /// The size of each pinned file. An unknown size is given as `u64::MAX`.
@@ -47,6 +51,21 @@ pub async fn check(pin: &Pin, files: &Files) -> Vec<Warning> {
         Ok(content) => Some(Ok(Cursor::new(content))),
         Err(error) => Some(Err(io::Error::other(error.clone()))),
     })
+}
+
+/// Reads the smallest of the files that have no SHA-256, and returns their digests.
+pub async fn hash_small_files(pin: &Pin, files: &Files) -> Result<BTreeMap<RelPath, Digest>> {
+    let is_small = |file: &&PinnedFile| file.size.is_some_and(|size| size <= MAX_HASHED_BYTES);
+    let mut small = Vec::from_iter(pin.files().iter().filter(is_small));
+    small.retain(|file| file.sha256().is_none());
+    small.sort_by_key(|file| file.size);
+    small.truncate(MAX_FILES);
+    let hash = |file: PinnedFile| async move {
+        let content = read(files, &file).await?;
+        Ok((file.path, Digest::of(content)))
+    };
+    let reads = stream::iter(Vec::from_iter(small.into_iter().cloned())).map(hash);
+    reads.buffer_unordered(FILES_AT_ONCE).try_collect().await
 }
 
 /// Reads a file into memory. It needs no limit, since a body never exceeds the pinned size.

@@ -58,6 +58,9 @@ pub fn judge(
         return Verdict::ReadAgain(cause);
     }
 
+    if let Some(error) = signature_mismatch(file, got).filter(|_| wrong_checksum.is_none()) {
+        return Verdict::Refuse(error);
+    }
     let mut message = format!(
         "wrong after {MAX_READINGS} tries: {cause}; nothing was published; check the file at the \
          origin, and any proxy or mirror between"
@@ -79,6 +82,16 @@ fn digest_mismatch(file: &PinnedFile, sealed: Option<Digest>, got: &Hashed) -> O
     let mut expected = [file.sha256(), sealed].into_iter().flatten();
     let other = expected.find(|expected| *expected != got.sha256)?;
     Some(format!("expected SHA-256 {other}, got {}", got.sha256))
+}
+
+/// It is `None` unless the bytes are those that the origin has listed, as far as that can be told.
+fn signature_mismatch(file: &PinnedFile, got: &Hashed) -> Option<Error> {
+    let is_as_listed = match (&file.check, &got.git_blob) {
+        (Check::GitBlob(expected), Some(computed)) => computed == expected,
+        _ => true,
+    };
+    let signed = file.signed.filter(|signed| *signed != got.sha256)?;
+    is_as_listed.then(|| Error::changed_since_signing(signed, got.sha256))
 }
 
 fn checksum_mismatch(file: &PinnedFile, got: &Hashed) -> Option<String> {

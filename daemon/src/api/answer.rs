@@ -1,6 +1,6 @@
 //! Builds the answers to lookups.
 
-use modelcache_manifest::Assignment;
+use modelcache_manifest::{Assignment, Error};
 use modelcache_proto::v1::LookupResponse;
 use modelcache_store::{ModelId, Store, model::Record};
 
@@ -30,13 +30,20 @@ pub fn miss(reason: &str, message: impl Into<String>) -> LookupResponse {
 
 /// The answer for a model whose spec has no revision yet.
 pub fn unresolved(model: &Assignment) -> LookupResponse {
-    let answer = match &model.error {
-        Some(error) => miss(error.reason.as_str(), &error.message),
-        None => miss(
-            "Resolving",
-            format!("{} is being resolved; wait for it", model.identity),
-        ),
-    };
+    match &model.error {
+        Some(error) => failed(model, error),
+        None => {
+            let message = format!("{} is being resolved; wait for it", model.identity);
+            about(model, miss("Resolving", message))
+        }
+    }
+}
+
+pub fn failed(model: &Assignment, error: &Error) -> LookupResponse {
+    about(model, miss(error.reason.as_str(), &error.message))
+}
+
+fn about(model: &Assignment, answer: LookupResponse) -> LookupResponse {
     LookupResponse {
         namespace: model.key.namespace.to_string(),
         name: model.key.name.to_string(),

@@ -41,7 +41,7 @@ pub struct Found {
 
 pub enum Target {
     NotAssigned,
-    /// The model has no revision yet. The error says why, if resolving has failed.
+    /// The model has no revision that the caller may have. The error says why, if that is known.
     Unresolved(Option<Error>),
     Replica(Arc<Replica>),
 }
@@ -96,15 +96,21 @@ impl Lookups {
         let view = self.replicas.view();
         let mut best_miss = None;
         for Candidate { model, revision } in query.candidates(&view.desired) {
-            let found = match revision {
-                Some(revision) => {
+            let prohibition =
+                revision.and_then(|revision| model.prohibition(revision.pin, &query.namespace));
+            let found = match (revision, prohibition) {
+                (_, Some(error)) => Found {
+                    answer: answer::failed(model, error),
+                    target: Target::Unresolved(Some(error.clone())),
+                },
+                (Some(revision), None) => {
                     let replica = view.replica(model, revision);
                     Found {
                         answer: self.answer_for(replica, revision).await,
                         target: Target::Replica(replica.clone()),
                     }
                 }
-                None => Found {
+                (None, None) => Found {
                     answer: answer::unresolved(model),
                     target: Target::Unresolved(model.error.clone()),
                 },

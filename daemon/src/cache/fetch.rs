@@ -333,7 +333,8 @@ fn distinct_files(pin: &Pin, seal: Option<&Seal>) -> Vec<DistinctFile> {
         let key = pin.fetch_key(pinned);
         let sealed = seal
             .and_then(|seal| seal.files.get(index))
-            .map(|file| file.sha256);
+            .map(|file| file.sha256)
+            .or(pinned.signed);
         let first = DistinctFile {
             key,
             index,

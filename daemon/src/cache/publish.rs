@@ -11,7 +11,7 @@ use super::fetch::{Fetched, RevisionFetch};
 
 /// A revision that has all its blobs, and is not visible yet.
 pub struct Assembled {
-    record: Record,
+    pub record: Record,
     /// The entries of its archives.
     pub entries: Vec<Reservation>,
     activity: Activity,

@@ -13,6 +13,7 @@ use serde::Serialize;
 use super::{client::ControlClient, diagnose::Doctor};
 use crate::{
     api::list::Lister,
+    approval,
     cache::Cache,
     gc::run::Evictor,
     replicas::{id::ReplicaId, set::Replicas},
@@ -65,6 +66,11 @@ impl AdminOps {
                 let (model, record) = self.find_ready(revision)?;
                 let read = move |store: &Store| store.revision(&model, &record).pin();
                 as_manifest(&self.cache.with_store(read).await?.ok_or_else(not_here)?)
+            }
+            Task::SendContents(revision) => {
+                let (_, record) = self.find_ready(revision)?;
+                let read = move |store: &Store| approval::contents(store, record.files());
+                as_manifest(&self.cache.with_store(read).await?)
             }
             Task::TakeUp(task) => as_manifest(&self.receiver.take_up(task).await?),
             Task::SendSeal(revision) => as_manifest(&self.find_ready(revision)?.1.seal),

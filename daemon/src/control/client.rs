@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use modelcache_manifest::{
-    Error, Identity, InUse, Name, NodeName, Offer, Pin, Reason, Request, Result, Scope, Seal,
-    SealId,
+    Contents, Error, Identity, InUse, Name, NodeName, Offer, Pin, Reason, Request, Result, Scope,
+    Seal, SealId,
 };
 use modelcache_origin::Credentials;
 use modelcache_proto::{
@@ -113,6 +113,20 @@ impl ControlClient {
             .call(self.grpc().commit_seal(tokio_stream::iter(parts)))
             .await?;
         response.into_inner().seal.parse()
+    }
+
+    /// Fails if a policy forbids these files.
+    pub async fn approve_contents(&self, replica: &ReplicaId, contents: &Contents) -> Result<()> {
+        let content = serde_json::to_vec(contents).expect("a list of files is plain data");
+        let mut revision = reference(replica);
+        let parts = chunks::split(content.into()).map(move |chunk| fleet::ApproveContentsRequest {
+            revision: revision.take(),
+            chunk,
+        });
+        let mut grpc = self.grpc();
+        self.call(grpc.approve_contents(tokio_stream::iter(parts)))
+            .await?;
+        Ok(())
     }
 
     /// The control plane grants access only while this node is routed to the origin.

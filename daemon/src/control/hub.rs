@@ -1,8 +1,12 @@
 //! The calls to the control plane with which Hub endpoints share their work.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    net::IpAddr,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
-use modelcache_manifest::{Digest, Error, FetchKey, NodeName, Reason, Result, Supply};
+use modelcache_manifest::{Digest, Error, FetchKey, NodeName, Policy, Reason, Result, Supply};
 use modelcache_origin::mirror::{Dated, Query};
 use modelcache_proto::{chunks::Joiner, fleet};
 use url::Url;
@@ -11,6 +15,9 @@ use super::client::ControlClient;
 
 /// A client waits during these calls, and the Hub can be read without them.
 const PEER_CALL_TIMEOUT: Duration = Duration::from_secs(8);
+/// These two together stay below the 10 seconds after which a client gives up.
+const POLICIES_TIMEOUT: Duration = Duration::from_secs(2);
+const EXEMPTIONS_TIMEOUT: Duration = Duration::from_secs(6);
 
 /// What the control plane has from the Hub.
 pub enum Relayed {
@@ -23,6 +30,29 @@ pub enum Relayed {
 }
 
 impl ControlClient {
+    /// Every enforced policy. A control plane that does not know the call has none.
+    pub async fn hub_policies(&self) -> Result<Vec<Arc<Policy>>> {
+        let asking = async {
+            let request = fleet::GetHubPoliciesRequest::default();
+            match self.grpc().get_hub_policies(request).await {
+                Err(status) if status.code() == tonic::Code::Unimplemented => Ok("[]".into()),
+                outcome => outcome.map(|response| response.into_inner().policies),
+            }
+        };
+        let json = self.call_within(POLICIES_TIMEOUT, asking).await?;
+        serde_json::from_str(&json).map_err(|error| Error::new(Reason::Internal, error.to_string()))
+    }
+
+    /// The names of the policies that do not apply to the pod that has this address.
+    pub async fn hub_exemptions(&self, client: IpAddr) -> Result<Vec<String>> {
+        let request = fleet::GetHubPoliciesRequest {
+            client: client.to_canonical().to_string(),
+        };
+        let mut grpc = self.grpc();
+        let response = self.call_within(EXEMPTIONS_TIMEOUT, grpc.get_hub_policies(request));
+        Ok(response.await?.into_inner().exemptions)
+    }
+
     pub async fn ask_hub(
         &self,
         endpoint: &Url,

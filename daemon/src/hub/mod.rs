@@ -6,6 +6,7 @@
 //! | `metadata` | Asks the Hub, or the control plane, and decides what a caller may read |
 //! | `shared` | Finds the models that an admin has shared, which need no Hub |
 //! | `files` | Gets a file's bytes to a caller, from the disk, a download or a remote copy |
+//! | `policies` | Knows which policies bind a caller |
 //! | `rates` | Limits each caller's requests |
 //!
 //! A caller is known only by its address and its Hub token. The token stays in this process's
@@ -18,12 +19,13 @@ mod api;
 mod files;
 mod metadata;
 pub mod metrics;
+mod policies;
 mod rates;
 mod shared;
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
-use modelcache_manifest::Amount;
+use modelcache_manifest::{Amount, Policy};
 use modelcache_origin::mirror::{HubToken, Upstream};
 use modelcache_transport::file_server::Handler;
 
@@ -32,6 +34,7 @@ use self::{
     api::Api,
     files::{Downloads, Files, Peers, Unverified, Upkeep},
     metadata::Metadata,
+    policies::Policies,
     shared::SharedModels,
 };
 use crate::{
@@ -57,6 +60,8 @@ pub struct HubSettings {
 struct Caller {
     address: IpAddr,
     token: Option<HubToken>,
+    /// The enforced policies that apply to it.
+    policies: Vec<Arc<Policy>>,
 }
 
 /// The daemon's other parts that the endpoint calls.
@@ -102,8 +107,13 @@ pub async fn start(
     tasks.spawn_until_shutdown(upkeep.clone().report_at_each_connection());
     tasks.spawn_until_shutdown(upkeep.clone().trim_periodically());
     tasks.spawn_until_shutdown(upkeep.scrub_periodically(scrub));
+    let policies = Policies::load(cache.clone(), node.control.clone(), node.status.clone());
+    let policies = Arc::new(policies.await);
+    tasks.spawn_until_shutdown(policies.clone().refresh_periodically());
 
     Arc::new(Api {
+        policies,
+        approvals: Default::default(),
         files: Arc::new(Files {
             cache: cache.clone(),
             upstream: settings.upstream.clone(),

@@ -17,7 +17,10 @@ use modelcache_origin::mirror::{Entry, Repo, RepoKind, Tree};
 use modelcache_store::{Store, model::Record};
 use serde_json::json;
 
-use super::api::{Failure, MAIN, REVISION_NOT_FOUND};
+use super::{
+    Caller,
+    api::{Failure, MAIN, REVISION_NOT_FOUND},
+};
 use crate::{
     api::{
         ensure::Ensurer,
@@ -59,7 +62,12 @@ impl SharedModels {
     }
 
     /// Waits for a revision that this node is still downloading, or is on standby for.
-    pub async fn open(&self, found: Found) -> Result<SharedRevision, Failure> {
+    pub(super) async fn open(
+        &self,
+        caller: &Caller,
+        found: Found,
+    ) -> Result<SharedRevision, Failure> {
+        self.check_is_allowed(caller, &found.replica)?;
         let ready = || {
             let replica = self.ensurer.replicas.view().find(&found.replica)?.clone();
             Some((replica.record()?, replica))
@@ -80,6 +88,28 @@ impl SharedModels {
             replica,
             record,
         })
+    }
+
+    /// The message is left out, since it may name the model's source.
+    fn check_is_allowed(&self, caller: &Caller, replica: &ReplicaId) -> Result<(), Failure> {
+        let view = self.ensurer.replicas.view();
+        let binds_caller = |name: &String| caller.policies.iter().any(|it| it.name == *name);
+        let mut all = view
+            .model(&replica.model)
+            .into_iter()
+            .flat_map(|model| &model.forbidden);
+        let Some(forbidden) = all.find(|it| it.pin == replica.pin && binds_caller(&it.policy))
+        else {
+            return Ok(());
+        };
+        let message = format!(
+            "the shared model is against the policy {}; an admin can see its conditions",
+            forbidden.policy
+        );
+        Err(Failure::forbidden(Error::new(
+            forbidden.error.reason,
+            message,
+        )))
     }
 
     pub async fn open_file(

@@ -1,11 +1,12 @@
 //! Fetches one source into a cache folder, with no daemon and no control plane.
 
+mod approval;
 mod sources;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use modelcache_manifest::{
-    Error, Match, Pin, Reason, Request, Result, Revision, Scope, Seal, Warning,
+    Error, Match, Pin, Policy, Reason, Request, Result, Revision, Scope, Seal, Warning,
 };
 use modelcache_origin::{Credentials, Resolved, local::export::Packed};
 use modelcache_store::{ModelId, Store, blob::Acquired, model::Record};
@@ -14,8 +15,8 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, error_span};
 
-use self::sources::DirectOrigin;
 pub use self::sources::TakeFrom;
+use self::{approval::Approved, sources::DirectOrigin};
 use crate::{
     cache::{Cache, fetch::RevisionFetch, publish::Unassembled},
     upload::sender::{LocalSender, SentFiles},
@@ -34,6 +35,8 @@ pub struct Pull<'a> {
     pub progress: &'a Progress,
     pub stop: &'a CancellationToken,
     pub take_from: Option<Arc<TakeFrom>>,
+    /// Each must hold, unless it only warns.
+    pub policies: &'a [Policy],
 }
 
 pub struct Pulled {
@@ -42,6 +45,7 @@ pub struct Pulled {
     pub record: Record,
     /// These have been logged already.
     pub warnings: Vec<Warning>,
+    pub signers: Vec<String>,
 }
 
 /// An intact revision, and the model whose folder it is in.
@@ -50,6 +54,7 @@ pub(crate) struct Found {
     pub record: Record,
     /// The warnings of resolving the source, if that was done.
     warnings: Vec<Warning>,
+    approval: Approved,
 }
 
 impl Pull<'_> {
@@ -63,6 +68,7 @@ impl Pull<'_> {
         if let Some(warning) = self.request.warning() {
             tracing::warn!("{warning}");
         }
+        self.review().judge_source()?;
         let found = self.find_or_fetch().await?;
         let mut pulled = self
             .cache
@@ -80,7 +86,7 @@ impl Pull<'_> {
         let pin = Arc::new(offer.pin(Scope::new(model.namespace(), ""), &self.request.identity())?);
         let origin = Arc::new(SentFiles::new(pin.clone(), LocalSender::new(packed.files)));
         let revision = Revision::new(self.request, &pin);
-        let record = self
+        let (record, approval) = self
             .download(origin, &model, &pin, revision, Some(&offer.seal), &[])
             .await?;
 
@@ -92,6 +98,7 @@ impl Pull<'_> {
                     model,
                     record,
                     warnings: Vec::new(),
+                    approval,
                 },
             ))
         };
@@ -130,6 +137,10 @@ impl Pull<'_> {
             .cache
             .with_store(move |store| last_pulled(store, &request))
             .await;
+        let earlier = match earlier {
+            Some(found) => self.approve_earlier(found).await,
+            None => None,
+        };
 
         let mut resolved = match earlier {
             None => self.resolve(Duration::MAX).await?,
@@ -193,15 +204,21 @@ impl Pull<'_> {
             pin,
             warnings,
         } = resolved;
+        let approving = self.stop.run_until_cancelled(self.approve_listing(pin));
+        let pin = approving.await.ok_or_else(Error::stopped)??;
         let id = pin.id();
         let model = self.model();
         let found = self
             .cache
             .with_store(move |store| find_intact(store, model, &id.revision()))
             .await;
-        let record = match found.map(|found| found.record) {
+        let (record, approval) = match found.map(|found| found.record) {
             Some(record) if record.revision.pin == id && !record.revision.may_be_misread() => {
-                record
+                let approval = self.approve_files(&pin, &record).await?;
+                if !pin.evidence().is_empty() {
+                    self.save_signatures(&pin, &self.model(), &record).await;
+                }
+                (record, approval)
             }
             // A revision that may be misread still has its layers stored. They are unpacked again.
             _ => {
@@ -225,6 +242,7 @@ impl Pull<'_> {
             model: self.model(),
             record,
             warnings,
+            approval,
         })
     }
 
@@ -244,7 +262,7 @@ impl Pull<'_> {
         revision: Revision,
         seal: Option<&Seal>,
         warnings: &[Warning],
-    ) -> Result<Record> {
+    ) -> Result<(Record, Approved)> {
         let acquired = Arc::<Acquired>::default();
         let fetch = RevisionFetch {
             cache: self.cache,
@@ -259,7 +277,13 @@ impl Pull<'_> {
         };
         let fetched = fetch.fetch_files(seal).await?;
         let (error, needs) = match fetch.assemble(fetched, revision, warnings.into()).await {
-            Ok(assembled) => return Ok(fetch.save_pin(fetch.publish(assembled).await?).await),
+            Ok(assembled) => match self.approve_files(pin, &assembled.record).await {
+                Ok(approval) => {
+                    let record = fetch.publish(assembled).await?;
+                    return Ok((fetch.save_pin(record).await, approval));
+                }
+                Err(error) => (error, None),
+            },
             Err(Unassembled::Failed(error)) => return Err(error),
             Err(Unassembled::Refused(error)) => (error, None),
             Err(Unassembled::NoRoom(error, needs)) => (error, Some(needs)),
@@ -284,6 +308,7 @@ fn find_intact(store: &Store, model: ModelId, revision: &str) -> Option<Found> {
         model,
         record,
         warnings: Vec::new(),
+        approval: Approved::default(),
     })
 }
 
@@ -315,9 +340,14 @@ pub(crate) fn last_pulled(store: &Store, request: &Request) -> Option<Found> {
 fn check_files(store: &Store, found: Found) -> Pulled {
     let Found {
         model,
-        record,
+        mut record,
         mut warnings,
+        approval: (approval, violations),
     } = found;
+    for violation in violations {
+        tracing::warn!(reason = %violation.reason, "{violation}; the policy only warns");
+    }
+    record.revision = record.revision.approved(&approval);
     let revision = store.revision(&model, &record);
     for warning in revision.warnings() {
         if !warnings.contains(&warning) {
@@ -330,5 +360,6 @@ fn check_files(store: &Store, found: Found) -> Pulled {
         model,
         record,
         warnings,
+        signers: approval.signers,
     }
 }

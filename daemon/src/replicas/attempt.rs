@@ -15,6 +15,7 @@ use super::{
     replica::{Event, Replica},
     room::Room,
     seal::{self, Commit},
+    set::Replicas,
 };
 use crate::{
     cache::{
@@ -27,6 +28,7 @@ use crate::{
 
 pub struct Attempt<'a> {
     pub control: &'a ControlClient,
+    pub replicas: &'a Replicas,
     pub replica: &'a Replica,
     pub revision: &'a Revision,
     pub room: Room<'a>,
@@ -126,6 +128,12 @@ impl Attempt<'_> {
                 return Err(error);
             }
         };
+        if let Some(files) = &assembled.record.unpacked {
+            let cache = self.fetch.cache;
+            let approving =
+                seal::approve_contents(self.control, self.replicas, cache, self.replica, files);
+            unless_stopped(self.fetch.stop, approving).await??;
+        }
         if self.has_measured {
             self.needs.files.extend(&assembled.entries);
             self.room.charge.set_files(self.needs.files.clone()).await?;

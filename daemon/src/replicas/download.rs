@@ -130,6 +130,7 @@ impl Downloader {
         let sharing = Arc::new(self.start_sharing(replica)?);
         Ok(Attempt {
             control: &self.control,
+            replicas: &self.replicas,
             replica,
             revision,
             room,

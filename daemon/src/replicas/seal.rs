@@ -2,10 +2,14 @@
 
 use std::time::Duration;
 
-use modelcache_manifest::{Pin, Reason, Result, Seal, Verification};
+use modelcache_manifest::{Pin, Reason, Result, Seal, SealedFile, Verification};
+use modelcache_store::Store;
 
-use super::replica::{Event, Replica};
-use crate::control::client::ControlClient;
+use super::{
+    replica::{Event, Replica},
+    set::Replicas,
+};
+use crate::{approval, cache::Cache, control::client::ControlClient};
 
 const RETRY_DELAY: Duration = Duration::from_millis(500);
 
@@ -14,6 +18,25 @@ pub enum Commit {
     Accepted,
     /// Another node was first, with the other content that this seal describes.
     Superseded(Seal),
+}
+
+/// Fails if a policy forbids the files that a revision's archives or its writer have given.
+pub async fn approve_contents(
+    control: &ControlClient,
+    replicas: &Replicas,
+    cache: &Cache,
+    replica: &Replica,
+    files: &[SealedFile],
+) -> Result<()> {
+    let view = replicas.view();
+    let model = view.model(&replica.id.model);
+    if !model.is_some_and(|model| model.needs_approval) {
+        return Ok(());
+    }
+    let files = files.to_vec();
+    let read = move |store: &Store| approval::contents(store, &files);
+    let contents = cache.with_store(read).await?;
+    control.approve_contents(&replica.id, &contents).await
 }
 
 /// Commits `seal`. If the origin gives no digests, it waits for as long as the control plane is

@@ -194,6 +194,9 @@ impl WriterHost {
         };
         let output = self.cache.with_store(ingest).await?;
 
+        let files = &output.seal.files;
+        seal::approve_contents(&self.control, &self.replicas, &self.cache, replica, files).await?;
+
         let sealed_pin = output.seal.fill_pin(pin.clone())?;
         charge
             .set_files(space_needed(&sealed_pin, Some(&output.seal)))

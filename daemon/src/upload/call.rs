@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use modelcache_manifest::{Error, ModelKey, Name, Reason, Result, human};
+use modelcache_manifest::{Error, Evidence, ModelKey, Name, Reason, Result, human};
 use modelcache_proto::{
     fleet::{
         UploadGrant, UploadRequest, UploadResponse,
@@ -152,7 +152,8 @@ impl Service {
         let slots = self.slots_of(&model.namespace);
         let beginning = async {
             let slot = slots.acquire_many(slots_needed(offer_bytes)).await;
-            let offer = requests.offer(offer_bytes).await?;
+            let mut offer = requests.offer(offer_bytes).await?;
+            offer.evidence = offer.evidence.untrusted();
             self.control.check_upload(&grant, &offer).await?;
             Ok((
                 slot,
@@ -172,12 +173,19 @@ impl Service {
             never = report_progress(&progress, &responses) => match never {},
         };
 
+        let mut offer = incoming.offer.clone();
+        if let Some(contents) = received.unpacked_contents().await? {
+            offer.evidence = Evidence::from(contents).after(&offer.evidence);
+            let checking = self.control.check_upload(&grant, &offer);
+            self.unless_ended(&responses, checking).await?;
+        }
+
         responses.send(Step::Confirm(true));
         self.unless_ended(&responses, requests.confirmation())
             .await?;
         let _reserved = received.publish().await?;
 
-        let committing = self.control.commit_upload(&grant, &incoming.offer);
+        let committing = self.control.commit_upload(&grant, &offer);
         self.tasks
             .shutdown
             .run_until_cancelled(committing)

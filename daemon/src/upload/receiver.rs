@@ -2,14 +2,17 @@
 
 use std::{sync::Arc, time::Duration};
 
-use modelcache_manifest::{Error, Identity, ModelKey, Offer, Pin, Reason, Result, Revision, Scope};
-use modelcache_store::{blob::Lease, space::Needs};
+use modelcache_manifest::{
+    Contents, Error, Identity, ModelKey, Offer, Pin, Reason, Result, Revision, Scope,
+};
+use modelcache_store::{Store, blob::Lease, space::Needs};
 use modelcache_transfer::Progress;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::sender::{Sender, SentFiles};
 use crate::{
+    approval,
     cache::{
         Cache,
         fetch::{RevisionFetch, footprint_of, space_needed},
@@ -158,6 +161,15 @@ impl Receiver {
 }
 
 impl<'a> Received<'a> {
+    /// It is `None` unless the files are archives.
+    pub async fn unpacked_contents(&self) -> Result<Option<Contents>> {
+        let Some(files) = self.assembled.record.unpacked.clone() else {
+            return Ok(None);
+        };
+        let read = move |store: &Store| approval::contents(store, &files).map(Some);
+        self.fetch.cache.with_store(read).await
+    }
+
     pub async fn publish(self) -> Result<Reserved<'a>> {
         let Self {
             fetch,

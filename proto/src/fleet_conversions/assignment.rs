@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use modelcache_manifest::{
-    Assignment, Desired, Error, Identity, InUse, ModelKey, Mounts, Name, Need, PinId, Reason,
-    Result, Revision, Selection, Staging, Verification, Writing, link, quoted,
+    Assignment, Desired, Error, Forbidden, Identity, InUse, ModelKey, Mounts, Name, Need, PinId,
+    Reason, Result, Revision, Selection, Staging, Verification, Writing, link, quoted,
 };
 
 use super::{Skipped, convert_all, parse_optional};
@@ -78,6 +78,31 @@ impl TryFrom<fleet::Revision> for Revision {
     }
 }
 
+impl From<&Forbidden> for fleet::Forbidden {
+    fn from(forbidden: &Forbidden) -> Self {
+        Self {
+            pin: forbidden.pin.to_string(),
+            policy: forbidden.policy.clone(),
+            namespaces: Vec::from_iter(forbidden.namespaces.iter().map(ToString::to_string)),
+            problem: Some((&forbidden.error).into()),
+        }
+    }
+}
+
+impl TryFrom<fleet::Forbidden> for Forbidden {
+    type Error = Error;
+
+    fn try_from(forbidden: fleet::Forbidden) -> Result<Self> {
+        let namespaces = forbidden.namespaces.iter().map(|name| name.parse());
+        Ok(Self {
+            pin: forbidden.pin.parse()?,
+            policy: forbidden.policy,
+            namespaces: namespaces.collect::<Result<_>>()?,
+            error: forbidden.problem.unwrap_or_default().into(),
+        })
+    }
+}
+
 impl From<&Assignment> for fleet::Assignment {
     fn from(model: &Assignment) -> Self {
         let links = model
@@ -107,6 +132,8 @@ impl From<&Assignment> for fleet::Assignment {
                 .unwrap_or_default(),
             hub_name: model.hub_name.clone().map(String::from).unwrap_or_default(),
             is_shared: model.is_shared,
+            needs_approval: model.needs_approval,
+            forbidden: model.forbidden.iter().map(Into::into).collect(),
             holds_current: model.holds_current,
             links,
             needs,
@@ -216,6 +243,8 @@ impl fleet::Assignment {
             collection: parse_optional(&self.collection)?,
             hub_name: parse_optional(&self.hub_name)?,
             is_shared: self.is_shared,
+            needs_approval: self.needs_approval,
+            forbidden: convert_all(self.forbidden.clone())?,
             holds_current: self.holds_current,
             needs: self
                 .needs
@@ -257,6 +286,8 @@ impl fleet::Assignment {
             .collect();
 
         Assignment {
+            needs_approval: self.needs_approval,
+            forbidden: Vec::new(),
             kept: Vec::new(),
             protected: Vec::new(),
             collection: None,

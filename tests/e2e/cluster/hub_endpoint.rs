@@ -84,6 +84,8 @@ fn pods_on_three_nodes_read_the_hub_once_and_go_on_while_it_throttles_or_is_down
     assert_says(&ran.succeeds().stdout, &[declared.weights.sha256()]);
     assert_eq!(origin.bytes_sent(), sent);
 
+    assert_policy_binds_only_its_namespace(&lab);
+
     let published = lab.sandbox.publish_for_clients();
     let run_clients = |node| published.assert_all_worked(lab.exec(node, &published.script()));
     run_clients("node1");
@@ -104,6 +106,26 @@ fn pods_on_three_nodes_read_the_hub_once_and_go_on_while_it_throttles_or_is_down
         &lab.plugin("ls --node node2").succeeds().stdout,
         &["clients/model"],
     );
+}
+
+fn assert_policy_binds_only_its_namespace(lab: &Lab) {
+    let status = || {
+        let url = format!("$HF_ENDPOINT/lab/popular/resolve/main/{WEIGHTS}");
+        lab.exec("node2", &format!("curl -sI {url} | head -1"))
+            .stdout
+    };
+    for (namespace, wanted) in [("default", "403"), ("elsewhere", "200")] {
+        let labels = json!({ "kubernetes.io/metadata.name": namespace });
+        let spec =
+            json!({ "namespaceSelector": { "matchLabels": labels }, "deniedFiles": [WEIGHTS] });
+        lab.try_resource("ModelPolicy", "hub", spec).succeeds();
+        eventually(wanted, || status().contains(wanted));
+    }
+    // No pod has a node's own address, so every policy binds that caller.
+    let ip = text(&lab.daemon_pod("node2")["status"]["podIP"]).to_owned();
+    let from_node = format!("curl -sI http://{ip}:7072/lab/popular/resolve/main/{WEIGHTS}");
+    assert_says(&lab.spawn_on("node2", &from_node).finish().stdout, &["403"]);
+    lab.sh("kubectl delete modelpolicy hub");
 }
 
 fn stale_answers(lab: &Lab, node: &str) -> u64 {

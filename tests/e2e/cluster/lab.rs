@@ -61,6 +61,7 @@ const CLEAN_UP: &str = "\
     kubectl delete pods --all-namespaces \
         --field-selector metadata.namespace!=modelcache,metadata.namespace!=modelcache-init
     kubectl delete cachedmodels,clustercachedmodels,cachewriters,compilecaches --all -A
+    kubectl delete modelpolicies --all --ignore-not-found || true
     kubectl delete cachenodegroups --field-selector metadata.name!=h100
     kubectl label nodes --selector kubernetes.io/hostname!=node1 modelcache.dev/group-
     kubectl wait --for delete pv \

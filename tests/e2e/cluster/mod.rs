@@ -33,6 +33,7 @@ mod objects;
 mod peers;
 mod pod;
 mod pods;
+mod policies;
 mod promotion;
 mod read_only;
 mod real_hub;

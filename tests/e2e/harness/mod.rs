@@ -13,6 +13,7 @@
 //! - `mock`: an HTTP server whose responses a test writes itself.
 //! - `wire`: a TCP relay that cuts, records or corrupts connections.
 //! - `uploads`: folders to push, and the commands that send them.
+//! - `signing`: keys, certificates, and the real `model-signing` and cosign.
 //! - `hub_clients`: a Hub endpoint, and the real Hugging Face clients.
 //! - `disk`: a small real file system, and damage to files.
 
@@ -23,6 +24,7 @@ mod mock;
 mod process;
 pub mod registry;
 mod servers;
+mod signing;
 mod uploads;
 mod wire;
 
@@ -43,6 +45,7 @@ pub use hub_clients::{Answer, Endpoint, GGUF_REPO, LLAMA_CLI};
 pub use mock::{Mock, Reply, S3_LISTING};
 pub use process::{Process, Ran};
 pub use servers::{Server, condition, own_loopback};
+pub use signing::CURVES;
 pub use uploads::resumable_bytes;
 pub use wire::{Towards, Wire};
 

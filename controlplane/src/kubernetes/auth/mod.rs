@@ -4,10 +4,12 @@
 //! A TokenReview says who a caller is, and a SubjectAccessReview says whether RBAC allows the call.
 //! The only state is a short-lived cache of the daemons' reviews, which concurrent calls share.
 
+mod hub_clients;
 mod uploads;
 
 use std::{
     collections::HashMap,
+    net::IpAddr,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
@@ -38,6 +40,7 @@ use crate::{
     authority::{Authority, CompileCaches, Operation},
     engine::Engine,
     model::{Model, Spec},
+    policy::scope::Labels,
 };
 
 /// The key in a user's `extra` that names the node of the token's pod.
@@ -433,6 +436,17 @@ impl Authority for ClusterAuthority {
         let _slot = self.listing_slots.acquire().await;
         let listing = pods::on_node(&self.client, node).await;
         Some(listing.map(|pods| usage::possible_mounts(&pods)))
+    }
+
+    async fn labels_of_hub_client(
+        &self,
+        node: Option<NodeName>,
+        client: IpAddr,
+    ) -> Result<Option<Labels>> {
+        match node {
+            Some(node) => self.namespace_labels_at(&node, client).await,
+            None => Ok(None),
+        }
     }
 
     fn compile_caches(&self) -> Option<&dyn CompileCaches> {

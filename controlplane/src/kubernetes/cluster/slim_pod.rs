@@ -74,6 +74,12 @@ impl SlimPod {
         format!("{namespace}/{}", self.name_any())
     }
 
+    /// In seconds since 1970.
+    pub fn created_at(&self) -> u64 {
+        let time = self.creation_timestamp();
+        time.map_or(0, |time| time.0.as_second().unsigned_abs())
+    }
+
     pub fn is_pending(&self) -> bool {
         self.status.phase == "Pending"
     }
@@ -165,6 +171,14 @@ impl SlimPod {
     /// Returns the names of the revisions and links that the pod mounts from a volume. An item is
     /// `None` for a mount of the whole volume, or of a path that only the kubelet can expand.
     pub fn names_mounted<'a>(&'a self, volume: &'a str) -> impl Iterator<Item = Option<&'a str>> {
+        self.mounts_by_container(volume).map(|(_, name)| name)
+    }
+
+    /// Like [`Self::names_mounted`], with the name of each mount's container.
+    pub fn mounts_by_container<'a>(
+        &'a self,
+        volume: &'a str,
+    ) -> impl Iterator<Item = (&'a str, Option<&'a str>)> {
         let init_containers = self
             .spec
             .init_containers
@@ -173,10 +187,11 @@ impl SlimPod {
         let containers = init_containers
             .chain(&self.spec.containers)
             .chain(&self.spec.ephemeral_containers);
-        containers
-            .flat_map(|container| &container.volume_mounts)
-            .filter(move |mount| mount.name == volume)
-            .map(first_sub_path_component)
+        containers.flat_map(move |container| {
+            let mounts = container.volume_mounts.iter();
+            let mounts = mounts.filter(move |mount| mount.name == volume);
+            mounts.map(|mount| (container.name.as_str(), first_sub_path_component(mount)))
+        })
     }
 }
 

@@ -30,6 +30,7 @@ use crate::kubernetes::{
         former::FormerCache,
         group::CacheNodeGroup,
         model::{AnyModel, CachedModel, ClusterCachedModel},
+        policy::ModelPolicy,
         writer::CacheWriter,
     },
     names::{self, COMPONENT},
@@ -44,6 +45,7 @@ pub struct ClusterState {
     pub groups: Store<CacheNodeGroup>,
     pub cache_nodes: Store<SlimCacheNode>,
     pub writers: Store<CacheWriter>,
+    pub policies: Store<ModelPolicy>,
     pub former_caches: Store<FormerCache>,
     pub catalogs: Store<ModelCatalog>,
     pub compile_caches: Store<CompileCache>,
@@ -86,6 +88,7 @@ impl ClusterState {
             && self.groups.is_synced
             && self.cache_nodes.is_synced
             && self.writers.is_synced
+            && self.policies.is_synced
             && self.former_caches.is_synced
             && self.catalogs.is_synced
             && self.compile_caches.is_synced

@@ -25,6 +25,7 @@ use crate::kubernetes::{
         former::FormerCache,
         group::CacheNodeGroup,
         model::{CachedModel, CachedModelSpec, ClusterCachedModel},
+        policy::ModelPolicy,
         writer::CacheWriter,
     },
     names::{self, COMPONENT, GROUP, JOB_NAME, component},
@@ -221,6 +222,7 @@ impl Indexed for LimitRange {
 
 impl Indexed for CacheNodeGroup {}
 impl Indexed for ModelCatalog {}
+impl Indexed for ModelPolicy {}
 impl Indexed for CacheWriter {}
 impl Indexed for ConfigMap {}
 impl Indexed for Event {}

@@ -6,7 +6,10 @@ use kube::ResourceExt;
 use modelcache_manifest::{CURRENT, Collection, InUse, ModelKey, Mounts, link};
 
 use super::{object::model_of, slim_pod::SlimPod, state::ClusterState, terms::Term};
-use crate::{kubernetes::names, policy::placement::MountedNames};
+use crate::{
+    kubernetes::names,
+    policy::placement::{MountedNames, PodMount},
+};
 
 /// The most names that are listed for one model on one node. With more, all of the model's
 /// revisions count as mounted there.
@@ -64,6 +67,30 @@ pub fn of_model(model: &ModelKey, cluster: &ClusterState) -> MountedNames {
         }
     }
     mounted
+}
+
+/// Each pod that mounts the model, with each name by which it does.
+pub fn pod_mounts(model: &ModelKey, cluster: &ClusterState) -> BTreeSet<PodMount> {
+    let mut all = BTreeSet::new();
+    for volume in cluster.volumes.with(Term::Model(model.clone())) {
+        let volume = volume.name_any();
+        let Some((namespace, claim)) = names::parse_model_volume(&volume) else {
+            continue;
+        };
+        for pod in cluster.model_pods.with(Term::Volume(volume.clone())) {
+            let describe = |name: &str| {
+                Some(PodMount {
+                    namespace: namespace.parse().ok()?,
+                    pod: pod.name_any(),
+                    group: names::group_of(claim).parse().ok()?,
+                    name: name.into(),
+                    created_at: pod.created_at(),
+                })
+            };
+            all.extend(names_of_model(pod, model, cluster).filter_map(describe));
+        }
+    }
+    all
 }
 
 /// The names by which one pod mounts the model.
@@ -147,12 +174,9 @@ pub fn possible_mounts(pods: &[SlimPod]) -> InUse {
 }
 
 fn add_mounts(mounts: &mut Mounts, pod: &SlimPod, pod_volume: &str) {
-    let created_at = pod
-        .creation_timestamp()
-        .map_or(0, |time| time.0.as_second().unsigned_abs());
     for name in pod.names_mounted(pod_volume) {
         match name {
-            Some(CURRENT) => hold_current_since(mounts, created_at),
+            Some(CURRENT) => hold_current_since(mounts, pod.created_at()),
             // No revision or link has such a name.
             Some(name) if !link::is_safe(name) => {}
             Some(name) if mounts.names.len() < MAX_NAMES => {

@@ -42,6 +42,7 @@ use crate::kubernetes::{
         former::FormerCache,
         group::CacheNodeGroup,
         model::{CachedModel, ClusterCachedModel},
+        policy::ModelPolicy,
     },
     names::{
         CA, COMPILE_CACHE_WEBHOOK, COMPONENT, HUB_WEBHOOK, MANAGED_BY_SELECTOR, MODEL_UID, PRODUCT,
@@ -61,6 +62,7 @@ pub enum Changed {
     Group(Arc<CacheNodeGroup>),
     CacheNode(Arc<SlimCacheNode>),
     Writer,
+    Policy(Arc<ModelPolicy>),
     FormerCache(Arc<FormerCache>),
     Catalog(Arc<ModelCatalog>),
     CompileCache(Arc<CompileCache>),
@@ -162,6 +164,7 @@ impl Watches {
             Changed::FormerCache,
             everywhere(client)
         );
+        watch!(watcher, policies, Changed::Policy, everywhere(client));
         watch!(watcher, catalogs, Changed::Catalog, everywhere(client));
         watch!(
             watcher,

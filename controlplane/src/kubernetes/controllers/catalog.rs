@@ -32,7 +32,8 @@ pub struct Catalogs {
 }
 
 impl Catalogs {
-    /// Takes in the groups and the cluster-wide models. Returns whether a catalog may have changed.
+    /// Takes in the groups, the policies and the cluster-wide models. Returns whether a catalog may
+    /// have changed.
     pub fn update(&mut self, cluster: &ClusterState) -> bool {
         let models = || cluster.cluster_models.iter();
         self.shared_models = models()
@@ -46,7 +47,9 @@ impl Catalogs {
         let selectors: Vec<_> = models()
             .map(|model| &model.spec.namespace_selector)
             .collect();
-        let hash = hash_of(&(groups, selectors, &self.shared_models));
+        let policies = cluster.policies.iter();
+        let policies = Vec::from_iter(policies.map(|it| (it.uid(), it.metadata.generation)));
+        let hash = hash_of(&(groups, selectors, policies, &self.shared_models));
         self.inputs_hash.replace(hash) != Some(hash)
     }
 
@@ -104,7 +107,14 @@ impl Catalogs {
             groups: Vec::from_iter(groups.iter().map(|group| group.name.as_str())).join(","),
             models: Vec::from_iter(shared_models.iter().map(|model| model.name.as_str())).join(","),
         };
+        let selecting = cluster
+            .policies
+            .iter()
+            .filter(|it| it.scoped().selects(Some(labels)));
         ModelCatalogSpec {
+            policies: selecting
+                .map(|it| (it.name_any(), it.spec.rules.clone()))
+                .collect(),
             groups,
             shared_models,
             display,

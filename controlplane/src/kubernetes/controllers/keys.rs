@@ -39,6 +39,10 @@ pub enum Key {
     Namespace(String),
     /// A node's CacheNode and its labels.
     Node(String),
+    /// A ModelPolicy's status.
+    Policy(String),
+    /// What the admission policy lets new pods mount, where a ModelPolicy forbids a revision.
+    Restrictions,
     /// The warnings about a pod's mounts.
     Pod {
         namespace: String,
@@ -143,11 +147,17 @@ pub fn concerned_by(changed: &Changed, view: &ClusterView) -> Vec<Key> {
             keys.extend(group_of(&**claim));
             keys.extend([Key::Namespace(id.namespace.clone()), Key::Claim(id)]);
         }
-        Changed::ModelPod(pod) => keys = of_model_pod(pod),
+        Changed::ModelPod(pod) => {
+            keys = of_model_pod(pod);
+            // A member that a policy forbids names the pods of its collection.
+            if !cluster.policies.is_empty() {
+                keys.extend(members_mounted_by(pod, cluster));
+            }
+        }
         Changed::Webhook => keys.push(Key::Admission),
         // This follows the creation or the deletion of any group, too.
         Changed::StorageClass => {
-            keys.push(Key::Admission);
+            keys.extend([Key::Admission, Key::Restrictions]);
             keys.extend(
                 cluster
                     .groups
@@ -158,6 +168,14 @@ pub fn concerned_by(changed: &Changed, view: &ClusterView) -> Vec<Key> {
         }
         // A model that needs its writer is planned every few seconds anyway.
         Changed::JobRefusal => {}
+        Changed::Policy(policy) => {
+            keys.extend([
+                Key::Policy(policy.name_any()),
+                Key::Restrictions,
+                Key::Catalogs,
+            ]);
+            keys.extend(cluster.model_keys().map(Key::Model));
+        }
         Changed::Writer => keys = models_with_writers(cluster),
     }
     keys
@@ -179,7 +197,8 @@ pub fn nodes_for_engine(changed: &Changed, cluster: &ClusterState) -> BTreeSet<S
 
 /// The key of everything that exists, or has left something behind.
 pub fn all(cluster: &ClusterState) -> BTreeSet<Key> {
-    let mut keys = BTreeSet::from([Key::Jobs, Key::Catalogs]);
+    let mut keys = BTreeSet::from([Key::Jobs, Key::Catalogs, Key::Restrictions]);
+    keys.extend(cluster.policies.iter().map(|it| Key::Policy(it.name_any())));
     keys.extend(
         cluster
             .former_caches
@@ -387,6 +406,15 @@ fn of_model_pod(pod: &SlimPod) -> Vec<Key> {
         }
     }
     keys
+}
+
+fn members_mounted_by(pod: &SlimPod, cluster: &ClusterState) -> Vec<Key> {
+    let namespace = pod.namespace().unwrap_or_default();
+    let owners = pod
+        .claims()
+        .flat_map(|(claim, _)| names::models_of_claim(&namespace, &claim));
+    let members = owners.flat_map(|key| cluster.models.with(Term::Collection(key)));
+    members.filter_map(model_key).map(Key::Model).collect()
 }
 
 fn pod_key(pod: &SlimPod) -> Key {

@@ -10,6 +10,7 @@
 //! | [`former`] | A record of each cache folder that a node has left, and the Jobs that clear it |
 //! | `compile_cache` | The keys of pods that have a compile cache, and the engine informed of each archive |
 //! | `catalog` | Each namespace's list of the groups and shared models that it may use |
+//! | `policy` | Each ModelPolicy's status, and new pods off the revisions that it forbids |
 //! | [`scheduling`] | The annotations on claims that make the scheduler retry their pods |
 //! | [`ca_bundle`] | Our CA in ConfigMaps and in the webhooks' configurations |
 //! | [`gc`] | The cluster free of our objects that nothing owns any more |
@@ -31,11 +32,12 @@ pub mod group;
 pub mod keys;
 pub mod model;
 pub mod node;
+mod policy;
 pub mod scheduling;
 mod work;
 pub mod writer;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use kube::Client;
 
@@ -67,6 +69,8 @@ pub struct Controllers {
     pod_warnings: PodWarnings,
     collector: GarbageCollector,
     catalogs: catalog::Catalogs,
+    restrictions: policy::restrictions::Restrictions,
+    engine: Arc<Engine>,
 }
 
 impl Controllers {
@@ -81,6 +85,8 @@ impl Controllers {
         Self {
             ca_bundle: None,
             catalogs: Default::default(),
+            restrictions: Default::default(),
+            engine: engine.clone(),
             groups: GroupController::new(applier.clone()),
             models: ModelController::new(client, settings, engine.clone(), applier.clone()),
             nodes: NodeController::new(client.clone(), engine.clone()),
@@ -127,6 +133,17 @@ impl Controllers {
                 work.next_keys
                     .extend(self.compile_caches.note_node(name, view));
                 work
+            }
+            Key::Policy(name) => Work::of(
+                view.cluster
+                    .policies
+                    .named(name)
+                    .and_then(policy::plan_status),
+            ),
+            Key::Restrictions => {
+                *self.engine.policies.lock().unwrap() = Some(policy::all(view.cluster));
+                self.restrictions
+                    .plan(&self.engine.models, view.cluster, Instant::now())
             }
             Key::CompilePod { namespace, name } => {
                 self.compile_caches.plan_pod(namespace, name, view)

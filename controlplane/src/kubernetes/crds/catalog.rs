@@ -7,7 +7,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::group::RequiredAffinity;
+use super::{group::RequiredAffinity, policy::PolicyRules};
 
 /// The groups and the shared models that this namespace may use. It is written
 /// by modelcache's control plane, and changing it grants nothing.
@@ -29,6 +29,9 @@ pub struct ModelCatalogSpec {
     pub groups: Vec<CatalogGroup>,
     /// The ClusterCachedModels that this namespace's pods may mount.
     pub shared_models: Vec<SharedModel>,
+    /// The ModelPolicies that select this namespace, by their names.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub policies: BTreeMap<String, PolicyRules>,
     /// The values of the columns of `kubectl get`. Their wording may change.
     pub display: Display,
 }

@@ -14,6 +14,7 @@ pub mod group;
 pub mod model;
 pub mod model_status;
 pub mod node;
+pub mod policy;
 pub mod rollout;
 pub mod writer;
 
@@ -23,7 +24,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 use kube::CustomResourceExt;
 
 /// Returns the CRDs of all our resources.
-pub fn definitions() -> [CustomResourceDefinition; 8] {
+pub fn definitions() -> [CustomResourceDefinition; 9] {
     let model = model::CachedModel::crd();
     let mut cluster_model = model::ClusterCachedModel::crd();
     cluster_model.spec.versions[0]
@@ -39,6 +40,7 @@ pub fn definitions() -> [CustomResourceDefinition; 8] {
         former::FormerCache::crd(),
         catalog::ModelCatalog::crd(),
         compile_cache::CompileCache::crd(),
+        policy::ModelPolicy::crd(),
     ];
     let versions = all.iter_mut().flat_map(|crd| &mut crd.spec.versions);
     for status in versions.filter_map(status_schema) {

@@ -10,7 +10,10 @@ use super::{
     common::{NodeCounts, ResourceCondition, read_conditions, traffic, write_conditions},
     rollout::StoredRollout,
 };
-use crate::model::{self, Condition, Model, Status};
+use crate::{
+    model::{self, Condition, Model, Status},
+    policy::verdicts,
+};
 
 /// The state of the model, as decided and observed by modelcache's control
 /// plane.
@@ -32,9 +35,12 @@ pub struct CachedModelStatus {
     pub size_bytes: Option<i64>,
     /// The number of files in the target revision.
     pub files: Option<i64>,
-    /// Where the files' digests come from. Verified: the model's origin or the spec
-    /// gave them. Recorded: they were recorded from the first download.
+    /// Where the files' digests come from. Verified: the model's origin, the spec or
+    /// a signature gave them. Recorded: they were recorded from the first download.
     pub verification: Option<String>,
+    /// Who has signed the target revision, as the enforced ModelPolicies name them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub signers: Vec<String>,
     /// How many files of the target revision are checked against each kind of
     /// checksum, such as SHA-256, CRC32C or none.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -71,7 +77,8 @@ pub struct CachedModelStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
     /// The model's conditions. The types are Ready, Resolved, Reconciling, Stalled,
-    /// Degraded, ClaimFailed, OriginFallback, SlowNode and Warning.
+    /// Degraded, ClaimFailed, OriginFallback, SlowNode and Warning. A model that
+    /// has a ModelPolicy also has PolicyViolated.
     #[serde(default)]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<ResourceCondition>,
@@ -246,6 +253,7 @@ impl CachedModelStatus {
             size_bytes: target.map(|target| target.bytes as i64),
             files: target.map(|target| target.files.into()),
             verification: target.map(|target| target.verification.to_string()),
+            signers: rollout.signers(),
             checksums,
             nodes: Some(NodeCounts {
                 ready: status.ready_nodes.into(),
@@ -284,14 +292,14 @@ fn summary(status: &Status) -> Option<String> {
     Some(summary)
 }
 
-/// A failure comes first, then the warning of a ready model, and then the condition `Ready`.
+/// A failure comes first, then a ready model's violation or warning, and then `Ready`.
 fn most_important_condition(status: &Status) -> Option<&Condition> {
     let if_true = |kind: &str| status.true_condition(kind);
     if let Some(failure) = if_true("Stalled").or(if_true("Degraded")) {
         return Some(failure);
     }
     if if_true("Ready").is_some()
-        && let Some(warning) = if_true("Warning")
+        && let Some(warning) = if_true(verdicts::CONDITION).or(if_true("Warning"))
     {
         return Some(warning);
     }

@@ -76,12 +76,16 @@ impl CredentialResolver {
             own = self.with_account(own, namespace, name, &source).await?;
         }
 
-        let hub_endpoint = self.settings.hub_endpoint.as_deref().unwrap_or_default();
-        let mut defaults = Credentials::default().with(names::HF_ENDPOINT, hub_endpoint);
+        let mut defaults = self.defaults();
         if identity::may_use_node_identity(model, &self.settings.instance_identity_for) {
             defaults = defaults.with(names::INSTANCE_IDENTITY, "true");
         }
         Ok(defaults.and(own).for_service(&source))
+    }
+
+    /// What the chart gives to every model.
+    pub fn defaults(&self) -> Credentials {
+        Credentials::of_hub(self.settings.hub_endpoint.as_deref().unwrap_or_default())
     }
 
     /// Tells a user where a model's credentials come from, or where to put some.

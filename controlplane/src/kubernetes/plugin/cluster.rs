@@ -11,14 +11,16 @@ use kube::{
     api::{ListParams, PostParams},
     config::{KubeConfigOptions, Kubeconfig},
 };
-use modelcache_manifest::{Error, NodeName, Reason, Result, causes};
+use modelcache_manifest::{Error, NodeName, Policy, Reason, Result, causes};
 use modelcache_proto::v1::{Check, Model};
 use modelcache_transport::{Authorities, Remote, Token, Trust};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::{
     compile_caches::{self, ListedCompileCache},
-    doctor, namespace,
+    doctor,
+    inventory::{self, Inventory},
+    namespace,
     why::{self, PodExplanation},
     workloads,
 };
@@ -119,6 +121,24 @@ impl Cluster {
     /// The groups that the namespace may use.
     pub async fn groups_of(&self, namespace: &str) -> Result<Vec<CatalogGroup>> {
         Ok(namespace::catalog(&self.client, namespace).await?.groups)
+    }
+
+    /// They come from the namespace's catalog, which its tenants may read.
+    pub async fn policies_of(&self, namespace: &str) -> Result<Vec<Policy>> {
+        let catalog = namespace::catalog(&self.client, namespace).await?;
+        if catalog.groups.is_empty() {
+            return Err(Error::new(
+                Reason::NamespaceNotAllowed,
+                format!("no group is open to namespace {namespace}; check its name"),
+            ));
+        }
+        let policies = catalog.policies.into_iter();
+        Ok(policies.map(|(name, rules)| rules.policy(name)).collect())
+    }
+
+    /// `None` stands for every namespace.
+    pub async fn inventory(&self, namespace: Option<&str>) -> Result<Inventory> {
+        inventory::list(&self.client, &self.install_namespace, namespace).await
     }
 
     /// Explains whether the pod found each of its models on its node, and its compile cache.

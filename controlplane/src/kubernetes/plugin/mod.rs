@@ -8,11 +8,13 @@
 //! | `writing` | Writes the model that `push` or `import` sends to |
 //! | `why`, `verdict`, `pod_state` | Gather the facts about a pod, and explain them |
 //! | `compile_caches` | Lists those, and explains a pod's use of one |
+//! | `inventory` | Lists which pods have which revisions |
 //! | `doctor`, `workloads` | Check the installation, and the models and pods that use it |
 
 mod cluster;
 mod compile_caches;
 mod doctor;
+mod inventory;
 mod namespace;
 mod pod_state;
 mod verdict;
@@ -23,6 +25,7 @@ mod writing;
 pub use self::{
     cluster::Cluster,
     compile_caches::{CompileExplanation, ListedCompileCache},
+    inventory::{Inventory, UsedRevision, UsingPod},
     verdict::{Explanation, Outcome},
     why::PodExplanation,
 };

@@ -1,6 +1,6 @@
 //! Chooses the revisions that a pod gets. No I/O.
 
-use modelcache_manifest::{Error, Name, Reason, Result, Source, is_commit, link, quoted};
+use modelcache_manifest::{Error, Name, PinId, Reason, Result, Source, is_commit, link, quoted};
 use serde_json::Value;
 
 use super::{
@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     kubernetes::crds::model::AnyModel,
-    model::{Model, Status},
+    model::{Model, Rollout, Status},
 };
 
 /// The number of hex digits in a revision's name.
@@ -132,6 +132,19 @@ impl ResolvedModel {
     }
 }
 
+fn check_is_allowed(model: &Name, pin: PinId, rollout: &Rollout) -> Result<()> {
+    let verdict = rollout.verdicts.get(&pin);
+    let Some((_, error)) = verdict.and_then(|verdict| verdict.prohibitions().next()) else {
+        return Ok(());
+    };
+    let message = format!(
+        "a ModelPolicy forbids revision {} of {model}, with {}; see the model's conditions",
+        pin.revision(),
+        error.reason
+    );
+    Err(Error::new(error.reason, message))
+}
+
 /// What decides a pod's revisions, apart from the models themselves.
 pub struct Selector<'a> {
     pub group: &'a Name,
@@ -171,6 +184,10 @@ impl Selector<'_> {
             ));
         }
         let revision = status.rollout.mounted_in(self.group, &sub_path);
+        // A shared model's policy may not be this namespace's. The admission policy knows that.
+        if let Some(revision) = revision.filter(|_| !resolved.model.key.is_cluster_wide()) {
+            check_is_allowed(name, revision.pin, &status.rollout)?;
+        }
         Ok(Mount {
             model: name.clone(),
             claim: claim.name,

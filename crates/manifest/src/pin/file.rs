@@ -25,6 +25,10 @@ pub struct PinnedFile {
     /// form as the URL in [`crate::Origin::Image`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub repository: Option<Url>,
+    /// The digest that a signature gives for a file whose origin states no SHA-256. It is no part of
+    /// the revision's name or of the fetch key, so it gives nobody a file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub signed: Option<Digest>,
 }
 
 /// How a node knows that it has downloaded the pinned content.
@@ -54,14 +58,16 @@ impl PinnedFile {
             checksum: None,
             version: None,
             repository: None,
+            signed: None,
         }
     }
 
-    /// Returns the file's SHA-256, if the origin or the user gave it.
+    /// Returns the file's SHA-256, if the origin, the user or a signature gave it.
     pub fn sha256(&self) -> Option<Digest> {
         self.check
             .sha256()
             .or_else(|| self.checksum.as_ref()?.sha256())
+            .or(self.signed)
     }
 
     /// Refuses an ETag, a date or a version that is longer than any real one. A pin keeps them for

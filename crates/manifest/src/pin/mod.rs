@@ -23,7 +23,10 @@ pub use self::{
     file::{Check, PinnedFile},
     origin::Origin,
 };
-use crate::{Archives, Error, Reason, RelPath, Result, Selection, redact};
+use crate::{
+    Archives, Digest, Error, Evidence, Name, Reason, RelPath, Result, SealedFile, Selection,
+    redact, signature::SIGNATURE_FILE,
+};
 
 pub const MAX_FILES: usize = 100_000;
 /// The limit is far above any real file, and low enough that no sum of sizes overflows.
@@ -37,6 +40,9 @@ pub struct Pin {
     /// How to unpack the pin's only file, if that is an archive of the model.
     #[serde(skip_serializing_if = "Option::is_none")]
     unpack: Option<Archives>,
+    /// It is no part of the pin's id, and may grow later.
+    #[serde(skip_serializing_if = "Evidence::is_empty")]
+    evidence: Evidence,
 }
 
 /// A [`Pin`] as it is deserialised, before it is validated.
@@ -45,12 +51,14 @@ struct Unchecked {
     origin: Origin,
     files: Vec<PinnedFile>,
     unpack: Option<Archives>,
+    #[serde(default)]
+    evidence: Evidence,
 }
 
 /// Where the digests come from that a revision's files are checked against.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Verification {
-    /// The origin or the user gave a digest for every file.
+    /// The origin, the user or a signature gave a digest for every file.
     Verified,
     /// The digests are those that the first node to download the files recorded.
     Recorded,
@@ -75,6 +83,7 @@ impl Pin {
             origin,
             files,
             unpack: None,
+            evidence: Evidence::default(),
         })
     }
 
@@ -96,6 +105,57 @@ impl Pin {
             unpack: Some(Archives::of_one(archive.path.clone(), selection)),
             ..self
         })
+    }
+
+    pub fn evidence(&self) -> &Evidence {
+        &self.evidence
+    }
+
+    /// Adds newly found evidence to what the pin has.
+    pub fn with_evidence(self, found: Evidence) -> Self {
+        Self {
+            evidence: found.after(&self.evidence),
+            ..self
+        }
+    }
+
+    /// Replaces what the pin says of its contents.
+    pub fn with_contents(mut self, contents: Option<Vec<SealedFile>>) -> Self {
+        self.evidence.contents = contents;
+        self
+    }
+
+    /// Makes the files meet these digests. See [`PinnedFile::signed`].
+    pub fn with_signed_digests(mut self, digests: &BTreeMap<RelPath, Digest>) -> Self {
+        for file in &mut self.files {
+            file.signed = digests.get(&file.path).copied().or(file.signed);
+        }
+        self
+    }
+
+    /// Whether only a node can tell which files the revision has.
+    pub fn has_hidden_contents(&self) -> bool {
+        self.is_from_writer() || self.archives().is_some()
+    }
+
+    pub fn has_signature_file(&self) -> bool {
+        let mut paths = self.files.iter().map(|file| file.path.as_str());
+        paths.any(|path| path == SIGNATURE_FILE)
+    }
+
+    /// Whether a signature can be added at the origin without changing the revision.
+    pub fn may_gain_signatures(&self) -> bool {
+        matches!(
+            self.origin,
+            Origin::Http { .. } | Origin::Bucket { .. } | Origin::Image { .. }
+        )
+    }
+
+    pub fn writer(&self) -> Option<&Name> {
+        match &self.origin {
+            Origin::Writer { name, .. } => Some(name),
+            _ => None,
+        }
     }
 
     pub fn is_from_writer(&self) -> bool {
@@ -232,6 +292,7 @@ impl Pin {
 
         for file in &self.files {
             let kind = match (&file.check, &file.checksum) {
+                _ if file.signed.is_some() => "SHA-256".into(),
                 (Check::GitBlob(_), _) => "git blob id".into(),
                 (Check::Sha256(_) | Check::EtagAndSha256(..), _) => "SHA-256".into(),
                 (_, Some(checksum)) => checksum.kind(),
@@ -249,6 +310,7 @@ impl TryFrom<Unchecked> for Pin {
     fn try_from(pin: Unchecked) -> Result<Self> {
         Ok(Self {
             unpack: pin.unpack,
+            evidence: pin.evidence,
             ..Self::new(pin.origin, pin.files)?
         })
     }

@@ -86,7 +86,7 @@ impl BucketClient {
         call.signed_by(self.session.clone())
     }
 
-    pub(super) fn object_call(&self, key: &str) -> Call {
+    pub fn object_call(&self, key: &str) -> Call {
         match self.cloud() {
             Cloud::Gcs => self.call(&format!("/o/{}?alt=media", escape(key))),
             Cloud::S3 | Cloud::Azure => self.call(&format!("/{}", escape(key).replace("%2F", "/"))),

@@ -39,8 +39,8 @@ use modelcache_manifest::{
     Result, Warning, WarningReason, quoted,
 };
 
-pub use self::client::BucketClient;
-use self::{answers::Description, refusal::refusal, session::locate};
+use self::answers::Description;
+pub use self::{client::BucketClient, refusal::refusal, session::locate};
 use crate::{
     Credentials, Resolved,
     http::Http,

@@ -87,6 +87,11 @@ pub struct Credentials {
 }
 
 impl Credentials {
+    /// Has only the Hub's endpoint. An empty one stands for huggingface.co.
+    pub fn of_hub(endpoint: &str) -> Self {
+        Self::default().with(names::HF_ENDPOINT, endpoint)
+    }
+
     /// Resolves aliases, and drops empty values and names that no origin reads. Values are trimmed,
     /// since files and Secrets often end in a newline.
     pub fn new(entries: impl IntoIterator<Item = (String, String)>) -> Self {

@@ -24,7 +24,8 @@ use reqwest::{
 use serde::{Deserialize, de::DeserializeOwned};
 use url::Url;
 
-use self::refusal::{file_refusal, refusal, revision_not_found};
+pub use self::refusal::refusal;
+use self::refusal::{file_refusal, revision_not_found};
 use crate::{
     Credentials, Resolved, RetryPolicy, download_link,
     failure::{host, misbehaved},

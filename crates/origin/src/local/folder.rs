@@ -7,7 +7,8 @@ use std::{
 };
 
 use modelcache_manifest::{
-    Error, Filter, Pin, Reason, RelPath, Result, Selection, Warning,
+    Error, Evidence, Filter, Pin, Reason, RelPath, Result, Selection, Warning,
+    signature::{MAX_SIGNATURE_BYTES, SIGNATURE_FILE, Unusable},
     weights::{self, Listed},
 };
 
@@ -22,6 +23,8 @@ pub struct Folder {
     path: PathBuf,
     selection: Selection,
     pub files: BTreeMap<RelPath, LocalFile>,
+    /// The folder's signature, even if the filters leave that file out.
+    pub evidence: Evidence,
     pub warnings: Vec<Warning>,
     /// Those of [`LEFT_OUT`] that the folder has.
     pub left_out: Vec<String>,
@@ -79,6 +82,7 @@ impl Folder {
         Ok(Self {
             path: path.into(),
             selection: selection.clone(),
+            evidence: walk.signature()?,
             warnings: weights::filter_warnings(&walk.listed, &walk.filter),
             files: walk.files,
             left_out: walk.left_out,
@@ -108,6 +112,24 @@ fn name_of(path: &Path) -> Result<&str> {
 }
 
 impl Walk<'_> {
+    /// The signature of a single file lies beside it.
+    fn signature(&self) -> Result<Evidence> {
+        let mut evidence = Evidence::default();
+        let path = if self.root.is_dir() {
+            self.resolve(&self.root.join(SIGNATURE_FILE)).ok()
+        } else {
+            Some(self.root.with_added_extension("sig"))
+        };
+        match path.and_then(|path| LocalFile::at(&path).ok()) {
+            Some(file) if file.size() > MAX_SIGNATURE_BYTES as u64 => {
+                evidence.unusable = Some(Unusable::TooLarge);
+            }
+            Some(file) => evidence.add_file(&file.read_all()?),
+            None => {}
+        }
+        Ok(evidence)
+    }
+
     /// `prefix` is the folder's path in the model. It is empty or ends in a slash.
     fn folder(&mut self, folder: PathBuf, prefix: &str) -> Result<()> {
         let mut paths = Vec::new();

@@ -15,7 +15,7 @@ use super::{
     manifest::{Descriptor, Manifest, TITLE},
 };
 
-const EMPTY_TYPE: &str = "application/vnd.oci.empty.v1+json";
+pub const EMPTY_TYPE: &str = "application/vnd.oci.empty.v1+json";
 const GZIP_LAYER_TYPE: &str = "application/vnd.oci.image.layer.v1.tar+gzip";
 /// Tar's type flag for a folder. ModelPack's metadata gives it as a number.
 const FOLDER_FLAG: u8 = b'5';

@@ -21,7 +21,9 @@ pub struct Manifest {
     #[serde(alias = "blobs")]
     layers: Option<Vec<Descriptor>>,
     #[serde(default)]
-    manifests: Vec<Descriptor>,
+    pub manifests: Vec<Descriptor>,
+    #[serde(rename = "artifactType")]
+    pub artifact_type: Option<String>,
     #[serde(default)]
     pub annotations: HashMap<String, String>,
 }
@@ -34,6 +36,7 @@ pub struct Descriptor {
     media_type: String,
     pub digest: Digest,
     pub size: u64,
+    pub artifact_type: Option<String>,
     #[serde(default)]
     pub annotations: HashMap<String, String>,
     /// The name of the layer's content. Only Ollama sets this field.

@@ -20,6 +20,7 @@ mod manifest;
 mod refusal;
 mod repository;
 mod select;
+pub mod signatures;
 
 use std::{io::Read, sync::Arc};
 

@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    fmt::Display,
     sync::{Arc, Mutex},
 };
 
@@ -11,7 +12,11 @@ use modelcache_manifest::{
 use reqwest::header::{ACCEPT, HeaderValue};
 use url::Url;
 
-use super::{login::Login, manifest::Manifest, refusal::refusal};
+use super::{
+    login::Login,
+    manifest::{Descriptor, Manifest},
+    refusal::refusal,
+};
 use crate::{
     Credentials, FileSource,
     credentials::names::OCI_PLAIN_HTTP,
@@ -89,8 +94,8 @@ pub struct Repository {
 }
 
 impl Repository {
-    /// `kind` is `blobs` or `manifests`.
-    fn call(&self, kind: &str, reference: &Reference) -> Call {
+    /// `kind` is `blobs`, `manifests` or `referrers`.
+    fn call(&self, kind: &str, reference: &impl Display) -> Call {
         let mut url = self.url.clone();
         url.set_path(&format!("{}/{kind}/{reference}", self.url.path()));
         Call::get(url).signed_by(self.login.clone())
@@ -132,38 +137,71 @@ impl Repository {
     /// Fetches a manifest, following any indexes that lead to it. The returned digest belongs to
     /// the document that `reference` names, which may be an index.
     pub async fn manifest(&self, reference: &Reference) -> Result<(Digest, Manifest)> {
-        let (digest, mut manifest) = self.fetch_manifest_or_index(reference).await?;
-
-        let mut indexes_followed = 0;
-        while let Some(entry) = manifest.choose_from_index()? {
-            if indexes_followed == MAX_NESTED_INDEXES {
-                let what = "gives indexes that only lead to further indexes";
-                return Err(misbehaved(&self.url, what));
-            }
-            indexes_followed += 1;
-
-            let entry = Reference::Digest(entry);
-            (_, manifest) = self.fetch_manifest_or_index(&entry).await?;
-        }
-        Ok((digest, manifest))
+        let (documents, manifest) = self.follow_indexes(reference).await?;
+        Ok((Digest::of(&documents[0]), manifest))
     }
 
-    async fn fetch_manifest_or_index(&self, reference: &Reference) -> Result<(Digest, Manifest)> {
-        let mut call = self.call("manifests", reference);
+    /// Like [`Self::manifest`], but returns the text of each index and of the manifest.
+    pub async fn documents(&self, digest: Digest) -> Result<(Vec<String>, Manifest)> {
+        let (documents, manifest) = self.follow_indexes(&Reference::Digest(digest)).await?;
+        let text = |content: &Vec<u8>| String::from_utf8_lossy(content).into_owned();
+        Ok((documents.iter().map(text).collect(), manifest))
+    }
+
+    async fn follow_indexes(&self, reference: &Reference) -> Result<(Vec<Vec<u8>>, Manifest)> {
+        let mut documents = Vec::new();
+        let mut reference = reference.clone();
+        while documents.len() <= MAX_NESTED_INDEXES {
+            let content = self
+                .fetch_document(self.call("manifests", &reference))
+                .await?;
+            if let Reference::Digest(expected) = reference {
+                check_digest("manifest", expected, &content)?;
+            }
+            let manifest = self.parse(&content)?;
+            documents.push(content);
+            match manifest.choose_from_index()? {
+                Some(entry) => reference = Reference::Digest(entry),
+                None => return Ok((documents, manifest)),
+            }
+        }
+        let what = "gives indexes that only lead to further indexes";
+        Err(misbehaved(&self.url, what))
+    }
+
+    /// Lists the manifests that refer to one. A registry without the API for that has them in an
+    /// index whose tag is made from the digest.
+    pub async fn referrers(&self, subject: Digest) -> Result<Vec<Descriptor>> {
+        let by_api = self.call("referrers", &Reference::Digest(subject));
+        let by_tag = self.call("manifests", &format!("sha256-{subject}"));
+        for call in [by_api, by_tag] {
+            match self.fetch_document(call).await {
+                Ok(content) => return Ok(self.parse(&content)?.manifests),
+                Err(error) if error.reason.is_transient() => return Err(error),
+                Err(_) => {}
+            }
+        }
+        Ok(Vec::new())
+    }
+
+    pub async fn has_older_cosign_signature(&self, subject: Digest) -> Result<bool> {
+        let call = self.call("manifests", &format!("sha256-{subject}.sig"));
+        match self.fetch_document(call).await {
+            Err(error) if error.reason.is_transient() => Err(error),
+            outcome => Ok(outcome.is_ok()),
+        }
+    }
+
+    async fn fetch_document(&self, mut call: Call) -> Result<Vec<u8>> {
         call.headers
             .insert(ACCEPT, HeaderValue::from_static(MANIFEST_TYPES));
-        let content = self
-            .http
-            .fetch(&call, Expected::Page, refusal)
-            .await?
-            .content;
+        let fetched = self.http.fetch(&call, Expected::Page, refusal).await?;
+        Ok(fetched.content)
+    }
 
-        if let Reference::Digest(expected) = reference {
-            check_digest("manifest", *expected, &content)?;
-        }
-        let manifest: Manifest = serde_json::from_slice(&content)
-            .map_err(|_| misbehaved(&self.url, "gives no OCI manifest with SHA-256 digests"))?;
-        Ok((Digest::of(&content), manifest))
+    fn parse(&self, content: &[u8]) -> Result<Manifest> {
+        serde_json::from_slice(content)
+            .map_err(|_| misbehaved(&self.url, "gives no OCI manifest with SHA-256 digests"))
     }
 }
 

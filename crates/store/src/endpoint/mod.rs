@@ -65,6 +65,11 @@ impl<'a> Endpoint<'a> {
         Notes::new(self.store, "incidents")
     }
 
+    /// The policies that the endpoint enforces while no control plane can be asked.
+    pub fn policies(self) -> Notes<'a> {
+        Notes::new(self.store, "policies")
+    }
+
     fn folder(&self) -> PathBuf {
         self.store.layout.endpoint().join("files")
     }

@@ -36,6 +36,14 @@ impl Failure {
         }
     }
 
+    /// A policy's refusal.
+    pub fn forbidden(error: Error) -> Self {
+        Self {
+            code: error.reason.to_string(),
+            ..Self::new(StatusCode::FORBIDDEN, format!("modelcache: {error}"))
+        }
+    }
+
     pub fn not_found(code: &str, message: impl Into<String>) -> Self {
         Self {
             code: code.into(),

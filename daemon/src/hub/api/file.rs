@@ -81,6 +81,7 @@ impl Api {
         let entry = entry.filter(Entry::is_file);
         let entry = entry.ok_or_else(|| Failure::no_entry(Some(commit), "Entry not found"))?;
         self.metadata.check_access(caller, hub, path).await?;
+        self.approve_file(caller, hub, &entry).await?;
 
         let file = Arc::new(self.files.describe(caller, hub, entry.pinned()?));
         let described = Described {

@@ -1,5 +1,6 @@
 //! Turns a client's request into a response, from the Hub's metadata or from a shared model.
 
+mod approval;
 mod failure;
 mod file;
 mod listing;
@@ -17,7 +18,10 @@ use modelcache_transport::{
     file_server::{Body, Handler, Request, Response},
 };
 
-use self::route::{Route, View};
+use self::{
+    approval::Approvals,
+    route::{Route, View},
+};
 pub use self::{
     failure::{Failure, REPO_NOT_FOUND, REVISION_NOT_FOUND},
     route::MAIN,
@@ -27,6 +31,7 @@ use super::{
     files::Files,
     metadata::{HubRevision, Metadata},
     metrics::HubMetrics,
+    policies::Policies,
     rates::RateLimit,
     shared::{Found, SharedModels, SharedRevision},
 };
@@ -35,6 +40,8 @@ pub struct Api {
     pub(super) metadata: Metadata,
     pub(super) shared: SharedModels,
     pub(super) files: Arc<Files>,
+    pub(super) policies: Arc<Policies>,
+    pub(super) approvals: Approvals,
     pub(super) rates: RateLimit,
     pub(super) metrics: HubMetrics,
 }
@@ -76,6 +83,7 @@ impl Api {
         let caller = Caller {
             address: request.caller,
             token: token.map(HubToken::new),
+            policies: self.policies.of_caller(request.caller).await,
         };
 
         let opened = self.open(&caller, &route).await?;
@@ -98,17 +106,21 @@ impl Api {
                     is_fallback: false, ..
                 },
             ) => {
-                return Ok(Opened::Shared(self.shared.open(found).await?));
+                return Ok(Opened::Shared(self.shared.open(caller, found).await?));
             }
             fallback => fallback,
         };
+        for policy in &caller.policies {
+            let source = format!("hf://{repo}@{revision}");
+            policy.judge_source(&source).map_err(Failure::forbidden)?;
+        }
         let outcome = self
             .metadata
             .open(caller, repo, revision, fallback.is_some())
             .await;
         match (outcome, fallback) {
             (Err(failure), Some(found)) if failure.is_unanswered => {
-                Ok(Opened::Shared(self.shared.open(found).await?))
+                Ok(Opened::Shared(self.shared.open(caller, found).await?))
             }
             (outcome, _) => outcome.map(Opened::Hub),
         }

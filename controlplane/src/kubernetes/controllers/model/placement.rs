@@ -12,6 +12,7 @@ use modelcache_manifest::{Error, Name, Reason, Result};
 use crate::{
     kubernetes::{
         cluster::{membership::is_active, object::is_deleted, usage, view::ClusterView},
+        controllers::policy,
         crds::{group::CacheNodeGroup, model::AnyModel},
     },
     model::{Model, Spec},
@@ -37,8 +38,16 @@ impl<'a> Placer<'a> {
         let mut placement = Placement {
             tenant: namespace.and_then(ResourceExt::uid).unwrap_or_default(),
             pods: usage::of_model(&model.key, self.view.cluster),
+            policies: policy::of_model(&model.key, object, self.view.cluster),
             ..Placement::default()
         };
+        if !placement.policies.is_empty() {
+            let collection = model.collection().unwrap_or_default();
+            let owner = collection.map(|it| it.key_in(&model.key.namespace));
+            let owners = owner.iter().chain([&model.key]);
+            let mounts = owners.flat_map(|key| usage::pod_mounts(key, self.view.cluster));
+            placement.pod_mounts = mounts.collect();
+        }
         let groups = match model.spec.groups() {
             Ok(groups) => groups,
             Err(error) => {
