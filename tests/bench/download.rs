@@ -30,6 +30,7 @@ const KSERVE_SCRIPT: &str =
 #[derive(Clone, Copy, PartialEq)]
 pub enum Tool {
     Modelcache,
+    ModelcacheWithSigner,
     Curl,
     Hf,
     S5cmd,
@@ -78,6 +79,8 @@ pub struct Workload {
     pub variables: Vec<(&'static str, String)>,
     /// The other tools get the settings that are best for the far origin, and not their usual ones.
     pub is_far: bool,
+    /// The public key for [`Tool::ModelcacheWithSigner`].
+    pub signer: String,
 }
 
 /// The result of one run of a tool.
@@ -131,6 +134,7 @@ impl Workload {
             source: format!("hf://{REPO}"),
             variables: Vec::new(),
             is_far: false,
+            signer: String::new(),
         }
     }
 
@@ -191,7 +195,7 @@ impl Workload {
 
         // modelcache prints the model's folder. The other tools write into the current folder.
         let stdout = String::from_utf8(ran.stdout).unwrap();
-        let folder = if tool == Tool::Modelcache {
+        let folder = if matches!(tool, Tool::Modelcache | Tool::ModelcacheWithSigner) {
             PathBuf::from(stdout.trim())
         } else {
             self.output.clone()
@@ -245,6 +249,9 @@ impl Workload {
         match tool {
             Tool::Modelcache => {
                 command.args([BINARY, "pull", &self.source]);
+            }
+            Tool::ModelcacheWithSigner => {
+                command.args([BINARY, "pull", &self.source, "--signer", &self.signer]);
             }
             Tool::Curl => {
                 command.args(["curl", "-fsSL", "--parallel", "--remote-name-all"]);

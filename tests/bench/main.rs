@@ -35,6 +35,7 @@ mod pods;
 mod pull;
 mod report;
 mod scale;
+mod signatures;
 mod simulated;
 mod transport;
 mod uploads;
@@ -77,6 +78,7 @@ const PARTS: &[Part] = &[
     Part::new("hub-memory", hub::measure_memory),
     Part::new("uploads", uploads::measure),
     Part::new("adapters", uploads::measure_adapters),
+    Part::new("signatures", signatures::measure),
     Part::new("scale", scale::measure),
     Part::new("large", large::measure),
 ];

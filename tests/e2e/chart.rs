@@ -584,6 +584,7 @@ fn the_control_plane_writes_catalogs_and_former_caches_and_users_only_read_them(
         (ours, "formercaches", write),
         (ours, "formercaches/status", "patch"),
         (ours, "modelcatalogs", write),
+        (ours, "modelpolicies", read),
     ] {
         let role = objects.get("ClusterRole", "modelcache");
         assert_eq!(verbs(role, group, resource), expected, "{resource}");
@@ -591,6 +592,7 @@ fn the_control_plane_writes_catalogs_and_former_caches_and_users_only_read_them(
     for name in ["modelcache-view", "modelcache-edit", "modelcache-admin"] {
         let role = objects.get("ClusterRole", name);
         assert_eq!(verbs(role, ours, "modelcatalogs"), read);
+        assert_eq!(verbs(role, ours, "modelpolicies"), read);
         assert_eq!(verbs(role, ours, "formercaches"), read);
     }
     let operator = objects.get("ClusterRole", "modelcache-operator");

@@ -47,6 +47,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         b"files" => fuzz_selection(text),
         b"weights" => fuzz_model_files(bytes),
         b"manifest" => fuzz_pin_and_seal(bytes),
+        b"signature" => fuzz_signature(bytes),
         b"fleet" => fuzz_fleet_messages(bytes),
         b"header" => fuzz_header(bytes),
         b"layers" => fuzz_layers(text),
@@ -143,6 +144,20 @@ fn fuzz_pin_and_seal(bytes: &[u8]) {
     for file in pin.files() {
         assert_stays_inside(&file.path);
     }
+}
+
+/// The input is a policy, and a bundle or its text. No forged signature may pass.
+fn fuzz_signature(bytes: &[u8]) {
+    let Ok((policy, bundle)) = serde_json::from_slice::<(Policy, serde_json::Value)>(bytes) else {
+        return;
+    };
+    let mut evidence = Evidence::default();
+    let text = bundle.as_str().map_or(bundle.to_string(), String::from);
+    evidence.add_file(text.as_bytes());
+
+    let _ = policy.check();
+    let _ = policy.judge_source(&text);
+    assert!(policy.signed_files(&evidence, 1 << 31).is_err());
 }
 
 /// The input is decoded as a message in each direction between a daemon and the control plane.

@@ -108,7 +108,7 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - message: an operator is In or NotIn with values, or Exists or DoesNotExist without
-                  rule: "self.?matchExpressions.orValue([]).all(it, it.operator in (it.?values.orValue([]).size() > 0 ? ['In', 'NotIn'] : ['Exists', 'DoesNotExist']))"
+                  rule: "!has(self.matchExpressions) || self.matchExpressions.all(it, has(it.values) && it.values.size() > 0 ? it.operator == 'In' || it.operator == 'NotIn' : it.operator == 'Exists' || it.operator == 'DoesNotExist')"
               signers:
                 description: |-
                   One of these must have signed the model. Without this field, no signature

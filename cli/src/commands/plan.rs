@@ -3,7 +3,7 @@
 use modelcache_manifest::{
     Approval, Error, Pin, PinnedFile, Policy, Result, Revision, Warning, WarningReason, human,
 };
-use modelcache_origin::{Credentials, Origins, Resolved, Review, chosen_endpoint};
+use modelcache_origin::{Credentials, Origins, Resolved, Review, Signatures, chosen_endpoint};
 use serde_json::{Value, json};
 
 use super::report::{describe_checksums, revision_summary};
@@ -27,7 +27,9 @@ pub async fn run(args: PlanArgs, output: Output) -> Result<()> {
         request,
         pin,
         warnings: resolve_warnings,
-    } = origins.resolve(&request, &credentials).await?;
+    } = origins
+        .resolve_with(&request, &credentials, review.signatures())
+        .await?;
 
     // In a cluster, any endpoint but the Hub's mirror would come from a tenant's Secret.
     if is_for_a_cluster {
@@ -95,14 +97,12 @@ async fn policies_of_cluster(args: &PlanArgs) -> Result<Vec<Policy>> {
 async fn judge(
     review: &Review,
     origins: &Origins,
-    mut pin: Pin,
+    pin: Pin,
     credentials: &Credentials,
 ) -> Result<(Pin, Approval, Vec<Error>)> {
     let mut hashed = pin.clone();
-    if review.needs_signatures() {
-        let found = origins.signatures(&pin, credentials).await?;
-        pin = pin.with_evidence(found);
-        hashed = origins.hash_small_files(pin.clone(), credentials).await?;
+    if review.signatures() == Signatures::Read {
+        hashed = origins.hash_small_files(hashed, credentials).await?;
     }
     review.judge(&hashed, None).await?;
     let violations = review.warnings(&hashed, None).await;

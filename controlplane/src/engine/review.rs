@@ -8,7 +8,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use modelcache_manifest::{
     Approval, Contents, Error, Evidence, Pin, PinId, Policy, Reason, Result, Revision, Seal, Source,
 };
-use modelcache_origin::{Review, chosen_endpoint};
+use modelcache_origin::{Review, Signatures, chosen_endpoint};
 use modelcache_proto::fleet::{RevisionRef, errand::Task, finish_errand_request::Outcome};
 
 use super::{entry::ModelEntry, sources::Sources};
@@ -88,7 +88,7 @@ impl Sources {
         } else {
             self.storage.credentials(&model).await?
         };
-        if review.needs_signatures() {
+        if review.signatures() == Signatures::Read {
             found = self
                 .origins
                 .signatures(&pin, &credentials)

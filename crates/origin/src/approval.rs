@@ -6,7 +6,7 @@ use modelcache_manifest::{
     Approval, Candidate, Error, Origin, Pin, Policy, Reason, Result, Seal, redact,
 };
 
-use crate::{Credentials, Origins, bucket, preview};
+use crate::{Credentials, Origins, Signatures, bucket, preview};
 
 /// The policies that apply to one source.
 #[derive(Clone, Default)]
@@ -31,9 +31,13 @@ impl Review {
         }
     }
 
-    pub fn needs_signatures(&self) -> bool {
+    pub fn signatures(&self) -> Signatures {
         let mut policies = self.required.iter().chain(&self.advisory);
-        policies.any(|policy| policy.signers.is_some())
+        if policies.any(|policy| policy.signers.is_some()) {
+            Signatures::Read
+        } else {
+            Signatures::Skip
+        }
     }
 
     /// The violations of the advisory policies.

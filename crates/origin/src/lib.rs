@@ -107,6 +107,7 @@ pub use egress::{EgressPolicy, HostPattern};
 pub use file_source::{FileSource, Files};
 pub use resolved::Resolved;
 pub use retry::{RetryPolicy, backoff};
+pub use signatures::Signatures;
 
 use crate::{
     bucket::BucketClient, file::HttpFile, http::Http, hub::Hub, network::Network, oci::Repositories,
@@ -154,13 +155,24 @@ impl Origins {
 
     /// Lists the source at its origin, and pins the files that the request selects.
     pub async fn resolve(&self, request: &Request, credentials: &Credentials) -> Result<Resolved> {
+        self.resolve_with(request, credentials, Signatures::Skip)
+            .await
+    }
+
+    /// Like [`Self::resolve`]. Signatures are read during its other requests, where that can be.
+    pub async fn resolve_with(
+        &self,
+        request: &Request,
+        credentials: &Credentials,
+        signatures: Signatures,
+    ) -> Result<Resolved> {
         request.source.check_not_redacted()?;
 
         let list = async {
             if request.unpack {
-                self.list_archive(request, credentials).await
+                self.list_archive(request, credentials, signatures).await
             } else {
-                self.list(request, credentials).await
+                self.list(request, credentials, signatures).await
             }
         };
         let outcome = tokio::time::timeout(RESOLVE_TIMEOUT, list)
@@ -188,12 +200,17 @@ impl Origins {
     }
 
     /// Lists the source without the request's filters, since they apply to the archive's content.
-    async fn list_archive(&self, request: &Request, credentials: &Credentials) -> Result<Resolved> {
+    async fn list_archive(
+        &self,
+        request: &Request,
+        credentials: &Credentials,
+        signatures: Signatures,
+    ) -> Result<Resolved> {
         let unfiltered = Request {
             selection: Selection::default(),
             ..request.clone()
         };
-        let archive = self.list(&unfiltered, credentials).await?;
+        let archive = self.list(&unfiltered, credentials, signatures).await?;
 
         let pin = archive.pin.unpacking(&request.selection)?;
         Ok(Resolved {
@@ -206,16 +223,34 @@ impl Origins {
         })
     }
 
-    async fn list(&self, request: &Request, credentials: &Credentials) -> Result<Resolved> {
+    async fn list(
+        &self,
+        request: &Request,
+        credentials: &Credentials,
+        signatures: Signatures,
+    ) -> Result<Resolved> {
         let http = Http::new(&self.network, credentials)?;
+        let with_signatures = async |resolved: Resolved| {
+            let found = signatures
+                .of(self.signatures(&resolved.pin, credentials))
+                .await?;
+            let pin = resolved.pin.with_evidence(found);
+            Ok(Resolved { pin, ..resolved })
+        };
         match &request.source {
             Source::Hub(source) => {
                 let hub = Hub::new(&http, credentials.hub_endpoint()?, credentials)?;
-                hub.resolve(source, request).await
+                hub.resolve(source, request, signatures).await
             }
-            Source::Http(url) => web::resolve(&http, url, request, credentials).await,
-            Source::Bucket(source) => bucket::resolve(http, source, request, credentials).await,
-            Source::Image(source) => oci::resolve(http, source, request, credentials).await,
+            Source::Http(url) => {
+                with_signatures(web::resolve(&http, url, request, credentials).await?).await
+            }
+            Source::Bucket(source) => {
+                bucket::resolve(http, source, request, credentials, signatures).await
+            }
+            Source::Image(source) => {
+                with_signatures(oci::resolve(http, source, request, credentials).await?).await
+            }
             Source::Push(_) | Source::Volume(_) => {
                 let message =
                     "it has no origin to read; look it up on a node of its groups, or import it";

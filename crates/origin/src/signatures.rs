@@ -2,7 +2,7 @@
 
 use futures::future::try_join_all;
 use modelcache_manifest::{
-    Error, Evidence, Origin, Pin, Reason, Result,
+    Error, Evidence, Origin, Pin, Reason, RelPath, Result,
     signature::{MAX_SIGNATURE_BYTES, SIGNATURE_FILE},
 };
 use url::Url;
@@ -19,17 +19,16 @@ impl Origins {
     /// A pin that has no origin has no signatures there.
     pub async fn signatures(&self, pin: &Pin, credentials: &Credentials) -> Result<Evidence> {
         let http = Http::new(&self.network, credentials)?;
-        let names = names_of_signatures(pin);
-        let names = names.iter().map(String::as_str);
-        let (calls, refusal): (Vec<Call>, RefusalMapper) = match pin.origin() {
+        let paths = Vec::from_iter(pin.files().iter().map(|file| &file.path));
+        match pin.origin() {
             Origin::Hub {
                 endpoint,
                 repo,
                 commit,
             } => {
                 let hub = Hub::new(&http, endpoint.clone(), credentials)?;
-                let calls = names.map(|name| hub.file_call(repo, commit, name));
-                (calls.collect(), hub::refusal)
+                let call_for = |name: &str| Ok(hub.file_call(repo, commit, name));
+                beside_files(&http, &paths, call_for, hub::refusal).await
             }
             Origin::Bucket {
                 bucket,
@@ -38,34 +37,59 @@ impl Origins {
                 folder,
             } => {
                 let client = BucketClient::new(http.clone(), bucket, url, region, credentials);
-                let calls = names.map(|name| client.object_call(&format!("{folder}{name}")));
-                (calls.collect(), bucket::refusal)
+                let call_for = |name: &str| Ok(client.object_call(&format!("{folder}{name}")));
+                beside_files(&http, &paths, call_for, bucket::refusal).await
             }
             Origin::Http { url } => {
-                let calls = names.map(|name| web::call(&beside(url, name), credentials));
-                (calls.collect::<Result<_>>()?, web::refusal)
+                let call_for = |name: &str| web::call(&beside(url, name), credentials);
+                beside_files(&http, &paths, call_for, web::refusal).await
             }
             Origin::Image { url, digest, .. } => {
-                return oci::signatures::find(http, url, digest.parse()?, pin, credentials).await;
+                oci::signatures::find(http, url, digest.parse()?, pin, credentials).await
             }
             Origin::RedactedHttp { .. } | Origin::Writer { .. } | Origin::Upload { .. } => {
-                return Ok(Evidence::default());
+                Ok(Evidence::default())
             }
-        };
-
-        let reads = calls.iter().map(|call| read(&http, call, refusal));
-        let mut evidence = Evidence::default();
-        for content in try_join_all(reads).await?.into_iter().flatten() {
-            evidence.add_file(&content);
         }
-        Ok(evidence)
     }
 }
 
-fn names_of_signatures(pin: &Pin) -> Vec<String> {
-    match pin.files() {
-        [file] => vec![SIGNATURE_FILE.into(), format!("{}.sig", file.path)],
-        _ => vec![SIGNATURE_FILE.into()],
+/// Reads `model.sig`, and the signature of a file that is selected alone.
+pub(crate) async fn beside_files(
+    http: &Http,
+    paths: &[&RelPath],
+    call_for: impl Fn(&str) -> Result<Call>,
+    map_refusal: RefusalMapper,
+) -> Result<Evidence> {
+    let mut calls = vec![call_for(SIGNATURE_FILE)?];
+    if let [path] = paths {
+        calls.push(call_for(&format!("{path}.sig"))?);
+    }
+    let reads = calls.iter().map(|call| read(http, call, map_refusal));
+    let mut evidence = Evidence::default();
+    for content in try_join_all(reads).await?.into_iter().flatten() {
+        evidence.add_file(&content);
+    }
+    Ok(evidence)
+}
+
+/// Whether resolving a source reads its signatures too.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Signatures {
+    Skip,
+    Read,
+}
+
+impl Signatures {
+    /// Runs `reading` only if the signatures are wanted.
+    pub(crate) async fn of(
+        self,
+        reading: impl Future<Output = Result<Evidence>>,
+    ) -> Result<Evidence> {
+        match self {
+            Self::Skip => Ok(Evidence::default()),
+            Self::Read => reading.await,
+        }
     }
 }
 

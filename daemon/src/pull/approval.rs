@@ -15,15 +15,13 @@ impl Pull<'_> {
         Review::new(self.policies, self.request.source.to_string())
     }
 
-    /// Judges a listing, and returns its pin with the signatures and the signed digests.
-    pub(super) async fn approve_listing(&self, mut pin: Pin) -> Result<Pin> {
-        let review = self.review();
+    /// Judges a listing, and returns its pin with the signed digests.
+    pub(super) async fn approve_listing(&self, pin: Pin) -> Result<Pin> {
         let origins = &self.cache.origins;
-        if review.needs_signatures() {
-            let found = origins.signatures(&pin, self.credentials).await?;
-            pin = pin.with_evidence(found);
-        }
-        Ok(origins.approve(&review, pin, self.credentials).await?.0)
+        Ok(origins
+            .approve(&self.review(), pin, self.credentials)
+            .await?
+            .0)
     }
 
     /// Judges a revision whose files are all stored.

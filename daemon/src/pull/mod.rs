@@ -185,7 +185,11 @@ impl Pull<'_> {
     async fn resolve(&self, timeout: Duration) -> Result<Resolved> {
         let resolving = tokio::time::timeout(
             timeout,
-            self.cache.origins.resolve(self.request, self.credentials),
+            self.cache.origins.resolve_with(
+                self.request,
+                self.credentials,
+                self.review().signatures(),
+            ),
         );
         match self.stop.run_until_cancelled(resolving).await {
             Some(Ok(outcome)) => outcome,

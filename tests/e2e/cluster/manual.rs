@@ -29,6 +29,12 @@ fn the_commands_without_kubernetes_work_as_written() {
             &["/models/"],
         );
 
+        sandbox.folder_with_model("model", 9);
+        run(&documented("sign"));
+        sandbox.publish("model", "acme/model");
+        let ran = start(&documented("signed pull")).finish().succeeds();
+        assert_says(&ran.stderr, &["signed by ml-platform"]);
+
         let mut servers = start(&format!(
             "trap 'kill $(jobs -p); wait' EXIT\n{}wait",
             documented("servers")
@@ -91,5 +97,10 @@ fn the_values_and_resources_are_accepted() {
         "kubectl create --validate=strict -f {}",
         file("model")
     ));
+    lab.sh(&format!(
+        "kubectl create --validate=strict -f {}",
+        file("policy")
+    ));
+    lab.await_condition("modelpolicy production", "Ready=True/Warns");
     lab.sh(&documented("refresh").replace("kubectl", "kubectl -n team-a"));
 }

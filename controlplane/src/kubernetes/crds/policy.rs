@@ -37,7 +37,10 @@ pub struct ModelPolicySpec {
     /// Selects the namespaces. Without it, the policy is for all of them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(extend("x-kubernetes-validations" = [{
-        "rule": "self.?matchExpressions.orValue([]).all(it, it.operator in (it.?values.orValue([]).size() > 0 ? ['In', 'NotIn'] : ['Exists', 'DoesNotExist']))",
+        "rule": "!has(self.matchExpressions) || self.matchExpressions.all(it, \
+            has(it.values) && it.values.size() > 0 \
+            ? it.operator == 'In' || it.operator == 'NotIn' \
+            : it.operator == 'Exists' || it.operator == 'DoesNotExist')",
         "message": "an operator is In or NotIn with values, or Exists or DoesNotExist without",
     }]))]
     pub namespace_selector: Option<LabelSelector>,
@@ -78,7 +81,8 @@ pub enum PolicyAction {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[schemars(extend("x-kubernetes-validations" = [{
-    "rule": "has(self.publicKey) != has(self.rootCertificate) && has(self.rootCertificate) == has(self.identity)",
+    "rule": "has(self.publicKey) != has(self.rootCertificate) \
+        && has(self.rootCertificate) == has(self.identity)",
     "message": "give either publicKey, or both rootCertificate and identity",
 }]))]
 #[serde(rename_all = "camelCase")]

@@ -45,6 +45,7 @@ use crate::{
     Credentials, Resolved,
     http::Http,
     listing::{Listing, check_shards},
+    signatures::{Signatures, beside_files},
 };
 
 const PROBES_AT_ONCE: usize = 32;
@@ -54,6 +55,7 @@ pub async fn resolve(
     source: &BucketSource,
     request: &Request,
     credentials: &Credentials,
+    signatures: Signatures,
 ) -> Result<Resolved> {
     let bucket = source.bucket.clone();
     let region = if bucket.cloud == Cloud::S3 {
@@ -70,8 +72,40 @@ pub async fn resolve(
     check_shards(&listing.listed, &client.http, call_for, refusal).await?;
 
     let mut warnings = listing.warnings();
+    let paths = Vec::from_iter(&listing.selected);
+    let call_for = |name: &str| Ok(client.object_call(&format!("{folder}{name}")));
+    let reading = signatures.of(beside_files(&client.http, &paths, call_for, refusal));
+    let pinning = pin_files(
+        &client,
+        &folder,
+        listing.selected.clone(),
+        request,
+        &mut warnings,
+    );
+    let (files, evidence) = futures::try_join!(pinning, reading)?;
+
+    let origin = Origin::Bucket {
+        bucket,
+        url,
+        region,
+        folder,
+    };
+    Ok(Resolved {
+        request: request.clone(),
+        pin: Pin::new(origin, files)?.with_evidence(evidence),
+        warnings,
+    })
+}
+
+async fn pin_files(
+    client: &BucketClient,
+    folder: &str,
+    paths: Vec<RelPath>,
+    request: &Request,
+    warnings: &mut Vec<Warning>,
+) -> Result<Vec<PinnedFile>> {
     let mut files = Vec::new();
-    let mut described = describe_all(&client, &folder, listing.selected);
+    let mut described = describe_all(client, folder, paths);
     while let Some((path, description)) = described.try_next().await? {
         let Some(description) = description else {
             continue;
@@ -84,18 +118,7 @@ pub async fn resolve(
     if files.is_empty() {
         return Err(not_found());
     }
-
-    let origin = Origin::Bucket {
-        bucket,
-        url,
-        region,
-        folder,
-    };
-    Ok(Resolved {
-        request: request.clone(),
-        pin: Pin::new(origin, files)?,
-        warnings,
-    })
+    Ok(files)
 }
 
 /// Lists the source as a folder, or else as one object. Also returns the folder that the listing's

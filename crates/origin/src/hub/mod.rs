@@ -1,8 +1,8 @@
 //! The client side of the Hugging Face Hub's protocol.
 //!
 //! A resolve turns the revision into a commit, lists the commit's tree page by page, and then
-//! checks that a file can be read. Its requests go one at a time. The module has no state of its
-//! own: the download link from the access check is kept in `Network`.
+//! checks that a file can be read. Only signatures are read beside that check. The module has no
+//! state of its own: the download link from the access check is kept in `Network`.
 //!
 //! `endpoint` decides which Hub is called and whether it gets the token, `listing` parses the tree,
 //! and `refusal` explains the Hub's errors.
@@ -34,6 +34,7 @@ use crate::{
     http::{Call, Expected, Fetched, Http, Reply},
     listing::{Listing, NAMES_PER_TURN, Pages, check_shards},
     retry::RETRY_RESOLVE_FOR,
+    signatures::{Signatures, beside_files},
     signer::{HeaderSigner, Signer},
 };
 
@@ -75,8 +76,13 @@ impl Hub {
 
     /// Resolves the source. If its revision does not exist and its URI is ambiguous, the URI's
     /// other reading is tried.
-    pub async fn resolve(&self, source: &HubSource, request: &Request) -> Result<Resolved> {
-        let error = match self.resolve_as(source, request).await {
+    pub async fn resolve(
+        &self,
+        source: &HubSource,
+        request: &Request,
+        signatures: Signatures,
+    ) -> Result<Resolved> {
+        let error = match self.resolve_as(source, request, signatures).await {
             Err(error) if error.reason == Reason::RevisionNotFound => {
                 revision_not_found(&source.revision)
             }
@@ -91,7 +97,7 @@ impl Hub {
             written_as: Some(request.source.to_string()),
             ..request.clone()
         };
-        match self.resolve_as(&other, &request).await {
+        match self.resolve_as(&other, &request, signatures).await {
             Err(second) if second.reason == Reason::RevisionNotFound => Err(error),
             // The first error is reported, since a mistyped revision is likelier than a mistyped
             // file with an @ in its name.
@@ -102,7 +108,12 @@ impl Hub {
         }
     }
 
-    async fn resolve_as(&self, source: &HubSource, request: &Request) -> Result<Resolved> {
+    async fn resolve_as(
+        &self,
+        source: &HubSource,
+        request: &Request,
+        signatures: Signatures,
+    ) -> Result<Resolved> {
         let repo = &source.repo;
         let commit = self.resolve_commit(source).await?;
         let listing = self.list(source, &commit, request).await?;
@@ -123,14 +134,17 @@ impl Hub {
             self.check_digest(call, file, asked).await?;
         }
         // A gated repository may list its files, so only a request for a file proves access.
-        if let Some(largest) = pin.files().iter().max_by_key(|file| file.size) {
-            let call = self.file_call(repo, &commit, largest.path.as_str());
-            self.check_access(call).await?;
-        }
+        let largest = pin.files().iter().max_by_key(|file| file.size);
+        let largest = largest.expect("the selection is not empty");
+        let checking = self.check_access(self.file_call(repo, &commit, largest.path.as_str()));
+        let paths = Vec::from_iter(pin.files().iter().map(|file| &file.path));
+        let call_for = |name: &str| Ok(self.file_call(repo, &commit, name));
+        let reading = signatures.of(beside_files(&self.http, &paths, call_for, refusal));
+        let ((), evidence) = futures::try_join!(checking, reading)?;
 
         Ok(Resolved {
             request: request.clone(),
-            pin,
+            pin: pin.with_evidence(evidence),
             warnings,
         })
     }
