@@ -28,11 +28,18 @@ spec:
       expression: >-
         params.metadata.annotations['modelcache.dev/restrictions'].split('\n')
           .filter(line, line.startsWith(request.namespace + '/')).map(line, line.split('/')[1].split('='))
-    # The container that waits for the models mounts the whole claim.
+    - name: waitImages
+      expression: >-
+        params.metadata.annotations['modelcache.dev/restrictions'].split('\nimages=')[1].trim().split(',')
+    # Our container that waits for the models is left out, since it mounts the whole claim.
     - name: containers
       expression: >-
         request.operation == 'CREATE'
-          ? object.spec.containers + object.spec.?initContainers.orValue([]).filter(it, it.name != 'modelcache-wait')
+          ? object.spec.containers + object.spec.?initContainers.orValue([]).filter(it,
+            !(it.name == 'modelcache-wait' && it.image in variables.waitImages && !has(it.command)
+              && it.?args[?0].orValue('') == 'await-mounts' && !has(it.restartPolicy)
+              && it.?volumeMounts.orValue([]).all(mount,
+                mount.mountPath.startsWith('/modelcache/') || mount.mountPath.startsWith('/var/run/'))))
           : object.spec.?ephemeralContainers.orValue([])
             .filter(it, !oldObject.spec.?ephemeralContainers.orValue([]).exists(old, old.name == it.name))
     - name: violated

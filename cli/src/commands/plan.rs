@@ -100,10 +100,12 @@ async fn judge(
     pin: Pin,
     credentials: &Credentials,
 ) -> Result<(Pin, Approval, Vec<Error>)> {
-    let mut hashed = pin.clone();
-    if review.signatures() == Signatures::Read {
-        hashed = origins.hash_small_files(hashed, credentials).await?;
-    }
+    let hashing = origins.hash_small_files(pin.clone(), credentials);
+    let hashed = match review.signatures() {
+        Signatures::Skip => pin.clone(),
+        Signatures::Read => hashing.await?,
+        Signatures::Try => hashing.await.unwrap_or_else(|_| pin.clone()),
+    };
     review.judge(&hashed, None).await?;
     let violations = review.warnings(&hashed, None).await;
     let approval = review.judge(&pin, None).await?;

@@ -18,6 +18,8 @@ use crate::{
 };
 
 const FIRST_DELAY: Duration = Duration::from_secs(2);
+/// A verdict may stay provisional, and is then due again at once.
+const PROVISIONAL_INTERVAL: Duration = Duration::from_millis(200);
 const MAX_DELAY: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
@@ -83,7 +85,17 @@ impl Judge {
 
         let (sources, entry, placement) = (sources.clone(), entry.clone(), placement.clone());
         let pin = revision.pin;
-        let attempt = async move { sources.judge(&entry, &revision, &placement).await };
+        let is_live = rollout.is_live(pin);
+        let was_provisional = rollout
+            .verdicts
+            .get(&pin)
+            .is_some_and(|it| it.is_provisional);
+        let attempt = async move {
+            if was_provisional {
+                tokio::time::sleep(PROVISIONAL_INTERVAL).await;
+            }
+            sources.judge(&entry, &revision, is_live, &placement).await
+        };
         let task = tokio::spawn(attempt.in_current_span());
         self.attempt = Some((pin, AbortOnDropHandle::new(task)));
         Duration::MAX

@@ -40,6 +40,12 @@ fn unchecked(policy: &Policy, cause: &Error) -> Error {
     Error::new(Reason::PolicyUnchecked, message)
 }
 
+fn no_contents() -> Error {
+    let message = "no node says which files it has; make it the model's revision, and check that \
+                   the daemons run this release";
+    Error::new(Reason::ManifestLost, message)
+}
+
 impl Sources {
     /// Each of the policies must hold, even if it only warns.
     fn review(&self, model: &Model, source: &str, pin: &Pin, policies: Vec<Policy>) -> Review {
@@ -110,7 +116,7 @@ impl Sources {
         if verdicts::enforced(&placement).next().is_none() {
             return Ok(());
         }
-        let Judged { verdict, .. } = self.judge(entry, revision, &placement).await?;
+        let Judged { verdict, .. } = self.judge(entry, revision, true, &placement).await?;
         let prohibition = verdict.prohibitions().next();
         prohibition.map_or(Ok(()), |(_, error)| Err(error.clone()))
     }
@@ -154,18 +160,18 @@ impl Sources {
         &self,
         entry: &ModelEntry,
         revision: &Revision,
+        is_live: bool,
         placement: &Placement,
     ) -> Result<Judged> {
         let policies = Vec::from_iter(verdicts::policies(placement).cloned());
         let mut judged = Judged {
             verdict: Verdict {
-                inputs: verdicts::inputs(revision, placement),
                 findings: Vec::new(),
                 is_provisional: false,
             },
             is_worth_repeating: false,
         };
-        let mut case = match Case::open(self, entry, revision).await {
+        let mut case = match Case::open(self, entry, revision, placement).await {
             Err(error) if error.reason != Reason::ManifestLost => return Err(error),
             case => case,
         };
@@ -173,6 +179,13 @@ impl Sources {
             let outcome = match &mut case {
                 Ok(case) => case.judge(policy).await?,
                 Err(lost) => Err(unchecked(policy, lost)),
+            };
+            // Nodes keep a replaced revision without reporting it, and a pod could mount it there.
+            let outcome = match outcome {
+                Ok(approval) if approval.is_provisional && !is_live && revision.seal.is_some() => {
+                    Err(unchecked(policy, &no_contents()))
+                }
+                outcome => outcome,
             };
             judged.verdict.is_provisional |= outcome.as_ref().is_ok_and(|it| it.is_provisional);
             judged.is_worth_repeating |= outcome.as_ref().is_err_and(|error| {
@@ -184,6 +197,7 @@ impl Sources {
             });
             judged.verdict.findings.push(Finding {
                 policy: policy.name.clone(),
+                inputs: verdicts::inputs(policy, revision, is_live),
                 is_enforced: !policy.only_warns,
                 signer: outcome
                     .as_ref()
@@ -202,6 +216,7 @@ struct Case<'a> {
     entry: &'a ModelEntry,
     model: Model,
     revision: &'a Revision,
+    placement: &'a Placement,
     pin: Pin,
     seal: Option<Seal>,
     from_origin: Option<Result<()>>,
@@ -213,6 +228,7 @@ impl<'a> Case<'a> {
         sources: &'a Sources,
         entry: &'a ModelEntry,
         revision: &'a Revision,
+        placement: &'a Placement,
     ) -> Result<Self> {
         let manifests = &sources.manifests;
         let seal = match revision.seal {
@@ -224,6 +240,7 @@ impl<'a> Case<'a> {
             entry,
             model: entry.inputs().model,
             revision,
+            placement,
             pin: manifests.read_pin(entry, revision.pin).await?,
             seal,
             from_origin: None,
@@ -294,10 +311,12 @@ impl<'a> Case<'a> {
             return Ok(Evidence::default());
         }
         let credentials = self.sources.storage.credentials(&self.model).await?;
-        self.sources
-            .origins
-            .signatures(&self.pin, &credentials)
-            .await
+        let reading = self.sources.origins.signatures(&self.pin, &credentials);
+        let outcome = tokio::time::timeout(ANSWER_TIMEOUT, reading).await;
+        outcome.unwrap_or_else(|_| {
+            let message = "its origin is too slow to give its signature; check that";
+            Err(Error::new(Reason::OriginUnavailable, message))
+        })
     }
 
     /// An earlier release did not send the signature of an upload apart from its files.
@@ -313,7 +332,7 @@ impl<'a> Case<'a> {
             nodes, admin_ops, ..
         } = self.sources;
         let key = &self.model.key;
-        let mut holders = nodes.members(key, &self.entry.inputs().placement);
+        let mut holders = nodes.members(key, self.placement);
         holders.retain(|member| member.has(self.revision.pin));
         fastrand::shuffle(&mut holders);
         holders.sort_by_key(|member| !member.is_connected);
@@ -332,7 +351,6 @@ impl<'a> Case<'a> {
                 return Ok(found);
             }
         }
-        let message = "no node says which files it has; check that its daemons run this release";
-        Err(Error::new(Reason::ManifestLost, message))
+        Err(no_contents())
     }
 }

@@ -6,9 +6,6 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Verdict {
-    /// A hash of the policies and the facts that were judged. The verdict is out of date once that
-    /// has changed.
-    pub inputs: Digest,
     /// One for each policy.
     pub findings: Vec<Finding>,
     /// Whether the revision's contents were still unknown.
@@ -20,6 +17,9 @@ pub struct Verdict {
 #[serde(rename_all = "camelCase")]
 pub struct Finding {
     pub policy: String,
+    /// A hash of the rules and the facts that were judged. The finding is out of date once that has
+    /// changed.
+    pub inputs: Digest,
     pub is_enforced: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub signer: Option<String>,

@@ -26,8 +26,9 @@ impl Promoter<'_> {
         if rollout.next.is_none() && rollout.by_group.is_empty() {
             return;
         }
-        let is_allowed =
-            |target: &&Revision| verdicts::may_promote(rollout, target, self.placement);
+        let is_allowed = |target: &&Revision| {
+            verdicts::may_promote(rollout, target, self.placement, self.members)
+        };
         let Some(target) = rollout.target().filter(is_allowed).map(|target| target.pin) else {
             return;
         };

@@ -8,6 +8,7 @@ use modelcache_manifest::{
 
 use super::{
     condition::name_some, member::Member, placement::Placement, promotion::Promoter, uploads,
+    verdicts,
 };
 use crate::model::{Model, REMEMBERED_REVISIONS, Rollout, Spec};
 
@@ -236,6 +237,7 @@ fn forget_old_revisions(rollout: &mut Rollout, placement: &Placement) {
         .filter_map(|name| Some(rollout.mounted_as(name)?.pin))
         .chain(rollout.by_group.values().copied())
         .chain(uploads::awaiting_return(rollout))
+        .chain(verdicts::still_used(rollout, placement))
         .collect();
     let remembered: Vec<PinId> = rollout
         .earlier

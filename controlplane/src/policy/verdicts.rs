@@ -12,7 +12,7 @@ use super::{
     member::Member,
     placement::{AppliedPolicy, Placement, PodMount},
 };
-use crate::model::{Rollout, Verdict};
+use crate::model::{Finding, Rollout, Verdict};
 
 pub const CONDITION: &str = "PolicyViolated";
 /// How many pods the condition names for one revision.
@@ -27,20 +27,31 @@ pub fn enforced(placement: &Placement) -> impl Iterator<Item = &Policy> {
     policies(placement).filter(|policy| !policy.only_warns)
 }
 
-/// See [`Verdict::inputs`].
-pub fn inputs(revision: &Revision, placement: &Placement) -> Digest {
-    let policies = Vec::from_iter(policies(placement));
-    let inputs = (policies, revision.seal, &revision.identity.source);
+/// See [`Finding::inputs`]. The policy's action is left out, since it changes no finding.
+pub fn inputs(policy: &Policy, revision: &Revision, is_live: bool) -> Digest {
+    let rules = (
+        &policy.allowed_sources,
+        &policy.denied_files,
+        &policy.signers,
+    );
+    let inputs = (rules, revision.seal, &revision.identity.source, is_live);
     Digest::of(serde_json::to_vec(&inputs).expect("these are plain data"))
 }
 
-fn current<'a>(
-    rollout: &'a Rollout,
-    revision: &Revision,
-    placement: &Placement,
-) -> Option<&'a Verdict> {
-    let verdict = rollout.verdicts.get(&revision.pin)?;
-    (verdict.inputs == inputs(revision, placement)).then_some(verdict)
+/// The policy's finding, unless that is out of date.
+fn current<'a>(rollout: &'a Rollout, revision: &Revision, policy: &Policy) -> Option<&'a Finding> {
+    let inputs = inputs(policy, revision, rollout.is_live(revision.pin));
+    let mut findings = rollout.verdicts.get(&revision.pin)?.findings.iter();
+    findings.find(|finding| finding.policy == policy.name && finding.inputs == inputs)
+}
+
+/// Whether the revision was judged without its contents, which a node could now tell.
+fn awaits_contents(rollout: &Rollout, pin: PinId, members: &[Member]) -> bool {
+    rollout
+        .verdicts
+        .get(&pin)
+        .is_some_and(|it| it.is_provisional)
+        && members.iter().any(|member| member.has(pin))
 }
 
 /// The revisions that are to be judged now, the serving one first.
@@ -49,29 +60,31 @@ pub fn due<'a>(
     placement: &Placement,
     members: &[Member],
 ) -> Vec<&'a Revision> {
-    if placement.policies.is_empty() {
-        return Vec::new();
-    }
-    let is_due = |revision: &&Revision| match current(rollout, revision, placement) {
-        Some(verdict) => verdict.is_provisional && members.iter().any(|it| it.has(revision.pin)),
-        None => true,
+    let is_due = |revision: &&Revision| {
+        policies(placement).any(|policy| current(rollout, revision, policy).is_none())
+            || awaits_contents(rollout, revision.pin, members)
     };
     rollout.all_revisions().filter(is_due).collect()
 }
 
 /// Records new verdicts, and drops the findings of policies that no longer apply. Any other finding
-/// stands until its revision is judged again.
+/// stands until its revision is judged again, but one that is out of date begins no enforcement.
 pub fn record(rollout: &mut Rollout, new: &BTreeMap<PinId, Verdict>, placement: &Placement) {
     let mut verdicts = std::mem::take(&mut rollout.verdicts);
     verdicts.extend(new.clone());
     verdicts.retain(|pin, verdict| {
+        let Some(revision) = rollout.revision(*pin) else {
+            return false;
+        };
         verdict.findings.retain_mut(|finding| {
-            let policy = policies(placement).find(|policy| policy.name == finding.policy);
-            policy
-                .inspect(|it| finding.is_enforced &= !it.only_warns)
-                .is_some()
+            let Some(policy) = policies(placement).find(|it| it.name == finding.policy) else {
+                return false;
+            };
+            let is_current = finding.inputs == inputs(policy, revision, rollout.is_live(*pin));
+            finding.is_enforced = !policy.only_warns && (finding.is_enforced || is_current);
+            true
         });
-        !verdict.findings.is_empty() && rollout.revision(*pin).is_some()
+        !verdict.findings.is_empty()
     });
     for revision in rollout.all_revisions_mut() {
         let verdict = verdicts.get(&revision.pin);
@@ -83,10 +96,32 @@ pub fn record(rollout: &mut Rollout, new: &BTreeMap<PinId, Verdict>, placement: 
 }
 
 /// Whether the revision may begin to serve.
-pub fn may_promote(rollout: &Rollout, revision: &Revision, placement: &Placement) -> bool {
-    let is_clear = |verdict: &Verdict| verdict.prohibitions().next().is_none();
-    enforced(placement).next().is_none()
-        || current(rollout, revision, placement).is_some_and(is_clear)
+pub fn may_promote(
+    rollout: &Rollout,
+    revision: &Revision,
+    placement: &Placement,
+    members: &[Member],
+) -> bool {
+    enforced(placement).all(|policy| {
+        current(rollout, revision, policy).is_some_and(|finding| finding.violation.is_none())
+            && !(policy.concerns_files() && awaits_contents(rollout, revision.pin, members))
+    })
+}
+
+/// The revisions that break a policy, and that pods still use. The model must remember those.
+pub fn still_used<'a>(
+    rollout: &'a Rollout,
+    placement: &'a Placement,
+) -> impl Iterator<Item = PinId> + 'a {
+    let violated = rollout.verdicts.iter().filter(|(_, it)| it.is_violated());
+    violated
+        .map(|(pin, _)| *pin)
+        .filter(|pin| is_used(*pin, rollout, placement))
+}
+
+pub fn is_used(pin: PinId, rollout: &Rollout, placement: &Placement) -> bool {
+    let mut pods = placement.pod_mounts.iter();
+    pods.any(|pod| revisions_of(pod, rollout).contains(&pin))
 }
 
 /// One entry for each revision and each policy that forbids it.
@@ -135,11 +170,10 @@ fn revisions_of(pod: &PodMount, rollout: &Rollout) -> BTreeSet<PinId> {
 /// Whether nodes are to take a replaced revision out of the model's folder. An upload stays, since
 /// nothing could bring it back.
 pub fn is_withdrawn(pin: PinId, rollout: &Rollout, placement: &Placement) -> bool {
-    let mut pods = placement.pod_mounts.iter();
     ban(rollout, pin, placement).is_some()
         && !rollout.is_live(pin)
         && rollout.revision(pin).is_some_and(|it| !it.is_uploaded)
-        && !pods.any(|pod| revisions_of(pod, rollout).contains(&pin))
+        && !is_used(pin, rollout, placement)
 }
 
 /// The state and the cause of the condition `PolicyViolated`. It is `None` if no policy applies.

@@ -32,9 +32,11 @@ impl Review {
     }
 
     pub fn signatures(&self) -> Signatures {
-        let mut policies = self.required.iter().chain(&self.advisory);
-        if policies.any(|policy| policy.signers.is_some()) {
+        let have_signers = |policies: &[Policy]| policies.iter().any(|it| it.signers.is_some());
+        if have_signers(&self.required) {
             Signatures::Read
+        } else if have_signers(&self.advisory) {
+            Signatures::Try
         } else {
             Signatures::Skip
         }

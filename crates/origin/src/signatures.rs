@@ -78,6 +78,8 @@ pub(crate) async fn beside_files(
 pub enum Signatures {
     Skip,
     Read,
+    /// A failure to read them is only logged.
+    Try,
 }
 
 impl Signatures {
@@ -89,6 +91,10 @@ impl Signatures {
         match self {
             Self::Skip => Ok(Evidence::default()),
             Self::Read => reading.await,
+            Self::Try => Ok(reading.await.unwrap_or_else(|error| {
+                tracing::warn!("{error}");
+                Evidence::default()
+            })),
         }
     }
 }

@@ -140,13 +140,22 @@ impl RevisionFetch<'_> {
 
         let seal_file = |file: &PinnedFile| {
             let blob = stored[&self.pin.fetch_key(file)];
-            SealedFile {
+            // One blob may serve several paths, and its download has met only the first one's digest.
+            if let Some(signed) = file.signed.filter(|signed| *signed != blob.sha256) {
+                return Err(Error::changed_since_signing(signed, blob.sha256).about(&file.path));
+            }
+            Ok(SealedFile {
                 path: file.path.clone(),
                 size: blob.size,
                 sha256: blob.sha256,
-            }
+            })
         };
-        let files = self.pin.files().iter().map(seal_file).collect();
+        let files = self
+            .pin
+            .files()
+            .iter()
+            .map(seal_file)
+            .collect::<Result<_>>()?;
         Ok(Fetched {
             seal: Seal { files },
             activity,

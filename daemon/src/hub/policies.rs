@@ -11,7 +11,7 @@ use std::{
 };
 
 use lru::LruCache;
-use modelcache_manifest::{Digest, Policy};
+use modelcache_manifest::{Digest, Error, Policy, Reason, Result};
 use modelcache_store::Store;
 
 use crate::{
@@ -22,6 +22,7 @@ use crate::{
 const TRUSTED_FOR: Duration = Duration::from_secs(5);
 /// A node that has no callers must still know the policies when the control plane goes.
 const IDLE_REFRESH_INTERVAL: Duration = Duration::from_secs(60);
+const FIRST_CONNECTION_WAIT: Duration = Duration::from_secs(5);
 const MAX_CALLERS: NonZero<usize> = NonZero::new(1024).unwrap();
 
 /// The lock is held during a call to the control plane, so that other requests share its answer.
@@ -31,7 +32,8 @@ pub struct Policies {
     cache: Cache,
     control: ControlClient,
     status: Arc<ControlStatus>,
-    all: Remembered<Vec<Arc<Policy>>>,
+    /// It is `None` until a control plane has answered once.
+    all: Remembered<Option<Vec<Arc<Policy>>>>,
     /// The names of the policies that do not apply to a caller.
     exemptions: Mutex<LruCache<IpAddr, Arc<Remembered<Vec<String>>>>>,
 }
@@ -52,42 +54,54 @@ impl Policies {
             cache,
             control,
             status,
-            all: (None, saved.map_or_else(Vec::new, |(policies, _)| policies)).into(),
+            all: (None, saved.map(|(policies, _)| policies)).into(),
             exemptions: Mutex::new(LruCache::new(MAX_CALLERS)),
         }
     }
 
     pub async fn refresh_periodically(self: Arc<Self>) {
+        let mut connection = self.status.watch_connection();
         loop {
             self.all().await;
-            let is_connected = self.status.is_connected();
-            let interval = if is_connected {
-                IDLE_REFRESH_INTERVAL
-            } else {
-                TRUSTED_FOR
-            };
-            tokio::time::sleep(interval).await;
+            let _ = tokio::time::timeout(IDLE_REFRESH_INTERVAL, connection.changed()).await;
         }
     }
 
-    pub async fn of_caller(&self, address: IpAddr) -> Vec<Arc<Policy>> {
-        let mut policies = self.all().await;
+    pub async fn of_caller(&self, address: IpAddr) -> Result<Vec<Arc<Policy>>> {
+        let mut policies = match self.all().await {
+            Some(policies) => policies,
+            None => self.first_answer().await?,
+        };
         if !policies.is_empty() {
             let exemptions = self.exemptions_of(address).await;
             policies.retain(|policy| !exemptions.contains(&policy.name));
         }
-        policies
+        Ok(policies)
     }
 
-    async fn all(&self) -> Vec<Arc<Policy>> {
+    /// A new node may get a request a moment before it has connected.
+    async fn first_answer(&self) -> Result<Vec<Arc<Policy>>> {
+        let mut connection = self.status.watch_connection();
+        let connecting = connection.wait_for(|is_connected| *is_connected);
+        let _ = tokio::time::timeout(FIRST_CONNECTION_WAIT, connecting)
+            .await
+            .map(drop);
+        self.all().await.ok_or_else(|| {
+            let message = "this node does not know the policies yet; check that its daemon \
+                           reaches the control plane";
+            Error::new(Reason::ControlPlaneUnavailable, message)
+        })
+    }
+
+    async fn all(&self) -> Option<Vec<Arc<Policy>>> {
         let (asked_at, known) = &mut *self.all.lock().await;
         if is_fresh(*asked_at) || !self.status.is_connected() {
             return known.clone();
         }
         if let Ok(latest) = self.control.hub_policies().await
-            && latest != *known
+            && Some(&latest) != known.as_ref()
         {
-            known.clone_from(&latest);
+            *known = Some(latest.clone());
             let save = move |store: &Store| {
                 let notes = store.endpoint().policies();
                 notes.write(note_id(), &latest, SystemTime::now())
@@ -96,7 +110,7 @@ impl Policies {
                 tracing::warn!("the policies are not saved: {error}");
             }
         }
-        *asked_at = Some(Instant::now());
+        *asked_at = known.is_some().then(Instant::now);
         known.clone()
     }
 

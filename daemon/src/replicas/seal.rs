@@ -55,7 +55,7 @@ pub async fn commit(
             Err(error) => error,
         };
         // The origin's digests allow no other content, so the seal can be committed later.
-        if pin.verification() == Verification::Verified {
+        if pin.verification() == Verification::Verified && error.reason != Reason::DigestMismatch {
             return Ok(Commit::Accepted);
         }
         if error.reason != Reason::ControlPlaneUnavailable {

@@ -123,6 +123,12 @@ fn a_removed_key_stops_new_pods_names_the_running_ones_and_takes_nothing_from_th
         }
     };
     assert_is_closed();
+    let mut impostor = claiming("signed.h100", &next);
+    let mut container = impostor.0["spec"]["containers"][0].clone();
+    container["name"] = json!("modelcache-wait");
+    container["volumeMounts"][0]["subPath"] = json!("");
+    impostor.0["spec"]["initContainers"] = json!([container]);
+    lab.try_out(impostor).fails(1, &["a ModelPolicy forbids"]);
     let listed = lab.plugin("inventory").succeeds().stdout;
     let violating = listed.lines().filter(|line| line.contains("UnknownSigner"));
     assert_eq!(violating.count(), 2, "{listed}");
@@ -147,7 +153,7 @@ fn assert_inventory_has(lab: &Lab, model: &Model, revision: &str) {
         panic!("{inventory}");
     };
     assert_eq!(used["revision"], revision);
-    assert_eq!(used["source"], "hf://lab/signed@main");
+    assert_eq!(used["source"], "hf://lab/signed");
     assert_eq!(used["commit"], model.commit);
     assert_eq!(used["signers"], json!(["old"]));
     assert_eq!(used["files"][2]["sha256"], model.weights.sha256());

@@ -74,7 +74,8 @@ fn a_policy_file_refuses_sources_and_files_or_only_warns() {
     );
     assert_eq!(sandbox.origin.requests().len(), requests);
 
-    sandbox.write("p.yaml", format!("{POLICY}  action: Warn\n"));
+    sandbox.write("p.yaml", format!("{POLICY}  action: Warn\n  signers: []"));
+    sandbox.origin.inject(Fault::status(400).on("model.sig"));
     for command in ["plan", "pull"] {
         let ran = run(&sandbox, &[command, "o/m", "--policy=p.yaml"]).succeeds();
         assert_says(&ran.stderr, &["sub/Code.PY", "only warns"]);

@@ -105,6 +105,49 @@ fn every_node_must_meet_the_signed_digests_and_a_refused_revision_leaves_the_old
 }
 
 #[test]
+fn a_signed_file_that_is_overwritten_with_another_signed_one_is_not_published() {
+    let (sandbox, _) = with_signed_model();
+    sandbox.shell("cp m/config.json m/empty");
+    sandbox.publish("m", "o/m");
+    let control_plane = start(&sandbox, json!({ "signers": signed_by_team(&sandbox) }));
+    let _daemon = sandbox.daemon(&control_plane, "n1", "default");
+    assign(&control_plane, "m", json!({ "source": "o/m" }));
+    let message = control_plane.await_condition("m", "Stalled=True/SignedFileChanged");
+    assert_says(&message, &["on n1: empty"]);
+    assert_not_on(&sandbox, "n1", "m");
+}
+
+#[test]
+fn an_archive_that_was_replaced_before_the_policy_is_judged_before_it_serves_again() {
+    let sandbox = Sandbox::new();
+    sandbox.shell("echo >a.json; tar -cf new.tar a.json; echo >b.py; tar -cf old.tar a.json b.py");
+    let mut control_plane = start(&sandbox, json!({}));
+    let daemon = sandbox.daemon(&control_plane, "n1", "default");
+    let [old, new] = ["old.tar", "new.tar"].map(|name| {
+        assign(
+            &control_plane,
+            "m",
+            json!({ "source": put(&sandbox, name), "unpack": true }),
+        );
+        control_plane.wait("m", 1).succeeds();
+        control_plane.model("m")["status"]["targetRevision"].clone()
+    });
+    change_policy(
+        &sandbox,
+        &mut control_plane,
+        json!({ "deniedFiles": ["*.py"] }),
+    );
+    control_plane.await_connected(1);
+
+    let mut spec = control_plane.model("m")["spec"].clone();
+    spec["revision"] = old;
+    assign(&control_plane, "m", spec);
+    control_plane.await_condition("m", "Stalled=True/FileDenied");
+    assert_eq!(control_plane.model("m")["status"]["revision"], new);
+    assert_eq!(contents_of(daemon.hit(json!({ "name": "m" }))), ["a.json="]);
+}
+
+#[test]
 fn a_push_and_an_import_are_judged_before_any_byte_is_sent() {
     let (sandbox, model) = with_signed_model();
     sandbox.publish("m", "o/m");

@@ -52,6 +52,11 @@ fn each_kind_of_tampering_has_a_reason_of_its_own() {
         ),
         ("echo >code.py".into(), "UnsignedFile", "code.py"),
         (
+            "mkdir .github; truncate -s 2M .github/w".into(),
+            "UnsignedFile",
+            ".github/w",
+        ),
+        (
             format!("mv {WEIGHTS} b.safetensors"),
             "SignedFileRenamed",
             WEIGHTS,
@@ -152,6 +157,20 @@ fn a_signature_verifies_the_files_of_each_kind_of_bucket() {
 }
 
 #[test]
+fn a_file_that_was_signed_alone_may_lie_in_any_folder() {
+    let (sandbox, _) = with_signed_model();
+    sandbox.shell(
+        "rm m/model.sig; cd m/sub
+         model_signing sign key --private_key ../../team.key --signature config.json.sig config.json",
+    );
+    sandbox.publish("m", "o/m");
+    assert_signed_by(
+        run(&sandbox, &signed("pull", &["o/m/sub/config.json"])),
+        "team",
+    );
+}
+
+#[test]
 fn an_earlier_pull_passes_only_by_its_signature_and_then_needs_no_origin() {
     let (sandbox, _) = with_signed_model();
     let sandbox = sandbox.impatient();
@@ -192,6 +211,8 @@ fn an_archive_is_signed_from_inside_or_as_one_file() {
     );
     sandbox.assert_nothing_published();
 
+    // A server may answer with a page for any missing file.
+    sandbox.origin.put("model.sig", &Content::new("<html>"));
     let plan = run(&sandbox, &signed("plan", &[&url("inside.tar"), "--unpack"]));
     assert_says(&plan.succeeds().stderr, &["may yet be refused"]);
     assert_signed_by(pull("inside.tar"), "team");

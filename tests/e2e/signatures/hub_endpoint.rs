@@ -9,7 +9,7 @@ fn the_endpoint_sends_only_what_the_policy_approves_even_from_its_cache() {
     sandbox.publish("m", "x/m");
     sandbox.model("o/unsigned", 9);
     sandbox.shell(&format!(
-        "cd m; echo >>config.json; echo >>{WEIGHTS}; touch a.txt code.py"
+        "cd m; echo >>config.json; echo >>{WEIGHTS}; echo new >a.txt; touch code.py"
     ));
     sandbox.publish("m", "o/tampered");
     let rules = json!({
@@ -57,6 +57,18 @@ fn the_endpoint_sends_only_what_the_policy_approves_even_from_its_cache() {
     endpoint
         .curl(&path("o/m", WEIGHTS), &[])
         .assert_is(&model.weights);
+
+    let url = format!("--control-plane=http://{}", control_plane.address);
+    let args = [
+        "daemon",
+        &url,
+        "--node=n2",
+        "--cache-dir=n2",
+        "--hub-listen=127.0.0.1:0",
+    ];
+    let new_node = Endpoint::of(sandbox.server(&args));
+    let answer = new_node.curl(&path("o/unsigned", WEIGHTS), &[]);
+    answer.assert_refuses(503, &["does not know the policies"]);
 }
 
 #[test]

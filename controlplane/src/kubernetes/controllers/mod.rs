@@ -143,7 +143,7 @@ impl Controllers {
             Key::Restrictions => {
                 *self.engine.policies.lock().unwrap() = Some(policy::all(view.cluster));
                 self.restrictions
-                    .plan(&self.engine.models, view.cluster, Instant::now())
+                    .plan(&self.engine.models, view, Instant::now())
             }
             Key::CompilePod { namespace, name } => {
                 self.compile_caches.plan_pod(namespace, name, view)

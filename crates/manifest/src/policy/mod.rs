@@ -5,14 +5,15 @@
 
 mod sources;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
+use url::Url;
 
 use crate::{
-    Digest, Error, Evidence, Filter, Pin, Reason, RelPath, Result, Seal, Selection, quoted,
-    quoted_list,
-    signature::{self, File, Files, SignedFiles, Signer},
+    Digest, Error, Evidence, Filter, Pin, Reason, RelPath, Result, Seal, SealedFile, Selection,
+    quoted, quoted_list,
+    signature::{self, Files, SignedFiles, Signer},
 };
 
 /// A policy as the admin wrote it. A malformed rule lets nothing pass.
@@ -82,8 +83,7 @@ impl Policy {
 
     /// Judges the name of a file that is served alone.
     pub fn judge_name(&self, path: &RelPath) -> Result<()> {
-        self.check_names(&[(path, None)])
-            .map_err(|error| self.named(error))
+        self.check_names([path]).map_err(|error| self.named(error))
     }
 
     /// Verifies a folder's signature once, for [`Self::judge_file`].
@@ -92,21 +92,22 @@ impl Policy {
         signature::signed_files(signers, evidence, now).map_err(|error| self.named(error))
     }
 
-    pub fn judge_file(&self, signed: &SignedFiles, path: &RelPath, digest: Digest) -> Result<()> {
-        signed
-            .check(path, digest)
-            .map_err(|error| self.named(error))
+    pub fn judge_file(&self, signed: &SignedFiles, file: &SealedFile) -> Result<()> {
+        signed.check(file.into()).map_err(|error| self.named(error))
     }
 
     fn apply(&self, candidate: &Candidate) -> Result<Approval> {
         self.check_source(candidate.source)?;
         // A signature proves the bytes, wherever they come from.
-        if let Some(address) = candidate.address.filter(|_| self.signers.is_none()) {
-            self.check_address(address)?;
+        if self.signers.is_none() {
+            let addresses = candidate.address.map(String::from).into_iter();
+            for address in addresses.chain(other_repositories(candidate.pin)) {
+                self.check_address(&address)?;
+            }
         }
         let files = Files::of(candidate.pin, candidate.seal);
         // The files of an archive that is unpacked count, and the archive itself does not.
-        self.check_names(files.published.as_deref().unwrap_or_default())?;
+        self.check_names(files.published.iter().flatten().map(|file| file.path))?;
 
         let mut approval = Approval {
             is_provisional: files.published.is_none() && !self.denied_files.is_empty(),
@@ -154,8 +155,8 @@ impl Policy {
             return Ok(());
         }
         let message = format!(
-            "its files come from {}, so its source is only its owner's word; an admin can add that \
-             to allowedSources",
+            "its files come from {}, which its source does not name; an admin can add that to \
+             allowedSources",
             quoted(address)
         );
         Err(Error::new(Reason::SourceNotAllowed, message))
@@ -168,16 +169,19 @@ impl Policy {
         Selection::new(&[], &patterns).map_err(|error| error.about("deniedFiles"))
     }
 
-    fn check_names(&self, files: &[File]) -> Result<()> {
+    fn check_names<'a>(&self, paths: impl IntoIterator<Item = &'a RelPath>) -> Result<()> {
         let selection = self.denied()?;
         let filter = Filter::new(&selection);
         let mut denied = Vec::new();
-        for (path, _) in files {
+        for path in paths {
             let path = path.as_str();
             let in_lower_case = path.to_lowercase();
-            let name = in_lower_case.rsplit('/').next().unwrap_or_default();
-            if filter.excludes(&in_lower_case)? || filter.excludes(name)? {
-                denied.push(path.to_owned());
+            let below_each_folder = in_lower_case.match_indices('/').map(|(slash, _)| slash + 1);
+            for start in below_each_folder.chain([0]) {
+                if filter.excludes(&in_lower_case[start..])? {
+                    denied.push(path.to_owned());
+                    break;
+                }
             }
         }
         if denied.is_empty() {
@@ -190,6 +194,19 @@ impl Policy {
         );
         Err(Error::new(Reason::FileDenied, message))
     }
+}
+
+/// The repositories from which a kit takes the layers of its parents, as sources.
+fn other_repositories(pin: &Pin) -> BTreeSet<String> {
+    let urls = pin
+        .files()
+        .iter()
+        .filter_map(|file| file.repository.as_ref());
+    let as_source = |url: &Url| {
+        let host = url.authority().replace("registry-1.docker.io", "docker.io");
+        format!("oci://{host}/{}", url.path().trim_start_matches("/v2/"))
+    };
+    urls.map(as_source).collect()
 }
 
 impl Candidate<'_> {
@@ -216,7 +233,7 @@ impl Candidate<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Check, Origin, PinnedFile, SealedFile};
+    use crate::{Check, Origin, PinnedFile};
 
     fn pin(path: &str) -> Pin {
         let file = PinnedFile::new(path.parse().unwrap(), Some(1), Check::Etag("e".into()));
@@ -248,7 +265,7 @@ mod tests {
         let is_denied = |pattern, path| judge(&denying(pattern), &pin(path), None).is_err();
         assert!(is_denied("*.bin", "sub/Model.BIN"));
         assert!(is_denied("Setup.py", "sub/setup.py"));
-        assert!(is_denied("code/", "code/a"));
+        assert!(is_denied("code/", "sub/code/a"));
         assert!(!is_denied("*.bin", "a.bin.json"));
     }
 
@@ -287,6 +304,21 @@ mod tests {
             Some("import://m")
         ));
         assert!(!is_allowed(&[], None));
+    }
+
+    #[test]
+    fn a_kits_parent_must_be_allowed_too() {
+        let file = PinnedFile {
+            repository: "https://other:5000/v2/base/m".parse().ok(),
+            ..pin("a").files()[0].clone()
+        };
+        let kit = Pin::new(pin("a").origin().clone(), vec![file]).unwrap();
+        let allowing = |parent: &str| Policy {
+            allowed_sources: Some(vec!["hf://acme/*".into(), parent.into()]),
+            ..Policy::default()
+        };
+        assert!(judge(&allowing("oci://other:5000/base/*"), &kit, None).is_ok());
+        assert!(judge(&allowing("oci://other:5000/own/*"), &kit, None).is_err());
     }
 
     #[test]

@@ -1,5 +1,7 @@
 //! Matches a source against a pattern of `allowedSources`.
 
+use percent_encoding::percent_decode_str;
+
 use crate::{Error, Result, quoted, wildcard::Wildcard};
 
 /// It is far more than any real pattern takes. A match that needs more counts as none.
@@ -22,6 +24,9 @@ pub fn matches(pattern: &str, source: &str) -> bool {
         return false;
     };
     let [scheme, host, path] = source;
+    if leaves_its_folder(path) {
+        return false;
+    }
     let ends: &[char] = match scheme {
         "hf" | "oci" => &['/', '@', ':'],
         _ => &['/', '?'],
@@ -39,10 +44,20 @@ pub fn matches(pattern: &str, source: &str) -> bool {
         && prefixes.any(|prefix| is_match(&path_pattern, prefix))
 }
 
+/// A server may decode an escaped slash before it resolves `..`.
+fn leaves_its_folder(path: &str) -> bool {
+    let decoded = percent_decode_str(path).decode_utf8_lossy();
+    decoded
+        .split(['/', '\\', ';'])
+        .any(|segment| segment == "..")
+}
+
 /// Returns the scheme, the host or owner or bucket, and the rest.
 fn split(uri: &str) -> Option<[&str; 3]> {
     let (scheme, rest) = uri.split_once("://")?;
-    let (host, path) = rest.split_once('/').unwrap_or((rest, ""));
+    // A repository on the Hub may have no owner.
+    let ends_host = |c| c == '/' || (c == '@' && scheme == "hf");
+    let (host, path) = rest.split_once(ends_host).unwrap_or((rest, ""));
     Some([scheme, host, path])
 }
 
@@ -71,6 +86,8 @@ mod tests {
             ("http://[::1]:9000", "http://[::1]:9000/a", true),
             ("*://approved/*", "https://evil/x://approved/a", false),
             ("push://*", "push://m", true),
+            ("hf://gpt2", "hf://gpt2@main", true),
+            ("https://h/good/*", "https://h/good/..%2Fbad/a", false),
             ("Qwen/*", "hf://Qwen/Qwen3-8B", false),
         ] {
             assert_eq!(matches(pattern, source), is_match, "{pattern} on {source}");

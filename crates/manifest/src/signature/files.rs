@@ -10,11 +10,17 @@ use std::{
 use serde::Deserialize;
 use sigstore_types::Statement;
 
-use super::{File, SIGNATURE_FILE, malformed, unsupported};
+use super::{File, MAX_SIGNATURE_BYTES, SIGNATURE_FILE, malformed, unsupported};
 use crate::{Archive, Digest, Error, Reason, RelPath, Result, quoted};
+
+/// The limit on all files that pass because the signer has ignored their paths. Every signature
+/// ignores `.github`, so without a limit a whole other model could pass there.
+const MAX_IGNORED_BYTES: u64 = 1 << 20;
 
 pub struct SignedFiles {
     digests: HashMap<String, Digest>,
+    /// Whether one file was signed alone, and so without its folder.
+    is_of_one_file: bool,
     /// The files and folders that the signer has chosen not to sign.
     ignored: Vec<String>,
 }
@@ -61,12 +67,13 @@ impl SignedFiles {
         }
         check_algorithm(&serialization.hash_type)?;
 
+        let is_of_one_file = matches!(&resources[..], [only] if only.name == ".");
         let mut digests = HashMap::new();
         for resource in resources {
             check_algorithm(&resource.algorithm)?;
             // The signature of a single file has that file's name only in its subject.
-            let name = match (resource.name.as_str(), &statement.subject[..]) {
-                (".", [subject]) => subject.name.clone(),
+            let name = match &statement.subject[..] {
+                [subject] if is_of_one_file => subject.name.clone(),
                 _ => resource.name,
             };
             let digest = resource.digest.parse().map_err(malformed)?;
@@ -76,6 +83,7 @@ impl SignedFiles {
         }
         Ok(Self {
             digests,
+            is_of_one_file,
             ignored: serialization.ignore_paths,
         })
     }
@@ -90,17 +98,19 @@ impl SignedFiles {
         let archives: HashSet<_> = archives.iter().map(|archive| &archive.path).collect();
         let mut unknown = BTreeMap::new();
         let mut has_signed_file = false;
-        for &(path, actual) in files {
-            match (self.digests.get(path.as_str()), actual) {
-                (Some(signed), Some(actual)) if *signed != actual => {
-                    return Err(Error::changed_since_signing(*signed, actual).about(path));
+        let mut allowance = MAX_IGNORED_BYTES;
+        for file in files {
+            match (self.digest_of(file.path), file.sha256) {
+                (Some(signed), Some(actual)) if signed != actual => {
+                    return Err(Error::changed_since_signing(signed, actual).about(file.path));
                 }
-                (Some(signed), _) => {
+                (Some(signed), actual) => {
                     has_signed_file = true;
-                    unknown.extend(actual.is_none().then(|| (path.clone(), *signed)));
+                    unknown.extend(actual.is_none().then(|| (file.path.clone(), signed)));
                 }
-                (None, _) if self.is_ignored(path) && !archives.contains(path) => {}
-                (None, _) => return Err(self.unsigned(path, actual, files)),
+                (None, _)
+                    if !archives.contains(file.path) && self.ignores(file, &mut allowance) => {}
+                (None, _) => return Err(self.unsigned(file, files)),
             }
         }
         if !has_signed_file {
@@ -111,25 +121,44 @@ impl SignedFiles {
     }
 
     /// Checks one file, without knowing the others.
-    pub(crate) fn check(&self, path: &RelPath, actual: Digest) -> Result<()> {
-        if self.is_ignored(path) && !self.digests.contains_key(path.as_str()) {
+    pub(crate) fn check(&self, file: File) -> Result<()> {
+        if self.digest_of(file.path).is_none() && self.ignores(&file, &mut { MAX_IGNORED_BYTES }) {
             return Ok(());
         }
-        self.compare(&[(path, Some(actual))], &[]).map(drop)
+        self.compare(&[file], &[]).map(drop)
     }
 
-    fn is_ignored(&self, path: &RelPath) -> bool {
+    fn digest_of(&self, path: &RelPath) -> Option<Digest> {
+        let mut name = path.as_str();
+        if self.is_of_one_file {
+            name = name.rsplit('/').next().unwrap_or(name);
+        }
+        self.digests.get(name).copied()
+    }
+
+    /// Whether the file may pass unsigned. If so, its size is taken from `allowance`.
+    fn ignores(&self, file: &File, allowance: &mut u64) -> bool {
+        let path = file.path.as_str();
+        let size = file.size.unwrap_or(u64::MAX);
+        if path == SIGNATURE_FILE {
+            return size <= MAX_SIGNATURE_BYTES as u64;
+        }
         let is_below =
-            |ignored: &String| !ignored.is_empty() && Path::new(path.as_str()).starts_with(ignored);
-        path.as_str() == SIGNATURE_FILE || self.ignored.iter().any(is_below)
+            |ignored: &String| !ignored.is_empty() && Path::new(path).starts_with(ignored);
+        let is_ignored = self.ignored.iter().any(is_below) && size <= *allowance;
+        if is_ignored {
+            *allowance -= size;
+        }
+        is_ignored
     }
 
-    fn unsigned(&self, path: &RelPath, actual: Option<Digest>, files: &[File]) -> Error {
-        let is_absent = |name: &str| files.iter().all(|(path, _)| path.as_str() != name);
+    fn unsigned(&self, file: &File, files: &[File]) -> Error {
+        let path = file.path;
+        let is_absent = |name: &str| files.iter().all(|file| file.path.as_str() != name);
         let twins = self
             .digests
             .iter()
-            .filter(|(_, signed)| Some(**signed) == actual);
+            .filter(|(_, signed)| Some(**signed) == file.sha256);
         let former_name = twins.map(|(name, _)| name).min().filter(|it| is_absent(it));
         match former_name {
             Some(name) => Error::new(
@@ -162,10 +191,11 @@ impl Error {
 mod tests {
     use super::*;
 
-    /// Compares `name=content` and `name` with a list of the files `a` and `sub/b`.
+    /// Compares `name=content` and `name`, each of 1 MiB, with a list of the files `a` and `sub/b`.
     fn compare(files: &[&str]) -> Result<usize, Reason> {
         let list = SignedFiles {
             digests: HashMap::from(["a", "sub/b"].map(|name| (name.into(), Digest::of(name)))),
+            is_of_one_file: false,
             ignored: vec![".git".into(), String::new()],
         };
         let parse = |file: &&str| match file.split_once('=') {
@@ -173,7 +203,11 @@ mod tests {
             None => (file.parse().unwrap(), None),
         };
         let files: Vec<(RelPath, _)> = files.iter().map(parse).collect();
-        let files = Vec::from_iter(files.iter().map(|(path, digest)| (path, *digest)));
+        let files = Vec::from_iter(files.iter().map(|(path, sha256)| File {
+            path,
+            size: Some(MAX_IGNORED_BYTES),
+            sha256: *sha256,
+        }));
         let outcome = list.compare(&files, &[Archive::new(".git/a.tar".parse().unwrap())]);
         outcome.map(|unknown| unknown.len()).map_err(|it| it.reason)
     }
@@ -184,6 +218,10 @@ mod tests {
         assert_eq!(compare(&["a=a"]), Ok(0));
         assert_eq!(compare(&["a=sub/b"]), Err(Reason::SignedFileChanged));
         assert_eq!(compare(&["a", ".gitx"]), Err(Reason::UnsignedFile));
+        assert_eq!(
+            compare(&["a", ".git/x", ".git/y"]),
+            Err(Reason::UnsignedFile)
+        );
         assert_eq!(compare(&["a", "sub/model.sig"]), Err(Reason::UnsignedFile));
         assert_eq!(compare(&["a", "copy=a"]), Err(Reason::UnsignedFile));
         assert_eq!(compare(&["a", "b=sub/b"]), Err(Reason::SignedFileRenamed));

@@ -1,16 +1,17 @@
 //! Compares a revision's layers with the OCI manifest whose digest cosign has signed.
 //!
-//! An import only claims to be of that manifest. So its files must also have the names and the
-//! order that the manifest gives them.
+//! An import only claims to be of that manifest. So its files must also have the names, the order
+//! and the folders that the manifest gives them.
 
 use std::collections::{HashMap, HashSet};
 
 use serde::Deserialize;
 use sigstore_types::Statement;
 
-use super::{Files, malformed};
+use super::{File, Files, malformed};
 use crate::{Archive, Digest, Error, Reason, RelPath, Result};
 
+const MODELCAR_ROOT: &str = "models";
 const NAME_ANNOTATIONS: [&str; 3] = [
     "org.cncf.model.filepath",
     "org.cnai.model.filepath",
@@ -66,8 +67,8 @@ pub fn compare(statement: &Statement, files: &Files) -> Result<()> {
     let archives = files.archives();
     let archive_paths: HashSet<_> = archives.iter().map(|archive| &archive.path).collect();
 
-    for (path, digest) in &files.fetched {
-        let Some(layers) = digest.and_then(|digest| by_digest.get(&digest)) else {
+    for File { path, sha256, .. } in &files.fetched {
+        let Some(layers) = sha256.and_then(|digest| by_digest.get(&digest)) else {
             let message = format!(
                 "{path} is no layer of the signed manifest; pack all files into one artifact, and \
                  sign that"
@@ -80,9 +81,8 @@ pub fn compare(statement: &Statement, files: &Files) -> Result<()> {
             return Err(Error::new(Reason::SignedFileRenamed, message));
         }
     }
-    if files.pin.is_uploaded() && !are_in_order(archives, files, &layers) {
-        let message = "its layers are not those of the signed manifest, in their order; export the \
-                       model again";
+    if files.pin.is_uploaded() && !manifest.is_unpacked_as(archives, files) {
+        let message = "it is not unpacked as the signed manifest says; export the model again";
         return Err(Error::new(Reason::SignedFileChanged, message));
     }
     Ok(())
@@ -109,14 +109,79 @@ fn signed_manifest(statement: &Statement, chain: &[String]) -> Result<Manifest> 
     })
 }
 
-/// A later layer may replace the files of an earlier one. Only a named layer may be left out, as a
-/// filter does.
-fn are_in_order(archives: &[Archive], files: &Files, layers: &[&Descriptor]) -> bool {
-    let digests: HashMap<_, _> = files.fetched.iter().copied().collect();
-    let digest_of = |archive: &Archive| *digests.get(&archive.path)?;
-    let mut rest = archives.iter().map(digest_of).peekable();
-    let mut is_accounted_for = |layer: &&Descriptor| {
-        rest.next_if_eq(&Some(layer.digest)).is_some() || !layer.is_unnamed_tar()
-    };
-    layers.iter().all(&mut is_accounted_for) && rest.next().is_none()
+impl Manifest {
+    /// A later layer may replace the files of an earlier one. Only a named layer may be left out,
+    /// as a filter does.
+    fn is_unpacked_as(&self, archives: &[Archive], files: &Files) -> bool {
+        let digests: HashMap<_, _> = files
+            .fetched
+            .iter()
+            .map(|it| (it.path, it.sha256))
+            .collect();
+        let mut rest = archives.iter().peekable();
+        let mut is_accounted_for = |layer: &Descriptor| {
+            let is_it =
+                |archive: &&Archive| digests.get(&archive.path) == Some(&Some(layer.digest));
+            match rest.next_if(is_it) {
+                Some(archive) => self.may_place(layer, archive),
+                None => !layer.is_unnamed_tar(),
+            }
+        };
+        self.layers.iter().flatten().all(&mut is_accounted_for) && rest.next().is_none()
+    }
+
+    /// Whether a resolve could have put the layer's entries where `archive` does.
+    fn may_place(&self, layer: &Descriptor, archive: &Archive) -> bool {
+        let config_type = self.config.as_ref().map_or("", |it| &it.media_type);
+        let is_image = config_type.contains(".image.");
+        let is_from_olot = layer.annotations.keys().any(|key| key.starts_with("olot."));
+        let has_its_root = match &archive.root {
+            Some(root) => is_image && root.as_str() == MODELCAR_ROOT,
+            None => !is_image || is_from_olot || layer.name().is_some(),
+        };
+        // A kit has its folders in its config.
+        let parent = layer.name().and_then(|name| Some(name.rsplit_once('/')?.0));
+        let has_its_folder = archive.folder.as_ref().is_none_or(|folder| {
+            Some(folder.as_str()) == parent || config_type.contains(".kitops.")
+        });
+        let has_its_name = archive.file.as_ref().map(RelPath::as_str)
+            == layer.name().filter(|_| layer.media_type.contains(".raw+"));
+        has_its_root && has_its_folder && has_its_name
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::{Check, Origin, Pin, PinnedFile};
+
+    #[test]
+    fn an_import_has_an_images_layers_in_their_order_and_only_their_models() {
+        let layer = |name| json!({ "digest": Digest::of(name), "mediaType": "layer.v1.tar+gzip" });
+        let config = json!({ "digest": Digest::of(""), "mediaType": "vnd.oci.image.config" });
+        let manifest = json!({ "config": config, "layers": [layer("a"), layer("b")] });
+        let manifest: Manifest = serde_json::from_value(manifest).unwrap();
+        let file = |name: &str| {
+            PinnedFile::new(name.parse().unwrap(), None, Check::Sha256(Digest::of(name)))
+        };
+        let url = "https://h/f".parse().unwrap();
+        let pin = Pin::new(Origin::Http { url }, vec![file("a"), file("b")]).unwrap();
+        let fits = |names: &[&str], root: &str, folder: &str| {
+            let archive = |name: &&str| Archive {
+                root: root.parse().ok(),
+                folder: folder.parse().ok(),
+                ..Archive::new(name.parse().unwrap())
+            };
+            let archives = Vec::from_iter(names.iter().map(archive));
+            manifest.is_unpacked_as(&archives, &Files::of(&pin, None))
+        };
+        assert!(fits(&["a", "b"], "models", ""));
+        assert!(!fits(&["b", "a"], "models", ""));
+        assert!(!fits(&["a"], "models", ""));
+        assert!(!fits(&["a", "b"], "", ""));
+        assert!(!fits(&["a", "b"], "etc", ""));
+        assert!(!fits(&["a", "b"], "models", "aside"));
+    }
 }

@@ -29,7 +29,9 @@ pub use self::{
     files::SignedFiles,
     signer::Signer,
 };
-use crate::{Archive, Digest, Error, Pin, Reason, RelPath, Result, Seal, SealedFile, quoted};
+use crate::{
+    Archive, Digest, Error, Pin, PinnedFile, Reason, RelPath, Result, Seal, SealedFile, quoted,
+};
 
 const MODEL_PREDICATE: &str = "https://model_signing/signature/v1.0";
 const COSIGN_PREDICATE: &str = "https://sigstore.dev/cosign/sign/v1";
@@ -56,8 +58,33 @@ pub fn is_signature_type(predicate_type: &str) -> bool {
     [MODEL_PREDICATE, COSIGN_PREDICATE].contains(&predicate_type)
 }
 
-/// A file whose digest may be unknown until it is downloaded.
-pub(crate) type File<'a> = (&'a RelPath, Option<Digest>);
+/// A file whose size and digest may be unknown until it is downloaded.
+#[derive(Clone, Copy)]
+pub(crate) struct File<'a> {
+    pub path: &'a RelPath,
+    pub size: Option<u64>,
+    pub sha256: Option<Digest>,
+}
+
+impl<'a> From<&'a SealedFile> for File<'a> {
+    fn from(file: &'a SealedFile) -> Self {
+        Self {
+            path: &file.path,
+            size: Some(file.size),
+            sha256: Some(file.sha256),
+        }
+    }
+}
+
+impl<'a> From<&'a PinnedFile> for File<'a> {
+    fn from(file: &'a PinnedFile) -> Self {
+        Self {
+            path: &file.path,
+            size: file.size,
+            sha256: file.sha256(),
+        }
+    }
+}
 
 /// What is known of a revision's files so far.
 pub(crate) struct Files<'a> {
@@ -70,14 +97,13 @@ pub(crate) struct Files<'a> {
 
 impl<'a> Files<'a> {
     pub fn of(pin: &'a Pin, seal: Option<&'a Seal>) -> Self {
-        let of_sealed = |file: &'a SealedFile| (&file.path, Some(file.sha256));
         let fetched: Vec<_> = match seal {
-            Some(seal) => seal.files.iter().map(of_sealed).collect(),
-            None => Vec::from_iter(pin.files().iter().map(|file| (&file.path, file.sha256()))),
+            Some(seal) => seal.files.iter().map(File::from).collect(),
+            None => pin.files().iter().map(File::from).collect(),
         };
         let published = if pin.has_hidden_contents() {
             let contents = pin.evidence().contents.as_ref();
-            contents.map(|files| files.iter().map(of_sealed).collect())
+            contents.map(|files| files.iter().map(File::from).collect())
         } else {
             Some(fetched.clone())
         };
@@ -112,10 +138,13 @@ pub(crate) fn verify(signers: &[Signer], files: &Files, now: u64) -> Result<Opti
     }
 
     // An archive may hold a signature, or the files that a signature beside it lists.
-    let may_concern_contents = |error: &Error| error.reason == Reason::UnsignedFile;
-    let may_be_signed_inside =
-        evidence.signatures.is_empty() || failures.iter().any(may_concern_contents);
-    if files.published.is_none() && may_be_signed_inside {
+    let shows_tampering = |error: &Error| {
+        matches!(
+            error.reason,
+            Reason::SignedFileChanged | Reason::SignedFileRenamed
+        )
+    };
+    if files.published.is_none() && !failures.iter().any(shows_tampering) {
         return Ok(None);
     }
     Err(furthest(failures).unwrap_or_else(|| missing(remedy_for(files.pin))))

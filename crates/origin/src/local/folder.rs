@@ -82,7 +82,7 @@ impl Folder {
         Ok(Self {
             path: path.into(),
             selection: selection.clone(),
-            evidence: walk.signature()?,
+            evidence: walk.signatures(path)?,
             warnings: weights::filter_warnings(&walk.listed, &walk.filter),
             files: walk.files,
             left_out: walk.left_out,
@@ -112,20 +112,24 @@ fn name_of(path: &Path) -> Result<&str> {
 }
 
 impl Walk<'_> {
-    /// The signature of a single file lies beside it.
-    fn signature(&self) -> Result<Evidence> {
-        let mut evidence = Evidence::default();
-        let path = if self.root.is_dir() {
-            self.resolve(&self.root.join(SIGNATURE_FILE)).ok()
+    /// `given` is the path as the user wrote it. A single file's signature lies beside that.
+    fn signatures(&self, given: &Path) -> Result<Evidence> {
+        let paths = if self.root.is_dir() {
+            Vec::from_iter(self.resolve(&self.root.join(SIGNATURE_FILE)))
         } else {
-            Some(self.root.with_added_extension("sig"))
+            vec![
+                given.with_file_name(SIGNATURE_FILE),
+                given.with_added_extension("sig"),
+            ]
         };
-        match path.and_then(|path| LocalFile::at(&path).ok()) {
-            Some(file) if file.size() > MAX_SIGNATURE_BYTES as u64 => {
+        let mut evidence = Evidence::default();
+        let found = paths.iter().filter_map(|path| path.canonicalize().ok());
+        for file in found.filter_map(|path| LocalFile::at(&path).ok()) {
+            if file.size() > MAX_SIGNATURE_BYTES as u64 {
                 evidence.unusable = Some(Unusable::TooLarge);
+            } else {
+                evidence.add_file(&file.read_all()?);
             }
-            Some(file) => evidence.add_file(&file.read_all()?),
-            None => {}
         }
         Ok(evidence)
     }

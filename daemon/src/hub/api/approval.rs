@@ -13,7 +13,7 @@ use std::{
 use futures::TryStreamExt;
 use lru::LruCache;
 use modelcache_manifest::{
-    Digest, Error, Evidence, PinnedFile, Policy, Reason, Result,
+    Digest, Error, Evidence, PinnedFile, Policy, Reason, Result, SealedFile,
     signature::{MAX_SIGNATURE_BYTES, SIGNATURE_FILE, SignedFiles, Unusable},
 };
 use modelcache_origin::mirror::Entry;
@@ -81,11 +81,13 @@ impl Api {
                 continue;
             }
             let signed = self.signed_files(caller, hub, policy).await?;
-            let digest = match file.sha256() {
+            let sha256 = match file.sha256() {
                 Some(digest) => digest,
                 None => self.digest_of(caller, hub, entry).await?,
             };
-            let outcome = policy.judge_file(&signed, &file.path, digest);
+            let size = file.size.unwrap_or(u64::MAX);
+            let path = file.path;
+            let outcome = policy.judge_file(&signed, &SealedFile { path, size, sha256 });
             outcome.map_err(Failure::forbidden)?;
         }
         Ok(())

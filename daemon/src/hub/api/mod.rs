@@ -83,7 +83,7 @@ impl Api {
         let caller = Caller {
             address: request.caller,
             token: token.map(HubToken::new),
-            policies: self.policies.of_caller(request.caller).await,
+            policies: self.policies.of_caller(request.caller).await?,
         };
 
         let opened = self.open(&caller, &route).await?;

@@ -1,6 +1,7 @@
-//! Keeps the engine informed of the ModelPolicies, and writes their status. `restrictions` keeps new
-//! pods off the revisions that they forbid.
+//! Finds the ModelPolicies of a model, and writes their status. `restrictions` and `exposure` keep
+//! new pods off the revisions that they forbid.
 
+mod exposure;
 pub mod restrictions;
 
 use std::{collections::BTreeSet, time::SystemTime};

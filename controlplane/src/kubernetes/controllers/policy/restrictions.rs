@@ -5,25 +5,27 @@
 //! reads an annotation of our StorageClass, which is kept here.
 //!
 //! The annotation has a line `namespace/model=name,name` for each model whose folder may hold a
-//! forbidden revision. It lists the `subPath`s that new pods may still have.
+//! forbidden revision. It lists the `subPath`s that new pods may still have. One more line lists
+//! the images of the container that waits for models, which alone may mount a whole claim.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
     time::{Duration, Instant},
 };
 
 use kube::ResourceExt;
-use modelcache_manifest::{CURRENT, Collection, ModelKey, Name, Revision};
+use modelcache_manifest::PinId;
 use serde_json::json;
 
+use super::exposure::{self, Named, Owner};
 use crate::{
-    engine::{entry::ModelSnapshot, models::Models},
+    engine::models::Models,
     kubernetes::{
         action::{Action, Change},
-        cluster::{object::model_of, state::ClusterState},
-        controllers::{Work, model::collection},
-        names::{self, RESTRICTIONS, STORAGE_CLASS},
+        cluster::{state::ClusterState, view::ClusterView},
+        controllers::Work,
+        names::{RESTRICTIONS, STORAGE_CLASS},
+        webhook::wait_settings,
     },
     policy::{scope::ScopedPolicy, verdicts},
 };
@@ -35,9 +37,6 @@ const KEPT_FOR: Duration = Duration::from_secs(60);
 /// An object's annotations may take 256 KiB.
 const MAX_BYTES: usize = 200 << 10;
 
-/// A namespace, and the name that a model's claims start with.
-type Owner = (Name, Name);
-
 struct Line {
     names: Vec<String>,
     needed_at: Instant,
@@ -45,12 +44,16 @@ struct Line {
 
 #[derive(Default)]
 pub struct Restrictions {
-    /// It is `None` until the former leader's lines have been read.
-    lines: Option<BTreeMap<Owner, Line>>,
+    lines: BTreeMap<Owner, Line>,
+    /// When the former leader's lines were read.
+    started_at: Option<Instant>,
+    /// What was forbidden in the last round.
+    forbidden: BTreeSet<(Owner, PinId)>,
 }
 
 impl Restrictions {
-    pub fn plan(&mut self, models: &Models, cluster: &ClusterState, now: Instant) -> Work {
+    pub fn plan(&mut self, models: &Models, view: &ClusterView, now: Instant) -> Work {
+        let cluster = view.cluster;
         let Some(class) = cluster.storage_classes.named(STORAGE_CLASS) else {
             return Work::default();
         };
@@ -58,182 +61,104 @@ impl Restrictions {
             .annotations()
             .get(RESTRICTIONS)
             .map_or("", String::as_str);
-        let lines = self.lines.get_or_insert_with(|| parse(stored, now));
+        if self.started_at.is_none() {
+            self.lines = parse(stored, now);
+            self.started_at = Some(now);
+        }
         let mut enforced = super::all(cluster);
         enforced.retain(|scoped| !scoped.policy.only_warns);
 
         let mut work = Work::default();
         if enforced.is_empty() {
-            lines.clear();
+            self.lines.clear();
+            self.forbidden.clear();
         } else {
-            update(lines, &enforced, models, cluster, now);
+            self.add_needed(models, cluster, now);
+            self.update(&enforced, models, cluster, now);
             work.requeue_within(POLL_INTERVAL);
         }
-        let wanted = format(lines, MAX_BYTES);
-        if wanted != stored {
-            let value = Some(wanted).filter(|wanted| !wanted.is_empty());
-            let patch = json!({ "metadata": { "annotations": { RESTRICTIONS: value } } });
+        let wanted = (!self.lines.is_empty()).then(|| {
+            format!(
+                "{}images={}\n",
+                format(&self.lines, MAX_BYTES),
+                wait_images(view)
+            )
+        });
+        if wanted.as_deref().unwrap_or_default() != stored {
+            let patch = json!({ "metadata": { "annotations": { RESTRICTIONS: wanted } } });
             work.actions.push(Action::on(class, Change::Merge(patch)));
         }
         work
     }
-}
 
-fn update(
-    lines: &mut BTreeMap<Owner, Line>,
-    enforced: &[ScopedPolicy],
-    models: &Models,
-    cluster: &ClusterState,
-    now: Instant,
-) {
-    let mut needed = claims_of_deleted_models(cluster);
-    for snapshot in models.snapshots() {
-        needed.extend(exposed_owners(&snapshot));
-    }
-    for owner in needed {
-        let names = lines
-            .remove(&owner)
-            .map(|line| line.names)
-            .unwrap_or_default();
-        lines.insert(
-            owner,
-            Line {
-                names,
-                needed_at: now,
-            },
-        );
-    }
-
-    lines.retain(|(namespace, name), line| {
-        let labels = cluster
-            .namespaces
-            .named(namespace.as_str())
-            .map(ResourceExt::labels);
-        if !enforced.iter().any(|scoped| scoped.selects(labels)) {
-            return false;
-        }
-        match model_named(namespace, name, models, cluster) {
-            Named::Model(snapshot) => {
-                line.names = allowed_names(&snapshot, namespace);
-                // The folder of a model that has no revision keeps what its namesake has left.
-                if line.names.is_empty() {
-                    line.needed_at = now;
+    /// A withdrawn revision needs a line only once, for the time that nodes take to remove it.
+    fn add_needed(&mut self, models: &Models, cluster: &ClusterState, now: Instant) {
+        let mut needed = exposure::claims_of_deleted_models(cluster);
+        let earlier = std::mem::take(&mut self.forbidden);
+        for snapshot in models.snapshots() {
+            needed.extend(exposure::closed_collection(&snapshot));
+            for (owner, pin) in exposure::forbidden_revisions(&snapshot) {
+                let rollout = &snapshot.status.rollout;
+                let is_new = !earlier.contains(&(owner.clone(), pin));
+                if is_new || !verdicts::is_withdrawn(pin, rollout, &snapshot.placement) {
+                    needed.insert(owner.clone());
                 }
+                self.forbidden.insert((owner, pin));
             }
-            Named::NotLoaded => line.needed_at = now,
-            Named::Collection => return line.needed_at >= now,
-            Named::Nothing => line.names.clear(),
         }
-        now < line.needed_at + KEPT_FOR
-    });
-}
-
-enum Named {
-    Model(Arc<ModelSnapshot>),
-    /// A new leader has not got to it yet.
-    NotLoaded,
-    Collection,
-    Nothing,
-}
-
-fn model_named(namespace: &Name, name: &Name, models: &Models, cluster: &ClusterState) -> Named {
-    let own = ModelKey {
-        namespace: namespace.clone(),
-        name: name.clone(),
-    };
-    let keys = [own.clone(), ModelKey::of_cluster(name.clone())];
-    if let Some(key) = keys.iter().find(|key| cluster.model(key).is_some()) {
-        return models.snapshot(key).map_or(Named::NotLoaded, Named::Model);
-    }
-    if Collection::of_claim_owner(name).is_none() {
-        return Named::Nothing;
-    }
-    let members = collection::members(&own, cluster);
-    if members.iter().any(|key| models.snapshot(key).is_none()) {
-        return Named::NotLoaded;
-    }
-    Named::Collection
-}
-
-/// Such a claim stays while pods use it, and nothing can judge what it shows.
-fn claims_of_deleted_models(cluster: &ClusterState) -> BTreeSet<Owner> {
-    let mut owners = BTreeSet::new();
-    for volume in cluster.volumes.iter() {
-        if let Some(key) = model_of(volume)
-            && cluster.model(&key).is_none()
-            && Collection::of_claim_owner(&key.name).is_none()
-            && let Some((namespace, _)) = names::parse_model_volume(&volume.name_any())
-            && let Ok(namespace) = namespace.parse()
-        {
-            owners.insert((namespace, key.name));
+        for owner in needed {
+            let names = self
+                .lines
+                .remove(&owner)
+                .map(|line| line.names)
+                .unwrap_or_default();
+            self.lines.insert(
+                owner,
+                Line {
+                    names,
+                    needed_at: now,
+                },
+            );
         }
     }
-    owners
+
+    /// Gives each line its names, and drops those that are no longer needed.
+    fn update(
+        &mut self,
+        enforced: &[ScopedPolicy],
+        models: &Models,
+        cluster: &ClusterState,
+        now: Instant,
+    ) {
+        // A new leader does not know at first which nodes have a collection's members.
+        let is_settled = self.started_at.is_some_and(|start| now > start + KEPT_FOR);
+        self.lines.retain(|owner, line| {
+            let namespace = cluster.namespaces.named(owner.0.as_str());
+            let labels = namespace.map(ResourceExt::labels);
+            if !enforced.iter().any(|scoped| scoped.selects(labels)) {
+                return false;
+            }
+            match exposure::model_named(owner, models, cluster) {
+                Named::Model(snapshot) => {
+                    line.names = exposure::allowed_names(&snapshot, &owner.0, cluster);
+                    if exposure::may_hold_unknown_revision(&snapshot, cluster) {
+                        line.needed_at = now;
+                    }
+                }
+                Named::NotLoaded => line.needed_at = now,
+                Named::Collection => return line.needed_at == now || !is_settled,
+                Named::Nothing => line.names.clear(),
+            }
+            now < line.needed_at + KEPT_FOR
+        });
+    }
 }
 
-/// The claims through which a new pod could reach a forbidden revision of this model.
-fn exposed_owners(snapshot: &ModelSnapshot) -> Vec<Owner> {
-    let ModelSnapshot {
-        model,
-        placement,
-        status,
-        assignment,
-    } = snapshot;
-    let (key, rollout) = (&model.key, &status.rollout);
-    let mut owners = Vec::new();
-    for forbidden in &assignment.forbidden {
-        if verdicts::is_withdrawn(forbidden.pin, rollout, placement) {
-            continue;
-        }
-        let offered = placement.groups.values().flatten();
-        let own = Some(&key.namespace).filter(|_| !key.is_cluster_wide());
-        let bound = offered.chain(own).filter(|it| forbidden.applies_in(it));
-        owners.extend(bound.map(|namespace| (namespace.clone(), key.name.clone())));
-
-        let is_target = rollout.target().is_some_and(|it| it.pin == forbidden.pin);
-        let mut serving = placement
-            .groups
-            .keys()
-            .filter_map(|it| rollout.serving_in(it));
-        let is_shown = serving.any(|serving| serving.pin == forbidden.pin)
-            && (!is_target || status.ready_nodes > 0);
-        if let Some(collection) = assignment.collection.as_ref().filter(|_| is_shown) {
-            owners.push((
-                key.namespace.clone(),
-                collection.key_in(&key.namespace).name,
-            ));
-        }
-    }
-    owners
-}
-
-fn allowed_names(snapshot: &ModelSnapshot, namespace: &Name) -> Vec<String> {
-    let rollout = &snapshot.status.rollout;
-    let is_allowed = |revision: &Revision| {
-        rollout.verdicts.contains_key(&revision.pin)
-            && snapshot
-                .assignment
-                .prohibition(revision.pin, namespace)
-                .is_none()
-    };
-    let allowed = rollout
-        .all_revisions()
-        .filter(|revision| is_allowed(revision));
-    let mut names = Vec::from_iter(allowed.map(|revision| revision.pin.revision()));
-
-    let first_link = snapshot.model.first_link();
-    if rollout.mounted_as(&first_link).is_some_and(is_allowed) {
-        names.push(first_link);
-    }
-    let of_groups = rollout
-        .by_group
-        .keys()
-        .map(|group| rollout.serving_in(group));
-    let mut serving = of_groups.chain([rollout.serving.as_ref()]);
-    if serving.all(|revision| revision.is_some_and(is_allowed)) {
-        names.push(CURRENT.into());
-    }
-    names
+fn wait_images(view: &ClusterView) -> String {
+    let groups = view.cluster.groups.iter().map(Some).chain([None]);
+    let settings = groups.filter_map(|group| wait_settings(group, view.settings).ok());
+    let images = BTreeSet::from_iter(settings.map(|settings| settings.image));
+    Vec::from_iter(images).join(",")
 }
 
 fn parse(annotation: &str, now: Instant) -> BTreeMap<Owner, Line> {
@@ -242,8 +167,7 @@ fn parse(annotation: &str, now: Instant) -> BTreeMap<Owner, Line> {
         let (namespace, name) = owner.split_once('/')?;
         let line = Line {
             names: names.split_terminator(',').map(String::from).collect(),
-            // A collection's line goes as soon as it is not needed.
-            needed_at: now - Duration::from_nanos(1),
+            needed_at: now,
         };
         Some(((namespace.parse().ok()?, name.parse().ok()?), line))
     };
