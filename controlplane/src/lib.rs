@@ -28,6 +28,7 @@
 //! reconnect.
 
 mod authority;
+mod clock;
 mod engine;
 mod index;
 pub mod kubernetes;

@@ -58,7 +58,8 @@ pub trait Storage: Send + Sync {
 
     async fn credentials(&self, model: &Model) -> Result<Credentials>;
 
-    /// The endpoints that a model has unless its owner chooses others. It is `None` if no owner can.
+    /// The endpoints that a model has unless its owner chooses others. It is `None` if no owner
+    /// can.
     fn default_credentials(&self) -> Option<Credentials> {
         None
     }

@@ -1,11 +1,7 @@
 //! Stores pins and seals, and restores lost ones. Each is read from the storage once for all the
 //! daemons that ask for it within a minute.
 
-use std::{
-    collections::HashMap,
-    sync::Arc,
-    time::{Duration, UNIX_EPOCH},
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use modelcache_manifest::{
     Error, Evidence, Offer, Pin, PinId, Reason, Result, Revision, Seal, SealId, Source, weights,
@@ -19,6 +15,7 @@ use super::{
     uploads::Accepted,
 };
 use crate::{
+    clock::unix_time,
     model::Model,
     policy::{
         loans::{self, LargeFiles},
@@ -315,7 +312,7 @@ impl Manifests {
             Some(content) => parse(content)?,
             None => parse(&Box::pin(self.read_or_restore(entry, manifest, None)).await?)?,
         };
-        let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let now = unix_time();
         if !found.adds_to(stored.evidence()) {
             return Ok(stored);
         }

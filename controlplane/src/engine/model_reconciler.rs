@@ -21,6 +21,7 @@ use super::{
     sources::Sources,
 };
 use crate::{
+    clock::unix_time,
     model::{Model, Rollout, Run, Status},
     policy::{
         assignment::{self, Demand},
@@ -463,13 +464,6 @@ fn next_writer_run(inputs: &Inputs, rollout: &Rollout, members: &[Member]) -> Op
         &format!("{:08x}", fastrand::u32(..)),
     );
     round.next_run(rollout.run.as_ref(), unix_time(), new_id)
-}
-
-fn unix_time() -> u64 {
-    SystemTime::UNIX_EPOCH
-        .elapsed()
-        .unwrap_or_default()
-        .as_secs()
 }
 
 /// Whether the decision may change with no event at all. A silent holder is replaced after a time,

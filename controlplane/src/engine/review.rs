@@ -3,7 +3,7 @@
 //! A new revision must pass the enforced policies before its pin is stored. What is gathered is
 //! stored in the pin, so that a later policy needs neither the origin nor a node.
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use modelcache_manifest::{
     Approval, Contents, Error, Evidence, Pin, PinId, Policy, Reason, Result, Revision, Seal, Source,
@@ -13,6 +13,7 @@ use modelcache_proto::fleet::{RevisionRef, errand::Task, finish_errand_request::
 
 use super::{entry::ModelEntry, sources::Sources};
 use crate::{
+    clock::unix_time,
     model::{Finding, Model, Verdict},
     policy::{placement::Placement, verdicts},
 };
@@ -24,10 +25,6 @@ pub struct Judged {
     pub verdict: Verdict,
     /// Whether the origin or a node may give more evidence later.
     pub is_worth_repeating: bool,
-}
-
-fn now() -> u64 {
-    UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
 /// Whether the policy fails for want of a signature that may yet come.
@@ -86,7 +83,10 @@ impl Sources {
         let review = self.enforced_review(entry, source, &pin);
         let mut found = pin.evidence().clone();
         if review.required.is_empty() {
-            return Ok((pin.with_evidence(found.seen_at(now())), Approval::default()));
+            return Ok((
+                pin.with_evidence(found.seen_at(unix_time())),
+                Approval::default(),
+            ));
         }
         let model = entry.inputs().model;
         let credentials = if pin.is_uploaded() || pin.is_from_writer() {
@@ -102,7 +102,7 @@ impl Sources {
                 .after(&found);
         }
         let earlier = self.manifests.stored_evidence(entry, pin.id()).await?;
-        let pin = pin.with_evidence(found.after(&earlier).seen_at(now()));
+        let pin = pin.with_evidence(found.after(&earlier).seen_at(unix_time()));
         self.origins.approve(&review, pin, &credentials).await
     }
 
@@ -132,7 +132,7 @@ impl Sources {
         let revision = revision.ok_or_else(Error::stopped)?;
         let stored = self.manifests.read_pin(entry, pin).await?;
         // The node's own files are judged, whatever another node has reported.
-        let found = Evidence::from(contents).seen_at(now());
+        let found = Evidence::from(contents).seen_at(unix_time());
         let own = stored
             .clone()
             .with_evidence(found.clone())

@@ -6,13 +6,14 @@
 //! for too long, and look after lost state (`lost_state`). If the list of nodes cannot be stored, a
 //! restart forgets the latest nodes until they connect again.
 
+mod authority;
 mod folder;
 mod lost_state;
 mod retired;
+mod storage;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
-    net::IpAddr,
     path::PathBuf,
     sync::Arc,
     time::Duration,
@@ -23,33 +24,27 @@ use futures::{
     future::{BoxFuture, Shared},
 };
 use modelcache_manifest::{
-    Error, ModelKey, Name, NodeName, NodeReport, PinId, Reason, Result, Source, VolumeSource,
+    Error, ModelKey, Name, NodeName, NodeReport, PinId, Reason, Result, Source,
 };
-use modelcache_origin::{Credentials, Origins};
-use modelcache_proto::status::from_error;
+use modelcache_origin::Origins;
+
 use modelcache_transport::Services;
 use tokio::{sync::Mutex, task::JoinError};
 use tokio_util::sync::CancellationToken;
-use tonic::metadata::MetadataMap;
 
 use self::{
     folder::{Folder, StoredModel},
     retired::Retired,
 };
 use crate::{
-    authority::{Authority, Operation},
-    engine::{
-        Engine,
-        nodes::{Membership, name_taken},
-    },
+    engine::{Engine, nodes::Membership},
     metrics::Metrics,
     model::{Model, Spec, Status},
     policy::{
         placement::Placement,
-        scope::{self, Labels, ScopedPolicy},
+        scope::{self, ScopedPolicy},
     },
     service,
-    storage::{Manifest, Storage},
 };
 
 /// How long a daemon's request waits for its source to be resolved. It is shorter than the daemon's
@@ -439,168 +434,5 @@ impl Standalone {
         task.map(|joined| joined.map_err(task_failed)?)
             .boxed()
             .shared()
-    }
-}
-
-#[async_trait::async_trait]
-impl Storage for Standalone {
-    async fn save_status(&self, model: &Model, _: &Status, status: &Status) -> Result<()> {
-        let model = model.clone();
-        let status = status.clone();
-        self.with_folder(move |folder| folder.save_status(&model, &status))
-            .await
-    }
-
-    async fn create_manifest(
-        &self,
-        model: &Model,
-        manifest: Manifest,
-        content: Vec<u8>,
-    ) -> Result<Vec<u8>> {
-        self.set_retired(vec![(model.key.clone(), manifest.pin())], false)
-            .await;
-        let model = model.clone();
-        self.with_folder(move |folder| folder.create_manifest(&model, manifest, content))
-            .await
-    }
-
-    async fn replace_manifest(
-        &self,
-        model: &Model,
-        manifest: Manifest,
-        content: Vec<u8>,
-    ) -> Result<()> {
-        let model = model.clone();
-        self.with_folder(move |folder| folder.replace_manifest(&model, manifest, &content))
-            .await
-    }
-
-    async fn read_manifest(&self, model: &Model, manifest: Manifest) -> Result<Vec<u8>> {
-        let model = model.clone();
-        self.with_folder(move |folder| folder.read_manifest(&model, manifest))
-            .await
-    }
-
-    async fn remove_manifests(&self, model: &Model, pin: PinId) -> Result<()> {
-        self.set_retired(vec![(model.key.clone(), pin)], true).await;
-        let model = model.clone();
-        self.with_folder(move |folder| {
-            folder.remove_manifest(&model, Manifest::Seal(pin))?;
-            folder.remove_manifest(&model, Manifest::Pin(pin))
-        })
-        .await
-    }
-
-    async fn credentials(&self, model: &Model) -> Result<Credentials> {
-        Credentials::from_env(&model.spec.request()?.source).await
-    }
-
-    async fn read_volume(&self, _: &Model, _: &VolumeSource) -> Error {
-        needs_kubernetes()
-    }
-
-    fn trusts_cache_folders(&self) -> bool {
-        true
-    }
-}
-
-/// Every caller may do anything, since the listener has already checked the shared token, if one is
-/// configured.
-#[async_trait::async_trait]
-impl Authority for Standalone {
-    async fn authorize(&self, _: &MetadataMap, _: Operation<'_>) -> Result<(), tonic::Status> {
-        Ok(())
-    }
-
-    async fn authorize_upload(
-        &self,
-        _: &MetadataMap,
-        _: &str,
-        engine: &Engine,
-        key: &ModelKey,
-    ) -> Result<Model, tonic::Status> {
-        Ok(engine
-            .models
-            .get(key)
-            .map_err(from_error)?
-            .snapshot()
-            .model
-            .clone())
-    }
-
-    async fn identify(&self, _: &MetadataMap) -> Result<Option<NodeName>, tonic::Status> {
-        Ok(None)
-    }
-
-    async fn admit(&self, engine: &Engine, node: &NodeName, group: &Name) -> Result<()> {
-        let is_connected_in_other_group = engine
-            .nodes
-            .get(node)
-            .is_some_and(|known| known.silent_since.is_none() && known.membership.group != *group);
-        if is_connected_in_other_group {
-            return Err(name_taken(node));
-        }
-        put_node(engine, node.clone(), group.clone());
-        self.save_nodes(engine).await;
-        Ok(())
-    }
-
-    fn note_first_report(&self, engine: &Engine, node: &NodeName) {
-        self.keep_unknown_copies(engine, node);
-    }
-
-    /// The Hub endpoint serves the default namespace's models, and so has its policies.
-    async fn labels_of_hub_client(&self, _: Option<NodeName>, _: IpAddr) -> Result<Option<Labels>> {
-        Ok(Some(scope::labels_by_name(DEFAULT_NAMESPACE)))
-    }
-
-    fn shares_credentials(&self) -> bool {
-        self.settings.share_credentials
-    }
-
-    async fn assign(
-        &self,
-        engine: &Arc<Engine>,
-        key: &ModelKey,
-        spec: Spec,
-        refresh: bool,
-    ) -> Result<Model> {
-        let saved = self.save_model(engine, key, refresh, |_| Ok(spec)).await?;
-        let mut assigned = self.assigned_since_start.lock().unwrap();
-        assigned.insert(key.clone(), saved.model.clone());
-        Ok(saved.model)
-    }
-
-    async fn unassign(&self, engine: &Engine, key: &ModelKey) -> Result<bool> {
-        let mut models = self.models.lock().await;
-        self.set_retired(revisions_of(engine, key), true).await;
-        self.assigned_since_start.lock().unwrap().remove(key);
-        self.remove_model(engine, key, &mut models).await
-    }
-
-    async fn accept_state(&self, engine: &Engine) -> Vec<ModelKey> {
-        self.retire_unknown_copies(engine).await
-    }
-
-    /// Callers who ask for the same model and groups share one attempt, which continues even if
-    /// they all disconnect.
-    async fn request(
-        self: Arc<Self>,
-        engine: Arc<Engine>,
-        key: ModelKey,
-        spec: Spec,
-    ) -> Result<()> {
-        let key = RequestKey {
-            model: key,
-            groups: spec.node_groups.clone(),
-        };
-        let pending = {
-            let mut requests = self.requests.lock().await;
-            requests
-                .entry(key.clone())
-                .or_insert_with(|| self.clone().spawn_request(engine, key, spec))
-                .clone()
-        };
-        pending.await
     }
 }

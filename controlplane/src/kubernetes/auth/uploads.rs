@@ -1,7 +1,5 @@
 //! Decides who may upload to a model: whoever may write it, and the Job that reads its volume.
 
-use std::time::UNIX_EPOCH;
-
 use k8s_openapi::api::{authentication::v1::UserInfo, core::v1::Pod};
 use kube::{Api, ResourceExt};
 use modelcache_manifest::{Error, ModelKey, Reason, Result, Source};
@@ -10,6 +8,7 @@ use tonic::{Status, metadata::MetadataMap};
 
 use super::{ClusterAuthority, Permission, bearer_token, denied, unknown_token};
 use crate::{
+    clock::unix_time,
     kubernetes::{
         api,
         crds::model::{AnyModel, ClusterCachedModel},
@@ -79,7 +78,7 @@ impl ClusterAuthority {
     }
 
     async fn find(&self, key: &ModelKey, proof: &str) -> Result<Option<Found>> {
-        let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let now = unix_time();
         let describe = |object: AnyModel| {
             let is_proven = write_proof::holds(proof, object.metadata.annotations.as_ref(), now);
             let model = object.model()?;

@@ -1,7 +1,5 @@
 //! Writes the model that an upload is for, with the user's own credentials.
 
-use std::time::UNIX_EPOCH;
-
 use kube::{
     Api,
     api::{ApiResource, DynamicObject, ListParams, Patch, PatchParams, PostParams},
@@ -12,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::{Cluster, namespace};
 use crate::{
+    clock::unix_time,
     kubernetes::{
         api,
         crds::model::{CachedModel, ClusterCachedModel},
@@ -100,7 +99,7 @@ impl Cluster {
         key: &ModelKey,
         show: impl AsyncFnOnce(String) -> Result<T>,
     ) -> Result<T> {
-        let proof = write_proof::new(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
+        let proof = write_proof::new(unix_time());
         let name = write_proof::annotation(&proof);
         let annotating = |value: Value| json!({ "metadata": { "annotations": { &name: value } } });
 
