@@ -174,6 +174,8 @@ fn lookup_ls_and_wait_report_as_text_and_as_json() {
         &run(&["ls", "--models"], control_plane).succeeds().stdout,
         &["GROUPS", "mine", "1/1", "Cached"],
     );
+    let ran = run(&["ls", "--models", "--daemon", daemon[1]], control_plane);
+    assert_says(&ran.succeeds().stderr, &["warning: --daemon is ignored"]);
     let address = serve.address.clone();
     drop(serve);
     sandbox

@@ -58,6 +58,9 @@ pub async fn run(args: LsArgs, output: Output) -> Result<ExitCode> {
 
     let namespace = args.namespace.clone().unwrap_or_default();
     if args.models {
+        if args.daemon.is_some() {
+            tracing::warn!("--daemon is ignored, since --models asks the control plane");
+        }
         report_models(&args.target, namespace, output).await?;
         return Ok(ExitCode::SUCCESS);
     }
