@@ -139,6 +139,15 @@ need_helm() { conda_tool kubernetes-helm=4.2 helm; }
 need_llama_cpp() { conda_tool 'llama.cpp=9222=cpu*' llama-server llama-cli; }
 need_transformers() { python_tool "transformers==5.27.1 huggingface_hub==2.8.0" python transformers-python; }
 
+need_linters() {
+  need_rust
+  need_helm
+  need_buf
+  conda_tool shellcheck=0.11 shellcheck
+  conda_tool cargo-deny=0.19 cargo-deny
+  python_tool ruff==0.14.0 ruff
+}
+
 need_pytorch() {
   have g++ || debian_packages g++
   conda_tool ninja=1.13 ninja
