@@ -140,7 +140,8 @@ impl RevisionFetch<'_> {
 
         let seal_file = |file: &PinnedFile| {
             let blob = stored[&self.pin.fetch_key(file)];
-            // One blob may serve several paths, and its download has met only the first one's digest.
+            // One blob may serve several paths, and its download has met only the first one's
+            // digest.
             if let Some(signed) = file.signed.filter(|signed| *signed != blob.sha256) {
                 return Err(Error::changed_since_signing(signed, blob.sha256).about(&file.path));
             }

@@ -54,7 +54,8 @@ fn claiming(claim: &str, sub_path: &str) -> Pod {
 }
 
 fn spec(name: &str) -> Value {
-    json!({ "source": format!("hf://lab/{name}"), "exclude": ["model.sig"], "nodeGroups": ["h100"] })
+    let source = format!("hf://lab/{name}");
+    json!({ "source": source, "exclude": ["model.sig"], "nodeGroups": ["h100"] })
 }
 
 #[test]
@@ -126,7 +127,7 @@ fn a_removed_key_stops_new_pods_names_the_running_ones_and_takes_nothing_from_th
     let mut impostor = claiming("signed.h100", &next);
     let mut container = impostor.0["spec"]["containers"][0].clone();
     container["name"] = json!("modelcache-wait");
-    container["volumeMounts"][0]["subPath"] = json!("");
+    container["volumeMounts"] = json!([{ "name": "model", "mountPath": "/model" }]);
     impostor.0["spec"]["initContainers"] = json!([container]);
     lab.try_out(impostor).fails(1, &["a ModelPolicy forbids"]);
     let listed = lab.plugin("inventory").succeeds().stdout;

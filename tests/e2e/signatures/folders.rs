@@ -161,7 +161,8 @@ fn a_file_that_was_signed_alone_may_lie_in_any_folder() {
     let (sandbox, _) = with_signed_model();
     sandbox.shell(
         "rm m/model.sig; cd m/sub
-         model_signing sign key --private_key ../../team.key --signature config.json.sig config.json",
+         model_signing sign key --private_key ../../team.key \
+             --signature config.json.sig config.json",
     );
     sandbox.publish("m", "o/m");
     assert_signed_by(

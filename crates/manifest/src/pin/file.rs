@@ -25,8 +25,8 @@ pub struct PinnedFile {
     /// form as the URL in [`crate::Origin::Image`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub repository: Option<Url>,
-    /// The digest that a signature gives for a file whose origin states no SHA-256. It is no part of
-    /// the revision's name or of the fetch key, so it gives nobody a file.
+    /// The digest that a signature gives for a file whose origin states no SHA-256. It is no part
+    /// of the revision's name or of the fetch key, so it gives nobody a file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub signed: Option<Digest>,
 }
