@@ -139,6 +139,9 @@ fn a_node_needs_no_control_plane_and_a_new_one_learns_of_its_files() {
     let (_, weights) = weights_in(&sandbox, "o/m", 3 * MIB);
     let mut control_plane = sandbox.control_plane();
     let first = sandbox.endpoint_in(&control_plane, "a", &[]);
+    // A node answers once it has learned that there are no policies.
+    let (other, content) = weights_in(&sandbox, "o/other", 10);
+    first.curl(&other, &[]).assert_is(&content);
     control_plane.process.kill();
     first.curl(FILE, &[]).assert_is(&weights);
 
