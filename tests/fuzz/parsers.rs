@@ -14,6 +14,8 @@ mod annotations;
 mod checksums;
 #[path = "../../crates/origin/src/headers.rs"]
 mod headers;
+#[path = "../../controlplane/src/model/version.rs"]
+mod model;
 #[path = "../../crates/origin/src/credentials/profile.rs"]
 mod profile;
 #[path = "../../daemon/src/auth/jwt.rs"]
@@ -229,7 +231,7 @@ fn fuzz_layers(text: &str) {
         tree.insert(layer, path, node).unwrap();
     }
 
-    if let Ok(files) = tree.files(|_| "", &|_| true) {
+    if let Ok(files) = tree.files(|_| "", &|_| Ok(true)) {
         for file in files {
             assert_stays_inside(file.name);
         }
@@ -265,6 +267,6 @@ fn fuzz_credentials(text: &str) {
 
     let (keys, token) = text.split_once('\n').unwrap_or_default();
     if let Ok(keys) = serde_json::from_str::<tokens::TokenKeys>(keys) {
-        assert!(keys.namespace(token, UNIX_EPOCH).is_err());
+        assert!(keys.verify(token, UNIX_EPOCH).is_err());
     }
 }

@@ -3,18 +3,20 @@
 
 mod rollout;
 mod verdict;
+mod version;
 
 use std::collections::BTreeSet;
 
 use modelcache_manifest::{
     Collection, Digest, Error, HubName, Identity, ModelKey, Name, NodeName, Request, Result,
-    Source, Traffic, link, quoted,
+    Source, Traffic, link,
 };
 use serde::{Deserialize, Serialize};
 
 pub use self::{
     rollout::{Promotion, Rollout, Run, Stage, Unreadable},
     verdict::{Finding, Verdict},
+    version::parse_version,
 };
 
 pub const MAX_GROUPS: usize = 64;
@@ -251,20 +253,6 @@ impl Spec {
             ..self.clone()
         })
     }
-}
-
-/// Parses a commit or a revision, or the start of one.
-pub fn parse_version(text: &str) -> Result<String> {
-    let version = text.trim().to_ascii_lowercase();
-    let is_hex = version.bytes().all(|byte| byte.is_ascii_hexdigit());
-    if !is_hex || !(7..=64).contains(&version.len()) {
-        return Err(Error::invalid(format!(
-            "{} is no commit or revision; give 7 or more hex digits of one; a branch or tag \
-             belongs in the model's source",
-            quoted(&version)
-        )));
-    }
-    Ok(version)
 }
 
 impl Model {
