@@ -55,9 +55,8 @@ mod volume_reader;
 mod webhook;
 mod write_proof;
 
-pub use self::crds::policy::ModelPolicy;
-
 pub use self::{
+    crds::policy::ModelPolicy,
     server::{PodIdentity, run},
     settings::{CompileCacheSettings, DaemonDefaults, Settings, WebhookSettings},
     uninstall::uninstall,

@@ -5,13 +5,14 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
-use modelcache_manifest::{Error, ModelKey, Name, NodeName, Pin, PinId, Reason, Seal};
+use modelcache_manifest::{Error, ModelKey, Name, NodeName, Pin, PinId, Reason};
 use modelcache_proto::{
     Skipped,
     chunks::{self, Joiner},
     fleet::{self, RevisionRef, fleet_server::Fleet},
     status::from_error,
 };
+use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming, metadata::MetadataMap};
@@ -54,6 +55,25 @@ impl Service {
             return Err(not_assigned(revision));
         }
         Ok((entry, pin))
+    }
+
+    /// Joins the chunks of a document about the assigned revision that the first message names.
+    async fn receive_document<M, T: DeserializeOwned>(
+        &self,
+        request: Request<Streaming<M>>,
+        parts: fn(M) -> (Option<RevisionRef>, Vec<u8>),
+    ) -> Result<(Arc<ModelEntry>, PinId, T), Status> {
+        let (caller, _, mut messages) = request.into_parts();
+        let mut message = messages.message().await?.map(parts);
+        let revision = message.as_mut().and_then(|(revision, _)| revision.take());
+        let (entry, pin) = self.assigned_revision(&caller, revision).await?;
+
+        let mut joiner = Joiner::default();
+        while let Some((_, chunk)) = message {
+            joiner.push(&chunk).map_err(from_error)?;
+            message = messages.message().await?.map(parts);
+        }
+        Ok((entry, pin, joiner.finish().map_err(from_error)?))
     }
 
     /// Finds a model that is assigned to the node's group. `node` is `None` for a caller that may
@@ -256,17 +276,8 @@ impl Fleet for Service {
         &self,
         request: Request<Streaming<fleet::CommitSealRequest>>,
     ) -> RpcResult<fleet::CommitSealResponse> {
-        let (caller, _, mut messages) = request.into_parts();
-        let mut message = messages.message().await?;
-        let revision = message.as_ref().and_then(|first| first.revision.clone());
-        let (entry, pin) = self.assigned_revision(&caller, revision).await?;
-
-        let mut joiner = Joiner::default();
-        while let Some(fleet::CommitSealRequest { chunk, .. }) = message {
-            joiner.push(&chunk).map_err(from_error)?;
-            message = messages.message().await?;
-        }
-        let offered: Seal = joiner.finish().map_err(from_error)?;
+        let parts = |message: fleet::CommitSealRequest| (message.revision, message.chunk);
+        let (entry, pin, offered) = self.receive_document(request, parts).await?;
 
         let manifests = &self.engine.manifests;
         let committed = manifests
@@ -282,17 +293,8 @@ impl Fleet for Service {
         &self,
         request: Request<Streaming<fleet::ApproveContentsRequest>>,
     ) -> RpcResult<fleet::ApproveContentsResponse> {
-        let (caller, _, mut messages) = request.into_parts();
-        let mut message = messages.message().await?;
-        let revision = message.as_ref().and_then(|first| first.revision.clone());
-        let (entry, pin) = self.assigned_revision(&caller, revision).await?;
-
-        let mut joiner = Joiner::default();
-        while let Some(fleet::ApproveContentsRequest { chunk, .. }) = message {
-            joiner.push(&chunk).map_err(from_error)?;
-            message = messages.message().await?;
-        }
-        let contents = joiner.finish().map_err(from_error)?;
+        let parts = |message: fleet::ApproveContentsRequest| (message.revision, message.chunk);
+        let (entry, pin, contents) = self.receive_document(request, parts).await?;
         let approving = self.engine.approve_contents(&entry, pin, contents);
         approving.await.map_err(from_error)?;
         Ok(Response::new(fleet::ApproveContentsResponse {}))

@@ -27,7 +27,6 @@ use modelcache_manifest::{
     Error, ModelKey, Name, NodeName, NodeReport, PinId, Reason, Result, Source,
 };
 use modelcache_origin::Origins;
-
 use modelcache_transport::Services;
 use tokio::{sync::Mutex, task::JoinError};
 use tokio_util::sync::CancellationToken;
