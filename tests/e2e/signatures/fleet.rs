@@ -50,11 +50,6 @@ fn await_miss(daemon: &Server, name: &str, reason: &str) {
     });
 }
 
-fn put(sandbox: &Sandbox, file: &str) -> String {
-    let content = Content::new(std::fs::read(sandbox.path(file)).unwrap());
-    sandbox.origin.put(file, &content)
-}
-
 #[test]
 fn every_node_must_meet_the_signed_digests_and_a_refused_revision_leaves_the_old_one() {
     let (mut sandbox, model) = with_signed_model();

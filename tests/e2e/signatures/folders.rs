@@ -199,10 +199,7 @@ fn an_archive_is_signed_from_inside_or_as_one_file() {
          cp outside.tar unsigned.tar
          echo >m/code.py; tar -C m -cf added.tar .",
     );
-    let url = |name: &str| {
-        let content = Content::new(std::fs::read(sandbox.path(name)).unwrap());
-        sandbox.origin.put(name, &content)
-    };
+    let url = |name: &str| put(&sandbox, name);
     let pull = |name| run(&sandbox, &signed("pull", &[&url(name), "--unpack"]));
     assert_refused(pull("added.tar"), "UnsignedFile", &["code.py"]);
     assert_refused(

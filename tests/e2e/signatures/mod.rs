@@ -62,3 +62,9 @@ fn upload(backend: &Backend, sandbox: &Sandbox, folder: &str) {
         files.iter().map(|(key, it)| (key.as_str(), it)),
     ));
 }
+
+/// Serves one of the sandbox's files from the origin, and returns its URL.
+fn put(sandbox: &Sandbox, file: &str) -> String {
+    let content = Content::new(std::fs::read(sandbox.path(file)).unwrap());
+    sandbox.origin.put(file, &content)
+}
