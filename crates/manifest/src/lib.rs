@@ -15,6 +15,7 @@
 //! The modules, by subject:
 //!
 //! - Sources: `source`, with `hub`, `bucket`, `image`, `volume`, `foreign`, `signed_url` and `uri`.
+//! - The manifests of registries: [`oci`].
 //! - Requests: `request` and `selection`, which `filter` and `wildcard` apply.
 //! - Revisions: `pin`, `seal`, `upload`, `archives`, `checksum` and `digest`.
 //! - Checks of a model's files: [`weights`], [`loading`] and `warning`.
@@ -42,6 +43,7 @@ pub mod link;
 pub mod loading;
 mod name;
 pub mod notice;
+pub mod oci;
 mod path;
 mod pin;
 mod policy;

@@ -5,64 +5,19 @@
 
 use std::collections::{HashMap, HashSet};
 
-use serde::Deserialize;
 use sigstore_types::Statement;
 
 use super::{File, Files, malformed};
-use crate::{Archive, Digest, Error, Reason, RelPath, Result};
-
-const MODELCAR_ROOT: &str = "models";
-const NAME_ANNOTATIONS: [&str; 3] = [
-    "org.cncf.model.filepath",
-    "org.cnai.model.filepath",
-    "org.opencontainers.image.title",
-];
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Manifest {
-    config: Option<Descriptor>,
-    #[serde(alias = "blobs")]
-    layers: Option<Vec<Descriptor>>,
-    manifests: Vec<Descriptor>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Descriptor {
-    digest: Digest,
-    #[serde(default)]
-    media_type: String,
-    #[serde(default)]
-    annotations: HashMap<String, String>,
-}
-
-impl Descriptor {
-    fn name(&self) -> Option<&str> {
-        let name = NAME_ANNOTATIONS
-            .iter()
-            .find_map(|key| self.annotations.get(*key))?;
-        let name = name.trim_start_matches("./").trim_start_matches("../");
-        Some(name.trim_end_matches('/'))
-    }
-
-    /// Licences of equal names are numbered.
-    fn may_be_named(&self, path: &RelPath) -> bool {
-        self.media_type.ends_with(".license") || self.name().is_none_or(|it| it == path.as_str())
-    }
-
-    fn is_unnamed_tar(&self) -> bool {
-        self.name().is_none() && self.media_type.contains(".tar")
-    }
-}
+use crate::{
+    Archive, Digest, Error, Reason, RelPath, Result,
+    oci::{Descriptor, MODELCAR_ROOT, Manifest},
+};
 
 pub fn compare(statement: &Statement, files: &Files) -> Result<()> {
     let manifest = signed_manifest(statement, &files.pin.evidence().manifests)?;
-    let layers = manifest.layers.iter().flatten();
-    let layers = Vec::from_iter(layers.chain(&manifest.config));
     let mut by_digest = HashMap::<_, Vec<_>>::new();
-    for layer in &layers {
-        by_digest.entry(layer.digest).or_default().push(*layer);
+    for layer in manifest.layers().iter().chain(&manifest.config) {
+        by_digest.entry(layer.digest).or_default().push(layer);
     }
     let archives = files.archives();
     let archive_paths: HashSet<_> = archives.iter().map(|archive| &archive.path).collect();
@@ -75,13 +30,13 @@ pub fn compare(statement: &Statement, files: &Files) -> Result<()> {
             );
             return Err(Error::new(Reason::UnsignedFile, message));
         };
-        let has_its_name = layers.iter().any(|layer| layer.may_be_named(path));
+        let has_its_name = layers.iter().any(|layer| may_be_named(layer, path));
         if files.pin.is_uploaded() && !archive_paths.contains(path) && !has_its_name {
             let message = format!("{path} was signed under another name; export the model again");
             return Err(Error::new(Reason::SignedFileRenamed, message));
         }
     }
-    if files.pin.is_uploaded() && !manifest.is_unpacked_as(archives, files) {
+    if files.pin.is_uploaded() && !is_unpacked_as(&manifest, archives, files) {
         let message = "it is not unpacked as the signed manifest says; export the model again";
         return Err(Error::new(Reason::SignedFileChanged, message));
     }
@@ -109,58 +64,92 @@ fn signed_manifest(statement: &Statement, chain: &[String]) -> Result<Manifest> 
     })
 }
 
-impl Manifest {
-    /// A later layer may replace the files of an earlier one. Only a named layer may be left out,
-    /// as a filter does.
-    fn is_unpacked_as(&self, archives: &[Archive], files: &Files) -> bool {
-        let digests: HashMap<_, _> = files
-            .fetched
-            .iter()
-            .map(|it| (it.path, it.sha256))
-            .collect();
-        let mut rest = archives.iter().peekable();
-        let mut is_accounted_for = |layer: &Descriptor| {
-            let is_it =
-                |archive: &&Archive| digests.get(&archive.path) == Some(&Some(layer.digest));
-            match rest.next_if(is_it) {
-                Some(archive) => self.may_place(layer, archive),
-                None => !layer.is_unnamed_tar(),
-            }
-        };
-        self.layers.iter().flatten().all(&mut is_accounted_for) && rest.next().is_none()
-    }
+/// Licences of equal names are numbered.
+fn may_be_named(layer: &Descriptor, path: &RelPath) -> bool {
+    layer.is_license() || layer.file_path().is_none_or(|own| own == path.as_str())
+}
 
-    /// Whether a resolve could have put the layer's entries where `archive` does.
-    fn may_place(&self, layer: &Descriptor, archive: &Archive) -> bool {
-        let config_type = self.config.as_ref().map_or("", |it| &it.media_type);
-        let is_image = config_type.contains(".image.");
-        let is_from_olot = layer.annotations.keys().any(|key| key.starts_with("olot."));
-        let has_its_root = match &archive.root {
-            Some(root) => is_image && root.as_str() == MODELCAR_ROOT,
-            None => !is_image || is_from_olot || layer.name().is_some(),
-        };
-        // A kit has its folders in its config.
-        let parent = layer.name().and_then(|name| Some(name.rsplit_once('/')?.0));
-        let has_its_folder = archive.folder.as_ref().is_none_or(|folder| {
-            Some(folder.as_str()) == parent || config_type.contains(".kitops.")
-        });
-        let has_its_name = archive.file.as_ref().map(RelPath::as_str)
-            == layer.name().filter(|_| layer.media_type.contains(".raw+"));
-        has_its_root && has_its_folder && has_its_name
-    }
+/// A later layer may replace the files of an earlier one. Only a named layer may be left out, as a
+/// filter does.
+fn is_unpacked_as(manifest: &Manifest, archives: &[Archive], files: &Files) -> bool {
+    let digests: HashMap<_, _> = files
+        .fetched
+        .iter()
+        .map(|it| (it.path, it.sha256))
+        .collect();
+    let mut rest = archives.iter().peekable();
+    let mut is_accounted_for = |layer: &Descriptor| {
+        let is_it = |archive: &&Archive| digests.get(&archive.path) == Some(&Some(layer.digest));
+        match rest.next_if(is_it) {
+            Some(archive) => may_place(manifest, layer, archive),
+            None => !layer.is_tar() || layer.declared_path().is_some(),
+        }
+    };
+    manifest.layers().iter().all(&mut is_accounted_for) && rest.next().is_none()
+}
+
+/// Whether a resolve could have put the layer's entries where `archive` does.
+fn may_place(manifest: &Manifest, layer: &Descriptor, archive: &Archive) -> bool {
+    let is_image = manifest.has_image_config();
+    let path = layer.declared_path();
+    let file_path = layer.file_path().filter(|_| layer.is_compressed_file());
+    let is_named = path.is_some() || file_path.is_some();
+    let has_its_root = match &archive.root {
+        Some(root) => is_image && root.as_str() == MODELCAR_ROOT,
+        None => !is_image || layer.has_olot_annotations() || is_named,
+    };
+    // A kit has its folders in its config.
+    let parent = path
+        .as_deref()
+        .and_then(|path| Some(path.rsplit_once('/')?.0));
+    let has_its_folder = archive.folder.as_ref().is_none_or(|folder| {
+        Some(folder.as_str()) == parent || manifest.config_type().contains(".kitops.")
+    });
+    let has_its_name = archive.file.as_ref().map(RelPath::as_str) == file_path.as_deref();
+    has_its_root && has_its_folder && has_its_name
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
     use crate::{Check, Origin, Pin, PinnedFile};
 
+    fn descriptor(content: &str, media_type: &str) -> Value {
+        json!({ "digest": Digest::of(content), "size": content.len(), "mediaType": media_type })
+    }
+
+    #[test]
+    fn a_name_in_a_layers_file_metadata_binds_an_import() {
+        let named_layer = |media_type| -> Descriptor {
+            let mut layer = descriptor("weights", media_type);
+            let metadata = json!({ "name": "w.bin" }).to_string();
+            layer["annotations"] = json!({ "org.cncf.model.file.metadata+json": metadata });
+            serde_json::from_value(layer).unwrap()
+        };
+        let plain = named_layer("application/vnd.cncf.model.weight.v1.raw");
+        assert!(may_be_named(&plain, &"w.bin".parse().unwrap()));
+        assert!(!may_be_named(&plain, &"other.bin".parse().unwrap()));
+
+        let compressed = named_layer("application/vnd.cncf.model.weight.v1.raw+gzip");
+        let manifest: Manifest = serde_json::from_value(json!({})).unwrap();
+        let unpacked_to = |name: &str| Archive {
+            file: name.parse().ok(),
+            ..Archive::new("layer".parse().unwrap())
+        };
+        assert!(may_place(&manifest, &compressed, &unpacked_to("w.bin")));
+        assert!(!may_place(
+            &manifest,
+            &compressed,
+            &unpacked_to("other.bin")
+        ));
+    }
+
     #[test]
     fn an_import_has_an_images_layers_in_their_order_and_only_their_models() {
-        let layer = |name| json!({ "digest": Digest::of(name), "mediaType": "layer.v1.tar+gzip" });
-        let config = json!({ "digest": Digest::of(""), "mediaType": "vnd.oci.image.config" });
+        let layer = |name| descriptor(name, "application/vnd.oci.image.layer.v1.tar+gzip");
+        let config = descriptor("", "application/vnd.oci.image.config.v1+json");
         let manifest = json!({ "config": config, "layers": [layer("a"), layer("b")] });
         let manifest: Manifest = serde_json::from_value(manifest).unwrap();
         let file = |name: &str| {
@@ -175,7 +164,7 @@ mod tests {
                 ..Archive::new(name.parse().unwrap())
             };
             let archives = Vec::from_iter(names.iter().map(archive));
-            manifest.is_unpacked_as(&archives, &Files::of(&pin, None))
+            is_unpacked_as(&manifest, &archives, &Files::of(&pin, None))
         };
         assert!(fits(&["a", "b"], "models", ""));
         assert!(!fits(&["b", "a"], "models", ""));

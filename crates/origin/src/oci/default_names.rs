@@ -1,14 +1,10 @@
 //! Gives file names to the layers that Docker and Ollama identify only by their media types. This
 //! module does no I/O.
 
-use super::manifest::Descriptor;
+use modelcache_manifest::oci::Descriptor;
 
 const DOCKER: &str = "application/vnd.docker.ai.";
 const OLLAMA: &str = "application/vnd.ollama.image.";
-
-pub fn is_license(layer: &Descriptor) -> bool {
-    layer.media_type().ends_with(".license")
-}
 
 pub fn is_tensor(layer: &Descriptor) -> bool {
     layer.media_type().strip_prefix(OLLAMA) == Some("tensor")

@@ -1,10 +1,8 @@
 //! Parses the Kitfile of a KitOps kit, which describes the kit's layers and any content that the
 //! kit keeps elsewhere. This module does no I/O.
 
-use modelcache_manifest::{Error, ImageSource, Reason, Result, Source, quoted};
+use modelcache_manifest::{Error, ImageSource, Reason, Result, Source, oci::Descriptor, quoted};
 use serde::Deserialize;
-
-use super::manifest::Descriptor;
 
 /// The media type of a config that is a Kitfile.
 pub const CONFIG_TYPE: &str = "application/vnd.kitops.modelkit.config.v1+json";

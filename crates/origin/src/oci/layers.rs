@@ -6,13 +6,15 @@
 
 use std::collections::HashMap;
 
-use modelcache_manifest::Digest;
+use modelcache_manifest::{
+    Digest,
+    oci::{Descriptor, Manifest, TITLE, normalize_path},
+};
 use url::Url;
 
 use super::{
     default_names,
     kitfile::{self, Kitfile},
-    manifest::{Descriptor, Manifest, TITLE},
 };
 
 pub const EMPTY_TYPE: &str = "application/vnd.oci.empty.v1+json";
@@ -144,10 +146,10 @@ pub fn classify(manifest: &Manifest, config: &Config) -> Vec<Layer> {
 /// Whether the config must be fetched to interpret the layers.
 pub fn needs_config(manifest: &Manifest) -> bool {
     let is_titled_tar = |layer: &Descriptor| {
-        layer.is_tar() && layer.annotation(TITLE).is_some() && !has_olot_annotations(layer)
+        layer.is_tar() && layer.annotation(TITLE).is_some() && !layer.has_olot_annotations()
     };
     let is_unnamed_weights = |layer: &Descriptor| {
-        layer.media_type().ends_with(".model.weight.v1.raw") && annotated_path(layer).is_none()
+        layer.media_type().ends_with(".model.weight.v1.raw") && layer.file_path().is_none()
     };
 
     let is_kit = manifest.config_type() == kitfile::CONFIG_TYPE;
@@ -164,13 +166,6 @@ pub fn is_from_olot(manifest: &Manifest) -> bool {
         .annotations
         .get("io.opendatahub.author")
         .is_some_and(|author| author == "olot")
-}
-
-fn has_olot_annotations(layer: &Descriptor) -> bool {
-    layer
-        .annotations
-        .keys()
-        .any(|name| name.starts_with("olot."))
 }
 
 /// Returns one entry for each layer: its default name, numbered if several layers share that name.
@@ -211,9 +206,9 @@ fn generated_names(layers: &[Descriptor], config: &Config) -> Vec<Option<String>
 
 /// Returns the layer's name, if it is a name that other layers may have too.
 fn shared_name(layer: &Descriptor, config: &Config) -> Option<String> {
-    match annotated_path(layer) {
+    match layer.file_path() {
         // Docker annotates licences with their base names, which may be equal.
-        Some(path) if default_names::is_license(layer) => Some(path),
+        Some(path) if layer.is_license() => Some(path),
         Some(_) => None,
         None => default_names::of(layer, &config.weights_format),
     }
@@ -234,9 +229,8 @@ fn content_of(layer: &Descriptor, manifest: &Manifest, config: &Config) -> Conte
         return Content::Unsupported { problem };
     }
 
-    let is_compressed = media_type.ends_with(".raw+gzip") || media_type.ends_with(".raw+zstd");
-    match annotated_path(layer) {
-        Some(path) if is_compressed => Content::Compressed(path),
+    match layer.file_path() {
+        Some(path) if layer.is_compressed_file() => Content::Compressed(path),
         Some(path) => Content::File(path),
         None if media_type == EMPTY_TYPE => Content::Empty,
         None if media_type.contains(".weight.v1.") => {
@@ -260,7 +254,7 @@ fn as_tar(layer: &Descriptor, manifest: &Manifest, config: &Config) -> Option<Ta
         ..Tar::default()
     };
 
-    if has_olot_annotations(layer) {
+    if layer.has_olot_annotations() {
         // olot's simple artifacts have an image's config, but no `/models` folder.
         let is_simple_artifact = layer.annotation(TITLE).is_none()
             && layer.annotation("olot.layer.content.inlayerpath").is_none();
@@ -312,24 +306,4 @@ fn model_pack_tar(layer: &Descriptor, path: String) -> Tar {
 /// Whether the layer has a title, as every layer of ORAS does, and is not a ModelPack's layer.
 fn may_be_from_oras(layer: &Descriptor) -> bool {
     layer.annotation(TITLE).is_some() && !layer.media_type().contains(".model.")
-}
-
-/// Returns the path that the layer's annotations give it.
-fn annotated_path(layer: &Descriptor) -> Option<String> {
-    if let Some(path) = layer
-        .model_annotation("filepath")
-        .or(layer.annotation(TITLE))
-    {
-        return Some(normalize_path(path));
-    }
-    layer.file_metadata()["name"].as_str().map(normalize_path)
-}
-
-/// Removes leading `./` and `../`, and trailing slashes. modctl puts `../` before a file that is
-/// outside its working folder, and Docker removes that prefix too.
-fn normalize_path(path: &str) -> String {
-    path.trim_start_matches("./")
-        .trim_start_matches("../")
-        .trim_end_matches('/')
-        .into()
 }

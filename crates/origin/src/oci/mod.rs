@@ -16,7 +16,6 @@ mod default_names;
 mod kitfile;
 mod layers;
 mod login;
-mod manifest;
 mod refusal;
 mod repository;
 mod select;
@@ -27,7 +26,7 @@ use std::{io::Read, sync::Arc};
 use futures::{StreamExt, TryStreamExt, stream};
 use modelcache_manifest::{
     Check, Digest, Error, Filter, ImageSource, Origin, Pin, Reason, Request, Result, Warning,
-    WarningReason,
+    WarningReason, oci::Manifest,
 };
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::value::RawValue;
@@ -37,7 +36,6 @@ pub use self::repository::Repositories;
 use self::{
     kitfile::Kitfile,
     layers::{Config, Content, Layer},
-    manifest::Manifest,
     refusal::refusal,
     repository::Repository,
     select::SelectedLayers,

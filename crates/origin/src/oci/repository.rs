@@ -8,15 +8,12 @@ use std::{
 
 use modelcache_manifest::{
     Check, Digest, Error, ImageSource, PinnedFile, Reason, Reference, Result,
+    oci::{Descriptor, Manifest},
 };
 use reqwest::header::{ACCEPT, HeaderValue};
 use url::Url;
 
-use super::{
-    login::Login,
-    manifest::{Descriptor, Manifest},
-    refusal::refusal,
-};
+use super::{login::Login, refusal::refusal};
 use crate::{
     Credentials, FileSource,
     credentials::names::OCI_PLAIN_HTTP,

@@ -6,7 +6,7 @@ use std::collections::HashSet;
 
 use modelcache_manifest::{
     Archive, Archives, Check, Digest, Error, PinnedFile, Reason, RelPath, Request, Result,
-    Selection, Warning, WarningReason, quoted,
+    Selection, Warning, WarningReason, oci::MODELCAR_ROOT, quoted,
 };
 
 use super::layers::{Content, Layer, Tar};
@@ -14,9 +14,6 @@ use crate::{
     http::Http,
     listing::{Listing, NAMES_PER_TURN},
 };
-
-/// The folder in which KServe's modelcar images keep the model.
-const MODELCAR_ROOT: &str = "models";
 
 pub struct SelectedLayers<'a> {
     /// The paths that are known without unpacking, and a pinned file for each selected layer.

@@ -5,17 +5,12 @@ use std::sync::Arc;
 use futures::{StreamExt, TryStreamExt, stream};
 use modelcache_manifest::{
     Digest, Evidence, Pin, Result,
+    oci::{Descriptor, Manifest},
     signature::{MAX_SIGNATURES, SIGNATURE_FILE, Unusable, is_signature_type},
 };
 use url::Url;
 
-use super::{
-    Repositories, layers,
-    manifest::{Descriptor, Manifest},
-    read_config,
-    refusal::refusal,
-    repository::Repository,
-};
+use super::{Repositories, layers, read_config, refusal::refusal, repository::Repository};
 use crate::{Credentials, http::Http, signatures};
 
 /// Every version's media type starts with this.

@@ -1,12 +1,16 @@
-//! Parses the JSON of an OCI manifest, or of an index of manifests. This module does no I/O.
+//! Parses the JSON of an OCI manifest, or of an index of manifests. A resolve and the check of a
+//! signature both take the layers' names from here, so that they agree.
 
 use std::collections::HashMap;
 
-use modelcache_manifest::{Digest, Error, Result};
 use serde::Deserialize;
+
+use crate::{Digest, Error, Result};
 
 /// The annotation that gives a layer's file name.
 pub const TITLE: &str = "org.opencontainers.image.title";
+/// The folder in which KServe's modelcar images keep the model.
+pub const MODELCAR_ROOT: &str = "models";
 const IMAGE_CONFIG_TYPES: [&str; 2] = [
     "application/vnd.oci.image.config.v1+json",
     "application/vnd.docker.container.image.v1+json",
@@ -89,6 +93,35 @@ impl Descriptor {
         serde_json::from_str(json.unwrap_or_default()).unwrap_or_default()
     }
 
+    /// Returns the path in the layer's ModelPack annotation, or else its title.
+    pub fn declared_path(&self) -> Option<String> {
+        let path = self.model_annotation("filepath").or(self.annotation(TITLE));
+        path.map(normalize_path)
+    }
+
+    /// Returns the path of a layer that is one file. Such a layer may have its name only in its
+    /// file metadata.
+    pub fn file_path(&self) -> Option<String> {
+        self.declared_path()
+            .or_else(|| self.file_metadata()["name"].as_str().map(normalize_path))
+    }
+
+    /// Whether the layer was written by olot, a tool that adds a model's layers to an image.
+    pub fn has_olot_annotations(&self) -> bool {
+        self.annotations
+            .keys()
+            .any(|name| name.starts_with("olot."))
+    }
+
+    pub fn is_license(&self) -> bool {
+        self.media_type().ends_with(".license")
+    }
+
+    /// Whether the layer is one file that is compressed with gzip or zstd.
+    pub fn is_compressed_file(&self) -> bool {
+        self.media_type().ends_with(".raw+gzip") || self.media_type().ends_with(".raw+zstd")
+    }
+
     pub fn is_tar(&self) -> bool {
         [".tar", ".tar+gzip", ".tar+zstd", ".tar.gzip"]
             .iter()
@@ -149,4 +182,13 @@ impl Manifest {
         );
         Err(Error::invalid(message))
     }
+}
+
+/// Removes leading `./` and `../`, and trailing slashes. modctl puts `../` before a file that is
+/// outside its working folder, and Docker removes that prefix too.
+pub fn normalize_path(path: &str) -> String {
+    path.trim_start_matches("./")
+        .trim_start_matches("../")
+        .trim_end_matches('/')
+        .into()
 }
