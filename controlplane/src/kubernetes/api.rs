@@ -1,10 +1,17 @@
 //! Helpers for calls to the API server. Every call has a timeout, and every failure says what was
 //! attempted.
 
-use std::{fmt::Display, time::Duration};
+use std::{
+    fmt::{Debug, Display},
+    time::Duration,
+};
 
-use kube::{Client, Resource, api::PatchParams};
+use kube::{
+    Api, Client, Resource,
+    api::{ListParams, PatchParams},
+};
 use modelcache_manifest::{Error, Reason, Result, causes};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::names::PRODUCT;
@@ -59,6 +66,37 @@ pub async fn call_if_allowed<T>(
     match with_timeout(call).await {
         Err(error) if status_code(&error) == Some(403) => Ok(None),
         outcome => outcome.map(Some).map_err(|error| describe(action, &error)),
+    }
+}
+
+/// A listing that is read one page at a time, so that the caller holds only what it wants.
+pub struct Pages<K> {
+    objects: Api<K>,
+    /// It is `None` after the last page.
+    next_request: Option<ListParams>,
+}
+
+impl<K> Pages<K>
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug,
+{
+    /// The limit in `params` is the size of a page.
+    pub fn new(objects: Api<K>, params: ListParams) -> Self {
+        Self {
+            objects,
+            next_request: Some(params),
+        }
+    }
+
+    pub async fn next_page(&mut self) -> Result<Option<Vec<K>>> {
+        let Some(params) = self.next_request.take() else {
+            return Ok(None);
+        };
+        let action = format!("list {}", K::plural(&()));
+        let page = call(action, self.objects.list(&params)).await?;
+        let token = page.metadata.continue_.filter(|token| !token.is_empty());
+        self.next_request = token.map(|token| params.continue_token(&token));
+        Ok(Some(page.items))
     }
 }
 

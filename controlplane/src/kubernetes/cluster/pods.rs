@@ -26,18 +26,15 @@ pub async fn in_namespace(client: &Client, namespace: &str) -> Result<Vec<SlimPo
 
 /// Lists the pods that may mount a model. The request has no `resourceVersion`, so the answer has
 /// every pod that was stored before the call.
-async fn list(pods: Api<Lean<SlimPod>>, mut params: ListParams) -> Result<Vec<SlimPod>> {
+async fn list(pods: Api<Lean<SlimPod>>, params: ListParams) -> Result<Vec<SlimPod>> {
     let mut found = Vec::new();
-    loop {
-        let page = api::call("list pods", pods.list(&params)).await?;
-        for Lean(pod) in page.items {
+    let mut pages = api::Pages::new(pods, params);
+    while let Some(page) = pages.next_page().await? {
+        for Lean(pod) in page {
             if !pod.has_ended() && pod.claims().next().is_some() {
                 found.push(pod);
             }
         }
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if params.continue_token.is_none() {
-            return Ok(found);
-        }
     }
+    Ok(found)
 }

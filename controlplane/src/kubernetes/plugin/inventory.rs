@@ -135,16 +135,12 @@ async fn list_all<K>(objects: Api<K>, is_wanted: fn(&K) -> bool) -> Result<Vec<K
 where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + std::fmt::Debug,
 {
-    let mut params = ListParams::default().limit(PAGE_SIZE);
+    let mut pages = api::Pages::new(objects, ListParams::default().limit(PAGE_SIZE));
     let mut all = Vec::new();
-    loop {
-        let page = api::call(format!("list {}", K::plural(&())), objects.list(&params)).await?;
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        all.extend(page.items.into_iter().filter(is_wanted));
-        if params.continue_token.is_none() {
-            return Ok(all);
-        }
+    while let Some(page) = pages.next_page().await? {
+        all.extend(page.into_iter().filter(is_wanted));
     }
+    Ok(all)
 }
 
 async fn read_seal(

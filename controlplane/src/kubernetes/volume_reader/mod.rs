@@ -161,7 +161,7 @@ impl VolumeReader {
     async fn find_pod_using(&self, claim: &PersistentVolumeClaim) -> Result<Option<Pod>> {
         let pods =
             Api::<Pod>::namespaced(self.client.clone(), &claim.namespace().unwrap_or_default());
-        let mut params = ListParams::default()
+        let params = ListParams::default()
             .fields("status.phase!=Succeeded,status.phase!=Failed")
             .limit(PODS_PER_PAGE);
         let uses_claim = |pod: &Pod| {
@@ -170,13 +170,12 @@ impl VolumeReader {
                 && claims_of(pod).any(|name| name == claim.name_any())
         };
 
-        loop {
-            let page = api::call("list the pods", pods.list(&params)).await?;
-            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            let found = page.items.into_iter().find(uses_claim);
-            if found.is_some() || params.continue_token.is_none() {
-                return Ok(found);
+        let mut pages = api::Pages::new(pods, params);
+        while let Some(page) = pages.next_page().await? {
+            if let Some(pod) = page.into_iter().find(uses_claim) {
+                return Ok(Some(pod));
             }
         }
+        Ok(None)
     }
 }
