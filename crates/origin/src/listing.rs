@@ -6,6 +6,7 @@ use modelcache_manifest::{
     Digest, Error, Filter, Pin, Reason, Request, Result, Warning, quoted,
     weights::{self, Listed},
 };
+use url::Url;
 
 use crate::{
     http::{Call, Expected, Http, RefusalMapper},
@@ -45,6 +46,19 @@ impl Pages {
     pub fn follow(&mut self, next: &str) -> bool {
         self.0.insert(Digest::of(next)) && self.0.len() <= MAX_PAGES
     }
+}
+
+/// The URL of the next page, given the `target` of the `Link` header. A mirror may pass on a URL of
+/// its upstream. Only its query is then used, since the token may go to the mirror alone.
+pub fn next_page_url(endpoint: &Url, current: &Url, target: &str) -> Option<Url> {
+    let target = current.join(target).ok()?;
+    if target.origin() == endpoint.origin() && target.path().starts_with(endpoint.path()) {
+        return Some(target);
+    }
+
+    let mut next = current.clone();
+    next.set_query(Some(target.query()?));
+    Some(next)
 }
 
 impl<'a, T> Listing<'a, T> {

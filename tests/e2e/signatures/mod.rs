@@ -5,6 +5,7 @@ mod flags;
 mod fleet;
 mod folders;
 mod hub_endpoint;
+mod referrers;
 mod registries;
 
 use crate::harness::*;

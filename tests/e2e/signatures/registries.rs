@@ -7,7 +7,7 @@ use crate::harness::registry::{Registry, open_registry, tar};
 
 const BUNDLE_TYPE: &str = "application/vnd.dev.sigstore.bundle.v0.3+json";
 
-fn push(registry: &Registry, tag: &str, files: &str) -> String {
+pub fn push(registry: &Registry, tag: &str, files: &str) -> String {
     let image = registry.name(&format!("team/m:{tag}"));
     registry
         .0
@@ -83,34 +83,6 @@ fn model_sig_counts_as_a_layer_and_as_a_referrer() {
         "m/model.sig",
     ]);
     assert_signed_by(pull(&registry, "referrer", "team", &[]), "team");
-}
-
-#[test]
-fn a_registry_with_the_api_for_referrers_is_asked_by_that() {
-    let (sandbox, _) = with_signed_model();
-    let registry = open_registry(&sandbox);
-    sandbox.cosign(&push(&registry, "v1", "config.json"), "team", "");
-
-    // The registry lacks that API, so this gives the index that cosign has tagged in its place.
-    let (url, home) = (registry.1.url.clone(), sandbox.path(""));
-    let front = Mock::serve(move |request| {
-        let path = request.split(' ').nth(1).unwrap();
-        if path.contains("/manifests/sha256-") {
-            return Reply::new(404, "");
-        }
-        let path = path.replace("/referrers/sha256:", "/manifests/sha256-");
-        let accept = "accept: application/vnd.oci.image.index.v1+json, \
-                      application/vnd.oci.image.manifest.v1+json";
-        let mut curl = std::process::Command::new("curl");
-        curl.current_dir(&home)
-            .args(["-sf", "-H", accept, &format!("{url}{path}")]);
-        Reply::file(request, &curl.output().unwrap().stdout)
-    });
-    let source = format!("{}/team/m:v1", front.url.replace("http:", "oci:"));
-    assert_signed_by(
-        run(&sandbox, &["pull", &source, "--signer=team.pem"]),
-        "team",
-    );
 }
 
 #[test]

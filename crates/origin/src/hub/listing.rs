@@ -4,7 +4,6 @@ use modelcache_manifest::{
     Check, Error, HubSource, PinnedFile, Reason, RelPath, Result, is_commit,
 };
 use serde::Deserialize;
-use url::Url;
 
 use crate::listing::Listing;
 
@@ -53,19 +52,6 @@ pub fn check_selection(listing: &Listing<PinnedFile>, source: &HubSource) -> Res
         return listing.check_selection(Some(format!("the path {path}")));
     }
     listing.check_selection(None)
-}
-
-/// The URL of the next page, given the `target` of the `Link` header. A mirror may pass on a URL of
-/// the Hub itself. Only its query is then used, since the token may go to the mirror alone.
-pub fn next_page_url(endpoint: &Url, current: &Url, target: &str) -> Option<Url> {
-    let target = current.join(target).ok()?;
-    if target.origin() == endpoint.origin() && target.path().starts_with(endpoint.path()) {
-        return Some(target);
-    }
-
-    let mut next = current.clone();
-    next.set_query(Some(target.query()?));
-    Some(next)
 }
 
 impl Entry {

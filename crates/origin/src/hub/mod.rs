@@ -32,7 +32,7 @@ use crate::{
     file::HttpFile,
     headers,
     http::{Call, Expected, Fetched, Http, Reply},
-    listing::{Listing, NAMES_PER_TURN, Pages, check_shards},
+    listing::{Listing, NAMES_PER_TURN, Pages, check_shards, next_page_url},
     retry::RETRY_RESOLVE_FOR,
     signatures::{Signatures, beside_files},
     signer::{HeaderSigner, Signer},
@@ -211,7 +211,7 @@ impl Hub {
             let Some(next_page) = headers::next_page(&headers) else {
                 return Ok(listing);
             };
-            let Some(url) = listing::next_page_url(&self.endpoint, &call.url, next_page) else {
+            let Some(url) = next_page_url(&self.endpoint, &call.url, next_page) else {
                 let what = "continues its listing at a link that names no page";
                 return Err(misbehaved(&self.endpoint, what));
             };

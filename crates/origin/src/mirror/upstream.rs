@@ -16,8 +16,8 @@ use crate::{
     failure::{host, misbehaved},
     headers,
     http::{Call, Http, Reply},
-    hub::{Hub, listing::next_page_url},
-    listing::Pages,
+    hub::Hub,
+    listing::{Pages, next_page_url},
     network::Network,
     retry::RETRY_RESOLVE_FOR,
 };

@@ -19,7 +19,9 @@ use crate::{
     credentials::names::OCI_PLAIN_HTTP,
     failure::misbehaved,
     file::HttpFile,
-    http::{Call, Expected, Http},
+    headers,
+    http::{Call, Expected, Fetched, Http},
+    listing::{Pages, next_page_url},
 };
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.manifest.v1+json, \
@@ -28,6 +30,8 @@ const MANIFEST_TYPES: &str = "application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, \
     application/vnd.oci.artifact.manifest.v1+json";
 const MAX_NESTED_INDEXES: usize = 3;
+/// The limit on all pages of one manifest's referrers together.
+const MAX_REFERRER_BYTES: usize = 16 << 20;
 
 /// The repositories of one model, each with its own login. There can be several, since an artifact
 /// may refer to layers in other repositories.
@@ -149,9 +153,8 @@ impl Repository {
         let mut documents = Vec::new();
         let mut reference = reference.clone();
         while documents.len() <= MAX_NESTED_INDEXES {
-            let content = self
-                .fetch_document(self.call("manifests", &reference))
-                .await?;
+            let call = self.document_call("manifests", &reference);
+            let content = self.fetch_document(&call).await?.content;
             if let Reference::Digest(expected) = reference {
                 check_digest("manifest", expected, &content)?;
             }
@@ -169,11 +172,11 @@ impl Repository {
     /// Lists the manifests that refer to one. A registry without the API for that has them in an
     /// index whose tag is made from the digest.
     pub async fn referrers(&self, subject: Digest) -> Result<Vec<Descriptor>> {
-        let by_api = self.call("referrers", &Reference::Digest(subject));
-        let by_tag = self.call("manifests", &format!("sha256-{subject}"));
+        let by_api = self.document_call("referrers", &Reference::Digest(subject));
+        let by_tag = self.document_call("manifests", &format!("sha256-{subject}"));
         for call in [by_api, by_tag] {
-            match self.fetch_document(call).await {
-                Ok(content) => return Ok(self.parse(&content)?.manifests),
+            match self.fetch_document(&call).await {
+                Ok(page) => return self.referrers_from(call, page).await,
                 Err(error) if error.reason.is_transient() => return Err(error),
                 Err(_) => {}
             }
@@ -181,19 +184,47 @@ impl Repository {
         Ok(Vec::new())
     }
 
+    /// Lists the referrers on `page`, which `call` has fetched, and on all later pages.
+    async fn referrers_from(&self, mut call: Call, mut page: Fetched) -> Result<Vec<Descriptor>> {
+        let mut referrers = Vec::new();
+        let mut pages = Pages::default();
+        let mut bytes = 0;
+        loop {
+            referrers.extend(self.parse(&page.content)?.manifests);
+            bytes += page.content.len();
+            let Some(link) = headers::next_page(&page.headers) else {
+                return Ok(referrers);
+            };
+            let Some(url) = next_page_url(&self.url, &call.url, link) else {
+                let what = "continues its list of referrers at a link that names no page";
+                return Err(misbehaved(&self.url, what));
+            };
+            if bytes > MAX_REFERRER_BYTES || !pages.follow(url.as_str()) {
+                let what = "gives a list of referrers that never ends, or has more than 16 MiB";
+                return Err(misbehaved(&self.url, what));
+            }
+            call.url = url;
+            page = self.fetch_document(&call).await?;
+        }
+    }
+
     pub async fn has_older_cosign_signature(&self, subject: Digest) -> Result<bool> {
-        let call = self.call("manifests", &format!("sha256-{subject}.sig"));
-        match self.fetch_document(call).await {
+        let call = self.document_call("manifests", &format!("sha256-{subject}.sig"));
+        match self.fetch_document(&call).await {
             Err(error) if error.reason.is_transient() => Err(error),
             outcome => Ok(outcome.is_ok()),
         }
     }
 
-    async fn fetch_document(&self, mut call: Call) -> Result<Vec<u8>> {
+    fn document_call(&self, kind: &str, reference: &impl Display) -> Call {
+        let mut call = self.call(kind, reference);
         call.headers
             .insert(ACCEPT, HeaderValue::from_static(MANIFEST_TYPES));
-        let fetched = self.http.fetch(&call, Expected::Page, refusal).await?;
-        Ok(fetched.content)
+        call
+    }
+
+    async fn fetch_document(&self, call: &Call) -> Result<Fetched> {
+        self.http.fetch(call, Expected::Page, refusal).await
     }
 
     fn parse(&self, content: &[u8]) -> Result<Manifest> {
