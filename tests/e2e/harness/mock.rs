@@ -98,6 +98,10 @@ impl Mock {
 
         std::thread::spawn(move || {
             for mut stream in listener.incoming().flatten() {
+                // A client may close a connection unused, as when it drops a hedge.
+                if !matches!(stream.peek(&mut [0]), Ok(1)) {
+                    continue;
+                }
                 let request = read_request(&stream);
                 let message = answer(&request).encode(&request);
                 seen.lock().unwrap().push(request);
