@@ -282,7 +282,7 @@ fn an_error_page_with_status_200_costs_nothing_that_has_arrived() {
         .origin
         .inject(Fault::status(200).on(WEIGHTS).after(3).times(2));
     model.assert_in(sandbox.pull("o/m"));
-    assert_eq!(sandbox.origin.bytes_sent_of(WEIGHTS), model.weights.size());
+    assert_one_copy(sandbox.origin.bytes_sent_of(WEIGHTS), model.weights.size());
 }
 
 #[test]

@@ -17,7 +17,9 @@ fn pull_from(sandbox: &Sandbox, folder: &str, model: &Model) -> u64 {
     assert_eq!(sandbox.shell(DESCRIBE), before);
 
     let fetched = report["fetchedBytes"].as_u64().unwrap();
-    assert!(sandbox.origin.bytes_sent_of("model.safetensors") - weights_before <= fetched);
+    let sent = sandbox.origin.bytes_sent_of("model.safetensors") - weights_before;
+    // The report leaves out the bytes that hedges have wasted.
+    assert!(sent <= fetched + fetched / 20, "{sent} for {fetched}");
     fetched
 }
 

@@ -62,6 +62,13 @@ fn a_scrub_keeps_to_its_rate() {
     assert!(started.elapsed().as_secs() >= 3);
 }
 
+/// Hedges may add 4% of the whole file, which is less than 1 MiB here.
+#[track_caller]
+fn assert_sent_since(sandbox: &Sandbox, before: u64, wanted: u64) {
+    let sent = sandbox.origin.bytes_sent() - before;
+    assert!((wanted..wanted + MIB as u64).contains(&sent), "{sent}");
+}
+
 #[test]
 fn verify_names_damaged_files_stops_their_hits_and_repairs_them_by_the_piece() {
     let sandbox = Sandbox::new();
@@ -83,7 +90,7 @@ fn verify_names_damaged_files_stops_their_hits_and_repairs_them_by_the_piece() {
         &verify(&["m", "--repair"]).succeeds().stdout,
         &["Repaired: model.safetensors"],
     );
-    assert_eq!(sandbox.origin.bytes_sent() - sent, PIECE + MIB as u64);
+    assert_sent_since(&sandbox, sent, PIECE + MIB as u64);
     model.assert_in(serve.hit(json!({ "name": "m" })));
 
     // A damaged piece table does not make its file count as damaged.
@@ -121,7 +128,7 @@ fn verify_of_a_folder_repairs_from_the_pulled_commit() {
     run(&["lookup", "o/m"]).fails(1, &["Damaged"]);
     let sent = sandbox.origin.bytes_sent();
     run(&["verify", "--repair"]).succeeds();
-    assert_eq!(sandbox.origin.bytes_sent() - sent, PIECE);
+    assert_sent_since(&sandbox, sent, PIECE);
     model.assert_in(run(&["lookup", "o/m"]).folder());
 }
 

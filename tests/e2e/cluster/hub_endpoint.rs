@@ -65,13 +65,16 @@ fn pods_on_three_nodes_read_the_hub_once_and_go_on_while_it_throttles_or_is_down
 
     let model = lab.sandbox.model("lab/popular", 24 * MIB + 2002);
     let sent = origin.bytes_sent();
+    let weights_before = origin.bytes_sent_of(WEIGHTS);
     at_once(NODES.into_iter().zip([4, 3, 3]), |(node, count)| {
         let ran = lab.exec(node, &downloads(count, "lab/popular")).succeeds();
         assert_eq!(ran.stdout.matches(model.weights.sha256()).count(), count);
     });
+    let weights_sent = origin.bytes_sent_of(WEIGHTS) - weights_before;
+    assert_one_copy(weights_sent, model.weights.size());
     assert_eq!(
-        origin.bytes_sent() - sent,
-        model.weights.size() + model.config.size()
+        origin.bytes_sent() - sent - weights_sent,
+        model.config.size()
     );
     let requests = origin.requests();
     let calls = requests

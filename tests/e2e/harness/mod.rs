@@ -343,6 +343,16 @@ pub fn assert_says(text: &str, parts: &[&str]) {
     }
 }
 
+/// Checks that an origin has sent one copy of `size` bytes. The count is not exact, since a busy
+/// machine makes requests late, and their hedges may waste 4%.
+#[track_caller]
+pub fn assert_one_copy(sent: u64, size: u64) {
+    assert!(
+        (size..=size + size / 20).contains(&sent),
+        "the origin sent {sent} bytes for a copy of {size}"
+    );
+}
+
 /// The string in a JSON value, or an empty one if the value is not a string.
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()

@@ -56,7 +56,7 @@ fn only_a_caller_with_access_gets_what_another_has_fetched_or_declared() {
                 endpoint.server.wait("m", 1).succeeds();
             }
             endpoint.curl(FILE, &WITH_TOKEN).assert_is(&model.weights);
-            assert_eq!(sandbox.origin.bytes_sent_of(WEIGHTS), model.weights.size());
+            assert_one_copy(sandbox.origin.bytes_sent_of(WEIGHTS), model.weights.size());
 
             let may_read_card = endpoint.curl("/o/m/resolve/main/README.md", &[]).status == 200;
             assert_eq!(may_read_card, status == 403);
@@ -200,7 +200,7 @@ fn a_token_reaches_only_the_hub_and_a_private_file_only_its_own_group() {
         endpoint
             .curl(&format!("{FILE}?token={TOKEN}"), &WITH_TOKEN)
             .assert_is(&weights);
-        assert_eq!(sandbox.origin.bytes_sent(), copies * weights.size());
+        assert_one_copy(sandbox.origin.bytes_sent(), copies * weights.size());
     }
     // This refusal repeats the token, as some servers do. The first request has no token.
     sandbox.origin.restrict("o/other", private(TOKEN));

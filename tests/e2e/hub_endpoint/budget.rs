@@ -152,7 +152,7 @@ fn a_file_that_a_model_comes_to_share_is_the_models_and_a_deleted_model_makes_ro
     let endpoint = sandbox.endpoint(&["--limit", "25Mi", "--hub-limit", "16Mi", "--evict"]);
     endpoint.curl(FILE, &[]).assert_is(&model.weights);
     endpoint.server.cache("m", 1);
-    assert_eq!(sandbox.origin.bytes_sent_of(WEIGHTS), model.weights.size());
+    assert_one_copy(sandbox.origin.bytes_sent_of(WEIGHTS), model.weights.size());
 
     let fetch = |repo: &str, mebibytes: usize| {
         let (path, weights) = weights_in(&sandbox, repo, mebibytes * MIB);

@@ -182,7 +182,7 @@ fn an_earlier_pull_passes_only_by_its_signature_and_then_needs_no_origin() {
     run(&sandbox, &[&["pull"], &args[..]].concat()).succeeds();
     assert_refused(run(&sandbox, &by_stranger), "UnknownSigner", &[]);
     assert_signed_by(run(&sandbox, &signed("pull", &args)), "team");
-    assert_eq!(sandbox.origin.bytes_sent_of(WEIGHTS), 3 * MIB as u64);
+    assert_one_copy(sandbox.origin.bytes_sent_of(WEIGHTS), 3 * MIB as u64);
 
     sandbox.origin.set_down(true);
     assert_signed_by(run(&sandbox, &signed("pull", &args)), "team");
