@@ -88,13 +88,13 @@ fn cold_nodes_cost_one_copy_and_a_late_one_needs_no_origin() {
         );
         control_plane.wait("m", count).succeeds();
         assert!(nodes.iter().all(|node| is_whole(node.hit(by_name()))));
-        assert_origin_sent_at_most(&sandbox, 1.05, size);
+        let sent = sandbox.origin.bytes_sent();
+        assert_one_copy(sent, size);
 
         let status = control_plane.model("m")["status"].clone();
         let from_origin = text(&status["originBytes"]).parse::<u64>().unwrap();
         let from_peers = text(&status["peerBytes"]).parse::<u64>().unwrap();
         // The status leaves out the bytes that hedges have wasted.
-        let sent = sandbox.origin.bytes_sent();
         assert!((size..=sent).contains(&from_origin), "{status}");
         assert!(from_origin + from_peers >= count as u64 * size);
         assert_eq!(
@@ -195,7 +195,7 @@ fn with_the_control_plane_away_transfers_finish_even_past_a_dead_parent() {
     nodes
         .iter()
         .for_each(|node| model.assert_in(node.ensure(by_name())));
-    assert_origin_sent_at_most(&sandbox, 1.05, model.weights.size());
+    assert_one_copy(sandbox.origin.bytes_sent(), model.weights.size());
 }
 
 /// Corrupts a file as a failing disk would. The modification time stays the same, so no lookup
@@ -315,7 +315,7 @@ fn sources_without_digests_are_shared_too() {
                 .iter()
                 .all(|node| content.is_in(&Path::new(&node.hit(by_name())).join("w.bin")))
         );
-        assert_origin_sent_at_most(&sandbox, 1.05, content.size());
+        assert_one_copy(sandbox.origin.bytes_sent(), content.size());
     }
 }
 
@@ -460,7 +460,7 @@ fn a_source_without_digests_is_passed_on_while_its_seal_waits_for_the_control_pl
     });
     control_plane.start_again();
     control_plane.await_condition("m", "Ready=True/Cached");
-    assert_origin_sent_at_most(&sandbox, 1.05, content.size());
+    assert_one_copy(sandbox.origin.bytes_sent(), content.size());
 }
 
 /// A limit can only make a transfer take longer, so a lower bound on time cannot flake.
