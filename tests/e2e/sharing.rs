@@ -13,9 +13,11 @@ fn inode(folder: impl AsRef<Path>, name: &str) -> u64 {
     folder.as_ref().join(name).metadata().unwrap().ino()
 }
 
-/// Held ranges are hedged beyond the usual 4%, so any of them may have been sent twice.
+/// `fetched` is modelcache's own count, which leaves out hedges and so is exact. The origin's is
+/// not: held ranges are hedged beyond the usual 4%, so any of them may have been sent twice.
 #[track_caller]
-fn assert_no_second_copy(sandbox: &Sandbox, model: &Model) {
+fn assert_no_second_copy(sandbox: &Sandbox, model: &Model, fetched: u64) {
+    assert_eq!(fetched, model.weights.size() + model.config.size());
     let sent = sandbox.origin.bytes_sent_of(WEIGHTS);
     assert_eq!(sent / model.weights.size(), 1, "{sent} bytes were sent");
 }
@@ -43,7 +45,7 @@ fn twenty_callers_share_one_transfer_that_outlives_them() {
     callers
         .iter_mut()
         .for_each(|caller| model.assert_in(caller.ensured()));
-    assert_no_second_copy(&sandbox, &model);
+    assert_no_second_copy(&sandbox, &model, daemon.metric(FROM_ORIGIN));
     assert_eq!(
         sandbox
             .origin
@@ -73,7 +75,8 @@ fn pulls_on_one_folder_all_succeed_and_fetch_once() {
     let model = sandbox.model("o/m", 9 * MIB);
     sandbox.model("o/twin", 9 * MIB);
     let hold = sandbox.origin.hold(WEIGHTS, MIB as u64);
-    let mut pulls = ["o/m", "o/m", "o/m", "o/twin"].map(|uri| sandbox.spawn(&["pull", uri]));
+    let mut pulls =
+        ["o/m", "o/m", "o/m", "o/twin"].map(|uri| sandbox.spawn(&["pull", uri, "-o", "json"]));
     let probes = || {
         sandbox
             .origin
@@ -84,10 +87,13 @@ fn pulls_on_one_folder_all_succeed_and_fetch_once() {
     };
     eventually("all have resolved", || probes() >= 4 && hold.waiting() > 0);
     drop(hold);
-    pulls
-        .iter_mut()
-        .for_each(|pull| model.assert_in(pull.finish().folder()));
-    assert_no_second_copy(&sandbox, &model);
+    let mut fetched = 0;
+    for pull in &mut pulls {
+        let report = pull.finish().succeeds().json();
+        model.assert_in(text(&report["path"]));
+        fetched += report["fetchedBytes"].as_u64().unwrap();
+    }
+    assert_no_second_copy(&sandbox, &model, fetched);
     assert_eq!(files_in(&sandbox.cache().join("partial")), [""; 0]);
 }
 
